@@ -1,0 +1,178 @@
+"""A model as frozen data. Constants are views of the file."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from math import prod
+from typing import Any
+
+from app.engine.dtypes import Array, DType, Shape
+
+ABSENT = -1
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Quantization:
+    scale: Array
+    zero_point: Array
+    axis: int = 0
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Blocks:
+    """Quantisation whose scales and zero points are other tensors of the same graph."""
+
+    scales: int
+    zero_points: int
+    size: int
+    axis: int = 0
+    # Set only in the schema's multi-axis form.
+    axes: Shape | None = None
+    shape: Shape | None = None
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class SparseLevel:
+    """One level of a sparse tensor: `size` dense entries, or compressed rows."""
+
+    size: int
+    segments: Array | None = None
+    indices: Array | None = None
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Sparsity:
+    traversal_order: Shape
+    block_map: Shape
+    levels: tuple[SparseLevel, ...]
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Tensor:
+    name: str
+    dtype: DType
+    shape: Shape
+    shape_signature: Shape | None = None
+    data: memoryview | None = None
+    quantization: Quantization | None = None
+    blocks: Blocks | None = None
+    sparsity: Sparsity | None = None
+    is_variable: bool = False
+    is_external: bool = False
+
+    @property
+    def is_constant(self) -> bool:
+        return self.data is not None
+
+    @property
+    def size(self) -> int:
+        return prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return (self.size * self.dtype.bits + 7) // 8
+
+    @property
+    def declared_shape(self) -> Shape:
+        """The shape with -1 for each dynamic dimension."""
+        signature = self.shape_signature
+        if signature is None or len(signature) != len(self.shape):
+            return self.shape
+        return tuple(-1 if mark == -1 else size for mark, size in zip(signature, self.shape, strict=True))
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Node:
+    # The node's position in the file, which it keeps through every pass.
+    index: int
+    op: str
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    # The schema's fields in snake case. All are zero where the file has no table of the right kind, as in LiteRT.
+    options: Mapping[str, Any] = field(default_factory=dict)
+    has_options: bool = True
+    version: int = 1
+    is_custom: bool = False
+    custom_options: bytes = b""
+    intermediates: tuple[int, ...] = ()
+
+    @property
+    def present_inputs(self) -> list[int]:
+        return [tensor for tensor in self.inputs if tensor != ABSENT]
+
+    @property
+    def subgraphs(self) -> list[int]:
+        called: list[int] = []
+        for name, value in self.options.items():
+            if names_subgraphs(name) and value is not None:
+                called += value if isinstance(value, tuple) else [value]
+        return called
+
+    def __str__(self) -> str:
+        return f"node {self.index} ({self.op})"
+
+
+def names_subgraphs(option: str) -> bool:
+    return "subgraph" in option or option == "called_computations"
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Graph:
+    tensors: tuple[Tensor, ...]
+    nodes: tuple[Node, ...]
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    name: str = ""
+
+    def operands(self, node: Node) -> list[Tensor]:
+        """Every tensor that the node reads or writes."""
+        return [self.tensors[index] for index in (*node.inputs, *node.outputs) if index != ABSENT]
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Signature:
+    key: str
+    subgraph: int
+    inputs: Mapping[str, int]
+    outputs: Mapping[str, int]
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Model:
+    graphs: tuple[Graph, ...]
+    signatures: tuple[Signature, ...] = ()
+    metadata: Mapping[str, memoryview] = field(default_factory=dict)
+    # The file, for as long as the graphs say exactly what it says.
+    source: bytes | None = None
+
+    @property
+    def entry_points(self) -> tuple[Signature, ...]:
+        """The file's signatures or, where it has none, its main graph under the key `default`."""
+        if self.signatures:
+            return self.signatures
+        main = self.graphs[0]
+        return (Signature("default", 0, _named(main, main.inputs, "input"), _named(main, main.outputs, "output")),)
+
+    def reachable(self, nodes: Iterable[Node]) -> list[int]:
+        """The subgraphs that these nodes call, at any depth."""
+        found = list(dict.fromkeys(index for node in nodes for index in node.subgraphs))
+        seen = set(found)
+        for caller in found:
+            for index in (index for node in self.graphs[caller].nodes for index in node.subgraphs):
+                if index not in seen:
+                    seen.add(index)
+                    found.append(index)
+        return found
+
+
+def _named(graph: Graph, tensors: tuple[int, ...], stem: str) -> dict[str, int]:
+    names = [graph.tensors[index].name for index in tensors]
+    uses = Counter(names)
+    named: dict[str, int] = {}
+    for position, (name, index) in enumerate(zip(names, tensors, strict=True)):
+        if not name or uses[name] > 1:
+            name = f"{stem}_{position}"
+            while name in uses:
+                name += "_"
+        named[name] = index
+    return named

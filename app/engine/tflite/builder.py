@@ -1,0 +1,74 @@
+"""Building a graph by hand: for passes, examples, benchmarks and tests."""
+
+import struct
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from app.engine.dtypes import DType
+from app.engine.graph import Graph, Node, Quantization, Tensor
+from app.engine.tflite.constants import encode
+from app.engine.tflite.schema import OPERATOR_CODES, options_table
+
+
+def affine(scale: Any, zero_point: Any = 0, axis: int = 0) -> Quantization:
+    scales = np.atleast_1d(np.asarray(scale, np.float32))
+    return Quantization(scales, np.broadcast_to(np.asarray(zero_point, np.int64), scales.shape).copy(), axis)
+
+
+def words(*values: int) -> bytes:
+    """Custom options in the form that MediaPipe's operators read."""
+    return struct.pack(f"<{len(values)}i", *values)
+
+
+def make_node(index: int, op: str, inputs: Sequence[int], outputs: Sequence[int], **options: Any) -> Node:
+    """A node with the schema's defaults. Keywords name its options, or other fields of `Node`."""
+    fields = {name: options.pop(name) for name in Node.__slots__ if name in options}
+    table = options_table(op)
+    defaults = table.defaults if table else {}
+    if table and (unknown := options.keys() - defaults.keys()):
+        raise TypeError(f"{op} has no option {sorted(unknown)}")
+    fields.setdefault("is_custom", op not in OPERATOR_CODES)
+    return Node(index, op, tuple(inputs), tuple(outputs), defaults | options, **fields)
+
+
+class GraphBuilder:
+    def __init__(self, tensors: Sequence[Tensor] = ()) -> None:
+        self.tensors = list(tensors)
+        self.nodes: list[Node] = []
+        self.inputs: list[int] = []
+
+    def add(self, tensor: Tensor) -> int:
+        self.tensors.append(tensor)
+        return len(self.tensors) - 1
+
+    def tensor(self, shape: Sequence[int] = (), dtype: str = "float32", name: str | None = None, **fields: Any) -> int:
+        """A -1 in `shape` is stored as converters store it."""
+        if -1 in shape:
+            fields["shape_signature"] = tuple(shape)
+        name = f"t{len(self.tensors)}" if name is None else name
+        return self.add(Tensor(name, DType(dtype), tuple(1 if size == -1 else size for size in shape), **fields))
+
+    def input(self, shape: Sequence[int], dtype: str = "float32", name: str | None = None, **fields: Any) -> int:
+        self.inputs.append(self.tensor(shape, dtype, name, **fields))
+        return self.inputs[-1]
+
+    def constant(self, values: Any, dtype: str = "float32", **fields: Any) -> int:
+        array = np.asarray(values, DType(dtype).numpy)
+        return self.tensor(array.shape, dtype, data=encode(array, DType(dtype)), **fields)
+
+    def node(self, op: str, inputs: Sequence[int], outputs: Sequence[int], **options: Any) -> None:
+        self.nodes.append(make_node(len(self.nodes), op, inputs, outputs, **options))
+
+    def op(self, op: str, *inputs: int, shape: Sequence[int] | None = None, dtype: str = "", **options: Any) -> int:
+        """Add a node with one output, which is like its first input unless told otherwise."""
+        first = self.tensors[inputs[0]]
+        quantization = options.pop("quantization", None if dtype else first.quantization)
+        shape = first.declared_shape if shape is None else shape
+        output = self.tensor(shape, dtype or first.dtype, options.pop("name", None), quantization=quantization)
+        self.node(op, inputs, [output], **options)
+        return output
+
+    def graph(self, *outputs: int, name: str = "") -> Graph:
+        return Graph(tuple(self.tensors), tuple(self.nodes), tuple(self.inputs), outputs, name)

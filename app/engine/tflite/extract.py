@@ -1,0 +1,49 @@
+"""Any set of nodes as a model of its own."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from app.engine.graph import ABSENT, Graph, Model, Node, Tensor, names_subgraphs
+
+
+def extract(model: Model, piece: Graph) -> tuple[Model, dict[int, int]]:
+    """A model whose main graph is `piece`, with only the tensors and subgraphs that it uses.
+
+    Also gives the new index of each tensor that was kept.
+    """
+    used = [*piece.inputs, *piece.outputs]
+    for node in piece.nodes:
+        used += (*node.inputs, *node.outputs, *node.intermediates)
+    for blocks in [piece.tensors[index].blocks for index in used if index != ABSENT]:
+        used += (blocks.scales, blocks.zero_points) if blocks else ()
+    kept = {old: new for new, old in enumerate(dict.fromkeys(index for index in used if index != ABSENT))}
+    called = {old: new for new, old in enumerate(model.reachable(piece.nodes), 1)}
+
+    def moved(indices: Sequence[int]) -> tuple[int, ...]:
+        return tuple(kept.get(index, ABSENT) for index in indices)
+
+    def moved_tensor(tensor: Tensor) -> Tensor:
+        if not tensor.blocks:
+            return tensor
+        scales, zero_points = moved([tensor.blocks.scales, tensor.blocks.zero_points])
+        return replace(tensor, blocks=replace(tensor.blocks, scales=scales, zero_points=zero_points))
+
+    nodes = tuple(
+        replace(node, inputs=moved(node.inputs), outputs=moved(node.outputs), intermediates=moved(node.intermediates))
+        for node in piece.nodes
+    )
+    main = Graph(
+        tuple(moved_tensor(piece.tensors[old]) for old in kept), nodes, moved(piece.inputs), moved(piece.outputs)
+    )
+    graphs = [main, *(model.graphs[index] for index in called)]
+    return Model(tuple(replace(g, nodes=tuple(_recalled(node, called) for node in g.nodes)) for g in graphs)), kept
+
+
+def _recalled(node: Node, called: Mapping[int, int]) -> Node:
+    def moved(value: Any) -> Any:
+        return tuple(called[index] for index in value) if isinstance(value, tuple) else called.get(value)
+
+    if not node.subgraphs:
+        return node
+    return replace(node, options={name: moved(v) if names_subgraphs(name) else v for name, v in node.options.items()})

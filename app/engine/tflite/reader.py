@@ -1,0 +1,196 @@
+"""From a `.tflite` file to a `Model`, with every index, offset and size checked."""
+
+import struct
+from collections.abc import Iterable, Mapping
+from graphlib import CycleError, TopologicalSorter
+from typing import Any
+
+import numpy as np
+from ai_edge_litert import schema_py_generated as bindings
+
+from app.engine.dtypes import Array, DType
+from app.engine.graph import ABSENT, Blocks, Graph, Model, Node, Quantization, Signature, SparseLevel, Sparsity, Tensor
+from app.engine.tflite.constants import check_constant
+from app.engine.tflite.flatbuffer import BYTE, INT, UINT, ULONG, Buffer, Table
+from app.engine.tflite.schema import FILE_IDENTIFIER, OPERATOR_NAMES, TENSOR_TYPES, OptionsTable, options_table
+from app.errors import InvalidModel
+
+_SPARSE_INDEX_TYPES = {1: "<i4", 2: "<u2", 3: "u1"}
+
+
+def read_model(data: bytes) -> Model:
+    if data[4:8] != FILE_IDENTIFIER:
+        found = f"it starts with {data[:8]!r}" if data else "it is empty"
+        raise InvalidModel(f"The file is not a TFLite model, which has 'TFL3' at bytes 4 to 8: {found}.")
+    return _Reader(data).model()
+
+
+def _check_indices(indices: Iterable[int], count: int, owner: str, kind: str, lowest: int = 0) -> None:
+    for index in indices:
+        if not lowest <= index < count:
+            raise InvalidModel(f"{owner} names {kind} {index}, but there are only {count}: export the model again.")
+
+
+class _Reader:
+    def __init__(self, data: bytes) -> None:
+        self.file = Buffer(data)
+        self.root = self.file.table(0)
+        self.buffers = [self.buffer(table) for table in self.root.tables(4)]
+        self.codes = [_operator_code(table) for table in self.root.tables(1)]
+        self.subgraphs = list(self.root.tables(2))
+        self.known_options: dict[tuple[str, tuple[int, ...], bytes], Mapping[str, Any]] = {}
+
+    def model(self) -> Model:
+        if not self.subgraphs:
+            raise InvalidModel("The model has no subgraph 0 to start from: export it again.")
+        graphs = tuple(self.graph(table, index) for index, table in enumerate(self.subgraphs))
+        signatures = tuple(_signature(table, graphs) for table in self.root.tables(7))
+        metadata = {}
+        for entry in self.root.tables(6):
+            name, buffer = entry.text(0), entry.number(1, UINT)
+            _check_indices([buffer], len(self.buffers), f"Metadata {name!r}", "buffer")
+            metadata[name] = self.buffers[buffer] or memoryview(b"")
+        return Model(graphs, signatures, metadata, self.file.data)
+
+    def buffer(self, table: Table) -> memoryview | None:
+        inline, offset = table.raw(0), table.number(1, ULONG)
+        return self.file.span(offset, table.number(2, ULONG)) if inline is None and offset > 1 else inline
+
+    def graph(self, table: Table, index: int) -> Graph:
+        where = f"of subgraph {index}"
+        tensors = tuple(self.tensor(entry, f"Tensor {i} {where}") for i, entry in enumerate(table.tables(0)))
+        nodes = tuple(self.node(entry, i, f"Node {i} {where}", len(tensors)) for i, entry in enumerate(table.tables(3)))
+        graph = Graph(tensors, nodes, table.ints(1), table.ints(2), table.text(4))
+        _check_indices(graph.inputs + graph.outputs, len(tensors), f"Subgraph {index}", "tensor")
+        for i, tensor in enumerate(tensors):
+            if tensor.blocks:
+                _check_indices([tensor.blocks.scales], len(tensors), f"Tensor {i} {where}", "tensor")
+                _check_indices([tensor.blocks.zero_points], len(tensors), f"Tensor {i} {where}", "tensor", ABSENT)
+        _check_acyclic(graph, index)
+        return graph
+
+    def tensor(self, table: Table, label: str) -> Tensor:
+        shape, code, buffer = table.ints(0), table.number(1, BYTE), table.number(2, UINT)
+        if buffer:
+            _check_indices([buffer], len(self.buffers), label, "buffer")
+        data = self.buffers[buffer] if buffer else None
+        quantization, sparsity = table.table(4), table.table(6)
+        tensor = Tensor(
+            name=table.text(3),
+            dtype=TENSOR_TYPES[code] if 0 <= code < len(TENSOR_TYPES) else DType.UNKNOWN,
+            shape=shape,
+            shape_signature=table.ints(7) or None,
+            data=data,
+            quantization=_quantization(quantization) if quantization else None,
+            blocks=_blocks(quantization) if quantization else None,
+            sparsity=_sparsity(sparsity) if sparsity else None,
+            is_variable=bool(table.number(5, BYTE)),
+            is_external=bool(table.number(10, UINT)),
+        )
+        if data is not None:
+            if min(shape, default=0) < 0:
+                raise InvalidModel(f"{label} is a constant with the shape {list(shape)}: export the model again.")
+            if tensor.sparsity or tensor.dtype is DType.STRING:
+                self.file.spend(len(data))
+            check_constant(tensor, label)
+        return tensor
+
+    def node(self, table: Table, index: int, label: str, tensor_count: int) -> Node:
+        code = table.number(0, UINT)
+        _check_indices([code], len(self.codes), label, "operator code")
+        op, version, is_custom = self.codes[code]
+        options, has_options = ({}, False) if is_custom else self.options(table, op, label)
+        far_offset = table.number(9, ULONG)
+        custom = self.file.span(far_offset, table.number(10, ULONG)) if far_offset > 1 else table.raw(5) or b""
+        self.file.spend(len(custom))
+        inputs, outputs, intermediates = table.ints(1), table.ints(2), table.ints(8)
+        node = Node(index, op, inputs, outputs, options, has_options, version, is_custom, bytes(custom), intermediates)
+        _check_indices(inputs + outputs + intermediates, tensor_count, label, "tensor", ABSENT)
+        _check_indices(node.subgraphs, len(self.subgraphs), label, "subgraph")
+        return node
+
+    def options(self, node: Table, op: str, label: str) -> tuple[Mapping[str, Any], bool]:
+        kind = options_table(op)
+        if kind is None:
+            return {}, False
+        tag_slot = 11 if kind.in_second_union else 3
+        table = node.table(tag_slot + 1) if node.number(tag_slot, BYTE) % 256 == kind.tag else None
+        if table is None:
+            return kind.zeros, False
+        pointers = [slot for slot, default in enumerate(kind.defaults.values()) if default is None]
+        for slot in pointers:
+            self.file.spend(len(table.raw(slot) or b""))
+        if pointers:
+            return self.unpack(kind, table, label), True
+        # The bindings are slow, and most nodes repeat the options of an earlier one.
+        key = (op, table.layout, self.file.data[table.position + 4 : table.position + table.layout[1]])
+        if key not in self.known_options:
+            self.known_options[key] = self.unpack(kind, table, label)
+        return self.known_options[key], True
+
+    def unpack(self, kind: OptionsTable, table: Table, label: str) -> Mapping[str, Any]:
+        try:
+            unpacked = kind.binding.InitFromBuf(self.file.data, table.position)
+        except (struct.error, ValueError, TypeError) as error:
+            raise InvalidModel(f"{label} has options that lie outside the file: export the model again.") from error
+        values = {name: getattr(unpacked, attribute) for name, attribute in kind.attributes.items()}
+        return {
+            name: tuple(value.tolist()) if isinstance(value, np.ndarray) else value for name, value in values.items()
+        }
+
+
+def _operator_code(table: Table) -> tuple[str, int, bool]:
+    code = max(table.number(0, BYTE), table.number(3, INT))
+    is_custom = code == bindings.BuiltinOperator.CUSTOM
+    name = table.text(1) if is_custom else OPERATOR_NAMES.get(code, f"BUILTIN_{code}")
+    return name, table.number(2, INT, 1), is_custom
+
+
+def _quantization(table: Table) -> Quantization | None:
+    scale = table.array(2, "<f4")
+    return Quantization(scale, table.array(3, "<i8"), table.number(6, INT)) if len(scale) else None
+
+
+def _blocks(table: Table) -> Blocks | None:
+    kind, details = table.number(4, BYTE), table.table(5)
+    multi_axis = kind == bindings.QuantizationDetails.MultiAxisQuantization
+    if details is None or not (multi_axis or kind == bindings.QuantizationDetails.BlockwiseQuantization):
+        return None
+    scales, zero_points, size = (details.number(slot, INT) for slot in range(3))
+    if multi_axis:
+        return Blocks(scales, zero_points, size, table.number(6, INT), axes=details.ints(3))
+    return Blocks(scales, zero_points, size, table.number(6, INT), shape=details.ints(3) or None)
+
+
+def _sparsity(table: Table) -> Sparsity:
+    def index_vector(level: Table, tag_slot: int) -> Array:
+        vector, dtype = level.table(tag_slot + 1), _SPARSE_INDEX_TYPES.get(level.number(tag_slot, BYTE))
+        return vector.array(0, dtype) if vector and dtype else np.zeros(0, np.int32)
+
+    levels = tuple(
+        SparseLevel(level.number(1, INT), index_vector(level, 2), index_vector(level, 4))
+        if level.number(0, BYTE) == bindings.DimensionType.SPARSE_CSR
+        else SparseLevel(level.number(1, INT))
+        for level in table.tables(2)
+    )
+    return Sparsity(table.ints(0), table.ints(1), levels)
+
+
+def _signature(table: Table, graphs: tuple[Graph, ...]) -> Signature:
+    key, subgraph = table.text(2), table.number(4, UINT)
+    _check_indices([subgraph], len(graphs), f"Signature {key!r}", "subgraph")
+    inputs, outputs = ({entry.text(0): entry.number(1, UINT) for entry in table.tables(slot)} for slot in (0, 1))
+    _check_indices([*inputs.values(), *outputs.values()], len(graphs[subgraph].tensors), f"Signature {key!r}", "tensor")
+    return Signature(key, subgraph, inputs, outputs)
+
+
+def _check_acyclic(graph: Graph, index: int) -> None:
+    first_writer = {tensor: node.index for node in reversed(graph.nodes) for tensor in node.outputs if tensor != ABSENT}
+    if all(first_writer.get(tensor, -1) < node.index for node in graph.nodes for tensor in node.inputs):
+        return
+    needs = {node.index: [first_writer[t] for t in node.inputs if t in first_writer] for node in graph.nodes}
+    try:
+        TopologicalSorter(needs).prepare()
+    except CycleError as error:
+        cycle = sorted(set(error.args[1]))[:8]
+        raise InvalidModel(f"Nodes {cycle} of subgraph {index} form a cycle: export the model again.") from error

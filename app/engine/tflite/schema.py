@@ -1,0 +1,85 @@
+"""Operator names and option tables, taken from LiteRT's own schema bindings."""
+
+import re
+from dataclasses import dataclass
+from enum import IntEnum
+from functools import cache
+from typing import Any
+
+from ai_edge_litert import schema_py_generated as bindings
+
+from app.engine.dtypes import DType
+
+FILE_IDENTIFIER = b"TFL3"
+TENSOR_TYPES = [dtype for dtype in DType if dtype is not DType.UNKNOWN]
+OPERATOR_CODES: dict[str, int] = {name: code for name, code in vars(bindings.BuiltinOperator).items() if name.isupper()}
+OPERATOR_NAMES = {code: name for name, code in OPERATOR_CODES.items()}
+
+
+class Padding(IntEnum):
+    SAME = 0
+    VALID = 1
+
+
+class Activation(IntEnum):
+    NONE = 0
+    RELU = 1
+    RELU_N1_TO_1 = 2
+    RELU6 = 3
+    TANH = 4
+    SIGN_BIT = 5
+
+
+class MirrorMode(IntEnum):
+    REFLECT = 0
+    SYMMETRIC = 1
+
+
+class LstmKernel(IntEnum):
+    FULL = 0
+    BASIC = 1
+
+
+@dataclass(frozen=True)
+class OptionsTable:
+    binding: Any
+    # Operators have two option unions, because the first ran out of tags.
+    in_second_union: bool
+    tag: int
+    # From our name of each field to the binding's.
+    attributes: dict[str, str]
+    defaults: dict[str, Any]
+
+    @property
+    def zeros(self) -> dict[str, Any]:
+        return {name: None if default is None else 0 for name, default in self.defaults.items()}
+
+
+# Any other operator's table is named after it.
+_SHARED_TABLES = {
+    **dict.fromkeys(("AVERAGE_POOL_2D", "MAX_POOL_2D", "L2_POOL_2D"), "Pool2D"),
+    **dict.fromkeys(("MEAN", "SUM", "REDUCE_MAX", "REDUCE_MIN", "REDUCE_PROD", "REDUCE_ANY", "REDUCE_ALL"), "Reducer"),
+    **dict.fromkeys(("RANDOM_UNIFORM", "RANDOM_STANDARD_NORMAL", "MULTINOMIAL"), "Random"),
+    "CONV_3D_TRANSPOSE": "Conv3D",
+    "L2_NORMALIZATION": "L2Norm",
+    "UNIDIRECTIONAL_SEQUENCE_RNN": "SequenceRNN",
+}
+_UNION_MEMBERS = {
+    name.lower(): (name, union is bindings.BuiltinOptions2, tag)
+    for union in (bindings.BuiltinOptions, bindings.BuiltinOptions2)
+    for name, tag in vars(union).items()
+    if name.endswith("Options")
+}
+
+
+@cache
+def options_table(op: str) -> OptionsTable | None:
+    member = _UNION_MEMBERS.get(_SHARED_TABLES.get(op, op).replace("_", "").lower() + "options")
+    if member is None:
+        return None
+    name, in_second_union, tag = member
+    binding = getattr(bindings, name + "T")
+    fields = vars(binding())
+    attributes = {re.sub("([A-Z])", r"_\1", attribute).lower(): attribute for attribute in fields}
+    defaults = {ours: fields[theirs] for ours, theirs in attributes.items()}
+    return OptionsTable(binding, in_second_union, tag, attributes, defaults)

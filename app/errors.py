@@ -1,0 +1,59 @@
+"""Every failure that a caller can meet, under the stable `code` that replies carry."""
+
+from typing import ClassVar
+
+
+class LitesplitError(Exception):
+    code: ClassVar[str] = "internal_error"
+
+
+class MalformedRequest(LitesplitError):
+    code = "malformed_request"
+
+
+class UnknownModel(LitesplitError):
+    code = "unknown_model"
+
+
+class UnknownSignature(LitesplitError):
+    code = "unknown_signature"
+
+
+class InvalidModel(LitesplitError):
+    code = "invalid_model"
+
+
+class NotRunnable(LitesplitError):
+    code = "model_not_runnable"
+
+
+class InputMismatch(LitesplitError):
+    code = "input_mismatch"
+
+
+class ExecutionFault(LitesplitError):
+    """The inputs have the declared form, but some node cannot compute on their values or sizes."""
+
+    code = "execution_fault"
+
+
+class TooLarge(LitesplitError):
+    code = "too_large"
+
+
+class NoWorker(LitesplitError):
+    code = "no_worker"
+
+
+class WorkerLost(LitesplitError):
+    code = "worker_lost"
+
+
+class DeadlineExceeded(LitesplitError):
+    code = "deadline_exceeded"
+
+
+class BadConfiguration(LitesplitError):
+    """Stops the server from starting, so no reply carries it."""
+
+    code = "bad_configuration"

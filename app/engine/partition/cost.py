@@ -1,0 +1,106 @@
+"""What each node costs: its multiply-accumulates, and the bytes that it reads and writes."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from math import prod
+
+from app.engine.dtypes import Shape
+from app.engine.graph import ABSENT, Model, Node
+from app.engine.partition.grouping import Partition
+from app.engine.partition.survey import Survey
+from app.engine.partition.weights import constant_nodes
+
+# Replies must stay within JSON's 64-bit integers, whatever shapes a file declares.
+_LARGEST = 1 << 44
+
+
+class _Shapes:
+    """A node's shapes. An operand that is missing has no elements."""
+
+    def __init__(self, node: Node, shapes: Sequence[Shape]) -> None:
+        self.node = node
+        self._shapes = shapes
+        self.result = prod(self._at(node.outputs, 0))
+
+    def _at(self, indices: Sequence[int], position: int) -> Shape:
+        return self._shapes[indices[position]] if position < len(indices) and indices[position] != ABSENT else (0,)
+
+    def __getitem__(self, position: int) -> Shape:
+        return self._at(self.node.inputs, position)
+
+
+def _transposed(image: int, weights: int) -> Callable[[_Shapes], int]:
+    return lambda s: prod(s[image][:-1]) * prod(s[weights])
+
+
+def _recurrent(*weights: int) -> Callable[[_Shapes], int]:
+    return lambda s: prod(s[0][:-1]) * sum(prod(s[position]) for position in weights)
+
+
+def _matmul(s: _Shapes) -> int:
+    return s.result * prod(s[0][-2:-1] if s.node.options["adj_x"] else s[0][-1:])
+
+
+_LSTM_WEIGHTS = (*range(1, 9), 16)
+_MACS: dict[str, Callable[[_Shapes], int]] = {
+    "CONV_2D": lambda s: s.result * prod(s[1][1:]),
+    "DEPTHWISE_CONV_2D": lambda s: s.result * prod(s[1][:-1]),
+    "CONV_3D": lambda s: s.result * prod(s[1][:-1]),
+    "FULLY_CONNECTED": lambda s: s.result * prod(s[1][-1:]),
+    "BATCH_MATMUL": _matmul,
+    "TRANSPOSE_CONV": _transposed(2, 1),
+    "CONV_3D_TRANSPOSE": _transposed(2, 1),
+    "Convolution2DTransposeBias": _transposed(0, 1),
+    "SVDF": _recurrent(1, 2),
+    "RNN": _recurrent(1, 2),
+    "UNIDIRECTIONAL_SEQUENCE_RNN": _recurrent(1, 2),
+    "BIDIRECTIONAL_SEQUENCE_RNN": _recurrent(1, 2, 5, 6),
+    "LSTM": lambda s: _recurrent(*((2,) if s.node.options["kernel_type"] else _LSTM_WEIGHTS))(s),
+    "UNIDIRECTIONAL_SEQUENCE_LSTM": _recurrent(*_LSTM_WEIGHTS),
+    "BIDIRECTIONAL_SEQUENCE_LSTM": _recurrent(*_LSTM_WEIGHTS, *range(18, 26), 33),
+}
+
+
+@dataclass(frozen=True, slots=True)
+class GraphCost:
+    macs: Sequence[int]
+    bytes: Sequence[int]
+    # Each node's part in what "work" means for this model: multiply-accumulates, or bytes if it has none at all.
+    work: Sequence[int]
+    # What it takes to move each tensor between devices on every run: nothing for weights.
+    crossing: Sequence[int]
+
+    def boundary_bytes(self, partition: Partition) -> int:
+        return sum(self.crossing[tensor] for tensor in partition.inputs + partition.outputs)
+
+
+def total(values: Sequence[int], nodes: Iterable[int]) -> int:
+    return sum(values[node] for node in nodes)
+
+
+def model_cost(model: Model, survey: Survey) -> list[GraphCost]:
+    measured = [_measure(model, index, survey) for index in range(len(model.graphs))]
+    has_macs = any(any(macs) for macs, _, _ in measured)
+    return [GraphCost(macs, moved, macs if has_macs else moved, crossing) for macs, moved, crossing in measured]
+
+
+def _measure(model: Model, index: int, survey: Survey) -> tuple[list[int], list[int], list[int]]:
+    graph = model.graphs[index]
+    shapes = [survey.shapes.get((index, i), tensor.shape) for i, tensor in enumerate(graph.tensors)]
+    sizes = [_bounded((prod(shape) * t.dtype.bits + 7) // 8) for t, shape in zip(graph.tensors, shapes, strict=True)]
+    crossing = [0 if tensor.data is not None else size for tensor, size in zip(graph.tensors, sizes, strict=True)]
+    once = constant_nodes(graph)
+    macs, moved = [0] * len(graph.nodes), [0] * len(graph.nodes)
+    for position, node in enumerate(graph.nodes):
+        if position in once:
+            for tensor in set(node.outputs) - {ABSENT}:
+                crossing[tensor] = 0
+            continue
+        if node.op in _MACS and node.is_custom != node.op.isupper():
+            macs[position] = _bounded(_MACS[node.op](_Shapes(node, shapes)))
+        moved[position] = _bounded(sum(sizes[tensor] for tensor in node.inputs + node.outputs if tensor != ABSENT))
+    return macs, moved, crossing
+
+
+def _bounded(count: int) -> int:
+    return count if 0 <= count < _LARGEST else _LARGEST * (count > 0)

@@ -1,0 +1,53 @@
+"""Choosing among candidates: the groups of supported nodes. Each rule gives the claimed nodes in order."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+
+from app.engine.graph import Graph
+from app.engine.partition.weights import constant_nodes, fp16_weight_nodes
+
+Candidates = Sequence[Sequence[int]]
+Rule = Callable[[Graph, Candidates, int], list[int]]
+
+
+def largest(candidates: Candidates, limit: int) -> Candidates:
+    return sorted(candidates, key=len, reverse=True)[: limit or None]
+
+
+def pick_mobile(graph: Graph, candidates: Candidates, limit: int) -> list[int]:
+    if len(set(fp16_weight_nodes(graph)).union(*candidates)) == len(graph.nodes):
+        return list(range(len(graph.nodes)))
+    return [node for candidate in largest(candidates, limit) for node in candidate]
+
+
+def pick_classic(graph: Graph, candidates: Candidates, limit: int) -> list[int]:
+    if not candidates:
+        return []
+    first, *others = largest(candidates, limit)
+    inside, readers = set(first), readers_of(graph)
+    weights = [
+        position
+        for position, node in fp16_weight_nodes(graph).items()
+        if readers[node.outputs[0]] and inside.issuperset(readers[node.outputs[0]])
+    ]
+    return [*first, *weights, *(node for candidate in others for node in candidate)]
+
+
+def pick_server(graph: Graph, candidates: Candidates, limit: int) -> list[int]:
+    """The largest candidates, where a node that folds away adds nothing to one's size and follows its readers."""
+    folded = constant_nodes(graph) & set().union(*candidates)
+    computing = [rest for candidate in candidates if (rest := [node for node in candidate if node not in folded])]
+    claimed: set[int] = set().union(*largest(computing, limit))
+    readers = readers_of(graph)
+    for position in sorted(folded, reverse=True):
+        if not limit or all(claimed.issuperset(readers[tensor]) for tensor in graph.nodes[position].outputs):
+            claimed.add(position)
+    return sorted(claimed)
+
+
+def readers_of(graph: Graph) -> defaultdict[int, list[int]]:
+    readers = defaultdict(list)
+    for position, node in enumerate(graph.nodes):
+        for tensor in node.inputs:
+            readers[tensor].append(position)
+    return readers

@@ -1,0 +1,129 @@
+"""Judge, group, pick: from a model and a target to the split of every subgraph."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from app.engine.graph import Graph, Model, Node
+from app.engine.partition import mobile
+from app.engine.partition.grouping import Edge, Partition, bounded, group
+from app.engine.partition.ordering import control_edges
+from app.engine.partition.picking import Candidates, Rule, pick_classic, pick_mobile, pick_server, readers_of
+from app.engine.partition.verdicts import Cause, Refusal, Settings, Verdict
+from app.engine.partition.weights import constant_nodes, rewired
+
+Verdicts = Sequence[Sequence[Verdict]]
+
+
+@dataclass(frozen=True, slots=True)
+class Target:
+    name: str
+    judge: Callable[[Model, Settings], Verdicts]
+    pick: Rule
+    defaults: Settings
+    # A prediction of a phone's split, and not a choice of this server's.
+    is_mobile: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Split:
+    """One subgraph under one target. Nodes are named by their positions."""
+
+    verdicts: Sequence[Verdict]
+    # None where the nodes cannot be put in any order.
+    candidates: Candidates | None
+    claimed: Sequence[int]
+    nodes: Sequence[Node]
+    partitions: Sequence[Partition]
+    # Set where the subgraph runs on LiteRT as part of a node that calls it.
+    left_with: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    target: Target
+    settings: Settings
+    splits: Sequence[Split]
+
+    @property
+    def verdicts(self) -> Verdicts:
+        return [split.verdicts for split in self.splits]
+
+
+def _mobile(name: str, pick: Rule, classic: bool) -> Target:
+    def judge(model: Model, settings: Settings) -> Verdicts:
+        return [mobile.judge(graph, settings, classic) for graph in model.graphs]
+
+    return Target(name, judge, pick, Settings(1, allow_quant_ops=not classic), is_mobile=True)
+
+
+def _judge_nothing(model: Model, _: Settings) -> Verdicts:
+    refusal = Refusal(Cause.TARGET, "the target cpu leaves every node to LiteRT")
+    return [[refusal] * len(graph.nodes) for graph in model.graphs]
+
+
+LITERT_GPU = _mobile("litert-gpu", pick_mobile, classic=False)
+GPU_CLASSIC = _mobile("gpu-classic", pick_classic, classic=True)
+CPU = Target("cpu", _judge_nothing, pick_server, Settings(0, allow_quant_ops=True))
+
+
+def make_plan(model: Model, target: Target, settings: Settings, verdicts: Verdicts | None = None) -> Plan:
+    """Pass `verdicts` to see the plan as if the target had judged so."""
+    verdicts = target.judge(model, settings) if verdicts is None else verdicts
+    splits = [
+        _split(graph, judged, edges, target, settings.max_delegated_partitions)
+        for graph, judged, edges in zip(model.graphs, verdicts, control_edges(model), strict=True)
+    ]
+    if not target.is_mobile:
+        _leave_with_callers(model, splits)
+    return Plan(target, settings, splits)
+
+
+def _split(graph: Graph, verdicts: Sequence[Verdict], edges: Sequence[Edge], target: Target, limit: int) -> Split:
+    supported = {position for position, verdict in enumerate(verdicts) if verdict is None}
+    groups = group(graph.nodes, supported, edges)
+    if groups is None and not target.is_mobile:
+        # Edges that cannot be met are the delegate's problem alone: LiteRT runs such a model, and so do we.
+        edges, groups = (), group(graph.nodes, supported)
+    if groups is None:
+        return Split(verdicts, None, [], graph.nodes, _undelegated(graph))
+    candidates = [members for members in groups if members[0] in supported]
+    skipped = graph.name.startswith("VALIDATION:") and target.is_mobile
+    claimed = [] if skipped else target.pick(graph, candidates, limit)
+    chosen = set(claimed)
+    nodes = rewired(graph, chosen)
+    if chosen != supported or nodes != graph.nodes:
+        groups = group(nodes, chosen, edges) or []
+    if not target.is_mobile:
+        groups = _absorb_folded(graph, groups, chosen)
+    return Split(verdicts, candidates, claimed, nodes, bounded(nodes, groups, chosen, graph.outputs))
+
+
+def _undelegated(graph: Graph) -> list[Partition]:
+    return bounded(graph.nodes, [range(len(graph.nodes))], (), graph.outputs) if graph.nodes else []
+
+
+def _absorb_folded(graph: Graph, groups: list[list[int]], chosen: set[int]) -> list[list[int]]:
+    """A first partition that only folds constants is part of the next delegated one, if nothing between reads it."""
+    if len(groups) < 3 or groups[0][0] not in chosen or not constant_nodes(graph).issuperset(groups[0]):
+        return groups
+    folded, between, computing, *rest = groups
+    readers, waiting = readers_of(graph), set(between)
+    if any(not waiting.isdisjoint(readers[tensor]) for node in folded for tensor in graph.nodes[node].outputs):
+        return groups
+    return [between, folded + computing, *rest]
+
+
+def _leave_with_callers(model: Model, splits: list[Split]) -> None:
+    """A subgraph that only nodes on LiteRT call runs on LiteRT, whatever its own nodes are."""
+    entries = {signature.subgraph for signature in model.entry_points}
+    driven = set(entries)
+    for entry in entries:
+        driven.update(model.reachable(model.graphs[entry].nodes[node] for node in splits[entry].claimed))
+    for entry in sorted(entries):
+        for caller in (node for node in model.graphs[entry].nodes if node.subgraphs):
+            for index in set(model.reachable([caller])) - driven:
+                graph, left_with = model.graphs[index], f"{caller} of subgraph {entry}"
+                splits[index] = replace(
+                    splits[index], claimed=[], nodes=graph.nodes, partitions=_undelegated(graph), left_with=left_with
+                )
+                driven.add(index)

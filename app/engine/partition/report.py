@@ -1,0 +1,165 @@
+"""A plan as the plain data that `/partitions` answers with."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from typing import Any
+
+from app.engine.graph import Graph, Model
+from app.engine.partition.cost import GraphCost, model_cost, total
+from app.engine.partition.mobile import bhwc, gpu_type
+from app.engine.partition.picking import largest
+from app.engine.partition.plan import Plan, Split
+from app.engine.partition.survey import Survey
+
+Json = dict[str, Any]
+# Up to this many elements, the C++ library's unstable sort is an insertion sort, which keeps ties in order.
+_STABLY_SORTED = 16
+
+
+def report(model: Model, plan: Plan, survey: Survey) -> Json:
+    costs = model_cost(model, survey)
+    return {
+        "target": plan.target.name,
+        "settings": asdict(plan.settings),
+        "warnings": list(warnings(plan, costs, survey)),
+        "summary": summary(plan, costs, survey),
+        "subgraphs": [
+            _subgraph(index, graph, plan, costs[index], applies(plan, survey, index))
+            for index, graph in enumerate(model.graphs)
+        ],
+    }
+
+
+def applies(plan: Plan, survey: Survey, subgraph: int) -> bool:
+    return not plan.target.is_mobile or survey.admits_delegate(subgraph)
+
+
+def summary(plan: Plan, costs: Sequence[GraphCost], survey: Survey) -> Json:
+    pairs = list(zip(plan.splits, costs, strict=True))
+    delegated = [(part, cost) for split, cost in pairs for part in split.partitions if part.delegated]
+    return {
+        "delegate_applies": applies(plan, survey, 0),
+        "nodes": sum(len(split.nodes) for split in plan.splits),
+        "delegated_nodes": sum(len(split.claimed) for split in plan.splits),
+        "delegated_partitions": len(delegated),
+        "macs": sum(sum(cost.macs) for cost in costs),
+        "delegated_macs": sum(total(cost.macs, split.claimed) for split, cost in pairs),
+        "boundary_bytes": sum(cost.boundary_bytes(part) for part, cost in delegated),
+        "work_percent": percent(
+            sum(total(cost.work, split.claimed) for i, (split, cost) in enumerate(pairs) if applies(plan, survey, i)),
+            costs,
+        ),
+    }
+
+
+def percent(work: int, costs: Sequence[GraphCost]) -> float:
+    """Rounded down, so that 100 means all of it."""
+    return work * 10_000 // max(sum(sum(cost.work) for cost in costs), 1) / 100
+
+
+def warnings(plan: Plan, costs: Sequence[GraphCost], survey: Survey) -> Iterator[Json]:
+    if plan.target.is_mobile:
+        for obstacle in survey.obstacles:
+            yield _warning(obstacle.code, obstacle.message, obstacle.subgraph, obstacle.node, obstacle.tensor)
+    limit = plan.settings.max_delegated_partitions
+    for index, (split, cost) in enumerate(zip(plan.splits, costs, strict=True)):
+        if split.candidates is None:
+            message = "The model's control dependencies name a missing node or form a cycle, so nothing is claimed."
+            yield _warning("unordered_nodes", message, index)
+            continue
+        claimed = set(split.claimed)
+        ranked = largest(split.candidates, 0)
+        kept = [candidate for candidate in ranked if not claimed.isdisjoint(candidate)]
+        dropped = [candidate for candidate in ranked if claimed.isdisjoint(candidate)]
+        if not kept or not dropped:
+            continue
+        if plan.target.is_mobile and len(ranked) > _STABLY_SORTED and len(kept[-1]) == len(dropped[0]):
+            message = (
+                f"The partitions that start at nodes {kept[-1][0]} and {dropped[0][0]} have {len(dropped[0])} nodes "
+                f"each, and among {len(ranked)} candidates the platform's sort decides which the limit of {limit} keeps."
+            )
+            yield _warning("platform_tie", message, index, dropped[0][0])
+        heaviest = max(dropped, key=lambda nodes: total(cost.work, nodes))
+        lightest = min(kept, key=lambda nodes: total(cost.work, nodes))
+        if total(cost.work, heaviest) > total(cost.work, lightest):
+            costliest = split.nodes[max(heaviest, key=cost.work.__getitem__)]
+            message = (
+                f"The partition with most nodes is not the one with most work: {len(lightest)} nodes with "
+                f"{percent(total(cost.work, lightest), costs):g}% of the work are delegated, while the partition that "
+                f"holds {costliest}, with {percent(total(cost.work, heaviest), costs):g}%, is left out."
+            )
+            yield _warning("largest_is_not_heaviest", message, index, costliest.index)
+
+
+def _warning(code: str, message: str, subgraph: int, node: int | None = None, tensor: int | None = None) -> Json:
+    return {"code": code, "message": message, "subgraph": subgraph, "node": node, "tensor": tensor}
+
+
+def _reasons(split: Split, limit: int) -> list[str | None]:
+    """Why each node is not delegated."""
+    reasons = [verdict.reason if verdict else None for verdict in split.verdicts]
+    for rank, candidate in enumerate(largest(split.candidates or [], 0), 1):
+        reason = (
+            f"its partition, of {len(candidate)} nodes, is number {rank} by size, "
+            f"and max_delegated_partitions is {limit}"
+        )
+        for node in candidate:
+            reasons[node] = f"its subgraph runs on LiteRT, inside {split.left_with}" if split.left_with else reason
+    reasons = [reason or "the subgraph's control dependencies cannot be met" for reason in reasons]
+    for node in split.claimed:
+        reasons[node] = None
+    return reasons
+
+
+def _subgraph(index: int, graph: Graph, plan: Plan, cost: GraphCost, delegate_applies: bool) -> Json:
+    split = plan.splits[index]
+    reasons = _reasons(split, plan.settings.max_delegated_partitions)
+    return {
+        "index": index,
+        "name": graph.name,
+        "delegate_applies": delegate_applies,
+        "inputs": graph.inputs,
+        "outputs": graph.outputs,
+        "ops_to_replace": split.claimed,
+        "partitions": [
+            {
+                "delegated": partition.delegated,
+                "nodes": partition.nodes,
+                "inputs": partition.inputs,
+                "outputs": partition.outputs,
+                "macs": total(cost.macs, partition.nodes),
+                "bytes": total(cost.bytes, partition.nodes),
+                "boundary_bytes": cost.boundary_bytes(partition),
+            }
+            for partition in split.partitions
+        ],
+        "nodes": [
+            {
+                "index": node.index,
+                "op": node.op,
+                "version": node.version,
+                "inputs": node.inputs,
+                "outputs": node.outputs,
+                "supported": verdict is None or reason is None,
+                "delegated": reason is None,
+                "reason": reason,
+                "macs": macs,
+                "bytes": moved,
+            }
+            for node, verdict, reason, macs, moved in zip(
+                split.nodes, split.verdicts, reasons, cost.macs, cost.bytes, strict=True
+            )
+        ],
+        "tensors": [
+            {
+                "index": position,
+                "name": tensor.name,
+                "dtype": tensor.dtype,
+                "shape": tensor.shape,
+                "constant": tensor.is_constant,
+                "bhwc": bhwc(tensor.shape),
+                "gpu_dtype": gpu_type(tensor.dtype),
+            }
+            for position, tensor in enumerate(graph.tensors)
+        ],
+    }

@@ -6,7 +6,7 @@ from dataclasses import replace
 from app.engine.dtypes import DType
 from app.engine.graph import ABSENT, Graph, Node
 
-_RANDOM = {"RANDOM_UNIFORM", "RANDOM_STANDARD_NORMAL", "MULTINOMIAL", "STABLEHLO_RNG_BIT_GENERATOR"}
+RANDOM_OPS = {"RANDOM_UNIFORM", "RANDOM_STANDARD_NORMAL", "MULTINOMIAL", "STABLEHLO_RNG_BIT_GENERATOR"}
 
 
 def fp16_weight_nodes(graph: Graph) -> dict[int, Node]:
@@ -42,7 +42,7 @@ def constant_nodes(graph: Graph) -> set[int]:
     found = set()
     for position, node in enumerate(graph.nodes):
         if node.inputs and settled.issuperset(node.inputs):
-            opaque = node.is_custom or node.op in _RANDOM or node.subgraphs
+            opaque = node.is_custom or node.op in RANDOM_OPS or node.subgraphs
             if node.outputs and not opaque:
                 found.add(position)
                 settled.update(node.outputs)

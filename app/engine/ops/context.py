@@ -1,0 +1,198 @@
+"""What a lowering works with.
+
+A lowering states its requirements, settles all that is known before the data comes, and hands the rest to
+`Op.apply` as plain torch functions. It runs once for the verdict, up to the first thing that only a request can tell,
+and then once for each request shape.
+"""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+
+from app.engine.dtypes import Array, DType, Shape
+from app.engine.graph import Graph, Model, Node, Tensor
+from app.engine.ops.carriers import CARRIERS, to_torch
+from app.engine.precision import Precision
+from app.errors import ExecutionFault
+
+Kernel = Callable[..., Any]
+
+
+class Refused(Exception):
+    """The node is valid, but is not lowered."""
+
+
+class NeedsRequest(Exception):
+    """A lowering has got as far as it can without a request, and has refused nothing."""
+
+
+class NeedsValue(Exception):
+    """A shape depends on a value that only the device has."""
+
+    def __init__(self, value: "Value") -> None:
+        self.value = value
+
+
+class NeedsHost(Exception):
+    """The node reads values as it computes. `kernel` takes a way to call subgraphs, then the node's inputs."""
+
+    def __init__(self, kernel: Kernel) -> None:
+        self.kernel = kernel
+
+
+@dataclass(eq=False, slots=True)
+class Value:
+    """A tensor in a trace: known on the host, or an example of what the device will hold in `slot`."""
+
+    tensor: torch.Tensor
+    slot: int | None = None
+    # Known, and the same for every request.
+    permanent: bool = False
+    # Float32 that half precision would not hold.
+    wide: bool = False
+    on_device: torch.Tensor | None = None
+
+    @property
+    def known(self) -> bool:
+        return self.slot is None
+
+    @property
+    def shape(self) -> Shape:
+        return tuple(self.tensor.shape)
+
+
+@dataclass(eq=False, slots=True)
+class Operand:
+    """An input of the node: what the file declares, and its value once there is a request."""
+
+    spec: Tensor
+    bound: Value | None = None
+
+    @property
+    def value(self) -> Value:
+        if self.bound is None:
+            raise NeedsRequest
+        return self.bound
+
+    @property
+    def dtype(self) -> DType:
+        return self.spec.dtype
+
+    @property
+    def shape(self) -> Shape:
+        return self.value.shape
+
+    @property
+    def known(self) -> bool:
+        return self.value.known
+
+    def array(self) -> Array:
+        """The operand's value on the host. Asking for one that is computed from the inputs costs a round trip."""
+        if not self.known:
+            raise NeedsValue(self.value)
+        return self.value.tensor.numpy()
+
+    def ints(self) -> list[int]:
+        values: list[int] = self.array().reshape(-1).tolist()
+        return values
+
+    def item(self) -> Any:
+        return self.array().reshape(-1)[0].item()
+
+
+Arg = Operand | Value | None
+
+
+class Recorder(Protocol):
+    model: Model
+    precision: Precision
+
+    def apply(self, kernel: Kernel, args: Sequence[Value | None]) -> list[Value]: ...
+
+    def remember(self, key: Hashable, make: Callable[[], list[Value]]) -> list[Value]: ...
+
+    def guard(self, flag: Value, message: str) -> None: ...
+
+    def inline(self, subgraph: int, args: Sequence[Value]) -> list[Value]: ...
+
+    def has_room(self) -> bool: ...
+
+
+def require(holds: object, reason: str) -> None:
+    if not holds:
+        raise Refused(reason)
+
+
+class Op:
+    def __init__(self, node: Node, graph: Graph, operands: Sequence[Operand | None], recorder: Recorder) -> None:
+        self.node = node
+        self.graph = graph
+        self.options = node.options
+        self.operands = list(operands)
+        self.outputs = [graph.tensors[index] for index in node.outputs]
+        self.recorder = recorder
+        self.precision = recorder.precision
+        # New values of the variables among the inputs, by position.
+        self.updates: dict[int, Value] = {}
+
+    def __getitem__(self, position: int) -> Operand:
+        operand = self.optional(position)
+        if operand is None:
+            raise Refused(f"input {position} is missing")
+        return operand
+
+    def optional(self, position: int) -> Operand | None:
+        return self.operands[position] if position < len(self.operands) else None
+
+    @property
+    def inputs(self) -> list[Operand]:
+        return [self[position] for position in range(len(self.operands))]
+
+    @property
+    def output(self) -> Tensor:
+        require(self.outputs, "the output is missing")
+        return self.outputs[0]
+
+    @property
+    def carrier(self) -> torch.dtype:
+        return CARRIERS[self.output.dtype]
+
+    def apply(self, kernel: Kernel, *args: Arg) -> Value:
+        """Add a step, or fold it now if all its arguments are known. A kernel never reads a value on the host."""
+        return self.apply_many(kernel, *args)[0]
+
+    def apply_many(self, kernel: Kernel, *args: Arg) -> list[Value]:
+        return self.recorder.apply(kernel, _values(args))
+
+    def prepare(self, kernel: Kernel, *args: Arg) -> Value:
+        """`apply` for weights, whose result all request shapes share. So `kernel` must not depend on those shapes."""
+        values = _values(args)
+        if not all(value is None or value.permanent for value in values):
+            return self.apply(kernel, *values)
+        key = (self.node, getattr(kernel, "__code__", kernel), *values)
+        return self.recorder.remember(key, lambda: self.apply_many(kernel, *values))[0]
+
+    def constant(self, values: Any, dtype: DType | None = None) -> Value:
+        return Value(to_torch(np.array(values, dtype and dtype.numpy)))
+
+    def guard(self, is_bad: Kernel, *args: Arg, message: str) -> None:
+        """Fail the request if any element of `is_bad(*args)` is true. Later steps must be safe all the same."""
+        self.recorder.guard(self.apply(lambda *tensors: is_bad(*tensors).any(), *args), f"{self.node}: {message}")
+
+    def check(self, holds: object, message: str) -> None:
+        """Fail the request over something that is known while tracing."""
+        if not holds:
+            raise ExecutionFault(f"The inputs do not fit {self.node}: {message}.")
+
+    def on_host(self, kernel: Kernel) -> list[Value]:
+        """For a node whose output sizes depend on its inputs' values."""
+        if all(operand.known for operand in self.inputs):
+            return self.apply_many(kernel, *self.inputs)
+        raise NeedsHost(lambda _, *tensors: kernel(*tensors))
+
+
+def _values(args: Sequence[Arg]) -> list[Value | None]:
+    return [arg.value if isinstance(arg, Operand) else arg for arg in args]

@@ -1,0 +1,214 @@
+"""Operators that read or write at places which the data names."""
+
+from math import prod
+
+import numpy as np
+import torch
+
+from app.engine.dtypes import DType, Shape
+from app.engine.ops.carriers import BOOL, FLOAT, REAL, UNSIGNED
+from app.engine.ops.context import Op, Operand, Value, require
+from app.engine.ops.families.shapes import sizes_from
+from app.engine.ops.quantization import along_axis, block_tables, is_quantized
+from app.engine.ops.registry import Half, lowers
+from app.engine.ops.shared import axis_of, highest_of, in_range, lowest_of, take
+
+
+@lowers("GATHER")
+def gather(op: Op) -> Value:
+    shape, index_shape = op[0].shape, op[1].shape
+    axis, shared = axis_of(op, op.options["axis"], len(shape)), op.options["batch_dims"]
+    shared += len(index_shape) * (shared < 0)
+    indices = in_range(op, op[1], shape[axis])
+    if not shared:
+        return op.apply(lambda x, indices: take(x, axis, indices), op[0], indices)
+    op.check(shared <= axis and shape[:shared] == index_shape[:shared], f"{list(index_shape)} is no batch of indices")
+    batch, outer, inner = prod(shape[:shared]), prod(shape[shared:axis]), prod(shape[axis + 1 :])
+    picks, result = prod(index_shape[shared:]), (*shape[:axis], *index_shape[shared:], *shape[axis + 1 :])
+
+    def per_batch(x: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
+        spread = indices.reshape(batch, 1, picks, 1).expand(batch, outer, picks, inner)
+        return x.reshape(batch, outer, shape[axis], inner).gather(2, spread).reshape(result)
+
+    return op.apply(per_batch, op[0], indices)
+
+
+def _offsets(op: Op, indices: Operand | Value, shape: Shape) -> Value:
+    """Guarded coordinates, along the last axis, as row-major positions in `shape`."""
+    strides = op.constant([prod(shape[axis + 1 :]) for axis in range(len(shape))], DType.INT64)
+    return op.apply(lambda safe, strides: (safe * strides).sum(-1), in_range(op, indices, shape), strides)
+
+
+@lowers("GATHER_ND")
+def gather_nd(op: Op) -> Value:
+    shape, depth = op[0].shape, op[1].shape[-1]
+    op.check(depth <= len(shape), f"{depth} coordinates are too many for {list(shape)}")
+    rows = (prod(shape[:depth]), *shape[depth:])
+    return op.apply(lambda x, offsets: take(x.reshape(rows), 0, offsets), op[0], _offsets(op, op[1], shape[:depth]))
+
+
+@lowers("EMBEDDING_LOOKUP", by=1)
+def embedding_lookup(op: Op) -> Value:
+    """A quantised table stays quantised on the device, and only the rows that are looked up become floats."""
+    table, carrier = op[1], op.carrier
+    indices = in_range(op, op[0], table.shape[0])
+    rows = op.apply(lambda x, indices: take(x, 0, indices), table, indices)
+    if op.output.dtype not in FLOAT or not is_quantized(table.spec):
+        return rows
+
+    def scale_table(_: torch.Tensor) -> torch.Tensor:
+        if table.spec.blocks:
+            return torch.from_numpy(block_tables(table.spec, op.graph)[0])
+        return torch.from_numpy(np.broadcast_to(along_axis(table.spec, 2)[0], (table.shape[0], 1)).copy())
+
+    def real(rows: torch.Tensor, scales: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
+        codes = rows.view(torch.int8).flatten(1).unflatten(1, (scales.shape[1], -1))
+        return (codes * take(scales, 0, indices)[..., None]).reshape(rows.shape).to(carrier)
+
+    require(table.spec.is_constant, "the quantised table is computed at run time")
+    return op.apply(real, rows, op.prepare(scale_table, table), indices)
+
+
+@lowers("ONE_HOT", by=2)
+def one_hot(op: Op) -> Value:
+    rank, depth = len(op[0].shape), op[1].item()
+    axis = axis_of(op, op.options["axis"], rank + 1)
+    op.check(depth >= 0, f"the depth is {depth}")
+    classes = op.constant(np.arange(depth).reshape(depth, *[1] * (rank - axis)))
+
+    def encode(indices: torch.Tensor, classes: torch.Tensor, on: torch.Tensor, off: torch.Tensor) -> torch.Tensor:
+        return torch.where(indices.unsqueeze(axis) == classes, on.reshape(()), off.reshape(()))
+
+    return op.apply(encode, op[0], classes, op[2], op[3])
+
+
+@lowers("REVERSE_SEQUENCE")
+def reverse_sequence(op: Op) -> Value:
+    shape = op[0].shape
+    along, across = (axis_of(op, op.options[name], len(shape)) for name in ("seq_dim", "batch_dim"))
+    lengths = in_range(op, op[1], shape[along] + 1, "a sequence length")
+    times = op.constant(np.arange(shape[along]).reshape(-1, *[1] * (len(shape) - 1 - along)))
+    per_sequence = (-1, *[1] * (len(shape) - 1 - across))
+
+    def reverse(x: torch.Tensor, lengths: torch.Tensor, times: torch.Tensor) -> torch.Tensor:
+        lengths = lengths.reshape(per_sequence)
+        return x.gather(along, torch.where(times < lengths, lengths - 1 - times, times).expand(shape))
+
+    return op.apply(reverse, op[0], lengths, times)
+
+
+@lowers("DYNAMIC_UPDATE_SLICE")
+def update_slice(op: Op) -> Value:
+    """A start that is out of range is moved into it, so this never fails."""
+    shape, patch = op[0].shape, op[1].shape
+    op.check(len(shape) == len(patch) and all(map(int.__le__, patch, shape)), f"{list(patch)} exceeds {list(shape)}")
+    moving = [axis for axis, (size, part) in enumerate(zip(shape, patch, strict=True)) if size != part]
+
+    def update(x: torch.Tensor, values: torch.Tensor, starts: torch.Tensor) -> torch.Tensor:
+        def place(x: torch.Tensor, axes: list[int]) -> torch.Tensor:
+            if not axes:
+                return values
+            axis = axes[0]
+            span = starts[axis].long().clamp(0, shape[axis] - patch[axis]) + torch.arange(patch[axis], device=x.device)
+            block = place(x.index_select(axis, span) if axes[1:] else x, axes[1:])
+            return x.scatter(axis, span.reshape(-1, *[1] * (len(shape) - 1 - axis)).expand(block.shape), block)
+
+        return place(x, moving)
+
+    return op.apply(update, op[0], op[1], op[2])
+
+
+def _combine_rows(rows: torch.Tensor, places: torch.Tensor, count: int, how: str, start: float = 0) -> torch.Tensor:
+    """Each of the `rows` is combined into the row of the result that `places` names."""
+    blank = rows.new_full((count, rows.shape[1]), start)
+    spread = places.reshape(-1, 1).expand(rows.shape)
+    return blank.scatter_add(0, spread, rows) if how == "sum" else blank.scatter_reduce(0, spread, rows, how)
+
+
+@lowers("SCATTER_ND", on=REAL | BOOL, by=1, half=Half.WIDENS)
+def scatter_nd(op: Op) -> Value:
+    shape, depth = sizes_from(op, 2), op[0].shape[-1]
+    rows, count = (prod(op[0].shape[:-1]), prod(shape[depth:])), prod(shape[:depth])
+    places = _offsets(op, op[0], shape[:depth])
+    return op.apply(
+        lambda x, places: _combine_rows(x.reshape(rows), places, count, "sum").reshape(shape), op[1], places
+    )
+
+
+@lowers("SPARSE_TO_DENSE", on=REAL, by=2)
+def sparse_to_dense(op: Op) -> Value:
+    shape, count = sizes_from(op, 1), (*op[0].shape, 1)[0]
+    places = _offsets(op, op.apply(lambda indices: indices.reshape(count, len(shape)), op[0]), shape)
+
+    # Of several values for one place the last wins, which a plain scatter does not promise.
+    def fill(places: torch.Tensor, values: torch.Tensor, default: torch.Tensor, order: torch.Tensor) -> torch.Tensor:
+        winners = _combine_rows(order + 0 * places[:, None], places, prod(shape), "amax").reshape(shape)
+        return take(torch.cat([default.reshape(1), values.expand(count)]), 0, winners)
+
+    return op.apply(fill, places, op[2], op[3], op.constant(np.arange(1, count + 1)[:, None]))
+
+
+_SEGMENT_REDUCTIONS = {"SUM": "sum", "PROD": "prod", "MAX": "amax", "MIN": "amin"}
+
+
+@lowers(*(f"UNSORTED_SEGMENT_{name}" for name in _SEGMENT_REDUCTIONS), on=REAL, half=Half.WIDENS)
+def unsorted_segments(op: Op) -> Value:
+    how, count, carrier = _SEGMENT_REDUCTIONS[op.node.op.rpartition("_")[2]], op[2].item(), op.carrier
+    start = {"sum": 0, "prod": 1, "amax": lowest_of(carrier), "amin": highest_of(carrier)}[how]
+    op.check(count >= 0, f"the number of segments is {count}")
+    op.guard(lambda ids: ids >= count, op[1], message=f"a segment is outside 0 to {count - 1}")
+    rest = op[0].shape[len(op[1].shape) :]
+    rows = (prod(op[1].shape), prod(rest))
+
+    # A negative id drops its row, so those go to a spare segment in front.
+    def combine(x: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
+        places = ids.long().clamp(-1, count - 1) + 1
+        return _combine_rows(x.reshape(rows), places, count + 1, how, start)[1:].reshape(count, *rest)
+
+    return op.apply(combine, op[0], op[1])
+
+
+@lowers("SEGMENT_SUM", on=REAL, half=Half.WIDENS)
+def segment_sum(op: Op) -> Value:
+    ids, (length, *rest) = op[1].ints(), op[0].shape
+    op.check(len(ids) == length and sorted(ids) == ids and min(ids, default=0) >= 0, "the segment ids are not sorted")
+    count, rows = max(ids, default=-1) + 1, (length, prod(rest))
+    return op.apply(
+        lambda x, ids: _combine_rows(x.reshape(rows), ids.long(), count, "sum").reshape(count, *rest), *op.inputs
+    )
+
+
+@lowers("EMBEDDING_LOOKUP_SPARSE", on=FLOAT, by=4, half=Half.WIDENS)
+def sparse_embedding_lookup(op: Op) -> Value:
+    bags, table, combiner = sizes_from(op, 2)[:-1], op[4], op.options["combiner"]
+    places = _offsets(op, op.apply(lambda indices: indices[:, :-1], op[1]), bags)
+
+    def combine(table: torch.Tensor, ids: torch.Tensor, places: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+        weights = weights[:, None]
+        sums = _combine_rows(take(table, 0, ids).flatten(1) * weights, places, prod(bags), "sum")
+        if combiner:
+            used = _combine_rows(torch.ones_like(weights), places, prod(bags), "sum") > 0
+            total = _combine_rows(weights**combiner, places, prod(bags), "sum") ** (1 / combiner)
+            sums = torch.where(used, sums / total, sums)
+        return sums.reshape(*bags, *table.shape[1:])
+
+    return op.apply(combine, table, in_range(op, op[0], table.shape[0]), places, op[3])
+
+
+@lowers("WHERE", on=REAL | BOOL | UNSIGNED)
+def where(op: Op) -> list[Value]:
+    return op.on_host(torch.nonzero)
+
+
+@lowers("UNIQUE", on=REAL)
+def unique(op: Op) -> list[Value]:
+    require(len(op.outputs) == 2, f"it has {len(op.outputs)} outputs")
+    index_type = torch.int64 if op.outputs[1].dtype is DType.INT64 else torch.int32
+
+    def in_order_of_appearance(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        values, ranks = x.unique(return_inverse=True)  # type: ignore[no-untyped-call]
+        order = _combine_rows(torch.arange(len(x), device=x.device)[:, None], ranks, len(values), "amin", len(x))
+        order = order.flatten().argsort()
+        return values[order], order.argsort()[ranks].to(index_type)
+
+    return op.on_host(in_order_of_appearance)

@@ -1,0 +1,169 @@
+"""Convolutions and matrix products.
+
+Each operator is described once, as a `Product`, and the float and the quantised forms both compute through it.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from math import prod
+
+import torch
+from torch.nn import functional
+
+from app.engine.dtypes import Shape
+from app.engine.ops.carriers import FLOAT
+from app.engine.ops.context import Op, Operand, Value, require
+from app.engine.ops.registry import Half, lowers
+from app.engine.ops.shared import Unary, Window, activation, channels_first, channels_last, flat_pairs, identity, steps
+
+Compute = Callable[[torch.Tensor, torch.Tensor, torch.Tensor | None], torch.Tensor]
+
+
+@dataclass(frozen=True, slots=True)
+class Product:
+    x: Operand
+    weights: Operand
+    bias: Operand | None
+    # From the file's layout of the weights to torch's.
+    arrange: Unary
+    # Takes the input, the arranged weights and the bias, and gives a fresh tensor with its channels last.
+    compute: Compute
+    # The axis of the stored weights that runs along the output's channels.
+    channel_axis: int
+    # The same by nothing but adding products. A library may convolve through Winograd or FFT, which round.
+    directly: Compute | None = None
+
+
+PRODUCTS: dict[str, tuple[Callable[[Op], Product], int]] = {}
+
+
+def describes(name: str, by: int = 0) -> Callable[[Callable[[Op], Product]], Callable[[Op], Product]]:
+    def register(describe: Callable[[Op], Product]) -> Callable[[Op], Product]:
+        PRODUCTS[name] = describe, by
+        lowers(name, on=FLOAT, by=by, half=Half.ALWAYS)(lambda op: in_floats(op, describe(op)))
+        return describe
+
+    return register
+
+
+def in_floats(op: Op, product: Product) -> Value:
+    compute, activate = product.compute, activation(op.options.get("fused_activation_function", 0))
+    dtype, arrange = product.x.value.tensor.dtype, product.arrange
+    weights = op.prepare(lambda w: arrange(w.to(dtype)), product.weights)
+    bias = product.bias and op.prepare(lambda b: b.to(dtype).reshape(-1), product.bias)
+    kernel = compute if activate is identity else lambda x, w, b: activate(compute(x, w, b))
+    return op.apply(kernel, product.x, weights, bias)
+
+
+def _convolution(window: Window, outputs: int, groups: int) -> Compute:
+    if 0 in window.positions:
+        return lambda x, *_: x.new_zeros(len(x), *window.positions, outputs)
+    convolve = functional.conv2d if len(window.extent) == 2 else functional.conv3d
+    pad, padding = (identity, window.before) if window.is_symmetric else (window.padded, 0)
+    arguments = window.strides, padding, window.dilations, groups
+    return lambda x, w, b: channels_last(convolve(channels_first(pad(x)), w, b, *arguments))
+
+
+@describes("CONV_2D")
+def conv_2d(op: Op) -> Product:
+    strides = steps(op, "hw")
+    (outputs, *extent, depth), channels = op[1].shape, op[0].shape[-1]
+    op.check(depth and channels % depth == 0, f"{channels} channels do not fit a filter for {depth}")
+    window = Window.over(op, op[0].shape[1:-1], extent, *strides, op.options["padding"])
+    compute = _convolution(window, outputs, channels // depth)
+    directly = _over_patches(window) if channels == depth and 0 not in window.positions else None
+    return Product(op[0], op[1], op.optional(2), channels_first, compute, 0, directly)
+
+
+def _over_patches(window: Window) -> Compute:
+    def compute(x: torch.Tensor, w: torch.Tensor, b: torch.Tensor | None) -> torch.Tensor:
+        x = window.padded(x) if any(window.after) else x
+        for axis, (length, stride, gap) in enumerate(
+            zip(window.extent, window.strides, window.dilations, strict=True), 1
+        ):
+            x = x.unfold(axis, (length - 1) * gap + 1, stride)[..., ::gap]
+        return functional.linear(x.movedim(3, -1).flatten(3), channels_last(w).flatten(1), b)
+
+    return compute
+
+
+@describes("DEPTHWISE_CONV_2D")
+def depthwise_conv_2d(op: Op) -> Product:
+    strides = steps(op, "hw")
+    window = Window.over(op, op[0].shape[1:-1], op[1].shape[1:3], *strides, op.options["padding"])
+    compute = _convolution(window, op[1].shape[3], op[0].shape[-1])
+    # With one input channel to each sum, a transform has nothing to save.
+    return Product(
+        op[0], op[1], op.optional(2), transposed_weights, compute, 3, compute if op[0].shape[-1] > 1 else None
+    )
+
+
+@describes("CONV_3D")
+def conv_3d(op: Op) -> Product:
+    strides = steps(op, "dhw")
+    window = Window.over(op, op[0].shape[1:-1], op[1].shape[:3], *strides, op.options["padding"])
+    return Product(op[0], op[1], op.optional(2), _output_channels_first, _convolution(window, op[1].shape[4], 1), 4)
+
+
+def _output_channels_first(weights: torch.Tensor) -> torch.Tensor:
+    return channels_first(weights.movedim(-1, 0).contiguous())
+
+
+def transposed_convolution(op: Op, x: Operand, window: Window, sizes: Shape) -> Compute:
+    """The gradient of the convolution that slides `window` over `sizes`."""
+    op.check(window.positions == x.shape[1:-1], f"an input of {list(x.shape)} cannot give the sizes {list(sizes)}")
+    axes = zip(sizes, window.positions, window.extent, window.strides, window.dilations, window.before, strict=True)
+    missing = [size - ((n - 1) * stride + (k - 1) * gap + 1 - 2 * before) for size, n, k, stride, gap, before in axes]
+    convolve = functional.conv_transpose2d if len(sizes) == 2 else functional.conv_transpose3d
+    arguments = window.strides, window.before, [max(count, 0) for count in missing], 1, window.dilations
+    crop = flat_pairs([*((0, min(count, 0)) for count in missing), (0, 0)])
+
+    def compute(x: torch.Tensor, w: torch.Tensor, b: torch.Tensor | None) -> torch.Tensor:
+        y = channels_last(convolve(channels_first(x), w, b, *arguments))
+        return functional.pad(y, crop) if any(crop) else y
+
+    return compute
+
+
+def transposed_weights(weights: torch.Tensor) -> torch.Tensor:
+    return channels_first(weights.transpose(0, 3).contiguous())
+
+
+@describes("TRANSPOSE_CONV", by=2)
+def transpose_conv(op: Op) -> Product:
+    strides = steps(op, "hw", dilated=False)
+    sizes = tuple(op[0].ints()[1:-1])
+    window = Window.over(op, sizes, op[1].shape[1:3], *strides, op.options["padding"])
+    return Product(
+        op[2], op[1], op.optional(3), transposed_weights, transposed_convolution(op, op[2], window, sizes), 0
+    )
+
+
+@describes("CONV_3D_TRANSPOSE", by=2)
+def conv_3d_transpose(op: Op) -> Product:
+    strides = steps(op, "dhw")
+    sizes = tuple(op[0].ints()[1:-1])
+    window = Window.over(op, sizes, op[1].shape[:3], *strides, op.options["padding"])
+    compute = transposed_convolution(op, op[2], window, sizes)
+    return Product(op[2], op[1], op.optional(3), _output_channels_first, compute, 3)
+
+
+@describes("FULLY_CONNECTED")
+def fully_connected(op: Op) -> Product:
+    require(not op.options["weights_format"], "the weights are shuffled for ARM processors")
+    require(not op.options["quant_spec"], "it carries a quantisation scheme of its own")
+    shape, depth = op[0].shape, op[1].shape[-1]
+    op.check(depth and prod(shape) % depth == 0, f"{list(shape)} is no whole number of rows of {depth}")
+    rows = shape if op.options["keep_num_dims"] else (prod(shape) // depth, depth)
+    compute: Compute = functional.linear if rows == shape else lambda x, w, b: functional.linear(x.reshape(rows), w, b)
+    return Product(op[0], op[1], op.optional(2), identity, compute, 0, compute)
+
+
+@describes("BATCH_MATMUL")
+def batch_matmul(op: Op) -> Product:
+    flips_x, flips_y = op.options["adj_x"], op.options["adj_y"]
+
+    def compute(x: torch.Tensor, y: torch.Tensor, _: torch.Tensor | None) -> torch.Tensor:
+        return (x.mT if flips_x else x) @ (y.mT if flips_y else y)
+
+    return Product(op[0], op[1], None, identity, compute, -2 if flips_y else -1, compute)

@@ -1,0 +1,65 @@
+"""Integer pooling and resizing."""
+
+from math import prod
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from app.engine.dtypes import Array, DType
+from app.engine.ops.carriers import NARROW
+from app.engine.ops.context import Op, Value
+from app.engine.ops.families.pooling import pooling_window, window_counts, window_maxima, window_sums
+from app.engine.ops.families.resizing import neighbours, resized_axes, step_ratio
+from app.engine.ops.fixed_point import shift_right
+from app.engine.ops.registry import lowers
+from app.engine.ops.requantization import output_range
+
+
+@lowers("MAX_POOL_2D", on=NARROW, quantized=True)
+def max_pool(op: Op) -> Value:
+    limits, window = output_range(op), pooling_window(op)
+    return op.apply(lambda x: window_maxima(window, x.float()).clamp(*limits).to(x.dtype), op[0])
+
+
+@lowers("AVERAGE_POOL_2D", on=NARROW, quantized=True)
+def average_pool(op: Op) -> Value:
+    limits, window = output_range(op), pooling_window(op)
+    dtype = torch.float32 if prod(window.extent) << op[0].dtype.bits <= 1 << 24 else torch.float64
+
+    def average(x: Tensor, counts: Tensor) -> Tensor:
+        sums = window_sums(window, x.to(dtype)).long()
+        return ((sums.abs() + (counts >> 1)) // counts * sums.sign()).clamp(*limits).to(x.dtype)
+
+    return op.apply(average, op[0], op.constant(window_counts(window, op[0].shape[1:-1])))
+
+
+def _neighbours_in_1024ths(op: Op, before: int, after: int) -> tuple[Array, Array, Array]:
+    numerator, denominator = step_ratio(op, before, after)
+    step = (1024 * numerator + denominator // 2) // denominator
+    sources = np.arange(after) * step + (step // 2 - 512) * bool(op.options["half_pixel_centers"])
+    low, high = (np.clip(side, 0, before - 1) for side in (sources >> 10, sources + 1023 >> 10))
+    return low, high, sources - 1024 * low
+
+
+@lowers("RESIZE_BILINEAR", on=NARROW, quantized=True)
+def resize_bilinear(op: Op) -> Value:
+    """uint8 interpolates in float32, whose terms must be added in LiteRT's order. The others do in fixed point."""
+    in_floats = op[0].dtype is DType.UINT8
+    whole = 1 if in_floats else 1024
+    rows, columns = ((neighbours if in_floats else _neighbours_in_1024ths)(op, *sizes) for sizes in resized_axes(op))
+
+    def interpolate(
+        x: Tensor, top: Tensor, bottom: Tensor, down: Tensor, left: Tensor, right: Tensor, across: Tensor
+    ) -> Tensor:
+        down, across = down[:, None, None], across[:, None]
+        upper, lower = x.index_select(1, top), x.index_select(1, bottom)
+        total = (
+            upper.index_select(2, left) * (whole - down) * (whole - across)
+            + lower.index_select(2, left) * down * (whole - across)
+            + upper.index_select(2, right) * (whole - down) * across
+            + lower.index_select(2, right) * down * across
+        )
+        return (total + 0.5 if in_floats else shift_right(total, 20)).to(x.dtype)
+
+    return op.apply(interpolate, op[0], *map(op.constant, (*rows, *columns)))

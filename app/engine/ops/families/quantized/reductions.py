@@ -1,0 +1,157 @@
+"""Integer sums, means, products and normalisations."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from app.engine.dtypes import Array, DType
+from app.engine.ops import fixed_point
+from app.engine.ops.carriers import BYTES, NARROW, bounds
+from app.engine.ops.context import Op, Value, require
+from app.engine.ops.families.reductions import Reduction
+from app.engine.ops.quantization import scale_of, zero_point_of
+from app.engine.ops.registry import lowers
+from app.engine.ops.requantization import centred, rescaler, to_codes
+from app.engine.ops.shared import take
+
+# Integer bits of a softmax's scaled differences, and of the sum of their exponentials.
+_DIFFERENCE_BITS, _SUM_BITS = 5, 12
+
+
+@lowers("MEAN", "SUM", on=NARROW, quantized=True)
+def mean_or_sum(op: Op) -> Value:
+    finish, zero = to_codes(op), zero_point_of(op[0].spec)
+    multiplier, shift = fixed_point.scalar_multiplier(scale_of(op[0].spec) / scale_of(op.output))
+    over = Reduction.of(op)
+    if op.node.op == "MEAN" and over.count:
+        extra = min(over.count.bit_length() - 1, 32, 31 + shift)
+        multiplier, shift = (multiplier << extra) // over.count, shift - extra
+
+    def reduce(x: Tensor) -> Tensor:
+        return finish(fixed_point.multiply(over.by(torch.sum, x).long() - zero * over.count, multiplier, shift))
+
+    return op.apply(reduce, op[0])
+
+
+@lowers("REDUCE_PROD", on=NARROW, quantized=True)
+def product(op: Op) -> Value:
+    """Each factor is scaled as it is multiplied in, so the order matters."""
+    centre, finish, scales = centred(op[0]), to_codes(op), (scale_of(op[0].spec), scale_of(op.output))
+    over = Reduction.of(op)
+    op.check(over.count, "a product of no quantised values has no scale")
+    each = fixed_point.quantize_multiplier(scales[0] / scales[1] ** (1 / over.count))
+    multiplier, count = map(int, fixed_point.narrow_multiplier(*each))
+
+    def scaled(x: Tensor) -> Tensor:
+        return fixed_point.wrap((x * multiplier + (1 << count - 1)) >> count)
+
+    def reduce(x: Tensor) -> Tensor:
+        result, *factors = over.rows(centre(x)).unbind(-1)
+        for factor in factors:
+            result = scaled(result * factor)
+        return finish(scaled(result))
+
+    return op.apply(reduce, op[0])
+
+
+@lowers("L2_NORMALIZATION", on=BYTES, quantized=True)
+def l2_normalize(op: Op) -> Value:
+    centre, carrier, (lowest, highest) = centred(op[0]), op.carrier, bounds(op.output.dtype)
+
+    def normalize(x: Tensor) -> Tensor:
+        levels = centre(x)
+        multiplier, shift = fixed_point.inverse_sqrt(levels.square().sum(-1, keepdim=True))
+        if lowest:
+            return fixed_point.multiply(levels, multiplier, shift + 7).clamp(lowest, highest).to(carrier)
+        return (fixed_point.multiply(levels << 7, multiplier, shift) + 128).clamp(lowest, highest).to(carrier)
+
+    return op.apply(normalize, op[0])
+
+
+def _differences(op: Op, beta: float) -> tuple[int, int, int]:
+    """The multiplier and shift that scale a distance below the row's maximum, and the furthest distance that counts."""
+    real = min(beta * scale_of(op[0].spec) * 2 ** (31 - _DIFFERENCE_BITS), 2.0**31 - 1)
+    require(real > 1, f"beta {beta} is too small for the input's scale")
+    multiplier, shift = fixed_point.scalar_multiplier(real)
+    return multiplier, shift, ((1 << _DIFFERENCE_BITS) - 1 << 31 - _DIFFERENCE_BITS) >> shift
+
+
+def _exponentials(op: Op, multiplier: int, shift: int, radius: int) -> Value:
+    def table() -> Tensor:
+        distances = torch.arange(256)
+        scaled = fixed_point.multiply(-distances.clamp(max=radius), multiplier, shift)
+        return torch.where(distances <= radius, fixed_point.exp_of_negative(scaled, _DIFFERENCE_BITS), 0)
+
+    return op.prepare(table)
+
+
+def _below_maximum(x: Tensor) -> Tensor:
+    return x.amax(-1, keepdim=True).long() - x
+
+
+def _total(exponentials: Tensor) -> Tensor:
+    return fixed_point.shift_right(exponentials, _SUM_BITS).sum(-1, keepdim=True)
+
+
+@lowers("SOFTMAX", on=BYTES, quantized=True)
+def softmax_8(op: Op) -> Value:
+    require(op.output.dtype in NARROW, f"no lowering gives {op.output.dtype}")
+    carrier, bits, (lowest, highest) = op.carrier, op.output.dtype.bits, bounds(op.output.dtype)
+
+    def softmax(x: Tensor, table: Tensor) -> Tensor:
+        exponentials = take(table, 0, _below_maximum(x))
+        inverse, excess = fixed_point.reciprocal(_total(exponentials), _SUM_BITS)
+        shares = fixed_point.shift_right(fixed_point.high_mul(exponentials, inverse), excess + 31 - bits)
+        return (shares + lowest).clamp(lowest, highest).to(carrier)
+
+    return op.apply(softmax, op[0], _exponentials(op, *_differences(op, op.options["beta"])))
+
+
+@lowers("LOG_SOFTMAX", on=BYTES, quantized=True)
+def log_softmax(op: Op) -> Value:
+    carrier, (lowest, highest), (multiplier, shift, radius) = op.carrier, bounds(op.output.dtype), _differences(op, 1)
+    unscale = rescaler((1 << 31 - shift) / multiplier)
+
+    def logarithms(x: Tensor, table: Tensor) -> Tensor:
+        distances = _below_maximum(x)
+        log_sum = fixed_point.logarithm(_total(take(table, 0, distances)), _SUM_BITS, _DIFFERENCE_BITS)
+        counts = -distances > unscale(log_sum - (1 << 31)).clamp(min=-radius - 1)
+        levels = fixed_point.shift_right(fixed_point.multiply(-distances, multiplier, shift) - log_sum, 22)
+        return torch.where(counts, levels + highest, lowest).clamp(lowest, highest).to(carrier)
+
+    return op.apply(logarithms, op[0], _exponentials(op, multiplier, shift, radius))
+
+
+def _interpolated_table(function: Callable[[Array], Array], start: float, stop: float) -> Tensor:
+    """For every int16, as LiteRT interpolates it between 513 samples, each biased to halve its segment's error."""
+
+    def rounded(x: Array) -> Array:
+        return np.trunc(x + np.copysign(0.5, x))
+
+    step, gain = (stop - start) / 512, 65536 / (2 / 65535 * 65535)
+    points = start + np.arange(513) * step
+    exact = function(points) * gain
+    samples = rounded(exact)
+    errors = rounded((exact[1:] + samples[:-1]) / 2) - rounded(function(points[:-1] + step / 2) * gain)
+    samples[:-1] -= rounded(errors / 2)
+    knots = samples.clip(-32768, 32767).astype(np.int64)
+    return torch.from_numpy(knots[:-1, None] + (np.diff(knots)[:, None] * np.arange(128) + 64 >> 7)).flatten()
+
+
+@lowers("SOFTMAX", on=frozenset({DType.INT16}), quantized=True)
+def softmax_16(op: Op) -> Value:
+    rescale = rescaler(scale_of(op[0].spec) * op.options["beta"] / (10 / 65535))
+
+    def softmax(x: Tensor, exp: Tensor, inverse: Tensor) -> Tensor:
+        exponentials = take(exp, 0, (rescale(-_below_maximum(x)) + 65535).clamp(0, 65535))
+        total = exponentials.sum(-1, keepdim=True)
+        length = fixed_point.bit_length(total)
+        mantissa = ((total << 31 - length) + (1 << 13)) >> 14
+        products = exponentials * take(inverse, 0, (mantissa - 65536).clamp(0, 65535))
+        return fixed_point.shift_right(products, length - 1).clamp(0, 32767).short()
+
+    exp = op.prepare(lambda: _interpolated_table(np.exp, -10, 0))
+    inverse = op.prepare(lambda: _interpolated_table(lambda x: 1 / (1 + x), 0, 1))
+    return op.apply(softmax, op[0], exp, inverse)

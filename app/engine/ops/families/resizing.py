@@ -1,0 +1,74 @@
+"""Resizing images, under each of TensorFlow's three conventions for where a pixel lies."""
+
+import numpy as np
+import torch
+from torch.nn import functional
+
+from app.engine.dtypes import Array
+from app.engine.ops.carriers import FLOAT
+from app.engine.ops.context import Op, Value, require
+from app.engine.ops.registry import Half, lowers
+from app.engine.ops.shared import channels_first, channels_last
+
+_HALF = np.float32(0.5)
+
+
+def resized_axes(op: Op) -> list[tuple[int, int]]:
+    """The height and the width, each before and after."""
+    sizes = op[1].ints()
+    op.check(len(sizes) == 2 and min(sizes) > 0, f"the new size is {sizes}")
+    return list(zip(op[0].shape[1:3], sizes, strict=True))
+
+
+def step_ratio(op: Op, before: int, after: int) -> tuple[int, int]:
+    return (before - 1, after - 1) if op.options["align_corners"] and after > 1 else (before, after)
+
+
+def _sources(op: Op, before: int, after: int) -> Array:
+    """In float32, because its rounding decides which pixel is nearest."""
+    numerator, denominator = step_ratio(op, before, after)
+    targets = np.arange(after, dtype=np.float32) + _HALF * bool(op.options["half_pixel_centers"])
+    return targets * (np.float32(numerator) / np.float32(denominator))
+
+
+def neighbours(op: Op, before: int, after: int) -> tuple[Array, Array, Array]:
+    """For each new pixel, the old ones on either side and the weight of the second."""
+    require(not (op.options["align_corners"] and op.options["half_pixel_centers"]), "two conventions are set at once")
+    sources = _sources(op, before, after) - _HALF * bool(op.options["half_pixel_centers"])
+    low, high = (np.clip(side(sources), 0, before - 1) for side in (np.floor, np.ceil))
+    return low.astype(np.int64), high.astype(np.int64), sources - low
+
+
+@lowers("RESIZE_NEAREST_NEIGHBOR")
+def resize_nearest(op: Op) -> Value:
+    def nearest(before: int, after: int) -> Value:
+        sources = _sources(op, before, after).astype(np.float64) + 0.5 * bool(op.options["align_corners"])
+        return op.constant(np.minimum(sources.astype(np.int64), before - 1))
+
+    rows, columns = (nearest(*sizes) for sizes in resized_axes(op))
+    return op.apply(lambda x, rows, columns: x.index_select(2, columns).index_select(1, rows), op[0], rows, columns)
+
+
+@lowers("RESIZE_BILINEAR", on=FLOAT, half=Half.FOLLOWS)
+def resize_bilinear(op: Op) -> Value:
+    corners, axes = bool(op.options["align_corners"]), resized_axes(op)
+    if corners != bool(op.options["half_pixel_centers"]):
+        size = [after for _, after in axes]
+        return op.apply(
+            lambda x: channels_last(
+                functional.interpolate(channels_first(x), size, mode="bilinear", align_corners=corners)
+            ),
+            op[0],
+        )
+    resized = op[0].value
+    for axis in 2, 1:
+        resized = _blend(op, resized, axis, *neighbours(op, *axes[axis - 1]))
+    return resized
+
+
+def _blend(op: Op, x: Value, axis: int, low: Array, high: Array, weights: Array) -> Value:
+    def blend(x: torch.Tensor, low: torch.Tensor, high: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+        return x.index_select(axis, low).lerp(x.index_select(axis, high), weights)
+
+    shaped = op.apply(lambda w: w.reshape(-1, *[1] * (3 - axis)).to(x.tensor.dtype), op.constant(weights))
+    return op.apply(blend, x, op.constant(low), op.constant(high), shaped)

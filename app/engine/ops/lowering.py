@@ -1,0 +1,113 @@
+"""Lowering one node: the checks that all operators share, the choice of form, and the float type to compute in."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+
+from app.engine.dtypes import PACKED, DType
+from app.engine.graph import ABSENT, Tensor
+from app.engine.ops.carriers import CARRIERS
+from app.engine.ops.context import Op, Operand, Refused, Value, require
+from app.engine.ops.quantization import check_parameters, dequantized, is_quantized, quantized
+from app.engine.ops.registry import LEFT_TO_LITERT, Form, Half, forms
+from app.engine.precision import Precision
+
+_HALF = torch.finfo(torch.float16)
+
+
+def lower(op: Op) -> list[Value]:
+    form = _form(op)
+    if form.quantized and op.precision is Precision.FP16 and (real := _real_form(op)):
+        return _through_floats(op, real)
+    return _run(op, form)
+
+
+def _form(op: Op) -> Form:
+    name = op.node.op
+    candidates = forms().get(name) if op.node.is_custom != name.isupper() else None
+    if not candidates:
+        raise Refused(LEFT_TO_LITERT.get(name, "no lowering to torch exists"))
+    require(ABSENT not in op.node.outputs, "an output is missing")
+    for tensor in op.graph.operands(op.node):
+        if tensor.dtype not in CARRIERS:
+            raise Refused(f"torch holds no {tensor.dtype} tensors")
+        if tensor.dtype in PACKED and not tensor.is_constant:
+            raise Refused(f"{tensor.dtype} is lowered only for weights")
+        if tensor.is_external:
+            raise Refused(f"the weights {tensor.name!r} are in another file")
+        if tensor.quantization or tensor.blocks:
+            check_parameters(tensor, op.graph)
+    for form in candidates:
+        if form.by is None or (op[form.by].dtype in form.types and is_quantized(op[form.by].spec) >= form.quantized):
+            return form
+    data = op[candidates[0].by or 0].spec
+    raise Refused(f"no lowering takes {'quantised ' if is_quantized(data) else ''}{data.dtype}")
+
+
+def _real_form(op: Op) -> Form | None:
+    """The float form that can stand in for a quantised one. Recurrent layers keep their integer state."""
+    if any(operand.spec.is_variable for operand in op.operands if operand):
+        return None
+    if not all(is_quantized(output) for output in op.outputs):
+        return None
+    return next((form for form in forms()[op.node.op] if DType.FLOAT32 in form.types and form.computes), None)
+
+
+def _as_float(tensor: Tensor) -> Tensor:
+    return replace(tensor, dtype=DType.FLOAT32, quantization=None, blocks=None)
+
+
+def _dequantize_operands(op: Op, symmetric: bool) -> None:
+    narrow = op.precision is Precision.FP16 and not symmetric
+    for position, operand in enumerate(op.operands):
+        if operand and is_quantized(operand.spec):
+            value = operand.bound and dequantized(op, operand, symmetric, half=narrow and not operand.known)
+            op.operands[position] = Operand(_as_float(operand.spec), value)
+
+
+def _through_floats(op: Op, form: Form) -> list[Value]:
+    """As a phone's GPU does: compute on real numbers, and round the result to the levels of its tensor."""
+    outputs = op.outputs
+    op.outputs = [_as_float(output) for output in outputs]
+    _dequantize_operands(op, symmetric=False)
+    return [quantized(op, value, output) for value, output in zip(_run(op, form), outputs, strict=True)]
+
+
+def _run(op: Op, form: Form) -> list[Value]:
+    if form.computes and op[form.by or 0].dtype is DType.FLOAT32:
+        _dequantize_operands(op, symmetric=True)
+    wide = op.precision is Precision.FP16 and _cast_operands(op, form.half)
+    result = form.lowering(op)
+    results = [result] if isinstance(result, Value) else list(result)
+    require(len(results) == len(op.outputs), f"it has {len(op.outputs)} outputs, where {len(results)} are computed")
+    if wide:
+        return [value if value.known else replace(value, wide=True) for value in results]
+    return results
+
+
+def _cast_operands(op: Op, half: Half) -> bool:
+    """Bring the float32 operands to one type, and say whether the results are too wide for half precision."""
+    floats = [operand for operand in op.operands if operand and operand.dtype is DType.FLOAT32]
+    if half is Half.NEVER or op.node.subgraphs or all(operand.known for operand in op.operands if operand):
+        return False
+    if half is Half.MOVES and len({operand.value.tensor.dtype for operand in floats}) <= 1:
+        return any(operand.value.wide for operand in floats)
+    wide = half is Half.WIDENS or (half is not Half.ALWAYS and _too_wide(op, floats))
+    dtype = torch.float32 if wide else torch.float16
+    for operand in floats:
+        if operand.value.tensor.dtype is not dtype:
+            operand.bound = op.prepare(torch.Tensor.float if wide else torch.Tensor.half, operand)
+    return wide
+
+
+def _too_wide(op: Op, floats: Sequence[Operand]) -> bool:
+    is_square = op.node.op == "MUL" and len(set(op.node.inputs)) == 1
+    return is_square or any(operand.value.wide or (operand.known and _overflows(operand)) for operand in floats)
+
+
+def _overflows(operand: Operand) -> bool:
+    """Masks such as -1e9 would become infinite, and epsilons such as 1e-12 would vanish."""
+    sizes = operand.value.tensor.float().abs().nan_to_num(0, 0)
+    largest = float(sizes.max()) if sizes.numel() else 0
+    return largest > _HALF.max or 0 < largest < _HALF.tiny

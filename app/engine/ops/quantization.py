@@ -1,0 +1,105 @@
+"""Between quantised integers and the real numbers that they stand for."""
+
+import numpy as np
+import torch
+
+from app.engine.dtypes import Array, DType
+from app.engine.graph import ABSENT, Graph, Tensor
+from app.engine.ops.carriers import CARRIERS, bounds
+from app.engine.ops.context import Op, Operand, Refused, Value, require
+from app.engine.tflite.constants import decode
+
+
+def is_quantized(tensor: Tensor) -> bool:
+    return bool(tensor.quantization or tensor.blocks) and tensor.dtype.numpy.kind in "iu"
+
+
+def check_parameters(tensor: Tensor, graph: Graph) -> None:
+    if blocks := tensor.blocks:
+        require(blocks.axes is None and blocks.shape is None, "blocks along several axes are not lowered")
+        divides = blocks.size > 0 and tensor.shape and tensor.shape[-1] % blocks.size == 0
+        require(divides, f"blocks of {blocks.size} do not divide the rows of {list(tensor.shape)}")
+        tables = [graph.tensors[index] for index in (blocks.scales, blocks.zero_points) if index != ABSENT]
+        require(tensor.is_constant and tables[0].is_constant, "blockwise weights and their scales must be constant")
+        require(tables[0].size * blocks.size == tensor.size, f"{tables[0].size} scales do not fit {list(tensor.shape)}")
+    elif tensor.quantization and is_quantized(tensor):
+        scale, zero_point = tensor.quantization.scale, tensor.quantization.zero_point
+        require(
+            len(scale) == len(zero_point), f"{tensor.name!r} has {len(scale)} scales, {len(zero_point)} zero points"
+        )
+
+
+def scale_of(tensor: Tensor) -> float:
+    if not tensor.quantization:
+        raise Refused(f"{tensor.dtype} tensor {tensor.name!r} has no scale")
+    require(len(tensor.quantization.scale) == 1, f"{tensor.name!r} has a scale for each channel")
+    return float(tensor.quantization.scale[0])
+
+
+def zero_point_of(tensor: Tensor) -> int:
+    return int(tensor.quantization.zero_point[0]) if tensor.quantization else 0
+
+
+def along_axis(tensor: Tensor, rank: int) -> tuple[Array, Array]:
+    """Scales and zero points, shaped to broadcast against the tensor."""
+    if not tensor.quantization:
+        raise Refused(f"{tensor.dtype} tensor {tensor.name!r} has no scale")
+    scale, zero_point, axis = tensor.quantization.scale, tensor.quantization.zero_point, tensor.quantization.axis
+    shape = () if len(scale) == 1 else (-1, *[1] * (rank - 1 - min(axis, rank - 1)))
+    return scale.reshape(shape), zero_point.reshape(shape)
+
+
+def block_tables(tensor: Tensor, graph: Graph) -> tuple[Array, Array]:
+    """The scale and zero point of each block, with the tensor's leading axes."""
+    assert tensor.blocks
+    scales = decode(graph.tensors[tensor.blocks.scales]).astype(np.float32).reshape(*tensor.shape[:-1], -1)
+    zero_points = graph.tensors[tensor.blocks.zero_points]
+    if tensor.blocks.zero_points == ABSENT or not zero_points.is_constant or zero_points.size != scales.size:
+        return scales, np.zeros((), np.float32)
+    return scales, decode(zero_points).astype(np.float32).reshape(scales.shape)
+
+
+def dequantized(op: Op, operand: Operand, symmetric: bool = False, half: bool = False) -> Value:
+    """With `symmetric`, as dynamic-range kernels read weights: signed whatever the file says, with no zero point."""
+    spec, rank = operand.spec, len(operand.shape)
+    if spec.blocks:
+        size = spec.blocks.size
+
+        def by_block(codes: torch.Tensor) -> torch.Tensor:
+            scales, zero_points = (torch.from_numpy(table)[..., None] for table in block_tables(spec, op.graph))
+            return ((codes.unflatten(-1, (-1, size)) - zero_points) * scales).flatten(-2)
+
+        return op.prepare(by_block, operand)
+
+    scale, zero_point = along_axis(spec, rank)
+    reinterpreted = symmetric and spec.dtype is DType.UINT8
+    shifted = not symmetric and bool(zero_point.any())
+
+    def real(codes: torch.Tensor, scale: torch.Tensor, zero_point: torch.Tensor) -> torch.Tensor:
+        levels = (codes.view(torch.int8) if reinterpreted else codes).float()
+        values = (levels - zero_point if shifted else levels) * scale
+        return values.half() if half else values
+
+    scales, zero_points = op.constant(scale), op.constant(zero_point, DType.FLOAT32)
+    if operand.value.permanent:
+        return op.prepare(lambda codes: real(codes, scales.tensor, zero_points.tensor), operand)
+    return op.apply(real, operand, scales, zero_points)
+
+
+def round_half_away(x: torch.Tensor) -> torch.Tensor:
+    """C's `round`. Adding a half first would round up the last float below a half."""
+    whole = x.trunc()
+    return whole + ((x - whole) * 2).trunc()
+
+
+def quantized(op: Op, real: Operand | Value, output: Tensor) -> Value:
+    scale, zero_point = along_axis(output, len(real.shape))
+    (lowest, highest), carrier = bounds(output.dtype), CARRIERS[output.dtype]
+    far = 1 << 20
+
+    # The scale is a tensor because CUDA divides by a plain number through its reciprocal.
+    def codes(x: torch.Tensor, scale: torch.Tensor, zero_point: torch.Tensor) -> torch.Tensor:
+        levels = round_half_away((x.float() / scale).nan_to_num(0).clamp(-far, far))
+        return (levels + zero_point).clamp(lowest, highest).to(carrier)
+
+    return op.apply(codes, real, op.constant(scale), op.constant(zero_point, DType.FLOAT32))

@@ -1,0 +1,75 @@
+"""Which function lowers which operator. A new operator needs only its function, in a module under `families`."""
+
+import importlib
+import pkgutil
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from functools import cache
+
+from app.engine.dtypes import DType
+from app.engine.ops import families
+from app.engine.ops.carriers import ANY
+from app.engine.ops.context import Op, Value
+
+Lowering = Callable[[Op], Value | Sequence[Value]]
+
+
+class Half(Enum):
+    """How an operator treats float32 under the precision `fp16`."""
+
+    # Only moves or converts data, and so takes it as it comes.
+    MOVES = auto()
+    # Reads bits that only look like floats.
+    NEVER = auto()
+    # Half, unless an operand is too wide for that.
+    FOLLOWS = auto()
+    # Half, as the GPU accumulates its products in float32.
+    ALWAYS = auto()
+    # Float32, and its result stays so until a convolution or a matrix product takes it.
+    WIDENS = auto()
+
+
+@dataclass(frozen=True, slots=True)
+class Form:
+    lowering: Lowering
+    # The types of input `by` that this form is for.
+    types: frozenset[DType]
+    by: int | None
+    quantized: bool
+    half: Half
+
+    @property
+    def computes(self) -> bool:
+        return self.half not in (Half.MOVES, Half.NEVER)
+
+
+_FORMS: defaultdict[str, list[Form]] = defaultdict(list)
+# Operators that stay on LiteRT by choice, with the reason.
+LEFT_TO_LITERT: dict[str, str] = {}
+
+
+def lowers(
+    *names: str, on: frozenset[DType] = ANY, by: int | None = 0, quantized: bool = False, half: Half = Half.MOVES
+) -> Callable[[Lowering], Lowering]:
+    """Register a form. A quantised operand takes a `quantized` form if there is one, and is raw integers if not."""
+
+    def register(lowering: Lowering) -> Lowering:
+        for name in names:
+            _FORMS[name].append(Form(lowering, on, by, quantized, half))
+            _FORMS[name].sort(key=lambda form: not form.quantized)
+        return lowering
+
+    return register
+
+
+def stays(*names: str, because: str) -> None:
+    LEFT_TO_LITERT.update(dict.fromkeys(names, because))
+
+
+@cache
+def forms() -> dict[str, list[Form]]:
+    for module in pkgutil.walk_packages(families.__path__, f"{families.__name__}."):
+        importlib.import_module(module.name)
+    return dict(_FORMS)

@@ -1,0 +1,26 @@
+"""What a caller chooses about a run. Plain data, which crosses between processes."""
+
+from enum import StrEnum
+from typing import NamedTuple
+
+from app.engine.precision import Precision
+
+
+class TargetName(StrEnum):
+    TORCH = "torch"
+    LITERT_GPU = "litert-gpu"
+    GPU_CLASSIC = "gpu-classic"
+    CPU = "cpu"
+
+
+class Choice(NamedTuple):
+    """A target and its settings. None takes the target's default."""
+
+    target: str = TargetName.TORCH
+    max_delegated_partitions: int | None = None
+    allow_quant_ops: bool | None = None
+    opencl: bool = True
+
+    @property
+    def default_precision(self) -> Precision:
+        return Precision.FAST if self.target in ("cpu", "auto") else Precision.EXACT

@@ -1,0 +1,26 @@
+"""Mending what old or careless writers leave in a file that is otherwise sound."""
+
+from dataclasses import replace
+
+from app.engine.graph import Graph, Model, Tensor
+from app.engine.partition.grouping import group
+from app.engine.partition.ordering import stateful_edges
+
+
+def normalize(model: Model) -> Model:
+    graphs = tuple(_normalized(graph) for graph in model.graphs)
+    return model if graphs == model.graphs else replace(model, graphs=graphs, source=None)
+
+
+def _normalized(graph: Graph) -> Graph:
+    tensors = tuple(map(_with_valid_axis, graph.tensors))
+    (order,) = group(graph.nodes, (), stateful_edges(graph)) or group(graph.nodes, ()) or [range(len(graph.nodes))]
+    nodes = tuple(graph.nodes[position] for position in order)
+    return graph if (tensors, nodes) == (graph.tensors, graph.nodes) else replace(graph, tensors=tensors, nodes=nodes)
+
+
+def _with_valid_axis(tensor: Tensor) -> Tensor:
+    """Early converters gave a bias the quantised axis of its filter. A vector has only one axis to mean."""
+    if tensor.quantization and tensor.quantization.axis and len(tensor.shape) == 1:
+        return replace(tensor, quantization=replace(tensor.quantization, axis=0))
+    return tensor

@@ -1,0 +1,80 @@
+"""The only code that calls `torch.cuda`."""
+
+import torch
+
+from app.engine.runtime.staging import Action, Lane
+
+_WARM_UP_RUNS = 2
+
+
+def gpu_count() -> int:
+    return torch.cuda.device_count() if torch.cuda.is_available() else 0
+
+
+def allow_tf32(allowed: bool) -> None:
+    """Takes effect on kernels as they are launched or captured. By default cuDNN would round to 10 bits."""
+    mode = "tf32" if allowed else "ieee"
+    torch.backends.cudnn.conv.fp32_precision = mode  # type: ignore[attr-defined]
+    torch.backends.cuda.matmul.fp32_precision = mode
+
+
+class CudaReplayer:
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        torch.cuda.set_device(device)
+        torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
+        self._uploads, self._captures = torch.cuda.Stream(), torch.cuda.Stream()  # type: ignore[no-untyped-call]
+        # Graphs can share their working memory because they run in one stream and keep no results in it.
+        self._pool = torch.cuda.graph_pool_handle()
+        # torch forgets a pool with its last graph, and then refuses its handle.
+        self._anchor = self.capture(self._touch)
+
+    def _touch(self) -> None:
+        torch.ones(1, device=self.device)
+
+    @property
+    def name(self) -> str:
+        return torch.cuda.get_device_name(self.device)
+
+    @property
+    def memory_bytes(self) -> int:
+        return torch.cuda.mem_get_info(self.device)[1]
+
+    def synchronize(self) -> None:
+        """Raises if an earlier kernel has poisoned the context."""
+        torch.cuda.synchronize(self.device)
+
+    def host_bytes(self, size: int) -> torch.Tensor:
+        return torch.zeros(size, dtype=torch.uint8, pin_memory=True)
+
+    def capture(self, work: Action) -> Action:
+        self.synchronize()
+        with torch.cuda.stream(self._captures):
+            for _ in range(_WARM_UP_RUNS):
+                work()
+        graph, serving = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
+        try:
+            with torch.cuda.graph(graph, pool=self._pool, stream=self._captures):
+                work()
+        finally:
+            # A capture that fails does not switch back.
+            torch.cuda.set_stream(serving)
+        return graph.replay
+
+    def submit(self, lane: Lane, static_in: torch.Tensor, replay: Action, static_out: torch.Tensor) -> Action:
+        serving = torch.cuda.current_stream()
+        if serving.query():
+            static_in.copy_(lane.host_in, non_blocking=True)
+        else:
+            with torch.cuda.stream(self._uploads):
+                lane.device_in.copy_(lane.host_in, non_blocking=True)
+            serving.wait_stream(self._uploads)
+            static_in.copy_(lane.device_in)
+        replay()
+        lane.host_out.copy_(static_out, non_blocking=True)
+        return serving.record_event().synchronize
+
+    def upload_bytes(self, size: int) -> torch.Tensor:
+        """Memory from the serving stream could still be in use by its queued kernels."""
+        with torch.cuda.stream(self._uploads):
+            return torch.empty(size, dtype=torch.uint8, device=self.device)

@@ -1,0 +1,75 @@
+"""Partitions on LiteRT, one row after another."""
+
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from app.engine.graph import Graph, Model, Signature
+from app.engine.runtime import litert
+from app.engine.runtime.rows import Ran, Row, Work, node_count
+from app.engine.tflite.interpreter import LITERT_ERRORS, invoke, open_interpreter, resize
+from app.errors import DeadlineExceeded, ExecutionFault
+
+
+def needs_reference(model: Model, piece: Graph) -> bool:
+    """Whether `exact` runs the piece on the reference kernels, which are too slow for one without integer operators."""
+    graphs = [piece, *(model.graphs[index] for index in model.reachable(piece.nodes))]
+    nodes = [(node, graph) for graph in graphs for node in graph.nodes]
+    return any(litert.is_integer_op(*pair) for pair in nodes) and all(
+        litert.has_reference_kernel(*pair) for pair in nodes
+    )
+
+
+class LiteRtSegment:
+    def __init__(self, model: Model, piece: Graph, exact: bool, threads: int, note: str | None = None) -> None:
+        self.piece = piece
+        self.function = litert.LiteRtFunction(model, piece, exact and needs_reference(model, piece), threads)
+        self.ran = Ran("litert", "cpu", "eager", False, node_count(piece), note)
+
+    def run(self, rows: Sequence[Row]) -> Work:
+        for row in rows:
+            if time.monotonic() > row.deadline:
+                row.error = DeadlineExceeded("The deadline passed before all samples had run: raise timeout_ms.")
+                continue
+            try:
+                self.compute(row)
+                row.ran.append(self.ran)
+            except ExecutionFault as fault:
+                row.error = fault
+        yield from ()
+
+    def compute(self, row: Row) -> None:
+        outputs = self.function([row.values[tensor] for tensor in self.piece.inputs])
+        row.values.update(zip(self.piece.outputs, outputs, strict=True))
+
+
+class ResidentSegment(LiteRtSegment):
+    """A whole model whose state cannot be lifted. The state is then an interpreter, which each sequence has to itself."""
+
+    def __init__(self, model: Model, signature: Signature, exact: bool, threads: int, why: str) -> None:
+        self.piece, self.signature, self.threads = model.graphs[signature.subgraph], signature, threads
+        self.content, self.has_signatures = litert.model_bytes(model), bool(model.signatures)
+        self.reference = exact and needs_reference(model, self.piece)
+        note = f"The whole model ran on LiteRT, whatever the plan, because {why}."
+        self.ran = Ran("litert", "cpu", "eager", False, node_count(self.piece), note)
+
+    def compute(self, row: Row) -> None:
+        inputs, outputs = self.signature.inputs, self.signature.outputs
+        arrays = [row.values[tensor] for tensor in inputs.values()]
+        try:
+            state: dict[Any, Any] = row.state or {
+                "litert": open_interpreter(self.content, self.reference, self.threads)
+            }
+            interpreter = state["litert"]
+            if self.has_signatures:
+                named = interpreter.get_signature_runner(self.signature.key)(**dict(zip(inputs, arrays, strict=True)))
+                results = [np.asarray(named[name]) for name in outputs]
+            else:
+                resize(interpreter, list(inputs.values()), arrays)
+                results = invoke(interpreter, list(inputs.values()), arrays, list(outputs.values()))
+        except LITERT_ERRORS as error:
+            raise ExecutionFault(f"The inputs do not fit {litert.explain(error, self.piece.nodes)}.") from error
+        row.values.update(zip(outputs.values(), results, strict=True))
+        row.state = state

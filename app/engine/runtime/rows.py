@@ -1,0 +1,52 @@
+"""What travels through a plan: one sample, with its own tensors, deadline and fate."""
+
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
+from math import inf
+from typing import Any, Protocol
+
+from app.engine.dtypes import Array
+from app.engine.graph import Graph
+from app.errors import LitesplitError
+
+# Work that pauses wherever it would wait for the device, so that the caller can get the next batch going.
+Work = Iterator[None]
+State = dict[Hashable, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class Ran:
+    """What really ran one partition."""
+
+    backend: str
+    device: str
+    tier: str
+    mapped: bool
+    nodes: int
+    note: str | None = None
+
+
+@dataclass(slots=True, eq=False)
+class Row:
+    values: dict[int, Array]
+    # None for the model's initial state. Replaced, never changed, by a run that succeeds.
+    state: State | None = None
+    deadline: float = inf
+    error: LitesplitError | None = None
+    ran: list[Ran] = field(default_factory=list)
+
+
+class Segment(Protocol):
+    piece: Graph
+
+    def run(self, rows: Sequence[Row]) -> Work:
+        """Add the piece's outputs to each row, or set its error."""
+
+
+def complete(work: Work) -> None:
+    for _ in work:
+        pass
+
+
+def node_count(piece: Graph) -> int:
+    return len({node.index for node in piece.nodes})

@@ -1,0 +1,98 @@
+"""A stage as a replayable graph for one batch size, with one transfer each way."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from math import prod
+from typing import Protocol
+
+import torch
+
+from app.engine.runtime.stage import Spec
+
+Action = Callable[[], None]
+Function = Callable[..., Sequence[torch.Tensor]]
+_ALIGNMENT = 256
+
+
+@dataclass(frozen=True, slots=True)
+class Lane:
+    """The buffers that one batch holds while it is in flight, so that the next can be copied meanwhile."""
+
+    host_in: torch.Tensor
+    device_in: torch.Tensor
+    host_out: torch.Tensor
+
+
+class Replayer(Protocol):
+    """All that is particular to CUDA."""
+
+    device: torch.device
+
+    def host_bytes(self, size: int) -> torch.Tensor: ...
+
+    def upload_bytes(self, size: int) -> torch.Tensor: ...
+
+    def capture(self, work: Action) -> Action: ...
+
+    def submit(self, lane: Lane, static_in: torch.Tensor, replay: Action, static_out: torch.Tensor) -> Action:
+        """Queue the lane's upload, the replay and the download, and give a function that waits for them."""
+
+
+class Layout:
+    """Several tensors, each with a leading axis of `rows`, in one run of bytes."""
+
+    def __init__(self, specs: Sequence[Spec], rows: int) -> None:
+        self.specs = [Spec((rows, *spec.shape), spec.dtype) for spec in specs]
+        self.sizes = [prod(spec.shape) * spec.dtype.itemsize for spec in self.specs]
+        *self.offsets, self.size = accumulate((size + -size % _ALIGNMENT for size in self.sizes), initial=0)
+
+    def views(self, buffer: torch.Tensor) -> list[torch.Tensor]:
+        return [
+            buffer[offset : offset + size].view(spec.dtype).view(spec.shape)
+            for spec, offset, size in zip(self.specs, self.offsets, self.sizes, strict=True)
+        ]
+
+
+class Captured:
+    def __init__(
+        self, replayer: Replayer, function: Function, inputs: Sequence[Spec], outputs: Sequence[Spec], rows: int
+    ) -> None:
+        self.replayer, self.function = replayer, function
+        self.layout_in, self.layout_out = Layout(inputs, rows), Layout(outputs, rows)
+        # Zeros are valid for every kernel, since indices and divisors are guarded.
+        self.static_in, self.static_out = self._device_bytes(self.layout_in), self._device_bytes(self.layout_out)
+        self.inputs, self.outputs = self.layout_in.views(self.static_in), self.layout_out.views(self.static_out)
+        self.replay = replayer.capture(_writing(function, self.inputs, self.outputs))
+        self.idle_lanes: list[tuple[Lane, list[torch.Tensor], list[torch.Tensor]]] = []
+
+    def _device_bytes(self, layout: Layout) -> torch.Tensor:
+        return torch.zeros(layout.size, dtype=torch.uint8, device=self.replayer.device)
+
+    def _new_lane(self) -> tuple[Lane, list[torch.Tensor], list[torch.Tensor]]:
+        host_in, host_out = (self.replayer.host_bytes(layout.size) for layout in (self.layout_in, self.layout_out))
+        lane = Lane(host_in, self.replayer.upload_bytes(self.layout_in.size), host_out)
+        return lane, self.layout_in.views(host_in), self.layout_out.views(host_out)
+
+    def launch(self, columns: Sequence[Sequence[torch.Tensor]], count: int) -> Callable[[], list[torch.Tensor]]:
+        """Start on `count` rows of each input. The rest of the batch keeps earlier rows, which touch no other."""
+        lane, inputs, outputs = taken = self.idle_lanes.pop() if self.idle_lanes else self._new_lane()
+        for staged, column in zip(inputs, columns, strict=True):
+            torch.stack(tuple(column), out=staged[:count])
+        wait = self.replayer.submit(lane, self.static_in, self.replay, self.static_out)
+
+        def collect() -> list[torch.Tensor]:
+            wait()
+            results = [output[:count].clone() for output in outputs]
+            self.idle_lanes.append(taken)
+            return results
+
+        return collect
+
+
+def _writing(function: Function, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> Action:
+    def work() -> None:
+        for output, result in zip(outputs, function(*inputs), strict=True):
+            output.copy_(result)
+
+    return work

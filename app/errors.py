@@ -23,6 +23,10 @@ class InvalidModel(LitesplitError):
     code = "invalid_model"
 
 
+class DamagedModel(LitesplitError):
+    code = "damaged_model"
+
+
 class NotRunnable(LitesplitError):
     code = "model_not_runnable"
 
@@ -35,6 +39,30 @@ class ExecutionFault(LitesplitError):
     """The inputs have the declared form, but some node cannot compute on their values or sizes."""
 
     code = "execution_fault"
+
+
+class UnknownSequence(LitesplitError):
+    code = "unknown_sequence"
+
+
+class SequenceLost(LitesplitError):
+    code = "sequence_lost"
+
+
+class SequenceConflict(LitesplitError):
+    code = "sequence_conflict"
+
+
+class TooManySequences(LitesplitError):
+    code = "too_many_sequences"
+
+
+class QueueFull(LitesplitError):
+    code = "queue_full"
+
+
+class StoreUnavailable(LitesplitError):
+    code = "store_unavailable"
 
 
 class TooLarge(LitesplitError):

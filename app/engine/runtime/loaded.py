@@ -30,6 +30,10 @@ class LoadedModel:
     def __init__(self, model: Model, device: Device, threads: int = 1) -> None:
         self.file, self.device, self.threads = model, device, threads
         self.signatures = {signature.key: signature for signature in model.entry_points}
+        self.input_shapes = {
+            key: {name: model.graphs[s.subgraph].tensors[index].declared_shape for name, index in s.inputs.items()}
+            for key, s in self.signatures.items()
+        }
         self.weights = Weights(device.torch_device)
         self.executables: Lru[tuple[str, Choice, Precision], Executable] = Lru(_CACHED_PLANS * len(self.signatures))
         self.resident_because: str | None = None

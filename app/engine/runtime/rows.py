@@ -25,6 +25,16 @@ class Ran:
     nodes: int
     note: str | None = None
 
+    def as_dict(self) -> dict[str, Any]:
+        fields = {
+            "backend": self.backend,
+            "device": self.device,
+            "tier": self.tier,
+            "mapped": self.mapped,
+            "nodes": self.nodes,
+        }
+        return fields | {"note": self.note} if self.note else fields
+
 
 @dataclass(slots=True, eq=False)
 class Row:

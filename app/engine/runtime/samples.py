@@ -6,8 +6,9 @@ from enum import Enum, auto
 
 import numpy as np
 
+from app.config import Limits
 from app.engine.dtypes import Array, Shape
-from app.errors import InputMismatch
+from app.errors import InputMismatch, TooLarge
 
 
 class Reading(Enum):
@@ -22,6 +23,10 @@ class Reading(Enum):
 class Samples:
     reading: Reading
     rows: Sequence[Mapping[str, Array]]
+
+    @property
+    def is_batch(self) -> bool:
+        return self.reading is not Reading.AS_DECLARED
 
     def join(self, name: str, outputs: Sequence[Array]) -> Array:
         if self.reading is Reading.AS_DECLARED:
@@ -43,7 +48,7 @@ def fits(shape: Shape, declared: Shape) -> bool:
     )
 
 
-def read_samples(inputs: Mapping[str, Array], declared: Mapping[str, Shape]) -> Samples:
+def read_samples(inputs: Mapping[str, Array], declared: Mapping[str, Shape], limits: Limits) -> Samples:
     """By the first rule that fits."""
     pairs = [(inputs[name].shape, shape) for name, shape in declared.items()]
     if all(fits(*pair) for pair in pairs):
@@ -51,9 +56,9 @@ def read_samples(inputs: Mapping[str, Array], declared: Mapping[str, Shape]) -> 
     lengths = {shape[0] if shape else None for shape, _ in pairs}
     if len(lengths) == 1 and (count := lengths.pop()) is not None:
         if all(fits(shape[1:], wanted) for shape, wanted in pairs):
-            return _split(Reading.EXTRA_AXIS, inputs, count)
+            return _split(Reading.EXTRA_AXIS, inputs, count, limits)
         if all(wanted[:1] == (1,) and fits(shape[1:], wanted[1:]) for shape, wanted in pairs):
-            return _split(Reading.LEADING_AXIS, {name: array[:, None] for name, array in inputs.items()}, count)
+            return _split(Reading.LEADING_AXIS, {name: array[:, None] for name, array in inputs.items()}, count, limits)
     restored = {name: x if fits(x.shape, declared[name]) else x[None] for name, x in inputs.items()}
     for name, wanted in declared.items():
         if not fits(restored[name].shape, wanted):
@@ -64,7 +69,9 @@ def read_samples(inputs: Mapping[str, Array], declared: Mapping[str, Shape]) -> 
     return Samples(Reading.AS_DECLARED, [restored])
 
 
-def _split(reading: Reading, inputs: Mapping[str, Array], count: int) -> Samples:
+def _split(reading: Reading, inputs: Mapping[str, Array], count: int, limits: Limits) -> Samples:
+    if count > limits.max_samples:
+        raise TooLarge(f"The inputs hold {count:,} samples, past {limits.named('max_samples')}: send fewer at once.")
     if not count:
         raise InputMismatch("The inputs hold 0 samples: send at least one.")
     return Samples(reading, [{name: array[row, ...] for name, array in inputs.items()} for row in range(count)])

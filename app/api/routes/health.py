@@ -1,0 +1,25 @@
+from fastapi import APIRouter, Request, Response
+
+from app.api import schemas
+from app.api.errors import json_response
+from app.api.service import service_of
+from app.errors import NoWorker
+
+router = APIRouter(tags=["health"])
+
+
+@router.get("/healthz", response_model=schemas.Health, summary="Whether the process lives")
+async def live() -> Response:
+    return json_response({"status": "ok"})
+
+
+@router.get("/readyz", response_model=schemas.Health, summary="Whether a worker can take work")
+async def ready(request: Request) -> Response:
+    if not service_of(request).pool.is_ready:
+        raise NoWorker("No worker is ready yet: try again shortly, and see /workers.")
+    return json_response({"status": "ok"})
+
+
+@router.get("/workers", response_model=list[schemas.Worker], summary="The worker processes and their models")
+async def workers(request: Request) -> Response:
+    return json_response([status._asdict() for status in service_of(request).pool.workers])

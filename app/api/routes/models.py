@@ -1,0 +1,96 @@
+import asyncio
+import tempfile
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import IO, Annotated
+
+from fastapi import APIRouter, Path, Query, Request, Response
+from starlette.datastructures import UploadFile
+
+from app.api import schemas
+from app.api.bodies import capped, is_multipart
+from app.api.catalog import check_name
+from app.api.errors import json_response
+from app.api.service import service_of
+from app.errors import MalformedRequest
+from app.workers.jobs import Report
+
+router = APIRouter(prefix="/models", tags=["models"])
+Reference = Annotated[str, Path(alias="id", description="A model's id or name.", examples=["demo"])]
+NoQuery = Annotated[schemas.Closed, Query(include_in_schema=False)]
+_FILE = {"type": "string", "format": "binary"}
+_UPLOAD = {
+    "required": True,
+    "content": {
+        "multipart/form-data": {
+            "schema": {
+                "type": "object",
+                "required": ["file"],
+                "properties": {"file": _FILE, "name": {"type": "string"}},
+            }
+        },
+        "application/octet-stream": {"schema": _FILE},
+    },
+}
+
+
+@asynccontextmanager
+async def _uploaded(request: Request, name: str | None) -> AsyncIterator[tuple[IO[bytes], str | None]]:
+    """The bytes in a temporary file that has no name, so that no crash leaves it behind."""
+    if not is_multipart(request):
+        with tempfile.TemporaryFile() as file:
+            async for chunk in request.stream():
+                await asyncio.to_thread(file.write, chunk)
+            yield file, name
+        return
+    async with request.form(max_files=1, max_fields=4) as form:
+        part, given = form.get("file"), form.get("name") or name
+        if unknown := sorted(form.keys() - {"file", "name"}):
+            raise MalformedRequest(
+                f"The field {unknown[0][:80]!r} is unknown: send the model as file, and perhaps a name."
+            )
+        if not isinstance(part, UploadFile) or isinstance(given, UploadFile):
+            raise MalformedRequest("The field 'file' must be a file: with curl, write -F file=@model.tflite.")
+        yield part.file, given
+
+
+@router.post(
+    "",
+    status_code=201,
+    response_model=schemas.Model,
+    responses={200: {"model": schemas.Model, "description": "The same bytes were there already."}},
+    openapi_extra={"requestBody": _UPLOAD},
+    summary="Upload a model",
+)
+async def upload(request: Request, query: Annotated[schemas.UploadQuery, Query()]) -> Response:
+    service = service_of(request)
+    async with _uploaded(capped(request, service.config.limits, "max_upload_bytes"), query.name) as (file, name):
+        if name:
+            check_name(name)
+        record, is_new = await service.catalog.add(file, name)
+    return json_response((await service.catalog.shown(record))[0], 201 if is_new else 200)
+
+
+@router.get("", response_model=schemas.ModelPage, summary="List the models")
+async def listing(request: Request, query: Annotated[schemas.PageQuery, Query()]) -> Response:
+    models, following = await service_of(request).catalog.page(query.limit, query.after)
+    return json_response({"models": models, "next": following})
+
+
+@router.get("/{id}", response_model=schemas.Model, summary="Read a model's description")
+async def read(request: Request, reference: Reference, _: NoQuery) -> Response:
+    catalog = service_of(request).catalog
+    return json_response((await catalog.shown(await catalog.record(reference)))[0])
+
+
+@router.delete("/{id}", status_code=204, summary="Remove a model with all its names")
+async def delete(request: Request, reference: Reference, _: NoQuery) -> None:
+    await service_of(request).catalog.delete(reference)
+
+
+@router.get("/{id}/partitions", response_model=schemas.Report, summary="Split a model, and explain the split")
+async def partitions(request: Request, reference: Reference, query: Annotated[schemas.PlanFields, Query()]) -> Response:
+    service = service_of(request)
+    job = Report((await service.catalog.record(reference))["id"], query.choice(service.config.target))
+    return json_response(await service.pool.inspect(job, time.monotonic() + service.config.timeout))

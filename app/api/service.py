@@ -1,0 +1,79 @@
+"""What the routes work with, and the steps of an inference that all its protocols share."""
+
+import time
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from fastapi import Request
+
+from app.api.catalog import Catalog
+from app.api.schemas import InferRequest
+from app.config import Config
+from app.engine.dtypes import Array, DType
+from app.errors import InputMismatch, MalformedRequest, NotRunnable, UnknownSignature
+from app.store.models import Record
+from app.workers.jobs import Infer, Inferred, Step
+from app.workers.pool import Pool
+
+Signature = dict[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class Service:
+    config: Config
+    pool: Pool
+    catalog: Catalog
+
+    async def runnable(self, reference: str, key: str | None) -> tuple[Record, Signature]:
+        record = await self.catalog.recent(reference)
+        if not record["runnable"]:
+            raise NotRunnable(record["problem"])
+        return record, signature_of(record, key)
+
+    async def infer(
+        self, record: Record, signature: Signature, inputs: Mapping[str, Array], asked: InferRequest
+    ) -> Inferred:
+        choice = asked.choice(self.config.target)
+        step = None
+        if asked.sequence_id is not None:
+            step = Step(str(asked.sequence_id), asked.sequence_start, asked.sequence_end)
+        elif asked.sequence_start or asked.sequence_end:
+            raise MalformedRequest("sequence_start and sequence_end need a sequence_id: add one.")
+        job = Infer(
+            record["id"],
+            signature["key"],
+            inputs,
+            choice,
+            asked.precision or choice.default_precision,
+            step,
+            states_target=asked.target is not None,
+            states_precision=asked.precision is not None,
+        )
+        seconds = min(asked.timeout_ms / 1000, self.config.timeout) if asked.timeout_ms else self.config.timeout
+        return await self.pool.infer(job, time.monotonic() + seconds)
+
+
+def service_of(request: Request) -> Service:
+    service: Service = request.scope["state"]["service"]
+    return service
+
+
+def signature_of(record: Record, key: str | None) -> Signature:
+    signatures: list[Signature] = record["signatures"]
+    for signature in signatures:
+        if signature["key"] == key or (len(signatures) == 1 and key is None):
+            return signature
+    keys = [signature["key"] for signature in signatures]
+    found = "none was named" if key is None else f"{key[:80]!r} is not among them"
+    raise UnknownSignature(f"The model has the signatures {keys}, and {found}: set signature to one.")
+
+
+def input_types(signature: Signature, given: Collection[str]) -> dict[str, DType]:
+    types = {tensor["name"]: DType(tensor["dtype"]) for tensor in signature["inputs"]}
+    if types.keys() != set(given) or len(given) != len(types):
+        came = [name[:80] for name in list(given)[: len(types) + 8]]
+        raise InputMismatch(
+            f"The model takes the inputs {list(types)}, but the request has {came}: send each once, by name."
+        )
+    return types

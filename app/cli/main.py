@@ -1,0 +1,18 @@
+"""The `litesplit` command. Each subcommand imports what it needs only when it runs, so that all start quickly."""
+
+import typer
+
+from app.cli.serve import serve
+
+cli = typer.Typer(
+    help="Split a TFLite model between a GPU delegate and the CPU, explain the split, and run it.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+cli.command()(serve)
+
+
+@cli.callback()
+def main() -> None:
+    pass

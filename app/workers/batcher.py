@@ -1,0 +1,52 @@
+"""Which waiting requests run next. It holds no tensors and reads no clock."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from typing import Generic, TypeVar
+
+T = TypeVar("T")
+
+
+class Batcher(Generic[T]):
+    """Models take turns, and so do the kinds of request within a model. Nothing waits for company."""
+
+    def __init__(self) -> None:
+        self._models: OrderedDict[str, OrderedDict[Hashable, OrderedDict[int, tuple[T, int]]]] = OrderedDict()
+        self._places: dict[int, tuple[str, Hashable]] = {}
+
+    def __len__(self) -> int:
+        return len(self._places)
+
+    def add(self, ticket: int, model: str, kind: Hashable, item: T, rows: int) -> None:
+        """Requests of one kind may share a batch."""
+        self._models.setdefault(model, OrderedDict()).setdefault(kind, OrderedDict())[ticket] = item, rows
+        self._places[ticket] = model, kind
+
+    def remove(self, ticket: int) -> T | None:
+        if ticket not in self._places:
+            return None
+        model, kind = self._places.pop(ticket)
+        kinds = self._models[model]
+        item, _ = kinds[kind].pop(ticket)
+        if not kinds[kind]:
+            del kinds[kind]
+        if not kinds:
+            del self._models[model]
+        return item
+
+    def take(self, most_rows: Callable[[Hashable], int]) -> list[T]:
+        """The oldest requests of the kind whose turn it is: one at least, and more while their rows fit."""
+        model, kinds = next(iter(self._models.items()))
+        kind, queue = next(iter(kinds.items()))
+        self._models.move_to_end(model)
+        kinds.move_to_end(kind)
+        room = most_rows(kind)
+        taken: dict[int, T] = {}
+        for ticket, (item, rows) in queue.items():
+            if taken and rows > room:
+                break
+            taken[ticket] = item
+            room -= rows
+        for ticket in taken:
+            self.remove(ticket)
+        return list(taken.values())

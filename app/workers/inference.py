@@ -1,0 +1,245 @@
+"""The worker that runs models: it merges what has arrived into batches, and keeps each sequence's steps in order."""
+
+import time
+from collections import deque
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+from app.config import Config
+from app.engine.graph import Signature
+from app.engine.precision import Precision
+from app.engine.requests import Choice
+from app.engine.runtime.device import open_device
+from app.engine.runtime.lru import Lru
+from app.engine.runtime.rows import Row, Work
+from app.engine.runtime.samples import Samples, read_samples
+from app.engine.runtime.tiers import MOST_ROWS
+from app.errors import DeadlineExceeded, InputMismatch, LitesplitError
+from app.workers.batcher import Batcher
+from app.workers.jobs import Call, Infer, Inferred, Reply
+from app.workers.model_cache import ModelCache
+from app.workers.pulse import Pulse
+from app.workers.replies import bug
+from app.workers.seat import Seat
+from app.workers.sequences import Key, Open, Sequences, key_of
+
+# One batch computes while the next is copied to the device.
+_BATCHES_IN_FLIGHT = 2
+# How long a batch of several requests should take. Rows that run one by one gain only shared system calls.
+_MAPPED_SECONDS, _LOOPED_SECONDS = 0.1, 0.0005
+
+
+@dataclass(slots=True, eq=False)
+class _Request:
+    call: Call
+    job: Infer
+    sequence: Open | None = None
+    samples: Samples | None = None
+    rows: list[Row] = field(default_factory=list)
+
+    @property
+    def plan(self) -> tuple[Choice, Precision]:
+        chooser = self.sequence or self.job
+        return chooser.choice, chooser.precision
+
+
+@dataclass(slots=True, eq=False)
+class _Batch:
+    requests: list[_Request]
+    signature: Signature
+    work: Work
+    rows: int
+    started: float
+    due: float
+
+
+@dataclass(slots=True)
+class _Pace:
+    """How many rows of one kind of request make a batch."""
+
+    most_rows: int = 1
+
+
+def _kind(request: _Request) -> Hashable:
+    job = request.job
+    return job.model_id, job.signature, request.plan, job.alone and request.call.ticket
+
+
+class Inference:
+    def __init__(self, config: Config, seat: Seat, pulse: Pulse) -> None:
+        self.config, self.pulse = config, pulse
+        self.device = open_device(seat.device, seat.threads)
+        self.cache = ModelCache(config, self.device, seat.threads)
+        self.sequences = Sequences(config.limits)
+        self.batcher: Batcher[_Request] = Batcher()
+        self.paces: Lru[Hashable, _Pace] = Lru(1024)
+        # For each sequence with a step under way, the steps that wait for it.
+        self.later_steps: dict[Key, deque[_Request]] = {}
+        self.opening: set[Key] = set()
+        self.in_flight: deque[_Batch] = deque()
+        self.replies: list[Reply] = []
+
+    @property
+    def models(self) -> Sequence[str]:
+        return self.cache.ids
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self.batcher or self.in_flight or self.replies)
+
+    def accept(self, call: Call, file: int | None) -> None:
+        assert isinstance(call.job, Infer)
+        request = _Request(call, call.job)
+        if call.job.step:
+            if key_of(call.job) in self.later_steps:
+                self.later_steps[key_of(call.job)].append(request)
+                return
+            self.later_steps[key_of(call.job)] = deque()
+        if not self._enqueue(request):
+            self._release(request)
+
+    def _enqueue(self, request: _Request) -> bool:
+        job = request.job
+        try:
+            if job.step:
+                request.sequence = self.sequences.resume(job, time.monotonic(), len(self.opening))
+                if key_of(job) not in self.sequences.open:
+                    self.opening.add(key_of(job))
+        except LitesplitError as error:
+            self.replies.append(Reply(request.call.ticket, error=error))
+            return False
+        # Until the model is loaded this is a guess, and it only decides how many requests share a batch.
+        rows = min((len(array) if array.ndim > 1 else 1 for array in job.inputs.values()), default=1)
+        self.batcher.add(request.call.ticket, job.model_id, _kind(request), request, max(rows, 1))
+        return True
+
+    def _release(self, request: _Request) -> None:
+        """Lets the sequence's next step go ahead."""
+        if request.job.step:
+            key = key_of(request.job)
+            self.opening.discard(key)
+            while self.later_steps[key]:
+                if self._enqueue(self.later_steps[key].popleft()):
+                    return
+            del self.later_steps[key]
+
+    def _reply(self, request: _Request, result: Inferred | None = None, error: LitesplitError | None = None) -> None:
+        self.replies.append(Reply(request.call.ticket, result, error))
+        self._release(request)
+
+    def cancel(self, ticket: int) -> None:
+        if request := self.batcher.remove(ticket):
+            self._release(request)
+            return
+        for steps in self.later_steps.values():
+            for step in [step for step in steps if step.call.ticket == ticket]:
+                steps.remove(step)
+
+    def forget(self, model_id: str) -> None:
+        self.cache.forget(model_id)
+        self.sequences.forget(model_id)
+
+    def advance(self) -> Iterator[Reply]:
+        self.sequences.expire(time.monotonic())
+        if self.batcher and len(self.in_flight) < _BATCHES_IN_FLIGHT:
+            self._start(self.batcher.take(lambda kind: self.paces.get(kind, _Pace).most_rows))
+        elif self.in_flight:
+            self._drive(self.in_flight.popleft())
+        replies, self.replies = self.replies, []
+        return iter(replies)
+
+    def _start(self, requests: list[_Request]) -> None:
+        now = time.monotonic()
+        for request in [request for request in requests if request.call.deadline <= now]:
+            requests.remove(request)
+            self._reply(request, error=DeadlineExceeded("The deadline passed in the queue: raise timeout_ms."))
+        if not requests:
+            return
+        job = requests[0].job
+        self.pulse.running([request.call.ticket for request in requests])
+        # Loading serves later callers too, so one caller's short deadline does not cut it off.
+        self.pulse.promise(max(now + self.config.timeout, *(request.call.deadline for request in requests)))
+        try:
+            model = self.cache.get(job.model_id)
+            executable = model.executable(job.signature, *requests[0].plan)
+        except Exception as error:
+            self._fail(requests, error)
+            return
+        signature = model.signatures[job.signature]
+        requests = [
+            request for request in requests if self._split(request, signature, model.input_shapes[job.signature])
+        ]
+        if rows := [row for request in requests for row in request.rows]:
+            due = max(request.call.deadline for request in requests)
+            self._drive(_Batch(requests, signature, executable.run(rows), len(rows), time.monotonic(), due))
+
+    def _split(self, request: _Request, signature: Signature, shapes: dict[str, tuple[int, ...]]) -> bool:
+        try:
+            request.samples = read_samples(request.job.inputs, shapes, self.config.limits)
+            if request.sequence and request.samples.is_batch:
+                raise InputMismatch(
+                    "A step of a sequence takes one sample, in the declared shapes: send them one by one."
+                )
+        except LitesplitError as error:
+            self._reply(request, error=error)
+            return False
+        state, tensors = request.sequence and request.sequence.state, signature.inputs
+        request.rows = [
+            Row({tensors[name]: array for name, array in sample.items()}, state, request.call.deadline)
+            for sample in request.samples.rows
+        ]
+        return True
+
+    def _drive(self, batch: _Batch) -> None:
+        self.pulse.running([request.call.ticket for other in (batch, *self.in_flight) for request in other.requests])
+        self.pulse.promise(max(batch.due, time.monotonic()))
+        try:
+            for _ in batch.work:
+                self.in_flight.append(batch)
+                return
+        except Exception as error:
+            self._fail(batch.requests, error)
+            return
+        now = time.monotonic()
+        mapped = any(ran.backend == "torch" for ran in batch.requests[0].rows[0].ran)
+        fitting = batch.rows * (_MAPPED_SECONDS if mapped else _LOOPED_SECONDS) / max(now - batch.started, 1e-6)
+        self.paces.get(_kind(batch.requests[0]), _Pace).most_rows = int(min(max(fitting, 1 + mapped), MOST_ROWS))
+        for request in batch.requests:
+            try:
+                self._reply(request, self._result(request, batch, now))
+            except LitesplitError as error:
+                self._reply(request, error=error)
+
+    def _fail(self, requests: Sequence[_Request], error: Exception) -> None:
+        """Memory that ran out or a poisoned CUDA context ends the process, and the pool takes it from there."""
+        if isinstance(error, MemoryError):
+            raise error
+        self.device.check_health()
+        reported = error if isinstance(error, LitesplitError) else bug(error)
+        for request in requests:
+            self._reply(request, error=reported)
+
+    def _result(self, request: _Request, batch: _Batch, now: float) -> Inferred:
+        samples, rows = request.samples, request.rows
+        assert samples
+        for position, row in enumerate(rows):
+            if row.error:
+                raise type(row.error)(f"Sample {position}: {row.error}") if samples.is_batch else row.error
+        outputs = {
+            name: samples.join(name, [row.values[tensor] for row in rows])
+            for name, tensor in batch.signature.outputs.items()
+        }
+        if request.sequence:
+            if now > request.call.deadline:
+                raise DeadlineExceeded("The deadline passed before the step ended: raise timeout_ms.")
+            self.sequences.commit(request.job, request.sequence, rows[0].state, now)
+        choice, precision = request.plan
+        execution = {
+            "target": choice.target,
+            "precision": precision.value,
+            "batch_size": batch.rows,
+            "queue_ms": round(1000 * (batch.started - request.call.sent), 3),
+            "compute_ms": round(1000 * (now - batch.started), 3),
+            "partitions": [ran.as_dict() for ran in rows[0].ran],
+        }
+        return Inferred(outputs, execution, len(rows))

@@ -1,0 +1,84 @@
+"""What passes between an HTTP process and a worker."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from app.engine.dtypes import Array
+from app.engine.precision import Precision
+from app.engine.requests import Choice
+from app.errors import LitesplitError
+
+INFERENCE, INSPECTION = "inference", "inspection"
+
+
+class Step(NamedTuple):
+    """A request's place in a sequence."""
+
+    sequence_id: str
+    starts: bool
+    ends: bool
+
+
+class Infer(NamedTuple):
+    model_id: str
+    signature: str
+    inputs: Mapping[str, Array]
+    choice: Choice
+    precision: Precision
+    step: Step | None = None
+    # False where the request left them to the defaults, which within a sequence are those of its start.
+    states_target: bool = True
+    states_precision: bool = True
+    # Shares a batch with no other request.
+    alone: bool = False
+
+
+class Inferred(NamedTuple):
+    outputs: Mapping[str, Array]
+    execution: dict[str, Any]
+    samples: int
+
+
+class Describe(NamedTuple):
+    """Of the file that comes with the call or, without one, of the stored model."""
+
+    model_id: str
+
+
+class Report(NamedTuple):
+    model_id: str
+    choice: Choice
+
+
+Job = Infer | Describe | Report
+
+
+class Call(NamedTuple):
+    ticket: int
+    job: Job
+    # On the monotonic clock, which the processes of one machine share.
+    sent: float
+    deadline: float
+
+
+class Cancel(NamedTuple):
+    ticket: int
+
+
+class Forget(NamedTuple):
+    model_id: str
+
+
+class Reply(NamedTuple):
+    ticket: int
+    result: Any = None
+    error: LitesplitError | None = None
+
+
+class Status(NamedTuple):
+    pid: int | None
+    host: str
+    device: str
+    role: str
+    state: str
+    models: Sequence[str] = ()

@@ -1,0 +1,139 @@
+"""A worker process: one thread that reads calls, does one piece of work, and answers."""
+
+import os
+import selectors
+import signal
+import socket
+import time
+from collections.abc import Iterator, Sequence
+from typing import Protocol
+
+from app.config import Config
+from app.logs import configure_logging
+from app.workers.channel import Channel
+from app.workers.jobs import INFERENCE, Call, Cancel, Forget, Reply, Status
+from app.workers.pulse import Pulse
+from app.workers.seat import Seat
+
+_IDLE_SECONDS = 1.0
+# An idle worker that is silent for this long has been stopped or is stuck.
+_SILENCE_SECONDS = 5.0
+_MOST_READS_IN_A_ROW = 1024
+
+
+class Role(Protocol):
+    @property
+    def models(self) -> Sequence[str]: ...
+
+    @property
+    def has_work(self) -> bool: ...
+
+    def accept(self, call: Call, file: int | None) -> None: ...
+
+    def cancel(self, ticket: int) -> None: ...
+
+    def forget(self, model_id: str) -> None: ...
+
+    def advance(self) -> Iterator[Reply]:
+        """Do one piece of work, or only housekeeping if there is none."""
+
+
+def work(config: Config, seat: Seat, entrance: int) -> None:
+    # A service manager signals every process of the service, and the parent needs its workers to finish up.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    configure_logging()
+    pulse = Pulse(seat.page)
+    role: Role
+    if seat.role == INFERENCE:
+        from app.workers.inference import Inference
+
+        role = Inference(config, seat, pulse)
+    else:
+        from app.workers.inspection import Inspection
+
+        role = Inspection(config, pulse)
+    _Loop(role, seat, pulse, socket.socket(fileno=entrance)).run()
+
+
+class _Loop:
+    def __init__(self, role: Role, seat: Seat, pulse: Pulse, entrance: socket.socket) -> None:
+        self.role, self.pulse, self.entrance = role, pulse, entrance
+        self.status = Status(os.getpid(), socket.gethostname(), seat.device, seat.role, "ready")
+        self.selector = selectors.DefaultSelector()
+        self.selector.register(entrance, selectors.EVENT_READ)
+        self.channels: set[Channel] = set()
+        self.callers: dict[int, Channel] = {}
+
+    def run(self) -> None:
+        while True:
+            self.pulse.promise(time.monotonic() + _SILENCE_SECONDS)
+            self.listen()
+            replies = list(self.role.advance())
+            self.pulse.running(())
+            self.pulse.promise(time.monotonic() + _SILENCE_SECONDS)
+            touched = set()
+            if (models := self.role.models) != self.status.models:
+                self.status = self.status._replace(models=models)
+                touched |= self.channels
+                for channel in self.channels:
+                    channel.send(self.status)
+            for reply in replies:
+                if (caller := self.callers.pop(reply.ticket, None)) is not None:
+                    caller.send(reply)
+                    touched.add(caller)
+            for channel in touched:
+                self.flush(channel)
+
+    def listen(self) -> None:
+        """Takes in all that has arrived, so that it can share a batch."""
+        timeout = 0 if self.role.has_work else _IDLE_SECONDS
+        for _ in range(_MOST_READS_IN_A_ROW):
+            ready = self.selector.select(timeout)
+            if not ready:
+                return
+            for key, events in ready:
+                if key.data is None:
+                    self.admit()
+                elif events & selectors.EVENT_READ:
+                    self.read(key.data)
+                else:
+                    self.flush(key.data)
+            timeout = 0
+
+    def admit(self) -> None:
+        for descriptor in socket.recv_fds(self.entrance, 1, 1)[1]:
+            channel = Channel(socket.socket(fileno=descriptor))
+            self.channels.add(channel)
+            self.selector.register(channel.socket, selectors.EVENT_READ, channel)
+            channel.send(self.status)
+            self.flush(channel)
+
+    def read(self, channel: Channel) -> None:
+        try:
+            for message, file in channel.receive():
+                if isinstance(message, Call):
+                    self.callers[message.ticket] = channel
+                    self.role.accept(message, file)
+                elif isinstance(message, Cancel):
+                    self.callers.pop(message.ticket, None)
+                    self.role.cancel(message.ticket)
+                elif isinstance(message, Forget):
+                    self.role.forget(message.model_id)
+        except ConnectionError:
+            self.drop(channel)
+
+    def flush(self, channel: Channel) -> None:
+        try:
+            wanted = selectors.EVENT_READ | (0 if channel.flush() else selectors.EVENT_WRITE)
+            self.selector.modify(channel.socket, wanted, channel)
+        except ConnectionError:
+            self.drop(channel)
+
+    def drop(self, channel: Channel) -> None:
+        self.selector.unregister(channel.socket)
+        self.channels.remove(channel)
+        channel.close()
+        for ticket in [ticket for ticket, caller in self.callers.items() if caller is channel]:
+            del self.callers[ticket]
+            self.role.cancel(ticket)

@@ -1,0 +1,111 @@
+"""Choosing a worker for each job, and deciding what a lost worker means for it."""
+
+import hashlib
+import time
+from collections import OrderedDict
+from collections.abc import Sequence
+from typing import Any
+
+from app.config import Limits
+from app.errors import NoWorker, QueueFull, SequenceLost, UnknownSequence, WorkerLost
+from app.workers.jobs import INFERENCE, INSPECTION, Infer, Inferred, Job, Status
+from app.workers.link import Link, Lost
+
+# A request that was only waiting did its worker no harm, and may follow several.
+_MOST_ATTEMPTS = 4
+
+
+class Pool:
+    def __init__(self, links: Sequence[Link], limits: Limits) -> None:
+        self.links, self.limits = list(links), limits
+        # For each open sequence, the process that held it at its last step, and when that was.
+        self._holders: OrderedDict[tuple[str, str], tuple[object, float]] = OrderedDict()
+
+    @property
+    def workers(self) -> list[Status]:
+        return [link.status for link in self.links]
+
+    @property
+    def is_ready(self) -> bool:
+        return any(status.role == INFERENCE and status.state == "ready" for status in self.workers)
+
+    def close(self) -> None:
+        for link in self.links:
+            link.close()
+
+    def forget(self, model_id: str) -> None:
+        for link in self.links:
+            link.forget(model_id)
+
+    def _with_role(self, role: str) -> list[Link]:
+        links = [link for link in self.links if link.status.role == role]
+        if not links:
+            raise NoWorker(f"No {role} worker is attached: try again shortly, and see /workers.")
+        return links
+
+    def _admitting(self, link: Link) -> Link:
+        if link.load >= self.limits.max_queue:
+            raise QueueFull(f"The waiting requests have reached {self.limits.named('max_queue')}: try again shortly.")
+        return link
+
+    def _least_busy(self, role: str, model_id: str) -> Link:
+        """A worker that has the model is preferred, until waiting there costs more than loading it elsewhere."""
+
+        def cost(link: Link) -> tuple[bool, float]:
+            return link.status.state != "ready", link.load + (0 if model_id in link.status.models else 1.5)
+
+        return self._admitting(min(self._with_role(role), key=cost))
+
+    async def inspect(self, job: Job, deadline: float, file: int | None = None) -> Any:
+        return await self._call(INSPECTION, job, deadline, file)
+
+    async def infer(self, job: Infer, deadline: float) -> Inferred:
+        inferred: Inferred = await (self._step(job, deadline) if job.step else self._call(INFERENCE, job, deadline))
+        return inferred
+
+    async def _call(self, role: str, job: Job, deadline: float, file: int | None = None) -> Any:
+        has_run = False
+        for _ in range(_MOST_ATTEMPTS):
+            try:
+                return await self._least_busy(role, job.model_id).call(job, deadline, file)
+            except Lost as lost:
+                if lost.was_running and has_run:
+                    break
+                has_run |= lost.was_running
+                job = job._replace(alone=True) if has_run and isinstance(job, Infer) else job
+        raise WorkerLost("The workers that took this request ended before they answered: the server's log says why.")
+
+    async def _step(self, job: Infer, deadline: float) -> Inferred:
+        assert job.step
+        key = job.model_id, job.step.sequence_id
+        # The highest hash wins, so a sequence moves only when its own worker leaves or a new one outbids it.
+        link = max(
+            self._with_role(INFERENCE), key=lambda link: hashlib.sha256(repr((key, link.name)).encode()).digest()
+        )
+        lost = SequenceLost(
+            f"The worker that held the sequence {key[1]!r} has ended, and its state with it: start it again."
+        )
+        try:
+            inferred: Inferred = await self._admitting(link).call(job, deadline)
+        except Lost:
+            self._remember(key, None)
+            raise lost from None
+        except UnknownSequence:
+            self._expire_holders()
+            if key in self._holders and self._holders[key][0] != (link.name, link.status.pid):
+                raise lost from None
+            raise
+        self._remember(key, (link.name, link.status.pid))
+        if job.step.ends:
+            del self._holders[key]
+        return inferred
+
+    def _remember(self, key: tuple[str, str], holder: object) -> None:
+        self._expire_holders()
+        self._holders.pop(key, None)
+        self._holders[key] = holder, time.monotonic()
+
+    def _expire_holders(self) -> None:
+        oldest = time.monotonic() - self.limits.sequence_idle_seconds
+        while self._holders and next(iter(self._holders.values()))[1] < oldest:
+            self._holders.popitem(last=False)

@@ -1,0 +1,95 @@
+"""Child processes that end with their parent, however it ends."""
+
+import ctypes
+import os
+import pickle
+import select
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+_PR_SET_PDEATHSIG = 1
+# `-P` keeps the working directory, which may hold another package named `app`, off the path.
+_BOOTSTRAP = (
+    "import pickle, sys; sys.path[:] = pickle.load(sys.stdin.buffer); import app.workers.processes as p; p.child()"
+)
+
+
+class Crashed(Exception):
+    """A process ended without an answer."""
+
+
+def spawn(
+    function: Callable[..., None], *args: Any, descriptors: Sequence[int] = (), environment: Mapping[str, str] = {}
+) -> "subprocess.Popen[bytes]":
+    """A fresh interpreter, so that it can start CUDA. Call this from a thread that outlives the child."""
+    command = [sys.executable, "-P", "-c", _BOOTSTRAP]
+    process = subprocess.Popen(
+        command, stdin=subprocess.PIPE, pass_fds=descriptors, env={**os.environ, **environment}, process_group=0
+    )
+    assert process.stdin
+    process.stdin.write(pickle.dumps(sys.path) + pickle.dumps(os.getpid()) + pickle.dumps((function, args)))
+    process.stdin.flush()
+    return process
+
+
+def child() -> None:
+    _end_with(pickle.load(sys.stdin.buffer))
+    function, args = pickle.load(sys.stdin.buffer)
+    function(*args)
+
+
+def _end_with(parent: int) -> None:
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.5)
+        os._exit(1)
+
+    if sys.platform == "linux" and ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL) == 0:
+        if os.getppid() != parent:
+            os._exit(1)
+    else:
+        threading.Thread(target=watch, daemon=True).start()
+
+
+def ending(status: int) -> str:
+    return f"signal {signal.Signals(-status).name}" if status < 0 else f"exit status {status}"
+
+
+def isolated(function: Callable[[], T], seconds: float) -> T:
+    """Runs native code in a short-lived fork, where it can neither crash nor hang this process, nor write to its log."""
+    receiving, sending = os.pipe()
+    parent, pid = os.getpid(), os.fork()
+    if pid == 0:
+        try:
+            _end_with(parent)
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+            try:
+                outcome: tuple[Any, Exception | None] = function(), None
+            except Exception as error:
+                outcome = None, error
+            with os.fdopen(sending, "wb") as pipe:
+                pickle.dump(outcome, pipe)
+        finally:
+            os._exit(0)
+    os.close(sending)
+    with os.fdopen(receiving, "rb") as answers:
+        waiting = select.poll()
+        waiting.register(answers, select.POLLIN)
+        answered = waiting.poll(max(seconds, 0) * 1000)
+        if not answered:
+            os.kill(pid, signal.SIGKILL)
+        answer = answers.read()
+    status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    if status or not answer:
+        raise Crashed(f"ended with {ending(status)}" if answered else f"did not finish in {seconds:.0f} s")
+    result: T
+    result, raised = pickle.loads(answer)
+    if raised:
+        raise raised
+    return result

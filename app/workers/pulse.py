@@ -1,0 +1,43 @@
+"""A page of shared memory in which a worker says what it is running, and by when it will be back."""
+
+import mmap
+import os
+import struct
+import time
+from collections.abc import Sequence
+
+from app.workers.channel import anonymous_file
+
+_MOST_TICKETS = 2046
+# How long past a deadline a worker may take to come back by itself.
+GRACE_SECONDS = 1.0
+
+
+def new_page() -> int:
+    page = anonymous_file()
+    os.ftruncate(page, 8 * (_MOST_TICKETS + 2))
+    return page
+
+
+class Pulse:
+    def __init__(self, page: int) -> None:
+        self._page = mmap.mmap(page, 0)
+        # Typed views store a whole word at once, so another process never reads half of one.
+        self._due = memoryview(self._page)[:8].cast("d")
+        self._words = memoryview(self._page)[8:].cast("Q")
+
+    def promise(self, due: float) -> None:
+        self._due[0] = due + GRACE_SECONDS
+
+    def running(self, tickets: Sequence[int]) -> None:
+        tickets = tickets[:_MOST_TICKETS]
+        struct.pack_into(f"<{len(tickets)}Q", self._page, 16, *tickets)
+        self._words[0] = len(tickets)
+
+    @property
+    def is_overdue(self) -> bool:
+        return time.monotonic() > self._due[0]
+
+    @property
+    def tickets(self) -> list[int]:
+        return self._words[1 : 1 + self._words[0]].tolist()

@@ -1,0 +1,134 @@
+"""Starting the worker processes of this machine, and replacing those that die or do not come back in time."""
+
+import logging
+import os
+import socket
+import subprocess
+import threading
+import time
+from dataclasses import dataclass
+from typing import Self
+
+from app.config import Config
+from app.workers.jobs import INFERENCE, INSPECTION
+from app.workers.processes import ending, isolated, spawn
+from app.workers.pulse import Pulse, new_page
+from app.workers.seat import Seat
+
+log = logging.getLogger(__name__)
+START_SECONDS = 300
+_POLL_SECONDS = 0.05
+_LONGEST_BACKOFF = 10.0
+_CORES_PER_WORKER = 4
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def find_devices(name: str) -> list[str]:
+    """In a fork, so that this process loads neither torch nor CUDA."""
+
+    def ask_torch() -> list[str]:
+        from app.engine.runtime.device import resolve_devices
+
+        return resolve_devices(name)
+
+    return ["cpu"] if name == "cpu" else isolated(ask_torch, START_SECONDS)
+
+
+def worker_devices(config: Config) -> list[str]:
+    devices, cores = find_devices(config.device), usable_cores()
+    usual = len(devices) if devices != ["cpu"] else max(min(cores, 2), cores // _CORES_PER_WORKER)
+    return [devices[index % len(devices)] for index in range(config.workers or usual)]
+
+
+def _work(config: Config, seat: Seat, entrance: int) -> None:
+    from app.workers.loop import work
+
+    work(config, seat, entrance)
+
+
+@dataclass(eq=False)
+class _Slot:
+    seat: Seat
+    # The worker's end of the door. Callers who knock while no worker lives wait here for the next.
+    entrance: int
+    pulse: Pulse
+    process: "subprocess.Popen[bytes] | None" = None
+    start_at: float = 0
+    backoff: float = 0
+
+
+class Supervisor:
+    def __init__(self, config: Config, devices: list[str], inspects: bool = True) -> None:
+        self.config = config
+        threads = max(usable_cores() // max(len(devices), 1), 1)
+        roles = [(INFERENCE, device, threads) for device in devices] + [(INSPECTION, "cpu", 1)] * inspects
+        self._slots = []
+        for index, (role, device, count) in enumerate(roles):
+            (door, entrance), page = socket.socketpair(type=socket.SOCK_DGRAM), new_page()
+            seat = Seat(f"{role}-{index}", role, device, count, devices.count(device), door.detach(), page)
+            self._slots.append(_Slot(seat, entrance.detach(), Pulse(page)))
+        self._stopping = threading.Event()
+        self._thread = threading.Thread(target=self._watch, name="supervisor", daemon=True)
+
+    @property
+    def seats(self) -> list[Seat]:
+        return [slot.seat for slot in self._slots]
+
+    def __enter__(self) -> Self:
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stopping.set()
+        self._thread.join()
+        for slot in self._slots:
+            for descriptor in (slot.entrance, *slot.seat.descriptors):
+                os.close(descriptor)
+
+    def _watch(self) -> None:
+        while not self._stopping.is_set():
+            for slot in self._slots:
+                self._tend(slot)
+            self._stopping.wait(_POLL_SECONDS)
+        for slot in self._slots:
+            if slot.process:
+                _kill(slot.process)
+
+    def _tend(self, slot: _Slot) -> None:
+        now, process = time.monotonic(), slot.process
+        if process is None:
+            if now >= slot.start_at:
+                self._start(slot)
+            return
+        if process.poll() is None and not slot.pulse.is_overdue:
+            return
+        cause = "passed its deadline" if process.poll() is None else f"ended with {ending(process.returncode)}"
+        log.warning("Replacing the %s worker %d, which %s", slot.seat.role, process.pid, cause)
+        _kill(process)
+        # One that fails by itself, and not over a request, would fail again at once.
+        failed_alone = process.returncode > 0 and not slot.pulse.tickets
+        slot.backoff = min(2 * slot.backoff + 0.25, _LONGEST_BACKOFF) if failed_alone else 0
+        slot.process, slot.start_at = None, now + slot.backoff
+
+    def _start(self, slot: _Slot) -> None:
+        seat = slot.seat
+        environment = {"OMP_NUM_THREADS": str(seat.threads), "OPENBLAS_NUM_THREADS": "1"}
+        if seat.device == "cpu":
+            environment["CUDA_VISIBLE_DEVICES"] = ""
+        slot.pulse.promise(time.monotonic() + START_SECONDS)
+        try:
+            slot.process = spawn(
+                _work, self.config, seat, slot.entrance, descriptors=(slot.entrance, seat.page), environment=environment
+            )
+        except OSError as error:
+            log.error("Cannot start the %s worker: %s", seat.role, error)
+            slot.start_at = time.monotonic() + _LONGEST_BACKOFF
+
+
+def _kill(process: "subprocess.Popen[bytes]") -> None:
+    """A worker holds nothing that is not in the store, so it needs no warning."""
+    with process:
+        process.kill()

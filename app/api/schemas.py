@@ -154,18 +154,57 @@ class Subgraph(BaseModel):
     inputs: list[int]
     outputs: list[int]
     ops_to_replace: list[int]
+    supported_partitions: int = Field(description="How many partitions would be delegated with no limit.")
     partitions: list[Partition]
     nodes: list[Node]
     tensors: list[Tensor]
 
 
-class Report(BaseModel):
+class Overview(BaseModel):
     model_id: str
     target: str
     settings: Settings
     warnings: list[PlanWarning]
     summary: Summary
+
+
+class Report(Overview):
     subgraphs: list[Subgraph]
+
+
+class Outcome(BaseModel):
+    work_percent: float
+    delegated_nodes: int
+    delegated_partitions: int
+    boundary_bytes: int
+
+
+class LimitOutcome(Outcome):
+    max_delegated_partitions: int
+
+
+class NodePlace(BaseModel):
+    subgraph: int
+    index: int
+    op: str
+
+
+class AdviceItem(BaseModel):
+    cause: str = Field(examples=["operator"])
+    message: str = Field(
+        examples=["With these 3 GATHER_ND nodes supported, one partition holds 98% of the work, not 61%."]
+    )
+    reason: str = Field(description="Of the first of the nodes.")
+    remedy: str | None
+    nodes: list[NodePlace]
+    gain_percent: float
+    after: Outcome
+    work_percent_with_those_above: float = Field(description="Some causes pay only when they are mended together.")
+
+
+class Advice(Overview):
+    advice: list[AdviceItem]
+    limits: list[LimitOutcome]
 
 
 class EncodedTensor(Closed):

@@ -59,7 +59,8 @@ def _listen(config: Config) -> socket.socket:
         family, *_, address = min(found, key=lambda candidate: candidate[0] != socket.AF_INET)
         if not ipaddress.ip_address(address[0]).is_loopback and not config.allow_open_access:
             raise BadConfiguration(
-                f"--host {config.host} lets other machines upload and run models: add --allow-open-access if you mean that."
+                f"--host {config.host} lets other machines upload and run models: "
+                "add --allow-open-access if you mean that."
             )
         return socket.create_server(address[:2], family=family, backlog=_BACKLOG)
     except OSError as error:

@@ -2,6 +2,7 @@
 
 import typer
 
+from app.cli.partition import partition
 from app.cli.serve import serve
 
 cli = typer.Typer(
@@ -11,8 +12,4 @@ cli = typer.Typer(
     pretty_exceptions_enable=False,
 )
 cli.command()(serve)
-
-
-@cli.callback()
-def main() -> None:
-    pass
+cli.command()(partition)

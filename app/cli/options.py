@@ -5,14 +5,26 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import fields
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from app.config import Limits
-from app.errors import BadConfiguration, LitesplitError
+from app.errors import BadConfiguration, InvalidModel, LitesplitError
 
-EXIT_FAILED = 1
+# 2 is for a command line that cannot be understood.
+EXIT_FAILED, EXIT_BAD_FILE = 1, 3
+ModelArgument = Annotated[
+    Path, typer.Argument(metavar="MODEL", help="A .tflite file.", show_default=False, readable=False)
+]
+
+
+def read_file(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise InvalidModel(f"Cannot read {path}: {error.strerror}.") from error
 
 
 def _device(name: str) -> str:

@@ -183,7 +183,7 @@ class Inference:
         except LitesplitError as error:
             self._reply(request, error=error)
             return False
-        state, tensors = request.sequence and request.sequence.state, signature.inputs
+        state, tensors = request.sequence.state if request.sequence else None, signature.inputs
         request.rows = [
             Row({tensors[name]: array for name, array in sample.items()}, state, request.call.deadline)
             for sample in request.samples.rows

@@ -48,6 +48,7 @@ class Describe(NamedTuple):
 class Report(NamedTuple):
     model_id: str
     choice: Choice
+    as_advice: bool = False
 
 
 Job = Infer | Describe | Report

@@ -62,7 +62,7 @@ def ending(status: int) -> str:
 
 
 def isolated(function: Callable[[], T], seconds: float) -> T:
-    """Runs native code in a short-lived fork, where it can neither crash nor hang this process, nor write to its log."""
+    """Runs native code in a fork, where it can neither crash nor hang this process, nor write to its log."""
     receiving, sending = os.pipe()
     parent, pid = os.getpid(), os.fork()
     if pid == 0:
@@ -71,6 +71,8 @@ def isolated(function: Callable[[], T], seconds: float) -> T:
             os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
             try:
                 outcome: tuple[Any, Exception | None] = function(), None
+            except MemoryError:
+                outcome = None, Crashed("ran out of memory")
             except Exception as error:
                 outcome = None, error
             with os.fdopen(sending, "wb") as pipe:

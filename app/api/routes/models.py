@@ -89,8 +89,17 @@ async def delete(request: Request, reference: Reference, _: NoQuery) -> None:
     await service_of(request).catalog.delete(reference)
 
 
+async def _explained(request: Request, reference: str, query: schemas.PlanFields, as_advice: bool) -> Response:
+    service = service_of(request)
+    job = Report((await service.catalog.record(reference))["id"], query.choice(service.config.target), as_advice)
+    return json_response(await service.pool.inspect(job, time.monotonic() + service.config.timeout))
+
+
 @router.get("/{id}/partitions", response_model=schemas.Report, summary="Split a model, and explain the split")
 async def partitions(request: Request, reference: Reference, query: Annotated[schemas.PlanFields, Query()]) -> Response:
-    service = service_of(request)
-    job = Report((await service.catalog.record(reference))["id"], query.choice(service.config.target))
-    return json_response(await service.pool.inspect(job, time.monotonic() + service.config.timeout))
+    return await _explained(request, reference, query, as_advice=False)
+
+
+@router.get("/{id}/advice", response_model=schemas.Advice, summary="What to change, ranked by what it would gain")
+async def advice(request: Request, reference: Reference, query: Annotated[schemas.PlanFields, Query()]) -> Response:
+    return await _explained(request, reference, query, as_advice=True)

@@ -76,7 +76,8 @@ def warnings(plan: Plan, costs: Sequence[GraphCost], survey: Survey) -> Iterator
         if plan.target.is_mobile and len(ranked) > _STABLY_SORTED and len(kept[-1]) == len(dropped[0]):
             message = (
                 f"The partitions that start at nodes {kept[-1][0]} and {dropped[0][0]} have {len(dropped[0])} nodes "
-                f"each, and among {len(ranked)} candidates the platform's sort decides which the limit of {limit} keeps."
+                f"each, and among {len(ranked)} candidates the platform's sort decides "
+                f"which the limit of {limit} keeps."
             )
             yield _warning("platform_tie", message, index, dropped[0][0])
         heaviest = max(dropped, key=lambda nodes: total(cost.work, nodes))
@@ -111,6 +112,12 @@ def _reasons(split: Split, limit: int) -> list[str | None]:
     return reasons
 
 
+def _supported_partitions(split: Split) -> int:
+    if set(split.claimed).issuperset(node for node, verdict in enumerate(split.verdicts) if verdict is None):
+        return sum(partition.delegated for partition in split.partitions)
+    return len(split.candidates or ())
+
+
 def _subgraph(index: int, graph: Graph, plan: Plan, cost: GraphCost, delegate_applies: bool) -> Json:
     split = plan.splits[index]
     reasons = _reasons(split, plan.settings.max_delegated_partitions)
@@ -121,6 +128,7 @@ def _subgraph(index: int, graph: Graph, plan: Plan, cost: GraphCost, delegate_ap
         "inputs": graph.inputs,
         "outputs": graph.outputs,
         "ops_to_replace": split.claimed,
+        "supported_partitions": _supported_partitions(split),
         "partitions": [
             {
                 "delegated": partition.delegated,

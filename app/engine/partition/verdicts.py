@@ -23,7 +23,6 @@ class Refusal:
     reason: str
     # What the nodes that one change would mend have in common: an operator, a type, a condition.
     subject: str = ""
-    remedy: str | None = None
 
 
 # None where the target supports the node.

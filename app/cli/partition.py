@@ -1,0 +1,61 @@
+from typing import Annotated, Any
+
+import typer
+
+from app.cli.options import EXIT_BAD_FILE, EXIT_FAILED, ModelArgument, read_file, reported
+from app.engine.requests import Choice, TargetName
+
+_PREPARE_SECONDS = 60
+
+
+def partition(
+    model: ModelArgument,
+    target: Annotated[TargetName, typer.Option(help="Whose split to show.")] = TargetName.LITERT_GPU,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the report and the advice as JSON.")] = False,
+    max_delegated_partitions: Annotated[
+        int | None, typer.Option(min=0, help="The delegate's own limit, or 0 for none.", show_default="the target's")
+    ] = None,
+    allow_quant_ops: Annotated[bool | None, typer.Option(show_default="the target's")] = None,
+    opencl: Annotated[bool, typer.Option(help="Whether the phone has OpenCL.")] = True,
+    fail_under: Annotated[
+        float | None,
+        typer.Option(min=0, max=100, metavar="PERCENT", help="Exit with 1 if less of the work is delegated."),
+    ] = None,
+    max_partitions: Annotated[
+        int | None,
+        typer.Option(min=0, metavar="N", help="Exit with 1 if the supported nodes fall into more partitions."),
+    ] = None,
+) -> None:
+    """Show how a model splits between the GPU and the CPU, and what to change. A bad file exits with 3."""
+    import orjson
+
+    from app.cli.partition_view import show
+    from app.engine.tflite.reader import read_model
+    from app.workers.inspected import Inspected
+
+    choice = Choice(target.value, max_delegated_partitions, allow_quant_ops, opencl)
+    with reported(EXIT_BAD_FILE):
+        inspected = Inspected(read_model(read_file(model)), _PREPARE_SECONDS)
+        result = inspected.report(choice) | inspected.advice(choice)
+    failures = _gate_failures(result, fail_under, max_partitions)
+    if as_json:
+        typer.echo(orjson.dumps(result | {"gate_failures": failures}))
+    else:
+        show(model.name, result)
+    for failure in failures:
+        typer.echo(f"litesplit: {failure}", err=True)
+    if failures:
+        raise typer.Exit(EXIT_FAILED)
+
+
+def _gate_failures(result: dict[str, Any], fail_under: float | None, max_partitions: int | None) -> list[str]:
+    failures = []
+    share = result["summary"]["work_percent"]
+    if fail_under is not None and share < fail_under:
+        failures.append(f"{share:g}% of the work is delegated, which is under --fail-under {fail_under:g}.")
+    pieces = max(subgraph["supported_partitions"] for subgraph in result["subgraphs"])
+    if max_partitions is not None and pieces > max_partitions:
+        failures.append(
+            f"The supported nodes fall into {pieces} partitions, which is over --max-partitions {max_partitions}."
+        )
+    return failures

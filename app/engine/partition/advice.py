@@ -1,0 +1,153 @@
+"""What to change in a model, ranked by the gain that comes of partitioning again as if it were mended."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
+
+from app.engine.graph import Model
+from app.engine.partition.cost import model_cost
+from app.engine.partition.plan import Plan, make_plan
+from app.engine.partition.remedies import remedy_for
+from app.engine.partition.report import Json, summary, warnings
+from app.engine.partition.survey import Obstacle, Survey
+from app.engine.partition.verdicts import Cause, Refusal
+
+Place = tuple[int, int]
+_OUTCOME = ("work_percent", "delegated_nodes", "delegated_partitions", "boundary_bytes")
+# Bounds the nodes that are partitioned again for the table of limits.
+_LIMIT_TABLE_NODES = 300_000
+
+
+@dataclass(frozen=True, slots=True)
+class _Cause:
+    refusal: Refusal
+    places: list[Place]
+
+
+class _WhatIf:
+    """Outcomes on the assumption that nothing keeps the delegate from the model as a whole."""
+
+    def __init__(self, model: Model, plan: Plan, survey: Survey) -> None:
+        self.model, self.plan = model, plan
+        self.costs, self.survey = model_cost(model, survey), replace(survey, obstacles=())
+        self.now = self.outcome(plan)
+
+    def outcome(self, plan: Plan) -> Json:
+        totals = summary(plan, self.costs, self.survey)
+        return {field: totals[field] for field in _OUTCOME}
+
+    def supporting(self, places: Collection[Place]) -> Json:
+        verdicts = [list(judged) for judged in self.plan.verdicts]
+        for subgraph, node in places:
+            verdicts[subgraph][node] = None
+        return self.outcome(make_plan(self.model, self.plan.target, self.plan.settings, verdicts))
+
+    def limited_to(self, limit: int) -> Json:
+        settings = replace(self.plan.settings, max_delegated_partitions=limit)
+        return self.outcome(make_plan(self.model, self.plan.target, settings, self.plan.verdicts))
+
+
+def advise(model: Model, plan: Plan, survey: Survey) -> Json:
+    what_if = _WhatIf(model, plan, survey)
+    limits = [{"max_delegated_partitions": limit, **what_if.limited_to(limit)} for limit in _limits(plan)]
+    ranked = sorted(
+        [*(_about_nodes(model, cause, what_if) for cause in _causes(plan)), *_about_the_limit(limits, what_if)],
+        key=lambda item: (-item["gain_percent"], -item["after"]["delegated_nodes"], item["after"]["boundary_bytes"]),
+    )
+    mended: list[Place] = []
+    for item in ranked:
+        mended += ((node["subgraph"], node["index"]) for node in item["nodes"])
+        item["work_percent_with_those_above"] = what_if.supporting(mended)["work_percent"]
+    totals = summary(plan, what_if.costs, survey)
+    obstacles = survey.obstacles if plan.target.is_mobile else ()
+    return {
+        "target": plan.target.name,
+        "settings": asdict(plan.settings),
+        "warnings": list(warnings(plan, what_if.costs, survey)),
+        "summary": totals,
+        "advice": [*(_about_obstacle(model, obstacle, what_if, totals) for obstacle in obstacles), *ranked],
+        "limits": limits,
+    }
+
+
+def _limits(plan: Plan) -> list[int]:
+    most = max(len(split.candidates or ()) for split in plan.splits)
+    affordable = max(_LIMIT_TABLE_NODES // max(sum(len(split.nodes) for split in plan.splits), 1), 4)
+    return sorted({*range(1, min(most, affordable) + 1), max(most, 1)})
+
+
+def _causes(plan: Plan) -> list[_Cause]:
+    places: defaultdict[tuple[Cause, str], list[Place]] = defaultdict(list)
+    first: dict[tuple[Cause, str], Refusal] = {}
+    for subgraph, verdicts in enumerate(plan.verdicts):
+        for node, refusal in enumerate(verdicts):
+            if refusal and refusal.cause not in (Cause.FP16_WEIGHT, Cause.TARGET):
+                first.setdefault((refusal.cause, refusal.subject), refusal)
+                places[refusal.cause, refusal.subject].append((subgraph, node))
+    return [_Cause(refusal, places[key]) for key, refusal in first.items()]
+
+
+def _gain(after: Json, now: Json) -> str:
+    count = after["delegated_partitions"]
+    holders = "one partition holds" if count == 1 else f"{count} partitions hold"
+    if after["work_percent"] != now["work_percent"]:
+        return f"{holders} {after['work_percent']:g}% of the work, not {now['work_percent']:g}%"
+    if after["delegated_nodes"] != now["delegated_nodes"]:
+        return (
+            f"{holders} {after['delegated_nodes']} nodes, not {now['delegated_nodes']}, and the same share of the work"
+        )
+    return "nothing changes until another cause is mended too"
+
+
+def _item(
+    cause: str, message: str, reason: str, remedy: str | None, nodes: Sequence[Json], after: Json, now: Json
+) -> Json:
+    return {
+        "cause": cause,
+        "message": message,
+        "reason": reason,
+        "remedy": remedy,
+        "nodes": nodes,
+        "gain_percent": round(after["work_percent"] - now["work_percent"], 2),
+        "after": after,
+        "work_percent_with_those_above": after["work_percent"],
+    }
+
+
+def _listed(model: Model, places: Sequence[Place]) -> list[Json]:
+    return [{"subgraph": g, "index": node, "op": model.graphs[g].nodes[node].op} for g, node in places]
+
+
+def _about_nodes(model: Model, cause: _Cause, what_if: _WhatIf) -> Json:
+    refusal, after, nodes = cause.refusal, what_if.supporting(cause.places), _listed(model, cause.places)
+    ops = {node["op"] for node in nodes}
+    kind = f"{ops.pop()} node" if len(ops) == 1 else "node"
+    trait = {Cause.RANK: " of rank 5 or more", Cause.TYPE: f" on {refusal.subject}"}.get(refusal.cause, "")
+    these = f"this {kind}{trait}" if len(nodes) == 1 else f"these {len(nodes)} {kind}s{trait}"
+    # The remedies are about the phone's delegate, but the settings are every target's.
+    remedy = remedy_for(refusal) if what_if.plan.target.is_mobile or refusal.cause is Cause.QUANT_SETTING else None
+    message = f"With {these} supported, {_gain(after, what_if.now)}."
+    return _item(refusal.cause.value, message, refusal.reason, remedy, nodes, after, what_if.now)
+
+
+def _about_the_limit(limits: Sequence[Json], what_if: _WhatIf) -> Iterator[Json]:
+    """The lowest limit that comes within one percent of having none."""
+    now = what_if.now
+    enough = next(row for row in limits if row["work_percent"] >= limits[-1]["work_percent"] - 1)
+    if enough["work_percent"] > now["work_percent"]:
+        limit, after = enough["max_delegated_partitions"], {field: enough[field] for field in _OUTCOME}
+        reason = f"max_delegated_partitions is {what_if.plan.settings.max_delegated_partitions}"
+        remedy = (
+            f"Set max_delegated_partitions to {limit}, and time it: {after['boundary_bytes']:,} bytes then cross "
+            f"between CPU and GPU on each run, where {now['boundary_bytes']:,} do now."
+        )
+        yield _item("partition_limit", f"With a limit of {limit}, {_gain(after, now)}.", reason, remedy, [], after, now)
+
+
+def _about_obstacle(model: Model, obstacle: Obstacle, what_if: _WhatIf, totals: Json) -> Json:
+    nodes = [] if obstacle.node is None else _listed(model, [(obstacle.subgraph, obstacle.node)])
+    message = (
+        f"{obstacle.message} Once the delegate is let in, it takes {what_if.now['work_percent']:g}% of the work, "
+        f"not {totals['work_percent']:g}%."
+    )
+    return _item(obstacle.code, message, obstacle.message, obstacle.remedy, nodes, what_if.now, totals)

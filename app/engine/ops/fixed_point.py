@@ -60,7 +60,7 @@ def multiply(x: Tensor, multiplier: Raw, shift: Raw) -> Tensor:
 
 
 def narrow_multiplier(multiplier: Array, shift: Array) -> tuple[Array, Array]:
-    """For 64-bit accumulators LiteRT keeps 15 bits of the multiplier, and rounds once, in a right shift by this much."""
+    """For 64-bit accumulators LiteRT keeps 15 bits of the multiplier, and rounds once, shifting right by this much."""
     return np.minimum((multiplier + (1 << 15)) >> 16, 0x7FFF), 15 - shift
 
 

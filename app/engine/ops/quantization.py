@@ -67,7 +67,7 @@ def dequantized(op: Op, operand: Operand, symmetric: bool = False, half: bool = 
 
         def by_block(codes: torch.Tensor) -> torch.Tensor:
             scales, zero_points = (torch.from_numpy(table)[..., None] for table in block_tables(spec, op.graph))
-            return ((codes.unflatten(-1, (-1, size)) - zero_points) * scales).flatten(-2)
+            return ((torch.unflatten(codes, -1, (-1, size)) - zero_points) * scales).flatten(-2)
 
         return op.prepare(by_block, operand)
 

@@ -14,7 +14,7 @@ def normalize(model: Model) -> Model:
 
 def _normalized(graph: Graph) -> Graph:
     tensors = tuple(map(_with_valid_axis, graph.tensors))
-    (order,) = group(graph.nodes, (), stateful_edges(graph)) or group(graph.nodes, ()) or [range(len(graph.nodes))]
+    (order,) = group(graph.nodes, (), stateful_edges(graph)) or group(graph.nodes, ()) or [[]]
     nodes = tuple(graph.nodes[position] for position in order)
     return graph if (tensors, nodes) == (graph.tensors, graph.nodes) else replace(graph, tensors=tensors, nodes=nodes)
 

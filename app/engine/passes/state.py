@@ -9,6 +9,7 @@ from app.engine.tflite.builder import GraphBuilder, make_node
 
 Name = tuple[bytes, bytes]
 _VARIABLE_OPS = {"VAR_HANDLE", "READ_VARIABLE", "ASSIGN_VARIABLE"}
+LIFTED_OPS = {*_VARIABLE_OPS, "CALL_ONCE"}
 # How many of a caller's inputs its subgraphs do not take.
 _CALLERS = {"WHILE": 0, "IF": 1, "STABLEHLO_COMPOSITE": 0}
 

@@ -23,7 +23,7 @@ class CudaReplayer:
         self.device = device
         torch.cuda.set_device(device)
         torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
-        self._uploads, self._captures = torch.cuda.Stream(), torch.cuda.Stream()  # type: ignore[no-untyped-call]
+        self._uploads, self._captures = torch.cuda.Stream(), torch.cuda.Stream()
         # Graphs can share their working memory because they run in one stream and keep no results in it.
         self._pool = torch.cuda.graph_pool_handle()
         # torch forgets a pool with its last graph, and then refuses its handle.
@@ -72,7 +72,8 @@ class CudaReplayer:
             static_in.copy_(lane.device_in)
         replay()
         lane.host_out.copy_(static_out, non_blocking=True)
-        return serving.record_event().synchronize
+        wait: Action = serving.record_event().synchronize
+        return wait
 
     def upload_bytes(self, size: int) -> torch.Tensor:
         """Memory from the serving stream could still be in use by its queued kernels."""

@@ -10,7 +10,7 @@ from app.engine.dtypes import Array, DType, Shape
 from app.engine.graph import Graph, Model, Node
 from app.engine.partition.weights import RANDOM_OPS
 from app.engine.tflite.extract import extract
-from app.engine.tflite.interpreter import LITERT_ERRORS, invoke, open_interpreter, resize
+from app.engine.tflite.interpreter import LITERT_ERRORS, invoke, open_interpreter, open_without_delegates, resize
 from app.engine.tflite.writer import write_model
 from app.errors import ExecutionFault
 
@@ -83,4 +83,13 @@ class LiteRtFunction:
         except LITERT_ERRORS as error:
             # A failed kernel can leave the interpreter half prepared.
             self.interpreter = None
-            raise ExecutionFault(f"The inputs do not fit {explain(error, self.piece.nodes)}.") from error
+            raise ExecutionFault(f"The inputs do not fit {self._explained(error, arrays)}.") from error
+
+    def _explained(self, error: Exception, arrays: Sequence[Array]) -> str:
+        """XNNPACK names no node, so LiteRT's own kernels are asked."""
+        if "xnnpack" in str(error).lower() and not any(node.is_custom for node in self.piece.nodes):
+            try:
+                resize(open_without_delegates(self.content), self.inputs, arrays)
+            except LITERT_ERRORS as plain:
+                error = plain
+        return explain(error, self.piece.nodes)

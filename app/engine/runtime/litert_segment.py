@@ -46,7 +46,7 @@ class LiteRtSegment:
 
 
 class ResidentSegment(LiteRtSegment):
-    """A whole model whose state cannot be lifted. The state is then an interpreter, which each sequence has to itself."""
+    """A whole model whose state cannot be lifted. Each sequence then has an interpreter to itself."""
 
     def __init__(self, model: Model, signature: Signature, exact: bool, threads: int, why: str) -> None:
         self.piece, self.signature, self.threads = model.graphs[signature.subgraph], signature, threads

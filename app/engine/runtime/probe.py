@@ -38,7 +38,7 @@ def static_problems(model: Model) -> Iterator[str]:
         if graph.nodes and index in model.reachable(graph.nodes):
             yield f"Subgraph {index} calls itself, which LiteRT cannot prepare: export the model without recursion."
         given = {ABSENT, *graph.inputs, *(tensor for node in graph.nodes for tensor in node.outputs)}
-        read = {*graph.outputs, *(tensor for node in graph.nodes for tensor in _needed_inputs(node))}
+        unwritten = {*graph.outputs, *(tensor for node in graph.nodes for tensor in _needed_inputs(node))} - given
         for position, tensor in enumerate(graph.tensors):
             where = f"Tensor {position} ({tensor.name!r}) of subgraph {index}"
             if tensor.is_external:
@@ -47,9 +47,8 @@ def static_problems(model: Model) -> Iterator[str]:
                 yield f"{where} has a type that this LiteRT does not know: upgrade ai-edge-litert."
             elif min(tensor.shape, default=0) < 0:
                 yield f"{where} is stored with the shape {list(tensor.shape)}: export the model again."
-            elif position in read and position not in given and not tensor.is_constant and not tensor.is_variable:
-                if tensor.size:
-                    yield f"{where} is read, but nothing writes it: export the model again."
+            elif position in unwritten and tensor.size and not tensor.is_constant and not tensor.is_variable:
+                yield f"{where} is read, but nothing writes it: export the model again."
         for node in graph.nodes:
             if not node.is_custom and node.op not in OPERATOR_CODES:
                 yield f"This LiteRT does not know {node} of subgraph {index}: upgrade ai-edge-litert."

@@ -72,7 +72,7 @@ class Program:
         while True:
             if time.monotonic() > deadline:
                 raise DeadlineExceeded("The deadline passed while the model was still running: raise timeout_ms.")
-            results = trace.stage.mapped(rows, *live.values())
+            results: Sequence[torch.Tensor] = trace.stage.mapped(rows, *live.values())
             if trace.stage.faults:
                 *results, flags = results
                 if flags.any():

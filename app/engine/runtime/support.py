@@ -1,4 +1,4 @@
-"""Which nodes torch can run. Each verdict comes from the node's own lowering, run as far as it goes without a request."""
+"""Which nodes torch can run. A verdict is the node's own lowering, run as far as it goes without a request."""
 
 from collections.abc import Callable, Hashable, Sequence
 from typing import NoReturn

@@ -26,7 +26,7 @@ class _TfLiteDelegate(ctypes.Structure):
 
 
 class _StaticOnlyDelegate:
-    """Claims nothing. Like the GPU delegate it takes no dynamic tensors, so LiteRT asks it just when it would ask that."""
+    """Claims nothing. Like the GPU delegate it takes no dynamic tensors, so LiteRT asks both or neither."""
 
     def __init__(self) -> None:
         self.times_asked = 0
@@ -117,7 +117,7 @@ def _dynamic_tensor(model: Model, index: int, interpreter: Any) -> Obstacle:
 
 
 def _waits_for_its_shape(model: Model, graph: Graph, reshape: Node) -> bool:
-    """RESHAPE alone stops the preparation and still gets memory, so its shape arithmetic is put to LiteRT on its own."""
+    """RESHAPE alone stops the preparation and still gets memory, so its shape arithmetic is put to LiteRT by itself."""
     needed, nodes = set(reshape.inputs[1:]), [reshape]
     for node in reversed(graph.nodes[: reshape.index]):
         if not needed.isdisjoint(node.outputs):

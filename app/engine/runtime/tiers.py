@@ -1,4 +1,4 @@
-"""Running a stage at the fastest tier that has proved itself. Eager is the reference, and the others are caches of it."""
+"""Running a stage at the fastest tier that has proved itself. Eager is the reference for the others."""
 
 import logging
 from collections import Counter
@@ -54,8 +54,11 @@ class Tiers:
     def launch(self, columns: Columns, count: int) -> tuple[str, Collect]:
         """Start on `count` rows of each input. Gives the tier, and a function that waits for the results."""
         bucket = bucket_for(count)
+        is_captured = (self, bucket) in self.device.graphs.entries
         self.runs[bucket] += 1
-        if self.device.replayer and self.runs[bucket] >= RUNS_BEFORE_CAPTURE and len(self.stage):
+        if self.device.replayer and len(self.stage) and (is_captured or self.runs[bucket] >= RUNS_BEFORE_CAPTURE):
+            # The count starts again, so that graphs which evict each other are not captured on every run.
+            self.runs[bucket] = 0
             captured = self.device.graphs.get((self, bucket), lambda: self._capture(bucket, columns, count))
             if captured:
                 return "graph", captured.launch(columns, count)

@@ -61,7 +61,7 @@ class Tracer:
     def _place(self, value: Value | None) -> tuple[int, torch.Tensor | None]:
         if value is not None and value.slot is not None:
             return value.slot, value.tensor
-        tensor = value and self.weights.placed(value)
+        tensor = self.weights.placed(value) if value else None
         return self._slot(tensor), tensor
 
     def apply(self, kernel: Kernel, args: Sequence[Value | None]) -> list[Value]:
@@ -108,7 +108,8 @@ class Tracer:
         """Lower the node, and add its results to `scope`. If that fails, the trace is as it was."""
         values = [None if index == ABSENT else self.read(graph, scope, index) for index in node.inputs]
         operands = [
-            value and Operand(graph.tensors[index], value) for index, value in zip(node.inputs, values, strict=True)
+            Operand(graph.tensors[index], value) if value else None
+            for index, value in zip(node.inputs, values, strict=True)
         ]
         op = Op(node, graph, operands, self)
         steps, faults = len(self.steps), len(self.faults)

@@ -55,7 +55,7 @@ def _elements(data: memoryview, dtype: DType, count: int) -> Array:
         return np.require(np.frombuffer(data, dtype.numpy, count), requirements="A")
     # Moving each field to the top of its byte and back extends its sign.
     to_top = np.arange(8 - dtype.bits, -1, -dtype.bits, dtype=np.uint8)
-    fields = (np.frombuffer(data, np.uint8)[:, None] << to_top).view(dtype.numpy) >> (8 - dtype.bits)
+    fields: Array = (np.frombuffer(data, np.uint8)[:, None] << to_top).view(dtype.numpy) >> (8 - dtype.bits)
     return fields.reshape(-1)[:count]
 
 
@@ -63,7 +63,8 @@ def _string_offsets(data: memoryview, count: int, label: str) -> list[int]:
     if count == 0:
         return []
     if len(data) >= 4 * (count + 2):
-        stored, *offsets = np.frombuffer(data, "<i4", count + 2).tolist()
+        header: list[int] = np.frombuffer(data, "<i4", count + 2).tolist()
+        stored, *offsets = header
         if stored >= count and all(a <= b for a, b in pairwise([0, *offsets, len(data)])):
             return offsets
     raise InvalidModel(f"{label} does not hold the {count} strings that its shape needs: export the model again.")

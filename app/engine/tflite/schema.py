@@ -11,7 +11,7 @@ from ai_edge_litert import schema_py_generated as bindings
 from app.engine.dtypes import DType
 
 FILE_IDENTIFIER = b"TFL3"
-TENSOR_TYPES = [dtype for dtype in DType if dtype is not DType.UNKNOWN]
+TENSOR_TYPES: list[DType] = [dtype for dtype in DType if dtype is not DType.UNKNOWN]
 OPERATOR_CODES: dict[str, int] = {name: code for name, code in vars(bindings.BuiltinOperator).items() if name.isupper()}
 OPERATOR_NAMES = {code: name for name, code in OPERATOR_CODES.items()}
 

@@ -2,7 +2,10 @@ import numpy as np
 
 from tests.engine.harness import T, c64, case, const, f16, f32, f64, fed, flags, i8, i16, i32, i64, u8, u16, u32
 
-ANY_SIGN = "ABS CEIL COS ELU EXP FLOOR GELU HARD_SWISH LOGISTIC NEG RELU RELU6 RELU_0_TO_1 RELU_N1_TO_1 ROUND SIGN SIN SQUARE TANH"
+ANY_SIGN = (
+    "ABS CEIL COS ELU EXP FLOOR GELU HARD_SWISH LOGISTIC NEG RELU RELU6 RELU_0_TO_1 RELU_N1_TO_1 "
+    "ROUND SIGN SIN SQUARE TANH"
+)
 COMPARISONS = ["EQUAL", "NOT_EQUAL", "LESS", "LESS_EQUAL", "GREATER", "GREATER_EQUAL"]
 CAST_TYPES = ["float32", "float16", "float64", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "bool"]
 LOWEST = -(2**31)

@@ -113,7 +113,9 @@ CASES = [
             *[f32(BATCH, CELLS).state] * 4,
             *auxiliary(kind, time_major, 8),
             out=2 - merged,
-            **{"time_major": time_major, "merge_outputs": merged, "fused_activation_function": TANH},
+            time_major=time_major,
+            merge_outputs=merged,
+            fused_activation_function=TANH,
         )
         for time_major, merged, kind in BOTH_WAYS
     ),
@@ -134,7 +136,9 @@ CASES = [
             "BIDIRECTIONAL_SEQUENCE_RNN",
             *(sequence(time_major), *rnn_weights() * 2, *auxiliary(kind, time_major, 2)),
             out=2 - merged,
-            **{"time_major": time_major, "merge_outputs": merged, "fused_activation_function": TANH},
+            time_major=time_major,
+            merge_outputs=merged,
+            fused_activation_function=TANH,
         )
         for time_major, merged, kind in BOTH_WAYS
     ),

@@ -45,7 +45,10 @@ CASES = [
     case(
         "LOCAL_RESPONSE_NORMALIZATION",
         f32(1, 2, 2, 7),
-        **{"radius": 2, "bias": 1.5, "alpha": 0.3, "beta": 0.75},
+        radius=2,
+        bias=1.5,
+        alpha=0.3,
+        beta=0.75,
         kernels=OpResolverType.AUTO,
     ),
     *(case("RFFT2D", f32(2, 3, 6), const(lengths), out=c64()) for lengths in ([4, 8], [2, 4], [1, 8])),

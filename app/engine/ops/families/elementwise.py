@@ -64,7 +64,7 @@ plain("SELECT_V2", torch.where, 3, BOOL, Half.MOVES)
 for _name, _kernel in COMPARISONS.items():
     plain(_name, _kernel, 2, REAL | BOOL)
 
-_ARITHMETIC = {"ADD": torch.add, "SUB": torch.sub, "MUL": torch.mul, "DIV": torch.div}
+_ARITHMETIC: dict[str, Kernel] = {"ADD": torch.add, "SUB": torch.sub, "MUL": torch.mul, "DIV": torch.div}
 _UNQUANTIZED = frozenset({DType.INT16, DType.INT32, DType.INT64})
 
 

@@ -62,7 +62,7 @@ def embedding_lookup(op: Op) -> Value:
         return torch.from_numpy(np.broadcast_to(along_axis(table.spec, 2)[0], (table.shape[0], 1)).copy())
 
     def real(rows: torch.Tensor, scales: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
-        codes = rows.view(torch.int8).flatten(1).unflatten(1, (scales.shape[1], -1))
+        codes = torch.unflatten(rows.view(torch.int8).flatten(1), 1, (scales.shape[1], -1))
         return (codes * take(scales, 0, indices)[..., None]).reshape(rows.shape).to(carrier)
 
     require(table.spec.is_constant, "the quantised table is computed at run time")
@@ -206,7 +206,7 @@ def unique(op: Op) -> list[Value]:
     index_type = torch.int64 if op.outputs[1].dtype is DType.INT64 else torch.int32
 
     def in_order_of_appearance(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        values, ranks = x.unique(return_inverse=True)  # type: ignore[no-untyped-call]
+        values, ranks = x.unique(return_inverse=True)
         order = _combine_rows(torch.arange(len(x), device=x.device)[:, None], ranks, len(values), "amin", len(x))
         order = order.flatten().argsort()
         return values[order], order.argsort()[ranks].to(index_type)

@@ -118,7 +118,15 @@ def _lstm(op: Op, x: Value, weights: LstmWeights, state: int, backwards: bool, e
     drive = op.apply(torch.add, drive, extra) if extra else drive
     is_diagonal = op.options.get("diagonal_recurrent_tensors")
 
-    def run(drive: Tensor, h: Tensor, c: Tensor, recurrent: Tensor, projection: Tensor | None, offset: Tensor | None, *parts: Tensor | None) -> list[Tensor]:  # fmt: skip
+    def run(
+        drive: Tensor,
+        h: Tensor,
+        c: Tensor,
+        recurrent: Tensor,
+        projection: Tensor | None,
+        offset: Tensor | None,
+        *parts: Tensor | None,
+    ) -> list[Tensor]:
         peepholes, gains, biases = parts[:4], parts[4:8], parts[8:]
 
         def gate(index: int, total: Tensor, cell: Tensor) -> Tensor:
@@ -189,7 +197,7 @@ def _both_ways(op: Op, forward: Value, backward: Value) -> list[Value]:
 
 
 def _auxiliary(op: Op, position: int, weights: Sequence[Optional]) -> tuple[Value, Value | None]:
-    """The backward input, and the auxiliary input's part of the gates. Without weights, that input is the backward one."""
+    """The backward input, and the auxiliary input's part of the gates. Without weights, it runs backward."""
     extra, stacked = op.optional(position), stack_rows(op, weights)
     if extra and stacked:
         return op[0].value, op.apply(functional.linear, extra, stacked)

@@ -111,7 +111,7 @@ def running_sum(op: Op) -> Value:
     return op.apply(accumulate, op[0])
 
 
-_WINDOW_FUNCTIONS = {
+_WINDOW_FUNCTIONS: dict[int, Callable[..., torch.Tensor]] = {
     1: torch.add,
     2: torch.mul,
     3: torch.minimum,
@@ -159,7 +159,7 @@ def l2_normalize(op: Op) -> Value:
 
 @lowers("LOCAL_RESPONSE_NORMALIZATION", on=FLOAT, half=Half.WIDENS)
 def local_response_normalize(op: Op) -> Value:
-    """The window reaches `radius` both ways, as in TensorFlow and on phones. Only the reference kernel ends one short."""
+    """The window reaches `radius` both ways, as in TensorFlow and on phones. The reference kernel ends one short."""
     radius, bias, alpha, beta = (op.options[name] for name in ("radius", "bias", "alpha", "beta"))
     channels = np.arange(op[0].shape[-1])
     band = op.constant((abs(channels[:, None] - channels) <= radius).astype(op[0].dtype.numpy))

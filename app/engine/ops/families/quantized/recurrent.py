@@ -97,7 +97,7 @@ def _normalized(x: Tensor, gain: Tensor, bias: Tensor, least_variance: int, resc
 
 
 def _clip_level(limit: float, scale: np.float32, highest: int) -> int:
-    return int(min(np.float32(limit) / scale, highest)) if limit > 0 else 0
+    return int(min(float(np.float32(limit) / scale), highest)) if limit > 0 else 0
 
 
 @lowers("LSTM", "UNIDIRECTIONAL_SEQUENCE_LSTM", on=_INT8, quantized=True)
@@ -130,7 +130,15 @@ def lstm(op: Op) -> Value:
         sums = dict(zip(gates, _dot(centre_input(x), rows).split(cells, -1), strict=True))
         return torch.cat([_saturated(from_input[g](sums[g] if normed else sums[g] + biases[g])) for g in gates], -1)
 
-    def run(drive: Tensor, h: Tensor, c: Tensor, recurrent: Tensor, projection: Tensor, offset: Tensor | None, *parts: Tensor) -> list[Tensor]:  # fmt: skip
+    def run(
+        drive: Tensor,
+        h: Tensor,
+        c: Tensor,
+        recurrent: Tensor,
+        projection: Tensor,
+        offset: Tensor | None,
+        *parts: Tensor,
+    ) -> list[Tensor]:
         (sigmoid, tanh, cell_tanh), peepholes, gains, biases = parts[:3], parts[3:7], parts[7:11], parts[11:]
 
         def step(moment: Tensor, h: Tensor, c: Tensor) -> tuple[Tensor, Tensor]:

@@ -128,7 +128,7 @@ def _interpolated_table(function: Callable[[Array], Array], start: float, stop: 
     """For every int16, as LiteRT interpolates it between 513 samples, each biased to halve its segment's error."""
 
     def rounded(x: Array) -> Array:
-        return np.trunc(x + np.copysign(0.5, x))
+        return np.asarray(np.trunc(x + np.copysign(0.5, x)))
 
     step, gain = (stop - start) / 512, 65536 / (2 / 65535 * 65535)
     points = start + np.arange(513) * step

@@ -1,0 +1,163 @@
+"""All around CUDA graphs, with a stand-in for the few calls that need a GPU."""
+
+import numpy as np
+import pytest
+import torch
+
+from app.engine.runtime.device import Device, resolve_devices
+from app.engine.runtime.lru import Lru
+from app.engine.runtime.rows import Row
+from app.engine.runtime.tiers import MOST_ROWS, RUNS_BEFORE_CAPTURE, bucket_for
+from app.errors import BadConfiguration
+from tests.engine.cases import CASES
+from tests.engine.harness import Engine, assert_matches_litert
+from tests.graphs import lookup, scaler
+
+
+class HostReplayer:
+    """Works through its queue only when someone waits, as a stream may."""
+
+    device = torch.device("cpu")
+
+    def __init__(self):
+        self.captures, self.queue, self.longest_queue = 0, [], 0
+
+    def host_bytes(self, size):
+        return torch.zeros(size, dtype=torch.uint8)
+
+    upload_bytes = host_bytes
+
+    def capture(self, work):
+        self.captures += 1
+        work()
+        return work
+
+    def submit(self, lane, static_in, replay, static_out):
+        def run():
+            static_in.copy_(lane.device_in.copy_(lane.host_in))
+            replay()
+            lane.host_out.copy_(static_out)
+
+        def wait():
+            while run in self.queue:
+                self.queue.pop(0)()
+
+        self.queue.append(run)
+        self.longest_queue = max(self.longest_queue, len(self.queue))
+        return wait
+
+
+class FrozenReplayer(HostReplayer):
+    """Replays nothing, as a graph does where its work happened on the host."""
+
+    def capture(self, work):
+        super().capture(work)
+        return lambda: None
+
+
+class FailingReplayer(HostReplayer):
+    def capture(self, work):
+        self.captures += 1
+        raise RuntimeError("operation not permitted when stream is capturing")
+
+
+def replaying(replayer=None, **fields):
+    return Device(torch.device("cpu"), replayer or HostReplayer(), **fields)
+
+
+@pytest.fixture(params=["stand-in", pytest.param("cuda", marks=pytest.mark.cuda)])
+def capturing(request):
+    return replaying() if request.param == "stand-in" else request.getfixturevalue("gpu")
+
+
+def numbered(count, start=0, width=2):
+    return [{"x": np.full((1, width), start + row, np.float32)} for row in range(count)]
+
+
+def doubled(engine, rows):
+    return [engine.on_torch(row)["y"][0, 0] / 2 for row in rows]
+
+
+def warmed(content, device, samples):
+    engine = Engine(content, device)
+    for _ in range(RUNS_BEFORE_CAPTURE):
+        engine.rows(samples)
+    return engine
+
+
+def test_buckets():
+    assert [bucket_for(rows) for rows in (1, 2, 3, 4, 5, 129)] == [1, 2, 4, 4, 8, 256]
+
+
+def test_a_graph_takes_over_and_earlier_results_outlive_its_replays(capturing):
+    engine = Engine(scaler(), capturing)
+    runs = [engine.rows(numbered(3 + run % 2, start=10 * run)) for run in range(RUNS_BEFORE_CAPTURE + 2)]
+    assert [rows[0].ran[0].tier for rows in runs] == ["eager"] * (RUNS_BEFORE_CAPTURE - 1) + ["graph"] * 3
+    for run, rows in enumerate(runs):
+        assert doubled(engine, rows) == list(range(10 * run, 10 * run + len(rows)))
+
+
+@pytest.mark.parametrize(
+    "case", [case for case in CASES if not (case.refused or case.fault or case.host)][::7], ids=str
+)
+def test_operators_of_every_type_pass_through_the_staging_buffers(case):
+    samples = [case.sample(seed) for seed in range(3)]
+    assert_matches_litert(
+        case.content, samples, replaying(), case.kernels, case.tolerance, steps=RUNS_BEFORE_CAPTURE + 1
+    )
+
+
+def test_a_fault_in_a_replay_fails_its_row_and_no_later_one(capturing):
+    def indices(*values):
+        return [{"i": np.array([value], np.int32)} for value in values]
+
+    engine = warmed(lookup(), capturing, indices(0, 1, 2, 1))
+    assert [bool(row.error) for row in engine.rows(indices(0, 1, 2, 7))] == [False, False, False, True]
+    assert [(row.error, row.ran[0].tier) for row in engine.rows(indices(0, 1, 2))] == [(None, "graph")] * 3
+
+
+@pytest.mark.parametrize(
+    ("replayer", "logged"), [(FrozenReplayer, "other results"), (FailingReplayer, "not permitted")]
+)
+def test_a_bad_capture_is_dropped_once_with_a_log_line(replayer, logged, caplog):
+    device = replaying(replayer())
+    engine = warmed(scaler(), device, numbered(1, start=4))
+    rows = engine.rows(numbered(1, start=7))
+    assert (doubled(engine, rows), rows[0].ran[0].tier, device.replayer.captures) == ([7], "eager", 1)
+    assert logged in caplog.text
+
+
+def test_ever_new_shapes_capture_nothing():
+    device = replaying()
+    engine = Engine(scaler(shape=(1, -1)), device)
+    for width in range(1, 200):
+        engine.rows(numbered(1, width=width))
+    assert device.replayer.captures == 0
+
+
+def test_graphs_are_bounded_and_an_evicted_one_must_earn_its_place_again():
+    device = replaying(graphs=Lru(2))
+    engine = Engine(scaler(shape=(1, -1)), device)
+    for width in sorted([1, 2, 3] * RUNS_BEFORE_CAPTURE):
+        engine.rows(numbered(1, width=width))
+    assert (device.replayer.captures, len(device.graphs.entries)) == (3, 2)
+    assert engine.rows(numbered(1, width=1))[0].ran[0].tier == "eager"
+
+
+def test_a_long_batch_goes_in_chunks_that_overlap(capturing):
+    engine = warmed(scaler(), capturing, numbered(MOST_ROWS))
+    assert doubled(engine, engine.rows(numbered(3 * MOST_ROWS))) == list(range(3 * MOST_ROWS))
+    assert getattr(capturing.replayer, "longest_queue", 2) == 2
+
+
+def test_two_batches_in_flight_do_not_mix(capturing):
+    engine = warmed(scaler(), capturing, numbered(2))
+    batches = [[Row({0: sample["x"]}) for sample in numbered(2, start)] for start in (10, 20)]
+    works = [engine.executable.run(rows) for rows in batches]
+    assert [next(work, "ended") for work in works * 2] == [None, None, "ended", "ended"]
+    assert [doubled(engine, rows) for rows in batches] == [[10, 11], [20, 21]]
+
+
+def test_a_gpu_that_is_not_there_is_refused():
+    with pytest.raises(BadConfiguration, match="cuda:99"):
+        resolve_devices("cuda:99")

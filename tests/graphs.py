@@ -1,0 +1,101 @@
+"""Small models that several test modules share."""
+
+import numpy as np
+
+from app.engine.graph import Model, Signature
+from app.engine.tflite.builder import GraphBuilder
+from app.engine.tflite.writer import write_model
+
+
+def packed(*graphs, **fields):
+    return write_model(Model(graphs, **fields))
+
+
+def scaler(factor=2.0, shape=(1, 2)):
+    """y = factor * x"""
+    net = GraphBuilder()
+    return packed(net.graph(net.op("MUL", net.input(shape, name="x"), net.constant(factor), name="y")))
+
+
+def echo(dtype, shape=(-1,)):
+    net = GraphBuilder()
+    x = net.input(shape, dtype, name="x")
+    size = net.op("SHAPE", x, shape=[len(shape)], dtype="int32", out_type=2)
+    return packed(net.graph(net.op("RESHAPE", x, size, name="y")))
+
+
+def lookup():
+    """y = [10, 20, 30][i]"""
+    net = GraphBuilder()
+    indices = net.input((1,), "int32", name="i")
+    return packed(net.graph(net.op("GATHER", net.constant([10, 20, 30]), indices, shape=(1,), name="y")))
+
+
+def nonzero():
+    net = GraphBuilder()
+    return packed(net.graph(net.op("WHERE", net.input((3,), "bool", name="x"), shape=(-1, 1), dtype="int64", name="y")))
+
+
+def counting_loop(limit=None, step=1):
+    """Doubles x while a counter, from 0, is under the limit, which is an input unless it is given."""
+
+    def carried(net):
+        return net.input((), "int32"), net.input((), "int32"), net.input((2,))
+
+    condition, body, net = GraphBuilder(), GraphBuilder(), GraphBuilder()
+    goes_on = condition.op("LESS", *carried(condition)[:2], dtype="bool")
+    counter, end, x = carried(body)
+    turn = body.op("ADD", counter, body.constant(step, "int32")), end, body.op("ADD", x, x)
+    x = net.input((2,), name="x")
+    end = net.input((), "int32", name="limit") if limit is None else net.constant(limit, "int32")
+    results = [net.tensor((), "int32"), net.tensor((), "int32"), net.tensor((2,), name="y")]
+    net.node("WHILE", [net.constant(0, "int32"), end, x], results, cond_subgraph_index=1, body_subgraph_index=2)
+    return packed(net.graph(results[2]), condition.graph(goes_on), body.graph(*turn))
+
+
+def handle(net, name=b"total"):
+    resource = net.tensor((), "resource")
+    net.node("VAR_HANDLE", [], [resource], container=b"", shared_name=name)
+    return resource
+
+
+def read(net, resource, **fields):
+    return net.op("READ_VARIABLE", resource, shape=(1,), dtype="float32", **fields)
+
+
+def initializer(start=100):
+    net = GraphBuilder()
+    net.node("ASSIGN_VARIABLE", [handle(net), net.constant([start])], [])
+    return net.graph()
+
+
+def accumulator():
+    """`add` adds [1, 2, 3][i] to a total that starts at 100, and gives it. `peek` gives it times x."""
+    add, peek = GraphBuilder(), GraphBuilder()
+    for net in add, peek:
+        net.node("CALL_ONCE", [], [], init_subgraph_index=2)
+    resource, i = handle(add), add.input((1,), "int32")
+    bumped = add.op("ADD", read(add, resource), add.constant([0.5]))
+    # An assignment ahead of the node that can fail shows whether a refused step is undone.
+    add.node("ASSIGN_VARIABLE", [resource, bumped], [])
+    total = add.op("ADD", read(add, resource), add.op("GATHER", add.constant([0.5, 1.5, 2.5]), i, shape=(1,)))
+    add.node("ASSIGN_VARIABLE", [resource, total], [])
+    x = peek.input((1,))
+    seen = peek.op("MUL", read(peek, handle(peek)), x)
+    signatures = Signature("add", 0, {"i": i}, {"total": total}), Signature("peek", 1, {"x": x}, {"total": seen})
+    return packed(add.graph(total), peek.graph(seen), initializer(), signatures=signatures)
+
+
+def interrupted(cheap_nodes=4):
+    """A convolution, a node that phones do not take, then cheap nodes."""
+    net = GraphBuilder()
+    x, weights = net.input((1, 8, 8, 4), name="x"), net.constant(np.full((4, 3, 3, 4), 0.1))
+    x = net.op("L2_NORMALIZATION", net.op("CONV_2D", x, weights, net.constant(np.zeros(4)), stride_h=1, stride_w=1))
+    for _ in range(cheap_nodes):
+        x = net.op("TANH", x)
+    return packed(net.graph(x))
+
+
+def one_node(op, **options):
+    net = GraphBuilder()
+    return packed(net.graph(net.op(op, net.input((1, 2), name="x"), name="y", **options)))

@@ -1,0 +1,26 @@
+# PyPI's torch brings its own CUDA libraries, so a GPU host needs only its driver and the NVIDIA container toolkit.
+FROM python:3.12-slim
+
+WORKDIR /source
+COPY constraints.txt ./
+RUN pip install --no-cache-dir --constraint constraints.txt torch
+COPY pyproject.toml README.md ./
+COPY app ./app
+RUN pip install --no-cache-dir --constraint constraints.txt . \
+    && useradd --create-home --uid 10001 litesplit \
+    && install --directory --owner litesplit /data
+
+USER litesplit
+WORKDIR /data
+VOLUME /data
+# Inside a container loopback reaches nobody. Who can connect is decided where the port is published.
+ENV LITESPLIT_HOST=0.0.0.0 \
+    LITESPLIT_ALLOW_OPEN_ACCESS=true \
+    LITESPLIT_PORT=8000 \
+    LITESPLIT_STORE=/data/store \
+    NVIDIA_DRIVER_CAPABILITIES=compute,utility
+EXPOSE 8000
+
+HEALTHCHECK --interval=15s --timeout=5s --start-period=60s \
+    CMD ["python", "-c", "import http.client as h, os; c = h.HTTPConnection('127.0.0.1', int(os.environ['LITESPLIT_PORT']), timeout=4); c.request('GET', '/readyz'); raise SystemExit(c.getresponse().status != 200)"]
+CMD ["litesplit", "serve"]

@@ -1,0 +1,56 @@
+import json
+import re
+
+import pytest
+
+from tests.cli.command import litesplit, saved
+from tests.graphs import interrupted, one_node
+
+
+@pytest.fixture
+def model(tmp_path):
+    return saved(tmp_path / "my model.tflite", interrupted())
+
+
+def test_prints_the_split_and_the_advice_without_torch(model):
+    result = litesplit("partition", model, python=["-X", "importtime"])
+    assert all(text in result.stdout for text in ("4 of 6 nodes", "L2_NORMALIZATION", "Advice"))
+    assert re.search(r"\| +numpy$", result.stderr, re.MULTILINE)
+    assert not re.search(r"\| +torch$", result.stderr, re.MULTILINE)
+
+
+def test_json_holds_the_report_and_the_advice(model):
+    result = json.loads(litesplit("partition", model, "--json", "--target", "gpu-classic").stdout)
+    assert result["subgraphs"][0]["ops_to_replace"] == [2, 3, 4, 5]
+    assert result["advice"][0]["after"]["work_percent"] == 100
+
+
+@pytest.mark.parametrize(
+    ("flags", "status"),
+    [
+        ("--fail-under 50", 1),
+        ("--fail-under 50 --max-delegated-partitions 2", 0),
+        ("--max-partitions 1", 1),
+        ("--max-partitions 2", 0),
+    ],
+)
+def test_the_gate(model, flags, status):
+    assert bool(litesplit("partition", model, *flags.split(), status=status).stderr) == bool(status)
+
+
+def test_a_bad_or_missing_file_has_an_exit_code_of_its_own(tmp_path):
+    assert "not a TFLite model" in litesplit("partition", saved(tmp_path / "m", b"no model"), status=3).stderr
+    assert "No such file" in litesplit("partition", tmp_path / "none", status=3).stderr
+
+
+def test_names_from_the_file_reach_the_terminal_as_text(tmp_path):
+    printed = litesplit("partition", saved(tmp_path / "m", one_node("[red]\x1b[2J"))).stdout
+    assert "[red]\\x1b[2J" in printed
+    assert "\x1b" not in printed
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"), [("--device cuda:99", "NVIDIA GPU"), ("--device cpu --host 0.0.0.0", "--allow-open-access")]
+)
+def test_a_server_that_cannot_start_says_why(flags, cause, tmp_path):
+    assert cause in litesplit("serve", "--port", 0, "--store", tmp_path, *flags.split(), status=1).stderr

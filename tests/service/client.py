@@ -1,0 +1,56 @@
+"""A running server, as the tests talk to it."""
+
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+
+from tools.local_server import local_server
+
+
+def ok(reply):
+    assert reply.is_success, reply.text
+    return reply.json()
+
+
+def refused(reply, status, code, *mentioned):
+    assert (reply.status_code, reply.json().get("code")) == (status, code), reply.text
+    for text in mentioned:
+        assert text in reply.json()["detail"]
+
+
+def at_once(function, arguments):
+    arguments = list(arguments)
+    with ThreadPoolExecutor(len(arguments)) as threads:
+        return list(threads.map(function, arguments))
+
+
+def is_alive(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    except (FileNotFoundError, ProcessLookupError):
+        return False
+
+
+class Client:
+    def __init__(self, server):
+        self.server, self.http = server, server.http
+
+    def upload(self, content, **query):
+        return ok(self.http.post("/models", content=content, params=query))["id"]
+
+    def infer(self, model_id, inputs, **fields):
+        return self.http.post("/infer", json={"model_id": model_id, "inputs": inputs, **fields})
+
+    def answer(self, model_id, inputs, **fields):
+        (output,) = ok(self.infer(model_id, inputs, **fields))["outputs"].values()
+        return output["data"]
+
+    def pids(self, role="inference"):
+        return [worker["pid"] for worker in ok(self.http.get("/workers")) if worker["role"] == role]
+
+
+@contextmanager
+def own_server(*flags, headers=None, **settings):
+    environment = {f"LITESPLIT_{name.upper()}": value for name, value in ({"workers": 1} | settings).items()}
+    with local_server("--device", "cpu", *flags, environment=environment, headers=headers or {}) as server:
+        yield Client(server)

@@ -1,0 +1,15 @@
+import pytest
+
+from tests.service.client import Client
+from tools.local_server import local_server
+
+
+@pytest.fixture(scope="session")
+def shared_server():
+    with local_server("--device", "cpu", "--workers", 2) as server:
+        yield server
+
+
+@pytest.fixture
+def api(shared_server):
+    return Client(shared_server)

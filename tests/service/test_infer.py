@@ -1,0 +1,128 @@
+import base64
+import json
+
+import numpy as np
+import pytest
+
+from app.api import schemas
+from tests.graphs import accumulator, echo, interrupted, lookup, scaler
+from tests.service.client import at_once, ok, refused
+
+
+@pytest.mark.parametrize(
+    "x",
+    [
+        [[1.5, 2]],
+        [1.5, 2],
+        {"dtype": "float32", "shape": [1, 2], "data": [1.5, 2]},
+        {"shape": [1, 2], "data": [[1.5, 2]]},
+        {"dtype": "float32", "shape": [1, 2], "b64": base64.b64encode(np.float32([1.5, 2])).decode()},
+    ],
+)
+def test_every_form_of_an_input_gives_the_same(api, x):
+    reply = ok(api.infer(api.upload(scaler()), {"x": x}))
+    schemas.InferReply.model_validate(reply)
+    assert reply["outputs"] == {"y": {"dtype": "float32", "shape": [1, 2], "data": [[3, 4]]}}
+
+
+@pytest.mark.parametrize(
+    ("dtype", "values"),
+    [
+        ("float32", ["NaN", "Infinity", "-Infinity", 0.25]),
+        ("int64", [2**63 - 1, -(2**63), 2**53 + 1]),
+        ("int64", [2**53 + 1, 1.0]),
+        ("uint8", [0, 255, 1.0]),
+        ("bool", [True, False]),
+        ("complex64", [[1, -2], [0.5, 0]]),
+        ("string", ["", "é\0<b>"]),
+        ("float32", []),
+    ],
+)
+def test_values_come_back_as_they_went(api, dtype, values):
+    model = api.upload(echo(dtype))
+    assert api.answer(model, {"x": values}) == values
+    encoded = ok(api.infer(model, {"x": values}, output_encoding="b64"))["outputs"]["y"]
+    assert api.answer(model, {"x": encoded}) == values
+
+
+@pytest.mark.parametrize("padding", [0, 5000])
+@pytest.mark.parametrize(
+    ("dtype", "value"),
+    [
+        ("uint8", 256),
+        ("uint8", -1),
+        ("int32", 1.5),
+        ("int64", 2**63),
+        ("float32", 1e39),
+        ("float32", "1"),
+        ("float32", None),
+        ("float32", True),
+        ("bool", 2),
+        ("int8", [1]),
+    ],
+)
+def test_a_value_that_the_type_cannot_hold_is_refused(api, dtype, value, padding):
+    refused(api.infer(api.upload(echo(dtype)), {"x": [0] * (padding + 1) + [value]}), 422, "input_mismatch", "'x'")
+
+
+@pytest.mark.parametrize(
+    ("inputs", "status", "mentioned"),
+    [
+        ({"z": [[1, 2]]}, 422, ["'x'", "'z'"]),
+        ({"x": [[1, 2, 3]]}, 422, ["[1, 3]", "[1, 2]"]),
+        ({"x": [[1, 2], [3]]}, 422, ["rectangular"]),
+        ({"x": {"dtype": "int8", "shape": [1, 2], "data": [1, 2]}}, 422, ["int8", "float32"]),
+        ({"x": {"shape": [1, 2], "b64": "AAAA"}}, 422, ["3 bytes", "8"]),
+        ({"x": {"shape": [1, 2], "b64": "!"}}, 400, ["base64"]),
+        ({"x": {"shape": "-1", "data": [1, 2]}}, 400, ["shape"]),
+    ],
+)
+def test_a_bad_input_names_what_was_expected_and_what_came(api, inputs, status, mentioned):
+    code = "input_mismatch" if status == 422 else "malformed_request"
+    refused(api.infer(api.upload(scaler()), inputs), status, code, *mentioned)
+
+
+def test_a_mistyped_field_and_a_missing_signature_are_refused(api):
+    refused(api.infer(api.upload(scaler()), {"x": [[1, 2]]}, precison="fp16"), 400, "malformed_request", "precison")
+    refused(api.infer(api.upload(accumulator()), {"i": [0]}), 422, "unknown_signature", "add", "peek")
+
+
+@pytest.mark.parametrize("prefix", [b"", b"\xef\xbb\xbf"])
+def test_a_body_is_read_as_curl_and_notepad_send_it(api, prefix):
+    body = json.dumps({"model_id": api.upload(scaler()), "inputs": {"x": [[1, 2]]}}, indent=1).replace("\n", "\r\n")
+    form = {"Content-Type": "application/x-www-form-urlencoded"}
+    assert ok(api.http.post("/infer", content=prefix + body.encode(), headers=form))["outputs"]["y"]["data"] == [[2, 4]]
+
+
+@pytest.mark.parametrize("target", ["torch", "cpu"])
+def test_32_callers_at_once_each_get_their_own_answer(api, target):
+    model = api.upload(scaler())
+    answers = at_once(lambda n: api.answer(model, {"x": [[n, -n]]}, target=target), range(32))
+    assert answers == [[[2 * n, -2 * n]] for n in range(32)]
+
+
+def test_a_bad_index_fails_its_own_request_alone(api):
+    model = api.upload(lookup())
+    for n, reply in enumerate(at_once(lambda n: api.infer(model, {"i": [n % 4]}), range(32))):
+        if n % 4 == 3:
+            refused(reply, 422, "execution_fault", "node 0 (GATHER)")
+        else:
+            assert ok(reply)["outputs"]["y"]["data"] == [10 * (n % 4 + 1)]
+
+
+def test_the_reply_says_what_ran(api):
+    execution = ok(api.infer(api.upload(interrupted()), {"x": np.ones((3, 8, 8, 4)).tolist()}, target="litert-gpu"))[
+        "execution"
+    ]
+    assert (execution["batch_size"], execution["precision"]) == (3, "exact")
+    assert [(p["backend"], p["mapped"], p["nodes"]) for p in execution["partitions"]] == [
+        ("litert", False, 2),
+        ("torch", True, 4),
+    ]
+
+
+def test_large_tensors_cross_whole(api):
+    x = np.random.default_rng(0).random(3_000_000, np.float32)
+    encoded = {"shape": [len(x)], "b64": base64.b64encode(x).decode()}
+    reply = ok(api.infer(api.upload(scaler(shape=(-1,))), {"x": encoded}, output_encoding="b64"))
+    assert base64.b64decode(reply["outputs"]["y"]["b64"]) == (2 * x).tobytes()

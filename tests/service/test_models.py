@@ -1,0 +1,100 @@
+import hashlib
+import re
+
+import pytest
+
+from app.api import schemas
+from tests.graphs import interrupted, one_node, scaler
+from tests.service.client import ok, own_server, refused
+
+
+def test_an_upload_is_known_by_its_bytes_in_either_form(api):
+    content = scaler(11)
+    first = api.http.post("/models", files={"file": ("naïve model.tflite", content)})
+    again = api.http.post("/models", content=content, params={"name": "Eleven"})
+    assert (first.status_code, first.json()["names"], again.status_code) == (201, [], 200)
+    tensor = {"dtype": "float32", "shape": [1, 2], "quantization": None}
+    signature = {
+        "key": "default",
+        "subgraph": 0,
+        "inputs": [{"name": "x", **tensor}],
+        "outputs": [{"name": "y", **tensor}],
+    }
+    wanted = {"id": hashlib.sha256(content).hexdigest(), "names": ["Eleven"], "size_bytes": len(content)}
+    assert (
+        ok(api.http.get("/models/Eleven"))
+        == again.json()
+        == wanted | {"runnable": True, "problem": None, "signatures": [signature]}
+    )
+
+
+def test_a_name_moves_to_other_bytes_and_goes_with_its_model(api):
+    old = api.upload(scaler(12), name="moving")
+    assert api.answer("moving", {"x": [[1, 1]]}) == [[12, 12]]
+    api.upload(scaler(13), name="moving")
+    assert api.answer("moving", {"x": [[1, 1]]}) == [[13, 13]]
+    assert ok(api.http.get(f"/models/{old}"))["names"] == []
+    assert api.http.delete("/models/moving").status_code == 204
+    refused(api.infer("moving", {"x": [[1, 1]]}), 404, "unknown_model", "moving")
+    assert ok(api.http.post("/models", content=scaler(13)))["names"] == []
+
+
+def test_pages_list_every_model_once(api):
+    uploaded = {api.upload(scaler(factor)) for factor in range(20, 25)}
+    listed, after = [], ""
+    while after is not None:
+        page = ok(api.http.get("/models", params={"limit": 2, "after": after}))
+        listed, after = listed + [model["id"] for model in page["models"]], page["next"]
+    assert listed == sorted(set(listed))
+    assert uploaded <= set(listed)
+
+
+@pytest.mark.parametrize("name", ["stats", "../up", "a b", "-a", "a" * 64, "a\n"])
+def test_a_bad_name_is_refused(api, name):
+    refused(api.http.post("/models", content=scaler(), params={"name": name}), 400, "malformed_request", "name")
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"), [(b"", "empty"), (b"<html>404", "<html>"), (scaler()[:300], "cut short")]
+)
+def test_a_file_that_is_no_model_is_refused(api, content, cause):
+    refused(api.http.post("/models", content=content), 422, "invalid_model", cause)
+
+
+def test_a_model_that_cannot_run_can_be_partitioned_and_says_why(api):
+    model = ok(api.http.post("/models", content=one_node("FlexErf")))
+    assert not model["runnable"]
+    refused(api.infer(model["id"], {}), 422, "model_not_runnable", "FlexErf")
+    assert ok(api.http.get(f"/models/{model['id']}/partitions"))["summary"]["delegated_nodes"] == 0
+
+
+@pytest.mark.parametrize(
+    ("query", "claimed"),
+    [("", 6), ("target=cpu", 0), ("target=litert-gpu", 4), ("target=litert-gpu&max_delegated_partitions=0", 5)],
+)
+def test_reports_and_advice_follow_their_schemas(api, query, claimed):
+    model = api.upload(interrupted())
+    for route, schema in ("partitions", schemas.Report), ("advice", schemas.Advice):
+        reply = ok(api.http.get(f"/models/{model}/{route}?{query}"))
+        assert schema.model_validate(reply).model_dump(exclude_unset=True) == reply
+        assert reply["summary"]["delegated_nodes"] == claimed
+
+
+@pytest.mark.parametrize(
+    ("query", "named"), [("target=gpu", "litert-gpu"), ("targt=cpu", "targt"), ("max_delegated_partitions=-1", "-1")]
+)
+def test_a_bad_query_is_refused(api, query, named):
+    refused(api.http.get(f"/models/{api.upload(scaler())}/partitions?{query}"), 400, "malformed_request", named)
+
+
+def test_the_docs_page_loads_nothing_from_elsewhere(api):
+    links = re.findall(r"""(?:src|href)="(.*?)"|url: '(.*?)'""", api.http.get("/docs").text)
+    assert len(links) >= 3
+    assert all(link.startswith("/") and api.http.get(link).is_success for link in map("".join, links))
+
+
+def test_models_and_names_survive_a_restart(tmp_path):
+    with own_server(store=tmp_path) as api:
+        api.upload(scaler(3), name="kept")
+    with own_server(store=tmp_path) as api:
+        assert api.answer("kept", {"x": [[1, 2]]}) == [[3, 6]]

@@ -1,0 +1,33 @@
+import re
+from dataclasses import fields
+
+import pytest
+
+from app.api.errors import ROUTING_CODES, STATUSES
+from app.config import Limits
+from tools.generate_docs import OPERATORS, operators_page
+from tools.local_server import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def test_the_operator_list_is_current():
+    assert OPERATORS.read_text() == operators_page(), "run `make docs`"
+
+
+def test_every_error_code_is_listed_with_its_status():
+    listed = set(re.findall(r"^\| (\d{3}) \| `(\w+)`", (ROOT / "docs" / "api.md").read_text(), re.MULTILINE))
+    codes = [*((status, error.code) for error, status in STATUSES.items()), *ROUTING_CODES.items()]
+    assert listed == {(str(status), code) for status, code in codes}
+
+
+def test_every_limit_is_listed_with_its_default():
+    page = (ROOT / "docs" / "operations.md").read_text()
+    for limit in fields(Limits):
+        assert f"| `{Limits.variable(limit.name)}` | {limit.default:,} |" in page
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []

@@ -1,0 +1,48 @@
+"""Writes the docs that come from the code: `python -m tools.generate_docs`. A test fails while they are stale."""
+
+from pathlib import Path
+
+from app.engine.dtypes import DType
+from app.engine.ops.carriers import ANY
+from app.engine.ops.registry import LEFT_TO_LITERT, Form, forms
+from app.engine.partition.rows import ANY as ANY_VERSION
+from app.engine.partition.rows import CUSTOM_ROWS, ROWS
+from app.engine.passes.state import LIFTED_OPS
+
+OPERATORS = Path(__file__).parents[1] / "docs" / "operators.md"
+_HEAD = """# Operators
+
+`make docs` writes this page from the registry of lowerings and the mobile delegate's table.
+
+The types are those of an operator's data operand that torch computes on. LiteRT still decides which models are valid,
+and takes fewer for some operators. Float operators also take quantised weights. An operator that is not listed, such
+as a StableHLO one, runs on LiteRT. The last column gives the highest version that the mobile delegate knows.
+
+| Operator | On torch | Quantised, bit for bit | On `litert-gpu` |
+|---|---|---|---|
+"""
+
+
+def _types(registered: list[Form], quantized: bool) -> str:
+    types = set().union(*(form.types for form in registered if form.quantized == quantized))
+    if len(types) > len(ANY) - 5:
+        missing = ", ".join(dtype for dtype in DType if dtype in ANY - types)
+        return f"all but {missing}" if missing else "all numeric"
+    return ", ".join(sorted(types, key=lambda dtype: (dtype.numpy.kind, dtype.bits)))
+
+
+def operators_page() -> str:
+    mobile, lines = ROWS | CUSTOM_ROWS, []
+    for name in sorted({*forms(), *LEFT_TO_LITERT, *mobile}, key=str.lower):
+        registered, row = forms().get(name, []), mobile.get(name)
+        plain = (
+            _types(registered, quantized=False) or f"no: {LEFT_TO_LITERT.get(name, 'LiteRT has no kernel to match')}"
+        )
+        version = "" if row is None else "any" if row.max_version == ANY_VERSION else row.max_version
+        on_torch = "lifted into tensors" if name in LIFTED_OPS else plain
+        lines.append(f"| {name} | {on_torch} | {_types(registered, quantized=True)} | {version} |\n")
+    return _HEAD + "".join(lines)
+
+
+if __name__ == "__main__":
+    OPERATORS.write_text(operators_page())

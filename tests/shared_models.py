@@ -1,16 +1,14 @@
 """Real models, which live outside the repository."""
 
 import json
-import os
-from pathlib import Path
 
 import numpy as np
 import pytest
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
 from app.engine.tflite.interpreter import invoke, resize
+from benchmarks.models import FOLDER
 
-FOLDER = Path(os.environ.get("LITESPLIT_TEST_MODELS", Path(__file__).parents[2] / "shared" / "models"))
 TOLERANCE = {"float": 1e-4, "integer": 2e-2, "mixed": 2e-2, "hybrid": 5e-2}
 needs_models = pytest.mark.skipif(
     not (FOLDER / "cases.json").exists(), reason=f"no test models in {FOLDER}: set LITESPLIT_TEST_MODELS"

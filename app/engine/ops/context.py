@@ -6,7 +6,7 @@ and then once for each request shape.
 """
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import numpy as np
@@ -54,6 +54,8 @@ class Value:
     # Float32 that half precision would not hold.
     wide: bool = False
     on_device: torch.Tensor | None = None
+    # What fusion has learnt about it, by kind.
+    facts: dict[type, Any] = field(default_factory=dict)
 
     @property
     def known(self) -> bool:

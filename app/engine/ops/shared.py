@@ -1,7 +1,7 @@
 """Arithmetic that several families need: fused activations, padding, axes and guarded indices."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch.nn.functional import pad
@@ -66,8 +66,13 @@ class Window:
         extent: Sequence[int],
         strides: Sequence[int],
         dilations: Sequence[int],
-        padding: int,
+        padding: int | Sequence[tuple[int, int]],
     ) -> "Window":
+        """`padding` is the schema's, or the amounts before and after each axis."""
+        if not isinstance(padding, int):
+            padded = [size + sum(amounts) for size, amounts in zip(sizes, padding, strict=True)]
+            starts, ends = zip(*padding, strict=True)
+            return replace(cls.over(op, padded, extent, strides, dilations, Padding.VALID), before=starts, after=ends)
         before, after, positions = [], [], []
         for size, length, stride, dilation in zip(sizes, extent, strides, dilations, strict=True):
             reach = (length - 1) * dilation + 1

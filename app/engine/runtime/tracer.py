@@ -9,6 +9,7 @@ from app.engine.graph import ABSENT, Graph, Model, Node, Tensor
 from app.engine.ops.carriers import CARRIERS, to_torch
 from app.engine.ops.context import Kernel, Op, Operand, Refused, Value
 from app.engine.ops.lowering import lower
+from app.engine.passes.fusion.fuser import Fuser
 from app.engine.precision import Precision
 from app.engine.runtime.stage import Spec, Stage, Step
 from app.engine.tflite.constants import decode
@@ -24,6 +25,8 @@ class Weights:
     """A model's constants and all that is derived from them alone, shared by every plan and shape."""
 
     device: torch.device
+    # Off only to measure what fusion gains.
+    fuses: bool = True
     remembered: dict[Hashable, list[Value]] = field(default_factory=dict)
 
     def remember(self, key: Hashable, make: Callable[[], list[Value]]) -> list[Value]:
@@ -44,6 +47,7 @@ class Weights:
 class Tracer:
     def __init__(self, model: Model, precision: Precision, weights: Weights) -> None:
         self.model, self.precision, self.weights = model, precision, weights
+        self.lower = Fuser().lower if weights.fuses else lower
         self.inputs: list[Spec] = []
         self.slots: list[torch.Tensor | None] = []
         self.steps: list[Step] = []
@@ -115,7 +119,7 @@ class Tracer:
         steps, faults = len(self.steps), len(self.faults)
         try:
             settled = all(value is None or value.permanent for value in values)
-            results = self.remember((node, *values), lambda: lower(op)) if settled else lower(op)
+            results = self.remember((node, *values), lambda: lower(op)) if settled else self.lower(op)
         except BaseException:
             del self.steps[steps:], self.faults[faults:]
             raise

@@ -147,7 +147,7 @@ def _paddings(op: Op, position: int, rank: int) -> list[tuple[int, int]]:
     return list(zip(amounts[::2], amounts[1::2], strict=True))
 
 
-def _blank(op: Op) -> int:
+def blank(op: Op) -> int:
     return zero_point_of(op.output) if is_quantized(op.output) else 0
 
 
@@ -157,7 +157,7 @@ def constant_pad(op: Op) -> Value:
     amounts = flat_pairs(_paddings(op, 1, len(x.shape)))
     # torch takes the filler as a double, which holds neither a runtime value nor every int64.
     if filler is None or (filler.known and filler.dtype.bits < 64 and filler.dtype.numpy.kind in "iuf"):
-        value = filler.item() if filler else _blank(op)
+        value = filler.item() if filler else blank(op)
         return op.apply(lambda x: pad(x, amounts, value=value), x)
     inside = op.apply(lambda ones: pad(ones, amounts), op.constant(np.ones(x.shape, bool)))
     return op.apply(
@@ -227,7 +227,7 @@ def _blocks(op: Op) -> list[int]:
 
 @lowers("SPACE_TO_BATCH_ND")
 def space_to_batch(op: Op) -> Value:
-    blocks, (batch, *sizes, channels), blank = _blocks(op), op[0].shape, _blank(op)
+    blocks, (batch, *sizes, channels), filler = _blocks(op), op[0].shape, blank(op)
     paddings = _paddings(op, 2, len(blocks))
     padded = [size + sum(pair) for size, pair in zip(sizes, paddings, strict=True)]
     op.check(not any(np.mod(padded, blocks)), f"the padded sizes {padded} are no multiples of {blocks}")
@@ -235,7 +235,7 @@ def space_to_batch(op: Op) -> Value:
     tiled = (batch, *(n for pair in zip(counts, blocks, strict=True) for n in pair), channels)
     order = (*range(2, len(tiled), 2), 0, *range(1, len(tiled), 2))
     amounts, result = flat_pairs([*paddings, (0, 0)]), (batch * int(np.prod(blocks)), *counts, channels)
-    return op.apply(lambda x: pad(x, amounts, value=blank).reshape(tiled).permute(order).reshape(result), op[0])
+    return op.apply(lambda x: pad(x, amounts, value=filler).reshape(tiled).permute(order).reshape(result), op[0])
 
 
 @lowers("BATCH_TO_SPACE_ND")

@@ -26,7 +26,8 @@ def _no_positions(window: Window, x: torch.Tensor) -> torch.Tensor:
 def window_maxima(window: Window, x: torch.Tensor) -> torch.Tensor:
     if 0 in window.positions:
         return _no_positions(window, x)
-    x, padding = (x, window.before) if window.is_symmetric else (window.padded(x, -inf), 0)
+    is_built_in = window.is_symmetric and all(2 * a <= n for a, n in zip(window.before, window.extent, strict=True))
+    x, padding = (x, window.before) if is_built_in else (window.padded(x, -inf), 0)
     return channels_last(functional.max_pool2d(channels_first(x), window.extent, window.strides, padding))
 
 

@@ -77,7 +77,7 @@ def conv_2d(op: Op) -> Product:
 
 def _over_patches(window: Window) -> Compute:
     def compute(x: torch.Tensor, w: torch.Tensor, b: torch.Tensor | None) -> torch.Tensor:
-        x = window.padded(x) if any(window.after) else x
+        x = window.padded(x) if any(window.before + window.after) else x
         for axis, (length, stride, gap) in enumerate(
             zip(window.extent, window.strides, window.dilations, strict=True), 1
         ):

@@ -1,0 +1,118 @@
+"""Recognising attention: a product, perhaps scaled and masked, then a softmax and another product."""
+
+from dataclasses import dataclass, replace
+from math import prod
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+from app.engine.dtypes import Shape
+from app.engine.ops.context import Value
+from app.engine.passes.fusion.site import RESHAPES, Rule, Site, bare, fact, is_scalar, note
+from app.engine.precision import Precision
+
+# As good as minus infinity to a softmax, with room left in half precision to add a score.
+_MASKED = torch.finfo(torch.float16).min / 2
+
+
+@dataclass(frozen=True, slots=True)
+class Scores:
+    queries: Value
+    keys: Value
+    # Whether the keys are stored with their depth last.
+    keys_by_row: bool
+    # The shape in which the mask was added.
+    shape: Shape
+    scale: float = 1
+    mask: Value | None = None
+    is_normalized: bool = False
+
+
+@torch.library.custom_op("litesplit::attend", mutates_args=())
+def attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: torch.Tensor | None, scale: float) -> torch.Tensor:
+    """An operator of our own for the sake of its batching rule, which torch's fused kernels partly lack."""
+    q, k, v = (x if x.stride(-1) == 1 else x.contiguous() for x in (q, k, v))
+    attended = functional.scaled_dot_product_attention(q, k, v, mask, scale=scale)
+    # The fused kernels write heads next to each other, which is what the model asks for next.
+    return attended.transpose(1, 2).contiguous()
+
+
+@attend.register_fake
+def _attend_shape(q: torch.Tensor, _k: torch.Tensor, v: torch.Tensor, *_: Any) -> torch.Tensor:
+    return q.new_empty(q.shape[0], q.shape[2], q.shape[1], v.shape[3])
+
+
+@attend.register_vmap
+def _attend_rows(info: Any, axes: tuple[int | None, ...], *args: Any) -> tuple[torch.Tensor, int]:
+    *tensors, scale = args
+    rows = [
+        x if x is None else x.expand(info.batch_size, *x.shape) if axis is None else x.movedim(axis, 0)
+        for x, axis in zip(tensors, axes, strict=False)
+    ]
+    batch = (info.batch_size, rows[0].shape[1])
+    merged = (x if x is None else x.expand(*batch, *x.shape[2:]).flatten(0, 1) for x in rows)
+    return attend(*merged, scale).unflatten(0, batch), 0
+
+
+def _product(site: Site) -> Value | None:
+    x, y, options = site[0], site[1], site.op.options
+    if options["adj_x"] or x.shape[:-2] != y.shape[:-2] or 0 in x.shape + y.shape or site.op[1].spec.is_constant:
+        return None
+    if any(operand and operand.dtype is not site.op.output.dtype for operand in site.operands):
+        return None
+    scores = fact(x, Scores)
+    if scores and scores.is_normalized and site.is_sole_reader(site.op.node.inputs[0]):
+        return _attention(site, scores)
+    if len(x.shape) <= 4 and not x.known:
+        note(site.result, Scores(bare(site.op[0].value), bare(site.op[1].value), options["adj_y"], site.result.shape))
+    return None
+
+
+def _continued(site: Site) -> None:
+    name = site.op.node.op
+    side = int(name in ("ADD", "MUL") and not fact(site[0], Scores))
+    scores, shape = fact(site[side], Scores), site.result.shape
+    if not scores or site.activation or not site.is_sole_reader(site.op.node.inputs[side]):
+        return
+    if shape[-2:] != scores.shape[-2:] or prod(shape) != prod(scores.shape) or len(shape) > 4:
+        return
+    is_plain = not scores.is_normalized and not scores.mask
+    if name in RESHAPES:
+        note(site.result, scores if scores.mask else replace(scores, shape=max(scores.shape, shape, key=len)))
+    elif name == "SOFTMAX" and not scores.is_normalized and site.op.options["beta"] == 1:
+        note(site.result, replace(scores, is_normalized=True))
+    elif name == "ADD" and is_plain:
+        note(site.result, replace(scores, mask=bare(site[1 - side]), shape=shape))
+    elif name in ("MUL", "DIV") and is_plain and is_scalar(site[1 - side]) and site[1 - side].tensor.item() > 0:
+        note(
+            site.result,
+            replace(scores, scale=scores.scale * site[1 - side].tensor.item() ** (1 if name == "MUL" else -1)),
+        )
+
+
+def _attention(site: Site, scores: Scores) -> Value:
+    op, result, scale, mask = site.op, site.result.shape, scores.scale, scores.mask
+    heads, keys_by_row, values_by_row = (1, 1, *scores.shape[:-2])[-2:], scores.keys_by_row, not op.options["adj_y"]
+    # Fused kernels have their own answers for a row that is wholly masked.
+    is_spelled_out = mask is not None and op.precision is Precision.EXACT
+    if mask and op.precision is Precision.FP16:
+        mask = op.apply(lambda mask: mask.clamp(_MASKED, -_MASKED).half(), mask)
+
+    def attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: torch.Tensor | None) -> torch.Tensor:
+        parts = q, k if keys_by_row else k.mT, v if values_by_row else v.mT
+        q, k, v = (x.reshape(*heads, *x.shape[-2:]) for x in parts)
+        if mask is None:
+            return attend(q, k, v, None, scale).transpose(1, 2).reshape(result)
+        if is_spelled_out:
+            return (torch.add(mask, q @ k.mT, alpha=scale).softmax(-1) @ v).reshape(result)
+        mask = mask.reshape((1, 1, 1, 1, *mask.shape)[-4:]).expand(-1, -1, q.shape[2], k.shape[2])
+        return attend(q, k, v, mask, scale).transpose(1, 2).reshape(result)
+
+    return op.apply(attention, scores.queries, scores.keys, op[1], mask)
+
+
+RULES: dict[str, Rule] = {
+    "BATCH_MATMUL": _product,
+    **dict.fromkeys((*RESHAPES, "MUL", "DIV", "ADD", "SOFTMAX"), _continued),
+}

@@ -1,0 +1,134 @@
+"""Folding padding into windows, scales and biases into weights, and transposes into each other."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from math import inf
+from typing import Any
+
+import torch
+
+from app.engine.dtypes import DType
+from app.engine.graph import Graph, Node
+from app.engine.ops.context import Op, Operand, Value
+from app.engine.ops.families.movement import blank
+from app.engine.ops.lowering import lower
+from app.engine.ops.quantization import is_quantized
+from app.engine.passes.fusion.site import Rule, Site, bare, fact, is_per_channel, note
+from app.engine.tflite.schema import Padding
+
+# The axis of each operator's weights that runs along the output's channels.
+_CHANNEL_AXIS = {"CONV_2D": 0, "DEPTHWISE_CONV_2D": 3, "FULLY_CONNECTED": 0}
+
+
+@dataclass(frozen=True, slots=True)
+class Padded:
+    x: Value
+    spatial: tuple[tuple[int, int], ...]
+    # The real number that it is padded with.
+    filler: float
+
+
+@dataclass(frozen=True, slots=True)
+class Layer:
+    node: Node
+    graph: Graph
+    options: Mapping[str, Any]
+    x: Operand
+    weights: Operand
+    bias: Operand | None
+    # The tensor that holds its result.
+    tensor: int
+
+
+@dataclass(frozen=True, slots=True)
+class Permuted:
+    x: Value
+    order: list[int]
+
+
+def _note_padding(site: Site) -> None:
+    op, filler = site.op, site.op.optional(2)
+    amounts = op[1].ints()
+    if len(amounts) != 8 or any(amounts[:2] + amounts[6:]):
+        return
+    if filler is None or (filler.known and op.output.dtype in (DType.FLOAT32, DType.INT8, DType.UINT8)):
+        real = (site[2].tensor.item() - blank(op)) if filler else 0
+        note(site.result, Padded(bare(site[0]), ((amounts[2], amounts[3]), (amounts[4], amounts[5])), real))
+
+
+def absorb_padding(op: Op) -> None:
+    """Before a node with a window is lowered. Its own padding adds zeros, or for a maximum nothing."""
+    neutral = {"CONV_2D": 0, "DEPTHWISE_CONV_2D": 0, "MAX_POOL_2D": -inf}.get(op.node.op)
+    if neutral is None or op.options["padding"] != Padding.VALID or not (x := op.optional(0)):
+        return
+    padded = fact(x.value, Padded)
+    is_real = x.dtype is DType.FLOAT32 or is_quantized(x.spec)
+    if padded and padded.filler == neutral and is_real and 0 not in padded.x.shape:
+        op.operands[0] = Operand(x.spec, padded.x)
+        op.options = {**op.options, "padding": padded.spatial}
+
+
+def _note_layer(site: Site) -> None:
+    x, weights, bias = (*site.operands, None)[:3]
+    assert x and weights
+    settled = all(part.value.permanent and part.dtype is DType.FLOAT32 for part in (weights, bias) if part)
+    if settled and not site.activation:
+        op = site.op
+        note(
+            site.result,
+            Layer(op.node, op.graph, op.options, Operand(x.spec, bare(x.value)), weights, bias, op.node.outputs[0]),
+        )
+
+
+def _fold_into_layer(site: Site) -> Value | None:
+    op, name = site.op, site.op.node.op
+    side = int(site[0].known and name in ("ADD", "MUL"))
+    layer, constant, tensor = fact(site[side], Layer), site[1 - side], op.node.inputs[side]
+    if not layer or (layer.graph, layer.tensor) != (op.graph, tensor) or not site.is_sole_reader(tensor):
+        return None
+    if (
+        site.result.shape != site[side].shape
+        or not constant.permanent
+        or not is_per_channel(constant, site.result.shape)
+    ):
+        return None
+    if name == "DIV" and not constant.tensor.all():
+        return None
+    combine = {"ADD": torch.add, "SUB": torch.sub, "MUL": torch.mul, "DIV": torch.div}[name]
+    weights, bias, channels = layer.weights, layer.bias, site.result.shape[-1]
+    axis = _CHANNEL_AXIS[layer.node.op]
+
+    def folded_bias(old: torch.Tensor | None, constant: torch.Tensor) -> torch.Tensor:
+        return combine(torch.zeros(channels) if old is None else old.reshape(-1), constant.reshape(-1))
+
+    def folded_weights(old: torch.Tensor, constant: torch.Tensor) -> torch.Tensor:
+        return combine(old.movedim(axis, -1), constant.reshape(-1)).movedim(-1, axis).contiguous()
+
+    if name in ("MUL", "DIV"):
+        weights = Operand(weights.spec, op.prepare(folded_weights, weights, constant))
+    bias = Operand(replace(weights.spec, shape=(channels,)), op.prepare(folded_bias, bias, constant))
+    again = Op(layer.node, op.graph, [replace(part) for part in (layer.x, weights, bias)], op.recorder)
+    again.options = {**layer.options, "fused_activation_function": site.activation}
+    (result,) = lower(again)
+    if site.activation:
+        return result
+    return note(result, replace(layer, weights=weights, bias=bias, tensor=op.node.outputs[0]))
+
+
+def _merge_transposes(site: Site) -> Value | None:
+    x, order = site[0], [axis % len(site[0].shape) for axis in site.op[1].ints()]
+    if not (earlier := fact(x, Permuted)):
+        note(site.result, Permuted(bare(x), order))
+        return None
+    merged = [earlier.order[axis] for axis in order]
+    if merged == sorted(merged):
+        return earlier.x
+    permuted = replace(site.op.apply(lambda x: x.permute(merged), earlier.x), wide=x.wide)
+    return note(permuted, Permuted(earlier.x, merged))
+
+
+ANY_TYPE_RULES: dict[str, Rule] = {"PAD": _note_padding, "PADV2": _note_padding, "TRANSPOSE": _merge_transposes}
+RULES: dict[str, Rule] = {
+    **dict.fromkeys(_CHANNEL_AXIS, _note_layer),
+    **dict.fromkeys(("ADD", "SUB", "MUL", "DIV"), _fold_into_layer),
+}

@@ -1,0 +1,70 @@
+"""What a stage would ask of a GPU, counted on any device."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from app.engine.runtime.stage import Stage
+
+_FREE = ("_unsafe_view", "empty", "empty_like", "new_empty")
+
+
+@dataclass
+class Kernels:
+    """One for each call into ATen that computes or copies."""
+
+    names: list[str] = field(default_factory=list)
+    written_bytes: int = 0
+    # Copies that only change the layout, and convolutions that must make one, after the first convolution.
+    layout_copies: int = 0
+    pending_copies: int = 0
+
+    def add(self, name: str, args: Any, result: Any) -> None:
+        if name == "convolution":
+            is_channels_last = args[0].movedim(1, -1).is_contiguous()
+            if name in self.names:
+                self.layout_copies += self.pending_copies + (not is_channels_last)
+            self.pending_copies = 0
+        self.pending_copies += name == "clone"
+        self.names.append(name)
+        if not name.endswith("_"):
+            self.written_bytes += tree_leaves(result)[0].nbytes
+
+
+class _Dispatched(TorchDispatchMode):
+    def __init__(self, kernels: Kernels) -> None:
+        super().__init__()
+        self.kernels = kernels
+
+    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result, name = function(*args, **(kwargs or {})), function.overloadpacket.__name__
+        if not function.is_view and name not in _FREE:
+            self.kernels.add(name, args, result)
+        return result
+
+
+class _FusedOnCuda(TorchFunctionMode):
+    """Elsewhere torch spells out an RMS norm before it reaches the dispatcher."""
+
+    def __init__(self, kernels: Kernels) -> None:
+        super().__init__()
+        self.kernels = kernels
+
+    def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function.__name__ != "rms_norm":
+            return function(*args, **(kwargs or {}))
+        self.kernels.add("rms_norm", args, args[0])
+        return torch.empty_like(args[0])
+
+
+def kernels_of(stage: Stage, device: str = "cpu", rows: int = 1) -> Kernels:
+    inputs = [torch.zeros(rows, *spec.shape, dtype=spec.dtype, device=device) for spec in stage.inputs]
+    kernels = Kernels()
+    with _FusedOnCuda(kernels), _Dispatched(kernels):
+        stage.mapped(rows, *inputs)
+    return kernels

@@ -1,0 +1,29 @@
+"""The benchmark set. Public models come from the folder that LITESPLIT_TEST_MODELS names, and are left out without it."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+FOLDER = Path(os.environ.get("LITESPLIT_TEST_MODELS", Path(__file__).parents[2] / "shared" / "models"))
+PUBLIC = {
+    "BlazeFace": "blazeface_short_fp16",
+    "Hand landmark": "hand_landmark_lite_fp16",
+    "MobileNetV1 float": "mobilenet_v1_025_224_f32",
+    "MobileNetV1 uint8": "mobilenet_v1_025_128_uint8",
+    "MoveNet": "movenet_lightning_int8",
+}
+INTEGER = ("MobileNetV1 uint8", "MoveNet")
+
+
+def public(stem: str) -> Path | None:
+    path = FOLDER / "public" / f"{stem}.tflite"
+    if not path.exists():
+        print(f"Left out: {stem}, which is not in {FOLDER}. Set LITESPLIT_TEST_MODELS.")
+    return path if path.exists() else None
+
+
+def benchmark_set() -> Iterator[tuple[str, bytes]]:
+    from benchmarks.networks import NETWORKS, exported, seeded
+
+    yield from ((name, path.read_bytes()) for name, stem in PUBLIC.items() if (path := public(stem)))
+    yield from ((name, exported(seeded(name))) for name in NETWORKS)

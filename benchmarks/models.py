@@ -1,4 +1,4 @@
-"""The benchmark set. Public models come from the folder that LITESPLIT_TEST_MODELS names, and are left out without it."""
+"""The benchmark set. Public models come from the folder that LITESPLIT_TEST_MODELS names, if there is one."""
 
 import os
 from collections.abc import Iterator

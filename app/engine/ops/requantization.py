@@ -8,11 +8,10 @@ from torch import Tensor
 
 from app.engine.dtypes import Array
 from app.engine.ops import fixed_point
-from app.engine.ops.carriers import bounds
-from app.engine.ops.context import Op, Operand, Value
+from app.engine.ops.carriers import BYTES, CARRIERS, bounds
+from app.engine.ops.context import Kernel, Op, Operand, Value
 from app.engine.ops.quantization import round_half_away, scale_of, zero_point_of
 from app.engine.ops.shared import ACTIVATION_RANGES, Unary
-from app.engine.precision import Precision
 
 
 def output_range(op: Op, fused: bool = True) -> tuple[int, int]:
@@ -38,6 +37,9 @@ def to_codes(op: Op, fused: bool = True) -> Unary:
 def centred(operand: Operand, dtype: torch.dtype = torch.int64) -> Unary:
     """Gives levels counted from the zero point."""
     zero = zero_point_of(operand.spec)
+    if zero and dtype is torch.float32:
+        # Integers less a float are float32, in one pass.
+        return lambda x: x - float(zero)
     return (lambda x: x.to(dtype) - zero) if zero else lambda x: x.to(dtype)
 
 
@@ -50,8 +52,6 @@ def rescaler(real: Any) -> Unary:
 def rescale_32(op: Op, sums: Value, real: Array, largest: float) -> Value:
     """Whole-numbered `sums`, none beyond `largest`, times `real`: a rounding high multiply, then a rounding shift."""
     finish = to_codes(op)
-    if op.precision is not Precision.EXACT:
-        return _rescale_freely(op, sums, real)
     multiplier, shift = fixed_point.quantize_multiplier(real)
     if shift.max() > 0 or largest >= 2**31:
         wrapped = op.apply(lambda x: fixed_point.wrap(x.long()), sums)
@@ -59,22 +59,30 @@ def rescale_32(op: Op, sums: Value, real: Array, largest: float) -> Value:
             lambda *args: finish(fixed_point.multiply(*args)), wrapped, op.constant(multiplier), op.constant(shift)
         )
 
-    # Both roundings are floors, so they merge into one shift. The second rounds ties away from zero, which takes 1
-    # from a negative high product. Where a negative sum has a high product of 0, taking 1 changes nothing.
-    def merged(sums: Tensor, multiplier: Tensor, nudge: Tensor, tie: Tensor, count: Tensor) -> Tensor:
-        x = sums.long()
-        return finish((x * multiplier + nudge + (x >> 63 & tie)) >> count)
+    return _in_one_shift(op, sums, multiplier, -shift)
 
-    right = -shift
-    nudge = (1 << 30) + np.where(right > 0, 1 << 30 + right, 0)
-    return op.apply(
-        merged, sums, *map(op.constant, (multiplier, nudge, np.where(right > 0, -(1 << 31), 0), 31 + right))
-    )
+
+def _in_one_shift(op: Op, sums: Value, multiplier: Array, right: Array) -> Value:
+    """Both roundings are floors, so they merge.
+
+    The second rounds ties away from zero, which takes 1 from a negative high product. Where a negative sum has a high
+    product of 0, taking 1 changes nothing, and neither does it where the output's range ends at its zero point.
+    """
+    (lowest, highest), zero, carrier = output_range(op), zero_point_of(op.output), op.carrier
+    # The zero point rides along in the nudge, if that leaves the sum within 63 bits.
+    carried = zero if abs(zero) << 31 + int(right.max()) < 1 << 60 else 0
+    nudge = (1 << 30) + np.where(right > 0, 1 << 30 + right, 0) + (carried << 31 + right)
+    lessened = None if lowest >= zero else op.constant(nudge - np.where(right > 0, 1 << 31, 0))
+
+    def merged(sums: Tensor, multiplier: Tensor, nudge: Tensor, lessened: Tensor | None, count: Tensor) -> Tensor:
+        start = nudge if lessened is None else torch.where(sums < 0, lessened, nudge)
+        levels = torch.addcmul(start, sums.long(), multiplier) >> count
+        return (levels if carried == zero else levels + zero).clamp(lowest, highest).to(carrier)
+
+    return op.apply(merged, sums, op.constant(multiplier), op.constant(nudge), lessened, op.constant(31 + right))
 
 
 def rescale_64(op: Op, sums: Value, real: Array) -> Value:
-    if op.precision is not Precision.EXACT:
-        return _rescale_freely(op, sums, real)
     finish = to_codes(op)
     multiplier, count = fixed_point.narrow_multiplier(*fixed_point.quantize_multiplier(real))
 
@@ -86,12 +94,27 @@ def rescale_64(op: Op, sums: Value, real: Array) -> Value:
 
 def rescale_in_doubles(op: Op, sums: Value, real: Array) -> Value:
     """The reference FULLY_CONNECTED uses no fixed point at all."""
-    if op.precision is not Precision.EXACT:
-        return _rescale_freely(op, sums, real)
     finish = to_codes(op)
     return op.apply(lambda sums, real: finish(round_half_away(sums.double() * real)), sums, op.constant(real))
 
 
-def _rescale_freely(op: Op, sums: Value, real: Array) -> Value:
-    finish = to_codes(op)
-    return op.apply(lambda sums, real: finish((sums * real).round()), sums, op.constant(real.astype(np.float32)))
+def elementwise(op: Op, kernel: Kernel, *operands: Operand) -> Value:
+    """For one or two 8-bit operands, a table of all that `kernel` can give replaces its dozens of passes."""
+    if any(operand.dtype not in BYTES for operand in operands):
+        return op.apply(kernel, *operands)
+
+    def position(x: Tensor, y: Tensor | None = None) -> Tensor:
+        """A negative one counts from the end."""
+        return x.long() if y is None else torch.add(y, x.long(), alpha=256)
+
+    def tabulate() -> Tensor:
+        ranges = (torch.arange(256).to(CARRIERS[operand.dtype]) for operand in operands)
+        codes = [axis.flatten() for axis in torch.meshgrid(*ranges, indexing="ij")]
+        results: Tensor = kernel(*codes)
+        return torch.empty_like(results).index_put_((position(*codes),), results)
+
+    def look_up(table: Tensor, *codes: Tensor) -> Tensor:
+        positions = position(*codes)
+        return table[positions.reshape(-1)].reshape(positions.shape)
+
+    return op.apply(look_up, op.prepare(tabulate), *operands)

@@ -10,6 +10,7 @@ from app.engine.runtime import cuda
 from app.engine.runtime.lru import Lru
 from app.engine.runtime.staging import Captured, Replayer
 from app.errors import BadConfiguration
+from app.heap import keep_freed_memory
 
 CACHED_GRAPHS = 128
 # On a CPU a batch that outgrows the caches is slower than its rows in turn.
@@ -50,6 +51,7 @@ def resolve_devices(name: str) -> list[str]:
 
 
 def open_device(name: str, threads: int | None = None) -> Device:
+    keep_freed_memory()
     if threads:
         torch.set_num_threads(threads)
     if not name.startswith("cuda"):

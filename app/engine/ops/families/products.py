@@ -70,9 +70,16 @@ def conv_2d(op: Op) -> Product:
     (outputs, *extent, depth), channels = op[1].shape, op[0].shape[-1]
     op.check(depth and channels % depth == 0, f"{channels} channels do not fit a filter for {depth}")
     window = Window.over(op, op[0].shape[1:-1], extent, *strides, op.options["padding"])
+    if channels == depth and {*extent, *window.strides} == {1} and not any(window.before + window.after):
+        # A matrix product adds its bias in the same kernel, and needs no plan from a convolution library.
+        return Product(op[0], op[1], op.optional(2), _as_matrix, functional.linear, 0, functional.linear)
     compute = _convolution(window, outputs, channels // depth)
     directly = _over_patches(window) if channels == depth and 0 not in window.positions else None
     return Product(op[0], op[1], op.optional(2), channels_first, compute, 0, directly)
+
+
+def _as_matrix(weights: torch.Tensor) -> torch.Tensor:
+    return weights.flatten(1)
 
 
 def _over_patches(window: Window) -> Compute:

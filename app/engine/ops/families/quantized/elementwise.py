@@ -12,7 +12,7 @@ from app.engine.ops.families.elementwise import COMPARISONS
 from app.engine.ops.families.movement import joined
 from app.engine.ops.quantization import quantized, round_half_away, scale_of, zero_point_of
 from app.engine.ops.registry import Half, lowers
-from app.engine.ops.requantization import centred, rescaler, to_codes
+from app.engine.ops.requantization import centred, elementwise, rescaler, to_codes
 from app.engine.ops.shared import Unary
 from app.engine.precision import Precision
 
@@ -43,13 +43,11 @@ def _power_of_two(scale: float) -> int | None:
 @lowers("ADD", "SUB", on=NARROW, quantized=True)
 def add(op: Op) -> Value:
     combine, finish, scales = torch.add if op.node.op == "ADD" else torch.sub, to_codes(op), _scales(op)
-    if op.precision is not Precision.EXACT:
-        first, second = (centred(op[position], torch.float32) for position in (0, 1))
-        ratios = [scale / scales[2] for scale in scales[:2]]
-        return op.apply(
-            lambda x, y: finish(combine(first(x) * ratios[0], second(y), alpha=ratios[1]).round()), op[0], op[1]
-        )
     is_16_bit, exponents = op[0].dtype is DType.INT16, [_power_of_two(scale) for scale in scales]
+    if is_16_bit and op.precision is not Precision.EXACT:
+        first, second = (centred(op[position], torch.float32) for position in (0, 1))
+        a, b = (scale / scales[2] for scale in scales[:2])
+        return op.apply(lambda x, y: finish(combine(first(x) * a, second(y), alpha=b).round()), op[0], op[1])
     if is_16_bit and op.options["pot_scale_int16"] and None not in exponents:
         x_shift, y_shift = ((exponents[2] or 0) - (exponent or 0) for exponent in exponents[:2])
         require(min(x_shift, y_shift) == 0, f"the power-of-two scales {exponents} need a shift to the left")
@@ -58,14 +56,14 @@ def add(op: Op) -> Value:
     headroom = 15 if is_16_bit else 20
     first, second, common = _onto_common_scale(op, headroom)
     rescale = rescaler(common / ((1 << headroom) * scales[2]))
-    return op.apply(lambda x, y: finish(rescale(combine(x, y))), op.apply(first, op[0]), op.apply(second, op[1]))
+    return elementwise(op, lambda x, y: finish(rescale(combine(first(x), second(y)))), op[0], op[1])
 
 
 @lowers("SQUARED_DIFFERENCE", on=frozenset({DType.INT8}), quantized=True)
 def squared_difference(op: Op) -> Value:
     first, second, common = _onto_common_scale(op, 7)
     finish, rescale = to_codes(op), rescaler(common * common / ((1 << 14) * scale_of(op.output)))
-    return op.apply(lambda x, y: finish(rescale((x - y).square())), op.apply(first, op[0]), op.apply(second, op[1]))
+    return elementwise(op, lambda x, y: finish(rescale((first(x) - second(y)).square())), op[0], op[1])
 
 
 @lowers("MUL", on=NARROW, quantized=True)
@@ -78,7 +76,7 @@ def multiply(op: Op) -> Value:
 
         return op.apply(fractions, op[0], op[1])
     first, second, rescale = centred(op[0]), centred(op[1]), rescaler(a * b / result)
-    return op.apply(lambda x, y: finish(rescale(first(x) * second(y))), op[0], op[1])
+    return elementwise(op, lambda x, y: finish(rescale(first(x) * second(y))), op[0], op[1])
 
 
 @lowers("DIV", on=NARROW, quantized=True)
@@ -99,7 +97,7 @@ def divide(op: Op) -> Value:
         overshifted = (scaled >> (count & 31)) + (scaled >= 0)
         return finish(torch.where(count < 32, fixed_point.shift_right(scaled, count & 31), overshifted))
 
-    return op.apply(quotient, op[0], op[1])
+    return elementwise(op, quotient, op[0], op[1])
 
 
 @lowers("PRELU", on=NARROW, quantized=True)
@@ -111,7 +109,7 @@ def prelu(op: Op) -> Value:
         levels = first(x)
         return finish(torch.where(levels >= 0, above(levels), below(levels * second(slopes))))
 
-    return op.apply(rectify, op[0], op[1])
+    return elementwise(op, rectify, op[0], op[1])
 
 
 @lowers(*COMPARISONS, on=BYTES, quantized=True)
@@ -136,7 +134,7 @@ def requantize(op: Op) -> Value:
     centre, finish = centred(op[0]), to_codes(op)
     require(scale_of(op.output) > 0, f"the scale is {scale_of(op.output)}")
     rescale = rescaler(scale_of(op[0].spec) / scale_of(op.output))
-    return op.apply(lambda x: finish(rescale(centre(x))), op[0])
+    return elementwise(op, lambda x: finish(rescale(centre(x))), op[0])
 
 
 @lowers("CONCATENATION", on=BYTES - {DType.INT8}, quantized=True)

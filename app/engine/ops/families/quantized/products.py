@@ -9,6 +9,7 @@ from math import prod
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from app.engine.dtypes import Array, DType
 from app.engine.ops.carriers import NARROW, bounds
@@ -16,7 +17,7 @@ from app.engine.ops.context import Op, Operand, Value, require
 from app.engine.ops.families.products import PRODUCTS, Product
 from app.engine.ops.quantization import scale_of, zero_point_of
 from app.engine.ops.registry import lowers
-from app.engine.ops.requantization import centred, rescale_32, rescale_64, rescale_in_doubles
+from app.engine.ops.requantization import centred, output_range, rescale_32, rescale_64, rescale_in_doubles
 from app.engine.ops.shared import Unary
 from app.engine.precision import Precision
 from app.engine.tflite.schema import TENSOR_TYPES
@@ -51,9 +52,8 @@ def _largest_sum(op: Op, product: Product, centre: Unary) -> float:
 def accumulate(op: Op, product: Product, centres_weights: bool) -> tuple[Value, float]:
     """The sums with their bias, as whole floats, and a bound on them."""
     centre = centred(product.weights, torch.int32) if centres_weights else Tensor.int
-    largest, exact = _largest_sum(op, product, centre), op.precision is Precision.EXACT
-    directly = product.directly if exact else product.compute
-    dtype = torch.float32 if directly and (largest <= _FLOAT32_WHOLE or not exact) else torch.float64
+    largest, directly = _largest_sum(op, product, centre), product.directly
+    dtype = torch.float32 if directly and largest <= _FLOAT32_WHOLE else torch.float64
     arrange, compute, centre_input = product.arrange, product.compute, centred(product.x, dtype)
     weights = op.prepare(lambda codes: arrange(centre(codes).to(dtype)), product.weights)
     bias = product.bias and op.prepare(lambda codes: codes.to(dtype).reshape(-1), product.bias)
@@ -72,6 +72,31 @@ def _scales(op: Op, product: Product) -> Array:
     return scale_of(product.x.spec) * quantization.scale.astype(np.float64) / scale_of(op.output)
 
 
+def _freely(op: Op, product: Product, centres_weights: bool) -> Value:
+    """As a float layer, with the scales folded into its weights and the zero point into its bias."""
+    centre = centred(product.weights, torch.float32) if centres_weights else Tensor.float
+    arrange, compute, centre_input = product.arrange, product.compute, centred(product.x, torch.float32)
+    axis, zero, limits, carrier = product.channel_axis, zero_point_of(op.output), output_range(op), op.carrier
+    scales = torch.from_numpy(_scales(op, product)).float().expand(product.weights.shape[axis])
+
+    def folded_weights(codes: Tensor) -> Tensor:
+        return arrange((centre(codes).movedim(axis, -1) * scales).movedim(-1, axis).contiguous())
+
+    def folded_bias(codes: Tensor | None) -> Tensor:
+        return (0 if codes is None else codes.reshape(-1)) * scales + zero
+
+    def layer(x: Tensor, weights: Tensor, bias: Tensor) -> Tensor:
+        return functional.hardtanh_(compute(centre_input(x), weights, bias), *limits).round_().to(carrier)
+
+    return op.apply(
+        layer, product.x, op.prepare(folded_weights, product.weights), op.prepare(folded_bias, product.bias)
+    )
+
+
+def _may_round_freely(op: Op, product: Product) -> bool:
+    return op.precision is not Precision.EXACT and all(part.known for part in (product.weights, product.bias) if part)
+
+
 def _described(op: Op) -> Product:
     describe, by = PRODUCTS[op.node.op]
     require(op[1].spec.quantization, f"its {op[1].dtype} weights have no scale")
@@ -84,7 +109,10 @@ def _described(op: Op) -> Product:
 @lowers("TRANSPOSE_CONV", on=NARROW, by=2, quantized=True)
 def convolution(op: Op) -> Value:
     product = _described(op)
-    return _in_fixed_point(op, product, *accumulate(op, product, centres_weights=product.x.dtype is DType.UINT8))
+    centres_weights = product.x.dtype is DType.UINT8
+    if _may_round_freely(op, product):
+        return _freely(op, product, centres_weights)
+    return _in_fixed_point(op, product, *accumulate(op, product, centres_weights))
 
 
 def _in_fixed_point(op: Op, product: Product, sums: Value, largest: float) -> Value:
@@ -99,6 +127,8 @@ def _in_fixed_point(op: Op, product: Product, sums: Value, largest: float) -> Va
 def fully_connected(op: Op) -> Value:
     product = _described(op)
     scales = _scales(op, product)
+    if _may_round_freely(op, product):
+        return _freely(op, product, centres_weights=len(scales) == 1)
     sums, largest = accumulate(op, product, centres_weights=len(scales) == 1)
     if product.weights.spec.sparsity or product.weights.dtype is DType.INT16:
         return _in_fixed_point(op, product, sums, largest)

@@ -1,0 +1,17 @@
+"""glibc's allocator, which by default hands large blocks back to the kernel and then faults them in again."""
+
+import ctypes
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_LIBC = ctypes.CDLL(None)
+
+
+def keep_freed_memory() -> None:
+    if hasattr(_LIBC, "malloc_trim"):
+        _LIBC.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        _LIBC.mallopt(_M_TRIM_THRESHOLD, 128 << 20)
+
+
+def release_freed_memory() -> None:
+    if hasattr(_LIBC, "malloc_trim"):
+        _LIBC.malloc_trim(0)

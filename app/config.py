@@ -1,6 +1,8 @@
 """A server's settings, as plain data that every process gets a copy of."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 MIB, GIB = 1 << 20, 1 << 30
@@ -16,10 +18,21 @@ class Limits:
 
     max_upload_bytes: int = _limit(2 * GIB, "An uploaded file")
     max_request_bytes: int = _limit(256 * MIB, "Any other request's body, also after decompression")
+    max_buffered_bytes: int = _limit(GIB, "The request bodies that one HTTP process holds at once")
+    max_json_depth: int = _limit(32, "Levels of lists in a tensor that is sent as JSON")
+    max_json_lists: int = _limit(20_000_000, "Lists and objects in one JSON body")
+    max_nodes: int = _limit(250_000, "Nodes in a model, which may have four times as many tensors")
+    max_call_depth: int = _limit(32, "Subgraphs that call one another in a chain")
+    max_model_memory_bytes: int = _limit(8 * GIB, "What a model's constants and live tensors need at their peak")
+    max_bundle_bytes: int = _limit(2 * GIB, "What a bundle expands to, nested ones included")
+    max_bundle_files: int = _limit(256, "Files in a bundle, nested ones included")
+    max_image_pixels: int = _limit(120_000_000, "Pixels in one image")
     max_samples: int = _limit(65_536, "Samples in one request")
     max_queue: int = _limit(512, "Requests that one HTTP process has waiting for one worker")
     max_sequences: int = _limit(10_000, "Open sequences in one worker")
     sequence_idle_seconds: int = _limit(300, "How long a sequence lives without a request")
+    max_worker_deaths: int = _limit(3, "Workers that one model may end in a row before it is quarantined")
+    worker_memory_bytes: int = _limit(8 * GIB, "What a worker may hold before it unloads models")
 
     @staticmethod
     def variable(name: str) -> str:
@@ -28,6 +41,9 @@ class Limits:
     def named(self, name: str) -> str:
         """For the message that refuses what is past the limit."""
         return f"the limit of {getattr(self, name):,} ({self.variable(name)})"
+
+
+DEFAULT_LIMITS = Limits()
 
 
 @dataclass(frozen=True)
@@ -41,4 +57,13 @@ class Config:
     target: str = "torch"
     timeout: float = 60
     allow_open_access: bool = False
+    # Each key, with whether it is an administrator's.
+    api_keys: Mapping[str, bool] = field(default_factory=dict, repr=False)
+    allowed_hosts: frozenset[str] = frozenset()
+    http_workers: int = 1
+    access_log: bool = False
+    # Where compiled partitions are kept, or None to compile nothing.
+    compile_cache: Path | None = None
+    load: tuple[Path, ...] = ()
+    ray_address: str | None = None
     limits: Limits = field(default_factory=Limits)

@@ -11,6 +11,14 @@ class MalformedRequest(LitesplitError):
     code = "malformed_request"
 
 
+class Unauthorized(LitesplitError):
+    code = "unauthorized"
+
+
+class Forbidden(LitesplitError):
+    code = "forbidden"
+
+
 class UnknownModel(LitesplitError):
     code = "unknown_model"
 
@@ -29,6 +37,14 @@ class DamagedModel(LitesplitError):
 
 class NotRunnable(LitesplitError):
     code = "model_not_runnable"
+
+
+class Quarantined(LitesplitError):
+    code = "model_quarantined"
+
+
+class UnreadableFile(LitesplitError):
+    code = "unreadable_file"
 
 
 class InputMismatch(LitesplitError):
@@ -63,6 +79,10 @@ class QueueFull(LitesplitError):
 
 class StoreUnavailable(LitesplitError):
     code = "store_unavailable"
+
+
+class DiskFull(LitesplitError):
+    code = "disk_full"
 
 
 class TooLarge(LitesplitError):

@@ -1,7 +1,9 @@
 """What a stage would ask of a GPU, counted on any device."""
 
+import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,6 +11,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from app.engine.precision import Precision
+from app.engine.runtime.compiling import example_arguments, export
 from app.engine.runtime.stage import Stage
 
 _FREE = ("_unsafe_view", "empty", "empty_like", "new_empty")
@@ -68,3 +72,15 @@ def kernels_of(stage: Stage, device: str = "cpu", rows: int = 1) -> Kernels:
     with _FusedOnCuda(kernels), _Dispatched(kernels):
         stage.mapped(rows, *inputs)
     return kernels
+
+
+def graph_breaks(stage: Stage, precision: Precision, device: torch.device) -> int:
+    """In the function that the compiled tier hands to `torch.compile`."""
+    if not len(stage):
+        return 0
+    inputs = [torch.zeros(2, *spec.shape, dtype=spec.dtype, device=device) for spec in stage.inputs]
+    recipe, constants = export(stage, inputs, precision, "")
+    with tempfile.TemporaryDirectory() as folder:
+        function, _ = example_arguments(recipe, Path(folder) / "stage.py")
+        # A stage that only passes its inputs on makes no graph, which counts as -1.
+        return max(int(torch._dynamo.explain(function)(*constants, *inputs).graph_break_count), 0)

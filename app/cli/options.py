@@ -12,6 +12,7 @@ import typer
 
 from app.config import Limits
 from app.errors import BadConfiguration, InvalidModel, LitesplitError
+from app.logs import printable
 
 # 2 is for a command line that cannot be understood.
 EXIT_FAILED, EXIT_BAD_FILE = 1, 3
@@ -50,11 +51,6 @@ def limits_from_environment() -> Limits:
                 raise BadConfiguration(f"{variable} is {text!r}, but must be a whole number above 0.")
             given[field.name] = int(text)
     return Limits(**given)
-
-
-def printable(text: str) -> str:
-    """Names come from files, and must not reach a terminal as control sequences."""
-    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
 
 
 @contextmanager

@@ -10,7 +10,7 @@ from rich.filesize import decimal
 from rich.table import Table
 from rich.text import Text
 
-from app.cli.options import printable
+from app.logs import printable
 
 Json = dict[str, Any]
 _MOST_ROWS = 24

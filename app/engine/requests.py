@@ -1,5 +1,6 @@
 """What a caller chooses about a run. Plain data, which crosses between processes."""
 
+from collections.abc import Sequence
 from enum import StrEnum
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ class TargetName(StrEnum):
     LITERT_GPU = "litert-gpu"
     GPU_CLASSIC = "gpu-classic"
     CPU = "cpu"
+    AUTO = "auto"
 
 
 class Choice(NamedTuple):
@@ -24,3 +26,18 @@ class Choice(NamedTuple):
     @property
     def default_precision(self) -> Precision:
         return Precision.FAST if self.target in ("cpu", "auto") else Precision.EXACT
+
+
+class File(NamedTuple):
+    name: str
+    content: bytes
+
+
+class Files(NamedTuple):
+    """One input, as files that are still to be decoded. Each gives one sample or more."""
+
+    files: Sequence[File]
+    # In place of the model's metadata: a pixel p, from 0 to 255, becomes (p - mean) / std.
+    mean: Sequence[float] = ()
+    std: Sequence[float] = ()
+    sample_rate: int = 0

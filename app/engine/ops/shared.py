@@ -101,11 +101,11 @@ def steps(op: Op, axes: str, dilated: bool = True) -> tuple[list[int], list[int]
 
 
 def channels_first(x: torch.Tensor) -> torch.Tensor:
-    return x.movedim(-1, 1)
+    return x.permute(0, 3, 1, 2) if x.dim() == 4 else x.movedim(-1, 1)
 
 
 def channels_last(x: torch.Tensor) -> torch.Tensor:
-    return x.movedim(1, -1)
+    return x.permute(0, 2, 3, 1) if x.dim() == 4 else x.movedim(1, -1)
 
 
 def in_range(op: Op, indices: Operand | Value, limit: int | Sequence[int], what: str = "an index") -> Value:

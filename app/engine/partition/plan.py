@@ -22,6 +22,8 @@ class Target:
     defaults: Settings
     # A prediction of a phone's split, and not a choice of this server's.
     is_mobile: bool = False
+    # Why a supported node is not picked, if that is not for the partition limit.
+    left_out: str | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -96,13 +96,13 @@ def _warning(code: str, message: str, subgraph: int, node: int | None = None, te
     return {"code": code, "message": message, "subgraph": subgraph, "node": node, "tensor": tensor}
 
 
-def _reasons(split: Split, limit: int) -> list[str | None]:
+def _reasons(split: Split, plan: Plan) -> list[str | None]:
     """Why each node is not delegated."""
     reasons = [verdict.reason if verdict else None for verdict in split.verdicts]
     for rank, candidate in enumerate(largest(split.candidates or [], 0), 1):
-        reason = (
+        reason = plan.target.left_out or (
             f"its partition, of {len(candidate)} nodes, is number {rank} by size, "
-            f"and max_delegated_partitions is {limit}"
+            f"and max_delegated_partitions is {plan.settings.max_delegated_partitions}"
         )
         for node in candidate:
             reasons[node] = f"its subgraph runs on LiteRT, inside {split.left_with}" if split.left_with else reason
@@ -120,7 +120,7 @@ def _supported_partitions(split: Split) -> int:
 
 def _subgraph(index: int, graph: Graph, plan: Plan, cost: GraphCost, delegate_applies: bool) -> Json:
     split = plan.splits[index]
-    reasons = _reasons(split, plan.settings.max_delegated_partitions)
+    reasons = _reasons(split, plan)
     return {
         "index": index,
         "name": graph.name,

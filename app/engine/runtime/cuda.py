@@ -18,11 +18,15 @@ def allow_tf32(allowed: bool) -> None:
     torch.backends.cuda.matmul.fp32_precision = mode
 
 
+def choose(device: torch.device) -> None:
+    torch.cuda.set_device(device)
+    torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
+
+
 class CudaReplayer:
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        torch.cuda.set_device(device)
-        torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
+        choose(device)
         self._uploads, self._captures = torch.cuda.Stream(), torch.cuda.Stream()
         # Graphs can share their working memory because they run in one stream and keep no results in it.
         self._pool = torch.cuda.graph_pool_handle()
@@ -38,7 +42,11 @@ class CudaReplayer:
 
     @property
     def memory_bytes(self) -> int:
-        return torch.cuda.mem_get_info(self.device)[1]
+        return torch.cuda.get_device_properties(self.device).total_memory
+
+    @property
+    def used_bytes(self) -> int:
+        return torch.cuda.memory_allocated(self.device)
 
     def synchronize(self) -> None:
         """Raises if an earlier kernel has poisoned the context."""

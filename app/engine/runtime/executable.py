@@ -6,7 +6,7 @@ from functools import cached_property
 from app.engine.dtypes import Array
 from app.engine.graph import Graph
 from app.engine.passes.state import Slot
-from app.engine.runtime.rows import Row, Segment, State, Work
+from app.engine.runtime.rows import Row, Segment, State, Work, complete
 from app.engine.tflite.constants import decode
 
 
@@ -25,6 +25,14 @@ class Executable:
     def constant_outputs(self) -> dict[int, Array]:
         tensors = self.graph.tensors
         return {index: decode(tensors[index]) for index in self.graph.outputs if tensors[index].is_constant}
+
+    def run_one(self, row: Row) -> Row:
+        """On a copy of the row, which is given back. Raises its error."""
+        copy = Row(dict(row.values), row.state, row.deadline)
+        complete(self.run([copy]))
+        if copy.error:
+            raise copy.error
+        return copy
 
     def run(self, rows: Sequence[Row]) -> Work:
         """Each row ends with the graph's outputs among its values and with its next state, or with an error."""

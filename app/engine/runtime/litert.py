@@ -58,7 +58,9 @@ class LiteRtFunction:
     def __init__(self, model: Model, piece: Graph, reference: bool = False, threads: int = 1) -> None:
         self.piece, self.reference, self.threads = piece, reference, threads
         main = model.graphs[0]
-        if model.source and len(model.entry_points) == 1 and (piece.tensors, piece.nodes) == (main.tensors, main.nodes):
+        is_whole = (piece.tensors, piece.nodes) == (main.tensors, main.nodes) and len(model.entry_points) == 1
+        # The memory of any tensor that the file does not name as an output is used again as the model runs.
+        if model.source and is_whole and all(t in main.outputs or main.tensors[t].is_variable for t in piece.outputs):
             self.content, self.inputs, self.outputs = model.source, piece.inputs, piece.outputs
         else:
             small, _ = extract(model, replace(piece, outputs=tuple(dict.fromkeys(piece.outputs))))

@@ -13,19 +13,18 @@ from app.engine.tflite.interpreter import LITERT_ERRORS, invoke, open_interprete
 from app.errors import DeadlineExceeded, ExecutionFault
 
 
-def needs_reference(model: Model, piece: Graph) -> bool:
+def needs_reference(model: Model, piece: Graph, floats_too: bool = False) -> bool:
     """Whether `exact` runs the piece on the reference kernels, which are too slow for one without integer operators."""
     graphs = [piece, *(model.graphs[index] for index in model.reachable(piece.nodes))]
     nodes = [(node, graph) for graph in graphs for node in graph.nodes]
-    return any(litert.is_integer_op(*pair) for pair in nodes) and all(
-        litert.has_reference_kernel(*pair) for pair in nodes
-    )
+    is_wanted = floats_too or any(litert.is_integer_op(*pair) for pair in nodes)
+    return is_wanted and all(litert.has_reference_kernel(*pair) for pair in nodes)
 
 
 class LiteRtSegment:
-    def __init__(self, model: Model, piece: Graph, exact: bool, threads: int, note: str | None = None) -> None:
+    def __init__(self, model: Model, piece: Graph, reference: bool, threads: int, note: str | None = None) -> None:
         self.piece = piece
-        self.function = litert.LiteRtFunction(model, piece, exact and needs_reference(model, piece), threads)
+        self.function = litert.LiteRtFunction(model, piece, reference, threads)
         self.ran = Ran("litert", "cpu", "eager", False, node_count(piece), note)
 
     def run(self, rows: Sequence[Row]) -> Work:

@@ -1,34 +1,41 @@
 """A model that is ready to run: its plans, their segments, and the weights that all of them share."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
+from app.config import Limits
 from app.engine.dtypes import Array, DType
 from app.engine.graph import Graph, Model, Signature, Tensor
+from app.engine.media.files import decode_files
+from app.engine.media.ranking import top_scores
 from app.engine.passes.normalize import normalize
 from app.engine.passes.state import Lifted, Unliftable, lift_state
 from app.engine.precision import Precision
-from app.engine.requests import Choice
+from app.engine.requests import Choice, Files, TargetName
 from app.engine.runtime.cutting import Piece, cut
 from app.engine.runtime.device import Device
 from app.engine.runtime.executable import Executable
-from app.engine.runtime.litert_segment import LiteRtSegment, ResidentSegment
+from app.engine.runtime.litert_segment import LiteRtSegment, ResidentSegment, needs_reference
 from app.engine.runtime.lru import Lru
-from app.engine.runtime.rows import Row, Segment, State, complete
+from app.engine.runtime.rows import Row, Segment, State
+from app.engine.runtime.samples import Samples, read_samples
 from app.engine.runtime.support import Support
 from app.engine.runtime.targets import plan_for
 from app.engine.runtime.torch_segment import TorchSegment
 from app.engine.runtime.tracer import Weights
+from app.engine.tflite.metadata import Metadata, read_metadata
 
 _CACHED_PLANS = 8
 
 
 class LoadedModel:
-    def __init__(self, model: Model, device: Device, threads: int = 1) -> None:
-        self.file, self.device, self.threads = model, device, threads
+    def __init__(self, model: Model, device: Device, threads: int = 1, is_oracle: bool = False) -> None:
+        """An oracle runs floats on the reference kernels too."""
+        self.file, self.device, self.threads, self.is_oracle = model, device, threads, is_oracle
         self.signatures = {signature.key: signature for signature in model.entry_points}
         self.input_shapes = {
             key: {name: model.graphs[s.subgraph].tensors[index].declared_shape for name, index in s.inputs.items()}
@@ -43,13 +50,22 @@ class LoadedModel:
             self.lifted, self.resident_because = Lifted(normalize(model), range(len(model.graphs))), str(why)
         self.support = Support(self.lifted.model)
 
-    def executable(self, key: str, choice: Choice, precision: Precision) -> Executable:
+    def executable(
+        self, key: str, choice: Choice, precision: Precision, fastest: Callable[[], Sequence[int]] = tuple
+    ) -> Executable:
+        """`fastest` gives the nodes that the target `auto` delegates."""
         signature = self.signatures[key]
 
         def build() -> Executable:
-            return self.assemble(signature, plan_for(self.file, choice).splits[signature.subgraph].claimed, precision)
+            with self.device.preparing():
+                return self.assemble(signature, self.claimed(key, choice, fastest), precision)
 
         return self.executables.get((key, choice, precision), build)
+
+    def claimed(self, key: str, choice: Choice, fastest: Callable[[], Sequence[int]]) -> Sequence[int]:
+        if choice.target == TargetName.AUTO:
+            return fastest()
+        return plan_for(self.file, choice).splits[self.signatures[key].subgraph].claimed
 
     def assemble(self, signature: Signature, claimed: Sequence[int], precision: Precision) -> Executable:
         """`claimed` holds the file's indices of the nodes to run on torch."""
@@ -77,6 +93,39 @@ class LoadedModel:
             segments.append(self._segment(replace(piece, note=piece.note or next(notes, None)), precision))
         return Executable(graph, segments, self.lifted.slots[index], lambda: self.initial_state)
 
+    @cached_property
+    def metadata(self) -> Metadata:
+        return read_metadata(self.file)
+
+    def samples(self, key: str, inputs: Mapping[str, Array | Files], limits: Limits) -> Samples:
+        signature = self.signatures[key]
+
+        def decoded(name: str, files: Files) -> Array:
+            index = signature.inputs[name]
+            tensor = self.file.graphs[signature.subgraph].tensors[index]
+            return decode_files(name, files, tensor, self.metadata.of(signature.subgraph, index), limits)
+
+        arrays = {name: decoded(name, given) if isinstance(given, Files) else given for name, given in inputs.items()}
+        return read_samples(arrays, self.input_shapes[key], limits)
+
+    def outputs(self, key: str, samples: Samples, rows: Sequence[Row]) -> dict[str, Array]:
+        """Raises the error of the first row that has one."""
+        for position, row in enumerate(rows):
+            if row.error:
+                raise type(row.error)(f"Sample {position}: {row.error}") if samples.is_batch else row.error
+        named = self.signatures[key].outputs.items()
+        return {name: samples.join(name, [row.values[tensor] for row in rows]) for name, tensor in named}
+
+    def top(self, key: str, samples: Samples, rows: Sequence[Row], count: int) -> dict[str, Any]:
+        """For each output its ranking, or one ranking for each of several samples."""
+        signature = self.signatures[key]
+        outputs = ({name: row.values[tensor] for name, tensor in signature.outputs.items()} for row in rows)
+        ranked = [top_scores(self.file, self.metadata, signature, sample, count) for sample in outputs]
+        return {name: [sample[name] for sample in ranked] for name in ranked[0]} if samples.is_batch else ranked[0]
+
+    def row(self, key: str, sample: Mapping[str, Array]) -> Row:
+        return Row({self.signatures[key].inputs[name]: array for name, array in sample.items()})
+
     def _entry_graph(self, index: int, inputs: tuple[int, ...], outputs: tuple[int, ...]) -> Graph:
         slots = self.lifted.slots[index]
         return replace(
@@ -92,9 +141,8 @@ class LoadedModel:
         # What no node writes reaches the outputs without LiteRT, which may not even allocate it.
         written = {tensor for node in graph.nodes for tensor in node.outputs}
         outputs = tuple(tensor for tensor in graph.outputs if tensor in written or graph.tensors[tensor].is_variable)
-        return LiteRtSegment(
-            model, replace(graph, outputs=outputs), precision is Precision.EXACT, self.threads, piece.note
-        )
+        reference = precision is Precision.EXACT and needs_reference(model, graph, self.is_oracle)
+        return LiteRtSegment(model, replace(graph, outputs=outputs), reference, self.threads, piece.note)
 
     @cached_property
     def initial_state(self) -> State:
@@ -107,10 +155,7 @@ class LoadedModel:
         for index in self.lifted.initializers:
             graph, row = self._entry_graph(index, (), ()), Row({}, state)
             segments = [self._segment(Piece(False, graph), Precision.EXACT)] if graph.nodes else []
-            complete(Executable(graph, segments, self.lifted.slots[index], dict).run([row]))
-            if row.error:
-                raise row.error
-            state = row.state or state
+            state = Executable(graph, segments, self.lifted.slots[index], dict).run_one(row).state or state
         return state
 
 

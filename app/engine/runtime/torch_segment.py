@@ -3,6 +3,7 @@
 import logging
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from weakref import WeakKeyDictionary
 
@@ -14,7 +15,7 @@ from app.engine.ops.carriers import to_numpy, to_torch
 from app.engine.ops.context import Refused
 from app.engine.precision import Precision
 from app.engine.runtime.device import Device
-from app.engine.runtime.litert_segment import LiteRtSegment
+from app.engine.runtime.litert_segment import LiteRtSegment, needs_reference
 from app.engine.runtime.program import Program, RowsDiverge, Trace
 from app.engine.runtime.rows import Ran, Row, Work, complete, node_count
 from app.engine.runtime.tiers import Collect, Columns, Tiers, stacked
@@ -53,7 +54,8 @@ class TorchSegment:
     def _run_alike(self, shapes: tuple[Shape, ...], rows: list[Row]) -> Work:
         self.device.select(self.precision)
         place = self.device.torch_device
-        trace = self.program.first_trace(shapes, lambda: [x[0] for x in stacked(self._columns(rows[:1]), place)])
+        with nullcontext() if shapes in self.program.traces.entries else self.device.preparing():
+            trace = self.program.first_trace(shapes, lambda: [x[0] for x in stacked(self._columns(rows[:1]), place)])
         if trace not in self.tiers:
             self.tiers[trace] = Tiers(trace.stage, self.device, self.precision)
         tiers = self.tiers[trace]
@@ -110,9 +112,8 @@ class TorchSegment:
     def _ask_litert(self, rows: Sequence[Row], error: Exception) -> None:
         """Mostly the shapes do not fit the model, and LiteRT says where. If they do fit, its answer stands."""
         if self.stand_in is None:
-            self.stand_in = LiteRtSegment(
-                self.model, self.piece, self.precision is Precision.EXACT, torch.get_num_threads()
-            )
+            reference = self.precision is Precision.EXACT and needs_reference(self.model, self.piece)
+            self.stand_in = LiteRtSegment(self.model, self.piece, reference, torch.get_num_threads())
         cause = str(error).partition("\n")[0]
         self.stand_in.ran = replace(self.stand_in.ran, note=f"A partition ran on LiteRT, as torch failed: {cause}")
         done = len(min((row.ran for row in rows), key=len))

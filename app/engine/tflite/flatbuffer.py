@@ -15,13 +15,17 @@ BYTE, INT, UINT, ULONG = Struct("<b"), Struct("<i"), Struct("<I"), Struct("<Q")
 _SHORT = Struct("<H")
 # Tables may share what they point at, so a small file can unfold into a huge graph. No converter's comes near this.
 _UNFOLDED_PER_BYTE = 16
+_MOST_UNFOLDED = 16 << 20
+_MOST_REVISITS = 10_000
 
 
 class Buffer:
     def __init__(self, data: bytes) -> None:
         self.data = data
         self.view = memoryview(data)
-        self._allowance = _UNFOLDED_PER_BYTE * len(data)
+        self._allowance = min(_UNFOLDED_PER_BYTE * len(data), len(data) + _MOST_UNFOLDED)
+        self._visited: set[int] = set()
+        self._visits = 0
         self._layouts: dict[int, tuple[int, ...]] = {}
 
     def check(self, start: int, size: int) -> None:
@@ -33,10 +37,11 @@ class Buffer:
 
     def spend(self, size: int) -> None:
         self._allowance -= size
-        if self._allowance < 0:
+        if self._allowance < 0 or self._visits - len(self._visited) > _MOST_REVISITS:
             raise InvalidModel(
-                f"The model's tables share data so that they unfold to over {_UNFOLDED_PER_BYTE} times the file's "
-                "size, which is the limit: export it again."
+                f"The model's tables share data so that they unfold past the limit, which is {_UNFOLDED_PER_BYTE} "
+                f"times the file's size, {_MOST_UNFOLDED >> 20} MiB more than it, or {_MOST_REVISITS:,} tables met "
+                "again: export it again."
             )
 
     def number(self, kind: Struct, position: int) -> int:
@@ -53,7 +58,9 @@ class Buffer:
         vtable = position - self.number(INT, position)
         layout = self._layouts.get(vtable) or self._layout(vtable)
         self.check(position, layout[1])
-        self.spend(16)
+        self._visited.add(position)
+        self._visits += 1
+        self.spend(8)
         return Table(self, position, layout)
 
     def _layout(self, vtable: int) -> tuple[int, ...]:
@@ -113,6 +120,9 @@ class Table:
         raw = self.raw(slot) or b""
         self.buffer.spend(len(raw))
         return str(raw, "utf-8", "replace")
+
+    def count(self, slot: int) -> int:
+        return len(self._vector(slot, 4) or ())
 
     def tables(self, slot: int) -> Iterator["Table"]:
         return map(self.buffer.table, self._vector(slot, 4) or ())

@@ -8,21 +8,27 @@ from typing import Any
 import numpy as np
 from ai_edge_litert import schema_py_generated as bindings
 
+from app.config import DEFAULT_LIMITS, Limits
 from app.engine.dtypes import Array, DType
 from app.engine.graph import ABSENT, Blocks, Graph, Model, Node, Quantization, Signature, SparseLevel, Sparsity, Tensor
 from app.engine.tflite.constants import check_constant
+from app.engine.tflite.demands import check_demands
 from app.engine.tflite.flatbuffer import BYTE, INT, UINT, ULONG, Buffer, Table
 from app.engine.tflite.schema import FILE_IDENTIFIER, OPERATOR_NAMES, TENSOR_TYPES, OptionsTable, options_table
-from app.errors import InvalidModel
+from app.errors import InvalidModel, TooLarge
 
 _SPARSE_INDEX_TYPES = {1: "<i4", 2: "<u2", 3: "u1"}
+# As many as NumPy holds.
+MOST_AXES = 64
 
 
-def read_model(data: bytes) -> Model:
+def read_model(data: bytes, limits: Limits = DEFAULT_LIMITS) -> Model:
     if data[4:8] != FILE_IDENTIFIER:
         found = f"it starts with {data[:8]!r}" if data else "it is empty"
         raise InvalidModel(f"The file is not a TFLite model, which has 'TFL3' at bytes 4 to 8: {found}.")
-    return _Reader(data).model()
+    model = _Reader(data, limits).model()
+    check_demands(model, limits)
+    return model
 
 
 def _check_indices(indices: Iterable[int], count: int, owner: str, kind: str, lowest: int = 0) -> None:
@@ -31,13 +37,23 @@ def _check_indices(indices: Iterable[int], count: int, owner: str, kind: str, lo
             raise InvalidModel(f"{owner} names {kind} {index}, but there are only {count}: export the model again.")
 
 
+def _check_count(kind: str, count: int, per_node: int, limits: Limits) -> None:
+    if count > per_node * limits.max_nodes:
+        times = f"{per_node} times " if per_node > 1 else ""
+        raise TooLarge(f"The model has {count:,} {kind}, past {times}{limits.named('max_nodes')}: raise the limit.")
+
+
 class _Reader:
-    def __init__(self, data: bytes) -> None:
+    def __init__(self, data: bytes, limits: Limits) -> None:
         self.file = Buffer(data)
         self.root = self.file.table(0)
+        _check_count("buffers", self.root.count(4), 4, limits)
+        _check_count("subgraphs", self.root.count(2), 1, limits)
+        self.subgraphs = list(self.root.tables(2))
+        _check_count("nodes", sum(table.count(3) for table in self.subgraphs), 1, limits)
+        _check_count("tensors", sum(table.count(0) for table in self.subgraphs), 4, limits)
         self.buffers = [self.buffer(table) for table in self.root.tables(4)]
         self.codes = [_operator_code(table) for table in self.root.tables(1)]
-        self.subgraphs = list(self.root.tables(2))
         self.known_options: dict[tuple[str, tuple[int, ...], bytes], Mapping[str, Any]] = {}
 
     def model(self) -> Model:
@@ -70,6 +86,8 @@ class _Reader:
         return graph
 
     def tensor(self, table: Table, label: str) -> Tensor:
+        if (rank := table.count(0)) > MOST_AXES:
+            raise TooLarge(f"{label} has {rank:,} axes, past the limit of {MOST_AXES}: export the model again.")
         shape, code, buffer = table.ints(0), table.number(1, BYTE), table.number(2, UINT)
         if buffer:
             _check_indices([buffer], len(self.buffers), label, "buffer")

@@ -1,0 +1,116 @@
+"""A stage as one function for `torch.compile`, in a form that another process can compile without the weights."""
+
+import hashlib
+import runpy
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+import torch
+
+from app.engine.precision import Precision
+from app.engine.runtime import cuda
+from app.engine.runtime.stage import Stage
+from app.engine.runtime.staging import Function
+
+_PRELUDE = """from math import inf, nan
+import torch
+from torch import device
+import app.engine.passes.fusion.attention
+"""
+# Without these, fused kernels round otherwise than eager ones, and an integer that comes of a float can be off by one.
+_EAGER_ROUNDING = ("emulate_precision_casts", "emulate_divison_rounding", "eager_numerics.division_rounding")
+
+
+class Argument(NamedTuple):
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+
+    def zeros(self) -> torch.Tensor:
+        blank = torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.device)
+        blank.untyped_storage().fill_(0)
+        return blank
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """All that the compiled code depends on."""
+
+    # Calls into ATen, with numbers for arguments. No text of the model's gets here.
+    source: str
+    arguments: tuple[Argument, ...]
+    precision: Precision
+    threads: int
+    hardware: str
+
+    @cached_property
+    def key(self) -> str:
+        return hashlib.sha256(f"{torch.__version__} {self!r}".encode()).hexdigest()
+
+
+class CompilingFailed(Exception):
+    pass
+
+
+class Compiler(Protocol):
+    def poll(self, recipe: Recipe) -> Path | None:
+        """The compiled function's file, or None while it is being made. May raise `CompilingFailed`."""
+
+
+def export(
+    stage: Stage, inputs: Sequence[torch.Tensor], precision: Precision, hardware: str
+) -> tuple[Recipe, list[torch.Tensor]]:
+    """The mapped stage, unrolled into a function of its constants and then its inputs. Also gives those constants."""
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    module = make_fx(lambda tensors: stage.mapped(len(tensors[0]), *tensors))(list(inputs))
+    graph, constants = torch.fx.Graph(), []
+    copies: dict[torch.fx.Node, torch.fx.Node] = {}
+    for node in module.graph.find_nodes(op="get_attr"):
+        copies[node] = graph.placeholder(f"constant_{len(constants)}")
+        constants.append(getattr(module, node.target))
+    graph.output(graph.graph_copy(module.graph, copies))
+    source = _PRELUDE + graph.python_code("self").src.replace("(self, ", "(", 1)
+    arguments = tuple(Argument(tuple(x.shape), x.stride(), x.dtype, x.device) for x in (*constants, *inputs))
+    return Recipe(source, arguments, precision, torch.get_num_threads(), hardware), constants
+
+
+def example_arguments(recipe: Recipe, source_file: Path) -> tuple[Callable[..., Any], tuple[torch.Tensor, ...]]:
+    source_file.write_text(recipe.source)
+    return runpy.run_path(str(source_file))["forward"], tuple(argument.zeros() for argument in recipe.arguments)
+
+
+def compile_to(recipe: Recipe, path: Path) -> None:
+    from torch._inductor import list_options
+
+    torch.set_num_threads(recipe.threads)
+    if (device := recipe.arguments[-1].device).type == "cuda":
+        cuda.choose(device)
+        cuda.allow_tf32(recipe.precision is not Precision.EXACT)
+    exact = dict.fromkeys(set(_EAGER_ROUNDING) & set(list_options()), True)
+    options: dict[str, Any] = exact if recipe.precision is Precision.EXACT else {}
+    function, arguments = example_arguments(recipe, path.with_suffix(".py"))
+    compiled: Any = torch.compile(function, fullgraph=True, dynamic=False, options=options)
+    ahead_of_time = compiled.aot_compile((arguments, {}))
+    if device.type == "cuda":
+        # Running it tunes its kernels, and leaves their choice in the cache. A CPU would trap on a divisor of zero.
+        ahead_of_time(*arguments)
+    ahead_of_time.save_compiled_function(str(path))
+
+
+def load(path: Path, constants: Sequence[torch.Tensor]) -> Function:
+    with path.open("rb") as file:
+        function: Any = torch.compiler.load_compiled_function(file, f_globals={"torch": torch})
+    # The recipe's key already holds all that its guards would check on each call.
+    function.disable_guard_check()
+    return partial(function, *constants)
+
+
+def import_compiler() -> None:
+    """This takes seconds, which are better spent before the first request."""
+    import torch._dynamo.aot_compile
+    import torch._inductor.compile_fx  # noqa: F401

@@ -1,0 +1,104 @@
+"""The target `auto`: time the plans that could win on this device, and keep the fastest that agrees with LiteRT."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from app.engine.dtypes import Array
+from app.engine.graph import Model
+from app.engine.partition.cost import model_cost, total
+from app.engine.partition.survey import Survey
+from app.engine.partition.weights import constant_nodes
+from app.engine.precision import Precision
+from app.engine.requests import Choice, TargetName
+from app.engine.runtime.device import CACHED_GRAPHS
+from app.engine.runtime.loaded import LoadedModel
+from app.engine.runtime.lru import Lru
+from app.engine.runtime.measuring import median_seconds, random_sample, relative_error
+from app.engine.runtime.rows import Row
+from app.engine.runtime.targets import plan_for
+from app.engine.runtime.tiers import RUNS_BEFORE_CAPTURE
+from app.errors import ExecutionFault
+
+Tuned = dict[str, Any]
+LITERT = "all on LiteRT"
+# A partition with less than this share of the work is an island that may cost more to reach than it saves.
+_ISLAND_SHARES = (0.01, 0.1, 0.5)
+# Noise must not move a model off LiteRT.
+_MARGIN = 0.9
+_SECONDS_EACH = 0.06
+_TOLERANCE = {Precision.EXACT: 1e-4, Precision.FAST: 5e-3, Precision.FP16: 5e-2}
+# Dynamic-range kernels round their inputs to 8 bits, and torch does not.
+_QUANTIZED_TOLERANCE = 5e-2
+
+
+def candidates(model: Model, subgraph: int, choice: Choice) -> dict[str, list[int]]:
+    """The nodes that each distinct plan delegates."""
+    split = plan_for(model, choice._replace(target=TargetName.TORCH)).splits[subgraph]
+    work, folded = model_cost(model, Survey())[subgraph].work, constant_nodes(model.graphs[subgraph])
+    plans = {(): LITERT}
+    plans.setdefault(tuple(split.claimed), "all on torch")
+    for share in _ISLAND_SHARES:
+        kept = [part for part in split.partitions if part.delegated and total(work, part.nodes) >= share * sum(work)]
+        if computing := {node for part in kept for node in part.nodes} - folded:
+            claimed = tuple(node for node in split.claimed if node in computing or node in folded)
+            plans.setdefault(claimed, f"partitions with under {share:.0%} of the work on LiteRT")
+    return {name: list(claimed) for claimed, name in plans.items()}
+
+
+def tune(
+    loaded: LoadedModel, key: str, choice: Choice, precision: Precision, sample: Mapping[str, Array] | None = None
+) -> Tuned:
+    """Raises if LiteRT itself fails on the sample."""
+    # A model and a cache of graphs of its own, so that the losers' weights go with them.
+    trial = LoadedModel(loaded.file, replace(loaded.device, compiler=None, graphs=Lru(CACHED_GRAPHS)), loaded.threads)
+    signature = trial.signatures[key]
+    row = trial.row(key, random_sample(loaded.file, signature) if sample is None else sample)
+    plans = candidates(loaded.file, signature.subgraph, choice)
+    runs = {
+        name: partial(trial.assemble(signature, claimed, precision).run_one, row) for name, claimed in plans.items()
+    }
+
+    def error(got: Row, wanted: Row) -> float:
+        return max((relative_error(got.values[t], wanted.values[t]) for t in signature.outputs.values()), default=0)
+
+    wanted, limit, problems = runs[LITERT](), _TOLERANCE[precision], {}
+    for name, run in runs.items():
+        try:
+            *_, got = (run() for _ in range(RUNS_BEFORE_CAPTURE if trial.device.replayer else 1))
+        except ExecutionFault as fault:
+            problems[name] = str(fault)
+            continue
+        if error(got, wanted) > limit and _has_quantized_tensors(loaded.file):
+            # On deep integer models LiteRT's own two kernel sets lie far apart.
+            reference = trial.assemble(signature, (), Precision.EXACT).run_one(row)
+            limit = max(_QUANTIZED_TOLERANCE, 2 * error(wanted, reference))
+        if error(got, wanted) > limit:
+            problems[name] = (
+                f"Its answer differs from LiteRT's by {error(got, wanted):.2g}, where {limit:.2g} is allowed."
+            )
+    sound = [name for name in runs if name not in problems or name == LITERT]
+    seconds = dict(zip(sound, median_seconds([runs[name] for name in sound], _SECONDS_EACH), strict=True))
+    best = min(sound, key=lambda name: seconds[name] * (_MARGIN if name == LITERT else 1))
+    return {
+        "signature": key,
+        "subgraph": signature.subgraph,
+        "precision": precision.value,
+        "device": loaded.device.description,
+        "ops_to_replace": plans[best],
+        "candidates": [
+            {
+                "name": name,
+                "delegated_nodes": len(claimed),
+                "ms": round(1000 * seconds[name], 4) if name in seconds else None,
+                "chosen": name == best,
+                "problem": problems.get(name),
+            }
+            for name, claimed in plans.items()
+        ],
+    }
+
+
+def _has_quantized_tensors(model: Model) -> bool:
+    return any(tensor.quantization or tensor.blocks for graph in model.graphs for tensor in graph.tensors)

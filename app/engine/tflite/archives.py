@@ -1,0 +1,72 @@
+"""Zip files: MediaPipe's bundles, and the labels that follow a model. A member's name is never used as a path."""
+
+import io
+import lzma
+import zipfile
+import zlib
+from collections.abc import Iterator
+from pathlib import PurePosixPath
+
+from app.config import Limits
+from app.engine.tflite.schema import FILE_IDENTIFIER
+from app.errors import InvalidModel, TooLarge
+
+ZIP_ERRORS = (
+    zipfile.BadZipFile,
+    zlib.error,
+    lzma.LZMAError,
+    EOFError,
+    OSError,
+    RuntimeError,
+    ValueError,
+    OverflowError,
+)
+
+
+def is_model(start: bytes) -> bool:
+    return start[4:8] == FILE_IDENTIFIER
+
+
+def read_member(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> bytes:
+    """No more than the size that the member declares, to which only deflate can be held."""
+    if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+        raise zipfile.BadZipFile(f"{member.filename[:80]!r} is neither stored nor deflated")
+    with archive.open(member) as file:
+        return file.read(member.file_size)
+
+
+def bundled_models(content: bytes, limits: Limits) -> dict[str, bytes]:
+    """Each model in a bundle, by its path through any nested ones. Empty for what is no zip."""
+    files = size = 0
+
+    def walk(packed: bytes, prefix: str) -> Iterator[tuple[str, bytes]]:
+        nonlocal files, size
+        with zipfile.ZipFile(io.BytesIO(packed)) as archive:
+            members = [member for member in archive.infolist() if not member.filename.endswith("/")]
+            files, size = files + len(members), size + sum(member.file_size for member in members)
+            for limit, amount, unit in ("max_bundle_files", files, "files"), ("max_bundle_bytes", size, "bytes"):
+                if amount > getattr(limits, limit):
+                    raise TooLarge(f"The bundle expands to more {unit} than {limits.named(limit)}: send its models.")
+            for member in members:
+                inner = read_member(archive, member)
+                if is_model(inner):
+                    yield prefix + member.filename, inner
+                elif PurePosixPath(member.filename).suffix.lower() in (".task", ".zip") and _is_zip(inner):
+                    yield from walk(inner, f"{prefix}{member.filename}/")
+
+    if is_model(content) or not _is_zip(content):
+        return {}
+    try:
+        models = dict(walk(content, ""))
+    except ZIP_ERRORS as error:
+        raise InvalidModel(f"The file is a zip that cannot be read ({str(error)[:200]}): download it again.") from error
+    if not models:
+        raise InvalidModel("The file is a zip that holds no TFLite model: send a .tflite, or a MediaPipe .task.")
+    return models
+
+
+def _is_zip(content: bytes) -> bool:
+    try:
+        return zipfile.is_zipfile(io.BytesIO(content))
+    except ZIP_ERRORS:
+        return True

@@ -1,0 +1,73 @@
+"""The compiled tier, with a compiler in this process. The service's tests cover the child process."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from app.engine.precision import Precision
+from app.engine.runtime import compiling
+from app.engine.runtime.lru import Lru
+from app.engine.runtime.tiers import RUNS_BEFORE_CAPTURE
+from benchmarks.counting import graph_breaks
+from tests.engine.cases import CASES
+from tests.engine.harness import Engine, assert_matches_litert
+from tests.engine.test_fusion import attention, built, torch_layer_norm
+from tests.engine.test_tiers import doubled, numbered, replaying, warmed
+from tests.graphs import scaler
+
+
+class Compiler:
+    def __init__(self, folder):
+        self.folder = folder
+
+    def poll(self, recipe):
+        compiling.compile_to(recipe, self.folder / recipe.key)
+        return self.folder / recipe.key
+
+
+def test_a_whole_partition_is_compiled_then_captured(device, tmp_path):
+    content, samples = built(lambda net, x: attention(net, torch_layer_norm(net, net.conv(x))))
+    device = replace(device if device.replayer else replaying(), compiler=Compiler(tmp_path), graphs=Lru(8))
+    rows = assert_matches_litert(content, samples, device, tolerance=1e-4, steps=RUNS_BEFORE_CAPTURE + 1)
+    assert (rows[0].ran[0].tier, len(device.graphs.entries)) == ("compiled", 1)
+
+
+class Slow:
+    def __init__(self, polls):
+        self.polls = iter(polls)
+
+    def poll(self, recipe):
+        if isinstance(outcome := next(self.polls), Exception):
+            raise outcome
+        return outcome
+
+
+@pytest.mark.parametrize(
+    ("outcome", "factor", "tier", "logged"),
+    [
+        ("file", 2, "compiled", ""),
+        ("file", 3, "graph", "other results"),
+        (compiling.CompilingFailed("no g++"), 2, "graph", "no g++"),
+    ],
+)
+def test_the_tier_below_serves_until_the_compiled_one_has_proved_itself(
+    outcome, factor, tier, logged, monkeypatch, caplog
+):
+    monkeypatch.setattr(compiling, "load", lambda path, constants: lambda x: [factor * x])
+    engine = warmed(scaler(), replaying(compiler=Slow([None, None, outcome])), numbered(3))
+    runs = [engine.rows(numbered(3, start=5)) for _ in range(3)]
+    assert [(rows[0].ran[0].tier, doubled(engine, rows)) for rows in runs] == [
+        (t, [5, 6, 7]) for t in ("graph", tier, tier)
+    ]
+    assert logged in caplog.text
+
+
+@pytest.mark.parametrize(
+    "case", {case.op: case for case in CASES if not (case.refused or case.fault or case.host)}.values(), ids=str
+)
+def test_no_operator_breaks_the_graph(case):
+    engine = Engine(case.content)
+    engine.on_torch(engine.rows([case.sample(0)])[0])
+    ((_, trace),) = engine.executable.segments[0].program.traces.entries.items()
+    assert graph_breaks(trace.stage, Precision.EXACT, torch.device("cpu")) == 0

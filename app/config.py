@@ -32,7 +32,7 @@ class Limits:
     max_sequences: int = _limit(10_000, "Open sequences in one worker")
     sequence_idle_seconds: int = _limit(300, "How long a sequence lives without a request")
     max_worker_deaths: int = _limit(3, "Workers that one model may end in a row before it is quarantined")
-    worker_memory_bytes: int = _limit(8 * GIB, "What a worker may hold before it unloads models")
+    worker_memory_bytes: int = _limit(8 * GIB, "What a worker may hold, above an idle one, before it unloads models")
 
     @staticmethod
     def variable(name: str) -> str:

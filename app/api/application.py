@@ -1,5 +1,7 @@
 """The HTTP application of one process."""
 
+import asyncio
+import gc
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from typing import Any
@@ -10,8 +12,12 @@ from fastapi_offline import FastAPIOffline
 from app import __version__
 from app.api import errors, schemas
 from app.api.catalog import Catalog
-from app.api.routes import health, infer, models
+from app.api.counters import Counters
+from app.api.front import Front
+from app.api.routes import health, infer, metrics, models, page, v2, v2_infer
 from app.api.service import Service
+from app.api.usage import Usage
+from app.api.v2_schemas import V2Request
 from app.config import Config
 from app.workers.link import LocalLink
 from app.workers.pool import Pool
@@ -23,13 +29,22 @@ _DESCRIPTION = (
 )
 
 
-def create_app(config: Config, seats: Sequence[Seat]) -> FastAPI:
+def create_app(config: Config, seats: Sequence[Seat], counters: Counters) -> Front:
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[dict[str, Service]]:
         pool = Pool([LocalLink(seat) for seat in seats], config.limits)
+        following = None
+        if config.ray_address:
+            from app.workers.cluster.membership import Membership
+
+            following = asyncio.create_task(Membership(config, pool).follow())
+        # Else each full collection, which a large JSON body sets off many times, would walk through all our imports.
+        gc.freeze()
         try:
-            yield {"service": Service(config, pool, Catalog(config, pool))}
+            yield {"service": Service(config, pool, Catalog(config, pool, counters), Usage(counters))}
         finally:
+            if following:
+                following.cancel()
             pool.close()
 
     app: FastAPI = FastAPIOffline(
@@ -42,20 +57,24 @@ def create_app(config: Config, seats: Sequence[Seat]) -> FastAPI:
         swagger_ui_parameters={"validatorUrl": None},
     )
     errors.install(app)
-    for routes in infer, models, health:
+    for routes in infer, models, health, metrics, v2_infer, v2, page:
         app.include_router(routes.router)
-    _document_raw_bodies(app)
-    return app
+    _complete_document(app, has_keys=bool(config.api_keys))
+    return Front(app, config)
 
 
-def _document_raw_bodies(app: FastAPI) -> None:
-    """Routes that read their own bodies, for speed, are unknown to FastAPI's schema."""
+def _complete_document(app: FastAPI, has_keys: bool) -> None:
+    """FastAPI knows neither the bodies that routes read by themselves, nor the keys that `Front` checks."""
     generate = app.openapi
 
     def openapi() -> dict[str, Any]:
         document = generate()
-        request = schemas.InferRequest.model_json_schema(ref_template="#/components/schemas/{model}")
-        document["components"]["schemas"] |= {**request.pop("$defs"), "InferRequest": request}
+        for body in schemas.InferRequest, schemas.CompareRequest, V2Request:
+            schema = body.model_json_schema(ref_template="#/components/schemas/{model}")
+            document["components"]["schemas"] |= {**schema.pop("$defs"), body.__name__: schema}
+        if has_keys:
+            document["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
+            document["security"] = [{"key": []}]
         return document
 
     app.openapi = openapi  # type: ignore[method-assign]

@@ -2,70 +2,89 @@
 
 import asyncio
 import hashlib
+import logging
 import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from importlib.metadata import version
-from typing import IO
+from typing import IO, Any, TypeVar
 
 from app import __version__
+from app.api.counters import Counters
 from app.config import Config
 from app.engine.runtime.lru import Lru
-from app.errors import MalformedRequest, StoreUnavailable
-from app.store.models import NAME, ModelStore, Record, unknown_model
+from app.errors import DamagedModel, InvalidModel, LitesplitError, StoreUnavailable, TooLarge, UnknownModel
+from app.store.models import ModelStore, Record, unknown_model
 from app.workers.jobs import Describe
 from app.workers.pool import Pool
 
+T = TypeVar("T")
+log = logging.getLogger(__name__)
 DESCRIBED_BY = f"litesplit {__version__}, LiteRT {version('ai-edge-litert')}"
 # How long a change that another server makes to a shared store may go unseen by inference.
 FRESH_SECONDS = 1.0
+# How long inference on a known model waits for a slow store.
+_PATIENCE_SECONDS = 0.5
 _CACHED_RECORDS = 4096
-_SHOWN = ("size_bytes", "runnable", "problem", "signatures")
+_STORE_THREADS = 16
 
 
-def check_name(name: str) -> None:
-    if not NAME.fullmatch(name) or name == "stats":
-        raise MalformedRequest(
-            f"{name[:80]!r} cannot be a name: use up to 63 letters, digits, dots, dashes and underscores, "
-            "starting with a letter or a digit, and not 'stats'."
-        )
+@dataclass(slots=True)
+class _Recent:
+    record: Record
+    fresh_until: float
+    generation: int
+    renewal: "asyncio.Task[Record] | None" = None
 
 
 class Catalog:
-    def __init__(self, config: Config, pool: Pool) -> None:
-        self.config, self.pool = config, pool
+    def __init__(self, config: Config, pool: Pool, counters: Counters) -> None:
+        self.config, self.pool, self._counters = config, pool, counters
         self.store = ModelStore(config.store)
-        self._recent: Lru[str, tuple[Record, float]] = Lru(_CACHED_RECORDS)
-        self._changes = 0
-        # Keeps a delete from taking away the bytes of an upload that is under way.
-        self._writing = asyncio.Lock()
+        self._recent: Lru[str, _Recent] = Lru(_CACHED_RECORDS)
+        # Apart from the loop's own, which a store that hangs would use up.
+        self._threads = ThreadPoolExecutor(_STORE_THREADS, "store")
+        self._quarantines: set[asyncio.Task[None]] = set()
+        pool.on_quarantine = self._begin_quarantine
 
-    def _changed(self) -> None:
-        self._changes += 1
-        self._recent.entries.clear()
+    async def _ask(self, action: Callable[..., T], *arguments: Any) -> T:
+        return await asyncio.get_running_loop().run_in_executor(self._threads, action, *arguments)
+
+    async def _change(self, action: Callable[..., T], *arguments: Any) -> T:
+        try:
+            return await self._ask(action, *arguments)
+        finally:
+            self._counters.next_generation()
 
     async def recent(self, reference: str) -> Record:
         """For inference, which cannot wait for the store on every request, and goes on while the store is away."""
         known = self._recent.entries.get(reference)
-        if known and time.monotonic() < known[1]:
-            return known[0]
-        changes = self._changes
-        if known:
-            self._recent.entries[reference] = known[0], time.monotonic() + FRESH_SECONDS
+        if known is None:
+            return await self._refresh(reference)
+        if known.generation != self._counters.generation:
+            return await self._refresh(reference, known)
+        if time.monotonic() < known.fresh_until or known.renewal:
+            return known.record
+        known.renewal = asyncio.create_task(self._refresh(reference, known))
+        known.renewal.add_done_callback(lambda task: task.cancelled() or task.exception())
+        is_done, _ = await asyncio.wait([known.renewal], timeout=_PATIENCE_SECONDS)
+        return known.renewal.result() if is_done else known.record
+
+    async def _refresh(self, reference: str, known: _Recent | None = None) -> Record:
+        generation = self._counters.generation
         try:
             record = await self.record(reference)
-        except StoreUnavailable:
-            if known:
-                return known[0]
-            raise
-        except BaseException:
-            self._recent.entries.pop(reference, None)
-            raise
+        except BaseException as error:
+            if not (known and isinstance(error, StoreUnavailable)):
+                self._recent.entries.pop(reference, None)
+                raise
+            record = known.record
         self._recent.entries.pop(reference, None)
-        if changes == self._changes:
-            self._recent.get(reference, lambda: (record, time.monotonic() + FRESH_SECONDS))
-        return record
+        return self._recent.get(reference, lambda: _Recent(record, time.monotonic() + FRESH_SECONDS, generation)).record
 
     async def _stored(self, reference: str) -> Record:
-        record = await asyncio.to_thread(self.store.resolve, reference)
+        record = await self._ask(self.store.resolve, reference)
         if record is None:
             raise unknown_model(reference)
         return record
@@ -76,51 +95,66 @@ class Catalog:
     async def _renewed(self, record: Record) -> Record:
         if record.get("described_by") == DESCRIBED_BY:
             return record
-        record = record | await self._describe(record["id"])
-        async with self._writing:
-            await self._stored(record["id"])
-            await asyncio.to_thread(self.store.update, record)
-        return record
+        return await self._ask(self.store.update, record["id"], await self._described(record["id"]))
 
-    async def _describe(self, model_id: str, file: int | None = None) -> Record:
+    async def _described(self, model_id: str, file: int | None = None) -> Record:
         described = await self.pool.inspect(Describe(model_id), time.monotonic() + self.config.timeout, file)
         return {"id": model_id, "described_by": DESCRIBED_BY, **described}
 
+    async def describe(self, file: IO[bytes]) -> Record:
+        file.seek(0)
+        digest = await asyncio.to_thread(hashlib.file_digest, file, "sha256")  # type: ignore[arg-type]
+        return await self._described(digest.hexdigest(), file.fileno())
+
     async def shown(self, *records: Record) -> list[Record]:
-        names = await asyncio.to_thread(self.store.names)
-        return [{"id": r["id"], "names": names[r["id"]], **{field: r[field] for field in _SHOWN}} for r in records]
+        names = await asyncio.gather(*(self._ask(self.store.names, record["id"]) for record in records))
+        return [
+            {
+                "id": record["id"],
+                "names": own_names,
+                "size_bytes": record["size_bytes"],
+                "runnable": record["runnable"] and not record.get("quarantine"),
+                "problem": record.get("quarantine") or record["problem"],
+                "quarantined": bool(record.get("quarantine")),
+                "signatures": record["signatures"],
+            }
+            for record, own_names in zip(records, names, strict=True)
+        ]
 
     async def page(self, limit: int, after: str) -> tuple[list[Record], str | None]:
-        ids = [model_id for model_id in await asyncio.to_thread(self.store.ids) if model_id > after]
-        stored = await asyncio.to_thread(lambda: [self.store.record(model_id) for model_id in ids[:limit]])
-        records = [await self._renewed(record) for record in stored if record]
+        ids = await self._ask(self.store.ids, after)
+        stored = await asyncio.gather(*(self._ask(self.store.record, model_id) for model_id in ids[:limit]))
+        records = [await self._listable(record) for record in stored if record]
         return await self.shown(*records), ids[limit - 1] if len(ids) > limit else None
 
-    async def add(self, file: IO[bytes], name: str | None) -> tuple[Record, bool]:
-        """The record, and whether the bytes are new. Known bytes are written again, which mends a damaged copy."""
-        file.seek(0)
-        model_id = (await asyncio.to_thread(hashlib.file_digest, file, "sha256")).hexdigest()  # type: ignore[arg-type]
-        record = await self._describe(model_id, file.fileno())
+    async def _listable(self, record: Record) -> Record:
+        """One model that can no longer be read must not hide the others."""
+        try:
+            return await self._renewed(record)
+        except (DamagedModel, InvalidModel, TooLarge, UnknownModel) as error:
+            return {"size_bytes": 0, "signatures": [], **record, "runnable": False, "problem": str(error)}
 
-        def write() -> bool:
-            is_new = self.store.record(model_id) is None
-            file.seek(0)
-            self.store.add(record, file)
-            if name:
-                self.store.name(name, model_id)
-            return is_new
+    async def every(self) -> list[Record]:
+        return (await self.page(2**31, ""))[0]
 
-        async with self._writing:
-            try:
-                return record, await asyncio.to_thread(write)
-            finally:
-                self._changed()
+    async def add(self, record: Record, file: IO[bytes], name: str | None) -> bool:
+        is_new = await self._change(self.store.add, record, file, name)
+        self.pool.pardon(record["id"])
+        return is_new
 
     async def delete(self, reference: str) -> None:
-        async with self._writing:
-            model_id = (await self._stored(reference))["id"]
-            try:
-                await asyncio.to_thread(self.store.delete, model_id)
-            finally:
-                self._changed()
+        model_id = (await self._stored(reference))["id"]
+        await self._change(self.store.delete, model_id)
         self.pool.forget(model_id)
+
+    def _begin_quarantine(self, model_id: str, reason: str) -> None:
+        async def record_it() -> None:
+            try:
+                await self._change(self.store.update, model_id, {"quarantine": reason})
+                self.pool.pardon(model_id)
+            except LitesplitError as error:
+                log.error("The quarantine of model %s holds in this process alone: %s", model_id, error)
+
+        log.warning("Quarantining model %s", model_id)
+        self._quarantines.add(task := asyncio.create_task(record_it()))
+        task.add_done_callback(self._quarantines.discard)

@@ -1,6 +1,6 @@
 """From errors to replies."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import orjson
@@ -8,13 +8,17 @@ from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
+from starlette.types import Scope
 
 from app import errors
 from app.api import schemas
 from app.errors import LitesplitError, MalformedRequest
+from app.workers.replies import bug
 
 STATUSES: dict[type[LitesplitError], int] = {
     errors.MalformedRequest: 400,
+    errors.Unauthorized: 401,
+    errors.Forbidden: 403,
     errors.UnknownModel: 404,
     errors.UnknownSequence: 404,
     errors.SequenceConflict: 409,
@@ -23,6 +27,8 @@ STATUSES: dict[type[LitesplitError], int] = {
     errors.TooLarge: 413,
     errors.InvalidModel: 422,
     errors.NotRunnable: 422,
+    errors.Quarantined: 422,
+    errors.UnreadableFile: 422,
     errors.UnknownSignature: 422,
     errors.InputMismatch: 422,
     errors.ExecutionFault: 422,
@@ -33,12 +39,15 @@ STATUSES: dict[type[LitesplitError], int] = {
     errors.WorkerLost: 503,
     errors.StoreUnavailable: 503,
     errors.DeadlineExceeded: 504,
+    errors.DiskFull: 507,
 }
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
 ROUTING_CODES = {404: "unknown_route", 405: "method_not_allowed"}
 DOCUMENTED: dict[int | str, dict[str, Any]] = {
     "4XX": {"model": schemas.Error, "description": "The request cannot be met."},
     "5XX": {"model": schemas.Error, "description": "The server cannot meet it now."},
 }
+DOCUMENTED_V2 = {status: entry | {"model": schemas.V2Error} for status, entry in DOCUMENTED.items()}
 
 
 def json_response(content: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
@@ -46,14 +55,19 @@ def json_response(content: Any, status: int = 200, headers: dict[str, str] | Non
     return Response(body, status, headers, "application/json")
 
 
-def error_response(path: str, status: int, code: str, detail: str, headers: dict[str, str] | None = None) -> Response:
-    printable = detail.encode(errors="backslashreplace").decode()
-    retry = {"Retry-After": "1"} if status in (429, 503) else {}
-    return json_response({"detail": printable, "code": code}, status, retry | (headers or {}))
+def error_response(scope: Scope, status: int, code: str, detail: str, headers: Mapping[str, str] = {}) -> Response:
+    scope["state"]["error_code"] = code
+    detail, headers = detail.encode(errors="backslashreplace").decode(), {**_HEADERS.get(status, {}), **headers}
+    if f"{scope['path']}/".startswith("/v2/"):
+        return json_response({"error": detail}, 400 if status == 422 else status, headers)
+    return json_response({"detail": detail, "code": code}, status, headers)
 
 
-def response_for(path: str, error: LitesplitError) -> Response:
-    return error_response(path, STATUSES[type(error)], error.code, str(error))
+def response_for(scope: Scope, error: Exception) -> Response:
+    if isinstance(error, ClientDisconnect):
+        error = MalformedRequest("The client left before the request was answered.")
+    known = error if isinstance(error, LitesplitError) and type(error) in STATUSES else bug(error)
+    return error_response(scope, STATUSES[type(known)], known.code, str(known))
 
 
 def malformed(problems: Sequence[Any], within: str = "") -> MalformedRequest:
@@ -80,24 +94,25 @@ def brief(value: Any) -> str:
 
 def install(app: FastAPI) -> None:
     @app.exception_handler(LitesplitError)
-    async def ours(request: Request, error: LitesplitError) -> Response:
-        return response_for(request.scope["path"], error)
+    @app.exception_handler(ClientDisconnect)
+    async def ours(request: Request, error: Exception) -> Response:
+        return response_for(request.scope, error)
 
     @app.exception_handler(RequestValidationError)
     async def invalid(request: Request, error: RequestValidationError) -> Response:
-        return response_for(request.scope["path"], malformed(error.errors()))
+        return response_for(request.scope, malformed(error.errors()))
 
     @app.exception_handler(HTTPException)
     async def routing(request: Request, error: HTTPException) -> Response:
-        path, code = request.scope["path"], ROUTING_CODES.get(error.status_code)
-        detail = f"There is no route {request.method} {path[:200]}: see /docs." if code else str(error.detail)
-        return error_response(path, error.status_code, code or MalformedRequest.code, detail, dict(error.headers or {}))
-
-    @app.exception_handler(ClientDisconnect)
-    async def gone(request: Request, _: ClientDisconnect) -> Response:
-        return response_for(request.scope["path"], MalformedRequest("The client left before the request was answered."))
+        code = ROUTING_CODES.get(error.status_code)
+        detail = (
+            f"There is no route {request.method} {request.scope['path'][:200]}: see /docs." if code else error.detail
+        )
+        return error_response(
+            request.scope, error.status_code, code or MalformedRequest.code, detail, error.headers or {}
+        )
 
     @app.exception_handler(Exception)
     async def unexpected(request: Request, error: Exception) -> Response:
-        detail = f"litesplit failed with {type(error).__name__}, which is its own bug: the server's log has the trace."
-        return response_for(request.scope["path"], LitesplitError(detail))
+        """The framework would answer in plain text. `Front` gets the error as it is, and logs it."""
+        raise error

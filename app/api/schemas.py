@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, SkipValidation, StrictBool, StrictInt, StrictStr
+from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, SkipValidation, StrictBool, StrictInt, StrictStr
 
 from app.engine.precision import Precision
 from app.engine.requests import Choice, TargetName
@@ -22,6 +22,10 @@ class Error(BaseModel):
     code: str = Field(examples=["unknown_model"])
 
 
+class V2Error(BaseModel):
+    error: str
+
+
 class Health(BaseModel):
     status: str = Field(examples=["ok"])
 
@@ -33,6 +37,10 @@ class Worker(BaseModel):
     role: Literal["inference", "inspection"]
     state: Literal["starting", "ready"]
     models: list[str]
+    restarts: int
+    memory_bytes: int
+    gpu_memory_bytes: int
+    name: str = Field(description="Stays the same when the process is replaced.", examples=["inference-0"])
 
 
 class Quantization(BaseModel):
@@ -61,7 +69,18 @@ class Model(BaseModel):
     size_bytes: int
     runnable: bool
     problem: str | None = Field(description="Why the model cannot run.", examples=[None])
+    quarantined: bool = Field(description="It kept ending workers, and runs again once it is uploaded again.")
     signatures: list[Signature]
+
+
+class BundledModel(Model):
+    path: str = Field(
+        description="Where it lies in the bundle.", examples=["hand_landmarker.task/hand_detector.tflite"]
+    )
+
+
+class Bundle(BaseModel):
+    models: list[BundledModel]
 
 
 class ModelPage(BaseModel):
@@ -160,12 +179,30 @@ class Subgraph(BaseModel):
     tensors: list[Tensor]
 
 
+class Candidate(BaseModel):
+    name: str = Field(examples=["all on torch"])
+    delegated_nodes: int
+    ms: float | None = Field(description="The median time of one sample, or null if it was not timed.")
+    chosen: bool
+    problem: str | None
+
+
+class Timing(BaseModel):
+    signature: str
+    subgraph: int
+    precision: Precision
+    device: str
+    ops_to_replace: list[int]
+    candidates: list[Candidate]
+
+
 class Overview(BaseModel):
     model_id: str
     target: str
     settings: Settings
     warnings: list[PlanWarning]
     summary: Summary
+    timings: list[Timing] = Field(default_factory=list, description="Only for the target `auto`.")
 
 
 class Report(Overview):
@@ -214,18 +251,46 @@ class EncodedTensor(Closed):
     b64: StrictStr | None = Field(None, description="Little-endian and row-major, in place of `data`.")
 
 
-class InferRequest(PlanFields):
-    model_config = ConfigDict(json_schema_extra={"examples": [{"model_id": "demo", "inputs": {"x": [[1.0, 2.0]]}}]})
+Inputs = dict[str, SkipValidation[EncodedTensor | list[Any] | float | bool | str]]
 
-    model_id: StrictStr = Field(description="An id or a name.")
-    inputs: dict[str, SkipValidation[EncodedTensor | list[Any] | float | bool | str]]
+
+class RunFields(PlanFields):
     signature: StrictStr | None = Field(None, description="Needed where the model has several.")
     precision: Precision | None = None
-    output_encoding: Literal["list", "b64"] = "list"
     timeout_ms: float | None = Field(None, gt=0, description="The server's `--timeout` is the default and the most.")
+
+
+class StepFields(RunFields):
     sequence_id: Annotated[StrictStr, Field(min_length=1, max_length=256)] | StrictInt | None = None
     sequence_start: StrictBool = False
     sequence_end: StrictBool = False
+
+
+class InferRequest(StepFields):
+    model_config = ConfigDict(json_schema_extra={"examples": [{"model_id": "demo", "inputs": {"x": [[1.0, 2.0]]}}]})
+
+    model_id: StrictStr = Field(description="An id or a name.")
+    inputs: Inputs
+    output_encoding: Literal["list", "b64"] = "list"
+    top_k: int | None = Field(None, ge=1, le=2**31, description="Adds the highest scores of each output, with labels.")
+
+
+class CompareRequest(RunFields):
+    model_config = ConfigDict(json_schema_extra={"examples": [{"precision": "fp16"}]})
+
+    inputs: Inputs = Field({}, description="One sample. Without any, it is random.")
+    seed: Count = Field(0, description="Of the random sample.")
+    tolerance: float | None = Field(
+        None, ge=0, allow_inf_nan=False, description="The relative error that still agrees."
+    )
+
+
+class FileFields(Closed):
+    """Beside these and the JSON request's fields, send a file for each input, under the input's name."""
+
+    mean: list[FiniteFloat] = Field([], description="A pixel p, from 0 to 255, becomes (p - mean) / std.")
+    std: list[FiniteFloat] = Field([], description="Like `mean`, one number or one for each channel, with commas.")
+    sample_rate: int = Field(0, ge=0, le=10**6, description="What a recording is resampled to, in Hz.")
 
 
 class RanPartition(BaseModel):
@@ -246,6 +311,44 @@ class Execution(BaseModel):
     partitions: list[RanPartition]
 
 
+class Score(BaseModel):
+    index: int
+    label: str | None = Field(examples=["military uniform"])
+    score: float | None = Field(description="Dequantised. Null where it is not finite.")
+
+
 class InferReply(BaseModel):
     outputs: dict[str, EncodedTensor]
     execution: Execution
+    top: dict[str, list[Score] | list[list[Score]]] = Field(
+        {}, description="With `top_k`. A batch has a list for each sample."
+    )
+
+
+class Difference(BaseModel):
+    dtype: str
+    shape: list[int]
+    relative_error: float | None = Field(description="Null where the shapes differ, or only one side is finite.")
+    max_abs_error: float | None
+    diverges: bool
+
+
+class TensorDifference(Difference):
+    index: int
+    name: str
+    node: int
+    op: str
+
+
+class Comparison(BaseModel):
+    model_id: str
+    target: str
+    signature: str
+    precision: Precision
+    tolerance: float
+    kernels: Literal["reference", "optimised"] = Field(description="Optimised where a reference kernel is lacking.")
+    agrees: bool = Field(description="No output diverges.")
+    first_divergence: TensorDifference | None
+    outputs: dict[str, Difference]
+    tensors: list[TensorDifference]
+    partitions: list[RanPartition]

@@ -1,25 +1,22 @@
-"""Starting a server: its socket, its store, its workers and its HTTP process."""
+"""Starting a server: its socket, its store, its workers and its HTTP processes."""
 
+import asyncio
 import ipaddress
 import logging
 import resource
-import signal
 import socket
-from collections.abc import Sequence
 from contextlib import suppress
 
-import uvicorn
-
-from app.api.application import create_app
+from app.api.counters import Counters, new_counters
+from app.api.http_processes import BACKLOG, serve_http
+from app.api.preload import preload
 from app.config import Config
-from app.errors import BadConfiguration
+from app.errors import BadConfiguration, StoreUnavailable
 from app.logs import configure_logging
 from app.store.models import ModelStore
-from app.workers.seat import Seat
 from app.workers.supervisor import Supervisor, worker_devices
 
 log = logging.getLogger(__name__)
-_BACKLOG = 2048
 _OPEN_FILES = 1 << 16
 
 
@@ -28,20 +25,25 @@ def run_server(config: Config) -> None:
     _raise_open_file_limit()
     devices = worker_devices(config)
     with _listen(config) as listener:
-        ModelStore(config.store).check_format()
-        if config.device == "auto" and devices[0] == "cpu":
+        try:
+            ModelStore(config.store).prepare()
+        except StoreUnavailable as error:
+            raise BadConfiguration(f"--store {config.store} cannot be used. {error}") from error
+        if config.ray_address:
+            from app.workers.cluster.connection import connect
+
+            connect(config.ray_address)
+        elif config.device == "auto" and devices[0] == "cpu":
             log.warning("torch sees no NVIDIA GPU, so delegated partitions run on its CPU device")
-        host, port = listener.getsockname()[:2]
-        address = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-        log.info(
-            "Serving %s (try %s/docs) with workers on %s, and the store %s",
-            address,
-            address,
-            ", ".join(devices),
-            config.store,
-        )
         with Supervisor(config, devices) as supervisor:
-            _serve_http(config, supervisor.seats, listener)
+            counters = new_counters(config.http_workers)
+            if config.load:
+                asyncio.run(preload(config, supervisor.seats, Counters(counters, 0)))
+            host, port = listener.getsockname()[:2]
+            address = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+            where = ", ".join(devices) or "the Ray cluster"
+            log.info("Serving %s with workers on %s, and the store %s", address, where, config.store)
+            serve_http(config, supervisor.seats, listener, counters)
 
 
 def _raise_open_file_limit() -> None:
@@ -57,29 +59,11 @@ def _listen(config: Config) -> socket.socket:
     try:
         found = socket.getaddrinfo(config.host or "0.0.0.0", config.port, type=socket.SOCK_STREAM)
         family, *_, address = min(found, key=lambda candidate: candidate[0] != socket.AF_INET)
-        if not ipaddress.ip_address(address[0]).is_loopback and not config.allow_open_access:
+        if not ipaddress.ip_address(address[0]).is_loopback and not (config.allow_open_access or config.api_keys):
             raise BadConfiguration(
                 f"--host {config.host} lets other machines upload and run models: "
-                "add --allow-open-access if you mean that."
+                "set LITESPLIT_API_KEYS, or add --allow-open-access if you mean that."
             )
-        return socket.create_server(address[:2], family=family, backlog=_BACKLOG)
+        return socket.create_server(address[:2], family=family, backlog=BACKLOG)
     except OSError as error:
         raise BadConfiguration(f"Cannot listen on {config.host} port {config.port}: {error.strerror}.") from error
-
-
-def _serve_http(config: Config, seats: Sequence[Seat], listener: socket.socket) -> None:
-    settings = uvicorn.Config(
-        create_app(config, seats),
-        log_config=None,
-        log_level="warning",
-        access_log=False,
-        proxy_headers=False,
-        server_header=False,
-        ws="none",
-        backlog=_BACKLOG,
-        timeout_graceful_shutdown=int(config.timeout) + 5,
-    )
-    # Once it has finished what it accepted, uvicorn raises the signal again, which would skip our own clean-up.
-    for stop in signal.SIGTERM, signal.SIGINT:
-        signal.signal(stop, lambda *_: None)
-    uvicorn.Server(settings).run([listener])

@@ -8,10 +8,12 @@ from typing import Any
 from fastapi import Request
 
 from app.api.catalog import Catalog
-from app.api.schemas import InferRequest
+from app.api.schemas import StepFields
+from app.api.usage import Usage
 from app.config import Config
 from app.engine.dtypes import Array, DType
-from app.errors import InputMismatch, MalformedRequest, NotRunnable, UnknownSignature
+from app.engine.requests import Files
+from app.errors import InputMismatch, MalformedRequest, NotRunnable, Quarantined, UnknownSignature
 from app.store.models import Record
 from app.workers.jobs import Infer, Inferred, Step
 from app.workers.pool import Pool
@@ -19,20 +21,32 @@ from app.workers.pool import Pool
 Signature = dict[str, Any]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Service:
     config: Config
     pool: Pool
     catalog: Catalog
+    usage: Usage
+    buffered_bytes: int = 0
 
-    async def runnable(self, reference: str, key: str | None) -> tuple[Record, Signature]:
+    async def runnable(self, reference: str) -> Record:
         record = await self.catalog.recent(reference)
+        if record.get("quarantine"):
+            raise Quarantined(record["quarantine"])
         if not record["runnable"]:
             raise NotRunnable(record["problem"])
-        return record, signature_of(record, key)
+        return record
+
+    def deadline(self, timeout_ms: float | None = None) -> float:
+        return time.monotonic() + (min(timeout_ms / 1000, self.config.timeout) if timeout_ms else self.config.timeout)
 
     async def infer(
-        self, record: Record, signature: Signature, inputs: Mapping[str, Array], asked: InferRequest
+        self,
+        record: Record,
+        signature: Signature,
+        inputs: Mapping[str, Array | Files],
+        asked: StepFields,
+        top_k: int = 0,
     ) -> Inferred:
         choice = asked.choice(self.config.target)
         step = None
@@ -49,9 +63,15 @@ class Service:
             step,
             states_target=asked.target is not None,
             states_precision=asked.precision is not None,
+            top_k=top_k,
         )
-        seconds = min(asked.timeout_ms / 1000, self.config.timeout) if asked.timeout_ms else self.config.timeout
-        return await self.pool.infer(job, time.monotonic() + seconds)
+        start, inferred = time.monotonic(), None
+        self.usage.inference_began()
+        try:
+            inferred = await self.pool.infer(job, self.deadline(asked.timeout_ms))
+        finally:
+            self.usage.inference_ended(job.model_id, time.monotonic() - start, inferred)
+        return inferred
 
 
 def service_of(request: Request) -> Service:

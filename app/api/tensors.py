@@ -3,14 +3,17 @@
 import base64
 import struct
 from collections.abc import Sequence
+from itertools import chain
 from math import inf, nan, prod
+from types import NoneType
 from typing import Any
 
 import numpy as np
 
-from app.api.bodies import validated
+from app.api.bodies import too_deep, validated
 from app.api.errors import brief
 from app.api.schemas import EncodedTensor
+from app.config import Limits
 from app.engine.dtypes import Array, DType
 from app.errors import ExecutionFault, InputMismatch, MalformedRequest
 
@@ -18,15 +21,15 @@ _NON_FINITE = {"NaN": nan, "Infinity": inf, "-Infinity": -inf}
 _LENGTH = struct.Struct("<I")
 
 
-def decode_input(name: str, given: Any, dtype: DType) -> Array:
+def decode_input(name: str, given: Any, dtype: DType, limits: Limits) -> Array:
     if not isinstance(given, dict):
-        return from_lists(name, given, dtype)
+        return from_lists(name, given, dtype, limits)
     tensor = validated(EncodedTensor, given, f"inputs.{name}")
     check_type(name, tensor.dtype or dtype, dtype)
     if (tensor.b64 is None) == (tensor.data is None):
         raise MalformedRequest(f"Input {name!r} needs exactly one of data and b64.")
     if tensor.b64 is None:
-        return from_lists(name, tensor.data, dtype, tensor.shape)
+        return from_lists(name, tensor.data, dtype, limits, tensor.shape)
     if tensor.shape is None:
         raise MalformedRequest(f"Input {name!r} needs a shape beside its b64.")
     try:
@@ -51,23 +54,32 @@ def _shaped(name: str, flat: Array, shape: Sequence[int]) -> Array:
         ) from error
 
 
-def from_lists(name: str, data: Any, dtype: DType, shape: Sequence[int] | None = None) -> Array:
-    ragged = InputMismatch(f"Input {name!r} is not rectangular: give the lists of each level one length.")
-    try:
-        values = np.array(data, object)
-    except ValueError as error:
-        raise ragged from error
-    flat = values.reshape(-1)
-    kinds = set(map(type, flat))
-    if list in kinds:
-        raise ragged
+def _flattened(name: str, data: Any, limits: Limits) -> tuple[list[Any], set[type], list[int]]:
+    """The values, their types and their shape. Each level is taken whole, with no Python code run for an element."""
+    level, shape = [data], []
+    while list in (kinds := set(map(type, level))):
+        if len(kinds) > 1 or len(set(map(len, level))) > 1:
+            raise InputMismatch(f"Input {name!r} is not rectangular: give the lists of each level one length.")
+        shape.append(len(level[0]))
+        if len(shape) > limits.max_json_depth:
+            raise too_deep(limits)
+        level = level[0] if len(level) == 1 else list(chain.from_iterable(level))
+    return level, kinds, shape
+
+
+def from_lists(
+    name: str, data: Any, dtype: DType, limits: Limits, shape: Sequence[int] | None = None, null_is_nan: bool = False
+) -> Array:
+    flat, kinds, nesting = _flattened(name, data, limits)
+    if null_is_nan and NoneType in kinds and dtype.numpy.kind == "f":
+        flat, kinds = [nan if value is None else value for value in flat], kinds - {NoneType}
     if dtype.numpy.kind == "c":
-        if values.shape[-1:] != (2,):
+        if nesting[-1:] != [2]:
             raise InputMismatch(f"Input {name!r} is {dtype}: write each number as [real, imaginary].")
         parts = DType.FLOAT32 if dtype is DType.COMPLEX64 else DType.FLOAT64
-        converted = _converted(name, flat, kinds, parts).view(dtype.numpy).reshape(values.shape[:-1])
+        converted = _shaped(name, _converted(name, flat, kinds, parts).view(dtype.numpy), nesting[:-1])
     else:
-        converted = _converted(name, flat, kinds, dtype).reshape(values.shape)
+        converted = _shaped(name, _converted(name, flat, kinds, dtype), nesting)
     if shape is None:
         return converted
     if converted.ndim > 1 and converted.size and converted.shape != tuple(shape):
@@ -77,7 +89,7 @@ def from_lists(name: str, data: Any, dtype: DType, shape: Sequence[int] | None =
     return _shaped(name, converted, shape)
 
 
-def _converted(name: str, flat: Array, kinds: set[type], dtype: DType) -> Array:
+def _converted(name: str, flat: list[Any], kinds: set[type], dtype: DType) -> Array:
     def refuse(value: Any) -> InputMismatch:
         shown = (
             {None: "null", True: "true", False: "false"}[value]
@@ -89,7 +101,7 @@ def _converted(name: str, flat: Array, kinds: set[type], dtype: DType) -> Array:
     kind = dtype.numpy.kind
     allowed: set[type] = {str} if kind == "O" else {bool, int, float} if kind == "b" else {int, float}
     if kind in "fV" and str in kinds:
-        flat = np.array([_NON_FINITE.get(value, value) if isinstance(value, str) else value for value in flat], object)
+        flat = [_NON_FINITE.get(value, value) if isinstance(value, str) else value for value in flat]
         kinds = set(map(type, flat))
     if not kinds <= allowed:
         raise refuse(next(value for value in flat if type(value) not in allowed))
@@ -97,16 +109,18 @@ def _converted(name: str, flat: Array, kinds: set[type], dtype: DType) -> Array:
         return np.array([value.encode() for value in flat], object)
     with np.errstate(all="ignore"):
         try:
-            converted = flat.astype(np.float64 if kind in "fV" else dtype.numpy)
+            converted = np.fromiter(flat, np.float64 if kind in "fV" else dtype.numpy, len(flat))
         except (OverflowError, ValueError):
-            limits = np.finfo(np.float64) if kind in "fV" else np.iinfo(dtype.numpy)
-            lowest, highest = int(limits.min), int(limits.max)
+            held = np.finfo(np.float64) if kind in "fV" else np.iinfo(dtype.numpy)
+            lowest, highest = int(held.min), int(held.max)
             raise refuse(next(value for value in flat if not lowest <= value <= highest)) from None
         if kind in "fV":
             narrowed = converted.astype(dtype.numpy)
             converted, lost = narrowed, np.isfinite(converted) & ~np.isfinite(narrowed)
+        elif kinds == {int} and kind != "b":
+            return converted
         else:
-            lost = converted != flat
+            lost = converted != np.array(flat, object)
     if lost.any():
         raise refuse(flat[lost.argmax()])
     return converted
@@ -142,7 +156,7 @@ def to_bytes(array: Array) -> bytes:
     return array.tobytes()
 
 
-def to_lists(name: str, array: Array) -> Any:
+def to_lists(name: str, array: Array, not_a_number: str | None = "NaN") -> Any:
     """Something that the JSON writer takes whole, without a Python object for each number where it can."""
     if array.dtype.kind in "OS":
         try:
@@ -157,8 +171,7 @@ def to_lists(name: str, array: Array) -> Any:
         array = array.astype(np.float32)
     if array.dtype.kind == "f" and not np.isfinite(array).all():
         spelled = array.astype(object)
-        for word, value in _NON_FINITE.items():
-            spelled[np.isnan(array) if word == "NaN" else array == value] = word
+        spelled[np.isnan(array)], spelled[array == inf], spelled[array == -inf] = not_a_number, "Infinity", "-Infinity"
         return spelled.tolist()
     return np.ascontiguousarray(array) if array.ndim and array.size else array.tolist()
 

@@ -2,7 +2,10 @@
 
 import typer
 
+from app.cli.bench import bench
+from app.cli.compare import compare
 from app.cli.partition import partition
+from app.cli.run import run
 from app.cli.serve import serve
 
 cli = typer.Typer(
@@ -11,5 +14,5 @@ cli = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-cli.command()(serve)
-cli.command()(partition)
+for command in serve, partition, run, compare, bench:
+    cli.command()(command)

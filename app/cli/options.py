@@ -5,12 +5,16 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import fields
+from math import isfinite
 from pathlib import Path
 from typing import Annotated
 
 import typer
+from platformdirs import user_cache_path
 
 from app.config import Limits
+from app.engine.precision import Precision
+from app.engine.requests import Files, TargetName
 from app.errors import BadConfiguration, InvalidModel, LitesplitError
 from app.logs import printable
 
@@ -40,6 +44,47 @@ DeviceOption = Annotated[
         envvar="LITESPLIT_DEVICE", callback=_device, metavar="auto|cpu|cuda|cuda:N", help="Where torch computes."
     ),
 ]
+
+
+RayOption = Annotated[
+    str | None, typer.Option(envvar="LITESPLIT_RAY_ADDRESS", help="Compute on this Ray cluster, from one of its nodes.")
+]
+
+
+SampleArgument = Annotated[
+    Path | None,
+    typer.Argument(metavar="[INPUT]", help="An image, WAV, .npy or .npz file.", show_default="a random one"),
+]
+TargetOption = Annotated[TargetName, typer.Option(help="What decides the nodes that run on torch.")]
+PrecisionOption = Annotated[Precision | None, typer.Option(show_default="the target's")]
+SignatureOption = Annotated[str | None, typer.Option(help="Needed where the model has several.")]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+MeanOption = Annotated[
+    str,
+    typer.Option(
+        metavar="N[,N,N]",
+        help="A pixel p, from 0 to 255, becomes (p - mean) / std.",
+        show_default="the model's metadata",
+    ),
+]
+StdOption = Annotated[str, typer.Option(metavar="N[,N,N]", show_default="the model's metadata")]
+SampleRateOption = Annotated[
+    int, typer.Option(min=0, max=10**6, help="What recordings are resampled to.", show_default="the model's metadata")
+]
+
+
+def decoding(mean: str, std: str, sample_rate: int) -> Files:
+    try:
+        means, stds = ([float(number) for number in text.replace(",", " ").split()] for text in (mean, std))
+    except ValueError as error:
+        raise typer.BadParameter("--mean and --std take numbers, with commas between them.") from error
+    if bool(means) != bool(stds) or not all(map(isfinite, means + stds)):
+        raise typer.BadParameter("Give both --mean and --std, as finite numbers.")
+    return Files((), means, stds, sample_rate)
+
+
+def compile_cache() -> Path:
+    return Path(os.environ.get("LITESPLIT_CACHE") or user_cache_path("litesplit")).absolute() / "compiled"
 
 
 def limits_from_environment() -> Limits:

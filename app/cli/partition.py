@@ -2,10 +2,16 @@ from typing import Annotated, Any
 
 import typer
 
-from app.cli.options import EXIT_BAD_FILE, EXIT_FAILED, ModelArgument, read_file, reported
+from app.cli.options import (
+    EXIT_BAD_FILE,
+    EXIT_FAILED,
+    DeviceOption,
+    ModelArgument,
+    limits_from_environment,
+    read_file,
+    reported,
+)
 from app.engine.requests import Choice, TargetName
-
-_PREPARE_SECONDS = 60
 
 
 def partition(
@@ -25,18 +31,25 @@ def partition(
         int | None,
         typer.Option(min=0, metavar="N", help="Exit with 1 if the supported nodes fall into more partitions."),
     ] = None,
+    device: DeviceOption = "auto",
 ) -> None:
     """Show how a model splits between the GPU and the CPU, and what to change. A bad file exits with 3."""
     import orjson
 
+    from app.cli.local import PREPARE_SECONDS, timings
     from app.cli.partition_view import show
     from app.engine.tflite.reader import read_model
     from app.workers.inspected import Inspected
 
     choice = Choice(target.value, max_delegated_partitions, allow_quant_ops, opencl)
     with reported(EXIT_BAD_FILE):
-        inspected = Inspected(read_model(read_file(model)), _PREPARE_SECONDS)
-        result = inspected.report(choice) | inspected.advice(choice)
+        inspected = Inspected(read_model(read_file(model), limits_from_environment()), PREPARE_SECONDS)
+        is_timed = target is TargetName.AUTO and inspected.description()["runnable"]
+        # LiteRT is asked in a fork, which must come before torch starts its threads.
+        inspected.survey  # noqa: B018
+    with reported():
+        timed = timings(inspected.model, choice, device) if is_timed else []
+        result = inspected.report(choice, timed) | inspected.advice(choice, timed)
     failures = _gate_failures(result, fail_under, max_partitions)
     if as_json:
         typer.echo(orjson.dumps(result | {"gate_failures": failures}))

@@ -38,8 +38,12 @@ def table(title: str, columns: Sequence[str], rows: Sequence[Sequence[object]]) 
     return shown
 
 
+def plain_console(stderr: bool = False) -> Console:
+    return Console(markup=False, highlight=False, emoji=False, stderr=stderr)
+
+
 def show(name: str, result: Json) -> None:
-    console, totals = Console(markup=False, highlight=False, emoji=False), result["summary"]
+    console, totals = plain_console(), result["summary"]
     claimed = f"{totals['delegated_nodes']} of {totals['nodes']} nodes in {totals['delegated_partitions']} partition(s)"
     if totals["delegate_applies"]:
         verdict = f"{totals['work_percent']:g}% of the work is delegated: {claimed}."
@@ -53,6 +57,8 @@ def show(name: str, result: Json) -> None:
     console.print()
     for subgraph in result["subgraphs"]:
         console.print(_partitions(subgraph, len(result["subgraphs"]) > 1))
+    for timed in result.get("timings", ()):
+        console.print(_timings(timed))
     if left := _left_out(result):
         console.print(table("Not supported", ["Nodes", "Why"], left))
     if result["advice"]:
@@ -83,6 +89,19 @@ def _partitions(subgraph: Json, numbered: bool) -> Table:
     ]
     title = f"Partitions of subgraph {subgraph['index']}" if numbered else "Partitions"
     return table(title, ["On", ">Count", "Nodes", ">MACs", ">Crossing"], rows)
+
+
+def _timings(timed: Json) -> Table:
+    rows = [
+        (
+            plan["name"],
+            "" if plan["ms"] is None else f"{plan['ms']:.3f}",
+            "chosen" if plan["chosen"] else "",
+            plan["problem"] or "",
+        )
+        for plan in timed["candidates"]
+    ]
+    return table(printable(f"Plans for {timed['signature']} on {timed['device']}"), ["Plan", ">ms", "", ""], rows)
 
 
 def _left_out(result: Json) -> list[tuple[str, str]]:

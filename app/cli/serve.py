@@ -1,11 +1,30 @@
+import os
+from pathlib import Path
 from typing import Annotated
 
 import typer
 from platformdirs import user_data_path
 
-from app.cli.options import DeviceOption, limits_from_environment, reported
+from app.cli.options import DeviceOption, RayOption, compile_cache, limits_from_environment, reported
 from app.config import Config
 from app.engine.requests import TargetName
+from app.errors import BadConfiguration
+
+
+def _listed(variable: str) -> list[str]:
+    return os.environ.get(variable, "").replace(",", " ").split()
+
+
+def _api_keys() -> dict[str, bool]:
+    keys: dict[str, bool] = {}
+    for position, entry in enumerate(_listed("LITESPLIT_API_KEYS"), 1):
+        role, key = entry.split(":", 1) if ":" in entry else ("admin", entry)
+        if role not in ("admin", "inference") or not key or not key.isascii() or key in keys:
+            raise BadConfiguration(
+                f"Entry {position} of LITESPLIT_API_KEYS is not admin:KEY or inference:KEY, with a new key in ASCII."
+            )
+        keys[key] = role == "admin"
+    return keys
 
 
 def serve(
@@ -13,7 +32,11 @@ def serve(
     port: Annotated[int, typer.Option(envvar="LITESPLIT_PORT", min=0, max=65535, help="0 takes a free one.")] = 8000,
     store: Annotated[
         str | None,
-        typer.Option(envvar="LITESPLIT_STORE", help="Where models are kept.", show_default="your data folder"),
+        typer.Option(
+            envvar="LITESPLIT_STORE",
+            help="Where models are kept: a folder, or s3://bucket/prefix.",
+            show_default="your data folder",
+        ),
     ] = None,
     workers: Annotated[
         int | None,
@@ -34,6 +57,28 @@ def serve(
             "--allow-open-access", envvar="LITESPLIT_ALLOW_OPEN_ACCESS", help="Serve beyond loopback with no API keys."
         ),
     ] = False,
+    load: Annotated[
+        list[Path] | None,
+        typer.Option(
+            envvar="LITESPLIT_LOAD",
+            exists=True,
+            metavar="FILE_OR_FOLDER",
+            help="Store these models first, each under its file's name.",
+        ),
+    ] = None,
+    http_workers: Annotated[
+        int, typer.Option(envvar="LITESPLIT_HTTP_WORKERS", min=1, max=256, help="Processes that speak HTTP.")
+    ] = 1,
+    compiles: Annotated[
+        bool, typer.Option("--compile", envvar="LITESPLIT_COMPILE", help="Compile busy partitions in the background.")
+    ] = False,
+    access_log: Annotated[
+        bool,
+        typer.Option(
+            "--access-log", envvar="LITESPLIT_ACCESS_LOG", help="Log successful inferences and health checks too."
+        ),
+    ] = False,
+    ray_address: RayOption = None,
 ) -> None:
     """Start the server."""
     from app.api.server import run_server
@@ -48,6 +93,13 @@ def serve(
             target=target.value,
             timeout=timeout,
             allow_open_access=allow_open_access,
+            api_keys=_api_keys(),
+            allowed_hosts=frozenset(host.lower() for host in _listed("LITESPLIT_ALLOWED_HOSTS")),
+            http_workers=http_workers,
+            access_log=access_log,
+            compile_cache=compile_cache() if compiles else None,
+            load=tuple(load or ()),
+            ray_address=ray_address,
             limits=limits_from_environment(),
         )
         run_server(config)

@@ -1,14 +1,21 @@
-"""Models by content hash. A model exists once its record does, and every change is one atomic write."""
+"""Models by content hash. A model exists once its record does, and every change takes effect in one atomic write.
+
+format.json          the version of this layout
+blobs/<id>           a model's bytes
+records/<id>.json    what was derived from them, and any quarantine
+names/<name>         an id
+aliases/<id>/<name>  a hint that the name may hold this id, so that finding a model's names needs no search
+tuned/<id>/<key>     what the target `auto` measured
+"""
 
 import hashlib
 import re
-from collections import defaultdict
 from typing import IO, Any
 
 import orjson
 
-from app.errors import BadConfiguration, DamagedModel, UnknownModel
-from app.store.objects import Objects
+from app.errors import BadConfiguration, DamagedModel, DiskFull, UnknownModel
+from app.store.objects import Folder, open_objects
 
 Record = dict[str, Any]
 FORMAT_VERSION = 1
@@ -23,7 +30,7 @@ def unknown_model(reference: str) -> UnknownModel:
 
 def _name_key(name: str) -> str:
     """Some file systems do not tell capitals apart, so each is marked."""
-    return "names/" + re.sub("[A-Z]", lambda capital: "+" + capital[0].lower(), name)
+    return re.sub("[A-Z]", lambda capital: "+" + capital[0].lower(), name)
 
 
 def _name_of(key: str) -> str:
@@ -32,26 +39,55 @@ def _name_of(key: str) -> str:
 
 class ModelStore:
     def __init__(self, location: str) -> None:
-        self.objects = Objects(location)
-        self._named: dict[str, tuple[str, str]] = {}
+        self.location, self.objects = location, open_objects(location)
 
-    def check_format(self) -> None:
-        """Starts a new store, and leaves alone one that this version cannot read."""
-        marker = self.objects.get(_FORMAT)
-        if marker is None:
-            self.objects.put(_FORMAT, orjson.dumps({"litesplit_store": FORMAT_VERSION}))
-        elif (version := _parsed(marker).get("litesplit_store")) != FORMAT_VERSION:
-            raise BadConfiguration(
-                f"The store {self.objects.location} has the format {version}, and this litesplit reads "
-                f"{FORMAT_VERSION}: upgrade litesplit, or choose another --store."
-            )
+    def prepare(self) -> None:
+        """Starts a new store, clears what a killed server left in a folder, and leaves alone what it cannot read."""
+        with self.objects.writing():
+            marker = self.objects.get(_FORMAT)
+            if marker is None:
+                self.objects.put(_FORMAT, orjson.dumps({"litesplit_store": FORMAT_VERSION}))
+            elif (version := _parsed(marker).get("litesplit_store")) != FORMAT_VERSION:
+                raise BadConfiguration(
+                    f"The store {self.location} has the format {version}, and this litesplit reads "
+                    f"{FORMAT_VERSION}: upgrade litesplit, or choose another --store."
+                )
+            elif isinstance(self.objects, Folder):
+                self.objects.clear_staging()
+                for orphan in set(filter(MODEL_ID.fullmatch, self.objects.keys("blobs"))).difference(self.ids()):
+                    self._remove(orphan)
 
-    def add(self, record: Record, content: IO[bytes]) -> None:
+    def add(self, record: Record, content: IO[bytes], name: str | None = None) -> bool:
+        """Whether the model is new. Known bytes are written again, which mends a damaged copy."""
+        model_id = record["id"]
+        with self.objects.writing():
+            is_new = self.record(model_id) is None
+            try:
+                self._write(record, content)
+                # In a bucket, another server's delete can come between the blob and the record.
+                if not self.objects.has(f"blobs/{model_id}"):
+                    self._write(record, content)
+                if name:
+                    self.objects.put(f"aliases/{model_id}/{_name_key(name)}", b"")
+                    self.objects.put(f"names/{_name_key(name)}", model_id.encode())
+            except DiskFull:
+                if is_new:
+                    self._remove(model_id)
+                raise
+        return is_new
+
+    def _write(self, record: Record, content: IO[bytes]) -> None:
+        content.seek(0)
         self.objects.put(f"blobs/{record['id']}", content)
-        self.update(record)
-
-    def update(self, record: Record) -> None:
         self.objects.put(f"records/{record['id']}.json", orjson.dumps(record))
+
+    def update(self, model_id: str, changes: Record) -> Record:
+        with self.objects.writing():
+            record = self.record(model_id)
+            if record is None:
+                raise unknown_model(model_id)
+            self.objects.put(f"records/{model_id}.json", orjson.dumps(record | changes))
+        return record | changes
 
     def record(self, model_id: str) -> Record | None:
         """All but the id can be derived from the bytes again, so a damaged record is only a stale one."""
@@ -66,38 +102,41 @@ class ModelStore:
             raise DamagedModel(f"The stored bytes of model {model_id} no longer have that hash: upload it again.")
         return content
 
-    def ids(self) -> list[str]:
-        listed = (key.removesuffix(".json") for key in self.objects.versions("records"))
-        return sorted(filter(MODEL_ID.fullmatch, listed))
+    def ids(self, after: str = "") -> list[str]:
+        listed = self.objects.keys("records", after if MODEL_ID.fullmatch(after) else "")
+        return [i for key in listed if MODEL_ID.fullmatch(i := key.removesuffix(".json")) and i > after]
 
     def resolve(self, reference: str) -> Record | None:
-        if NAME.fullmatch(reference):
-            reference = (self.objects.get(_name_key(reference)) or b"").decode(errors="replace")
-        return self.record(reference) if MODEL_ID.fullmatch(reference) else None
+        model_id = self._id_named(reference) if NAME.fullmatch(reference) else reference
+        return self.record(model_id) if MODEL_ID.fullmatch(model_id) else None
 
-    def name(self, name: str, model_id: str) -> None:
-        self.objects.put(_name_key(name), model_id.encode())
+    def _id_named(self, name: str) -> str:
+        return (self.objects.get(f"names/{_name_key(name)}") or b"").decode(errors="replace")
 
-    def names(self) -> defaultdict[str, list[str]]:
-        """Each model's names. Only those that changed since the last call are read."""
-        named = {}
-        for key, version in self.objects.versions("names").items():
-            known = self._named.get(key)
-            if known is None or known[0] != version:
-                known = version, (self.objects.get(f"names/{key}") or b"").decode(errors="replace")
-            named[key] = known
-        self._named = named
-        names = defaultdict(list)
-        for name, model_id in sorted((_name_of(key), model_id) for key, (_, model_id) in named.items()):
-            names[model_id].append(name)
-        return names
+    def names(self, model_id: str) -> list[str]:
+        hinted = filter(NAME.fullmatch, map(_name_of, self.objects.keys(f"aliases/{model_id}")))
+        return sorted(name for name in hinted if self._id_named(name) == model_id)
+
+    def tuned(self, model_id: str, key: str) -> Record:
+        return _parsed(self.objects.get(f"tuned/{model_id}/{key}") or b"")
+
+    def remember_tuned(self, model_id: str, key: str, tuned: Record) -> None:
+        self.objects.put(f"tuned/{model_id}/{key}", orjson.dumps(tuned))
 
     def delete(self, model_id: str) -> None:
+        with self.objects.writing():
+            self._remove(model_id)
+
+    def _remove(self, model_id: str) -> None:
         """Names go first, so that an interrupted delete leaves none to come back with the same bytes."""
-        for name in self.names()[model_id]:
-            self.objects.delete(_name_key(name))
-        self.objects.delete(f"records/{model_id}.json")
-        self.objects.delete(f"blobs/{model_id}")
+        for name in self.names(model_id):
+            self.objects.delete(f"names/{_name_key(name)}")
+        for folder in f"aliases/{model_id}", f"tuned/{model_id}":
+            for key in self.objects.keys(folder):
+                self.objects.delete(f"{folder}/{key}")
+        # The record goes twice, since in a bucket another server's upload can bring it back before the blob is gone.
+        for key in f"records/{model_id}.json", f"blobs/{model_id}", f"records/{model_id}.json":
+            self.objects.delete(key)
 
 
 def _parsed(stored: bytes) -> Record:

@@ -3,25 +3,33 @@
 import time
 from collections import deque
 from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from app.config import Config
-from app.engine.graph import Signature
+from app.engine.dtypes import Array
 from app.engine.precision import Precision
-from app.engine.requests import Choice
+from app.engine.requests import Choice, Files
 from app.engine.runtime.device import open_device
+from app.engine.runtime.executable import Executable
+from app.engine.runtime.loaded import LoadedModel
 from app.engine.runtime.lru import Lru
 from app.engine.runtime.rows import Row, Work
-from app.engine.runtime.samples import Samples, read_samples
+from app.engine.runtime.samples import Samples
 from app.engine.runtime.tiers import MOST_ROWS
 from app.errors import DeadlineExceeded, InputMismatch, LitesplitError
+from app.logs import request_id
+from app.store.models import ModelStore
 from app.workers.batcher import Batcher
-from app.workers.jobs import Call, Infer, Inferred, Reply
+from app.workers.compiler import ChildCompiler
+from app.workers.errands import run_errand
+from app.workers.jobs import Call, Compare, Infer, Inferred, Reply, Tune
 from app.workers.model_cache import ModelCache
 from app.workers.pulse import Pulse
 from app.workers.replies import bug
 from app.workers.seat import Seat
 from app.workers.sequences import Key, Open, Sequences, key_of
+from app.workers.tunings import tuned
 
 # One batch computes while the next is copied to the device.
 _BATCHES_IN_FLIGHT = 2
@@ -46,7 +54,7 @@ class _Request:
 @dataclass(slots=True, eq=False)
 class _Batch:
     requests: list[_Request]
-    signature: Signature
+    model: LoadedModel
     work: Work
     rows: int
     started: float
@@ -60,6 +68,10 @@ class _Pace:
     most_rows: int = 1
 
 
+def _likely_rows(given: Array | Files) -> int:
+    return len(given.files) if isinstance(given, Files) else len(given) if given.ndim > 1 else 1
+
+
 def _kind(request: _Request) -> Hashable:
     job = request.job
     return job.model_id, job.signature, request.plan, job.alone and request.call.ticket
@@ -69,9 +81,12 @@ class Inference:
     def __init__(self, config: Config, seat: Seat, pulse: Pulse) -> None:
         self.config, self.pulse = config, pulse
         self.device = open_device(seat.device, seat.threads)
-        self.cache = ModelCache(config, self.device, seat.threads)
+        self.device.preparing = self._preparing
+        self.device.compiler = ChildCompiler(config.compile_cache) if config.compile_cache else None
+        self.cache = ModelCache(ModelStore(config.store), config.limits, self.device, seat)
+        self.has_grown = False
         self.sequences = Sequences(config.limits)
-        self.batcher: Batcher[_Request] = Batcher()
+        self.batcher: Batcher[_Request | Call] = Batcher()
         self.paces: Lru[Hashable, _Pace] = Lru(1024)
         # For each sequence with a step under way, the steps that wait for it.
         self.later_steps: dict[Key, deque[_Request]] = {}
@@ -84,11 +99,24 @@ class Inference:
         return self.cache.ids
 
     @property
+    def gpu_memory_bytes(self) -> int:
+        return self.device.memory[0]
+
+    @contextmanager
+    def _preparing(self) -> Iterator[None]:
+        """Such work serves later callers too, so one caller's short deadline does not cut it off."""
+        self.has_grown = True
+        with self.pulse.extended(self.config.timeout):
+            yield
+
+    @property
     def has_work(self) -> bool:
         return bool(self.batcher or self.in_flight or self.replies)
 
     def accept(self, call: Call, file: int | None) -> None:
-        assert isinstance(call.job, Infer)
+        if not isinstance(call.job, Infer):
+            self.batcher.add(call.ticket, call.job.model_id, None, call, MOST_ROWS)
+            return
         request = _Request(call, call.job)
         if call.job.step:
             if key_of(call.job) in self.later_steps:
@@ -109,7 +137,7 @@ class Inference:
             self.replies.append(Reply(request.call.ticket, error=error))
             return False
         # Until the model is loaded this is a guess, and it only decides how many requests share a batch.
-        rows = min((len(array) if array.ndim > 1 else 1 for array in job.inputs.values()), default=1)
+        rows = min(map(_likely_rows, job.inputs.values()), default=1)
         self.batcher.add(request.call.ticket, job.model_id, _kind(request), request, max(rows, 1))
         return True
 
@@ -128,7 +156,7 @@ class Inference:
         self._release(request)
 
     def cancel(self, ticket: int) -> None:
-        if request := self.batcher.remove(ticket):
+        if isinstance(request := self.batcher.remove(ticket), _Request):
             self._release(request)
             return
         for steps in self.later_steps.values():
@@ -142,11 +170,29 @@ class Inference:
     def advance(self) -> Iterator[Reply]:
         self.sequences.expire(time.monotonic())
         if self.batcher and len(self.in_flight) < _BATCHES_IN_FLIGHT:
-            self._start(self.batcher.take(lambda kind: self.paces.get(kind, _Pace).most_rows))
+            taken = self.batcher.take(lambda kind: self.paces.get(kind, _Pace).most_rows)
+            if isinstance(taken[0], Call):
+                self._run_errand(taken[0])
+            else:
+                self._start([request for request in taken if isinstance(request, _Request)])
         elif self.in_flight:
             self._drive(self.in_flight.popleft())
+        if self.has_grown:
+            self.has_grown = False
+            self.cache.trim()
         replies, self.replies = self.replies, []
         return iter(replies)
+
+    def _run_errand(self, call: Call) -> None:
+        assert isinstance(call.job, Tune | Compare)
+        request_id.set(call.request_id)
+        self.pulse.running([call.ticket])
+        self.pulse.promise(max(call.deadline, time.monotonic() + self.config.timeout))
+        try:
+            self.replies.append(Reply(call.ticket, run_errand(call.job, self.cache)))
+        except Exception as error:
+            self.replies.append(Reply(call.ticket, error=self._reportable(error)))
+        self.has_grown = True
 
     def _start(self, requests: list[_Request]) -> None:
         now = time.monotonic()
@@ -156,34 +202,54 @@ class Inference:
         if not requests:
             return
         job = requests[0].job
+        request_id.set(requests[0].call.request_id)
         self.pulse.running([request.call.ticket for request in requests])
         # Loading serves later callers too, so one caller's short deadline does not cut it off.
         self.pulse.promise(max(now + self.config.timeout, *(request.call.deadline for request in requests)))
         try:
             model = self.cache.get(job.model_id)
-            executable = model.executable(job.signature, *requests[0].plan)
         except Exception as error:
             self._fail(requests, error)
             return
-        signature = model.signatures[job.signature]
-        requests = [
-            request for request in requests if self._split(request, signature, model.input_shapes[job.signature])
-        ]
+        requests = [request for request in requests if self._split(request, model)]
+        while requests and not (executable := self._executable(model, requests[0])):
+            del requests[0]
         if rows := [row for request in requests for row in request.rows]:
+            assert executable
             due = max(request.call.deadline for request in requests)
-            self._drive(_Batch(requests, signature, executable.run(rows), len(rows), time.monotonic(), due))
+            self._drive(_Batch(requests, model, executable.run(rows), len(rows), time.monotonic(), due))
 
-    def _split(self, request: _Request, signature: Signature, shapes: dict[str, tuple[int, ...]]) -> bool:
+    def _executable(self, model: LoadedModel, request: _Request) -> Executable | None:
+        """The target `auto` times its plans on this request's sample, so a failure here is this request's alone."""
+        job, (choice, precision) = request.job, request.plan
+
+        def fastest() -> list[int]:
+            assert request.samples
+            sample = request.samples.rows[0]
+            return list(
+                tuned(self.cache.store, job.model_id, model, job.signature, choice, precision, sample)["ops_to_replace"]
+            )
+
         try:
-            request.samples = read_samples(request.job.inputs, shapes, self.config.limits)
+            return model.executable(job.signature, choice, precision, fastest)
+        except Exception as error:
+            self._fail([request], error)
+            return None
+
+    def _split(self, request: _Request, model: LoadedModel) -> bool:
+        try:
+            request.samples = model.samples(request.job.signature, request.job.inputs, self.config.limits)
             if request.sequence and request.samples.is_batch:
                 raise InputMismatch(
                     "A step of a sequence takes one sample, in the declared shapes: send them one by one."
                 )
-        except LitesplitError as error:
-            self._reply(request, error=error)
+        except Exception as error:
+            self._fail([request], error)
             return False
-        state, tensors = request.sequence.state if request.sequence else None, signature.inputs
+        state, tensors = (
+            request.sequence.state if request.sequence else None,
+            model.signatures[request.job.signature].inputs,
+        )
         request.rows = [
             Row({tensors[name]: array for name, array in sample.items()}, state, request.call.deadline)
             for sample in request.samples.rows
@@ -211,24 +277,22 @@ class Inference:
                 self._reply(request, error=error)
 
     def _fail(self, requests: Sequence[_Request], error: Exception) -> None:
+        reported = self._reportable(error)
+        for request in requests:
+            self._reply(request, error=reported)
+
+    def _reportable(self, error: Exception) -> LitesplitError:
         """Memory that ran out or a poisoned CUDA context ends the process, and the pool takes it from there."""
         if isinstance(error, MemoryError):
             raise error
         self.device.check_health()
-        reported = error if isinstance(error, LitesplitError) else bug(error)
-        for request in requests:
-            self._reply(request, error=reported)
+        return error if isinstance(error, LitesplitError) else bug(error)
 
     def _result(self, request: _Request, batch: _Batch, now: float) -> Inferred:
-        samples, rows = request.samples, request.rows
+        job, samples, rows = request.job, request.samples, request.rows
         assert samples
-        for position, row in enumerate(rows):
-            if row.error:
-                raise type(row.error)(f"Sample {position}: {row.error}") if samples.is_batch else row.error
-        outputs = {
-            name: samples.join(name, [row.values[tensor] for row in rows])
-            for name, tensor in batch.signature.outputs.items()
-        }
+        outputs = batch.model.outputs(job.signature, samples, rows)
+        top = batch.model.top(job.signature, samples, rows, job.top_k) if job.top_k else None
         if request.sequence:
             if now > request.call.deadline:
                 raise DeadlineExceeded("The deadline passed before the step ended: raise timeout_ms.")
@@ -242,4 +306,4 @@ class Inference:
             "compute_ms": round(1000 * (now - batch.started), 3),
             "partitions": [ran.as_dict() for ran in rows[0].ran],
         }
-        return Inferred(outputs, execution, len(rows))
+        return Inferred(outputs, execution, len(rows), top)

@@ -1,14 +1,15 @@
 """All that can be said of a model without running it."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 from app.engine.graph import Model
 from app.engine.partition.advice import advise
-from app.engine.partition.report import report
+from app.engine.partition.plan import Plan
+from app.engine.partition.report import Json, report
 from app.engine.partition.survey import Survey
-from app.engine.requests import Choice
+from app.engine.requests import Choice, TargetName
 from app.engine.runtime.probe import describe
 from app.engine.runtime.surveyor import survey, unprepared
 from app.engine.runtime.targets import plan_for
@@ -23,7 +24,7 @@ class Inspected:
     # How long LiteRT may take over it.
     seconds: float
 
-    def description(self) -> dict[str, Any]:
+    def description(self) -> Json:
         try:
             return isolated(lambda: describe(self.model), self.seconds)
         except Crashed as crash:
@@ -37,8 +38,16 @@ class Inspected:
         except Crashed as crash:
             return unprepared(f"LiteRT {crash} while preparing the model.")
 
-    def report(self, choice: Choice) -> dict[str, Any]:
-        return report(self.model, plan_for(self.model, choice), self.survey)
+    def report(self, choice: Choice, timings: Sequence[Json] = ()) -> Json:
+        return self._explained(report, choice, timings)
 
-    def advice(self, choice: Choice) -> dict[str, Any]:
-        return advise(self.model, plan_for(self.model, choice), self.survey)
+    def advice(self, choice: Choice, timings: Sequence[Json] = ()) -> Json:
+        return self._explained(advise, choice, timings)
+
+    def _explained(
+        self, explain: Callable[[Model, Plan, Survey], Json], choice: Choice, timings: Sequence[Json]
+    ) -> Json:
+        plan = plan_for(self.model, choice, {timed["subgraph"]: timed["ops_to_replace"] for timed in timings})
+        return explain(self.model, plan, self.survey) | (
+            {"timings": timings} if choice.target == TargetName.AUTO else {}
+        )

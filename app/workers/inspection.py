@@ -6,15 +6,18 @@ from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import orjson
 
 from app.config import Config
 from app.engine.runtime.lru import Lru
+from app.engine.tflite.archives import bundled_models
 from app.engine.tflite.reader import read_model
 from app.errors import LitesplitError
+from app.logs import request_id
 from app.store.models import ModelStore
 from app.workers.inspected import Inspected
-from app.workers.jobs import Call, Describe, Reply, Report
+from app.workers.jobs import Call, Describe, Reply, Report, Unpack
 from app.workers.pulse import Pulse
 from app.workers.replies import bug
 
@@ -31,6 +34,10 @@ class Inspection:
     @property
     def models(self) -> Sequence[str]:
         return ()
+
+    @property
+    def gpu_memory_bytes(self) -> int:
+        return 0
 
     @property
     def has_work(self) -> bool:
@@ -50,6 +57,7 @@ class Inspection:
         if not self.waiting:
             return
         call, file = self.waiting.popitem(last=False)[1]
+        request_id.set(call.request_id)
         self.pulse.running([call.ticket])
         self.pulse.promise(max(call.deadline, time.monotonic() + self.config.timeout))
         try:
@@ -64,15 +72,20 @@ class Inspection:
 
         def read() -> Inspected:
             content = self.store.content(job.model_id) if file is None else _read_all(file)
-            return Inspected(read_model(content), self.config.timeout / 2)
+            return Inspected(read_model(content, self.config.limits), self.config.timeout / 2)
 
+        if isinstance(job, Unpack):
+            assert file is not None
+            models = bundled_models(_read_all(file), self.config.limits)
+            # As arrays, they cross in shared memory.
+            return {path: np.frombuffer(content, np.uint8) for path, content in models.items()}
         if isinstance(job, Describe):
             self.forget(job.model_id)
             inspected = self.inspected.get(job.model_id, read)
             return {"size_bytes": len(inspected.model.source or b""), **inspected.description()}
         assert isinstance(job, Report)
         inspected = self.inspected.get(job.model_id, read)
-        content = inspected.advice(job.choice) if job.as_advice else inspected.report(job.choice)
+        content = (inspected.advice if job.as_advice else inspected.report)(job.choice, job.timings)
         return orjson.dumps({"model_id": job.model_id, **content})
 
 

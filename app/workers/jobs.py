@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from app.engine.dtypes import Array
 from app.engine.precision import Precision
-from app.engine.requests import Choice
+from app.engine.requests import Choice, Files
 from app.errors import LitesplitError
 
 INFERENCE, INSPECTION = "inference", "inspection"
@@ -22,13 +22,14 @@ class Step(NamedTuple):
 class Infer(NamedTuple):
     model_id: str
     signature: str
-    inputs: Mapping[str, Array]
+    inputs: Mapping[str, Array | Files]
     choice: Choice
     precision: Precision
     step: Step | None = None
     # False where the request left them to the defaults, which within a sequence are those of its start.
     states_target: bool = True
     states_precision: bool = True
+    top_k: int = 0
     # Shares a batch with no other request.
     alone: bool = False
 
@@ -37,6 +38,31 @@ class Inferred(NamedTuple):
     outputs: Mapping[str, Array]
     execution: dict[str, Any]
     samples: int
+    top: dict[str, Any] | None = None
+
+
+class Tune(NamedTuple):
+    """Asks what the target `auto` has measured, which is done now if need be."""
+
+    model_id: str
+    choice: Choice
+
+
+class Compare(NamedTuple):
+    model_id: str
+    signature: str
+    # None for a random sample.
+    inputs: Mapping[str, Array | Files] | None
+    choice: Choice
+    precision: Precision
+    tolerance: float | None = None
+    seed: int = 0
+
+
+class Unpack(NamedTuple):
+    """The models in the bundle that comes with the call."""
+
+    model_id: str = ""
 
 
 class Describe(NamedTuple):
@@ -49,9 +75,11 @@ class Report(NamedTuple):
     model_id: str
     choice: Choice
     as_advice: bool = False
+    # For the target `auto`, what `Tune` gave.
+    timings: Sequence[dict[str, Any]] = ()
 
 
-Job = Infer | Describe | Report
+Job = Infer | Tune | Compare | Describe | Report | Unpack
 
 
 class Call(NamedTuple):
@@ -60,6 +88,7 @@ class Call(NamedTuple):
     # On the monotonic clock, which the processes of one machine share.
     sent: float
     deadline: float
+    request_id: str | None = None
 
 
 class Cancel(NamedTuple):
@@ -83,3 +112,7 @@ class Status(NamedTuple):
     role: str
     state: str
     models: Sequence[str] = ()
+    restarts: int = 0
+    memory_bytes: int = 0
+    gpu_memory_bytes: int = 0
+    name: str = ""

@@ -9,6 +9,7 @@ from itertools import count
 from typing import Any, Protocol
 
 from app.errors import DeadlineExceeded
+from app.logs import request_id
 from app.workers.channel import Channel
 from app.workers.jobs import Call, Cancel, Forget, Job, Reply, Status
 from app.workers.pulse import Pulse
@@ -21,9 +22,9 @@ _TICKETS = count(secrets.randbits(62))
 class Lost(Exception):
     """The worker ended before it answered."""
 
-    def __init__(self, was_running: bool, was_alone: bool = False) -> None:
-        super().__init__(was_running, was_alone)
-        self.was_running, self.was_alone = was_running, was_alone
+    def __init__(self, was_running: bool) -> None:
+        super().__init__(was_running)
+        self.was_running = was_running
 
 
 class Link(Protocol):
@@ -31,6 +32,8 @@ class Link(Protocol):
 
     name: str
     status: Status
+    # Told the model that a worker was running when it ended.
+    on_death: Callable[[str], None]
 
     @property
     def load(self) -> int: ...
@@ -49,15 +52,21 @@ def too_late() -> DeadlineExceeded:
 class LocalLink:
     """Calls that are made while the worker is being replaced wait for the new one."""
 
-    def __init__(self, seat: Seat, on_status: Callable[[], None] = lambda: None) -> None:
-        self.seat, self.name, self.on_status = seat, seat.name, on_status
+    def __init__(self, seat: Seat) -> None:
+        self.seat, self.name = seat, seat.name
+        self.on_death: Callable[[str], None] = lambda _: None
         self._pulse = Pulse(seat.page)
         self._loop = asyncio.get_running_loop()
-        self._pending: dict[int, asyncio.Future[Any]] = {}
+        self._pending: dict[int, tuple[asyncio.Future[Any], str]] = {}
+        # The models of calls that were given up while the worker ran them, in case it never comes back.
+        self._abandoned: dict[int, str] = {}
         self._connect()
 
     def _connect(self) -> None:
-        self.status = Status(None, socket.gethostname(), self.seat.device, self.seat.role, "starting")
+        seat, restarts = self.seat, self._pulse.restarts
+        self.status = Status(
+            None, socket.gethostname(), seat.device, seat.role, "starting", (), restarts, name=seat.name
+        )
         ours, theirs = socket.socketpair()
         with theirs, socket.fromfd(self.seat.door, socket.AF_UNIX, socket.SOCK_DGRAM) as door:
             socket.send_fds(door, [b"!"], [theirs.fileno()])
@@ -70,15 +79,18 @@ class LocalLink:
 
     async def call(self, job: Job, deadline: float, file: int | None = None) -> Any:
         ticket, now = next(_TICKETS), time.monotonic()
-        answer = self._pending[ticket] = self._loop.create_future()
+        answer = self._loop.create_future()
+        self._pending[ticket] = answer, job.model_id
         timer = self._loop.call_later(deadline - now, self._expire, answer)
         try:
-            self._send(Call(ticket, job, now, deadline), file)
+            self._send(Call(ticket, job, now, deadline, request_id.get()), file)
             return await answer
         finally:
             timer.cancel()
             if self._pending.pop(ticket, None):
                 self._send(Cancel(ticket))
+                running, abandoned = self._pulse.tickets, self._abandoned | {ticket: job.model_id}
+                self._abandoned = {ticket: abandoned[ticket] for ticket in running if ticket in abandoned}
 
     @staticmethod
     def _expire(answer: "asyncio.Future[Any]") -> None:
@@ -112,17 +124,19 @@ class LocalLink:
                     self._settle(message.ticket, message.result, message.error)
                 else:
                     self.status = message
-                    self.on_status()
         except ConnectionError:
             running = self._pulse.tickets
             self.close()
             self._connect()
+            models = self._abandoned | {ticket: model_id for ticket, (_, model_id) in self._pending.items()}
+            self._abandoned = {}
+            if len(suspects := {models[ticket] for ticket in running if ticket in models}) == 1:
+                self.on_death(suspects.pop())
             for ticket in list(self._pending):
-                self._settle(ticket, None, Lost(ticket in running, running == [ticket]))
-            self.on_status()
+                self._settle(ticket, None, Lost(ticket in running))
 
     def _settle(self, ticket: int, result: Any, error: Exception | None) -> None:
-        answer = self._pending.pop(ticket, None)
+        answer, _ = self._pending.pop(ticket, (None, ""))
         if answer is None or answer.done():
             return
         if error:

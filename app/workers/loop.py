@@ -1,5 +1,6 @@
 """A worker process: one thread that reads calls, does one piece of work, and answers."""
 
+import gc
 import os
 import selectors
 import signal
@@ -12,6 +13,7 @@ from app.config import Config
 from app.logs import configure_logging
 from app.workers.channel import Channel
 from app.workers.jobs import INFERENCE, Call, Cancel, Forget, Reply, Status
+from app.workers.memory import confine, resident_bytes
 from app.workers.pulse import Pulse
 from app.workers.seat import Seat
 
@@ -24,6 +26,9 @@ _MOST_READS_IN_A_ROW = 1024
 class Role(Protocol):
     @property
     def models(self) -> Sequence[str]: ...
+
+    @property
+    def gpu_memory_bytes(self) -> int: ...
 
     @property
     def has_work(self) -> bool: ...
@@ -43,6 +48,7 @@ def work(config: Config, seat: Seat, entrance: int) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     configure_logging()
+    confine(config.limits, seat.device)
     pulse = Pulse(seat.page)
     role: Role
     if seat.role == INFERENCE:
@@ -53,13 +59,17 @@ def work(config: Config, seat: Seat, entrance: int) -> None:
         from app.workers.inspection import Inspection
 
         role = Inspection(config, pulse)
+    # Else each full collection would walk through all of torch.
+    gc.freeze()
     _Loop(role, seat, pulse, socket.socket(fileno=entrance)).run()
 
 
 class _Loop:
     def __init__(self, role: Role, seat: Seat, pulse: Pulse, entrance: socket.socket) -> None:
         self.role, self.pulse, self.entrance = role, pulse, entrance
-        self.status = Status(os.getpid(), socket.gethostname(), seat.device, seat.role, "ready")
+        self.status = Status(os.getpid(), socket.gethostname(), seat.device, seat.role, "ready", name=seat.name)
+        self.status = self.measured()._replace(restarts=pulse.restarts)
+        self.measured_at = time.monotonic()
         self.selector = selectors.DefaultSelector()
         self.selector.register(entrance, selectors.EVENT_READ)
         self.channels: set[Channel] = set()
@@ -73,8 +83,8 @@ class _Loop:
             self.pulse.running(())
             self.pulse.promise(time.monotonic() + _SILENCE_SECONDS)
             touched = set()
-            if (models := self.role.models) != self.status.models:
-                self.status = self.status._replace(models=models)
+            if self.role.models != self.status.models or time.monotonic() > self.measured_at + _IDLE_SECONDS:
+                self.status, self.measured_at = self.measured(), time.monotonic()
                 touched |= self.channels
                 for channel in self.channels:
                     channel.send(self.status)
@@ -84,6 +94,11 @@ class _Loop:
                     touched.add(caller)
             for channel in touched:
                 self.flush(channel)
+
+    def measured(self) -> Status:
+        return self.status._replace(
+            models=self.role.models, memory_bytes=resident_bytes(), gpu_memory_bytes=self.role.gpu_memory_bytes
+        )
 
     def listen(self) -> None:
         """Takes in all that has arrived, so that it can share a batch."""

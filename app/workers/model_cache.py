@@ -1,30 +1,51 @@
 """The models that a worker holds."""
 
+import gc
+from collections import OrderedDict
 from collections.abc import Sequence
 
-from app.config import Config
+from app.config import Limits
 from app.engine.runtime.device import Device
 from app.engine.runtime.loaded import LoadedModel
-from app.engine.runtime.lru import Lru
 from app.engine.tflite.reader import read_model
+from app.heap import release_freed_memory
 from app.store.models import ModelStore
+from app.workers.memory import resident_bytes
+from app.workers.seat import Seat
 
-_CACHED_MODELS = 32
+# The rest of a GPU is for the batches.
+_GPU_SHARE = 0.7
 
 
 class ModelCache:
-    def __init__(self, config: Config, device: Device, threads: int) -> None:
-        self.store, self.device, self.threads = ModelStore(config.store), device, threads
-        self.loaded: Lru[str, LoadedModel] = Lru(_CACHED_MODELS)
-
-    @property
-    def ids(self) -> Sequence[str]:
-        return tuple(sorted(self.loaded.entries))
+    def __init__(self, store: ModelStore, limits: Limits, device: Device, seat: Seat) -> None:
+        self.store, self.limits, self.device, self.seat = store, limits, device, seat
+        self.loaded: OrderedDict[str, LoadedModel] = OrderedDict()
+        self.ids: Sequence[str] = ()
+        self._idle_bytes = resident_bytes()
 
     def get(self, model_id: str) -> LoadedModel:
-        return self.loaded.get(
-            model_id, lambda: LoadedModel(read_model(self.store.content(model_id)), self.device, self.threads)
-        )
+        if model_id not in self.loaded:
+            model = read_model(self.store.content(model_id), self.limits)
+            self.loaded[model_id] = LoadedModel(model, self.device, self.seat.threads)
+            self.ids = tuple(sorted(self.loaded))
+            self.trim()
+        self.loaded.move_to_end(model_id)
+        return self.loaded[model_id]
 
     def forget(self, model_id: str) -> None:
-        self.loaded.entries.pop(model_id, None)
+        if self.loaded.pop(model_id, None):
+            self.ids = tuple(sorted(self.loaded))
+            gc.collect()
+            release_freed_memory()
+
+    def trim(self) -> None:
+        """By what the process really holds, since LiteRT tells no one its share. The latest model always stays."""
+        release_freed_memory()
+        while len(self.loaded) > 1 and self._is_over_budget():
+            self.forget(next(iter(self.loaded)))
+
+    def _is_over_budget(self) -> bool:
+        used, total = self.device.memory
+        is_gpu_full = used > _GPU_SHARE * total / self.seat.sharers
+        return is_gpu_full or resident_bytes() - self._idle_bytes > self.limits.worker_memory_bytes

@@ -3,23 +3,59 @@
 import hashlib
 import time
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from app.config import Limits
-from app.errors import NoWorker, QueueFull, SequenceLost, UnknownSequence, WorkerLost
+from app.errors import NoWorker, Quarantined, QueueFull, SequenceLost, UnknownSequence, WorkerLost
 from app.workers.jobs import INFERENCE, INSPECTION, Infer, Inferred, Job, Status
 from app.workers.link import Link, Lost
 
 # A request that was only waiting did its worker no harm, and may follow several.
 _MOST_ATTEMPTS = 4
+# A worker's name and its process.
+_Holder = tuple[str, int | None]
 
 
 class Pool:
     def __init__(self, links: Sequence[Link], limits: Limits) -> None:
-        self.links, self.limits = list(links), limits
+        self.links: list[Link] = []
+        self.limits = limits
+        # Called with a model and the reason. Until `pardon`, the pool itself keeps it from the workers.
+        self.on_quarantine: Callable[[str, str], None] = lambda *_: None
+        self._deaths: dict[str, int] = {}
+        for link in links:
+            self.attach(link)
         # For each open sequence, the process that held it at its last step, and when that was.
-        self._holders: OrderedDict[tuple[str, str], tuple[object, float]] = OrderedDict()
+        self._holders: OrderedDict[tuple[str, str], tuple[_Holder | None, float]] = OrderedDict()
+
+    def attach(self, link: Link) -> None:
+        self.links.append(link)
+        if link.status.role == INFERENCE:
+            link.on_death = self._blame
+
+    def detach(self, link: Link) -> None:
+        self.links.remove(link)
+        link.close()
+
+    def _blame(self, model_id: str) -> None:
+        self._deaths[model_id] = self._deaths.get(model_id, 0) + 1
+        if self._deaths[model_id] == self.limits.max_worker_deaths:
+            self.on_quarantine(model_id, self._quarantine_reason)
+
+    def pardon(self, model_id: str) -> None:
+        self._deaths.pop(model_id, None)
+
+    @property
+    def _quarantine_reason(self) -> str:
+        return (
+            "The model is quarantined, because the workers that crashed, hung or ran out of memory over it in a row "
+            f"reached {self.limits.named('max_worker_deaths')}: see the server's log, and upload it again to lift this."
+        )
+
+    def _check_quarantine(self, model_id: str) -> None:
+        if self._deaths.get(model_id, 0) >= self.limits.max_worker_deaths:
+            raise Quarantined(self._quarantine_reason)
 
     @property
     def workers(self) -> list[Status]:
@@ -61,11 +97,18 @@ class Pool:
 
     async def infer(self, job: Infer, deadline: float) -> Inferred:
         inferred: Inferred = await (self._step(job, deadline) if job.step else self._call(INFERENCE, job, deadline))
+        if self._deaths.get(job.model_id, 0) < self.limits.max_worker_deaths:
+            self.pardon(job.model_id)
         return inferred
+
+    async def compute(self, job: Job, deadline: float) -> Any:
+        return await self._call(INFERENCE, job, deadline)
 
     async def _call(self, role: str, job: Job, deadline: float, file: int | None = None) -> Any:
         has_run = False
         for _ in range(_MOST_ATTEMPTS):
+            if role == INFERENCE:
+                self._check_quarantine(job.model_id)
             try:
                 return await self._least_busy(role, job.model_id).call(job, deadline, file)
             except Lost as lost:
@@ -83,15 +126,19 @@ class Pool:
             self._with_role(INFERENCE), key=lambda link: hashlib.sha256(repr((key, link.name)).encode()).digest()
         )
         lost = SequenceLost(
-            f"The worker that held the sequence {key[1]!r} has ended, and its state with it: start it again."
+            f"The state of the sequence {key[1]!r} is gone, as its worker ended or gave way to another: start it again."
         )
+        self._check_quarantine(job.model_id)
+        self._expire_holders()
+        # A worker that the sequence comes back to may still hold the state of an earlier start.
+        if not job.step.starts and (holder := self._holders.get(key, (None,))[0]) and holder[0] != link.name:
+            raise lost
         try:
             inferred: Inferred = await self._admitting(link).call(job, deadline)
         except Lost:
             self._remember(key, None)
             raise lost from None
         except UnknownSequence:
-            self._expire_holders()
             if key in self._holders and self._holders[key][0] != (link.name, link.status.pid):
                 raise lost from None
             raise
@@ -100,7 +147,7 @@ class Pool:
             del self._holders[key]
         return inferred
 
-    def _remember(self, key: tuple[str, str], holder: object) -> None:
+    def _remember(self, key: tuple[str, str], holder: _Holder | None) -> None:
         self._expire_holders()
         self._holders.pop(key, None)
         self._holders[key] = holder, time.monotonic()

@@ -4,18 +4,19 @@ import mmap
 import os
 import struct
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from app.workers.channel import anonymous_file
 
-_MOST_TICKETS = 2046
+_MOST_TICKETS = 2045
 # How long past a deadline a worker may take to come back by itself.
 GRACE_SECONDS = 1.0
 
 
 def new_page() -> int:
     page = anonymous_file()
-    os.ftruncate(page, 8 * (_MOST_TICKETS + 2))
+    os.ftruncate(page, 8 * (_MOST_TICKETS + 3))
     return page
 
 
@@ -24,15 +25,33 @@ class Pulse:
         self._page = mmap.mmap(page, 0)
         # Typed views store a whole word at once, so another process never reads half of one.
         self._due = memoryview(self._page)[:8].cast("d")
-        self._words = memoryview(self._page)[8:].cast("Q")
+        self._words = memoryview(self._page)[16:].cast("Q")
+        self._starts = memoryview(self._page)[8:16].cast("Q")
 
     def promise(self, due: float) -> None:
         self._due[0] = due + GRACE_SECONDS
 
     def running(self, tickets: Sequence[int]) -> None:
         tickets = tickets[:_MOST_TICKETS]
-        struct.pack_into(f"<{len(tickets)}Q", self._page, 16, *tickets)
+        struct.pack_into(f"<{len(tickets)}Q", self._page, 24, *tickets)
         self._words[0] = len(tickets)
+
+    @contextmanager
+    def extended(self, seconds: float) -> Iterator[None]:
+        """The time that this takes is not held against the promise that stands."""
+        due, start = self._due[0], time.monotonic()
+        self._due[0] = max(due, start + seconds + GRACE_SECONDS)
+        try:
+            yield
+        finally:
+            self._due[0] = due + time.monotonic() - start
+
+    def count_start(self) -> None:
+        self._starts[0] += 1
+
+    @property
+    def restarts(self) -> int:
+        return max(self._starts[0] - 1, 0)
 
     @property
     def is_overdue(self) -> bool:

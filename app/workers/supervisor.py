@@ -38,6 +38,8 @@ def find_devices(name: str) -> list[str]:
 
 
 def worker_devices(config: Config) -> list[str]:
+    if config.ray_address:
+        return []
     devices, cores = find_devices(config.device), usable_cores()
     usual = len(devices) if devices != ["cpu"] else max(min(cores, 2), cores // _CORES_PER_WORKER)
     return [devices[index % len(devices)] for index in range(config.workers or usual)]
@@ -61,9 +63,9 @@ class _Slot:
 
 
 class Supervisor:
-    def __init__(self, config: Config, devices: list[str], inspects: bool = True) -> None:
+    def __init__(self, config: Config, devices: list[str], inspects: bool = True, cores: int = 0) -> None:
         self.config = config
-        threads = max(usable_cores() // max(len(devices), 1), 1)
+        threads = max((cores or usable_cores()) // max(len(devices), 1), 1)
         roles = [(INFERENCE, device, threads) for device in devices] + [(INSPECTION, "cpu", 1)] * inspects
         self._slots = []
         for index, (role, device, count) in enumerate(roles):
@@ -118,6 +120,7 @@ class Supervisor:
         environment = {"OMP_NUM_THREADS": str(seat.threads), "OPENBLAS_NUM_THREADS": "1"}
         if seat.device == "cpu":
             environment["CUDA_VISIBLE_DEVICES"] = ""
+        slot.pulse.count_start()
         slot.pulse.promise(time.monotonic() + START_SECONDS)
         try:
             slot.process = spawn(

@@ -24,7 +24,7 @@ def test_an_upload_is_known_by_its_bytes_in_either_form(api):
     assert (
         ok(api.http.get("/models/Eleven"))
         == again.json()
-        == wanted | {"runnable": True, "problem": None, "signatures": [signature]}
+        == wanted | {"runnable": True, "problem": None, "quarantined": False, "signatures": [signature]}
     )
 
 

@@ -1,6 +1,5 @@
 import asyncio
 import tempfile
-import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import IO, Annotated
@@ -9,12 +8,14 @@ from fastapi import APIRouter, Path, Query, Request, Response
 from starlette.datastructures import UploadFile
 
 from app.api import schemas
-from app.api.bodies import capped, is_multipart
-from app.api.catalog import check_name
+from app.api.bodies import TEMPORARY, chunks, is_multipart, read_form
 from app.api.errors import json_response
 from app.api.service import service_of
+from app.api.uploads import add_file
+from app.engine.requests import TargetName
 from app.errors import MalformedRequest
-from app.workers.jobs import Report
+from app.store.objects import reported
+from app.workers.jobs import Report, Tune
 
 router = APIRouter(prefix="/models", tags=["models"])
 Reference = Annotated[str, Path(alias="id", description="A model's id or name.", examples=["demo"])]
@@ -39,12 +40,12 @@ _UPLOAD = {
 async def _uploaded(request: Request, name: str | None) -> AsyncIterator[tuple[IO[bytes], str | None]]:
     """The bytes in a temporary file that has no name, so that no crash leaves it behind."""
     if not is_multipart(request):
-        with tempfile.TemporaryFile() as file:
-            async for chunk in request.stream():
+        with reported(TEMPORARY), tempfile.TemporaryFile() as file:
+            async for chunk in chunks(request, is_upload=True):
                 await asyncio.to_thread(file.write, chunk)
             yield file, name
         return
-    async with request.form(max_files=1, max_fields=4) as form:
+    async with read_form(request, is_upload=True) as form:
         part, given = form.get("file"), form.get("name") or name
         if unknown := sorted(form.keys() - {"file", "name"}):
             raise MalformedRequest(
@@ -58,18 +59,15 @@ async def _uploaded(request: Request, name: str | None) -> AsyncIterator[tuple[I
 @router.post(
     "",
     status_code=201,
-    response_model=schemas.Model,
-    responses={200: {"model": schemas.Model, "description": "The same bytes were there already."}},
+    response_model=schemas.Model | schemas.Bundle,
+    responses={200: {"model": schemas.Model | schemas.Bundle, "description": "The same bytes were there already."}},
     openapi_extra={"requestBody": _UPLOAD},
-    summary="Upload a model",
+    summary="Upload a model, or a bundle of them",
 )
 async def upload(request: Request, query: Annotated[schemas.UploadQuery, Query()]) -> Response:
-    service = service_of(request)
-    async with _uploaded(capped(request, service.config.limits, "max_upload_bytes"), query.name) as (file, name):
-        if name:
-            check_name(name)
-        record, is_new = await service.catalog.add(file, name)
-    return json_response((await service.catalog.shown(record))[0], 201 if is_new else 200)
+    async with _uploaded(request, query.name) as (file, name):
+        shown, is_new = await add_file(service_of(request).catalog, file, name)
+    return json_response(shown, 201 if is_new else 200)
 
 
 @router.get("", response_model=schemas.ModelPage, summary="List the models")
@@ -91,8 +89,13 @@ async def delete(request: Request, reference: Reference, _: NoQuery) -> None:
 
 async def _explained(request: Request, reference: str, query: schemas.PlanFields, as_advice: bool) -> Response:
     service = service_of(request)
-    job = Report((await service.catalog.record(reference))["id"], query.choice(service.config.target), as_advice)
-    return json_response(await service.pool.inspect(job, time.monotonic() + service.config.timeout))
+    record, choice = await service.catalog.record(reference), query.choice(service.config.target)
+    timings = []
+    if choice.target == TargetName.AUTO and record["runnable"] and not record.get("quarantine"):
+        timings = await service.pool.compute(Tune(record["id"], choice), service.deadline())
+    return json_response(
+        await service.pool.inspect(Report(record["id"], choice, as_advice, timings), service.deadline())
+    )
 
 
 @router.get("/{id}/partitions", response_model=schemas.Report, summary="Split a model, and explain the split")

@@ -2,7 +2,8 @@
 
 import io
 import struct
-from collections.abc import Iterator
+import zipfile
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from math import prod
 from tokenize import TokenError
@@ -18,22 +19,12 @@ from app.engine.media.audio import audio_samples, is_audio
 from app.engine.media.images import FORMATS, image_sample, open_image
 from app.engine.media.values import converted
 from app.engine.requests import File, Files
+from app.engine.tflite.archives import ZIP_ERRORS, read_member
 from app.engine.tflite.metadata import TensorMetadata
 from app.errors import InputMismatch, TooLarge, UnreadableFile
 
 # Pillow's plugins and NumPy's header parser give a wide choice of these for a damaged file.
-_DAMAGE = (
-    OSError,
-    ValueError,
-    SyntaxError,
-    EOFError,
-    RuntimeError,
-    TypeError,
-    LookupError,
-    OverflowError,
-    struct.error,
-    TokenError,
-)
+_DAMAGE = (*ZIP_ERRORS, SyntaxError, TypeError, LookupError, struct.error, TokenError)
 
 
 def decode_files(name: str, given: Files, tensor: Tensor, metadata: TensorMetadata, limits: Limits) -> Array:
@@ -54,6 +45,27 @@ def decode_files(name: str, given: Files, tensor: Tensor, metadata: TensorMetada
             "batch: send them in separate requests."
         )
     return np.concatenate(samples)
+
+
+def files_by_input(file: File, inputs: Collection[str], limits: Limits) -> dict[str, File]:
+    """An .npz has an array for each input, by name. Any other file is the model's only input."""
+    members = {"": file}
+    if file.content.startswith(b"PK"):
+        with readable(file.name), zipfile.ZipFile(io.BytesIO(file.content)) as archive:
+            if sum(member.file_size for member in archive.infolist()) > limits.max_bundle_bytes:
+                raise TooLarge(f"The file expands to more bytes than {limits.named('max_bundle_bytes')}: split it.")
+            members = {
+                member.filename.removesuffix(".npy"): File(file.name, read_member(archive, member))
+                for member in archive.infolist()
+            }
+    if len(inputs) == len(members) == 1:
+        return dict(zip(inputs, members.values(), strict=True))
+    if not members.keys() >= set(inputs):
+        raise InputMismatch(
+            f"The model takes the inputs {list(inputs)}, but the file holds {[*filter(None, members)] or 'just one'}: "
+            "use an .npz with an array for each, by name."
+        )
+    return {name: members[name] for name in inputs}
 
 
 @contextmanager
@@ -77,6 +89,10 @@ def _decode(name: str, file: File, given: Files, tensor: Tensor, metadata: Tenso
         rate = given.sample_rate or metadata.sample_rate
         windows = audio_samples(name, file.content, tensor, rate, metadata.channels, limits)
         return windows[0] if len(windows) == 1 else windows
+    if any(0 < abs(value) < 1 for value in given.std):
+        raise InputMismatch(
+            f"std is {list(given.std[:8])}, but pixels run from 0 to 255: multiply mean and std by 255."
+        )
     image = open_image(file.content, limits)
     return image_sample(name, image, tensor, given.mean or metadata.mean, given.std or metadata.std)
 

@@ -6,14 +6,17 @@ from typing import Any
 
 import numpy as np
 
+from app.config import Limits
 from app.engine.dtypes import OPAQUE, PACKED, Array
 from app.engine.graph import ABSENT, Tensor
 from app.engine.media.values import dequantized
 from app.engine.partition.weights import constant_nodes
 from app.engine.precision import Precision
+from app.engine.requests import Files
 from app.engine.runtime.litert_segment import LiteRtSegment, needs_reference
 from app.engine.runtime.loaded import LoadedModel
-from app.engine.runtime.measuring import relative_error
+from app.engine.runtime.measuring import random_sample, relative_error
+from app.errors import InputMismatch
 
 Json = dict[str, Any]
 # LiteRT's own two sets of float kernels differ by up to 4e-4.
@@ -72,6 +75,18 @@ def compare(
         "tensors": tensors,
         "partitions": [ran.as_dict() for ran in served.ran],
     }
+
+
+def one_sample(
+    loaded: LoadedModel, key: str, inputs: Mapping[str, Array | Files] | None, limits: Limits, seed: int = 0
+) -> Mapping[str, Array]:
+    """A random one if there are no inputs."""
+    if inputs is None:
+        return random_sample(loaded.file, loaded.signatures[key], seed)
+    rows = loaded.samples(key, inputs, limits).rows
+    if len(rows) > 1:
+        raise InputMismatch(f"The inputs hold {len(rows)} samples, but this takes one: send the first alone.")
+    return rows[0]
 
 
 def _difference(got: Array, wanted: Array, tensor: Tensor, limit: float) -> Json:

@@ -32,7 +32,7 @@ class Argument(NamedTuple):
 
     def zeros(self) -> torch.Tensor:
         blank = torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.device)
-        blank.untyped_storage().fill_(0)
+        blank.as_strided((blank.untyped_storage().nbytes() // blank.itemsize,), (1,)).zero_()
         return blank
 
 
@@ -68,7 +68,8 @@ def export(
     from torch.fx.experimental.proxy_tensor import make_fx
 
     module = make_fx(lambda tensors: stage.mapped(len(tensors[0]), *tensors))(list(inputs))
-    graph, constants = torch.fx.Graph(), []
+    graph = torch.fx.Graph()
+    constants: list[torch.Tensor] = []
     copies: dict[torch.fx.Node, torch.fx.Node] = {}
     for node in module.graph.find_nodes(op="get_attr"):
         copies[node] = graph.placeholder(f"constant_{len(constants)}")

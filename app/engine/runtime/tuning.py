@@ -1,6 +1,6 @@
 """The target `auto`: time the plans that could win on this device, and keep the fastest that agrees with LiteRT."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -37,7 +37,7 @@ def candidates(model: Model, subgraph: int, choice: Choice) -> dict[str, list[in
     """The nodes that each distinct plan delegates."""
     split = plan_for(model, choice._replace(target=TargetName.TORCH)).splits[subgraph]
     work, folded = model_cost(model, Survey())[subgraph].work, constant_nodes(model.graphs[subgraph])
-    plans = {(): LITERT}
+    plans: dict[tuple[int, ...], str] = {(): LITERT}
     plans.setdefault(tuple(split.claimed), "all on torch")
     for share in _ISLAND_SHARES:
         kept = [part for part in split.partitions if part.delegated and total(work, part.nodes) >= share * sum(work)]
@@ -81,22 +81,44 @@ def tune(
     sound = [name for name in runs if name not in problems or name == LITERT]
     seconds = dict(zip(sound, median_seconds([runs[name] for name in sound], _SECONDS_EACH), strict=True))
     best = min(sound, key=lambda name: seconds[name] * (_MARGIN if name == LITERT else 1))
+    listed = [
+        {
+            "name": name,
+            "delegated_nodes": len(claimed),
+            "ms": round(1000 * seconds[name], 4) if name in seconds else None,
+            "chosen": name == best,
+            "problem": problems.get(name),
+        }
+        for name, claimed in plans.items()
+    ]
+    return _result(loaded, key, precision, plans[best], listed)
+
+
+def _untimed(loaded: LoadedModel, key: str, precision: Precision, fault: ExecutionFault) -> Tuned:
+    """Where LiteRT itself fails on the sample, the model stays on it."""
+    problem = f"Nothing was timed, as a random input failed, so a real request will decide. {fault}"
+    only = {"name": LITERT, "delegated_nodes": 0, "ms": None, "chosen": True, "problem": problem}
+    return _result(loaded, key, precision, [], [only])
+
+
+def tune_each(loaded: LoadedModel, precision: Precision, measure: Callable[[str], Tuned]) -> list[Tuned]:
+    timings = []
+    for key in loaded.signatures:
+        try:
+            timings.append(measure(key))
+        except ExecutionFault as fault:
+            timings.append(_untimed(loaded, key, precision, fault))
+    return timings
+
+
+def _result(loaded: LoadedModel, key: str, precision: Precision, claimed: list[int], listed: list[Tuned]) -> Tuned:
     return {
         "signature": key,
-        "subgraph": signature.subgraph,
+        "subgraph": loaded.signatures[key].subgraph,
         "precision": precision.value,
         "device": loaded.device.description,
-        "ops_to_replace": plans[best],
-        "candidates": [
-            {
-                "name": name,
-                "delegated_nodes": len(claimed),
-                "ms": round(1000 * seconds[name], 4) if name in seconds else None,
-                "chosen": name == best,
-                "problem": problems.get(name),
-            }
-            for name, claimed in plans.items()
-        ],
+        "ops_to_replace": claimed,
+        "candidates": listed,
     }
 
 

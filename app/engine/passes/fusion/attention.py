@@ -46,7 +46,7 @@ def _attend_shape(q: torch.Tensor, _k: torch.Tensor, v: torch.Tensor, *_: Any) -
 @attend.register_vmap
 def _attend_rows(info: Any, axes: tuple[int | None, ...], *args: Any) -> tuple[torch.Tensor, int]:
     *tensors, scale = args
-    rows = [
+    rows: list[Any] = [
         x if x is None else x.expand(info.batch_size, *x.shape) if axis is None else x.movedim(axis, 0)
         for x, axis in zip(tensors, axes, strict=False)
     ]
@@ -102,12 +102,12 @@ def _attention(site: Site, scores: Scores) -> Value:
     def attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: torch.Tensor | None) -> torch.Tensor:
         parts = q, k if keys_by_row else k.mT, v if values_by_row else v.mT
         q, k, v = (x.reshape(*heads, *x.shape[-2:]) for x in parts)
-        if mask is None:
-            return attend(q, k, v, None, scale).transpose(1, 2).reshape(result)
-        if is_spelled_out:
-            return (torch.add(mask, q @ k.mT, alpha=scale).softmax(-1) @ v).reshape(result)
-        mask = mask.reshape((1, 1, 1, 1, *mask.shape)[-4:]).expand(-1, -1, q.shape[2], k.shape[2])
-        return attend(q, k, v, mask, scale).transpose(1, 2).reshape(result)
+        if mask is not None:
+            if is_spelled_out:
+                return (torch.add(mask, q @ k.mT, alpha=scale).softmax(-1) @ v).reshape(result)
+            mask = mask.reshape((1, 1, 1, 1, *mask.shape)[-4:]).expand(-1, -1, q.shape[2], k.shape[2])
+        attended: torch.Tensor = attend(q, k, v, mask, scale)
+        return attended.transpose(1, 2).reshape(result)
 
     return op.apply(attention, scores.queries, scores.keys, op[1], mask)
 

@@ -1,6 +1,6 @@
 """Folding padding into windows, scales and biases into weights, and transposes into each other."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from math import inf
 from typing import Any
@@ -94,7 +94,7 @@ def _fold_into_layer(site: Site) -> Value | None:
         return None
     if name == "DIV" and not constant.tensor.all():
         return None
-    combine = {"ADD": torch.add, "SUB": torch.sub, "MUL": torch.mul, "DIV": torch.div}[name]
+    combine: Callable[..., torch.Tensor] = getattr(torch, name.lower())
     weights, bias, channels = layer.weights, layer.bias, site.result.shape[-1]
     axis = _CHANNEL_AXIS[layer.node.op]
 

@@ -1,0 +1,69 @@
+"""Numbers that every HTTP process of a server can read. Each process writes only its own slab of shared memory."""
+
+import mmap
+import os
+import secrets
+from collections import defaultdict
+from collections.abc import MutableSequence
+from typing import cast
+
+from app.workers.channel import anonymous_file
+
+WIDTH = 20
+_KEY_BYTES = 96
+_ENTRY_BYTES = _KEY_BYTES + 8 * WIDTH
+# Only the pages that are written take memory.
+_SLAB_BYTES = _ENTRY_BYTES << 16
+Numbers = MutableSequence[float]
+
+
+def new_counters(processes: int) -> int:
+    memory = anonymous_file()
+    os.ftruncate(memory, mmap.PAGESIZE + processes * _SLAB_BYTES)
+    return memory
+
+
+class Counters:
+    def __init__(self, memory: int, process: int) -> None:
+        view = memoryview(mmap.mmap(memory, 0))
+        self._generation = view[:8].cast("Q")
+        self._slabs = [view[start : start + _SLAB_BYTES] for start in range(mmap.PAGESIZE, len(view), _SLAB_BYTES)]
+        self._slab = self._slabs[process]
+        # A process that replaces another goes on from its counts.
+        self._own = _entries(self._slab)
+
+    @property
+    def generation(self) -> int:
+        """Changes whenever one of the processes changes the store."""
+        return self._generation[0]
+
+    def next_generation(self) -> None:
+        self._generation[0] = secrets.randbits(64)
+
+    def own(self, key: str) -> Numbers:
+        if key not in self._own:
+            start = (len(self._own) + 1) * _ENTRY_BYTES
+            if start == _SLAB_BYTES:
+                return [0.0] * WIDTH
+            self._slab[start : start + _KEY_BYTES] = key.encode().ljust(_KEY_BYTES)
+            self._own[key] = _numbers(self._slab, start)
+            # Counted last, so that no reader sees half a key.
+            self._slab[:8].cast("Q")[0] = len(self._own)
+        return self._own[key]
+
+    def everyones(self) -> dict[str, list[list[float]]]:
+        """For each key, the numbers of each process that has any."""
+        rows = defaultdict(list)
+        for slab in self._slabs:
+            for key, numbers in _entries(slab).items():
+                rows[key].append(list(numbers))
+        return rows
+
+
+def _numbers(slab: memoryview, start: int) -> Numbers:
+    return cast(Numbers, slab[start + _KEY_BYTES : start + _ENTRY_BYTES].cast("d"))
+
+
+def _entries(slab: memoryview) -> dict[str, Numbers]:
+    starts = range(_ENTRY_BYTES, (slab[:8].cast("Q")[0] + 1) * _ENTRY_BYTES, _ENTRY_BYTES)
+    return {str(slab[start : start + _KEY_BYTES], "ascii").rstrip(): _numbers(slab, start) for start in starts}

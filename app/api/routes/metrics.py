@@ -1,0 +1,64 @@
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from fastapi import APIRouter, Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from app.api.service import service_of
+from app.api.usage import Totals
+from app.workers.jobs import Status
+
+router = APIRouter(tags=["health"])
+
+
+@dataclass(eq=False)
+class _Snapshot(Collector):
+    totals: Totals
+    workers: list[Status]
+
+    def collect(self) -> Iterator[Metric]:
+        yield from self._requests()
+        yield from self._inference()
+        yield from self._workers()
+
+    def _requests(self) -> Iterator[Metric]:
+        labels = "method", "route", "status"
+        count = CounterMetricFamily("litesplit_requests", "HTTP requests.", labels=labels)
+        latency = HistogramMetricFamily("litesplit_request_seconds", "From arrival to reply.", labels=labels)
+        for values, histogram in self.totals.requests:
+            count.add_metric(values, histogram.buckets[-1][1])
+            latency.add_metric(values, *histogram)
+        yield from (count, latency)
+
+    def _inference(self) -> Iterator[Metric]:
+        totals = self.totals
+        yield GaugeMetricFamily("litesplit_queue_depth", "Inferences that wait or run.", totals.waiting)
+        yield HistogramMetricFamily("litesplit_queue_seconds", "The wait for a worker.", *totals.queue_seconds)
+        yield HistogramMetricFamily("litesplit_batch_size", "Samples in each run of a model.", *totals.batch_size)
+        outcomes = CounterMetricFamily("litesplit_inferences", "Requests to a model.", labels=("model", "outcome"))
+        samples = CounterMetricFamily("litesplit_samples", "Samples that a model has run.", labels=("model",))
+        for model_id, use in totals.models.items():
+            outcomes.add_metric((model_id, "success"), use.successes)
+            outcomes.add_metric((model_id, "failure"), use.failures)
+            samples.add_metric((model_id,), use.samples)
+        yield from (outcomes, samples)
+
+    def _workers(self) -> Iterator[Metric]:
+        for family, field, meaning in (
+            (CounterMetricFamily, "restarts", "How often the process was replaced."),
+            (GaugeMetricFamily, "memory_bytes", "Resident memory."),
+            (GaugeMetricFamily, "gpu_memory_bytes", "What torch holds on the GPU."),
+        ):
+            metric = family(f"litesplit_worker_{field}", meaning, labels=("worker",))
+            for worker in self.workers:
+                metric.add_metric((worker.name,), getattr(worker, field))
+            yield metric
+
+
+@router.get("/metrics", response_class=Response, summary="Metrics in Prometheus's text format")
+async def metrics(request: Request) -> Response:
+    service, registry = service_of(request), CollectorRegistry()
+    registry.register(_Snapshot(service.usage.totals(), service.pool.workers))
+    return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)

@@ -1,0 +1,70 @@
+"""A file becomes one stored model, or all those of a bundle."""
+
+import asyncio
+import re
+import tempfile
+import time
+from collections.abc import Collection
+from contextlib import ExitStack
+from pathlib import PurePosixPath
+from typing import IO
+
+from app.api.bodies import TEMPORARY
+from app.api.catalog import Catalog
+from app.engine.tflite.archives import is_model
+from app.errors import InvalidModel, MalformedRequest, TooLarge
+from app.store.models import NAME, Record
+from app.store.objects import reported
+from app.workers.jobs import Unpack
+
+_LONGEST_NAME = 63
+
+
+def check_name(name: str) -> None:
+    if not NAME.fullmatch(name) or name == "stats":
+        raise MalformedRequest(
+            f"{name[:80]!r} cannot be a name: use up to 63 letters, digits, dots, dashes and underscores, "
+            "starting with a letter or a digit, and not 'stats'."
+        )
+
+
+def name_from(text: str, taken: Collection[str]) -> str:
+    plain = re.sub(r"[^A-Za-z0-9._-]+", "_", text).lstrip("._-") or "model"
+    name, number = plain[:_LONGEST_NAME], 1
+    while name in taken or name == "stats":
+        number += 1
+        name = f"{plain[: _LONGEST_NAME - len(str(number)) - 1]}-{number}"
+    return name
+
+
+async def add_file(catalog: Catalog, file: IO[bytes], name: str | None) -> tuple[Record, bool]:
+    """What the upload answers with, and whether any of the bytes are new."""
+    if name:
+        check_name(name)
+    file.seek(0)
+    if not is_model(file.read(8)):
+        deadline = time.monotonic() + catalog.config.timeout
+        if members := await catalog.pool.inspect(Unpack(), deadline, file.fileno()):
+            return await _add_members(catalog, members, name)
+    record = await catalog.describe(file)
+    is_new = await catalog.add(record, file, name)
+    return (await catalog.shown(record))[0], is_new
+
+
+async def _add_members(catalog: Catalog, members: dict[str, bytes], name: str | None) -> tuple[Record, bool]:
+    """None is stored until all have been read."""
+    described, names, is_new = [], set[str](), False
+    with reported(TEMPORARY), ExitStack() as files:
+        for path, content in members.items():
+            file = files.enter_context(tempfile.TemporaryFile())
+            await asyncio.to_thread(file.write, content)
+            try:
+                described.append((await catalog.describe(file), file))
+            except (InvalidModel, TooLarge) as error:
+                raise type(error)(f"In the bundle's {path[-120:]!r}: {error}") from error
+        for path, (record, file) in zip(members, described, strict=True):
+            own_name = name_from(f"{name[:40]}.{PurePosixPath(path).stem}", names) if name else ""
+            names.add(own_name)
+            is_new |= await catalog.add(record, file, own_name)
+    shown = await catalog.shown(*(record for record, _ in described))
+    return {"models": [model | {"path": path} for model, path in zip(shown, members, strict=True)]}, is_new

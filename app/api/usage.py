@@ -1,0 +1,98 @@
+"""What the server has done, summed over its HTTP processes."""
+
+import time
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+from app.api.counters import Counters, Numbers
+from app.workers.jobs import Inferred
+
+SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0)
+ROWS = (1.0, 2.0, 4.0, 8.0, 16.0, 32.0, 64.0, 128.0, 256.0)
+
+
+class Histogram(NamedTuple):
+    # Each bound, with how many values were no higher.
+    buckets: list[tuple[str, float]]
+    total: float
+
+
+class ModelUse(NamedTuple):
+    successes: float = 0
+    success_seconds: float = 0
+    failures: float = 0
+    failure_seconds: float = 0
+    queue_seconds: float = 0
+    compute_seconds: float = 0
+    samples: float = 0
+    executions: float = 0
+    last_used: float = 0
+
+
+def _observe(numbers: Numbers, bounds: Sequence[float], value: float, weight: float = 1) -> None:
+    numbers[bisect_left(bounds, value)] += weight
+    numbers[-1] += weight * value
+
+
+def _histogram(rows: list[list[float]], bounds: Sequence[float]) -> Histogram:
+    summed = [sum(column) for column in zip(*rows, strict=True)]
+    counts = map(round, accumulate(summed))
+    return Histogram(list(zip([*map(str, bounds), "+Inf"], counts, strict=False)), summed[-1])
+
+
+class Usage:
+    def __init__(self, counters: Counters) -> None:
+        self._counters = counters
+        self._queue, self._batch, self._waiting = map(counters.own, ("queue", "batch", "waiting"))
+        self._waiting[0] = 0
+
+    def request(self, method: str, route: str, status: int, seconds: float) -> None:
+        _observe(self._counters.own(f"http {method} {route} {status}"), SECONDS, seconds)
+
+    def inference_began(self) -> None:
+        self._waiting[0] += 1
+
+    def inference_ended(self, model_id: str, seconds: float, inferred: Inferred | None) -> None:
+        self._waiting[0] -= 1
+        if inferred is None:
+            gained: Sequence[float] = 0, 0, 1, seconds
+        else:
+            execution = inferred.execution
+            queued, rows = execution["queue_ms"] / 1000, execution["batch_size"]
+            # The shares of the requests in one batch add up to one run.
+            share = inferred.samples / rows
+            gained = 1, seconds, 0, 0, queued, execution["compute_ms"] / 1000, inferred.samples, share
+            _observe(self._queue, SECONDS, queued)
+            _observe(self._batch, ROWS, rows, share)
+        use = self._counters.own(f"model {model_id}")
+        for position, amount in enumerate(gained):
+            use[position] += amount
+        use[len(ModelUse._fields) - 1] = time.time()
+
+    def totals(self) -> "Totals":
+        return Totals(self._counters.everyones())
+
+
+class Totals:
+    def __init__(self, rows: dict[str, list[list[float]]]) -> None:
+        self._rows = rows
+        self.queue_seconds, self.batch_size = _histogram(rows["queue"], SECONDS), _histogram(rows["batch"], ROWS)
+        self.waiting = sum(row[0] for row in rows["waiting"])
+
+    def _of_kind(self, kind: str) -> Iterator[tuple[list[str], list[list[float]]]]:
+        return ((key.split()[1:], rows) for key, rows in sorted(self._rows.items()) if key.startswith(f"{kind} "))
+
+    @property
+    def requests(self) -> list[tuple[list[str], Histogram]]:
+        """By method, route and status."""
+        return [(labels, _histogram(rows, SECONDS)) for labels, rows in self._of_kind("http")]
+
+    @property
+    def models(self) -> dict[str, ModelUse]:
+        used = {}
+        for (model_id,), rows in self._of_kind("model"):
+            *counts, times = list(zip(*rows, strict=True))[: len(ModelUse._fields)]
+            used[model_id] = ModelUse._make([*map(sum, counts), max(times)])
+        return used

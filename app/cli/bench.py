@@ -1,0 +1,81 @@
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from app.cli import options
+from app.cli.options import reported
+from app.engine.precision import Precision
+from app.engine.requests import TargetName
+from app.logs import printable
+
+
+def bench(
+    model: options.ModelArgument,
+    sample: options.SampleArgument = None,
+    signature: options.SignatureOption = None,
+    batch_size: Annotated[
+        list[int] | None,
+        typer.Option(min=1, max=4096, help="Try these batch sizes.", show_default="8, and on a GPU 32 and 128"),
+    ] = None,
+    threads: Annotated[
+        int | None, typer.Option(min=1, help="For torch and LiteRT alike.", show_default="all cores")
+    ] = None,
+    seconds: Annotated[float, typer.Option(min=0.001, help="How long each figure is measured for.")] = 0.5,
+    mean: options.MeanOption = "",
+    std: options.StdOption = "",
+    sample_rate: options.SampleRateOption = 0,
+    device: options.DeviceOption = "auto",
+    as_json: options.JsonOption = False,
+) -> None:
+    """Time a model under each target and precision, beside LiteRT with XNNPACK, and partition by partition."""
+    import orjson
+
+    from app.cli.local import load, read_sample, runnable_model, signature_key
+
+    decoding, read = options.decoding(mean, std, sample_rate), runnable_model(model)
+    from app.engine.runtime import benching
+
+    with reported(options.EXIT_BAD_FILE):
+        key, loaded = signature_key(read, signature), load(read, device, threads)
+        has_gpu = loaded.device.replayer is not None
+        # A CPU only imitates half precision, and slowly.
+        precisions = list(Precision) if has_gpu else [Precision.EXACT, Precision.FAST]
+        plans = [*((TargetName.TORCH, precision) for precision in precisions), (TargetName.AUTO, Precision.FAST)]
+        sizes = batch_size or ([8, 32, 128] if has_gpu else [8])
+        timed = benching.bench(loaded, key, read_sample(loaded, key, sample, decoding), plans, sizes, seconds)
+    result = {"device": loaded.device.description, "threads": loaded.threads, "plans": timed}
+    if as_json:
+        typer.echo(orjson.dumps(result))
+    else:
+        _show(model, result)
+
+
+def _show(model: Path, result: dict[str, Any]) -> None:
+    from app.cli.partition_view import plain_console, table
+
+    console, plans = plain_console(), result["plans"]
+    console.print(f"{printable(model.name)} on {result['device']}, with {result['threads']} thread(s)\n", style="bold")
+    rows = [
+        (
+            plan["target"],
+            plan["precision"],
+            f"{plan['latency_ms']:.3f}",
+            f"{plan['latency_over_litert']:.2f}x",
+            f"{plan['samples_per_second']:,.0f}",
+            plan["best_batch_size"],
+            f"{plan['relative_error']:.1e}",
+        )
+        for plan in plans
+    ]
+    columns = ["Target", "Precision", ">ms", ">Of LiteRT's", ">Samples/s", ">At batch", ">Error"]
+    console.print(table("One sample, and the best throughput", columns, rows))
+    for plan in plans[1:]:
+        parts = [(p["backend"], p["device"], p["tier"], p["nodes"], f"{p['ms']:.3f}") for p in plan["partitions"]]
+        console.print(
+            table(
+                f"Partitions of {plan['target']}, {plan['precision']}",
+                ["Backend", "Device", "Tier", ">Nodes", ">ms"],
+                parts,
+            )
+        )

@@ -1,0 +1,62 @@
+"""A model in the command's own process."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from app.cli.options import EXIT_BAD_FILE, limits_from_environment, read_file, reported
+from app.engine.dtypes import Array
+from app.engine.graph import Model
+from app.engine.requests import Choice, File, Files
+from app.engine.tflite.reader import read_model
+from app.errors import NotRunnable, UnknownSignature
+from app.workers.inspected import Inspected
+from app.workers.supervisor import usable_cores
+
+if TYPE_CHECKING:
+    from app.engine.runtime.loaded import LoadedModel
+
+PREPARE_SECONDS = 60
+
+
+def runnable_model(path: Path) -> Model:
+    with reported(EXIT_BAD_FILE):
+        model = read_model(read_file(path), limits_from_environment())
+        if problem := Inspected(model, PREPARE_SECONDS).description()["problem"]:
+            raise NotRunnable(problem)
+        return model
+
+
+def signature_key(model: Model, key: str | None) -> str:
+    keys: Sequence[str] = [signature.key for signature in model.entry_points]
+    if key in keys or (key is None and len(keys) == 1):
+        return keys[0] if key is None else key
+    raise UnknownSignature(f"The model has the signatures {keys}: name one with --signature.")
+
+
+def load(model: Model, device: str, threads: int | None = None) -> "LoadedModel":
+    from app.engine.runtime.device import open_device, resolve_devices
+    from app.engine.runtime.loaded import LoadedModel
+
+    threads = threads or usable_cores()
+    return LoadedModel(model, open_device(resolve_devices(device)[0], threads), threads)
+
+
+def read_sample(
+    loaded: "LoadedModel", key: str, path: Path | None, decoding: Files, seed: int = 0
+) -> Mapping[str, Array]:
+    from app.engine.media.files import files_by_input
+    from app.engine.runtime.comparing import one_sample
+
+    limits, inputs = limits_from_environment(), None
+    if path:
+        parts = files_by_input(File(path.name, read_file(path)), loaded.signatures[key].inputs, limits)
+        inputs = {name: decoding._replace(files=[part]) for name, part in parts.items()}
+    return one_sample(loaded, key, inputs, limits, seed)
+
+
+def timings(model: Model, choice: Choice, device: str) -> list[dict[str, Any]]:
+    from app.engine.runtime.tuning import tune, tune_each
+
+    loaded, precision = load(model, device), choice.default_precision
+    return tune_each(loaded, precision, lambda key: tune(loaded, key, choice, precision))

@@ -1,0 +1,111 @@
+import hashlib
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from app.cli import options
+from app.cli.options import EXIT_FAILED, reported
+from app.engine.requests import Choice, File, TargetName
+from app.errors import BadConfiguration
+from app.logs import printable
+
+if TYPE_CHECKING:
+    from app.cli.bulk_files import BulkFiles
+    from app.workers.bulk import Outcome
+
+
+def run(
+    model: options.ModelArgument,
+    inputs: Annotated[
+        list[Path],
+        typer.Argument(exists=True, readable=False, help="Images, WAV, .npy or .npz files, or folders of them."),
+    ],
+    out: Annotated[
+        Path, typer.Option("--out", "-o", file_okay=False, help="The folder for the results, an .npz for each input.")
+    ],
+    target: options.TargetOption = TargetName.TORCH,
+    precision: options.PrecisionOption = None,
+    signature: options.SignatureOption = None,
+    top_k: Annotated[int, typer.Option(min=0, help="Also write a .json with the highest scores and their labels.")] = 0,
+    mean: options.MeanOption = "",
+    std: options.StdOption = "",
+    sample_rate: options.SampleRateOption = 0,
+    batch_size: Annotated[int, typer.Option(min=1, max=4096)] = 32,
+    device: options.DeviceOption = "auto",
+    ray_address: options.RayOption = None,
+) -> None:
+    """Run a model over many files, with no server. Run it again to resume. Exits with 1 if any file failed."""
+    from app.cli.bulk_files import BulkFiles
+    from app.cli.local import runnable_model, signature_key
+    from app.workers.supervisor import usable_cores
+
+    choice, decoding, read = Choice(target.value), options.decoding(mean, std, sample_rate), runnable_model(model)
+    from app.engine.runtime.device import resolve_devices
+    from app.workers.bulk import BulkRunner, BulkSettings
+
+    with reported():
+        content, files = read.source or b"", BulkFiles(inputs, out)
+        # What bounds one request does not bound the user's own files.
+        limits = replace(options.limits_from_environment(), max_samples=2**62, max_request_bytes=2**62)
+        settings = BulkSettings(
+            signature_key(read, signature), choice, precision or choice.default_precision, decoding, top_k
+        )
+        runner: Callable[[Iterator[File]], Iterator[Outcome]]
+        if ray_address:
+            from app.workers.cluster.bulk import ClusterRunner
+            from app.workers.cluster.connection import connect
+
+            connect(ray_address)
+            runner = ClusterRunner(content, settings, limits, batch_size, device).run
+        else:
+            runner = BulkRunner(content, settings, limits, batch_size, resolve_devices(device)[0], usable_cores()).run
+        try:
+            files.resume({"model_id": hashlib.sha256(content).hexdigest(), **asdict(settings)})
+            failed = _work_through(files, runner)
+        except OSError as error:
+            raise BadConfiguration(
+                f"Cannot write {error.filename or out}: {error.strerror}. Run again to resume."
+            ) from error
+    if failed:
+        raise typer.Exit(EXIT_FAILED)
+
+
+def _work_through(files: "BulkFiles", runner: Callable[[Iterator[File]], Iterator["Outcome"]]) -> int:
+    """Gives how many failed."""
+    from rich.progress import MofNCompleteColumn, Progress
+
+    from app.cli.partition_view import plain_console
+
+    console, counts = plain_console(stderr=True), {"done": 0, "already done": 0, "failed": 0}
+    total = sum(1 for _ in files.walk())
+    if not total:
+        raise BadConfiguration("The inputs hold no image, WAV, .npy or .npz file.")
+    columns = *Progress.get_default_columns()[1:], MofNCompleteColumn()
+    with Progress(*columns, console=console, disable=not console.is_terminal) as progress:
+        task = progress.add_task("", total=total)
+
+        def count(name: str, kind: str, problem: str | None = None) -> None:
+            counts[kind] += 1
+            progress.advance(task)
+            if problem:
+                console.print(printable(f"{name}: {problem}"), soft_wrap=True)
+
+        def to_do() -> Iterator[File]:
+            for name, path in files.walk():
+                try:
+                    if files.is_done(name, path):
+                        count(name, "already done")
+                    else:
+                        yield File(name, path.read_bytes())
+                except OSError as error:
+                    count(name, "failed", f"{error.strerror}.")
+
+        for outcome in runner(to_do()):
+            files.write(outcome.name, outcome.results)
+            count(outcome.name, "failed" if outcome.error else "done", outcome.error)
+    counts["of other kinds passed over"] = files.passed_over
+    console.print("Files: " + ", ".join(f"{n:,} {kind}" for kind, n in counts.items() if n or kind == "done") + ".")
+    return counts["failed"]

@@ -1,0 +1,93 @@
+"""A bulk run, spread over a cluster. Files and results travel through Ray, so the nodes need no shared disk."""
+
+import time
+from collections import deque
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from app.config import MIB, Limits
+from app.engine.requests import File
+from app.errors import NoWorker
+from app.workers.bulk import BulkRunner, BulkSettings, Outcome
+from app.workers.cluster.connection import places, ray
+
+_CHUNK_BYTES = 32 * MIB
+_CHUNKS_PER_ACTOR = 2
+_ATTEMPTS = 3
+_START_SECONDS = 120
+
+
+def _chunks(files: Iterable[File], count: int) -> Iterator[list[File]]:
+    chunk: list[File] = []
+    for file in files:
+        chunk.append(file)
+        if len(chunk) >= count or sum(len(file.content) for file in chunk) > _CHUNK_BYTES:
+            yield chunk
+            chunk = []
+    if chunk:
+        yield chunk
+
+
+class ClusterRunner:
+    def __init__(self, content: bytes, settings: BulkSettings, limits: Limits, batch_size: int, device: str) -> None:
+        self.arguments, self.device = (ray.put(content), settings, limits, batch_size), device
+        self.actors: dict[str, Any] = {}
+        # Each call that is under way: its actor's name, its files, and which attempt this is.
+        self.calls: dict[Any, tuple[str, list[File], int]] = {}
+        self.idle: deque[str] = deque()
+
+    def _recruit(self) -> None:
+        """An actor gets files once it has answered an empty call, since the cluster may have no room for it."""
+        runners: Any = ray.remote(BulkRunner)
+        for place in places(self.device, None):
+            if place.name not in self.actors:
+                actor = runners.options(**place.options).remote(*self.arguments, place.device, place.cores)
+                self.actors[place.name] = actor
+                for _ in range(_CHUNKS_PER_ACTOR):
+                    self.calls[actor.run_all.remote([])] = place.name, [], 0
+
+    def _dismiss(self, name: str, waiting: deque[tuple[list[File], int]]) -> None:
+        """Its other calls were only queued, which counts as no attempt."""
+        del self.actors[name]
+        self.idle = deque(other for other in self.idle if other != name)
+        for call, (owner, chunk, attempt) in list(self.calls.items()):
+            if owner == name:
+                del self.calls[call]
+                waiting.extend([(chunk, attempt)] if chunk else [])
+
+    def run(self, files: Iterable[File]) -> Iterator[Outcome]:
+        chunks, recruit_at, last_heard = _chunks(files, self.arguments[-1]), 0.0, time.monotonic()
+        waiting: deque[tuple[list[File], int]] = deque()
+        while True:
+            if not waiting and (chunk := next(chunks, None)):
+                waiting.append((chunk, 1))
+            is_busy = any(files for _, files, _ in self.calls.values())
+            if not waiting and not is_busy:
+                return
+            if time.monotonic() > recruit_at:
+                self._recruit()
+                recruit_at = time.monotonic() + 2
+            if waiting and self.idle:
+                name, (chunk, attempt) = self.idle.popleft(), waiting.popleft()
+                self.calls[self.actors[name].run_all.remote(chunk)] = name, chunk, attempt
+                continue
+            if not is_busy and time.monotonic() > last_heard + _START_SECONDS:
+                raise NoWorker(f"No worker has started on the Ray cluster in {_START_SECONDS} s: see `ray status`.")
+            if not self.calls:
+                time.sleep(1)
+            for call in ray.wait(list(self.calls), timeout=1)[0]:
+                name, chunk, attempt = self.calls.pop(call)
+                try:
+                    yield from ray.get(call)
+                    self.idle.append(name)
+                    last_heard = time.monotonic()
+                except ray.exceptions.RayError as error:
+                    self._dismiss(name, waiting)
+                    if attempt < _ATTEMPTS:
+                        # One by one, so that a file which ends its worker takes no other with it.
+                        waiting.extend(([file], attempt + 1) for file in chunk)
+                    else:
+                        yield from (
+                            Outcome(file.name, error=f"Its workers ended with {type(error).__name__}.")
+                            for file in chunk
+                        )

@@ -1,0 +1,44 @@
+"""What the target `auto` has measured, remembered in the store for every worker of the same kind."""
+
+import hashlib
+from collections.abc import Mapping
+from contextlib import suppress
+from importlib.metadata import version
+
+import torch
+
+from app import __version__
+from app.engine.dtypes import Array
+from app.engine.precision import Precision
+from app.engine.requests import Choice
+from app.engine.runtime.loaded import LoadedModel
+from app.engine.runtime.tuning import Tuned, tune
+from app.errors import DiskFull, StoreUnavailable
+from app.store.models import ModelStore
+
+_VERSIONS = __version__, torch.__version__, version("ai-edge-litert")
+
+
+def tuned(
+    store: ModelStore,
+    model_id: str,
+    model: LoadedModel,
+    signature: str,
+    choice: Choice,
+    precision: Precision,
+    sample: Mapping[str, Array] | None = None,
+) -> Tuned:
+    """A store that is away or full costs only the remembering."""
+    conditions = _VERSIONS, model.device.description, model.threads, signature, tuple(choice), precision.value
+    key = hashlib.sha256(repr(conditions).encode()).hexdigest()
+    with suppress(StoreUnavailable):
+        if known := store.tuned(model_id, key):
+            return known
+    with model.device.preparing():
+        measured = tune(model, signature, choice, precision, sample)
+    with suppress(StoreUnavailable, DiskFull):
+        # Another worker may have finished first, and all should run the plan that is shown.
+        if known := store.tuned(model_id, key):
+            return known
+        store.remember_tuned(model_id, key, measured)
+    return measured

@@ -18,6 +18,7 @@ class Limits:
 
     max_upload_bytes: int = _limit(2 * GIB, "An uploaded file")
     max_request_bytes: int = _limit(256 * MIB, "Any other request's body, also after decompression")
+    max_reply_bytes: int = _limit(512 * MIB, "The outputs of one request, before they are encoded")
     max_buffered_bytes: int = _limit(GIB, "The request bodies that one HTTP process holds at once")
     max_json_depth: int = _limit(32, "Levels of lists in a tensor that is sent as JSON")
     max_json_lists: int = _limit(20_000_000, "Lists and objects in one JSON body")

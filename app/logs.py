@@ -1,10 +1,12 @@
 """One JSON object for each line, or plain text where a person is watching."""
 
 import logging
+import os
 import sys
+import threading
 from contextvars import ContextVar
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, TextIO
 
 import orjson
 
@@ -41,7 +43,21 @@ def _trace(formatter: logging.Formatter, record: logging.LogRecord) -> list[str]
     return [*map(printable, formatter.formatException(record.exc_info).split("\n"))] if record.exc_info else []
 
 
-def configure_logging() -> None:
-    handler = logging.StreamHandler()
-    handler.setFormatter(_Text() if sys.stderr.isatty() else _Json())
+def configure_logging(stream: TextIO = sys.stderr) -> None:
+    handler = logging.StreamHandler(stream)
+    handler.setFormatter(_Text() if stream.isatty() else _Json())
     logging.basicConfig(level=logging.INFO, handlers=[handler])
+
+
+def relay(source: str) -> int:
+    """A descriptor whose lines join the log: native code writes as it likes, names from models included."""
+
+    def copy() -> None:
+        with os.fdopen(reading, encoding="utf-8", errors="replace") as lines:
+            for line in lines:
+                if line.strip() and not line.startswith("INFO: "):
+                    logging.getLogger(__name__).warning("%s: %s", source, line.rstrip())
+
+    reading, writing = os.pipe()
+    threading.Thread(target=copy, name=source, daemon=True).start()
+    return writing

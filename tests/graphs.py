@@ -99,3 +99,24 @@ def interrupted(cheap_nodes=4):
 def one_node(op, **options):
     net = GraphBuilder()
     return packed(net.graph(net.op(op, net.input((1, 2), name="x"), name="y", **options)))
+
+
+def chain(length, ops=("TANH",)):
+    net = GraphBuilder()
+    x = net.input((1, 4, 4, 4), name="x")
+    for position in range(length):
+        x = net.op(ops[position % len(ops)], x)
+    return packed(net.graph(x))
+
+
+def weighty(megabytes, seed=0):
+    net, weights = GraphBuilder(), np.random.default_rng(seed).random((256 * megabytes, 1024), np.float32)
+    x = net.input((1, 1024), name="x")
+    return packed(net.graph(net.op("FULLY_CONNECTED", x, net.constant(weights), shape=(1, len(weights)), name="y")))
+
+
+def overflowing():
+    """Node 1 passes what half precision can hold, and node 2 would bring it back."""
+    net = GraphBuilder()
+    x = net.op("ADD", net.input((1, 2), name="x"), net.constant(300))
+    return packed(net.graph(net.op("SQRT", net.op("MUL", x, net.constant(300)), name="y")))

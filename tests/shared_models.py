@@ -30,6 +30,10 @@ def named(name):
     return next(FOLDER.glob(f"*/{name}.*")).read_bytes()
 
 
+def photo():
+    return (FOLDER / "inputs" / "grace_hopper.bmp").read_bytes()
+
+
 def sample_for(case, model, signature, seed):
     rng, shapes = np.random.default_rng(seed), case.get("shapes", [{}])
     inputs = {}

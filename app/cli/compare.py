@@ -65,5 +65,5 @@ def _show(name: str, result: dict[str, Any]) -> None:
     if first := result["first_divergence"]:
         console.print(printable(f"The first to diverge is node {first['node']} ({first['op']})."), end="\n\n")
         start = max(result["tensors"].index(first) - 2, 0)
-        rows = [[t["node"], t["op"], t["name"][-40:], *errors(t)] for t in result["tensors"][start:]]
-        console.print(table("Tensors from there on", [">Node", "Operator", "Tensor", *columns], rows))
+        rows = [[t["node"], t["op"], t["index"], *errors(t)] for t in result["tensors"][start:]]
+        console.print(table("Tensors from there on", [">Node", "Operator", ">Tensor", *columns], rows))

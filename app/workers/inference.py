@@ -17,7 +17,7 @@ from app.engine.runtime.lru import Lru
 from app.engine.runtime.rows import Row, Work
 from app.engine.runtime.samples import Samples
 from app.engine.runtime.tiers import MOST_ROWS
-from app.errors import DeadlineExceeded, InputMismatch, LitesplitError
+from app.errors import DeadlineExceeded, InputMismatch, LitesplitError, TooLarge
 from app.logs import request_id
 from app.store.models import ModelStore
 from app.workers.batcher import Batcher
@@ -35,6 +35,7 @@ from app.workers.tunings import tuned
 _BATCHES_IN_FLIGHT = 2
 # How long a batch of several requests should take. Rows that run one by one gain only shared system calls.
 _MAPPED_SECONDS, _LOOPED_SECONDS = 0.1, 0.0005
+_RANKED_BYTES = 256
 
 
 @dataclass(slots=True, eq=False)
@@ -288,9 +289,18 @@ class Inference:
         self.device.check_health()
         return error if isinstance(error, LitesplitError) else bug(error)
 
+    def _check_reply_size(self, job: Infer, model: LoadedModel, rows: Sequence[Row]) -> None:
+        """The HTTP process has to hold the reply, and unlike a worker it is not disposable."""
+        tensors, limits = model.signatures[job.signature].outputs.values(), self.config.limits
+        arrays = [row.values[tensor] for row in rows if not row.error for tensor in tensors]
+        size = sum(array.nbytes + _RANKED_BYTES * min(array.size, job.top_k) for array in arrays)
+        if size > limits.max_reply_bytes:
+            raise TooLarge(f"The outputs take {size:,} bytes, past {limits.named('max_reply_bytes')}: ask for less.")
+
     def _result(self, request: _Request, batch: _Batch, now: float) -> Inferred:
         job, samples, rows = request.job, request.samples, request.rows
         assert samples
+        self._check_reply_size(job, batch.model, rows)
         outputs = batch.model.outputs(job.signature, samples, rows)
         top = batch.model.top(job.signature, samples, rows, job.top_k) if job.top_k else None
         if request.sequence:

@@ -5,6 +5,7 @@ import os
 import selectors
 import signal
 import socket
+import sys
 import time
 from collections.abc import Iterator, Sequence
 from typing import Protocol
@@ -47,7 +48,7 @@ def work(config: Config, seat: Seat, entrance: int) -> None:
     # A service manager signals every process of the service, and the parent needs its workers to finish up.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    configure_logging()
+    configure_logging(sys.stdout)
     confine(config.limits, seat.device)
     pulse = Pulse(seat.page)
     role: Role

@@ -9,7 +9,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -25,13 +25,11 @@ class Crashed(Exception):
 
 
 def spawn(
-    function: Callable[..., None], *args: Any, descriptors: Sequence[int] = (), environment: Mapping[str, str] = {}
+    function: Callable[..., None], *args: Any, descriptors: Sequence[int] = (), **options: Any
 ) -> "subprocess.Popen[bytes]":
     """A fresh interpreter, so that it can start CUDA. Call this from a thread that outlives the child."""
     command = [sys.executable, "-P", "-c", _BOOTSTRAP]
-    process = subprocess.Popen(
-        command, stdin=subprocess.PIPE, pass_fds=descriptors, env={**os.environ, **environment}, process_group=0
-    )
+    process = subprocess.Popen(command, stdin=subprocess.PIPE, pass_fds=descriptors, process_group=0, **options)
     assert process.stdin
     process.stdin.write(pickle.dumps(sys.path) + pickle.dumps(os.getpid()) + pickle.dumps((function, args)))
     process.stdin.flush()

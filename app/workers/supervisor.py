@@ -4,12 +4,14 @@ import logging
 import os
 import socket
 import subprocess
+import sys
 import threading
 import time
 from dataclasses import dataclass
 from typing import Self
 
 from app.config import Config
+from app.logs import relay
 from app.workers.jobs import INFERENCE, INSPECTION
 from app.workers.processes import ending, isolated, spawn
 from app.workers.pulse import Pulse, new_page
@@ -123,9 +125,18 @@ class Supervisor:
         slot.pulse.count_start()
         slot.pulse.promise(time.monotonic() + START_SECONDS)
         try:
-            slot.process = spawn(
-                _work, self.config, seat, slot.entrance, descriptors=(slot.entrance, seat.page), environment=environment
-            )
+            with os.fdopen(relay(seat.name), "wb") as relayed:
+                slot.process = spawn(
+                    _work,
+                    self.config,
+                    seat,
+                    slot.entrance,
+                    descriptors=(slot.entrance, seat.page),
+                    env=os.environ | environment,
+                    # The worker's own log lines are in form already.
+                    stdout=sys.stderr.fileno(),
+                    stderr=relayed,
+                )
         except OSError as error:
             log.error("Cannot start the %s worker: %s", seat.role, error)
             slot.start_at = time.monotonic() + _LONGEST_BACKOFF

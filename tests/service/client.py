@@ -4,6 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
+from prometheus_client.parser import text_string_to_metric_families
+
 from tools.local_server import local_server
 
 
@@ -44,6 +46,15 @@ class Client:
     def answer(self, model_id, inputs, **fields):
         (output,) = ok(self.infer(model_id, inputs, **fields))["outputs"].values()
         return output["data"]
+
+    def send(self, model_id, *contents, field="file", **fields):
+        files = [(field, ("mon été 1.bin", content)) for content in contents]
+        return self.http.post("/infer", data={"model_id": model_id, **fields}, files=files)
+
+    def metric(self, name, **labels):
+        families = text_string_to_metric_families(self.http.get("/metrics").text)
+        samples = (sample for family in families for sample in family.samples)
+        return sum(s.value for s in samples if s.name == f"litesplit_{name}" and labels.items() <= s.labels.items())
 
     def pids(self, role="inference"):
         return [worker["pid"] for worker in ok(self.http.get("/workers")) if worker["role"] == role]

@@ -53,8 +53,8 @@ def partition_times(executable: Executable, row: Row, seconds: float) -> list[Js
     values.update((slot.before, executable.initial_state()[slot.key]) for slot in executable.slots)
     for segment in executable.segments:
 
-        def run(segment: Any = segment) -> Row:
-            complete(segment.run([copy := Row(dict(values))]))
+        def run(segment: Any = segment, given: Mapping[int, Any] = values) -> Row:
+            complete(segment.run([copy := Row(dict(given))]))
             return copy
 
         taken, done = median_seconds([run], seconds / len(executable.segments))[0], run()

@@ -69,7 +69,10 @@ class Catalog:
         known.renewal = asyncio.create_task(self._refresh(reference, known))
         known.renewal.add_done_callback(lambda task: task.cancelled() or task.exception())
         is_done, _ = await asyncio.wait([known.renewal], timeout=_PATIENCE_SECONDS)
-        return known.renewal.result() if is_done else known.record
+        if is_done:
+            return known.renewal.result()
+        self.pool.doubt_store()
+        return known.record
 
     async def _refresh(self, reference: str, known: _Recent | None = None) -> Record:
         generation = self._counters.generation
@@ -80,6 +83,7 @@ class Catalog:
                 self._recent.entries.pop(reference, None)
                 raise
             record = known.record
+            self.pool.doubt_store()
         self._recent.entries.pop(reference, None)
         return self._recent.get(reference, lambda: _Recent(record, time.monotonic() + FRESH_SECONDS, generation)).record
 

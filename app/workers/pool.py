@@ -7,12 +7,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from app.config import Limits
-from app.errors import NoWorker, Quarantined, QueueFull, SequenceLost, UnknownSequence, WorkerLost
+from app.errors import NoWorker, Quarantined, QueueFull, SequenceLost, StoreUnavailable, UnknownSequence, WorkerLost
 from app.workers.jobs import INFERENCE, INSPECTION, Infer, Inferred, Job, Status
 from app.workers.link import Link, Lost
 
 # A request that was only waiting did its worker no harm, and may follow several.
 _MOST_ATTEMPTS = 4
+_STORE_DOUBT_SECONDS = 30
 # A worker's name and its process.
 _Holder = tuple[str, int | None]
 
@@ -24,6 +25,7 @@ class Pool:
         # Called with a model and the reason. Until `pardon`, the pool itself keeps it from the workers.
         self.on_quarantine: Callable[[str, str], None] = lambda *_: None
         self._deaths: dict[str, int] = {}
+        self._doubts_store_until = 0.0
         for link in links:
             self.attach(link)
         # For each open sequence, the process that held it at its last step, and when that was.
@@ -73,6 +75,10 @@ class Pool:
         for link in self.links:
             link.forget(model_id)
 
+    def doubt_store(self) -> None:
+        """For a while, a model stays with the workers that have it, since another might fail to load it."""
+        self._doubts_store_until = time.monotonic() + _STORE_DOUBT_SECONDS
+
     def _with_role(self, role: str) -> list[Link]:
         links = [link for link in self.links if link.status.role == role]
         if not links:
@@ -86,9 +92,10 @@ class Pool:
 
     def _least_busy(self, role: str, model_id: str) -> Link:
         """A worker that has the model is preferred, until waiting there costs more than loading it elsewhere."""
+        loading = 1.5 if time.monotonic() > self._doubts_store_until else self.limits.max_queue + 1
 
         def cost(link: Link) -> tuple[bool, float]:
-            return link.status.state != "ready", link.load + (0 if model_id in link.status.models else 1.5)
+            return link.status.state != "ready", link.load + (0 if model_id in link.status.models else loading)
 
         return self._admitting(min(self._with_role(role), key=cost))
 
@@ -111,6 +118,10 @@ class Pool:
                 self._check_quarantine(job.model_id)
             try:
                 return await self._least_busy(role, job.model_id).call(job, deadline, file)
+            except StoreUnavailable:
+                self.doubt_store()
+                if not any(job.model_id in link.status.models for link in self._with_role(role)):
+                    raise
             except Lost as lost:
                 if lost.was_running and has_run:
                     break

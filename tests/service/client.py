@@ -6,7 +6,7 @@ from pathlib import Path
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from tools.local_server import local_server
+from tools.local_server import local_server, wait_for
 
 
 def ok(reply):
@@ -61,7 +61,17 @@ class Client:
 
 
 @contextmanager
-def own_server(*flags, headers=None, **settings):
-    environment = {f"LITESPLIT_{name.upper()}": value for name, value in ({"workers": 1} | settings).items()}
+def own_server(*flags, headers=None, environment=(), **settings):
+    environment = dict(environment) | {
+        f"LITESPLIT_{name.upper()}": value for name, value in ({"workers": 1} | settings).items()
+    }
     with local_server("--device", "cpu", *flags, environment=environment, headers=headers or {}) as server:
         yield Client(server)
+
+
+@contextmanager
+def cluster_server(cluster, bucket, prefix, expected_workers, **settings):
+    settings = {"ray_address": cluster.address, "store": f"s3://models/{prefix}", "workers": ""} | settings
+    with own_server(environment=cluster.environment | bucket.environment, **settings) as api:
+        wait_for(lambda: len(list(filter(None, api.pids()))) == expected_workers)
+        yield api

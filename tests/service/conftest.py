@@ -1,6 +1,7 @@
 import pytest
 
 from tests.service.client import Client
+from tools.local_cluster import local_bucket
 from tools.local_server import local_server
 
 
@@ -13,3 +14,9 @@ def shared_server():
 @pytest.fixture
 def api(shared_server):
     return Client(shared_server)
+
+
+@pytest.fixture(scope="session")
+def bucket():
+    with local_bucket() as bucket:
+        yield bucket

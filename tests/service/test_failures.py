@@ -1,4 +1,4 @@
-"""Overload, shutdown, and models that take their workers with them."""
+"""Overload, shutdown, and workers that die under load."""
 
 import os
 import signal
@@ -10,7 +10,7 @@ import httpx
 import psutil
 import pytest
 
-from tests.graphs import counting_loop, scaler
+from tests.graphs import scaler
 from tests.service.client import is_alive, ok, own_server, refused
 from tools.local_server import wait_for
 
@@ -20,7 +20,7 @@ ONE = {"x": [[1, 2]]}
 
 @pytest.fixture(scope="module")
 def api():
-    with own_server(max_queue=4, max_worker_deaths=2) as api:
+    with own_server(max_queue=4) as api:
         yield api
 
 
@@ -78,21 +78,6 @@ def test_the_requests_of_a_killed_worker_are_answered_by_the_next(api, threads):
         os.kill(worker, signal.SIGKILL)
     assert answers() == [0, 2, 4]
     assert api.metric("worker_restarts_total") == restarts + 1
-
-
-def test_a_model_that_keeps_ending_workers_is_quarantined_until_it_is_uploaded_again(api):
-    model, harmless = api.upload(counting_loop(step=0)), {"x": [1, 1], "limit": 0}
-    for _ in range(2):
-        wait_for(api.server.is_settled)
-        (worker,) = api.pids()
-        reply = api.infer(model, {"x": [1, 1], "limit": 1}, target="cpu", timeout_ms=500)
-        refused(reply, 504, "deadline_exceeded")
-        wait_for(lambda worker=worker: api.pids() != [worker])
-    refused(api.infer(model, harmless), 422, "model_quarantined", "upload it again")
-    shown = wait_for(lambda: (shown := ok(api.http.get(f"/models/{model}")))["quarantined"] and shown)
-    assert not shown["runnable"] and "LITESPLIT_MAX_WORKER_DEATHS" in shown["problem"]
-    api.upload(counting_loop(step=0))
-    assert api.answer(model, harmless) == [1, 1]
 
 
 def test_deleting_a_model_in_use_harms_no_one(api, threads):

@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import signal
 from contextlib import suppress
 
@@ -91,3 +92,18 @@ def test_a_dead_http_process_is_replaced(api):
     os.kill(min(filter(psutil.pid_exists, known)), signal.SIGKILL)
     wait_for(newcomers)
     assert at_once(lambda _: api.answer("kit.a", {"x": [[1, 2]]}), range(8)) == [[[4, 8]]] * 8
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler")
+def test_a_busy_partition_is_compiled_while_it_serves(tmp_path):
+    with own_server("--compile", cache=tmp_path) as api:
+        model, tiers = api.upload(scaler()), []
+
+        def is_compiled():
+            reply = ok(api.infer(model, {"x": [[len(tiers), 1]]}))
+            assert reply["outputs"]["y"]["data"] == [[2 * len(tiers), 2]]
+            tiers.append(reply["execution"]["partitions"][0]["tier"])
+            return tiers[-1] == "compiled"
+
+        wait_for(is_compiled, 300)
+    assert tiers[0] == "eager" and any(tmp_path.iterdir())

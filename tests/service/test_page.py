@@ -93,6 +93,7 @@ def test_a_photo_and_a_random_input_run(page):
     "ops", [["TANH"], ["TANH", "CEIL", "L2_NORMALIZATION"]], ids=["one partition", "5,000 partitions"]
 )
 def test_5000_nodes_fold_and_each_can_be_reached(page, ops):
+    page.fill("[name=max_delegated_partitions]", "0")
     drop(page, chain(5000, ops))
     assert 10 < page.locator(".box").count() < 60
     page.locator(".box.fold").first.click()
@@ -129,5 +130,5 @@ def test_both_pages_can_use_a_key(blank):
         blank.keyboard.press("Enter")
         drop(blank, scaler())
         expect(blank.locator("#graph")).to_contain_text("MUL")
-        blank.click("text=API >> nth=-1")
+        blank.click("header a")
         expect(blank.get_by_role("button", name="Authorize")).to_be_visible()

@@ -1,12 +1,9 @@
-import os
-import signal
 import time
 
 import pytest
 
 from tests.graphs import accumulator
 from tests.service.client import at_once, ok, own_server, refused
-from tools.local_server import wait_for
 
 
 def stepper(api):
@@ -50,18 +47,10 @@ def test_steps_that_arrive_together_run_one_by_one_and_never_mix(api):
         assert sorted(totals[i::3]) == [100 + (i + 1) * count for count in range(2, 12)]
 
 
-def test_sequences_are_limited_expire_and_are_lost_with_their_worker():
+def test_sequences_are_limited_and_expire():
     with own_server(max_sequences=1, sequence_idle_seconds=3) as api:
         step = stepper(api)
         ok(step("first", sequence_start=True))
         refused(step("second", sequence_start=True), 429, "too_many_sequences", "LITESPLIT_MAX_SEQUENCES")
         time.sleep(3.1)
         refused(step("first"), 404, "unknown_sequence")
-    with own_server() as api:
-        step = stepper(api)
-        ok(step("kept", sequence_start=True))
-        (worker,) = api.pids()
-        os.kill(worker, signal.SIGKILL)
-        wait_for(lambda: api.pids()[0] not in (worker, None))
-        refused(step("kept"), 409, "sequence_lost", "start it again")
-        assert total(step("kept", sequence_start=True)) == 101

@@ -75,8 +75,8 @@ def warnings(plan: Plan, costs: Sequence[GraphCost], survey: Survey) -> Iterator
             continue
         if plan.target.is_mobile and len(ranked) > _STABLY_SORTED and len(kept[-1]) == len(dropped[0]):
             message = (
-                f"The partitions that start at nodes {kept[-1][0]} and {dropped[0][0]} have {len(dropped[0])} nodes "
-                f"each, and among {len(ranked)} candidates the platform's sort decides "
+                f"The partitions that start at nodes {kept[-1][0]} and {dropped[0][0]} have the same count of nodes, "
+                f"{len(dropped[0])}, and among {len(ranked)} candidates the platform's sort decides "
                 f"which the limit of {limit} keeps."
             )
             yield _warning("platform_tie", message, index, dropped[0][0])

@@ -63,7 +63,7 @@ class WorkerActor:
         return self._linked().status, suspects
 
     async def call(self, pickled: bytes) -> bytes:
-        """Plain pickles cost less than Ray's own way with arrays and errors."""
+        """Also gives the worker's pid. Plain pickles cost less than Ray's own way with arrays and errors."""
         job, seconds, caller = pickle.loads(pickled)
         request_id.set(caller)
         try:
@@ -72,7 +72,7 @@ class WorkerActor:
             outcome = await self._linked().call(job, time.monotonic() + seconds)
         except (LitesplitError, Lost, NeedsModel) as error:
             outcome = error
-        return pickle.dumps(outcome, 5)
+        return pickle.dumps((outcome, self._linked().status.pid), 5)
 
     async def hold(self, model_id: str, content: bytes) -> None:
         await asyncio.to_thread(self.store.add, {"id": model_id}, io.BytesIO(content))

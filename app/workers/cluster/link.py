@@ -46,7 +46,10 @@ class RayLink:
         answer = asyncio.wrap_future(reference.future())
         self._waiting.add(answer)
         try:
-            return pickle.loads(await answer)
+            outcome, pid = pickle.loads(await answer)
+            # The pool tells a lost sequence by it, and cannot wait for the next status.
+            self.status = self.status._replace(pid=pid)
+            return outcome
         except asyncio.CancelledError:
             ray.cancel(reference)
             raise

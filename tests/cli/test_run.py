@@ -1,0 +1,66 @@
+import json
+import signal
+import subprocess
+
+import numpy as np
+import pytest
+
+from tests.cli.command import litesplit, saved
+from tests.files import npy, picture, zipped
+from tests.graphs import accumulator, lookup, scaler
+from tools.local_server import LITESPLIT, ROOT, wait_for
+
+
+@pytest.fixture
+def inputs(tmp_path):
+    (tmp_path / "mes données" / "deep").mkdir(parents=True)
+    return tmp_path / "mes données"
+
+
+def run(content, inputs):
+    return "run", saved(inputs.parent / "m.tflite", content), inputs, "-o", inputs.parent / "out"
+
+
+def result(inputs, name):
+    return inputs.parent / "out" / inputs.name / name
+
+
+def test_results_mirror_the_inputs_and_a_bad_file_stops_no_other(inputs):
+    saved(inputs / "été 1.PNG", picture([[[10, 20, 90]]]))
+    saved(inputs / "deep" / "one.npy", npy(np.float32([[[1, 2, 3]]])))
+    saved(inputs / "many.npz", zipped({"x.npy": npy(np.ones((5, 1, 1, 3)))}))
+    saved(inputs / "cut\x1b[2J.jpg", b"\xff\xd8")
+    saved(inputs / "notes.txt", b"")
+    command = run(scaler(shape=(1, 1, 1, 3)), inputs)
+    errors = litesplit(*command, "--mean", 10, "--std", 10, "--top-k", 1, "--batch-size", 2, status=1).stderr
+    assert "3 done, 1 failed, 1 of other kinds" in errors and "[2J.jpg" in errors and "\x1b" not in errors
+    assert np.load(result(inputs, "été 1.PNG.npz"))["y"].ravel().tolist() == pytest.approx([0, 2, 16])
+    assert json.loads(result(inputs, "été 1.PNG.json").read_text())["y"][0]["index"] == 2
+    assert np.load(result(inputs, "deep/one.npy.npz"))["y"].tolist() == [[[[2, 4, 6]]]]
+    assert np.load(result(inputs, "many.npz.npz"))["y"].shape == (5, 1, 1, 3)
+    assert "other settings" in litesplit(*command, "--mean", 0, "--std", 255, status=1).stderr
+
+
+def test_a_file_whose_values_fault_fails_alone(inputs):
+    for index in 1, 9:
+        saved(inputs / f"{index}.npy", npy(np.int32([index])))
+    assert "9.npy: " in litesplit(*run(lookup(), inputs), status=1).stderr
+    assert np.load(result(inputs, "1.npy.npz"))["y"].tolist() == [20]
+
+
+def test_a_killed_run_resumes(inputs):
+    for n in range(2000):
+        saved(inputs / f"{n}.npy", npy(np.float32([n, 0])))
+    command = [*run(scaler(), inputs), "--batch-size", "1"]
+    with subprocess.Popen([*LITESPLIT, *command], cwd=ROOT) as process:
+        wait_for(lambda: any(result(inputs, "").glob("*.npz")))
+        process.send_signal(signal.SIGKILL)
+    done = len(list(result(inputs, "").glob("*.npz")))
+    assert f"{done:,} already done" in litesplit(*command).stderr
+    assert [np.load(result(inputs, f"{n}.npy.npz"))["y"][0, 0] for n in range(2000)] == list(range(0, 4000, 2))
+
+
+def test_what_is_missing_is_named(inputs):
+    assert "no image" in litesplit(*run(scaler(), inputs), status=1).stderr
+    assert "--signature" in litesplit(*run(accumulator(), inputs), status=1).stderr
+    litesplit(*run(b"no model", inputs), status=3)

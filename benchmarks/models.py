@@ -1,7 +1,7 @@
 """The benchmark set. Public models come from the folder that LITESPLIT_TEST_MODELS names, if there is one."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 FOLDER = Path(os.environ.get("LITESPLIT_TEST_MODELS", Path(__file__).parents[2] / "shared" / "models"))
@@ -12,7 +12,6 @@ PUBLIC = {
     "MobileNetV1 uint8": "mobilenet_v1_025_128_uint8",
     "MoveNet": "movenet_lightning_int8",
 }
-INTEGER = ("MobileNetV1 uint8", "MoveNet")
 
 
 def public(stem: str) -> Path | None:
@@ -22,8 +21,11 @@ def public(stem: str) -> Path | None:
     return path if path.exists() else None
 
 
-def benchmark_set() -> Iterator[tuple[str, bytes]]:
+def benchmark_set(only: Collection[str] | None = None) -> Iterator[tuple[str, bytes]]:
     from benchmarks.networks import NETWORKS, exported, seeded
 
-    yield from ((name, path.read_bytes()) for name, stem in PUBLIC.items() if (path := public(stem)))
-    yield from ((name, exported(seeded(name))) for name in NETWORKS)
+    for name in only or [*PUBLIC, *NETWORKS]:
+        if name in NETWORKS:
+            yield name, exported(seeded(name))
+        elif path := public(PUBLIC[name]):
+            yield name, path.read_bytes()

@@ -1,9 +1,12 @@
 """Small models that several test modules share."""
 
+import struct
+
 import numpy as np
 
 from app.engine.graph import Model, Signature
 from app.engine.tflite.builder import GraphBuilder
+from app.engine.tflite.flatbuffer import Buffer
 from app.engine.tflite.writer import write_model
 
 
@@ -120,3 +123,17 @@ def overflowing():
     net = GraphBuilder()
     x = net.op("ADD", net.input((1, 2), name="x"), net.constant(300))
     return packed(net.graph(net.op("SQRT", net.op("MUL", x, net.constant(300)), name="y")))
+
+
+def sharing_one_vector():
+    """5,000 nodes, whose inputs are all the same 50,000 entries of the file."""
+    net = GraphBuilder()
+    x = net.input((1,))
+    outputs = [net.op("ADD_N", *[x] * count) for count in [50_000] + [2] * 5000]
+    content = bytearray(packed(net.graph(outputs[-1])))
+    nodes = next(Buffer(bytes(content)).table(0).tables(2)).tables(3)
+    first, *others = (node.position + node.layout[3] for node in nodes)
+    vector = first + struct.unpack_from("<I", content, first)[0]
+    for pointer in others:
+        struct.pack_into("<I", content, pointer, vector - pointer)
+    return bytes(content)

@@ -212,3 +212,14 @@ def test_patterns_that_share_their_intermediates_give_literts_answer(seed):
     content, (sample, *_) = packed(net.graph(x, *also)), net.samples()
     engine = Engine(content)
     assert_same(engine.on_torch(engine.rows([sample])[0]), oracle_for(content)(sample), 5e-3)
+
+
+def test_quantised_layers_pass_real_numbers_to_each_other_in_half_precision():
+    net, levels = Net(), affine(0.05, 3)
+    x = net.input((1, 8), "int8", name="x", quantization=levels)
+    for _ in range(5):
+        x = net("ADD", x, x, quantization=levels)
+    content, sample = packed(net.graph(x)), {"x": np.int8([[-128, -2, 2, 3, 4, 6, 7, 127]])}
+    engine = Engine(content, precision=Precision.FP16)
+    assert_same(engine.on_torch(engine.rows([sample])[0]), oracle_for(content)(sample))
+    assert kernels_of(run_on_meta(content, sample, Precision.FP16), "meta").names.count("_to_copy") <= 5

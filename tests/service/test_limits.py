@@ -1,13 +1,11 @@
 import gzip
 import json
-import struct
 
 import numpy as np
 import pytest
 
-from app.engine.tflite.flatbuffer import Buffer
 from tests.files import picture, zipped
-from tests.graphs import GraphBuilder, chain, echo, packed, scaler, weighty
+from tests.graphs import GraphBuilder, chain, echo, packed, scaler, sharing_one_vector, weighty
 from tests.service.client import own_server, refused
 from tools.local_server import wait_for
 
@@ -84,16 +82,7 @@ def test_what_just_meets_the_limits_is_taken(strict):
 
 
 def test_tables_that_all_point_at_one_vector_are_refused(api):
-    net = GraphBuilder()
-    x = net.input((1,))
-    outputs = [net.op("ADD_N", *[x] * count) for count in [50_000] + [2] * 5000]
-    content = bytearray(packed(net.graph(outputs[-1])))
-    nodes = next(Buffer(bytes(content)).table(0).tables(2)).tables(3)
-    first, *others = (node.position + node.layout[3] for node in nodes)
-    vector = first + struct.unpack_from("<I", content, first)[0]
-    for pointer in others:
-        struct.pack_into("<I", content, pointer, vector - pointer)
-    refused(api.http.post("/models", content=bytes(content)), 422, "invalid_model", "unfold past the limit")
+    refused(api.http.post("/models", content=sharing_one_vector()), 422, "invalid_model", "unfold past the limit")
 
 
 @pytest.mark.parametrize("target", ["torch", "cpu"])

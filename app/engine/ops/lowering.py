@@ -9,7 +9,8 @@ from app.engine.dtypes import PACKED, DType
 from app.engine.graph import ABSENT, Tensor
 from app.engine.ops.carriers import CARRIERS
 from app.engine.ops.context import Op, Operand, Refused, Value, require
-from app.engine.ops.quantization import check_parameters, dequantized, is_quantized, quantized
+from app.engine.ops.levels import from_levels, to_levels
+from app.engine.ops.quantization import check_parameters, dequantized, is_quantized
 from app.engine.ops.registry import LEFT_TO_LITERT, Form, Half, forms
 from app.engine.precision import Precision
 
@@ -62,7 +63,7 @@ def _dequantize_operands(op: Op, symmetric: bool) -> None:
     narrow = op.precision is Precision.FP16 and not symmetric
     for position, operand in enumerate(op.operands):
         if operand and is_quantized(operand.spec):
-            value = operand.bound and dequantized(op, operand, symmetric, half=narrow and not operand.known)
+            value = operand.bound and (from_levels(op, operand) if narrow else dequantized(op, operand, symmetric))
             op.operands[position] = Operand(_as_float(operand.spec), value)
 
 
@@ -71,7 +72,7 @@ def _through_floats(op: Op, form: Form) -> list[Value]:
     outputs = op.outputs
     op.outputs = [_as_float(output) for output in outputs]
     _dequantize_operands(op, symmetric=False)
-    return [quantized(op, value, output) for value, output in zip(_run(op, form), outputs, strict=True)]
+    return [to_levels(op, value, output) for value, output in zip(_run(op, form), outputs, strict=True)]
 
 
 def _run(op: Op, form: Form) -> list[Value]:

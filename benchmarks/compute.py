@@ -1,0 +1,56 @@
+"""Compute time and memory on the CPU, beside LiteRT with XNNPACK: `python -m benchmarks.compute [THREADS]`."""
+
+import sys
+from functools import partial
+from statistics import geometric_mean
+
+import numpy as np
+import psutil
+
+from app.engine.precision import Precision
+from app.engine.runtime.benching import warm_up
+from app.engine.runtime.device import open_device
+from app.engine.runtime.measuring import median_seconds
+from benchmarks.models import benchmark_set
+from benchmarks.subject import Subject
+from benchmarks.table import Reaches, print_hardware, print_row, print_table
+from tests.files import npy
+from tests.service.client import ok, own_server
+
+
+def worker_growth(content: bytes, target: str) -> int:
+    with own_server() as api:
+        worker = psutil.Process(*api.pids())
+        idle, model = worker.memory_info().rss, api.upload(content)
+        for _ in range(5):
+            ok(api.send(model, npy(np.zeros((1, 224, 224, 3), np.float32)), target=target))
+        return int(worker.memory_info().rss - idle)
+
+
+def main(threads: int = 1) -> None:
+    print_hardware()
+    device, reaches, of_auto, of_torch = open_device("cpu", threads), Reaches(), [], []
+    print_table(["Model", f"XNNPACK, {threads} thread(s), ms", "`auto`", "`torch`"])
+    for name, content in benchmark_set():
+        subject = Subject(content, device, threads)
+        plans = subject.checked("auto", Precision.FAST), subject.checked("torch", Precision.EXACT)
+        runs = [subject.litert(threads), *(partial(plan.run_one, subject.row) for plan in plans)]
+        for run in runs:
+            warm_up(run)
+        litert, auto, torch = median_seconds(runs, 3, rounds=30)
+        print_row(name, f"{1000 * litert:.2f}", f"{auto / litert:.2f}x", f"{torch / litert:.2f}x")
+        of_auto.append(auto / litert)
+        of_torch += [] if subject.is_integer else [torch / litert]
+        if name == "ResNet-50":
+            for target in "torch", "auto":
+                what = f"A worker's memory for ResNet-50 over the file's size, `{target}`"
+                reaches.add(what, worker_growth(content, target) / len(content), "at most", 2.5)
+    reaches.add("Compute time under `auto`, the worst model", max(of_auto), "at most", 1.05)
+    reaches.add(
+        "Compute time under `torch`, geometric mean of the float models", geometric_mean(of_torch), "at most", 3
+    )
+    reaches.finish()
+
+
+if __name__ == "__main__":
+    main(*map(int, sys.argv[1:]))

@@ -1,0 +1,93 @@
+"""Ten times the model, the request and the store, over HTTP: `python -m benchmarks.growth`."""
+
+import re
+import time
+from collections.abc import Callable
+from pathlib import Path
+from statistics import median
+
+import numpy as np
+import psutil
+
+from benchmarks.load import Post, binary_post
+from benchmarks.table import Reaches, print_hardware, print_row, print_table
+from tests.graphs import scaler, weighty
+from tests.service.client import Client, ok, own_server
+
+# Each sets up a server at a scale, and gives the work to measure.
+Work = Callable[[], object]
+
+
+def model_size(api: Client, scale: int) -> Work:
+    content = weighty(50 * scale)
+
+    def work() -> None:
+        ok(api.http.post("/infer", json={"model_id": (model := api.upload(content)), "inputs": {"x": [[0] * 1024]}}))
+        api.http.delete(f"/models/{model}").raise_for_status()
+
+    return work
+
+
+def binary_request(api: Client, scale: int) -> Work:
+    shape = 1, 5_000_000 * scale
+    return binary_post(api.http.base_url, api.upload(scaler(shape=shape)), {"x": np.ones(shape, np.float32)}).send
+
+
+def json_request(api: Client, scale: int) -> Work:
+    model, row = api.upload(scaler(shape=(500 * scale, 1000))), [0.123456] * 1000
+    return Post(
+        f"{api.http.base_url}/infer", f'{{"model_id":"{model}","inputs":{{"x":{[row] * 500 * scale}}}}}'.encode()
+    ).send
+
+
+def stored_models(api: Client, scale: int) -> Work:
+    for factor in range(200 * scale):
+        api.upload(scaler(factor), name=f"m{factor}")
+
+    def work() -> None:
+        after: str | None = ""
+        while after is not None:
+            after = ok(api.http.get("/models", params={"after": after}))["next"]
+
+    return work
+
+
+CASES = {
+    "Upload, run and delete a model of 50 MB": model_size,
+    "A binary request of 20 MB": binary_request,
+    "A JSON request of 500,000 numbers": json_request,
+    "List 200 models in pages": stored_models,
+}
+
+
+def _kilobytes(processes: list[psutil.Process], field: str) -> int:
+    return sum(int(re.findall(rf"{field}:\s*(\d+)", Path(f"/proc/{p.pid}/status").read_text())[0]) for p in processes)
+
+
+def measure(prepare: Callable[[Client, int], Work], scale: int) -> tuple[float, float]:
+    """Seconds, and the megabytes by which the peaks of the server's processes pass their idle sizes."""
+    with own_server() as api:
+        processes = [server := psutil.Process(api.server.process.pid), *server.children()]
+        idle, work, times = _kilobytes(processes, "VmRSS"), prepare(api, scale), []
+        for _ in range(3):
+            start = time.perf_counter()
+            work()
+            times.append(time.perf_counter() - start)
+        return median(times), (_kilobytes(processes, "VmHWM") - idle) / 1000
+
+
+def main() -> None:
+    print_hardware()
+    reaches = Reaches()
+    print_table(["Work", "s", "Ten times as much, s", "MB", "Ten times as much, MB"])
+    for what, prepare in CASES.items():
+        (seconds, memory), (more_seconds, more_memory) = measure(prepare, 1), measure(prepare, 10)
+        print_row(what, f"{seconds:.2f}", f"{more_seconds:.2f}", f"{memory:,.0f}", f"{more_memory:,.0f}")
+        # Linear growth is 10. The rest is room for caches that the larger case outgrows.
+        reaches.add(f"{what}: time", more_seconds / seconds, "at most", 15)
+        reaches.add(f"{what}: memory", more_memory / memory, "at most", 11)
+    reaches.finish()
+
+
+if __name__ == "__main__":
+    main()

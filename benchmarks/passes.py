@@ -1,0 +1,50 @@
+"""What the passes save a GPU, counted on any device: `python -m benchmarks.passes`."""
+
+from collections.abc import Iterable
+
+import torch
+
+from app.engine.ops.carriers import to_torch
+from app.engine.precision import Precision
+from app.engine.runtime.benching import planned
+from app.engine.runtime.device import open_device
+from app.engine.runtime.program import Trace
+from benchmarks.counting import graph_breaks, kernels_of
+from benchmarks.models import benchmark_set
+from benchmarks.subject import Subject
+from benchmarks.table import Reaches, print_row, print_table
+
+
+def _trace(content: bytes, precision: Precision, fuses: bool) -> Trace:
+    subject = Subject(content, open_device("cpu"), 1)
+    subject.loaded.weights.fuses = fuses
+    (segment,) = planned(subject.loaded, subject.key, "torch", precision, subject.sample).segments
+    inputs = [to_torch(subject.row.values[tensor]) for tensor in segment.piece.inputs]
+    return segment.program.first_trace(tuple(x.shape for x in inputs), lambda: inputs)
+
+
+def count_passes(models: Iterable[tuple[str, bytes]], reaches: Reaches) -> None:
+    counted = "Kernels", "Intermediates, MB", "Held at once, MB", "Layout copies", "Host synchronisations"
+    print_table(["Before → after, one sample", *counted, "Graph breaks"])
+    totals = [0, 0, 0]
+    for name, content in models:
+        is_integer = Subject(content, open_device("cpu"), 1).is_integer
+        for precision in [Precision.EXACT] + [Precision.FP16] * is_integer:
+            counts = []
+            for fuses in False, True:
+                trace = _trace(content, precision, fuses)
+                kernels, stops = kernels_of(trace.stage), int(trace.resume_at is not None)
+                sizes = (f"{size / 1e6:.1f}" for size in (kernels.written_bytes, trace.stage.peak_bytes))
+                counts.append((len(kernels.names), *sizes, kernels.layout_copies, stops))
+            breaks = graph_breaks(trace.stage, precision, torch.device("cpu"))
+            print_row(f"{name}, `{precision}`", *(f"{a} → {b}" for a, b in zip(*counts, strict=True)), breaks)
+            totals = [total + more for total, more in zip(totals, (*counts[1][-2:], breaks), strict=True)]
+    for what, total in zip(
+        ("Layout copies between convolutions", "Host synchronisations", "Graph breaks"), totals, strict=True
+    ):
+        reaches.add(what, total, "at most", 0, "")
+
+
+if __name__ == "__main__":
+    count_passes(benchmark_set(), reaches := Reaches())
+    reaches.finish()

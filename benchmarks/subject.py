@@ -1,0 +1,45 @@
+"""A model under measurement."""
+
+from collections.abc import Callable
+from functools import partial
+
+from app.engine.precision import Precision
+from app.engine.runtime.benching import planned
+from app.engine.runtime.device import Device
+from app.engine.runtime.executable import Executable
+from app.engine.runtime.loaded import LoadedModel
+from app.engine.runtime.measuring import random_sample, relative_error
+from app.engine.tflite.interpreter import invoke, open_interpreter
+from app.engine.tflite.reader import read_model
+
+_TOLERANCE = {Precision.EXACT: 1e-3, Precision.FAST: 5e-3, Precision.FP16: 5e-2}
+
+
+class Subject:
+    def __init__(self, content: bytes, device: Device, threads: int) -> None:
+        self.content, self.loaded = content, LoadedModel(read_model(content), device, threads)
+        ((self.key, self.signature),) = self.loaded.signatures.items()
+        self.sample = random_sample(self.loaded.file, self.signature)
+        self.row, self.outputs = self.loaded.row(self.key, self.sample), list(self.signature.outputs.values())
+        self.is_integer = any(array.dtype.itemsize == 1 for array in self.sample.values())
+
+    def litert(self, threads: int = 1, reference: bool = False) -> Callable[[], list]:
+        """A plain interpreter, with nothing of litesplit's around it."""
+        interpreter = open_interpreter(self.content, reference, threads)
+        interpreter.allocate_tensors()
+        return partial(invoke, interpreter, list(self.row.values), list(self.row.values.values()), self.outputs)
+
+    def checked(self, target: str, precision: Precision) -> Executable:
+        """Raises unless the plan gives LiteRT's answer."""
+        executable = planned(self.loaded, self.key, target, precision, self.sample)
+        row, wanted = executable.run_one(self.row), self.litert(reference=self.is_integer)()
+        tolerance = _TOLERANCE[precision]
+        if self.is_integer and precision is Precision.EXACT:
+            tolerance = 0
+        elif self.is_integer:
+            # Where rounding is free, LiteRT's two kernel sets show how far apart two sound answers lie.
+            tolerance = max(_TOLERANCE[Precision.FP16], 3 * max(map(relative_error, self.litert()(), wanted)))
+        error = max(map(relative_error, (row.values[tensor] for tensor in self.outputs), wanted))
+        assert error <= tolerance, f"{target} at {precision} differs from LiteRT by {error:.2g}"
+        assert target != "torch" or {ran.backend for ran in row.ran} == {"torch"}
+        return executable

@@ -1,12 +1,17 @@
 # PyPI's torch brings its own CUDA libraries, so a GPU host needs only its driver and the NVIDIA container toolkit.
 FROM python:3.12-slim
 
+# For --compile.
+RUN apt-get update && apt-get install --yes --no-install-recommends g++ && rm -r /var/lib/apt/lists
+
 WORKDIR /source
 COPY constraints.txt ./
 RUN pip install --no-cache-dir --constraint constraints.txt torch
 COPY pyproject.toml README.md ./
 COPY app ./app
-RUN pip install --no-cache-dir --constraint constraints.txt . \
+# "[ray]" for a cluster.
+ARG EXTRAS=""
+RUN pip install --no-cache-dir --constraint constraints.txt ".$EXTRAS" \
     && useradd --create-home --uid 10001 litesplit \
     && install --directory --owner litesplit /data
 
@@ -18,6 +23,7 @@ ENV LITESPLIT_HOST=0.0.0.0 \
     LITESPLIT_ALLOW_OPEN_ACCESS=true \
     LITESPLIT_PORT=8000 \
     LITESPLIT_STORE=/data/store \
+    LITESPLIT_CACHE=/data/cache \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility
 EXPOSE 8000
 

@@ -1,5 +1,6 @@
 # With an NVIDIA GPU:  docker compose up
 # Without one:         docker compose up cpu
+# On a Ray cluster:    CLUSTER_SECRET=$(openssl rand -hex 32) docker compose up head worker
 name: litesplit
 
 x-server: &server
@@ -13,6 +14,26 @@ x-server: &server
     - "127.0.0.1:8000:8000"
   volumes:
     - store:/data
+
+x-ray-node: &ray-node
+  profiles: [cluster]
+  build:
+    context: .
+    args:
+      EXTRAS: "[ray]"
+  image: litesplit-ray
+  init: true
+  restart: unless-stopped
+  shm_size: 2gb
+
+x-ray-settings: &ray-settings
+  RAY_AUTH_MODE: token
+  RAY_AUTH_TOKEN: ${CLUSTER_SECRET:-}
+  RAY_USAGE_STATS_ENABLED: "0"
+
+x-bucket-credentials: &bucket-credentials
+  AWS_ACCESS_KEY_ID: litesplit
+  AWS_SECRET_ACCESS_KEY: ${CLUSTER_SECRET:-}
 
 services:
   gpu:
@@ -32,6 +53,48 @@ services:
     profiles: [cpu]
     environment:
       LITESPLIT_DEVICE: cpu
+      LITESPLIT_TARGET: auto
+
+  # Only the HTTP port is published. Whoever reaches Ray's ports with the secret can run any code.
+  head:
+    <<: *ray-node
+    depends_on: [bucket]
+    stop_grace_period: 70s
+    ports:
+      - "127.0.0.1:8000:8000"
+    environment:
+      <<: [*ray-settings, *bucket-credentials]
+      AWS_ENDPOINT_URL: http://bucket:8333
+      AWS_REGION: us-east-1
+      LITESPLIT_STORE: s3://models
+      LITESPLIT_RAY_ADDRESS: auto
+      LITESPLIT_TARGET: auto
+    # Without the empty file, Ray asks the clouds' metadata addresses where it is.
+    command:
+      - sh
+      - -c
+      - >-
+        echo {} > ~/ray_bootstrap_config.yaml
+        && ray start --head --port 6379 --num-cpus 0 --include-dashboard false
+        && exec litesplit serve
+
+  worker:
+    <<: *ray-node
+    depends_on: [head]
+    environment: *ray-settings
+    command: [ray, start, --address, "head:6379", --block]
+    healthcheck:
+      disable: true
+
+  bucket:
+    profiles: [cluster]
+    image: chrislusf/seaweedfs:4.18
+    restart: unless-stopped
+    environment: *bucket-credentials
+    command: [server, -s3, -master.volumeSizeLimitMB=1024]
+    volumes:
+      - bucket:/data
 
 volumes:
   store:
+  bucket:

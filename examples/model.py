@@ -3,7 +3,7 @@
 python -m examples.model demo.tflite
 """
 
-import sys
+import argparse
 from pathlib import Path
 
 import numpy as np
@@ -32,4 +32,6 @@ def demo_model() -> bytes:
 
 
 if __name__ == "__main__":
-    Path(sys.argv[1]).write_bytes(demo_model())
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("file", type=Path, help="where to write it, such as demo.tflite")
+    parser.parse_args().file.write_bytes(demo_model())

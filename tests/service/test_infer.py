@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from app.api import schemas
-from tests.graphs import accumulator, echo, interrupted, lookup, scaler
+from tests.graphs import GraphBuilder, accumulator, echo, interrupted, lookup, packed, scaler
 from tests.service.client import at_once, ok, refused
 
 
@@ -126,3 +126,11 @@ def test_large_tensors_cross_whole(api):
     encoded = {"shape": [len(x)], "b64": base64.b64encode(x).decode()}
     reply = ok(api.infer(api.upload(scaler(shape=(-1,))), {"x": encoded}, output_encoding="b64"))
     assert base64.b64decode(reply["outputs"]["y"]["b64"]) == (2 * x).tobytes()
+
+
+def test_operands_of_a_type_that_no_converter_writes_give_a_422(api):
+    order, text = GraphBuilder(), GraphBuilder()
+    turned = order.op("TRANSPOSE", order.input((1, 2), name="x"), order.input((2,), name="order"))
+    spelled = text.op("RESHAPE", text.input((1,), "int64", name="x"), text.constant([1], "int32"), dtype="string")
+    for graph, inputs in (order.graph(turned), {"x": [[1, 2]], "order": [1, 0]}), (text.graph(spelled), {"x": [0]}):
+        assert api.infer(api.upload(packed(graph)), inputs).status_code == 422

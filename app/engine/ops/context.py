@@ -98,6 +98,7 @@ class Operand:
         return self.value.tensor.numpy()
 
     def ints(self) -> list[int]:
+        require(self.dtype.numpy.kind in "iu", f"{self.spec.name!r} is {self.dtype}, where integers are needed")
         values: list[int] = self.array().reshape(-1).tolist()
         return values
 

@@ -9,7 +9,7 @@ import numpy as np
 from app.engine.graph import Graph, Model, Signature
 from app.engine.runtime import litert
 from app.engine.runtime.rows import Ran, Row, Work, node_count
-from app.engine.tflite.interpreter import LITERT_ERRORS, invoke, open_interpreter, resize
+from app.engine.tflite.interpreter import LITERT_ERRORS, invoke, open_interpreter, resize, whole
 from app.errors import DeadlineExceeded, ExecutionFault
 
 
@@ -64,7 +64,7 @@ class ResidentSegment(LiteRtSegment):
             interpreter = state["litert"]
             if self.has_signatures:
                 named = interpreter.get_signature_runner(self.signature.key)(**dict(zip(inputs, arrays, strict=True)))
-                results = [np.asarray(named[name]) for name in outputs]
+                results = [whole(np.asarray(named[name])) for name in outputs]
             else:
                 resize(interpreter, list(inputs.values()), arrays)
                 results = invoke(interpreter, list(inputs.values()), arrays, list(outputs.values()))

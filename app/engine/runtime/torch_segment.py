@@ -23,7 +23,8 @@ from app.engine.runtime.tracer import Weights
 from app.errors import ExecutionFault, LitesplitError
 
 log = logging.getLogger(__name__)
-_TORCH_ERRORS = (Refused, RuntimeError, ValueError, IndexError, ArithmeticError)
+# An operand of a kind that no converter writes can make a lowering raise any of these.
+_TORCH_ERRORS = (Refused, RuntimeError, ValueError, TypeError, LookupError, ArithmeticError, AssertionError)
 
 
 class TorchSegment:

@@ -32,7 +32,14 @@ def invoke(interpreter: Any, inputs: Sequence[int], arrays: Sequence[Array], out
         if array.size:
             interpreter.set_tensor(index, array)
     interpreter.invoke()
-    return [_read(interpreter, index) for index in outputs]
+    return [whole(_read(interpreter, index)) for index in outputs]
+
+
+def whole(array: Array) -> Array:
+    """LiteRT gives None for each string that a tensor's shape promises and its bytes lack."""
+    if array.dtype.kind == "O" and any(string is None for string in array.flat):
+        raise ValueError("an output holds fewer strings than its shape says")
+    return array
 
 
 def _read(interpreter: Any, index: int) -> Array:

@@ -35,6 +35,8 @@ class Post:
             headers = [f"-H{name}: {value}" for name, value in self.headers.items()]
             command = ["wrk", "-t1", f"-c{clients}", f"-d{seconds}s", "--timeout=30s", "-spost.lua", *headers, self.url]
             report = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stdout
+        # The requests that wrk left behind must not run into the next measurement.
+        self.send()
         assert "Non-2xx" not in report and "Socket errors" not in report, report
         return float(re.findall(r"Requests/sec:\s*(\S+)", report)[0])
 
@@ -60,5 +62,5 @@ def binary_outputs(reply: httpx.Response) -> bytes:
 
 def rates(posts: Sequence[Post], clients: int) -> list[float]:
     """They take turns, so that a busy spell of the machine slows them alike. The first round warms up."""
-    rounds = [[post.per_second(clients, 3) for post in posts] for _ in range(4)]
+    rounds = [[post.per_second(clients, 2) for post in posts] for _ in range(12)]
     return [median(measured) for measured in zip(*rounds[1:], strict=True)]

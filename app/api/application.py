@@ -23,6 +23,8 @@ from app.workers.link import LocalLink
 from app.workers.pool import Pool
 from app.workers.seat import Seat
 
+# Requests leave few cycles, and a JSON image alone is tens of thousands of lists.
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000
 _DESCRIPTION = (
     "Upload an unmodified `.tflite`, see how it splits between a GPU delegate and the CPU, and run it: "
     "delegated partitions through torch, the rest on LiteRT."
@@ -40,6 +42,7 @@ def create_app(config: Config, seats: Sequence[Seat], counters: Counters) -> Fro
             following = asyncio.create_task(Membership(config, pool).follow())
         # Else each full collection, which a large JSON body sets off many times, would walk through all our imports.
         gc.freeze()
+        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
         try:
             yield {"service": Service(config, pool, Catalog(config, pool, counters), Usage(counters))}
         finally:

@@ -4,7 +4,7 @@ import asyncio
 import zlib
 from codecs import BOM_UTF8
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from typing import Any, TypeVar
 
 from fastapi import Request
@@ -17,6 +17,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Message, Receive
 
 from app.api.errors import malformed
+from app.api.grids import Irregular, parse_with_grids
 from app.api.service import service_of
 from app.config import MIB, Limits
 from app.errors import MalformedRequest, QueueFull, TooLarge
@@ -28,6 +29,7 @@ TEMPORARY = "The server's folder for temporary files"
 WINDOW_BITS = {b"gzip": 31, b"deflate": 15}
 # Past this many bytes, coding would hold up health checks and other callers.
 _HEAVY_BYTES = 4 * MIB
+_GRIDS_FROM_BYTES = 8192
 
 
 async def off_loop_if_heavy(size: int, work: Callable[[], T]) -> T:
@@ -145,8 +147,12 @@ def parse_json(body: bytes, limits: Limits) -> Any:
     # An empty list takes 3 bytes here, and over 60 once it is parsed.
     if len(body) > limits.max_json_lists and body.count(b"[") + body.count(b"{") > limits.max_json_lists:
         raise TooLarge(f"The JSON has more lists than {limits.named('max_json_lists')}: send flat data, or b64.")
+    body = body.removeprefix(BOM_UTF8)
+    if len(body) > _GRIDS_FROM_BYTES:
+        with suppress(Irregular):
+            return parse_with_grids(body)
     try:
-        return from_json(body.removeprefix(BOM_UTF8), cache_strings="keys")
+        return from_json(body, cache_strings="keys")
     except ValueError as error:
         if "recursion limit" in str(error):
             raise too_deep(limits) from error

@@ -3,8 +3,9 @@
 import base64
 import struct
 from collections.abc import Sequence
-from itertools import chain
+from functools import lru_cache, reduce
 from math import inf, nan, prod
+from operator import iadd
 from types import NoneType
 from typing import Any
 
@@ -12,6 +13,7 @@ import numpy as np
 
 from app.api.bodies import too_deep, validated
 from app.api.errors import brief
+from app.api.grids import Grid
 from app.api.schemas import EncodedTensor
 from app.config import Limits
 from app.engine.dtypes import Array, DType
@@ -54,32 +56,45 @@ def _shaped(name: str, flat: Array, shape: Sequence[int]) -> Array:
         ) from error
 
 
+def _kinds(values: list[Any]) -> set[type]:
+    """Counting is faster than hashing, and mostly all are of one type."""
+    types = list(map(type, values))
+    return set(types[:1] if types and types.count(types[0]) == len(types) else types)
+
+
 def _flattened(name: str, data: Any, limits: Limits) -> tuple[list[Any], set[type], list[int]]:
     """The values, their types and their shape. Each level is taken whole, with no Python code run for an element."""
     level, shape = [data], []
-    while list in (kinds := set(map(type, level))):
+    while list in (kinds := _kinds(level)):
         if len(kinds) > 1 or len(set(map(len, level))) > 1:
             raise InputMismatch(f"Input {name!r} is not rectangular: give the lists of each level one length.")
         shape.append(len(level[0]))
         if len(shape) > limits.max_json_depth:
             raise too_deep(limits)
-        level = level[0] if len(level) == 1 else list(chain.from_iterable(level))
+        level = level[0] if len(level) == 1 else reduce(iadd, level, [])
     return level, kinds, shape
+
+
+def _nested(name: str, data: Any, dtype: DType, limits: Limits, null_is_nan: bool) -> Array:
+    if isinstance(data, Grid):
+        if len(data.shape) <= limits.max_json_depth and (array := data.as_array(dtype.numpy)) is not None:
+            return array
+        data = data.as_lists()
+    flat, kinds, nesting = _flattened(name, data, limits)
+    if null_is_nan and NoneType in kinds and dtype.numpy.kind == "f":
+        flat, kinds = [nan if value is None else value for value in flat], kinds - {NoneType}
+    if dtype.numpy.kind != "c":
+        return _shaped(name, _converted(name, flat, kinds, dtype), nesting)
+    if nesting[-1:] != [2]:
+        raise InputMismatch(f"Input {name!r} is {dtype}: write each number as [real, imaginary].")
+    parts = DType.FLOAT32 if dtype is DType.COMPLEX64 else DType.FLOAT64
+    return _shaped(name, _converted(name, flat, kinds, parts).view(dtype.numpy), nesting[:-1])
 
 
 def from_lists(
     name: str, data: Any, dtype: DType, limits: Limits, shape: Sequence[int] | None = None, null_is_nan: bool = False
 ) -> Array:
-    flat, kinds, nesting = _flattened(name, data, limits)
-    if null_is_nan and NoneType in kinds and dtype.numpy.kind == "f":
-        flat, kinds = [nan if value is None else value for value in flat], kinds - {NoneType}
-    if dtype.numpy.kind == "c":
-        if nesting[-1:] != [2]:
-            raise InputMismatch(f"Input {name!r} is {dtype}: write each number as [real, imaginary].")
-        parts = DType.FLOAT32 if dtype is DType.COMPLEX64 else DType.FLOAT64
-        converted = _shaped(name, _converted(name, flat, kinds, parts).view(dtype.numpy), nesting[:-1])
-    else:
-        converted = _shaped(name, _converted(name, flat, kinds, dtype), nesting)
+    converted = _nested(name, data, dtype, limits, null_is_nan)
     if shape is None:
         return converted
     if converted.ndim > 1 and converted.size and converted.shape != tuple(shape):
@@ -109,8 +124,11 @@ def _converted(name: str, flat: list[Any], kinds: set[type], dtype: DType) -> Ar
         return np.array([value.encode() for value in flat], object)
     with np.errstate(all="ignore"):
         try:
-            converted = np.fromiter(flat, np.float64 if kind in "fV" else dtype.numpy, len(flat))
-        except (OverflowError, ValueError):
+            if kind in "fV":
+                converted = np.frombuffer(struct.pack(f"{len(flat)}d", *flat))
+            else:
+                converted = np.fromiter(flat, dtype.numpy, len(flat))
+        except (OverflowError, ValueError, struct.error):
             held = np.finfo(np.float64) if kind in "fV" else np.iinfo(dtype.numpy)
             lowest, highest = int(held.min), int(held.max)
             raise refuse(next(value for value in flat if not lowest <= value <= highest)) from None
@@ -177,7 +195,13 @@ def to_lists(name: str, array: Array, not_a_number: str | None = "NaN") -> Any:
 
 
 def type_name(array: Array) -> str:
-    return "string" if array.dtype.kind in "OS" else array.dtype.name
+    return "string" if array.dtype.kind in "OS" else _numpy_name(array.dtype)
+
+
+@lru_cache
+def _numpy_name(dtype: np.dtype[Any]) -> str:
+    """NumPy spells it out anew each time."""
+    return dtype.name
 
 
 def encode_output(name: str, array: Array, encoding: str) -> dict[str, Any]:

@@ -1,65 +1,47 @@
-"""Messages over a Unix socket that never blocks. Large arrays cross in shared memory.
+"""Messages over a Unix socket that never blocks. Large arrays cross in shared memory."""
 
-Nothing here has a name in the file system, so nothing outlives the processes or is open to another user.
-"""
-
-import mmap
 import os
 import pickle
 import socket
 import struct
-import tempfile
 from collections import deque
 from collections.abc import Iterator, Sequence
-from itertools import accumulate
 from typing import Any
 
-# The pickle's length, the count of buffers in shared memory, and whether a file comes along.
-_HEADER = struct.Struct("<QI?")
-_SHARED_FROM = 1 << 16
-_ALIGNMENT = 64
+from app.workers.sharing import Ring, mapped_in, written_out
+
+# The pickle's length, the count of buffers in shared memory, their position in the ring, and the flags below.
+_HEADER = struct.Struct("<QIQB")
+# Each comes with a descriptor, in this order.
+_OPENS_RING, _OWN_MEMORY, _HAS_FILE = 1, 2, 4
+_SHARED_FROM = 1 << 14
 _READ_SIZE = 1 << 17
 
 
-def anonymous_file() -> int:
-    if hasattr(os, "memfd_create"):
-        return os.memfd_create("litesplit")
-    with tempfile.TemporaryFile() as file:
-        return os.dup(file.fileno())
-
-
-def _offsets(sizes: Sequence[int]) -> list[int]:
-    return list(accumulate((size + -size % _ALIGNMENT for size in sizes), initial=0))
-
-
-def _shared(buffers: Sequence[memoryview]) -> int:
-    memory = anonymous_file()
-    for buffer, offset in zip(buffers, _offsets([len(buffer) for buffer in buffers]), strict=False):
-        while buffer:
-            written = os.pwrite(memory, buffer, offset)
-            buffer, offset = buffer[written:], offset + written
-    return memory
-
-
-def _mapped(memory: int, sizes: Sequence[int]) -> list[memoryview]:
-    try:
-        view = memoryview(mmap.mmap(memory, 0, flags=mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0)))
-    finally:
-        os.close(memory)
-    return [view[offset : offset + size] for offset, size in zip(_offsets(sizes), sizes, strict=False)]
-
-
 class Channel:
+    """The messages between two flushes share one pickle and one system call, which costs far less than one each."""
+
     def __init__(self, connection: socket.socket) -> None:
         connection.setblocking(False)
         self.socket = connection
+        self._unpacked: list[Any] = []
         self._outgoing: deque[tuple[memoryview, list[int]]] = deque()
         self._incoming = bytearray()
         self._descriptors: deque[int] = deque()
+        self._our_ring: Ring | None = None
+        self._their_ring: Ring | None = None
 
     def send(self, message: Any, file: int | None = None) -> None:
         """Queues the message for `flush`. The other side gets its own descriptor of `file`."""
+        self._unpacked.append(message)
+        if file is not None:
+            self._pack(file)
+
+    def _pack(self, file: int | None = None) -> None:
+        """A file belongs to the last message."""
+        messages, self._unpacked, flags, position = self._unpacked, [], 0, None
         large: list[memoryview] = []
+        descriptors: list[int] = []
 
         def stays_inline(buffer: pickle.PickleBuffer) -> bool:
             raw = buffer.raw()
@@ -67,15 +49,26 @@ class Channel:
                 large.append(raw)
             return len(raw) < _SHARED_FROM
 
-        body = pickle.dumps(message, 5, buffer_callback=stays_inline)
+        body = pickle.dumps(messages, 5, buffer_callback=stays_inline)
+        if large:
+            if self._our_ring is None:
+                descriptors.append(Ring.new_file())
+                self._our_ring, flags = Ring(descriptors[0]), _OPENS_RING
+            if (position := self._our_ring.put(large)) is None:
+                descriptors.append(written_out(large))
+                flags |= _OWN_MEMORY
+        if file is not None:
+            descriptors.append(os.dup(file))
+            flags |= _HAS_FILE
         sizes = struct.pack(f"<{len(large)}Q", *map(len, large))
-        descriptors = ([_shared(large)] if large else []) + ([] if file is None else [os.dup(file)])
         self._outgoing.append(
-            (memoryview(_HEADER.pack(len(body), len(large), file is not None) + sizes + body), descriptors)
+            (memoryview(_HEADER.pack(len(body), len(large), position or 0, flags) + sizes + body), descriptors)
         )
 
     def flush(self) -> bool:
         """Whether all has gone out. Raises ConnectionError if the other side has."""
+        if self._unpacked:
+            self._pack()
         while self._outgoing:
             data, descriptors = self._outgoing[0]
             try:
@@ -101,19 +94,34 @@ class Channel:
         self._descriptors += descriptors
         self._incoming += data
         while len(self._incoming) >= _HEADER.size:
-            length, count, has_file = _HEADER.unpack_from(self._incoming)
+            length, count, position, flags = _HEADER.unpack_from(self._incoming)
             start = _HEADER.size + 8 * count
             if len(self._incoming) < start + length:
                 return
-            sizes = struct.unpack_from(f"<{count}Q", self._incoming, _HEADER.size)
-            buffers = _mapped(self._descriptors.popleft(), sizes) if count else ()
-            message = pickle.loads(self._incoming[start : start + length], buffers=buffers)
+            buffers = (
+                self._buffers(struct.unpack_from(f"<{count}Q", self._incoming, _HEADER.size), position, flags)
+                if count
+                else ()
+            )
+            *earlier, last = pickle.loads(self._incoming[start : start + length], buffers=buffers)
             del self._incoming[: start + length]
-            yield message, self._descriptors.popleft() if has_file else None
+            for message in earlier:
+                yield message, None
+            yield last, self._descriptors.popleft() if flags & _HAS_FILE else None
+
+    def _buffers(self, sizes: Sequence[int], position: int, flags: int) -> Sequence[memoryview | bytearray]:
+        if flags & _OPENS_RING:
+            self._their_ring = Ring(descriptor := self._descriptors.popleft())
+            os.close(descriptor)
+        if flags & _OWN_MEMORY:
+            return mapped_in(self._descriptors.popleft(), sizes)
+        assert self._their_ring
+        return self._their_ring.take(position, sizes)
 
     def close(self) -> None:
         for descriptor in (*self._descriptors, *(d for _, queued in self._outgoing for d in queued)):
             os.close(descriptor)
         self._descriptors.clear()
         self._outgoing.clear()
+        self._unpacked.clear()
         self.socket.close()

@@ -33,8 +33,8 @@ from app.workers.tunings import tuned
 
 # One batch computes while the next is copied to the device.
 _BATCHES_IN_FLIGHT = 2
-# How long a batch of several requests should take. Rows that run one by one gain only shared system calls.
-_MAPPED_SECONDS, _LOOPED_SECONDS = 0.1, 0.0005
+# How long a batch of several requests should take. Rows that run one by one gain only shared overhead.
+_MAPPED_SECONDS, _LOOPED_SECONDS = 0.1, 0.01
 _RANKED_BYTES = 256
 
 

@@ -60,6 +60,7 @@ class LocalLink:
         self._pending: dict[int, tuple[asyncio.Future[Any], str]] = {}
         # The models of calls that were given up while the worker ran them, in case it never comes back.
         self._abandoned: dict[int, str] = {}
+        self._flushing: asyncio.Handle | None = None
         self._connect()
 
     def _connect(self) -> None:
@@ -102,10 +103,12 @@ class LocalLink:
 
     def _send(self, message: object, file: int | None = None) -> None:
         self._channel.send(message, file)
-        if not self._is_backed_up:
-            self._flush()
+        if not (self._is_backed_up or self._flushing):
+            # After the other requests that this turn of the loop has read.
+            self._flushing = self._loop.call_soon(self._flush)
 
     def _flush(self) -> None:
+        self._flushing = None
         try:
             is_backed_up = not self._channel.flush()
         except ConnectionError:
@@ -145,6 +148,9 @@ class LocalLink:
             answer.set_result(result)
 
     def close(self) -> None:
+        if self._flushing:
+            self._flushing.cancel()
+            self._flushing = None
         descriptor = self._channel.socket.fileno()
         self._loop.remove_reader(descriptor)
         self._loop.remove_writer(descriptor)

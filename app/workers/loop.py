@@ -50,6 +50,9 @@ def work(config: Config, seat: Seat, entrance: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     configure_logging(sys.stdout)
     confine(config.limits, seat.device)
+    if seat.device == "cpu":
+        # The HTTP processes feed every worker and answer health checks, so on shared cores they go first.
+        os.nice(5)
     pulse = Pulse(seat.page)
     role: Role
     if seat.role == INFERENCE:

@@ -1,13 +1,12 @@
 """A page of shared memory in which a worker says what it is running, and by when it will be back."""
 
 import mmap
-import os
 import struct
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from app.workers.channel import anonymous_file
+from app.workers.sharing import anonymous_file
 
 _MOST_TICKETS = 2045
 # How long past a deadline a worker may take to come back by itself.
@@ -15,9 +14,7 @@ GRACE_SECONDS = 1.0
 
 
 def new_page() -> int:
-    page = anonymous_file()
-    os.ftruncate(page, 8 * (_MOST_TICKETS + 3))
-    return page
+    return anonymous_file(8 * (_MOST_TICKETS + 3))
 
 
 class Pulse:

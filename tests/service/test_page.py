@@ -94,6 +94,7 @@ def test_a_photo_and_a_random_input_run(page):
 )
 def test_5000_nodes_fold_and_each_can_be_reached(page, ops):
     page.fill("[name=max_delegated_partitions]", "0")
+    page.keyboard.press("Tab")
     drop(page, chain(5000, ops))
     assert 10 < page.locator(".box").count() < 60
     page.locator(".box.fold").first.click()

@@ -3,6 +3,7 @@
 import asyncio
 import zlib
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from math import prod
 from typing import Any
 
@@ -17,13 +18,14 @@ from app.api.routes.v2 import VERSION, model_name, takes_batches, v2_signature
 from app.api.service import Signature, input_types, service_of
 from app.api.tensors import check_type, from_bytes, from_lists, to_bytes, to_lists, type_name
 from app.api.v2_schemas import TensorParameters, V2Input, V2Parameters, V2Request, datatype
-from app.config import Limits
+from app.config import DEFAULT_LIMITS, Limits
 from app.engine.dtypes import Array, DType
 from app.errors import InputMismatch, MalformedRequest
 from app.workers.jobs import Inferred
 
 router = APIRouter(tags=["open inference protocol"], responses=DOCUMENTED_V2)
 _JSON_LENGTH = "inference-header-content-length"
+_KEPT_HEAD_BYTES = 4096
 _NO_PARAMETERS, _PLAIN = V2Parameters.model_validate({}), TensorParameters.model_validate({})
 
 
@@ -42,6 +44,8 @@ async def infer(request: Request) -> Response:
     record, length = await service.runnable(name), _json_length(request, body)
     if length == 0 and header(request, _JSON_LENGTH.encode()):
         asked = _raw_request(v2_signature(record, None), body)
+    elif length < min(len(body), _KEPT_HEAD_BYTES):
+        asked = _binary_head(body[:length])
     else:
         asked = await off_loop_if_heavy(length, lambda: validated(V2Request, parse_json(body[:length], limits)))
     settings = _settings(asked.parameters) if asked.parameters else _NO_PARAMETERS
@@ -64,6 +68,12 @@ async def infer(request: Request) -> Response:
         content = await asyncio.to_thread(zlib.compress, content, 1, WINDOW_BITS[encoding])
         headers["content-encoding"] = encoding.decode()
     return Response(content, headers=headers)
+
+
+@lru_cache(256)
+def _binary_head(head: bytes) -> V2Request:
+    """A client of binary tensors sends the same JSON before each."""
+    return validated(V2Request, parse_json(head, DEFAULT_LIMITS))
 
 
 def _json_length(request: Request, body: bytes) -> int:
@@ -124,7 +134,8 @@ def _inputs(given: Sequence[V2Input], signature: Signature, binary: memoryview, 
         if size is not None and tensor.data is not None:
             raise MalformedRequest(f"Input {name!r} has both data and binary_data_size: send one.")
         if size is None:
-            data, tensor.data = [] if tensor.data is None else tensor.data, None
+            # The lists are freed here, off the loop. The JSON before binary tensors may be kept, and stays whole.
+            data, tensor.data = [] if tensor.data is None else tensor.data, tensor.data if total else None
             arrays[name] = from_lists(name, data, dtype, limits, tensor.shape, null_is_nan=True)
         else:
             arrays[name], binary = from_bytes(name, binary[:size], dtype, tensor.shape), binary[size:]

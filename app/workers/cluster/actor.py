@@ -3,18 +3,21 @@
 import asyncio
 import io
 import os
-import pickle
 import shutil
 import time
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from app.config import Config
 from app.errors import LitesplitError
+from app.heap import keep_freed_memory
 from app.logs import configure_logging, request_id
 from app.store.models import ModelStore
 from app.workers.cluster.connection import ray
-from app.workers.jobs import Status
+from app.workers.cluster.wire import Entrance, Wire, listen
+from app.workers.jobs import Forget, Job, Status
 from app.workers.link import LocalLink, Lost
 from app.workers.supervisor import Supervisor
 
@@ -26,9 +29,25 @@ class NeedsModel(Exception):
     """The actor does not have these bytes yet."""
 
 
+class RemoteCall(NamedTuple):
+    ticket: int
+    job: Job
+    # Machines share no clock, so the deadline travels as a duration.
+    seconds: float
+    request_id: str | None
+
+
+class RemoteReply(NamedTuple):
+    ticket: int
+    outcome: Any
+    # The pool tells a lost sequence by it, and cannot wait for the next status.
+    pid: int | None
+
+
 class WorkerActor:
     def __init__(self, config: Config, device: str, cores: int) -> None:
         configure_logging()
+        keep_freed_memory()
         # Among Ray's own files for the session, which go with it.
         session = ray.get_runtime_context().worker.node.get_session_dir_path()
         self.folder = Path(session) / "litesplit" / ray.get_runtime_context().get_worker_id()
@@ -38,6 +57,8 @@ class WorkerActor:
         self.held: set[str] = set()
         self.supervisor = Supervisor(config, [device], inspects=False, cores=cores).__enter__()
         self.link: LocalLink | None = None
+        self.listening: tuple[asyncio.Server, Entrance] | None = None
+        self.changing = asyncio.Lock()
         self.suspects: list[str] = []
         self.asked_at = time.monotonic()
 
@@ -62,23 +83,51 @@ class WorkerActor:
         suspects, self.suspects[:] = self.suspects.copy(), []
         return self._linked().status, suspects
 
-    async def call(self, pickled: bytes) -> bytes:
-        """Also gives the worker's pid. Plain pickles cost less than Ray's own way with arrays and errors."""
-        job, seconds, caller = pickle.loads(pickled)
-        request_id.set(caller)
+    async def entrance(self) -> Entrance:
+        async with self.changing:
+            self.listening = self.listening or await listen(ray.util.get_node_ip_address(), self._serve)
+        return self.listening[1]
+
+    async def _serve(self, wire: Wire) -> None:
+        calls: dict[int, asyncio.Task[None]] = {}
+
+        async def answer(call: RemoteCall) -> None:
+            outcome = await self._outcome(call)
+            del calls[call.ticket]
+            wire.send(RemoteReply(call.ticket, outcome, self._linked().status.pid))
+
+        async for message in wire:
+            if isinstance(message, RemoteCall):
+                calls[message.ticket] = asyncio.create_task(answer(message))
+            elif isinstance(message, Forget):
+                await self._forget(message.model_id)
+            elif cancelled := calls.pop(message.ticket, None):
+                cancelled.cancel()
+        for abandoned in calls.values():
+            abandoned.cancel()
+
+    async def _outcome(self, call: RemoteCall) -> Any:
+        request_id.set(call.request_id)
+        if call.job.model_id not in self.held:
+            return NeedsModel()
         try:
-            if job.model_id not in self.held:
-                raise NeedsModel
-            outcome = await self._linked().call(job, time.monotonic() + seconds)
-        except (LitesplitError, Lost, NeedsModel) as error:
-            outcome = error
-        return pickle.dumps((outcome, self._linked().status.pid), 5)
+            return await self._linked().call(call.job, time.monotonic() + call.seconds)
+        except (LitesplitError, Lost) as error:
+            return error
 
-    async def hold(self, model_id: str, content: bytes) -> None:
-        await asyncio.to_thread(self.store.add, {"id": model_id}, io.BytesIO(content))
-        self.held.add(model_id)
+    async def hold(self, model_id: str, content: bytes) -> LitesplitError | None:
+        """An error that was raised would reach the server as one of Ray's."""
+        async with self.changing:
+            try:
+                await asyncio.to_thread(self.store.add, {"id": model_id}, io.BytesIO(content))
+            except LitesplitError as error:
+                return error
+            self.held.add(model_id)
+        return None
 
-    async def forget(self, model_id: str) -> None:
-        self.held.discard(model_id)
-        self._linked().forget(model_id)
-        await asyncio.to_thread(self.store.delete, model_id)
+    async def _forget(self, model_id: str) -> None:
+        async with self.changing:
+            self.held.discard(model_id)
+            self._linked().forget(model_id)
+            with suppress(LitesplitError):
+                await asyncio.to_thread(self.store.delete, model_id)

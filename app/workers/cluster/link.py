@@ -1,26 +1,28 @@
 """An HTTP process's connection to one actor."""
 
 import asyncio
-import pickle
 import time
 from collections.abc import Callable
+from itertools import count
 from typing import Any
 
 from app.logs import request_id
 from app.store.models import ModelStore
-from app.workers.cluster.actor import NeedsModel
+from app.workers.cluster.actor import NeedsModel, RemoteCall
 from app.workers.cluster.connection import ray
-from app.workers.jobs import Job, Status
+from app.workers.cluster.wire import Wire
+from app.workers.jobs import Cancel, Forget, Job, Status
 from app.workers.link import Lost, too_late
 
 
 class RayLink:
-    def __init__(self, name: str, actor: Any, status: Status, store: ModelStore) -> None:
-        self.name, self.actor, self.status, self.store = name, actor, status, store
+    def __init__(self, name: str, actor: Any, wire: Wire, status: Status, store: ModelStore) -> None:
+        self.name, self.actor, self.wire, self.status, self.store = name, actor, wire, status, store
         self.on_death: Callable[[str], None] = lambda _: None
-        self.load = 0
+        self.load, self.is_open, self._tickets = 0, True, count()
         self._sending: dict[str, asyncio.Task[None]] = {}
-        self._waiting: set[asyncio.Future[Any]] = set()
+        self._waiting: dict[int, asyncio.Future[Any]] = {}
+        self._reading = asyncio.create_task(self._read())
 
     async def call(self, job: Job, deadline: float, file: int | None = None) -> Any:
         self.load += 1
@@ -31,8 +33,7 @@ class RayLink:
         except TimeoutError:
             raise too_late() from None
         except ray.exceptions.RayError as error:
-            # Until the next status arrives, other workers are preferred.
-            self.status = self.status._replace(state="starting")
+            self.close()
             raise Lost(was_running=False) from error
         finally:
             self.load -= 1
@@ -41,26 +42,32 @@ class RayLink:
         return outcome
 
     async def _ask(self, job: Job, deadline: float) -> Any:
-        """Machines share no clock, so the deadline travels as a duration."""
-        reference = self.actor.call.remote(pickle.dumps((job, deadline - time.monotonic(), request_id.get()), 5))
-        answer = asyncio.wrap_future(reference.future())
-        self._waiting.add(answer)
+        if not self.is_open:
+            raise Lost(was_running=False)
+        ticket = next(self._tickets)
+        answer = self._waiting[ticket] = asyncio.get_running_loop().create_future()
         try:
-            outcome, pid = pickle.loads(await answer)
-            # The pool tells a lost sequence by it, and cannot wait for the next status.
-            self.status = self.status._replace(pid=pid)
-            return outcome
-        except asyncio.CancelledError:
-            ray.cancel(reference)
-            raise
+            self.wire.send(RemoteCall(ticket, job, deadline - time.monotonic(), request_id.get()))
+            return await answer
         finally:
-            self._waiting.discard(answer)
+            if self._waiting.pop(ticket, None):
+                self.wire.send(Cancel(ticket))
+
+    async def _read(self) -> None:
+        try:
+            async for reply in self.wire:
+                self.status = self.status._replace(pid=reply.pid)
+                if (answer := self._waiting.pop(reply.ticket, None)) and not answer.done():
+                    answer.set_result(reply.outcome)
+        finally:
+            self.close()
 
     async def _send_once(self, model_id: str) -> None:
         async def send() -> None:
             try:
                 content = await asyncio.to_thread(self.store.content, model_id)
-                await (await asyncio.to_thread(self.actor.hold.remote, model_id, content))
+                if error := await (await asyncio.to_thread(self.actor.hold.remote, model_id, content)):
+                    raise error
             finally:
                 del self._sending[model_id]
 
@@ -69,9 +76,12 @@ class RayLink:
         await asyncio.shield(self._sending[model_id])
 
     def forget(self, model_id: str) -> None:
-        self.actor.forget.remote(model_id)
+        self.wire.send(Forget(model_id))
 
     def close(self) -> None:
-        for answer in self._waiting:
+        # Until it is detached, other workers are preferred.
+        self.is_open, self.status = False, self.status._replace(state="starting")
+        self.wire.close()
+        for answer in self._waiting.values():
             if not answer.done():
                 answer.set_exception(Lost(was_running=False))

@@ -10,13 +10,13 @@ from app.store.models import ModelStore
 from app.workers.cluster.actor import WorkerActor
 from app.workers.cluster.connection import Place, places, ray
 from app.workers.cluster.link import RayLink
+from app.workers.cluster.wire import dial
 from app.workers.pool import Pool
 
 log = logging.getLogger(__name__)
 _PERIOD_SECONDS = 0.5
 # An actor that is silent for this long gets no more work, though Ray may take longer to call its node dead.
 _SILENCE_SECONDS = 5.0
-_CALLS_AT_ONCE = 100_000
 
 
 class Membership:
@@ -45,7 +45,7 @@ class Membership:
 
     def _actor_at(self, place: Place) -> Any:
         """The one that another server has started, if any has. A dead one's name is free again."""
-        options = {"name": place.name, "get_if_exists": True, "lifetime": "detached", "max_concurrency": _CALLS_AT_ONCE}
+        options = {"name": place.name, "get_if_exists": True, "lifetime": "detached"}
         actors: Any = ray.remote(WorkerActor)
         return actors.options(**options, **place.options).remote(
             replace(self.config, api_keys={}), place.device, place.cores
@@ -61,8 +61,11 @@ class Membership:
                     self.pool.detach(link)
                     link = None
                 status, suspects = await asking
+                if link and not link.is_open:
+                    self.pool.detach(link)
+                    link = None
                 if link is None:
-                    link = RayLink(name, actor, status, self.store)
+                    link = RayLink(name, actor, await dial(await actor.entrance.remote()), status, self.store)
                     self.pool.attach(link)
                 link.status = status._replace(name=name)
                 for model_id in suspects:
@@ -70,6 +73,8 @@ class Membership:
                 await asyncio.sleep(_PERIOD_SECONDS)
         except ray.exceptions.RayError as error:
             log.warning("The Ray worker %s has ended: %s", name, str(error).strip().splitlines()[-1][:300])
+        except OSError as error:
+            log.warning("Cannot connect to the Ray worker %s: %r", name, error)
         finally:
             if link:
                 self.pool.detach(link)

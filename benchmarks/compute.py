@@ -37,10 +37,12 @@ def main(threads: int = 1) -> None:
         runs = [subject.litert(threads), *(partial(plan.run_one, subject.row) for plan in plans)]
         for run in runs:
             warm_up(run)
-        litert, auto, torch = median_seconds(runs, 3, rounds=30)
-        print_row(name, f"{1000 * litert:.2f}", f"{auto / litert:.2f}x", f"{torch / litert:.2f}x")
+        # Call by call, so that both find the caches and the machine's other load alike.
+        litert, auto = median_seconds(runs[:2], 1e-3, rounds=max(60, int(2 / median_seconds(runs[:1], 0.1)[0])))
+        beside, torch = median_seconds(runs[::2], 3, rounds=15)
+        print_row(name, f"{1000 * litert:.2f}", f"{auto / litert:.2f}x", f"{torch / beside:.2f}x")
         of_auto.append(auto / litert)
-        of_torch += [] if subject.is_integer else [torch / litert]
+        of_torch += [] if subject.is_integer else [torch / beside]
         if name == "ResNet-50":
             for target in "torch", "auto":
                 what = f"A worker's memory for ResNet-50 over the file's size, `{target}`"

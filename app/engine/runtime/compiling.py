@@ -18,6 +18,7 @@ from app.engine.runtime.staging import Function
 _PRELUDE = """from math import inf, nan
 import torch
 from torch import device
+import app.engine.ops.linear
 import app.engine.passes.fusion.attention
 """
 # Without these, fused kernels round otherwise than eager ones, and an integer that comes of a float can be off by one.

@@ -89,6 +89,9 @@ CASES = [
         case("FULLY_CONNECTED", f32(2, 3, 4), f32(5, 4).const, f32(5).const, keep_num_dims=keep)
         for keep in (False, True)
     ),
+    # Large enough for oneDNN.
+    case("FULLY_CONNECTED", f32(2, 256, 16), f32(512, 16).const, f32(512).const, keep_num_dims=True),
+    case("FULLY_CONNECTED", f32(512, 16), f32(512, 16), None),
     case("FULLY_CONNECTED", f32(2, 3, 4), f32(5, 6), None, fused_activation_function=1),
     case("FULLY_CONNECTED", f32(2, 8), i8(3, 8).q(0.004).const, f32(3).const, tolerance=HYBRID),
     case("FULLY_CONNECTED", f32(2, 8), u8(3, 8).q(0.004).const, f32(3).const, tolerance=HYBRID),

@@ -13,6 +13,7 @@ from torch.nn import functional
 from app.engine.dtypes import Shape
 from app.engine.ops.carriers import FLOAT
 from app.engine.ops.context import Op, Operand, Value, require
+from app.engine.ops.linear import linear
 from app.engine.ops.registry import Half, lowers
 from app.engine.ops.shared import Unary, Window, activation, channels_first, channels_last, flat_pairs, identity, steps
 
@@ -72,7 +73,7 @@ def conv_2d(op: Op) -> Product:
     window = Window.over(op, op[0].shape[1:-1], extent, *strides, op.options["padding"])
     if channels == depth and {*extent, *window.strides} == {1} and not any(window.before + window.after):
         # A matrix product adds its bias in the same kernel, and needs no plan from a convolution library.
-        return Product(op[0], op[1], op.optional(2), _as_matrix, functional.linear, 0, functional.linear)
+        return Product(op[0], op[1], op.optional(2), _as_matrix, linear, 0, linear)
     compute = _convolution(window, outputs, channels // depth)
     directly = _over_patches(window) if channels == depth and 0 not in window.positions else None
     return Product(op[0], op[1], op.optional(2), channels_first, compute, 0, directly)
@@ -89,7 +90,7 @@ def _over_patches(window: Window) -> Compute:
             zip(window.extent, window.strides, window.dilations, strict=True), 1
         ):
             x = x.unfold(axis, (length - 1) * gap + 1, stride)[..., ::gap]
-        return functional.linear(x.movedim(3, -1).flatten(3), channels_last(w).flatten(1), b)
+        return linear(x.movedim(3, -1).flatten(3), channels_last(w).flatten(1), b)
 
     return compute
 
@@ -162,7 +163,7 @@ def fully_connected(op: Op) -> Product:
     shape, depth = op[0].shape, op[1].shape[-1]
     op.check(depth and prod(shape) % depth == 0, f"{list(shape)} is no whole number of rows of {depth}")
     rows = shape if op.options["keep_num_dims"] else (prod(shape) // depth, depth)
-    compute: Compute = functional.linear if rows == shape else lambda x, w, b: functional.linear(x.reshape(rows), w, b)
+    compute: Compute = linear if rows == shape else lambda x, w, b: linear(x.reshape(rows), w, b)
     return Product(op[0], op[1], op.optional(2), identity, compute, 0, compute)
 
 

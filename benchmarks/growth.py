@@ -1,11 +1,16 @@
 """Ten times the model, the request and the store, over HTTP: `python -m benchmarks.growth`."""
 
+import http.client
+import json
 import re
 import time
 from collections.abc import Callable
+from contextlib import closing
+from functools import partial
 from pathlib import Path
 from statistics import median
 
+import httpx
 import numpy as np
 import psutil
 
@@ -18,11 +23,21 @@ from tests.service.client import Client, ok, own_server
 Work = Callable[[], object]
 
 
+def sent(post: Post) -> bytes:
+    """httpx copies what is left of a body after every write, and that square would be all that is measured."""
+    url = httpx.URL(post.url)
+    with closing(http.client.HTTPConnection(url.host, url.port)) as connection:
+        connection.request("POST", url.path, post.body, post.headers)
+        reply = connection.getresponse()
+        assert reply.status in (200, 201), reply.read()
+        return reply.read()
+
+
 def model_size(api: Client, scale: int) -> Work:
-    content = weighty(50 * scale)
+    upload = Post(f"{api.http.base_url}/models", weighty(50 * scale), {})
 
     def work() -> None:
-        ok(api.http.post("/infer", json={"model_id": (model := api.upload(content)), "inputs": {"x": [[0] * 1024]}}))
+        ok(api.infer(model := json.loads(sent(upload))["id"], {"x": [[0] * 1024]}))
         api.http.delete(f"/models/{model}").raise_for_status()
 
     return work
@@ -30,14 +45,14 @@ def model_size(api: Client, scale: int) -> Work:
 
 def binary_request(api: Client, scale: int) -> Work:
     shape = 1, 5_000_000 * scale
-    return binary_post(api.http.base_url, api.upload(scaler(shape=shape)), {"x": np.ones(shape, np.float32)}).send
+    model = api.upload(scaler(shape=shape))
+    return partial(sent, binary_post(api.http.base_url, model, {"x": np.ones(shape, np.float32)}))
 
 
 def json_request(api: Client, scale: int) -> Work:
     model, row = api.upload(scaler(shape=(500 * scale, 1000))), [0.123456] * 1000
-    return Post(
-        f"{api.http.base_url}/infer", f'{{"model_id":"{model}","inputs":{{"x":{[row] * 500 * scale}}}}}'.encode()
-    ).send
+    body = f'{{"model_id":"{model}","inputs":{{"x":{[row] * 500 * scale}}}}}'
+    return partial(sent, Post(f"{api.http.base_url}/infer", body.encode()))
 
 
 def stored_models(api: Client, scale: int) -> Work:

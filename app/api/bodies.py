@@ -1,6 +1,7 @@
 """Reading request bodies, with their size capped as they stream in."""
 
 import asyncio
+import io
 import zlib
 from codecs import BOM_UTF8
 from collections.abc import AsyncIterator, Callable
@@ -87,12 +88,15 @@ def chunks(request: Request, is_upload: bool = False) -> AsyncIterator[bytes]:
 
 
 async def read_body(request: Request) -> bytes:
-    receive, parts, has_more = _capped(request, is_upload=False), [], True
-    while has_more:
+    receive = _capped(request, is_upload=False)
+    message = await receive()
+    # It takes over the first part and gives out its own buffer, where joining parts would hold the body twice.
+    whole = io.BytesIO(message["body"])
+    whole.seek(0, io.SEEK_END)
+    while message.get("more_body"):
         message = await receive()
-        parts.append(message["body"])
-        has_more = message.get("more_body", False)
-    body, encoding = b"".join(parts), header(request, b"content-encoding").lower()
+        whole.write(message["body"])
+    body, encoding = whole.getvalue(), header(request, b"content-encoding").lower()
     if encoding in (b"", b"identity"):
         return body
     body = await asyncio.to_thread(_decompressed, body, encoding, service_of(request).config.limits)

@@ -168,10 +168,10 @@ def _strings(name: str, raw: memoryview) -> Array:
     return np.array(strings, object)
 
 
-def to_bytes(array: Array) -> bytes:
+def to_bytes(array: Array) -> bytes | memoryview:
     if array.dtype.kind in "OS":
         return b"".join(_LENGTH.pack(len(string)) + string for string in array.flat)
-    return array.tobytes()
+    return array.ravel().view(np.uint8).data
 
 
 def to_lists(name: str, array: Array, not_a_number: str | None = "NaN") -> Any:

@@ -126,7 +126,7 @@ class Catalog:
         ]
 
     async def page(self, limit: int, after: str) -> tuple[list[Record], str | None]:
-        ids = await self._ask(self.store.ids, after)
+        ids = await self._ask(self.store.ids, after, limit + 1)
         stored = await asyncio.gather(*(self._ask(self.store.record, model_id) for model_id in ids[:limit]))
         records = [await self._listable(record) for record in stored if record]
         return await self.shown(*records), ids[limit - 1] if len(ids) > limit else None

@@ -10,6 +10,7 @@ tuned/<id>/<key>     what the target `auto` measured
 
 import hashlib
 import re
+from itertools import islice
 from typing import IO, Any
 
 import orjson
@@ -102,9 +103,10 @@ class ModelStore:
             raise DamagedModel(f"The stored bytes of model {model_id} no longer have that hash: upload it again.")
         return content
 
-    def ids(self, after: str = "") -> list[str]:
+    def ids(self, after: str = "", most: int | None = None) -> list[str]:
         listed = self.objects.keys("records", after if MODEL_ID.fullmatch(after) else "")
-        return [i for key in listed if MODEL_ID.fullmatch(i := key.removesuffix(".json")) and i > after]
+        ids = (key.removesuffix(".json") for key in listed)
+        return list(islice((i for i in ids if MODEL_ID.fullmatch(i) and i > after), most))
 
     def resolve(self, reference: str) -> Record | None:
         model_id = self._id_named(reference) if NAME.fullmatch(reference) else reference
@@ -132,7 +134,7 @@ class ModelStore:
         for name in self.names(model_id):
             self.objects.delete(f"names/{_name_key(name)}")
         for folder in f"aliases/{model_id}", f"tuned/{model_id}":
-            for key in self.objects.keys(folder):
+            for key in list(self.objects.keys(folder)):
                 self.objects.delete(f"{folder}/{key}")
         # The record goes twice, since in a bucket another server's upload can bring it back before the blob is gone.
         for key in f"records/{model_id}.json", f"blobs/{model_id}", f"records/{model_id}.json":

@@ -59,11 +59,11 @@ class Objects:
         with reported(), suppress(FileNotFoundError):
             obstore.delete(self.backend, key)
 
-    def keys(self, folder: str, after: str = "") -> list[str]:
-        """Within `folder`, and sorted, which the library does not promise."""
+    def keys(self, folder: str, after: str = "") -> Iterator[str]:
+        """Within `folder`, and sorted. A page of the bucket is asked for only when it is reached."""
         with reported():
-            pages = obstore.list(self.backend, folder, offset=f"{folder}/{after}" if after else None, chunk_size=1000)
-            return sorted(entry["path"].removeprefix(f"{folder}/") for page in pages for entry in page)
+            for page in obstore.list(self.backend, folder, offset=f"{folder}/{after}" if after else None):
+                yield from (entry["path"].removeprefix(f"{folder}/") for entry in page)
 
     def writing(self) -> AbstractContextManager[None]:
         """Shuts other writers out, where that can be done."""
@@ -82,6 +82,11 @@ class Folder(Objects):
     def _read(self, key: str) -> bytes:
         """Straight into the one copy that LiteRT and torch then share."""
         return (self.path / key).read_bytes()
+
+    def keys(self, folder: str, after: str = "") -> Iterator[str]:
+        """The library would look up every file, and give them in no order."""
+        with reported(), suppress(FileNotFoundError):
+            yield from sorted(entry.name for entry in os.scandir(self.path / folder) if entry.name > after)
 
     def put(self, key: str, content: bytes | IO[bytes]) -> None:
         """The library does not sync, and a file must be on the disk before it takes another's place."""
@@ -139,6 +144,8 @@ def open_objects(location: str) -> Objects:
         return Folder(location)
     if not re.match("s3://[^/]", location):
         raise BadConfiguration(f"--store {location} is neither a folder nor s3://bucket/prefix.")
+    if re.match("s3://[^/]+--x-s3(/|$)", location):
+        raise BadConfiguration(f"--store {location} is a directory bucket, which lists in no order: use a general one.")
     # The library's defaults would retry for three minutes, and cut off any transfer after 30 s.
     options: Any = {"allow_http": True, "connect_timeout": "2s", "read_timeout": "10s", "timeout": "1h"}
     try:

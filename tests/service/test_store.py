@@ -69,6 +69,12 @@ def test_listing_goes_on_past_a_page_of_the_bucket(store):
         list(threads.map(lambda i: store.objects.backend.put(f"records/{i}.json", b"{}"), ids))
     assert store.ids() == ids
     assert store.ids(after=ids[4]) == ids[5:]
+    assert store.ids(after=ids[4], most=3) == ids[5:8]
+
+
+def test_a_bucket_that_lists_in_no_order_is_refused():
+    with pytest.raises(BadConfiguration, match="directory bucket"):
+        ModelStore("s3://models--usw2-az1--x-s3/prefix")
 
 
 def test_a_damaged_blob_is_reported_and_uploading_mends_it(store):

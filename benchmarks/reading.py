@@ -40,7 +40,7 @@ def large_model(reaches: Reaches, path: Path) -> None:
 def many_nodes(reaches: Reaches) -> None:
     models = [read_model(chain(count, ["TANH", "LOGISTIC", "L2_NORMALIZATION"])) for count in (10_000, 100_000)]
     for target in TARGETS:
-        few, many = median_seconds([partial(plan_for, model, Choice(target)) for model in models], 1)
+        few, many = median_seconds([partial(plan_for, model, Choice(target)) for model in models], 7, rounds=7)
         reaches.add(f"Partition 10,000 nodes, `{target}`", few, "at most", 1, " s")
         reaches.add("100,000 nodes, over that", many / few, "at most", 15)
 

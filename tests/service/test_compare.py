@@ -1,7 +1,9 @@
+import pytest
+
 from app.api import schemas
 from examples.model import demo_model
 from tests.files import npy
-from tests.graphs import overflowing, scaler
+from tests.graphs import GraphBuilder, overflowing, packed, scaler
 from tests.service.client import ok, refused
 
 
@@ -20,6 +22,15 @@ def test_the_node_that_half_precision_cannot_hold_is_named(api):
     compared = ok(api.http.post(route, data={"precision": "fp16"}, files={"x": npy([[1.0, 2.0]])}))
     assert (compared["agrees"], compared["first_divergence"]["node"]) == (False, 1)
     assert ok(api.http.post(route, json={"precision": "fp16", "inputs": {"x": [[-290, -280]]}}))["agrees"]
+
+
+@pytest.mark.parametrize("precision", ["exact", "fp16"])
+def test_an_infinite_mask_is_no_divergence(api, precision):
+    net = GraphBuilder()
+    masked = net.op("ADD", net.input((1, 3), name="x"), net.constant([0, 0, float("-inf")]))
+    model = api.upload(packed(net.graph(net.op("SOFTMAX", masked, beta=1.0, name="y"))))
+    compared = ok(api.http.post(f"/models/{model}/compare", json={"precision": precision}))
+    assert (compared["agrees"], compared["first_divergence"], len(compared["tensors"])) == (True, None, 2)
 
 
 def test_a_batch_is_not_compared(api):

@@ -89,8 +89,15 @@ def one_sample(
     return rows[0]
 
 
+def _unclamped(values: Array) -> Array:
+    """The reference kernels clamp an infinity, such as an attention mask's, to the largest float. XNNPACK does not."""
+    if values.dtype != np.float32:
+        return values
+    return np.where(np.abs(values) == np.finfo(np.float32).max, np.copysign(np.inf, values), values)
+
+
 def _difference(got: Array, wanted: Array, tensor: Tensor, limit: float) -> Json:
-    got, wanted = dequantized(got, tensor), dequantized(wanted, tensor)
+    got, wanted = (_unclamped(dequantized(values, tensor)) for values in (got, wanted))
     error, largest = relative_error(got, wanted), np.inf
     if got.shape == wanted.shape and got.dtype.kind not in "OS":
         wide = complex if got.dtype.kind == "c" else float

@@ -2,13 +2,32 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, SkipValidation, StrictBool, StrictInt, StrictStr
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    FiniteFloat,
+    SkipValidation,
+    StrictBool,
+    StrictInt,
+    StrictStr,
+)
 
 from app.engine.precision import Precision
 from app.engine.requests import Choice, TargetName
 
 EXAMPLE_ID = "9f86d081884c7d659a2feaa0c55ad015a3bf4f1b2b0b822cd15d6c15b0f00a08"
 Count = Annotated[int, Field(ge=0, le=2**31)]
+
+
+def _whole(value: Any) -> Any:
+    """Many writers of JSON give 1.0 for 1. Past 2**53 a float may not be the integer that was meant."""
+    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) <= 2**53 else value
+
+
+Whole = Annotated[StrictInt, BeforeValidator(_whole)]
+Size = Annotated[StrictInt, Field(ge=0, le=2**40), BeforeValidator(_whole)]
 
 
 class Closed(BaseModel):
@@ -246,7 +265,7 @@ class Advice(Overview):
 
 class EncodedTensor(Closed):
     dtype: StrictStr | None = Field(None, examples=["float32"])
-    shape: list[Annotated[StrictInt, Field(ge=0, le=2**31)]] | None = Field(None, max_length=32, examples=[[1, 2]])
+    shape: list[Size] | None = Field(None, max_length=32, examples=[[1, 2]])
     data: Any = Field(None, description="Flat or nested lists.", examples=[[[0.5, 0.25]]])
     b64: StrictStr | None = Field(None, description="Little-endian and row-major, in place of `data`.")
 
@@ -261,7 +280,7 @@ class RunFields(PlanFields):
 
 
 class StepFields(RunFields):
-    sequence_id: Annotated[StrictStr, Field(min_length=1, max_length=256)] | StrictInt | None = None
+    sequence_id: Annotated[StrictStr, Field(min_length=1, max_length=256)] | Whole | None = None
     sequence_start: StrictBool = False
     sequence_end: StrictBool = False
 

@@ -1,13 +1,12 @@
 """The Open Inference Protocol's requests and type names. It ignores the keys that it does not know."""
 
-from typing import Annotated, Any
+from typing import Any
 
-from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictInt, StrictStr
+from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictStr
 
-from app.api.schemas import StepFields
+from app.api.schemas import Size, StepFields
 
 _DATATYPES = {"float16": "FP16", "float32": "FP32", "float64": "FP64", "bfloat16": "BF16", "string": "BYTES"}
-Size = Annotated[StrictInt, Field(ge=0, le=2**40)]
 
 
 def datatype(dtype: str) -> str:

@@ -134,3 +134,13 @@ def test_operands_of_a_type_that_no_converter_writes_give_a_422(api):
     spelled = text.op("RESHAPE", text.input((1,), "int64", name="x"), text.constant([1], "int32"), dtype="string")
     for graph, inputs in (order.graph(turned), {"x": [[1, 2]], "order": [1, 0]}), (text.graph(spelled), {"x": [0]}):
         assert api.infer(api.upload(packed(graph)), inputs).status_code == 422
+
+
+def test_every_integer_field_takes_a_whole_float(api):
+    model, x = api.upload(scaler()), {"shape": [1.0, 2.0], "data": [1, 2]}
+    fields = {"max_delegated_partitions": 1.0, "sequence_id": 7.0, "sequence_start": True}
+    assert api.answer(model, {"x": x}, top_k=1.0, **fields) == [[2, 4]]
+    assert api.answer(model, {"x": x}, sequence_id=7, sequence_end=True) == [[2, 4]]
+    body = {"inputs": [x | {"name": "x", "datatype": "FP32"}], "parameters": {"timeout": 6e7}}
+    assert ok(api.http.post(f"/v2/models/{model}/infer", json=body))["outputs"][0]["data"] == [2, 4]
+    refused(api.infer(model, {"x": x | {"shape": [1, 2.5]}}), 400, "malformed_request", "shape")

@@ -49,7 +49,11 @@ class Catalog:
         pool.on_quarantine = self._begin_quarantine
 
     async def _ask(self, action: Callable[..., T], *arguments: Any) -> T:
-        return await asyncio.get_running_loop().run_in_executor(self._threads, action, *arguments)
+        try:
+            return await asyncio.get_running_loop().run_in_executor(self._threads, action, *arguments)
+        except StoreUnavailable:
+            self.pool.doubt_store()
+            raise
 
     async def _change(self, action: Callable[..., T], *arguments: Any) -> T:
         try:
@@ -83,7 +87,6 @@ class Catalog:
                 self._recent.entries.pop(reference, None)
                 raise
             record = known.record
-            self.pool.doubt_store()
         self._recent.entries.pop(reference, None)
         return self._recent.get(reference, lambda: _Recent(record, time.monotonic() + FRESH_SECONDS, generation)).record
 

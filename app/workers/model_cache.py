@@ -1,6 +1,7 @@
 """The models that a worker holds."""
 
 import gc
+import time
 from collections import OrderedDict
 from collections.abc import Sequence
 
@@ -8,6 +9,7 @@ from app.config import Limits
 from app.engine.runtime.device import Device
 from app.engine.runtime.loaded import LoadedModel
 from app.engine.tflite.reader import read_model
+from app.errors import StoreUnavailable
 from app.heap import release_freed_memory
 from app.store.models import ModelStore
 from app.workers.memory import resident_bytes
@@ -15,6 +17,8 @@ from app.workers.seat import Seat
 
 # The rest of a GPU is for the batches.
 _GPU_SHARE = 0.7
+# The requests that queued up while a silent store was awaited must not each wait for it in turn.
+STORE_REST_SECONDS = 1.0
 
 
 class ModelCache:
@@ -23,10 +27,20 @@ class ModelCache:
         self.loaded: OrderedDict[str, LoadedModel] = OrderedDict()
         self.ids: Sequence[str] = ()
         self._idle_bytes = resident_bytes()
+        self._store_failure, self._rests_until = "", 0.0
+
+    def _content(self, model_id: str) -> bytes:
+        if time.monotonic() < self._rests_until:
+            raise StoreUnavailable(self._store_failure)
+        try:
+            return self.store.content(model_id)
+        except StoreUnavailable as error:
+            self._store_failure, self._rests_until = str(error), time.monotonic() + STORE_REST_SECONDS
+            raise
 
     def get(self, model_id: str) -> LoadedModel:
         if model_id not in self.loaded:
-            model = read_model(self.store.content(model_id), self.limits)
+            model = read_model(self._content(model_id), self.limits)
             self.loaded[model_id] = LoadedModel(model, self.device, self.seat.threads)
             self.ids = tuple(sorted(self.loaded))
             self.trim()

@@ -114,8 +114,10 @@ def test_loaded_models_serve_while_the_bucket_is_unreachable(fate):
         api.upload(scaler(), name="loaded")
         api.answer("loaded", ONE)
         os.kill(bucket.process.pid, fate)
-        refused(api.http.get("/models"), 503, "store_unavailable")
-        assert at_once(lambda _: api.answer("loaded", ONE), range(32)) == [[[2, 4]]] * 32
+        # Before the server knows, so that some go to the worker that must first load the model.
+        listed, *answers = at_once(lambda n: api.answer("loaded", ONE) if n else api.http.get("/models"), range(33))
+        refused(listed, 503, "store_unavailable")
+        assert answers == [[[2, 4]]] * 32
         ok(api.http.get("/readyz"))
 
 

@@ -122,6 +122,7 @@ CASES = [
     case("BATCH_MATMUL", i8(2, 5, 7).q(0.1, 3), i8(6, 7).q(0.02, -2), out=i8().q(0.7, 1), adj_y=True),
     case("BATCH_MATMUL", i16(2, 7, 5).q(0.001), i16(2, 7, 6).q(0.002), out=i16().q(0.2), adj_x=True),
     case("BATCH_MATMUL", i8(5, 7).q(0.1), i8(7, 6).q(0.02), out=i32()),
+    case("BATCH_MATMUL", i16(5, 7).q(0.1), i8(7, 2).q([0.02, 0.03], axis=1).const, refused="answers with zeros"),
     case(
         "ADD",
         *(fed(EVERY_INT8[:, None], "int8").q(0.0080107, 7), fed(EVERY_INT8, "int8").q(0.0062271, -128)),

@@ -140,6 +140,9 @@ def batch_matmul(op: Op) -> Value:
     if op.output.dtype is DType.INT32:
         product = PRODUCTS[op.node.op][0](op)
         return op.apply(lambda x, y: product.compute(x.double(), y.double(), None).long().int(), op[0], op[1])
-    scale_of(op[1].spec)
+    require(
+        not op[1].spec.quantization or len(op[1].spec.quantization.scale) == 1,
+        "its weights have a scale for each channel, for which LiteRT's reference kernel answers with zeros",
+    )
     product = _described(op)
     return _in_fixed_point(op, product, *accumulate(op, product, centres_weights=True))

@@ -110,6 +110,8 @@ class Case:
     tolerance: float | None = None
     # The result hangs on digits that only `exact` keeps.
     cancels: bool = False
+    # Another row with more time steps and the same kernels, which `meta` would take seconds over.
+    prolongs: bool = False
 
     def __str__(self):
         options = (f"{name}={value}" for name, value in self.options.items() if isinstance(value, int | float))

@@ -40,7 +40,7 @@ def test_mapped_rows_equal_litert(case, device):
     assert case.host or all(row.ran[0].mapped for row in rows)
 
 
-@each(ON_DEVICE)
+@each([case for case in ON_DEVICE if not case.prolongs])
 @pytest.mark.parametrize("precision", Precision)
 def test_needs_nothing_that_cuda_lacks(case, precision):
     run_on_meta(case.content, case.sample(0), precision)

@@ -169,7 +169,11 @@ CASES = [
     ),
     *(integer_lstm(SEQUENCE_LSTM, (BATCH, STEPS, FEATURES), **variant) for variant in VARIANTS),
     *(integer_lstm("LSTM", (BATCH, FEATURES), **variant) for variant in VARIANTS),
-    *(integer_lstm(SEQUENCE_LSTM, (40, BATCH, FEATURES), cell=2.0**-bits, time_major=True) for bits in range(9, 16)),
+    *(
+        integer_lstm(SEQUENCE_LSTM, (steps, BATCH, FEATURES), cell=2.0**-bits, time_major=True, prolongs=steps > 1)
+        for bits in range(9, 16)
+        for steps in (1, 40)
+    ),
     integer_lstm(SEQUENCE_LSTM, (BATCH, STEPS, FEATURES), projected=True, cell_clip=0.4, proj_clip=0.3),
     case(
         "LSTM",

@@ -18,6 +18,19 @@ _SHARED_FROM = 1 << 14
 _READ_SIZE = 1 << 17
 
 
+def pickled(message: Any, apart_from: int) -> tuple[bytes, list[memoryview]]:
+    """Arrays of that many bytes or more are not copied into the pickle, but given beside it."""
+    large: list[memoryview] = []
+
+    def stays_inline(buffer: pickle.PickleBuffer) -> bool:
+        raw = buffer.raw()
+        if len(raw) >= apart_from:
+            large.append(raw)
+        return len(raw) < apart_from
+
+    return pickle.dumps(message, 5, buffer_callback=stays_inline), large
+
+
 class Channel:
     """The messages between two flushes share one pickle and one system call, which costs far less than one each."""
 
@@ -40,16 +53,8 @@ class Channel:
     def _pack(self, file: int | None = None) -> None:
         """A file belongs to the last message."""
         messages, self._unpacked, flags, position = self._unpacked, [], 0, None
-        large: list[memoryview] = []
+        body, large = pickled(messages, _SHARED_FROM)
         descriptors: list[int] = []
-
-        def stays_inline(buffer: pickle.PickleBuffer) -> bool:
-            raw = buffer.raw()
-            if len(raw) >= _SHARED_FROM:
-                large.append(raw)
-            return len(raw) < _SHARED_FROM
-
-        body = pickle.dumps(messages, 5, buffer_callback=stays_inline)
         if large:
             if self._our_ring is None:
                 descriptors.append(Ring.new_file())

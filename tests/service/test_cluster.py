@@ -1,17 +1,14 @@
 """Two servers, two Ray nodes and one bucket."""
 
-import asyncio
 import os
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 
 import numpy as np
 import psutil
 import pytest
 
-from app.workers.cluster.wire import dial, listen
 from tests.cli.command import litesplit, saved
 from tests.files import npy
 from tests.graphs import accumulator, scaler
@@ -128,21 +125,3 @@ def test_ray_is_needed_only_with_its_flag(tmp_path, monkeypatch):
         assert api.answer(api.upload(scaler()), ONE) == [[2, 4]]
     refusal = litesplit("serve", "--port", 0, "--store", tmp_path / "s", "--ray-address", "127.0.0.1:1", status=1)
     assert '".[ray]"' in refusal.stderr
-
-
-@pytest.mark.parametrize("knows_secret", [True, False])
-def test_an_actors_port_reads_nothing_from_a_caller_without_its_secret(knows_secret):
-    async def echo(wire):
-        async for message in wire:
-            wire.send(message)
-
-    async def replies():
-        server, entrance = await listen("127.0.0.1", echo)
-        with (
-            closing(server),
-            closing(await dial(entrance if knows_secret else entrance._replace(secret=bytes(32)))) as wire,
-        ):
-            wire.send("hello")
-            return await anext(aiter(wire), None)
-
-    assert asyncio.run(replies()) == ("hello" if knows_secret else None)

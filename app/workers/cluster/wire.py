@@ -5,12 +5,16 @@ import hmac
 import pickle
 import secrets
 import struct
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import closing, suppress
-from typing import Any, NamedTuple
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import closing
+from typing import Any, NamedTuple, cast
 
-_LENGTH = struct.Struct("<Q")
-_BUFFER_BYTES = 4 << 20
+from app.workers.channel import pickled
+
+# The pickle's length, and the count of the buffers that follow it.
+_HEADER = struct.Struct("<QI")
+# From this size, an array goes from its own memory to the socket, and from there into its own again.
+_DIRECT_BYTES = 1 << 16
 _GREETING_SECONDS = 5
 
 
@@ -21,40 +25,90 @@ class Entrance(NamedTuple):
     secret: bytes
 
 
-class Wire:
-    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        self._reader, self._writer = reader, writer
+class Wire(asyncio.BufferedProtocol):
+    """With a `secret`, nothing is read or told to `on_admitted` until the other side has sent it."""
+
+    def __init__(self, secret: bytes = b"", on_admitted: Callable[["Wire"], None] = lambda _: None) -> None:
+        self._secret, self._on_admitted = secret, on_admitted
+        self._arrived: asyncio.Queue[tuple[bytearray, list[bytearray]] | None] = asyncio.Queue()
+        self._scratch, self._unfilled = memoryview(bytearray(_DIRECT_BYTES)), memoryview(b"")
+        self._parts = self._expected_parts()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        self._advance(0)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._arrived.put_nowait(None)
+
+    def _expected_parts(self) -> Iterator[bytearray]:
+        """Each is full by the time the next is asked for."""
+        impatience = asyncio.get_running_loop().call_later(_GREETING_SECONDS, self.close)
+        yield (greeting := bytearray(len(self._secret)))
+        impatience.cancel()
+        while not hmac.compare_digest(greeting, self._secret):
+            self.close()
+            yield bytearray(_DIRECT_BYTES)
+        self._on_admitted(self)
+        while True:
+            yield (header := bytearray(_HEADER.size))
+            length, count = _HEADER.unpack(header)
+            yield (sizes := bytearray(8 * count))
+            yield (body := bytearray(length))
+            yield from (buffers := [bytearray(size) for size in struct.unpack(f"<{count}Q", sizes)])
+            self._arrived.put_nowait((body, buffers))
+            del body, buffers
+
+    def _advance(self, filled: int) -> None:
+        self._unfilled = self._unfilled[filled:]
+        while not self._unfilled:
+            self._unfilled = memoryview(next(self._parts))
+
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return self._unfilled if len(self._unfilled) >= _DIRECT_BYTES else self._scratch
+
+    def buffer_updated(self, nbytes: int) -> None:
+        if len(self._unfilled) >= _DIRECT_BYTES:
+            self._advance(nbytes)
+            return
+        data = self._scratch[:nbytes]
+        while size := min(len(data), len(self._unfilled)):
+            self._unfilled[:size], data = data[:size], data[size:]
+            self._advance(size)
 
     def send(self, message: Any) -> None:
-        if not self._writer.is_closing():
-            body = pickle.dumps(message, 5)
-            self._writer.writelines([_LENGTH.pack(len(body)), body])
+        body, large = pickled(message, _DIRECT_BYTES)
+        sizes = struct.pack(f"<{len(large)}Q", *map(len, large))
+        for part in memoryview(_HEADER.pack(len(body), len(large)) + sizes + body), *large:
+            if not self._transport.is_closing():
+                self._transport.write(part)
 
     async def __aiter__(self) -> AsyncIterator[Any]:
         """Until the other side is gone."""
-        with suppress(OSError, EOFError):
-            while True:
-                (length,) = _LENGTH.unpack(await self._reader.readexactly(_LENGTH.size))
-                yield pickle.loads(await self._reader.readexactly(length))
+        while frame := await self._arrived.get():
+            yield pickle.loads(frame[0], buffers=frame[1])
 
     def close(self) -> None:
-        self._writer.transport.abort()
+        self._transport.abort()
 
 
 async def listen(host: str, serve: Callable[[Wire], Awaitable[None]]) -> tuple[asyncio.Server, Entrance]:
-    secret = secrets.token_bytes(32)
+    secret, serving = secrets.token_bytes(32), set[asyncio.Task[None]]()
 
-    async def greet(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        with closing(Wire(reader, writer)) as wire, suppress(OSError, EOFError):
-            if hmac.compare_digest(await asyncio.wait_for(reader.readexactly(len(secret)), _GREETING_SECONDS), secret):
-                await serve(wire)
+    async def serve_then_close(wire: Wire) -> None:
+        with closing(wire):
+            await serve(wire)
 
-    server = await asyncio.start_server(greet, host, 0, limit=_BUFFER_BYTES)
+    def admit(wire: Wire) -> None:
+        serving.add(task := asyncio.create_task(serve_then_close(wire)))
+        task.add_done_callback(serving.discard)
+
+    server = await asyncio.get_running_loop().create_server(lambda: Wire(secret, admit), host, 0)
     return server, Entrance(host, server.sockets[0].getsockname()[1], secret)
 
 
 async def dial(entrance: Entrance) -> Wire:
-    opening = asyncio.open_connection(entrance.host, entrance.port, limit=_BUFFER_BYTES)
-    reader, writer = await asyncio.wait_for(opening, _GREETING_SECONDS)
-    writer.write(entrance.secret)
-    return Wire(reader, writer)
+    opening = asyncio.get_running_loop().create_connection(Wire, entrance.host, entrance.port)
+    transport, wire = await asyncio.wait_for(opening, _GREETING_SECONDS)
+    transport.write(entrance.secret)
+    return wire

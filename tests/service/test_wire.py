@@ -1,0 +1,55 @@
+import asyncio
+from contextlib import closing
+
+import numpy as np
+import pytest
+import uvloop
+
+from app.workers.cluster import wire as wires
+
+each_loop = pytest.mark.parametrize("run", [asyncio.run, uvloop.run], ids=["asyncio", "uvloop"])
+
+
+async def echoed(messages, secret=None):
+    """What comes back before the connection ends, and whether the caller was let in."""
+    admitted = []
+
+    async def echo(wire):
+        admitted.append(wire)
+        async for message in wire:
+            wire.send(message)
+
+    server, entrance = await wires.listen("127.0.0.1", echo)
+    entrance = entrance if secret is None else entrance._replace(secret=secret)
+    with closing(server), closing(await wires.dial(entrance)) as wire:
+        for message in messages:
+            wire.send(message)
+        replies = aiter(wire)
+        received = [await anext(replies) for _ in messages] if secret is None else [r async for r in replies]
+        return received, bool(admitted)
+
+
+@each_loop
+def test_messages_of_any_size_arrive_whole_and_in_order(run):
+    rng = np.random.default_rng(0)
+    sizes = [0, 1, 100, 65_535, 65_536, 65_537, 700_001, 9_000_000]
+    sent = [[rng.integers(256, size=size, dtype=np.uint8) for size in rng.choice(sizes, n % 4)] for n in range(40)]
+    received, _ = run(echoed(sent))
+    assert [[x.tobytes() for x in arrays] for arrays in received] == [[x.tobytes() for x in arrays] for arrays in sent]
+
+
+@each_loop
+def test_a_caller_without_the_secret_is_not_heard(run):
+    assert run(echoed(["hello", bytes(200_000)], secret=bytes(32))) == ([], False)
+
+
+@each_loop
+def test_a_silent_caller_is_turned_away(run, monkeypatch):
+    async def silent():
+        server, entrance = await wires.listen("127.0.0.1", pytest.fail)
+        reader, writer = await asyncio.open_connection(entrance.host, entrance.port)
+        with closing(server), closing(writer):
+            return await reader.read()
+
+    monkeypatch.setattr(wires, "_GREETING_SECONDS", 0.01)
+    assert run(silent()) == b""

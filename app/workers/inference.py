@@ -274,8 +274,8 @@ class Inference:
         for request in batch.requests:
             try:
                 self._reply(request, self._result(request, batch, now))
-            except LitesplitError as error:
-                self._reply(request, error=error)
+            except Exception as error:
+                self._fail([request], error)
 
     def _fail(self, requests: Sequence[_Request], error: Exception) -> None:
         reported = self._reportable(error)

@@ -49,6 +49,7 @@ def send_mutants(seeds):
         ok(api.http.get("/healthz"))
         counts["workers", "replaced"] = int(api.metric("worker_restarts_total"))
         print(*(line for line in api.server.log.splitlines() if '"error"' in line or "Replacing" in line), sep="\n")
+        assert "ended with exit status 1" not in api.server.log, "an exception of our own ended a worker"
     return counts, bugs
 
 

@@ -5,7 +5,9 @@ import numpy as np
 import pytest
 
 from app.api import schemas
-from tests.graphs import GraphBuilder, accumulator, echo, interrupted, lookup, packed, scaler
+from app.engine.graph import Signature
+from app.engine.tflite.builder import GraphBuilder
+from tests.graphs import accumulator, echo, handle, interrupted, lookup, packed, scaler
 from tests.service.client import at_once, ok, refused
 
 
@@ -144,3 +146,17 @@ def test_every_integer_field_takes_a_whole_float(api):
     body = {"inputs": [x | {"name": "x", "datatype": "FP32"}], "parameters": {"timeout": 6e7}}
     assert ok(api.http.post(f"/v2/models/{model}/infer", json=body))["outputs"][0]["data"] == [2, 4]
     refused(api.infer(model, {"x": x | {"shape": [1, 2.5]}}), 400, "malformed_request", "shape")
+
+
+@pytest.mark.parametrize("target", ["torch", "cpu", "auto"])
+def test_an_output_that_no_node_computes_is_empty_or_named_as_the_fault(api, target):
+    def reply(make):
+        net = GraphBuilder()
+        y, odd = net.op("TANH", x := net.input((1,))), make(net)
+        net.node("ASSIGN_VARIABLE", [handle(net), y], [])
+        content = packed(net.graph(y), signatures=(Signature("s", 0, {"x": x}, {"y": y, "odd": odd}),))
+        return api.infer(api.upload(content), {"x": [1]}, target=target)
+
+    assert ok(reply(lambda net: net.tensor((0, 3))))["outputs"]["odd"]["shape"] == [0, 3]
+    refused(reply(lambda net: net.tensor((2,), name="stray")), 422, "execution_fault", "'stray'")
+    refused(reply(handle), 422, "execution_fault", "resource")

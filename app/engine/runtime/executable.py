@@ -3,11 +3,14 @@
 from collections.abc import Callable, Sequence
 from functools import cached_property
 
+import numpy as np
+
 from app.engine.dtypes import Array
 from app.engine.graph import Graph
 from app.engine.passes.state import Slot
 from app.engine.runtime.rows import Row, Segment, State, Work, complete
 from app.engine.tflite.constants import decode
+from app.errors import ExecutionFault
 
 
 class Executable:
@@ -47,7 +50,19 @@ class Executable:
                     row.values.pop(tensor, None)
         for row in rows:
             row.values.update(self.constant_outputs)
-            if self.slots:
+            for index in self.graph.outputs:
+                if index not in row.values:
+                    self._fill_unwritten(row, index)
+            if self.slots and not row.error:
                 # A copy, since a view would keep the whole batch alive for as long as the sequence.
                 after = {slot.key: row.values[slot.after].copy() for slot in self.slots}
                 row.state = (row.state or self.initial_state()) | after
+
+    def _fill_unwritten(self, row: Row, index: int) -> None:
+        tensor = self.graph.tensors[index]
+        if tensor.size:
+            row.error = ExecutionFault(
+                f"No node gives a value to the output {tensor.name!r}, of type {tensor.dtype}: export the model again."
+            )
+        else:
+            row.values[index] = np.empty(tensor.shape, tensor.dtype.numpy)

@@ -74,7 +74,8 @@ class LoadedModel:
             segment = ResidentSegment(
                 model, signature, precision is Precision.EXACT, self.threads, self.resident_because
             )
-            return Executable(model.graphs[index], [segment], (), dict)
+            graph = replace(model.graphs[index], outputs=tuple(signature.outputs.values()))
+            return Executable(graph, [segment], (), dict)
         graph = self._entry_graph(index, tuple(signature.inputs.values()), tuple(signature.outputs.values()))
         wanted = set(claimed)
         verdicts = self.support.of_graph(index) if wanted else []

@@ -15,6 +15,14 @@ class TargetName(StrEnum):
     AUTO = "auto"
 
 
+class Kernels(StrEnum):
+    """Whose kernels compute what runs on torch's device: torch's alone, or ours in Triton where there is one."""
+
+    AUTO = "auto"
+    TORCH = "torch"
+    TRITON = "triton"
+
+
 class Choice(NamedTuple):
     """A target and its settings. None takes the target's default."""
 

@@ -244,8 +244,9 @@ def run_on_meta(content, sample, precision=Precision.EXACT, key=None):
     examples = [to_torch(values[tensor]).to("meta") for tensor in segment.piece.inputs]
     trace = segment.program.first_trace(tuple(example.shape for example in examples), lambda: examples)
     assert trace.resume_at is None, "the trace stops for the host"
+    stage = trace.selector.torch_stage.load()
     with CudaRules():
         for rows in 1, 3:
-            results = trace.stage.mapped(rows, *(example.expand(rows, *example.shape) for example in examples))
+            results = stage.mapped(rows, *(example.expand(rows, *example.shape) for example in examples))
             assert all(result.is_meta and len(result) == rows for result in results)
-    return trace.stage
+    return stage

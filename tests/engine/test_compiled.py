@@ -70,4 +70,4 @@ def test_no_operator_breaks_the_graph(case):
     engine = Engine(case.content)
     engine.on_torch(engine.rows([case.sample(0)])[0])
     ((_, trace),) = engine.executable.segments[0].program.traces.entries.items()
-    assert graph_breaks(trace.stage, Precision.EXACT, torch.device("cpu")) == 0
+    assert graph_breaks(trace.selector.torch_stage, Precision.EXACT, torch.device("cpu")) == 0

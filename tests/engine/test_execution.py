@@ -161,7 +161,7 @@ def test_ever_new_shapes_free_old_traces_and_share_the_weights():
     engine = Engine(packed(net.graph(net.op("FULLY_CONNECTED", net.input((-1, 4), name="x"), weights))))
     engine.rows([{"x": floats(1, 4)}])
     traces, remembered = engine.executable.segments[0].program.traces.entries, len(engine.loaded.weights.remembered)
-    first = weakref.ref(next(iter(traces.values())).stage)
+    first = weakref.ref(next(iter(traces.values())).recording)
     engine.rows([{"x": floats(length, 4)} for length in range(2, CACHED_TRACES + 9)])
     gc.collect()
     assert (len(traces), first(), len(engine.loaded.weights.remembered)) == (CACHED_TRACES, None, remembered)

@@ -73,10 +73,10 @@ def test_never_waits_for_the_device(case, gpu):
     engine = Engine(case.content, gpu)
     engine.on_torch(engine.rows([case.sample(0)])[0])
     (trace,) = engine.executable.segments[0].program.traces.entries.values()
-    inputs = [torch.zeros(2, *spec.shape, dtype=spec.dtype, device="cuda") for spec in trace.stage.inputs]
+    inputs = [torch.zeros(2, *spec.shape, dtype=spec.dtype, device="cuda") for spec in trace.recording.inputs]
     torch.cuda.set_sync_debug_mode("error")
     try:
-        assert all(result.is_cuda for result in trace.stage.mapped(2, *inputs))
+        assert all(result.is_cuda for result in trace.selector.select(2).stage.mapped(2, *inputs))
     finally:
         torch.cuda.set_sync_debug_mode("default")
 

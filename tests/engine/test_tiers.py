@@ -7,7 +7,8 @@ import torch
 from app.engine.runtime.device import Device, resolve_devices
 from app.engine.runtime.lru import Lru
 from app.engine.runtime.rows import Row
-from app.engine.runtime.tiers import MOST_ROWS, RUNS_BEFORE_CAPTURE, bucket_for
+from app.engine.runtime.stage import bucket_for
+from app.engine.runtime.tiers import MOST_ROWS, RUNS_BEFORE_CAPTURE
 from app.errors import BadConfiguration
 from tests.engine.cases import CASES
 from tests.engine.harness import Engine, assert_matches_litert

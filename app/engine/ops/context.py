@@ -14,6 +14,8 @@ import torch
 
 from app.engine.dtypes import Array, DType, Shape
 from app.engine.graph import Graph, Model, Node, Tensor
+from app.engine.kernels.epilogue import ChannelPadding, Function
+from app.engine.kernels.spec import KernelSpec
 from app.engine.ops.carriers import CARRIERS, to_torch
 from app.engine.precision import Precision
 from app.errors import ExecutionFault
@@ -109,9 +111,24 @@ class Operand:
 Arg = Operand | Value | None
 
 
+@dataclass(frozen=True, slots=True)
+class Offer:
+    """How our own kernels can compute a value, in place of the torch steps that define it."""
+
+    # A kernel, an elementwise function that can join one, or a padding that one can apply as it reads.
+    form: KernelSpec | Function | ChannelPadding
+    args: Sequence[Operand | Value]
+    table: Value | None = None
+    # A float kernel's activation.
+    then: Function | None = None
+
+
 class Recorder(Protocol):
     model: Model
     precision: Precision
+    has_kernels: bool
+
+    def offer(self, op: "Op", result: Value, offer: Offer) -> None: ...
 
     def apply(self, kernel: Kernel, args: Sequence[Value | None]) -> list[Value]: ...
 
@@ -170,13 +187,24 @@ class Op:
     def apply_many(self, kernel: Kernel, *args: Arg) -> list[Value]:
         return self.recorder.apply(kernel, _values(args))
 
-    def prepare(self, kernel: Kernel, *args: Arg) -> Value:
-        """`apply` for weights, whose result all request shapes share. So `kernel` must not depend on those shapes."""
+    def prepare(self, kernel: Kernel, *args: Arg, key: Hashable = None) -> Value:
+        """`apply` for weights, whose result all request shapes share. So `kernel` must not depend on those shapes.
+
+        `key` tells apart what one node prepares with the same code from the same values.
+        """
         values = _values(args)
         if not all(value is None or value.permanent for value in values):
             return self.apply(kernel, *values)
-        key = (self.node, getattr(kernel, "__code__", kernel), *values)
+        key = (self.node, getattr(kernel, "__code__", kernel), key, *values)
         return self.recorder.remember(key, lambda: self.apply_many(kernel, *values))[0]
+
+    def offer(self, result: Value, describe: Callable[[], Offer | None]) -> Value:
+        """Give `result` back, and note how our own kernels can compute it if they are in use."""
+        if self.recorder.has_kernels and not result.known and result.tensor.numel():
+            is_empty = any(0 in operand.shape for operand in self.operands if operand)
+            if not is_empty and (offer := describe()):
+                self.recorder.offer(self, result, offer)
+        return result
 
     def constant(self, values: Any, dtype: DType | None = None) -> Value:
         return Value(to_torch(np.array(values, dtype and dtype.numpy)))
@@ -197,5 +225,9 @@ class Op:
         raise NeedsHost(lambda _, *tensors: kernel(*tensors))
 
 
+def value_of(arg: Operand | Value) -> Value:
+    return arg.value if isinstance(arg, Operand) else arg
+
+
 def _values(args: Sequence[Arg]) -> list[Value | None]:
-    return [arg.value if isinstance(arg, Operand) else arg for arg in args]
+    return [arg and value_of(arg) for arg in args]

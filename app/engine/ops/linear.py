@@ -1,8 +1,13 @@
-"""`functional.linear`, which on a CPU would go to MKL. On AMD's processors that takes twice as long as oneDNN."""
+"""`functional.linear` as one product with its bias, also under `vmap`, and on oneDNN where that is faster.
+
+torch's own batching rule multiplies and then adds. On a CPU it goes to MKL, which on AMD's processors takes twice as
+long as oneDNN.
+"""
 
 from typing import Any
 
 import torch
+from torch._C._functorch import is_batchedtensor
 from torch.nn import functional
 
 _HAS_ONEDNN = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
@@ -14,12 +19,18 @@ torch.library.define(_NAME, "(Tensor x, Tensor weights, Tensor? bias) -> Tensor"
 
 
 def linear(x: torch.Tensor, weights: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-    is_plain = _HAS_ONEDNN and x.is_cpu and x.dtype is torch.float32 and weights.dim() == 2
-    is_large = is_plain and x.numel() >= _FEWEST_ROWS * x.shape[-1] and x.numel() * len(weights) >= _FEWEST_PRODUCTS
-    if not is_large or x.shape[-1] != weights.shape[1] or (bias is not None and bias.shape != weights.shape[:1]):
-        return functional.linear(x, weights, bias)
-    result: torch.Tensor = torch.ops.litesplit.linear(x, weights, bias)
-    return result
+    is_plain = weights.dim() == 2 and x.shape[-1:] == weights.shape[1:]
+    if is_plain and (bias is None or bias.shape == weights.shape[:1]):
+        is_mapped = [tensor is not None and is_batchedtensor(tensor) for tensor in (x, weights, bias)]
+        if is_mapped == [True, False, False] or (not any(is_mapped) and _suits_onednn(x, weights)):
+            result: torch.Tensor = torch.ops.litesplit.linear(x, weights, bias)
+            return result
+    return functional.linear(x, weights, bias)
+
+
+def _suits_onednn(x: torch.Tensor, weights: torch.Tensor) -> bool:
+    is_large = x.numel() >= _FEWEST_ROWS * x.shape[-1] and x.numel() * len(weights) >= _FEWEST_PRODUCTS
+    return is_large and _HAS_ONEDNN and x.is_cpu and x.dtype is torch.float32
 
 
 @torch.library.impl(_NAME, "cpu")
@@ -35,14 +46,11 @@ def _shape(x: torch.Tensor, weights: torch.Tensor, _: torch.Tensor | None) -> to
     return x.new_empty(*x.shape[:-1], len(weights))
 
 
-def _rows(info: Any, axes: tuple[int | None, ...], *args: Any) -> tuple[torch.Tensor, int]:
-    if axes[0] is not None and axes[1:] == (None, None):
-        return torch.ops.litesplit.linear(args[0].movedim(axes[0], 0), *args[1:]), 0
-    rows = (
-        [x if axis is None else x.select(axis, row) for x, axis in zip(args, axes, strict=True)]
-        for row in range(info.batch_size)
-    )
-    return torch.stack([torch.ops.litesplit.linear(*row) for row in rows]), 0
+def _rows(_: Any, axes: tuple[int, ...], x: torch.Tensor, *layer: Any) -> tuple[torch.Tensor, int]:
+    """All rows as one matrix, which torch would not make of a tensor that is not contiguous."""
+    rows = x.movedim(axes[0], 0)
+    product = linear(rows.flatten(0, -2), *layer)
+    return torch.unflatten(product, 0, rows.shape[:-1]), 0
 
 
 torch.library.register_fake(_NAME, _shape)

@@ -10,7 +10,7 @@ from app.engine.graph import ABSENT, Tensor
 from app.engine.ops.carriers import CARRIERS
 from app.engine.ops.context import Op, Operand, Refused, Value, require
 from app.engine.ops.levels import from_levels, to_levels
-from app.engine.ops.quantization import check_parameters, dequantized, is_quantized
+from app.engine.ops.quantization import Codes, check_parameters, dequantized, is_quantized
 from app.engine.ops.registry import LEFT_TO_LITERT, Form, Half, forms
 from app.engine.precision import Precision
 
@@ -98,7 +98,10 @@ def _cast_operands(op: Op, half: Half) -> bool:
     dtype = torch.float32 if wide else torch.float16
     for operand in floats:
         if operand.value.tensor.dtype is not dtype:
+            codes = operand.value.facts.get(Codes)
             operand.bound = op.prepare(torch.Tensor.float if wide else torch.Tensor.half, operand)
+            if codes:
+                operand.bound.facts[Codes] = codes
     return wide
 
 

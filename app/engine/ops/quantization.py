@@ -1,13 +1,30 @@
 """Between quantised integers and the real numbers that they stand for."""
 
+from dataclasses import dataclass
+
 import numpy as np
 import torch
 
 from app.engine.dtypes import Array, DType
 from app.engine.graph import ABSENT, Graph, Tensor
+from app.engine.kernels.epilogue import Dequantize, Quantize
 from app.engine.ops.carriers import CARRIERS, bounds
-from app.engine.ops.context import Op, Operand, Refused, Value, require
+from app.engine.ops.context import Offer, Op, Operand, Refused, Value, require, value_of
+from app.engine.ops.offers import KERNEL_FLOATS, are_bytes
 from app.engine.tflite.constants import decode
+
+
+@dataclass(frozen=True, slots=True)
+class Codes:
+    """A fact about dequantised weights: what they were made of, for a kernel that keeps them packed."""
+
+    codes: Value
+    bits: int
+    is_unsigned: bool
+    # Shaped to broadcast against the codes, or with a last axis of blocks.
+    scales: torch.Tensor
+    zeros: torch.Tensor
+    block: int = 0
 
 
 def is_quantized(tensor: Tensor) -> bool:
@@ -63,13 +80,7 @@ def dequantized(op: Op, operand: Operand, symmetric: bool = False, half: bool = 
     """With `symmetric`, as dynamic-range kernels read weights: signed whatever the file says, with no zero point."""
     spec, rank = operand.spec, len(operand.shape)
     if spec.blocks:
-        size = spec.blocks.size
-
-        def by_block(codes: torch.Tensor) -> torch.Tensor:
-            scales, zero_points = (torch.from_numpy(table)[..., None] for table in block_tables(spec, op.graph))
-            return ((torch.unflatten(codes, -1, (-1, size)) - zero_points) * scales).flatten(-2)
-
-        return op.prepare(by_block, operand)
+        return _dequantized_blocks(op, operand, spec.blocks.size)
 
     scale, zero_point = along_axis(spec, rank)
     reinterpreted = symmetric and spec.dtype is DType.UINT8
@@ -80,10 +91,37 @@ def dequantized(op: Op, operand: Operand, symmetric: bool = False, half: bool = 
         values = (levels - zero_point if shifted else levels) * scale
         return values.half() if half else values
 
-    scales, zero_points = op.constant(scale), op.constant(zero_point, DType.FLOAT32)
+    scales, zero_points = op.constant(scale), op.constant(zero_point * shifted, DType.FLOAT32)
     if operand.value.permanent:
-        return op.prepare(lambda codes: real(codes, scales.tensor, zero_points.tensor), operand)
-    return op.apply(real, operand, scales, zero_points)
+        weights = op.prepare(lambda codes: real(codes, scales.tensor, zero_points.tensor), operand)
+        is_unsigned = spec.dtype.numpy.kind == "u" and not reinterpreted
+        weights.facts[Codes] = Codes(operand.value, spec.dtype.bits, is_unsigned, scales.tensor, zero_points.tensor)
+        return weights
+
+    def describe() -> Offer | None:
+        if scale.size > 1 or symmetric or not are_bytes(spec):
+            return None
+        return Offer(Dequantize(float(scale), int(zero_point)), [operand])
+
+    return op.offer(op.apply(real, operand, scales, zero_points), describe)
+
+
+def _dequantized_blocks(op: Op, operand: Operand, size: int) -> Value:
+    spec = operand.spec
+    scales = op.prepare(lambda _: torch.from_numpy(block_tables(spec, op.graph)[0]), operand).tensor
+    zeros = op.prepare(lambda _: torch.from_numpy(block_tables(spec, op.graph)[1]), operand).tensor
+
+    def by_block(codes: torch.Tensor) -> torch.Tensor:
+        return ((torch.unflatten(codes, -1, (-1, size)) - zeros[..., None]) * scales[..., None]).flatten(-2)
+
+    weights = op.prepare(by_block, operand)
+    weights.facts[Codes] = Codes(operand.value, spec.dtype.bits, spec.dtype.numpy.kind == "u", scales, zeros, size)
+    return weights
+
+
+def packed_nibbles(codes: torch.Tensor) -> torch.Tensor:
+    """Two int4 codes of the last axis in each int8, the first in its low bits."""
+    return codes[..., ::2] & 15 | codes[..., 1::2] << 4
 
 
 def round_half_away(x: torch.Tensor) -> torch.Tensor:
@@ -102,4 +140,9 @@ def quantized(op: Op, real: Operand | Value, output: Tensor) -> Value:
         levels = round_half_away((x.float() / scale).nan_to_num(0).clamp(-far, far))
         return (levels + zero_point).clamp(lowest, highest).to(carrier)
 
-    return op.apply(codes, real, op.constant(scale), op.constant(zero_point, DType.FLOAT32))
+    def describe() -> Offer | None:
+        if scale.size > 1 or not are_bytes(output) or value_of(real).tensor.dtype not in KERNEL_FLOATS:
+            return None
+        return Offer(Quantize(float(scale), int(zero_point), lowest, highest), [real])
+
+    return op.offer(op.apply(codes, real, op.constant(scale), op.constant(zero_point, DType.FLOAT32)), describe)

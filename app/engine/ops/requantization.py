@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from app.engine.dtypes import Array
+from app.engine.kernels.epilogue import Function, Lookup
 from app.engine.ops import fixed_point
 from app.engine.ops.carriers import BYTES, CARRIERS, bounds
-from app.engine.ops.context import Kernel, Op, Operand, Value
+from app.engine.ops.context import Kernel, Offer, Op, Operand, Value
 from app.engine.ops.quantization import round_half_away, scale_of, zero_point_of
 from app.engine.ops.shared import ACTIVATION_RANGES, Unary
 
@@ -98,8 +99,11 @@ def rescale_in_doubles(op: Op, sums: Value, real: Array) -> Value:
     return op.apply(lambda sums, real: finish(round_half_away(sums.double() * real)), sums, op.constant(real))
 
 
-def elementwise(op: Op, kernel: Kernel, *operands: Operand) -> Value:
-    """For one or two 8-bit operands, a table of all that `kernel` can give replaces its dozens of passes."""
+def elementwise(op: Op, kernel: Kernel, *operands: Operand, formula: Function | None = None) -> Value:
+    """For one or two 8-bit operands, a table of all that `kernel` can give replaces its dozens of passes.
+
+    Our own kernels read the same table, unless they have a `formula` for it.
+    """
     if any(operand.dtype not in BYTES for operand in operands):
         return op.apply(kernel, *operands)
 
@@ -117,4 +121,6 @@ def elementwise(op: Op, kernel: Kernel, *operands: Operand) -> Value:
         positions = position(*codes)
         return table[positions.reshape(-1)].reshape(positions.shape)
 
-    return op.apply(look_up, op.prepare(tabulate), *operands)
+    table = op.prepare(tabulate, key=operands[0].spec)
+    offer = Offer(formula, operands) if formula else Offer(Lookup(is_binary=len(operands) == 2), operands, table)
+    return op.offer(op.apply(look_up, table, *operands), lambda: offer)

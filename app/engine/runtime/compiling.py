@@ -18,6 +18,7 @@ from app.engine.runtime.staging import Function
 _PRELUDE = """from math import inf, nan
 import torch
 from torch import device
+import app.engine.kernels.launch
 import app.engine.ops.linear
 import app.engine.passes.fusion.attention
 """
@@ -98,8 +99,9 @@ def compile_to(recipe: Recipe, path: Path) -> None:
     function, arguments = example_arguments(recipe, path.with_suffix(".py"))
     compiled: Any = torch.compile(function, fullgraph=True, dynamic=False, options=options)
     ahead_of_time = compiled.aot_compile((arguments, {}))
-    if device.type == "cuda":
-        # Running it tunes its kernels, and leaves their choice in the cache. A CPU would trap on a divisor of zero.
+    if device.type == "cuda" and "litesplit.launch" not in recipe.source:
+        # Running it tunes its kernels, and leaves their choice in the cache. A CPU would trap on a divisor of zero,
+        # and only the process that serves knows our own kernels by their keys.
         ahead_of_time(*arguments)
     ahead_of_time.save_compiled_function(str(path))
 

@@ -5,10 +5,17 @@ import torch
 from app.engine.runtime.staging import Action, Lane
 
 _WARM_UP_RUNS = 2
+_TIMED_RUNS, _TIMED_ROUNDS = 8, 3
+# About a millisecond, in which the host queues the launches that are timed.
+_HEAD_START_CYCLES = 2_000_000
 
 
 def gpu_count() -> int:
     return torch.cuda.device_count() if torch.cuda.is_available() else 0
+
+
+def capability(device: torch.device) -> tuple[int, int]:
+    return torch.cuda.get_device_capability(device)
 
 
 def allow_tf32(allowed: bool) -> None:
@@ -28,6 +35,9 @@ class CudaReplayer:
         self.device = device
         choose(device)
         self._uploads, self._captures = torch.cuda.Stream(), torch.cuda.Stream()
+        self.renew_pool()
+
+    def renew_pool(self) -> None:
         # Graphs can share their working memory because they run in one stream and keep no results in it.
         self._pool = torch.cuda.graph_pool_handle()
         # torch forgets a pool with its last graph, and then refuses its handle.
@@ -41,16 +51,31 @@ class CudaReplayer:
         return torch.cuda.get_device_name(self.device)
 
     @property
-    def memory_bytes(self) -> int:
-        return torch.cuda.get_device_properties(self.device).total_memory
+    def memory(self) -> tuple[int, int]:
+        """Between replays a pool's memory is reserved but not allocated."""
+        return torch.cuda.memory_reserved(self.device), torch.cuda.get_device_properties(self.device).total_memory
 
-    @property
-    def used_bytes(self) -> int:
-        return torch.cuda.memory_allocated(self.device)
+    def release_memory(self) -> None:
+        torch.cuda.empty_cache()
+        torch._C._host_emptyCache()
 
     def synchronize(self) -> None:
-        """Raises if an earlier kernel has poisoned the context."""
         torch.cuda.synchronize(self.device)
+
+    def seconds(self, work: Action) -> float:
+        """On the device alone. A kernel can take less time than launching it does, so the device is kept busy first."""
+        work()
+        rounds = []
+        for _ in range(_TIMED_ROUNDS):
+            start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+            torch.cuda._sleep(_HEAD_START_CYCLES)
+            start.record()
+            for _ in range(_TIMED_RUNS):
+                work()
+            end.record()
+            end.synchronize()
+            rounds.append(start.elapsed_time(end))
+        return float(min(rounds)) / 1000 / _TIMED_RUNS
 
     def host_bytes(self, size: int) -> torch.Tensor:
         return torch.zeros(size, dtype=torch.uint8, pin_memory=True)
@@ -61,12 +86,16 @@ class CudaReplayer:
             for _ in range(_WARM_UP_RUNS):
                 work()
         graph, serving = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
+        # cuBLAS keeps one workspace for each stream, which torch frees with any graph of that stream. Cleared before
+        # and after, it is allocated within the capture, and so belongs to the pool (pytorch#193402).
+        torch._C._cuda_clearCublasWorkspaces()
         try:
             with torch.cuda.graph(graph, pool=self._pool, stream=self._captures):
                 work()
         finally:
             # A capture that fails does not switch back.
             torch.cuda.set_stream(serving)
+            torch._C._cuda_clearCublasWorkspaces()
         return graph.replay
 
     def submit(self, lane: Lane, static_in: torch.Tensor, replay: Action, static_out: torch.Tensor) -> Action:

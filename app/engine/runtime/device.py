@@ -3,11 +3,13 @@
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import torch
 
 from app.engine.precision import Precision
-from app.engine.runtime import cuda
+from app.engine.requests import Kernels
+from app.engine.runtime import cuda, own_kernels
 from app.engine.runtime.compiling import Compiler
 from app.engine.runtime.lru import Lru
 from app.engine.runtime.staging import Captured, Replayer
@@ -29,6 +31,8 @@ class Device:
     description: str = _CPU
     graphs: Lru[tuple[Hashable, int], Captured | None] = field(default_factory=lambda: Lru(CACHED_GRAPHS))
     compiler: Compiler | None = None
+    # None where only torch's kernels run.
+    kernels: own_kernels.OwnKernels | None = None
     # Entered for work that serves later requests too, which the deadline of the one at hand should not cut short.
     preparing: Callable[[], AbstractContextManager[None]] = nullcontext
 
@@ -41,17 +45,30 @@ class Device:
 
     @property
     def memory(self) -> tuple[int, int]:
-        """The bytes that torch holds on a GPU, and that the GPU has."""
-        gpu = self.replayer
-        return (gpu.used_bytes, gpu.memory_bytes) if isinstance(gpu, cuda.CudaReplayer) else (0, 0)
+        """The bytes that this process holds on a GPU, and that the GPU has."""
+        return self.replayer.memory if self.replayer else (0, 0)
+
+    @property
+    def pinned_bytes(self) -> int:
+        return sum(graph.pinned_bytes for graph in self.graphs.entries.values() if graph)
+
+    def release_memory(self, with_graphs: bool = False) -> None:
+        """The graphs share one pool, which keeps its largest size until all of them have gone."""
+        if self.replayer:
+            if with_graphs:
+                self.replayer.synchronize()
+                self.graphs.entries.clear()
+                self.replayer.release_memory()
+                self.replayer.renew_pool()
+            self.replayer.release_memory()
 
     def check_health(self) -> None:
-        if isinstance(self.replayer, cuda.CudaReplayer):
+        if self.replayer:
             self.replayer.synchronize()
 
 
-def resolve_devices(name: str) -> list[str]:
-    """The devices that `auto`, `cpu`, `cuda` or `cuda:N` stands for on this machine."""
+def resolve_devices(name: str, kernels: Kernels = Kernels.AUTO) -> list[str]:
+    """The devices that `auto`, `cpu`, `cuda` or `cuda:N` stands for. Raises unless each can run those kernels."""
     gpus = [] if name == "cpu" else [f"cuda:{index}" for index in range(cuda.gpu_count())]
     chosen = gpus if name in ("auto", "cuda") else [gpu for gpu in gpus if gpu == name]
     if not chosen and name.startswith("cuda"):
@@ -59,14 +76,22 @@ def resolve_devices(name: str) -> list[str]:
             f"--device {name} needs that NVIDIA GPU, but torch {torch.__version__} sees {len(gpus)}: "
             "install a CUDA build of torch and its driver, or use --device cpu."
         )
+    for device in chosen or ["cpu"] if kernels is Kernels.TRITON else ():
+        own_kernels.are_wanted(kernels, torch.device(device))
     return chosen or ["cpu"]
 
 
-def open_device(name: str, threads: int | None = None) -> Device:
+def open_device(
+    name: str, threads: int | None = None, kernels: Kernels = Kernels.AUTO, tile_cache: Path | None = None
+) -> Device:
     keep_freed_memory()
     if threads:
         torch.set_num_threads(threads)
-    if not name.startswith("cuda"):
-        return Device(torch.device(name))
-    replayer = cuda.CudaReplayer(torch.device(name))
-    return Device(replayer.device, replayer, replayer.memory_bytes // 16, replayer.name)
+    place = torch.device(name)
+    own = own_kernels.OwnKernels() if own_kernels.are_wanted(kernels, place) else None
+    if place.type != "cuda":
+        return Device(place, kernels=own)
+    replayer = cuda.CudaReplayer(place)
+    if own and not own_kernels.is_interpreted():
+        own = own_kernels.OwnKernels(replayer.seconds, f"{replayer.name}, {own_kernels.triton_version()}", tile_cache)
+    return Device(place, replayer, replayer.memory[1] // 16, replayer.name, kernels=own)

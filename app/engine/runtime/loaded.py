@@ -26,7 +26,7 @@ from app.engine.runtime.samples import Samples, read_samples
 from app.engine.runtime.support import Support
 from app.engine.runtime.targets import plan_for
 from app.engine.runtime.torch_segment import TorchSegment
-from app.engine.runtime.tracer import Weights
+from app.engine.runtime.weights import Weights
 from app.engine.tflite.metadata import Metadata, read_metadata
 
 _CACHED_PLANS = 8

@@ -12,12 +12,17 @@ from app.engine.graph import Graph, Model
 from app.engine.ops.carriers import CARRIERS
 from app.engine.ops.context import Kernel, NeedsHost, NeedsValue, Value
 from app.engine.precision import Precision
+from app.engine.runtime.device import Device
+from app.engine.runtime.kernel_selection import KernelSelector, Selection
 from app.engine.runtime.lru import Lru
-from app.engine.runtime.stage import Stage
-from app.engine.runtime.tracer import Scope, Tracer, Weights
+from app.engine.runtime.recording import Recording
+from app.engine.runtime.tracer import Scope, Tracer
+from app.engine.runtime.weights import Weights
 from app.errors import DeadlineExceeded, ExecutionFault
 
 CACHED_TRACES = 64
+# A GPU compiles our kernels at once for so many traces of a graph, and after those for one that has run so often.
+_TRACES_COMPILED_AT_ONCE, _RUNS_BEFORE_COMPILING = 4, 3
 Live = dict[int, torch.Tensor]
 
 
@@ -27,9 +32,10 @@ class RowsDiverge(Exception):
 
 @dataclass(eq=False)
 class Trace:
-    """A stage, and what comes after it."""
+    """A recording with the stages that run it, and what comes after it."""
 
-    stage: Stage
+    recording: Recording
+    selector: KernelSelector
     # The node that the next trace starts at. None after the last, whose stage gives the graph's outputs.
     resume_at: int | None = None
     # The tensors that the stage hands on, and those that are known without it.
@@ -46,10 +52,12 @@ class Program:
         model: Model,
         graph: Graph,
         precision: Precision,
+        device: Device,
         weights: Weights,
         callees: dict[int, "Program"] | None = None,
     ) -> None:
         self.model, self.graph, self.precision, self.weights = model, graph, precision, weights
+        self.device = device
         self.is_callee = callees is not None
         self.callees = {} if callees is None else callees
         self.traces: Lru[Hashable, Trace] = Lru(CACHED_TRACES)
@@ -61,8 +69,10 @@ class Program:
             shapes, lambda: self._trace(0, dict(zip(self.graph.inputs, examples(), strict=True)), {})
         )
 
-    def run(self, inputs: Sequence[torch.Tensor], rows: int, deadline: float) -> Sequence[torch.Tensor]:
-        """Inputs and outputs have a leading axis of `rows`."""
+    def run(
+        self, inputs: Sequence[torch.Tensor], rows: int, deadline: float, used: set[Selection]
+    ) -> Sequence[torch.Tensor]:
+        """Inputs and outputs have a leading axis of `rows`. Adds the stages that ran to `used`."""
         live = dict(zip(self.graph.inputs, inputs, strict=True))
         trace = (
             self._next(None, 0, live, {})
@@ -72,20 +82,23 @@ class Program:
         while True:
             if time.monotonic() > deadline:
                 raise DeadlineExceeded("The deadline passed while the model was still running: raise timeout_ms.")
-            results: Sequence[torch.Tensor] = trace.stage.mapped(rows, *live.values())
-            if trace.stage.faults:
+            if rows > trace.selector.most_rows:
+                raise RowsDiverge
+            used.add(selection := trace.selector.select(rows, deadline))
+            results: Sequence[torch.Tensor] = selection.stage.mapped(rows, *live.values())
+            if faults := trace.recording.faults:
                 *results, flags = results
                 if flags.any():
-                    raise RowsDiverge if rows > 1 else ExecutionFault(trace.stage.faults[int(flags[0].byte().argmax())])
+                    raise RowsDiverge if rows > 1 else ExecutionFault(faults[int(flags[0].byte().argmax())])
             if trace.resume_at is None:
                 return results
             live = dict(zip(trace.live, results, strict=True))
             revealed = {tensor: _common_value(live.pop(tensor)) for tensor in trace.reveal}
             if trace.host_kernel:
-                self._run_on_host(trace, live, rows, deadline)
+                self._run_on_host(trace, live, rows, partial(self._call, deadline, used))
             trace = self._next(trace, trace.resume_at + bool(trace.host_kernel), live, revealed)
 
-    def _run_on_host(self, trace: Trace, live: Live, rows: int, deadline: float) -> None:
+    def _run_on_host(self, trace: Trace, live: Live, rows: int, call: Kernel) -> None:
         assert trace.host_kernel and trace.resume_at is not None
         if rows > 1:
             raise RowsDiverge
@@ -93,15 +106,17 @@ class Program:
         inputs = [
             live[tensor][0] if tensor in live else self.weights.placed(trace.known[tensor]) for tensor in node.inputs
         ]
-        results = trace.host_kernel(partial(self._call, deadline), *inputs)
+        results = trace.host_kernel(call, *inputs)
         outputs = [results] if isinstance(results, torch.Tensor) else results
         live.update((tensor, output[None]) for tensor, output in zip(node.outputs, outputs, strict=True))
 
-    def _call(self, deadline: float, subgraph: int, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    def _call(
+        self, deadline: float, used: set[Selection], subgraph: int, inputs: Sequence[torch.Tensor]
+    ) -> list[torch.Tensor]:
         if subgraph not in self.callees:
             graph = self.model.graphs[subgraph]
-            self.callees[subgraph] = Program(self.model, graph, self.precision, self.weights, self.callees)
-        return [output[0] for output in self.callees[subgraph].run([x[None] for x in inputs], 1, deadline)]
+            self.callees[subgraph] = Program(self.model, graph, self.precision, self.device, self.weights, self.callees)
+        return [output[0] for output in self.callees[subgraph].run([x[None] for x in inputs], 1, deadline, used)]
 
     def _next(self, previous: Trace | None, start: int, live: Live, revealed: Live) -> Trace:
         values = tuple(
@@ -112,7 +127,7 @@ class Program:
         return self.traces.get(key, lambda: self._trace(start, {tensor: x[0] for tensor, x in live.items()}, known))
 
     def _trace(self, start: int, examples: Live, known: Scope) -> Trace:
-        tracer = Tracer(self.model, self.precision, self.weights)
+        tracer = Tracer(self.model, self.precision, self.weights, self.device.kernels is not None)
         scope = {**known, **{tensor: tracer.input(example) for tensor, example in examples.items()}}
         for position, node in enumerate(self.graph.nodes[start:], start):
             try:
@@ -128,7 +143,12 @@ class Program:
                 if self.last_use.get(tensor, position) <= position:
                     scope.pop(tensor, None)
         outputs = [tracer.read(self.graph, scope, tensor) for tensor in self.graph.outputs]
-        return Trace(tracer.finish(outputs if self.is_callee else self._as_declared(tracer, outputs)))
+        return Trace(*self._finished(tracer, outputs if self.is_callee else self._as_declared(tracer, outputs)))
+
+    def _finished(self, tracer: Tracer, results: Sequence[Value]) -> tuple[Recording, KernelSelector]:
+        recording, kernels = tracer.finish(results), self.device.kernels
+        waits = kernels and kernels.timer and len(self.traces.entries) >= _TRACES_COMPILED_AT_ONCE
+        return recording, KernelSelector(recording, self.device, self.precision, _RUNS_BEFORE_COMPILING if waits else 0)
 
     def _as_declared(self, tracer: Tracer, outputs: Sequence[Value]) -> list[Value]:
         carriers = (CARRIERS[self.graph.tensors[tensor].dtype] for tensor in self.graph.outputs)
@@ -137,13 +157,12 @@ class Program:
             for value, carrier in zip(outputs, carriers, strict=True)
         ]
 
-    @staticmethod
     def _paused(
-        tracer: Tracer, scope: Scope, position: int, reveal: Sequence[int], host_kernel: Kernel | None
+        self, tracer: Tracer, scope: Scope, position: int, reveal: Sequence[int], host_kernel: Kernel | None
     ) -> Trace:
         live = {tensor: value for tensor, value in scope.items() if not value.known}
         known = {tensor: value for tensor, value in scope.items() if value.known}
-        return Trace(tracer.finish(list(live.values())), position, list(live), known, reveal, host_kernel)
+        return Trace(*self._finished(tracer, list(live.values())), position, list(live), known, reveal, host_kernel)
 
 
 def _shapes(inputs: Sequence[torch.Tensor]) -> tuple[Shape, ...]:

@@ -24,6 +24,8 @@ class Ran:
     mapped: bool
     nodes: int
     note: str | None = None
+    # How many of the file's nodes our own kernels computed.
+    fused_nodes: int = 0
 
     def as_dict(self) -> dict[str, Any]:
         fields = {
@@ -32,6 +34,7 @@ class Ran:
             "tier": self.tier,
             "mapped": self.mapped,
             "nodes": self.nodes,
+            "fused_nodes": self.fused_nodes,
         }
         return fields | {"note": self.note} if self.note else fields
 

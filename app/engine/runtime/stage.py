@@ -1,12 +1,14 @@
 """A straight run of kernels for fixed shapes: a pure function that never waits for the host."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from math import prod
 from typing import Any
 
 import torch
 
 from app.engine.dtypes import Shape
+from app.engine.graph import Node
 from app.engine.ops.context import Kernel
 
 
@@ -15,7 +17,11 @@ class Step:
     kernel: Kernel
     reads: tuple[int, ...]
     writes: tuple[int, ...]
+    # What its results take, and the most that it holds while it runs, with them.
     nbytes: int
+    peak_bytes: int
+    # Where it is one of our own kernels, the nodes that it computes.
+    fused: tuple[Node, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,44 +33,63 @@ class Spec:
     def of(cls, tensor: torch.Tensor) -> "Spec":
         return cls(tuple(tensor.shape), tensor.dtype)
 
+    @property
+    def nbytes(self) -> int:
+        return prod(self.shape) * self.dtype.itemsize
+
 
 class Stage:
-    """Takes its inputs in the first slots. Where it has `faults`, its last result says which of them happened."""
+    """The steps that lead from the `inputs` slots to the `results` slots. Any other slot that they read is constant."""
 
     def __init__(
         self,
-        inputs: Sequence[Spec],
-        slots: Sequence[torch.Tensor | None],
+        inputs: Iterable[int],
         steps: Sequence[Step],
         results: Sequence[int],
-        outputs: Sequence[Spec],
-        faults: Sequence[str],
+        constant: Callable[[int], torch.Tensor | None],
     ) -> None:
-        self.inputs, self.outputs, self.faults = inputs, outputs, faults
-        self._results = results
-        self._schedule: list[tuple[Kernel, tuple[int, ...], tuple[int, ...], list[int]]] = []
-        needed, sizes, held = set(results), {}, 0
-        kept = []
+        places = {slot: place for place, slot in enumerate(inputs)}
+        self._input_count, self._constant = len(places), constant
+        needed, kept = set(results), []
         for step in reversed(steps):
             if not needed.isdisjoint(step.writes):
                 last_uses = [slot for slot in {*step.reads, *step.writes} if slot not in needed]
                 needed.update(step.reads)
                 kept.append((step, last_uses))
-        self.peak_bytes = 0
+
+        def placed(slots: Iterable[int]) -> tuple[int, ...]:
+            return tuple(places.setdefault(slot, len(places)) for slot in slots)
+
+        self._schedule: list[tuple[Kernel, tuple[int, ...], tuple[int, ...], tuple[int, ...]]] = []
+        self.peak_bytes, sizes, held = 0, {}, 0
         for step, last_uses in reversed(kept):
-            self._schedule.append((step.kernel, step.reads, step.writes, last_uses))
+            self._schedule.append((step.kernel, placed(step.reads), placed(step.writes), placed(last_uses)))
+            self.peak_bytes = max(self.peak_bytes, held + step.peak_bytes)
             sizes[step.writes[0]] = step.nbytes
-            held += step.nbytes
-            self.peak_bytes = max(self.peak_bytes, held)
-            held -= sum(sizes.pop(slot, 0) for slot in last_uses)
-        self._slots = [tensor if slot in needed else None for slot, tensor in enumerate(slots)]
+            held += step.nbytes - sum(sizes.pop(slot, 0) for slot in last_uses)
+        self._results = placed(results)
+        self.fused = frozenset(node for step, _ in kept for node in step.fused)
+        written = {slot for step, _ in kept for slot in step.writes}
+        self._constant_places: Mapping[int, int] = {
+            slot: place for slot, place in places.items() if place >= self._input_count and slot not in written
+        }
+        self._slots: list[torch.Tensor | None] = [None] * len(places)
+        self._is_loaded = False
+
+    def load(self) -> "Stage":
+        """Puts the constants on the device, which a stage that never runs is spared."""
+        if not self._is_loaded:
+            for slot, place in self._constant_places.items():
+                self._slots[place] = self._constant(slot)
+            self._is_loaded = True
+        return self
 
     def __len__(self) -> int:
         return len(self._schedule)
 
     def __call__(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        slots: list[Any] = self._slots.copy()
-        slots[: len(inputs)] = inputs
+        slots: list[Any] = self.load()._slots.copy()
+        slots[: self._input_count] = inputs
         for kernel, reads, writes, last_uses in self._schedule:
             result = kernel(*[slots[slot] for slot in reads])
             if isinstance(result, torch.Tensor):
@@ -72,6 +97,7 @@ class Stage:
             else:
                 for slot, tensor in zip(writes, result, strict=True):
                     slots[slot] = tensor
+            del result
             for slot in last_uses:
                 slots[slot] = None
         return tuple(slots[slot] for slot in self._results)
@@ -82,3 +108,8 @@ class Stage:
             results: tuple[torch.Tensor, ...] = torch.vmap(self)(*inputs)
             return results
         return tuple(result.expand(rows, *result.shape) for result in self(*(tensor[0] for tensor in inputs)))
+
+
+def bucket_for(rows: int) -> int:
+    """The power of two that a batch of so many rows is prepared for."""
+    return 1 << (rows - 1).bit_length()

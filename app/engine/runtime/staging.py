@@ -3,14 +3,13 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
-from math import prod
 from typing import Protocol
 
 import torch
 
 from app.engine.runtime.stage import Spec
 
-Action = Callable[[], None]
+Action = Callable[[], object]
 Function = Callable[..., Sequence[torch.Tensor]]
 _ALIGNMENT = 256
 
@@ -29,6 +28,19 @@ class Replayer(Protocol):
 
     device: torch.device
 
+    @property
+    def memory(self) -> tuple[int, int]:
+        """The bytes that this process holds on the GPU, in graphs' pools too, and the bytes that the GPU has."""
+
+    def release_memory(self) -> None:
+        """Give back what the allocators of GPU and pinned memory keep for later."""
+
+    def renew_pool(self) -> None:
+        """Let go of the graphs' working memory, which is freed with the last graph that was captured so far."""
+
+    def synchronize(self) -> None:
+        """Raises if an earlier kernel has poisoned the context."""
+
     def host_bytes(self, size: int) -> torch.Tensor: ...
 
     def upload_bytes(self, size: int) -> torch.Tensor: ...
@@ -44,7 +56,7 @@ class Layout:
 
     def __init__(self, specs: Sequence[Spec], rows: int) -> None:
         self.specs = [Spec((rows, *spec.shape), spec.dtype) for spec in specs]
-        self.sizes = [prod(spec.shape) * spec.dtype.itemsize for spec in self.specs]
+        self.sizes = [spec.nbytes for spec in self.specs]
         *self.offsets, self.size = accumulate((size + -size % _ALIGNMENT for size in self.sizes), initial=0)
 
     def views(self, buffer: torch.Tensor) -> list[torch.Tensor]:
@@ -65,6 +77,7 @@ class Captured:
         self.inputs, self.outputs = self.layout_in.views(self.static_in), self.layout_out.views(self.static_out)
         self.replay = replayer.capture(_writing(function, self.inputs, self.outputs))
         self.idle_lanes: list[tuple[Lane, list[torch.Tensor], list[torch.Tensor]]] = []
+        self.pinned_bytes = 0
 
     def _device_bytes(self, layout: Layout) -> torch.Tensor:
         return torch.zeros(layout.size, dtype=torch.uint8, device=self.replayer.device)
@@ -72,6 +85,7 @@ class Captured:
     def _new_lane(self) -> tuple[Lane, list[torch.Tensor], list[torch.Tensor]]:
         host_in, host_out = (self.replayer.host_bytes(layout.size) for layout in (self.layout_in, self.layout_out))
         lane = Lane(host_in, self.replayer.upload_bytes(self.layout_in.size), host_out)
+        self.pinned_bytes += host_in.nbytes + host_out.nbytes
         return lane, self.layout_in.views(host_in), self.layout_out.views(host_out)
 
     def launch(self, columns: Sequence[Sequence[torch.Tensor]], count: int) -> Callable[[], list[torch.Tensor]]:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import NoReturn
 
 from app.engine.graph import ABSENT, Graph, Model, Node
-from app.engine.ops.context import Kernel, NeedsRequest, Op, Operand, Refused, Value
+from app.engine.ops.context import Kernel, NeedsRequest, Offer, Op, Operand, Refused, Value
 from app.engine.ops.lowering import lower
 from app.engine.partition.verdicts import Cause, Refusal, Settings, Verdict
 from app.engine.passes.normalize import normalize
@@ -15,11 +15,15 @@ from app.engine.runtime.litert import is_integer_op
 
 class _NoRequest:
     precision = Precision.EXACT
+    has_kernels = False
 
     def __init__(self, model: Model) -> None:
         self.model = model
 
     def apply(self, kernel: Kernel, args: Sequence[Value | None]) -> NoReturn:
+        raise NeedsRequest
+
+    def offer(self, op: Op, result: Value, offer: Offer) -> NoReturn:
         raise NeedsRequest
 
     def remember(self, key: Hashable, make: Callable[[], list[Value]]) -> NoReturn:

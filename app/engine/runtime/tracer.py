@@ -1,81 +1,76 @@
-"""Turning nodes into a `Stage`, by running their lowerings once on tensors of the shapes at hand."""
+"""Turning nodes into a `Recording`, by running their lowerings once on tensors of the shapes at hand."""
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field, replace
+from contextlib import nullcontext
 
 import torch
 
-from app.engine.graph import ABSENT, Graph, Model, Node, Tensor
-from app.engine.ops.carriers import CARRIERS, to_torch
-from app.engine.ops.context import Kernel, Op, Operand, Refused, Value
+from app.engine.graph import ABSENT, Graph, Model, Node
+from app.engine.ops.carriers import CARRIERS
+from app.engine.ops.context import Kernel, Offer, Op, Operand, Refused, Value, value_of
 from app.engine.ops.lowering import lower
 from app.engine.passes.fusion.fuser import Fuser
 from app.engine.precision import Precision
-from app.engine.runtime.stage import Spec, Stage, Step
-from app.engine.tflite.constants import decode
+from app.engine.runtime.peak_memory import PeakMemory
+from app.engine.runtime.recording import RecordedOffer, Recording
+from app.engine.runtime.stage import Spec, Step
+from app.engine.runtime.weights import Weights
 from app.errors import ExecutionFault
 
 Scope = dict[int, Value]
 # Past this many steps a loop is no longer unrolled.
 _MOST_STEPS = 40_000
-
-
-@dataclass(eq=False)
-class Weights:
-    """A model's constants and all that is derived from them alone, shared by every plan and shape."""
-
-    device: torch.device
-    # Off only to measure what fusion gains.
-    fuses: bool = True
-    remembered: dict[Hashable, list[Value]] = field(default_factory=dict)
-
-    def remember(self, key: Hashable, make: Callable[[], list[Value]]) -> list[Value]:
-        if key not in self.remembered:
-            self.remembered[key] = [value if value.permanent else replace(value, permanent=True) for value in make()]
-        return self.remembered[key]
-
-    def constant(self, tensor: Tensor) -> Value:
-        key = (id(tensor.data), tensor.dtype, tensor.shape, tensor.sparsity)
-        return self.remember(key, lambda: [Value(to_torch(decode(tensor)))])[0]
-
-    def placed(self, value: Value) -> torch.Tensor:
-        if value.on_device is None:
-            value.on_device = value.tensor.to(self.device)
-        return value.on_device
+# The temporaries of a step on less than this are not worth the time that measuring them takes.
+_MEASURED_FROM_BYTES = 4096
 
 
 class Tracer:
-    def __init__(self, model: Model, precision: Precision, weights: Weights) -> None:
-        self.model, self.precision, self.weights = model, precision, weights
+    def __init__(self, model: Model, precision: Precision, weights: Weights, has_kernels: bool) -> None:
+        self.model, self.precision, self.weights, self.has_kernels = model, precision, weights, has_kernels
         self.lower = Fuser().lower if weights.fuses else lower
-        self.inputs: list[Spec] = []
-        self.slots: list[torch.Tensor | None] = []
-        self.steps: list[Step] = []
+        self.recording = Recording(weights)
+        self.steps = self.recording.steps
         self.faults: list[tuple[Value, str]] = []
 
     def input(self, example: torch.Tensor) -> Value:
         """All inputs come before the first step."""
-        self.inputs.append(Spec.of(example))
-        return Value(example, self._slot(None))
+        self.recording.inputs.append(Spec.of(example))
+        return Value(example, self._new_slot(example))
 
-    def _slot(self, content: torch.Tensor | None) -> int:
-        self.slots.append(content)
-        return len(self.slots) - 1
+    def _new_slot(self, example: torch.Tensor | None) -> int:
+        self.recording.specs.append(None if example is None else Spec.of(example))
+        return len(self.recording.specs) - 1
 
-    def _place(self, value: Value | None) -> tuple[int, torch.Tensor | None]:
+    def _slot_of(self, value: Value | None) -> int:
         if value is not None and value.slot is not None:
-            return value.slot, value.tensor
-        tensor = self.weights.placed(value) if value else None
-        return self._slot(tensor), tensor
+            return value.slot
+        slot = self._new_slot(value.tensor if value else None)
+        if value:
+            self.recording.constants[slot] = value
+        return slot
+
+    def _example(self, value: Value) -> torch.Tensor:
+        """A constant stays on the device only once it is clear that no kernel of ours replaces its step."""
+        if not value.known:
+            return value.tensor
+        return self.weights.copied(value) if self.has_kernels else self.weights.placed(value)
 
     def apply(self, kernel: Kernel, args: Sequence[Value | None]) -> list[Value]:
         if all(value is None or value.known for value in args):
             return [Value(tensor) for tensor in _listed(kernel(*(value and value.tensor for value in args)))]
-        reads, tensors = zip(*map(self._place, args), strict=True)
-        results = _listed(kernel(*tensors))
-        writes = tuple(self._slot(None) for _ in results)
-        self.steps.append(Step(kernel, reads, writes, sum(result.nbytes for result in results)))
+        reads, tensors = tuple(map(self._slot_of, args)), [value and self._example(value) for value in args]
+        is_large = sum(value.tensor.nbytes for value in args if value and not value.known) >= _MEASURED_FROM_BYTES
+        with PeakMemory() if is_large else nullcontext() as measured:
+            results = _listed(kernel(*tensors))
+        writes, nbytes = tuple(map(self._new_slot, results)), sum(result.nbytes for result in results)
+        self.steps.append(Step(kernel, reads, writes, nbytes, max(measured.peak_bytes if measured else 0, nbytes)))
         return [Value(tensor, slot) for tensor, slot in zip(results, writes, strict=True)]
+
+    def offer(self, op: Op, result: Value, offer: Offer) -> None:
+        assert result.slot is not None
+        reads = tuple(self._slot_of(value_of(arg)) for arg in offer.args)
+        table = None if offer.table is None else self._slot_of(offer.table)
+        self.recording.offers[result.slot] = RecordedOffer(op.node, offer.form, reads, table, offer.then)
 
     def remember(self, key: Hashable, make: Callable[[], list[Value]]) -> list[Value]:
         return self.weights.remember((self.precision, key), make)
@@ -132,13 +127,13 @@ class Tracer:
             scope[index] = value
         scope.update((node.inputs[position], value) for position, value in op.updates.items())
 
-    def finish(self, results: Sequence[Value]) -> Stage:
+    def finish(self, results: Sequence[Value]) -> Recording:
         if self.faults:
             flags = self.apply(lambda *flags: torch.stack(flags), [flag for flag, _ in self.faults])
             results = [*results, *flags]
-        slots = [self._place(value)[0] for value in results]
-        outputs = [Spec.of(value.tensor) for value in results]
-        return Stage(self.inputs, self.slots, self.steps, slots, outputs, [message for _, message in self.faults])
+        self.recording.results = [self._slot_of(value) for value in results]
+        self.recording.faults = [message for _, message in self.faults]
+        return self.recording
 
 
 def _listed(result: torch.Tensor | Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:

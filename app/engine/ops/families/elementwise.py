@@ -7,8 +7,10 @@ import torch
 from torch.nn import functional
 
 from app.engine.dtypes import DType
-from app.engine.ops.carriers import ANY, BOOL, CARRIERS, COMPLEX, FLOAT, INTEGER, REAL, UNSIGNED, bounds
-from app.engine.ops.context import Kernel, Op, Value, require
+from app.engine.kernels.epilogue import Dequantize, Real
+from app.engine.ops.carriers import ANY, BOOL, BYTES, CARRIERS, COMPLEX, FLOAT, INTEGER, REAL, UNSIGNED, bounds
+from app.engine.ops.context import Kernel, Offer, Op, Value, require
+from app.engine.ops.offers import activated, offer_real
 from app.engine.ops.quantization import dequantized, is_quantized, round_half_away
 from app.engine.ops.registry import Half, lowers
 from app.engine.ops.shared import fused, identity, nonzero_divisor
@@ -23,8 +25,19 @@ COMPARISONS = {
 }
 
 
-def plain(name: str, kernel: Kernel, arity: int, on: frozenset[DType] = FLOAT, half: Half = Half.FOLLOWS) -> None:
-    lowers(name, on=on, half=half)(lambda op: op.apply(kernel, *(op[position] for position in range(arity))))
+def plain(
+    name: str,
+    kernel: Kernel,
+    arity: int,
+    on: frozenset[DType] = FLOAT,
+    half: Half = Half.FOLLOWS,
+    epilogue: Real | None = None,
+) -> None:
+    @lowers(name, on=on, half=half)
+    def lowering(op: Op) -> Value:
+        operands = [op[position] for position in range(arity)]
+        result = op.apply(kernel, *operands)
+        return offer_real(op, result, epilogue, *operands) if epilogue else result
 
 
 plain("ABS", torch.abs, 1, REAL)
@@ -33,20 +46,20 @@ plain("COS", torch.cos, 1)
 plain("ELU", functional.elu, 1)
 plain("EXP", torch.exp, 1, half=Half.WIDENS)
 plain("FLOOR", torch.floor, 1)
-plain("HARD_SWISH", functional.hardswish, 1)
+plain("HARD_SWISH", functional.hardswish, 1, epilogue=Real("HARD_SWISH"))
 plain("LOG", torch.log, 1, half=Half.WIDENS)
 plain("LOGICAL_NOT", torch.logical_not, 1, BOOL)
-plain("LOGISTIC", torch.sigmoid, 1)
+plain("LOGISTIC", torch.sigmoid, 1, epilogue=Real("LOGISTIC"))
 plain("NEG", torch.neg, 1, REAL)
-plain("RELU", torch.relu, 1)
-plain("RELU6", functional.relu6, 1)
-plain("RELU_0_TO_1", lambda x: x.clamp(0, 1), 1)
-plain("RELU_N1_TO_1", lambda x: x.clamp(-1, 1), 1)
+plain("RELU", torch.relu, 1, epilogue=Real(lowest=0))
+plain("RELU6", functional.relu6, 1, epilogue=Real(lowest=0, highest=6))
+plain("RELU_0_TO_1", lambda x: x.clamp(0, 1), 1, epilogue=Real(lowest=0, highest=1))
+plain("RELU_N1_TO_1", lambda x: x.clamp(-1, 1), 1, epilogue=Real(lowest=-1, highest=1))
 plain("ROUND", torch.round, 1)
 plain("RSQRT", torch.rsqrt, 1, half=Half.WIDENS)
 plain("SIGN", torch.sign, 1, REAL)
 plain("SIN", torch.sin, 1)
-plain("SQRT", torch.sqrt, 1)
+plain("SQRT", torch.sqrt, 1, epilogue=Real("SQRT"))
 plain("SQUARE", torch.square, 1, half=Half.WIDENS)
 plain("TANH", torch.tanh, 1)
 plain("COMPLEX_ABS", torch.abs, 1, COMPLEX, Half.WIDENS)
@@ -73,7 +86,8 @@ _UNQUANTIZED = frozenset({DType.INT16, DType.INT32, DType.INT64})
 @lowers("DIV", on=FLOAT, half=Half.FOLLOWS)
 def arithmetic(op: Op) -> Value:
     kernel, activate = _ARITHMETIC[op.node.op], fused(op)
-    return op.apply(kernel if activate is identity else lambda x, y: activate(kernel(x, y)), op[0], op[1])
+    result = op.apply(kernel if activate is identity else lambda x, y: activate(kernel(x, y)), op[0], op[1])
+    return offer_real(op, result, activated(op, op.node.op), op[0], op[1])
 
 
 @lowers("MUL", on=frozenset({DType.UINT32}))
@@ -129,7 +143,8 @@ def add_all(op: Op) -> Value:
 @lowers("LEAKY_RELU", on=FLOAT, half=Half.FOLLOWS)
 def leaky_relu(op: Op) -> Value:
     slope = op.options["alpha"]
-    return op.apply(lambda x: functional.leaky_relu(x, slope), op[0])
+    result = op.apply(lambda x: functional.leaky_relu(x, slope), op[0])
+    return offer_real(op, result, Real("LEAKY_RELU", slope=slope), op[0])
 
 
 @lowers("PRELU", on=FLOAT, half=Half.FOLLOWS)
@@ -137,8 +152,10 @@ def prelu(op: Op) -> Value:
     x, slope = op[0], op[1]
     if len(x.shape) >= max(2, len(slope.shape)) and np.prod(slope.shape) == x.shape[-1] == (*[1], *slope.shape)[-1]:
         slopes = op.prepare(torch.flatten, slope)
-        return op.apply(lambda x, a: functional.prelu(x.movedim(-1, 1), a).movedim(1, -1), x, slopes)
-    return op.apply(lambda x, a: torch.where(x >= 0, x, x * a), x, slope)
+        result = op.apply(lambda x, a: functional.prelu(x.movedim(-1, 1), a).movedim(1, -1), x, slopes)
+    else:
+        result = op.apply(lambda x, a: torch.where(x >= 0, x, x * a), x, slope)
+    return offer_real(op, result, Real("PRELU"), x, slope)
 
 
 @lowers("GELU", on=FLOAT, half=Half.FOLLOWS)
@@ -181,7 +198,8 @@ def cast(op: Op) -> Value:
             return _saturated(x, target)
         return x.to(carrier) & bounds(target)[1] if target in UNSIGNED else x.to(carrier)
 
-    return op.apply(convert, op[0])
+    has_kernel = source in BYTES | {DType.INT32} and target is DType.FLOAT32
+    return op.offer(op.apply(convert, op[0]), lambda: Offer(Dequantize(), [op[0]]) if has_kernel else None)
 
 
 def _saturated(x: torch.Tensor, target: DType) -> torch.Tensor:

@@ -9,7 +9,7 @@ from app.engine.dtypes import DType, Shape
 from app.engine.ops.carriers import BOOL, FLOAT, REAL, UNSIGNED
 from app.engine.ops.context import Op, Operand, Value, require
 from app.engine.ops.families.shapes import sizes_from
-from app.engine.ops.quantization import along_axis, block_tables, is_quantized
+from app.engine.ops.quantization import along_axis, block_tables, is_quantized, packed_nibbles
 from app.engine.ops.registry import Half, lowers
 from app.engine.ops.shared import axis_of, highest_of, in_range, lowest_of, take
 
@@ -52,7 +52,7 @@ def embedding_lookup(op: Op) -> Value:
     """A quantised table stays quantised on the device, and only the rows that are looked up become floats."""
     table, carrier = op[1], op.carrier
     indices = in_range(op, op[0], table.shape[0])
-    rows = op.apply(lambda x, indices: take(x, 0, indices), table, indices)
+    rows = _looked_up(op, table, indices)
     if op.output.dtype not in FLOAT or not is_quantized(table.spec):
         return rows
 
@@ -67,6 +67,17 @@ def embedding_lookup(op: Op) -> Value:
 
     require(table.spec.is_constant, "the quantised table is computed at run time")
     return op.apply(real, rows, op.prepare(scale_table, table), indices)
+
+
+def _looked_up(op: Op, table: Operand, indices: Value) -> Value:
+    if table.dtype is not DType.INT4 or len(table.shape) != 2 or table.shape[1] % 2:
+        return op.apply(lambda x, indices: take(x, 0, indices), table, indices)
+
+    def unpacked(pairs: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
+        rows = take(pairs, 0, indices)
+        return torch.stack([rows << 4, rows], -1).flatten(-2) >> 4
+
+    return op.apply(unpacked, op.prepare(packed_nibbles, table), indices)
 
 
 @lowers("ONE_HOT", by=2)

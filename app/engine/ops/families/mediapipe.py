@@ -7,7 +7,8 @@ import torch
 
 from app.engine.dtypes import DType
 from app.engine.ops.context import Op, Value, require
-from app.engine.ops.families.products import Product, describes, transposed_convolution, transposed_weights
+from app.engine.ops.families.products import describes, transposed_convolution, transposed_weights
+from app.engine.ops.layers import Layer, Product
 from app.engine.ops.registry import Half, lowers
 from app.engine.ops.shared import Window
 from app.engine.tflite.schema import Padding
@@ -39,9 +40,8 @@ def transpose_conv_with_bias(op: Op) -> Product:
 
     sizes = tuple(map(size, op[0].shape[1:3], extent, strides, declared))
     window = Window.over(op, sizes, extent, strides, (1, 1), padding)
-    return Product(
-        op[0], op[1], op.optional(2), transposed_weights, transposed_convolution(op, op[0], window, sizes), 0
-    )
+    compute = transposed_convolution(op, op[0], window, sizes)
+    return Product(Layer.TRANSPOSED, op[0], op[1], op.optional(2), transposed_weights, compute, 0, window=window)
 
 
 def _tiles(op: Op) -> tuple[Padding, int, int]:

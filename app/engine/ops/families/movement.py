@@ -1,12 +1,17 @@
 """Operators that join, cut, pad and reorder tensors at places that are known before the data comes."""
 
 from collections.abc import Sequence
+from itertools import accumulate
+from math import prod
 
 import numpy as np
 import torch
 from torch.nn.functional import pad
 
-from app.engine.ops.context import Arg, Op, Operand, Value, require
+from app.engine.kernels.epilogue import ChannelPadding
+from app.engine.kernels.vectors import MOST_PARTS, Concatenate
+from app.engine.ops.carriers import BYTES
+from app.engine.ops.context import Arg, Offer, Op, Operand, Value, require
 from app.engine.ops.quantization import is_quantized, zero_point_of
 from app.engine.ops.registry import lowers
 from app.engine.ops.shared import axis_of, flat_pairs
@@ -18,7 +23,16 @@ def joined(op: Op, parts: Sequence[Operand | Value]) -> Value:
     axis = axis_of(op, op.options["axis"], max(len(parts[0].shape), 1))
     if not parts[0].shape:
         return op.apply(lambda *scalars: torch.stack(scalars), *parts)
-    return op.apply(lambda *tensors: torch.cat(tensors, axis), *parts)
+    result = op.apply(lambda *tensors: torch.cat(tensors, axis), *parts)
+
+    def describe() -> Offer | None:
+        if op.output.dtype not in BYTES or len(parts) > MOST_PARTS:
+            return None
+        lengths = [prod(part.shape[axis:]) for part in parts]
+        stretches = zip(accumulate(lengths, initial=0), lengths, (not part.known for part in parts), strict=False)
+        return Offer(Concatenate(prod(result.shape), 1, sum(lengths), tuple(stretches)), parts)
+
+    return op.offer(result, describe)
 
 
 @lowers("CONCATENATION")
@@ -158,7 +172,11 @@ def constant_pad(op: Op) -> Value:
     # torch takes the filler as a double, which holds neither a runtime value nor every int64.
     if filler is None or (filler.known and filler.dtype.bits < 64 and filler.dtype.numpy.kind in "iuf"):
         value = filler.item() if filler else blank(op)
-        return op.apply(lambda x: pad(x, amounts, value=value), x)
+        padded = op.apply(lambda x: pad(x, amounts, value=value), x)
+        is_of_channels = x.shape and not any(amounts[2:])
+        return op.offer(
+            padded, lambda: Offer(ChannelPadding(amounts[0], x.shape[-1], value), [x]) if is_of_channels else None
+        )
     inside = op.apply(lambda ones: pad(ones, amounts), op.constant(np.ones(x.shape, bool)))
     return op.apply(
         lambda x, inside, filler: torch.where(inside, pad(x, amounts), filler.reshape(())), x, inside, filler

@@ -4,7 +4,6 @@ Each operator is described once, as a `Product`, and the float and the quantised
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from math import prod
 
 import torch
@@ -13,27 +12,11 @@ from torch.nn import functional
 from app.engine.dtypes import Shape
 from app.engine.ops.carriers import FLOAT
 from app.engine.ops.context import Op, Operand, Value, require
+from app.engine.ops.float_kernels import float_layer
+from app.engine.ops.layers import Compute, Layer, Product
 from app.engine.ops.linear import linear
 from app.engine.ops.registry import Half, lowers
-from app.engine.ops.shared import Unary, Window, activation, channels_first, channels_last, flat_pairs, identity, steps
-
-Compute = Callable[[torch.Tensor, torch.Tensor, torch.Tensor | None], torch.Tensor]
-
-
-@dataclass(frozen=True, slots=True)
-class Product:
-    x: Operand
-    weights: Operand
-    bias: Operand | None
-    # From the file's layout of the weights to torch's.
-    arrange: Unary
-    # Takes the input, the arranged weights and the bias, and gives a fresh tensor with its channels last.
-    compute: Compute
-    # The axis of the stored weights that runs along the output's channels.
-    channel_axis: int
-    # The same by nothing but adding products. A library may convolve through Winograd or FFT, which round.
-    directly: Compute | None = None
-
+from app.engine.ops.shared import Window, activation, channels_first, channels_last, flat_pairs, identity, steps
 
 PRODUCTS: dict[str, tuple[Callable[[Op], Product], int]] = {}
 
@@ -53,7 +36,8 @@ def in_floats(op: Op, product: Product) -> Value:
     weights = op.prepare(lambda w: arrange(w.to(dtype)), product.weights)
     bias = product.bias and op.prepare(lambda b: b.to(dtype).reshape(-1), product.bias)
     kernel = compute if activate is identity else lambda x, w, b: activate(compute(x, w, b))
-    return op.apply(kernel, product.x, weights, bias)
+    result = op.apply(kernel, product.x, weights, bias)
+    return op.offer(result, lambda: float_layer(op, product, result.shape, bias))
 
 
 def _convolution(window: Window, outputs: int, groups: int) -> Compute:
@@ -73,10 +57,10 @@ def conv_2d(op: Op) -> Product:
     window = Window.over(op, op[0].shape[1:-1], extent, *strides, op.options["padding"])
     if channels == depth and {*extent, *window.strides} == {1} and not any(window.before + window.after):
         # A matrix product adds its bias in the same kernel, and needs no plan from a convolution library.
-        return Product(op[0], op[1], op.optional(2), _as_matrix, linear, 0, linear)
+        return Product(Layer.DENSE, op[0], op[1], op.optional(2), _as_matrix, linear, 0, linear)
     compute = _convolution(window, outputs, channels // depth)
     directly = _over_patches(window) if channels == depth and 0 not in window.positions else None
-    return Product(op[0], op[1], op.optional(2), channels_first, compute, 0, directly)
+    return Product(Layer.CONVOLUTION, op[0], op[1], op.optional(2), channels_first, compute, 0, directly, window)
 
 
 def _as_matrix(weights: torch.Tensor) -> torch.Tensor:
@@ -100,17 +84,21 @@ def depthwise_conv_2d(op: Op) -> Product:
     strides = steps(op, "hw")
     window = Window.over(op, op[0].shape[1:-1], op[1].shape[1:3], *strides, op.options["padding"])
     compute = _convolution(window, op[1].shape[3], op[0].shape[-1])
-    # With one input channel to each sum, a transform has nothing to save.
-    return Product(
-        op[0], op[1], op.optional(2), transposed_weights, compute, 3, compute if op[0].shape[-1] > 1 else None
-    )
+
+    def directly(x: torch.Tensor, w: torch.Tensor, b: torch.Tensor | None) -> torch.Tensor:
+        """A transform has little to save on sums this short, and whichever cuDNN picks is off by a hair at most."""
+        return compute(x, w, b).round()
+
+    exact = directly if op[0].shape[-1] > 1 else None
+    return Product(Layer.DEPTHWISE, op[0], op[1], op.optional(2), transposed_weights, compute, 3, exact, window)
 
 
 @describes("CONV_3D")
 def conv_3d(op: Op) -> Product:
     strides = steps(op, "dhw")
     window = Window.over(op, op[0].shape[1:-1], op[1].shape[:3], *strides, op.options["padding"])
-    return Product(op[0], op[1], op.optional(2), _output_channels_first, _convolution(window, op[1].shape[4], 1), 4)
+    compute = _convolution(window, op[1].shape[4], 1)
+    return Product(Layer.VOLUMETRIC, op[0], op[1], op.optional(2), _output_channels_first, compute, 4)
 
 
 def _output_channels_first(weights: torch.Tensor) -> torch.Tensor:
@@ -142,9 +130,8 @@ def transpose_conv(op: Op) -> Product:
     strides = steps(op, "hw", dilated=False)
     sizes = tuple(op[0].ints()[1:-1])
     window = Window.over(op, sizes, op[1].shape[1:3], *strides, op.options["padding"])
-    return Product(
-        op[2], op[1], op.optional(3), transposed_weights, transposed_convolution(op, op[2], window, sizes), 0
-    )
+    compute = transposed_convolution(op, op[2], window, sizes)
+    return Product(Layer.TRANSPOSED, op[2], op[1], op.optional(3), transposed_weights, compute, 0, window=window)
 
 
 @describes("CONV_3D_TRANSPOSE", by=2)
@@ -153,7 +140,7 @@ def conv_3d_transpose(op: Op) -> Product:
     sizes = tuple(op[0].ints()[1:-1])
     window = Window.over(op, sizes, op[1].shape[:3], *strides, op.options["padding"])
     compute = transposed_convolution(op, op[2], window, sizes)
-    return Product(op[2], op[1], op.optional(3), _output_channels_first, compute, 3)
+    return Product(Layer.VOLUMETRIC, op[2], op[1], op.optional(3), _output_channels_first, compute, 3)
 
 
 @describes("FULLY_CONNECTED")
@@ -164,7 +151,7 @@ def fully_connected(op: Op) -> Product:
     op.check(depth and prod(shape) % depth == 0, f"{list(shape)} is no whole number of rows of {depth}")
     rows = shape if op.options["keep_num_dims"] else (prod(shape) // depth, depth)
     compute: Compute = linear if rows == shape else lambda x, w, b: linear(x.reshape(rows), w, b)
-    return Product(op[0], op[1], op.optional(2), identity, compute, 0, compute)
+    return Product(Layer.DENSE, op[0], op[1], op.optional(2), identity, compute, 0, compute)
 
 
 @describes("BATCH_MATMUL")
@@ -174,4 +161,5 @@ def batch_matmul(op: Op) -> Product:
     def compute(x: torch.Tensor, y: torch.Tensor, _: torch.Tensor | None) -> torch.Tensor:
         return (x.mT if flips_x else x) @ (y.mT if flips_y else y)
 
-    return Product(op[0], op[1], None, identity, compute, -2 if flips_y else -1, compute)
+    layer = Layer.DENSE if op[1].known and len(op[1].shape) == 2 and not flips_x else Layer.MATMUL
+    return Product(layer, op[0], op[1], None, identity, compute, -2 if flips_y else -1, compute)

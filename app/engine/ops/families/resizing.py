@@ -1,12 +1,16 @@
 """Resizing images, under each of TensorFlow's three conventions for where a pixel lies."""
 
+from math import prod
+
 import numpy as np
 import torch
 from torch.nn import functional
 
 from app.engine.dtypes import Array
-from app.engine.ops.carriers import FLOAT
-from app.engine.ops.context import Op, Value, require
+from app.engine.kernels.spec import Sliding
+from app.engine.kernels.windows import Resize, ResizeMethod
+from app.engine.ops.carriers import BYTES, FLOAT
+from app.engine.ops.context import Offer, Op, Value, require
 from app.engine.ops.registry import Half, lowers
 from app.engine.ops.shared import channels_first, channels_last
 
@@ -46,7 +50,18 @@ def resize_nearest(op: Op) -> Value:
         return op.constant(np.minimum(sources.astype(np.int64), before - 1))
 
     rows, columns = (nearest(*sizes) for sizes in resized_axes(op))
-    return op.apply(lambda x, rows, columns: x.index_select(2, columns).index_select(1, rows), op[0], rows, columns)
+    result = op.apply(lambda x, rows, columns: x.index_select(2, columns).index_select(1, rows), op[0], rows, columns)
+    return offer_resize(op, result, "nearest", rows, columns)
+
+
+def offer_resize(op: Op, result: Value, method: ResizeMethod, *tables: Value) -> Value:
+    def describe() -> Offer | None:
+        if op[0].dtype not in BYTES or len(result.shape) != 4:
+            return None
+        window = Sliding(*op[0].shape[1:], *result.shape[1:3])
+        return Offer(Resize(prod(result.shape[:-1]), result.shape[-1], window, method), [op[0], *tables])
+
+    return op.offer(result, describe)
 
 
 @lowers("RESIZE_BILINEAR", on=FLOAT, half=Half.FOLLOWS)

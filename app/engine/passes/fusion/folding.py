@@ -12,7 +12,7 @@ from app.engine.graph import Graph, Node
 from app.engine.ops.context import Op, Operand, Value
 from app.engine.ops.families.movement import blank
 from app.engine.ops.lowering import lower
-from app.engine.ops.quantization import is_quantized
+from app.engine.ops.quantization import Codes, is_quantized
 from app.engine.passes.fusion.site import Rule, Site, bare, fact, is_per_channel, note
 from app.engine.tflite.schema import Padding
 
@@ -93,6 +93,9 @@ def _fold_into_layer(site: Site) -> Value | None:
     ):
         return None
     if name == "DIV" and not constant.tensor.all():
+        return None
+    if name in ("MUL", "DIV") and op.recorder.has_kernels and fact(layer.weights.value, Codes):
+        # Scaled weights would no longer be their codes, and so could not stay packed.
         return None
     combine: Callable[..., torch.Tensor] = getattr(torch, name.lower())
     weights, bias, channels = layer.weights, layer.bias, site.result.shape[-1]

@@ -12,7 +12,9 @@ import torch
 from torch.nn import functional
 
 from app.engine.dtypes import Shape
+from app.engine.kernels.epilogue import Real
 from app.engine.ops.context import Op, Value
+from app.engine.ops.offers import offer_real
 from app.engine.passes.fusion.polynomial import ONE, Gate, Inexpressible, Polynomial, Powers, X, constant
 from app.engine.passes.fusion.site import RESHAPES, Rule, Site, bare, fact, is_per_channel, is_scalar, note
 from app.engine.precision import Precision
@@ -146,6 +148,8 @@ def _fused(op: Op, x: Value, p: Polynomial, shape: Shape) -> Value | None:
             activated = op.apply(lambda x: functional.gelu(x, approximate="tanh").reshape(shape), x)
         case "silu" if p.matches({_GATED_X: 1}):
             activated = op.apply(lambda x: functional.silu(x).reshape(shape), x)
+            if shape == x.shape:
+                offer_real(op, activated, Real("SILU"), x)
         case "layer_norm" if p.matches({_GATED_X: weight, _GATED_MEAN: -weight}, but_for=ONE):
             return _normalized(op, x, p, shape)
         case "rms_norm" if p.matches({_GATED_X: weight}):

@@ -5,14 +5,16 @@ import torch
 from torch import Tensor
 
 from app.engine.dtypes import DType
+from app.engine.kernels.epilogue import IntegerArithmetic
 from app.engine.ops import fixed_point
 from app.engine.ops.carriers import BYTES, FLOAT, NARROW
 from app.engine.ops.context import Op, Operand, Value, require
 from app.engine.ops.families.elementwise import COMPARISONS
 from app.engine.ops.families.movement import joined
+from app.engine.ops.offers import MOST_LEFT_SHIFT, are_bytes
 from app.engine.ops.quantization import quantized, round_half_away, scale_of, zero_point_of
 from app.engine.ops.registry import Half, lowers
-from app.engine.ops.requantization import centred, elementwise, rescaler, to_codes
+from app.engine.ops.requantization import centred, elementwise, output_range, rescaler, to_codes
 from app.engine.ops.shared import Unary
 from app.engine.precision import Precision
 
@@ -55,8 +57,19 @@ def add(op: Op) -> Value:
         return op.apply(lambda x, y: finish(combine(shift(x.long(), x_shift), shift(y.long(), y_shift))), op[0], op[1])
     headroom = 15 if is_16_bit else 20
     first, second, common = _onto_common_scale(op, headroom)
-    rescale = rescaler(common / ((1 << headroom) * scales[2]))
-    return elementwise(op, lambda x, y: finish(rescale(combine(first(x), second(y)))), op[0], op[1])
+    rescale = rescaler(real := common / ((1 << headroom) * scales[2]))
+    formula = _formula(op, real, (scales[0] / common, scales[1] / common), headroom)
+    return elementwise(op, lambda x, y: finish(rescale(combine(first(x), second(y)))), op[0], op[1], formula=formula)
+
+
+def _formula(op: Op, result: float, terms: tuple[float, ...] = (), headroom: int = 0) -> IntegerArithmetic | None:
+    """A kernel computes these faster than it gathers from a table of 64 KiB."""
+    multiplier, zeros = fixed_point.scalar_multiplier(result), (zero_point_of(op[0].spec), zero_point_of(op[1].spec))
+    if multiplier[1] > MOST_LEFT_SHIFT or not are_bytes(op[0].spec, op[1].spec, op.output):
+        return None
+    multipliers = tuple(map(fixed_point.scalar_multiplier, terms))
+    how = zero_point_of(op.output), *output_range(op)
+    return IntegerArithmetic(op.node.op, zeros, multipliers, headroom, multiplier, *how)
 
 
 @lowers("SQUARED_DIFFERENCE", on=frozenset({DType.INT8}), quantized=True)
@@ -76,7 +89,8 @@ def multiply(op: Op) -> Value:
 
         return op.apply(fractions, op[0], op[1])
     first, second, rescale = centred(op[0]), centred(op[1]), rescaler(a * b / result)
-    return elementwise(op, lambda x, y: finish(rescale(first(x) * second(y))), op[0], op[1])
+    formula = _formula(op, a * b / result)
+    return elementwise(op, lambda x, y: finish(rescale(first(x) * second(y))), op[0], op[1], formula=formula)
 
 
 @lowers("DIV", on=NARROW, quantized=True)
@@ -147,6 +161,6 @@ def concatenate(op: Op) -> Value:
             return part
         ratio = np.float32(scale_of(part.spec)) * (1 / np.float32(scale))
         factor, offset = float(ratio), float(np.float32(-zero_point_of(part.spec)) * ratio)
-        return op.apply(lambda x: finish(round_half_away(x.float() * factor + offset)), part)
+        return elementwise(op, lambda x: finish(round_half_away(x.float() * factor + offset)), part)
 
     return joined(op, [on_output_scale(part) for part in op.inputs])

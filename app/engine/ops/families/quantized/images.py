@@ -6,20 +6,35 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from app.engine.dtypes import Array, DType
-from app.engine.ops.carriers import NARROW
-from app.engine.ops.context import Op, Value
+from app.engine.dtypes import Array, DType, Shape
+from app.engine.kernels.spec import Requantization
+from app.engine.kernels.vectors import MOST_SUMMED, Reduce
+from app.engine.kernels.windows import Pool
+from app.engine.ops.carriers import BYTES, NARROW
+from app.engine.ops.context import Offer, Op, Value
 from app.engine.ops.families.pooling import pooling_window, window_counts, window_maxima, window_sums
-from app.engine.ops.families.resizing import neighbours, resized_axes, step_ratio
+from app.engine.ops.families.resizing import neighbours, offer_resize, resized_axes, step_ratio
 from app.engine.ops.fixed_point import shift_right
+from app.engine.ops.offers import sliding
 from app.engine.ops.registry import lowers
 from app.engine.ops.requantization import output_range
+from app.engine.ops.shared import Window
 
 
 @lowers("MAX_POOL_2D", on=NARROW, quantized=True)
 def max_pool(op: Op) -> Value:
     limits, window = output_range(op), pooling_window(op)
-    return op.apply(lambda x: window_maxima(window, x.float()).clamp(*limits).to(x.dtype), op[0])
+    result = op.apply(lambda x: window_maxima(window, x.float()).clamp(*limits).to(x.dtype), op[0])
+    return op.offer(result, lambda: _pool_kernel(op, window, result.shape, averages=False))
+
+
+def _pool_kernel(op: Op, window: Window, output: Shape, averages: bool) -> Offer | None:
+    shape, limits, area = op[0].shape, output_range(op), prod(window.extent)
+    if op[0].dtype not in BYTES or area > MOST_SUMMED or limits[0] > limits[1]:
+        return None
+    if averages and window.extent == shape[1:3] and window.positions == (1, 1) and not any(window.before):
+        return Offer(Reduce(shape[0], shape[3], area, 0, None, Requantization(0, *limits)), [op[0]])
+    return Offer(Pool(prod(output[:-1]), output[-1], sliding(window, shape), averages, *limits), [op[0]])
 
 
 @lowers("AVERAGE_POOL_2D", on=NARROW, quantized=True)
@@ -31,7 +46,8 @@ def average_pool(op: Op) -> Value:
         sums = window_sums(window, x.to(dtype)).long()
         return ((sums.abs() + (counts >> 1)) // counts * sums.sign()).clamp(*limits).to(x.dtype)
 
-    return op.apply(average, op[0], op.constant(window_counts(window, op[0].shape[1:-1])))
+    result = op.apply(average, op[0], op.constant(window_counts(window, op[0].shape[1:-1])))
+    return op.offer(result, lambda: _pool_kernel(op, window, result.shape, averages=True))
 
 
 def _neighbours_in_1024ths(op: Op, before: int, after: int) -> tuple[Array, Array, Array]:
@@ -62,4 +78,5 @@ def resize_bilinear(op: Op) -> Value:
         )
         return (total + 0.5 if in_floats else shift_right(total, 20)).to(x.dtype)
 
-    return op.apply(interpolate, op[0], *map(op.constant, (*rows, *columns)))
+    tables = [op.constant(table) for table in (*rows, *columns)]
+    return offer_resize(op, op.apply(interpolate, op[0], *tables), "in_floats" if in_floats else "in_1024ths", *tables)

@@ -12,9 +12,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from app.engine.dtypes import Array, DType
-from app.engine.ops.carriers import NARROW, bounds
+from app.engine.ops.carriers import BYTES, NARROW, bounds
 from app.engine.ops.context import Op, Operand, Value, require
-from app.engine.ops.families.products import PRODUCTS, Product
+from app.engine.ops.families.products import PRODUCTS
+from app.engine.ops.integer_kernels import integer_layer
+from app.engine.ops.layers import Compute, Layer, Product
 from app.engine.ops.quantization import scale_of, zero_point_of
 from app.engine.ops.registry import lowers
 from app.engine.ops.requantization import centred, output_range, rescale_32, rescale_64, rescale_in_doubles
@@ -23,6 +25,9 @@ from app.engine.precision import Precision
 from app.engine.tflite.schema import TENSOR_TYPES
 
 _FLOAT32_WHOLE = 2**24
+# With bits to spare, so that rounding mends what a convolution library is off by.
+_DEPTHWISE_WHOLE = 2**21
+_MOST_DIGITS = 3
 _INT32_CODE = TENSOR_TYPES.index(DType.INT32)
 
 
@@ -32,37 +37,56 @@ def span(operand: Operand) -> int:
     return max(abs(code - zero) for code in bounds(operand.dtype))
 
 
-def _largest_sum(op: Op, product: Product, centre: Unary) -> float:
-    """A bound on every partial sum, in whatever order it is taken."""
-    weights, bias, axis = product.weights, product.bias, product.channel_axis
+def _gain(op: Op, product: Product, centre: Unary) -> float:
+    """A bound on every partial sum, in whatever order it is taken, for inputs from -1 to 1."""
+    weights, matrix = product.weights, product.matrix
+    if not weights.known:
+        return span(weights) * prod(weights.shape) / max(weights.shape[product.channel_axis], 1)
 
     def gain(codes: Tensor) -> Tensor:
-        rows = centre(codes).movedim(axis, 0).flatten(1)
+        rows = matrix(centre(codes))
         return torch.cat([rows.abs().sum(1), rows.new_zeros(1)]).max()
 
-    if weights.known:
-        largest = span(product.x) * float(op.prepare(gain, weights).tensor)
-    else:
-        largest = span(product.x) * span(weights) * prod(weights.shape) / max(weights.shape[axis], 1)
-    if bias:
-        largest += float(abs(bias.array().astype(np.float64)).max(initial=0)) if bias.known else 2**31
-    return largest
+    return float(op.prepare(gain, weights).tensor)
 
 
 def accumulate(op: Op, product: Product, centres_weights: bool) -> tuple[Value, float]:
-    """The sums with their bias, as whole floats, and a bound on them."""
+    """The sums with their bias, as whole numbers, and a bound on them."""
     centre = centred(product.weights, torch.int32) if centres_weights else Tensor.int
-    largest, directly = _largest_sum(op, product, centre), product.directly
-    dtype = torch.float32 if directly and largest <= _FLOAT32_WHOLE else torch.float64
-    arrange, compute, centre_input = product.arrange, product.compute, centred(product.x, dtype)
-    weights = op.prepare(lambda codes: arrange(centre(codes).to(dtype)), product.weights)
-    bias = product.bias and op.prepare(lambda codes: codes.to(dtype).reshape(-1), product.bias)
+    x, gain, directly = product.x, _gain(op, product, centre), product.directly
+    largest = span(x) * gain
+    if product.bias:
+        largest += float(abs(product.bias.array().astype(np.float64)).max(initial=0)) if product.bias.known else 2**31
+    limit = _DEPTHWISE_WHOLE if product.layer is Layer.DEPTHWISE else _FLOAT32_WHOLE
+    digit_bits = int(limit // max(gain, 1)).bit_length() - 1
+    in_floats = directly and digit_bits * _MOST_DIGITS >= span(x).bit_length()
+    dtype, arrange, compute = torch.float32 if in_floats else torch.float64, product.arrange, product.compute
+    weights = op.prepare(lambda codes: arrange(centre(codes).to(dtype)), product.weights, key=dtype)
+    if directly and in_floats and largest > limit:
+        return op.apply(_by_digits(x, directly, digit_bits), x, weights, product.bias), largest
+    bias = product.bias and op.prepare(lambda codes: codes.to(dtype).reshape(-1), product.bias, key=dtype)
+    centre_input = centred(x, dtype)
 
     def sums(x: Tensor, weights: Tensor, bias: Tensor | None) -> Tensor:
         # In float64, whatever a transform rounds away is far less than a half.
         return directly(centre_input(x), weights, bias) if directly else compute(centre_input(x), weights, bias).round()
 
-    return op.apply(sums, product.x, weights, bias), largest
+    return op.apply(sums, x, weights, bias), largest
+
+
+def _by_digits(operand: Operand, directly: Compute, bits: int) -> Compute:
+    """One float32 product for each group of the input's bits. Most cards run float64 at 1/64 of the speed."""
+    centre, (*lower, top) = centred(operand, torch.int32), range(0, span(operand).bit_length(), bits)
+
+    def sums(x: Tensor, weights: Tensor, bias: Tensor | None) -> Tensor:
+        levels = centre(x)
+        total = directly((levels >> top).float(), weights, None).long()
+        for shift in reversed(lower):
+            digit = (levels >> shift) & (1 << bits) - 1
+            total = torch.add(directly(digit.float(), weights, None).long(), total, alpha=1 << bits)
+        return total if bias is None else total + bias.reshape(-1)
+
+    return sums
 
 
 def _scales(op: Op, product: Product) -> Array:
@@ -94,7 +118,10 @@ def _freely(op: Op, product: Product, centres_weights: bool) -> Value:
 
 
 def _may_round_freely(op: Op, product: Product) -> bool:
-    return op.precision is not Precision.EXACT and all(part.known for part in (product.weights, product.bias) if part)
+    """Our own kernels are faster than floats, and exact besides."""
+    if op.precision is Precision.EXACT or (op.recorder.has_kernels and product.x.dtype in BYTES):
+        return False
+    return all(part.known for part in (product.weights, product.bias) if part)
 
 
 def _described(op: Op) -> Product:
@@ -112,27 +139,34 @@ def convolution(op: Op) -> Value:
     centres_weights = product.x.dtype is DType.UINT8
     if _may_round_freely(op, product):
         return _freely(op, product, centres_weights)
-    return _in_fixed_point(op, product, *accumulate(op, product, centres_weights))
+    return _in_fixed_point(op, product, centres_weights)
 
 
-def _in_fixed_point(op: Op, product: Product, sums: Value, largest: float) -> Value:
-    bias = product.bias
+def _offered(op: Op, product: Product, result: Value, centres_weights: bool, in_doubles: bool = False) -> Value:
+    zero = zero_point_of(product.weights.spec) * centres_weights
+    return op.offer(result, lambda: integer_layer(op, product, result.shape, zero, _scales(op, product), in_doubles))
+
+
+def _in_fixed_point(op: Op, product: Product, centres_weights: bool) -> Value:
+    (sums, largest), bias = accumulate(op, product, centres_weights), product.bias
     wide_bias = bias.dtype is DType.INT64 if bias else op.options.get("quantized_bias_type") != _INT32_CODE
     if product.x.dtype is DType.INT16 and (wide_bias or op.node.op == "DEPTHWISE_CONV_2D"):
         return rescale_64(op, sums, _scales(op, product))
-    return rescale_32(op, sums, _scales(op, product), largest)
+    return _offered(op, product, rescale_32(op, sums, _scales(op, product), largest), centres_weights)
 
 
 @lowers("FULLY_CONNECTED", on=NARROW, quantized=True)
 def fully_connected(op: Op) -> Value:
     product = _described(op)
     scales = _scales(op, product)
+    centres_weights = len(scales) == 1
     if _may_round_freely(op, product):
-        return _freely(op, product, centres_weights=len(scales) == 1)
-    sums, largest = accumulate(op, product, centres_weights=len(scales) == 1)
+        return _freely(op, product, centres_weights)
     if product.weights.spec.sparsity or product.weights.dtype is DType.INT16:
-        return _in_fixed_point(op, product, sums, largest)
-    return rescale_in_doubles(op, sums, scales)
+        return _in_fixed_point(op, product, centres_weights)
+    sums, largest = accumulate(op, product, centres_weights)
+    result = rescale_in_doubles(op, sums, scales)
+    return _offered(op, product, result, centres_weights, in_doubles=True) if largest < 2**31 else result
 
 
 @lowers("BATCH_MATMUL", on=NARROW, quantized=True)
@@ -144,5 +178,4 @@ def batch_matmul(op: Op) -> Value:
         not op[1].spec.quantization or len(op[1].spec.quantization.scale) == 1,
         "its weights have a scale for each channel, for which LiteRT's reference kernel answers with zeros",
     )
-    product = _described(op)
-    return _in_fixed_point(op, product, *accumulate(op, product, centres_weights=True))
+    return _in_fixed_point(op, _described(op), centres_weights=True)

@@ -1,19 +1,23 @@
 """Integer sums, means, products and normalisations."""
 
 from collections.abc import Callable
+from math import prod
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from app.engine.dtypes import Array, DType
+from app.engine.kernels.spec import Requantization
+from app.engine.kernels.vectors import MOST_SOFTMAX_CLASSES, MOST_SUMMED, Reduce, Softmax
 from app.engine.ops import fixed_point
 from app.engine.ops.carriers import BYTES, NARROW, bounds
-from app.engine.ops.context import Op, Value, require
+from app.engine.ops.context import Offer, Op, Value, require
 from app.engine.ops.families.reductions import Reduction
+from app.engine.ops.offers import MOST_LEFT_SHIFT, are_bytes
 from app.engine.ops.quantization import scale_of, zero_point_of
 from app.engine.ops.registry import lowers
-from app.engine.ops.requantization import centred, rescaler, to_codes
+from app.engine.ops.requantization import centred, output_range, rescaler, to_codes
 from app.engine.ops.shared import take
 
 # Integer bits of a softmax's scaled differences, and of the sum of their exponentials.
@@ -32,7 +36,17 @@ def mean_or_sum(op: Op) -> Value:
     def reduce(x: Tensor) -> Tensor:
         return finish(fixed_point.multiply(over.by(torch.sum, x).long() - zero * over.count, multiplier, shift))
 
-    return op.apply(reduce, op[0])
+    def describe() -> Offer | None:
+        shape = op[0].shape
+        are_adjacent = over.axes and prod(shape[over.axes[0] : over.axes[-1] + 1]) == over.count
+        fits = over.count <= MOST_SUMMED and multiplier >= 0 and shift <= MOST_LEFT_SHIFT
+        if not (are_adjacent and fits and are_bytes(op[0].spec, op.output)):
+            return None
+        outer, inner = prod(shape[: over.axes[0]]), prod(shape[over.axes[-1] + 1 :])
+        how = Requantization(zero_point_of(op.output), *output_range(op))
+        return Offer(Reduce(outer, inner, over.count, -zero * over.count, (multiplier, shift), how), [op[0]])
+
+    return op.offer(op.apply(reduce, op[0]), describe)
 
 
 @lowers("REDUCE_PROD", on=NARROW, quantized=True)
@@ -106,7 +120,10 @@ def softmax_8(op: Op) -> Value:
         shares = fixed_point.shift_right(fixed_point.high_mul(exponentials, inverse), excess + 31 - bits)
         return (shares + lowest).clamp(lowest, highest).to(carrier)
 
-    return op.apply(softmax, op[0], _exponentials(op, *_differences(op, op.options["beta"])))
+    table = _exponentials(op, *_differences(op, op.options["beta"]))
+    *others, classes = op[0].shape or (1,)
+    offer = Offer(Softmax(prod(others), classes, bits, lowest, highest), [op[0], table])
+    return op.offer(op.apply(softmax, op[0], table), lambda: offer if classes <= MOST_SOFTMAX_CLASSES else None)
 
 
 @lowers("LOG_SOFTMAX", on=BYTES, quantized=True)

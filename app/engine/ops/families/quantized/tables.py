@@ -7,8 +7,9 @@ import torch
 
 from app.engine.dtypes import Array
 from app.engine.graph import Graph, Model
-from app.engine.ops.carriers import NARROW, bounds, to_torch
-from app.engine.ops.context import Op, Refused, Value, require
+from app.engine.kernels.epilogue import Lookup
+from app.engine.ops.carriers import BYTES, NARROW, bounds, to_torch
+from app.engine.ops.context import Offer, Op, Refused, Value, require
 from app.engine.ops.quantization import scale_of, zero_point_of
 from app.engine.ops.registry import lowers
 from app.engine.ops.shared import take
@@ -48,4 +49,5 @@ def table_lookup(op: Op) -> Value:
         op.guard(lambda x: x < zero, op[0], message="an operand is negative")
         codes = np.maximum(codes, zero)
     table = op.prepare(lambda: _fill(op, codes.astype(op[0].dtype.numpy)))
-    return op.apply(lambda x, table: take(table, 0, x.int() - lowest), op[0], table)
+    result = op.apply(lambda x, table: take(table, 0, x.int() - lowest), op[0], table)
+    return op.offer(result, lambda: Offer(Lookup(lowest), [op[0]], table) if op[0].dtype in BYTES else None)

@@ -1,0 +1,171 @@
+"""Elementwise nodes, as steps that a kernel applies to its results before it stores them."""
+
+from dataclasses import dataclass
+from math import prod
+from typing import ClassVar
+
+from app.engine.dtypes import Shape
+
+# A 31-bit fraction, and the power of two that it is multiplied by.
+Multiplier = tuple[int, int]
+# An element lies at the sum of `index // divisor % size * stride`. A size of 0 stands for no limit.
+Terms = tuple[tuple[int, int, int], ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Function:
+    """Of one or two values, which are int32 for codes and float32 for real numbers."""
+
+    kind: ClassVar[str]
+
+    @property
+    def is_quantized(self) -> bool:
+        """Whether it reads or gives codes."""
+        return True
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether it rounds just as torch does."""
+        return True
+
+    @property
+    def magnifies_errors(self) -> bool:
+        return False
+
+
+@dataclass(frozen=True, slots=True)
+class Lookup(Function):
+    """In a table of 256 entries that starts at the code `first`, or for two codes in one of 65,536."""
+
+    kind = "lookup"
+    first: int = 0
+    is_binary: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class IntegerArithmetic(Function):
+    """ADD, SUB or MUL of two codes."""
+
+    kind = "integer"
+    name: str
+    zeros: tuple[int, int]
+    # Those that bring the terms of a sum to one scale, after a shift to the left by `headroom`.
+    multipliers: tuple[Multiplier, ...]
+    headroom: int
+    result: Multiplier
+    zero: int
+    lowest: int
+    highest: int
+
+
+@dataclass(frozen=True, slots=True)
+class Quantize(Function):
+    kind = "quantize"
+    scale: float
+    zero: int
+    lowest: int
+    highest: int
+
+    @property
+    def magnifies_errors(self) -> bool:
+        return True
+
+
+@dataclass(frozen=True, slots=True)
+class Dequantize(Function):
+    kind = "dequantize"
+    # With the defaults it is a plain cast.
+    scale: float = 1.0
+    zero: int = 0
+
+    @property
+    def is_quantized(self) -> bool:
+        return self != Dequantize()
+
+
+@dataclass(frozen=True, slots=True)
+class Real(Function):
+    """The float operator of that name, or none, and then a clamp."""
+
+    kind = "real"
+    name: str = ""
+    lowest: float | None = None
+    highest: float | None = None
+    slope: float = 0.0
+
+    @property
+    def is_quantized(self) -> bool:
+        return False
+
+    @property
+    def is_exact(self) -> bool:
+        return self.name not in ("HARD_SWISH", "LOGISTIC", "SILU")
+
+    @property
+    def magnifies_errors(self) -> bool:
+        return self.name in ("DIV", "SQRT")
+
+
+@dataclass(frozen=True, slots=True)
+class ChannelPadding:
+    """Of a tensor that is read as if it had more channels."""
+
+    before: int
+    count: int
+    filler: float
+
+
+@dataclass(frozen=True, slots=True)
+class Broadcast:
+    """Where a tensor's element lies for each position and channel of a kernel's output."""
+
+    by_position: Terms
+    by_channel: Terms
+    padding: ChannelPadding | None = None
+
+    @classmethod
+    def of(
+        cls, shape: Shape, per_row: bool, output: Shape, channels: int, padding: ChannelPadding | None = None
+    ) -> "Broadcast":
+        """`channels` is the product of the last axes of `output`, and the tensor is contiguous."""
+        strides = broadcast_strides(shape, len(output))
+        split = max(axis for axis in range(len(output) + 1) if prod(output[axis:]) == channels)
+        if padding:
+            return cls(index_terms(output[:-1], strides[:-1], prod(shape) * per_row), ((1, 0, 1),), padding)
+        return cls(
+            index_terms(output[:split], strides[:split], prod(shape) * per_row),
+            index_terms(output[split:], strides[split:]),
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class EpilogueStep:
+    function: Function
+    # The second value, with its place among the launch's operands. Without one, the running value is both.
+    other: Broadcast | None = None
+    operand: int = 0
+    # Whether the running value is the function's second argument.
+    is_swapped: bool = False
+    table: int | None = None
+    rounds_to_half: bool = False
+
+
+def broadcast_strides(shape: Shape, rank: int) -> Shape:
+    strides = [prod(shape[axis + 1 :]) * (size > 1) for axis, size in enumerate(shape)]
+    return (*[0] * (rank - len(shape)), *strides)
+
+
+def index_terms(sizes: Shape, strides: Shape, row_stride: int | None = None) -> Terms:
+    """For a flat index over `sizes`, and over the rows of a batch if they have a stride. Adjoining axes merge."""
+    terms: list[tuple[int, int, int]] = []
+    axes = [(size, stride) for size, stride in zip(sizes, strides, strict=True) if size > 1]
+    divisor = 1
+    for size, stride in reversed(axes if row_stride is None else [(0, row_stride), *axes]):
+        if terms and terms[-1][0] * terms[-1][1] == divisor and terms[-1][1] * terms[-1][2] == stride:
+            terms[-1] = terms[-1][0], terms[-1][1] * size, terms[-1][2]
+        elif stride:
+            terms.append((divisor, size, stride))
+        divisor *= size
+    if row_stride is None and terms and terms[-1][0] * terms[-1][1] == divisor:
+        terms[-1] = terms[-1][0], 0, terms[-1][2]
+    return tuple(terms)

@@ -1,0 +1,128 @@
+"""Specs of the kernels that multiply matrices."""
+
+from dataclasses import dataclass
+
+from app.engine.kernels.epilogue import Terms
+from app.engine.kernels.spec import KernelSpec, Requantization, Sliding, Tile, block_for, blocks
+
+# Stored rows of weights are padded to this many bytes, the widest load.
+WEIGHT_ALIGNMENT = 16
+# Tensor cores saturate where LiteRT wraps, which so many products of two bytes cannot bring about.
+MOST_TERMS = (1 << 17) - 1
+MOST_GROUPS = 65_535
+
+
+@dataclass(frozen=True, slots=True)
+class _Product(KernelSpec):
+    depth: int
+
+    def tiles(self) -> list[Tile]:
+        n, k = block_for(self.channels, 16, 128), block_for(self.depth, 32, 128)
+        stages = min(blocks(self.depth, k), 3)
+        return [
+            Tile(16, min(n, 32), k, 2, stages),
+            Tile(64, min(n, 64), min(k, 64), 4, stages),
+            Tile(128, n, min(k, 64), 8 if n > 32 else 4, stages),
+        ]
+
+    def interpreted_tile(self, rows: int) -> Tile:
+        return self.filled(rows, block_for(self.channels, 1, 256), block_for(self.depth, 2, 512))
+
+
+@dataclass(frozen=True, slots=True)
+class Interleaving:
+    """Where the phases of a transposed convolution write: each takes every stride-th pixel of the output."""
+
+    height: int
+    width: int
+    stride_down: int
+    stride_across: int
+    top: int
+    left: int
+
+
+@dataclass(frozen=True, slots=True)
+class Convolution(_Product):
+    """An implicit GEMM on 8-bit codes. `channels` and `depth` count those of one group.
+
+    Takes the input, int8 weights [group, channel, tap and input channel], int32 biases and the multipliers. A
+    transposed convolution has its phases in place of groups.
+    """
+
+    function = "products", "convolution"
+    groups: int
+    stored_depth: int
+    # None where each position's inputs are one row of a matrix.
+    window: Sliding | None
+    interleaving: Interleaving | None
+    input_zero: int
+    weight_zero: int
+    requantization: Requantization
+
+    @property
+    def output_channels(self) -> int:
+        return self.channels if self.interleaving else self.channels * self.groups
+
+    def grid(self, tile: Tile, rows: int) -> tuple[int, ...]:
+        return *KernelSpec.grid(self, tile, rows), self.groups
+
+
+@dataclass(frozen=True, slots=True)
+class Matrices:
+    """A stack of matrices: where each starts, and the strides along and across the axis that is summed."""
+
+    starts: Terms
+    along: int
+    across: int
+    zero: int
+
+
+@dataclass(frozen=True, slots=True)
+class BatchMatmul(_Product):
+    """Of two 8-bit tensors, either of which may be computed. Also takes int32 biases and the multipliers."""
+
+    function = "products", "batch_matmul"
+    matrices: int
+    left: Matrices
+    right: Matrices
+    requantization: Requantization
+
+    def tiles(self) -> list[Tile]:
+        """The sums of both operands take registers."""
+        return [Tile(tile.m, min(tile.n, 64), 32, tile.warps, tile.stages) for tile in _Product.tiles(self)[:2]]
+
+    def interpreted_tile(self, rows: int) -> Tile:
+        return _Product.interpreted_tile(self, 1)
+
+    def grid(self, tile: Tile, rows: int) -> tuple[int, ...]:
+        return (rows * self.matrices * KernelSpec.grid(self, tile, 1)[0],)
+
+
+@dataclass(frozen=True, slots=True)
+class PackedWeights:
+    """Signed codes, with a float32 scale and perhaps a zero point for each block of a channel."""
+
+    bits: int
+    # How many codes share a scale, or 0 for all of a channel.
+    block: int
+    has_zeros: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Pointwise(_Product):
+    """A float layer. Takes the input, weights [channel, depth], biases, and for packed weights scales and zeros."""
+
+    function = "products", "pointwise"
+    is_exact = False
+    stored_depth: int
+    packing: PackedWeights | None
+    is_half: bool
+    allows_tf32: bool
+
+    def tiles(self) -> list[Tile]:
+        # IEEE float32 has no tensor cores, and its operands take registers.
+        is_plain = not (self.is_half or self.allows_tf32)
+        n, k = block_for(self.channels, 16, 64), block_for(self.depth, 16, 16 if is_plain else 32)
+        stages = min(blocks(self.depth, k), 3)
+        deep = block_for(self.depth, 16, 32 if is_plain else 64)
+        return [Tile(16, min(n, 32), deep, 4, stages), Tile(64, n, k, 4, stages), Tile(128, n, k, 8, stages)]

@@ -1,0 +1,128 @@
+"""What every kernel ends with: its elementwise steps, and the store."""
+
+import triton
+import triton.language as tl
+
+from app.engine.kernels.source.arithmetic import rescale_by, round_half_away, to_codes, widened
+from app.engine.kernels.source.indexing import offsets
+
+
+@triton.jit
+def load_broadcast(
+    tensor: tl.tensor, m: tl.tensor, n: tl.tensor, m_exists: tl.tensor, n_exists: tl.tensor, HOW: tl.constexpr
+) -> tl.tensor:
+    """Loads no wider a block than the tensor varies over."""
+    if HOW.padding is not None:
+        source = n - HOW.padding.before
+        exists = m_exists & (source >= 0) & (source < HOW.padding.count)
+        loaded = tl.load(tensor + offsets(m, HOW.by_position) + source, exists, HOW.padding.filler)
+    elif len(HOW.by_position) == 0:
+        loaded = tl.load(tensor + offsets(n, HOW.by_channel), n_exists, 0)
+    elif len(HOW.by_channel) == 0:
+        loaded = tl.load(tensor + offsets(m, HOW.by_position), m_exists, 0)
+    else:
+        places = offsets(m, HOW.by_position) + offsets(n, HOW.by_channel)
+        loaded = tl.load(tensor + places, m_exists & n_exists, 0)
+    return widened(loaded)
+
+
+@triton.jit
+def _integer(a: tl.tensor, b: tl.tensor, F: tl.constexpr) -> tl.tensor:
+    a, b = a - F.zeros[0], b - F.zeros[1]
+    if F.name == "MUL":
+        combined = a * b
+    else:
+        a = rescale_by(a << F.headroom, F.multipliers[0][0], F.multipliers[0][1])
+        b = rescale_by(b << F.headroom, F.multipliers[1][0], F.multipliers[1][1])
+        combined = a + b if F.name == "ADD" else a - b
+    return to_codes(rescale_by(combined, F.result[0], F.result[1]), F)
+
+
+@triton.jit
+def _real(a: tl.tensor, b: tl.tensor, F: tl.constexpr) -> tl.tensor:
+    if F.name == "ADD":
+        y = a + b
+    elif F.name == "SUB":
+        y = a - b
+    elif F.name == "MUL":
+        y = a * b
+    elif F.name == "DIV":
+        y = tl.div_rn(a, b)
+    elif F.name == "SQRT":
+        y = tl.sqrt_rn(a)
+    elif F.name == "PRELU":
+        y = tl.where(a >= 0, a, a * b)
+    elif F.name == "LEAKY_RELU":
+        y = tl.where(a >= 0, a, a * F.slope)
+    elif F.name == "HARD_SWISH":
+        y = a * tl.minimum(tl.maximum(a + 3, 0.0), 6.0) * (1 / 6)
+    elif F.name == "LOGISTIC":
+        y = 1 / (1 + tl.exp(-a))
+    elif F.name == "SILU":
+        y = a / (1 + tl.exp(-a))
+    else:
+        tl.static_assert(F.name == "")
+        y = a
+    if F.lowest is not None:
+        y = tl.maximum(y, F.lowest, tl.PropagateNan.ALL)
+    if F.highest is not None:
+        y = tl.minimum(y, F.highest, tl.PropagateNan.ALL)
+    return y
+
+
+@triton.jit
+def _apply(a: tl.tensor, b: tl.tensor, operands: tl.tuple, STEP: tl.constexpr) -> tl.tensor:
+    F: tl.constexpr = STEP.function
+    if F.kind == "lookup":
+        place = (a * 256 + b) & 0xFFFF if F.is_binary else (a - F.first) & 0xFF
+        y = tl.load(operands[STEP.table] + place).to(tl.int32)
+    elif F.kind == "integer":
+        y = _integer(a, b, F)
+    elif F.kind == "quantize":
+        levels = tl.div_rn(a, tl.full(a.shape, F.scale, tl.float32))
+        y = to_codes(round_half_away(tl.where(levels == levels, levels, 0.0)), F)
+    elif F.kind == "dequantize":
+        y = (a - F.zero).to(tl.float32) * F.scale
+    else:
+        y = _real(a, b, F)
+    if STEP.rounds_to_half:
+        y = y.to(tl.float16).to(tl.float32)
+    return y
+
+
+@triton.jit
+def finish(
+    y: tl.tensor,
+    output: tl.tensor,
+    operands: tl.tuple,
+    m: tl.tensor,
+    n: tl.tensor,
+    m_exists: tl.tensor,
+    n_exists: tl.tensor,
+    CHANNELS: tl.constexpr,
+    EPILOGUE: tl.constexpr,
+) -> None:
+    """`y` is int32 or float32, at the positions `m` and the channels `n` of an output that has `CHANNELS`."""
+    for i in tl.static_range(len(EPILOGUE.steps)):
+        y = _step(y, operands, m, n, m_exists, n_exists, EPILOGUE, i)
+    tl.store(output + m * CHANNELS + n, y.to(output.dtype.element_ty), m_exists & n_exists)
+
+
+@triton.jit
+def _step(
+    y: tl.tensor,
+    operands: tl.tuple,
+    m: tl.tensor,
+    n: tl.tensor,
+    m_exists: tl.tensor,
+    n_exists: tl.tensor,
+    EPILOGUE: tl.constexpr,
+    POSITION: tl.constexpr,
+) -> tl.tensor:
+    STEP: tl.constexpr = EPILOGUE.steps[POSITION]
+    OTHER: tl.constexpr = STEP.other
+    if STEP.other is None:
+        other = y
+    else:
+        other = load_broadcast(operands[STEP.operand], m, n, m_exists, n_exists, OTHER)
+    return _apply(other, y, operands, STEP) if STEP.is_swapped else _apply(y, other, operands, STEP)

@@ -1,0 +1,158 @@
+"""Matrix products. All kernels here and in the other modules take the same arguments, which `Launch` supplies."""
+
+import triton
+import triton.language as tl
+
+from app.engine.kernels.source.arithmetic import requantize, signed_bytes, unpacked
+from app.engine.kernels.source.epilogue import finish
+from app.engine.kernels.source.indexing import first_tap, offsets, pixel_of, tap_of, tile_of
+
+
+@triton.jit
+def _interleaved(m: tl.tensor, phase: tl.tensor, SPEC: tl.constexpr) -> tuple:
+    """The positions that one phase of a transposed convolution writes, and whether they are in the output."""
+    WINDOW: tl.constexpr = SPEC.window
+    OUTPUT: tl.constexpr = SPEC.interleaving
+    image, row, column = pixel_of(m, WINDOW)
+    y = row * OUTPUT.stride_down + phase // OUTPUT.stride_across - OUTPUT.top
+    x = column * OUTPUT.stride_across + phase % OUTPUT.stride_across - OUTPUT.left
+    inside = (y >= 0) & (y < OUTPUT.height) & (x >= 0) & (x < OUTPUT.width)
+    return (image * OUTPUT.height + y) * OUTPUT.width + x, inside
+
+
+@triton.jit(do_not_specialize=["rows"])
+def convolution(
+    output: tl.tensor,
+    tensors: tl.tuple,
+    operands: tl.tuple,
+    rows: tl.int32,
+    SPEC: tl.constexpr,
+    EPILOGUE: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    """The sum of (x - input_zero) * (w - weight_zero), of which the bias already holds -input_zero * sum(w)."""
+    inputs, weights, biases, multipliers = tensors
+    m, n = tile_of(tl.program_id(0), SPEC.channels, TILE)
+    m_exists, n_exists = m < rows * SPEC.positions, n < SPEC.channels
+    group = tl.program_id(1)
+    channel = group * SPEC.channels + n
+    if SPEC.window is not None:
+        WINDOW: tl.constexpr = SPEC.window
+        DEPTH: tl.constexpr = SPEC.depth // (WINDOW.taps_down * WINDOW.taps_across)
+        start, y, x = first_tap(m, WINDOW)
+        if SPEC.interleaving is None:
+            start += group * DEPTH
+
+    sums = tl.full((TILE.m, TILE.n), 0, tl.int32)
+    input_sums = tl.full((TILE.m,), 0, tl.int32)
+    for first in range(0, SPEC.depth, TILE.k):
+        k = first + tl.arange(0, TILE.k)
+        exists = m_exists & (k[None, :] < SPEC.depth)
+        if SPEC.window is None:
+            # Filling with 0 lets the copy go straight to shared memory.
+            patch = tl.load(inputs + m * SPEC.depth + k[None, :], exists, SPEC.input_zero * (SPEC.weight_zero != 0))
+        else:
+            offset, inside = tap_of(y, x, k[None, :] // DEPTH, WINDOW)
+            patch = tl.load(inputs + start + offset + k[None, :] % DEPTH, exists & inside, SPEC.input_zero)
+        stored = n_exists & (k[:, None] < SPEC.stored_depth)
+        filters = tl.load(weights + channel * SPEC.stored_depth + k[:, None], stored, 0)
+        sums = tl.dot(signed_bytes(patch), filters, sums, out_dtype=tl.int32)
+        if SPEC.weight_zero != 0:
+            input_sums += tl.sum(patch.to(tl.int32), 1) - TILE.k * SPEC.input_zero
+    if SPEC.weight_zero != 0:
+        sums -= SPEC.weight_zero * input_sums[:, None]
+
+    sums += tl.load(biases + channel, n_exists, 0)
+    if SPEC.interleaving is None:
+        codes = requantize(sums, multipliers, channel, n_exists, SPEC)
+        finish(codes, output, operands, m, channel, m_exists, n_exists, SPEC.groups * SPEC.channels, EPILOGUE)
+    else:
+        codes = requantize(sums, multipliers, n, n_exists, SPEC)
+        position, is_kept = _interleaved(m, group, SPEC)
+        finish(codes, output, operands, position, n, m_exists & is_kept, n_exists, SPEC.channels, EPILOGUE)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def batch_matmul(
+    output: tl.tensor,
+    tensors: tl.tuple,
+    operands: tl.tuple,
+    rows: tl.int32,
+    SPEC: tl.constexpr,
+    EPILOGUE: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    left, right, biases, multipliers = tensors
+    TILES: tl.constexpr = ((SPEC.positions + TILE.m - 1) // TILE.m) * ((SPEC.channels + TILE.n - 1) // TILE.n)
+    matrix = tl.program_id(0) // TILES
+    m, n = tile_of(tl.program_id(0) % TILES, SPEC.channels, TILE)
+    m_exists, n_exists = m < SPEC.positions, n < SPEC.channels
+    LEFT_ZERO: tl.constexpr = SPEC.left.zero - 128 * (left.dtype.element_ty == tl.uint8)
+    RIGHT_ZERO: tl.constexpr = SPEC.right.zero - 128 * (right.dtype.element_ty == tl.uint8)
+    left += offsets(matrix, SPEC.left.starts) + m * SPEC.left.across
+    right += offsets(matrix, SPEC.right.starts) + n * SPEC.right.across
+
+    sums = tl.full((TILE.m, TILE.n), 0, tl.int32)
+    left_sums, right_sums = tl.full((TILE.m,), 0, tl.int32), tl.full((TILE.n,), 0, tl.int32)
+    for first in range(0, SPEC.depth, TILE.k):
+        k = first + tl.arange(0, TILE.k)
+        a = tl.load(left + k[None, :] * SPEC.left.along, m_exists & (k[None, :] < SPEC.depth), SPEC.left.zero)
+        b = tl.load(right + k[:, None] * SPEC.right.along, n_exists & (k[:, None] < SPEC.depth), SPEC.right.zero)
+        a, b = signed_bytes(a), signed_bytes(b)
+        sums = tl.dot(a, b, sums, out_dtype=tl.int32)
+        if RIGHT_ZERO != 0:
+            left_sums += tl.sum(a.to(tl.int32), 1) - TILE.k * LEFT_ZERO
+        if LEFT_ZERO != 0:
+            right_sums += tl.sum(b.to(tl.int32), 0)
+    sums += tl.load(biases + n, n_exists, 0) - LEFT_ZERO * right_sums[None, :] - RIGHT_ZERO * left_sums[:, None]
+
+    codes = requantize(sums, multipliers, n, n_exists, SPEC)
+    finish(codes, output, operands, matrix * SPEC.positions + m, n, m_exists, n_exists, SPEC.channels, EPILOGUE)
+
+
+@triton.jit
+def _packed_filters(
+    tensors: tl.tuple, n: tl.tensor, first: tl.tensor, SPEC: tl.constexpr, TILE: tl.constexpr
+) -> tl.tensor:
+    """Float32 weights [channel, depth], from `first` on. `n` is a column."""
+    PACKING: tl.constexpr = SPEC.packing
+    n_exists = n < SPEC.channels
+    byte = first * PACKING.bits // 8 + tl.arange(0, TILE.k * PACKING.bits // 8)[None, :]
+    byte = tl.multiple_of(byte, (1, TILE.k * PACKING.bits // 8))
+    codes = tl.load(tensors[1] + n * SPEC.stored_depth + byte, n_exists & (byte < SPEC.stored_depth), 0)
+    if PACKING.bits == 4:
+        codes = tl.interleave((codes << 4) >> 4, codes >> 4)
+    if PACKING.block == 0:
+        filters = unpacked(codes, tensors, n, n_exists, SPEC)
+    else:
+        block = (first + tl.arange(0, TILE.k)[None, :]) // PACKING.block
+        BLOCKS: tl.constexpr = SPEC.depth // PACKING.block
+        filters = unpacked(codes, tensors, n * BLOCKS + block, n_exists & (block < BLOCKS), SPEC)
+    return filters
+
+
+@triton.jit(do_not_specialize=["rows"])
+def pointwise(
+    output: tl.tensor,
+    tensors: tl.tuple,
+    operands: tl.tuple,
+    rows: tl.int32,
+    SPEC: tl.constexpr,
+    EPILOGUE: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    inputs, weights, biases = tensors[0], tensors[1], tensors[2]
+    m, n = tile_of(tl.program_id(0), SPEC.channels, TILE)
+    m_exists, n_exists = m < rows * SPEC.positions, n < SPEC.channels
+
+    sums = tl.full((TILE.m, TILE.n), 0, tl.float32)
+    for first in range(0, SPEC.depth, TILE.k):
+        k = first + tl.arange(0, TILE.k)
+        x = tl.load(inputs + m * SPEC.depth + k[None, :], m_exists & (k[None, :] < SPEC.depth), 0)
+        if SPEC.packing is None:
+            filters = tl.load(weights + n * SPEC.stored_depth + k[:, None], n_exists & (k[:, None] < SPEC.depth), 0)
+        else:
+            filters = tl.trans(_packed_filters(tensors, tl.trans(n), first, SPEC, TILE).to(x.dtype))
+        sums = tl.dot(x, filters, sums, input_precision="tf32" if SPEC.allows_tf32 else "ieee")
+    sums += tl.load(biases + n, n_exists, 0).to(tl.float32)
+    finish(sums, output, operands, m, n, m_exists, n_exists, SPEC.channels, EPILOGUE)

@@ -1,0 +1,149 @@
+"""An 8-bit layer as one of our own kernels takes it: its spec, and its weights and tables in the kernel's layout."""
+
+from math import prod
+
+import numpy as np
+from torch import Tensor
+from torch.nn.functional import pad
+
+from app.engine.dtypes import Array, DType, Shape
+from app.engine.kernels import products, windows
+from app.engine.kernels.epilogue import broadcast_strides, index_terms
+from app.engine.kernels.spec import Requantization, Sliding, blocks
+from app.engine.ops import fixed_point
+from app.engine.ops.carriers import BYTES
+from app.engine.ops.context import Offer, Op, Operand, Value
+from app.engine.ops.layers import Layer, Product
+from app.engine.ops.offers import MOST_LEFT_SHIFT, are_bytes, sliding
+from app.engine.ops.quantization import zero_point_of
+from app.engine.ops.requantization import output_range
+from app.engine.ops.shared import Window
+
+
+def integer_layer(
+    op: Op, product: Product, output: Shape, weight_zero: int, scales: Array, in_doubles: bool = False
+) -> Offer | None:
+    """`scales` lead from the sums to the output's levels. None where no kernel takes the layer."""
+    x, weights, bias, channels = product.x, product.weights, product.bias, output[-1]
+    multiplier, shift = fixed_point.quantize_multiplier(scales)
+    has_byte_weights = weights.dtype is DType.INT4 or are_bytes(weights.spec)
+    has_int32_bias = not bias or (bias.known and bias.dtype is DType.INT32)
+    if not (are_bytes(x.spec) and has_byte_weights and has_int32_bias) or len(output) < 2:
+        return None
+    if not np.isfinite(scales).all() or scales.min() < 0 or (shift.max() > MOST_LEFT_SHIFT and not in_doubles):
+        return None
+    if prod(weights.shape) // channels > products.MOST_TERMS:
+        return None
+    how = Requantization(zero_point_of(op.output), *output_range(op), bool(shift.max() > 0), in_doubles)
+    table = scales[:, None] if in_doubles else np.stack([multiplier, shift], 1).astype(np.int32)
+    multipliers = op.constant(np.broadcast_to(table, (channels, table.shape[1])).ravel())
+    if product.layer is Layer.MATMUL or (product.layer is Layer.DENSE and not weights.known):
+        return _of_two_tensors(op, product, output, weight_zero, how, multipliers)
+    if not weights.known:
+        return None
+    describe = _depthwise if product.layer is Layer.DEPTHWISE else _convolution
+    return describe(op, product, output, weight_zero, how, multipliers)
+
+
+def _biases(op: Op, product: Product, filters: Value, input_zero: int, channels: int) -> Value:
+    """With the input's zero point folded in. `filters` has a row for each sum, and int32 wraps as the kernel's does."""
+
+    def folded(filters: Tensor, bias: Tensor | None) -> Tensor:
+        sums = filters.sum(-1).reshape(-1, channels)
+        return ((0 if bias is None else bias.reshape(-1)) - input_zero * sums).flatten().int()
+
+    return op.prepare(folded, filters, product.bias)
+
+
+def _depthwise(
+    op: Op, product: Product, output: Shape, weight_zero: int, how: Requantization, multipliers: Value
+) -> Offer:
+    assert product.window
+    zero, matrix = zero_point_of(product.x.spec), product.matrix
+    filters = op.prepare(lambda codes: matrix(codes).short() - weight_zero, product.weights)
+    by_tap = op.prepare(lambda filters: filters.T.contiguous(), filters)
+    spec = windows.Depthwise(prod(output[:-1]), output[-1], sliding(product.window, product.x.shape), zero, how)
+    return Offer(spec, (product.x, by_tap, _biases(op, product, filters, zero, output[-1]), multipliers))
+
+
+def _offset_to_signed(operand: Operand) -> int:
+    return 128 * (operand.dtype is DType.UINT8)
+
+
+def _convolution(
+    op: Op, product: Product, output: Shape, weight_zero: int, how: Requantization, multipliers: Value
+) -> Offer | None:
+    x, window, matrix, channels = product.x, product.window, product.matrix, output[-1]
+    offset, depth = _offset_to_signed(product.weights), prod(product.weights.shape) // channels
+    positions, groups, geometry, interleaving = prod(output[:-1]), 1, None, None
+    if window and product.layer is Layer.TRANSPOSED:
+        geometry, interleaving = _phases(window, x.shape, output)
+        positions, groups = x.shape[0] * geometry.out_height * geometry.out_width, prod(window.strides)
+        depth = geometry.taps_down * geometry.taps_across * x.shape[-1]
+    elif window:
+        geometry, groups = sliding(window, x.shape), x.shape[-1] // product.weights.shape[-1]
+    if groups > products.MOST_GROUPS:
+        return None
+    stored_depth = depth + -depth % products.WEIGHT_ALIGNMENT
+
+    def stored(codes: Tensor) -> Tensor:
+        rows = _by_phase(codes, interleaving, weight_zero) if interleaving else matrix(codes)
+        return pad((rows.short() - offset).char(), (0, stored_depth - depth)).contiguous()
+
+    filters, zero = op.prepare(stored, product.weights), zero_point_of(x.spec)
+    biases = _biases(op, product, filters, zero - _offset_to_signed(x), channels)
+    spec = products.Convolution(
+        positions,
+        channels if interleaving else channels // groups,
+        depth,
+        groups,
+        stored_depth,
+        geometry,
+        interleaving,
+        zero,
+        weight_zero - offset,
+        how,
+    )
+    return Offer(spec, (x, filters, biases, multipliers))
+
+
+def _phases(window: Window, shape: Shape, output: Shape) -> tuple[Sliding, products.Interleaving]:
+    """Pixels of a transposed convolution that lie a stride apart share their taps, and so are a plain convolution."""
+    (down, across), (top, left) = window.strides, window.before
+    sizes = blocks(output[1] + top, down), blocks(output[2] + left, across)
+    taps = blocks(window.extent[0], down), blocks(window.extent[1], across)
+    backwards = Sliding(*shape[1:], *sizes, *taps, *(1, 1), *(-1, -1))
+    return backwards, products.Interleaving(output[1], output[2], down, across, top, left)
+
+
+def _by_phase(codes: Tensor, output: products.Interleaving, zero: int) -> Tensor:
+    """From [channel, row, column, depth] to a row for each phase and channel."""
+    down, across = output.stride_down, output.stride_across
+    whole = pad(codes, (0, 0, 0, -codes.shape[2] % across, 0, -codes.shape[1] % down), value=zero)
+    split = whole.reshape(len(codes), whole.shape[1] // down, down, -1, across, codes.shape[3])
+    return split.permute(2, 4, 0, 1, 3, 5).reshape(down * across * len(codes), -1)
+
+
+def _of_two_tensors(
+    op: Op, product: Product, output: Shape, weight_zero: int, how: Requantization, multipliers: Value
+) -> Offer | None:
+    x, y, channels = product.x, product.weights, output[-1]
+    if y.dtype not in BYTES or (product.layer is Layer.MATMUL and min(len(x.shape), len(y.shape)) < 2):
+        return None
+    if product.layer is Layer.MATMUL:
+        stack, positions, flips_x = output[:-2], output[-2], op.options["adj_x"]
+        x_stack, y_stack, depth = x.shape[:-2], y.shape[:-2], x.shape[-2 if flips_x else -1]
+    else:
+        stack, positions, flips_x = (), prod(output[:-1]), False
+        x_stack, y_stack, depth = (), (), y.shape[-1]
+
+    def matrices(operand: Operand, own: Shape, width: int, by_row: bool, zero: int) -> products.Matrices:
+        strides = tuple(stride * width * depth for stride in broadcast_strides(own, len(stack)))
+        starts = index_terms(stack, strides, 0 if operand.known else prod(operand.shape))
+        return products.Matrices(starts, *((1, depth) if by_row else (width, 1)), zero)
+
+    left = matrices(x, x_stack, positions, not flips_x, zero_point_of(x.spec))
+    right = matrices(y, y_stack, channels, product.channel_axis != -1, weight_zero)
+    biases = op.constant(np.broadcast_to(product.bias.array().ravel() if product.bias else 0, channels), DType.INT32)
+    spec = products.BatchMatmul(positions, channels, depth, prod(stack), left, right, how)
+    return Offer(spec, (x, y, biases, multipliers))

@@ -1,0 +1,44 @@
+"""The description of a convolution or a matrix product, which its float form, integer form and kernels all read."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import Enum, auto
+
+import torch
+
+from app.engine.ops.context import Operand
+from app.engine.ops.shared import Unary, Window
+
+Compute = Callable[[torch.Tensor, torch.Tensor, torch.Tensor | None], torch.Tensor]
+
+
+class Layer(Enum):
+    # Each row of the input times one matrix: FULLY_CONNECTED, a convolution of 1 x 1, or such a BATCH_MATMUL.
+    DENSE = auto()
+    CONVOLUTION = auto()
+    DEPTHWISE = auto()
+    TRANSPOSED = auto()
+    MATMUL = auto()
+    VOLUMETRIC = auto()
+
+
+@dataclass(frozen=True, slots=True)
+class Product:
+    layer: Layer
+    x: Operand
+    weights: Operand
+    bias: Operand | None
+    # From the file's layout of the weights to torch's.
+    arrange: Unary
+    # Takes the input, the arranged weights and the bias, and gives a fresh tensor with its channels last.
+    compute: Compute
+    # The axis of the stored weights that runs along the output's channels.
+    channel_axis: int
+    # The same for whole numbers, and exact. A library may convolve through Winograd or FFT, which round.
+    directly: Compute | None = None
+    # A transposed convolution's slides over its output.
+    window: Window | None = None
+
+    def matrix(self, weights: torch.Tensor) -> torch.Tensor:
+        """The stored weights, with a row for each channel of the output."""
+        return weights.movedim(self.channel_axis, 0).flatten(1)

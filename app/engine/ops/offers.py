@@ -1,0 +1,45 @@
+"""What lowerings share in offering one of our own kernels in place of their torch steps."""
+
+import torch
+
+from app.engine.dtypes import Shape
+from app.engine.graph import Tensor
+from app.engine.kernels.epilogue import Real
+from app.engine.kernels.spec import Sliding
+from app.engine.ops.carriers import BYTES, bounds
+from app.engine.ops.context import Offer, Op, Operand, Value, value_of
+from app.engine.ops.shared import ACTIVATION_RANGES, Window
+
+KERNEL_FLOATS = frozenset({torch.float32, torch.float16})
+# LiteRT shifts an int32 to the left, which a GPU leaves undefined past this.
+MOST_LEFT_SHIFT = 30
+
+
+def are_bytes(*tensors: Tensor) -> bool:
+    """Whether all hold 8-bit codes, with the zero point among them."""
+    return all(tensor.dtype in BYTES and _holds_its_zero(tensor) for tensor in tensors)
+
+
+def _holds_its_zero(tensor: Tensor) -> bool:
+    lowest, highest = bounds(tensor.dtype)
+    return not tensor.quantization or all(lowest <= zero <= highest for zero in tensor.quantization.zero_point)
+
+
+def activated(op: Op, name: str = "") -> Real:
+    """The float operator of that name, followed by the node's fused activation."""
+    lowest, highest = ACTIVATION_RANGES.get(op.options.get("fused_activation_function", 0), (None, None))
+    return Real(name, lowest, highest)
+
+
+def offer_real(op: Op, result: Value, function: Real, *operands: Operand | Value) -> Value:
+    def describe() -> Offer | None:
+        dtypes = {value_of(operand).tensor.dtype for operand in (result, *operands)}
+        return Offer(function, operands) if dtypes <= KERNEL_FLOATS else None
+
+    return op.offer(result, describe)
+
+
+def sliding(window: Window, shape: Shape) -> Sliding:
+    """Over an input of that shape."""
+    numbers = *window.positions, *window.extent, *window.strides, *window.dilations, *window.before
+    return Sliding(*shape[1:], *numbers)

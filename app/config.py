@@ -55,6 +55,9 @@ class Config:
     # None means one for each GPU, or a share of the cores.
     workers: int | None = None
     device: str = "auto"
+    kernels: str = "auto"
+    # Each worker's. None means its share of the cores.
+    threads: int | None = None
     target: str = "torch"
     timeout: float = 60
     allow_open_access: bool = False
@@ -65,6 +68,8 @@ class Config:
     access_log: bool = False
     # Where compiled partitions are kept, or None to compile nothing.
     compile_cache: Path | None = None
+    # Where the tile sizes that were measured on a GPU are kept.
+    tile_cache: Path | None = None
     load: tuple[Path, ...] = ()
     ray_address: str | None = None
     limits: Limits = field(default_factory=Limits)

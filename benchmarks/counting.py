@@ -66,9 +66,9 @@ class _FusedOnCuda(TorchFunctionMode):
         return torch.empty_like(args[0])
 
 
-def kernels_of(stage: Stage, device: str = "cpu", rows: int = 1) -> Kernels:
+def kernels_of(stage: Stage, device: torch.device | str = "cpu", rows: int = 1) -> Kernels:
     inputs = [torch.zeros(rows, *spec.shape, dtype=spec.dtype, device=device) for spec in stage.inputs]
-    kernels = Kernels()
+    kernels, stage = Kernels(), stage.load()
     with _FusedOnCuda(kernels), _Dispatched(kernels):
         stage.mapped(rows, *inputs)
     return kernels

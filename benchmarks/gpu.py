@@ -15,7 +15,7 @@ from app.engine.runtime.device import Device, open_device, resolve_devices
 from app.engine.runtime.executable import Executable
 from app.engine.runtime.measuring import median_seconds
 from app.workers.compiler import ChildCompiler
-from app.workers.supervisor import usable_cores
+from app.workers.threads import usable_cores
 from benchmarks.models import benchmark_set
 from benchmarks.networks import NETWORKS
 from benchmarks.passes import count_passes

@@ -1,4 +1,11 @@
+import os
+from pathlib import Path
+
 from hypothesis import HealthCheck, settings
+
+# Triton reads this as it is imported, which torch's compiler may do at any time.
+if not Path("/dev/nvidiactl").exists() and not Path("/dev/dxg").exists():
+    os.environ.setdefault("TRITON_INTERPRET", "1")
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)

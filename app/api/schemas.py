@@ -60,6 +60,8 @@ class Worker(BaseModel):
     memory_bytes: int
     gpu_memory_bytes: int
     name: str = Field(description="Stays the same when the process is replaced.", examples=["inference-0"])
+    threads: int = Field(description="That it computes with. 0 until the process has started.")
+    dropped_kernels: int = Field(description="litesplit's own kernels that failed or differed in this process.")
 
 
 class Quantization(BaseModel):
@@ -202,6 +204,7 @@ class Candidate(BaseModel):
     name: str = Field(examples=["all on torch"])
     delegated_nodes: int
     ms: float | None = Field(description="The median time of one sample, or null if it was not timed.")
+    batched_ms: float | None = Field(None, description="On a GPU, the time for each sample of a batch of 32.")
     chosen: bool
     problem: str | None
 
@@ -318,6 +321,7 @@ class RanPartition(BaseModel):
     tier: Literal["eager", "graph", "compiled"]
     mapped: bool = Field(description="Several rows ran as one call.")
     nodes: int
+    fused_nodes: int = Field(description="How many of the file's nodes litesplit's own kernels computed.")
     note: str | None = Field(None, description="Why it did not run as planned.")
 
 

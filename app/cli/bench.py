@@ -6,7 +6,7 @@ import typer
 from app.cli import options
 from app.cli.options import reported
 from app.engine.precision import Precision
-from app.engine.requests import TargetName
+from app.engine.requests import Kernels, TargetName
 from app.logs import printable
 
 
@@ -18,14 +18,13 @@ def bench(
         list[int] | None,
         typer.Option(min=1, max=4096, help="Try these batch sizes.", show_default="8, and on a GPU 32 and 128"),
     ] = None,
-    threads: Annotated[
-        int | None, typer.Option(min=1, help="For torch and LiteRT alike.", show_default="all cores")
-    ] = None,
+    threads: options.ThreadsOption = None,
     seconds: Annotated[float, typer.Option(min=0.001, help="How long each figure is measured for.")] = 0.5,
     mean: options.MeanOption = "",
     std: options.StdOption = "",
     sample_rate: options.SampleRateOption = 0,
     device: options.DeviceOption = "auto",
+    kernels: options.KernelsOption = Kernels.AUTO,
     as_json: options.JsonOption = False,
 ) -> None:
     """Time a model under each target and precision, beside LiteRT with XNNPACK, and partition by partition."""
@@ -34,10 +33,11 @@ def bench(
     from app.cli.local import load, read_sample, runnable_model, signature_key
 
     decoding, read = options.decoding(mean, std, sample_rate), runnable_model(model)
+    loaded = load(read, device, kernels, threads)
     from app.engine.runtime import benching
 
     with reported(options.EXIT_BAD_FILE):
-        key, loaded = signature_key(read, signature), load(read, device, threads)
+        key = signature_key(read, signature)
         has_gpu = loaded.device.replayer is not None
         # A CPU only imitates half precision, and slowly.
         precisions = list(Precision) if has_gpu else [Precision.EXACT, Precision.FAST]
@@ -52,7 +52,7 @@ def bench(
 
 
 def _show(model: Path, result: dict[str, Any]) -> None:
-    from app.cli.partition_view import plain_console, table
+    from app.cli.partition_view import plain_console, show_notes, table
 
     console, plans = plain_console(), result["plans"]
     console.print(f"{printable(model.name)} on {result['device']}, with {result['threads']} thread(s)\n", style="bold")
@@ -71,11 +71,15 @@ def _show(model: Path, result: dict[str, Any]) -> None:
     columns = ["Target", "Precision", ">ms", ">Of LiteRT's", ">Samples/s", ">At batch", ">Error"]
     console.print(table("One sample, and the best throughput", columns, rows))
     for plan in plans[1:]:
-        parts = [(p["backend"], p["device"], p["tier"], p["nodes"], f"{p['ms']:.3f}") for p in plan["partitions"]]
+        parts = [
+            (p["backend"], p["device"], p["tier"], p["nodes"], p["fused_nodes"], f"{p['ms']:.3f}")
+            for p in plan["partitions"]
+        ]
         console.print(
             table(
                 f"Partitions of {plan['target']}, {plan['precision']}",
-                ["Backend", "Device", "Tier", ">Nodes", ">ms"],
+                ["Backend", "Device", "Tier", ">Nodes", ">Fused", ">ms"],
                 parts,
             )
         )
+        show_notes(plan["partitions"])

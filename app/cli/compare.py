@@ -4,7 +4,7 @@ import typer
 
 from app.cli import options
 from app.cli.options import EXIT_FAILED, reported
-from app.engine.requests import Choice, TargetName
+from app.engine.requests import Choice, Kernels, TargetName
 from app.logs import printable
 
 
@@ -22,6 +22,8 @@ def compare(
     std: options.StdOption = "",
     sample_rate: options.SampleRateOption = 0,
     device: options.DeviceOption = "auto",
+    kernels: options.KernelsOption = Kernels.AUTO,
+    threads: options.ThreadsOption = None,
     as_json: options.JsonOption = False,
 ) -> None:
     """Compare a plan with LiteRT's reference kernels, tensor by tensor. Exits with 1 if an output diverges."""
@@ -31,11 +33,12 @@ def compare(
 
     choice, decoding = Choice(target.value), options.decoding(mean, std, sample_rate)
     exactness, read = precision or choice.default_precision, runnable_model(model)
+    loaded = load(read, device, kernels, threads)
     from app.engine.runtime import comparing
     from app.engine.runtime.tuning import tune
 
     with reported(options.EXIT_BAD_FILE):
-        key, loaded = signature_key(read, signature), load(read, device)
+        key = signature_key(read, signature)
         row = read_sample(loaded, key, sample, decoding, seed)
         claimed = loaded.claimed(key, choice, lambda: tune(loaded, key, choice, exactness, row)["ops_to_replace"])
         result = {"target": choice.target, **comparing.compare(loaded, key, claimed, exactness, row, tolerance)}
@@ -48,7 +51,7 @@ def compare(
 
 
 def _show(name: str, result: dict[str, Any]) -> None:
-    from app.cli.partition_view import plain_console, table
+    from app.cli.partition_view import plain_console, show_notes, table
 
     def errors(tensor: dict[str, Any]) -> list[str]:
         sizes = ("not finite" if tensor[k] is None else f"{tensor[k]:.2e}" for k in ("relative_error", "max_abs_error"))
@@ -62,6 +65,7 @@ def _show(name: str, result: dict[str, Any]) -> None:
         style="bold",
     )
     console.print(table("Outputs", ["Output", *columns], [[k, *errors(v)] for k, v in result["outputs"].items()]))
+    show_notes(result["partitions"])
     if first := result["first_divergence"]:
         console.print(printable(f"The first to diverge is node {first['node']} ({first['op']})."), end="\n\n")
         start = max(result["tensors"].index(first) - 2, 0)

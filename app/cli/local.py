@@ -4,14 +4,14 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from app.cli.options import EXIT_BAD_FILE, limits_from_environment, read_file, reported
+from app.cli.options import EXIT_BAD_FILE, limits_from_environment, read_file, reported, tile_cache
 from app.engine.dtypes import Array
 from app.engine.graph import Model
-from app.engine.requests import Choice, File, Files
+from app.engine.requests import Choice, File, Files, Kernels
 from app.engine.tflite.reader import read_model
 from app.errors import NotRunnable, UnknownSignature
 from app.workers.inspected import Inspected
-from app.workers.supervisor import usable_cores
+from app.workers.threads import use_threads
 
 if TYPE_CHECKING:
     from app.engine.runtime.loaded import LoadedModel
@@ -34,12 +34,14 @@ def signature_key(model: Model, key: str | None) -> str:
     raise UnknownSignature(f"The model has the signatures {keys}: name one with --signature.")
 
 
-def load(model: Model, device: str, threads: int | None = None) -> "LoadedModel":
+def load(model: Model, device: str, kernels: Kernels, threads: int | None) -> "LoadedModel":
+    threads = use_threads(threads)
     from app.engine.runtime.device import open_device, resolve_devices
     from app.engine.runtime.loaded import LoadedModel
 
-    threads = threads or usable_cores()
-    return LoadedModel(model, open_device(resolve_devices(device)[0], threads), threads)
+    with reported():
+        opened = open_device(resolve_devices(device)[0], threads, kernels, tile_cache())
+    return LoadedModel(model, opened, threads)
 
 
 def read_sample(
@@ -55,8 +57,8 @@ def read_sample(
     return one_sample(loaded, key, inputs, limits, seed)
 
 
-def timings(model: Model, choice: Choice, device: str) -> list[dict[str, Any]]:
+def timings(model: Model, choice: Choice, device: str, kernels: Kernels, threads: int | None) -> list[dict[str, Any]]:
+    loaded, precision = load(model, device, kernels, threads), choice.default_precision
     from app.engine.runtime.tuning import tune, tune_each
 
-    loaded, precision = load(model, device), choice.default_precision
     return tune_each(loaded, precision, lambda key: tune(loaded, key, choice, precision))

@@ -14,7 +14,7 @@ from platformdirs import user_cache_path
 
 from app.config import Limits
 from app.engine.precision import Precision
-from app.engine.requests import Files, TargetName
+from app.engine.requests import Files, Kernels, TargetName
 from app.errors import BadConfiguration, InvalidModel, LitesplitError
 from app.logs import printable
 
@@ -45,6 +45,23 @@ DeviceOption = Annotated[
     ),
 ]
 
+KernelsOption = Annotated[
+    Kernels,
+    typer.Option(
+        envvar="LITESPLIT_KERNELS",
+        help="triton: litesplit's own fused kernels. auto takes them on a GPU of compute capability 8.0 or more.",
+    ),
+]
+ThreadsOption = Annotated[
+    int | None,
+    typer.Option(
+        envvar="LITESPLIT_THREADS",
+        min=1,
+        max=1024,
+        help="The threads that a worker computes with, in torch and LiteRT alike.",
+        show_default="its share of the usable cores, and at most OMP_NUM_THREADS",
+    ),
+]
 
 RayOption = Annotated[
     str | None, typer.Option(envvar="LITESPLIT_RAY_ADDRESS", help="Compute on this Ray cluster, from one of its nodes.")
@@ -83,8 +100,16 @@ def decoding(mean: str, std: str, sample_rate: int) -> Files:
     return Files((), means, stds, sample_rate)
 
 
+def _cache() -> Path:
+    return Path(os.environ.get("LITESPLIT_CACHE") or user_cache_path("litesplit")).absolute()
+
+
 def compile_cache() -> Path:
-    return Path(os.environ.get("LITESPLIT_CACHE") or user_cache_path("litesplit")).absolute() / "compiled"
+    return _cache() / "compiled"
+
+
+def tile_cache() -> Path:
+    return _cache() / "tiles"
 
 
 def limits_from_environment() -> Limits:

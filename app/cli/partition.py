@@ -6,12 +6,14 @@ from app.cli.options import (
     EXIT_BAD_FILE,
     EXIT_FAILED,
     DeviceOption,
+    KernelsOption,
     ModelArgument,
+    ThreadsOption,
     limits_from_environment,
     read_file,
     reported,
 )
-from app.engine.requests import Choice, TargetName
+from app.engine.requests import Choice, Kernels, TargetName
 
 
 def partition(
@@ -32,6 +34,8 @@ def partition(
         typer.Option(min=0, metavar="N", help="Exit with 1 if the supported nodes fall into more partitions."),
     ] = None,
     device: DeviceOption = "auto",
+    kernels: KernelsOption = Kernels.AUTO,
+    threads: ThreadsOption = None,
 ) -> None:
     """Show how a model splits between the GPU and the CPU, and what to change. A bad file exits with 3."""
     import orjson
@@ -48,7 +52,7 @@ def partition(
         # LiteRT is asked in a fork, which must come before torch starts its threads.
         inspected.survey  # noqa: B018
     with reported():
-        timed = timings(inspected.model, choice, device) if is_timed else []
+        timed = timings(inspected.model, choice, device, kernels, threads) if is_timed else []
         result = inspected.report(choice, timed) | inspected.advice(choice, timed)
     failures = _gate_failures(result, fail_under, max_partitions)
     if as_json:

@@ -25,6 +25,12 @@ def ranges(indices: Iterable[int]) -> str:
     return ", ".join(shown) + (", ..." if len(runs) > _MOST_RANGES else "")
 
 
+def show_notes(partitions: Iterable[Json]) -> None:
+    """Why partitions did not run as planned."""
+    for note in dict.fromkeys(partition["note"] for partition in partitions if "note" in partition):
+        plain_console().print(printable(note), end="\n\n")
+
+
 def table(title: str, columns: Sequence[str], rows: Sequence[Sequence[object]]) -> Table:
     """A column whose name starts with > is aligned to the right."""
     more = f"and {len(rows) - _MOST_ROWS} more: see --json" if len(rows) > _MOST_ROWS else None

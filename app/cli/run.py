@@ -8,7 +8,7 @@ import typer
 
 from app.cli import options
 from app.cli.options import EXIT_FAILED, reported
-from app.engine.requests import Choice, File, TargetName
+from app.engine.requests import Choice, File, Kernels, TargetName
 from app.errors import BadConfiguration
 from app.logs import printable
 
@@ -35,14 +35,17 @@ def run(
     sample_rate: options.SampleRateOption = 0,
     batch_size: Annotated[int, typer.Option(min=1, max=4096)] = 32,
     device: options.DeviceOption = "auto",
+    kernels: options.KernelsOption = Kernels.AUTO,
+    threads: options.ThreadsOption = None,
     ray_address: options.RayOption = None,
 ) -> None:
     """Run a model over many files, with no server. Run it again to resume. Exits with 1 if any file failed."""
     from app.cli.bulk_files import BulkFiles
     from app.cli.local import runnable_model, signature_key
-    from app.workers.supervisor import usable_cores
+    from app.workers.threads import use_threads
 
     choice, decoding, read = Choice(target.value), options.decoding(mean, std, sample_rate), runnable_model(model)
+    own_threads = use_threads(threads)
     from app.engine.runtime.device import resolve_devices
     from app.workers.bulk import BulkRunner, BulkSettings
 
@@ -59,9 +62,10 @@ def run(
             from app.workers.cluster.connection import connect
 
             connect(ray_address)
-            runner = ClusterRunner(content, settings, limits, batch_size, device).run
+            runner = ClusterRunner(content, settings, limits, batch_size, device, kernels, threads).run
         else:
-            runner = BulkRunner(content, settings, limits, batch_size, resolve_devices(device)[0], usable_cores()).run
+            place = resolve_devices(device)[0], own_threads, kernels, options.tile_cache()
+            runner = BulkRunner(content, settings, limits, batch_size, *place).run
         try:
             files.resume({"model_id": hashlib.sha256(content).hexdigest(), **asdict(settings)})
             failed = _work_through(files, runner)

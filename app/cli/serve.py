@@ -5,9 +5,10 @@ from typing import Annotated
 import typer
 from platformdirs import user_data_path
 
-from app.cli.options import DeviceOption, RayOption, compile_cache, limits_from_environment, reported
+from app.cli import options
+from app.cli.options import limits_from_environment, reported
 from app.config import Config
-from app.engine.requests import TargetName
+from app.engine.requests import Kernels, TargetName
 from app.errors import BadConfiguration
 
 
@@ -44,7 +45,9 @@ def serve(
             envvar="LITESPLIT_WORKERS", min=1, help="Processes that run models.", show_default="one for each GPU"
         ),
     ] = None,
-    device: DeviceOption = "auto",
+    device: options.DeviceOption = "auto",
+    kernels: options.KernelsOption = Kernels.AUTO,
+    threads: options.ThreadsOption = None,
     target: Annotated[
         TargetName, typer.Option(envvar="LITESPLIT_TARGET", help="The default of every route.")
     ] = TargetName.TORCH,
@@ -78,7 +81,7 @@ def serve(
             "--access-log", envvar="LITESPLIT_ACCESS_LOG", help="Log successful inferences and health checks too."
         ),
     ] = False,
-    ray_address: RayOption = None,
+    ray_address: options.RayOption = None,
 ) -> None:
     """Start the server."""
     from app.api.server import run_server
@@ -90,6 +93,8 @@ def serve(
             port=port,
             workers=workers,
             device=device,
+            kernels=kernels.value,
+            threads=threads,
             target=target.value,
             timeout=timeout,
             allow_open_access=allow_open_access,
@@ -97,7 +102,8 @@ def serve(
             allowed_hosts=frozenset(host.lower() for host in _listed("LITESPLIT_ALLOWED_HOSTS")),
             http_workers=http_workers,
             access_log=access_log,
-            compile_cache=compile_cache() if compiles else None,
+            compile_cache=options.compile_cache() if compiles else None,
+            tile_cache=options.tile_cache(),
             load=tuple(load or ()),
             ray_address=ray_address,
             limits=limits_from_environment(),

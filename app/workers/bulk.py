@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +16,7 @@ from app.config import MIB, Limits
 from app.engine.dtypes import Array
 from app.engine.media.files import files_by_input
 from app.engine.precision import Precision
-from app.engine.requests import Choice, File, Files
+from app.engine.requests import Choice, File, Files, Kernels
 from app.engine.runtime.device import open_device
 from app.engine.runtime.loaded import LoadedModel
 from app.engine.runtime.rows import complete
@@ -48,10 +49,20 @@ class Outcome(NamedTuple):
 
 class BulkRunner:
     def __init__(
-        self, content: bytes, settings: BulkSettings, limits: Limits, batch_size: int, device: str, threads: int
+        self,
+        content: bytes,
+        settings: BulkSettings,
+        limits: Limits,
+        batch_size: int,
+        device: str,
+        threads: int,
+        kernels: Kernels,
+        tile_cache: Path | None = None,
     ) -> None:
         self.settings, self.limits, self.batch_size = settings, limits, batch_size
-        self.model = LoadedModel(read_model(content, limits), open_device(device, threads), threads)
+        self.model = LoadedModel(
+            read_model(content, limits), open_device(device, threads, kernels, tile_cache), threads
+        )
         self._decoders = ThreadPoolExecutor(threads)
 
     def run(self, files: Iterable[File]) -> Iterator[Outcome]:

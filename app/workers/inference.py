@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from app.config import Config
 from app.engine.dtypes import Array
 from app.engine.precision import Precision
-from app.engine.requests import Choice, Files
+from app.engine.requests import Choice, Files, Kernels
 from app.engine.runtime.device import open_device
 from app.engine.runtime.executable import Executable
 from app.engine.runtime.loaded import LoadedModel
@@ -81,7 +81,7 @@ def _kind(request: _Request) -> Hashable:
 class Inference:
     def __init__(self, config: Config, seat: Seat, pulse: Pulse) -> None:
         self.config, self.pulse = config, pulse
-        self.device = open_device(seat.device, seat.threads)
+        self.device = open_device(seat.device, seat.threads, Kernels(config.kernels), config.tile_cache)
         self.device.preparing = self._preparing
         self.device.compiler = ChildCompiler(config.compile_cache) if config.compile_cache else None
         self.cache = ModelCache(ModelStore(config.store), config.limits, self.device, seat)
@@ -102,6 +102,10 @@ class Inference:
     @property
     def gpu_memory_bytes(self) -> int:
         return self.device.memory[0]
+
+    @property
+    def dropped_kernels(self) -> int:
+        return self.device.kernels.dropped if self.device.kernels else 0
 
     @contextmanager
     def _preparing(self) -> Iterator[None]:

@@ -36,6 +36,10 @@ class Inspection:
         return ()
 
     @property
+    def dropped_kernels(self) -> int:
+        return 0
+
+    @property
     def gpu_memory_bytes(self) -> int:
         return 0
 

@@ -116,3 +116,5 @@ class Status(NamedTuple):
     memory_bytes: int = 0
     gpu_memory_bytes: int = 0
     name: str = ""
+    threads: int = 0
+    dropped_kernels: int = 0

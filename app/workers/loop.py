@@ -32,6 +32,9 @@ class Role(Protocol):
     def gpu_memory_bytes(self) -> int: ...
 
     @property
+    def dropped_kernels(self) -> int: ...
+
+    @property
     def has_work(self) -> bool: ...
 
     def accept(self, call: Call, file: int | None) -> None: ...
@@ -71,7 +74,9 @@ def work(config: Config, seat: Seat, entrance: int) -> None:
 class _Loop:
     def __init__(self, role: Role, seat: Seat, pulse: Pulse, entrance: socket.socket) -> None:
         self.role, self.pulse, self.entrance = role, pulse, entrance
-        self.status = Status(os.getpid(), socket.gethostname(), seat.device, seat.role, "ready", name=seat.name)
+        self.status = Status(
+            os.getpid(), socket.gethostname(), seat.device, seat.role, "ready", name=seat.name, threads=seat.threads
+        )
         self.status = self.measured()._replace(restarts=pulse.restarts)
         self.measured_at = time.monotonic()
         self.selector = selectors.DefaultSelector()
@@ -87,7 +92,11 @@ class _Loop:
             self.pulse.running(())
             self.pulse.promise(time.monotonic() + _SILENCE_SECONDS)
             touched = set()
-            if self.role.models != self.status.models or time.monotonic() > self.measured_at + _IDLE_SECONDS:
+            has_changed = (self.role.models, self.role.dropped_kernels) != (
+                self.status.models,
+                self.status.dropped_kernels,
+            )
+            if has_changed or time.monotonic() > self.measured_at + _IDLE_SECONDS:
                 self.status, self.measured_at = self.measured(), time.monotonic()
                 touched |= self.channels
                 for channel in self.channels:
@@ -101,7 +110,10 @@ class _Loop:
 
     def measured(self) -> Status:
         return self.status._replace(
-            models=self.role.models, memory_bytes=resident_bytes(), gpu_memory_bytes=self.role.gpu_memory_bytes
+            models=self.role.models,
+            memory_bytes=resident_bytes(),
+            gpu_memory_bytes=self.role.gpu_memory_bytes,
+            dropped_kernels=self.role.dropped_kernels,
         )
 
     def listen(self) -> None:

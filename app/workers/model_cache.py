@@ -52,14 +52,23 @@ class ModelCache:
             self.ids = tuple(sorted(self.loaded))
             gc.collect()
             release_freed_memory()
+            self.device.release_memory()
 
     def trim(self) -> None:
         """By what the process really holds, since LiteRT tells no one its share. The latest model always stays."""
         release_freed_memory()
+        if len(self.loaded) > 1 and self._is_over_budget():
+            self.device.release_memory()
         while len(self.loaded) > 1 and self._is_over_budget():
             self.forget(next(iter(self.loaded)))
+            if self._is_gpu_full():
+                self.device.release_memory(with_graphs=True)
+
+    def _is_gpu_full(self) -> bool:
+        used, total = self.device.memory
+        return used > _GPU_SHARE * total / self.seat.sharers
 
     def _is_over_budget(self) -> bool:
-        used, total = self.device.memory
-        is_gpu_full = used > _GPU_SHARE * total / self.seat.sharers
-        return is_gpu_full or resident_bytes() - self._idle_bytes > self.limits.worker_memory_bytes
+        """Whether pinned memory shows as resident depends on the driver, so it may count twice."""
+        held = resident_bytes() - self._idle_bytes + self.device.pinned_bytes
+        return self._is_gpu_full() or held > self.limits.worker_memory_bytes

@@ -11,11 +11,13 @@ from dataclasses import dataclass
 from typing import Self
 
 from app.config import Config
+from app.engine.requests import Kernels
 from app.logs import relay
 from app.workers.jobs import INFERENCE, INSPECTION
 from app.workers.processes import ending, isolated, spawn
 from app.workers.pulse import Pulse, new_page
 from app.workers.seat import Seat
+from app.workers.threads import default_threads, thread_environment, usable_cores
 
 log = logging.getLogger(__name__)
 START_SECONDS = 300
@@ -24,25 +26,21 @@ _LONGEST_BACKOFF = 10.0
 _CORES_PER_WORKER = 4
 
 
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def find_devices(name: str) -> list[str]:
+def find_devices(name: str, kernels: Kernels) -> list[str]:
     """In a fork, so that this process loads neither torch nor CUDA."""
 
     def ask_torch() -> list[str]:
         from app.engine.runtime.device import resolve_devices
 
-        return resolve_devices(name)
+        return resolve_devices(name, kernels)
 
-    return ["cpu"] if name == "cpu" else isolated(ask_torch, START_SECONDS)
+    return ["cpu"] if name == "cpu" and kernels is not Kernels.TRITON else isolated(ask_torch, START_SECONDS)
 
 
 def worker_devices(config: Config) -> list[str]:
     if config.ray_address:
         return []
-    devices, cores = find_devices(config.device), usable_cores()
+    devices, cores = find_devices(config.device, Kernels(config.kernels)), usable_cores()
     usual = len(devices) if devices != ["cpu"] else max(min(cores, 2), cores // _CORES_PER_WORKER)
     return [devices[index % len(devices)] for index in range(config.workers or usual)]
 
@@ -67,7 +65,7 @@ class _Slot:
 class Supervisor:
     def __init__(self, config: Config, devices: list[str], inspects: bool = True, cores: int = 0) -> None:
         self.config = config
-        threads = max((cores or usable_cores()) // max(len(devices), 1), 1)
+        threads = config.threads or cores or default_threads(len(devices))
         roles = [(INFERENCE, device, threads) for device in devices] + [(INSPECTION, "cpu", 1)] * inspects
         self._slots = []
         for index, (role, device, count) in enumerate(roles):
@@ -119,7 +117,7 @@ class Supervisor:
 
     def _start(self, slot: _Slot) -> None:
         seat = slot.seat
-        environment = {"OMP_NUM_THREADS": str(seat.threads), "OPENBLAS_NUM_THREADS": "1"}
+        environment = thread_environment(seat.threads)
         if seat.device == "cpu":
             environment["CUDA_VISIBLE_DEVICES"] = ""
         slot.pulse.count_start()

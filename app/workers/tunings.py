@@ -12,7 +12,7 @@ from app.engine.dtypes import Array
 from app.engine.precision import Precision
 from app.engine.requests import Choice
 from app.engine.runtime.loaded import LoadedModel
-from app.engine.runtime.tuning import Tuned, tune
+from app.engine.runtime.tuning import BATCH_ROWS, Tuned, tune
 from app.errors import DiskFull, StoreUnavailable
 from app.store.models import ModelStore
 
@@ -29,7 +29,17 @@ def tuned(
     sample: Mapping[str, Array] | None = None,
 ) -> Tuned:
     """A store that is away or full costs only the remembering."""
-    conditions = _VERSIONS, model.device.description, model.threads, signature, tuple(choice), precision.value
+    conditions: tuple[object, ...] = (
+        _VERSIONS,
+        model.device.description,
+        model.threads,
+        signature,
+        tuple(choice),
+        precision.value,
+    )
+    # What was measured on a GPU with other kernels, or on single samples alone, does not hold.
+    if model.device.replayer or model.device.kernels:
+        conditions += (BATCH_ROWS, model.device.kernels is not None)
     key = hashlib.sha256(repr(conditions).encode()).hexdigest()
     with suppress(StoreUnavailable):
         if known := store.tuned(model_id, key):

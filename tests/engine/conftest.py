@@ -1,7 +1,9 @@
 import pytest
 import torch
 
+from app.engine.requests import Kernels
 from app.engine.runtime.device import open_device
+from app.engine.runtime.own_kernels import why_not
 
 
 def pytest_collection_modifyitems(items):
@@ -20,7 +22,30 @@ def vmap_without_its_fallback():
 
 @pytest.fixture(scope="session")
 def gpu():
-    return open_device("cuda:0")
+    """With torch's kernels alone, which define what ours must give."""
+    return open_device("cuda:0", kernels=Kernels.TORCH)
+
+
+def open_with_kernels(name):
+    """Beside a GPU the interpreter is off, and the card may be too old. Anywhere else Triton must be there."""
+    if torch.cuda.is_available() and (reason := why_not(torch.device(name))):
+        pytest.skip(reason)
+    return open_device(name, kernels=Kernels.TRITON)
+
+
+@pytest.fixture
+def interpreter():
+    return open_with_kernels("cpu")
+
+
+@pytest.fixture
+def gpu_with_kernels():
+    return open_with_kernels("cuda:0")
+
+
+@pytest.fixture(params=["interpreter", pytest.param("gpu_with_kernels", marks=pytest.mark.cuda)])
+def with_kernels(request):
+    return request.getfixturevalue(request.param)
 
 
 @pytest.fixture(scope="session", params=["cpu", pytest.param("cuda:0", marks=pytest.mark.cuda)])

@@ -12,8 +12,9 @@ from app.engine.runtime.tiers import RUNS_BEFORE_CAPTURE
 from benchmarks.counting import graph_breaks
 from tests.engine.cases import CASES
 from tests.engine.harness import Engine, assert_matches_litert
+from tests.engine.stand_ins import replaying
 from tests.engine.test_fusion import attention, built, torch_layer_norm
-from tests.engine.test_tiers import doubled, numbered, replaying, warmed
+from tests.engine.test_tiers import doubled, numbered, warmed
 from tests.graphs import scaler
 
 

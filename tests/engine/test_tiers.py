@@ -4,48 +4,20 @@ import numpy as np
 import pytest
 import torch
 
-from app.engine.runtime.device import Device, resolve_devices
+from app.engine.precision import Precision
+from app.engine.runtime.agreement import agree_but_for_rounding
+from app.engine.runtime.device import resolve_devices
 from app.engine.runtime.lru import Lru
 from app.engine.runtime.rows import Row
 from app.engine.runtime.stage import bucket_for
 from app.engine.runtime.tiers import MOST_ROWS, RUNS_BEFORE_CAPTURE
 from app.errors import BadConfiguration
 from tests.engine.cases import CASES
+from tests.engine.cases.layers import sliding
+from tests.engine.cases.quantized import KINDS, layer
 from tests.engine.harness import Engine, assert_matches_litert
+from tests.engine.stand_ins import HostReplayer, replaying
 from tests.graphs import lookup, scaler
-
-
-class HostReplayer:
-    """Works through its queue only when someone waits, as a stream may."""
-
-    device = torch.device("cpu")
-
-    def __init__(self):
-        self.captures, self.queue, self.longest_queue = 0, [], 0
-
-    def host_bytes(self, size):
-        return torch.zeros(size, dtype=torch.uint8)
-
-    upload_bytes = host_bytes
-
-    def capture(self, work):
-        self.captures += 1
-        work()
-        return work
-
-    def submit(self, lane, static_in, replay, static_out):
-        def run():
-            static_in.copy_(lane.device_in.copy_(lane.host_in))
-            replay()
-            lane.host_out.copy_(static_out)
-
-        def wait():
-            while run in self.queue:
-                self.queue.pop(0)()
-
-        self.queue.append(run)
-        self.longest_queue = max(self.longest_queue, len(self.queue))
-        return wait
 
 
 class FrozenReplayer(HostReplayer):
@@ -60,10 +32,6 @@ class FailingReplayer(HostReplayer):
     def capture(self, work):
         self.captures += 1
         raise RuntimeError("operation not permitted when stream is capturing")
-
-
-def replaying(replayer=None, **fields):
-    return Device(torch.device("cpu"), replayer or HostReplayer(), **fields)
 
 
 @pytest.fixture(params=["stand-in", pytest.param("cuda", marks=pytest.mark.cuda)])
@@ -126,6 +94,45 @@ def test_a_bad_capture_is_dropped_once_with_a_log_line(replayer, logged, caplog)
     rows = engine.rows(numbered(1, start=7))
     assert (doubled(engine, rows), rows[0].ran[0].tier, device.replayer.captures) == ([7], "eager", 1)
     assert logged in caplog.text
+
+
+class RoundingReplayer(HostReplayer):
+    """Gives every `stride`-th byte of the results one higher, as a kernel that rounds otherwise would."""
+
+    def __init__(self, stride, step=1):
+        super().__init__()
+        self.stride, self.step = stride, step
+
+    def submit(self, lane, static_in, replay, static_out):
+        def replay_and_round():
+            replay()
+            static_out[:: self.stride] += self.step
+
+        return super().submit(lane, static_in, replay_and_round, static_out)
+
+
+@pytest.mark.parametrize(
+    ("precision", "replayer", "tier"),
+    [
+        (Precision.EXACT, RoundingReplayer(1000), "eager"),
+        (Precision.FAST, RoundingReplayer(3), "graph"),
+        (Precision.FP16, RoundingReplayer(3), "graph"),
+        (Precision.FAST, RoundingReplayer(3, step=20), "eager"),
+        (Precision.FP16, FrozenReplayer(), "eager"),
+    ],
+)
+def test_codes_may_differ_by_a_level_only_where_rounding_is_free(precision, replayer, tier):
+    row = layer("CONV_2D", KINDS[0], (1, 9, 9, 4), (8, 1, 1, 4), **sliding())
+    engine = Engine(row.content, replaying(replayer), precision=precision)
+    *_, (last,) = (engine.rows([row.sample(0)]) for _ in range(RUNS_BEFORE_CAPTURE))
+    assert last.ran[0].tier == tier
+
+
+def test_a_near_tie_may_flip_few_indices_and_one_level_may_show_in_floats():
+    indices, scores = torch.arange(200), torch.linspace(0, 1, 200)
+    assert agree_but_for_rounding([indices * (indices != 7)], [indices], 0, has_levels=False)
+    assert not agree_but_for_rounding([indices + 1], [indices], 0, has_levels=False)
+    assert [agree_but_for_rounding([scores + 2**-8], [scores], 2e-3, has) for has in (False, True)] == [False, True]
 
 
 def test_ever_new_shapes_capture_nothing():

@@ -7,11 +7,13 @@ from app.engine.precision import Precision
 from app.engine.requests import Choice
 from app.engine.runtime import tuning
 from app.engine.runtime.targets import plan_for
+from app.engine.runtime.tiers import Tiers
 from app.engine.runtime.torch_segment import TorchSegment
 from app.engine.tflite.builder import GraphBuilder
 from app.errors import ExecutionFault
 from tests.engine.harness import Engine
-from tests.graphs import lookup, packed
+from tests.engine.stand_ins import replaying
+from tests.graphs import lookup, packed, scaler
 
 AUTO = Choice("auto")
 
@@ -25,8 +27,11 @@ def loaded(device):
     return Engine(packed(net.graph(net.op("NEG", x))), device).loaded
 
 
-def tuned(loaded, monkeypatch, *seconds):
+def tuned(loaded, monkeypatch, *seconds, batched=()):
+    """In a batch a sample takes as long as alone, unless `batched` gives the times of the plans on torch."""
+    each = iter(batched or seconds[1:])
     monkeypatch.setattr(tuning, "median_seconds", lambda actions, _: seconds[: len(actions)])
+    monkeypatch.setattr(tuning, "_seconds_a_row", lambda *_: next(each))
     return tuning.tune(loaded, "default", AUTO, Precision.FAST)
 
 
@@ -40,10 +45,34 @@ def test_the_fastest_plan_wins_if_it_clearly_beats_litert(loaded, monkeypatch, s
     assert not loaded.weights.remembered
 
 
+@pytest.mark.parametrize(("batched", "claimed"), [((1e-4, 2e-4), [0, 2]), ((8e-4, 9e-4), [])])
+def test_on_a_gpu_a_plan_that_loses_on_one_sample_can_win_by_its_batches(loaded, monkeypatch, batched, claimed):
+    loaded.device = replaying()
+    result = tuned(loaded, monkeypatch, 1e-3, 2e-3, 2e-3, batched=batched)
+    assert result["ops_to_replace"] == claimed
+    assert [candidate["batched_ms"] for candidate in result["candidates"]] == [1, *(1000 * each for each in batched)]
+
+
+def test_a_gpu_is_timed_on_captured_batches_and_a_cpu_on_none(monkeypatch):
+    sizes, launch = set(), Tiers.launch
+
+    def watched(tiers, columns, count, deadline):
+        sizes.add((count, (launched := launch(tiers, columns, count, deadline)).tier))
+        return launched
+
+    monkeypatch.setattr(Tiers, "launch", watched)
+    tuning.tune(Engine(scaler()).loaded, "default", AUTO, Precision.FAST)
+    assert sizes == {(1, "eager")}
+    tuning.tune(Engine(scaler(), replaying()).loaded, "default", AUTO, Precision.FAST)
+    assert (tuning.BATCH_ROWS, "graph") in sizes
+
+
 def test_a_plan_that_disagrees_with_litert_never_wins(loaded, monkeypatch):
     deliver = TorchSegment._deliver
     monkeypatch.setattr(
-        TorchSegment, "_deliver", lambda self, rows, results, tier: deliver(self, rows, [2 * x for x in results], tier)
+        TorchSegment,
+        "_deliver",
+        lambda self, rows, results, *rest: deliver(self, rows, [2 * x for x in results], *rest),
     )
     result = tuned(loaded, monkeypatch, 1, 0.1, 0.1)
     assert result["ops_to_replace"] == []

@@ -50,6 +50,7 @@ class _Snapshot(Collector):
             (CounterMetricFamily, "restarts", "How often the process was replaced."),
             (GaugeMetricFamily, "memory_bytes", "Resident memory."),
             (GaugeMetricFamily, "gpu_memory_bytes", "What torch holds on the GPU."),
+            (CounterMetricFamily, "dropped_kernels", "litesplit's own kernels that failed or differed from torch's."),
         ):
             metric = family(f"litesplit_worker_{field}", meaning, labels=("worker",))
             for worker in self.workers:

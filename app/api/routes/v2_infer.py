@@ -179,8 +179,11 @@ def _encoded(
             entry["data"] = to_lists(name, array.reshape(-1), not_a_number=None)
         listed.append(entry)
     # A parameter's value cannot be a list.
-    ran = inferred.execution.copy()
-    ran["partitions"] = ",".join([f"{part['backend']}/{part['device']}/{part['tier']}" for part in ran["partitions"]])
+    ran, parts = inferred.execution.copy(), inferred.execution["partitions"]
+    ran["partitions"] = ",".join([f"{part['backend']}/{part['device']}/{part['tier']}" for part in parts])
+    ran["fused_nodes"] = sum([part["fused_nodes"] for part in parts])
+    if notes := [part["note"] for part in parts if "note" in part]:
+        ran["note"] = " ".join(notes)
     text = orjson.dumps({**head, "parameters": ran, "outputs": listed}, option=orjson.OPT_SERIALIZE_NUMPY)
     if not binary:
         return text, {"content-type": "application/json"}

@@ -2,8 +2,9 @@
 
 import hashlib
 import importlib
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -46,8 +47,7 @@ class Launch:
         output = tensors[0].new_empty((rows, *self.shape), dtype=self.dtype)
         # A pointer of another alignment would get a binary of its own, which nothing has checked.
         aligned = (tensor.clone() if tensor.data_ptr() % _ALIGNMENT else tensor for tensor in tensors)
-        # The interpreter computes masked lanes too, in NumPy.
-        with np.errstate(all="ignore"):
+        with _interpreting() if output.is_cpu else nullcontext():
             self._call(tile, rows, output, *aligned, warmup=False)
         return output
 
@@ -68,6 +68,19 @@ class Launch:
             # A product fused into a sum rounds otherwise than LiteRT's, and can move a code.
             enable_fp_fusion=False,
         )
+
+
+@contextmanager
+def _interpreting() -> Iterator[None]:
+    """The interpreter computes masked lanes too, and spends half its time on overflow checks that it never reports."""
+    from triton.runtime.interpreter import interpreter_builder as builder
+
+    options, builder.options = builder.options, replace(builder.options, sanitize_overflow=False)
+    try:
+        with np.errstate(all="ignore"):
+            yield
+    finally:
+        builder.options = options
 
 
 @dataclass(frozen=True, slots=True)

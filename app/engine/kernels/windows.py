@@ -14,13 +14,13 @@ class _Windowed(KernelSpec):
     def tiles(self) -> list[Tile]:
         """A narrow tile wastes no lanes, and a wide one reads whole sectors of memory."""
         narrow, wide = block_for(self.channels, 1, 64), min(power_of_two(self.channels), 64)
-        shapes = (512, narrow), (1024, narrow), (1024, wide)
+        shapes = (512, narrow), (1024, wide), (2048, narrow)
         return list(dict.fromkeys(Tile(elements // n, n) for elements, n in shapes))
 
 
 @dataclass(frozen=True, slots=True)
 class Depthwise(_Windowed):
-    """Takes 8-bit codes, int16 weights [tap, channel] less their zero point, int32 biases and the multipliers."""
+    """Takes 8-bit codes, int32 weights [tap, channel] less their zero point, int32 biases and the multipliers."""
 
     function = "windows", "depthwise"
     window: Sliding

@@ -230,4 +230,4 @@ def value_of(arg: Operand | Value) -> Value:
 
 
 def _values(args: Sequence[Arg]) -> list[Value | None]:
-    return [arg and value_of(arg) for arg in args]
+    return [None if arg is None else value_of(arg) for arg in args]

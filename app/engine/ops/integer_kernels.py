@@ -1,5 +1,6 @@
 """An 8-bit layer as one of our own kernels takes it: its spec, and its weights and tables in the kernel's layout."""
 
+from dataclasses import replace
 from math import prod
 
 import numpy as np
@@ -35,8 +36,8 @@ def integer_layer(
     if prod(weights.shape) // channels > products.MOST_TERMS:
         return None
     how = Requantization(zero_point_of(op.output), *output_range(op), bool(shift.max() > 0), in_doubles)
-    table = scales[:, None] if in_doubles else np.stack([multiplier, shift], 1).astype(np.int32)
-    multipliers = op.constant(np.broadcast_to(table, (channels, table.shape[1])).ravel())
+    table = scales[None] if in_doubles else np.stack([multiplier, shift]).astype(np.int32)
+    multipliers = op.constant(np.broadcast_to(table, (len(table), channels)).ravel())
     if product.layer is Layer.MATMUL or (product.layer is Layer.DENSE and not weights.known):
         return _of_two_tensors(op, product, output, weight_zero, how, multipliers)
     if not weights.known:
@@ -60,7 +61,7 @@ def _depthwise(
 ) -> Offer:
     assert product.window
     zero, matrix = zero_point_of(product.x.spec), product.matrix
-    filters = op.prepare(lambda codes: matrix(codes).short() - weight_zero, product.weights)
+    filters = op.prepare(lambda codes: matrix(codes).int() - weight_zero, product.weights)
     by_tap = op.prepare(lambda filters: filters.T.contiguous(), filters)
     spec = windows.Depthwise(prod(output[:-1]), output[-1], sliding(product.window, product.x.shape), zero, how)
     return Offer(spec, (product.x, by_tap, _biases(op, product, filters, zero, output[-1]), multipliers))
@@ -112,7 +113,7 @@ def _phases(window: Window, shape: Shape, output: Shape) -> tuple[Sliding, produ
     (down, across), (top, left) = window.strides, window.before
     sizes = blocks(output[1] + top, down), blocks(output[2] + left, across)
     taps = blocks(window.extent[0], down), blocks(window.extent[1], across)
-    backwards = Sliding(*shape[1:], *sizes, *taps, *(1, 1), *(-1, -1))
+    backwards = replace(Sliding(*(*shape[1:], *sizes, *taps)), dilation_down=-1, dilation_across=-1)
     return backwards, products.Interleaving(output[1], output[2], down, across, top, left)
 
 

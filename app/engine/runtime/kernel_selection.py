@@ -43,7 +43,7 @@ class KernelSelector:
         self.dropped: dict[PlannedLaunch, str] = {}
         self._matched: set[tuple[PlannedLaunch, Tile, int]] = set()
         # By bucket.
-        self._tiles: defaultdict[int, dict[PlannedLaunch, Tile]] = defaultdict(dict)
+        self.tiles: defaultdict[int, dict[PlannedLaunch, Tile]] = defaultdict(dict)
         self._final: dict[int, Selection] = {}
 
     @cached_property
@@ -66,7 +66,7 @@ class KernelSelector:
             return Selection(self.torch_stage)
         if (bucket := bucket_for(rows)) in self._final:
             return self._final[bucket]
-        tiles, stop = self._tiles[bucket], (time.monotonic() + deadline) / 2
+        tiles, stop = self.tiles[bucket], (time.monotonic() + deadline) / 2
         self.runs_to_wait -= 1
         while (waiting := self._waiting(bucket)) and self.runs_to_wait < 0 and time.monotonic() < stop:
             with self.device.preparing():
@@ -82,7 +82,7 @@ class KernelSelector:
 
     def _waiting(self, bucket: int) -> list[PlannedLaunch]:
         return [
-            planned for planned in self.planned if planned not in self._tiles[bucket] and planned not in self.dropped
+            planned for planned in self.planned if planned not in self.tiles[bucket] and planned not in self.dropped
         ]
 
     def _try(self, launches: Sequence[PlannedLaunch], bucket: int) -> None:
@@ -106,7 +106,7 @@ class KernelSelector:
                 self.dropped[planned] = f"litesplit's own kernel for {planned} {problem}, so torch computes that."
                 log.warning("%s", self.dropped[planned])
             else:
-                self._tiles[bucket][planned] = tile
+                self.tiles[bucket][planned] = tile
 
     def _fastest(self, kernels: OwnKernels, planned: PlannedLaunch, bucket: int) -> Tile:
         launch, tiles, timer = planned.launch, kernels.candidates(planned.launch, bucket), kernels.timer

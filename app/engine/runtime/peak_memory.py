@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 class PeakMemory(TorchDispatchMode):
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.peak_bytes = 0
         self._live: list[tuple[StorageWeakRef, int]] = []
 

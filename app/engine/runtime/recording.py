@@ -59,7 +59,7 @@ class Recording:
         """Each replacement stands where the step that writes the same slot stood."""
         instead = {step.writes: step for step in replacements}
         steps = [instead.get(step.writes, step) for step in self.steps]
-        return Stage(range(len(self.inputs)), steps, self.results, self.placed if is_lasting else self.copied)
+        return Stage(dict(enumerate(self.inputs)), steps, self.results, self.placed if is_lasting else self.copied)
 
     @cached_property
     def writers(self) -> Mapping[int, int]:
@@ -74,4 +74,5 @@ class Recording:
             if slot not in inputs and (position := self.writers.get(slot)) is not None and position not in found:
                 found.add(position)
                 waiting += self.steps[position].reads
-        return Stage(inputs, [self.steps[position] for position in sorted(found)], [result], self.copied)
+        steps = [self.steps[position] for position in sorted(found)]
+        return Stage({slot: self.spec(slot) for slot in inputs}, steps, [result], self.copied)

@@ -43,13 +43,13 @@ class Stage:
 
     def __init__(
         self,
-        inputs: Iterable[int],
+        inputs: Mapping[int, Spec],
         steps: Sequence[Step],
         results: Sequence[int],
         constant: Callable[[int], torch.Tensor | None],
     ) -> None:
         places = {slot: place for place, slot in enumerate(inputs)}
-        self._input_count, self._constant = len(places), constant
+        self.inputs, self._constant = list(inputs.values()), constant
         needed, kept = set(results), []
         for step in reversed(steps):
             if not needed.isdisjoint(step.writes):
@@ -71,7 +71,7 @@ class Stage:
         self.fused = frozenset(node for step, _ in kept for node in step.fused)
         written = {slot for step, _ in kept for slot in step.writes}
         self._constant_places: Mapping[int, int] = {
-            slot: place for slot, place in places.items() if place >= self._input_count and slot not in written
+            slot: place for slot, place in places.items() if place >= len(inputs) and slot not in written
         }
         self._slots: list[torch.Tensor | None] = [None] * len(places)
         self._is_loaded = False
@@ -89,7 +89,7 @@ class Stage:
 
     def __call__(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
         slots: list[Any] = self.load()._slots.copy()
-        slots[: self._input_count] = inputs
+        slots[: len(inputs)] = inputs
         for kernel, reads, writes, last_uses in self._schedule:
             result = kernel(*[slots[slot] for slot in reads])
             if isinstance(result, torch.Tensor):

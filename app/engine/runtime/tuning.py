@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
+from math import sqrt
 from typing import Any
 
 from app.engine.dtypes import Array
@@ -13,10 +14,11 @@ from app.engine.partition.weights import constant_nodes
 from app.engine.precision import Precision
 from app.engine.requests import Choice, TargetName
 from app.engine.runtime.device import CACHED_GRAPHS
+from app.engine.runtime.executable import Executable
 from app.engine.runtime.loaded import LoadedModel
 from app.engine.runtime.lru import Lru
 from app.engine.runtime.measuring import median_seconds, random_sample, relative_error
-from app.engine.runtime.rows import Row
+from app.engine.runtime.rows import Row, complete
 from app.engine.runtime.targets import plan_for
 from app.engine.runtime.tiers import RUNS_BEFORE_CAPTURE
 from app.errors import ExecutionFault
@@ -28,6 +30,8 @@ _ISLAND_SHARES = (0.01, 0.1, 0.5)
 # Noise must not move a model off LiteRT.
 _MARGIN = 0.9
 _SECONDS_EACH = 0.06
+# A GPU gains most on a batch, so there a plan is also timed on one, unless a single sample takes longer than this.
+BATCH_ROWS, _LONGEST_BATCHED_SECONDS = 32, 0.02
 _TOLERANCE = {Precision.EXACT: 1e-4, Precision.FAST: 5e-3, Precision.FP16: 5e-2}
 # Dynamic-range kernels round their inputs to 8 bits, and torch does not.
 _QUANTIZED_TOLERANCE = 5e-2
@@ -56,9 +60,8 @@ def tune(
     signature = trial.signatures[key]
     row = trial.row(key, random_sample(loaded.file, signature) if sample is None else sample)
     plans = candidates(loaded.file, signature.subgraph, choice)
-    runs = {
-        name: partial(trial.assemble(signature, claimed, precision).run_one, row) for name, claimed in plans.items()
-    }
+    executables = {name: trial.assemble(signature, claimed, precision) for name, claimed in plans.items()}
+    runs = {name: partial(executable.run_one, row) for name, executable in executables.items()}
 
     def error(got: Row, wanted: Row) -> float:
         return max((relative_error(got.values[t], wanted.values[t]) for t in signature.outputs.values()), default=0)
@@ -80,12 +83,19 @@ def tune(
             )
     sound = [name for name in runs if name not in problems or name == LITERT]
     seconds = dict(zip(sound, median_seconds([runs[name] for name in sound], _SECONDS_EACH), strict=True))
-    best = min(sound, key=lambda name: seconds[name] * (_MARGIN if name == LITERT else 1))
+    # LiteRT runs a batch row by row.
+    batched = dict(seconds)
+    for name in sound if trial.device.replayer else ():
+        if name != LITERT and seconds[name] < _LONGEST_BATCHED_SECONDS:
+            batched[name] = _seconds_a_row(executables[name], row)
+    # By the geometric mean, since a server's batches may have any size.
+    best = min(sound, key=lambda name: sqrt(seconds[name] * batched[name]) * (_MARGIN if name == LITERT else 1))
     listed = [
         {
             "name": name,
             "delegated_nodes": len(claimed),
             "ms": round(1000 * seconds[name], 4) if name in seconds else None,
+            "batched_ms": round(1000 * batched[name], 4) if name in batched and trial.device.replayer else None,
             "chosen": name == best,
             "problem": problems.get(name),
         }
@@ -94,10 +104,19 @@ def tune(
     return _result(loaded, key, precision, plans[best], listed)
 
 
+def _seconds_a_row(executable: Executable, row: Row) -> float:
+    def run() -> None:
+        complete(executable.run([Row(dict(row.values)) for _ in range(BATCH_ROWS)]))
+
+    for _ in range(RUNS_BEFORE_CAPTURE):
+        run()
+    return median_seconds([run], _SECONDS_EACH)[0] / BATCH_ROWS
+
+
 def _untimed(loaded: LoadedModel, key: str, precision: Precision, fault: ExecutionFault) -> Tuned:
     """Where LiteRT itself fails on the sample, the model stays on it."""
     problem = f"Nothing was timed, as a random input failed, so a real request will decide. {fault}"
-    only = {"name": LITERT, "delegated_nodes": 0, "ms": None, "chosen": True, "problem": problem}
+    only = {"name": LITERT, "delegated_nodes": 0, "ms": None, "batched_ms": None, "chosen": True, "problem": problem}
     return _result(loaded, key, precision, [], [only])
 
 

@@ -52,7 +52,9 @@ class WorkerActor:
         session = ray.get_runtime_context().worker.node.get_session_dir_path()
         self.folder = Path(session) / "litesplit" / ray.get_runtime_context().get_worker_id()
         compiled = self.folder.parent / "compiled" if config.compile_cache else None
-        config = replace(config, store=str(self.folder), compile_cache=compiled)
+        config = replace(
+            config, store=str(self.folder), compile_cache=compiled, tile_cache=self.folder.parent / "tiles"
+        )
         self.store = ModelStore(config.store)
         self.held: set[str] = set()
         self.supervisor = Supervisor(config, [device], inspects=False, cores=cores).__enter__()

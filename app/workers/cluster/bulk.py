@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from app.config import MIB, Limits
-from app.engine.requests import File
+from app.engine.requests import File, Kernels
 from app.errors import NoWorker
 from app.workers.bulk import BulkRunner, BulkSettings, Outcome
 from app.workers.cluster.connection import places, ray
@@ -29,7 +29,17 @@ def _chunks(files: Iterable[File], count: int) -> Iterator[list[File]]:
 
 
 class ClusterRunner:
-    def __init__(self, content: bytes, settings: BulkSettings, limits: Limits, batch_size: int, device: str) -> None:
+    def __init__(
+        self,
+        content: bytes,
+        settings: BulkSettings,
+        limits: Limits,
+        batch_size: int,
+        device: str,
+        kernels: Kernels,
+        threads: int | None,
+    ) -> None:
+        self.kernels, self.threads = kernels, threads
         self.arguments, self.device = (ray.put(content), settings, limits, batch_size), device
         self.actors: dict[str, Any] = {}
         # Each call that is under way: its actor's name, its files, and which attempt this is.
@@ -41,7 +51,8 @@ class ClusterRunner:
         runners: Any = ray.remote(BulkRunner)
         for place in places(self.device, None):
             if place.name not in self.actors:
-                actor = runners.options(**place.options).remote(*self.arguments, place.device, place.cores)
+                computing = place.device, self.threads or place.cores, self.kernels
+                actor = runners.options(**place.options).remote(*self.arguments, *computing)
                 self.actors[place.name] = actor
                 for _ in range(_CHUNKS_PER_ACTOR):
                     self.calls[actor.run_all.remote([])] = place.name, [], 0

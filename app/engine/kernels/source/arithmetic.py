@@ -66,15 +66,20 @@ def to_codes(levels: tl.tensor, HOW: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def requantize(
-    sums: tl.tensor, multipliers: tl.tensor, channel: tl.tensor, exists: tl.tensor, SPEC: tl.constexpr
+    sums: tl.tensor,
+    multipliers: tl.tensor,
+    channel: tl.tensor,
+    exists: tl.tensor,
+    CHANNELS: tl.constexpr,
+    SPEC: tl.constexpr,
 ) -> tl.tensor:
-    """`multipliers` holds a float64 for each channel, or an int32 fraction and shift."""
+    """`multipliers` holds a float64 for each of the `CHANNELS`, or an int32 fraction for each and then the shifts."""
     HOW: tl.constexpr = SPEC.requantization
     if HOW.in_doubles:
         levels = round_half_away(sums.to(tl.float64) * tl.load(multipliers + channel, exists, 0))
     else:
-        multiplier = tl.load(multipliers + 2 * channel, exists, 0)
-        shift = tl.load(multipliers + 2 * channel + 1, exists, 0)
+        multiplier = tl.load(multipliers + channel, exists, 0)
+        shift = tl.load(multipliers + CHANNELS + channel, exists, 0)
         levels = rescale(sums, multiplier, shift, HOW.shifts_left, HOW.lowest < HOW.zero)
     return to_codes(levels, HOW)
 

@@ -121,8 +121,5 @@ def _step(
 ) -> tl.tensor:
     STEP: tl.constexpr = EPILOGUE.steps[POSITION]
     OTHER: tl.constexpr = STEP.other
-    if STEP.other is None:
-        other = y
-    else:
-        other = load_broadcast(operands[STEP.operand], m, n, m_exists, n_exists, OTHER)
+    other = y if STEP.other is None else load_broadcast(operands[STEP.operand], m, n, m_exists, n_exists, OTHER)
     return _apply(other, y, operands, STEP) if STEP.is_swapped else _apply(y, other, operands, STEP)

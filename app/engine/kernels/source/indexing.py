@@ -5,7 +5,7 @@ import triton.language as tl
 
 
 @triton.jit
-def tile_of(program: tl.tensor, CHANNELS: tl.constexpr, TILE: tl.constexpr) -> tuple:
+def tile_of(program: tl.tensor, CHANNELS: tl.constexpr, TILE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """Its positions as a column, and its channels as a row. Neighbouring programs share positions, and so inputs."""
     ACROSS: tl.constexpr = (CHANNELS + TILE.n - 1) // TILE.n
     m = program // ACROSS * TILE.m + tl.arange(0, TILE.m)
@@ -31,14 +31,14 @@ def offsets(index: tl.tensor, TERMS: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def pixel_of(m: tl.tensor, WINDOW: tl.constexpr) -> tuple:
+def pixel_of(m: tl.tensor, WINDOW: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The image, row and column of each position of the output."""
     line = m // WINDOW.out_width
     return line // WINDOW.out_height, line % WINDOW.out_height, m % WINDOW.out_width
 
 
 @triton.jit
-def first_tap(m: tl.tensor, WINDOW: tl.constexpr) -> tuple:
+def first_tap(m: tl.tensor, WINDOW: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The offset, row and column in the input at which each position's window starts, perhaps in the padding."""
     image, row, column = pixel_of(m, WINDOW)
     y, x = row * WINDOW.stride_down - WINDOW.top, column * WINDOW.stride_across - WINDOW.left
@@ -46,7 +46,7 @@ def first_tap(m: tl.tensor, WINDOW: tl.constexpr) -> tuple:
 
 
 @triton.jit
-def tap_of(y: tl.tensor, x: tl.tensor, tap: tl.tensor, WINDOW: tl.constexpr) -> tuple:
+def tap_of(y: tl.tensor, x: tl.tensor, tap: tl.tensor, WINDOW: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """A tap's offset from the first one, and whether it lies inside the image."""
     down = tap // WINDOW.taps_across * WINDOW.dilation_down
     across = tap % WINDOW.taps_across * WINDOW.dilation_across

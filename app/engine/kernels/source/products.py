@@ -9,7 +9,7 @@ from app.engine.kernels.source.indexing import first_tap, offsets, pixel_of, tap
 
 
 @triton.jit
-def _interleaved(m: tl.tensor, phase: tl.tensor, SPEC: tl.constexpr) -> tuple:
+def _interleaved(m: tl.tensor, phase: tl.tensor, SPEC: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """The positions that one phase of a transposed convolution writes, and whether they are in the output."""
     WINDOW: tl.constexpr = SPEC.window
     OUTPUT: tl.constexpr = SPEC.interleaving
@@ -64,10 +64,10 @@ def convolution(
 
     sums += tl.load(biases + channel, n_exists, 0)
     if SPEC.interleaving is None:
-        codes = requantize(sums, multipliers, channel, n_exists, SPEC)
+        codes = requantize(sums, multipliers, channel, n_exists, SPEC.groups * SPEC.channels, SPEC)
         finish(codes, output, operands, m, channel, m_exists, n_exists, SPEC.groups * SPEC.channels, EPILOGUE)
     else:
-        codes = requantize(sums, multipliers, n, n_exists, SPEC)
+        codes = requantize(sums, multipliers, n, n_exists, SPEC.channels, SPEC)
         position, is_kept = _interleaved(m, group, SPEC)
         finish(codes, output, operands, position, n, m_exists & is_kept, n_exists, SPEC.channels, EPILOGUE)
 
@@ -106,7 +106,7 @@ def batch_matmul(
             right_sums += tl.sum(b.to(tl.int32), 0)
     sums += tl.load(biases + n, n_exists, 0) - LEFT_ZERO * right_sums[None, :] - RIGHT_ZERO * left_sums[:, None]
 
-    codes = requantize(sums, multipliers, n, n_exists, SPEC)
+    codes = requantize(sums, multipliers, n, n_exists, SPEC.channels, SPEC)
     finish(codes, output, operands, matrix * SPEC.positions + m, n, m_exists, n_exists, SPEC.channels, EPILOGUE)
 
 
@@ -117,8 +117,8 @@ def _packed_filters(
     """Float32 weights [channel, depth], from `first` on. `n` is a column."""
     PACKING: tl.constexpr = SPEC.packing
     n_exists = n < SPEC.channels
-    byte = first * PACKING.bits // 8 + tl.arange(0, TILE.k * PACKING.bits // 8)[None, :]
-    byte = tl.multiple_of(byte, (1, TILE.k * PACKING.bits // 8))
+    BYTES: tl.constexpr = TILE.k * PACKING.bits // 8
+    byte = first // TILE.k * BYTES + tl.arange(0, BYTES)[None, :]
     codes = tl.load(tensors[1] + n * SPEC.stored_depth + byte, n_exists & (byte < SPEC.stored_depth), 0)
     if PACKING.bits == 4:
         codes = tl.interleave((codes << 4) >> 4, codes >> 4)

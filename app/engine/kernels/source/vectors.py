@@ -80,7 +80,7 @@ def reduce(
 
 
 @triton.jit
-def _reciprocal(x: tl.tensor) -> tuple:
+def _reciprocal(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """Of a positive int64 below 2^32: a 31-bit fraction, and the bits by which `x` falls short of 32."""
     headroom = 32 + 1022 - (x.to(tl.float64).to(tl.int64, bitcast=True) >> 52)
     half = (x << headroom) >> 1

@@ -34,8 +34,8 @@ def depthwise(
     for tap in tl.range(0, TAPS, loop_unroll_factor=TAPS if TAPS <= _MOST_UNROLLED_TAPS else 1):
         offset, inside = tap_of(y, x, tap, WINDOW)
         codes = tl.load(inputs + offset, m_exists & inside & n_exists, SPEC.input_zero)
-        sums += codes.to(tl.int32) * tl.load(weights + tap * SPEC.channels + n, n_exists, 0).to(tl.int32)
-    result = requantize(sums, multipliers, n, n_exists, SPEC)
+        sums += codes.to(tl.int32) * tl.load(weights + tap * SPEC.channels + n, n_exists, 0)
+    result = requantize(sums, multipliers, n, n_exists, SPEC.channels, SPEC)
     finish(result, output, operands, m, n, m_exists, n_exists, SPEC.channels, EPILOGUE)
 
 
@@ -62,10 +62,7 @@ def float_depthwise(
         offset, inside = tap_of(y, x, tap, WINDOW)
         values = tl.load(inputs + offset, m_exists & inside & n_exists, 0).to(tl.float32)
         stored = tl.load(weights + tap * SPEC.channels + n, n_exists, 0)
-        if SPEC.packing is None:
-            filters = stored.to(tl.float32)
-        else:
-            filters = unpacked(stored, tensors, n, n_exists, SPEC)
+        filters = stored.to(tl.float32) if SPEC.packing is None else unpacked(stored, tensors, n, n_exists, SPEC)
         sums = tl.fma(values, tl.broadcast_to(filters, values.shape), sums)
     sums += tl.load(biases + n, n_exists, 0).to(tl.float32)
     finish(sums, output, operands, m, n, m_exists, n_exists, SPEC.channels, EPILOGUE)

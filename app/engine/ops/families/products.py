@@ -34,7 +34,7 @@ def in_floats(op: Op, product: Product) -> Value:
     compute, activate = product.compute, activation(op.options.get("fused_activation_function", 0))
     dtype, arrange = product.x.value.tensor.dtype, product.arrange
     weights = op.prepare(lambda w: arrange(w.to(dtype)), product.weights)
-    bias = product.bias and op.prepare(lambda b: b.to(dtype).reshape(-1), product.bias)
+    bias = op.prepare(lambda b: b.to(dtype).reshape(-1), product.bias) if product.bias else None
     kernel = compute if activate is identity else lambda x, w, b: activate(compute(x, w, b))
     result = op.apply(kernel, product.x, weights, bias)
     return op.offer(result, lambda: float_layer(op, product, result.shape, bias))

@@ -58,7 +58,8 @@ def offer_resize(op: Op, result: Value, method: ResizeMethod, *tables: Value) ->
     def describe() -> Offer | None:
         if op[0].dtype not in BYTES or len(result.shape) != 4:
             return None
-        window = Sliding(*op[0].shape[1:], *result.shape[1:3])
+        sizes = *op[0].shape[1:], *result.shape[1:3]
+        window = Sliding(*sizes)
         return Offer(Resize(prod(result.shape[:-1]), result.shape[-1], window, method), [op[0], *tables])
 
     return op.offer(result, describe)

@@ -94,7 +94,7 @@ def _fold_into_layer(site: Site) -> Value | None:
         return None
     if name == "DIV" and not constant.tensor.all():
         return None
-    if name in ("MUL", "DIV") and op.recorder.has_kernels and fact(layer.weights.value, Codes):
+    if name in ("MUL", "DIV") and op.recorder.has_kernels and Codes in layer.weights.value.facts:
         # Scaled weights would no longer be their codes, and so could not stay packed.
         return None
     combine: Callable[..., torch.Tensor] = getattr(torch, name.lower())

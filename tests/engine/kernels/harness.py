@@ -1,0 +1,54 @@
+"""Running a case on our own kernels, and holding it against LiteRT's reference kernels."""
+
+import torch
+
+from app.engine.ops.carriers import to_torch
+from app.engine.precision import Precision
+from app.engine.runtime.device import Device
+from app.engine.runtime.own_kernels import OwnKernels
+from tests.engine.harness import Engine, assert_same, oracle_for
+from tests.shared_models import relative_error
+
+
+class OneTile(OwnKernels):
+    """Takes one of a GPU's candidates, also under the interpreter."""
+
+    position = 0
+
+    def candidates(self, launch, rows):
+        tiles = launch.kernel.tiles()
+        return [tiles[self.position % len(tiles)]]
+
+
+def with_tile(device, position):
+    device.kernels = OneTile()
+    device.kernels.position = position
+    return device
+
+
+def selector_of(engine):
+    (trace,) = engine.executable.segments[0].program.traces.entries.values()
+    return trace.selector
+
+
+def planned_launches(content, sample, precision=Precision.EXACT, key=None):
+    """Runs no kernel."""
+    engine = Engine(content, Device(torch.device("cpu"), kernels=OwnKernels()), precision=precision, key=key)
+    segment, values = engine.executable.segments[0], engine.loaded.row(engine.signature.key, sample).values
+    inputs = [to_torch(values[tensor]) for tensor in segment.piece.inputs]
+    trace = segment.program.first_trace(tuple(x.shape for x in inputs), lambda: inputs)
+    return [planned.launch for planned in trace.selector.planned]
+
+
+def check(case, device, rows):
+    engine, samples = Engine(case.content, device, precision=case.precision), case.samples[:rows]
+    done = engine.rows(samples)
+    for row, sample in zip(done, samples, strict=True):
+        got, wanted = engine.on_torch(row), oracle_for(case.float_twin or case.content)(sample)
+        is_rounded = case.precision is not Precision.EXACT and any(x.dtype.kind == "f" for x in got.values())
+        if is_rounded:
+            assert max(relative_error(got[name], right) for name, right in wanted.items()) < 3e-3
+        else:
+            assert_same(got, wanted)
+    assert (len(selector_of(engine).planned), done[0].ran[0].fused_nodes) == (case.launches, case.fused_nodes)
+    return engine

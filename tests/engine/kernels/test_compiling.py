@@ -1,0 +1,66 @@
+"""The kernels, compiled for real cards. `python -m benchmarks.kernels` does the same for every case and tile."""
+
+import re
+
+import pytest
+
+from app.engine.kernels import products, vectors, windows
+from app.engine.kernels.epilogue import Function
+from app.engine.kernels.spec import KernelSpec
+from benchmarks.cross_compiling import ARCHITECTURES, MOST_SHARED_BYTES, cross_compile, is_integer_product
+from tests.engine.kernels.cases import KERNEL_CASES
+from tests.engine.kernels.harness import planned_launches
+
+pytestmark = pytest.mark.xdist_group("compiling")
+
+
+def features(launch):
+    """What decides which branches of the source are compiled."""
+    kernel, name = launch.kernel, type(launch.kernel).__name__
+    found = {(name, launch.dtypes[0])} if isinstance(kernel, products.Convolution | products.Pointwise) else {name}
+    for field in "window", "interleaving", "packing", "multiplier", "averages", "method", "allows_tf32":
+        value = getattr(kernel, field, None)
+        found.add((name, field, value if isinstance(value, str | products.PackedWeights) else bool(value)))
+    if how := getattr(kernel, "requantization", None):
+        found.add((how.in_doubles, how.shifts_left))
+    for step in launch.steps:
+        function = step.function
+        found.add((function.kind, getattr(function, "name", ""), getattr(function, "is_binary", False)))
+        found.add(step.other and tuple(map(bool, (step.other.by_position, step.other.by_channel, step.other.padding))))
+    return found
+
+
+@pytest.fixture(scope="module")
+def launches():
+    """A few that between them have every feature of the cases."""
+    every = [
+        launch for case in KERNEL_CASES for launch in planned_launches(case.content, case.samples[0], case.precision)
+    ]
+    missing, chosen = set().union(*map(features, every)), []
+    while missing:
+        chosen.append(max(every, key=lambda launch: len(features(launch) & missing)))
+        missing -= features(chosen[-1])
+    return chosen
+
+
+def test_every_kernel_and_function_has_a_case(launches):
+    defined = (kind for module in (products, vectors, windows) for kind in vars(module).values())
+    kernels = {kind for kind in defined if isinstance(kind, type) and issubclass(kind, KernelSpec)}
+    assert {type(launch.kernel) for launch in launches} == {kind for kind in kernels if hasattr(kind, "function")}
+    kinds = {step.function.kind for launch in launches for step in launch.steps}
+    assert kinds == {function.kind for function in Function.__subclasses__()}
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_they_fit_the_card_and_integer_products_use_its_tensor_cores(launches, architecture):
+    """Each architecture takes another of the candidate tiles."""
+    turn = ARCHITECTURES.index(architecture)
+    jobs = [(launch, (tiles := launch.kernel.tiles())[turn % len(tiles)], architecture) for launch in launches]
+    for (launch, tile, _), binary in zip(jobs, cross_compile(jobs), strict=True):
+        assert (binary.spilled_bytes, binary.has_int8_tensor_cores) == (0, is_integer_product(launch)), (launch, tile)
+        assert binary.shared_bytes <= MOST_SHARED_BYTES
+        if isinstance(launch.kernel, products.Pointwise) and not launch.kernel.is_half:
+            assert ("tf32" in binary.ptx) == launch.kernel.allows_tf32
+        if not launch.dtype.is_floating_point:
+            # The interpreter would not show an approximate or a fused operation, and either can move a code.
+            assert not re.search(r"fma\.rn\.f\d\d|\.approx|div\.full", binary.ptx), launch

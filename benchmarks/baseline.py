@@ -1,17 +1,21 @@
-"""What one would write in an hour: one uvicorn process with FastAPI and a LiteRT interpreter."""
+"""One process of a well-tuned plain server: FastAPI on uvloop and httptools, orjson, and a one-thread interpreter."""
 
+import gc
 import socket
 import sys
 from typing import Any
 
 import numpy as np
+import orjson
 import uvicorn
 from ai_edge_litert.interpreter import Interpreter
 from fastapi import FastAPI, Request, Response
 
+from app.heap import keep_freed_memory
+
 
 def main(path: str) -> None:
-    app, interpreter = FastAPI(), Interpreter(path)
+    app, interpreter = FastAPI(openapi_url=None), Interpreter(path, num_threads=1)
     interpreter.allocate_tensors()
     (given,), outputs = interpreter.get_input_details(), interpreter.get_output_details()
 
@@ -22,15 +26,23 @@ def main(path: str) -> None:
 
     @app.post("/raw")
     async def raw(request: Request) -> Response:
-        return Response(b"".join(array.tobytes() for array in run(np.frombuffer(await request.body(), given["dtype"]))))
+        return Response(b"".join(run(np.frombuffer(await request.body(), given["dtype"]))))
 
     @app.post("/json")
-    async def lists(body: dict[str, Any]):
-        return {"outputs": [array.tolist() for array in run(np.array(body["input"], given["dtype"]))]}
+    async def lists(request: Request) -> Response:
+        arrays = run(np.array(orjson.loads(await request.body())["input"], given["dtype"]))
+        content = orjson.dumps({"outputs": arrays}, option=orjson.OPT_SERIALIZE_NUMPY)
+        return Response(content, media_type="application/json")
 
+    # litesplit does both, so neither may count in its favour.
+    keep_freed_memory()
+    gc.freeze()
     listener = socket.create_server(("127.0.0.1", 0))
     print(listener.getsockname()[1], flush=True)
-    uvicorn.Server(uvicorn.Config(app, access_log=False, log_level="warning")).run([listener])
+    config = uvicorn.Config(
+        app, loop="uvloop", http="httptools", access_log=False, log_level="warning", proxy_headers=False
+    )
+    uvicorn.Server(config).run([listener])
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ import re
 import subprocess
 import tempfile
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import median
@@ -29,16 +30,35 @@ class Post:
         ).raise_for_status()
 
     def per_second(self, clients: int, seconds: int) -> float:
-        with tempfile.TemporaryDirectory() as folder:
-            Path(folder, "body").write_bytes(self.body)
-            Path(folder, "post.lua").write_text('wrk.method = "POST"; wrk.body = io.open("body", "rb"):read("*a")')
-            headers = [f"-H{name}: {value}" for name, value in self.headers.items()]
-            command = ["wrk", "-t1", f"-c{clients}", f"-d{seconds}s", "--timeout=30s", "-spost.lua", *headers, self.url]
-            report = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stdout
+        return Spread([self]).per_second(clients, seconds)
+
+
+@dataclass(frozen=True)
+class Spread:
+    """Posts that are sent at the same time, each by a wrk of its own with an equal share of the clients."""
+
+    posts: Sequence[Post]
+
+    def per_second(self, clients: int, seconds: int) -> float:
+        share, left_over = divmod(clients, len(self.posts))
+        assert share and not left_over, f"{clients} clients cannot be split evenly {len(self.posts)} ways"
+        with ThreadPoolExecutor(len(self.posts)) as threads:
+            rate = sum(threads.map(lambda post: _wrk(post, share, seconds), self.posts))
         # The requests that wrk left behind must not run into the next measurement.
-        self.send()
-        assert "Non-2xx" not in report and "Socket errors" not in report, report
-        return float(re.findall(r"Requests/sec:\s*(\S+)", report)[0])
+        for post in self.posts:
+            post.send()
+        return rate
+
+
+def _wrk(post: Post, clients: int, seconds: int) -> float:
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "body").write_bytes(post.body)
+        Path(folder, "post.lua").write_text('wrk.method = "POST"; wrk.body = io.open("body", "rb"):read("*a")')
+        headers = [f"-H{name}: {value}" for name, value in post.headers.items()]
+        command = ["wrk", "-t1", f"-c{clients}", f"-d{seconds}s", "--timeout=30s", "-spost.lua", *headers, post.url]
+        report = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stdout
+    assert "Non-2xx" not in report and "Socket errors" not in report, report
+    return float(re.findall(r"Requests/sec:\s*(\S+)", report)[0])
 
 
 def binary_post(server: object, model: str, sample: Mapping[str, Array]) -> Post:
@@ -60,7 +80,7 @@ def binary_outputs(reply: httpx.Response) -> bytes:
     return reply.content[int(reply.headers.get(JSON_LENGTH, 0)) :]
 
 
-def rates(posts: Sequence[Post], clients: int) -> list[float]:
+def rates(loads: Sequence[Post | Spread], clients: int) -> list[float]:
     """They take turns, so that a busy spell of the machine slows them alike. The first round warms up."""
-    rounds = [[post.per_second(clients, 2) for post in posts] for _ in range(12)]
+    rounds = [[load.per_second(clients, 2) for load in loads] for _ in range(12)]
     return [median(measured) for measured in zip(*rounds[1:], strict=True)]

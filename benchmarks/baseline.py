@@ -34,9 +34,10 @@ def main(path: str) -> None:
         content = orjson.dumps({"outputs": arrays}, option=orjson.OPT_SERIALIZE_NUMPY)
         return Response(content, media_type="application/json")
 
-    # litesplit does both, so neither may count in its favour.
+    # litesplit does all three, so none may count in its favour.
     keep_freed_memory()
     gc.freeze()
+    gc.set_threshold(100_000)
     listener = socket.create_server(("127.0.0.1", 0))
     print(listener.getsockname()[1], flush=True)
     config = uvicorn.Config(

@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from app.workers.flat_messages import flattened, restored
 from app.workers.sharing import Ring, mapped_in, written_out
 
 # The pickle's length, the count of buffers in shared memory, their position in the ring, and the flags below.
@@ -46,7 +47,7 @@ class Channel:
 
     def send(self, message: Any, file: int | None = None) -> None:
         """Queues the message for `flush`. The other side gets its own descriptor of `file`."""
-        self._unpacked.append(message)
+        self._unpacked.append(flattened(message))
         if file is not None:
             self._pack(file)
 
@@ -108,7 +109,7 @@ class Channel:
                 if count
                 else ()
             )
-            *earlier, last = pickle.loads(self._incoming[start : start + length], buffers=buffers)
+            *earlier, last = map(restored, pickle.loads(self._incoming[start : start + length], buffers=buffers))
             del self._incoming[: start + length]
             for message in earlier:
                 yield message, None

@@ -31,6 +31,8 @@ WINDOW_BITS = {b"gzip": 31, b"deflate": 15}
 # Past this many bytes, coding would hold up health checks and other callers.
 _HEAVY_BYTES = 4 * MIB
 _GRIDS_FROM_BYTES = 8192
+# Joining copies each byte once, and a buffer that grows copies it several times.
+_JOINED_PARTS = 16
 
 
 async def off_loop_if_heavy(size: int, work: Callable[[], T]) -> T:
@@ -90,8 +92,13 @@ def chunks(request: Request, is_upload: bool = False) -> AsyncIterator[bytes]:
 async def read_body(request: Request) -> bytes:
     receive = _capped(request, is_upload=False)
     message = await receive()
-    # It takes over the first part and gives out its own buffer, where joining parts would hold the body twice.
-    whole = io.BytesIO(message["body"])
+    parts = [message["body"]]
+    while message.get("more_body") and len(parts) < _JOINED_PARTS:
+        message = await receive()
+        parts.append(message["body"])
+    # It takes over the first parts and gives out its own buffer, where joining all would hold a large body twice.
+    whole = io.BytesIO(b"".join(parts))
+    del parts
     whole.seek(0, io.SEEK_END)
     while message.get("more_body"):
         message = await receive()

@@ -11,6 +11,7 @@ import uvicorn
 
 from app.api.application import create_app
 from app.api.counters import Counters
+from app.api.http_protocol import HttpProtocol
 from app.config import Config
 from app.heap import keep_freed_memory
 from app.logs import configure_logging
@@ -68,6 +69,7 @@ def _serve(config: Config, seats: Sequence[Seat], listener: socket.socket, count
         access_log=False,
         proxy_headers=False,
         server_header=False,
+        http=HttpProtocol,
         ws="none",
         backlog=BACKLOG,
         timeout_graceful_shutdown=int(config.timeout) + 5,

@@ -2,11 +2,14 @@
 
 import time
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from app.engine.graph import Graph, Model, Signature
+from app.engine.passes.channel_pads import with_concatenated_pads
 from app.engine.runtime import litert
 from app.engine.runtime.rows import Ran, Row, Work, node_count
 from app.engine.tflite.interpreter import LITERT_ERRORS, invoke, open_interpreter, resize, whole
@@ -42,6 +45,30 @@ class LiteRtSegment:
     def compute(self, row: Row) -> None:
         outputs = self.function([row.values[tensor] for tensor in self.piece.inputs])
         row.values.update(zip(self.piece.outputs, outputs, strict=True))
+
+
+class RewrittenSegment(LiteRtSegment):
+    """A partition that LiteRT gets as an equivalent graph, where there is one that XNNPACK runs faster."""
+
+    def __init__(self, model: Model, piece: Graph, reference: bool, threads: int, note: str | None = None) -> None:
+        faster = piece if reference else with_concatenated_pads(piece)
+        super().__init__(model, faster, reference, threads, note)
+        self.piece = piece
+        self.open_plain = None if faster is piece else partial(litert.LiteRtFunction, model, piece, reference, threads)
+
+    def compute(self, row: Row) -> None:
+        try:
+            super().compute(row)
+        except ExecutionFault:
+            if not self.open_plain:
+                raise
+            # The rewrite relies on declared shapes, which can be wrong. If the inputs are at fault, this raises too.
+            plain = self.open_plain()
+            outputs = plain([row.values[tensor] for tensor in self.piece.inputs])
+            row.values.update(zip(self.piece.outputs, outputs, strict=True))
+            self.function, self.open_plain = plain, None
+            note = "LiteRT runs the file's own nodes, because a faster form of them failed."
+            self.ran = replace(self.ran, note=self.ran.note or note)
 
 
 class ResidentSegment(LiteRtSegment):

@@ -19,7 +19,7 @@ from app.engine.requests import Choice, Files, TargetName
 from app.engine.runtime.cutting import Piece, cut
 from app.engine.runtime.device import Device
 from app.engine.runtime.executable import Executable
-from app.engine.runtime.litert_segment import LiteRtSegment, ResidentSegment, needs_reference
+from app.engine.runtime.litert_segment import LiteRtSegment, ResidentSegment, RewrittenSegment, needs_reference
 from app.engine.runtime.lru import Lru
 from app.engine.runtime.rows import Row, Segment, State
 from app.engine.runtime.samples import Samples, read_samples
@@ -58,7 +58,8 @@ class LoadedModel:
 
         def build() -> Executable:
             with self.device.preparing():
-                return self.assemble(signature, self.claimed(key, choice, fastest), precision)
+                rewrites = choice.target == TargetName.AUTO and precision is not Precision.EXACT
+                return self.assemble(signature, self.claimed(key, choice, fastest), precision, rewrites)
 
         return self.executables.get((key, choice, precision), build)
 
@@ -67,7 +68,9 @@ class LoadedModel:
             return fastest()
         return plan_for(self.file, choice).splits[self.signatures[key].subgraph].claimed
 
-    def assemble(self, signature: Signature, claimed: Sequence[int], precision: Precision) -> Executable:
+    def assemble(
+        self, signature: Signature, claimed: Sequence[int], precision: Precision, rewrites: bool = False
+    ) -> Executable:
         """`claimed` holds the file's indices of the nodes to run on torch."""
         model, index = self.lifted.model, signature.subgraph
         if self.resident_because:
@@ -91,7 +94,7 @@ class LoadedModel:
             notes = (
                 f"The target claims {node}, but {declined[node]}." for node in piece.graph.nodes if node in declined
             )
-            segments.append(self._segment(replace(piece, note=piece.note or next(notes, None)), precision))
+            segments.append(self._segment(replace(piece, note=piece.note or next(notes, None)), precision, rewrites))
         return Executable(graph, segments, self.lifted.slots[index], lambda: self.initial_state)
 
     @cached_property
@@ -135,7 +138,7 @@ class LoadedModel:
             outputs=tuple(dict.fromkeys((*outputs, *(slot.after for slot in slots)))),
         )
 
-    def _segment(self, piece: Piece, precision: Precision) -> Segment:
+    def _segment(self, piece: Piece, precision: Precision, rewrites: bool = False) -> Segment:
         model, graph = self.lifted.model, piece.graph
         if piece.on_torch:
             return TorchSegment(model, graph, precision, self.device, self.weights)
@@ -143,7 +146,8 @@ class LoadedModel:
         written = {tensor for node in graph.nodes for tensor in node.outputs}
         outputs = tuple(tensor for tensor in graph.outputs if tensor in written or graph.tensors[tensor].is_variable)
         reference = precision is Precision.EXACT and needs_reference(model, graph, self.is_oracle)
-        return LiteRtSegment(model, replace(graph, outputs=outputs), reference, self.threads, piece.note)
+        kind = RewrittenSegment if rewrites else LiteRtSegment
+        return kind(model, replace(graph, outputs=outputs), reference, self.threads, piece.note)
 
     @cached_property
     def initial_state(self) -> State:

@@ -1,0 +1,49 @@
+"""Channel padding in the form that XNNPACK runs fastest.
+
+Its PAD goes through a general five-axis loop for every pixel, and its CONCATENATION only copies. A residual network
+that grows by padding its channels can spend a tenth of its time there.
+"""
+
+from dataclasses import replace
+from math import prod
+
+import numpy as np
+
+from app.engine.dtypes import DType, Shape
+from app.engine.graph import ABSENT, Graph, Node
+from app.engine.tflite.builder import GraphBuilder, make_node
+from app.engine.tflite.constants import decode
+
+# With more, reading the zeros costs what the simpler loop saves.
+_MOST_ADDED_CHANNELS = 32
+# The zeros are stored, and a file's shapes must not decide how much memory that takes.
+_MOST_ZEROS = 1 << 20
+
+
+def with_concatenated_pads(graph: Graph) -> Graph:
+    """The graph with zeros concatenated in place of each such PAD, or the same graph if it has none."""
+    builder, nodes, room = GraphBuilder(graph.tensors), list(graph.nodes), _MOST_ZEROS
+    zeros: dict[Shape, int] = {}
+    for position, node in enumerate(graph.nodes):
+        if not (shape := _appended_shape(node, graph)):
+            continue
+        if shape not in zeros and prod(shape) <= room:
+            zeros[shape], room = builder.constant(np.zeros(shape)), room - prod(shape)
+        if shape in zeros:
+            inputs = node.inputs[0], zeros[shape]
+            nodes[position] = make_node(node.index, "CONCATENATION", inputs, node.outputs, axis=len(shape) - 1)
+    return replace(graph, tensors=tuple(builder.tensors), nodes=tuple(nodes)) if zeros else graph
+
+
+def _appended_shape(node: Node, graph: Graph) -> Shape | None:
+    """The shape of the zeros, if the node only appends a few to the last axis of a float tensor of a fixed shape."""
+    if node.op != "PAD" or node.is_custom or len(node.inputs) != 2 or ABSENT in node.inputs:
+        return None
+    data, amounts = (graph.tensors[index] for index in node.inputs)
+    shape = data.declared_shape
+    if data.dtype is not DType.FLOAT32 or min(shape, default=0) < 1 or amounts.shape != (len(shape), 2):
+        return None
+    if not amounts.is_constant or amounts.dtype is not DType.INT32 or node.inputs[1] in graph.inputs:
+        return None
+    *others, added = decode(amounts).ravel().tolist()
+    return (*shape[:-1], added) if not any(others) and 0 < added <= _MOST_ADDED_CHANNELS else None

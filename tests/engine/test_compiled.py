@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 
@@ -9,13 +10,14 @@ from app.engine.precision import Precision
 from app.engine.runtime import compiling
 from app.engine.runtime.lru import Lru
 from app.engine.runtime.tiers import RUNS_BEFORE_CAPTURE
+from app.engine.tflite.builder import GraphBuilder, affine
 from benchmarks.counting import graph_breaks
 from tests.engine.cases import CASES
 from tests.engine.harness import Engine, assert_matches_litert
 from tests.engine.stand_ins import replaying
 from tests.engine.test_fusion import attention, built, torch_layer_norm
 from tests.engine.test_tiers import doubled, numbered, warmed
-from tests.graphs import scaler
+from tests.graphs import packed, scaler
 
 
 class Compiler:
@@ -32,6 +34,23 @@ def test_a_whole_partition_is_compiled_then_captured(device, tmp_path):
     device = replace(device if device.replayer else replaying(), compiler=Compiler(tmp_path), graphs=Lru(8))
     rows = assert_matches_litert(content, samples, device, tolerance=1e-4, steps=RUNS_BEFORE_CAPTURE + 1)
     assert (rows[0].ran[0].tier, len(device.graphs.entries)) == ("compiled", 1)
+
+
+def test_the_extremes_of_bytes_that_all_lie_on_one_side_of_zero_survive_compiling(device, tmp_path):
+    """A request with values on both sides would let a wrong kernel through its check."""
+    net = GraphBuilder()
+    below, above = (net.input((2, 99), "int8", name, quantization=affine(0.1)) for name in ("below", "above"))
+    axis = net.constant([1], "int32")
+    results = (
+        *(net.op(op, x, axis, shape=(2,)) for op, x in (("REDUCE_MAX", below), ("REDUCE_MIN", above))),
+        *(net.op(op, x, axis, dtype="int32", output_type=2) for op, x in (("ARG_MAX", below), ("ARG_MIN", above))),
+        net.op("SOFTMAX", below, quantization=affine(2**-8, -128), beta=1.0),
+    )
+    values = np.random.default_rng(0).integers(5, 100, (2, 99), np.int8)
+    device = replace(device, compiler=Compiler(tmp_path))
+    samples = [{"below": -values, "above": values}]
+    (row,) = assert_matches_litert(packed(net.graph(*results)), samples, device, steps=RUNS_BEFORE_CAPTURE)
+    assert row.ran[0].tier == "compiled"
 
 
 class Slow:

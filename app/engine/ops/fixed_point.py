@@ -65,8 +65,8 @@ def narrow_multiplier(multiplier: Array, shift: Array) -> tuple[Array, Array]:
 
 
 def bit_length(x: Tensor) -> Tensor:
-    """Of values from 0 to 2^32. The exponent of a double is exact, where its logarithm need not be."""
-    return torch.frexp(x.double()).exponent.long()
+    """Of values from 0 to 2^32, from a double's exponent bits. Logarithms can round, and `frexp` does not compile."""
+    return ((x.double().view(torch.int64) >> 52) - 1022).clamp(min=0)
 
 
 def _constant(value: float, integer_bits: int, width: int) -> int:

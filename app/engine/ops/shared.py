@@ -135,6 +135,11 @@ def take(x: torch.Tensor, axis: int, indices: torch.Tensor) -> torch.Tensor:
     return x.index_select(axis, indices.reshape(-1)).reshape((*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
 
 
+def for_extremes(x: torch.Tensor) -> torch.Tensor:
+    """Wider than a byte. Compiled for a CPU, a maximum or minimum of bytes also counts zeros that are not there."""
+    return x.int() if x.itemsize == 1 else x
+
+
 def lowest_of(dtype: torch.dtype) -> float:
     return torch.finfo(dtype).min if dtype.is_floating_point else torch.iinfo(dtype).min
 

@@ -14,7 +14,7 @@ from app.engine.dtypes import Shape
 from app.engine.ops.carriers import BOOL, FLOAT, INTEGER, NARROW, REAL
 from app.engine.ops.context import Op, Value, require
 from app.engine.ops.registry import Half, lowers
-from app.engine.ops.shared import axis_of, highest_of, lowest_of
+from app.engine.ops.shared import axis_of, for_extremes, highest_of, lowest_of
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,7 +67,7 @@ def multiply_all(op: Op) -> Value:
 def extreme(op: Op) -> Value:
     over, largest, carrier = Reduction.of(op), op.node.op in ("REDUCE_MAX", "REDUCE_ANY"), op.carrier
     if over.count:
-        return op.apply(lambda x: over.by(torch.amax if largest else torch.amin, x), op[0])
+        return op.apply(lambda x: over.by(torch.amax if largest else torch.amin, for_extremes(x)).to(carrier), op[0])
     start = not largest if carrier is torch.bool else (lowest_of if largest else highest_of)(carrier)
     return op.apply(lambda: torch.full(over.result, start, dtype=carrier))
 
@@ -76,7 +76,7 @@ def extreme(op: Op) -> Value:
 def position_of_extreme(op: Op) -> Value:
     axis, carrier = axis_of(op, op[1].item(), len(op[0].shape)), op.carrier
     find = torch.argmax if op.node.op == "ARG_MAX" else torch.argmin
-    return op.apply(lambda x: find(x.byte() if x.dtype is torch.bool else x, axis).to(carrier), op[0])
+    return op.apply(lambda x: find(for_extremes(x), axis).to(carrier), op[0])
 
 
 @lowers("TOPK_V2", on=REAL)

@@ -18,7 +18,7 @@ from app.engine.ops.offers import MOST_LEFT_SHIFT, are_bytes
 from app.engine.ops.quantization import scale_of, zero_point_of
 from app.engine.ops.registry import lowers
 from app.engine.ops.requantization import centred, output_range, rescaler, to_codes
-from app.engine.ops.shared import take
+from app.engine.ops.shared import for_extremes, take
 
 # Integer bits of a softmax's scaled differences, and of the sum of their exponentials.
 _DIFFERENCE_BITS, _SUM_BITS = 5, 12
@@ -102,7 +102,8 @@ def _exponentials(op: Op, multiplier: int, shift: int, radius: int) -> Value:
 
 
 def _below_maximum(x: Tensor) -> Tensor:
-    return x.amax(-1, keepdim=True).long() - x
+    wide = for_extremes(x)
+    return wide.amax(-1, keepdim=True).long() - wide
 
 
 def _total(exponentials: Tensor) -> Tensor:

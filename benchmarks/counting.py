@@ -11,16 +11,24 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from app.engine.ops.carriers import to_torch
 from app.engine.precision import Precision
+from app.engine.requests import Choice
 from app.engine.runtime.compiling import example_arguments, export
+from app.engine.runtime.device import Device
+from app.engine.runtime.kernel_selection import KernelSelector
+from app.engine.runtime.loaded import LoadedModel
+from app.engine.runtime.measuring import random_sample
+from app.engine.runtime.own_kernels import OwnKernels
 from app.engine.runtime.stage import Stage
+from app.engine.tflite.reader import read_model
 
 _FREE = ("_unsafe_view", "empty", "empty_like", "new_empty")
 
 
 @dataclass
 class Kernels:
-    """One for each call into ATen that computes or copies."""
+    """One for each call into ATen that computes or copies, and for each of our own kernels, which are not run."""
 
     names: list[str] = field(default_factory=list)
     written_bytes: int = 0
@@ -46,7 +54,12 @@ class _Dispatched(TorchDispatchMode):
         self.kernels = kernels
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result, name = function(*args, **(kwargs or {})), function.overloadpacket.__name__
+        name = function.overloadpacket.__name__
+        if name == "launch":
+            tensors, _, rows, shape, dtype = args
+            result = tensors[0].new_zeros(rows, *shape, dtype=dtype)
+        else:
+            result = function(*args, **(kwargs or {}))
         if not function.is_view and name not in _FREE:
             self.kernels.add(name, args, result)
         return result
@@ -64,6 +77,18 @@ class _FusedOnCuda(TorchFunctionMode):
             return function(*args, **(kwargs or {}))
         self.kernels.add("rms_norm", args, args[0])
         return torch.empty_like(args[0])
+
+
+def traced_with_kernels(content: bytes, precision: Precision) -> KernelSelector:
+    """Of the model's first torch partition, traced with our own kernels on offer. It needs no Triton."""
+    loaded = LoadedModel(read_model(content), Device(torch.device("cpu"), kernels=OwnKernels()))
+    key, signature = next(iter(loaded.signatures.items()))
+    segment, row = (
+        loaded.executable(key, Choice(), precision).segments[0],
+        loaded.row(key, random_sample(loaded.file, signature)),
+    )
+    inputs = [to_torch(row.values[tensor]) for tensor in segment.piece.inputs]
+    return segment.program.first_trace(tuple(x.shape for x in inputs), lambda: inputs).selector
 
 
 def kernels_of(stage: Stage, device: torch.device | str = "cpu", rows: int = 1) -> Kernels:

@@ -10,13 +10,16 @@ from pathlib import Path
 from statistics import geometric_mean
 
 from app.engine.precision import Precision
+from app.engine.requests import Kernels
 from app.engine.runtime.benching import stream, warm_up
 from app.engine.runtime.device import Device, open_device, resolve_devices
 from app.engine.runtime.executable import Executable
 from app.engine.runtime.measuring import median_seconds
 from app.workers.compiler import ChildCompiler
 from app.workers.threads import usable_cores
-from benchmarks.models import benchmark_set
+from benchmarks.fused_on_gpu import FusedKernels
+from benchmarks.kernels import count_launches
+from benchmarks.models import PUBLIC, benchmark_set
 from benchmarks.networks import NETWORKS
 from benchmarks.passes import count_passes
 from benchmarks.rivals import litert_per_second, torch_twin, webgpu_latency
@@ -36,13 +39,11 @@ class Run:
     # By model. LiteRT runs on XNNPACK, or on the reference kernels beside an integer model's `exact`.
     over_litert: dict[Precision, dict[str, float]] = field(default_factory=lambda: {p: {} for p in Precision})
     exact_ms: dict[str, float] = field(default_factory=dict)
+    integers_over_xnnpack: dict[str, float] = field(default_factory=dict)
     over_twin: dict[tuple[str, int], float] = field(default_factory=dict)
 
     def _warm(self, executable: Executable, subject: Subject, rows: int, batches: int = 1) -> Callable[[], None]:
-        def is_settled() -> bool:
-            return not any(tiers.compiling for segment in executable.segments for tiers in segment.tiers.values())
-
-        warm_up(action := partial(stream, executable, subject.row, rows, batches), is_settled)
+        warm_up(action := partial(stream, executable, subject.row, rows, batches), lambda: not subject.is_compiling())
         return action
 
     def measure(self, name: str, content: bytes) -> None:
@@ -69,6 +70,8 @@ class Run:
                 webgpu_latency(content) if precision is Precision.FP16 else "",
             )
             self.exact_ms.setdefault(name, 1000 * latency)
+            if reference:
+                self.integers_over_xnnpack[name] = rates[best] / litert_per_second(subject, cores, 2 * self.seconds)
             if reference or precision is Precision.FP16:
                 self.over_litert[precision][name] = rates[best] / theirs
         for rows in (1, self.batch_sizes[-1]) if name in NETWORKS else ():
@@ -88,17 +91,21 @@ class Run:
             reaches.add(f"{name}, latency at batch 1, `exact`", self.exact_ms.get(name), "at most", 0.6, " ms")
         what = "Throughput of the slower integer model, `exact`, over the reference kernels on all cores"
         reaches.add(what, min(exact, default=None), "at least", 50)
+        what = "Throughput of the slower integer model, `exact`, over XNNPACK on all cores"
+        reaches.add(what, min(self.integers_over_xnnpack.values(), default=None), "at least", 10)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--compile", action="store_true", help="measure the compiled tier, which takes far longer")
     parser.add_argument("--device", help="cuda:N, or cpu to try the benchmark itself")
+    parser.add_argument("--kernels", type=Kernels, choices=list(Kernels), default=Kernels.AUTO)
     parser.add_argument("--batch-sizes", type=int, nargs="+", default=[32, 128])
     parser.add_argument("--only", nargs="+", metavar="MODEL", help="names from the table")
     asked, reaches = parser.parse_args(), Reaches()
     print_hardware()
-    run = Run(open_device(resolve_devices(asked.device or "auto")[0]), sorted(asked.batch_sizes))
+    device = open_device(resolve_devices(asked.device or "auto")[0], kernels=asked.kernels)
+    run, fused = Run(device, sorted(asked.batch_sizes)), FusedKernels(device, sorted(asked.batch_sizes))
     models = benchmark_set(asked.only)
     if asked.device or run.device.replayer:
         print(f"torch computes on {run.device.description}.")
@@ -107,10 +114,15 @@ def main() -> None:
             run.device.compiler = ChildCompiler(Path(cache)) if asked.compile else None
             for name, content in models:
                 run.measure(name, content)
+                if device.kernels and name in PUBLIC:
+                    is_integer = name in run.integers_over_xnnpack
+                    fused.measure(name, content, Precision.EXACT if is_integer else Precision.FP16)
                 gc.collect()
     else:
         print("torch sees no NVIDIA GPU, so nothing is timed. These counts are the same on every device.")
-        count_passes(models, reaches)
+        count_passes(models := list(models), reaches)
+        count_launches(models, reaches)
+    fused.report(reaches)
     run.report(reaches)
     reaches.finish()
 

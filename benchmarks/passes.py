@@ -33,10 +33,10 @@ def count_passes(models: Iterable[tuple[str, bytes]], reaches: Reaches) -> None:
             counts = []
             for fuses in False, True:
                 trace = _trace(content, precision, fuses)
-                kernels, stops = kernels_of(trace.stage), int(trace.resume_at is not None)
-                sizes = (f"{size / 1e6:.1f}" for size in (kernels.written_bytes, trace.stage.peak_bytes))
+                kernels, stops = kernels_of(trace.selector.torch_stage), int(trace.resume_at is not None)
+                sizes = (f"{size / 1e6:.1f}" for size in (kernels.written_bytes, trace.selector.torch_stage.peak_bytes))
                 counts.append((len(kernels.names), *sizes, kernels.layout_copies, stops))
-            breaks = graph_breaks(trace.stage, precision, torch.device("cpu"))
+            breaks = graph_breaks(trace.selector.torch_stage, precision, torch.device("cpu"))
             print_row(f"{name}, `{precision}`", *(f"{a} → {b}" for a, b in zip(*counts, strict=True)), breaks)
             totals = [total + more for total, more in zip(totals, (*counts[1][-2:], breaks), strict=True)]
     for what, total in zip(

@@ -3,9 +3,12 @@
 import multiprocessing
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable
 from ctypes.util import find_library
+from importlib.util import find_spec
+from pathlib import Path
 
 import torch
 
@@ -54,6 +57,26 @@ def torch_twin(name: str, subject: Subject, device: Device, rows: int) -> Callab
 
     assert relative_error(run()[:1].numpy(), *subject.litert()()) < 5e-2, f"the twin of {name} differs from LiteRT"
     return run
+
+
+def openvino_run(subject: Subject, threads: int) -> Callable[[], list] | str:
+    """One sample in OpenVINO, in float32 where it would take bfloat16, or why there is no such run."""
+    if not find_spec("openvino"):
+        return "not installed"
+    # Importing it would send usage statistics. Without this package it sends none.
+    sys.modules["openvino_telemetry"] = None
+    import openvino
+
+    settings = {"INFERENCE_NUM_THREADS": threads, "PERFORMANCE_HINT": "LATENCY", "INFERENCE_PRECISION_HINT": "f32"}
+    with tempfile.NamedTemporaryFile(suffix=".tflite") as file:
+        Path(file.name).write_bytes(subject.content)
+        try:
+            request = openvino.Core().compile_model(file.name, "CPU", settings).create_infer_request()
+        except RuntimeError as error:
+            print(f"OpenVINO refuses the model: {error}", file=sys.stderr)
+            return "refuses it"
+    inputs = list(subject.sample.values())
+    return lambda: list(request.infer(inputs, share_inputs=True).to_tuple())
 
 
 def webgpu_latency(content: bytes) -> str:

@@ -29,6 +29,10 @@ class Subject:
         interpreter.allocate_tensors()
         return partial(invoke, interpreter, list(self.row.values), list(self.row.values.values()), self.outputs)
 
+    def is_compiling(self) -> bool:
+        segments = (segment for plan in self.loaded.executables.entries.values() for segment in plan.segments)
+        return any(tiers.compiling for segment in segments for tiers in getattr(segment, "tiers", {}).values())
+
     def checked(self, target: str, precision: Precision) -> Executable:
         """Raises unless the plan gives LiteRT's answer."""
         executable = planned(self.loaded, self.key, target, precision, self.sample)
@@ -41,5 +45,5 @@ class Subject:
             tolerance = max(_TOLERANCE[Precision.FP16], 3 * max(map(relative_error, self.litert()(), wanted)))
         error = max(map(relative_error, (row.values[tensor] for tensor in self.outputs), wanted))
         assert error <= tolerance, f"{target} at {precision} differs from LiteRT by {error:.2g}"
-        assert target != "torch" or {ran.backend for ran in row.ran} == {"torch"}
+        assert target != "torch" or {(ran.backend, ran.note) for ran in row.ran} == {("torch", None)}, row.ran
         return executable

@@ -4,6 +4,7 @@ import typer
 
 from app.cli.bench import bench
 from app.cli.compare import compare
+from app.cli.doctor import doctor
 from app.cli.partition import partition
 from app.cli.run import run
 from app.cli.serve import serve
@@ -14,5 +15,5 @@ cli = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in serve, partition, run, compare, bench:
+for command in serve, partition, run, compare, bench, doctor:
     cli.command()(command)

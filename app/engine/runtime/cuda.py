@@ -14,6 +14,19 @@ def gpu_count() -> int:
     return torch.cuda.device_count() if torch.cuda.is_available() else 0
 
 
+def start_error() -> str | None:
+    """Why CUDA does not start, in torch's words."""
+    try:
+        torch.cuda.init()
+    except RuntimeError as error:
+        return str(error).partition("\n")[0]
+    return None
+
+
+def name(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device)
+
+
 def capability(device: torch.device) -> tuple[int, int]:
     return torch.cuda.get_device_capability(device)
 
@@ -45,10 +58,6 @@ class CudaReplayer:
 
     def _touch(self) -> None:
         torch.ones(1, device=self.device)
-
-    @property
-    def name(self) -> str:
-        return torch.cuda.get_device_name(self.device)
 
     @property
     def memory(self) -> tuple[int, int]:

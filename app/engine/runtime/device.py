@@ -91,7 +91,7 @@ def open_device(
     own = own_kernels.OwnKernels() if own_kernels.are_wanted(kernels, place) else None
     if place.type != "cuda":
         return Device(place, kernels=own)
-    replayer = cuda.CudaReplayer(place)
+    replayer, card = cuda.CudaReplayer(place), cuda.name(place)
     if own and not own_kernels.is_interpreted():
-        own = own_kernels.OwnKernels(replayer.seconds, f"{replayer.name}, {own_kernels.triton_version()}", tile_cache)
-    return Device(place, replayer, replayer.memory[1] // 16, replayer.name, kernels=own)
+        own = own_kernels.OwnKernels(replayer.seconds, f"{card}, {own_kernels.triton_version()}", tile_cache)
+    return Device(place, replayer, replayer.memory[1] // 16, card, kernels=own)

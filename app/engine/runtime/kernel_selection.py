@@ -112,10 +112,13 @@ class KernelSelector:
         launch, tiles, timer = planned.launch, kernels.candidates(planned.launch, bucket), kernels.timer
         if len(tiles) == 1 or not timer:
             return tiles[0]
-        tensors = self._arguments(planned, self._random_inputs(planned, 1), bucket)
+        tensors = self.example_arguments(planned, bucket)
         best = min(tiles, key=lambda tile: timer(partial(launch.run, tile, bucket, tensors)))
         kernels.remember(launch, bucket, best)
         return best
+
+    def example_arguments(self, planned: PlannedLaunch, rows: int) -> list[torch.Tensor]:
+        return self._arguments(planned, self._random_inputs(planned, 1), rows)
 
     def _matches(self, planned: PlannedLaunch, tile: Tile, rows: int) -> bool:
         """On random inputs, which reach codes that a request, such as a warm-up's zeros, might not."""

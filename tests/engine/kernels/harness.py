@@ -1,11 +1,8 @@
 """Running a case on our own kernels, and holding it against LiteRT's reference kernels."""
 
-import torch
-
-from app.engine.ops.carriers import to_torch
 from app.engine.precision import Precision
-from app.engine.runtime.device import Device
 from app.engine.runtime.own_kernels import OwnKernels
+from benchmarks.counting import traced_with_kernels
 from tests.engine.harness import Engine, assert_same, oracle_for
 from tests.shared_models import relative_error
 
@@ -31,13 +28,8 @@ def selector_of(engine):
     return trace.selector
 
 
-def planned_launches(content, sample, precision=Precision.EXACT, key=None):
-    """Runs no kernel."""
-    engine = Engine(content, Device(torch.device("cpu"), kernels=OwnKernels()), precision=precision, key=key)
-    segment, values = engine.executable.segments[0], engine.loaded.row(engine.signature.key, sample).values
-    inputs = [to_torch(values[tensor]) for tensor in segment.piece.inputs]
-    trace = segment.program.first_trace(tuple(x.shape for x in inputs), lambda: inputs)
-    return [planned.launch for planned in trace.selector.planned]
+def planned_launches(content, precision=Precision.EXACT):
+    return [planned.launch for planned in traced_with_kernels(content, precision).planned]
 
 
 def check(case, device, rows):

@@ -33,9 +33,7 @@ def features(launch):
 @pytest.fixture(scope="module")
 def launches():
     """A few that between them have every feature of the cases."""
-    every = [
-        launch for case in KERNEL_CASES for launch in planned_launches(case.content, case.samples[0], case.precision)
-    ]
+    every = [launch for case in KERNEL_CASES for launch in planned_launches(case.content, case.precision)]
     missing, chosen = set().union(*map(features, every)), []
     while missing:
         chosen.append(max(every, key=lambda launch: len(features(launch) & missing)))

@@ -8,7 +8,9 @@ import torch
 
 from app.engine.precision import Precision
 from app.engine.runtime.tiers import RUNS_BEFORE_CAPTURE
-from benchmarks.counting import kernels_of
+from benchmarks.counting import kernels_of, traced_with_kernels
+from benchmarks.kernels import MOST_LAUNCHES, MOST_WRITTEN_MB
+from benchmarks.models import PUBLIC
 from tests.engine.cases import CASES
 from tests.engine.harness import Engine
 from tests.engine.kernels.cases import GRAPHS, KERNEL_CASES, WEIGHT_ONLY
@@ -30,9 +32,8 @@ def test_one_row_equals_litert(case, with_kernels):
 
 @each(KERNEL_CASES)
 def test_rows_equal_litert_on_the_tiles_of_a_gpu(case, with_kernels):
-    """The interpreter takes one candidate for each case, so that the cases of a kernel cover them all."""
-    for position in range(3) if with_kernels.replayer else [KERNEL_CASES.index(case)]:
-        check(case, with_tile(with_kernels, position), rows=3)
+    """Each case takes another candidate, so that the cases of a kernel cover them all."""
+    check(case, with_tile(with_kernels, KERNEL_CASES.index(case)), rows=3)
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -64,7 +65,7 @@ def test_quantised_weights_stay_packed_on_the_device(case, with_kernels):
 
 @each([row for row in CASES if row.op.endswith(("CONV_2D", "CONNECTED")) and row.inputs[0].dtype == "int16"])
 def test_sixteen_bit_layers_keep_their_torch_steps(case):
-    assert planned_launches(case.content, case.sample(0)) == []
+    assert planned_launches(case.content) == []
 
 
 FUSED = "CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "ADD", "AVERAGE_POOL_2D", "MEAN", "SOFTMAX"
@@ -89,5 +90,12 @@ def test_every_model_gives_litert_s_answers_with_no_kernel_dropped(case, gpu_wit
 @needs_models
 @pytest.mark.parametrize("precision", [Precision.EXACT, Precision.FAST])
 def test_integer_layers_take_the_exact_kernels_at_any_precision_but_half(precision):
-    sample = {"input": np.zeros((1, 128, 128, 3), np.uint8)}
-    assert len(planned_launches(named("mobilenet_v1_025_128_uint8"), sample, precision)) == 30
+    assert len(planned_launches(named("mobilenet_v1_025_128_uint8"), precision)) == 30
+
+
+@needs_models
+@pytest.mark.parametrize("name", MOST_LAUNCHES)
+def test_mobile_models_take_few_launches_and_write_little(name):
+    counted = kernels_of(traced_with_kernels(named(PUBLIC[name]), Precision.EXACT).planned_stage)
+    assert len(counted.names) <= MOST_LAUNCHES[name]
+    assert name not in MOST_WRITTEN_MB or counted.written_bytes <= 1e6 * MOST_WRITTEN_MB[name]

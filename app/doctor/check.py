@@ -1,0 +1,9 @@
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class Check:
+    name: str
+    # None where it cannot be tried on this machine.
+    ok: bool | None
+    detail: str

@@ -1,0 +1,49 @@
+"""All of the doctor's checks. Each runs in a fork, so that one which crashes or hangs is reported like any other."""
+
+import os
+from collections.abc import Callable, Iterator
+from functools import partial
+
+from app.doctor import installation
+from app.doctor.check import Check
+from app.doctor.trials import Mismatch, Outcome, trials
+from app.engine.requests import Kernels
+from app.engine.runtime.device import resolve_devices
+from app.errors import BadConfiguration
+from app.workers.processes import Crashed, isolated
+
+_CHECK_SECONDS = 300
+
+
+def diagnose(device: str, kernels: Kernels, threads: int) -> Iterator[Check]:
+    """This process never starts CUDA, which a fork could not use afterwards."""
+    wants_gpu = device != "cpu" and os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1")
+    try:
+        place = isolated(partial(resolve_devices, device), _CHECK_SECONDS)[0]
+    except (BadConfiguration, Crashed) as error:
+        place = "cpu"
+        yield Check("device", False, str(error))
+    try:
+        found = isolated(partial(installation.examine, place), _CHECK_SECONDS)
+        yield from installation.checks(found, threads, wants_gpu, kernels is not Kernels.TORCH)
+    except Exception as error:
+        yield Check("installation", False, _described(error))
+    for name, trial in trials(place, kernels, threads).items():
+        try:
+            yield Check(name, *isolated(partial(_outcome, trial), _CHECK_SECONDS))
+        except Crashed as error:
+            yield Check(name, False, _described(error))
+
+
+def _outcome(trial: Callable[[], Outcome]) -> Outcome:
+    """As text, since not every library's exception survives pickling."""
+    try:
+        return trial()
+    except Exception as error:
+        return False, _described(error)
+
+
+def _described(error: Exception) -> str:
+    if isinstance(error, Crashed):
+        return f"The process {error}."
+    return str(error) if isinstance(error, Mismatch | BadConfiguration) else f"{type(error).__name__}: {error}"

@@ -1,0 +1,133 @@
+"""Running the built-in models on torch's kernels, on our own, and at each tier, against LiteRT."""
+
+import logging
+import shutil
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from logging.handlers import BufferingHandler
+from pathlib import Path
+
+import torch
+
+from app.doctor.models import FLOAT, INTEGER, SAMPLES, Sample
+from app.engine.partition.weights import constant_nodes
+from app.engine.precision import Precision
+from app.engine.requests import Choice, Kernels
+from app.engine.runtime import own_kernels
+from app.engine.runtime.device import Device, open_device
+from app.engine.runtime.loaded import LoadedModel
+from app.engine.runtime.measuring import random_sample, relative_error
+from app.engine.runtime.rows import Ran, complete
+from app.engine.runtime.tiers import RUNS_BEFORE_CAPTURE
+from app.workers.compiler import ChildCompiler
+
+# Whether it holds, or None if it cannot be tried, and what was seen.
+Outcome = tuple[bool | None, str]
+_ROWS = 3
+
+
+class Mismatch(Exception):
+    pass
+
+
+class _Runs:
+    """One model on one device. Each run takes a fresh batch, and raises unless torch gave LiteRT's answers."""
+
+    def __init__(self, sample: Sample, device: Device) -> None:
+        self.sample, self.seed, self.error = sample, 0, 0.0
+        self.loaded = LoadedModel(sample.model(), device)
+        (self.signature,) = self.loaded.signatures.values()
+        self.oracle = LoadedModel(self.loaded.file, device, is_oracle=True).assemble(
+            self.signature, (), Precision.EXACT
+        )
+        self.executable = self.loaded.executable(self.signature.key, Choice(), sample.precision)
+
+    def __call__(self, count: int = _ROWS) -> Ran:
+        seeds, self.seed = range(self.seed, self.seed + count), self.seed + count
+        rows = [self.loaded.row("default", random_sample(self.loaded.file, self.signature, seed)) for seed in seeds]
+        wanted = [self.oracle.run_one(row) for row in rows]
+        complete(self.executable.run(rows))
+        for row, right in zip(rows, wanted, strict=True):
+            if problem := row.error or next(filter(None, (ran.note for ran in row.ran)), None):
+                raise Mismatch(problem)
+            if (backends := [ran.backend for ran in row.ran]) != ["torch"]:
+                raise Mismatch(f"It ran on {backends}.")
+            (output,) = self.signature.outputs.values()
+            self.error = max(self.error, relative_error(row.values[output], right.values[output]))
+        if self.error > self.sample.tolerance:
+            raise Mismatch(f"It differs from LiteRT by {self.error:.2g}, where {self.sample.tolerance:g} is allowed.")
+        return rows[0].ran[0]
+
+
+def trials(device: str, kernels: Kernels, threads: int) -> dict[str, Callable[[], Outcome]]:
+    """Each may raise, and should have a process to itself, since a bad kernel poisons CUDA's context."""
+    opened = partial(open_device, device, threads)
+    return {
+        "tier: eager": partial(_eager, opened),
+        **{f"kernels: {name}": partial(_own, sample, opened, device, kernels) for name, sample in SAMPLES.items()},
+        "tier: graph": partial(_captured, partial(opened, kernels)),
+        "tier: compiled": partial(_compiled, partial(opened, kernels)),
+    }
+
+
+def _eager(opened: Callable[[Kernels], Device]) -> Outcome:
+    device = opened(Kernels.TORCH)
+    for name, sample in SAMPLES.items():
+        try:
+            _Runs(sample, device)()
+        except Mismatch as mismatch:
+            return False, f"{name}: {mismatch}"
+    return True, f"{len(SAMPLES)} models agree with LiteRT on torch's kernels, on {device}"
+
+
+def _own(sample: Sample, opened: Callable[[Kernels], Device], device: str, kernels: Kernels) -> Outcome:
+    if kernels is Kernels.TORCH:
+        return None, "Not tried under --kernels torch."
+    if reason := own_kernels.why_not(torch.device(device)):
+        return False if kernels is Kernels.TRITON else None, f"Not tried, because {reason}."
+    runs = _Runs(sample, opened(Kernels.TRITON))
+    graph = runs.loaded.file.graphs[0]
+    computing, fused = len(graph.nodes) - len(constant_nodes(graph)), min(runs(rows).fused_nodes for rows in (1, _ROWS))
+    verdict = f"within {runs.error:.1g} of" if runs.error else "equal to"
+    return fused == computing, f"{fused} of {computing} node(s) fused, {verdict} LiteRT's reference kernels"
+
+
+@contextmanager
+def _warnings() -> Iterator[Sequence[logging.LogRecord]]:
+    """A tier that is dropped says why only in the log."""
+    logger, handler = logging.getLogger(own_kernels.log.name.partition(".")[0]), BufferingHandler(1000)
+    handler.setLevel(logging.WARNING)
+    logger.addHandler(handler)
+    try:
+        yield handler.buffer
+    finally:
+        logger.removeHandler(handler)
+
+
+def _reaches(tier: str, device: Device, samples: Sequence[Sample]) -> Outcome:
+    with _warnings() as warnings:
+        for runs in (_Runs(sample, device) for sample in samples):
+            ran = [runs() for _ in range(RUNS_BEFORE_CAPTURE + 1)][-1]
+            while device.compiler and ran.tier != tier and not warnings:
+                time.sleep(0.5)
+                ran = runs()
+            if ran.tier != tier:
+                return False, " ".join(warning.getMessage() for warning in warnings) or f"It stayed at {ran.tier}."
+    return True, f"It took over on {device}, and agrees with LiteRT"
+
+
+def _captured(opened: Callable[[], Device]) -> Outcome:
+    device = opened()
+    return _reaches("graph", device, [INTEGER, FLOAT]) if device.replayer else (None, "CUDA graphs need a GPU.")
+
+
+def _compiled(opened: Callable[[], Device]) -> Outcome:
+    if not shutil.which("g++"):
+        return None, "Only --compile needs it, and g++ is not installed."
+    with tempfile.TemporaryDirectory() as cache:
+        device = opened()
+        device.compiler = ChildCompiler(Path(cache))
+        return _reaches("compiled", device, [INTEGER])

@@ -41,7 +41,7 @@ def cross_compile(jobs: Iterable[Job], threads: int = 1) -> list[Binary]:
     command, root = [sys.executable, "-m", __spec__.name, str(threads)], Path(__file__).parents[1]
     child = subprocess.run(command, input=pickle.dumps(list(jobs)), capture_output=True, env=environment, cwd=root)
     if child.returncode:
-        raise RuntimeError(child.stderr.decode()[-4000:])
+        raise RuntimeError(child.stderr.decode())
     return [Binary(*fields) for fields in pickle.loads(child.stdout)]
 
 

@@ -300,7 +300,7 @@ GRAPHS = [
     of_graph(transposed_with_a_residual, 1, 2),
     of_graph(attention_scores, 2, 4),
     *(of_graph(block_that_widens, 3, 6, precision) for precision in Precision),
-    *(of_graph(activations, 4, 13, precision) for precision in (Precision.EXACT, Precision.FP16)),
+    *(of_graph(activations, 4, 12, precision) for precision in (Precision.EXACT, Precision.FP16)),
     of_graph(sums_decide_no_code, 2, 3),
 ]
 

@@ -1,10 +1,16 @@
 """Running a case on our own kernels, and holding it against LiteRT's reference kernels."""
 
+import os
+
+import pytest
+
 from app.engine.precision import Precision
 from app.engine.runtime.own_kernels import OwnKernels
 from benchmarks.counting import traced_with_kernels
 from tests.engine.harness import Engine, assert_same, oracle_for
 from tests.shared_models import relative_error
+
+needs_interpreter = pytest.mark.skipif("TRITON_INTERPRET" not in os.environ, reason="Triton compiles beside a GPU")
 
 
 class OneTile(OwnKernels):

@@ -12,6 +12,12 @@ from tests.engine.kernels.cases import KERNEL_CASES
 from tests.engine.kernels.harness import planned_launches
 
 pytestmark = pytest.mark.xdist_group("compiling")
+KERNEL_KINDS = {
+    kind
+    for module in (products, vectors, windows)
+    for kind in vars(module).values()
+    if isinstance(kind, type) and issubclass(kind, KernelSpec) and hasattr(kind, "function")
+}
 
 
 def features(launch):
@@ -42,9 +48,7 @@ def launches():
 
 
 def test_every_kernel_and_function_has_a_case(launches):
-    defined = (kind for module in (products, vectors, windows) for kind in vars(module).values())
-    kernels = {kind for kind in defined if isinstance(kind, type) and issubclass(kind, KernelSpec)}
-    assert {type(launch.kernel) for launch in launches} == {kind for kind in kernels if hasattr(kind, "function")}
+    assert {type(launch.kernel) for launch in launches} == KERNEL_KINDS
     kinds = {step.function.kind for launch in launches for step in launch.steps}
     assert kinds == {function.kind for function in Function.__subclasses__()}
 

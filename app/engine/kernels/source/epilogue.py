@@ -12,16 +12,18 @@ def load_broadcast(
     tensor: tl.tensor, m: tl.tensor, n: tl.tensor, m_exists: tl.tensor, n_exists: tl.tensor, HOW: tl.constexpr
 ) -> tl.tensor:
     """Loads no wider a block than the tensor varies over."""
+    BY_POSITION: tl.constexpr = HOW.by_position
+    BY_CHANNEL: tl.constexpr = HOW.by_channel
     if HOW.padding is not None:
         source = n - HOW.padding.before
         exists = m_exists & (source >= 0) & (source < HOW.padding.count)
-        loaded = tl.load(tensor + offsets(m, HOW.by_position) + source, exists, HOW.padding.filler)
+        loaded = tl.load(tensor + offsets(m, BY_POSITION) + source, exists, HOW.padding.filler)
     elif len(HOW.by_position) == 0:
-        loaded = tl.load(tensor + offsets(n, HOW.by_channel), n_exists, 0)
+        loaded = tl.load(tensor + offsets(n, BY_CHANNEL), n_exists, 0)
     elif len(HOW.by_channel) == 0:
-        loaded = tl.load(tensor + offsets(m, HOW.by_position), m_exists, 0)
+        loaded = tl.load(tensor + offsets(m, BY_POSITION), m_exists, 0)
     else:
-        places = offsets(m, HOW.by_position) + offsets(n, HOW.by_channel)
+        places = offsets(m, BY_POSITION) + offsets(n, BY_CHANNEL)
         loaded = tl.load(tensor + places, m_exists & n_exists, 0)
     return widened(loaded)
 

@@ -1,4 +1,4 @@
-"""Matrix products. All kernels here and in the other modules take the same arguments, which `Launch` supplies."""
+"""Matrix products."""
 
 import triton
 import triton.language as tl
@@ -89,8 +89,10 @@ def batch_matmul(
     m_exists, n_exists = m < SPEC.positions, n < SPEC.channels
     LEFT_ZERO: tl.constexpr = SPEC.left.zero - 128 * (left.dtype.element_ty == tl.uint8)
     RIGHT_ZERO: tl.constexpr = SPEC.right.zero - 128 * (right.dtype.element_ty == tl.uint8)
-    left += offsets(matrix, SPEC.left.starts) + m * SPEC.left.across
-    right += offsets(matrix, SPEC.right.starts) + n * SPEC.right.across
+    LEFT_STARTS: tl.constexpr = SPEC.left.starts
+    RIGHT_STARTS: tl.constexpr = SPEC.right.starts
+    left += offsets(matrix, LEFT_STARTS) + m * SPEC.left.across
+    right += offsets(matrix, RIGHT_STARTS) + n * SPEC.right.across
 
     sums = tl.full((TILE.m, TILE.n), 0, tl.int32)
     left_sums, right_sums = tl.full((TILE.m,), 0, tl.int32), tl.full((TILE.n,), 0, tl.int32)

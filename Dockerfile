@@ -1,7 +1,7 @@
 # PyPI's torch brings its own CUDA libraries, so a GPU host needs only its driver and the NVIDIA container toolkit.
 FROM python:3.12-slim
 
-# For --compile.
+# For Triton and --compile.
 RUN apt-get update && apt-get install --yes --no-install-recommends g++ && rm -r /var/lib/apt/lists
 
 WORKDIR /source

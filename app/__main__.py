@@ -1,3 +1,3 @@
-from app.cli.main import cli
+from litesplit.cli.main import cli
 
 cli(prog_name="litesplit")

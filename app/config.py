@@ -34,6 +34,7 @@ class Limits:
     sequence_idle_seconds: int = _limit(300, "How long a sequence lives without a request")
     max_worker_deaths: int = _limit(3, "Workers that one model may end in a row before it is quarantined")
     worker_memory_bytes: int = _limit(8 * GIB, "What a worker may hold, above an idle one, before it unloads models")
+    max_compile_cache_bytes: int = _limit(4 * GIB, "Compiled code on disk, of which the least recently used goes first")
 
     @staticmethod
     def variable(name: str) -> str:

@@ -57,6 +57,12 @@ class ExecutionFault(LitesplitError):
     code = "execution_fault"
 
 
+class TorchFailed(LitesplitError):
+    """In a strict run, torch could not compute what LiteRT can. Serving would have fallen back to LiteRT."""
+
+    code = "torch_failed"
+
+
 class UnknownSequence(LitesplitError):
     code = "unknown_sequence"
 

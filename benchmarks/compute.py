@@ -9,15 +9,15 @@ from statistics import geometric_mean
 import numpy as np
 import psutil
 
-from app.engine.precision import Precision
-from app.engine.runtime.benching import warm_up
-from app.engine.runtime.device import open_device
-from app.engine.runtime.measuring import median_seconds, relative_error
-from app.workers.compiler import ChildCompiler
 from benchmarks.models import benchmark_set
 from benchmarks.rivals import openvino_run
 from benchmarks.subject import Subject
 from benchmarks.table import Reaches, print_hardware, print_row, print_table
+from litesplit.engine.backends.torch.device import open_device
+from litesplit.engine.measuring import median_seconds, relative_error
+from litesplit.engine.precision import Precision
+from litesplit.engine.tools.bench import warm_up
+from litesplit.workers.compiler import ChildCompiler
 from tests.files import npy
 from tests.service.client import ok, own_server
 

@@ -11,17 +11,17 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from app.engine.ops.carriers import to_torch
-from app.engine.precision import Precision
-from app.engine.requests import Choice
-from app.engine.runtime.compiling import example_arguments, export
-from app.engine.runtime.device import Device
-from app.engine.runtime.kernel_selection import KernelSelector
-from app.engine.runtime.loaded import LoadedModel
-from app.engine.runtime.measuring import random_sample
-from app.engine.runtime.own_kernels import OwnKernels
-from app.engine.runtime.stage import Stage
-from app.engine.tflite.reader import read_model
+from litesplit.engine.backends.loaded_model import LoadedModel
+from litesplit.engine.backends.torch.device import Device
+from litesplit.engine.backends.torch.fused.kernel_selection import KernelSelector
+from litesplit.engine.backends.torch.fused.own_kernels import OwnKernels
+from litesplit.engine.backends.torch.tiers.compiling import example_arguments, export
+from litesplit.engine.backends.torch.tracing.stage import Stage
+from litesplit.engine.measuring import random_sample
+from litesplit.engine.ops.torch_dtypes import to_torch
+from litesplit.engine.precision import Precision
+from litesplit.engine.requests import Choice
+from litesplit.engine.tflite.reader import read_model
 
 _FREE = ("_unsafe_view", "empty", "empty_like", "new_empty")
 
@@ -104,8 +104,8 @@ def graph_breaks(stage: Stage, precision: Precision, device: torch.device) -> in
     if not len(stage):
         return 0
     inputs = [torch.zeros(2, *spec.shape, dtype=spec.dtype, device=device) for spec in stage.inputs]
-    recipe, constants = export(stage, inputs, precision, "")
+    job, constants = export(stage, inputs, precision, "")
     with tempfile.TemporaryDirectory() as folder:
-        function, _ = example_arguments(recipe, Path(folder) / "stage.py")
+        function, _ = example_arguments(job, Path(folder) / "stage.py")
         # A stage that only passes its inputs on makes no graph, which counts as -1.
         return max(int(torch._dynamo.explain(function)(*constants, *inputs).graph_break_count), 0)

@@ -8,13 +8,13 @@ from statistics import geometric_mean
 
 import torch
 
-from app.engine.precision import Precision
-from app.engine.runtime.device import Device
-from app.engine.runtime.kernel_selection import KernelSelector
-from app.engine.runtime.measuring import median_seconds
-from app.engine.runtime.staging import Captured
 from benchmarks.subject import Subject
 from benchmarks.table import Reaches, print_table
+from litesplit.engine.backends.torch.device import Device
+from litesplit.engine.backends.torch.fused.kernel_selection import KernelSelector
+from litesplit.engine.backends.torch.tiers.cuda_graph import CapturedGraph
+from litesplit.engine.measuring import median_seconds
+from litesplit.engine.precision import Precision
 
 # Far more than the largest cache holds.
 _COPIED_BYTES = 1 << 28
@@ -44,8 +44,8 @@ class FusedKernels:
         selection, recording = selector.select(rows), selector.recording
         assert not selection.note, selection.note
         work = partial(selection.stage.mapped, rows)
-        if self.device.replayer:
-            captured = Captured(self.device.replayer, work, recording.inputs, recording.outputs, rows)
+        if self.device.graph_api:
+            captured = CapturedGraph(self.device.graph_api, work, recording.inputs, recording.outputs, rows)
             return self._seconds(captured.replay) / rows
         inputs = (torch.zeros(rows, *spec.shape, dtype=spec.dtype) for spec in recording.inputs)
         return self._seconds(partial(work, *inputs)) / rows

@@ -9,14 +9,6 @@ from functools import partial
 from pathlib import Path
 from statistics import geometric_mean
 
-from app.engine.precision import Precision
-from app.engine.requests import Kernels
-from app.engine.runtime.benching import stream, warm_up
-from app.engine.runtime.device import Device, open_device, resolve_devices
-from app.engine.runtime.executable import Executable
-from app.engine.runtime.measuring import median_seconds
-from app.workers.compiler import ChildCompiler
-from app.workers.threads import usable_cores
 from benchmarks.fused_on_gpu import FusedKernels
 from benchmarks.kernels import count_launches
 from benchmarks.models import PUBLIC, benchmark_set
@@ -25,6 +17,14 @@ from benchmarks.passes import count_passes
 from benchmarks.rivals import litert_per_second, torch_twin, webgpu_latency
 from benchmarks.subject import Subject
 from benchmarks.table import Reaches, print_hardware, print_row, print_table
+from litesplit.engine.backends.executable import Executable
+from litesplit.engine.backends.torch.device import Device, open_device, resolve_devices
+from litesplit.engine.measuring import median_seconds
+from litesplit.engine.precision import Precision
+from litesplit.engine.requests import Kernels
+from litesplit.engine.tools.bench import stream, warm_up
+from litesplit.workers.compiler import ChildCompiler
+from litesplit.workers.threads import usable_cores
 
 COLUMNS = ["Model", "Precision", "Tier", "ms", "Samples/s", "At batch", "LiteRT, ms", "LiteRT, samples/s", "WebGPU, ms"]
 QUICK = "BlazeFace", "Hand landmark"
@@ -107,7 +107,7 @@ def main() -> None:
     device = open_device(resolve_devices(asked.device or "auto")[0], kernels=asked.kernels)
     run, fused = Run(device, sorted(asked.batch_sizes)), FusedKernels(device, sorted(asked.batch_sizes))
     models = benchmark_set(asked.only)
-    if asked.device or run.device.replayer:
+    if asked.device or run.device.graph_api:
         print(f"torch computes on {run.device.description}.")
         print_table(COLUMNS)
         with tempfile.TemporaryDirectory() as cache:

@@ -4,13 +4,13 @@ import argparse
 from collections import defaultdict
 from collections.abc import Iterable
 
-from app.engine.kernels.launch import Launch
-from app.engine.precision import Precision
-from app.workers.threads import usable_cores
 from benchmarks.counting import kernels_of, traced_with_kernels
 from benchmarks.cross_compiling import ARCHITECTURES, MOST_SHARED_BYTES, cross_compile, is_integer_product
 from benchmarks.models import PUBLIC, benchmark_set
 from benchmarks.table import Reaches, print_row, print_table
+from litesplit.engine.kernels.launch import Launch
+from litesplit.engine.precision import Precision
+from litesplit.workers.threads import usable_cores
 
 MOST_LAUNCHES = {"MobileNetV1 uint8": 35, "MoveNet": 170, "BlazeFace": 50, "Hand landmark": 60}
 MOST_WRITTEN_MB = {"MoveNet": 20}

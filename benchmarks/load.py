@@ -12,8 +12,8 @@ from statistics import median
 
 import httpx
 
-from app.api.v2_schemas import datatype
-from app.engine.dtypes import Array
+from litesplit.api.codec.v2_schemas import datatype
+from litesplit.engine.dtypes import Array
 
 JSON_LENGTH = "Inference-Header-Content-Length"
 

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from app.engine.graph import Model
-from app.engine.tflite.builder import GraphBuilder
-from app.engine.tflite.schema import Activation, Padding
-from app.engine.tflite.writer import write_model
+from litesplit.engine.graph import Model
+from litesplit.engine.tflite.builder import GraphBuilder
+from litesplit.engine.tflite.schema import Activation, Padding
+from litesplit.engine.tflite.writer import write_model
 
 TOKENS, WIDTH, HEADS, VOCABULARY = 128, 768, 12, 30_522
 

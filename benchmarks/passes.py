@@ -4,15 +4,15 @@ from collections.abc import Iterable
 
 import torch
 
-from app.engine.ops.carriers import to_torch
-from app.engine.precision import Precision
-from app.engine.runtime.benching import planned
-from app.engine.runtime.device import open_device
-from app.engine.runtime.program import Trace
 from benchmarks.counting import graph_breaks, kernels_of
 from benchmarks.models import benchmark_set
 from benchmarks.subject import Subject
 from benchmarks.table import Reaches, print_row, print_table
+from litesplit.engine.backends.torch.device import open_device
+from litesplit.engine.backends.torch.program import Trace
+from litesplit.engine.ops.torch_dtypes import to_torch
+from litesplit.engine.precision import Precision
+from litesplit.engine.tools.bench import planned
 
 
 def _trace(content: bytes, precision: Precision, fuses: bool) -> Trace:

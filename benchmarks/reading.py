@@ -8,14 +8,14 @@ import tracemalloc
 from functools import partial
 from pathlib import Path
 
-from app.engine.requests import Choice
-from app.engine.runtime.measuring import median_seconds
-from app.engine.runtime.targets import plan_for
-from app.engine.tflite.builder import GraphBuilder
-from app.engine.tflite.reader import read_model
 from benchmarks.models import PUBLIC, public
 from benchmarks.networks import exported, seeded
 from benchmarks.table import Reaches, print_hardware
+from litesplit.engine.backends.targets import plan_for
+from litesplit.engine.measuring import median_seconds
+from litesplit.engine.requests import Choice
+from litesplit.engine.tflite.builder import GraphBuilder
+from litesplit.engine.tflite.reader import read_model
 from tests.graphs import chain, packed, sharing_one_vector
 from tests.service.client import own_server
 from tools.local_server import LITESPLIT

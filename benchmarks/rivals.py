@@ -12,10 +12,10 @@ from pathlib import Path
 
 import torch
 
-from app.engine.runtime.device import Device
-from app.engine.runtime.measuring import relative_error
 from benchmarks.networks import seeded
 from benchmarks.subject import Subject
+from litesplit.engine.backends.torch.device import Device
+from litesplit.engine.measuring import relative_error
 
 
 def litert_per_second(subject: Subject, cores: int, seconds: float, reference: bool = False) -> float:
@@ -42,13 +42,13 @@ def torch_twin(name: str, subject: Subject, device: Device, rows: int) -> Callab
     """The same network as a torch module: half precision, channels last, under a CUDA graph, from host to host."""
     module = seeded(name).to(device.torch_device, torch.float16, memory_format=torch.channels_last)
     batch = torch.cat([torch.from_numpy(*subject.sample.values())] * rows)
-    staged = batch.pin_memory() if device.replayer else batch.clone()
+    staged = batch.pin_memory() if device.graph_api else batch.clone()
     static, results = batch.to(device.torch_device, copy=True), []
 
     def work() -> None:
         results[:] = [module(static)]
 
-    replay = device.replayer.capture(work) if device.replayer else work
+    replay = device.graph_api.capture(work) if device.graph_api else work
 
     def run() -> torch.Tensor:
         static.copy_(staged.copy_(batch), non_blocking=True)

@@ -10,11 +10,11 @@ from pathlib import Path
 
 import numpy as np
 
-from app.engine.runtime.measuring import random_sample, relative_error
-from app.engine.tflite.reader import read_model
 from benchmarks.load import Post, Spread, binary_outputs, binary_post, rates
 from benchmarks.models import PUBLIC, public
 from benchmarks.table import Reaches, print_hardware, print_row, print_table
+from litesplit.engine.measuring import random_sample, relative_error
+from litesplit.engine.tflite.reader import read_model
 from tests.service.client import Client
 from tools.local_server import local_server
 

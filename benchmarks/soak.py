@@ -12,12 +12,12 @@ import httpx
 import numpy as np
 import psutil
 
-from app.api.errors import STATUSES
-from app.api.tensors import encode_output
-from app.engine.runtime.measuring import random_sample, relative_error
-from app.engine.tflite.reader import read_model
 from benchmarks.table import Reaches, print_hardware, print_table
 from examples.model import demo_model
+from litesplit.api.codec.tensors import encode_output
+from litesplit.api.http.errors import STATUSES
+from litesplit.engine.measuring import random_sample, relative_error
+from litesplit.engine.tflite.reader import read_model
 from tests.graphs import accumulator, counting_loop, interrupted, weighty
 from tests.service.client import Client
 from tests.shared_models import Oracle

@@ -3,14 +3,14 @@
 from collections.abc import Callable
 from functools import partial
 
-from app.engine.precision import Precision
-from app.engine.runtime.benching import planned
-from app.engine.runtime.device import Device
-from app.engine.runtime.executable import Executable
-from app.engine.runtime.loaded import LoadedModel
-from app.engine.runtime.measuring import random_sample, relative_error
-from app.engine.tflite.interpreter import invoke, open_interpreter
-from app.engine.tflite.reader import read_model
+from litesplit.engine.backends.executable import Executable
+from litesplit.engine.backends.loaded_model import LoadedModel
+from litesplit.engine.backends.torch.device import Device
+from litesplit.engine.measuring import random_sample, relative_error
+from litesplit.engine.precision import Precision
+from litesplit.engine.tflite.interpreter import invoke, open_interpreter
+from litesplit.engine.tflite.reader import read_model
+from litesplit.engine.tools.bench import planned
 
 _TOLERANCE = {Precision.EXACT: 1e-3, Precision.FAST: 5e-3, Precision.FP16: 5e-2}
 

@@ -5,9 +5,9 @@ import sys
 from ai_edge_litert.compiled_model import CompiledModel
 from ai_edge_litert.hardware_accelerator import HardwareAccelerator
 
-from app.engine.runtime.measuring import median_seconds, random_sample, relative_error
-from app.engine.tflite.interpreter import invoke, open_interpreter
-from app.engine.tflite.reader import read_model
+from litesplit.engine.measuring import median_seconds, random_sample, relative_error
+from litesplit.engine.tflite.interpreter import invoke, open_interpreter
+from litesplit.engine.tflite.reader import read_model
 
 
 def main(content: bytes) -> None:

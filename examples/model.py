@@ -8,10 +8,10 @@ from pathlib import Path
 
 import numpy as np
 
-from app.engine.graph import Model
-from app.engine.tflite.builder import GraphBuilder
-from app.engine.tflite.schema import Activation
-from app.engine.tflite.writer import write_model
+from litesplit.engine.graph import Model
+from litesplit.engine.tflite.builder import GraphBuilder
+from litesplit.engine.tflite.schema import Activation
+from litesplit.engine.tflite.writer import write_model
 
 
 def demo_model() -> bytes:

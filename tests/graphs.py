@@ -4,10 +4,10 @@ import struct
 
 import numpy as np
 
-from app.engine.graph import Model, Signature
-from app.engine.tflite.builder import GraphBuilder
-from app.engine.tflite.flatbuffer import Buffer
-from app.engine.tflite.writer import write_model
+from litesplit.engine.graph import Model, Signature
+from litesplit.engine.tflite.builder import GraphBuilder
+from litesplit.engine.tflite.flatbuffer import Buffer
+from litesplit.engine.tflite.writer import write_model
 
 
 def packed(*graphs, **fields):

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
-from app.engine.tflite.interpreter import invoke, resize
 from benchmarks.models import FOLDER
+from litesplit.engine.tflite.interpreter import invoke, resize
 
 TOLERANCE = {"float": 1e-4, "integer": 2e-2, "mixed": 2e-2, "hybrid": 5e-2}
 needs_models = pytest.mark.skipif(

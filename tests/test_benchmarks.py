@@ -1,11 +1,11 @@
 import subprocess
 import sys
 
-from app.engine.precision import Precision
-from app.engine.requests import Kernels
-from app.engine.runtime.device import open_device
 from benchmarks.fused_on_gpu import FusedKernels
 from benchmarks.table import Reaches
+from litesplit.engine.backends.torch.device import open_device
+from litesplit.engine.precision import Precision
+from litesplit.engine.requests import Kernels
 from tests.engine.kernels.harness import needs_interpreter
 from tests.engine.kernels.test_selection import BLOCK
 from tests.shared_models import needs_models

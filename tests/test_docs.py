@@ -3,8 +3,8 @@ from dataclasses import fields
 
 import pytest
 
-from app.api.errors import ROUTING_CODES, STATUSES
-from app.config import Limits
+from litesplit.api.http.errors import ROUTING_CODES, STATUSES
+from litesplit.config import Limits
 from tools.generate_docs import OPERATORS, operators_page
 from tools.local_server import ROOT
 

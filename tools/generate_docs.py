@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
-from app.engine.dtypes import DType
-from app.engine.ops.carriers import ANY
-from app.engine.ops.registry import LEFT_TO_LITERT, Form, forms
-from app.engine.partition.rows import ANY as ANY_VERSION
-from app.engine.partition.rows import CUSTOM_ROWS, ROWS
-from app.engine.passes.state import LIFTED_OPS
+from litesplit.engine.dtypes import DType
+from litesplit.engine.ops.registry import LEFT_TO_LITERT, Form, forms
+from litesplit.engine.ops.torch_dtypes import ANY
+from litesplit.engine.partition.delegates.operator_table import ANY as ANY_VERSION
+from litesplit.engine.partition.delegates.operator_table import CUSTOM_ROWS, ROWS
+from litesplit.engine.passes.state import LIFTED_OPS
 
 OPERATORS = Path(__file__).parents[1] / "docs" / "operators.md"
 _HEAD = """# Operators

@@ -16,7 +16,7 @@ import httpx
 
 T = TypeVar("T")
 ROOT = Path(__file__).parents[1]
-LITESPLIT = (sys.executable, "-m", "app")
+LITESPLIT = (sys.executable, "-m", "litesplit")
 
 
 def wait_for(found: Callable[[], T | None], seconds: float = 90) -> T:

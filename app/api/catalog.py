@@ -10,14 +10,14 @@ from dataclasses import dataclass
 from importlib.metadata import version
 from typing import IO, Any, TypeVar
 
-from app import __version__
-from app.api.counters import Counters
-from app.config import Config
-from app.engine.runtime.lru import Lru
-from app.errors import DamagedModel, InvalidModel, LitesplitError, StoreUnavailable, TooLarge, UnknownModel
-from app.store.models import ModelStore, Record, unknown_model
-from app.workers.jobs import Describe
-from app.workers.pool import Pool
+from litesplit import __version__
+from litesplit.api.counters import Counters
+from litesplit.config import Config
+from litesplit.engine.lru import Lru
+from litesplit.errors import DamagedModel, InvalidModel, LitesplitError, StoreUnavailable, TooLarge, UnknownModel
+from litesplit.store.models import ModelStore, Record, unknown_model
+from litesplit.workers.ipc.messages import Describe
+from litesplit.workers.pool.routing import Pool
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)

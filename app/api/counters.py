@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import MutableSequence
 from typing import cast
 
-from app.workers.sharing import anonymous_file
+from litesplit.workers.ipc.shared_memory import anonymous_file
 
 WIDTH = 20
 _KEY_BYTES = 96

@@ -4,15 +4,15 @@ import logging
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from app.api.catalog import Catalog
-from app.api.counters import Counters
-from app.api.uploads import add_file, name_from
-from app.config import Config
-from app.errors import BadConfiguration, InvalidModel, TooLarge
-from app.workers.jobs import INSPECTION
-from app.workers.link import LocalLink
-from app.workers.pool import Pool
-from app.workers.seat import Seat
+from litesplit.api.catalog import Catalog
+from litesplit.api.counters import Counters
+from litesplit.api.uploads import add_file, name_from
+from litesplit.config import Config
+from litesplit.errors import BadConfiguration, InvalidModel, TooLarge
+from litesplit.workers.ipc.messages import INSPECTION
+from litesplit.workers.ipc.worker_spec import WorkerSpec
+from litesplit.workers.pool.link import LocalLink
+from litesplit.workers.pool.routing import Pool
 
 log = logging.getLogger(__name__)
 
@@ -28,9 +28,9 @@ def _files(paths: Sequence[Path]) -> Iterator[Path]:
         yield from sorted(found)
 
 
-async def preload(config: Config, seats: Sequence[Seat], counters: Counters) -> None:
+async def preload(config: Config, specs: Sequence[WorkerSpec], counters: Counters) -> None:
     """A bad file in a folder is passed over, but one that was asked for by name stops the server."""
-    pool = Pool([LocalLink(seat) for seat in seats if seat.role == INSPECTION], config.limits)
+    pool = Pool([LocalLink(spec) for spec in specs if spec.role == INSPECTION], config.limits)
     catalog, taken = Catalog(config, pool, counters), set[str]()
     try:
         for path in dict.fromkeys(_files(config.load)):

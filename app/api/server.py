@@ -7,14 +7,14 @@ import resource
 import socket
 from contextlib import suppress
 
-from app.api.counters import Counters, new_counters
-from app.api.http_processes import BACKLOG, serve_http
-from app.api.preload import preload
-from app.config import Config
-from app.errors import BadConfiguration, StoreUnavailable
-from app.logs import configure_logging
-from app.store.models import ModelStore
-from app.workers.supervisor import Supervisor, worker_devices
+from litesplit.api.counters import Counters, new_counters
+from litesplit.api.http.processes import BACKLOG, serve_http
+from litesplit.api.preload import preload
+from litesplit.config import Config
+from litesplit.errors import BadConfiguration, StoreUnavailable
+from litesplit.logs import configure_logging
+from litesplit.store.models import ModelStore
+from litesplit.workers.pool.supervisor import Supervisor, worker_devices
 
 log = logging.getLogger(__name__)
 _OPEN_FILES = 1 << 16
@@ -30,7 +30,7 @@ def run_server(config: Config) -> None:
         except StoreUnavailable as error:
             raise BadConfiguration(f"--store {config.store} cannot be used. {error}") from error
         if config.ray_address:
-            from app.workers.cluster.connection import connect
+            from litesplit.workers.cluster.connection import connect
 
             connect(config.ray_address)
         elif config.device == "auto" and devices[0] == "cpu":
@@ -38,12 +38,12 @@ def run_server(config: Config) -> None:
         with Supervisor(config, devices) as supervisor:
             counters = new_counters(config.http_workers)
             if config.load:
-                asyncio.run(preload(config, supervisor.seats, Counters(counters, 0)))
+                asyncio.run(preload(config, supervisor.specs, Counters(counters, 0)))
             host, port = listener.getsockname()[:2]
             address = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
             where = ", ".join(devices) or "the Ray cluster"
             log.info("Serving %s with workers on %s, and the store %s", address, where, config.store)
-            serve_http(config, supervisor.seats, listener, counters)
+            serve_http(config, supervisor.specs, listener, counters)
 
 
 def _raise_open_file_limit() -> None:

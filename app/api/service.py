@@ -7,16 +7,16 @@ from typing import Any
 
 from fastapi import Request
 
-from app.api.catalog import Catalog
-from app.api.schemas import StepFields
-from app.api.usage import Usage
-from app.config import Config
-from app.engine.dtypes import Array, DType
-from app.engine.requests import Files
-from app.errors import InputMismatch, MalformedRequest, NotRunnable, Quarantined, UnknownSignature
-from app.store.models import Record
-from app.workers.jobs import Infer, Inferred, Step
-from app.workers.pool import Pool
+from litesplit.api.catalog import Catalog
+from litesplit.api.codec.schemas import StepFields
+from litesplit.api.usage import Usage
+from litesplit.config import Config
+from litesplit.engine.dtypes import Array, DType
+from litesplit.engine.requests import Files
+from litesplit.errors import InputMismatch, MalformedRequest, NotRunnable, Quarantined, UnknownSignature
+from litesplit.store.models import Record
+from litesplit.workers.ipc.messages import Infer, Inferred, Step
+from litesplit.workers.pool.routing import Pool
 
 Signature = dict[str, Any]
 

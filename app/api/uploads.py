@@ -9,13 +9,13 @@ from contextlib import ExitStack
 from pathlib import PurePosixPath
 from typing import IO
 
-from app.api.bodies import TEMPORARY
-from app.api.catalog import Catalog
-from app.engine.tflite.archives import is_model
-from app.errors import InvalidModel, MalformedRequest, TooLarge
-from app.store.models import NAME, Record
-from app.store.objects import reported
-from app.workers.jobs import Unpack
+from litesplit.api.catalog import Catalog
+from litesplit.api.http.bodies import TEMPORARY
+from litesplit.engine.tflite.archives import is_model
+from litesplit.errors import InvalidModel, MalformedRequest, TooLarge
+from litesplit.store.models import NAME, Record
+from litesplit.store.objects import reported
+from litesplit.workers.ipc.messages import Unpack
 
 _LONGEST_NAME = 63
 

@@ -3,11 +3,11 @@ from typing import Annotated, Any
 
 import typer
 
-from app.cli import options
-from app.cli.options import reported
-from app.engine.precision import Precision
-from app.engine.requests import Kernels, TargetName
-from app.logs import printable
+from litesplit.cli import options
+from litesplit.cli.options import reported
+from litesplit.engine.precision import Precision
+from litesplit.engine.requests import Kernels, TargetName
+from litesplit.logs import printable
 
 
 def bench(
@@ -30,20 +30,20 @@ def bench(
     """Time a model under each target and precision, beside LiteRT with XNNPACK, and partition by partition."""
     import orjson
 
-    from app.cli.local import load, read_sample, runnable_model, signature_key
+    from litesplit.cli.local import load, read_sample, runnable_model, signature_key
 
     decoding, read = options.decoding(mean, std, sample_rate), runnable_model(model)
     loaded = load(read, device, kernels, threads)
-    from app.engine.runtime import benching
+    from litesplit.engine.tools.bench import measure_plans
 
     with reported(options.EXIT_BAD_FILE):
         key = signature_key(read, signature)
-        has_gpu = loaded.device.replayer is not None
+        has_gpu = loaded.device.graph_api is not None
         # A CPU only imitates half precision, and slowly.
         precisions = list(Precision) if has_gpu else [Precision.EXACT, Precision.FAST]
         plans = [*((TargetName.TORCH, precision) for precision in precisions), (TargetName.AUTO, Precision.FAST)]
         sizes = batch_size or ([8, 32, 128] if has_gpu else [8])
-        timed = benching.bench(loaded, key, read_sample(loaded, key, sample, decoding), plans, sizes, seconds)
+        timed = measure_plans(loaded, key, read_sample(loaded, key, sample, decoding), plans, sizes, seconds)
     result = {"device": loaded.device.description, "threads": loaded.threads, "plans": timed}
     if as_json:
         typer.echo(orjson.dumps(result))
@@ -52,7 +52,7 @@ def bench(
 
 
 def _show(model: Path, result: dict[str, Any]) -> None:
-    from app.cli.partition_view import plain_console, show_notes, table
+    from litesplit.cli.partition_view import plain_console, show_notes, table
 
     console, plans = plain_console(), result["plans"]
     console.print(f"{printable(model.name)} on {result['device']}, with {result['threads']} thread(s)\n", style="bold")

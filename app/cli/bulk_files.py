@@ -7,7 +7,7 @@ from typing import Any
 
 import orjson
 
-from app.errors import BadConfiguration
+from litesplit.errors import BadConfiguration
 
 SUFFIXES = {
     ".jpg",

@@ -2,10 +2,10 @@ from typing import Annotated, Any
 
 import typer
 
-from app.cli import options
-from app.cli.options import EXIT_FAILED, reported
-from app.engine.requests import Choice, Kernels, TargetName
-from app.logs import printable
+from litesplit.cli import options
+from litesplit.cli.options import EXIT_FAILED, reported
+from litesplit.engine.requests import Choice, Kernels, TargetName
+from litesplit.logs import printable
 
 
 def compare(
@@ -29,19 +29,19 @@ def compare(
     """Compare a plan with LiteRT's reference kernels, tensor by tensor. Exits with 1 if an output diverges."""
     import orjson
 
-    from app.cli.local import load, read_sample, runnable_model, signature_key
+    from litesplit.cli.local import load, read_sample, runnable_model, signature_key
 
     choice, decoding = Choice(target.value), options.decoding(mean, std, sample_rate)
     exactness, read = precision or choice.default_precision, runnable_model(model)
     loaded = load(read, device, kernels, threads)
-    from app.engine.runtime import comparing
-    from app.engine.runtime.tuning import tune
+    from litesplit.engine.autotune import tune
+    from litesplit.engine.tools.compare import compare as compare_plan
 
     with reported(options.EXIT_BAD_FILE):
         key = signature_key(read, signature)
         row = read_sample(loaded, key, sample, decoding, seed)
         claimed = loaded.claimed(key, choice, lambda: tune(loaded, key, choice, exactness, row)["ops_to_replace"])
-        result = {"target": choice.target, **comparing.compare(loaded, key, claimed, exactness, row, tolerance)}
+        result = {"target": choice.target, **compare_plan(loaded, key, claimed, exactness, row, tolerance)}
     if as_json:
         typer.echo(orjson.dumps(result))
     else:
@@ -51,7 +51,7 @@ def compare(
 
 
 def _show(name: str, result: dict[str, Any]) -> None:
-    from app.cli.partition_view import plain_console, show_notes, table
+    from litesplit.cli.partition_view import plain_console, show_notes, table
 
     def errors(tensor: dict[str, Any]) -> list[str]:
         sizes = ("not finite" if tensor[k] is None else f"{tensor[k]:.2e}" for k in ("relative_error", "max_abs_error"))

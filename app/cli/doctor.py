@@ -2,9 +2,9 @@ from dataclasses import asdict
 
 import typer
 
-from app.cli import options
-from app.engine.requests import Kernels
-from app.logs import printable
+from litesplit.cli import options
+from litesplit.engine.requests import Kernels
+from litesplit.logs import printable
 
 _MARKS = {True: "ok", False: "FAILED", None: "-"}
 
@@ -18,10 +18,10 @@ def doctor(
     """Name the GPU, driver and libraries, and try every kernel and tier on them. Exits with 1 if one fails."""
     import orjson
 
-    from app.workers.threads import use_threads
+    from litesplit.workers.threads import use_threads
 
     threads, checks = use_threads(threads), []
-    from app.doctor.diagnosis import diagnose
+    from litesplit.doctor.diagnosis import diagnose
 
     for check in diagnose(device, kernels, threads):
         checks.append(check)

@@ -4,17 +4,17 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from app.cli.options import EXIT_BAD_FILE, limits_from_environment, read_file, reported, tile_cache
-from app.engine.dtypes import Array
-from app.engine.graph import Model
-from app.engine.requests import Choice, File, Files, Kernels
-from app.engine.tflite.reader import read_model
-from app.errors import NotRunnable, UnknownSignature
-from app.workers.inspected import Inspected
-from app.workers.threads import use_threads
+from litesplit.cli.options import EXIT_BAD_FILE, limits_from_environment, read_file, reported, tile_cache
+from litesplit.engine.dtypes import Array
+from litesplit.engine.graph import Model
+from litesplit.engine.requests import Choice, File, Files, Kernels
+from litesplit.engine.tflite.reader import read_model
+from litesplit.errors import NotRunnable, UnknownSignature
+from litesplit.workers.isolated_analysis import Inspected
+from litesplit.workers.threads import use_threads
 
 if TYPE_CHECKING:
-    from app.engine.runtime.loaded import LoadedModel
+    from litesplit.engine.backends.loaded_model import LoadedModel
 
 PREPARE_SECONDS = 60
 
@@ -36,8 +36,8 @@ def signature_key(model: Model, key: str | None) -> str:
 
 def load(model: Model, device: str, kernels: Kernels, threads: int | None) -> "LoadedModel":
     threads = use_threads(threads)
-    from app.engine.runtime.device import open_device, resolve_devices
-    from app.engine.runtime.loaded import LoadedModel
+    from litesplit.engine.backends.loaded_model import LoadedModel
+    from litesplit.engine.backends.torch.device import open_device, resolve_devices
 
     with reported():
         opened = open_device(resolve_devices(device)[0], threads, kernels, tile_cache())
@@ -47,8 +47,8 @@ def load(model: Model, device: str, kernels: Kernels, threads: int | None) -> "L
 def read_sample(
     loaded: "LoadedModel", key: str, path: Path | None, decoding: Files, seed: int = 0
 ) -> Mapping[str, Array]:
-    from app.engine.media.files import files_by_input
-    from app.engine.runtime.comparing import one_sample
+    from litesplit.engine.tasks.files import files_by_input
+    from litesplit.engine.tools.compare import one_sample
 
     limits, inputs = limits_from_environment(), None
     if path:
@@ -59,6 +59,6 @@ def read_sample(
 
 def timings(model: Model, choice: Choice, device: str, kernels: Kernels, threads: int | None) -> list[dict[str, Any]]:
     loaded, precision = load(model, device, kernels, threads), choice.default_precision
-    from app.engine.runtime.tuning import tune, tune_each
+    from litesplit.engine.autotune import tune, tune_each
 
     return tune_each(loaded, precision, lambda key: tune(loaded, key, choice, precision))

@@ -2,12 +2,12 @@
 
 import typer
 
-from app.cli.bench import bench
-from app.cli.compare import compare
-from app.cli.doctor import doctor
-from app.cli.partition import partition
-from app.cli.run import run
-from app.cli.serve import serve
+from litesplit.cli.bench import bench
+from litesplit.cli.compare import compare
+from litesplit.cli.doctor import doctor
+from litesplit.cli.partition import partition
+from litesplit.cli.run import run
+from litesplit.cli.serve import serve
 
 cli = typer.Typer(
     help="Split a TFLite model between a GPU delegate and the CPU, explain the split, and run it.",

@@ -12,11 +12,11 @@ from typing import Annotated
 import typer
 from platformdirs import user_cache_path
 
-from app.config import Limits
-from app.engine.precision import Precision
-from app.engine.requests import Files, Kernels, TargetName
-from app.errors import BadConfiguration, InvalidModel, LitesplitError
-from app.logs import printable
+from litesplit.config import Limits
+from litesplit.engine.precision import Precision
+from litesplit.engine.requests import Files, Kernels, TargetName
+from litesplit.errors import BadConfiguration, InvalidModel, LitesplitError
+from litesplit.logs import printable
 
 # 2 is for a command line that cannot be understood.
 EXIT_FAILED, EXIT_BAD_FILE = 1, 3

@@ -2,7 +2,7 @@ from typing import Annotated, Any
 
 import typer
 
-from app.cli.options import (
+from litesplit.cli.options import (
     EXIT_BAD_FILE,
     EXIT_FAILED,
     DeviceOption,
@@ -13,7 +13,7 @@ from app.cli.options import (
     read_file,
     reported,
 )
-from app.engine.requests import Choice, Kernels, TargetName
+from litesplit.engine.requests import Choice, Kernels, TargetName
 
 
 def partition(
@@ -40,17 +40,17 @@ def partition(
     """Show how a model splits between the GPU and the CPU, and what to change. A bad file exits with 3."""
     import orjson
 
-    from app.cli.local import PREPARE_SECONDS, timings
-    from app.cli.partition_view import show
-    from app.engine.tflite.reader import read_model
-    from app.workers.inspected import Inspected
+    from litesplit.cli.local import PREPARE_SECONDS, timings
+    from litesplit.cli.partition_view import show
+    from litesplit.engine.tflite.reader import read_model
+    from litesplit.workers.isolated_analysis import Inspected
 
     choice = Choice(target.value, max_delegated_partitions, allow_quant_ops, opencl)
     with reported(EXIT_BAD_FILE):
         inspected = Inspected(read_model(read_file(model), limits_from_environment()), PREPARE_SECONDS)
         is_timed = target is TargetName.AUTO and inspected.description()["runnable"]
         # LiteRT is asked in a fork, which must come before torch starts its threads.
-        inspected.survey  # noqa: B018
+        inspected.delegate_check  # noqa: B018
     with reported():
         timed = timings(inspected.model, choice, device, kernels, threads) if is_timed else []
         result = inspected.report(choice, timed) | inspected.advice(choice, timed)

@@ -10,7 +10,7 @@ from rich.filesize import decimal
 from rich.table import Table
 from rich.text import Text
 
-from app.logs import printable
+from litesplit.logs import printable
 
 Json = dict[str, Any]
 _MOST_ROWS = 24

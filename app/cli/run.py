@@ -6,15 +6,15 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from app.cli import options
-from app.cli.options import EXIT_FAILED, reported
-from app.engine.requests import Choice, File, Kernels, TargetName
-from app.errors import BadConfiguration
-from app.logs import printable
+from litesplit.cli import options
+from litesplit.cli.options import EXIT_FAILED, reported
+from litesplit.engine.requests import Choice, File, Kernels, TargetName
+from litesplit.errors import BadConfiguration
+from litesplit.logs import printable
 
 if TYPE_CHECKING:
-    from app.cli.bulk_files import BulkFiles
-    from app.workers.bulk import Outcome
+    from litesplit.cli.bulk_files import BulkFiles
+    from litesplit.workers.bulk import Outcome
 
 
 def run(
@@ -40,14 +40,14 @@ def run(
     ray_address: options.RayOption = None,
 ) -> None:
     """Run a model over many files, with no server. Run it again to resume. Exits with 1 if any file failed."""
-    from app.cli.bulk_files import BulkFiles
-    from app.cli.local import runnable_model, signature_key
-    from app.workers.threads import use_threads
+    from litesplit.cli.bulk_files import BulkFiles
+    from litesplit.cli.local import runnable_model, signature_key
+    from litesplit.workers.threads import use_threads
 
     choice, decoding, read = Choice(target.value), options.decoding(mean, std, sample_rate), runnable_model(model)
     own_threads = use_threads(threads)
-    from app.engine.runtime.device import resolve_devices
-    from app.workers.bulk import BulkRunner, BulkSettings
+    from litesplit.engine.backends.torch.device import resolve_devices
+    from litesplit.workers.bulk import BulkRunner, BulkSettings
 
     with reported():
         content, files = read.source or b"", BulkFiles(inputs, out)
@@ -58,8 +58,8 @@ def run(
         )
         runner: Callable[[Iterator[File]], Iterator[Outcome]]
         if ray_address:
-            from app.workers.cluster.bulk import ClusterRunner
-            from app.workers.cluster.connection import connect
+            from litesplit.workers.cluster.bulk import ClusterRunner
+            from litesplit.workers.cluster.connection import connect
 
             connect(ray_address)
             runner = ClusterRunner(content, settings, limits, batch_size, device, kernels, threads).run
@@ -81,7 +81,7 @@ def _work_through(files: "BulkFiles", runner: Callable[[Iterator[File]], Iterato
     """Gives how many failed."""
     from rich.progress import MofNCompleteColumn, Progress
 
-    from app.cli.partition_view import plain_console
+    from litesplit.cli.partition_view import plain_console
 
     console, counts = plain_console(stderr=True), {"done": 0, "already done": 0, "failed": 0}
     total = sum(1 for _ in files.walk())

@@ -5,11 +5,11 @@ from typing import Annotated
 import typer
 from platformdirs import user_data_path
 
-from app.cli import options
-from app.cli.options import limits_from_environment, reported
-from app.config import Config
-from app.engine.requests import Kernels, TargetName
-from app.errors import BadConfiguration
+from litesplit.cli import options
+from litesplit.cli.options import limits_from_environment, reported
+from litesplit.config import Config
+from litesplit.engine.requests import Kernels, TargetName
+from litesplit.errors import BadConfiguration
 
 
 def _listed(variable: str) -> list[str]:
@@ -84,7 +84,7 @@ def serve(
     ray_address: options.RayOption = None,
 ) -> None:
     """Start the server."""
-    from app.api.server import run_server
+    from litesplit.api.server import run_server
 
     with reported():
         config = Config(

@@ -4,13 +4,13 @@ import os
 from collections.abc import Callable, Iterator
 from functools import partial
 
-from app.doctor import installation
-from app.doctor.check import Check
-from app.doctor.trials import Mismatch, Outcome, trials
-from app.engine.requests import Kernels
-from app.engine.runtime.device import resolve_devices
-from app.errors import BadConfiguration
-from app.workers.processes import Crashed, isolated
+from litesplit.doctor import installation
+from litesplit.doctor.check import Check
+from litesplit.doctor.trials import Mismatch, Outcome, trials
+from litesplit.engine.backends.torch.device import resolve_devices
+from litesplit.engine.requests import Kernels
+from litesplit.errors import BadConfiguration
+from litesplit.workers.processes import Crashed, isolated
 
 _CHECK_SECONDS = 300
 

@@ -10,10 +10,11 @@ from importlib.util import find_spec
 
 import torch
 
-from app import __version__
-from app.doctor.check import Check
-from app.engine.runtime import cuda, own_kernels
-from app.workers.threads import usable_cores
+from litesplit import __version__
+from litesplit.doctor.check import Check
+from litesplit.engine.backends.torch import cuda
+from litesplit.engine.backends.torch.fused import own_kernels
+from litesplit.workers.threads import usable_cores
 
 # By CUDA's major version, the first Linux driver that runs it.
 _FIRST_DRIVER = {11: 450, 12: 525, 13: 580}

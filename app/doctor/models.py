@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from app.engine.graph import Model
-from app.engine.precision import Precision
-from app.engine.tflite.builder import GraphBuilder, affine
-from app.engine.tflite.reader import read_model
-from app.engine.tflite.schema import Activation
-from app.engine.tflite.writer import write_model
+from litesplit.engine.graph import Model
+from litesplit.engine.precision import Precision
+from litesplit.engine.tflite.builder import GraphBuilder, affine
+from litesplit.engine.tflite.reader import read_model
+from litesplit.engine.tflite.schema import Activation
+from litesplit.engine.tflite.writer import write_model
 
 _CHANNELS = 24
 _IMAGE = 1, 9, 7, _CHANNELS

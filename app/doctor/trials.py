@@ -12,17 +12,17 @@ from pathlib import Path
 
 import torch
 
-from app.doctor.models import FLOAT, INTEGER, SAMPLES, Sample
-from app.engine.partition.weights import constant_nodes
-from app.engine.precision import Precision
-from app.engine.requests import Choice, Kernels
-from app.engine.runtime import own_kernels
-from app.engine.runtime.device import Device, open_device
-from app.engine.runtime.loaded import LoadedModel
-from app.engine.runtime.measuring import random_sample, relative_error
-from app.engine.runtime.rows import Ran, complete
-from app.engine.runtime.tiers import RUNS_BEFORE_CAPTURE
-from app.workers.compiler import ChildCompiler
+from litesplit.doctor.models import FLOAT, INTEGER, SAMPLES, Sample
+from litesplit.engine.backends.batch_row import PartitionRun, complete
+from litesplit.engine.backends.loaded_model import LoadedModel
+from litesplit.engine.backends.torch.device import Device, open_device
+from litesplit.engine.backends.torch.fused import own_kernels
+from litesplit.engine.backends.torch.tiers.tiered_trace import RUNS_BEFORE_CAPTURE
+from litesplit.engine.measuring import random_sample, relative_error
+from litesplit.engine.partition.constants import constant_nodes
+from litesplit.engine.precision import Precision
+from litesplit.engine.requests import Choice, Kernels
+from litesplit.workers.compiler import ChildCompiler
 
 # Whether it holds, or None if it cannot be tried, and what was seen.
 Outcome = tuple[bool | None, str]
@@ -45,7 +45,7 @@ class _Runs:
         )
         self.executable = self.loaded.executable(self.signature.key, Choice(), sample.precision)
 
-    def __call__(self, count: int = _ROWS) -> Ran:
+    def __call__(self, count: int = _ROWS) -> PartitionRun:
         seeds, self.seed = range(self.seed, self.seed + count), self.seed + count
         rows = [self.loaded.row("default", random_sample(self.loaded.file, self.signature, seed)) for seed in seeds]
         wanted = [self.oracle.run_one(row) for row in rows]
@@ -121,7 +121,7 @@ def _reaches(tier: str, device: Device, samples: Sequence[Sample]) -> Outcome:
 
 def _captured(opened: Callable[[], Device]) -> Outcome:
     device = opened()
-    return _reaches("graph", device, [INTEGER, FLOAT]) if device.replayer else (None, "CUDA graphs need a GPU.")
+    return _reaches("graph", device, [INTEGER, FLOAT]) if device.graph_api else (None, "CUDA graphs need a GPU.")
 
 
 def _compiled(opened: Callable[[], Device]) -> Outcome:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from math import prod
 from typing import Any
 
-from app.engine.dtypes import Array, DType, Shape
+from litesplit.engine.dtypes import Array, DType, Shape
 
 ABSENT = -1
 
@@ -84,7 +84,7 @@ class Tensor:
 @dataclass(frozen=True, slots=True, eq=False)
 class Node:
     # The node's position in the file, which it keeps through every pass.
-    index: int
+    origin: int
     op: str
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
@@ -109,7 +109,7 @@ class Node:
         return called
 
     def __str__(self) -> str:
-        return f"node {self.index} ({self.op})"
+        return f"node {self.origin} ({self.op})"
 
 
 def names_subgraphs(option: str) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from enum import StrEnum
 from typing import NamedTuple
 
-from app.engine.precision import Precision
+from litesplit.engine.precision import Precision
 
 
 class TargetName(StrEnum):

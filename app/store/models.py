@@ -15,8 +15,8 @@ from typing import IO, Any
 
 import orjson
 
-from app.errors import BadConfiguration, DamagedModel, DiskFull, UnknownModel
-from app.store.objects import Folder, open_objects
+from litesplit.errors import BadConfiguration, DamagedModel, DiskFull, UnknownModel
+from litesplit.store.objects import Folder, open_objects
 
 Record = dict[str, Any]
 FORMAT_VERSION = 1

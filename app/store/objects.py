@@ -15,7 +15,7 @@ import obstore
 from obstore.exceptions import BaseError
 from obstore.store import LocalStore, ObjectStore, S3Store
 
-from app.errors import BadConfiguration, DiskFull, StoreUnavailable
+from litesplit.errors import BadConfiguration, DiskFull, StoreUnavailable
 
 _STAGING = "staging"
 _FULL = (errno.ENOSPC, errno.EDQUOT)

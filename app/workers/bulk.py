@@ -12,18 +12,18 @@ from typing import NamedTuple
 import numpy as np
 import orjson
 
-from app.config import MIB, Limits
-from app.engine.dtypes import Array
-from app.engine.media.files import files_by_input
-from app.engine.precision import Precision
-from app.engine.requests import Choice, File, Files, Kernels
-from app.engine.runtime.device import open_device
-from app.engine.runtime.loaded import LoadedModel
-from app.engine.runtime.rows import complete
-from app.engine.runtime.samples import Samples
-from app.engine.runtime.tuning import tune
-from app.engine.tflite.reader import read_model
-from app.errors import LitesplitError
+from litesplit.config import MIB, Limits
+from litesplit.engine.autotune import tune
+from litesplit.engine.backends.batch_row import complete
+from litesplit.engine.backends.loaded_model import LoadedModel
+from litesplit.engine.backends.torch.device import open_device
+from litesplit.engine.dtypes import Array
+from litesplit.engine.precision import Precision
+from litesplit.engine.requests import Choice, File, Files, Kernels
+from litesplit.engine.samples import Samples
+from litesplit.engine.tasks.files import files_by_input
+from litesplit.engine.tflite.reader import read_model
+from litesplit.errors import LitesplitError
 
 _BYTES_AHEAD = 128 * MIB
 

@@ -6,16 +6,16 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from app.engine.runtime.compiling import CompilingFailed, Recipe, compile_to, import_compiler
-from app.workers.processes import ending, spawn
+from litesplit.engine.backends.torch.tiers.compiling import CompileJob, CompilingFailed, compile_to, import_compiler
+from litesplit.workers.processes import ending, spawn
 
 log = logging.getLogger(__name__)
 
 
-def _compile(recipe: Recipe, path: Path) -> None:
+def _compile(job: CompileJob, path: Path) -> None:
     os.nice(10)
     with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-        compile_to(recipe, Path(scratch) / path.name)
+        compile_to(job, Path(scratch) / path.name)
         (Path(scratch) / path.name).replace(path)
 
 
@@ -31,18 +31,18 @@ class ChildCompiler:
         self.child: tuple[str, subprocess.Popen[bytes]] | None = None
         self.failures: dict[str, str] = {}
 
-    def poll(self, recipe: Recipe) -> Path | None:
+    def poll(self, job: CompileJob) -> Path | None:
         if self.child and self.child[1].poll() is not None:
             (key, process), self.child = self.child, None
             with process:
                 if process.returncode:
                     self.failures[key] = f"the compiler ended with {ending(process.returncode)}"
-        path = self.cache / f"{recipe.key}.compiled"
+        path = self.cache / f"{job.key}.compiled"
         if path.exists():
             return path
-        if recipe.key in self.failures:
-            raise CompilingFailed(self.failures[recipe.key])
+        if job.key in self.failures:
+            raise CompilingFailed(self.failures[job.key])
         if self.child is None:
             log.info("Compiling a partition into %s", path)
-            self.child = recipe.key, spawn(_compile, recipe, path)
+            self.child = job.key, spawn(_compile, job, path)
         return None

@@ -14,10 +14,8 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 _PR_SET_PDEATHSIG = 1
-# `-P` keeps the working directory, which may hold another package named `app`, off the path.
-_BOOTSTRAP = (
-    "import pickle, sys; sys.path[:] = pickle.load(sys.stdin.buffer); import app.workers.processes as p; p.child()"
-)
+# `-P` keeps the working directory, which may hold modules named like ours, off the path.
+_BOOTSTRAP = "import pickle, sys; sys.path[:] = pickle.load(sys.stdin.buffer); import litesplit.workers.processes as p; p.child()"
 
 
 class Crashed(Exception):

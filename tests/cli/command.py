@@ -5,7 +5,7 @@ from tools.local_server import ROOT
 
 
 def litesplit(*arguments, status=0, python=()):
-    command = [sys.executable, *python, "-m", "app", *map(str, arguments)]
+    command = [sys.executable, *python, "-m", "litesplit", *map(str, arguments)]
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=300, check=False)
     assert result.returncode == status, result.stderr
     assert "Traceback" not in result.stderr

@@ -1,9 +1,9 @@
 import pytest
 import torch
 
-from app.engine.requests import Kernels
-from app.engine.runtime.device import open_device
-from app.engine.runtime.own_kernels import why_not
+from litesplit.engine.backends.torch.device import open_device
+from litesplit.engine.backends.torch.fused.own_kernels import why_not
+from litesplit.engine.requests import Kernels
 
 
 def pytest_collection_modifyitems(items):

@@ -9,18 +9,18 @@ from ai_edge_litert.interpreter import OpResolverType
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from app.engine.dtypes import DType
-from app.engine.graph import ABSENT, Model
-from app.engine.ops.carriers import to_torch
-from app.engine.precision import Precision
-from app.engine.requests import Choice
-from app.engine.runtime.device import open_device
-from app.engine.runtime.litert import has_reference_kernel
-from app.engine.runtime.loaded import LoadedModel
-from app.engine.runtime.rows import Row, complete
-from app.engine.tflite.builder import GraphBuilder, affine
-from app.engine.tflite.reader import read_model
-from app.engine.tflite.writer import write_model
+from litesplit.engine.backends.batch_row import Row, complete
+from litesplit.engine.backends.litert.function import has_reference_kernel
+from litesplit.engine.backends.loaded_model import LoadedModel
+from litesplit.engine.backends.torch.device import open_device
+from litesplit.engine.dtypes import DType
+from litesplit.engine.graph import ABSENT, Model
+from litesplit.engine.ops.torch_dtypes import to_torch
+from litesplit.engine.precision import Precision
+from litesplit.engine.requests import Choice
+from litesplit.engine.tflite.builder import GraphBuilder, affine
+from litesplit.engine.tflite.reader import read_model
+from litesplit.engine.tflite.writer import write_model
 from tests.shared_models import Oracle
 
 # Relative and absolute. Integers have none.

@@ -8,10 +8,10 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from app.engine.runtime.device import Device
+from litesplit.engine.backends.torch.device import Device
 
 
-class HostReplayer:
+class HostGraphApi:
     """Works through its queue only when someone waits, as a stream may."""
 
     device = torch.device("cpu")
@@ -40,11 +40,11 @@ class HostReplayer:
         work()
         return work
 
-    def submit(self, lane, static_in, replay, static_out):
+    def submit(self, buffers, static_in, replay, static_out):
         def run():
-            static_in.copy_(lane.device_in.copy_(lane.host_in))
+            static_in.copy_(buffers.device_in.copy_(buffers.host_in))
             replay()
-            lane.host_out.copy_(static_out)
+            buffers.host_out.copy_(static_out)
 
         def wait():
             while run in self.queue:
@@ -55,8 +55,8 @@ class HostReplayer:
         return wait
 
 
-def replaying(replayer=None, **fields):
-    return Device(torch.device("cpu"), replayer or HostReplayer(), **fields)
+def replaying(graph_api=None, **fields):
+    return Device(torch.device("cpu"), graph_api or HostGraphApi(), **fields)
 
 
 class SmallMemory(TorchDispatchMode):

@@ -1,20 +1,20 @@
 import numpy as np
 import pytest
 
-from app.engine.partition.advice import advise
-from app.engine.partition.report import report
-from app.engine.requests import Choice
-from app.engine.runtime.surveyor import survey
-from app.engine.runtime.targets import plan_for
-from app.engine.tflite.builder import GraphBuilder
-from app.engine.tflite.reader import read_model
+from litesplit.engine.analysis.delegate_check import check_delegate
+from litesplit.engine.backends.targets import plan_for
+from litesplit.engine.partition.advice import advise
+from litesplit.engine.partition.report import report
+from litesplit.engine.requests import Choice
+from litesplit.engine.tflite.builder import GraphBuilder
+from litesplit.engine.tflite.reader import read_model
 from tests.engine.harness import case, const, f32, i8, i32
 from tests.graphs import accumulator, counting_loop, echo, interrupted, nonzero, one_node, packed
 
 
 def explained(content, explain=advise, target="litert-gpu", **settings):
     model = read_model(content)
-    return explain(model, plan_for(model, Choice(target, **settings)), survey(model))
+    return explain(model, plan_for(model, Choice(target, **settings)), check_delegate(model))
 
 
 def dense(net, x, outputs):

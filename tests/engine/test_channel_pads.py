@@ -3,11 +3,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from app.engine.passes.channel_pads import with_concatenated_pads
-from app.engine.precision import Precision
-from app.engine.tflite.builder import GraphBuilder, affine
-from app.engine.tflite.reader import read_model
-from app.errors import ExecutionFault
+from litesplit.engine.passes.channel_pads import with_concatenated_pads
+from litesplit.engine.precision import Precision
+from litesplit.engine.tflite.builder import GraphBuilder, affine
+from litesplit.engine.tflite.reader import read_model
+from litesplit.errors import ExecutionFault
 from tests.engine.harness import Engine
 from tests.graphs import packed
 

@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 import torch
 
-from app.engine.precision import Precision
-from app.engine.runtime import compiling
-from app.engine.runtime.lru import Lru
-from app.engine.runtime.tiers import RUNS_BEFORE_CAPTURE
-from app.engine.tflite.builder import GraphBuilder, affine
 from benchmarks.counting import graph_breaks
+from litesplit.engine.backends.torch.tiers import compiling
+from litesplit.engine.backends.torch.tiers.tiered_trace import RUNS_BEFORE_CAPTURE
+from litesplit.engine.lru import Lru
+from litesplit.engine.precision import Precision
+from litesplit.engine.tflite.builder import GraphBuilder, affine
 from tests.engine.cases import CASES
 from tests.engine.harness import Engine, assert_matches_litert
 from tests.engine.stand_ins import replaying
@@ -24,14 +24,14 @@ class Compiler:
     def __init__(self, folder):
         self.folder = folder
 
-    def poll(self, recipe):
-        compiling.compile_to(recipe, self.folder / recipe.key)
-        return self.folder / recipe.key
+    def poll(self, job):
+        compiling.compile_to(job, self.folder / job.key)
+        return self.folder / job.key
 
 
 def test_a_whole_partition_is_compiled_then_captured(device, tmp_path):
     content, samples = built(lambda net, x: attention(net, torch_layer_norm(net, net.conv(x))))
-    device = replace(device if device.replayer else replaying(), compiler=Compiler(tmp_path), graphs=Lru(8))
+    device = replace(device if device.graph_api else replaying(), compiler=Compiler(tmp_path), graphs=Lru(8))
     rows = assert_matches_litert(content, samples, device, tolerance=1e-4, steps=RUNS_BEFORE_CAPTURE + 1)
     assert (rows[0].ran[0].tier, len(device.graphs.entries)) == ("compiled", 1)
 
@@ -57,7 +57,7 @@ class Slow:
     def __init__(self, polls):
         self.polls = iter(polls)
 
-    def poll(self, recipe):
+    def poll(self, job):
         if isinstance(outcome := next(self.polls), Exception):
             raise outcome
         return outcome

@@ -4,11 +4,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from app.engine.precision import Precision
-from app.engine.runtime.rows import Row, complete
-from app.engine.tflite.builder import GraphBuilder
-from app.engine.tflite.reader import read_model
-from app.errors import DeadlineExceeded
+from litesplit.engine.backends.batch_row import Row, complete
+from litesplit.engine.precision import Precision
+from litesplit.engine.tflite.builder import GraphBuilder
+from litesplit.engine.tflite.reader import read_model
+from litesplit.errors import DeadlineExceeded
 from tests.engine.harness import Engine, assert_matches_litert, run_on_meta
 from tests.graphs import accumulator, counting_loop, handle, initializer, packed, read
 

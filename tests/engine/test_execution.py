@@ -6,12 +6,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from app.config import Limits
-from app.engine.precision import Precision
-from app.engine.runtime.program import CACHED_TRACES
-from app.engine.runtime.samples import read_samples
-from app.engine.tflite.builder import GraphBuilder, affine, words
-from app.errors import ExecutionFault, InputMismatch, TooLarge
+from litesplit.config import Limits
+from litesplit.engine.backends.torch.program import CACHED_TRACES
+from litesplit.engine.precision import Precision
+from litesplit.engine.samples import read_samples
+from litesplit.engine.tflite.builder import GraphBuilder, affine, words
+from litesplit.errors import ExecutionFault, InputMismatch, TooLarge
 from tests.engine.harness import Engine, assert_matches_litert, assert_same, case, const, f32, oracle_for, run_on_meta
 from tests.graphs import echo, interrupted, lookup, nonzero, packed
 
@@ -49,7 +49,7 @@ def random_graph(rng, count):
 def test_any_split_gives_the_unsplit_answer(seed, count, share):
     rng = np.random.default_rng(seed)
     graph = random_graph(rng, count)
-    claimed = [node.index for node in graph.nodes if rng.random() < share]
+    claimed = [node.origin for node in graph.nodes if rng.random() < share]
     samples = [{"x": floats(rows, 4, seed=seed)} for rows in (1, 3, 3)]
     whole, split = Engine(packed(graph)), Engine(packed(graph), claimed=claimed)
     for wanted, got in zip(whole.rows(samples), split.rows(samples), strict=True):

@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 import torch
 
-from app.engine.runtime.cuda import CudaReplayer
-from app.engine.runtime.tiers import RUNS_BEFORE_CAPTURE, RUNS_BEFORE_GROWING
+from litesplit.engine.backends.torch.cuda import CudaGraphApi
+from litesplit.engine.backends.torch.tiers.tiered_trace import RUNS_BEFORE_CAPTURE, RUNS_BEFORE_GROWING
 from tests.engine.cases.layers import sliding
 from tests.engine.cases.quantized import KINDS, layer
 from tests.engine.harness import Engine, assert_matches_litert
-from tests.engine.stand_ins import CudaRuntime, HostReplayer, SmallMemory, replaying
+from tests.engine.stand_ins import CudaRuntime, HostGraphApi, SmallMemory, replaying
 from tests.engine.test_tiers import doubled, numbered, warmed
 from tests.graphs import nonzero, scaler
 
@@ -21,8 +21,8 @@ ROW_BYTES = 4 * WIDTH
 
 def test_dropping_a_graph_leaves_the_others_their_cublas_workspace(monkeypatch):
     runtime = CudaRuntime(monkeypatch)
-    replayer = CudaReplayer(torch.device("cpu"))
-    kept, dropped = replayer.capture(runtime.multiply), replayer.capture(runtime.multiply)
+    graph_api = CudaGraphApi(torch.device("cpu"))
+    kept, dropped = graph_api.capture(runtime.multiply), graph_api.capture(runtime.multiply)
     del dropped
     gc.collect()
     kept()
@@ -32,9 +32,9 @@ def test_dropping_a_graph_leaves_the_others_their_cublas_workspace(monkeypatch):
 
 def test_the_graphs_pool_counts_as_used(monkeypatch):
     runtime = CudaRuntime(monkeypatch)
-    replayer = CudaReplayer(torch.device("cpu"))
-    replayer.capture(runtime.multiply)
-    assert replayer.memory == (32 << 20, 1 << 30)
+    graph_api = CudaGraphApi(torch.device("cpu"))
+    graph_api.capture(runtime.multiply)
+    assert graph_api.memory == (32 << 20, 1 << 30)
 
 
 def test_a_batch_is_sized_by_the_temporaries_within_its_steps():
@@ -74,11 +74,11 @@ def test_one_row_that_does_not_fit_costs_the_graphs_first_and_only_then_the_proc
     assert len(device.graphs.entries) == 1
     with SmallMemory(ROW_BYTES - 1), pytest.raises(MemoryError, match="CUDA out of memory"):
         Engine(scaler(shape=(1, WIDTH)), device).rows(numbered(1, width=WIDTH))
-    assert (len(device.graphs.entries), device.replayer.pools) == (0, 2)
+    assert (len(device.graphs.entries), device.graph_api.pools) == (0, 2)
     assert doubled(other, other.rows(numbered(1, start=5))) == [5]
 
 
-class FullAtFirst(HostReplayer):
+class FullAtFirst(HostGraphApi):
     def capture(self, work):
         replay = super().capture(work)
         if self.captures == 1:

@@ -5,15 +5,15 @@ import json
 import numpy as np
 from ai_edge_litert.interpreter import OpResolverType
 
-from app.engine.partition.advice import advise
-from app.engine.precision import Precision
-from app.engine.requests import Choice
-from app.engine.runtime.probe import describe
-from app.engine.runtime.surveyor import survey
-from app.engine.runtime.targets import plan_for
-from app.engine.runtime.tiers import RUNS_BEFORE_CAPTURE
-from app.engine.tflite.reader import read_model
-from app.engine.tflite.writer import write_model
+from litesplit.engine.analysis.delegate_check import check_delegate
+from litesplit.engine.analysis.description import describe
+from litesplit.engine.backends.targets import plan_for
+from litesplit.engine.backends.torch.tiers.tiered_trace import RUNS_BEFORE_CAPTURE
+from litesplit.engine.partition.advice import advise
+from litesplit.engine.precision import Precision
+from litesplit.engine.requests import Choice
+from litesplit.engine.tflite.reader import read_model
+from litesplit.engine.tflite.writer import write_model
 from tests.engine.harness import Engine, assert_matches_litert, oracle_for, run_on_meta
 from tests.shared_models import (
     FOLDER,
@@ -65,7 +65,7 @@ def test_runs_wholly_on_torch(case, device):
         node.op for graph, verdicts in judged for node, verdict in zip(graph.nodes, verdicts, strict=True) if verdict
     }
     assert left <= STAYS
-    steps = 4 if case["group"] == "stateful" else RUNS_BEFORE_CAPTURE if device.replayer else 1
+    steps = 4 if case["group"] == "stateful" else RUNS_BEFORE_CAPTURE if device.graph_api else 1
     row = check(case, device, "torch", rows=2, steps=steps)
     assert left or [ran.backend for ran in row.ran] == ["torch"]
 
@@ -102,7 +102,7 @@ def test_litert_gpu_claims_what_the_real_delegate_claimed(case):
         for index, recorded in run["ops_to_replace"].items():
             assert sorted(plan.splits[int(index)].claimed) == sorted(recorded)
     if "delegate_applies" in case:
-        assert advise(model, plan, survey(model))["summary"]["delegate_applies"] == case["delegate_applies"]
+        assert advise(model, plan, check_delegate(model))["summary"]["delegate_applies"] == case["delegate_applies"]
 
 
 @each_model(lambda case: "classic" in case)

@@ -1,14 +1,14 @@
 import pytest
 import torch
 
-from app.engine.ops.quantization import is_quantized
-from app.engine.ops.registry import forms
-from app.engine.precision import Precision
-from app.engine.requests import Choice
-from app.engine.runtime.targets import plan_for
-from app.engine.runtime.tiers import RUNS_BEFORE_CAPTURE
-from app.engine.tflite.reader import read_model
-from app.errors import ExecutionFault
+from litesplit.engine.backends.targets import plan_for
+from litesplit.engine.backends.torch.tiers.tiered_trace import RUNS_BEFORE_CAPTURE
+from litesplit.engine.ops.quantization import is_quantized
+from litesplit.engine.ops.registry import forms
+from litesplit.engine.precision import Precision
+from litesplit.engine.requests import Choice
+from litesplit.engine.tflite.reader import read_model
+from litesplit.errors import ExecutionFault
 from tests.engine.cases import CASES
 from tests.engine.harness import Engine, assert_matches_litert, oracle_for, run_on_meta
 from tests.shared_models import relative_error

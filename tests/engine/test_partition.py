@@ -5,19 +5,19 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from app.engine.dtypes import DType
-from app.engine.graph import Model, Node
-from app.engine.partition.grouping import bounded, group
-from app.engine.partition.mobile import bhwc, gpu_type
-from app.engine.partition.ordering import CONTROL_METADATA, control_edges
-from app.engine.partition.picking import pick_classic
-from app.engine.partition.report import report
-from app.engine.partition.rows import ROWS
-from app.engine.partition.survey import Survey
-from app.engine.requests import Choice
-from app.engine.runtime.targets import plan_for
-from app.engine.tflite.builder import GraphBuilder, affine
-from app.engine.tflite.reader import read_model
+from litesplit.engine.backends.targets import plan_for
+from litesplit.engine.dtypes import DType
+from litesplit.engine.graph import Model, Node
+from litesplit.engine.partition.delegate_check import DelegateCheck
+from litesplit.engine.partition.delegates.judge import bhwc, gpu_type
+from litesplit.engine.partition.delegates.operator_table import ROWS
+from litesplit.engine.partition.grouping import bounded, group
+from litesplit.engine.partition.ordering import CONTROL_METADATA, control_edges
+from litesplit.engine.partition.picking import pick_classic
+from litesplit.engine.partition.report import report
+from litesplit.engine.requests import Choice
+from litesplit.engine.tflite.builder import GraphBuilder, affine
+from litesplit.engine.tflite.reader import read_model
 from tests.engine.harness import case, const, f32, flags, i8, i32
 from tests.graphs import counting_loop, interrupted
 
@@ -27,7 +27,7 @@ def split_of(graph, target, **settings):
 
 
 def reported(model, target, **settings):
-    return report(model, plan_for(model, Choice(target, **settings)), Survey())
+    return report(model, plan_for(model, Choice(target, **settings)), DelegateCheck())
 
 
 def widened(net, constant=True):

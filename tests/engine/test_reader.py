@@ -6,14 +6,14 @@ import numpy as np
 import pytest
 from ai_edge_litert import schema_py_generated as bindings
 
-from app.engine.dtypes import OPAQUE, DType
-from app.engine.graph import Blocks, Model, Signature, SparseLevel, Sparsity, Tensor
-from app.engine.runtime.probe import describe
-from app.engine.tflite.builder import GraphBuilder, affine
-from app.engine.tflite.constants import decode, encode
-from app.engine.tflite.reader import read_model
-from app.engine.tflite.schema import OPERATOR_CODES, TENSOR_TYPES, options_table
-from app.errors import InvalidModel
+from litesplit.engine.analysis.description import describe
+from litesplit.engine.dtypes import OPAQUE, DType
+from litesplit.engine.graph import Blocks, Model, Signature, SparseLevel, Sparsity, Tensor
+from litesplit.engine.tflite.builder import GraphBuilder, affine
+from litesplit.engine.tflite.constants import decode, encode
+from litesplit.engine.tflite.reader import read_model
+from litesplit.engine.tflite.schema import OPERATOR_CODES, TENSOR_TYPES, options_table
+from litesplit.errors import InvalidModel
 from tests.engine.harness import T, assert_matches_litert
 from tests.graphs import counting_loop, one_node, packed, scaler
 

@@ -4,23 +4,23 @@ import numpy as np
 import pytest
 import torch
 
-from app.engine.precision import Precision
-from app.engine.runtime.agreement import agree_but_for_rounding
-from app.engine.runtime.device import resolve_devices
-from app.engine.runtime.lru import Lru
-from app.engine.runtime.rows import Row
-from app.engine.runtime.stage import bucket_for
-from app.engine.runtime.tiers import MOST_ROWS, RUNS_BEFORE_CAPTURE
-from app.errors import BadConfiguration
+from litesplit.engine.backends.batch_row import Row
+from litesplit.engine.backends.torch.agreement import agree_but_for_rounding
+from litesplit.engine.backends.torch.device import resolve_devices
+from litesplit.engine.backends.torch.tiers.tiered_trace import MOST_ROWS, RUNS_BEFORE_CAPTURE
+from litesplit.engine.backends.torch.tracing.stage import bucket_for
+from litesplit.engine.lru import Lru
+from litesplit.engine.precision import Precision
+from litesplit.errors import BadConfiguration
 from tests.engine.cases import CASES
 from tests.engine.cases.layers import sliding
 from tests.engine.cases.quantized import KINDS, layer
 from tests.engine.harness import Engine, assert_matches_litert
-from tests.engine.stand_ins import HostReplayer, replaying
+from tests.engine.stand_ins import HostGraphApi, replaying
 from tests.graphs import lookup, scaler
 
 
-class FrozenReplayer(HostReplayer):
+class FrozenGraphApi(HostGraphApi):
     """Replays nothing, as a graph does where its work happened on the host."""
 
     def capture(self, work):
@@ -28,7 +28,7 @@ class FrozenReplayer(HostReplayer):
         return lambda: None
 
 
-class FailingReplayer(HostReplayer):
+class FailingGraphApi(HostGraphApi):
     def capture(self, work):
         self.captures += 1
         raise RuntimeError("operation not permitted when stream is capturing")
@@ -86,52 +86,52 @@ def test_a_fault_in_a_replay_fails_its_row_and_no_later_one(capturing):
 
 
 @pytest.mark.parametrize(
-    ("replayer", "logged"), [(FrozenReplayer, "other results"), (FailingReplayer, "not permitted")]
+    ("graph_api", "logged"), [(FrozenGraphApi, "other results"), (FailingGraphApi, "not permitted")]
 )
-def test_a_bad_capture_is_dropped_once_with_a_log_line(replayer, logged, caplog):
-    device = replaying(replayer())
+def test_a_bad_capture_is_dropped_once_with_a_log_line(graph_api, logged, caplog):
+    device = replaying(graph_api())
     engine = warmed(scaler(), device, numbered(1, start=4))
     rows = engine.rows(numbered(1, start=7))
-    assert (doubled(engine, rows), rows[0].ran[0].tier, device.replayer.captures) == ([7], "eager", 1)
+    assert (doubled(engine, rows), rows[0].ran[0].tier, device.graph_api.captures) == ([7], "eager", 1)
     assert logged in caplog.text
 
 
-class RoundingReplayer(HostReplayer):
+class RoundingGraphApi(HostGraphApi):
     """Gives every `stride`-th byte of the results one higher, as a kernel that rounds otherwise would."""
 
     def __init__(self, stride, step=1):
         super().__init__()
         self.stride, self.step = stride, step
 
-    def submit(self, lane, static_in, replay, static_out):
+    def submit(self, buffers, static_in, replay, static_out):
         def replay_and_round():
             replay()
             static_out[:: self.stride] += self.step
 
-        return super().submit(lane, static_in, replay_and_round, static_out)
+        return super().submit(buffers, static_in, replay_and_round, static_out)
 
 
 @pytest.mark.parametrize(
-    ("precision", "replayer", "tier"),
+    ("precision", "graph_api", "tier"),
     [
-        (Precision.EXACT, RoundingReplayer(1000), "eager"),
-        (Precision.FAST, RoundingReplayer(3), "graph"),
-        (Precision.FP16, RoundingReplayer(3), "graph"),
-        (Precision.FAST, RoundingReplayer(3, step=20), "eager"),
-        (Precision.FP16, FrozenReplayer(), "eager"),
+        (Precision.EXACT, RoundingGraphApi(1000), "eager"),
+        (Precision.FAST, RoundingGraphApi(3), "graph"),
+        (Precision.FP16, RoundingGraphApi(3), "graph"),
+        (Precision.FAST, RoundingGraphApi(3, step=20), "eager"),
+        (Precision.FP16, FrozenGraphApi(), "eager"),
     ],
 )
-def test_codes_may_differ_by_a_level_only_where_rounding_is_free(precision, replayer, tier):
+def test_codes_may_differ_by_a_level_only_where_rounding_is_free(precision, graph_api, tier):
     row = layer("CONV_2D", KINDS[0], (1, 9, 9, 4), (8, 1, 1, 4), **sliding())
-    engine = Engine(row.content, replaying(replayer), precision=precision)
+    engine = Engine(row.content, replaying(graph_api), precision=precision)
     *_, (last,) = (engine.rows([row.sample(0)]) for _ in range(RUNS_BEFORE_CAPTURE))
     assert last.ran[0].tier == tier
 
 
 def test_a_near_tie_may_flip_few_indices_and_one_level_may_show_in_floats():
     indices, scores = torch.arange(200), torch.linspace(0, 1, 200)
-    assert agree_but_for_rounding([indices * (indices != 7)], [indices], 0, has_levels=False)
-    assert not agree_but_for_rounding([indices + 1], [indices], 0, has_levels=False)
+    assert agree_but_for_rounding([indices * (indices != 7)], [indices], 0, has_codes=False)
+    assert not agree_but_for_rounding([indices + 1], [indices], 0, has_codes=False)
     assert [agree_but_for_rounding([scores + 2**-8], [scores], 2e-3, has) for has in (False, True)] == [False, True]
 
 
@@ -140,7 +140,7 @@ def test_ever_new_shapes_capture_nothing():
     engine = Engine(scaler(shape=(1, -1)), device)
     for width in range(1, 200):
         engine.rows(numbered(1, width=width))
-    assert device.replayer.captures == 0
+    assert device.graph_api.captures == 0
 
 
 def test_graphs_are_bounded_and_an_evicted_one_must_earn_its_place_again():
@@ -148,14 +148,14 @@ def test_graphs_are_bounded_and_an_evicted_one_must_earn_its_place_again():
     engine = Engine(scaler(shape=(1, -1)), device)
     for width in sorted([1, 2, 3] * RUNS_BEFORE_CAPTURE):
         engine.rows(numbered(1, width=width))
-    assert (device.replayer.captures, len(device.graphs.entries)) == (3, 2)
+    assert (device.graph_api.captures, len(device.graphs.entries)) == (3, 2)
     assert engine.rows(numbered(1, width=1))[0].ran[0].tier == "eager"
 
 
 def test_a_long_batch_goes_in_chunks_that_overlap(capturing):
     engine = warmed(scaler(), capturing, numbered(MOST_ROWS))
     assert doubled(engine, engine.rows(numbered(3 * MOST_ROWS))) == list(range(3 * MOST_ROWS))
-    assert getattr(capturing.replayer, "longest_queue", 2) == 2
+    assert getattr(capturing.graph_api, "longest_queue", 2) == 2
 
 
 def test_two_batches_in_flight_do_not_mix(capturing):

@@ -1,16 +1,16 @@
 import numpy as np
 import pytest
 
-from app.engine.partition.report import report
-from app.engine.partition.survey import Survey
-from app.engine.precision import Precision
-from app.engine.requests import Choice
-from app.engine.runtime import tuning
-from app.engine.runtime.targets import plan_for
-from app.engine.runtime.tiers import Tiers
-from app.engine.runtime.torch_segment import TorchSegment
-from app.engine.tflite.builder import GraphBuilder
-from app.errors import ExecutionFault
+from litesplit.engine import autotune
+from litesplit.engine.backends.targets import plan_for
+from litesplit.engine.backends.torch.segment import TorchSegment
+from litesplit.engine.backends.torch.tiers.tiered_trace import TieredTrace
+from litesplit.engine.partition.delegate_check import DelegateCheck
+from litesplit.engine.partition.report import report
+from litesplit.engine.precision import Precision
+from litesplit.engine.requests import Choice
+from litesplit.engine.tflite.builder import GraphBuilder
+from litesplit.errors import ExecutionFault
 from tests.engine.harness import Engine
 from tests.engine.stand_ins import replaying
 from tests.graphs import lookup, packed, scaler
@@ -30,9 +30,9 @@ def loaded(device):
 def tuned(loaded, monkeypatch, *seconds, batched=()):
     """In a batch a sample takes as long as alone, unless `batched` gives the times of the plans on torch."""
     each = iter(batched or seconds[1:])
-    monkeypatch.setattr(tuning, "median_seconds", lambda actions, _: seconds[: len(actions)])
-    monkeypatch.setattr(tuning, "_seconds_a_row", lambda *_: next(each))
-    return tuning.tune(loaded, "default", AUTO, Precision.FAST)
+    monkeypatch.setattr(autotune, "median_seconds", lambda actions, _: seconds[: len(actions)])
+    monkeypatch.setattr(autotune, "_seconds_a_row", lambda *_: next(each))
+    return autotune.tune(loaded, "default", AUTO, Precision.FAST)
 
 
 @pytest.mark.parametrize(
@@ -54,17 +54,17 @@ def test_on_a_gpu_a_plan_that_loses_on_one_sample_can_win_by_its_batches(loaded,
 
 
 def test_a_gpu_is_timed_on_captured_batches_and_a_cpu_on_none(monkeypatch):
-    sizes, launch = set(), Tiers.launch
+    sizes, launch = set(), TieredTrace.launch
 
     def watched(tiers, columns, count, deadline):
         sizes.add((count, (launched := launch(tiers, columns, count, deadline)).tier))
         return launched
 
-    monkeypatch.setattr(Tiers, "launch", watched)
-    tuning.tune(Engine(scaler()).loaded, "default", AUTO, Precision.FAST)
+    monkeypatch.setattr(TieredTrace, "launch", watched)
+    autotune.tune(Engine(scaler()).loaded, "default", AUTO, Precision.FAST)
     assert sizes == {(1, "eager")}
-    tuning.tune(Engine(scaler(), replaying()).loaded, "default", AUTO, Precision.FAST)
-    assert (tuning.BATCH_ROWS, "graph") in sizes
+    autotune.tune(Engine(scaler(), replaying()).loaded, "default", AUTO, Precision.FAST)
+    assert (autotune.BATCH_ROWS, "graph") in sizes
 
 
 def test_a_plan_that_disagrees_with_litert_never_wins(loaded, monkeypatch):
@@ -81,10 +81,10 @@ def test_a_plan_that_disagrees_with_litert_never_wins(loaded, monkeypatch):
 
 def test_nothing_is_concluded_from_a_sample_that_litert_rejects():
     with pytest.raises(ExecutionFault):
-        tuning.tune(Engine(lookup()).loaded, "default", AUTO, Precision.FAST, {"i": np.int32([7])})
+        autotune.tune(Engine(lookup()).loaded, "default", AUTO, Precision.FAST, {"i": np.int32([7])})
 
 
 def test_the_report_tells_a_node_given_back_from_an_unsupported_one(loaded):
-    nodes = report(loaded.file, plan_for(loaded.file, AUTO, {0: [0]}), Survey())["subgraphs"][0]["nodes"]
+    nodes = report(loaded.file, plan_for(loaded.file, AUTO, {0: [0]}), DelegateCheck())["subgraphs"][0]["nodes"]
     assert [(node["supported"], node["delegated"]) for node in nodes] == [(True, True), (False, False), (True, False)]
     assert "measured" in nodes[2]["reason"]

@@ -2,22 +2,22 @@
 
 from contextlib import suppress
 
-from app.api.bodies import parse_json
-from app.api.tensors import decode_input, from_bytes
-from app.config import MIB, Limits
-from app.engine.dtypes import OPAQUE, DType
-from app.engine.graph import Tensor
-from app.engine.media.files import decode_files, files_by_input
-from app.engine.partition.advice import advise
-from app.engine.partition.report import report
-from app.engine.partition.survey import Survey
-from app.engine.requests import Choice, File, Files
-from app.engine.runtime.probe import describe
-from app.engine.runtime.targets import plan_for
-from app.engine.tflite.archives import bundled_models
-from app.engine.tflite.metadata import TensorMetadata, read_metadata
-from app.engine.tflite.reader import read_model
-from app.errors import LitesplitError
+from litesplit.api.codec.tensors import decode_input, from_bytes
+from litesplit.api.http.bodies import parse_json
+from litesplit.config import MIB, Limits
+from litesplit.engine.analysis.description import describe
+from litesplit.engine.backends.targets import plan_for
+from litesplit.engine.dtypes import OPAQUE, DType
+from litesplit.engine.graph import Tensor
+from litesplit.engine.partition.advice import advise
+from litesplit.engine.partition.delegate_check import DelegateCheck
+from litesplit.engine.partition.report import report
+from litesplit.engine.requests import Choice, File, Files
+from litesplit.engine.tasks.files import decode_files, files_by_input
+from litesplit.engine.tflite.archives import bundled_models
+from litesplit.engine.tflite.metadata import TensorMetadata, read_metadata
+from litesplit.engine.tflite.reader import read_model
+from litesplit.errors import LitesplitError
 
 LIMITS = Limits(max_model_memory_bytes=64 * MIB, max_bundle_bytes=16 * MIB, max_image_pixels=10**6)
 TYPES = [dtype for dtype in DType if dtype is DType.STRING or dtype not in (*OPAQUE, DType.UNKNOWN)]
@@ -30,8 +30,8 @@ def model(content):
         read_metadata(read)
         for target in "litert-gpu", "gpu-classic":
             plan = plan_for(read, Choice(target))
-            assert len(report(read, plan, Survey())["subgraphs"]) == len(read.graphs)
-            advise(read, plan, Survey())
+            assert len(report(read, plan, DelegateCheck())["subgraphs"]) == len(read.graphs)
+            advise(read, plan, DelegateCheck())
 
 
 def bundle(content):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import atheris
 
-with atheris.instrument_imports(include=["app"]):
+with atheris.instrument_imports(include=["litesplit"]):
     from tests.fuzz import decoders
 
 from tests.fuzz import mutation

@@ -4,8 +4,8 @@ import sys
 
 import numpy as np
 
-from app.engine.requests import Kernels
-from app.engine.runtime.device import open_device, resolve_devices
+from litesplit.engine.backends.torch.device import open_device, resolve_devices
+from litesplit.engine.requests import Kernels
 from tests.engine.cases.layers import SAME, pool, sliding
 from tests.engine.cases.quantized import layer
 from tests.engine.harness import case, const, i8, u8

@@ -6,7 +6,7 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from math import prod
 
-from app.config import MIB
+from litesplit.config import MIB
 from tests.fuzz.mutation import mutated_model
 from tests.service.client import ok, own_server
 

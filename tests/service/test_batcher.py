@@ -1,4 +1,4 @@
-from app.workers.batcher import Batcher
+from litesplit.workers.worker.batcher import Batcher
 
 
 def filled(*requests):

@@ -6,7 +6,7 @@ import psutil
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from app.workers.channel import Channel
+from litesplit.workers.ipc.channel import Channel
 
 sizes = st.sampled_from([0, 100, 20_000, 700_001, 1_500_000, 5_000_000])
 

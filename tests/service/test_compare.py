@@ -1,7 +1,7 @@
 import pytest
 
-from app.api import schemas
 from examples.model import demo_model
+from litesplit.api.codec import schemas
 from tests.files import npy
 from tests.graphs import GraphBuilder, overflowing, packed, scaler
 from tests.service.client import ok, refused

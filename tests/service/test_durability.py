@@ -42,7 +42,7 @@ def test_a_kill_keeps_what_was_acknowledged_and_nothing_else(tmp_path):
 
 @pytest.mark.skipif(not shutil.which("strace"), reason="strace is not installed")
 def test_a_file_is_synced_before_it_takes_its_name_and_its_folder_after(tmp_path):
-    script = "import sys; from app.store.objects import Folder; Folder(sys.argv[1]).put('blobs/b', b'1')"
+    script = "import sys; from litesplit.store.objects import Folder; Folder(sys.argv[1]).put('blobs/b', b'1')"
     trace = ["strace", "-fy", "-e", "trace=fsync,/^rename", LITESPLIT[0], "-c", script, tmp_path]
     calls = subprocess.run(trace, capture_output=True, text=True, check=True).stderr.splitlines()
     (named,) = (position for position, call in enumerate(calls) if '/blobs/b"' in call and call.endswith("= 0"))

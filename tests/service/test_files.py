@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from app.engine.tflite.builder import affine
+from litesplit.engine.tflite.builder import affine
 from tests.files import npy, picture, recording, zipped
 from tests.graphs import GraphBuilder, echo, packed, scaler
 from tests.service.client import ok, refused

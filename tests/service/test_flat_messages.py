@@ -4,13 +4,13 @@ import pickletools
 import numpy as np
 import pytest
 
-from app.engine.dtypes import DType
-from app.engine.precision import Precision
-from app.engine.requests import Choice, File, Files, TargetName
-from app.errors import QueueFull
-from app.workers.channel import pickled
-from app.workers.flat_messages import flattened, restored
-from app.workers.jobs import Call, Cancel, Infer, Inferred, Reply, Step, Tune
+from litesplit.engine.dtypes import DType
+from litesplit.engine.precision import Precision
+from litesplit.engine.requests import Choice, File, Files, TargetName
+from litesplit.errors import QueueFull
+from litesplit.workers.ipc.channel import pickled
+from litesplit.workers.ipc.flat_messages import flattened, restored
+from litesplit.workers.ipc.messages import Call, Cancel, Infer, Inferred, Reply, Step, Tune
 
 TYPES = ["bool", "uint8", "int64", "uint64", "float16", "float32", "complex64", "bfloat16", "float8_e5m2", "string"]
 

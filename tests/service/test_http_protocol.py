@@ -6,8 +6,8 @@ import pytest
 import uvicorn
 from uvicorn.server import ServerState
 
-from app.api.http_protocol import HttpProtocol
 from benchmarks.load import binary_outputs, binary_post
+from litesplit.api.http.protocol import HttpProtocol
 from tests.graphs import scaler
 
 

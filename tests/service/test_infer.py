@@ -4,9 +4,9 @@ import json
 import numpy as np
 import pytest
 
-from app.api import schemas
-from app.engine.graph import Signature
-from app.engine.tflite.builder import GraphBuilder
+from litesplit.api.codec import schemas
+from litesplit.engine.graph import Signature
+from litesplit.engine.tflite.builder import GraphBuilder
 from tests.graphs import accumulator, echo, handle, interrupted, lookup, packed, scaler
 from tests.service.client import at_once, ok, refused
 

@@ -4,15 +4,15 @@ from unittest.mock import Mock
 import numpy as np
 import pytest
 
-from app.config import Limits
-from app.engine.precision import Precision
-from app.engine.requests import Choice
-from app.engine.runtime.device import open_device
-from app.engine.runtime.rows import Row
-from app.engine.runtime.tiers import RUNS_BEFORE_CAPTURE
-from app.errors import StoreUnavailable
-from app.workers import model_cache
-from tests.engine.stand_ins import HostReplayer, replaying
+from litesplit.config import Limits
+from litesplit.engine.backends.batch_row import Row
+from litesplit.engine.backends.torch.device import open_device
+from litesplit.engine.backends.torch.tiers.tiered_trace import RUNS_BEFORE_CAPTURE
+from litesplit.engine.precision import Precision
+from litesplit.engine.requests import Choice
+from litesplit.errors import StoreUnavailable
+from litesplit.workers.worker import model_cache
+from tests.engine.stand_ins import HostGraphApi, replaying
 from tests.graphs import scaler
 
 
@@ -29,10 +29,10 @@ def test_a_store_that_failed_is_not_asked_again_for_each_waiting_request(monkeyp
     assert cache.ids == ("a",)
 
 
-def cache_with_graphs(replayer, limits):
+def cache_with_graphs(graph_api, limits):
     """Three models, each of which has captured a graph for inputs of 1 MiB."""
     store = Mock(**{"content.return_value": scaler(shape=(1, 1 << 18))})
-    cache = model_cache.ModelCache(store, limits, replaying(replayer), SimpleNamespace(threads=1, sharers=1))
+    cache = model_cache.ModelCache(store, limits, replaying(graph_api), SimpleNamespace(threads=1, sharers=1))
     for model_id in "abc":
         executable = cache.get(model_id).executable("default", Choice("torch"), Precision.EXACT)
         for _ in range(RUNS_BEFORE_CAPTURE):
@@ -40,7 +40,7 @@ def cache_with_graphs(replayer, limits):
     return cache
 
 
-class PoolHolder(HostReplayer):
+class PoolHolder(HostGraphApi):
     """Its pool, which no one model owns, takes this share of the GPU."""
 
     share = 0
@@ -54,17 +54,17 @@ class PoolHolder(HostReplayer):
 
 
 def test_a_pool_that_fills_the_gpu_costs_one_model_and_is_then_given_back():
-    cache = cache_with_graphs(replayer := PoolHolder(), Limits())
+    cache = cache_with_graphs(graph_api := PoolHolder(), Limits())
     cache.trim()
     assert (cache.ids, len(cache.device.graphs.entries)) == (("a", "b", "c"), 3)
-    replayer.share = 0.9
+    graph_api.share = 0.9
     cache.trim()
-    assert (cache.ids, len(cache.device.graphs.entries), replayer.share) == (("b", "c"), 0, 0)
+    assert (cache.ids, len(cache.device.graphs.entries), graph_api.share) == (("b", "c"), 0, 0)
 
 
 def test_pinned_buffers_count_towards_a_workers_memory(monkeypatch):
     monkeypatch.setattr(model_cache, "resident_bytes", lambda: 0)
-    cache = cache_with_graphs(HostReplayer(), Limits(worker_memory_bytes=5 << 20))
+    cache = cache_with_graphs(HostGraphApi(), Limits(worker_memory_bytes=5 << 20))
     assert cache.device.pinned_bytes == 6 << 20
     cache.trim()
     assert (cache.ids, cache.device.pinned_bytes) == (("b", "c"), 4 << 20)

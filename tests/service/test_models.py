@@ -3,7 +3,7 @@ import re
 
 import pytest
 
-from app.api import schemas
+from litesplit.api.codec import schemas
 from tests.graphs import interrupted, one_node, scaler
 from tests.service.client import ok, own_server, refused
 

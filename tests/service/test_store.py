@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from app.errors import BadConfiguration, DamagedModel, UnknownModel
-from app.store.models import ModelStore
+from litesplit.errors import BadConfiguration, DamagedModel, UnknownModel
+from litesplit.store.models import ModelStore
 
 
 @pytest.fixture(params=["folder", "bucket"])

@@ -3,7 +3,7 @@ import os
 import psutil
 import pytest
 
-from app.workers import threads
+from litesplit.workers import threads
 from tests.service.client import own_server
 
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import uvloop
 
-from app.workers.cluster import wire as wires
+from litesplit.workers.cluster import wire as wires
 
 each_loop = pytest.mark.parametrize("run", [asyncio.run, uvloop.run], ids=["asyncio", "uvloop"])
 

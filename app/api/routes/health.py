@@ -1,9 +1,9 @@
 from fastapi import APIRouter, Request, Response
 
-from app.api import schemas
-from app.api.errors import json_response
-from app.api.service import service_of
-from app.errors import NoWorker
+from litesplit.api.codec import schemas
+from litesplit.api.http.errors import json_response
+from litesplit.api.service import service_of
+from litesplit.errors import NoWorker
 
 router = APIRouter(tags=["health"])
 

@@ -1,14 +1,14 @@
 from fastapi import APIRouter, Request, Response
 
-from app.api import schemas
-from app.api.bodies import off_loop_if_heavy
-from app.api.departure import WhileConnected
-from app.api.errors import json_response
-from app.api.inputs import documented_body, read_sent
-from app.api.routes.models import Reference
-from app.api.service import service_of, signature_of
-from app.api.tensors import encode_output
-from app.workers.jobs import Compare
+from litesplit.api.codec import schemas
+from litesplit.api.codec.tensors import encode_output
+from litesplit.api.http.bodies import off_loop_if_heavy
+from litesplit.api.http.disconnect import CancelOnDisconnect
+from litesplit.api.http.errors import json_response
+from litesplit.api.http.run_requests import documented_body, read_sent
+from litesplit.api.routes.models import Reference
+from litesplit.api.service import service_of, signature_of
+from litesplit.workers.ipc.messages import Compare
 
 router = APIRouter(tags=["inference"])
 
@@ -25,7 +25,7 @@ async def infer(request: Request) -> Response:
     record = await service.runnable(asked.model_id)
     signature = signature_of(record, asked.signature)
     inputs = await sent.inputs(signature, service.config.limits)
-    with WhileConnected(request):
+    with CancelOnDisconnect(request):
         inferred = await service.infer(record, signature, inputs, asked, asked.top_k or 0)
 
     def reply() -> Response:
@@ -49,5 +49,5 @@ async def compare(request: Request, reference: Reference) -> Response:
     inputs = await sent.inputs(signature, service.config.limits) if asked.inputs or sent.files else None
     precision = asked.precision or choice.default_precision
     job = Compare(record["id"], signature["key"], inputs, choice, precision, asked.tolerance, asked.seed)
-    with WhileConnected(request):
+    with CancelOnDisconnect(request):
         return json_response(await service.pool.compute(job, service.deadline(asked.timeout_ms)))

@@ -6,9 +6,9 @@ from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_l
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from app.api.service import service_of
-from app.api.usage import Totals
-from app.workers.jobs import Status
+from litesplit.api.service import service_of
+from litesplit.api.usage import Totals
+from litesplit.workers.ipc.messages import Status
 
 router = APIRouter(tags=["health"])
 

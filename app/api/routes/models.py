@@ -7,15 +7,15 @@ from typing import IO, Annotated
 from fastapi import APIRouter, Path, Query, Request, Response
 from starlette.datastructures import UploadFile
 
-from app.api import schemas
-from app.api.bodies import TEMPORARY, chunks, is_multipart, read_form
-from app.api.errors import json_response
-from app.api.service import service_of
-from app.api.uploads import add_file
-from app.engine.requests import TargetName
-from app.errors import MalformedRequest
-from app.store.objects import reported
-from app.workers.jobs import Report, Tune
+from litesplit.api.codec import schemas
+from litesplit.api.http.bodies import TEMPORARY, chunks, is_multipart, read_form
+from litesplit.api.http.errors import json_response
+from litesplit.api.service import service_of
+from litesplit.api.uploads import add_file
+from litesplit.engine.requests import TargetName
+from litesplit.errors import MalformedRequest
+from litesplit.store.objects import reported
+from litesplit.workers.ipc.messages import Report, Tune
 
 router = APIRouter(prefix="/models", tags=["models"])
 Reference = Annotated[str, Path(alias="id", description="A model's id or name.", examples=["demo"])]

@@ -7,17 +7,17 @@ from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, Path, Request, Response
 
-from app import __version__
-from app.api.bodies import TEMPORARY, off_loop_if_heavy, parse_json, read_body, validated
-from app.api.errors import DOCUMENTED_V2, json_response
-from app.api.routes import health
-from app.api.service import Signature, service_of, signature_of
-from app.api.uploads import add_file
-from app.api.usage import ModelUse
-from app.api.v2_schemas import IndexRequest, LoadRequest, datatype
-from app.errors import MalformedRequest, UnknownModel
-from app.store.models import Record
-from app.store.objects import reported
+from litesplit import __version__
+from litesplit.api.codec.v2_schemas import IndexRequest, LoadRequest, datatype
+from litesplit.api.http.bodies import TEMPORARY, off_loop_if_heavy, parse_json, read_body, validated
+from litesplit.api.http.errors import DOCUMENTED_V2, json_response
+from litesplit.api.routes import health
+from litesplit.api.service import Signature, service_of, signature_of
+from litesplit.api.uploads import add_file
+from litesplit.api.usage import ModelUse
+from litesplit.errors import MalformedRequest, UnknownModel
+from litesplit.store.models import Record
+from litesplit.store.objects import reported
 
 router = APIRouter(prefix="/v2", tags=["open inference protocol"], responses=DOCUMENTED_V2)
 VERSION = "1"

@@ -11,17 +11,17 @@ import numpy as np
 import orjson
 from fastapi import APIRouter, Request, Response
 
-from app.api.bodies import WINDOW_BITS, header, off_loop_if_heavy, parse_json, read_body, validated
-from app.api.departure import WhileConnected
-from app.api.errors import DOCUMENTED_V2
-from app.api.routes.v2 import VERSION, model_name, takes_batches, v2_signature
-from app.api.service import Signature, input_types, service_of
-from app.api.tensors import check_type, from_bytes, from_lists, to_bytes, to_lists, type_name
-from app.api.v2_schemas import TensorParameters, V2Input, V2Parameters, V2Request, datatype
-from app.config import DEFAULT_LIMITS, Limits
-from app.engine.dtypes import Array, DType
-from app.errors import InputMismatch, MalformedRequest
-from app.workers.jobs import Inferred
+from litesplit.api.codec.tensors import check_type, from_bytes, from_lists, to_bytes, to_lists, type_name
+from litesplit.api.codec.v2_schemas import TensorParameters, V2Input, V2Parameters, V2Request, datatype
+from litesplit.api.http.bodies import WINDOW_BITS, header, off_loop_if_heavy, parse_json, read_body, validated
+from litesplit.api.http.disconnect import CancelOnDisconnect
+from litesplit.api.http.errors import DOCUMENTED_V2
+from litesplit.api.routes.v2 import VERSION, model_name, takes_batches, v2_signature
+from litesplit.api.service import Signature, input_types, service_of
+from litesplit.config import DEFAULT_LIMITS, Limits
+from litesplit.engine.dtypes import Array, DType
+from litesplit.errors import InputMismatch, MalformedRequest
+from litesplit.workers.ipc.messages import Inferred
 
 router = APIRouter(tags=["open inference protocol"], responses=DOCUMENTED_V2)
 _JSON_LENGTH = "inference-header-content-length"
@@ -55,7 +55,7 @@ async def infer(request: Request) -> Response:
         length, lambda: _inputs(asked.inputs, signature, memoryview(body)[length:], limits)
     )
     top_k = max((output.classification for output in wanted.values()), default=0)
-    with WhileConnected(request):
+    with CancelOnDisconnect(request):
         inferred = await service.infer(record, signature, inputs, settings, top_k)
 
     def encode() -> tuple[bytes, dict[str, str]]:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from math import prod
 from typing import ClassVar
 
-from app.engine.dtypes import Shape
+from litesplit.engine.dtypes import Shape
 
 # A 31-bit fraction, and the power of two that it is multiplied by.
 Multiplier = tuple[int, int]

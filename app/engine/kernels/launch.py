@@ -11,9 +11,9 @@ from weakref import WeakValueDictionary
 import numpy as np
 import torch
 
-from app.engine.dtypes import Shape
-from app.engine.kernels.epilogue import EpilogueStep
-from app.engine.kernels.spec import KernelSpec, Tile
+from litesplit.engine.dtypes import Shape
+from litesplit.engine.kernels.epilogue import EpilogueStep
+from litesplit.engine.kernels.spec import KernelSpec, Tile
 
 OPERATOR = "litesplit::launch"
 # Kernels index in 32 bits, and their last tile reaches past the end.

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from app.engine.kernels.epilogue import Terms
-from app.engine.kernels.spec import KernelSpec, Requantization, Sliding, Tile, block_for, blocks
+from litesplit.engine.kernels.epilogue import Terms
+from litesplit.engine.kernels.spec import KernelSpec, Requantization, Sliding, Tile, block_for, blocks
 
 # Stored rows of weights are padded to this many bytes, the widest load.
 WEIGHT_ALIGNMENT = 16

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from app.engine.kernels.epilogue import Broadcast, Multiplier
-from app.engine.kernels.spec import KernelSpec, Requantization, Tile, block_for, power_of_two
+from litesplit.engine.kernels.epilogue import Broadcast, Multiplier
+from litesplit.engine.kernels.spec import KernelSpec, Requantization, Tile, block_for, power_of_two
 
 # A row must fit one tile, and past this LiteRT's own sum of exponentials overflows.
 MOST_SOFTMAX_CLASSES = 4096

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from app.engine.kernels.products import PackedWeights
-from app.engine.kernels.spec import KernelSpec, Requantization, Sliding, Tile, block_for, power_of_two
+from litesplit.engine.kernels.products import PackedWeights
+from litesplit.engine.kernels.spec import KernelSpec, Requantization, Sliding, Tile, block_for, power_of_two
 
 ResizeMethod = Literal["nearest", "in_floats", "in_1024ths"]
 

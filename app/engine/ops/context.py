@@ -12,13 +12,13 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 
-from app.engine.dtypes import Array, DType, Shape
-from app.engine.graph import Graph, Model, Node, Tensor
-from app.engine.kernels.epilogue import ChannelPadding, Function
-from app.engine.kernels.spec import KernelSpec
-from app.engine.ops.carriers import CARRIERS, to_torch
-from app.engine.precision import Precision
-from app.errors import ExecutionFault
+from litesplit.engine.dtypes import Array, DType, Shape
+from litesplit.engine.graph import Graph, Model, Node, Tensor
+from litesplit.engine.kernels.epilogue import ChannelPadding, Function
+from litesplit.engine.kernels.spec import KernelSpec
+from litesplit.engine.ops.torch_dtypes import TORCH_DTYPES, to_torch
+from litesplit.engine.precision import Precision
+from litesplit.errors import ExecutionFault
 
 Kernel = Callable[..., Any]
 
@@ -177,8 +177,8 @@ class Op:
         return self.outputs[0]
 
     @property
-    def carrier(self) -> torch.dtype:
-        return CARRIERS[self.output.dtype]
+    def torch_dtype(self) -> torch.dtype:
+        return TORCH_DTYPES[self.output.dtype]
 
     def apply(self, kernel: Kernel, *args: Arg) -> Value:
         """Add a step, or fold it now if all its arguments are known. A kernel never reads a value on the host."""

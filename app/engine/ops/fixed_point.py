@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from app.engine.dtypes import Array
+from litesplit.engine.dtypes import Array
 
 INT32_MAX = (1 << 31) - 1
 Raw = Tensor | int

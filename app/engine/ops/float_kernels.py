@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from app.engine.dtypes import DType, Shape
-from app.engine.kernels import products, windows
-from app.engine.ops.context import Offer, Op, Value
-from app.engine.ops.layers import Layer, Product
-from app.engine.ops.offers import KERNEL_FLOATS, activated, sliding
-from app.engine.ops.quantization import Codes, packed_nibbles
-from app.engine.precision import Precision
+from litesplit.engine.dtypes import DType, Shape
+from litesplit.engine.kernels import products, windows
+from litesplit.engine.ops.context import Offer, Op, Value
+from litesplit.engine.ops.layers import Layer, Product
+from litesplit.engine.ops.offers import KERNEL_FLOATS, activated, sliding
+from litesplit.engine.ops.quantization import Codes, packed_nibbles
+from litesplit.engine.precision import Precision
 
 # Products for each element that is read or written. Past this a layer is bound by arithmetic, where cuBLAS is better.
 _MOST_INTENSITY = 192

@@ -7,18 +7,18 @@ import numpy as np
 from torch import Tensor
 from torch.nn.functional import pad
 
-from app.engine.dtypes import Array, DType, Shape
-from app.engine.kernels import products, windows
-from app.engine.kernels.epilogue import broadcast_strides, index_terms
-from app.engine.kernels.spec import Requantization, Sliding, blocks
-from app.engine.ops import fixed_point
-from app.engine.ops.carriers import BYTES
-from app.engine.ops.context import Offer, Op, Operand, Value
-from app.engine.ops.layers import Layer, Product
-from app.engine.ops.offers import MOST_LEFT_SHIFT, are_bytes, sliding
-from app.engine.ops.quantization import zero_point_of
-from app.engine.ops.requantization import output_range
-from app.engine.ops.shared import Window
+from litesplit.engine.dtypes import Array, DType, Shape
+from litesplit.engine.kernels import products, windows
+from litesplit.engine.kernels.epilogue import broadcast_strides, index_terms
+from litesplit.engine.kernels.spec import Requantization, Sliding, blocks
+from litesplit.engine.ops import fixed_point
+from litesplit.engine.ops.common import Window
+from litesplit.engine.ops.context import Offer, Op, Operand, Value
+from litesplit.engine.ops.layers import Layer, Product
+from litesplit.engine.ops.offers import MOST_LEFT_SHIFT, are_bytes, sliding
+from litesplit.engine.ops.quantization import zero_point_of
+from litesplit.engine.ops.requantization import output_range
+from litesplit.engine.ops.torch_dtypes import BYTES
 
 
 def integer_layer(

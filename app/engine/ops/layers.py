@@ -6,8 +6,8 @@ from enum import Enum, auto
 
 import torch
 
-from app.engine.ops.context import Operand
-from app.engine.ops.shared import Unary, Window
+from litesplit.engine.ops.common import Unary, Window
+from litesplit.engine.ops.context import Operand
 
 Compute = Callable[[torch.Tensor, torch.Tensor, torch.Tensor | None], torch.Tensor]
 

@@ -5,14 +5,14 @@ from dataclasses import replace
 
 import torch
 
-from app.engine.dtypes import PACKED, DType
-from app.engine.graph import ABSENT, Tensor
-from app.engine.ops.carriers import CARRIERS
-from app.engine.ops.context import Op, Operand, Refused, Value, require
-from app.engine.ops.levels import from_levels, to_levels
-from app.engine.ops.quantization import Codes, check_parameters, dequantized, is_quantized
-from app.engine.ops.registry import LEFT_TO_LITERT, Form, Half, forms
-from app.engine.precision import Precision
+from litesplit.engine.dtypes import PACKED, DType
+from litesplit.engine.graph import ABSENT, Tensor
+from litesplit.engine.ops.context import Op, Operand, Refused, Value, require
+from litesplit.engine.ops.fake_quant import fake_quantized, real_values
+from litesplit.engine.ops.quantization import Codes, check_parameters, dequantized, is_quantized
+from litesplit.engine.ops.registry import LEFT_TO_LITERT, Form, Half, forms
+from litesplit.engine.ops.torch_dtypes import TORCH_DTYPES
+from litesplit.engine.precision import Precision
 
 _HALF = torch.finfo(torch.float16)
 
@@ -31,7 +31,7 @@ def _form(op: Op) -> Form:
         raise Refused(LEFT_TO_LITERT.get(name, "no lowering to torch exists"))
     require(ABSENT not in op.node.outputs, "an output is missing")
     for tensor in op.graph.operands(op.node):
-        if tensor.dtype not in CARRIERS:
+        if tensor.dtype not in TORCH_DTYPES:
             raise Refused(f"torch holds no {tensor.dtype} tensors")
         if tensor.dtype in PACKED and not tensor.is_constant:
             raise Refused(f"{tensor.dtype} is lowered only for weights")
@@ -63,7 +63,7 @@ def _dequantize_operands(op: Op, symmetric: bool) -> None:
     narrow = op.precision is Precision.FP16 and not symmetric
     for position, operand in enumerate(op.operands):
         if operand and is_quantized(operand.spec):
-            value = operand.bound and (from_levels(op, operand) if narrow else dequantized(op, operand, symmetric))
+            value = operand.bound and (real_values(op, operand) if narrow else dequantized(op, operand, symmetric))
             op.operands[position] = Operand(_as_float(operand.spec), value)
 
 
@@ -72,7 +72,7 @@ def _through_floats(op: Op, form: Form) -> list[Value]:
     outputs = op.outputs
     op.outputs = [_as_float(output) for output in outputs]
     _dequantize_operands(op, symmetric=False)
-    return [to_levels(op, value, output) for value, output in zip(_run(op, form), outputs, strict=True)]
+    return [fake_quantized(op, value, output) for value, output in zip(_run(op, form), outputs, strict=True)]
 
 
 def _run(op: Op, form: Form) -> list[Value]:

@@ -2,13 +2,13 @@
 
 import torch
 
-from app.engine.dtypes import Shape
-from app.engine.graph import Tensor
-from app.engine.kernels.epilogue import Real
-from app.engine.kernels.spec import Sliding
-from app.engine.ops.carriers import BYTES, bounds
-from app.engine.ops.context import Offer, Op, Operand, Value, value_of
-from app.engine.ops.shared import ACTIVATION_RANGES, Window
+from litesplit.engine.dtypes import Shape
+from litesplit.engine.graph import Tensor
+from litesplit.engine.kernels.epilogue import Real
+from litesplit.engine.kernels.spec import Sliding
+from litesplit.engine.ops.common import ACTIVATION_RANGES, Window
+from litesplit.engine.ops.context import Offer, Op, Operand, Value, value_of
+from litesplit.engine.ops.torch_dtypes import BYTES, bounds
 
 KERNEL_FLOATS = frozenset({torch.float32, torch.float16})
 # LiteRT shifts an int32 to the left, which a GPU leaves undefined past this.

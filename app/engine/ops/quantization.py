@@ -5,13 +5,13 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from app.engine.dtypes import Array, DType
-from app.engine.graph import ABSENT, Graph, Tensor
-from app.engine.kernels.epilogue import Dequantize, Quantize
-from app.engine.ops.carriers import CARRIERS, bounds
-from app.engine.ops.context import Offer, Op, Operand, Refused, Value, require, value_of
-from app.engine.ops.offers import KERNEL_FLOATS, are_bytes
-from app.engine.tflite.constants import decode
+from litesplit.engine.dtypes import Array, DType
+from litesplit.engine.graph import ABSENT, Graph, Tensor
+from litesplit.engine.kernels.epilogue import Dequantize, Quantize
+from litesplit.engine.ops.context import Offer, Op, Operand, Refused, Value, require, value_of
+from litesplit.engine.ops.offers import KERNEL_FLOATS, are_bytes
+from litesplit.engine.ops.torch_dtypes import TORCH_DTYPES, bounds
+from litesplit.engine.tflite.constants import decode
 
 
 @dataclass(frozen=True, slots=True)
@@ -132,13 +132,13 @@ def round_half_away(x: torch.Tensor) -> torch.Tensor:
 
 def quantized(op: Op, real: Operand | Value, output: Tensor) -> Value:
     scale, zero_point = along_axis(output, len(real.shape))
-    (lowest, highest), carrier = bounds(output.dtype), CARRIERS[output.dtype]
+    (lowest, highest), torch_dtype = bounds(output.dtype), TORCH_DTYPES[output.dtype]
     far = 1 << 20
 
     # The scale is a tensor because CUDA divides by a plain number through its reciprocal.
     def codes(x: torch.Tensor, scale: torch.Tensor, zero_point: torch.Tensor) -> torch.Tensor:
         levels = round_half_away((x.float() / scale).nan_to_num(0).clamp(-far, far))
-        return (levels + zero_point).clamp(lowest, highest).to(carrier)
+        return (levels + zero_point).clamp(lowest, highest).to(torch_dtype)
 
     def describe() -> Offer | None:
         if scale.size > 1 or not are_bytes(output) or value_of(real).tensor.dtype not in KERNEL_FLOATS:

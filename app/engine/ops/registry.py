@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from functools import cache
 
-from app.engine.dtypes import DType
-from app.engine.ops import families
-from app.engine.ops.carriers import ANY
-from app.engine.ops.context import Op, Value
+from litesplit.engine.dtypes import DType
+from litesplit.engine.ops import families
+from litesplit.engine.ops.context import Op, Value
+from litesplit.engine.ops.torch_dtypes import ANY
 
 Lowering = Callable[[Op], Value | Sequence[Value]]
 

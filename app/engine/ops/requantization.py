@@ -6,13 +6,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from app.engine.dtypes import Array
-from app.engine.kernels.epilogue import Function, Lookup
-from app.engine.ops import fixed_point
-from app.engine.ops.carriers import BYTES, CARRIERS, bounds
-from app.engine.ops.context import Kernel, Offer, Op, Operand, Value
-from app.engine.ops.quantization import round_half_away, scale_of, zero_point_of
-from app.engine.ops.shared import ACTIVATION_RANGES, Unary
+from litesplit.engine.dtypes import Array
+from litesplit.engine.kernels.epilogue import Function, Lookup
+from litesplit.engine.ops import fixed_point
+from litesplit.engine.ops.common import ACTIVATION_RANGES, Unary
+from litesplit.engine.ops.context import Kernel, Offer, Op, Operand, Value
+from litesplit.engine.ops.quantization import round_half_away, scale_of, zero_point_of
+from litesplit.engine.ops.torch_dtypes import BYTES, TORCH_DTYPES, bounds
 
 
 def output_range(op: Op, fused: bool = True) -> tuple[int, int]:
@@ -31,8 +31,8 @@ def output_range(op: Op, fused: bool = True) -> tuple[int, int]:
 
 def to_codes(op: Op, fused: bool = True) -> Unary:
     """Takes levels counted from the zero point."""
-    (lowest, highest), zero, carrier = output_range(op, fused), zero_point_of(op.output), op.carrier
-    return lambda levels: (levels + zero if zero else levels).clamp(lowest, highest).to(carrier)
+    (lowest, highest), zero, torch_dtype = output_range(op, fused), zero_point_of(op.output), op.torch_dtype
+    return lambda levels: (levels + zero if zero else levels).clamp(lowest, highest).to(torch_dtype)
 
 
 def centred(operand: Operand, dtype: torch.dtype = torch.int64) -> Unary:
@@ -69,7 +69,7 @@ def _in_one_shift(op: Op, sums: Value, multiplier: Array, right: Array) -> Value
     The second rounds ties away from zero, which takes 1 from a negative high product. Where a negative sum has a high
     product of 0, taking 1 changes nothing, and neither does it where the output's range ends at its zero point.
     """
-    (lowest, highest), zero, carrier = output_range(op), zero_point_of(op.output), op.carrier
+    (lowest, highest), zero, torch_dtype = output_range(op), zero_point_of(op.output), op.torch_dtype
     # The zero point rides along in the nudge, if that leaves the sum within 63 bits.
     carried = zero if abs(zero) << 31 + int(right.max()) < 1 << 60 else 0
     nudge = (1 << 30) + np.where(right > 0, 1 << 30 + right, 0) + (carried << 31 + right)
@@ -78,7 +78,7 @@ def _in_one_shift(op: Op, sums: Value, multiplier: Array, right: Array) -> Value
     def merged(sums: Tensor, multiplier: Tensor, nudge: Tensor, lessened: Tensor | None, count: Tensor) -> Tensor:
         start = nudge if lessened is None else torch.where(sums < 0, lessened, nudge)
         levels = torch.addcmul(start, sums.long(), multiplier) >> count
-        return (levels if carried == zero else levels + zero).clamp(lowest, highest).to(carrier)
+        return (levels if carried == zero else levels + zero).clamp(lowest, highest).to(torch_dtype)
 
     return op.apply(merged, sums, op.constant(multiplier), op.constant(nudge), lessened, op.constant(31 + right))
 
@@ -112,7 +112,7 @@ def elementwise(op: Op, kernel: Kernel, *operands: Operand, formula: Function | 
         return x.long() if y is None else torch.add(y, x.long(), alpha=256)
 
     def tabulate() -> Tensor:
-        ranges = (torch.arange(256).to(CARRIERS[operand.dtype]) for operand in operands)
+        ranges = (torch.arange(256).to(TORCH_DTYPES[operand.dtype]) for operand in operands)
         codes = [axis.flatten() for axis in torch.meshgrid(*ranges, indexing="ij")]
         results: Tensor = kernel(*codes)
         return torch.empty_like(results).index_put_((position(*codes),), results)

@@ -4,13 +4,13 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 
-from app.engine.graph import Model
-from app.engine.partition.cost import model_cost
-from app.engine.partition.plan import Plan, make_plan
-from app.engine.partition.remedies import remedy_for
-from app.engine.partition.report import Json, summary, warnings
-from app.engine.partition.survey import Obstacle, Survey
-from app.engine.partition.verdicts import Cause, Refusal
+from litesplit.engine.graph import Model
+from litesplit.engine.partition.cost import model_cost
+from litesplit.engine.partition.delegate_check import Blocker, DelegateCheck
+from litesplit.engine.partition.delegates.remedies import remedy_for
+from litesplit.engine.partition.plan import Plan, make_plan
+from litesplit.engine.partition.report import Json, summary, warnings
+from litesplit.engine.partition.verdicts import Cause, Refusal
 
 Place = tuple[int, int]
 _OUTCOME = ("work_percent", "delegated_nodes", "delegated_partitions", "boundary_bytes")
@@ -27,13 +27,13 @@ class _Cause:
 class _WhatIf:
     """Outcomes on the assumption that nothing keeps the delegate from the model as a whole."""
 
-    def __init__(self, model: Model, plan: Plan, survey: Survey) -> None:
+    def __init__(self, model: Model, plan: Plan, check: DelegateCheck) -> None:
         self.model, self.plan = model, plan
-        self.costs, self.survey = model_cost(model, survey), replace(survey, obstacles=())
+        self.costs, self.check = model_cost(model, check), replace(check, blockers=())
         self.now = self.outcome(plan)
 
     def outcome(self, plan: Plan) -> Json:
-        totals = summary(plan, self.costs, self.survey)
+        totals = summary(plan, self.costs, self.check)
         return {field: totals[field] for field in _OUTCOME}
 
     def supporting(self, places: Collection[Place]) -> Json:
@@ -47,8 +47,8 @@ class _WhatIf:
         return self.outcome(make_plan(self.model, self.plan.target, settings, self.plan.verdicts))
 
 
-def advise(model: Model, plan: Plan, survey: Survey) -> Json:
-    what_if = _WhatIf(model, plan, survey)
+def advise(model: Model, plan: Plan, check: DelegateCheck) -> Json:
+    what_if = _WhatIf(model, plan, check)
     limits = [{"max_delegated_partitions": limit, **what_if.limited_to(limit)} for limit in _limits(plan)]
     ranked = sorted(
         [*(_about_nodes(model, cause, what_if) for cause in _causes(plan)), *_about_the_limit(limits, what_if)],
@@ -58,14 +58,14 @@ def advise(model: Model, plan: Plan, survey: Survey) -> Json:
     for item in ranked:
         mended += ((node["subgraph"], node["index"]) for node in item["nodes"])
         item["work_percent_with_those_above"] = what_if.supporting(mended)["work_percent"]
-    totals = summary(plan, what_if.costs, survey)
-    obstacles = survey.obstacles if plan.target.is_mobile else ()
+    totals = summary(plan, what_if.costs, check)
+    blockers = check.blockers if plan.target.is_mobile else ()
     return {
         "target": plan.target.name,
         "settings": asdict(plan.settings),
-        "warnings": list(warnings(plan, what_if.costs, survey)),
+        "warnings": list(warnings(plan, what_if.costs, check)),
         "summary": totals,
-        "advice": [*(_about_obstacle(model, obstacle, what_if, totals) for obstacle in obstacles), *ranked],
+        "advice": [*(_about_blocker(model, blocker, what_if, totals) for blocker in blockers), *ranked],
         "limits": limits,
     }
 
@@ -144,10 +144,10 @@ def _about_the_limit(limits: Sequence[Json], what_if: _WhatIf) -> Iterator[Json]
         yield _item("partition_limit", f"With a limit of {limit}, {_gain(after, now)}.", reason, remedy, [], after, now)
 
 
-def _about_obstacle(model: Model, obstacle: Obstacle, what_if: _WhatIf, totals: Json) -> Json:
-    nodes = [] if obstacle.node is None else _listed(model, [(obstacle.subgraph, obstacle.node)])
+def _about_blocker(model: Model, blocker: Blocker, what_if: _WhatIf, totals: Json) -> Json:
+    nodes = [] if blocker.node is None else _listed(model, [(blocker.subgraph, blocker.node)])
     message = (
-        f"{obstacle.message} Once the delegate is let in, it takes {what_if.now['work_percent']:g}% of the work, "
+        f"{blocker.message} Once the delegate is let in, it takes {what_if.now['work_percent']:g}% of the work, "
         f"not {totals['work_percent']:g}%."
     )
-    return _item(obstacle.code, message, obstacle.message, obstacle.remedy, nodes, what_if.now, totals)
+    return _item(blocker.code, message, blocker.message, blocker.remedy, nodes, what_if.now, totals)

@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from math import prod
 
-from app.engine.dtypes import Shape
-from app.engine.graph import ABSENT, Model, Node
-from app.engine.partition.grouping import Partition
-from app.engine.partition.survey import Survey
-from app.engine.partition.weights import constant_nodes
+from litesplit.engine.dtypes import Shape
+from litesplit.engine.graph import ABSENT, Model, Node
+from litesplit.engine.partition.constants import constant_nodes
+from litesplit.engine.partition.delegate_check import DelegateCheck
+from litesplit.engine.partition.grouping import Partition
 
 # Replies must stay within JSON's 64-bit integers, whatever shapes a file declares.
 _LARGEST = 1 << 44
@@ -78,15 +78,15 @@ def total(values: Sequence[int], nodes: Iterable[int]) -> int:
     return sum(values[node] for node in nodes)
 
 
-def model_cost(model: Model, survey: Survey) -> list[GraphCost]:
-    measured = [_measure(model, index, survey) for index in range(len(model.graphs))]
+def model_cost(model: Model, check: DelegateCheck) -> list[GraphCost]:
+    measured = [_measure(model, index, check) for index in range(len(model.graphs))]
     has_macs = any(any(macs) for macs, _, _ in measured)
     return [GraphCost(macs, moved, macs if has_macs else moved, crossing) for macs, moved, crossing in measured]
 
 
-def _measure(model: Model, index: int, survey: Survey) -> tuple[list[int], list[int], list[int]]:
+def _measure(model: Model, index: int, check: DelegateCheck) -> tuple[list[int], list[int], list[int]]:
     graph = model.graphs[index]
-    shapes = [survey.shapes.get((index, i), tensor.shape) for i, tensor in enumerate(graph.tensors)]
+    shapes = [check.shapes.get((index, i), tensor.shape) for i, tensor in enumerate(graph.tensors)]
     sizes = [_bounded((prod(shape) * t.dtype.bits + 7) // 8) for t, shape in zip(graph.tensors, shapes, strict=True)]
     crossing = [0 if tensor.data is not None else size for tensor, size in zip(graph.tensors, sizes, strict=True)]
     once = constant_nodes(graph)

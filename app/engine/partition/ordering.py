@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from itertools import pairwise
 
-from app.engine.dtypes import DType
-from app.engine.graph import Graph, Model
-from app.engine.partition.grouping import Edge
+from litesplit.engine.dtypes import DType
+from litesplit.engine.graph import Graph, Model
+from litesplit.engine.partition.grouping import Edge
 
 CONTROL_METADATA = "model_control_dependencies"
 _CONTROL_FLOW = {"IF", "WHILE", "CALL_ONCE"}

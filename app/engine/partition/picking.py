@@ -3,8 +3,8 @@
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
-from app.engine.graph import Graph
-from app.engine.partition.weights import constant_nodes, fp16_weight_nodes
+from litesplit.engine.graph import Graph
+from litesplit.engine.partition.constants import constant_nodes, fp16_weight_nodes
 
 Candidates = Sequence[Sequence[int]]
 Rule = Callable[[Graph, Candidates, int], list[int]]

@@ -3,13 +3,13 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from app.engine.graph import Graph, Model, Node
-from app.engine.partition import mobile
-from app.engine.partition.grouping import Edge, Partition, bounded, group
-from app.engine.partition.ordering import control_edges
-from app.engine.partition.picking import Candidates, Rule, pick_classic, pick_mobile, pick_server, readers_of
-from app.engine.partition.verdicts import Cause, Refusal, Settings, Verdict
-from app.engine.partition.weights import constant_nodes, rewired
+from litesplit.engine.graph import Graph, Model, Node
+from litesplit.engine.partition.constants import constant_nodes, rewired
+from litesplit.engine.partition.delegates.judge import judge_graph
+from litesplit.engine.partition.grouping import Edge, Partition, bounded, group
+from litesplit.engine.partition.ordering import control_edges
+from litesplit.engine.partition.picking import Candidates, Rule, pick_classic, pick_mobile, pick_server, readers_of
+from litesplit.engine.partition.verdicts import Cause, Refusal, Settings, Verdict
 
 Verdicts = Sequence[Sequence[Verdict]]
 
@@ -53,7 +53,7 @@ class Plan:
 
 def _mobile(name: str, pick: Rule, classic: bool) -> Target:
     def judge(model: Model, settings: Settings) -> Verdicts:
-        return [mobile.judge(graph, settings, classic) for graph in model.graphs]
+        return [judge_graph(graph, settings, classic) for graph in model.graphs]
 
     return Target(name, judge, pick, Settings(1, allow_quant_ops=not classic), is_mobile=True)
 

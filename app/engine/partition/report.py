@@ -4,41 +4,41 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from typing import Any
 
-from app.engine.graph import Graph, Model
-from app.engine.partition.cost import GraphCost, model_cost, total
-from app.engine.partition.mobile import bhwc, gpu_type
-from app.engine.partition.picking import largest
-from app.engine.partition.plan import Plan, Split
-from app.engine.partition.survey import Survey
+from litesplit.engine.graph import Graph, Model
+from litesplit.engine.partition.cost import GraphCost, model_cost, total
+from litesplit.engine.partition.delegate_check import DelegateCheck
+from litesplit.engine.partition.delegates.judge import bhwc, gpu_type
+from litesplit.engine.partition.picking import largest
+from litesplit.engine.partition.plan import Plan, Split
 
 Json = dict[str, Any]
 # Up to this many elements, the C++ library's unstable sort is an insertion sort, which keeps ties in order.
 _STABLY_SORTED = 16
 
 
-def report(model: Model, plan: Plan, survey: Survey) -> Json:
-    costs = model_cost(model, survey)
+def report(model: Model, plan: Plan, check: DelegateCheck) -> Json:
+    costs = model_cost(model, check)
     return {
         "target": plan.target.name,
         "settings": asdict(plan.settings),
-        "warnings": list(warnings(plan, costs, survey)),
-        "summary": summary(plan, costs, survey),
+        "warnings": list(warnings(plan, costs, check)),
+        "summary": summary(plan, costs, check),
         "subgraphs": [
-            _subgraph(index, graph, plan, costs[index], applies(plan, survey, index))
+            _subgraph(index, graph, plan, costs[index], applies(plan, check, index))
             for index, graph in enumerate(model.graphs)
         ],
     }
 
 
-def applies(plan: Plan, survey: Survey, subgraph: int) -> bool:
-    return not plan.target.is_mobile or survey.admits_delegate(subgraph)
+def applies(plan: Plan, check: DelegateCheck, subgraph: int) -> bool:
+    return not plan.target.is_mobile or check.admits_delegate(subgraph)
 
 
-def summary(plan: Plan, costs: Sequence[GraphCost], survey: Survey) -> Json:
+def summary(plan: Plan, costs: Sequence[GraphCost], check: DelegateCheck) -> Json:
     pairs = list(zip(plan.splits, costs, strict=True))
     delegated = [(part, cost) for split, cost in pairs for part in split.partitions if part.delegated]
     return {
-        "delegate_applies": applies(plan, survey, 0),
+        "delegate_applies": applies(plan, check, 0),
         "nodes": sum(len(split.nodes) for split in plan.splits),
         "delegated_nodes": sum(len(split.claimed) for split in plan.splits),
         "delegated_partitions": len(delegated),
@@ -46,7 +46,7 @@ def summary(plan: Plan, costs: Sequence[GraphCost], survey: Survey) -> Json:
         "delegated_macs": sum(total(cost.macs, split.claimed) for split, cost in pairs),
         "boundary_bytes": sum(cost.boundary_bytes(part) for part, cost in delegated),
         "work_percent": percent(
-            sum(total(cost.work, split.claimed) for i, (split, cost) in enumerate(pairs) if applies(plan, survey, i)),
+            sum(total(cost.work, split.claimed) for i, (split, cost) in enumerate(pairs) if applies(plan, check, i)),
             costs,
         ),
     }
@@ -57,10 +57,10 @@ def percent(work: int, costs: Sequence[GraphCost]) -> float:
     return work * 10_000 // max(sum(sum(cost.work) for cost in costs), 1) / 100
 
 
-def warnings(plan: Plan, costs: Sequence[GraphCost], survey: Survey) -> Iterator[Json]:
+def warnings(plan: Plan, costs: Sequence[GraphCost], check: DelegateCheck) -> Iterator[Json]:
     if plan.target.is_mobile:
-        for obstacle in survey.obstacles:
-            yield _warning(obstacle.code, obstacle.message, obstacle.subgraph, obstacle.node, obstacle.tensor)
+        for blocker in check.blockers:
+            yield _warning(blocker.code, blocker.message, blocker.subgraph, blocker.node, blocker.tensor)
     limit = plan.settings.max_delegated_partitions
     for index, (split, cost) in enumerate(zip(plan.splits, costs, strict=True)):
         if split.candidates is None:
@@ -89,7 +89,7 @@ def warnings(plan: Plan, costs: Sequence[GraphCost], survey: Survey) -> Iterator
                 f"{percent(total(cost.work, lightest), costs):g}% of the work are delegated, while the partition that "
                 f"holds {costliest}, with {percent(total(cost.work, heaviest), costs):g}%, is left out."
             )
-            yield _warning("largest_is_not_heaviest", message, index, costliest.index)
+            yield _warning("largest_is_not_heaviest", message, index, costliest.origin)
 
 
 def _warning(code: str, message: str, subgraph: int, node: int | None = None, tensor: int | None = None) -> Json:
@@ -143,7 +143,7 @@ def _subgraph(index: int, graph: Graph, plan: Plan, cost: GraphCost, delegate_ap
         ],
         "nodes": [
             {
-                "index": node.index,
+                "index": node.origin,
                 "op": node.op,
                 "version": node.version,
                 "inputs": node.inputs,

@@ -9,10 +9,10 @@ from math import prod
 
 import numpy as np
 
-from app.engine.dtypes import DType, Shape
-from app.engine.graph import ABSENT, Graph, Node
-from app.engine.tflite.builder import GraphBuilder, make_node
-from app.engine.tflite.constants import decode
+from litesplit.engine.dtypes import DType, Shape
+from litesplit.engine.graph import ABSENT, Graph, Node
+from litesplit.engine.tflite.builder import GraphBuilder, make_node
+from litesplit.engine.tflite.constants import decode
 
 # With more, reading the zeros costs what the simpler loop saves.
 _MOST_ADDED_CHANNELS = 32
@@ -31,7 +31,7 @@ def with_concatenated_pads(graph: Graph) -> Graph:
             zeros[shape], room = builder.constant(np.zeros(shape)), room - prod(shape)
         if shape in zeros:
             inputs = node.inputs[0], zeros[shape]
-            nodes[position] = make_node(node.index, "CONCATENATION", inputs, node.outputs, axis=len(shape) - 1)
+            nodes[position] = make_node(node.origin, "CONCATENATION", inputs, node.outputs, axis=len(shape) - 1)
     return replace(graph, tensors=tuple(builder.tensors), nodes=tuple(nodes)) if zeros else graph
 
 

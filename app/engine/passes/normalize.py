@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from app.engine.graph import Graph, Model, Tensor
-from app.engine.partition.grouping import group
-from app.engine.partition.ordering import stateful_edges
+from litesplit.engine.graph import Graph, Model, Tensor
+from litesplit.engine.partition.grouping import group
+from litesplit.engine.partition.ordering import stateful_edges
 
 
 def normalize(model: Model) -> Model:

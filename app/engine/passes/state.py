@@ -3,9 +3,9 @@
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from app.engine.dtypes import DType
-from app.engine.graph import ABSENT, Graph, Model, Node, Tensor
-from app.engine.tflite.builder import GraphBuilder, make_node
+from litesplit.engine.dtypes import DType
+from litesplit.engine.graph import ABSENT, Graph, Model, Node, Tensor
+from litesplit.engine.tflite.builder import GraphBuilder, make_node
 
 Name = tuple[bytes, bytes]
 _VARIABLE_OPS = {"VAR_HANDLE", "READ_VARIABLE", "ASSIGN_VARIABLE"}
@@ -123,7 +123,7 @@ class _Lifter:
                 current[name] = node.inputs[1]
                 assigned.add(name)
             elif node.op == "READ_VARIABLE" and name in assigned and name and node.outputs:
-                _copy_tensor(builder, node.index, current[name], node.outputs[0])
+                _copy_tensor(builder, node.origin, current[name], node.outputs[0])
             elif node.op == "CALL_ONCE" and depth == 0:
                 builder.nodes += self.initialize(node)
                 assigned |= self.initialized

@@ -7,9 +7,9 @@ import zlib
 from collections.abc import Iterator
 from pathlib import PurePosixPath
 
-from app.config import Limits
-from app.engine.tflite.schema import FILE_IDENTIFIER
-from app.errors import InvalidModel, TooLarge
+from litesplit.config import Limits
+from litesplit.engine.tflite.schema import FILE_IDENTIFIER
+from litesplit.errors import InvalidModel, TooLarge
 
 ZIP_ERRORS = (
     zipfile.BadZipFile,

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from app.engine.dtypes import DType
-from app.engine.graph import Graph, Node, Quantization, Tensor
-from app.engine.tflite.constants import encode
-from app.engine.tflite.schema import OPERATOR_CODES, options_table
+from litesplit.engine.dtypes import DType
+from litesplit.engine.graph import Graph, Node, Quantization, Tensor
+from litesplit.engine.tflite.constants import encode
+from litesplit.engine.tflite.schema import OPERATOR_CODES, options_table
 
 
 def affine(scale: Any, zero_point: Any = 0, axis: int = 0) -> Quantization:

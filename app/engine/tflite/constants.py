@@ -5,9 +5,9 @@ from math import prod
 
 import numpy as np
 
-from app.engine.dtypes import PACKED, Array, DType
-from app.engine.graph import Sparsity, Tensor
-from app.errors import InvalidModel
+from litesplit.engine.dtypes import PACKED, Array, DType
+from litesplit.engine.graph import Sparsity, Tensor
+from litesplit.errors import InvalidModel
 
 
 def check_constant(tensor: Tensor, label: str) -> None:

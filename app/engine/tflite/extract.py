@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from app.engine.graph import ABSENT, Graph, Model, Node, Tensor, names_subgraphs
+from litesplit.engine.graph import ABSENT, Graph, Model, Node, Tensor, names_subgraphs
 
 
 def extract(model: Model, piece: Graph) -> tuple[Model, dict[int, int]]:

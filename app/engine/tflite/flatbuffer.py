@@ -8,8 +8,8 @@ from struct import Struct
 
 import numpy as np
 
-from app.engine.dtypes import Array
-from app.errors import InvalidModel
+from litesplit.engine.dtypes import Array
+from litesplit.errors import InvalidModel
 
 BYTE, INT, UINT, ULONG = Struct("<b"), Struct("<i"), Struct("<I"), Struct("<Q")
 _SHORT = Struct("<H")

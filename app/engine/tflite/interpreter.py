@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
-from app.engine.dtypes import Array, Shape
+from litesplit.engine.dtypes import Array, Shape
 
 LITERT_ERRORS = (RuntimeError, ValueError)
 

@@ -6,10 +6,10 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from app.engine.graph import Model
-from app.engine.tflite.archives import ZIP_ERRORS, read_member
-from app.engine.tflite.flatbuffer import BYTE, UINT, Buffer, Table
-from app.errors import InvalidModel
+from litesplit.engine.graph import Model
+from litesplit.engine.tflite.archives import ZIP_ERRORS, read_member
+from litesplit.engine.tflite.flatbuffer import BYTE, UINT, Buffer, Table
+from litesplit.errors import InvalidModel
 
 _AUDIO, _NORMALIZATION, _AXIS_LABELS, _VALUE_LABELS = 4, 1, 2, 3
 _MOST_LABEL_BYTES = 16 << 20

@@ -8,14 +8,25 @@ from typing import Any
 import numpy as np
 from ai_edge_litert import schema_py_generated as bindings
 
-from app.config import DEFAULT_LIMITS, Limits
-from app.engine.dtypes import Array, DType
-from app.engine.graph import ABSENT, Blocks, Graph, Model, Node, Quantization, Signature, SparseLevel, Sparsity, Tensor
-from app.engine.tflite.constants import check_constant
-from app.engine.tflite.demands import check_demands
-from app.engine.tflite.flatbuffer import BYTE, INT, UINT, ULONG, Buffer, Table
-from app.engine.tflite.schema import FILE_IDENTIFIER, OPERATOR_NAMES, TENSOR_TYPES, OptionsTable, options_table
-from app.errors import InvalidModel, TooLarge
+from litesplit.config import DEFAULT_LIMITS, Limits
+from litesplit.engine.dtypes import Array, DType
+from litesplit.engine.graph import (
+    ABSENT,
+    Blocks,
+    Graph,
+    Model,
+    Node,
+    Quantization,
+    Signature,
+    SparseLevel,
+    Sparsity,
+    Tensor,
+)
+from litesplit.engine.tflite.constants import check_constant
+from litesplit.engine.tflite.flatbuffer import BYTE, INT, UINT, ULONG, Buffer, Table
+from litesplit.engine.tflite.memory_estimate import check_limits
+from litesplit.engine.tflite.schema import FILE_IDENTIFIER, OPERATOR_NAMES, TENSOR_TYPES, OptionsTable, options_table
+from litesplit.errors import InvalidModel, TooLarge
 
 _SPARSE_INDEX_TYPES = {1: "<i4", 2: "<u2", 3: "u1"}
 # As many as NumPy holds.
@@ -27,7 +38,7 @@ def read_model(data: bytes, limits: Limits = DEFAULT_LIMITS) -> Model:
         found = f"it starts with {data[:8]!r}" if data else "it is empty"
         raise InvalidModel(f"The file is not a TFLite model, which has 'TFL3' at bytes 4 to 8: {found}.")
     model = _Reader(data, limits).model()
-    check_demands(model, limits)
+    check_limits(model, limits)
     return model
 
 
@@ -203,10 +214,12 @@ def _signature(table: Table, graphs: tuple[Graph, ...]) -> Signature:
 
 
 def _check_acyclic(graph: Graph, index: int) -> None:
-    first_writer = {tensor: node.index for node in reversed(graph.nodes) for tensor in node.outputs if tensor != ABSENT}
-    if all(first_writer.get(tensor, -1) < node.index for node in graph.nodes for tensor in node.inputs):
+    first_writer = {
+        tensor: node.origin for node in reversed(graph.nodes) for tensor in node.outputs if tensor != ABSENT
+    }
+    if all(first_writer.get(tensor, -1) < node.origin for node in graph.nodes for tensor in node.inputs):
         return
-    needs = {node.index: [first_writer[t] for t in node.inputs if t in first_writer] for node in graph.nodes}
+    needs = {node.origin: [first_writer[t] for t in node.inputs if t in first_writer] for node in graph.nodes}
     try:
         TopologicalSorter(needs).prepare()
     except CycleError as error:

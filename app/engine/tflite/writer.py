@@ -7,8 +7,8 @@ import flatbuffers
 import numpy as np
 from ai_edge_litert import schema_py_generated as bindings
 
-from app.engine.graph import Graph, Model, Node, Signature, SparseLevel, Sparsity, Tensor
-from app.engine.tflite.schema import FILE_IDENTIFIER, OPERATOR_CODES, TENSOR_TYPES, options_table
+from litesplit.engine.graph import Graph, Model, Node, Signature, SparseLevel, Sparsity, Tensor
+from litesplit.engine.tflite.schema import FILE_IDENTIFIER, OPERATOR_CODES, TENSOR_TYPES, options_table
 
 _SCHEMA_VERSION = 3
 _DATA_ALIGNMENT = 16

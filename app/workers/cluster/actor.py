@@ -10,16 +10,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from app.config import Config
-from app.errors import LitesplitError
-from app.heap import keep_freed_memory
-from app.logs import configure_logging, request_id
-from app.store.models import ModelStore
-from app.workers.cluster.connection import ray
-from app.workers.cluster.wire import Entrance, Wire, listen
-from app.workers.jobs import Forget, Job, Status
-from app.workers.link import LocalLink, Lost
-from app.workers.supervisor import Supervisor
+from litesplit.config import Config
+from litesplit.errors import LitesplitError
+from litesplit.heap import keep_freed_memory
+from litesplit.logs import configure_logging, request_id
+from litesplit.store.models import ModelStore
+from litesplit.workers.cluster.connection import ray
+from litesplit.workers.cluster.wire import Entrance, Wire, listen
+from litesplit.workers.ipc.messages import Forget, Job, Status
+from litesplit.workers.pool.link import LocalLink, Lost
+from litesplit.workers.pool.supervisor import Supervisor
 
 # An actor belongs to no one server, so it ends by itself once none has asked after it for this long.
 LEASE_SECONDS = 30
@@ -67,7 +67,7 @@ class WorkerActor:
     def _linked(self) -> LocalLink:
         """Ray runs the constructor outside the event loop."""
         if self.link is None:
-            self.link = LocalLink(self.supervisor.seats[0])
+            self.link = LocalLink(self.supervisor.specs[0])
             self.link.on_death = self.suspects.append
             self._check_lease()
         return self.link

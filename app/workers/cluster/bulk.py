@@ -5,11 +5,11 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from app.config import MIB, Limits
-from app.engine.requests import File, Kernels
-from app.errors import NoWorker
-from app.workers.bulk import BulkRunner, BulkSettings, Outcome
-from app.workers.cluster.connection import places, ray
+from litesplit.config import MIB, Limits
+from litesplit.engine.requests import File, Kernels
+from litesplit.errors import NoWorker
+from litesplit.workers.bulk import BulkRunner, BulkSettings, Outcome
+from litesplit.workers.cluster.connection import places, ray
 
 _CHUNK_BYTES = 32 * MIB
 _CHUNKS_PER_ACTOR = 2

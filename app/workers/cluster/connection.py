@@ -5,8 +5,8 @@ import os
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from app import __version__
-from app.errors import BadConfiguration
+from litesplit import __version__
+from litesplit.errors import BadConfiguration
 
 os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
 try:

@@ -6,13 +6,13 @@ from collections.abc import Callable
 from itertools import count
 from typing import Any
 
-from app.logs import request_id
-from app.store.models import ModelStore
-from app.workers.cluster.actor import NeedsModel, RemoteCall
-from app.workers.cluster.connection import ray
-from app.workers.cluster.wire import Wire
-from app.workers.jobs import Cancel, Forget, Job, Status
-from app.workers.link import Lost, too_late
+from litesplit.logs import request_id
+from litesplit.store.models import ModelStore
+from litesplit.workers.cluster.actor import NeedsModel, RemoteCall
+from litesplit.workers.cluster.connection import ray
+from litesplit.workers.cluster.wire import Wire
+from litesplit.workers.ipc.messages import Cancel, Forget, Job, Status
+from litesplit.workers.pool.link import Lost, too_late
 
 
 class RayLink:

@@ -5,13 +5,13 @@ import logging
 from dataclasses import replace
 from typing import Any
 
-from app.config import Config
-from app.store.models import ModelStore
-from app.workers.cluster.actor import WorkerActor
-from app.workers.cluster.connection import Place, places, ray
-from app.workers.cluster.link import RayLink
-from app.workers.cluster.wire import dial
-from app.workers.pool import Pool
+from litesplit.config import Config
+from litesplit.store.models import ModelStore
+from litesplit.workers.cluster.actor import WorkerActor
+from litesplit.workers.cluster.connection import Place, places, ray
+from litesplit.workers.cluster.link import RayLink
+from litesplit.workers.cluster.wire import dial
+from litesplit.workers.pool.routing import Pool
 
 log = logging.getLogger(__name__)
 _PERIOD_SECONDS = 0.5

@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import closing
 from typing import Any, NamedTuple, cast
 
-from app.workers.channel import pickled
+from litesplit.workers.ipc.channel import pickled
 
 # The pickle's length, and the count of the buffers that follow it.
 _HEADER = struct.Struct("<QI")

@@ -1,6 +1,6 @@
 import numpy as np
 
-from app.engine.tflite.builder import words
+from litesplit.engine.tflite.builder import words
 from tests.engine.harness import case, const, f32, fed, i4, i8, u8
 
 SAME, VALID = 0, 1

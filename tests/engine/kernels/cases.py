@@ -4,9 +4,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from app.engine.graph import Blocks
-from app.engine.precision import Precision
-from app.engine.tflite.builder import affine
+from litesplit.engine.graph import Blocks
+from litesplit.engine.precision import Precision
+from litesplit.engine.tflite.builder import affine
 from tests.engine.cases import CASES
 from tests.engine.cases.layers import CONVENTIONS, SAME, VALID, pool, sliding
 from tests.engine.cases.quantized import BYTE_KINDS, layer

@@ -4,9 +4,9 @@ import os
 
 import pytest
 
-from app.engine.precision import Precision
-from app.engine.runtime.own_kernels import OwnKernels
 from benchmarks.counting import traced_with_kernels
+from litesplit.engine.backends.torch.fused.own_kernels import OwnKernels
+from litesplit.engine.precision import Precision
 from tests.engine.harness import Engine, assert_same, oracle_for
 from tests.shared_models import relative_error
 

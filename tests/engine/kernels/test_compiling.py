@@ -4,10 +4,10 @@ import re
 
 import pytest
 
-from app.engine.kernels import products, vectors, windows
-from app.engine.kernels.epilogue import Function
-from app.engine.kernels.spec import KernelSpec
 from benchmarks.cross_compiling import ARCHITECTURES, MOST_SHARED_BYTES, cross_compile, is_integer_product
+from litesplit.engine.kernels import products, vectors, windows
+from litesplit.engine.kernels.epilogue import Function
+from litesplit.engine.kernels.spec import KernelSpec
 from tests.engine.kernels.cases import KERNEL_CASES
 from tests.engine.kernels.harness import planned_launches
 

@@ -6,16 +6,16 @@ import numpy as np
 import pytest
 import torch
 
-from app.engine.precision import Precision
-from app.engine.runtime.tiers import RUNS_BEFORE_CAPTURE
 from benchmarks.counting import kernels_of, traced_with_kernels
 from benchmarks.kernels import MOST_LAUNCHES, MOST_WRITTEN_MB
 from benchmarks.models import PUBLIC
+from litesplit.engine.backends.torch.tiers.tiered_trace import RUNS_BEFORE_CAPTURE
+from litesplit.engine.precision import Precision
 from tests.engine.cases import CASES
 from tests.engine.harness import Engine
 from tests.engine.kernels.cases import GRAPHS, KERNEL_CASES, WEIGHT_ONLY
 from tests.engine.kernels.harness import check, planned_launches, selector_of, with_tile
-from tests.engine.stand_ins import HostReplayer
+from tests.engine.stand_ins import HostGraphApi
 from tests.engine.test_models import check as check_model
 from tests.fuzz.kernels import random_case
 from tests.shared_models import each_model, named, needs_models
@@ -43,7 +43,7 @@ def test_random_layers_equal_litert(seed, with_kernels):
 
 @each(GRAPHS[:1] + WEIGHT_ONLY[:1])
 def test_rows_are_an_axis_of_each_launch_and_a_graph_replays_them(case, with_kernels):
-    engine = check(case, replace(with_kernels, replayer=with_kernels.replayer or HostReplayer()), rows=3)
+    engine = check(case, replace(with_kernels, graph_api=with_kernels.graph_api or HostGraphApi()), rows=3)
     first, *_, last = (engine.rows(case.samples) for _ in range(RUNS_BEFORE_CAPTURE))
     assert (last[0].ran[0].tier, last[0].ran[0].fused_nodes) == ("graph", case.fused_nodes)
     for eager, replayed in zip(first, last, strict=True):

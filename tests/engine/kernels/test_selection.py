@@ -7,18 +7,18 @@ import numpy as np
 import pytest
 import torch
 
-from app.engine.kernels.launch import Launch
-from app.engine.kernels.windows import Depthwise
-from app.engine.requests import Kernels
-from app.engine.runtime import kernel_selection, own_kernels
-from app.engine.runtime.device import open_device
-from app.engine.runtime.own_kernels import OwnKernels
-from app.engine.runtime.rows import complete
-from app.engine.runtime.tiers import RUNS_BEFORE_CAPTURE
-from app.errors import BadConfiguration
+from litesplit.engine.backends.batch_row import complete
+from litesplit.engine.backends.torch.device import open_device
+from litesplit.engine.backends.torch.fused import kernel_selection, own_kernels
+from litesplit.engine.backends.torch.fused.own_kernels import OwnKernels
+from litesplit.engine.backends.torch.tiers.tiered_trace import RUNS_BEFORE_CAPTURE
+from litesplit.engine.kernels.launch import Launch
+from litesplit.engine.kernels.windows import Depthwise
+from litesplit.engine.requests import Kernels
+from litesplit.errors import BadConfiguration
 from tests.engine.harness import Engine, assert_matches_litert, assert_same, oracle_for
 from tests.engine.kernels.cases import QuantizedNet, inverted_residual, of_graph
-from tests.engine.stand_ins import HostReplayer
+from tests.engine.stand_ins import HostGraphApi
 from tests.engine.test_compiled import Compiler
 from tests.graphs import packed
 
@@ -74,17 +74,17 @@ def test_a_compiler_that_cannot_start_leaves_every_node_to_torch(interpreter, mo
 class Timer:
     """Finds the largest tile the fastest, and runs none."""
 
-    def __init__(self, replayer=None):
-        self.timed, self.replayer = [], replayer
+    def __init__(self, graph_api=None):
+        self.timed, self.graph_api = [], graph_api
 
     def __call__(self, work):
-        assert not getattr(self.replayer, "is_capturing", False)
+        assert not getattr(self.graph_api, "is_capturing", False)
         tile, rows, _ = work.args
         self.timed.append(rows)
         return 1 / tile.m
 
 
-class WatchedReplayer(HostReplayer):
+class WatchedGraphApi(HostGraphApi):
     def capture(self, work):
         self.is_capturing = True
         replay = super().capture(work)
@@ -92,8 +92,8 @@ class WatchedReplayer(HostReplayer):
         return replay
 
 
-def timed(device, folder=None, conditions="a card", replayer=None):
-    return replace(device, replayer=replayer, kernels=OwnKernels(Timer(replayer), conditions, folder))
+def timed(device, folder=None, conditions="a card", graph_api=None):
+    return replace(device, graph_api=graph_api, kernels=OwnKernels(Timer(graph_api), conditions, folder))
 
 
 def tiles_of(engine, rows):
@@ -102,11 +102,11 @@ def tiles_of(engine, rows):
 
 
 def test_tiles_are_tuned_once_for_each_batch_size_and_never_inside_a_capture(interpreter):
-    device = timed(interpreter, replayer=WatchedReplayer())
+    device = timed(interpreter, graph_api=WatchedGraphApi())
     engine = Engine(BLOCK.content, device)
     for count in [1, 3] * (RUNS_BEFORE_CAPTURE + 1):
         row, *_ = engine.rows(BLOCK.samples[:count])
-    assert (row.ran[0].tier, row.ran[0].fused_nodes, device.replayer.captures) == ("graph", 4, 2)
+    assert (row.ran[0].tier, row.ran[0].fused_nodes, device.graph_api.captures) == ("graph", 4, 2)
     tried = sum(len(set(candidates)) for candidates, _ in tiles_of(engine, 4))
     assert device.kernels.timer.timed == [1] * tried + [4] * tried
     assert all(tile == candidates[-1] for candidates, tile in tiles_of(engine, 4))
@@ -142,7 +142,7 @@ def test_compiling_leaves_a_request_time_to_be_answered_and_goes_on_with_the_nex
     monkeypatch.setattr(OwnKernels, "compile", slowly)
     monkeypatch.setattr(kernel_selection, "time", type("Clock", (), {"monotonic": lambda: now[0]}))
     monkeypatch.setattr(kernel_selection, "_COMPILED_TOGETHER", 1)
-    engine, ran = Engine(BLOCK.content, replace(interpreter, replayer=HostReplayer())), []
+    engine, ran = Engine(BLOCK.content, replace(interpreter, graph_api=HostGraphApi())), []
     for _ in range(RUNS_BEFORE_CAPTURE + 1):
         row = replace(engine.loaded.row("default", BLOCK.samples[0]), deadline=now[0] + 300)
         complete(engine.executable.run([row]))

@@ -3,8 +3,8 @@
 import triton
 import triton.language as tl
 
-from app.engine.kernels.source.arithmetic import rescale_by, round_half_away, to_codes, widened
-from app.engine.kernels.source.indexing import offsets
+from litesplit.engine.kernels.source.arithmetic import rescale_by, round_half_away, to_codes, widened
+from litesplit.engine.kernels.source.indexing import offsets
 
 
 @triton.jit

@@ -3,9 +3,9 @@
 import triton
 import triton.language as tl
 
-from app.engine.kernels.source.arithmetic import requantize, signed_bytes, unpacked
-from app.engine.kernels.source.epilogue import finish
-from app.engine.kernels.source.indexing import first_tap, offsets, pixel_of, tap_of, tile_of
+from litesplit.engine.kernels.source.arithmetic import requantize, signed_bytes, unpacked
+from litesplit.engine.kernels.source.epilogue import finish
+from litesplit.engine.kernels.source.indexing import first_tap, offsets, pixel_of, tap_of, tile_of
 
 
 @triton.jit

@@ -3,9 +3,9 @@
 import triton
 import triton.language as tl
 
-from app.engine.kernels.source.arithmetic import clamp, high_product, rescale_by, rounded_quotient, to_codes
-from app.engine.kernels.source.epilogue import finish, load_broadcast
-from app.engine.kernels.source.indexing import tile_of
+from litesplit.engine.kernels.source.arithmetic import clamp, high_product, rescale_by, rounded_quotient, to_codes
+from litesplit.engine.kernels.source.epilogue import finish, load_broadcast
+from litesplit.engine.kernels.source.indexing import tile_of
 
 # The first guess of Newton's method for 1/x, 48/17 - 32/17 x, with 2 integer bits.
 _GUESS, _GUESS_SLOPE = tl.constexpr(round(48 / 17 * 2**29)), tl.constexpr(-round(32 / 17 * 2**29))

@@ -3,9 +3,9 @@
 import triton
 import triton.language as tl
 
-from app.engine.kernels.source.arithmetic import clamp, requantize, rounded_quotient, unpacked
-from app.engine.kernels.source.epilogue import finish
-from app.engine.kernels.source.indexing import first_tap, pixel_of, tap_of, term, tile_of
+from litesplit.engine.kernels.source.arithmetic import clamp, requantize, rounded_quotient, unpacked
+from litesplit.engine.kernels.source.epilogue import finish
+from litesplit.engine.kernels.source.indexing import first_tap, pixel_of, tap_of, term, tile_of
 
 # A larger window unrolls into more loads than there are registers for.
 _MOST_UNROLLED_TAPS = tl.constexpr(9)

@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from app.engine.ops.context import NeedsHost, NeedsValue, Op, Value
-from app.engine.ops.registry import lowers
+from litesplit.engine.ops.context import NeedsHost, NeedsValue, Op, Value
+from litesplit.engine.ops.registry import lowers
 
 Call = Callable[[int, Sequence[torch.Tensor]], Sequence[torch.Tensor]]
 _MOST_UNROLLED_TURNS = 2048

@@ -6,14 +6,25 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from app.engine.dtypes import DType
-from app.engine.kernels.epilogue import Dequantize, Real
-from app.engine.ops.carriers import ANY, BOOL, BYTES, CARRIERS, COMPLEX, FLOAT, INTEGER, REAL, UNSIGNED, bounds
-from app.engine.ops.context import Kernel, Offer, Op, Value, require
-from app.engine.ops.offers import activated, offer_real
-from app.engine.ops.quantization import dequantized, is_quantized, round_half_away
-from app.engine.ops.registry import Half, lowers
-from app.engine.ops.shared import fused, identity, nonzero_divisor
+from litesplit.engine.dtypes import DType
+from litesplit.engine.kernels.epilogue import Dequantize, Real
+from litesplit.engine.ops.common import fused, identity, nonzero_divisor
+from litesplit.engine.ops.context import Kernel, Offer, Op, Value, require
+from litesplit.engine.ops.offers import activated, offer_real
+from litesplit.engine.ops.quantization import dequantized, is_quantized, round_half_away
+from litesplit.engine.ops.registry import Half, lowers
+from litesplit.engine.ops.torch_dtypes import (
+    ANY,
+    BOOL,
+    BYTES,
+    COMPLEX,
+    FLOAT,
+    INTEGER,
+    REAL,
+    TORCH_DTYPES,
+    UNSIGNED,
+    bounds,
+)
 
 COMPARISONS = {
     "EQUAL": torch.eq,
@@ -174,10 +185,10 @@ def select(op: Op) -> Value:
 
 @lowers("DEQUANTIZE", on=ANY - BOOL - COMPLEX)
 def dequantize(op: Op) -> Value:
-    source, carrier = op[0], op.carrier
+    source, torch_dtype = op[0], op.torch_dtype
     require(source.dtype is DType.FLOAT16 or is_quantized(source.spec), f"{source.dtype} input has no scale")
     real = source.value if source.dtype is DType.FLOAT16 else dequantized(op, source)
-    return real if real.tensor.dtype is carrier else op.apply(lambda x: x.to(carrier), real)
+    return real if real.tensor.dtype is torch_dtype else op.apply(lambda x: x.to(torch_dtype), real)
 
 
 @lowers("DENSIFY")
@@ -188,7 +199,7 @@ def densify(op: Op) -> Value:
 
 @lowers("CAST", on=ANY - {DType.UINT64}, half=Half.WIDENS)
 def cast(op: Op) -> Value:
-    source, target, carrier = op[0].dtype, op.output.dtype, op.carrier
+    source, target, torch_dtype = op[0].dtype, op.output.dtype, op.torch_dtype
     require(target is not DType.UINT64, "uint64 arithmetic is not lowered")
 
     def convert(x: torch.Tensor) -> torch.Tensor:
@@ -196,7 +207,7 @@ def cast(op: Op) -> Value:
             x = x.real
         if x.is_floating_point() and target in INTEGER | UNSIGNED:
             return _saturated(x, target)
-        return x.to(carrier) & bounds(target)[1] if target in UNSIGNED else x.to(carrier)
+        return x.to(torch_dtype) & bounds(target)[1] if target in UNSIGNED else x.to(torch_dtype)
 
     has_kernel = source in BYTES | {DType.INT32} and target is DType.FLOAT32
     return op.offer(op.apply(convert, op[0]), lambda: Offer(Dequantize(), [op[0]]) if has_kernel else None)
@@ -207,7 +218,7 @@ def _saturated(x: torch.Tensor, target: DType) -> torch.Tensor:
     lowest, highest = bounds(target)
     real = (x.float() if target.bits < 32 else x.double()).nan_to_num(float(highest))
     if target is not DType.INT64:
-        return real.clamp(lowest, highest).to(CARRIERS[target])
+        return real.clamp(lowest, highest).to(TORCH_DTYPES[target])
     return torch.where(real >= 2.0**63, highest, real.clamp(float(lowest), np.nextafter(2.0**63, 0)).long())
 
 
@@ -221,8 +232,8 @@ def bitcast(op: Op) -> Value:
 
     def reinterpret(x: torch.Tensor) -> torch.Tensor:
         stored = x.to(signed.get(source, x.dtype)).reshape(-1).contiguous()
-        result = stored.view(signed.get(target, CARRIERS[target])).reshape(shape)
-        return result.to(CARRIERS[target]) & bounds(target)[1] if target in UNSIGNED else result
+        result = stored.view(signed.get(target, TORCH_DTYPES[target])).reshape(shape)
+        return result.to(TORCH_DTYPES[target]) & bounds(target)[1] if target in UNSIGNED else result
 
     return op.apply(reinterpret, op[0])
 

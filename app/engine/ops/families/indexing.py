@@ -5,13 +5,13 @@ from math import prod
 import numpy as np
 import torch
 
-from app.engine.dtypes import DType, Shape
-from app.engine.ops.carriers import BOOL, FLOAT, REAL, UNSIGNED
-from app.engine.ops.context import Op, Operand, Value, require
-from app.engine.ops.families.shapes import sizes_from
-from app.engine.ops.quantization import along_axis, block_tables, is_quantized, packed_nibbles
-from app.engine.ops.registry import Half, lowers
-from app.engine.ops.shared import axis_of, highest_of, in_range, lowest_of, take
+from litesplit.engine.dtypes import DType, Shape
+from litesplit.engine.ops.common import axis_of, highest_of, in_range, lowest_of, take
+from litesplit.engine.ops.context import Op, Operand, Value, require
+from litesplit.engine.ops.families.shapes import sizes_from
+from litesplit.engine.ops.quantization import along_axis, block_tables, is_quantized, packed_nibbles
+from litesplit.engine.ops.registry import Half, lowers
+from litesplit.engine.ops.torch_dtypes import BOOL, FLOAT, REAL, UNSIGNED
 
 
 @lowers("GATHER")
@@ -50,7 +50,7 @@ def gather_nd(op: Op) -> Value:
 @lowers("EMBEDDING_LOOKUP", by=1)
 def embedding_lookup(op: Op) -> Value:
     """A quantised table stays quantised on the device, and only the rows that are looked up become floats."""
-    table, carrier = op[1], op.carrier
+    table, torch_dtype = op[1], op.torch_dtype
     indices = in_range(op, op[0], table.shape[0])
     rows = _looked_up(op, table, indices)
     if op.output.dtype not in FLOAT or not is_quantized(table.spec):
@@ -63,7 +63,7 @@ def embedding_lookup(op: Op) -> Value:
 
     def real(rows: torch.Tensor, scales: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
         codes = torch.unflatten(rows.view(torch.int8).flatten(1), 1, (scales.shape[1], -1))
-        return (codes * take(scales, 0, indices)[..., None]).reshape(rows.shape).to(carrier)
+        return (codes * take(scales, 0, indices)[..., None]).reshape(rows.shape).to(torch_dtype)
 
     require(table.spec.is_constant, "the quantised table is computed at run time")
     return op.apply(real, rows, op.prepare(scale_table, table), indices)
@@ -164,8 +164,8 @@ _SEGMENT_REDUCTIONS = {"SUM": "sum", "PROD": "prod", "MAX": "amax", "MIN": "amin
 
 @lowers(*(f"UNSORTED_SEGMENT_{name}" for name in _SEGMENT_REDUCTIONS), on=REAL, half=Half.WIDENS)
 def unsorted_segments(op: Op) -> Value:
-    how, count, carrier = _SEGMENT_REDUCTIONS[op.node.op.rpartition("_")[2]], op[2].item(), op.carrier
-    start = {"sum": 0, "prod": 1, "amax": lowest_of(carrier), "amin": highest_of(carrier)}[how]
+    how, count, torch_dtype = _SEGMENT_REDUCTIONS[op.node.op.rpartition("_")[2]], op[2].item(), op.torch_dtype
+    start = {"sum": 0, "prod": 1, "amax": lowest_of(torch_dtype), "amin": highest_of(torch_dtype)}[how]
     op.check(count >= 0, f"the number of segments is {count}")
     op.guard(lambda ids: ids >= count, op[1], message=f"a segment is outside 0 to {count - 1}")
     rest = op[0].shape[len(op[1].shape) :]

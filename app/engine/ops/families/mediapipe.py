@@ -5,13 +5,13 @@ import struct
 import numpy as np
 import torch
 
-from app.engine.dtypes import DType
-from app.engine.ops.context import Op, Value, require
-from app.engine.ops.families.products import describes, transposed_convolution, transposed_weights
-from app.engine.ops.layers import Layer, Product
-from app.engine.ops.registry import Half, lowers
-from app.engine.ops.shared import Window
-from app.engine.tflite.schema import Padding
+from litesplit.engine.dtypes import DType
+from litesplit.engine.ops.common import Window
+from litesplit.engine.ops.context import Op, Value, require
+from litesplit.engine.ops.families.products import describes, transposed_convolution, transposed_weights
+from litesplit.engine.ops.layers import Layer, Product
+from litesplit.engine.ops.registry import Half, lowers
+from litesplit.engine.tflite.schema import Padding
 
 _FLOAT32 = frozenset({DType.FLOAT32})
 # The runtime's own numbering, which is not the schema's.

@@ -8,14 +8,14 @@ import numpy as np
 import torch
 from torch.nn.functional import pad
 
-from app.engine.kernels.epilogue import ChannelPadding
-from app.engine.kernels.vectors import MOST_PARTS, Concatenate
-from app.engine.ops.carriers import BYTES
-from app.engine.ops.context import Arg, Offer, Op, Operand, Value, require
-from app.engine.ops.quantization import is_quantized, zero_point_of
-from app.engine.ops.registry import lowers
-from app.engine.ops.shared import axis_of, flat_pairs
-from app.engine.tflite.schema import MirrorMode
+from litesplit.engine.kernels.epilogue import ChannelPadding
+from litesplit.engine.kernels.vectors import MOST_PARTS, Concatenate
+from litesplit.engine.ops.common import axis_of, flat_pairs
+from litesplit.engine.ops.context import Arg, Offer, Op, Operand, Value, require
+from litesplit.engine.ops.quantization import is_quantized, zero_point_of
+from litesplit.engine.ops.registry import lowers
+from litesplit.engine.ops.torch_dtypes import BYTES
+from litesplit.engine.tflite.schema import MirrorMode
 
 
 def joined(op: Op, parts: Sequence[Operand | Value]) -> Value:

@@ -6,11 +6,11 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from app.engine.dtypes import Array
-from app.engine.ops.carriers import FLOAT
-from app.engine.ops.context import Op, Value, require
-from app.engine.ops.registry import Half, lowers
-from app.engine.ops.shared import Unary, Window, channels_first, channels_last, fused, steps
+from litesplit.engine.dtypes import Array
+from litesplit.engine.ops.common import Unary, Window, channels_first, channels_last, fused, steps
+from litesplit.engine.ops.context import Op, Value, require
+from litesplit.engine.ops.registry import Half, lowers
+from litesplit.engine.ops.torch_dtypes import FLOAT
 
 
 def pooling_window(op: Op) -> Window:

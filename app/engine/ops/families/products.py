@@ -9,14 +9,14 @@ from math import prod
 import torch
 from torch.nn import functional
 
-from app.engine.dtypes import Shape
-from app.engine.ops.carriers import FLOAT
-from app.engine.ops.context import Op, Operand, Value, require
-from app.engine.ops.float_kernels import float_layer
-from app.engine.ops.layers import Compute, Layer, Product
-from app.engine.ops.linear import linear
-from app.engine.ops.registry import Half, lowers
-from app.engine.ops.shared import Window, activation, channels_first, channels_last, flat_pairs, identity, steps
+from litesplit.engine.dtypes import Shape
+from litesplit.engine.ops.common import Window, activation, channels_first, channels_last, flat_pairs, identity, steps
+from litesplit.engine.ops.context import Op, Operand, Value, require
+from litesplit.engine.ops.float_kernels import float_layer
+from litesplit.engine.ops.layers import Compute, Layer, Product
+from litesplit.engine.ops.linear import linear
+from litesplit.engine.ops.registry import Half, lowers
+from litesplit.engine.ops.torch_dtypes import FLOAT
 
 PRODUCTS: dict[str, tuple[Callable[[Op], Product], int]] = {}
 

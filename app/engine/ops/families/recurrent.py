@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from app.engine.ops.carriers import FLOAT
-from app.engine.ops.context import Op, Operand, Value, require
-from app.engine.ops.registry import Half, lowers
-from app.engine.ops.shared import Unary, activation
-from app.engine.tflite.schema import Activation, LstmKernel
+from litesplit.engine.ops.common import Unary, activation
+from litesplit.engine.ops.context import Op, Operand, Value, require
+from litesplit.engine.ops.registry import Half, lowers
+from litesplit.engine.ops.torch_dtypes import FLOAT
+from litesplit.engine.tflite.schema import Activation, LstmKernel
 
 Optional = Operand | None
 _SQUASHING: dict[int, Unary] = {

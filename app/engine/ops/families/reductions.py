@@ -10,11 +10,11 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from app.engine.dtypes import Shape
-from app.engine.ops.carriers import BOOL, FLOAT, INTEGER, NARROW, REAL
-from app.engine.ops.context import Op, Value, require
-from app.engine.ops.registry import Half, lowers
-from app.engine.ops.shared import axis_of, for_extremes, highest_of, lowest_of
+from litesplit.engine.dtypes import Shape
+from litesplit.engine.ops.common import axis_of, for_extremes, highest_of, lowest_of
+from litesplit.engine.ops.context import Op, Value, require
+from litesplit.engine.ops.registry import Half, lowers
+from litesplit.engine.ops.torch_dtypes import BOOL, FLOAT, INTEGER, NARROW, REAL
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,18 +65,20 @@ def multiply_all(op: Op) -> Value:
 @lowers("REDUCE_MAX", "REDUCE_MIN", on=REAL | BOOL)
 @lowers("REDUCE_ANY", "REDUCE_ALL", on=BOOL)
 def extreme(op: Op) -> Value:
-    over, largest, carrier = Reduction.of(op), op.node.op in ("REDUCE_MAX", "REDUCE_ANY"), op.carrier
+    over, largest, torch_dtype = Reduction.of(op), op.node.op in ("REDUCE_MAX", "REDUCE_ANY"), op.torch_dtype
     if over.count:
-        return op.apply(lambda x: over.by(torch.amax if largest else torch.amin, for_extremes(x)).to(carrier), op[0])
-    start = not largest if carrier is torch.bool else (lowest_of if largest else highest_of)(carrier)
-    return op.apply(lambda: torch.full(over.result, start, dtype=carrier))
+        return op.apply(
+            lambda x: over.by(torch.amax if largest else torch.amin, for_extremes(x)).to(torch_dtype), op[0]
+        )
+    start = not largest if torch_dtype is torch.bool else (lowest_of if largest else highest_of)(torch_dtype)
+    return op.apply(lambda: torch.full(over.result, start, dtype=torch_dtype))
 
 
 @lowers("ARG_MAX", "ARG_MIN", on=REAL | BOOL)
 def position_of_extreme(op: Op) -> Value:
-    axis, carrier = axis_of(op, op[1].item(), len(op[0].shape)), op.carrier
+    axis, torch_dtype = axis_of(op, op[1].item(), len(op[0].shape)), op.torch_dtype
     find = torch.argmax if op.node.op == "ARG_MAX" else torch.argmin
-    return op.apply(lambda x: find(for_extremes(x), axis).to(carrier), op[0])
+    return op.apply(lambda x: find(for_extremes(x), axis).to(torch_dtype), op[0])
 
 
 @lowers("TOPK_V2", on=REAL)

@@ -6,13 +6,13 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from app.engine.dtypes import Array
-from app.engine.kernels.spec import Sliding
-from app.engine.kernels.windows import Resize, ResizeMethod
-from app.engine.ops.carriers import BYTES, FLOAT
-from app.engine.ops.context import Offer, Op, Value, require
-from app.engine.ops.registry import Half, lowers
-from app.engine.ops.shared import channels_first, channels_last
+from litesplit.engine.dtypes import Array
+from litesplit.engine.kernels.spec import Sliding
+from litesplit.engine.kernels.windows import Resize, ResizeMethod
+from litesplit.engine.ops.common import channels_first, channels_last
+from litesplit.engine.ops.context import Offer, Op, Value, require
+from litesplit.engine.ops.registry import Half, lowers
+from litesplit.engine.ops.torch_dtypes import BYTES, FLOAT
 
 _HALF = np.float32(0.5)
 

@@ -5,11 +5,11 @@ from math import prod
 import numpy as np
 import torch
 
-from app.engine.dtypes import DType, Shape
-from app.engine.ops.carriers import REAL
-from app.engine.ops.context import Op, Value
-from app.engine.ops.registry import Half, lowers
-from app.engine.ops.shared import axis_of
+from litesplit.engine.dtypes import DType, Shape
+from litesplit.engine.ops.common import axis_of
+from litesplit.engine.ops.context import Op, Value
+from litesplit.engine.ops.registry import Half, lowers
+from litesplit.engine.ops.torch_dtypes import REAL
 
 
 def reshaped(op: Op, shape: Shape) -> Value:
@@ -98,7 +98,7 @@ def number_range(op: Op) -> Value:
     start, limit, delta = (op[position].array().reshape(-1)[0] for position in range(3))
     op.check(delta != 0 and (limit >= start if delta > 0 else limit <= start), f"no range leads to {limit} by {delta}")
     if op[0].dtype.numpy.kind != "f":
-        return op.apply(lambda: torch.arange(int(start), int(limit), int(delta), dtype=op.carrier))
+        return op.apply(lambda: torch.arange(int(start), int(limit), int(delta), dtype=op.torch_dtype))
     # LiteRT adds the step again and again, and so gathers its rounding.
     increments = np.full(int(np.ceil(abs((limit - start) / delta))), delta)
     increments[:1] = start

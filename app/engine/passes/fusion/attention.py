@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from app.engine.dtypes import Shape
-from app.engine.ops.context import Value
-from app.engine.passes.fusion.site import RESHAPES, Rule, Site, bare, fact, is_scalar, note
-from app.engine.precision import Precision
+from litesplit.engine.dtypes import Shape
+from litesplit.engine.ops.context import Value
+from litesplit.engine.passes.fusion.lowered_node import RESHAPES, LoweredNode, Rule, bare, fact, is_scalar, note
+from litesplit.engine.precision import Precision
 
 # As good as minus infinity to a softmax, with room left in half precision to add a score.
 _MASKED = torch.finfo(torch.float16).min / 2
@@ -55,44 +55,47 @@ def _attend_rows(info: Any, axes: tuple[int | None, ...], *args: Any) -> tuple[t
     return attend(*merged, scale).unflatten(0, batch), 0
 
 
-def _product(site: Site) -> Value | None:
-    x, y, options = site[0], site[1], site.op.options
-    if options["adj_x"] or x.shape[:-2] != y.shape[:-2] or 0 in x.shape + y.shape or site.op[1].spec.is_constant:
+def _product(lowered: LoweredNode) -> Value | None:
+    x, y, options = lowered[0], lowered[1], lowered.op.options
+    if options["adj_x"] or x.shape[:-2] != y.shape[:-2] or 0 in x.shape + y.shape or lowered.op[1].spec.is_constant:
         return None
-    if any(operand and operand.dtype is not site.op.output.dtype for operand in site.operands):
+    if any(operand and operand.dtype is not lowered.op.output.dtype for operand in lowered.operands):
         return None
     scores = fact(x, Scores)
-    if scores and scores.is_normalized and site.is_sole_reader(site.op.node.inputs[0]):
-        return _attention(site, scores)
+    if scores and scores.is_normalized and lowered.is_sole_reader(lowered.op.node.inputs[0]):
+        return _attention(lowered, scores)
     if len(x.shape) <= 4 and not x.known:
-        note(site.result, Scores(bare(site.op[0].value), bare(site.op[1].value), options["adj_y"], site.result.shape))
+        note(
+            lowered.result,
+            Scores(bare(lowered.op[0].value), bare(lowered.op[1].value), options["adj_y"], lowered.result.shape),
+        )
     return None
 
 
-def _continued(site: Site) -> None:
-    name = site.op.node.op
-    side = int(name in ("ADD", "MUL") and not fact(site[0], Scores))
-    scores, shape = fact(site[side], Scores), site.result.shape
-    if not scores or site.activation or not site.is_sole_reader(site.op.node.inputs[side]):
+def _continued(lowered: LoweredNode) -> None:
+    name = lowered.op.node.op
+    side = int(name in ("ADD", "MUL") and not fact(lowered[0], Scores))
+    scores, shape = fact(lowered[side], Scores), lowered.result.shape
+    if not scores or lowered.activation or not lowered.is_sole_reader(lowered.op.node.inputs[side]):
         return
     if shape[-2:] != scores.shape[-2:] or prod(shape) != prod(scores.shape) or len(shape) > 4:
         return
     is_plain = not scores.is_normalized and not scores.mask
     if name in RESHAPES:
-        note(site.result, scores if scores.mask else replace(scores, shape=max(scores.shape, shape, key=len)))
-    elif name == "SOFTMAX" and not scores.is_normalized and site.op.options["beta"] == 1:
-        note(site.result, replace(scores, is_normalized=True))
+        note(lowered.result, scores if scores.mask else replace(scores, shape=max(scores.shape, shape, key=len)))
+    elif name == "SOFTMAX" and not scores.is_normalized and lowered.op.options["beta"] == 1:
+        note(lowered.result, replace(scores, is_normalized=True))
     elif name == "ADD" and is_plain:
-        note(site.result, replace(scores, mask=bare(site[1 - side]), shape=shape))
-    elif name in ("MUL", "DIV") and is_plain and is_scalar(site[1 - side]) and site[1 - side].tensor.item() > 0:
+        note(lowered.result, replace(scores, mask=bare(lowered[1 - side]), shape=shape))
+    elif name in ("MUL", "DIV") and is_plain and is_scalar(lowered[1 - side]) and lowered[1 - side].tensor.item() > 0:
         note(
-            site.result,
-            replace(scores, scale=scores.scale * site[1 - side].tensor.item() ** (1 if name == "MUL" else -1)),
+            lowered.result,
+            replace(scores, scale=scores.scale * lowered[1 - side].tensor.item() ** (1 if name == "MUL" else -1)),
         )
 
 
-def _attention(site: Site, scores: Scores) -> Value:
-    op, result, scale, mask = site.op, site.result.shape, scores.scale, scores.mask
+def _attention(lowered: LoweredNode, scores: Scores) -> Value:
+    op, result, scale, mask = lowered.op, lowered.result.shape, scores.scale, scores.mask
     heads, keys_by_row, values_by_row = (1, 1, *scores.shape[:-2])[-2:], scores.keys_by_row, not op.options["adj_y"]
     # Fused kernels have their own answers for a row that is wholly masked.
     is_spelled_out = mask is not None and op.precision is Precision.EXACT

@@ -7,14 +7,14 @@ from typing import Any
 
 import torch
 
-from app.engine.dtypes import DType
-from app.engine.graph import Graph, Node
-from app.engine.ops.context import Op, Operand, Value
-from app.engine.ops.families.movement import blank
-from app.engine.ops.lowering import lower
-from app.engine.ops.quantization import Codes, is_quantized
-from app.engine.passes.fusion.site import Rule, Site, bare, fact, is_per_channel, note
-from app.engine.tflite.schema import Padding
+from litesplit.engine.dtypes import DType
+from litesplit.engine.graph import Graph, Node
+from litesplit.engine.ops.context import Op, Operand, Value
+from litesplit.engine.ops.families.movement import blank
+from litesplit.engine.ops.lowering import lower
+from litesplit.engine.ops.quantization import Codes, is_quantized
+from litesplit.engine.passes.fusion.lowered_node import LoweredNode, Rule, bare, fact, is_per_channel, note
+from litesplit.engine.tflite.schema import Padding
 
 # The axis of each operator's weights that runs along the output's channels.
 _CHANNEL_AXIS = {"CONV_2D": 0, "DEPTHWISE_CONV_2D": 3, "FULLY_CONNECTED": 0}
@@ -46,14 +46,14 @@ class Permuted:
     order: list[int]
 
 
-def _note_padding(site: Site) -> None:
-    op, filler = site.op, site.op.optional(2)
+def _note_padding(lowered: LoweredNode) -> None:
+    op, filler = lowered.op, lowered.op.optional(2)
     amounts = op[1].ints()
     if len(amounts) != 8 or any(amounts[:2] + amounts[6:]):
         return
     if filler is None or (filler.known and op.output.dtype in (DType.FLOAT32, DType.INT8, DType.UINT8)):
-        real = (site[2].tensor.item() - blank(op)) if filler else 0
-        note(site.result, Padded(bare(site[0]), ((amounts[2], amounts[3]), (amounts[4], amounts[5])), real))
+        real = (lowered[2].tensor.item() - blank(op)) if filler else 0
+        note(lowered.result, Padded(bare(lowered[0]), ((amounts[2], amounts[3]), (amounts[4], amounts[5])), real))
 
 
 def absorb_padding(op: Op) -> None:
@@ -68,28 +68,28 @@ def absorb_padding(op: Op) -> None:
         op.options = {**op.options, "padding": padded.spatial}
 
 
-def _note_layer(site: Site) -> None:
-    x, weights, bias = (*site.operands, None)[:3]
+def _note_layer(lowered: LoweredNode) -> None:
+    x, weights, bias = (*lowered.operands, None)[:3]
     assert x and weights
     settled = all(part.value.permanent and part.dtype is DType.FLOAT32 for part in (weights, bias) if part)
-    if settled and not site.activation:
-        op = site.op
+    if settled and not lowered.activation:
+        op = lowered.op
         note(
-            site.result,
+            lowered.result,
             Layer(op.node, op.graph, op.options, Operand(x.spec, bare(x.value)), weights, bias, op.node.outputs[0]),
         )
 
 
-def _fold_into_layer(site: Site) -> Value | None:
-    op, name = site.op, site.op.node.op
-    side = int(site[0].known and name in ("ADD", "MUL"))
-    layer, constant, tensor = fact(site[side], Layer), site[1 - side], op.node.inputs[side]
-    if not layer or (layer.graph, layer.tensor) != (op.graph, tensor) or not site.is_sole_reader(tensor):
+def _fold_into_layer(lowered: LoweredNode) -> Value | None:
+    op, name = lowered.op, lowered.op.node.op
+    side = int(lowered[0].known and name in ("ADD", "MUL"))
+    layer, constant, tensor = fact(lowered[side], Layer), lowered[1 - side], op.node.inputs[side]
+    if not layer or (layer.graph, layer.tensor) != (op.graph, tensor) or not lowered.is_sole_reader(tensor):
         return None
     if (
-        site.result.shape != site[side].shape
+        lowered.result.shape != lowered[side].shape
         or not constant.permanent
-        or not is_per_channel(constant, site.result.shape)
+        or not is_per_channel(constant, lowered.result.shape)
     ):
         return None
     if name == "DIV" and not constant.tensor.all():
@@ -98,7 +98,7 @@ def _fold_into_layer(site: Site) -> Value | None:
         # Scaled weights would no longer be their codes, and so could not stay packed.
         return None
     combine: Callable[..., torch.Tensor] = getattr(torch, name.lower())
-    weights, bias, channels = layer.weights, layer.bias, site.result.shape[-1]
+    weights, bias, channels = layer.weights, layer.bias, lowered.result.shape[-1]
     axis = _CHANNEL_AXIS[layer.node.op]
 
     def folded_bias(old: torch.Tensor | None, constant: torch.Tensor) -> torch.Tensor:
@@ -111,22 +111,22 @@ def _fold_into_layer(site: Site) -> Value | None:
         weights = Operand(weights.spec, op.prepare(folded_weights, weights, constant))
     bias = Operand(replace(weights.spec, shape=(channels,)), op.prepare(folded_bias, bias, constant))
     again = Op(layer.node, op.graph, [replace(part) for part in (layer.x, weights, bias)], op.recorder)
-    again.options = {**layer.options, "fused_activation_function": site.activation}
+    again.options = {**layer.options, "fused_activation_function": lowered.activation}
     (result,) = lower(again)
-    if site.activation:
+    if lowered.activation:
         return result
     return note(result, replace(layer, weights=weights, bias=bias, tensor=op.node.outputs[0]))
 
 
-def _merge_transposes(site: Site) -> Value | None:
-    x, order = site[0], [axis % len(site[0].shape) for axis in site.op[1].ints()]
+def _merge_transposes(lowered: LoweredNode) -> Value | None:
+    x, order = lowered[0], [axis % len(lowered[0].shape) for axis in lowered.op[1].ints()]
     if not (earlier := fact(x, Permuted)):
-        note(site.result, Permuted(bare(x), order))
+        note(lowered.result, Permuted(bare(x), order))
         return None
     merged = [earlier.order[axis] for axis in order]
     if merged == sorted(merged):
         return earlier.x
-    permuted = replace(site.op.apply(lambda x: x.permute(merged), earlier.x), wide=x.wide)
+    permuted = replace(lowered.op.apply(lambda x: x.permute(merged), earlier.x), wide=x.wide)
     return note(permuted, Permuted(earlier.x, merged))
 
 

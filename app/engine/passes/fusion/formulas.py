@@ -11,14 +11,23 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from app.engine.dtypes import Shape
-from app.engine.kernels.epilogue import Real
-from app.engine.ops.context import Op, Value
-from app.engine.ops.offers import offer_real
-from app.engine.passes.fusion.polynomial import ONE, Gate, Inexpressible, Polynomial, Powers, X, constant
-from app.engine.passes.fusion.site import RESHAPES, Rule, Site, bare, fact, is_per_channel, is_scalar, note
-from app.engine.precision import Precision
-from app.engine.tflite.schema import Activation
+from litesplit.engine.dtypes import Shape
+from litesplit.engine.kernels.epilogue import Real
+from litesplit.engine.ops.context import Op, Value
+from litesplit.engine.ops.offers import offer_real
+from litesplit.engine.passes.fusion.lowered_node import (
+    RESHAPES,
+    LoweredNode,
+    Rule,
+    bare,
+    fact,
+    is_per_channel,
+    is_scalar,
+    note,
+)
+from litesplit.engine.passes.fusion.polynomial import ONE, Gate, Inexpressible, Polynomial, Powers, X, constant
+from litesplit.engine.precision import Precision
+from litesplit.engine.tflite.schema import Activation
 
 _MOST_BASES = 6
 _GATE, _GATED_X, _GATED_MEAN = Powers(gate=1), Powers(x=1, gate=1), Powers(mean=1, gate=1)
@@ -105,37 +114,37 @@ _BINARY: dict[str, Callable[[Polynomial, Polynomial], Polynomial]] = {
 }
 
 
-def _reduced(site: Site, base: Value) -> Polynomial:
-    shape = site[0].shape
-    axes = {axis % len(shape) for axis in site.op[1].ints() if shape and shape[axis] > 1}
+def _reduced(lowered: LoweredNode, base: Value) -> Polynomial:
+    shape = lowered[0].shape
+    axes = {axis % len(shape) for axis in lowered.op[1].ints() if shape and shape[axis] > 1}
     if axes != {len(shape) - 1} or prod(shape) != prod(base.shape) or shape[-1] != base.shape[-1]:
         raise Inexpressible
-    mean = _formulas(site[0])[base.slot][1].averaged()
-    return mean if site.op.node.op == "MEAN" else mean * constant(shape[-1])
+    mean = _formulas(lowered[0])[base.slot][1].averaged()
+    return mean if lowered.op.node.op == "MEAN" else mean * constant(shape[-1])
 
 
-def _evaluated(site: Site, values: Sequence[Value], base: Value) -> Polynomial:
-    name = site.op.node.op
+def _evaluated(lowered: LoweredNode, values: Sequence[Value], base: Value) -> Polynomial:
+    name = lowered.op.node.op
     if name in ("MEAN", "SUM"):
-        return _reduced(site, base)
-    operands = [_operand(value, base, site.result.shape) for value in values]
+        return _reduced(lowered, base)
+    operands = [_operand(value, base, lowered.result.shape) for value in values]
     p = _UNARY[name](*operands) if name in _UNARY else _BINARY[name](*operands)
     # Keras clips a variance at 0.
-    if site.activation and not (site.activation == Activation.RELU and p.matches(_SPREADS["layer_norm"])):
+    if lowered.activation and not (lowered.activation == Activation.RELU and p.matches(_SPREADS["layer_norm"])):
         raise Inexpressible
     return p
 
 
-def _follow(site: Site) -> Value | None:
-    values = [site[0], site[1]] if site.op.node.op in _BINARY else [site[0]]
+def _follow(lowered: LoweredNode) -> Value | None:
+    values = [lowered[0], lowered[1]] if lowered.op.node.op in _BINARY else [lowered[0]]
     bases = {slot or 0: base for value in values for slot, (base, _) in _formulas(value).items()}
     formulas: dict[int | None, tuple[Value, Polynomial]] = {}
     for slot in sorted(bases)[-_MOST_BASES:]:
         with suppress(Inexpressible):
-            formulas[slot] = bare(bases[slot]), _evaluated(site, values, bases[slot])
-    finished = () if site.op.node.op in RESHAPES else formulas.values()
-    fused = next(filter(None, (_fused(site.op, base, p, site.result.shape) for base, p in finished)), None)
-    note(fused or site.result, Formulas(formulas))
+            formulas[slot] = bare(bases[slot]), _evaluated(lowered, values, bases[slot])
+    finished = () if lowered.op.node.op in RESHAPES else formulas.values()
+    fused = next(filter(None, (_fused(lowered.op, base, p, lowered.result.shape) for base, p in finished)), None)
+    note(fused or lowered.result, Formulas(formulas))
     return fused
 
 

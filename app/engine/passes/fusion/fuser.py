@@ -7,12 +7,12 @@ step that computes it from the pattern's inputs. A stage drops the steps whose r
 from collections import Counter
 from dataclasses import replace
 
-from app.engine.dtypes import DType
-from app.engine.graph import Graph
-from app.engine.ops.context import Op, Value
-from app.engine.ops.lowering import lower
-from app.engine.passes.fusion import attention, folding, formulas
-from app.engine.passes.fusion.site import Site
+from litesplit.engine.dtypes import DType
+from litesplit.engine.graph import Graph
+from litesplit.engine.ops.context import Op, Value
+from litesplit.engine.ops.lowering import lower
+from litesplit.engine.passes.fusion import attention, folding, formulas
+from litesplit.engine.passes.fusion.lowered_node import LoweredNode
 
 _FLOAT_RULES = folding.RULES, attention.RULES, formulas.RULES
 _WATCHED = set().union(folding.ANY_TYPE_RULES, *_FLOAT_RULES)
@@ -30,10 +30,10 @@ class Fuser:
         (result,) = lower(op)
         if result.known or any(operand and operand.value.slot == result.slot for operand in operands):
             return [result]
-        site = Site(op, operands, result, lambda tensor: self._readers_in(op.graph)[tensor] == 1)
+        lowered = LoweredNode(op, operands, result, lambda tensor: self._readers_in(op.graph)[tensor] == 1)
         is_float = op.output.dtype is DType.FLOAT32 and operands[0] and operands[0].dtype is DType.FLOAT32
         for rules in folding.ANY_TYPE_RULES, *(_FLOAT_RULES if is_float else ()):
-            if (rule := rules.get(op.node.op)) and (fused := rule(site)):
+            if (rule := rules.get(op.node.op)) and (fused := rule(lowered)):
                 return [fused]
         return [result]
 

@@ -4,19 +4,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from app.engine.dtypes import DType
-from app.engine.kernels.epilogue import IntegerArithmetic
-from app.engine.ops import fixed_point
-from app.engine.ops.carriers import BYTES, FLOAT, NARROW
-from app.engine.ops.context import Op, Operand, Value, require
-from app.engine.ops.families.elementwise import COMPARISONS
-from app.engine.ops.families.movement import joined
-from app.engine.ops.offers import MOST_LEFT_SHIFT, are_bytes
-from app.engine.ops.quantization import quantized, round_half_away, scale_of, zero_point_of
-from app.engine.ops.registry import Half, lowers
-from app.engine.ops.requantization import centred, elementwise, output_range, rescaler, to_codes
-from app.engine.ops.shared import Unary
-from app.engine.precision import Precision
+from litesplit.engine.dtypes import DType
+from litesplit.engine.kernels.epilogue import IntegerArithmetic
+from litesplit.engine.ops import fixed_point
+from litesplit.engine.ops.common import Unary
+from litesplit.engine.ops.context import Op, Operand, Value, require
+from litesplit.engine.ops.families.elementwise import COMPARISONS
+from litesplit.engine.ops.families.movement import joined
+from litesplit.engine.ops.offers import MOST_LEFT_SHIFT, are_bytes
+from litesplit.engine.ops.quantization import quantized, round_half_away, scale_of, zero_point_of
+from litesplit.engine.ops.registry import Half, lowers
+from litesplit.engine.ops.requantization import centred, elementwise, output_range, rescaler, to_codes
+from litesplit.engine.ops.torch_dtypes import BYTES, FLOAT, NARROW
+from litesplit.engine.precision import Precision
 
 
 def _scales(op: Op) -> tuple[float, float, float]:

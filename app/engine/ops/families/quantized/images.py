@@ -6,19 +6,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from app.engine.dtypes import Array, DType, Shape
-from app.engine.kernels.spec import Requantization
-from app.engine.kernels.vectors import MOST_SUMMED, Reduce
-from app.engine.kernels.windows import Pool
-from app.engine.ops.carriers import BYTES, NARROW
-from app.engine.ops.context import Offer, Op, Value
-from app.engine.ops.families.pooling import pooling_window, window_counts, window_maxima, window_sums
-from app.engine.ops.families.resizing import neighbours, offer_resize, resized_axes, step_ratio
-from app.engine.ops.fixed_point import shift_right
-from app.engine.ops.offers import sliding
-from app.engine.ops.registry import lowers
-from app.engine.ops.requantization import output_range
-from app.engine.ops.shared import Window
+from litesplit.engine.dtypes import Array, DType, Shape
+from litesplit.engine.kernels.spec import Requantization
+from litesplit.engine.kernels.vectors import MOST_SUMMED, Reduce
+from litesplit.engine.kernels.windows import Pool
+from litesplit.engine.ops.common import Window
+from litesplit.engine.ops.context import Offer, Op, Value
+from litesplit.engine.ops.families.pooling import pooling_window, window_counts, window_maxima, window_sums
+from litesplit.engine.ops.families.resizing import neighbours, offer_resize, resized_axes, step_ratio
+from litesplit.engine.ops.fixed_point import shift_right
+from litesplit.engine.ops.offers import sliding
+from litesplit.engine.ops.registry import lowers
+from litesplit.engine.ops.requantization import output_range
+from litesplit.engine.ops.torch_dtypes import BYTES, NARROW
 
 
 @lowers("MAX_POOL_2D", on=NARROW, quantized=True)

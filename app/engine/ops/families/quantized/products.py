@@ -11,18 +11,18 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from app.engine.dtypes import Array, DType
-from app.engine.ops.carriers import BYTES, NARROW, bounds
-from app.engine.ops.context import Op, Operand, Value, require
-from app.engine.ops.families.products import PRODUCTS
-from app.engine.ops.integer_kernels import integer_layer
-from app.engine.ops.layers import Compute, Layer, Product
-from app.engine.ops.quantization import scale_of, zero_point_of
-from app.engine.ops.registry import lowers
-from app.engine.ops.requantization import centred, output_range, rescale_32, rescale_64, rescale_in_doubles
-from app.engine.ops.shared import Unary
-from app.engine.precision import Precision
-from app.engine.tflite.schema import TENSOR_TYPES
+from litesplit.engine.dtypes import Array, DType
+from litesplit.engine.ops.common import Unary
+from litesplit.engine.ops.context import Op, Operand, Value, require
+from litesplit.engine.ops.families.products import PRODUCTS
+from litesplit.engine.ops.integer_kernels import integer_layer
+from litesplit.engine.ops.layers import Compute, Layer, Product
+from litesplit.engine.ops.quantization import scale_of, zero_point_of
+from litesplit.engine.ops.registry import lowers
+from litesplit.engine.ops.requantization import centred, output_range, rescale_32, rescale_64, rescale_in_doubles
+from litesplit.engine.ops.torch_dtypes import BYTES, NARROW, bounds
+from litesplit.engine.precision import Precision
+from litesplit.engine.tflite.schema import TENSOR_TYPES
 
 _FLOAT32_WHOLE = 2**24
 # With bits to spare, so that rounding mends what a convolution library is off by.
@@ -100,7 +100,7 @@ def _freely(op: Op, product: Product, centres_weights: bool) -> Value:
     """As a float layer, with the scales folded into its weights and the zero point into its bias."""
     centre = centred(product.weights, torch.float32) if centres_weights else Tensor.float
     arrange, compute, centre_input = product.arrange, product.compute, centred(product.x, torch.float32)
-    axis, zero, limits, carrier = product.channel_axis, zero_point_of(op.output), output_range(op), op.carrier
+    axis, zero, limits, torch_dtype = product.channel_axis, zero_point_of(op.output), output_range(op), op.torch_dtype
     scales = torch.from_numpy(_scales(op, product)).float().expand(product.weights.shape[axis])
 
     def folded_weights(codes: Tensor) -> Tensor:
@@ -110,7 +110,7 @@ def _freely(op: Op, product: Product, centres_weights: bool) -> Value:
         return (0 if codes is None else codes.reshape(-1)) * scales + zero
 
     def layer(x: Tensor, weights: Tensor, bias: Tensor) -> Tensor:
-        return functional.hardtanh_(compute(centre_input(x), weights, bias), *limits).round_().to(carrier)
+        return functional.hardtanh_(compute(centre_input(x), weights, bias), *limits).round_().to(torch_dtype)
 
     return op.apply(
         layer, product.x, op.prepare(folded_weights, product.weights), op.prepare(folded_bias, product.bias)

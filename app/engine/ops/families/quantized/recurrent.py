@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from app.engine import graph
-from app.engine.dtypes import DType
-from app.engine.ops import fixed_point
-from app.engine.ops.context import Op, Operand, Value, require
-from app.engine.ops.families.recurrent import (
+from litesplit.engine import graph
+from litesplit.engine.dtypes import DType
+from litesplit.engine.ops import fixed_point
+from litesplit.engine.ops.common import Unary, take
+from litesplit.engine.ops.context import Op, Operand, Value, require
+from litesplit.engine.ops.families.recurrent import (
     LstmWeights,
     Optional,
     batch_of,
@@ -21,11 +22,10 @@ from app.engine.ops.families.recurrent import (
     svdf_sums,
     time_axis,
 )
-from app.engine.ops.quantization import scale_of, zero_point_of
-from app.engine.ops.registry import lowers
-from app.engine.ops.requantization import centred, rescaler, to_codes
-from app.engine.ops.shared import Unary, take
-from app.engine.tflite.schema import LstmKernel
+from litesplit.engine.ops.quantization import scale_of, zero_point_of
+from litesplit.engine.ops.registry import lowers
+from litesplit.engine.ops.requantization import centred, rescaler, to_codes
+from litesplit.engine.tflite.schema import LstmKernel
 
 _INT8 = frozenset({DType.INT8})
 # Without layer normalisation, gates have three integer bits.

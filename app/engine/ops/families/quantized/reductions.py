@@ -7,18 +7,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from app.engine.dtypes import Array, DType
-from app.engine.kernels.spec import Requantization
-from app.engine.kernels.vectors import MOST_SOFTMAX_CLASSES, MOST_SUMMED, Reduce, Softmax
-from app.engine.ops import fixed_point
-from app.engine.ops.carriers import BYTES, NARROW, bounds
-from app.engine.ops.context import Offer, Op, Value, require
-from app.engine.ops.families.reductions import Reduction
-from app.engine.ops.offers import MOST_LEFT_SHIFT, are_bytes
-from app.engine.ops.quantization import scale_of, zero_point_of
-from app.engine.ops.registry import lowers
-from app.engine.ops.requantization import centred, output_range, rescaler, to_codes
-from app.engine.ops.shared import for_extremes, take
+from litesplit.engine.dtypes import Array, DType
+from litesplit.engine.kernels.spec import Requantization
+from litesplit.engine.kernels.vectors import MOST_SOFTMAX_CLASSES, MOST_SUMMED, Reduce, Softmax
+from litesplit.engine.ops import fixed_point
+from litesplit.engine.ops.common import for_extremes, take
+from litesplit.engine.ops.context import Offer, Op, Value, require
+from litesplit.engine.ops.families.reductions import Reduction
+from litesplit.engine.ops.offers import MOST_LEFT_SHIFT, are_bytes
+from litesplit.engine.ops.quantization import scale_of, zero_point_of
+from litesplit.engine.ops.registry import lowers
+from litesplit.engine.ops.requantization import centred, output_range, rescaler, to_codes
+from litesplit.engine.ops.torch_dtypes import BYTES, NARROW, bounds
 
 # Integer bits of a softmax's scaled differences, and of the sum of their exponentials.
 _DIFFERENCE_BITS, _SUM_BITS = 5, 12
@@ -72,14 +72,14 @@ def product(op: Op) -> Value:
 
 @lowers("L2_NORMALIZATION", on=BYTES, quantized=True)
 def l2_normalize(op: Op) -> Value:
-    centre, carrier, (lowest, highest) = centred(op[0]), op.carrier, bounds(op.output.dtype)
+    centre, torch_dtype, (lowest, highest) = centred(op[0]), op.torch_dtype, bounds(op.output.dtype)
 
     def normalize(x: Tensor) -> Tensor:
         levels = centre(x)
         multiplier, shift = fixed_point.inverse_sqrt(levels.square().sum(-1, keepdim=True))
         if lowest:
-            return fixed_point.multiply(levels, multiplier, shift + 7).clamp(lowest, highest).to(carrier)
-        return (fixed_point.multiply(levels << 7, multiplier, shift) + 128).clamp(lowest, highest).to(carrier)
+            return fixed_point.multiply(levels, multiplier, shift + 7).clamp(lowest, highest).to(torch_dtype)
+        return (fixed_point.multiply(levels << 7, multiplier, shift) + 128).clamp(lowest, highest).to(torch_dtype)
 
     return op.apply(normalize, op[0])
 
@@ -113,13 +113,13 @@ def _total(exponentials: Tensor) -> Tensor:
 @lowers("SOFTMAX", on=BYTES, quantized=True)
 def softmax_8(op: Op) -> Value:
     require(op.output.dtype in NARROW, f"no lowering gives {op.output.dtype}")
-    carrier, bits, (lowest, highest) = op.carrier, op.output.dtype.bits, bounds(op.output.dtype)
+    torch_dtype, bits, (lowest, highest) = op.torch_dtype, op.output.dtype.bits, bounds(op.output.dtype)
 
     def softmax(x: Tensor, table: Tensor) -> Tensor:
         exponentials = take(table, 0, _below_maximum(x))
         inverse, excess = fixed_point.reciprocal(_total(exponentials), _SUM_BITS)
         shares = fixed_point.shift_right(fixed_point.high_mul(exponentials, inverse), excess + 31 - bits)
-        return (shares + lowest).clamp(lowest, highest).to(carrier)
+        return (shares + lowest).clamp(lowest, highest).to(torch_dtype)
 
     table = _exponentials(op, *_differences(op, op.options["beta"]))
     *others, classes = op[0].shape or (1,)
@@ -129,7 +129,11 @@ def softmax_8(op: Op) -> Value:
 
 @lowers("LOG_SOFTMAX", on=BYTES, quantized=True)
 def log_softmax(op: Op) -> Value:
-    carrier, (lowest, highest), (multiplier, shift, radius) = op.carrier, bounds(op.output.dtype), _differences(op, 1)
+    torch_dtype, (lowest, highest), (multiplier, shift, radius) = (
+        op.torch_dtype,
+        bounds(op.output.dtype),
+        _differences(op, 1),
+    )
     unscale = rescaler((1 << 31 - shift) / multiplier)
 
     def logarithms(x: Tensor, table: Tensor) -> Tensor:
@@ -137,7 +141,7 @@ def log_softmax(op: Op) -> Value:
         log_sum = fixed_point.logarithm(_total(take(table, 0, distances)), _SUM_BITS, _DIFFERENCE_BITS)
         counts = -distances > unscale(log_sum - (1 << 31)).clamp(min=-radius - 1)
         levels = fixed_point.shift_right(fixed_point.multiply(-distances, multiplier, shift) - log_sum, 22)
-        return torch.where(counts, levels + highest, lowest).clamp(lowest, highest).to(carrier)
+        return torch.where(counts, levels + highest, lowest).clamp(lowest, highest).to(torch_dtype)
 
     return op.apply(logarithms, op[0], _exponentials(op, multiplier, shift, radius))
 

@@ -5,16 +5,16 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from app.engine.dtypes import Array
-from app.engine.graph import Graph, Model
-from app.engine.kernels.epilogue import Lookup
-from app.engine.ops.carriers import BYTES, NARROW, bounds, to_torch
-from app.engine.ops.context import Offer, Op, Refused, Value, require
-from app.engine.ops.quantization import scale_of, zero_point_of
-from app.engine.ops.registry import lowers
-from app.engine.ops.shared import take
-from app.engine.tflite.interpreter import LITERT_ERRORS, invoke, open_interpreter, open_without_delegates
-from app.engine.tflite.writer import write_model
+from litesplit.engine.dtypes import Array
+from litesplit.engine.graph import Graph, Model
+from litesplit.engine.kernels.epilogue import Lookup
+from litesplit.engine.ops.common import take
+from litesplit.engine.ops.context import Offer, Op, Refused, Value, require
+from litesplit.engine.ops.quantization import scale_of, zero_point_of
+from litesplit.engine.ops.registry import lowers
+from litesplit.engine.ops.torch_dtypes import BYTES, NARROW, bounds, to_torch
+from litesplit.engine.tflite.interpreter import LITERT_ERRORS, invoke, open_interpreter, open_without_delegates
+from litesplit.engine.tflite.writer import write_model
 
 TABULATED = (
     *("ABS", "ELU", "EXP", "GELU", "HARD_SWISH", "LEAKY_RELU", "LOG", "LOGISTIC", "NEG"),

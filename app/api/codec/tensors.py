@@ -1,0 +1,211 @@
+"""Tensors in JSON and as raw bytes. A value that a type cannot hold is refused, never wrapped or truncated."""
+
+import base64
+import struct
+from collections.abc import Sequence
+from functools import lru_cache, reduce
+from math import inf, nan, prod
+from operator import iadd
+from types import NoneType
+from typing import Any
+
+import numpy as np
+
+from litesplit.api.codec.json_arrays import JsonArray
+from litesplit.api.codec.schemas import EncodedTensor
+from litesplit.api.http.bodies import too_deep, validated
+from litesplit.api.http.errors import brief
+from litesplit.config import Limits
+from litesplit.engine.dtypes import Array, DType
+from litesplit.errors import ExecutionFault, InputMismatch, MalformedRequest
+
+_NON_FINITE = {"NaN": nan, "Infinity": inf, "-Infinity": -inf}
+_LENGTH = struct.Struct("<I")
+
+
+def decode_input(name: str, given: Any, dtype: DType, limits: Limits) -> Array:
+    if not isinstance(given, dict):
+        return from_lists(name, given, dtype, limits)
+    tensor = validated(EncodedTensor, given, f"inputs.{name}")
+    check_type(name, tensor.dtype or dtype, dtype)
+    if (tensor.b64 is None) == (tensor.data is None):
+        raise MalformedRequest(f"Input {name!r} needs exactly one of data and b64.")
+    if tensor.b64 is None:
+        return from_lists(name, tensor.data, dtype, limits, tensor.shape)
+    if tensor.shape is None:
+        raise MalformedRequest(f"Input {name!r} needs a shape beside its b64.")
+    try:
+        # The base64 command breaks its output into lines.
+        raw = base64.b64decode(tensor.b64.encode().translate(None, b"\r\n "), validate=True)
+    except ValueError as error:
+        raise MalformedRequest(f"The b64 of input {name!r} is not base64: {error}.") from error
+    return from_bytes(name, memoryview(raw), dtype, tensor.shape)
+
+
+def check_type(name: str, given: str, wanted: str) -> None:
+    if given != wanted:
+        raise InputMismatch(f"Input {name!r} has the type {given[:40]}, but the model takes {wanted}: convert it.")
+
+
+def _shaped(name: str, flat: Array, shape: Sequence[int]) -> Array:
+    try:
+        return flat.reshape(shape)
+    except ValueError as error:
+        raise InputMismatch(
+            f"Input {name!r} has {flat.size} values, but its shape {list(shape)} needs {prod(shape)}."
+        ) from error
+
+
+def _kinds(values: list[Any]) -> set[type]:
+    """Counting is faster than hashing, and mostly all are of one type."""
+    types = list(map(type, values))
+    return set(types[:1] if types and types.count(types[0]) == len(types) else types)
+
+
+def _flattened(name: str, data: Any, limits: Limits) -> tuple[list[Any], set[type], list[int]]:
+    """The values, their types and their shape. Each level is taken whole, with no Python code run for an element."""
+    level, shape = [data], []
+    while list in (kinds := _kinds(level)):
+        if len(kinds) > 1 or len(set(map(len, level))) > 1:
+            raise InputMismatch(f"Input {name!r} is not rectangular: give the lists of each level one length.")
+        shape.append(len(level[0]))
+        if len(shape) > limits.max_json_depth:
+            raise too_deep(limits)
+        level = level[0] if len(level) == 1 else reduce(iadd, level, [])
+    return level, kinds, shape
+
+
+def _nested(name: str, data: Any, dtype: DType, limits: Limits, null_is_nan: bool) -> Array:
+    if isinstance(data, JsonArray):
+        if len(data.shape) <= limits.max_json_depth and (array := data.as_array(dtype.numpy)) is not None:
+            return array
+        data = data.as_lists()
+    flat, kinds, nesting = _flattened(name, data, limits)
+    if null_is_nan and NoneType in kinds and dtype.numpy.kind == "f":
+        flat, kinds = [nan if value is None else value for value in flat], kinds - {NoneType}
+    if dtype.numpy.kind != "c":
+        return _shaped(name, _converted(name, flat, kinds, dtype), nesting)
+    if nesting[-1:] != [2]:
+        raise InputMismatch(f"Input {name!r} is {dtype}: write each number as [real, imaginary].")
+    parts = DType.FLOAT32 if dtype is DType.COMPLEX64 else DType.FLOAT64
+    return _shaped(name, _converted(name, flat, kinds, parts).view(dtype.numpy), nesting[:-1])
+
+
+def from_lists(
+    name: str, data: Any, dtype: DType, limits: Limits, shape: Sequence[int] | None = None, null_is_nan: bool = False
+) -> Array:
+    converted = _nested(name, data, dtype, limits, null_is_nan)
+    if shape is None:
+        return converted
+    if converted.ndim > 1 and converted.size and converted.shape != tuple(shape):
+        raise InputMismatch(
+            f"The data of input {name!r} is nested as {list(converted.shape)}, but its shape says {list(shape)}."
+        )
+    return _shaped(name, converted, shape)
+
+
+def _converted(name: str, flat: list[Any], kinds: set[type], dtype: DType) -> Array:
+    def refuse(value: Any) -> InputMismatch:
+        shown = (
+            {None: "null", True: "true", False: "false"}[value]
+            if value is None or isinstance(value, bool)
+            else brief(value)
+        )
+        return InputMismatch(f"Input {name!r} holds {shown}, which is no value of the model's type {dtype}.")
+
+    kind = dtype.numpy.kind
+    allowed: set[type] = {str} if kind == "O" else {bool, int, float} if kind == "b" else {int, float}
+    if kind in "fV" and str in kinds:
+        flat = [_NON_FINITE.get(value, value) if isinstance(value, str) else value for value in flat]
+        kinds = set(map(type, flat))
+    if not kinds <= allowed:
+        raise refuse(next(value for value in flat if type(value) not in allowed))
+    if kind == "O":
+        return np.array([value.encode() for value in flat], object)
+    with np.errstate(all="ignore"):
+        try:
+            if kind in "fV":
+                converted = np.frombuffer(struct.pack(f"{len(flat)}d", *flat))
+            else:
+                converted = np.fromiter(flat, dtype.numpy, len(flat))
+        except (OverflowError, ValueError, struct.error):
+            held = np.finfo(np.float64) if kind in "fV" else np.iinfo(dtype.numpy)
+            lowest, highest = int(held.min), int(held.max)
+            raise refuse(next(value for value in flat if not lowest <= value <= highest)) from None
+        if kind in "fV":
+            narrowed = converted.astype(dtype.numpy)
+            converted, lost = narrowed, np.isfinite(converted) & ~np.isfinite(narrowed)
+        elif kinds == {int} and kind != "b":
+            return converted
+        else:
+            lost = converted != np.array(flat, object)
+    if lost.any():
+        raise refuse(flat[lost.argmax()])
+    return converted
+
+
+def from_bytes(name: str, raw: memoryview, dtype: DType, shape: Sequence[int]) -> Array:
+    if dtype.numpy.kind == "O":
+        return _shaped(name, _strings(name, raw), shape)
+    if len(raw) != prod(shape) * dtype.numpy.itemsize:
+        raise InputMismatch(
+            f"Input {name!r} has {len(raw)} bytes, but {dtype}{list(shape)} needs {prod(shape) * dtype.numpy.itemsize}."
+        )
+    if dtype is DType.BOOL and np.frombuffer(raw, np.uint8).max(initial=0) > 1:
+        raise InputMismatch(f"Input {name!r} is bool, but holds a byte other than 0 and 1.")
+    return _shaped(name, np.frombuffer(raw, dtype.numpy), shape)
+
+
+def _strings(name: str, raw: memoryview) -> Array:
+    """Each follows its length, as four little-endian bytes."""
+    strings, position = [], 0
+    while position < len(raw):
+        start = position + _LENGTH.size
+        position = start + (_LENGTH.unpack_from(raw, position)[0] if start <= len(raw) else 0)
+        if position > len(raw):
+            raise InputMismatch(f"The last string of input {name!r} is cut short: put a 4-byte length before each.")
+        strings.append(bytes(raw[start:position]))
+    return np.array(strings, object)
+
+
+def to_bytes(array: Array) -> bytes | memoryview:
+    if array.dtype.kind in "OS":
+        return b"".join(_LENGTH.pack(len(string)) + string for string in array.flat)
+    return array.ravel().view(np.uint8).data
+
+
+def to_lists(name: str, array: Array, not_a_number: str | None = "NaN") -> Any:
+    """Something that the JSON writer takes whole, without a Python object for each number where it can."""
+    if array.dtype.kind in "OS":
+        try:
+            return np.array([string.decode() for string in array.flat], object).reshape(array.shape).tolist()
+        except UnicodeDecodeError as error:
+            raise ExecutionFault(
+                f"Output {name!r} holds bytes that are not UTF-8: ask for it in binary or b64."
+            ) from error
+    if array.dtype.kind == "c":
+        array = np.stack([array.real, array.imag], -1)
+    elif array.dtype.kind == "V" or array.dtype.name.startswith("float8"):
+        array = array.astype(np.float32)
+    if array.dtype.kind == "f" and not np.isfinite(array).all():
+        spelled = array.astype(object)
+        spelled[np.isnan(array)], spelled[array == inf], spelled[array == -inf] = not_a_number, "Infinity", "-Infinity"
+        return spelled.tolist()
+    return np.ascontiguousarray(array) if array.ndim and array.size else array.tolist()
+
+
+def type_name(array: Array) -> str:
+    return "string" if array.dtype.kind in "OS" else _numpy_name(array.dtype)
+
+
+@lru_cache
+def _numpy_name(dtype: np.dtype[Any]) -> str:
+    """NumPy spells it out anew each time."""
+    return dtype.name
+
+
+def encode_output(name: str, array: Array, encoding: str) -> dict[str, Any]:
+    content = (
+        {"b64": base64.b64encode(to_bytes(array)).decode()} if encoding == "b64" else {"data": to_lists(name, array)}
+    )
+    return {"dtype": type_name(array), "shape": array.shape, **content}

@@ -1,0 +1,72 @@
+"""Who may ask for what."""
+
+import hashlib
+import ipaddress
+import re
+from collections.abc import Mapping
+from functools import lru_cache
+from urllib.parse import urlsplit
+
+from litesplit.config import Config
+from litesplit.errors import Forbidden, Unauthorized
+
+HEALTH = frozenset({"/healthz", "/readyz", "/v2/health/live", "/v2/health/ready"})
+# The pages are the same on every server, and a browser must have them before it can be given a key.
+_PAGES = re.compile(r"/|/docs|/openapi\.json|/(page|static-offline-docs)/[\w.-]+")
+_ONLY_READS = re.compile(r"/infer|/models/[^/]+/compare|/v2/models/[^/]+(/versions/[^/]+)?/infer|/v2/repository/index")
+# No one can register these in public DNS, and so no one can point them at this server.
+_PRIVATE_ENDINGS = (".localhost", ".internal", ".cluster.local")
+
+
+def _digest(key: bytes) -> bytes:
+    """Looking a hash up tells nothing, by the time that it takes, of the keys."""
+    return hashlib.sha256(key).digest()
+
+
+class Access:
+    def __init__(self, config: Config) -> None:
+        self._is_admin = {_digest(key.encode()): is_admin for key, is_admin in config.api_keys.items()}
+        self._allowed_hosts = config.allowed_hosts
+
+    def check(self, method: str, path: str, headers: Mapping[bytes, bytes]) -> None:
+        reads = method in ("GET", "HEAD")
+        if path in HEALTH or (reads and _PAGES.fullmatch(path)):
+            return
+        if not self._is_admin:
+            self._check_site(headers)
+            return
+        scheme, _, key = headers.get(b"authorization", b"").partition(b" ")
+        is_admin = self._is_admin.get(_digest(key.strip())) if scheme.lower() == b"bearer" else None
+        if is_admin is None:
+            raise Unauthorized("The request has no valid key: send the header 'Authorization: Bearer KEY'.")
+        if not (is_admin or reads or _ONLY_READS.fullmatch(path)):
+            raise Forbidden("This key is for inference only: use an admin key to change the models.")
+
+    def _check_site(self, headers: Mapping[bytes, bytes]) -> None:
+        host = headers.get(b"host", b"localhost").decode("latin-1").lower()
+        if not _is_ours(host, self._allowed_hosts):
+            raise Forbidden(
+                f"This server has no API keys, and does not answer to the name {host[:80]!r}: "
+                "add it to LITESPLIT_ALLOWED_HOSTS, or set LITESPLIT_API_KEYS."
+            )
+        origin = headers.get(b"origin", b"").decode("latin-1").lower()
+        # Behind a proxy, Host may be the proxy's name for us.
+        is_foreign = origin and origin.partition("://")[2] != host and _name_in(origin) not in self._allowed_hosts
+        if is_foreign or headers.get(b"sec-fetch-site") in (b"cross-site", b"same-site"):
+            raise Forbidden("A page on another site may not use a server that has no API keys: open this server's own.")
+
+
+def _name_in(url: str) -> str:
+    try:
+        return urlsplit(url).hostname or "?."
+    except ValueError:
+        return "?."
+
+
+@lru_cache(256)
+def _is_ours(host: str, allowed: frozenset[str]) -> bool:
+    name = _name_in(f"//{host}")
+    try:
+        return bool(ipaddress.ip_address(name))
+    except ValueError:
+        return "." not in name or name.endswith(_PRIVATE_ENDINGS) or name in allowed

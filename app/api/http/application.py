@@ -1,0 +1,84 @@
+"""The HTTP application of one process."""
+
+import asyncio
+import gc
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from typing import Any
+
+from fastapi import FastAPI
+from fastapi_offline import FastAPIOffline
+
+from litesplit import __version__
+from litesplit.api.catalog import Catalog
+from litesplit.api.codec import schemas
+from litesplit.api.codec.v2_schemas import V2Request
+from litesplit.api.counters import Counters
+from litesplit.api.http import errors
+from litesplit.api.http.middleware import RequestMiddleware
+from litesplit.api.routes import health, infer, metrics, models, page, v2, v2_infer
+from litesplit.api.service import Service
+from litesplit.api.usage import Usage
+from litesplit.config import Config
+from litesplit.workers.ipc.worker_spec import WorkerSpec
+from litesplit.workers.pool.link import LocalLink
+from litesplit.workers.pool.routing import Pool
+
+# Requests leave few cycles, and a JSON image alone is tens of thousands of lists.
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000
+_DESCRIPTION = (
+    "Upload an unmodified `.tflite`, see how it splits between a GPU delegate and the CPU, and run it: "
+    "delegated partitions through torch, the rest on LiteRT."
+)
+
+
+def create_app(config: Config, specs: Sequence[WorkerSpec], counters: Counters) -> RequestMiddleware:
+    @asynccontextmanager
+    async def lifespan(_: FastAPI) -> AsyncIterator[dict[str, Service]]:
+        pool = Pool([LocalLink(spec) for spec in specs], config.limits)
+        following = None
+        if config.ray_address:
+            from litesplit.workers.cluster.membership import Membership
+
+            following = asyncio.create_task(Membership(config, pool).follow())
+        # Else each full collection, which a large JSON body sets off many times, would walk through all our imports.
+        gc.freeze()
+        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+        try:
+            yield {"service": Service(config, pool, Catalog(config, pool, counters), Usage(counters))}
+        finally:
+            if following:
+                following.cancel()
+            pool.close()
+
+    app: FastAPI = FastAPIOffline(
+        title="litesplit",
+        version=__version__,
+        description=_DESCRIPTION,
+        lifespan=lifespan,
+        responses=errors.DOCUMENTED,
+        redoc_url=None,
+        swagger_ui_parameters={"validatorUrl": None},
+    )
+    errors.install(app)
+    for routes in infer, models, health, metrics, v2_infer, v2, page:
+        app.include_router(routes.router)
+    _complete_document(app, has_keys=bool(config.api_keys))
+    return RequestMiddleware(app, config)
+
+
+def _complete_document(app: FastAPI, has_keys: bool) -> None:
+    """FastAPI knows neither the bodies that routes read by themselves, nor the keys that `RequestMiddleware` checks."""
+    generate = app.openapi
+
+    def openapi() -> dict[str, Any]:
+        document = generate()
+        for body in schemas.InferRequest, schemas.CompareRequest, V2Request:
+            schema = body.model_json_schema(ref_template="#/components/schemas/{model}")
+            document["components"]["schemas"] |= {**schema.pop("$defs"), body.__name__: schema}
+        if has_keys:
+            document["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
+            document["security"] = [{"key": []}]
+        return document
+
+    app.openapi = openapi  # type: ignore[method-assign]

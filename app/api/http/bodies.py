@@ -1,0 +1,177 @@
+"""Reading request bodies, with their size capped as they stream in."""
+
+import asyncio
+import io
+import zlib
+from codecs import BOM_UTF8
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
+from typing import Any, TypeVar
+
+from fastapi import Request
+from pydantic import BaseModel, ValidationError
+from pydantic_core import from_json
+from python_multipart.exceptions import FormParserError
+from starlette.datastructures import FormData
+from starlette.formparsers import MultiPartException, MultiPartParser
+from starlette.requests import ClientDisconnect
+from starlette.types import Message, Receive
+
+from litesplit.api.codec.json_arrays import Irregular, parse_with_arrays
+from litesplit.api.http.errors import malformed
+from litesplit.api.service import service_of
+from litesplit.config import MIB, Limits
+from litesplit.errors import MalformedRequest, QueueFull, TooLarge
+from litesplit.store.objects import reported
+
+M = TypeVar("M", bound=BaseModel)
+T = TypeVar("T")
+TEMPORARY = "The server's folder for temporary files"
+WINDOW_BITS = {b"gzip": 31, b"deflate": 15}
+# Past this many bytes, coding would hold up health checks and other callers.
+_HEAVY_BYTES = 4 * MIB
+_ARRAYS_FROM_BYTES = 8192
+# Joining copies each byte once, and a buffer that grows copies it several times.
+_JOINED_PARTS = 16
+
+
+async def off_loop_if_heavy(size: int, work: Callable[[], T]) -> T:
+    return await asyncio.to_thread(work) if size > _HEAVY_BYTES else work()
+
+
+def header(request: Request, name: bytes) -> bytes:
+    value: bytes = request.scope["state"]["headers"].get(name, b"")
+    return value
+
+
+def too_large(limits: Limits, limit: str) -> TooLarge:
+    return TooLarge(f"The body has more bytes than {limits.named(limit)}: send less, or raise the limit.")
+
+
+def _hold(request: Request, size: int) -> None:
+    """`RequestMiddleware` gives it back when the request ends. A request that is alone is always let in."""
+    service, state = service_of(request), request.scope["state"]
+    state["buffered_bytes"] += size
+    service.buffered_bytes += size
+    if service.buffered_bytes > max(service.config.limits.max_buffered_bytes, state["buffered_bytes"]):
+        limit = service.config.limits.named("max_buffered_bytes")
+        raise QueueFull(f"The bytes of waiting requests have reached {limit}: try again shortly.")
+
+
+def _capped(request: Request, is_upload: bool) -> Receive:
+    """An upload goes to the disk, and any other body stays in memory."""
+    config, limit = service_of(request).config, "max_upload_bytes" if is_upload else "max_request_bytes"
+    most, size = getattr(config.limits, limit), 0
+    if int(header(request, b"content-length") or 0) > most:
+        raise too_large(config.limits, limit)
+
+    async def patiently() -> Message:
+        try:
+            return await asyncio.wait_for(request.receive(), config.timeout)
+        except TimeoutError:
+            raise MalformedRequest(f"No more of the body came for {config.timeout:g} s: send it again.") from None
+
+    async def receive() -> Message:
+        nonlocal size
+        message = await (patiently() if size > MIB else request.receive())
+        if message["type"] == "http.disconnect":
+            raise ClientDisconnect
+        if (size := size + len(message["body"])) > most:
+            raise too_large(config.limits, limit)
+        if not is_upload:
+            _hold(request, len(message["body"]))
+        return message
+
+    return receive
+
+
+def chunks(request: Request, is_upload: bool = False) -> AsyncIterator[bytes]:
+    return Request(request.scope, _capped(request, is_upload)).stream()
+
+
+async def read_body(request: Request) -> bytes:
+    receive = _capped(request, is_upload=False)
+    message = await receive()
+    parts = [message["body"]]
+    while message.get("more_body") and len(parts) < _JOINED_PARTS:
+        message = await receive()
+        parts.append(message["body"])
+    # It takes over the first parts and gives out its own buffer, where joining all would hold a large body twice.
+    whole = io.BytesIO(b"".join(parts))
+    del parts
+    whole.seek(0, io.SEEK_END)
+    while message.get("more_body"):
+        message = await receive()
+        whole.write(message["body"])
+    body, encoding = whole.getvalue(), header(request, b"content-encoding").lower()
+    if encoding in (b"", b"identity"):
+        return body
+    body = await asyncio.to_thread(_decompressed, body, encoding, service_of(request).config.limits)
+    _hold(request, len(body))
+    return body
+
+
+def _decompressed(body: bytes, encoding: bytes, limits: Limits) -> bytes:
+    if encoding not in WINDOW_BITS:
+        raise MalformedRequest(
+            f"The Content-Encoding {encoding[:40].decode('latin-1')!r} is unknown: use gzip or deflate."
+        )
+    stream = zlib.decompressobj(WINDOW_BITS[encoding])
+    try:
+        plain = stream.decompress(body, limits.max_request_bytes + 1)
+    except zlib.error as error:
+        raise MalformedRequest(f"The body is not valid {encoding.decode()}: {error}.") from error
+    if len(plain) > limits.max_request_bytes:
+        raise too_large(limits, "max_request_bytes")
+    if not stream.eof or stream.unused_data:
+        raise MalformedRequest(f"The body is not one whole {encoding.decode()} stream: compress it again.")
+    return plain
+
+
+def is_multipart(request: Request) -> bool:
+    return header(request, b"content-type").lower().startswith(b"multipart/form-data")
+
+
+@asynccontextmanager
+async def read_form(request: Request, is_upload: bool = False) -> AsyncIterator[FormData]:
+    limits = service_of(request).config.limits
+    files, field_bytes = (1, MIB) if is_upload else (limits.max_samples, limits.max_request_bytes)
+    stream: Any = chunks(request, is_upload)
+    parser = MultiPartParser(request.headers, stream, max_files=files, max_fields=64, max_part_size=field_bytes)
+    try:
+        with reported(TEMPORARY):
+            form = await parser.parse()
+    except (MultiPartException, FormParserError, UnicodeError) as error:
+        raise MalformedRequest(f"The multipart body cannot be read: {str(error).rstrip('.')}.") from error
+    try:
+        yield form
+    finally:
+        await form.close()
+
+
+def too_deep(limits: Limits) -> TooLarge:
+    return TooLarge(f"The JSON is nested deeper than {limits.named('max_json_depth')}: send flat data and a shape.")
+
+
+def parse_json(body: bytes, limits: Limits) -> Any:
+    """Whatever the content type says. Bare NaN and Infinity, which Python's own writer gives, are read too."""
+    # An empty list takes 3 bytes here, and over 60 once it is parsed.
+    if len(body) > limits.max_json_lists and body.count(b"[") + body.count(b"{") > limits.max_json_lists:
+        raise TooLarge(f"The JSON has more lists than {limits.named('max_json_lists')}: send flat data, or b64.")
+    body = body.removeprefix(BOM_UTF8)
+    if len(body) > _ARRAYS_FROM_BYTES:
+        with suppress(Irregular):
+            return parse_with_arrays(body)
+    try:
+        return from_json(body, cache_strings="keys")
+    except ValueError as error:
+        if "recursion limit" in str(error):
+            raise too_deep(limits) from error
+        raise MalformedRequest(f"The body is not JSON in UTF-8: {error}.") from error
+
+
+def validated(schema: type[M], content: Any, within: str = "", from_text: bool = False) -> M:
+    try:
+        return schema.model_validate(content, strict=False if from_text else None)
+    except ValidationError as error:
+        raise malformed(error.errors(), within) from error

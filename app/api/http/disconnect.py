@@ -1,0 +1,36 @@
+"""Giving up a request whose caller has left, so that it never reaches a worker's batch."""
+
+import asyncio
+
+from fastapi import Request
+from starlette.requests import ClientDisconnect
+
+# Most requests end sooner, and are spared the cost of a watcher.
+_PATIENCE_SECONDS = 0.05
+
+
+class CancelOnDisconnect:
+    """For use once the body has been read, when the only message left is that the client has gone."""
+
+    __slots__ = ("_has_left", "_request", "_task", "_watcher")
+
+    def __init__(self, request: Request) -> None:
+        self._request, self._task, self._has_left = request, asyncio.current_task(), False
+
+    def __enter__(self) -> None:
+        self._watcher: asyncio.TimerHandle | asyncio.Task[None]
+        self._watcher = asyncio.get_running_loop().call_later(_PATIENCE_SECONDS, self._start)
+
+    def _start(self) -> None:
+        self._watcher = asyncio.create_task(self._watch())
+
+    async def _watch(self) -> None:
+        while (await self._request.receive())["type"] != "http.disconnect":
+            pass
+        assert self._task
+        self._has_left = self._task.cancel()
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self._watcher.cancel()
+        if self._has_left and kind is asyncio.CancelledError and self._task and not self._task.uncancel():
+            raise ClientDisconnect

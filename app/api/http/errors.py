@@ -1,0 +1,119 @@
+"""From errors to replies."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import orjson
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+from starlette.types import Scope
+
+from litesplit import errors
+from litesplit.api.codec import schemas
+from litesplit.errors import LitesplitError, MalformedRequest
+from litesplit.workers.internal_error import bug
+
+STATUSES: dict[type[LitesplitError], int] = {
+    errors.MalformedRequest: 400,
+    errors.Unauthorized: 401,
+    errors.Forbidden: 403,
+    errors.UnknownModel: 404,
+    errors.UnknownSequence: 404,
+    errors.SequenceConflict: 409,
+    errors.SequenceLost: 409,
+    errors.DamagedModel: 409,
+    errors.TooLarge: 413,
+    errors.InvalidModel: 422,
+    errors.NotRunnable: 422,
+    errors.Quarantined: 422,
+    errors.UnreadableFile: 422,
+    errors.UnknownSignature: 422,
+    errors.InputMismatch: 422,
+    errors.ExecutionFault: 422,
+    errors.TorchFailed: 422,
+    errors.QueueFull: 429,
+    errors.TooManySequences: 429,
+    errors.LitesplitError: 500,
+    errors.NoWorker: 503,
+    errors.WorkerLost: 503,
+    errors.StoreUnavailable: 503,
+    errors.DeadlineExceeded: 504,
+    errors.DiskFull: 507,
+}
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
+ROUTING_CODES = {404: "unknown_route", 405: "method_not_allowed"}
+DOCUMENTED: dict[int | str, dict[str, Any]] = {
+    "4XX": {"model": schemas.Error, "description": "The request cannot be met."},
+    "5XX": {"model": schemas.Error, "description": "The server cannot meet it now."},
+}
+DOCUMENTED_V2 = {status: entry | {"model": schemas.V2Error} for status, entry in DOCUMENTED.items()}
+
+
+def json_response(content: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
+    body = content if isinstance(content, bytes) else orjson.dumps(content, option=orjson.OPT_SERIALIZE_NUMPY)
+    return Response(body, status, headers, "application/json")
+
+
+def error_response(scope: Scope, status: int, code: str, detail: str, headers: Mapping[str, str] = {}) -> Response:
+    scope["state"]["error_code"] = code
+    detail, headers = detail.encode(errors="backslashreplace").decode(), {**_HEADERS.get(status, {}), **headers}
+    if f"{scope['path']}/".startswith("/v2/"):
+        return json_response({"error": detail}, 400 if status == 422 else status, headers)
+    return json_response({"detail": detail, "code": code}, status, headers)
+
+
+def response_for(scope: Scope, error: Exception) -> Response:
+    if isinstance(error, ClientDisconnect):
+        error = MalformedRequest("The client left before the request was answered.")
+    known = error if isinstance(error, LitesplitError) and type(error) in STATUSES else bug(error)
+    return error_response(scope, STATUSES[type(known)], known.code, str(known))
+
+
+def malformed(problems: Sequence[Any], within: str = "") -> MalformedRequest:
+    """Pydantic's first complaint, as one sentence."""
+    problem = problems[0]
+    field = ".".join(
+        [*filter(None, [within]), *(str(part) for part in problem["loc"] if part not in ("query", "body"))]
+    )
+    if problem["type"] == "extra_forbidden":
+        return MalformedRequest(f"The field {field[:80]!r} is unknown: check its spelling against /docs.")
+    if problem["type"] == "missing":
+        return MalformedRequest(f"The field {field!r} is missing: add it.")
+    subject = f"The field {field[:80]!r}" if field else "The body"
+    wanted = "Input should be a JSON object" if problem["type"] == "model_type" else problem["msg"]
+    return MalformedRequest(f"{subject} is {brief(problem['input'])}, but {wanted[0].lower()}{wanted[1:]}.")
+
+
+def brief(value: Any) -> str:
+    if isinstance(value, list | dict):
+        return "a list" if isinstance(value, list) else "an object"
+    text = repr(value[:200] if isinstance(value, str) else value)
+    return text if len(text) <= 60 else text[:57] + "..."
+
+
+def install(app: FastAPI) -> None:
+    @app.exception_handler(LitesplitError)
+    @app.exception_handler(ClientDisconnect)
+    async def ours(request: Request, error: Exception) -> Response:
+        return response_for(request.scope, error)
+
+    @app.exception_handler(RequestValidationError)
+    async def invalid(request: Request, error: RequestValidationError) -> Response:
+        return response_for(request.scope, malformed(error.errors()))
+
+    @app.exception_handler(HTTPException)
+    async def routing(request: Request, error: HTTPException) -> Response:
+        code = ROUTING_CODES.get(error.status_code)
+        detail = (
+            f"There is no route {request.method} {request.scope['path'][:200]}: see /docs." if code else error.detail
+        )
+        return error_response(
+            request.scope, error.status_code, code or MalformedRequest.code, detail, error.headers or {}
+        )
+
+    @app.exception_handler(Exception)
+    async def unexpected(request: Request, error: Exception) -> Response:
+        """The framework would answer in plain text. `RequestMiddleware` gets the error as it is, and logs it."""
+        raise error

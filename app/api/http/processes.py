@@ -1,0 +1,81 @@
+"""Serving HTTP on a socket that is already open, in this process or in several children."""
+
+import logging
+import signal
+import socket
+import subprocess
+import threading
+from collections.abc import Sequence
+
+import uvicorn
+
+from litesplit.api.counters import Counters
+from litesplit.api.http.application import create_app
+from litesplit.api.http.protocol import HttpProtocol
+from litesplit.config import Config
+from litesplit.heap import keep_freed_memory
+from litesplit.logs import configure_logging
+from litesplit.workers.ipc.worker_spec import WorkerSpec
+from litesplit.workers.processes import ending, spawn
+
+log = logging.getLogger(__name__)
+BACKLOG = 2048
+_STOPS = signal.SIGTERM, signal.SIGINT
+_POLL_SECONDS = 0.2
+
+
+def serve_http(config: Config, specs: Sequence[WorkerSpec], listener: socket.socket, counters: int) -> None:
+    if config.http_workers == 1:
+        _serve(config, specs, listener, Counters(counters, 0))
+        return
+    stopping = threading.Event()
+    for stop in _STOPS:
+        signal.signal(stop, lambda *_: stopping.set())
+    descriptors = listener.fileno(), counters, *(descriptor for spec in specs for descriptor in spec.descriptors)
+
+    def start(index: int) -> "subprocess.Popen[bytes]":
+        return spawn(_child, config, specs, listener.fileno(), counters, index, descriptors=descriptors)
+
+    children = [start(index) for index in range(config.http_workers)]
+    while not stopping.wait(_POLL_SECONDS):
+        for index, child in enumerate(children):
+            if child.poll() is not None:
+                log.warning("Replacing the HTTP process %d, which ended with %s", child.pid, ending(child.returncode))
+                child.communicate()
+                children[index] = start(index)
+    # While any process has it open, the kernel would go on accepting connections that nobody answers.
+    listener.close()
+    for child in children:
+        child.terminate()
+    for child in children:
+        child.communicate()
+
+
+def _child(config: Config, specs: Sequence[WorkerSpec], listener: int, counters: int, index: int) -> None:
+    configure_logging()
+    _serve(config, specs, socket.socket(fileno=listener), Counters(counters, index))
+
+
+def _serve(config: Config, specs: Sequence[WorkerSpec], listener: socket.socket, counters: Counters) -> None:
+    if config.ray_address:
+        from litesplit.workers.cluster.connection import connect
+
+        connect(config.ray_address)
+    keep_freed_memory()
+    settings = uvicorn.Config(
+        create_app(config, specs, counters),
+        log_config=None,
+        log_level="warning",
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        http=HttpProtocol,
+        ws="none",
+        backlog=BACKLOG,
+        timeout_graceful_shutdown=int(config.timeout) + 5,
+    )
+    server = uvicorn.Server(settings)
+    # Once it has finished what it accepted, uvicorn raises the signal again, which would skip our own clean-up.
+    for stop in _STOPS:
+        signal.signal(stop, lambda *_: setattr(server, "should_exit", True))
+    server.run([listener])

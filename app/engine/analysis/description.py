@@ -1,0 +1,153 @@
+"""Asking LiteRT whether a model can run, and what its signatures really are."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from litesplit.engine.backends.litert.function import REGISTERED_CUSTOM_OPS, explain
+from litesplit.engine.dtypes import OPAQUE, DType, Shape
+from litesplit.engine.graph import ABSENT, Model, Node, Signature, Tensor
+from litesplit.engine.passes.normalize import normalize
+from litesplit.engine.tflite.extract import extract
+from litesplit.engine.tflite.interpreter import LITERT_ERRORS, open_interpreter, prepared_shape
+from litesplit.engine.tflite.schema import OPERATOR_CODES
+from litesplit.engine.tflite.writer import write_model
+
+Json = dict[str, Any]
+# Dynamic dimensions are stored as 1, where many models fail. One of these lengths suits nearly every other.
+_TRIAL_LENGTHS = (1, 32, 64, 224, 256, 3)
+MEDIAPIPE_OPS = ("Convolution2DTransposeBias", "MaxPoolingWithArgmax2D", "MaxUnpooling2D")
+
+
+def describe(model: Model, prepare: bool = True) -> Json:
+    """The model's signatures, and what keeps it from running. Only `prepare` runs native code on it."""
+    model = normalize(model)
+    problem = next(static_problems(model), None)
+    shapes: dict[str, dict[int, Shape]] = {}
+    if prepare and not problem:
+        problem = next((_no_kernel(node) for _, node in unresolved(model) if node.op not in MEDIAPIPE_OPS), None)
+        for signature in model.entry_points:
+            if not problem:
+                shapes[signature.key], problem = _prepare(model, signature)
+    signatures = [_signature(model, signature, shapes.get(signature.key, {})) for signature in model.entry_points]
+    return {"runnable": problem is None, "problem": problem, "signatures": signatures}
+
+
+def static_problems(model: Model) -> Iterator[str]:
+    for index, graph in enumerate(model.graphs):
+        if graph.nodes and index in model.reachable(graph.nodes):
+            yield f"Subgraph {index} calls itself, which LiteRT cannot prepare: export the model without recursion."
+        given = {ABSENT, *graph.inputs, *(tensor for node in graph.nodes for tensor in node.outputs)}
+        unwritten = {*graph.outputs, *(tensor for node in graph.nodes for tensor in _needed_inputs(node))} - given
+        for position, tensor in enumerate(graph.tensors):
+            where = f"Tensor {position} ({tensor.name!r}) of subgraph {index}"
+            if tensor.is_external:
+                yield f"{where} keeps its data in another file: export the model with its weights inside."
+            elif tensor.dtype is DType.UNKNOWN:
+                yield f"{where} has a type that this LiteRT does not know: upgrade ai-edge-litert."
+            elif min(tensor.shape, default=0) < 0:
+                yield f"{where} is stored with the shape {list(tensor.shape)}: export the model again."
+            elif position in unwritten and tensor.size and not tensor.is_constant and not tensor.is_variable:
+                yield f"{where} is read, but nothing writes it: export the model again."
+        for node in graph.nodes:
+            if not node.is_custom and node.op not in OPERATOR_CODES:
+                yield f"This LiteRT does not know {node} of subgraph {index}: upgrade ai-edge-litert."
+
+
+def _needed_inputs(node: Node) -> tuple[int, ...]:
+    """Old converters give RESHAPE a shape input with no data, and put the shape in its options."""
+    return node.inputs[:1] if node.op == "RESHAPE" and node.options["new_shape"] else node.inputs
+
+
+def unresolved(model: Model) -> Iterator[tuple[int, Node]]:
+    """The first node of each custom operator for which LiteRT has no CPU kernel of its own, with its subgraph."""
+    first = {n.op: (i, n) for i, g in reversed(list(enumerate(model.graphs))) for n in reversed(g.nodes) if n.is_custom}
+    missing = (found for op, found in first.items() if op not in REGISTERED_CUSTOM_OPS)
+    return iter(sorted(missing, key=lambda found: (found[0], found[1].origin)))
+
+
+def _no_kernel(node: Node) -> str:
+    if node.op.startswith("Flex"):
+        return f"The model needs TensorFlow's Flex kernels for {node}: convert it with built-in operators only."
+    if node.op.startswith("edgetpu"):
+        return f"The model is compiled for an Edge TPU, in {node}: use the file that went into that compiler."
+    return f"LiteRT has no kernel for the custom operator of {node}: convert the model with built-in operators only."
+
+
+def _prepare(model: Model, signature: Signature) -> tuple[dict[int, Shape], str | None]:
+    """The shapes of the signature's outputs, or else why LiteRT cannot prepare it."""
+    graph = model.graphs[signature.subgraph]
+    dynamic = [index for index in graph.inputs if -1 in graph.tensors[index].declared_shape]
+    if model.source and signature.subgraph == 0:
+        content, moved = model.source, {index: index for index in range(len(graph.tensors))}
+    else:
+        small, moved = extract(model, replace(graph, outputs=(*graph.outputs, *signature.outputs.values())))
+        content = write_model(small)
+    found: list[dict[int, Shape]] = []
+    failures: list[str] = []
+    for length in _TRIAL_LENGTHS if dynamic else (1,):
+        try:
+            interpreter = open_interpreter(content)
+            for index in dynamic:
+                interpreter.resize_tensor_input(moved[index], _trial_shape(graph.tensors[index], length))
+            interpreter.allocate_tensors()
+        except LITERT_ERRORS as error:
+            failures.append(explain(error, graph.nodes))
+            continue
+        prepared = (
+            index
+            for index in signature.outputs.values()
+            if is_allocated(interpreter, graph.tensors[index], 0, moved[index])
+        )
+        found.append({index: prepared_shape(interpreter, 0, moved[index]) for index in prepared})
+        if len(found) == 2:
+            break
+    # A failure that changes with the lengths may end at lengths that we did not try.
+    if not found:
+        return {}, f"LiteRT rejects {failures[0]}." if len(set(failures)) == 1 else None
+    return {i: _varying(shape, found[-1].get(i, shape), graph.tensors[i]) for i, shape in found[0].items()}, None
+
+
+def _trial_shape(tensor: Tensor, length: int) -> list[int]:
+    """A batch axis stays small, since its length seldom decides whether a model can be prepared."""
+    return [(length if axis else min(length, 2)) if n == -1 else n for axis, n in enumerate(tensor.declared_shape)]
+
+
+def _varying(first: Shape, second: Shape, tensor: Tensor) -> Shape:
+    declared = tensor.declared_shape if len(tensor.shape) == len(first) else first
+    if len(first) != len(second):
+        return tensor.declared_shape
+    return tuple(a if a == b and stated != -1 else -1 for a, b, stated in zip(first, second, declared, strict=True))
+
+
+def is_allocated(interpreter: Any, tensor: Tensor, subgraph: int, index: int) -> bool:
+    """False for a tensor whose size preparing could not settle, and for all that come after it."""
+    # Reading one of these before it is written would crash.
+    if tensor.dtype in OPAQUE:
+        return tensor.dtype is DType.RESOURCE
+    try:
+        interpreter.get_tensor(index, subgraph)
+    except ValueError as error:
+        return "null" not in str(error)
+    return True
+
+
+def _signature(model: Model, signature: Signature, prepared: dict[int, Shape]) -> Json:
+    tensors = model.graphs[signature.subgraph].tensors
+
+    def entry(name: str, index: int) -> Json:
+        tensor, affine = tensors[index], tensors[index].quantization
+        return {
+            "name": name,
+            "dtype": tensor.dtype.value,
+            "shape": list(prepared.get(index, tensor.declared_shape)),
+            "quantization": affine
+            and {"scale": affine.scale.tolist(), "zero_point": affine.zero_point.tolist(), "axis": affine.axis},
+        }
+
+    return {
+        "key": signature.key,
+        "subgraph": signature.subgraph,
+        "inputs": [entry(*item) for item in signature.inputs.items()],
+        "outputs": [entry(*item) for item in signature.outputs.items()],
+    }

@@ -1,0 +1,65 @@
+"""What travels through a plan: one sample, with its own tensors, deadline and fate."""
+
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
+from math import inf
+from typing import Any, Protocol
+
+from litesplit.engine.dtypes import Array
+from litesplit.engine.graph import Graph
+from litesplit.errors import LitesplitError
+
+# Work that pauses wherever it would wait for the device, so that the caller can get the next batch going.
+Work = Iterator[None]
+State = dict[Hashable, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class PartitionRun:
+    """What really ran one partition."""
+
+    backend: str
+    device: str
+    tier: str
+    mapped: bool
+    nodes: int
+    note: str | None = None
+    # How many of the file's nodes our own kernels computed.
+    fused_nodes: int = 0
+
+    def as_dict(self) -> dict[str, Any]:
+        fields = {
+            "backend": self.backend,
+            "device": self.device,
+            "tier": self.tier,
+            "mapped": self.mapped,
+            "nodes": self.nodes,
+            "fused_nodes": self.fused_nodes,
+        }
+        return fields | {"note": self.note} if self.note else fields
+
+
+@dataclass(slots=True, eq=False)
+class Row:
+    values: dict[int, Array]
+    # None for the model's initial state. Replaced, never changed, by a run that succeeds.
+    state: State | None = None
+    deadline: float = inf
+    error: LitesplitError | None = None
+    ran: list[PartitionRun] = field(default_factory=list)
+
+
+class Segment(Protocol):
+    piece: Graph
+
+    def run(self, rows: Sequence[Row]) -> Work:
+        """Add the piece's outputs to each row, or set its error."""
+
+
+def complete(work: Work) -> None:
+    for _ in work:
+        pass
+
+
+def node_count(piece: Graph) -> int:
+    return len({node.origin for node in piece.nodes})

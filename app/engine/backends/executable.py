@@ -1,0 +1,68 @@
+"""One entry graph under one plan and precision: its segments in running order."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+
+import numpy as np
+
+from litesplit.engine.backends.batch_row import Row, Segment, State, Work, complete
+from litesplit.engine.dtypes import Array
+from litesplit.engine.graph import Graph
+from litesplit.engine.passes.state import Slot
+from litesplit.engine.tflite.constants import decode
+from litesplit.errors import ExecutionFault
+
+
+class Executable:
+    def __init__(
+        self, graph: Graph, segments: Sequence[Segment], slots: Sequence[Slot], initial_state: Callable[[], State]
+    ) -> None:
+        self.graph, self.segments, self.slots, self.initial_state = graph, segments, slots, initial_state
+        last_reader = {tensor: index for index, segment in enumerate(segments) for tensor in segment.piece.inputs}
+        self.spent: list[list[int]] = [[] for _ in segments]
+        for tensor, index in last_reader.items():
+            if tensor not in graph.outputs:
+                self.spent[index].append(tensor)
+
+    @cached_property
+    def constant_outputs(self) -> dict[int, Array]:
+        tensors = self.graph.tensors
+        return {index: decode(tensors[index]) for index in self.graph.outputs if tensors[index].is_constant}
+
+    def run_one(self, row: Row) -> Row:
+        """On a copy of the row, which is given back. Raises its error."""
+        copy = Row(dict(row.values), row.state, row.deadline)
+        complete(self.run([copy]))
+        if copy.error:
+            raise copy.error
+        return copy
+
+    def run(self, rows: Sequence[Row]) -> Work:
+        """Each row ends with the graph's outputs among its values and with its next state, or with an error."""
+        for row in rows if self.slots else ():
+            state = row.state or self.initial_state()
+            row.values.update((slot.before, state[slot.key]) for slot in self.slots)
+        for segment, spent in zip(self.segments, self.spent, strict=True):
+            yield from segment.run(rows)
+            rows = [row for row in rows if row.error is None]
+            for row in rows:
+                for tensor in spent:
+                    row.values.pop(tensor, None)
+        for row in rows:
+            row.values.update(self.constant_outputs)
+            for index in self.graph.outputs:
+                if index not in row.values:
+                    self._fill_unwritten(row, index)
+            if self.slots and not row.error:
+                # A copy, since a view would keep the whole batch alive for as long as the sequence.
+                after = {slot.key: row.values[slot.after].copy() for slot in self.slots}
+                row.state = (row.state or self.initial_state()) | after
+
+    def _fill_unwritten(self, row: Row, index: int) -> None:
+        tensor = self.graph.tensors[index]
+        if tensor.size:
+            row.error = ExecutionFault(
+                f"No node gives a value to the output {tensor.name!r}, of type {tensor.dtype}: export the model again."
+            )
+        else:
+            row.values[index] = np.empty(tensor.shape, tensor.dtype.numpy)

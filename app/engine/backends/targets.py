@@ -1,0 +1,45 @@
+"""The targets by name."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from litesplit.engine.graph import Graph, Model
+from litesplit.engine.partition.picking import Candidates, pick_server
+from litesplit.engine.partition.plan import CPU, GPU_CLASSIC, LITERT_GPU, Plan, Target, Verdicts, make_plan
+from litesplit.engine.partition.verdicts import Settings
+from litesplit.engine.requests import Choice, TargetName
+
+
+def _judge_for_torch(model: Model, settings: Settings) -> Verdicts:
+    # The other targets must not wait for torch to load.
+    from litesplit.engine.backends.torch.support import judge_for_torch
+
+    return judge_for_torch(model, settings)
+
+
+TORCH = Target("torch", _judge_for_torch, pick_server, Settings(0, allow_quant_ops=True))
+TARGETS = {target.name: target for target in (TORCH, LITERT_GPU, GPU_CLASSIC, CPU)}
+
+
+def _auto(model: Model, fastest: Mapping[int, Sequence[int]]) -> Target:
+    claimed = {model.graphs[index]: list(nodes) for index, nodes in fastest.items()}
+    entries = {model.graphs[signature.subgraph] for signature in model.entry_points}
+
+    def pick(graph: Graph, candidates: Candidates, limit: int) -> list[int]:
+        return claimed.get(graph, []) if graph in entries else pick_server(graph, candidates, limit)
+
+    return replace(
+        TORCH, name=TargetName.AUTO, pick=pick, left_out="no plan with it on torch was measured to be faster"
+    )
+
+
+def plan_for(model: Model, choice: Choice, fastest: Mapping[int, Sequence[int]] = {}) -> Plan:
+    """For the target `auto`, `fastest` holds the nodes to delegate in each subgraph that was measured."""
+    target = _auto(model, fastest) if choice.target == TargetName.AUTO else TARGETS[choice.target]
+    limit, quant = choice.max_delegated_partitions, choice.allow_quant_ops
+    settings = Settings(
+        target.defaults.max_delegated_partitions if limit is None else limit,
+        target.defaults.allow_quant_ops if quant is None else quant,
+        choice.opencl,
+    )
+    return make_plan(model, target, settings)

@@ -1,0 +1,50 @@
+"""Whether a faster way to run a stage gives what its torch steps give."""
+
+from collections.abc import Sequence
+
+import torch
+
+from litesplit.engine.precision import Precision
+
+TOLERANCE = {Precision.EXACT: 1e-5, Precision.FAST: 2e-3, Precision.FP16: 5e-3}
+# Other code than torch's also reorders sums, and keeps more bits between the operators that it fuses.
+REORDERED = 10
+# Where rounding is free, a code that lands on the next level moves all that is computed from it.
+_LEVELS_TOLERANCE = 5e-2
+# An index or a comparison that hangs on a near tie can then go either way.
+_FLIPPED_SHARE = 0.02
+
+
+def agree(got: Sequence[torch.Tensor], wanted: Sequence[torch.Tensor], tolerance: float) -> bool:
+    """Integers must be equal. Floats may differ by the order of a sum, and NaN matches only NaN."""
+    return all(_agrees(ours, theirs, tolerance) for ours, theirs in zip(got, wanted, strict=True))
+
+
+def agree_but_for_rounding(
+    got: Sequence[torch.Tensor], wanted: Sequence[torch.Tensor], tolerance: float, has_codes: bool
+) -> bool:
+    """For `fast` and `fp16`, where integers come of rounded floats. `has_codes` says that some tensors are codes."""
+
+    def is_near(ours: torch.Tensor, theirs: torch.Tensor) -> bool:
+        if (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype) or ours.is_complex():
+            return False
+        difference = ours.double() - theirs.double()
+        if has_codes and ours.dtype is not torch.bool:
+            # From the mean, since codes count from a zero point.
+            size = (theirs.double() - theirs.double().mean() * (not ours.is_floating_point())).norm()
+            is_one_level = not ours.is_floating_point() and difference.abs().max() <= 1
+            if is_one_level or difference.norm() <= _LEVELS_TOLERANCE * size:
+                return True
+        return not ours.is_floating_point() and int(difference.count_nonzero()) <= _FLIPPED_SHARE * ours.numel()
+
+    return all(_agrees(*pair, tolerance) or is_near(*pair) for pair in zip(got, wanted, strict=True))
+
+
+def _agrees(ours: torch.Tensor, theirs: torch.Tensor, tolerance: float) -> bool:
+    if (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
+        return False
+    if not (ours.is_floating_point() or ours.is_complex()):
+        return torch.equal(ours, theirs)
+    finite = theirs[theirs.isfinite()].abs()
+    scale = float(finite.max()) if finite.numel() else 0
+    return torch.allclose(ours, theirs, rtol=0, atol=tolerance * scale, equal_nan=True)

@@ -1,0 +1,129 @@
+"""The only code that calls `torch.cuda`."""
+
+import torch
+
+from litesplit.engine.backends.torch.tiers.cuda_graph import Action, TransferBuffers
+
+_WARM_UP_RUNS = 2
+_TIMED_RUNS, _TIMED_ROUNDS = 8, 3
+# About a millisecond, in which the host queues the launches that are timed.
+_HEAD_START_CYCLES = 2_000_000
+
+
+def gpu_count() -> int:
+    return torch.cuda.device_count() if torch.cuda.is_available() else 0
+
+
+def start_error() -> str | None:
+    """Why CUDA does not start, in torch's words."""
+    try:
+        torch.cuda.init()
+    except RuntimeError as error:
+        return str(error).partition("\n")[0]
+    return None
+
+
+def name(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device)
+
+
+def capability(device: torch.device) -> tuple[int, int]:
+    return torch.cuda.get_device_capability(device)
+
+
+def allow_tf32(allowed: bool) -> None:
+    """Takes effect on kernels as they are launched or captured. By default cuDNN would round to 10 bits."""
+    mode = "tf32" if allowed else "ieee"
+    torch.backends.cudnn.conv.fp32_precision = mode  # type: ignore[attr-defined]
+    torch.backends.cuda.matmul.fp32_precision = mode
+
+
+def choose(device: torch.device) -> None:
+    torch.cuda.set_device(device)
+    torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
+
+
+class CudaGraphApi:
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        choose(device)
+        self._uploads, self._captures = torch.cuda.Stream(), torch.cuda.Stream()
+        self.renew_pool()
+
+    def renew_pool(self) -> None:
+        # Graphs can share their working memory because they run in one stream and keep no results in it.
+        self._pool = torch.cuda.graph_pool_handle()
+        # torch forgets a pool with its last graph, and then refuses its handle.
+        self._anchor = self.capture(self._touch)
+
+    def _touch(self) -> None:
+        torch.ones(1, device=self.device)
+
+    @property
+    def memory(self) -> tuple[int, int]:
+        """Between replays a pool's memory is reserved but not allocated."""
+        return torch.cuda.memory_reserved(self.device), torch.cuda.get_device_properties(self.device).total_memory
+
+    def release_memory(self) -> None:
+        torch.cuda.empty_cache()
+        torch._C._host_emptyCache()
+
+    def synchronize(self) -> None:
+        torch.cuda.synchronize(self.device)
+
+    def seconds(self, work: Action) -> float:
+        """On the device alone. A kernel can take less time than launching it does, so the device is kept busy first."""
+        work()
+        rounds = []
+        for _ in range(_TIMED_ROUNDS):
+            start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+            torch.cuda._sleep(_HEAD_START_CYCLES)
+            start.record()
+            for _ in range(_TIMED_RUNS):
+                work()
+            end.record()
+            end.synchronize()
+            rounds.append(start.elapsed_time(end))
+        return float(min(rounds)) / 1000 / _TIMED_RUNS
+
+    def host_bytes(self, size: int) -> torch.Tensor:
+        return torch.zeros(size, dtype=torch.uint8, pin_memory=True)
+
+    def capture(self, work: Action) -> Action:
+        self.synchronize()
+        with torch.cuda.stream(self._captures):
+            for _ in range(_WARM_UP_RUNS):
+                work()
+        graph, serving = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
+        # cuBLAS keeps one workspace for each stream, which torch frees with any graph of that stream. Cleared before
+        # and after, it is allocated within the capture, and so belongs to the pool (pytorch#193402).
+        torch._C._cuda_clearCublasWorkspaces()
+        try:
+            with torch.cuda.graph(graph, pool=self._pool, stream=self._captures):
+                work()
+        finally:
+            # A capture that fails does not switch back.
+            torch.cuda.set_stream(serving)
+            torch._C._cuda_clearCublasWorkspaces()
+        return graph.replay
+
+    def submit(
+        self, buffers: TransferBuffers, static_in: torch.Tensor, replay: Action, static_out: torch.Tensor
+    ) -> Action:
+        serving = torch.cuda.current_stream()
+        if serving.query():
+            static_in.copy_(buffers.host_in, non_blocking=True)
+        else:
+            with torch.cuda.stream(self._uploads):
+                buffers.device_in.copy_(buffers.host_in, non_blocking=True)
+            serving.wait_stream(self._uploads)
+            static_in.copy_(buffers.device_in)
+        replay()
+        buffers.host_out.copy_(static_out, non_blocking=True)
+        wait: Action = serving.record_event().synchronize
+        return wait
+
+    def upload_bytes(self, size: int) -> torch.Tensor:
+        """Memory from the serving stream could still be in use by its queued kernels."""
+        with torch.cuda.stream(self._uploads):
+            return torch.empty(size, dtype=torch.uint8, device=self.device)

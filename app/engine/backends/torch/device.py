@@ -1,0 +1,98 @@
+"""The device that a process computes on."""
+
+from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+
+from litesplit.engine.backends.torch import cuda
+from litesplit.engine.backends.torch.fused import own_kernels
+from litesplit.engine.backends.torch.tiers.compiling import Compiler
+from litesplit.engine.backends.torch.tiers.cuda_graph import CapturedGraph, GraphApi
+from litesplit.engine.lru import Lru
+from litesplit.engine.precision import Precision
+from litesplit.engine.requests import Kernels
+from litesplit.errors import BadConfiguration
+from litesplit.heap import keep_freed_memory
+
+CACHED_GRAPHS = 128
+# On a CPU a batch that outgrows the caches is slower than its rows in turn.
+_CPU_BATCH_BYTES = 64 << 20
+_CPU = f"a CPU with {torch.backends.cpu.get_cpu_capability()}"
+
+
+@dataclass(eq=False)
+class Device:
+    torch_device: torch.device
+    graph_api: GraphApi | None = None
+    # How much the intermediates of one mapped call may take.
+    batch_bytes: int = _CPU_BATCH_BYTES
+    description: str = _CPU
+    graphs: Lru[tuple[Hashable, int], CapturedGraph | None] = field(default_factory=lambda: Lru(CACHED_GRAPHS))
+    compiler: Compiler | None = None
+    # None where only torch's kernels run.
+    kernels: own_kernels.OwnKernels | None = None
+    # Entered for work that serves later requests too, which the deadline of the one at hand should not cut short.
+    preparing: Callable[[], AbstractContextManager[None]] = nullcontext
+
+    def __str__(self) -> str:
+        return str(self.torch_device)
+
+    def select(self, precision: Precision) -> None:
+        if self.torch_device.type == "cuda":
+            cuda.allow_tf32(precision is not Precision.EXACT)
+
+    @property
+    def memory(self) -> tuple[int, int]:
+        """The bytes that this process holds on a GPU, and that the GPU has."""
+        return self.graph_api.memory if self.graph_api else (0, 0)
+
+    @property
+    def pinned_bytes(self) -> int:
+        return sum(graph.pinned_bytes for graph in self.graphs.entries.values() if graph)
+
+    def release_memory(self, with_graphs: bool = False) -> None:
+        """The graphs share one pool, which keeps its largest size until all of them have gone."""
+        if self.graph_api:
+            if with_graphs:
+                self.graph_api.synchronize()
+                self.graphs.entries.clear()
+                self.graph_api.release_memory()
+                self.graph_api.renew_pool()
+            self.graph_api.release_memory()
+
+    def check_health(self) -> None:
+        if self.graph_api:
+            self.graph_api.synchronize()
+
+
+def resolve_devices(name: str, kernels: Kernels = Kernels.AUTO) -> list[str]:
+    """The devices that `auto`, `cpu`, `cuda` or `cuda:N` stands for. Raises unless each can run those kernels."""
+    gpus = [] if name == "cpu" else [f"cuda:{index}" for index in range(cuda.gpu_count())]
+    chosen = gpus if name in ("auto", "cuda") else [gpu for gpu in gpus if gpu == name]
+    if not chosen and name.startswith("cuda"):
+        raise BadConfiguration(
+            f"--device {name} needs that NVIDIA GPU, but torch {torch.__version__} sees {len(gpus)}: "
+            "install a CUDA build of torch and its driver, or use --device cpu."
+        )
+    for device in chosen or ["cpu"] if kernels is Kernels.TRITON else ():
+        own_kernels.are_wanted(kernels, torch.device(device))
+    return chosen or ["cpu"]
+
+
+def open_device(
+    name: str, threads: int | None = None, kernels: Kernels = Kernels.AUTO, tile_cache: Path | None = None
+) -> Device:
+    keep_freed_memory()
+    if threads:
+        torch.set_num_threads(threads)
+    place = torch.device(name)
+    own = own_kernels.OwnKernels() if own_kernels.are_wanted(kernels, place) else None
+    if place.type != "cuda":
+        return Device(place, kernels=own)
+    graph_api, card = cuda.CudaGraphApi(place), cuda.name(place)
+    if own and not own_kernels.is_interpreted():
+        own = own_kernels.OwnKernels(graph_api.seconds, f"{card}, {own_kernels.triton_version()}", tile_cache)
+    return Device(place, graph_api, graph_api.memory[1] // 16, card, kernels=own)

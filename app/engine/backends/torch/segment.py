@@ -1,0 +1,153 @@
+"""Partitions on torch, with all rows of one shape in one mapped call."""
+
+import logging
+from collections import defaultdict, deque
+from collections.abc import Collection, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
+from weakref import WeakKeyDictionary
+
+import torch
+
+from litesplit.engine.backends.batch_row import PartitionRun, Row, Work, complete, node_count
+from litesplit.engine.backends.litert.function import is_integer_op
+from litesplit.engine.backends.litert.segment import LiteRtSegment, needs_reference
+from litesplit.engine.backends.torch.device import Device
+from litesplit.engine.backends.torch.fused.kernel_selection import Selection
+from litesplit.engine.backends.torch.program import Program, RowsDiverge, Trace
+from litesplit.engine.backends.torch.tiers.tiered_trace import Columns, Launched, TieredTrace, stacked
+from litesplit.engine.backends.torch.tracing.weights import Weights
+from litesplit.engine.dtypes import Shape
+from litesplit.engine.graph import Graph, Model
+from litesplit.engine.ops.context import Refused
+from litesplit.engine.ops.torch_dtypes import to_numpy, to_torch
+from litesplit.engine.precision import Precision
+from litesplit.errors import ExecutionFault, LitesplitError
+
+log = logging.getLogger(__name__)
+# An operand of a kind that no converter writes can make a lowering raise any of these.
+_TORCH_ERRORS = (Refused, RuntimeError, ValueError, TypeError, LookupError, ArithmeticError, AssertionError)
+
+
+class TorchSegment:
+    def __init__(self, model: Model, piece: Graph, precision: Precision, device: Device, weights: Weights) -> None:
+        self.model, self.piece, self.precision, self.device = model, piece, precision, device
+        self.program = Program(model, piece, precision, device, weights)
+        self.tiers: WeakKeyDictionary[Trace, TieredTrace] = WeakKeyDictionary()
+        self.nodes, self.device_name = node_count(piece), str(device)
+        self.output_types = [piece.tensors[tensor].dtype for tensor in piece.outputs]
+        self.has_codes = any(is_integer_op(node, piece) for node in piece.nodes)
+        self.fallback: LiteRtSegment | None = None
+
+    def run(self, rows: Sequence[Row]) -> Work:
+        alike: defaultdict[tuple[Shape, ...], list[Row]] = defaultdict(list)
+        for row in rows:
+            alike[tuple(row.values[tensor].shape for tensor in self.piece.inputs)].append(row)
+        for shapes, group in alike.items():
+            waiting = deque(group)
+            try:
+                yield from self._run_within_memory(shapes, waiting)
+            except LitesplitError as error:
+                for row in waiting:
+                    row.error = error
+            except _TORCH_ERRORS as error:
+                self.device.check_health()
+                self._ask_litert(waiting, error)
+
+    def _run_within_memory(self, shapes: tuple[Shape, ...], waiting: deque[Row]) -> Work:
+        """Where the GPU's memory runs out, batches halve. Then the graphs go, and only then the process."""
+        has_dropped_graphs = False
+        while waiting:
+            try:
+                yield from self._run_alike(shapes, waiting)
+                continue
+            except torch.OutOfMemoryError as error:
+                # The traceback holds the batch's tensors, which must be freed before the next attempt.
+                shortage = str(error)
+            trace = self.program.traces.entries.get(shapes)
+            tiers = self.tiers.get(trace) if trace else None
+            rows = min(len(waiting), tiers.most_rows) if tiers else 1
+            if rows == 1 and has_dropped_graphs:
+                raise MemoryError(shortage)
+            log.warning("The GPU's memory ran out at batch size %d, so the partition is run again with less", rows)
+            if tiers:
+                tiers.shrink(rows)
+            has_dropped_graphs = rows == 1
+            self.device.release_memory(with_graphs=has_dropped_graphs)
+
+    def _run_alike(self, shapes: tuple[Shape, ...], waiting: deque[Row]) -> Work:
+        """Takes the rows off `waiting` as they get their results."""
+        self.device.select(self.precision)
+        rows, place = list(waiting), self.device.torch_device
+        with nullcontext() if shapes in self.program.traces.entries else self.device.preparing():
+            trace = self.program.first_trace(shapes, lambda: [x[0] for x in stacked(self._columns(rows[:1]), place)])
+        if trace not in self.tiers:
+            self.tiers[trace] = TieredTrace(trace.selector, self.device, self.precision, self.has_codes)
+        tiers = self.tiers[trace]
+        chunks = [rows[start : start + tiers.most_rows] for start in range(0, len(rows), tiers.most_rows)]
+        if trace.resume_at is not None:
+            for chunk in chunks:
+                self._run_with_host(chunk, waiting)
+            return
+        # Each chunk is launched before the one ahead of it is collected, so that copying overlaps computing.
+        in_flight: deque[tuple[list[Row], Launched]] = deque()
+        for chunk in chunks:
+            deadline = min(row.deadline for row in chunk)
+            in_flight.append((chunk, tiers.launch(self._columns(chunk), len(chunk), deadline)))
+            if len(in_flight) > 1:
+                self._collect(trace, *in_flight.popleft(), waiting)
+        if self.device.graph_api:
+            yield
+        self._collect(trace, *in_flight.pop(), waiting)
+
+    def _columns(self, rows: Sequence[Row]) -> Columns:
+        return [[to_torch(row.values[tensor]) for row in rows] for tensor in self.piece.inputs]
+
+    def _collect(self, trace: Trace, rows: Sequence[Row], launched: Launched, waiting: deque[Row]) -> None:
+        results = launched.collect()
+        if faults := trace.recording.faults:
+            *results, flags = results
+            for position, fault in reversed(flags.nonzero().tolist()):
+                rows[position].error = ExecutionFault(faults[fault])
+        self._deliver(rows, results, self._ran(launched.tier, len(rows), [launched.selection]), waiting)
+
+    def _ran(self, tier: str, rows: int, used: Collection[Selection]) -> PartitionRun:
+        fused = frozenset().union(*(selection.stage.fused for selection in used))
+        note = next(filter(None, (selection.note for selection in used)), None)
+        return PartitionRun("torch", self.device_name, tier, rows > 1, self.nodes, note, len(fused))
+
+    def _deliver(
+        self, rows: Sequence[Row], results: Sequence[torch.Tensor], ran: PartitionRun, waiting: deque[Row]
+    ) -> None:
+        arrays = [to_numpy(result, dtype) for result, dtype in zip(results, self.output_types, strict=True)]
+        for position, row in enumerate(rows):
+            for tensor, array in zip(self.piece.outputs, arrays, strict=True):
+                row.values[tensor] = array[position, ...]
+            row.ran.append(ran)
+            waiting.popleft()
+
+    def _run_with_host(self, rows: Sequence[Row], waiting: deque[Row]) -> None:
+        """Rows stay mapped for as long as the host reads the same values from all of them."""
+        used: set[Selection] = set()
+        try:
+            inputs = stacked(self._columns(rows), self.device.torch_device)
+            results = self.program.run(inputs, len(rows), max(row.deadline for row in rows), used)
+            self._deliver(rows, [result.cpu() for result in results], self._ran("eager", len(rows), used), waiting)
+        except RowsDiverge:
+            for row in rows:
+                self._run_with_host([row], waiting)
+        except LitesplitError as error:
+            for _ in rows:
+                waiting.popleft().error = error
+
+    def _ask_litert(self, rows: Sequence[Row], error: Exception) -> None:
+        """Mostly the shapes do not fit the model, and LiteRT says where. If they do fit, its answer stands."""
+        if self.fallback is None:
+            reference = self.precision is Precision.EXACT and needs_reference(self.model, self.piece)
+            self.fallback = LiteRtSegment(self.model, self.piece, reference, torch.get_num_threads())
+        cause = str(error).partition("\n")[0]
+        self.fallback.ran = replace(self.fallback.ran, note=f"A partition ran on LiteRT, as torch failed: {cause}")
+        waiting = [row for row in rows if not row.error]
+        complete(self.fallback.run(waiting))
+        if not isinstance(error, Refused) and not all(row.error for row in waiting):
+            log.error("torch failed on inputs that LiteRT runs, which is a bug in litesplit", exc_info=error)

@@ -1,0 +1,94 @@
+"""Which nodes torch can run. A verdict is the node's own lowering, run as far as it goes without a request."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import NoReturn
+
+from litesplit.engine.backends.litert.function import is_integer_op
+from litesplit.engine.graph import ABSENT, Graph, Model, Node
+from litesplit.engine.ops.context import Kernel, NeedsRequest, Offer, Op, Operand, Refused, Value
+from litesplit.engine.ops.lowering import lower
+from litesplit.engine.partition.verdicts import Cause, Refusal, Settings, Verdict
+from litesplit.engine.passes.normalize import normalize
+from litesplit.engine.passes.state import Lifted, Unliftable, lift_state
+from litesplit.engine.precision import Precision
+
+
+class _NoRequest:
+    precision = Precision.EXACT
+    has_kernels = False
+
+    def __init__(self, model: Model) -> None:
+        self.model = model
+
+    def apply(self, kernel: Kernel, args: Sequence[Value | None]) -> NoReturn:
+        raise NeedsRequest
+
+    def offer(self, op: Op, result: Value, offer: Offer) -> NoReturn:
+        raise NeedsRequest
+
+    def remember(self, key: Hashable, make: Callable[[], list[Value]]) -> NoReturn:
+        raise NeedsRequest
+
+    def guard(self, flag: Value, message: str) -> NoReturn:
+        raise NeedsRequest
+
+    def inline(self, subgraph: int, args: Sequence[Value]) -> NoReturn:
+        raise NeedsRequest
+
+    def has_room(self) -> NoReturn:
+        raise NeedsRequest
+
+
+class Support:
+    """Verdicts on the graphs of a model whose state has been lifted."""
+
+    def __init__(self, model: Model, allow_quant_ops: bool = True) -> None:
+        self.model, self.allow_quant_ops = model, allow_quant_ops
+        self.recorder = _NoRequest(model)
+        self.judged: dict[int, list[Verdict]] = {}
+
+    def of_graph(self, index: int) -> list[Verdict]:
+        if index not in self.judged:
+            # Stands while the subgraph is being judged, and so answers a call from within it.
+            self.judged[index] = [Refusal(Cause.OPERANDS, "it calls itself")]
+            self.judged[index] = [
+                self.of_node(node, self.model.graphs[index]) for node in self.model.graphs[index].nodes
+            ]
+        return self.judged[index]
+
+    def of_node(self, node: Node, graph: Graph) -> Verdict:
+        if not self.allow_quant_ops and is_integer_op(node, graph):
+            return Refusal(
+                Cause.QUANT_SETTING, f"{node.op} needs allow_quant_ops, because it computes on quantised tensors"
+            )
+        operands = [None if index == ABSENT else Operand(graph.tensors[index]) for index in node.inputs]
+        try:
+            lower(Op(node, graph, operands, self.recorder))
+        except NeedsRequest:
+            pass
+        except Refused as refused:
+            return Refusal(Cause.OPERATOR, f"{node.op} stays on LiteRT: {refused}", node.op)
+        for index in node.subgraphs:
+            if inner := next(filter(None, self.of_graph(index)), None):
+                return Refusal(inner.cause, f"{node.op} calls a subgraph in which {inner.reason}", inner.subject)
+        return None
+
+
+def judge_for_torch(model: Model, settings: Settings) -> list[list[Verdict]]:
+    """By the file's own subgraphs and nodes. A node that lifting removes has nothing left to run."""
+    try:
+        lifted = lift_state(normalize(model))
+    except Unliftable as why:
+        refusal = Refusal(Cause.TARGET, f"the whole model stays on LiteRT, because {why}")
+        return [[refusal] * len(graph.nodes) for graph in model.graphs]
+    return _by_origin(model, lifted, Support(lifted.model, settings.allow_quant_ops))
+
+
+def _by_origin(model: Model, lifted: Lifted, support: Support) -> list[list[Verdict]]:
+    verdicts: list[list[Verdict]] = [[None] * len(graph.nodes) for graph in model.graphs]
+    superseded = set(lifted.origins[len(model.graphs) :])
+    for index, (graph, origin) in enumerate(zip(lifted.model.graphs, lifted.origins, strict=True)):
+        if index not in superseded:
+            for node, verdict in zip(graph.nodes, support.of_graph(index), strict=True):
+                verdicts[origin][node.origin] = verdicts[origin][node.origin] or verdict
+    return verdicts

@@ -1,0 +1,163 @@
+"""Running a trace at the fastest tier that has proved itself. Eager is the reference for the others."""
+
+import logging
+import weakref
+from collections import Counter
+from collections.abc import Callable, Sequence
+from functools import partial
+from math import inf
+from typing import NamedTuple
+
+import torch
+
+from litesplit.engine.backends.torch.agreement import REORDERED, TOLERANCE, agree, agree_but_for_rounding
+from litesplit.engine.backends.torch.device import Device
+from litesplit.engine.backends.torch.fused.kernel_selection import KernelSelector, Selection
+from litesplit.engine.backends.torch.tiers import compiling
+from litesplit.engine.backends.torch.tiers.cuda_graph import CapturedGraph, Function
+from litesplit.engine.backends.torch.tracing.stage import Stage, bucket_for
+from litesplit.engine.precision import Precision
+
+Columns = Sequence[Sequence[torch.Tensor]]
+MOST_ROWS = 256
+# A shape must come back this often before it is worth a capture.
+RUNS_BEFORE_CAPTURE = 3
+# After memory has run out, so many batches must fit before they are allowed to double again.
+RUNS_BEFORE_GROWING = 100
+log = logging.getLogger(__name__)
+
+
+class Launched(NamedTuple):
+    tier: str
+    selection: Selection
+    # Waits for the results.
+    collect: Callable[[], Sequence[torch.Tensor]]
+
+
+def stacked(columns: Columns, device: torch.device) -> list[torch.Tensor]:
+    return [(torch.stack(tuple(column)) if len(column) > 1 else column[0][None]).to(device) for column in columns]
+
+
+def _padded(columns: Columns, bucket: int) -> Columns:
+    return [[*column, *[column[0]] * (bucket - len(column))] for column in columns]
+
+
+class TieredTrace:
+    def __init__(self, selector: KernelSelector, device: Device, precision: Precision, has_codes: bool) -> None:
+        """`has_codes` says that some of the trace's tensors are quantised."""
+        self.selector, self.device, self.precision, self.has_codes = selector, device, precision, has_codes
+        self.recording = selector.recording
+        self.runs: Counter[int] = Counter()
+        row_bytes = selector.planned_stage.peak_bytes + sum(spec.nbytes for spec in self.recording.inputs)
+        fitting = min(device.batch_bytes // max(row_bytes, 1), selector.most_rows, MOST_ROWS)
+        self.most_rows = self._estimated_rows = max(2, bucket_for(fitting + 1) // 2)
+        self._runs_since_shrinking = 0
+        # By bucket. None where compiling was tried in vain.
+        self.compiled: dict[int, Function | None] = {}
+        self.compiling: dict[int, tuple[compiling.CompileJob, list[torch.Tensor]]] = {}
+        # A graph holds the stage's weights, so it must leave the device's cache when the stage goes.
+        self.token = object()
+        weakref.finalize(self, _drop_graphs, device, self.token)
+
+    def shrink(self, rows: int) -> None:
+        """Memory ran out at so many rows."""
+        self.most_rows, self._runs_since_shrinking = max(bucket_for(rows) // 2, 1), 0
+
+    def launch(self, columns: Columns, count: int, deadline: float = inf) -> Launched:
+        """Start on `count` rows of each input."""
+        self._runs_since_shrinking += 1
+        if self._runs_since_shrinking > RUNS_BEFORE_GROWING:
+            self.most_rows, self._runs_since_shrinking = min(2 * self.most_rows, self._estimated_rows), 0
+        bucket, device = bucket_for(count), self.device
+        # Kernels are compiled and tuned here, and so never inside a capture.
+        selection = self.selector.select(count, deadline)
+        stage, key = selection.stage, (self.token, bucket)
+        self.runs[bucket] += selection.is_final
+        is_hot = len(stage) and (key in device.graphs.entries or self.runs[bucket] >= RUNS_BEFORE_CAPTURE)
+        if is_hot and device.compiler and bucket not in self.compiled:
+            self._advance_compiling(device.compiler, stage, bucket, columns)
+        compiled = self.compiled.get(bucket)
+        if is_hot and device.graph_api:
+            # The count starts again, so that graphs which evict each other are not captured on every run.
+            self.runs[bucket] = 0
+            if captured := self._graph(stage, bucket, columns, count):
+                return Launched("compiled" if compiled else "graph", selection, captured.launch(columns, count))
+        if compiled:
+            padded = compiled(*self._whole_bucket(columns, bucket))
+            return Launched("compiled", selection, lambda: [result[:count].cpu() for result in padded])
+        results = stage.mapped(count, *stacked(columns, device.torch_device))
+        return Launched("eager", selection, lambda: [result.cpu() for result in results])
+
+    def _whole_bucket(self, columns: Columns, bucket: int) -> list[torch.Tensor]:
+        """Compiled code trusts its inputs' strides."""
+        return [
+            torch.stack(tuple(column)).contiguous().to(self.device.torch_device) for column in _padded(columns, bucket)
+        ]
+
+    def _agree(self, got: Sequence[torch.Tensor], wanted: Sequence[torch.Tensor], bucket: int) -> bool:
+        tolerance = TOLERANCE[self.precision] * (REORDERED if self.compiled.get(bucket) else 1)
+        if self.precision is Precision.EXACT:
+            return agree(got, wanted, tolerance)
+        # Whether a request fails is never a matter of rounding.
+        values = len(wanted) - bool(self.recording.faults)
+        faults_agree = agree(got[values:], wanted[values:], 0)
+        return faults_agree and agree_but_for_rounding(got[:values], wanted[:values], tolerance, self.has_codes)
+
+    def _advance_compiling(self, compiler: compiling.Compiler, stage: Stage, bucket: int, columns: Columns) -> None:
+        """The compiler sees only zeros, so the request at hand is a fresh input to check its work on."""
+        try:
+            if bucket not in self.compiling:
+                with self.device.preparing():
+                    inputs = self._whole_bucket(columns, bucket)
+                    self.compiling[bucket] = compiling.export(stage, inputs, self.precision, self.device.description)
+            job, constants = self.compiling[bucket]
+            if not (path := compiler.poll(job)):
+                return
+            with self.device.preparing():
+                inputs = self._whole_bucket(columns, bucket)
+                compiled = self.compiled[bucket] = compiling.load(path, constants)
+                if not self._agree(compiled(*inputs), stage.mapped(bucket, *inputs), bucket):
+                    raise compiling.CompilingFailed("it gave other results")
+            self.device.graphs.entries.pop((self.token, bucket), None)
+        except torch.OutOfMemoryError:
+            self.compiled.pop(bucket, None)
+            raise
+        except Exception as error:
+            self.device.check_health()
+            self.compiled[bucket] = None
+            log.warning("A partition is not compiled at batch size %d: %s", bucket, error)
+        self.compiling.pop(bucket, None)
+
+    def _graph(self, stage: Stage, bucket: int, columns: Columns, count: int) -> CapturedGraph | None:
+        try:
+            return self.device.graphs.get((self.token, bucket), lambda: self._capture(stage, bucket, columns, count))
+        except torch.OutOfMemoryError:
+            log.warning("A partition is not captured at batch size %d for now, as the GPU's memory ran out", bucket)
+        self.device.release_memory()
+        return None
+
+    def _capture(self, stage: Stage, bucket: int, columns: Columns, count: int) -> CapturedGraph | None:
+        """As with compiling, the request at hand is a fresh input. None says that trying again is in vain."""
+        assert self.device.graph_api
+        eager, recording = partial(stage.mapped, bucket), self.recording
+        function = self.compiled.get(bucket) or eager
+        try:
+            with self.device.preparing():
+                captured = CapturedGraph(self.device.graph_api, function, recording.inputs, recording.outputs, bucket)
+                replayed = captured.launch(columns, count)()
+                wanted = [result[:count].cpu() for result in eager(*captured.inputs)]
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:
+            self.device.check_health()
+            log.warning("A partition is not captured at batch size %d, as that failed: %s", bucket, error)
+            return None
+        if not self._agree(replayed, wanted, bucket):
+            log.warning("A partition is not captured at batch size %d, as its graph gave other results", bucket)
+            return None
+        return captured
+
+
+def _drop_graphs(device: Device, token: object) -> None:
+    for bucket in range(MOST_ROWS.bit_length()):
+        device.graphs.entries.pop((token, 1 << bucket), None)

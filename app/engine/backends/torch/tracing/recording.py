@@ -1,0 +1,78 @@
+"""What tracing leaves: torch steps over numbered slots, and the offers of our own kernels to replace some."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import torch
+
+from litesplit.engine.backends.torch.tracing.stage import Spec, Stage, Step
+from litesplit.engine.backends.torch.tracing.weights import Weights
+from litesplit.engine.graph import Node
+from litesplit.engine.kernels.epilogue import ChannelPadding, Function
+from litesplit.engine.kernels.spec import KernelSpec
+from litesplit.engine.ops.context import Value
+
+
+@dataclass(frozen=True, slots=True)
+class RecordedOffer:
+    """An `Offer`, with slots in place of its values."""
+
+    node: Node
+    form: KernelSpec | Function | ChannelPadding
+    reads: tuple[int, ...]
+    table: int | None
+    then: Function | None
+
+
+@dataclass(eq=False)
+class Recording:
+    """Its inputs are the first slots. Where it has `faults`, its last result says which of them happened."""
+
+    weights: Weights
+    inputs: list[Spec] = field(default_factory=list)
+    # By slot. None is an operand that is absent.
+    specs: list[Spec | None] = field(default_factory=list)
+    constants: dict[int, Value] = field(default_factory=dict)
+    steps: list[Step] = field(default_factory=list)
+    # By the slot that each would fill.
+    offers: dict[int, RecordedOffer] = field(default_factory=dict)
+    results: Sequence[int] = ()
+    faults: Sequence[str] = ()
+
+    def spec(self, slot: int) -> Spec:
+        spec = self.specs[slot]
+        assert spec
+        return spec
+
+    @property
+    def outputs(self) -> list[Spec]:
+        return [self.spec(slot) for slot in self.results]
+
+    def placed(self, slot: int) -> torch.Tensor | None:
+        return self.weights.placed(self.constants[slot]) if slot in self.constants else None
+
+    def copied(self, slot: int) -> torch.Tensor | None:
+        return self.weights.copied(self.constants[slot]) if slot in self.constants else None
+
+    def stage(self, replacements: Iterable[Step] = (), is_lasting: bool = True) -> Stage:
+        """Each replacement stands where the step that writes the same slot stood."""
+        instead = {step.writes: step for step in replacements}
+        steps = [instead.get(step.writes, step) for step in self.steps]
+        return Stage(dict(enumerate(self.inputs)), steps, self.results, self.placed if is_lasting else self.copied)
+
+    @cached_property
+    def writers(self) -> Mapping[int, int]:
+        """For each slot, the position of the step that writes it."""
+        return {slot: position for position, step in enumerate(self.steps) for slot in step.writes}
+
+    def part(self, inputs: Sequence[int], result: int) -> Stage:
+        """The torch steps between those slots."""
+        found, waiting = set(), [result]
+        while waiting:
+            slot = waiting.pop()
+            if slot not in inputs and (position := self.writers.get(slot)) is not None and position not in found:
+                found.add(position)
+                waiting += self.steps[position].reads
+        steps = [self.steps[position] for position in sorted(found)]
+        return Stage({slot: self.spec(slot) for slot in inputs}, steps, [result], self.copied)

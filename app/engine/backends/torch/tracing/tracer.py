@@ -1,0 +1,140 @@
+"""Turning nodes into a `Recording`, by running their lowerings once on tensors of the shapes at hand."""
+
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import nullcontext
+
+import torch
+
+from litesplit.engine.backends.torch.tracing.peak_memory import PeakMemory
+from litesplit.engine.backends.torch.tracing.recording import RecordedOffer, Recording
+from litesplit.engine.backends.torch.tracing.stage import Spec, Step
+from litesplit.engine.backends.torch.tracing.weights import Weights
+from litesplit.engine.graph import ABSENT, Graph, Model, Node
+from litesplit.engine.ops.context import Kernel, Offer, Op, Operand, Refused, Value, value_of
+from litesplit.engine.ops.lowering import lower
+from litesplit.engine.ops.torch_dtypes import TORCH_DTYPES
+from litesplit.engine.passes.fusion.fuser import Fuser
+from litesplit.engine.precision import Precision
+from litesplit.errors import ExecutionFault
+
+Scope = dict[int, Value]
+# Past this many steps a loop is no longer unrolled.
+_MOST_STEPS = 40_000
+# The temporaries of a step on less than this are not worth the time that measuring them takes.
+_MEASURED_FROM_BYTES = 4096
+
+
+class Tracer:
+    def __init__(self, model: Model, precision: Precision, weights: Weights, has_kernels: bool) -> None:
+        self.model, self.precision, self.weights, self.has_kernels = model, precision, weights, has_kernels
+        self.lower = Fuser().lower if weights.fuses else lower
+        self.recording = Recording(weights)
+        self.steps = self.recording.steps
+        self.faults: list[tuple[Value, str]] = []
+
+    def input(self, example: torch.Tensor) -> Value:
+        """All inputs come before the first step."""
+        self.recording.inputs.append(Spec.of(example))
+        return Value(example, self._new_slot(example))
+
+    def _new_slot(self, example: torch.Tensor | None) -> int:
+        self.recording.specs.append(None if example is None else Spec.of(example))
+        return len(self.recording.specs) - 1
+
+    def _slot_of(self, value: Value | None) -> int:
+        if value is not None and value.slot is not None:
+            return value.slot
+        slot = self._new_slot(value.tensor if value else None)
+        if value:
+            self.recording.constants[slot] = value
+        return slot
+
+    def _example(self, value: Value) -> torch.Tensor:
+        """A constant stays on the device only once it is clear that no kernel of ours replaces its step."""
+        if not value.known:
+            return value.tensor
+        return self.weights.copied(value) if self.has_kernels else self.weights.placed(value)
+
+    def apply(self, kernel: Kernel, args: Sequence[Value | None]) -> list[Value]:
+        if all(value is None or value.known for value in args):
+            return [Value(tensor) for tensor in _listed(kernel(*(value and value.tensor for value in args)))]
+        reads, tensors = tuple(map(self._slot_of, args)), [value and self._example(value) for value in args]
+        is_large = sum(value.tensor.nbytes for value in args if value and not value.known) >= _MEASURED_FROM_BYTES
+        with PeakMemory() if is_large else nullcontext() as measured:
+            results = _listed(kernel(*tensors))
+        writes, nbytes = tuple(map(self._new_slot, results)), sum(result.nbytes for result in results)
+        self.steps.append(Step(kernel, reads, writes, nbytes, max(measured.peak_bytes if measured else 0, nbytes)))
+        return [Value(tensor, slot) for tensor, slot in zip(results, writes, strict=True)]
+
+    def offer(self, op: Op, result: Value, offer: Offer) -> None:
+        assert result.slot is not None
+        reads = tuple(self._slot_of(value_of(arg)) for arg in offer.args)
+        table = None if offer.table is None else self._slot_of(offer.table)
+        self.recording.offers[result.slot] = RecordedOffer(op.node, offer.form, reads, table, offer.then)
+
+    def remember(self, key: Hashable, make: Callable[[], list[Value]]) -> list[Value]:
+        return self.weights.remember((self.precision, key), make)
+
+    def guard(self, flag: Value, message: str) -> None:
+        sentence = f"The inputs do not fit {message}."
+        if not flag.known:
+            self.faults.append((flag, sentence))
+        elif flag.tensor:
+            raise ExecutionFault(sentence)
+
+    def has_room(self) -> bool:
+        return len(self.steps) < _MOST_STEPS
+
+    def inline(self, subgraph: int, args: Sequence[Value]) -> list[Value]:
+        graph = self.model.graphs[subgraph]
+        scope = dict(zip(graph.inputs, args, strict=True))
+        for node in graph.nodes:
+            self.run(node, graph, scope)
+        return [self.read(graph, scope, index) for index in graph.outputs]
+
+    def read(self, graph: Graph, scope: Scope, index: int) -> Value:
+        tensor = graph.tensors[index]
+        if index in scope:
+            return scope[index]
+        # LiteRT lets a node name a tensor that has no data, if its kernel never looks.
+        return (
+            self.weights.constant(tensor)
+            if tensor.is_constant
+            else Value(torch.zeros(0, 0, dtype=TORCH_DTYPES[tensor.dtype]))
+        )
+
+    def run(self, node: Node, graph: Graph, scope: Scope) -> None:
+        """Lower the node, and add its results to `scope`. If that fails, the trace is as it was."""
+        values = [None if index == ABSENT else self.read(graph, scope, index) for index in node.inputs]
+        operands = [
+            Operand(graph.tensors[index], value) if value else None
+            for index, value in zip(node.inputs, values, strict=True)
+        ]
+        op = Op(node, graph, operands, self)
+        steps, faults = len(self.steps), len(self.faults)
+        try:
+            settled = all(value is None or value.permanent for value in values)
+            results = self.remember((node, *values), lambda: lower(op)) if settled else self.lower(op)
+        except BaseException:
+            del self.steps[steps:], self.faults[faults:]
+            raise
+        for index, value in zip(node.outputs, results, strict=True):
+            declared = TORCH_DTYPES[graph.tensors[index].dtype]
+            if value.tensor.dtype is not declared and (declared, self.precision) != (torch.float32, Precision.FP16):
+                raise Refused(
+                    f"{node} gives {value.tensor.dtype}, where the file declares {graph.tensors[index].dtype}"
+                )
+            scope[index] = value
+        scope.update((node.inputs[position], value) for position, value in op.updates.items())
+
+    def finish(self, results: Sequence[Value]) -> Recording:
+        if self.faults:
+            flags = self.apply(lambda *flags: torch.stack(flags), [flag for flag, _ in self.faults])
+            results = [*results, *flags]
+        self.recording.results = [self._slot_of(value) for value in results]
+        self.recording.faults = [message for _, message in self.faults]
+        return self.recording
+
+
+def _listed(result: torch.Tensor | Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+    return [result] if isinstance(result, torch.Tensor) else result

@@ -1,0 +1,33 @@
+"""Operators that stay on LiteRT by choice."""
+
+from litesplit.engine.ops.registry import stays
+
+stays(
+    "HASHTABLE",
+    "HASHTABLE_FIND",
+    "HASHTABLE_IMPORT",
+    "HASHTABLE_LOOKUP",
+    "HASHTABLE_SIZE",
+    because="hash tables live on the host",
+)
+stays("LSH_PROJECTION", because="it hashes the bytes of its input, which is work for the host")
+stays("SKIP_GRAM", because="torch holds no strings")
+stays(
+    "MULTINOMIAL",
+    "RANDOM_STANDARD_NORMAL",
+    "RANDOM_UNIFORM",
+    because="only LiteRT's generator gives LiteRT's random numbers",
+)
+stays(
+    "NON_MAX_SUPPRESSION_V4",
+    "NON_MAX_SUPPRESSION_V5",
+    "TFLite_Detection_PostProcess",
+    because="it picks boxes one after another, which is quicker on the host",
+)
+stays(
+    "VAR_HANDLE",
+    "READ_VARIABLE",
+    "ASSIGN_VARIABLE",
+    "CALL_ONCE",
+    because="this state cannot be lifted into plain tensors",
+)

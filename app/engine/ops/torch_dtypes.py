@@ -1,0 +1,69 @@
+"""The torch type that carries each TFLite type, and the way between NumPy and torch."""
+
+import warnings
+
+import numpy as np
+import torch
+
+from litesplit.engine.dtypes import Array, DType
+
+# torch has few kernels for wide unsigned integers, so they travel in signed ones: uint64 as its bits.
+_WIDER_NUMPY_TYPES = {DType.UINT16: np.int32, DType.UINT32: np.int64, DType.UINT64: np.int64}
+TORCH_DTYPES: dict[DType, torch.dtype] = {
+    DType.FLOAT32: torch.float32,
+    DType.FLOAT16: torch.float16,
+    DType.BFLOAT16: torch.bfloat16,
+    DType.FLOAT64: torch.float64,
+    DType.COMPLEX64: torch.complex64,
+    DType.COMPLEX128: torch.complex128,
+    DType.BOOL: torch.bool,
+    DType.INT2: torch.int8,
+    DType.INT4: torch.int8,
+    DType.INT8: torch.int8,
+    DType.INT16: torch.int16,
+    DType.INT32: torch.int32,
+    DType.INT64: torch.int64,
+    DType.UINT4: torch.uint8,
+    DType.UINT8: torch.uint8,
+    DType.UINT16: torch.int32,
+    DType.UINT32: torch.int64,
+    DType.UINT64: torch.int64,
+}
+_WIDENED = {dtype.numpy: torch_dtype for dtype, torch_dtype in _WIDER_NUMPY_TYPES.items()}
+
+ANY = frozenset(TORCH_DTYPES)
+FLOAT = frozenset({DType.FLOAT32, DType.FLOAT16, DType.BFLOAT16, DType.FLOAT64})
+COMPLEX = frozenset({DType.COMPLEX64, DType.COMPLEX128})
+BOOL = frozenset({DType.BOOL})
+INTEGER = frozenset({DType.UINT8, DType.INT8, DType.INT16, DType.INT32, DType.INT64})
+UNSIGNED = frozenset({DType.UINT16, DType.UINT32})
+REAL = FLOAT | INTEGER
+BYTES = frozenset({DType.UINT8, DType.INT8})
+NARROW = BYTES | {DType.INT16}
+
+
+def to_torch(array: Array) -> torch.Tensor:
+    """A host tensor that shares the array's memory where it can. Kernels never write to their inputs."""
+    if array.dtype in _WIDENED:
+        array = array.astype(_WIDENED[array.dtype])
+    if array.dtype == DType.BFLOAT16.numpy:
+        return to_torch(array.view(np.int16)).view(torch.bfloat16)
+    if not array.flags.aligned:
+        array = array.copy()
+    if array.flags.writeable:
+        return torch.from_numpy(array)
+    with warnings.catch_warnings(action="ignore"):
+        return torch.from_numpy(array)
+
+
+def to_numpy(tensor: torch.Tensor, dtype: DType) -> Array:
+    if dtype is DType.BFLOAT16:
+        return tensor.view(torch.int16).numpy().view(dtype.numpy)
+    return tensor.numpy().astype(dtype.numpy, copy=False)
+
+
+def bounds(dtype: DType) -> tuple[int, int]:
+    """The least and the greatest value of an integer type."""
+    if dtype.numpy.kind == "u":
+        return 0, (1 << dtype.bits) - 1
+    return -(1 << dtype.bits - 1), (1 << dtype.bits - 1) - 1

@@ -1,0 +1,313 @@
+"""The conditions that rows of the mobile delegate's table are made of.
+
+Each gives None where it holds, and otherwise the rest of a sentence that begins with the operator's name.
+"""
+
+import struct
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+
+from litesplit.engine.dtypes import DType
+from litesplit.engine.graph import ABSENT, Graph, Node, Tensor
+from litesplit.engine.tflite.schema import Activation, LstmKernel, MirrorMode
+
+FLOATS = (DType.FLOAT32, DType.FLOAT16)
+COMPARISONS = ("EQUAL", "NOT_EQUAL", "GREATER", "GREATER_EQUAL", "LESS", "LESS_EQUAL")
+NOTHING = Tensor("", DType.UNKNOWN, ())
+
+
+class Wiring:
+    """Who reads and writes each tensor, once for each position that names it."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.readers: defaultdict[int, list[Node]] = defaultdict(list)
+        self.writers: defaultdict[int, list[Node]] = defaultdict(list)
+        for node in graph.nodes:
+            for tensor in node.inputs:
+                self.readers[tensor].append(node)
+            for tensor in node.outputs:
+                self.writers[tensor].append(node)
+
+    def tensor(self, indices: Sequence[int], position: int) -> Tensor:
+        present = position < len(indices) and indices[position] != ABSENT
+        return self.graph.tensors[indices[position]] if present else NOTHING
+
+
+class View:
+    """A node as the delegate sees it. Any position may be asked for."""
+
+    def __init__(self, node: Node, wiring: Wiring) -> None:
+        self.node = node
+        self.wiring = wiring
+        self.options = node.options
+        present = [wiring.graph.tensors[index] for index in node.inputs if index != ABSENT]
+        constant = sum(tensor.data is not None for tensor in present)
+        self.counts = {
+            "inputs": len(node.inputs),
+            "outputs": len(node.outputs),
+            "runtime_inputs": len(present) - constant,
+            "constant_inputs": constant,
+        }
+
+    def input(self, position: int) -> Tensor:
+        return self.wiring.tensor(self.node.inputs, position)
+
+    def output(self, position: int) -> Tensor:
+        return self.wiring.tensor(self.node.outputs, position)
+
+
+Condition = Callable[[View], str | None]
+
+
+def need(holds: object, wanted: str, found: object) -> str | None:
+    return None if holds else f"needs {wanted}, but has {found}"
+
+
+def described(tensor: Tensor) -> str:
+    if tensor is NOTHING:
+        return "none"
+    return f"a {'constant' if tensor.is_constant else 'runtime'} {tensor.dtype}{list(tensor.shape)}"
+
+
+def all_of(*conditions: Condition) -> Condition:
+    def check(view: View) -> str | None:
+        for condition in conditions:
+            if failure := condition(view):
+                return failure
+        return None
+
+    return check
+
+
+def at_least(count: int) -> range:
+    return range(count, 1 << 32)
+
+
+def counts(**allowed: int | tuple[int, ...] | range) -> Condition:
+    ranges = {name: (value,) if isinstance(value, int) else value for name, value in allowed.items()}
+
+    def check(view: View) -> str | None:
+        for name, values in ranges.items():
+            if view.counts[name] not in values:
+                wanted = f"at least {values[0]}" if isinstance(values, range) else " or ".join(map(str, values))
+                noun = name.replace("_", " ").removesuffix("s" if wanted in ("1", "at least 1") else "")
+                return need(False, f"{wanted} {noun}", view.counts[name])
+        return None
+
+    return check
+
+
+def positive(*names: str) -> Condition:
+    def check(view: View) -> str | None:
+        values = [view.options[name] for name in names]
+        return None if min(values) > 0 else need(False, f"{' and '.join(names)} above 0", values)
+
+    return check
+
+
+def option_is(name: str, wanted: int) -> Condition:
+    return lambda view: need(view.options[name] == wanted, f"{name} = {wanted}", view.options[name])
+
+
+def act(view: View) -> str | None:
+    return _not_sign_bit(view.options["fused_activation_function"])
+
+
+def _not_sign_bit(activation: int) -> str | None:
+    return need(activation != Activation.SIGN_BIT, "another fused activation", "SIGN_BIT")
+
+
+def binary(view: View) -> str | None:
+    runtime, constant = view.counts["runtime_inputs"], view.counts["constant_inputs"]
+    holds = (runtime, constant) in ((2, 0), (1, 1))
+    found = f"{runtime} runtime and {constant} constant"
+    return _one_output(view) or need(holds, "two inputs of which at most one is constant", found)
+
+
+def constant_axes(view: View) -> str | None:
+    axes = view.input(1)
+    return need(axes.is_constant and axes.dtype is DType.INT32, "a constant int32 axis", described(axes))
+
+
+def broadcast(view: View) -> str | None:
+    short, long = sorted((view.input(0).shape, view.input(1).shape), key=len)
+    if len(short) == len(long) or len(short) <= 1:
+        return None
+    if len(long) == 4 and (short == (long[0], long[3]) or (long[0] == 1 and (len(short) == 3 or short == (1, 1)))):
+        return None
+    return f"cannot broadcast {list(short)} against {list(long)} on the GPU"
+
+
+def compare(view: View) -> str | None:
+    result = view.node.outputs[0] if view.node.outputs else ABSENT
+    readers, writers = view.wiring.readers[result], view.wiring.writers[result]
+    if result == ABSENT or len(readers) != 1 or len(writers) != 1:
+        return need(False, "a result with one writer and one reader", f"{len(writers)} and {len(readers)}")
+    reader, gives = readers[0], view.wiring.tensor(readers[0].outputs, 0).dtype
+    holds = reader.op in ("CAST", "SELECT", "SELECT_V2") and gives in FLOATS
+    return need(holds, "a CAST or SELECT to float as its reader", f"{reader}, which gives {gives}")
+
+
+def paddings(view: View) -> str | None:
+    return need(view.input(1).shape in ((3, 2), (4, 2)), "paddings for 3 or 4 axes", described(view.input(1)))
+
+
+def reflects(view: View) -> str | None:
+    if not view.node.has_options:
+        return need(False, "the mode REFLECT", "no options")
+    return need(view.options["mode"] == MirrorMode.REFLECT, "the mode REFLECT", "SYMMETRIC")
+
+
+def block_size(view: View) -> str | None:
+    return need(view.options["block_size"] >= 2, "a block size of at least 2", view.options["block_size"])
+
+
+def rank_3_or_4(view: View) -> str | None:
+    return need(len(view.input(0).shape) in (3, 4), "an input of rank 3 or 4", described(view.input(0)))
+
+
+def not_int16(view: View) -> str | None:
+    return need(view.input(0).dtype is not DType.INT16, "an 8-bit or float16 input", described(view.input(0)))
+
+
+def one_convention(view: View) -> str | None:
+    both = view.options["align_corners"] and view.options["half_pixel_centers"]
+    return need(not both, "at most one of align_corners and half_pixel_centers", "both")
+
+
+def index_vector(view: View) -> str | None:
+    indices = view.input(1)
+    return need(indices.dtype is DType.INT32 and len(indices.shape) == 1, "int32 indices of rank 1", described(indices))
+
+
+def keeps_float(view: View) -> str | None:
+    source, result = view.input(0).dtype, view.output(0).dtype
+    return need(source in FLOATS and result is source, "one float type in and out", f"{source} and {result}")
+
+
+def dense_layer(view: View) -> str | None:
+    source, result = view.input(0), view.output(0)
+    ranks = len(source.shape), len(result.shape)
+    keeps_rank = not view.options["keep_num_dims"] or ranks[0] == ranks[1]
+    return need(not source.is_constant, "a runtime first input", described(source)) or need(
+        keeps_rank, "equal ranks in and out with keep_num_dims", f"{ranks[0]} and {ranks[1]}"
+    )
+
+
+def cast(view: View) -> str | None:
+    source, result = view.input(0).dtype, view.output(0).dtype
+    if source is DType.BOOL and result in FLOATS:
+        wiring, mask = view.wiring, view.node.inputs[0]
+        uses = len(wiring.writers[mask]), len(wiring.readers[mask]), len(wiring.readers[view.node.outputs[0]])
+        if uses != (1, 1, 1):
+            wanted = "one writer and one reader of its bool input, and one reader of its result"
+            return need(False, wanted, f"{uses[0]}, {uses[1]} and {uses[2]}")
+        return None if wiring.writers[mask][0].op in COMPARISONS else single(view)
+    numeric = (DType.FLOAT32, DType.INT32)
+    if (source in FLOATS and result is DType.BOOL) or (source in numeric and result in numeric):
+        return single(view)
+    return f"cannot convert {source} to {result} on the GPU"
+
+
+def depthwise(view: View) -> str | None:
+    source, weights, result = view.input(0).shape, view.input(1).shape, view.output(0).shape
+    if not len(source) == len(weights) == len(result) == 4:
+        return need(False, "input, filter and output of rank 4", f"{list(source)}, {list(weights)} and {list(result)}")
+    channels, multiplier, bias = result[3], view.options["depth_multiplier"], view.input(2)
+    return (
+        need(source[0] == result[0], "one batch size in and out", f"{source[0]} and {result[0]}")
+        or need(weights[3] == channels, f"a filter of {channels} channels", weights[3])
+        or need(source[3] * multiplier == channels, f"a depth_multiplier of {channels}/{source[3]}", multiplier)
+        or need(len(view.node.inputs) <= 2 or bias.size == channels, f"a bias of {channels} values", described(bias))
+    )
+
+
+def lstm(view: View) -> str | None:
+    activation, kernel = view.options["fused_activation_function"], view.options["kernel_type"]
+    if activation != Activation.TANH:
+        return need(False, "the activation TANH (4)", activation)
+    if kernel == LstmKernel.FULL:
+        return counts(inputs=(20, 24), outputs=1)(view)
+    scratch = view.output(3).shape
+    basic = all_of(
+        option_is("kernel_type", LstmKernel.BASIC),
+        counts(runtime_inputs=3, constant_inputs=2, outputs=4),
+        option_is("cell_clip", 0),
+        option_is("proj_clip", 0),
+    )
+    return basic(view) or need(not scratch or scratch[-1] % 4 == 0, "gates in a multiple of 4", list(scratch))
+
+
+def one_hot(view: View) -> str | None:
+    indices, axis = view.input(0), view.options["axis"]
+    shape = indices.shape
+    # The delegate compares the axis with the last dimension's length, not with its position.
+    last_axis = axis == -1 or (shape and axis == shape[-1])
+    leading = shape[1:-1] if len(shape) >= 4 else shape[:-1]
+    values = view.input(2), view.input(3)
+    scalars = all(value.is_constant and value.dtype is DType.FLOAT32 and _is_scalar(value) for value in values)
+    return (
+        need(indices.dtype is DType.INT32, "int32 indices", described(indices))
+        or need(last_axis, "the axis -1", axis)
+        or need(set(leading) <= {1}, "indices whose leading dimensions are 1", list(shape))
+        or need(scalars, "constant float32 scalars as on and off values", " and ".join(map(described, values)))
+    )
+
+
+def select(view: View) -> str | None:
+    mask, shape = view.input(0), view.output(0).shape
+    fits = len(mask.shape) <= len(shape) and all(
+        a in (1, b) for a, b in zip(mask.shape[::-1], shape[::-1], strict=False)
+    )
+    failure = need(mask.dtype in (DType.BOOL, *FLOATS), "a bool or float condition", described(mask))
+    failure = failure or need(fits, f"a condition that broadcasts to {list(shape)}", list(mask.shape))
+    for branch in view.input(1), view.input(2):
+        whole = branch.shape == shape or _is_scalar(branch)
+        failure = failure or need(whole, f"branches that are scalars or {list(shape)}", list(branch.shape))
+        failure = failure or need(
+            len(branch.shape) != 2 or branch.is_constant, "constants at rank 2", described(branch)
+        )
+    return failure
+
+
+def _is_scalar(tensor: Tensor) -> bool:
+    return not tensor.shape or (len(tensor.shape) == 1 and tensor.shape[0] <= 1)
+
+
+def resampler(view: View) -> str | None:
+    source, warp = view.input(0).shape, view.input(1).shape
+    holds = len(source) == len(warp) == 4 and source[0] == warp[0] and warp[3] >= 2
+    return need(holds, "an image and a warp of rank 4 and one batch size", f"{list(source)} and {list(warp)}")
+
+
+def _custom_words(view: View) -> tuple[int, ...]:
+    return struct.unpack_from("<6i", view.node.custom_options[:24].ljust(24, b"\0"))
+
+
+def custom_strides(view: View) -> str | None:
+    pair = _custom_words(view)[1:3]
+    return need(view.node.custom_options, "custom options", "none") or need(
+        min(pair) > 0, "strides above 0", list(pair)
+    )
+
+
+def custom_window(view: View) -> str | None:
+    pair = _custom_words(view)[3:5]
+    return need(min(pair) > 0, "a window above 0", list(pair))
+
+
+def custom_act(view: View) -> str | None:
+    return _not_sign_bit(_custom_words(view)[5])
+
+
+_one_output = counts(outputs=1)
+unary = counts(runtime_inputs=1, constant_inputs=0, outputs=1)
+single = counts(runtime_inputs=1, outputs=1)
+reduce = all_of(constant_axes, counts(runtime_inputs=1, constant_inputs=1, outputs=1))
+conv = counts(runtime_inputs=(1, 2), outputs=1, inputs=at_least(2))
+pad = all_of(single, paddings)
+strides = positive("stride_h", "stride_w")
+dilations = positive("dilation_h_factor", "dilation_w_factor")
+window = positive("filter_height", "filter_width")
+plain_slice = all_of(*(option_is(mask, 0) for mask in ("ellipsis_mask", "new_axis_mask", "shrink_axis_mask")))

@@ -1,0 +1,63 @@
+"""What a fusion rule works with."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from math import prod
+from typing import TypeVar
+
+from litesplit.engine.dtypes import Shape
+from litesplit.engine.ops.context import Op, Operand, Value
+
+T = TypeVar("T")
+RESHAPES = ("RESHAPE", "SQUEEZE", "EXPAND_DIMS")
+
+
+@dataclass(frozen=True, slots=True)
+class LoweredNode:
+    """A node that has just been lowered."""
+
+    op: Op
+    # As they were before lowering converted them.
+    operands: list[Operand | None]
+    result: Value
+    # Whether nothing else reads a tensor of the node's graph.
+    is_sole_reader: Callable[[int], bool]
+
+    def __getitem__(self, position: int) -> Value:
+        operand = self.operands[position]
+        assert operand
+        return operand.value
+
+    @property
+    def activation(self) -> int:
+        code: int = self.op.options.get("fused_activation_function", 0)
+        return code
+
+
+# Notes a fact on the result, and may give a value to stand in for it.
+Rule = Callable[[LoweredNode], Value | None]
+
+
+def fact(value: Value, kind: type[T]) -> T | None:
+    found: T | None = value.facts.get(kind)
+    return found
+
+
+def note(value: Value, found: object) -> Value:
+    value.facts[type(found)] = found
+    return value
+
+
+def bare(value: Value) -> Value:
+    """For a fact to hold, so that facts do not chain and keep every example tensor of a trace alive."""
+    return value if value.known else replace(value, facts={})
+
+
+def is_scalar(value: Value) -> bool:
+    return value.known and prod(value.shape) == 1 and bool(value.tensor.isfinite().all())
+
+
+def is_per_channel(value: Value, shape: Shape) -> bool:
+    """Whether a known value is a finite number, or one for each place on the last axis of `shape`."""
+    along_last = bool(shape) and value.shape[-1:] == shape[-1:] and prod(value.shape) == shape[-1]
+    return is_scalar(value) or (value.known and along_last and bool(value.tensor.isfinite().all()))

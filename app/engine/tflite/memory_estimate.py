@@ -1,0 +1,66 @@
+"""What a model would ask of a process, from its stored shapes alone and before anything is allocated."""
+
+from graphlib import CycleError, TopologicalSorter
+
+from litesplit.config import Limits
+from litesplit.engine.graph import ABSENT, Graph, Model, Tensor
+from litesplit.errors import TooLarge
+
+
+def check_limits(model: Model, limits: Limits) -> None:
+    if (needed := estimated_bytes(model)) > limits.max_model_memory_bytes:
+        largest = max((tensor for graph in model.graphs for tensor in graph.tensors), key=_bytes)
+        raise TooLarge(
+            f"The model's shapes need {needed:,} bytes, past {limits.named('max_model_memory_bytes')}, and its largest "
+            f"tensor, {largest.name[:80]!r}, is {largest.dtype}{list(largest.shape)}: shrink it, or raise the limit."
+        )
+    if (depth := call_depth(model)) > limits.max_call_depth:
+        raise TooLarge(
+            f"The model's subgraphs call one another {depth} deep, past {limits.named('max_call_depth')}: "
+            "flatten it, or raise the limit."
+        )
+
+
+def _bytes(tensor: Tensor) -> int:
+    """Even an empty string takes a pointer."""
+    return max(tensor.nbytes if tensor.dtype.bits else 8 * tensor.size, 0)
+
+
+def estimated_bytes(model: Model) -> int:
+    constants = {id(t.data): _bytes(t) for graph in model.graphs for t in graph.tensors if t.is_constant}
+    return sum(constants.values()) + max(map(_peak_bytes, model.graphs))
+
+
+def _peak_bytes(graph: Graph) -> int:
+    sizes = [0 if tensor.is_constant else _bytes(tensor) for tensor in graph.tensors]
+    operands = [node.inputs + node.outputs for node in graph.nodes]
+    last_use = {tensor: position for position, tensors in enumerate(operands) for tensor in tensors}
+    lasting = {*graph.inputs, *graph.outputs, *(i for i, tensor in enumerate(graph.tensors) if tensor.is_variable)}
+    held = peak = sum(sizes[tensor] for tensor in lasting)
+    live: set[int] = set()
+    lasting.add(ABSENT)
+    for position, tensors in enumerate(operands):
+        for tensor in tensors:
+            if tensor not in live and tensor not in lasting:
+                live.add(tensor)
+                held += sizes[tensor]
+        peak = max(peak, held)
+        for tensor in tensors:
+            if tensor in live and last_use[tensor] == position:
+                live.remove(tensor)
+                held -= sizes[tensor]
+    return max(peak, max(sizes, default=0))
+
+
+def call_depth(model: Model) -> int:
+    """0 where a subgraph calls itself, since such a model is described but never run."""
+    if len(model.graphs) == 1:
+        return 0
+    callees = {i: {callee for node in g.nodes for callee in node.subgraphs} for i, g in enumerate(model.graphs)}
+    depths: dict[int, int] = {}
+    try:
+        for index in TopologicalSorter(callees).static_order():
+            depths[index] = max((1 + depths[callee] for callee in callees[index]), default=0)
+    except CycleError:
+        return 0
+    return max(depths.values())

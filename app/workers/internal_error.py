@@ -1,0 +1,12 @@
+import logging
+
+from litesplit.errors import LitesplitError
+
+log = logging.getLogger(__name__)
+
+
+def bug(error: Exception) -> LitesplitError:
+    log.error("A request met a bug in litesplit", exc_info=error)
+    return LitesplitError(
+        f"litesplit failed with {type(error).__name__}, which is its own bug: the server's log has the trace."
+    )

@@ -1,0 +1,120 @@
+"""What passes between an HTTP process and a worker."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from litesplit.engine.dtypes import Array
+from litesplit.engine.precision import Precision
+from litesplit.engine.requests import Choice, Files
+from litesplit.errors import LitesplitError
+
+INFERENCE, INSPECTION = "inference", "inspection"
+
+
+class Step(NamedTuple):
+    """A request's place in a sequence."""
+
+    sequence_id: str
+    starts: bool
+    ends: bool
+
+
+class Infer(NamedTuple):
+    model_id: str
+    signature: str
+    inputs: Mapping[str, Array | Files]
+    choice: Choice
+    precision: Precision
+    step: Step | None = None
+    # False where the request left them to the defaults, which within a sequence are those of its start.
+    states_target: bool = True
+    states_precision: bool = True
+    top_k: int = 0
+    # Shares a batch with no other request.
+    alone: bool = False
+
+
+class Inferred(NamedTuple):
+    outputs: Mapping[str, Array]
+    execution: dict[str, Any]
+    samples: int
+    top: dict[str, Any] | None = None
+
+
+class Tune(NamedTuple):
+    """Asks what the target `auto` has measured, which is done now if need be."""
+
+    model_id: str
+    choice: Choice
+
+
+class Compare(NamedTuple):
+    model_id: str
+    signature: str
+    # None for a random sample.
+    inputs: Mapping[str, Array | Files] | None
+    choice: Choice
+    precision: Precision
+    tolerance: float | None = None
+    seed: int = 0
+
+
+class Unpack(NamedTuple):
+    """The models in the bundle that comes with the call."""
+
+    model_id: str = ""
+
+
+class Describe(NamedTuple):
+    """Of the file that comes with the call or, without one, of the stored model."""
+
+    model_id: str
+
+
+class Report(NamedTuple):
+    model_id: str
+    choice: Choice
+    as_advice: bool = False
+    # For the target `auto`, what `Tune` gave.
+    timings: Sequence[dict[str, Any]] = ()
+
+
+Job = Infer | Tune | Compare | Describe | Report | Unpack
+
+
+class Call(NamedTuple):
+    ticket: int
+    job: Job
+    # On the monotonic clock, which the processes of one machine share.
+    sent: float
+    deadline: float
+    request_id: str | None = None
+
+
+class Cancel(NamedTuple):
+    ticket: int
+
+
+class Forget(NamedTuple):
+    model_id: str
+
+
+class Reply(NamedTuple):
+    ticket: int
+    result: Any = None
+    error: LitesplitError | None = None
+
+
+class Status(NamedTuple):
+    pid: int | None
+    host: str
+    device: str
+    role: str
+    state: str
+    models: Sequence[str] = ()
+    restarts: int = 0
+    memory_bytes: int = 0
+    gpu_memory_bytes: int = 0
+    name: str = ""
+    threads: int = 0
+    dropped_kernels: int = 0

@@ -1,0 +1,157 @@
+"""An HTTP process's connection to one worker."""
+
+import asyncio
+import secrets
+import socket
+import time
+from collections.abc import Callable
+from itertools import count
+from typing import Any, Protocol
+
+from litesplit.errors import DeadlineExceeded
+from litesplit.logs import request_id
+from litesplit.workers.ipc.channel import Channel
+from litesplit.workers.ipc.heartbeat import Heartbeat
+from litesplit.workers.ipc.messages import Call, Cancel, Forget, Job, Reply, Status
+from litesplit.workers.ipc.worker_spec import WorkerSpec
+
+# Unique among the processes that share a worker.
+_TICKETS = count(secrets.randbits(62))
+
+
+class Lost(Exception):
+    """The worker ended before it answered."""
+
+    def __init__(self, was_running: bool) -> None:
+        super().__init__(was_running)
+        self.was_running = was_running
+
+
+class Link(Protocol):
+    """All that the pool knows of a worker."""
+
+    name: str
+    status: Status
+    # Told the model that a worker was running when it ended.
+    on_death: Callable[[str], None]
+
+    @property
+    def load(self) -> int: ...
+
+    async def call(self, job: Job, deadline: float, file: int | None = None) -> Any: ...
+
+    def forget(self, model_id: str) -> None: ...
+
+    def close(self) -> None: ...
+
+
+def too_late() -> DeadlineExceeded:
+    return DeadlineExceeded("The deadline passed before a worker answered: raise timeout_ms or the server's --timeout.")
+
+
+class LocalLink:
+    """Calls that are made while the worker is being replaced wait for the new one."""
+
+    def __init__(self, spec: WorkerSpec) -> None:
+        self.spec, self.name = spec, spec.name
+        self.on_death: Callable[[str], None] = lambda _: None
+        self._heartbeat = Heartbeat(spec.page)
+        self._loop = asyncio.get_running_loop()
+        self._pending: dict[int, tuple[asyncio.Future[Any], str]] = {}
+        # The models of calls that were given up while the worker ran them, in case it never comes back.
+        self._abandoned: dict[int, str] = {}
+        self._flushing: asyncio.Handle | None = None
+        self._connect()
+
+    def _connect(self) -> None:
+        spec, restarts = self.spec, self._heartbeat.restarts
+        self.status = Status(
+            None, socket.gethostname(), spec.device, spec.role, "starting", (), restarts, name=spec.name
+        )
+        ours, theirs = socket.socketpair()
+        with theirs, socket.fromfd(self.spec.door, socket.AF_UNIX, socket.SOCK_DGRAM) as door:
+            socket.send_fds(door, [b"!"], [theirs.fileno()])
+        self._channel, self._is_backed_up = Channel(ours), False
+        self._loop.add_reader(ours.fileno(), self._read)
+
+    @property
+    def load(self) -> int:
+        return len(self._pending)
+
+    async def call(self, job: Job, deadline: float, file: int | None = None) -> Any:
+        ticket, now = next(_TICKETS), time.monotonic()
+        answer = self._loop.create_future()
+        self._pending[ticket] = answer, job.model_id
+        timer = self._loop.call_later(deadline - now, self._expire, answer)
+        try:
+            self._send(Call(ticket, job, now, deadline, request_id.get()), file)
+            return await answer
+        finally:
+            timer.cancel()
+            if self._pending.pop(ticket, None):
+                self._send(Cancel(ticket))
+                running, abandoned = self._heartbeat.tickets, self._abandoned | {ticket: job.model_id}
+                self._abandoned = {ticket: abandoned[ticket] for ticket in running if ticket in abandoned}
+
+    @staticmethod
+    def _expire(answer: "asyncio.Future[Any]") -> None:
+        if not answer.done():
+            answer.set_exception(too_late())
+
+    def forget(self, model_id: str) -> None:
+        self._send(Forget(model_id))
+
+    def _send(self, message: object, file: int | None = None) -> None:
+        self._channel.send(message, file)
+        if not (self._is_backed_up or self._flushing):
+            # After the other requests that this turn of the loop has read.
+            self._flushing = self._loop.call_soon(self._flush)
+
+    def _flush(self) -> None:
+        self._flushing = None
+        try:
+            is_backed_up = not self._channel.flush()
+        except ConnectionError:
+            # Reading finds the end too, after the replies that came before it.
+            is_backed_up = False
+        if is_backed_up and not self._is_backed_up:
+            self._loop.add_writer(self._channel.socket.fileno(), self._flush)
+        elif self._is_backed_up and not is_backed_up:
+            self._loop.remove_writer(self._channel.socket.fileno())
+        self._is_backed_up = is_backed_up
+
+    def _read(self) -> None:
+        try:
+            for message, _ in self._channel.receive():
+                if isinstance(message, Reply):
+                    self._settle(message.ticket, message.result, message.error)
+                else:
+                    self.status = message
+        except ConnectionError:
+            running = self._heartbeat.tickets
+            self.close()
+            self._connect()
+            models = self._abandoned | {ticket: model_id for ticket, (_, model_id) in self._pending.items()}
+            self._abandoned = {}
+            if len(suspects := {models[ticket] for ticket in running if ticket in models}) == 1:
+                self.on_death(suspects.pop())
+            for ticket in list(self._pending):
+                self._settle(ticket, None, Lost(ticket in running))
+
+    def _settle(self, ticket: int, result: Any, error: Exception | None) -> None:
+        answer, _ = self._pending.pop(ticket, (None, ""))
+        if answer is None or answer.done():
+            return
+        if error:
+            answer.set_exception(error)
+        else:
+            answer.set_result(result)
+
+    def close(self) -> None:
+        if self._flushing:
+            self._flushing.cancel()
+            self._flushing = None
+        descriptor = self._channel.socket.fileno()
+        self._loop.remove_reader(descriptor)
+        self._loop.remove_writer(descriptor)
+        self._channel.close()

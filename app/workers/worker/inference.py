@@ -1,0 +1,325 @@
+"""The worker that runs models: it merges what has arrived into batches, and keeps each sequence's steps in order."""
+
+import time
+from collections import deque
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from litesplit.config import Config
+from litesplit.engine.backends.batch_row import Row, Work
+from litesplit.engine.backends.executable import Executable
+from litesplit.engine.backends.loaded_model import LoadedModel
+from litesplit.engine.backends.torch.device import open_device
+from litesplit.engine.backends.torch.tiers.tiered_trace import MOST_ROWS
+from litesplit.engine.dtypes import Array
+from litesplit.engine.lru import Lru
+from litesplit.engine.precision import Precision
+from litesplit.engine.requests import Choice, Files, Kernels
+from litesplit.engine.samples import Samples
+from litesplit.errors import DeadlineExceeded, InputMismatch, LitesplitError, TooLarge
+from litesplit.logs import request_id
+from litesplit.store.models import ModelStore
+from litesplit.workers.compiler import ChildCompiler
+from litesplit.workers.internal_error import bug
+from litesplit.workers.ipc.heartbeat import Heartbeat
+from litesplit.workers.ipc.messages import Call, Compare, Infer, Inferred, Reply, Tune
+from litesplit.workers.ipc.worker_spec import WorkerSpec
+from litesplit.workers.worker.background_jobs import run_background_job
+from litesplit.workers.worker.batcher import Batcher
+from litesplit.workers.worker.model_cache import ModelCache
+from litesplit.workers.worker.sequences import Key, Open, Sequences, key_of
+from litesplit.workers.worker.stored_timings import tuned
+
+# One batch computes while the next is copied to the device.
+_BATCHES_IN_FLIGHT = 2
+# How long a batch of several requests should take. Rows that run one by one gain only shared overhead.
+_MAPPED_SECONDS, _LOOPED_SECONDS = 0.1, 0.01
+_RANKED_BYTES = 256
+
+
+@dataclass(slots=True, eq=False)
+class _Request:
+    call: Call
+    job: Infer
+    sequence: Open | None = None
+    samples: Samples | None = None
+    rows: list[Row] = field(default_factory=list)
+
+    @property
+    def plan(self) -> tuple[Choice, Precision]:
+        chooser = self.sequence or self.job
+        return chooser.choice, chooser.precision
+
+
+@dataclass(slots=True, eq=False)
+class _Batch:
+    requests: list[_Request]
+    model: LoadedModel
+    work: Work
+    rows: int
+    started: float
+    due: float
+
+
+@dataclass(slots=True)
+class _Pace:
+    """How many rows of one kind of request make a batch."""
+
+    most_rows: int = 1
+
+
+def _likely_rows(given: Array | Files) -> int:
+    return len(given.files) if isinstance(given, Files) else len(given) if given.ndim > 1 else 1
+
+
+def _kind(request: _Request) -> Hashable:
+    job = request.job
+    return job.model_id, job.signature, request.plan, job.alone and request.call.ticket
+
+
+class Inference:
+    def __init__(self, config: Config, spec: WorkerSpec, heartbeat: Heartbeat) -> None:
+        self.config, self.heartbeat = config, heartbeat
+        self.device = open_device(spec.device, spec.threads, Kernels(config.kernels), config.tile_cache)
+        self.device.preparing = self._preparing
+        self.device.compiler = ChildCompiler(config.compile_cache) if config.compile_cache else None
+        self.cache = ModelCache(ModelStore(config.store), config.limits, self.device, spec)
+        self.has_grown = False
+        self.sequences = Sequences(config.limits)
+        self.batcher: Batcher[_Request | Call] = Batcher()
+        self.paces: Lru[Hashable, _Pace] = Lru(1024)
+        # For each sequence with a step under way, the steps that wait for it.
+        self.later_steps: dict[Key, deque[_Request]] = {}
+        self.opening: set[Key] = set()
+        self.in_flight: deque[_Batch] = deque()
+        self.replies: list[Reply] = []
+
+    @property
+    def models(self) -> Sequence[str]:
+        return self.cache.ids
+
+    @property
+    def gpu_memory_bytes(self) -> int:
+        return self.device.memory[0]
+
+    @property
+    def dropped_kernels(self) -> int:
+        return self.device.kernels.dropped if self.device.kernels else 0
+
+    @contextmanager
+    def _preparing(self) -> Iterator[None]:
+        """Such work serves later callers too, so one caller's short deadline does not cut it off."""
+        self.has_grown = True
+        with self.heartbeat.extended(self.config.timeout):
+            yield
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self.batcher or self.in_flight or self.replies)
+
+    def accept(self, call: Call, file: int | None) -> None:
+        if not isinstance(call.job, Infer):
+            self.batcher.add(call.ticket, call.job.model_id, None, call, MOST_ROWS)
+            return
+        request = _Request(call, call.job)
+        if call.job.step:
+            if key_of(call.job) in self.later_steps:
+                self.later_steps[key_of(call.job)].append(request)
+                return
+            self.later_steps[key_of(call.job)] = deque()
+        if not self._enqueue(request):
+            self._release(request)
+
+    def _enqueue(self, request: _Request) -> bool:
+        job = request.job
+        try:
+            if job.step:
+                request.sequence = self.sequences.resume(job, time.monotonic(), len(self.opening))
+                if key_of(job) not in self.sequences.open:
+                    self.opening.add(key_of(job))
+        except LitesplitError as error:
+            self.replies.append(Reply(request.call.ticket, error=error))
+            return False
+        # Until the model is loaded this is a guess, and it only decides how many requests share a batch.
+        rows = min(map(_likely_rows, job.inputs.values()), default=1)
+        self.batcher.add(request.call.ticket, job.model_id, _kind(request), request, max(rows, 1))
+        return True
+
+    def _release(self, request: _Request) -> None:
+        """Lets the sequence's next step go ahead."""
+        if request.job.step:
+            key = key_of(request.job)
+            self.opening.discard(key)
+            while self.later_steps[key]:
+                if self._enqueue(self.later_steps[key].popleft()):
+                    return
+            del self.later_steps[key]
+
+    def _reply(self, request: _Request, result: Inferred | None = None, error: LitesplitError | None = None) -> None:
+        self.replies.append(Reply(request.call.ticket, result, error))
+        self._release(request)
+
+    def cancel(self, ticket: int) -> None:
+        if isinstance(request := self.batcher.remove(ticket), _Request):
+            self._release(request)
+            return
+        for steps in self.later_steps.values():
+            for step in [step for step in steps if step.call.ticket == ticket]:
+                steps.remove(step)
+
+    def forget(self, model_id: str) -> None:
+        self.cache.forget(model_id)
+        self.sequences.forget(model_id)
+
+    def advance(self) -> Iterator[Reply]:
+        self.sequences.expire(time.monotonic())
+        if self.batcher and len(self.in_flight) < _BATCHES_IN_FLIGHT:
+            taken = self.batcher.take(lambda kind: self.paces.get(kind, _Pace).most_rows)
+            if isinstance(taken[0], Call):
+                self._run_background_job(taken[0])
+            else:
+                self._start([request for request in taken if isinstance(request, _Request)])
+        elif self.in_flight:
+            self._drive(self.in_flight.popleft())
+        if self.has_grown:
+            self.has_grown = False
+            self.cache.trim()
+        replies, self.replies = self.replies, []
+        return iter(replies)
+
+    def _run_background_job(self, call: Call) -> None:
+        assert isinstance(call.job, Tune | Compare)
+        request_id.set(call.request_id)
+        self.heartbeat.running([call.ticket])
+        self.heartbeat.promise(max(call.deadline, time.monotonic() + self.config.timeout))
+        try:
+            self.replies.append(Reply(call.ticket, run_background_job(call.job, self.cache)))
+        except Exception as error:
+            self.replies.append(Reply(call.ticket, error=self._reportable(error)))
+        self.has_grown = True
+
+    def _start(self, requests: list[_Request]) -> None:
+        now = time.monotonic()
+        for request in [request for request in requests if request.call.deadline <= now]:
+            requests.remove(request)
+            self._reply(request, error=DeadlineExceeded("The deadline passed in the queue: raise timeout_ms."))
+        if not requests:
+            return
+        job = requests[0].job
+        request_id.set(requests[0].call.request_id)
+        self.heartbeat.running([request.call.ticket for request in requests])
+        # Loading serves later callers too, so one caller's short deadline does not cut it off.
+        self.heartbeat.promise(max(now + self.config.timeout, *(request.call.deadline for request in requests)))
+        try:
+            model = self.cache.get(job.model_id)
+        except Exception as error:
+            self._fail(requests, error)
+            return
+        requests = [request for request in requests if self._split(request, model)]
+        while requests and not (executable := self._executable(model, requests[0])):
+            del requests[0]
+        if rows := [row for request in requests for row in request.rows]:
+            assert executable
+            due = max(request.call.deadline for request in requests)
+            self._drive(_Batch(requests, model, executable.run(rows), len(rows), time.monotonic(), due))
+
+    def _executable(self, model: LoadedModel, request: _Request) -> Executable | None:
+        """The target `auto` times its plans on this request's sample, so a failure here is this request's alone."""
+        job, (choice, precision) = request.job, request.plan
+
+        def fastest() -> list[int]:
+            assert request.samples
+            sample = request.samples.rows[0]
+            return list(
+                tuned(self.cache.store, job.model_id, model, job.signature, choice, precision, sample)["ops_to_replace"]
+            )
+
+        try:
+            return model.executable(job.signature, choice, precision, fastest)
+        except Exception as error:
+            self._fail([request], error)
+            return None
+
+    def _split(self, request: _Request, model: LoadedModel) -> bool:
+        try:
+            request.samples = model.samples(request.job.signature, request.job.inputs, self.config.limits)
+            if request.sequence and request.samples.is_batch:
+                raise InputMismatch(
+                    "A step of a sequence takes one sample, in the declared shapes: send them one by one."
+                )
+        except Exception as error:
+            self._fail([request], error)
+            return False
+        state, tensors = (
+            request.sequence.state if request.sequence else None,
+            model.signatures[request.job.signature].inputs,
+        )
+        request.rows = [
+            Row({tensors[name]: array for name, array in sample.items()}, state, request.call.deadline)
+            for sample in request.samples.rows
+        ]
+        return True
+
+    def _drive(self, batch: _Batch) -> None:
+        self.heartbeat.running(
+            [request.call.ticket for other in (batch, *self.in_flight) for request in other.requests]
+        )
+        self.heartbeat.promise(max(batch.due, time.monotonic()))
+        try:
+            for _ in batch.work:
+                self.in_flight.append(batch)
+                return
+        except Exception as error:
+            self._fail(batch.requests, error)
+            return
+        now = time.monotonic()
+        mapped = any(ran.backend == "torch" for ran in batch.requests[0].rows[0].ran)
+        fitting = batch.rows * (_MAPPED_SECONDS if mapped else _LOOPED_SECONDS) / max(now - batch.started, 1e-6)
+        self.paces.get(_kind(batch.requests[0]), _Pace).most_rows = int(min(max(fitting, 1 + mapped), MOST_ROWS))
+        for request in batch.requests:
+            try:
+                self._reply(request, self._result(request, batch, now))
+            except Exception as error:
+                self._fail([request], error)
+
+    def _fail(self, requests: Sequence[_Request], error: Exception) -> None:
+        reported = self._reportable(error)
+        for request in requests:
+            self._reply(request, error=reported)
+
+    def _reportable(self, error: Exception) -> LitesplitError:
+        """Memory that ran out or a poisoned CUDA context ends the process, and the pool takes it from there."""
+        if isinstance(error, MemoryError):
+            raise error
+        self.device.check_health()
+        return error if isinstance(error, LitesplitError) else bug(error)
+
+    def _check_reply_size(self, job: Infer, model: LoadedModel, rows: Sequence[Row]) -> None:
+        """The HTTP process has to hold the reply, and unlike a worker it is not disposable."""
+        tensors, limits = model.signatures[job.signature].outputs.values(), self.config.limits
+        arrays = [row.values[tensor] for row in rows if not row.error for tensor in tensors]
+        size = sum(array.nbytes + _RANKED_BYTES * min(array.size, job.top_k) for array in arrays)
+        if size > limits.max_reply_bytes:
+            raise TooLarge(f"The outputs take {size:,} bytes, past {limits.named('max_reply_bytes')}: ask for less.")
+
+    def _result(self, request: _Request, batch: _Batch, now: float) -> Inferred:
+        job, samples, rows = request.job, request.samples, request.rows
+        assert samples
+        self._check_reply_size(job, batch.model, rows)
+        outputs = batch.model.outputs(job.signature, samples, rows)
+        top = batch.model.top(job.signature, samples, rows, job.top_k) if job.top_k else None
+        if request.sequence:
+            if now > request.call.deadline:
+                raise DeadlineExceeded("The deadline passed before the step ended: raise timeout_ms.")
+            self.sequences.commit(request.job, request.sequence, rows[0].state, now)
+        choice, precision = request.plan
+        execution = {
+            "target": choice.target,
+            "precision": precision.value,
+            "batch_size": batch.rows,
+            "queue_ms": round(1000 * (batch.started - request.call.sent), 3),
+            "compute_ms": round(1000 * (now - batch.started), 3),
+            "partitions": [ran.as_dict() for ran in rows[0].ran],
+        }
+        return Inferred(outputs, execution, len(rows), top)

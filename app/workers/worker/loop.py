@@ -1,0 +1,170 @@
+"""A worker process: one thread that reads calls, does one piece of work, and answers."""
+
+import gc
+import os
+import selectors
+import signal
+import socket
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from typing import Protocol
+
+from litesplit.config import Config
+from litesplit.logs import configure_logging
+from litesplit.workers.ipc.channel import Channel
+from litesplit.workers.ipc.heartbeat import Heartbeat
+from litesplit.workers.ipc.messages import INFERENCE, Call, Cancel, Forget, Reply, Status
+from litesplit.workers.ipc.worker_spec import WorkerSpec
+from litesplit.workers.worker.memory import confine, resident_bytes
+
+_IDLE_SECONDS = 1.0
+# An idle worker that is silent for this long has been stopped or is stuck.
+_SILENCE_SECONDS = 5.0
+_MOST_READS_IN_A_ROW = 1024
+
+
+class Role(Protocol):
+    @property
+    def models(self) -> Sequence[str]: ...
+
+    @property
+    def gpu_memory_bytes(self) -> int: ...
+
+    @property
+    def dropped_kernels(self) -> int: ...
+
+    @property
+    def has_work(self) -> bool: ...
+
+    def accept(self, call: Call, file: int | None) -> None: ...
+
+    def cancel(self, ticket: int) -> None: ...
+
+    def forget(self, model_id: str) -> None: ...
+
+    def advance(self) -> Iterator[Reply]:
+        """Do one piece of work, or only housekeeping if there is none."""
+
+
+def work(config: Config, spec: WorkerSpec, entrance: int) -> None:
+    # A service manager signals every process of the service, and the parent needs its workers to finish up.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    configure_logging(sys.stdout)
+    confine(config.limits, spec.device)
+    if spec.device == "cpu":
+        # The HTTP processes feed every worker and answer health checks, so on shared cores they go first.
+        os.nice(5)
+    heartbeat = Heartbeat(spec.page)
+    role: Role
+    if spec.role == INFERENCE:
+        from litesplit.workers.worker.inference import Inference
+
+        role = Inference(config, spec, heartbeat)
+    else:
+        from litesplit.workers.worker.inspection import Inspection
+
+        role = Inspection(config, heartbeat)
+    # Else each full collection would walk through all of torch.
+    gc.freeze()
+    _Loop(role, spec, heartbeat, socket.socket(fileno=entrance)).run()
+
+
+class _Loop:
+    def __init__(self, role: Role, spec: WorkerSpec, heartbeat: Heartbeat, entrance: socket.socket) -> None:
+        self.role, self.heartbeat, self.entrance = role, heartbeat, entrance
+        self.status = Status(
+            os.getpid(), socket.gethostname(), spec.device, spec.role, "ready", name=spec.name, threads=spec.threads
+        )
+        self.status = self.measured()._replace(restarts=heartbeat.restarts)
+        self.measured_at = time.monotonic()
+        self.selector = selectors.DefaultSelector()
+        self.selector.register(entrance, selectors.EVENT_READ)
+        self.channels: set[Channel] = set()
+        self.callers: dict[int, Channel] = {}
+
+    def run(self) -> None:
+        while True:
+            self.heartbeat.promise(time.monotonic() + _SILENCE_SECONDS)
+            self.listen()
+            replies = list(self.role.advance())
+            self.heartbeat.running(())
+            self.heartbeat.promise(time.monotonic() + _SILENCE_SECONDS)
+            touched = set()
+            has_changed = (self.role.models, self.role.dropped_kernels) != (
+                self.status.models,
+                self.status.dropped_kernels,
+            )
+            if has_changed or time.monotonic() > self.measured_at + _IDLE_SECONDS:
+                self.status, self.measured_at = self.measured(), time.monotonic()
+                touched |= self.channels
+                for channel in self.channels:
+                    channel.send(self.status)
+            for reply in replies:
+                if (caller := self.callers.pop(reply.ticket, None)) is not None:
+                    caller.send(reply)
+                    touched.add(caller)
+            for channel in touched:
+                self.flush(channel)
+
+    def measured(self) -> Status:
+        return self.status._replace(
+            models=self.role.models,
+            memory_bytes=resident_bytes(),
+            gpu_memory_bytes=self.role.gpu_memory_bytes,
+            dropped_kernels=self.role.dropped_kernels,
+        )
+
+    def listen(self) -> None:
+        """Takes in all that has arrived, so that it can share a batch."""
+        timeout = 0 if self.role.has_work else _IDLE_SECONDS
+        for _ in range(_MOST_READS_IN_A_ROW):
+            ready = self.selector.select(timeout)
+            if not ready:
+                return
+            for key, events in ready:
+                if key.data is None:
+                    self.admit()
+                elif events & selectors.EVENT_READ:
+                    self.read(key.data)
+                else:
+                    self.flush(key.data)
+            timeout = 0
+
+    def admit(self) -> None:
+        for descriptor in socket.recv_fds(self.entrance, 1, 1)[1]:
+            channel = Channel(socket.socket(fileno=descriptor))
+            self.channels.add(channel)
+            self.selector.register(channel.socket, selectors.EVENT_READ, channel)
+            channel.send(self.status)
+            self.flush(channel)
+
+    def read(self, channel: Channel) -> None:
+        try:
+            for message, file in channel.receive():
+                if isinstance(message, Call):
+                    self.callers[message.ticket] = channel
+                    self.role.accept(message, file)
+                elif isinstance(message, Cancel):
+                    self.callers.pop(message.ticket, None)
+                    self.role.cancel(message.ticket)
+                elif isinstance(message, Forget):
+                    self.role.forget(message.model_id)
+        except ConnectionError:
+            self.drop(channel)
+
+    def flush(self, channel: Channel) -> None:
+        try:
+            wanted = selectors.EVENT_READ | (0 if channel.flush() else selectors.EVENT_WRITE)
+            self.selector.modify(channel.socket, wanted, channel)
+        except ConnectionError:
+            self.drop(channel)
+
+    def drop(self, channel: Channel) -> None:
+        self.selector.unregister(channel.socket)
+        self.channels.remove(channel)
+        channel.close()
+        for ticket in [ticket for ticket, caller in self.callers.items() if caller is channel]:
+            del self.callers[ticket]
+            self.role.cancel(ticket)

@@ -1,5 +1,6 @@
 from pathlib import Path
-from typing import Annotated, Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -8,6 +9,9 @@ from litesplit.cli.options import reported
 from litesplit.engine.precision import Precision
 from litesplit.engine.requests import Kernels, TargetName
 from litesplit.logs import printable
+
+if TYPE_CHECKING:
+    from litesplit.engine.tools.bench import PlanSpeed
 
 
 def bench(
@@ -28,58 +32,49 @@ def bench(
     as_json: options.JsonOption = False,
 ) -> None:
     """Time a model under each target and precision, beside LiteRT with XNNPACK, and partition by partition."""
-    import orjson
-
-    from litesplit.cli.local import load, read_sample, runnable_model, signature_key
+    from litesplit.cli.local import read_sample, runnable_model, signature_key, strict_runner
+    from litesplit.engine.results import to_json
 
     decoding, read = options.decoding(mean, std, sample_rate), runnable_model(model)
-    loaded = load(read, device, kernels, threads)
+    runner = strict_runner(read, device, kernels, threads)
+    from litesplit.engine.runner import RunOptions
     from litesplit.engine.tools.bench import measure_plans
 
     with reported(options.EXIT_BAD_FILE):
-        key = signature_key(read, signature)
-        has_gpu = loaded.device.graph_api is not None
+        request = read_sample(runner, RunOptions(signature_key(read, signature)), sample, decoding)
+        has_gpu = runner.device.graph_api is not None
         # A CPU only imitates half precision, and slowly.
         precisions = list(Precision) if has_gpu else [Precision.EXACT, Precision.FAST]
         plans = [*((TargetName.TORCH, precision) for precision in precisions), (TargetName.AUTO, Precision.FAST)]
-        sizes = batch_size or ([8, 32, 128] if has_gpu else [8])
-        timed = measure_plans(loaded, key, read_sample(loaded, key, sample, decoding), plans, sizes, seconds)
-    result = {"device": loaded.device.description, "threads": loaded.threads, "plans": timed}
+        timed = measure_plans(runner, request, plans, batch_size or ([8, 32, 128] if has_gpu else [8]), seconds)
+    where, threads = runner.device.description, runner.loaded.threads
     if as_json:
-        typer.echo(orjson.dumps(result))
+        typer.echo(to_json({"device": where, "threads": threads, "plans": timed}))
     else:
-        _show(model, result)
+        _show(f"{printable(model.name)} on {where}, with {threads} thread(s)", timed)
 
 
-def _show(model: Path, result: dict[str, Any]) -> None:
-    from litesplit.cli.partition_view import plain_console, show_notes, table
+def _show(title: str, plans: Sequence["PlanSpeed"]) -> None:
+    from litesplit.cli.tables import plain_console, show_notes, table
 
-    console, plans = plain_console(), result["plans"]
-    console.print(f"{printable(model.name)} on {result['device']}, with {result['threads']} thread(s)\n", style="bold")
+    console = plain_console()
+    console.print(f"{title}\n", style="bold")
     rows = [
         (
-            plan["target"],
-            plan["precision"],
-            f"{plan['latency_ms']:.3f}",
-            f"{plan['latency_over_litert']:.2f}x",
-            f"{plan['samples_per_second']:,.0f}",
-            plan["best_batch_size"],
-            f"{plan['relative_error']:.1e}",
+            plan.target,
+            plan.precision,
+            f"{plan.latency_ms:.3f}",
+            f"{plan.latency_over_litert:.2f}x",
+            f"{plan.samples_per_second:,.0f}",
+            plan.best_batch_size,
+            f"{plan.relative_error:.1e}",
         )
         for plan in plans
     ]
     columns = ["Target", "Precision", ">ms", ">Of LiteRT's", ">Samples/s", ">At batch", ">Error"]
     console.print(table("One sample, and the best throughput", columns, rows))
+    columns = ["Backend", "Device", "Tier", ">Nodes", ">Fused", ">ms"]
     for plan in plans[1:]:
-        parts = [
-            (p["backend"], p["device"], p["tier"], p["nodes"], p["fused_nodes"], f"{p['ms']:.3f}")
-            for p in plan["partitions"]
-        ]
-        console.print(
-            table(
-                f"Partitions of {plan['target']}, {plan['precision']}",
-                ["Backend", "Device", "Tier", ">Nodes", ">Fused", ">ms"],
-                parts,
-            )
-        )
-        show_notes(plan["partitions"])
+        parts = [(p.backend, p.device, p.tier, p.nodes, p.fused_nodes, f"{p.ms:.3f}") for p in plan.partitions]
+        console.print(table(f"Partitions of {plan.target}, {plan.precision}", columns, parts))
+        show_notes(plan.partitions)

@@ -1,4 +1,4 @@
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -6,6 +6,9 @@ from litesplit.cli import options
 from litesplit.cli.options import EXIT_FAILED, reported
 from litesplit.engine.requests import Choice, Kernels, TargetName
 from litesplit.logs import printable
+
+if TYPE_CHECKING:
+    from litesplit.engine.results import Comparison, Difference
 
 
 def compare(
@@ -27,47 +30,44 @@ def compare(
     as_json: options.JsonOption = False,
 ) -> None:
     """Compare a plan with LiteRT's reference kernels, tensor by tensor. Exits with 1 if an output diverges."""
-    import orjson
+    from litesplit.cli.local import read_sample, runnable_model, signature_key, strict_runner
+    from litesplit.engine.results import to_json
 
-    from litesplit.cli.local import load, read_sample, runnable_model, signature_key
-
-    choice, decoding = Choice(target.value), options.decoding(mean, std, sample_rate)
-    exactness, read = precision or choice.default_precision, runnable_model(model)
-    loaded = load(read, device, kernels, threads)
-    from litesplit.engine.autotune import tune
+    decoding, read = options.decoding(mean, std, sample_rate), runnable_model(model)
+    runner = strict_runner(read, device, kernels, threads)
+    from litesplit.engine.runner import RunOptions
     from litesplit.engine.tools.compare import compare as compare_plan
 
     with reported(options.EXIT_BAD_FILE):
-        key = signature_key(read, signature)
-        row = read_sample(loaded, key, sample, decoding, seed)
-        claimed = loaded.claimed(key, choice, lambda: tune(loaded, key, choice, exactness, row)["ops_to_replace"])
-        result = {"target": choice.target, **compare_plan(loaded, key, claimed, exactness, row, tolerance)}
+        plan = RunOptions(signature_key(read, signature), Choice(target.value), precision)
+        result = compare_plan(runner, read_sample(runner, plan, sample, decoding, seed), tolerance)
     if as_json:
-        typer.echo(orjson.dumps(result))
+        typer.echo(to_json(result))
     else:
         _show(model.name, result)
-    if not result["agrees"]:
+    if not result.agrees:
         raise typer.Exit(EXIT_FAILED)
 
 
-def _show(name: str, result: dict[str, Any]) -> None:
-    from litesplit.cli.partition_view import plain_console, show_notes, table
+def _errors(tensor: "Difference") -> list[str]:
+    sizes = ("not finite" if size is None else f"{size:.2e}" for size in (tensor.relative_error, tensor.max_abs_error))
+    return [*sizes, "diverges" if tensor.diverges else ""]
 
-    def errors(tensor: dict[str, Any]) -> list[str]:
-        sizes = ("not finite" if tensor[k] is None else f"{tensor[k]:.2e}" for k in ("relative_error", "max_abs_error"))
-        return [*sizes, "diverges" if tensor["diverges"] else ""]
+
+def _show(name: str, result: "Comparison") -> None:
+    from litesplit.cli.tables import plain_console, show_notes, table
 
     console, columns = plain_console(), [">Relative error", ">Largest error", ""]
-    verdict = "agrees with" if result["agrees"] else "diverges from"
+    verdict = "agrees with" if result.agrees else "diverges from"
     console.print(
-        f"{printable(name)} on {result['target']}, {result['precision']}, {verdict} LiteRT's {result['kernels']} "
-        f"kernels, at a tolerance of {result['tolerance']:g}.\n",
+        f"{printable(name)} on {result.target}, {result.precision}, {verdict} LiteRT's {result.kernels} "
+        f"kernels, at a tolerance of {result.tolerance:g}.\n",
         style="bold",
     )
-    console.print(table("Outputs", ["Output", *columns], [[k, *errors(v)] for k, v in result["outputs"].items()]))
-    show_notes(result["partitions"])
-    if first := result["first_divergence"]:
-        console.print(printable(f"The first to diverge is node {first['node']} ({first['op']})."), end="\n\n")
-        start = max(result["tensors"].index(first) - 2, 0)
-        rows = [[t["node"], t["op"], t["index"], *errors(t)] for t in result["tensors"][start:]]
+    console.print(table("Outputs", ["Output", *columns], [[k, *_errors(v)] for k, v in result.outputs.items()]))
+    show_notes(result.partitions)
+    if first := result.first_divergence:
+        console.print(printable(f"The first to diverge is node {first.node} ({first.op})."), end="\n\n")
+        start = max(result.tensors.index(first) - 2, 0)
+        rows = [[t.node, t.op, t.index, *_errors(t)] for t in result.tensors[start:]]
         console.print(table("Tensors from there on", [">Node", "Operator", ">Tensor", *columns], rows))

@@ -1,4 +1,4 @@
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -14,6 +14,9 @@ from litesplit.cli.options import (
     reported,
 )
 from litesplit.engine.requests import Choice, Kernels, TargetName
+
+if TYPE_CHECKING:
+    from litesplit.engine.results import Report
 
 
 def partition(
@@ -38,39 +41,38 @@ def partition(
     threads: ThreadsOption = None,
 ) -> None:
     """Show how a model splits between the GPU and the CPU, and what to change. A bad file exits with 3."""
-    import orjson
-
-    from litesplit.cli.local import PREPARE_SECONDS, timings
+    from litesplit.cli.local import PREPARE_SECONDS, strict_runner
     from litesplit.cli.partition_view import show
+    from litesplit.engine.results import json_fields, to_json
     from litesplit.engine.tflite.reader import read_model
-    from litesplit.workers.isolated_analysis import Inspected
+    from litesplit.workers.isolated_analysis import IsolatedAnalysis
 
     choice = Choice(target.value, max_delegated_partitions, allow_quant_ops, opencl)
     with reported(EXIT_BAD_FILE):
-        inspected = Inspected(read_model(read_file(model), limits_from_environment()), PREPARE_SECONDS)
-        is_timed = target is TargetName.AUTO and inspected.description()["runnable"]
+        analysis = IsolatedAnalysis(read_model(read_file(model), limits_from_environment()), PREPARE_SECONDS)
+        is_timed = target is TargetName.AUTO and analysis.description.runnable
         # LiteRT is asked in a fork, which must come before torch starts its threads.
-        inspected.delegate_check  # noqa: B018
+        analysis.delegate_check  # noqa: B018
     with reported():
-        timed = timings(inspected.model, choice, device, kernels, threads) if is_timed else []
-        result = inspected.report(choice, timed) | inspected.advice(choice, timed)
-    failures = _gate_failures(result, fail_under, max_partitions)
+        timings = strict_runner(analysis.model, device, kernels, threads).timings(choice) if is_timed else []
+        report, advice = analysis.report(choice, timings), analysis.advice(choice, timings)
+    failures = _gate_failures(report, fail_under, max_partitions)
     if as_json:
-        typer.echo(orjson.dumps(result | {"gate_failures": failures}))
+        typer.echo(to_json(json_fields(report) | json_fields(advice) | {"gate_failures": failures}))
     else:
-        show(model.name, result)
+        show(model.name, report, advice)
     for failure in failures:
         typer.echo(f"litesplit: {failure}", err=True)
     if failures:
         raise typer.Exit(EXIT_FAILED)
 
 
-def _gate_failures(result: dict[str, Any], fail_under: float | None, max_partitions: int | None) -> list[str]:
+def _gate_failures(report: "Report", fail_under: float | None, max_partitions: int | None) -> list[str]:
     failures = []
-    share = result["summary"]["work_percent"]
+    share = report.summary.work_percent
     if fail_under is not None and share < fail_under:
         failures.append(f"{share:g}% of the work is delegated, which is under --fail-under {fail_under:g}.")
-    pieces = max(subgraph["supported_partitions"] for subgraph in result["subgraphs"])
+    pieces = max(subgraph.supported_partitions for subgraph in report.subgraphs)
     if max_partitions is not None and pieces > max_partitions:
         failures.append(
             f"The supported nodes fall into {pieces} partitions, which is over --max-partitions {max_partitions}."

@@ -1,4 +1,5 @@
 import hashlib
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -81,10 +82,10 @@ def _work_through(files: "BulkFiles", runner: Callable[[Iterator[File]], Iterato
     """Gives how many failed."""
     from rich.progress import MofNCompleteColumn, Progress
 
-    from litesplit.cli.partition_view import plain_console
+    from litesplit.cli.tables import plain_console
 
     console, counts = plain_console(stderr=True), {"done": 0, "already done": 0, "failed": 0}
-    total = sum(1 for _ in files.walk())
+    total, notes = sum(1 for _ in files.walk()), Counter[str]()
     if not total:
         raise BadConfiguration("The inputs hold no image, WAV, .npy or .npz file.")
     columns = *Progress.get_default_columns()[1:], MofNCompleteColumn()
@@ -110,6 +111,9 @@ def _work_through(files: "BulkFiles", runner: Callable[[Iterator[File]], Iterato
         for outcome in runner(to_do()):
             files.write(outcome.name, outcome.results)
             count(outcome.name, "failed" if outcome.error else "done", outcome.error)
+            notes.update(set(outcome.notes))
+    for note, files_with_it in notes.items():
+        console.print(printable(f"For {files_with_it:,} file(s): {note}"), soft_wrap=True)
     counts["of other kinds passed over"] = files.passed_over
     console.print("Files: " + ", ".join(f"{n:,} {kind}" for kind, n in counts.items() if n or kind == "done") + ".")
     return counts["failed"]

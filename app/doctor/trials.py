@@ -1,5 +1,6 @@
 """Running the built-in models on torch's kernels, on our own, and at each tier, against LiteRT."""
 
+from litesplit.engine.results import PartitionRun
 import logging
 import shutil
 import tempfile
@@ -13,7 +14,7 @@ from pathlib import Path
 import torch
 
 from litesplit.doctor.models import FLOAT, INTEGER, SAMPLES, Sample
-from litesplit.engine.backends.batch_row import PartitionRun, complete
+from litesplit.engine.backends.batch_row import complete
 from litesplit.engine.backends.loaded_model import LoadedModel
 from litesplit.engine.backends.torch.device import Device, open_device
 from litesplit.engine.backends.torch.fused import own_kernels
@@ -22,6 +23,9 @@ from litesplit.engine.measuring import random_sample, relative_error
 from litesplit.engine.partition.constants import constant_nodes
 from litesplit.engine.precision import Precision
 from litesplit.engine.requests import Choice, Kernels
+from litesplit.engine.runner import ModelRunner, RunOptions
+from litesplit.errors import LitesplitError
+from litesplit.workers.own_process import open_own_device
 from litesplit.workers.compiler import ChildCompiler
 
 # Whether it holds, or None if it cannot be tried, and what was seen.
@@ -38,33 +42,36 @@ class _Runs:
 
     def __init__(self, sample: Sample, device: Device) -> None:
         self.sample, self.seed, self.error = sample, 0, 0.0
-        self.loaded = LoadedModel(sample.model(), device)
-        (self.signature,) = self.loaded.signatures.values()
-        self.oracle = LoadedModel(self.loaded.file, device, is_oracle=True).assemble(
-            self.signature, (), Precision.EXACT
-        )
-        self.executable = self.loaded.executable(self.signature.key, Choice(), sample.precision)
+        self.runner = ModelRunner(sample.model(), device, strict=True)
+        self.signature = self.runner.signature(None)
+        reference = LoadedModel(self.runner.model, device, floats_on_reference=True)
+        self.oracle = reference.assemble(self.signature, (), Precision.EXACT)
 
     def __call__(self, count: int = _ROWS) -> PartitionRun:
         seeds, self.seed = range(self.seed, self.seed + count), self.seed + count
-        rows = [self.loaded.row("default", random_sample(self.loaded.file, self.signature, seed)) for seed in seeds]
-        wanted = [self.oracle.run_one(row) for row in rows]
-        complete(self.executable.run(rows))
-        for row, right in zip(rows, wanted, strict=True):
-            if problem := row.error or next(filter(None, (ran.note for ran in row.ran)), None):
-                raise Mismatch(problem)
-            if (backends := [ran.backend for ran in row.ran]) != ["torch"]:
+        samples = [random_sample(self.runner.model, self.signature, seed) for seed in seeds]
+        requests = [self.runner.request(sample, RunOptions(precision=self.sample.precision)) for sample in samples]
+        wanted = [self.oracle.run_one(request.rows[0]) for request in requests]
+        complete(self.runner.start(requests))
+        for request, right in zip(requests, wanted, strict=True):
+            try:
+                result = self.runner.result(request)
+            except LitesplitError as error:
+                raise Mismatch(error) from error
+            if note := next(filter(None, (ran.note for ran in result.partitions)), None):
+                raise Mismatch(note)
+            if (backends := [ran.backend for ran in result.partitions]) != ["torch"]:
                 raise Mismatch(f"It ran on {backends}.")
-            (output,) = self.signature.outputs.values()
-            self.error = max(self.error, relative_error(row.values[output], right.values[output]))
+            ((name, output),) = self.signature.outputs.items()
+            self.error = max(self.error, relative_error(result.outputs[name], right.values[output]))
         if self.error > self.sample.tolerance:
             raise Mismatch(f"It differs from LiteRT by {self.error:.2g}, where {self.sample.tolerance:g} is allowed.")
-        return rows[0].ran[0]
+        return self.runner.result(requests[0]).partitions[0]
 
 
 def trials(device: str, kernels: Kernels, threads: int) -> dict[str, Callable[[], Outcome]]:
     """Each may raise, and should have a process to itself, since a bad kernel poisons CUDA's context."""
-    opened = partial(open_device, device, threads)
+    opened = partial(open_own_device, device, threads)
     return {
         "tier: eager": partial(_eager, opened),
         **{f"kernels: {name}": partial(_own, sample, opened, device, kernels) for name, sample in SAMPLES.items()},
@@ -89,7 +96,7 @@ def _own(sample: Sample, opened: Callable[[Kernels], Device], device: str, kerne
     if reason := own_kernels.why_not(torch.device(device)):
         return False if kernels is Kernels.TRITON else None, f"Not tried, because {reason}."
     runs = _Runs(sample, opened(Kernels.TRITON))
-    graph = runs.loaded.file.graphs[0]
+    graph = runs.runner.model.graphs[0]
     computing, fused = len(graph.nodes) - len(constant_nodes(graph)), min(runs(rows).fused_nodes for rows in (1, _ROWS))
     verdict = f"within {runs.error:.1g} of" if runs.error else "equal to"
     return fused == computing, f"{fused} of {computing} node(s) fused, {verdict} LiteRT's reference kernels"

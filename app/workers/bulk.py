@@ -13,7 +13,10 @@ import numpy as np
 import orjson
 
 from litesplit.config import MIB, Limits
-from litesplit.engine.autotune import tune
+from litesplit.engine.runner import ModelRunner, Request, RunOptions
+from litesplit.engine.tasks.files import decode_inputs
+from litesplit.engine.tasks.ranking import top_of_request
+from litesplit.workers.own_process import open_own_device
 from litesplit.engine.backends.batch_row import complete
 from litesplit.engine.backends.loaded_model import LoadedModel
 from litesplit.engine.backends.torch.device import open_device
@@ -45,6 +48,8 @@ class Outcome(NamedTuple):
     # What to write, by the suffix that it gets. The last marks the file as done.
     results: Mapping[str, bytes] = {}
     error: str | None = None
+    # Why a partition did not run as planned.
+    notes: tuple[str, ...] = ()
 
 
 class BulkRunner:
@@ -60,19 +65,19 @@ class BulkRunner:
         tile_cache: Path | None = None,
     ) -> None:
         self.settings, self.limits, self.batch_size = settings, limits, batch_size
-        self.model = LoadedModel(
-            read_model(content, limits), open_device(device, threads, kernels, tile_cache), threads
-        )
+        opened = open_own_device(device, threads, kernels, tile_cache)
+        self.runner = ModelRunner(read_model(content, limits), opened, threads, limits)
+        self._options = RunOptions(settings.signature, settings.choice, settings.precision)
         self._decoders = ThreadPoolExecutor(threads)
 
     def run(self, files: Iterable[File]) -> Iterator[Outcome]:
-        batch: list[tuple[str, Samples]] = []
+        batch: list[tuple[str, Request]] = []
         for name, decoding in self._decoded_ahead(files):
             try:
                 batch.append((name, decoding.result()))
             except LitesplitError as error:
                 yield Outcome(name, error=str(error))
-            if sum(len(samples.rows) for _, samples in batch) >= self.batch_size:
+            if sum(len(request.rows) for _, request in batch) >= self.batch_size:
                 yield from self._run_batch(batch)
                 batch = []
         yield from self._run_batch(batch)
@@ -80,50 +85,33 @@ class BulkRunner:
     def run_all(self, files: Iterable[File]) -> list[Outcome]:
         return list(self.run(files))
 
-    def _decoded_ahead(self, files: Iterable[File]) -> Iterator[tuple[str, "Future[Samples]"]]:
-        ahead: deque[tuple[str, Future[Samples], int]] = deque()
+    def _decoded_ahead(self, files: Iterable[File]) -> Iterator[tuple[str, "Future[Request]"]]:
+        ahead: deque[tuple[str, Future[Request], int]] = deque()
         for file in files:
             ahead.append((file.name, self._decoders.submit(self._decode, file), len(file.content)))
             while len(ahead) > 2 * self.batch_size or sum(size for *_, size in ahead) > _BYTES_AHEAD:
                 yield ahead.popleft()[:2]
         yield from (entry[:2] for entry in ahead)
 
-    def _decode(self, file: File) -> Samples:
-        key = self.settings.signature
-        parts = files_by_input(file, self.model.signatures[key].inputs, self.limits)
+    def _decode(self, file: File) -> Request:
+        signature = self.runner.signature(self.settings.signature)
+        parts = files_by_input(file, signature.inputs, self.limits)
         inputs = {name: self.settings.decoding._replace(files=[part]) for name, part in parts.items()}
-        return self.model.samples(key, inputs, self.limits)
+        return self.runner.request(decode_inputs(self.runner, signature, inputs), self._options)
 
-    def _run_batch(self, batch: list[tuple[str, Samples]]) -> Iterator[Outcome]:
-        model, key, choice, precision = (
-            self.model,
-            self.settings.signature,
-            self.settings.choice,
-            self.settings.precision,
-        )
-        rows = [[model.row(key, sample) for sample in samples.rows] for _, samples in batch]
-        waiting = [row for own in rows for row in own]
-
-        def fastest() -> list[int]:
+    def _run_batch(self, batch: list[tuple[str, Request]]) -> Iterator[Outcome]:
+        complete(self.runner.start([request for _, request in batch], self.batch_size))
+        for name, request in batch:
             try:
-                return list(tune(model, key, choice, precision, batch[0][1].rows[0])["ops_to_replace"])
-            except LitesplitError:
-                return []
-
-        for start in range(0, len(waiting), self.batch_size):
-            complete(model.executable(key, choice, precision, fastest).run(waiting[start : start + self.batch_size]))
-        for (name, samples), own in zip(batch, rows, strict=True):
-            try:
-                arrays = _npz(model.outputs(key, samples, own))
+                yield self._outcome(name, request)
             except LitesplitError as error:
                 yield Outcome(name, error=str(error))
-                continue
-            top = (
-                {".json": orjson.dumps(model.top(key, samples, own, self.settings.top_k))}
-                if self.settings.top_k
-                else {}
-            )
-            yield Outcome(name, top | {".npz": arrays})
+
+    def _outcome(self, name: str, request: Request) -> Outcome:
+        result, top_k = self.runner.result(request), self.settings.top_k
+        top = {".json": orjson.dumps(top_of_request(self.runner, request, top_k))} if top_k else {}
+        notes = tuple(partition.note for partition in result.partitions if partition.note)
+        return Outcome(name, top | {".npz": _npz(result.outputs)}, notes=notes)
 
 
 def _npz(arrays: Mapping[str, Array]) -> bytes:

@@ -1,35 +1,28 @@
-"""All that can be said of a model without running it."""
+"""A model's analysis, with LiteRT's native code kept in a child process where a bad file can do no harm."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from litesplit.engine.analysis.delegate_check import check_delegate, unprepared
 from litesplit.engine.analysis.description import describe
-from litesplit.engine.backends.targets import plan_for
-from litesplit.engine.graph import Model
-from litesplit.engine.partition.advice import advise
+from litesplit.engine.analysis.model_analysis import ModelAnalysis
 from litesplit.engine.partition.delegate_check import DelegateCheck
-from litesplit.engine.partition.plan import Plan
-from litesplit.engine.partition.report import Json, report
-from litesplit.engine.requests import Choice, TargetName
+from litesplit.engine.results import Description
 from litesplit.workers.processes import Crashed, isolated
 
 
 @dataclass(eq=False)
-class Inspected:
-    """A model, and what LiteRT says of it from a safe distance."""
-
-    model: Model
-    # How long LiteRT may take over it.
+class IsolatedAnalysis(ModelAnalysis):
+    # How long LiteRT may take over the model.
     seconds: float
 
-    def description(self) -> Json:
+    @cached_property
+    def description(self) -> Description:
         try:
             return isolated(lambda: describe(self.model), self.seconds)
         except Crashed as crash:
             problem = f"LiteRT {crash} while preparing the model: export it again."
-            return describe(self.model, prepare=False) | {"runnable": False, "problem": problem}
+            return replace(describe(self.model, prepare=False), runnable=False, problem=problem)
 
     @cached_property
     def delegate_check(self) -> DelegateCheck:
@@ -37,17 +30,3 @@ class Inspected:
             return isolated(lambda: check_delegate(self.model), self.seconds)
         except Crashed as crash:
             return unprepared(f"LiteRT {crash} while preparing the model.")
-
-    def report(self, choice: Choice, timings: Sequence[Json] = ()) -> Json:
-        return self._explained(report, choice, timings)
-
-    def advice(self, choice: Choice, timings: Sequence[Json] = ()) -> Json:
-        return self._explained(advise, choice, timings)
-
-    def _explained(
-        self, explain: Callable[[Model, Plan, DelegateCheck], Json], choice: Choice, timings: Sequence[Json]
-    ) -> Json:
-        plan = plan_for(self.model, choice, {timed["subgraph"]: timed["ops_to_replace"] for timed in timings})
-        return explain(self.model, plan, self.delegate_check) | (
-            {"timings": timings} if choice.target == TargetName.AUTO else {}
-        )

@@ -1,5 +1,7 @@
 """The shapes of requests and replies, as /docs shows them."""
 
+from dataclasses import dataclass
+from litesplit.engine import results
 from typing import Annotated, Any, Literal
 
 from pydantic import (
@@ -64,26 +66,6 @@ class Worker(BaseModel):
     dropped_kernels: int = Field(description="litesplit's own kernels that failed or differed in this process.")
 
 
-class Quantization(BaseModel):
-    scale: list[float | None] = Field(description="Null where the file holds no finite number.")
-    zero_point: list[int]
-    axis: int
-
-
-class TensorInfo(BaseModel):
-    name: str = Field(examples=["image"])
-    dtype: str = Field(description="NumPy's name, or `string`.", examples=["float32"])
-    shape: list[int] = Field(description="-1 stands for any length.", examples=[[1, 32, 32, 3]])
-    quantization: Quantization | None
-
-
-class Signature(BaseModel):
-    key: str = Field(examples=["default"])
-    subgraph: int
-    inputs: list[TensorInfo]
-    outputs: list[TensorInfo]
-
-
 class Model(BaseModel):
     id: str = Field(description="The SHA-256 of the bytes.", examples=[EXAMPLE_ID])
     names: list[str] = Field(examples=[["demo"]])
@@ -91,7 +73,7 @@ class Model(BaseModel):
     runnable: bool
     problem: str | None = Field(description="Why the model cannot run.", examples=[None])
     quarantined: bool = Field(description="It kept ending workers, and runs again once it is uploaded again.")
-    signatures: list[Signature]
+    signatures: list[results.SignatureInfo]
 
 
 class BundledModel(Model):
@@ -129,141 +111,14 @@ class PlanFields(Closed):
         return Choice(target, self.max_delegated_partitions, self.allow_quant_ops, self.opencl)
 
 
-class Settings(BaseModel):
-    max_delegated_partitions: int
-    allow_quant_ops: bool
-    opencl: bool
-
-
-class PlanWarning(BaseModel):
-    code: str = Field(examples=["dynamic_tensor"])
-    message: str
-    subgraph: int
-    node: int | None
-    tensor: int | None
-
-
-class Summary(BaseModel):
-    delegate_applies: bool = Field(description="False where a phone would refuse the delegate for the main subgraph.")
-    nodes: int
-    delegated_nodes: int
-    delegated_partitions: int
-    macs: int
-    delegated_macs: int
-    boundary_bytes: int = Field(description="What enters and leaves the delegated partitions on each run.")
-    work_percent: float = Field(description="The delegated share of the work, and 0 where the delegate is refused.")
-
-
-class Partition(BaseModel):
-    delegated: bool
-    nodes: list[int]
-    inputs: list[int]
-    outputs: list[int]
-    macs: int
-    bytes: int
-    boundary_bytes: int
-
-
-class Node(BaseModel):
-    index: int
-    op: str = Field(examples=["GATHER_ND"])
-    version: int
-    inputs: list[int]
-    outputs: list[int]
-    supported: bool
-    delegated: bool
-    reason: str | None = Field(examples=["GATHER_ND has no GPU kernel in this delegate"])
-    macs: int
-    bytes: int
-
-
-class Tensor(BaseModel):
-    index: int
-    name: str
-    dtype: str
-    shape: list[int]
-    constant: bool
-    bhwc: list[int] | None
-    gpu_dtype: str
-
-
-class Subgraph(BaseModel):
-    index: int
-    name: str
-    delegate_applies: bool
-    inputs: list[int]
-    outputs: list[int]
-    ops_to_replace: list[int]
-    supported_partitions: int = Field(description="How many partitions would be delegated with no limit.")
-    partitions: list[Partition]
-    nodes: list[Node]
-    tensors: list[Tensor]
-
-
-class Candidate(BaseModel):
-    name: str = Field(examples=["all on torch"])
-    delegated_nodes: int
-    ms: float | None = Field(description="The median time of one sample, or null if it was not timed.")
-    batched_ms: float | None = Field(None, description="On a GPU, the time for each sample of a batch of 32.")
-    chosen: bool
-    problem: str | None
-
-
-class Timing(BaseModel):
-    signature: str
-    subgraph: int
-    precision: Precision
-    device: str
-    ops_to_replace: list[int]
-    candidates: list[Candidate]
-
-
-class Overview(BaseModel):
+@dataclass(frozen=True)
+class Report(results.Report):
     model_id: str
-    target: str
-    settings: Settings
-    warnings: list[PlanWarning]
-    summary: Summary
-    timings: list[Timing] = Field(default_factory=list, description="Only for the target `auto`.")
 
 
-class Report(Overview):
-    subgraphs: list[Subgraph]
-
-
-class Outcome(BaseModel):
-    work_percent: float
-    delegated_nodes: int
-    delegated_partitions: int
-    boundary_bytes: int
-
-
-class LimitOutcome(Outcome):
-    max_delegated_partitions: int
-
-
-class NodePlace(BaseModel):
-    subgraph: int
-    index: int
-    op: str
-
-
-class AdviceItem(BaseModel):
-    cause: str = Field(examples=["operator"])
-    message: str = Field(
-        examples=["With these 3 GATHER_ND nodes supported, one partition holds 98% of the work, not 61%."]
-    )
-    reason: str = Field(description="Of the first of the nodes.")
-    remedy: str | None
-    nodes: list[NodePlace]
-    gain_percent: float
-    after: Outcome
-    work_percent_with_those_above: float = Field(description="Some causes pay only when they are mended together.")
-
-
-class Advice(Overview):
-    advice: list[AdviceItem]
-    limits: list[LimitOutcome]
+@dataclass(frozen=True)
+class Advice(results.Advice):
+    model_id: str
 
 
 class EncodedTensor(Closed):
@@ -315,23 +170,13 @@ class FileFields(Closed):
     sample_rate: int = Field(0, ge=0, le=10**6, description="What a recording is resampled to, in Hz.")
 
 
-class RanPartition(BaseModel):
-    backend: Literal["torch", "litert"]
-    device: str
-    tier: Literal["eager", "graph", "compiled"]
-    mapped: bool = Field(description="Several rows ran as one call.")
-    nodes: int
-    fused_nodes: int = Field(description="How many of the file's nodes litesplit's own kernels computed.")
-    note: str | None = Field(None, description="Why it did not run as planned.")
-
-
 class Execution(BaseModel):
     target: str
     precision: Precision
     batch_size: int
     queue_ms: float
     compute_ms: float
-    partitions: list[RanPartition]
+    partitions: list[results.PartitionRun]
 
 
 class Score(BaseModel):
@@ -348,30 +193,6 @@ class InferReply(BaseModel):
     )
 
 
-class Difference(BaseModel):
-    dtype: str
-    shape: list[int]
-    relative_error: float | None = Field(description="Null where the shapes differ, or only one side is finite.")
-    max_abs_error: float | None
-    diverges: bool
-
-
-class TensorDifference(Difference):
-    index: int
-    name: str
-    node: int
-    op: str
-
-
-class Comparison(BaseModel):
+@dataclass(frozen=True)
+class Comparison(results.Comparison):
     model_id: str
-    target: str
-    signature: str
-    precision: Precision
-    tolerance: float
-    kernels: Literal["reference", "optimised"] = Field(description="Optimised where a reference kernel is lacking.")
-    agrees: bool = Field(description="No output diverges.")
-    first_divergence: TensorDifference | None
-    outputs: dict[str, Difference]
-    tensors: list[TensorDifference]
-    partitions: list[RanPartition]

@@ -1,5 +1,7 @@
 """Asking LiteRT whether a model can run, and what its signatures really are."""
 
+from itertools import starmap
+from litesplit.engine.results import Description, Quantization, SignatureInfo, TensorInfo
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -13,13 +15,12 @@ from litesplit.engine.tflite.interpreter import LITERT_ERRORS, open_interpreter,
 from litesplit.engine.tflite.schema import OPERATOR_CODES
 from litesplit.engine.tflite.writer import write_model
 
-Json = dict[str, Any]
 # Dynamic dimensions are stored as 1, where many models fail. One of these lengths suits nearly every other.
 _TRIAL_LENGTHS = (1, 32, 64, 224, 256, 3)
 MEDIAPIPE_OPS = ("Convolution2DTransposeBias", "MaxPoolingWithArgmax2D", "MaxUnpooling2D")
 
 
-def describe(model: Model, prepare: bool = True) -> Json:
+def describe(model: Model, prepare: bool = True) -> Description:
     """The model's signatures, and what keeps it from running. Only `prepare` runs native code on it."""
     model = normalize(model)
     problem = next(static_problems(model), None)
@@ -30,7 +31,7 @@ def describe(model: Model, prepare: bool = True) -> Json:
             if not problem:
                 shapes[signature.key], problem = _prepare(model, signature)
     signatures = [_signature(model, signature, shapes.get(signature.key, {})) for signature in model.entry_points]
-    return {"runnable": problem is None, "problem": problem, "signatures": signatures}
+    return Description(problem is None, problem, tuple(signatures))
 
 
 def static_problems(model: Model) -> Iterator[str]:
@@ -132,22 +133,15 @@ def is_allocated(interpreter: Any, tensor: Tensor, subgraph: int, index: int) ->
     return True
 
 
-def _signature(model: Model, signature: Signature, prepared: dict[int, Shape]) -> Json:
+def _signature(model: Model, signature: Signature, prepared: dict[int, Shape]) -> SignatureInfo:
     tensors = model.graphs[signature.subgraph].tensors
 
-    def entry(name: str, index: int) -> Json:
+    def info(name: str, index: int) -> TensorInfo:
         tensor, affine = tensors[index], tensors[index].quantization
-        return {
-            "name": name,
-            "dtype": tensor.dtype.value,
-            "shape": list(prepared.get(index, tensor.declared_shape)),
-            "quantization": affine
-            and {"scale": affine.scale.tolist(), "zero_point": affine.zero_point.tolist(), "axis": affine.axis},
-        }
+        quantization = None
+        if affine:
+            quantization = Quantization(tuple(affine.scale.tolist()), tuple(affine.zero_point.tolist()), affine.axis)
+        return TensorInfo(name, tensor.dtype.value, prepared.get(index, tensor.declared_shape), quantization)
 
-    return {
-        "key": signature.key,
-        "subgraph": signature.subgraph,
-        "inputs": [entry(*item) for item in signature.inputs.items()],
-        "outputs": [entry(*item) for item in signature.outputs.items()],
-    }
+    inputs, outputs = (tuple(starmap(info, side.items())) for side in (signature.inputs, signature.outputs))
+    return SignatureInfo(signature.key, signature.subgraph, inputs, outputs)

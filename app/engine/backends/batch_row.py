@@ -1,5 +1,6 @@
-"""What travels through a plan: one sample, with its own tensors, deadline and fate."""
+"""One sample of a batch, with its own tensors, state, deadline and error, and the segments that run it."""
 
+from litesplit.engine.results import PartitionRun
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from math import inf
@@ -12,31 +13,6 @@ from litesplit.errors import LitesplitError
 # Work that pauses wherever it would wait for the device, so that the caller can get the next batch going.
 Work = Iterator[None]
 State = dict[Hashable, Any]
-
-
-@dataclass(frozen=True, slots=True)
-class PartitionRun:
-    """What really ran one partition."""
-
-    backend: str
-    device: str
-    tier: str
-    mapped: bool
-    nodes: int
-    note: str | None = None
-    # How many of the file's nodes our own kernels computed.
-    fused_nodes: int = 0
-
-    def as_dict(self) -> dict[str, Any]:
-        fields = {
-            "backend": self.backend,
-            "device": self.device,
-            "tier": self.tier,
-            "mapped": self.mapped,
-            "nodes": self.nodes,
-            "fused_nodes": self.fused_nodes,
-        }
-        return fields | {"note": self.note} if self.note else fields
 
 
 @dataclass(slots=True, eq=False)

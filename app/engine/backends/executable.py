@@ -1,5 +1,7 @@
 """One entry graph under one plan and precision: its segments in running order."""
 
+from dataclasses import replace
+from litesplit.engine.results import PartitionRun
 from collections.abc import Callable, Sequence
 from functools import cached_property
 
@@ -18,6 +20,8 @@ class Executable:
         self, graph: Graph, segments: Sequence[Segment], slots: Sequence[Slot], initial_state: Callable[[], State]
     ) -> None:
         self.graph, self.segments, self.slots, self.initial_state = graph, segments, slots, initial_state
+        # Why this is not the plan that was asked for.
+        self.note: str | None = None
         last_reader = {tensor: index for index, segment in enumerate(segments) for tensor in segment.piece.inputs}
         self.spent: list[list[int]] = [[] for _ in segments]
         for tensor, index in last_reader.items():
@@ -27,10 +31,10 @@ class Executable:
     @cached_property
     def constant_outputs(self) -> dict[int, Array]:
         tensors = self.graph.tensors
-        return {index: decode(tensors[index]) for index in self.graph.outputs if tensors[index].is_constant}
+        return {index: read_only(decode(tensors[index])) for index in self.graph.outputs if tensors[index].is_constant}
 
     def run_one(self, row: Row) -> Row:
-        """On a copy of the row, which is given back. Raises its error."""
+        """Runs a copy of the row and gives it back, or raises its error."""
         copy = Row(dict(row.values), row.state, row.deadline)
         complete(self.run([copy]))
         if copy.error:
@@ -50,19 +54,36 @@ class Executable:
                     row.values.pop(tensor, None)
         for row in rows:
             row.values.update(self.constant_outputs)
-            for index in self.graph.outputs:
-                if index not in row.values:
-                    self._fill_unwritten(row, index)
+            row.ran = self.noted(row.ran)
+            try:
+                row.values.update({i: self.uncomputed_output(i) for i in self.graph.outputs if i not in row.values})
+            except ExecutionFault as fault:
+                row.error = fault
             if self.slots and not row.error:
                 # A copy, since a view would keep the whole batch alive for as long as the sequence.
                 after = {slot.key: row.values[slot.after].copy() for slot in self.slots}
                 row.state = (row.state or self.initial_state()) | after
 
-    def _fill_unwritten(self, row: Row, index: int) -> None:
+    def noted(self, partitions: list[PartitionRun]) -> list[PartitionRun]:
+        """The partitions, with the executable's own note on the first."""
+        if not (self.note and partitions):
+            return partitions
+        return [replace(partitions[0], note=partitions[0].note or self.note), *partitions[1:]]
+
+    def uncomputed_output(self, index: int) -> Array:
+        """The value of an output that no node writes, which must be a constant or empty."""
         tensor = self.graph.tensors[index]
+        if tensor.is_constant:
+            return self.constant_outputs[index]
         if tensor.size:
-            row.error = ExecutionFault(
+            raise ExecutionFault(
                 f"No node gives a value to the output {tensor.name!r}, of type {tensor.dtype}: export the model again."
             )
-        else:
-            row.values[index] = np.empty(tensor.shape, tensor.dtype.numpy)
+        return np.empty(tensor.shape, tensor.dtype.numpy)
+
+
+def read_only(array: Array) -> Array:
+    """A view that nobody can write through, of an array that later runs need."""
+    view = array.view()
+    view.flags.writeable = False
+    return view

@@ -1,4 +1,4 @@
-"""A model that is ready to run: its plans, their segments, and the weights that all of them share."""
+"""A model on a device: its state, its weights, and how a choice of nodes becomes segments that share them."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -9,8 +9,8 @@ import numpy as np
 
 from litesplit.config import Limits
 from litesplit.engine.backends.batch_row import Row, Segment, State
-from litesplit.engine.backends.executable import Executable
-from litesplit.engine.backends.litert.segment import LiteRtSegment, ResidentSegment, RewrittenSegment, needs_reference
+from litesplit.engine.backends.executable import Executable, read_only
+from litesplit.engine.backends.litert.segment import LiteRtSegment, StatefulSegment, RewrittenSegment, needs_reference
 from litesplit.engine.backends.segments import Piece, cut
 from litesplit.engine.backends.targets import plan_for
 from litesplit.engine.backends.torch.device import Device
@@ -29,53 +29,31 @@ from litesplit.engine.tasks.files import decode_files
 from litesplit.engine.tasks.ranking import top_scores
 from litesplit.engine.tflite.metadata import Metadata, read_metadata
 
-_CACHED_PLANS = 8
-
 
 class LoadedModel:
-    def __init__(self, model: Model, device: Device, threads: int = 1, is_oracle: bool = False) -> None:
-        """An oracle runs floats on the reference kernels too."""
-        self.file, self.device, self.threads, self.is_oracle = model, device, threads, is_oracle
+    def __init__(self, model: Model, device: Device, threads: int = 1, floats_on_reference: bool = False) -> None:
+        """With `floats_on_reference`, LiteRT computes floats on its reference kernels too, and not only integers."""
+        self.file, self.device, self.threads, self.floats_on_reference = model, device, threads, floats_on_reference
         self.signatures = {signature.key: signature for signature in model.entry_points}
-        self.input_shapes = {
-            key: {name: model.graphs[s.subgraph].tensors[index].declared_shape for name, index in s.inputs.items()}
-            for key, s in self.signatures.items()
-        }
         self.weights = Weights(device.torch_device)
-        self.executables: Lru[tuple[str, Choice, Precision], Executable] = Lru(_CACHED_PLANS * len(self.signatures))
-        self.resident_because: str | None = None
+        self.unliftable_because: str | None = None
         try:
             self.lifted = lift_state(normalize(model))
         except Unliftable as why:
-            self.lifted, self.resident_because = Lifted(normalize(model), range(len(model.graphs))), str(why)
+            self.lifted, self.unliftable_because = Lifted(normalize(model), range(len(model.graphs))), str(why)
         self.support = Support(self.lifted.model)
 
-    def executable(
-        self, key: str, choice: Choice, precision: Precision, fastest: Callable[[], Sequence[int]] = tuple
-    ) -> Executable:
-        """`fastest` gives the nodes that the target `auto` delegates."""
-        signature = self.signatures[key]
-
-        def build() -> Executable:
-            with self.device.preparing():
-                rewrites = choice.target == TargetName.AUTO and precision is not Precision.EXACT
-                return self.assemble(signature, self.claimed(key, choice, fastest), precision, rewrites)
-
-        return self.executables.get((key, choice, precision), build)
-
-    def claimed(self, key: str, choice: Choice, fastest: Callable[[], Sequence[int]]) -> Sequence[int]:
-        if choice.target == TargetName.AUTO:
-            return fastest()
-        return plan_for(self.file, choice).splits[self.signatures[key].subgraph].claimed
-
     def assemble(
-        self, signature: Signature, claimed: Sequence[int], precision: Precision, rewrites: bool = False
+        self, signature: Signature, claimed: Sequence[int], precision: Precision, strict: bool = True, rewrites: bool = False
     ) -> Executable:
-        """`claimed` holds the file's indices of the nodes to run on torch."""
+        """The segments that run the nodes `claimed`, by their positions in the file, on torch and the rest on LiteRT.
+
+        Unless `strict`, LiteRT answers where torch fails. With `rewrites` it may get a faster form of its nodes.
+        """
         model, index = self.lifted.model, signature.subgraph
-        if self.resident_because:
-            segment = ResidentSegment(
-                model, signature, precision is Precision.EXACT, self.threads, self.resident_because
+        if self.unliftable_because:
+            segment = StatefulSegment(
+                model, signature, precision is Precision.EXACT, self.threads, self.unliftable_because
             )
             graph = replace(model.graphs[index], outputs=tuple(signature.outputs.values()))
             return Executable(graph, [segment], (), dict)
@@ -94,38 +72,8 @@ class LoadedModel:
             notes = (
                 f"The target claims {node}, but {declined[node]}." for node in piece.graph.nodes if node in declined
             )
-            segments.append(self._segment(replace(piece, note=piece.note or next(notes, None)), precision, rewrites))
+            segments.append(self._segment(replace(piece, note=piece.note or next(notes, None)), precision, strict, rewrites))
         return Executable(graph, segments, self.lifted.slots[index], lambda: self.initial_state)
-
-    @cached_property
-    def metadata(self) -> Metadata:
-        return read_metadata(self.file)
-
-    def samples(self, key: str, inputs: Mapping[str, Array | Files], limits: Limits) -> Samples:
-        signature = self.signatures[key]
-
-        def decoded(name: str, files: Files) -> Array:
-            index = signature.inputs[name]
-            tensor = self.file.graphs[signature.subgraph].tensors[index]
-            return decode_files(name, files, tensor, self.metadata.of(signature.subgraph, index), limits)
-
-        arrays = {name: decoded(name, given) if isinstance(given, Files) else given for name, given in inputs.items()}
-        return read_samples(arrays, self.input_shapes[key], limits)
-
-    def outputs(self, key: str, samples: Samples, rows: Sequence[Row]) -> dict[str, Array]:
-        """Raises the error of the first row that has one."""
-        for position, row in enumerate(rows):
-            if row.error:
-                raise type(row.error)(f"Sample {position}: {row.error}") if samples.is_batch else row.error
-        named = self.signatures[key].outputs.items()
-        return {name: samples.join(name, [row.values[tensor] for row in rows]) for name, tensor in named}
-
-    def top(self, key: str, samples: Samples, rows: Sequence[Row], count: int) -> dict[str, Any]:
-        """For each output its ranking, or one ranking for each of several samples."""
-        signature = self.signatures[key]
-        outputs = ({name: row.values[tensor] for name, tensor in signature.outputs.items()} for row in rows)
-        ranked = [top_scores(self.file, self.metadata, signature, sample, count) for sample in outputs]
-        return {name: [sample[name] for sample in ranked] for name in ranked[0]} if samples.is_batch else ranked[0]
 
     def row(self, key: str, sample: Mapping[str, Array]) -> Row:
         return Row({self.signatures[key].inputs[name]: array for name, array in sample.items()})
@@ -138,14 +86,14 @@ class LoadedModel:
             outputs=tuple(dict.fromkeys((*outputs, *(slot.after for slot in slots)))),
         )
 
-    def _segment(self, piece: Piece, precision: Precision, rewrites: bool = False) -> Segment:
+    def _segment(self, piece: Piece, precision: Precision, strict: bool = True, rewrites: bool = False) -> Segment:
         model, graph = self.lifted.model, piece.graph
         if piece.on_torch:
-            return TorchSegment(model, graph, precision, self.device, self.weights)
+            return TorchSegment(model, graph, precision, self.device, self.weights, strict)
         # What no node writes reaches the outputs without LiteRT, which may not even allocate it.
         written = {tensor for node in graph.nodes for tensor in node.outputs}
         outputs = tuple(tensor for tensor in graph.outputs if tensor in written or graph.tensors[tensor].is_variable)
-        reference = precision is Precision.EXACT and needs_reference(model, graph, self.is_oracle)
+        reference = precision is Precision.EXACT and needs_reference(model, graph, self.floats_on_reference)
         kind = RewrittenSegment if rewrites else LiteRtSegment
         return kind(model, replace(graph, outputs=outputs), reference, self.threads, piece.note)
 
@@ -161,7 +109,7 @@ class LoadedModel:
             graph, row = self._entry_graph(index, (), ()), Row({}, state)
             segments = [self._segment(Piece(False, graph), Precision.EXACT)] if graph.nodes else []
             state = Executable(graph, segments, self.lifted.slots[index], dict).run_one(row).state or state
-        return state
+        return {key: read_only(value) for key, value in state.items()}
 
 
 def _blank(tensor: Tensor) -> Array:

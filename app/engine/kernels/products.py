@@ -1,6 +1,6 @@
 """Specs of the kernels that multiply matrices."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from litesplit.engine.kernels.epilogue import Terms
 from litesplit.engine.kernels.spec import KernelSpec, Requantization, Sliding, Tile, block_for, blocks
@@ -62,6 +62,14 @@ class Convolution(_Product):
     @property
     def output_channels(self) -> int:
         return self.channels if self.interleaving else self.channels * self.groups
+
+    def tiles(self) -> list[Tile]:
+        small, medium, large = _Product.tiles(self)
+        taps = self.window.taps_down * self.window.taps_across if self.window else 1
+        if self.depth // taps % 8:
+            # Such rows are loaded byte by byte, and each byte's address takes registers.
+            medium, large = replace(medium, k=32), replace(large, k=32, warps=8)
+        return [small, medium, large]
 
     def grid(self, tile: Tile, rows: int) -> tuple[int, ...]:
         return *KernelSpec.grid(self, tile, rows), self.groups

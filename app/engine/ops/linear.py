@@ -29,6 +29,8 @@ def linear(x: torch.Tensor, weights: torch.Tensor, bias: torch.Tensor | None) ->
 
 
 def _suits_onednn(x: torch.Tensor, weights: torch.Tensor) -> bool:
+    if x.requires_grad or weights.requires_grad:
+        return False
     is_large = x.numel() >= _FEWEST_ROWS * x.shape[-1] and x.numel() * len(weights) >= _FEWEST_PRODUCTS
     return is_large and _HAS_ONEDNN and x.is_cpu and x.dtype is torch.float32
 

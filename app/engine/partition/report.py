@@ -1,5 +1,6 @@
-"""A plan as the plain data that `/partitions` answers with."""
+"""A plan as a report: every node and tensor, the totals, and warnings."""
 
+from litesplit.engine.results import NodeReport, PartitionReport, PlanWarning, Report, SubgraphReport, Summary, TensorReport
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from typing import Any
@@ -11,61 +12,54 @@ from litesplit.engine.partition.delegates.judge import bhwc, gpu_type
 from litesplit.engine.partition.picking import largest
 from litesplit.engine.partition.plan import Plan, Split
 
-Json = dict[str, Any]
 # Up to this many elements, the C++ library's unstable sort is an insertion sort, which keeps ties in order.
 _STABLY_SORTED = 16
 
 
-def report(model: Model, plan: Plan, check: DelegateCheck) -> Json:
+def report(model: Model, plan: Plan, check: DelegateCheck) -> Report:
     costs = model_cost(model, check)
-    return {
-        "target": plan.target.name,
-        "settings": asdict(plan.settings),
-        "warnings": list(warnings(plan, costs, check)),
-        "summary": summary(plan, costs, check),
-        "subgraphs": [
-            _subgraph(index, graph, plan, costs[index], applies(plan, check, index))
-            for index, graph in enumerate(model.graphs)
-        ],
-    }
+    subgraphs = tuple(
+        _subgraph(index, graph, plan, costs[index], applies(plan, check, index)) for index, graph in enumerate(model.graphs)
+    )
+    return Report(plan.target.name, plan.settings, tuple(warnings(plan, costs, check)), summary(plan, costs, check), subgraphs)
 
 
 def applies(plan: Plan, check: DelegateCheck, subgraph: int) -> bool:
     return not plan.target.is_mobile or check.admits_delegate(subgraph)
 
 
-def summary(plan: Plan, costs: Sequence[GraphCost], check: DelegateCheck) -> Json:
+def summary(plan: Plan, costs: Sequence[GraphCost], check: DelegateCheck) -> Summary:
     pairs = list(zip(plan.splits, costs, strict=True))
     delegated = [(part, cost) for split, cost in pairs for part in split.partitions if part.delegated]
-    return {
-        "delegate_applies": applies(plan, check, 0),
-        "nodes": sum(len(split.nodes) for split in plan.splits),
-        "delegated_nodes": sum(len(split.claimed) for split in plan.splits),
-        "delegated_partitions": len(delegated),
-        "macs": sum(sum(cost.macs) for cost in costs),
-        "delegated_macs": sum(total(cost.macs, split.claimed) for split, cost in pairs),
-        "boundary_bytes": sum(cost.boundary_bytes(part) for part, cost in delegated),
-        "work_percent": percent(
+    return Summary(
+        delegate_applies=applies(plan, check, 0),
+        nodes=sum(len(split.nodes) for split in plan.splits),
+        delegated_nodes=sum(len(split.claimed) for split in plan.splits),
+        delegated_partitions=len(delegated),
+        macs=sum(sum(cost.macs) for cost in costs),
+        delegated_macs=sum(total(cost.macs, split.claimed) for split, cost in pairs),
+        boundary_bytes=sum(cost.boundary_bytes(part) for part, cost in delegated),
+        work_percent=percent(
             sum(total(cost.work, split.claimed) for i, (split, cost) in enumerate(pairs) if applies(plan, check, i)),
             costs,
         ),
-    }
+    )
 
 
 def percent(work: int, costs: Sequence[GraphCost]) -> float:
-    """Rounded down, so that 100 means all of it."""
+    """That share of all work, rounded down so that 100 means all of it."""
     return work * 10_000 // max(sum(sum(cost.work) for cost in costs), 1) / 100
 
 
-def warnings(plan: Plan, costs: Sequence[GraphCost], check: DelegateCheck) -> Iterator[Json]:
+def warnings(plan: Plan, costs: Sequence[GraphCost], check: DelegateCheck) -> Iterator[PlanWarning]:
     if plan.target.is_mobile:
         for blocker in check.blockers:
-            yield _warning(blocker.code, blocker.message, blocker.subgraph, blocker.node, blocker.tensor)
+            yield PlanWarning(blocker.code, blocker.message, blocker.subgraph, blocker.node, blocker.tensor)
     limit = plan.settings.max_delegated_partitions
     for index, (split, cost) in enumerate(zip(plan.splits, costs, strict=True)):
         if split.candidates is None:
             message = "The model's control dependencies name a missing node or form a cycle, so nothing is claimed."
-            yield _warning("unordered_nodes", message, index)
+            yield PlanWarning("unordered_nodes", message, index)
             continue
         claimed = set(split.claimed)
         ranked = largest(split.candidates, 0)
@@ -79,7 +73,7 @@ def warnings(plan: Plan, costs: Sequence[GraphCost], check: DelegateCheck) -> It
                 f"{len(dropped[0])}, and among {len(ranked)} candidates the platform's sort decides "
                 f"which the limit of {limit} keeps."
             )
-            yield _warning("platform_tie", message, index, dropped[0][0])
+            yield PlanWarning("platform_tie", message, index, dropped[0][0])
         heaviest = max(dropped, key=lambda nodes: total(cost.work, nodes))
         lightest = min(kept, key=lambda nodes: total(cost.work, nodes))
         if total(cost.work, heaviest) > total(cost.work, lightest):
@@ -89,11 +83,7 @@ def warnings(plan: Plan, costs: Sequence[GraphCost], check: DelegateCheck) -> It
                 f"{percent(total(cost.work, lightest), costs):g}% of the work are delegated, while the partition that "
                 f"holds {costliest}, with {percent(total(cost.work, heaviest), costs):g}%, is left out."
             )
-            yield _warning("largest_is_not_heaviest", message, index, costliest.origin)
-
-
-def _warning(code: str, message: str, subgraph: int, node: int | None = None, tensor: int | None = None) -> Json:
-    return {"code": code, "message": message, "subgraph": subgraph, "node": node, "tensor": tensor}
+            yield PlanWarning("largest_is_not_heaviest", message, index, costliest.origin)
 
 
 def _reasons(split: Split, plan: Plan) -> list[str | None]:
@@ -118,56 +108,56 @@ def _supported_partitions(split: Split) -> int:
     return len(split.candidates or ())
 
 
-def _subgraph(index: int, graph: Graph, plan: Plan, cost: GraphCost, delegate_applies: bool) -> Json:
+def _subgraph(index: int, graph: Graph, plan: Plan, cost: GraphCost, delegate_applies: bool) -> SubgraphReport:
     split = plan.splits[index]
     reasons = _reasons(split, plan)
-    return {
-        "index": index,
-        "name": graph.name,
-        "delegate_applies": delegate_applies,
-        "inputs": graph.inputs,
-        "outputs": graph.outputs,
-        "ops_to_replace": split.claimed,
-        "supported_partitions": _supported_partitions(split),
-        "partitions": [
-            {
-                "delegated": partition.delegated,
-                "nodes": partition.nodes,
-                "inputs": partition.inputs,
-                "outputs": partition.outputs,
-                "macs": total(cost.macs, partition.nodes),
-                "bytes": total(cost.bytes, partition.nodes),
-                "boundary_bytes": cost.boundary_bytes(partition),
-            }
+    return SubgraphReport(
+        index=index,
+        name=graph.name,
+        delegate_applies=delegate_applies,
+        inputs=graph.inputs,
+        outputs=graph.outputs,
+        ops_to_replace=split.claimed,
+        supported_partitions=_supported_partitions(split),
+        partitions=tuple(
+            PartitionReport(
+                delegated=partition.delegated,
+                nodes=partition.nodes,
+                inputs=partition.inputs,
+                outputs=partition.outputs,
+                macs=total(cost.macs, partition.nodes),
+                bytes=total(cost.bytes, partition.nodes),
+                boundary_bytes=cost.boundary_bytes(partition),
+            )
             for partition in split.partitions
-        ],
-        "nodes": [
-            {
-                "index": node.origin,
-                "op": node.op,
-                "version": node.version,
-                "inputs": node.inputs,
-                "outputs": node.outputs,
-                "supported": verdict is None or reason is None,
-                "delegated": reason is None,
-                "reason": reason,
-                "macs": macs,
-                "bytes": moved,
-            }
+        ),
+        nodes=tuple(
+            NodeReport(
+                index=node.origin,
+                op=node.op,
+                version=node.version,
+                inputs=node.inputs,
+                outputs=node.outputs,
+                supported=verdict is None or reason is None,
+                delegated=reason is None,
+                reason=reason,
+                macs=macs,
+                bytes=moved,
+            )
             for node, verdict, reason, macs, moved in zip(
                 split.nodes, split.verdicts, reasons, cost.macs, cost.bytes, strict=True
             )
-        ],
-        "tensors": [
-            {
-                "index": position,
-                "name": tensor.name,
-                "dtype": tensor.dtype,
-                "shape": tensor.shape,
-                "constant": tensor.is_constant,
-                "bhwc": bhwc(tensor.shape),
-                "gpu_dtype": gpu_type(tensor.dtype),
-            }
+        ),
+        tensors=tuple(
+            TensorReport(
+                index=position,
+                name=tensor.name,
+                dtype=tensor.dtype,
+                shape=tensor.shape,
+                constant=tensor.is_constant,
+                bhwc=bhwc(tensor.shape),
+                gpu_dtype=gpu_type(tensor.dtype),
+            )
             for position, tensor in enumerate(graph.tensors)
-        ],
-    }
+        ),
+    )

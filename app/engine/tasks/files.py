@@ -1,5 +1,8 @@
 """Files as inputs. What a file is, is read from its bytes and never from its name."""
 
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+from litesplit.engine.graph import Signature
 import io
 import struct
 import zipfile
@@ -18,13 +21,26 @@ from litesplit.engine.graph import Tensor
 from litesplit.engine.requests import File, Files
 from litesplit.engine.tasks.audio import audio_samples, is_audio
 from litesplit.engine.tasks.images import FORMATS, image_sample, open_image
-from litesplit.engine.tasks.values import converted
+from litesplit.engine.samples import converted
 from litesplit.engine.tflite.archives import ZIP_ERRORS, read_member
 from litesplit.engine.tflite.metadata import TensorMetadata
 from litesplit.errors import InputMismatch, TooLarge, UnreadableFile
 
+if TYPE_CHECKING:
+    from litesplit.engine.runner import ModelRunner
+
 # Pillow's plugins and NumPy's header parser give a wide choice of these for a damaged file.
 _DAMAGE = (*ZIP_ERRORS, SyntaxError, TypeError, LookupError, struct.error, TokenError)
+
+
+def decode_inputs(runner: "ModelRunner", signature: Signature, inputs: Mapping[str, Any]) -> dict[str, Any]:
+    """The inputs, with each that is files decoded to an array."""
+
+    def decoded(name: str, files: Files) -> Array:
+        metadata = runner.metadata.of(signature.subgraph, signature.inputs[name])
+        return decode_files(name, files, runner.inputs[signature.key][name], metadata, runner.limits)
+
+    return {name: decoded(name, given) if isinstance(given, Files) else given for name, given in inputs.items()}
 
 
 def decode_files(name: str, given: Files, tensor: Tensor, metadata: TensorMetadata, limits: Limits) -> Array:

@@ -1,5 +1,6 @@
 """The highest scores of each output, with their labels."""
 
+from litesplit.engine.runner import ModelRunner, Request
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,10 +14,17 @@ from litesplit.engine.tflite.metadata import Metadata
 Ranking = list[dict[str, Any]]
 
 
+def top_of_request(runner: ModelRunner, request: Request, count: int) -> dict[str, Any]:
+    """For each output its ranking, or one ranking for each of several samples."""
+    samples = request.sample_outputs()
+    ranked = [top_scores(runner.model, runner.metadata, request.signature, sample, count) for sample in samples]
+    return {name: [sample[name] for sample in ranked] for name in ranked[0]} if request.samples.is_batch else ranked[0]
+
+
 def top_scores(
     model: Model, metadata: Metadata, signature: Signature, outputs: Mapping[str, Array], count: int
 ) -> dict[str, Ranking]:
-    """For one sample. An index counts through the whole output."""
+    """The ranking of each output of one sample. An index counts through the whole output."""
     tensors = model.graphs[signature.subgraph].tensors
     described = {name: metadata.of(signature.subgraph, index) for name, index in signature.outputs.items()}
     # A detector lists its boxes' classes in one output and their scores in another.

@@ -44,20 +44,3 @@ def stored_as(real: Array, tensor: Tensor) -> Array:
         return np.nan_to_num(real).round().clip(np.iinfo(dtype).min, np.iinfo(dtype).max).astype(dtype)
 
 
-def converted(name: str, array: Array, tensor: Tensor) -> Array:
-    """NumPy saves float64 and int64 unless told otherwise. Floats may be rounded, and no other value may change."""
-    dtype = tensor.dtype.numpy
-    if dtype.kind == "O" and array.dtype.kind in "SU":
-        return (np.char.encode(array) if array.dtype.kind == "U" else array).astype(object)
-    if array.dtype == dtype:
-        return array
-    if dtype.kind != "O" and array.dtype.kind in ("biufc" if dtype.kind == "c" else "biuf"):
-        with np.errstate(all="ignore"):
-            result = array.astype(dtype)
-            kept = np.isfinite(result) == np.isfinite(array) if dtype.kind in "fcV" else result == array
-        if kept.all():
-            return result
-    raise InputMismatch(
-        f"The file for input {name!r} holds {array.dtype} values that the model's type {tensor.dtype} cannot hold: "
-        "convert them first."
-    )

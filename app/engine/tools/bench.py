@@ -1,5 +1,8 @@
 """How fast one model runs under each plan, from arrays on the host to arrays on the host."""
 
+from dataclasses import dataclass, replace
+from litesplit.engine.results import PartitionRun, json_fields
+from litesplit.engine.runner import ModelRunner, Request
 import time
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
@@ -16,17 +19,30 @@ from litesplit.engine.measuring import median_seconds, relative_error
 from litesplit.engine.precision import Precision
 from litesplit.engine.requests import Choice, TargetName
 
-Json = dict[str, Any]
 BASELINE = TargetName.CPU, Precision.FAST
 
 
-def planned(
-    loaded: LoadedModel, key: str, target: str, precision: Precision, sample: Mapping[str, Array]
-) -> Executable:
-    choice = Choice(target)
-    return loaded.executable(
-        key, choice, precision, lambda: tune(loaded, key, choice, precision, sample)["ops_to_replace"]
-    )
+@dataclass(frozen=True, slots=True)
+class PartitionTime(PartitionRun):
+    ms: float = 0
+
+
+@dataclass(frozen=True, slots=True)
+class PlanSpeed:
+    target: str
+    precision: Precision
+    # Against LiteRT at the same precision, or at `fast` for `fp16`.
+    relative_error: float
+    latency_ms: float
+    latency_over_litert: float
+    samples_per_second: float
+    best_batch_size: int
+    partitions: Sequence[PartitionTime]
+
+
+def executable_for(runner: ModelRunner, request: Request, target: str, precision: Precision) -> Executable:
+    """The segments that would run the request under that target and precision."""
+    return runner.executable(replace(request, choice=Choice(target), precision=precision))
 
 
 def warm_up(action: Callable[[], object], is_settled: Callable[[], bool] = lambda: True) -> None:
@@ -38,7 +54,7 @@ def warm_up(action: Callable[[], object], is_settled: Callable[[], bool] = lambd
 
 
 def stream(executable: Executable, row: Row, rows: int, batches: int = 1) -> None:
-    """As a busy worker does it: the next batch starts while the device still has the one before."""
+    """Runs batches of copies of the row as a busy worker does: the next batch starts while the device still has the one before."""
     in_flight: deque[Any] = deque()
     for _ in range(batches):
         in_flight.append(executable.run([Row(dict(row.values)) for _ in range(rows)]))
@@ -48,7 +64,7 @@ def stream(executable: Executable, row: Row, rows: int, batches: int = 1) -> Non
     complete(in_flight.pop())
 
 
-def partition_times(executable: Executable, row: Row, seconds: float) -> list[Json]:
+def partition_times(executable: Executable, row: Row, seconds: float) -> list[PartitionTime]:
     values, timed = dict(row.values), []
     values.update((slot.before, executable.initial_state()[slot.key]) for slot in executable.slots)
     for segment in executable.segments:
@@ -58,44 +74,30 @@ def partition_times(executable: Executable, row: Row, seconds: float) -> list[Js
             return copy
 
         taken, done = median_seconds([run], seconds / len(executable.segments))[0], run()
-        timed.append(done.ran[-1].as_dict() | {"ms": 1000 * taken})
+        timed.append(PartitionTime(**json_fields(done.ran[-1]), ms=1000 * taken))
         values = done.values
     return timed
 
 
 def measure_plans(
-    loaded: LoadedModel,
-    key: str,
-    sample: Mapping[str, Array],
-    plans: Sequence[tuple[str, Precision]],
-    batch_sizes: Sequence[int],
-    seconds: float,
-) -> list[Json]:
-    """The first entry is LiteRT with XNNPACK. Errors are against LiteRT at the same precision, or `fast` for `fp16`."""
-    row, outputs = loaded.row(key, sample), loaded.signatures[key].outputs.values()
-    executables = {plan: planned(loaded, key, *plan, sample) for plan in dict.fromkeys([BASELINE, *plans])}
+    runner: ModelRunner, request: Request, plans: Sequence[tuple[str, Precision]], batch_sizes: Sequence[int], seconds: float
+) -> list[PlanSpeed]:
+    """The speed of each plan on the request's one sample, after that of LiteRT with XNNPACK."""
+    (row,), outputs = request.rows, request.signature.outputs.values()
+    executables = {plan: executable_for(runner, request, *plan) for plan in dict.fromkeys([BASELINE, *plans])}
     runs = [partial(executable.run_one, row) for executable in executables.values()]
     for run in runs:
         warm_up(run)
     latencies, results = median_seconds(runs, seconds), []
     for ((target, precision), executable), latency in zip(executables.items(), latencies, strict=True):
         oracle = Precision.EXACT if precision is Precision.EXACT else Precision.FAST
-        got, wanted = executable.run_one(row), planned(loaded, key, TargetName.CPU, oracle, sample).run_one(row)
+        got, wanted = executable.run_one(row), executable_for(runner, request, TargetName.CPU, oracle).run_one(row)
         rates = {1: 1 / latency}
         for rows in batch_sizes if any(ran.backend == "torch" for ran in got.ran) else ():
             warm_up(partial(stream, executable, row, rows))
             rates[rows] = 2 * rows / median_seconds([partial(stream, executable, row, rows, 2)], seconds, rounds=1)[0]
         best = max(rates, key=rates.__getitem__)
-        results.append(
-            {
-                "target": target,
-                "precision": precision.value,
-                "relative_error": max((relative_error(got.values[t], wanted.values[t]) for t in outputs), default=0),
-                "latency_ms": 1000 * latency,
-                "latency_over_litert": latency / latencies[0],
-                "samples_per_second": rates[best],
-                "best_batch_size": best,
-                "partitions": partition_times(executable, row, seconds),
-            }
-        )
+        error = max((relative_error(got.values[t], wanted.values[t]) for t in outputs), default=0)
+        times = 1000 * latency, latency / latencies[0], rates[best], best, partition_times(executable, row, seconds)
+        results.append(PlanSpeed(target, precision, error, *times))
     return results

@@ -1,5 +1,6 @@
 """A bulk run, spread over a cluster. Files and results travel through Ray, so the nodes need no shared disk."""
 
+import logging
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -11,6 +12,7 @@ from litesplit.errors import NoWorker
 from litesplit.workers.bulk import BulkRunner, BulkSettings, Outcome
 from litesplit.workers.cluster.connection import places, ray
 
+log = logging.getLogger(__name__)
 _CHUNK_BYTES = 32 * MIB
 _CHUNKS_PER_ACTOR = 2
 _ATTEMPTS = 3
@@ -46,7 +48,7 @@ class ClusterRunner:
         self.calls: dict[Any, tuple[str, list[File], int]] = {}
         self.idle: deque[str] = deque()
 
-    def _recruit(self) -> None:
+    def _add_actors(self) -> None:
         """An actor gets files once it has answered an empty call, since the cluster may have no room for it."""
         runners: Any = ray.remote(BulkRunner)
         for place in places(self.device, None):
@@ -57,7 +59,7 @@ class ClusterRunner:
                 for _ in range(_CHUNKS_PER_ACTOR):
                     self.calls[actor.run_all.remote([])] = place.name, [], 0
 
-    def _dismiss(self, name: str, waiting: deque[tuple[list[File], int]]) -> None:
+    def _drop_actor(self, name: str, waiting: deque[tuple[list[File], int]]) -> None:
         """Its other calls were only queued, which counts as no attempt."""
         del self.actors[name]
         self.idle = deque(other for other in self.idle if other != name)
@@ -67,7 +69,7 @@ class ClusterRunner:
                 waiting.extend([(chunk, attempt)] if chunk else [])
 
     def run(self, files: Iterable[File]) -> Iterator[Outcome]:
-        chunks, recruit_at, last_heard = _chunks(files, self.arguments[-1]), 0.0, time.monotonic()
+        chunks, next_search, last_heard = _chunks(files, self.arguments[-1]), 0.0, time.monotonic()
         waiting: deque[tuple[list[File], int]] = deque()
         while True:
             if not waiting and (chunk := next(chunks, None)):
@@ -75,9 +77,9 @@ class ClusterRunner:
             is_busy = any(files for _, files, _ in self.calls.values())
             if not waiting and not is_busy:
                 return
-            if time.monotonic() > recruit_at:
-                self._recruit()
-                recruit_at = time.monotonic() + 2
+            if time.monotonic() > next_search:
+                self._add_actors()
+                next_search = time.monotonic() + 2
             if waiting and self.idle:
                 name, (chunk, attempt) = self.idle.popleft(), waiting.popleft()
                 self.calls[self.actors[name].run_all.remote(chunk)] = name, chunk, attempt
@@ -93,7 +95,8 @@ class ClusterRunner:
                     self.idle.append(name)
                     last_heard = time.monotonic()
                 except ray.exceptions.RayError as error:
-                    self._dismiss(name, waiting)
+                    log.warning("The Ray actor %s has failed: %s", name, error)
+                    self._drop_actor(name, waiting)
                     if attempt < _ATTEMPTS:
                         # One by one, so that a file which ends its worker takes no other with it.
                         waiting.extend(([file], attempt + 1) for file in chunk)

@@ -2,24 +2,14 @@
 
 from typing import Any
 
-import orjson
-
-from litesplit.engine.autotune import tune_each
+from litesplit.engine.results import json_fields, to_json, to_plain
+from litesplit.engine.runner import ModelRunner, RunOptions
 from litesplit.engine.tools.compare import compare, one_sample
 from litesplit.workers.ipc.messages import Compare, Tune
-from litesplit.workers.worker.model_cache import ModelCache
-from litesplit.workers.worker.stored_timings import tuned
 
 
-def run_background_job(job: Tune | Compare, cache: ModelCache) -> Any:
-    model, choice = cache.get(job.model_id), job.choice
+def run_background_job(job: Tune | Compare, runner: ModelRunner) -> Any:
     if isinstance(job, Tune):
-        usual = choice.default_precision
-        return tune_each(model, usual, lambda key: tuned(cache.store, job.model_id, model, key, choice, usual))
-    key, precision = job.signature, job.precision
-    sample = one_sample(model, key, job.inputs, cache.limits, job.seed)
-    claimed = model.claimed(
-        key, choice, lambda: tuned(cache.store, job.model_id, model, key, choice, precision, sample)["ops_to_replace"]
-    )
-    comparison = compare(model, key, claimed, precision, sample, job.tolerance)
-    return orjson.dumps({"model_id": job.model_id, "target": choice.target, **comparison})
+        return to_plain(runner.timings(job.choice))
+    request = one_sample(runner, job.inputs, RunOptions(job.signature, job.choice, job.precision), job.seed)
+    return to_json({"model_id": job.model_id, **json_fields(compare(runner, request, job.tolerance))})

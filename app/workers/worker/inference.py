@@ -9,7 +9,11 @@ from dataclasses import dataclass, field
 from litesplit.config import Config
 from litesplit.engine.backends.batch_row import Row, Work
 from litesplit.engine.backends.executable import Executable
-from litesplit.engine.backends.loaded_model import LoadedModel
+from litesplit.engine.results import json_fields
+from litesplit.engine.runner import ModelRunner, Request, RunOptions
+from litesplit.engine.tasks.files import decode_inputs
+from litesplit.engine.tasks.ranking import top_of_request
+from litesplit.workers.own_process import open_own_device
 from litesplit.engine.backends.torch.device import open_device
 from litesplit.engine.backends.torch.tiers.tiered_trace import MOST_ROWS
 from litesplit.engine.dtypes import Array
@@ -28,8 +32,7 @@ from litesplit.workers.ipc.worker_spec import WorkerSpec
 from litesplit.workers.worker.background_jobs import run_background_job
 from litesplit.workers.worker.batcher import Batcher
 from litesplit.workers.worker.model_cache import ModelCache
-from litesplit.workers.worker.sequences import Key, Open, Sequences, key_of
-from litesplit.workers.worker.stored_timings import tuned
+from litesplit.workers.worker.sequences import SequenceKey, OpenSequence, Sequences, key_of
 
 # One batch computes while the next is copied to the device.
 _BATCHES_IN_FLIGHT = 2
@@ -42,9 +45,9 @@ _RANKED_BYTES = 256
 class _Request:
     call: Call
     job: Infer
-    sequence: Open | None = None
-    samples: Samples | None = None
-    rows: list[Row] = field(default_factory=list)
+    sequence: OpenSequence | None = None
+    # Set once its inputs have been checked.
+    checked: Request = field(init=False)
 
     @property
     def plan(self) -> tuple[Choice, Precision]:
@@ -55,7 +58,7 @@ class _Request:
 @dataclass(slots=True, eq=False)
 class _Batch:
     requests: list[_Request]
-    model: LoadedModel
+    runner: ModelRunner
     work: Work
     rows: int
     started: float
@@ -63,7 +66,7 @@ class _Batch:
 
 
 @dataclass(slots=True)
-class _Pace:
+class _BatchLimit:
     """How many rows of one kind of request make a batch."""
 
     most_rows: int = 1
@@ -73,25 +76,26 @@ def _likely_rows(given: Array | Files) -> int:
     return len(given.files) if isinstance(given, Files) else len(given) if given.ndim > 1 else 1
 
 
-def _kind(request: _Request) -> Hashable:
+def _batch_key(request: _Request) -> Hashable:
     job = request.job
     return job.model_id, job.signature, request.plan, job.alone and request.call.ticket
 
 
-class Inference:
+class InferenceWorker:
     def __init__(self, config: Config, spec: WorkerSpec, heartbeat: Heartbeat) -> None:
         self.config, self.heartbeat = config, heartbeat
-        self.device = open_device(spec.device, spec.threads, Kernels(config.kernels), config.tile_cache)
+        self.device = open_own_device(spec.device, spec.threads, Kernels(config.kernels), config.tile_cache)
         self.device.preparing = self._preparing
-        self.device.compiler = ChildCompiler(config.compile_cache) if config.compile_cache else None
+        if config.compile_cache:
+            self.device.compiler = ChildCompiler(config.compile_cache, config.limits.max_compile_cache_bytes)
         self.cache = ModelCache(ModelStore(config.store), config.limits, self.device, spec)
         self.has_grown = False
         self.sequences = Sequences(config.limits)
         self.batcher: Batcher[_Request | Call] = Batcher()
-        self.paces: Lru[Hashable, _Pace] = Lru(1024)
+        self.batch_limits: Lru[Hashable, _BatchLimit] = Lru(1024)
         # For each sequence with a step under way, the steps that wait for it.
-        self.later_steps: dict[Key, deque[_Request]] = {}
-        self.opening: set[Key] = set()
+        self.later_steps: dict[SequenceKey, deque[_Request]] = {}
+        self.opening: set[SequenceKey] = set()
         self.in_flight: deque[_Batch] = deque()
         self.replies: list[Reply] = []
 
@@ -109,7 +113,7 @@ class Inference:
 
     @contextmanager
     def _preparing(self) -> Iterator[None]:
-        """Such work serves later callers too, so one caller's short deadline does not cut it off."""
+        """Tracing and timing serve later callers too, so one caller's short deadline does not cut them off."""
         self.has_grown = True
         with self.heartbeat.extended(self.config.timeout):
             yield
@@ -143,7 +147,7 @@ class Inference:
             return False
         # Until the model is loaded this is a guess, and it only decides how many requests share a batch.
         rows = min(map(_likely_rows, job.inputs.values()), default=1)
-        self.batcher.add(request.call.ticket, job.model_id, _kind(request), request, max(rows, 1))
+        self.batcher.add(request.call.ticket, job.model_id, _batch_key(request), request, max(rows, 1))
         return True
 
     def _release(self, request: _Request) -> None:
@@ -175,7 +179,7 @@ class Inference:
     def advance(self) -> Iterator[Reply]:
         self.sequences.expire(time.monotonic())
         if self.batcher and len(self.in_flight) < _BATCHES_IN_FLIGHT:
-            taken = self.batcher.take(lambda kind: self.paces.get(kind, _Pace).most_rows)
+            taken = self.batcher.take(lambda kind: self.batch_limits.get(kind, _BatchLimit).most_rows)
             if isinstance(taken[0], Call):
                 self._run_background_job(taken[0])
             else:
@@ -194,7 +198,7 @@ class Inference:
         self.heartbeat.running([call.ticket])
         self.heartbeat.promise(max(call.deadline, time.monotonic() + self.config.timeout))
         try:
-            self.replies.append(Reply(call.ticket, run_background_job(call.job, self.cache)))
+            self.replies.append(Reply(call.ticket, run_background_job(call.job, self.cache.get(call.job.model_id))))
         except Exception as error:
             self.replies.append(Reply(call.ticket, error=self._reportable(error)))
         self.has_grown = True
@@ -212,53 +216,27 @@ class Inference:
         # Loading serves later callers too, so one caller's short deadline does not cut it off.
         self.heartbeat.promise(max(now + self.config.timeout, *(request.call.deadline for request in requests)))
         try:
-            model = self.cache.get(job.model_id)
+            runner = self.cache.get(job.model_id)
+            requests = [request for request in requests if self._check(request, runner)]
+            work = runner.start([request.checked for request in requests])
         except Exception as error:
             self._fail(requests, error)
             return
-        requests = [request for request in requests if self._split(request, model)]
-        while requests and not (executable := self._executable(model, requests[0])):
-            del requests[0]
-        if rows := [row for request in requests for row in request.rows]:
-            assert executable
+        if requests:
+            rows = sum(len(request.checked.rows) for request in requests)
             due = max(request.call.deadline for request in requests)
-            self._drive(_Batch(requests, model, executable.run(rows), len(rows), time.monotonic(), due))
+            self._drive(_Batch(requests, runner, work, rows, time.monotonic(), due))
 
-    def _executable(self, model: LoadedModel, request: _Request) -> Executable | None:
-        """The target `auto` times its plans on this request's sample, so a failure here is this request's alone."""
-        job, (choice, precision) = request.job, request.plan
-
-        def fastest() -> list[int]:
-            assert request.samples
-            sample = request.samples.rows[0]
-            return list(
-                tuned(self.cache.store, job.model_id, model, job.signature, choice, precision, sample)["ops_to_replace"]
-            )
-
+    def _check(self, request: _Request, runner: ModelRunner) -> bool:
+        """Decodes and checks the inputs, or replies with what is wrong with them."""
+        job, state = request.job, request.sequence.state if request.sequence else None
         try:
-            return model.executable(job.signature, choice, precision, fastest)
-        except Exception as error:
-            self._fail([request], error)
-            return None
-
-    def _split(self, request: _Request, model: LoadedModel) -> bool:
-        try:
-            request.samples = model.samples(request.job.signature, request.job.inputs, self.config.limits)
-            if request.sequence and request.samples.is_batch:
-                raise InputMismatch(
-                    "A step of a sequence takes one sample, in the declared shapes: send them one by one."
-                )
+            inputs = decode_inputs(runner, runner.signature(job.signature), job.inputs)
+            options = RunOptions(job.signature, *request.plan)
+            request.checked = runner.request(inputs, options, state, request.call.deadline)
         except Exception as error:
             self._fail([request], error)
             return False
-        state, tensors = (
-            request.sequence.state if request.sequence else None,
-            model.signatures[request.job.signature].inputs,
-        )
-        request.rows = [
-            Row({tensors[name]: array for name, array in sample.items()}, state, request.call.deadline)
-            for sample in request.samples.rows
-        ]
         return True
 
     def _drive(self, batch: _Batch) -> None:
@@ -274,9 +252,9 @@ class Inference:
             self._fail(batch.requests, error)
             return
         now = time.monotonic()
-        mapped = any(ran.backend == "torch" for ran in batch.requests[0].rows[0].ran)
+        mapped = any(ran.backend == "torch" for ran in batch.requests[-1].checked.rows[0].ran)
         fitting = batch.rows * (_MAPPED_SECONDS if mapped else _LOOPED_SECONDS) / max(now - batch.started, 1e-6)
-        self.paces.get(_kind(batch.requests[0]), _Pace).most_rows = int(min(max(fitting, 1 + mapped), MOST_ROWS))
+        self.batch_limits.get(_batch_key(batch.requests[0]), _BatchLimit).most_rows = int(min(max(fitting, 1 + mapped), MOST_ROWS))
         for request in batch.requests:
             try:
                 self._reply(request, self._result(request, batch, now))
@@ -289,37 +267,34 @@ class Inference:
             self._reply(request, error=reported)
 
     def _reportable(self, error: Exception) -> LitesplitError:
-        """Memory that ran out or a poisoned CUDA context ends the process, and the pool takes it from there."""
+        """Raises if memory ran out or the CUDA context is broken, which ends the process. The pool replaces it."""
         if isinstance(error, MemoryError):
             raise error
         self.device.check_health()
         return error if isinstance(error, LitesplitError) else bug(error)
 
-    def _check_reply_size(self, job: Infer, model: LoadedModel, rows: Sequence[Row]) -> None:
+    def _check_reply_size(self, request: Request, top_k: int) -> None:
         """The HTTP process has to hold the reply, and unlike a worker it is not disposable."""
-        tensors, limits = model.signatures[job.signature].outputs.values(), self.config.limits
-        arrays = [row.values[tensor] for row in rows if not row.error for tensor in tensors]
-        size = sum(array.nbytes + _RANKED_BYTES * min(array.size, job.top_k) for array in arrays)
+        arrays, limits = [x for sample in request.sample_outputs() for x in sample.values()], self.config.limits
+        size = sum(array.nbytes + _RANKED_BYTES * min(array.size, top_k) for array in arrays)
         if size > limits.max_reply_bytes:
             raise TooLarge(f"The outputs take {size:,} bytes, past {limits.named('max_reply_bytes')}: ask for less.")
 
     def _result(self, request: _Request, batch: _Batch, now: float) -> Inferred:
-        job, samples, rows = request.job, request.samples, request.rows
-        assert samples
-        self._check_reply_size(job, batch.model, rows)
-        outputs = batch.model.outputs(job.signature, samples, rows)
-        top = batch.model.top(job.signature, samples, rows, job.top_k) if job.top_k else None
+        job, checked = request.job, request.checked
+        self._check_reply_size(checked, job.top_k)
+        result = batch.runner.result(checked)
+        top = top_of_request(batch.runner, checked, job.top_k) if job.top_k else None
         if request.sequence:
             if now > request.call.deadline:
                 raise DeadlineExceeded("The deadline passed before the step ended: raise timeout_ms.")
-            self.sequences.commit(request.job, request.sequence, rows[0].state, now)
-        choice, precision = request.plan
+            self.sequences.commit(job, request.sequence, result.state, now)
         execution = {
-            "target": choice.target,
-            "precision": precision.value,
+            "target": checked.choice.target,
+            "precision": checked.precision.value,
             "batch_size": batch.rows,
             "queue_ms": round(1000 * (batch.started - request.call.sent), 3),
             "compute_ms": round(1000 * (now - batch.started), 3),
-            "partitions": [ran.as_dict() for ran in rows[0].ran],
+            "partitions": [json_fields(partition) for partition in result.partitions],
         }
-        return Inferred(outputs, execution, len(rows), top)
+        return Inferred(result.outputs, execution, len(checked.rows), top)

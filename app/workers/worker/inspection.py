@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
-import orjson
+from litesplit.engine.results import Timing, json_fields, to_json, to_plain
 
 from litesplit.config import Config
 from litesplit.engine.lru import Lru
@@ -19,16 +19,16 @@ from litesplit.store.models import ModelStore
 from litesplit.workers.internal_error import bug
 from litesplit.workers.ipc.heartbeat import Heartbeat
 from litesplit.workers.ipc.messages import Call, Describe, Reply, Report, Unpack
-from litesplit.workers.isolated_analysis import Inspected
+from litesplit.workers.isolated_analysis import IsolatedAnalysis
 
 _CACHED_MODELS = 2
 
 
-class Inspection:
+class InspectionWorker:
     def __init__(self, config: Config, heartbeat: Heartbeat) -> None:
         self.config, self.heartbeat = config, heartbeat
         self.store = ModelStore(config.store)
-        self.inspected: Lru[str, Inspected] = Lru(_CACHED_MODELS)
+        self.analyses: Lru[str, IsolatedAnalysis] = Lru(_CACHED_MODELS)
         self.waiting: OrderedDict[int, tuple[Call, int | None]] = OrderedDict()
 
     @property
@@ -55,7 +55,7 @@ class Inspection:
             os.close(file)
 
     def forget(self, model_id: str) -> None:
-        self.inspected.entries.pop(model_id, None)
+        self.analyses.entries.pop(model_id, None)
 
     def advance(self) -> Iterator[Reply]:
         if not self.waiting:
@@ -74,9 +74,9 @@ class Inspection:
     def answer(self, call: Call, file: int | None) -> Any:
         job = call.job
 
-        def read() -> Inspected:
+        def read() -> IsolatedAnalysis:
             content = self.store.content(job.model_id) if file is None else _read_all(file)
-            return Inspected(read_model(content, self.config.limits), self.config.timeout / 2)
+            return IsolatedAnalysis(read_model(content, self.config.limits), self.config.timeout / 2)
 
         if isinstance(job, Unpack):
             assert file is not None
@@ -85,12 +85,13 @@ class Inspection:
             return {path: np.frombuffer(content, np.uint8) for path, content in models.items()}
         if isinstance(job, Describe):
             self.forget(job.model_id)
-            inspected = self.inspected.get(job.model_id, read)
-            return {"size_bytes": len(inspected.model.source or b""), **inspected.description()}
+            analysis = self.analyses.get(job.model_id, read)
+            return {"size_bytes": len(analysis.model.source or b""), **to_plain(analysis.description)}
         assert isinstance(job, Report)
-        inspected = self.inspected.get(job.model_id, read)
-        content = (inspected.advice if job.as_advice else inspected.report)(job.choice, job.timings)
-        return orjson.dumps({"model_id": job.model_id, **content})
+        analysis = self.analyses.get(job.model_id, read)
+        timings = [Timing.from_plain(timing) for timing in job.timings]
+        content = (analysis.advice if job.as_advice else analysis.report)(job.choice, timings)
+        return to_json({"model_id": job.model_id, **json_fields(content)})
 
 
 def _read_all(descriptor: int) -> bytes:

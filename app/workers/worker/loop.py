@@ -59,13 +59,13 @@ def work(config: Config, spec: WorkerSpec, entrance: int) -> None:
     heartbeat = Heartbeat(spec.page)
     role: Role
     if spec.role == INFERENCE:
-        from litesplit.workers.worker.inference import Inference
+        from litesplit.workers.worker.inference import InferenceWorker
 
-        role = Inference(config, spec, heartbeat)
+        role = InferenceWorker(config, spec, heartbeat)
     else:
-        from litesplit.workers.worker.inspection import Inspection
+        from litesplit.workers.worker.inspection import InspectionWorker
 
-        role = Inspection(config, heartbeat)
+        role = InspectionWorker(config, heartbeat)
     # Else each full collection would walk through all of torch.
     gc.freeze()
     _Loop(role, spec, heartbeat, socket.socket(fileno=entrance)).run()

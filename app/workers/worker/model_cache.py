@@ -6,7 +6,9 @@ from collections import OrderedDict
 from collections.abc import Sequence
 
 from litesplit.config import Limits
-from litesplit.engine.backends.loaded_model import LoadedModel
+from functools import partial
+from litesplit.engine.runner import ModelRunner
+from litesplit.workers.worker.stored_timings import stored_timing
 from litesplit.engine.backends.torch.device import Device
 from litesplit.engine.tflite.reader import read_model
 from litesplit.errors import StoreUnavailable
@@ -24,7 +26,7 @@ STORE_REST_SECONDS = 1.0
 class ModelCache:
     def __init__(self, store: ModelStore, limits: Limits, device: Device, spec: WorkerSpec) -> None:
         self.store, self.limits, self.device, self.spec = store, limits, device, spec
-        self.loaded: OrderedDict[str, LoadedModel] = OrderedDict()
+        self.loaded: OrderedDict[str, ModelRunner] = OrderedDict()
         self.ids: Sequence[str] = ()
         self._idle_bytes = resident_bytes()
         self._store_failure, self._rests_until = "", 0.0
@@ -38,10 +40,11 @@ class ModelCache:
             self._store_failure, self._rests_until = str(error), time.monotonic() + STORE_REST_SECONDS
             raise
 
-    def get(self, model_id: str) -> LoadedModel:
+    def get(self, model_id: str) -> ModelRunner:
         if model_id not in self.loaded:
             model = read_model(self._content(model_id), self.limits)
-            self.loaded[model_id] = LoadedModel(model, self.device, self.spec.threads)
+            timings = partial(stored_timing, self.store, model_id)
+            self.loaded[model_id] = ModelRunner(model, self.device, self.spec.threads, self.limits, timing_store=timings)
             self.ids = tuple(sorted(self.loaded))
             self.trim()
         self.loaded.move_to_end(model_id)
@@ -55,7 +58,7 @@ class ModelCache:
             self.device.release_memory()
 
     def trim(self) -> None:
-        """By what the process really holds, since LiteRT tells no one its share. The latest model always stays."""
+        """Evicts models by the process's resident memory, since LiteRT reports none. The latest model always stays."""
         release_freed_memory()
         if len(self.loaded) > 1 and self._is_over_budget():
             self.device.release_memory()

@@ -4,24 +4,24 @@ from collections import OrderedDict
 from dataclasses import dataclass
 
 from litesplit.config import Limits
-from litesplit.engine.backends.batch_row import State
+from litesplit.engine.runner import SequenceState
 from litesplit.engine.precision import Precision
 from litesplit.engine.requests import Choice
 from litesplit.errors import SequenceConflict, TooManySequences, UnknownSequence
 from litesplit.workers.ipc.messages import Infer
 
-Key = tuple[str, str]
+SequenceKey = tuple[str, str]
 
 
 @dataclass(frozen=True, slots=True)
-class Open:
+class OpenSequence:
     choice: Choice
     precision: Precision
-    state: State | None
+    state: SequenceState
     last_used: float
 
 
-def key_of(job: Infer) -> Key:
+def key_of(job: Infer) -> SequenceKey:
     assert job.step
     return job.model_id, job.step.sequence_id
 
@@ -29,9 +29,9 @@ def key_of(job: Infer) -> Key:
 class Sequences:
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
-        self.open: OrderedDict[Key, Open] = OrderedDict()
+        self.open: OrderedDict[SequenceKey, OpenSequence] = OrderedDict()
 
-    def resume(self, job: Infer, now: float, starting: int) -> Open:
+    def resume(self, job: Infer, now: float, starting: int) -> OpenSequence:
         """What the step runs on. Nothing changes until `commit`. `starting` counts sequences that are about to open."""
         assert job.step
         self.expire(now)
@@ -41,7 +41,7 @@ class Sequences:
                 raise TooManySequences(
                     f"Open sequences have reached {self.limits.named('max_sequences')}: end some first."
                 )
-            return Open(job.choice, job.precision, None, now)
+            return OpenSequence(job.choice, job.precision, SequenceState(), now)
         if known is None:
             raise UnknownSequence(
                 f"The sequence {job.step.sequence_id!r} was never started, has ended, or was idle for over "
@@ -56,11 +56,11 @@ class Sequences:
             )
         return known
 
-    def commit(self, job: Infer, before: Open, state: State | None, now: float) -> None:
+    def commit(self, job: Infer, before: OpenSequence, state: SequenceState, now: float) -> None:
         assert job.step
         self.open.pop(key_of(job), None)
         if not job.step.ends:
-            self.open[key_of(job)] = Open(before.choice, before.precision, state, now)
+            self.open[key_of(job)] = OpenSequence(before.choice, before.precision, state, now)
 
     def expire(self, now: float) -> None:
         while self.open and now - next(iter(self.open.values())).last_used > self.limits.sequence_idle_seconds:

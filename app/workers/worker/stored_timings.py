@@ -1,54 +1,38 @@
 """What the target `auto` has measured, remembered in the store for every worker of the same kind."""
 
 import hashlib
-from collections.abc import Mapping
-from contextlib import suppress
+import logging
+from collections.abc import Callable
 from importlib.metadata import version
 
 import torch
 
 from litesplit import __version__
-from litesplit.engine.autotune import BATCH_ROWS, Tuned, tune
-from litesplit.engine.backends.loaded_model import LoadedModel
-from litesplit.engine.dtypes import Array
-from litesplit.engine.precision import Precision
-from litesplit.engine.requests import Choice
+from litesplit.engine.results import Timing, to_plain
 from litesplit.errors import DiskFull, StoreUnavailable
 from litesplit.store.models import ModelStore
 
+log = logging.getLogger(__name__)
 _VERSIONS = __version__, torch.__version__, version("ai-edge-litert")
 
 
-def tuned(
-    store: ModelStore,
-    model_id: str,
-    model: LoadedModel,
-    signature: str,
-    choice: Choice,
-    precision: Precision,
-    sample: Mapping[str, Array] | None = None,
-) -> Tuned:
-    """A store that is away or full costs only the remembering."""
-    conditions: tuple[object, ...] = (
-        _VERSIONS,
-        model.device.description,
-        model.threads,
-        signature,
-        tuple(choice),
-        precision.value,
-    )
-    # What was measured on a GPU with other kernels, or on single samples alone, does not hold.
-    if model.device.graph_api or model.device.kernels:
-        conditions += (BATCH_ROWS, model.device.kernels is not None)
-    key = hashlib.sha256(repr(conditions).encode()).hexdigest()
-    with suppress(StoreUnavailable):
+def stored_timing(
+    store: ModelStore, model_id: str, conditions: tuple[object, ...], measure: Callable[[], Timing]
+) -> Timing:
+    """Measures only if the store has none. A store that is away or full costs only the remembering."""
+    key = hashlib.sha256(repr((_VERSIONS, *conditions)).encode()).hexdigest()
+    try:
         if known := store.tuned(model_id, key):
-            return known
-    with model.device.preparing():
-        measured = tune(model, signature, choice, precision, sample)
-    with suppress(StoreUnavailable, DiskFull):
+            return Timing.from_plain(known)
+    except StoreUnavailable as error:
+        log.warning("The stored timings of %s cannot be read, so they are measured again: %s", model_id, error)
+    measured = measure()
+    try:
         # Another worker may have finished first, and all should run the plan that is shown.
         if known := store.tuned(model_id, key):
-            return known
-        store.remember_tuned(model_id, key, measured)
+            return Timing.from_plain(known)
+        if not measured.torch_failure:
+            store.remember_tuned(model_id, key, to_plain(measured))
+    except (StoreUnavailable, DiskFull) as error:
+        log.warning("The timings of %s cannot be stored: %s", model_id, error)
     return measured

@@ -1,5 +1,6 @@
 """Partitions on LiteRT, one row after another."""
 
+from litesplit.engine.results import PartitionRun
 import time
 from collections.abc import Sequence
 from dataclasses import replace
@@ -8,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from litesplit.engine.backends.batch_row import PartitionRun, Row, Work, node_count
+from litesplit.engine.backends.batch_row import Row, Work, node_count
 from litesplit.engine.backends.litert.function import (
     LiteRtFunction,
     explain,
@@ -77,7 +78,7 @@ class RewrittenSegment(LiteRtSegment):
             self.ran = replace(self.ran, note=self.ran.note or note)
 
 
-class ResidentSegment(LiteRtSegment):
+class StatefulSegment(LiteRtSegment):
     """A whole model whose state cannot be lifted. Each sequence then has an interpreter to itself."""
 
     def __init__(self, model: Model, signature: Signature, exact: bool, threads: int, why: str) -> None:

@@ -4,15 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from litesplit.engine.precision import Precision
-
-TOLERANCE = {Precision.EXACT: 1e-5, Precision.FAST: 2e-3, Precision.FP16: 5e-3}
-# Other code than torch's also reorders sums, and keeps more bits between the operators that it fuses.
-REORDERED = 10
-# Where rounding is free, a code that lands on the next level moves all that is computed from it.
-_LEVELS_TOLERANCE = 5e-2
-# An index or a comparison that hangs on a near tie can then go either way.
-_FLIPPED_SHARE = 0.02
+from litesplit.engine.tolerances import FLIPPED_SHARE, QUANTIZED_TOLERANCE
 
 
 def agree(got: Sequence[torch.Tensor], wanted: Sequence[torch.Tensor], tolerance: float) -> bool:
@@ -33,9 +25,9 @@ def agree_but_for_rounding(
             # From the mean, since codes count from a zero point.
             size = (theirs.double() - theirs.double().mean() * (not ours.is_floating_point())).norm()
             is_one_level = not ours.is_floating_point() and difference.abs().max() <= 1
-            if is_one_level or difference.norm() <= _LEVELS_TOLERANCE * size:
+            if is_one_level or difference.norm() <= QUANTIZED_TOLERANCE * size:
                 return True
-        return not ours.is_floating_point() and int(difference.count_nonzero()) <= _FLIPPED_SHARE * ours.numel()
+        return not ours.is_floating_point() and int(difference.count_nonzero()) <= FLIPPED_SHARE * ours.numel()
 
     return all(_agrees(*pair, tolerance) or is_near(*pair) for pair in zip(got, wanted, strict=True))
 

@@ -1,5 +1,8 @@
 """The only code that calls `torch.cuda`."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
 import torch
 
 from litesplit.engine.backends.torch.tiers.cuda_graph import Action, TransferBuffers
@@ -31,30 +34,35 @@ def capability(device: torch.device) -> tuple[int, int]:
     return torch.cuda.get_device_capability(device)
 
 
-def allow_tf32(allowed: bool) -> None:
-    """Takes effect on kernels as they are launched or captured. By default cuDNN would round to 10 bits."""
-    mode = "tf32" if allowed else "ieee"
-    torch.backends.cudnn.conv.fp32_precision = mode  # type: ignore[attr-defined]
-    torch.backends.cuda.matmul.fp32_precision = mode
+@contextmanager
+def settings(device: torch.device, allows_tf32: bool) -> Iterator[None]:
+    """Makes the device current and sets how its kernels round, and puts the process's own settings back afterwards.
 
-
-def choose(device: torch.device) -> None:
-    torch.cuda.set_device(device)
-    torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
+    They take effect on kernels as those are launched or captured. By default cuDNN would round float32 to 10 bits.
+    """
+    conv: Any = torch.backends.cudnn.conv  # type: ignore[attr-defined]
+    matmul, mode = torch.backends.cuda.matmul, "tf32" if allows_tf32 else "ieee"
+    before = conv.fp32_precision, matmul.fp32_precision, matmul.allow_fp16_reduced_precision_reduction
+    conv.fp32_precision, matmul.fp32_precision, matmul.allow_fp16_reduced_precision_reduction = mode, mode, False
+    try:
+        with torch.cuda.device(device):
+            yield
+    finally:
+        conv.fp32_precision, matmul.fp32_precision, matmul.allow_fp16_reduced_precision_reduction = before
 
 
 class CudaGraphApi:
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        choose(device)
-        self._uploads, self._captures = torch.cuda.Stream(), torch.cuda.Stream()
+        self._uploads, self._captures = torch.cuda.Stream(device), torch.cuda.Stream(device)
         self.renew_pool()
 
     def renew_pool(self) -> None:
         # Graphs can share their working memory because they run in one stream and keep no results in it.
         self._pool = torch.cuda.graph_pool_handle()
         # torch forgets a pool with its last graph, and then refuses its handle.
-        self._anchor = self.capture(self._touch)
+        with torch.cuda.device(self.device):
+            self._anchor = self.capture(self._touch)
 
     def _touch(self) -> None:
         torch.ones(1, device=self.device)
@@ -72,7 +80,7 @@ class CudaGraphApi:
         torch.cuda.synchronize(self.device)
 
     def seconds(self, work: Action) -> float:
-        """On the device alone. A kernel can take less time than launching it does, so the device is kept busy first."""
+        """The device's time for the work. A kernel can take less time than launching it does, so the device first waits."""
         work()
         rounds = []
         for _ in range(_TIMED_ROUNDS):
@@ -99,7 +107,7 @@ class CudaGraphApi:
         # and after, it is allocated within the capture, and so belongs to the pool (pytorch#193402).
         torch._C._cuda_clearCublasWorkspaces()
         try:
-            with torch.cuda.graph(graph, pool=self._pool, stream=self._captures):
+            with torch.cuda.graph(graph, pool=self._pool, stream=self._captures, capture_error_mode="thread_local"):
                 work()
         finally:
             # A capture that fails does not switch back.
@@ -124,6 +132,6 @@ class CudaGraphApi:
         return wait
 
     def upload_bytes(self, size: int) -> torch.Tensor:
-        """Memory from the serving stream could still be in use by its queued kernels."""
+        """Device memory for the upload stream. The serving stream's could still be in use by its queued kernels."""
         with torch.cuda.stream(self._uploads):
             return torch.empty(size, dtype=torch.uint8, device=self.device)

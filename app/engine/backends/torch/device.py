@@ -1,7 +1,7 @@
 """The device that a process computes on."""
 
-from collections.abc import Callable, Hashable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -40,9 +40,25 @@ class Device:
     def __str__(self) -> str:
         return str(self.torch_device)
 
-    def select(self, precision: Precision) -> None:
-        if self.torch_device.type == "cuda":
-            cuda.allow_tf32(precision is not Precision.EXACT)
+    @contextmanager
+    def computing(self, precision: Precision) -> Iterator[None]:
+        """torch's settings as our code needs them. Those of the program around us hold again afterwards."""
+        kind = self.torch_device.type
+        with ExitStack() as settings:
+            if kind == "cuda":
+                settings.enter_context(cuda.settings(self.torch_device, precision is not Precision.EXACT))
+            if kind != "meta" and torch.is_autocast_enabled(kind):
+                settings.enter_context(torch.autocast(kind, enabled=False))
+            if torch.is_inference_mode_enabled():
+                # Weights and buffers that were made in that mode would fail a later run outside it.
+                settings.enter_context(torch.inference_mode(False))
+                settings.enter_context(torch.no_grad())
+            if torch.get_default_device().type != "cpu":
+                settings.enter_context(torch.device("cpu"))
+            if (default_dtype := torch.get_default_dtype()) is not torch.float32:
+                settings.callback(torch.set_default_dtype, default_dtype)
+                torch.set_default_dtype(torch.float32)
+            yield
 
     @property
     def memory(self) -> tuple[int, int]:
@@ -83,11 +99,9 @@ def resolve_devices(name: str, kernels: Kernels = Kernels.AUTO) -> list[str]:
 
 
 def open_device(
-    name: str, threads: int | None = None, kernels: Kernels = Kernels.AUTO, tile_cache: Path | None = None
+    name: str, kernels: Kernels = Kernels.AUTO, tile_cache: Path | None = None
 ) -> Device:
-    keep_freed_memory()
-    if threads:
-        torch.set_num_threads(threads)
+    """Changes no setting of the process."""
     place = torch.device(name)
     own = own_kernels.OwnKernels() if own_kernels.are_wanted(kernels, place) else None
     if place.type != "cuda":

@@ -84,11 +84,14 @@ class Program:
                 raise DeadlineExceeded("The deadline passed while the model was still running: raise timeout_ms.")
             if rows > trace.selector.most_rows:
                 raise RowsDiverge
-            used.add(selection := trace.selector.select(rows, deadline))
+            # Our own kernels have no derivatives.
+            needs_gradients = torch.is_grad_enabled() and any(x.requires_grad for x in live.values())
+            selection = Selection(trace.selector.torch_stage) if needs_gradients else trace.selector.select(rows, deadline)
+            used.add(selection)
             results: Sequence[torch.Tensor] = selection.stage.mapped(rows, *live.values())
             if faults := trace.recording.faults:
                 *results, flags = results
-                if flags.any():
+                if not flags.is_meta and flags.any():
                     raise RowsDiverge if rows > 1 else ExecutionFault(faults[int(flags[0].byte().argmax())])
             if trace.resume_at is None:
                 return results
@@ -128,7 +131,7 @@ class Program:
 
     def _trace(self, start: int, examples: Live, known: Scope) -> Trace:
         tracer = Tracer(self.model, self.precision, self.weights, self.device.kernels is not None)
-        scope = {**known, **{tensor: tracer.input(example) for tensor, example in examples.items()}}
+        scope = {**known, **{tensor: tracer.input(example.detach()) for tensor, example in examples.items()}}
         for position, node in enumerate(self.graph.nodes[start:], start):
             try:
                 tracer.run(node, self.graph, scope)
@@ -170,7 +173,7 @@ def _shapes(inputs: Sequence[torch.Tensor]) -> tuple[Shape, ...]:
 
 
 def _common_value(rows: torch.Tensor) -> torch.Tensor:
-    on_host = rows.cpu()
+    on_host = rows.detach().cpu()
     if len(on_host) > 1 and (on_host != on_host[0]).any():
         raise RowsDiverge
     return on_host[0].clone()

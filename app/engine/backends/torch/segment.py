@@ -1,5 +1,11 @@
 """Partitions on torch, with all rows of one shape in one mapped call."""
 
+from collections.abc import Callable
+from functools import partial
+from math import inf
+from litesplit.errors import TorchFailed
+from litesplit.engine.samples import check_stackable
+from litesplit.engine.results import PartitionRun
 import logging
 from collections import defaultdict, deque
 from collections.abc import Collection, Sequence
@@ -9,7 +15,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 
-from litesplit.engine.backends.batch_row import PartitionRun, Row, Work, complete, node_count
+from litesplit.engine.backends.batch_row import Row, Work, complete, node_count
 from litesplit.engine.backends.litert.function import is_integer_op
 from litesplit.engine.backends.litert.segment import LiteRtSegment, needs_reference
 from litesplit.engine.backends.torch.device import Device
@@ -26,11 +32,12 @@ from litesplit.errors import ExecutionFault, LitesplitError
 
 log = logging.getLogger(__name__)
 # An operand of a kind that no converter writes can make a lowering raise any of these.
-_TORCH_ERRORS = (Refused, RuntimeError, ValueError, TypeError, LookupError, ArithmeticError, AssertionError)
+TORCH_ERRORS = (Refused, RuntimeError, ValueError, TypeError, LookupError, ArithmeticError, AssertionError)
 
 
 class TorchSegment:
-    def __init__(self, model: Model, piece: Graph, precision: Precision, device: Device, weights: Weights) -> None:
+    def __init__(self, model: Model, piece: Graph, precision: Precision, device: Device, weights: Weights, strict: bool) -> None:
+        self.strict = strict
         self.model, self.piece, self.precision, self.device = model, piece, precision, device
         self.program = Program(model, piece, precision, device, weights)
         self.tiers: WeakKeyDictionary[Trace, TieredTrace] = WeakKeyDictionary()
@@ -50,7 +57,7 @@ class TorchSegment:
             except LitesplitError as error:
                 for row in waiting:
                     row.error = error
-            except _TORCH_ERRORS as error:
+            except TORCH_ERRORS as error:
                 self.device.check_health()
                 self._ask_litert(waiting, error)
 
@@ -75,9 +82,29 @@ class TorchSegment:
             has_dropped_graphs = rows == 1
             self.device.release_memory(with_graphs=has_dropped_graphs)
 
+    def call(self, inputs: Sequence[torch.Tensor], rows: int) -> tuple[Sequence[torch.Tensor], PartitionRun]:
+        """Runs eagerly on tensors that are on the device, with a leading axis of `rows`. Gradients pass through."""
+        used: set[Selection] = set()
+        with self.device.computing(self.precision):
+            try:
+                return self.program.run(inputs, rows, inf, used), self._ran("eager", rows, used)
+            except RowsDiverge:
+                each = [self.program.run([x[row, None] for x in inputs], 1, inf, used) for row in range(rows)]
+        for index, outputs in zip(self.piece.outputs, columns := list(zip(*each, strict=True)), strict=True):
+            check_stackable(self.piece.tensors[index].name, [tuple(output.shape[1:]) for output in outputs])
+        return [torch.cat(outputs) for outputs in columns], self._ran("eager", 1, used)
+
     def _run_alike(self, shapes: tuple[Shape, ...], waiting: deque[Row]) -> Work:
-        """Takes the rows off `waiting` as they get their results."""
-        self.device.select(self.precision)
+        """Runs rows whose inputs have those shapes, and takes each off `waiting` as it gets its results."""
+        with self.device.computing(self.precision):
+            collect_last = self._launch(shapes, waiting)
+        if collect_last:
+            if self.device.graph_api:
+                yield
+            collect_last()
+
+    def _launch(self, shapes: tuple[Shape, ...], waiting: deque[Row]) -> Callable[[], None] | None:
+        """Gives a function that waits for the last chunk, if that is still in flight."""
         rows, place = list(waiting), self.device.torch_device
         with nullcontext() if shapes in self.program.traces.entries else self.device.preparing():
             trace = self.program.first_trace(shapes, lambda: [x[0] for x in stacked(self._columns(rows[:1]), place)])
@@ -88,7 +115,7 @@ class TorchSegment:
         if trace.resume_at is not None:
             for chunk in chunks:
                 self._run_with_host(chunk, waiting)
-            return
+            return None
         # Each chunk is launched before the one ahead of it is collected, so that copying overlaps computing.
         in_flight: deque[tuple[list[Row], Launched]] = deque()
         for chunk in chunks:
@@ -96,9 +123,7 @@ class TorchSegment:
             in_flight.append((chunk, tiers.launch(self._columns(chunk), len(chunk), deadline)))
             if len(in_flight) > 1:
                 self._collect(trace, *in_flight.popleft(), waiting)
-        if self.device.graph_api:
-            yield
-        self._collect(trace, *in_flight.pop(), waiting)
+        return partial(self._collect, trace, *in_flight.pop(), waiting)
 
     def _columns(self, rows: Sequence[Row]) -> Columns:
         return [[to_torch(row.values[tensor]) for row in rows] for tensor in self.piece.inputs]
@@ -141,13 +166,19 @@ class TorchSegment:
                 waiting.popleft().error = error
 
     def _ask_litert(self, rows: Sequence[Row], error: Exception) -> None:
-        """Mostly the shapes do not fit the model, and LiteRT says where. If they do fit, its answer stands."""
+        """Runs rows on which torch failed. Mostly their shapes do not fit the model, and LiteRT says at which node."""
         if self.fallback is None:
             reference = self.precision is Precision.EXACT and needs_reference(self.model, self.piece)
             self.fallback = LiteRtSegment(self.model, self.piece, reference, torch.get_num_threads())
-        cause = str(error).partition("\n")[0]
+        is_bug, cause = not isinstance(error, Refused), str(error).partition("\n")[0]
+        cause = f"{type(error).__name__}: {cause}" if is_bug else cause
         self.fallback.ran = replace(self.fallback.ran, note=f"A partition ran on LiteRT, as torch failed: {cause}")
         waiting = [row for row in rows if not row.error]
         complete(self.fallback.run(waiting))
-        if not isinstance(error, Refused) and not all(row.error for row in waiting):
+        answered = [row for row in waiting if not row.error]
+        if self.strict:
+            for row in answered:
+                row.error = TorchFailed(f"torch failed on a partition that LiteRT runs: {cause.rstrip('.')}.")
+                row.error.__cause__ = error
+        elif is_bug and answered:
             log.error("torch failed on inputs that LiteRT runs, which is a bug in litesplit", exc_info=error)

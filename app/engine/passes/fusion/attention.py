@@ -29,21 +29,30 @@ class Scores:
     is_normalized: bool = False
 
 
-@torch.library.custom_op("litesplit::attend", mutates_args=())
-def attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: torch.Tensor | None, scale: float) -> torch.Tensor:
-    """An operator of our own for the sake of its batching rule, which torch's fused kernels partly lack."""
+def _attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: torch.Tensor | None, scale: float) -> torch.Tensor:
     q, k, v = (x if x.stride(-1) == 1 else x.contiguous() for x in (q, k, v))
     attended = functional.scaled_dot_product_attention(q, k, v, mask, scale=scale)
     # The fused kernels write heads next to each other, which is what the model asks for next.
     return attended.transpose(1, 2).contiguous()
 
 
-@attend.register_fake
+# An operator of our own for the sake of its batching rule, which torch's fused kernels partly lack.
+_attend_operator = torch.library.custom_op("litesplit::attend", _attend, mutates_args=())
+
+
+def attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: torch.Tensor | None, scale: float) -> torch.Tensor:
+    """Attention with the heads after the positions. Only the plain function has a derivative."""
+    needs_gradients = any(x is not None and x.requires_grad for x in (q, k, v, mask))
+    attended: torch.Tensor = (_attend if needs_gradients else _attend_operator)(q, k, v, mask, scale)
+    return attended
+
+
+@_attend_operator.register_fake
 def _attend_shape(q: torch.Tensor, _k: torch.Tensor, v: torch.Tensor, *_: Any) -> torch.Tensor:
     return q.new_empty(q.shape[0], q.shape[2], q.shape[1], v.shape[3])
 
 
-@attend.register_vmap
+@_attend_operator.register_vmap
 def _attend_rows(info: Any, axes: tuple[int | None, ...], *args: Any) -> tuple[torch.Tensor, int]:
     *tensors, scale = args
     rows: list[Any] = [

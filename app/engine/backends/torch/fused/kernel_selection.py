@@ -1,5 +1,6 @@
 """Which of a recording's launches serve: each is tuned and then held against its torch steps, or dropped."""
 
+from litesplit.engine.tolerances import TOLERANCES
 import logging
 import time
 from collections import defaultdict
@@ -10,7 +11,7 @@ from typing import NamedTuple
 
 import torch
 
-from litesplit.engine.backends.torch.agreement import REORDERED, TOLERANCE, agree
+from litesplit.engine.backends.torch.agreement import agree
 from litesplit.engine.backends.torch.device import Device
 from litesplit.engine.backends.torch.fused.launch_planning import PlannedLaunch, plan_launches
 from litesplit.engine.backends.torch.fused.own_kernels import OwnKernels
@@ -126,7 +127,7 @@ class KernelSelector:
             inputs = self._random_inputs(planned, rows)
             wanted = self.recording.part(list(inputs), planned.result).mapped(rows, *inputs.values())
             got = planned.launch.run(tile, rows, self._arguments(planned, inputs, rows))
-            if not agree([got], wanted, REORDERED * TOLERANCE[self.precision]):
+            if not agree([got], wanted, TOLERANCES[self.precision].recompiled):
                 return False
             self._matched.add((planned, tile, rows))
         return True

@@ -1,5 +1,6 @@
 """A stage as one function for `torch.compile`, in a form that another process can compile without the weights."""
 
+from contextlib import nullcontext
 import hashlib
 import runpy
 from collections.abc import Callable, Sequence
@@ -88,12 +89,15 @@ def example_arguments(job: CompileJob, source_file: Path) -> tuple[Callable[...,
 
 
 def compile_to(job: CompileJob, path: Path) -> None:
+    """Compiles for the threads that torch has in this process, which must be the job's."""
+    device = job.arguments[-1].device
+    with cuda.settings(device, job.precision is not Precision.EXACT) if device.type == "cuda" else nullcontext():
+        _compile(job, device, path)
+
+
+def _compile(job: CompileJob, device: torch.device, path: Path) -> None:
     from torch._inductor import list_options
 
-    torch.set_num_threads(job.threads)
-    if (device := job.arguments[-1].device).type == "cuda":
-        cuda.choose(device)
-        cuda.allow_tf32(job.precision is not Precision.EXACT)
     exact = dict.fromkeys(set(_EAGER_ROUNDING) & set(list_options()), True)
     options: dict[str, Any] = exact if job.precision is Precision.EXACT else {}
     function, arguments = example_arguments(job, path.with_suffix(".py"))
@@ -115,6 +119,6 @@ def load(path: Path, constants: Sequence[torch.Tensor]) -> Function:
 
 
 def import_compiler() -> None:
-    """This takes seconds, which are better spent before the first request."""
+    """Imports torch's compiler, which takes seconds that are better spent before the first request."""
     import torch._dynamo.aot_compile
     import torch._inductor.compile_fx  # noqa: F401

@@ -1,5 +1,6 @@
 """Running a trace at the fastest tier that has proved itself. Eager is the reference for the others."""
 
+from litesplit.engine.tolerances import TOLERANCES
 import logging
 import weakref
 from collections import Counter
@@ -10,7 +11,7 @@ from typing import NamedTuple
 
 import torch
 
-from litesplit.engine.backends.torch.agreement import REORDERED, TOLERANCE, agree, agree_but_for_rounding
+from litesplit.engine.backends.torch.agreement import agree, agree_but_for_rounding
 from litesplit.engine.backends.torch.device import Device
 from litesplit.engine.backends.torch.fused.kernel_selection import KernelSelector, Selection
 from litesplit.engine.backends.torch.tiers import compiling
@@ -95,7 +96,8 @@ class TieredTrace:
         ]
 
     def _agree(self, got: Sequence[torch.Tensor], wanted: Sequence[torch.Tensor], bucket: int) -> bool:
-        tolerance = TOLERANCE[self.precision] * (REORDERED if self.compiled.get(bucket) else 1)
+        tolerances = TOLERANCES[self.precision]
+        tolerance = tolerances.recompiled if self.compiled.get(bucket) else tolerances.replayed
         if self.precision is Precision.EXACT:
             return agree(got, wanted, tolerance)
         # Whether a request fails is never a matter of rounding.

@@ -100,7 +100,8 @@ class Stage:
             del result
             for slot in last_uses:
                 slots[slot] = None
-        return tuple(slots[slot] for slot in self._results)
+        # A caller that wrote to a constant would change every later run.
+        return tuple(slots[slot] if self._slots[slot] is None else slots[slot].clone() for slot in self._results)
 
     def mapped(self, rows: int, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
         """On inputs that have a leading axis of `rows`. Mapping a single row would only add copies."""

@@ -1,0 +1,106 @@
+"""Running an executable on torch tensors, which reach the host only for a partition on LiteRT."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+
+from litesplit.engine.backends.batch_row import Row, Segment, complete
+from litesplit.engine.backends.executable import Executable
+from litesplit.engine.backends.torch.segment import TORCH_ERRORS, TorchSegment
+from litesplit.engine.dtypes import Array, DType
+from litesplit.engine.graph import Graph, Signature, Tensor
+from litesplit.engine.ops.torch_dtypes import TORCH_DTYPES, UNSIGNED, bounds, to_numpy, to_torch
+from litesplit.engine.results import PartitionRun
+from litesplit.engine.samples import cannot_hold, check_stackable
+from litesplit.errors import InputMismatch
+
+# By the graph's index, each with a leading axis of rows.
+Values = dict[int, torch.Tensor]
+_UNSIGNED = {DType.UINT16: torch.uint16, DType.UINT32: torch.uint32, DType.UINT64: torch.uint64}
+
+
+def device_input(name: str, given: object, tensor: Tensor, device: torch.device) -> torch.Tensor:
+    """The input on the device, in the type that it is computed in. Floats may be rounded, and nothing else may change."""
+    if not isinstance(given, torch.Tensor):
+        raise InputMismatch(f"Input {name!r} is a {type(given).__name__}: give torch tensors for all inputs, or for none.")
+    if tensor.dtype not in TORCH_DTYPES or (given.is_complex() and not TORCH_DTYPES[tensor.dtype].is_complex):
+        raise cannot_hold(name, given.dtype, tensor)
+    result = given.to(device, TORCH_DTYPES[tensor.dtype])
+    if given.dtype is not _UNSIGNED.get(tensor.dtype, result.dtype) and tensor.dtype.numpy.kind in "iub":
+        changed = (result.to(given.dtype) != given.to(device)) | ((result < 0) != (given.to(device).double() < 0))
+        if tensor.dtype in UNSIGNED:
+            changed |= result != result.clamp(*bounds(tensor.dtype))
+        if changed.any():
+            raise cannot_hold(name, given.dtype, tensor)
+    return result
+
+
+def as_output(tensor: torch.Tensor, dtype: DType) -> torch.Tensor:
+    """In the type that the file declares."""
+    return tensor.to(_UNSIGNED.get(dtype, tensor.dtype))
+
+
+def run_on_device(
+    executable: Executable, signature: Signature, inputs: Mapping[str, torch.Tensor], rows: int, device: torch.device
+) -> tuple[dict[str, torch.Tensor], list[PartitionRun]]:
+    """From the model's initial state. Inputs and outputs have a leading axis of `rows`."""
+    graph, partitions = executable.graph, []
+    values = {signature.inputs[name]: tensor for name, tensor in inputs.items()}
+
+    def add(index: int, array: Array) -> None:
+        values[index] = _stacked(graph, index, [array], device).expand(rows, *array.shape)
+
+    for slot in executable.slots:
+        add(slot.before, executable.initial_state()[slot.key])
+    for segment, spent in zip(executable.segments, executable.spent, strict=True):
+        partitions.append(_run_segment(segment, graph, values, rows, device))
+        for index in spent:
+            values.pop(index, None)
+    outputs, held = {}, {_storage(tensor) for tensor in inputs.values()}
+    for name, index in signature.outputs.items():
+        if is_constant := index not in values:
+            add(index, executable.uncomputed_output(index))
+        output = as_output(values[index], graph.tensors[index].dtype).contiguous()
+        outputs[name] = output.clone() if is_constant or _storage(output) in held else output
+        held.add(_storage(output))
+    return outputs, executable.noted(partitions)
+
+
+def _storage(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
+
+
+def _run_segment(segment: Segment, graph: Graph, values: Values, rows: int, device: torch.device) -> PartitionRun:
+    piece, failure = segment.piece, None
+    if isinstance(segment, TorchSegment):
+        try:
+            results, ran = segment.call([values[index] for index in piece.inputs], rows)
+            values.update(zip(piece.outputs, results, strict=True))
+            return ran
+        except torch.OutOfMemoryError:
+            raise
+        except TORCH_ERRORS as error:
+            # From the host the segment asks LiteRT, which names the node that the inputs do not fit.
+            failure = error
+    arrays = {i: to_numpy(values[i].detach().cpu(), graph.tensors[i].dtype) for i in piece.inputs if i in values}
+    batch = [Row({index: array[row, ...] for index, array in arrays.items()}) for row in range(rows)]
+    complete(segment.run(batch))
+    if error_of_a_row := next(filter(None, (row.error for row in batch)), None):
+        raise error_of_a_row
+    if failure and batch[0].ran[0].backend == "torch":
+        raise failure
+    if torch.is_grad_enabled() and any(values[index].requires_grad for index in arrays):
+        raise InputMismatch(
+            f"No gradient passes through {piece.nodes[0]}, which runs on LiteRT: detach the inputs, or use no_grad."
+        )
+    for index in batch[0].values.keys() - (arrays.keys() - set(piece.outputs)):
+        values[index] = _stacked(graph, index, [row.values[index] for row in batch], device)
+    return batch[0].ran[0]
+
+
+def _stacked(graph: Graph, index: int, arrays: Sequence[Array], device: torch.device) -> torch.Tensor:
+    tensor = graph.tensors[index]
+    if tensor.dtype not in TORCH_DTYPES:
+        raise InputMismatch(f"torch holds no {tensor.dtype} tensors, such as {tensor.name!r}: give NumPy arrays.")
+    check_stackable(tensor.name, [array.shape for array in arrays])
+    return torch.stack([to_torch(array) for array in arrays]).to(device)

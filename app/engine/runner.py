@@ -1,0 +1,233 @@
+"""The one way to run a model: its signature, input checks, rows, state, the target `auto`, and falling back."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from itertools import chain
+from math import inf
+from typing import Any
+
+import numpy as np
+import torch
+
+from litesplit.config import DEFAULT_LIMITS, Limits
+from litesplit.engine import autotune
+from litesplit.engine.backends.batch_row import Row, State, Work, complete
+from litesplit.engine.backends.device_tensors import device_input, run_on_device
+from litesplit.engine.backends.executable import Executable
+from litesplit.engine.backends.loaded_model import LoadedModel
+from litesplit.engine.backends.targets import plan_for
+from litesplit.engine.backends.torch.device import Device
+from litesplit.engine.dtypes import Array
+from litesplit.engine.graph import Model, Signature, Tensor
+from litesplit.engine.lru import Lru
+from litesplit.engine.measuring import random_sample
+from litesplit.engine.ops.torch_dtypes import to_numpy
+from litesplit.engine.precision import Precision
+from litesplit.engine.requests import Choice, TargetName
+from litesplit.engine.results import PartitionRun, Timing
+from litesplit.engine.samples import Samples, converted, read_samples
+from litesplit.engine.signatures import check_input_names, choose_signature
+from litesplit.engine.tflite.metadata import Metadata, read_metadata
+from litesplit.errors import ExecutionFault, InputMismatch, LitesplitError
+
+_CACHED_PLANS = 8
+# Takes the conditions that a timing holds under and a way to measure it, and gives a remembered or a new one.
+TimingStore = Callable[[tuple[object, ...], Callable[[], Timing]], Timing]
+
+
+@dataclass(frozen=True, slots=True)
+class RunOptions:
+    # None for the model's only one.
+    signature: str | None = None
+    choice: Choice = Choice()  # noqa: RUF009
+    # None for the target's default.
+    precision: Precision | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class SequenceState:
+    """What a sequence carries from one step to the next. It starts as the model's initial state."""
+
+    values: State | None = None
+
+
+@dataclass(slots=True, eq=False)
+class Request:
+    """Checked inputs, as a row for each sample. Once it has run, `ModelRunner.result` reads it."""
+
+    signature: Signature
+    choice: Choice
+    precision: Precision
+    samples: Samples[Array]
+    rows: list[Row]
+    # Memory that the caller or the sequence still holds, and that no output may share.
+    held: Sequence[Array]
+    # Set where `auto` could not be measured on this request.
+    error: LitesplitError | None = None
+
+    def sample_outputs(self) -> list[dict[str, Array]]:
+        """Raises the error of the first sample that has one."""
+        if self.error:
+            raise self.error
+        for position, row in enumerate(self.rows):
+            if row.error:
+                raise type(row.error)(f"Sample {position}: {row.error}") if self.samples.is_batch else row.error
+        return [{name: row.values[tensor] for name, tensor in self.signature.outputs.items()} for row in self.rows]
+
+
+@dataclass(frozen=True, slots=True)
+class Result:
+    # NumPy arrays, or torch tensors from `run_tensors`. They share memory with nothing else.
+    outputs: dict[str, Any]
+    partitions: Sequence[PartitionRun]
+    state: SequenceState = SequenceState()
+
+
+class ModelRunner:
+    """`run` does it all for one caller. A server shares batches through `request`, `start` and `result`.
+
+    Where torch fails on inputs that LiteRT runs, LiteRT answers and the partition has a note. A `strict` runner raises
+    `TorchFailed` instead.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        device: Device,
+        threads: int = 1,
+        limits: Limits = DEFAULT_LIMITS,
+        strict: bool = False,
+        timing_store: TimingStore = lambda _, measure: measure(),
+    ) -> None:
+        """`threads` are LiteRT's."""
+        self.model, self.device, self.limits, self.strict = model, device, limits, strict
+        self.loaded, self._timing_store = LoadedModel(model, device, threads), timing_store
+        self.signatures = self.loaded.signatures
+        self.inputs: dict[str, dict[str, Tensor]] = {
+            key: {name: model.graphs[each.subgraph].tensors[index] for name, index in each.inputs.items()}
+            for key, each in self.signatures.items()
+        }
+        self._shapes = {key: {name: t.declared_shape for name, t in each.items()} for key, each in self.inputs.items()}
+        self.executables: Lru[tuple[str, Choice, Precision], Executable] = Lru(_CACHED_PLANS * len(self.signatures))
+        self._timings: Lru[tuple[str, Choice, Precision], Timing] = Lru(self.executables.capacity)
+
+    @cached_property
+    def metadata(self) -> Metadata:
+        return read_metadata(self.model)
+
+    def signature(self, key: str | None) -> Signature:
+        return self.signatures[choose_signature(self.signatures, key)]
+
+    def run(
+        self, inputs: Mapping[str, Any], options: RunOptions = RunOptions(), state: SequenceState | None = None
+    ) -> Result:
+        """With a `state` this is a step of a sequence, and the result has the state for the next."""
+        request = self.request(inputs, options, state)
+        complete(self.start([request]))
+        return self.result(request)
+
+    def request(
+        self, inputs: Mapping[str, Any], options: RunOptions, state: SequenceState | None = None, deadline: float = inf
+    ) -> Request:
+        """Checks the inputs' names, types and shapes. It computes nothing, so any thread may call it."""
+        signature = self.signature(options.signature)
+        check_input_names(tensors := self.inputs[signature.key], inputs)
+        arrays = {name: converted(name, inputs[name], tensor) for name, tensor in tensors.items()}
+        samples = read_samples(arrays, self._shapes[signature.key], self.limits)
+        if state and samples.is_batch:
+            raise InputMismatch("A step of a sequence takes one sample, in the declared shapes: send them one by one.")
+        values, columns = state.values if state else None, [(signature.inputs[n], x) for n, x in samples.stacked.items()]
+        rows = [Row({tensor: x[row, ...] for tensor, x in columns}, values, deadline) for row in range(samples.count)]
+        held = [*arrays.values(), *(value for value in (values or {}).values() if isinstance(value, np.ndarray))]
+        return Request(signature, options.choice, options.precision or options.choice.default_precision, samples, rows, held)
+
+    def start(self, requests: Sequence[Request], batch_size: int | None = None) -> Work:
+        """Work that runs requests of one signature, target and precision together, in batches of at most that size."""
+        for position, request in enumerate(requests):
+            try:
+                executable = self.executable(request)
+            except LitesplitError as error:
+                # `auto` is measured on this request's sample, so the next may do better.
+                request.error = error
+                continue
+            rows = [row for each in requests[position:] for row in each.rows]
+            size = batch_size or len(rows)
+            return chain.from_iterable(executable.run(rows[first : first + size]) for first in range(0, len(rows), size))
+        return iter(())
+
+    def result(self, request: Request) -> Result:
+        """Raises the request's error, if it has one."""
+        each, outputs, held = request.sample_outputs(), {}, list(request.held)
+        for name in request.signature.outputs:
+            output = request.samples.join(name, [sample[name] for sample in each])
+            if not output.flags.writeable or any(np.may_share_memory(output, other) for other in held):
+                output = output.copy()
+            held.append(output)
+            outputs[name] = output
+        return Result(outputs, request.rows[0].ran, SequenceState(request.rows[0].state))
+
+    def run_tensors(self, inputs: Mapping[str, torch.Tensor], options: RunOptions = RunOptions()) -> Result:
+        """`run` for torch tensors, which stay on the device through every torch partition and keep their gradients."""
+        signature, place = self.signature(options.signature), self.device.torch_device
+        check_input_names(tensors := self.inputs[signature.key], inputs)
+        placed = {name: device_input(name, inputs[name], tensor, place) for name, tensor in tensors.items()}
+        samples = read_samples(placed, self._shapes[signature.key], self.limits)
+        precision = options.precision or options.choice.default_precision
+        executable = self._executable(signature, options.choice, precision, lambda: _on_host(samples.sample(0), tensors))
+        stacked, partitions = run_on_device(executable, signature, samples.stacked, samples.count, place)
+        return Result({name: samples.as_requested(output) for name, output in stacked.items()}, partitions)
+
+    def executable(self, request: Request) -> Executable:
+        """The segments that run the request, which are built on first use."""
+        return self._executable(request.signature, request.choice, request.precision, partial(request.samples.sample, 0))
+
+    def _executable(
+        self, signature: Signature, choice: Choice, precision: Precision, sample: Callable[[], Mapping[str, Array]]
+    ) -> Executable:
+        def build() -> Executable:
+            with self.device.preparing():
+                return self.assemble(signature, choice, precision, sample(), self.strict)
+
+        return self.executables.get((signature.key, choice, precision), build)
+
+    def assemble(
+        self, signature: Signature, choice: Choice, precision: Precision, sample: Mapping[str, Array], strict: bool
+    ) -> Executable:
+        """New segments for a signature, whose outputs may be any tensors. `auto` is measured on the sample if need be."""
+        if choice.target != TargetName.AUTO:
+            claimed = plan_for(self.model, choice).splits[signature.subgraph].claimed
+            return self.loaded.assemble(signature, claimed, precision, strict)
+        timing = self.timing(signature.key, choice, precision, sample, strict)
+        executable = self.loaded.assemble(signature, timing.ops_to_replace, precision, strict, precision is not Precision.EXACT)
+        if failure := timing.torch_failure:
+            executable.note = f"The target auto left out a plan. {failure}"
+        return executable
+
+    def timing(
+        self, key: str, choice: Choice, precision: Precision, sample: Mapping[str, Array], strict: bool = False
+    ) -> Timing:
+        """What `auto` measured, which it does now on the sample if need be. Raises if LiteRT fails on that."""
+
+        def measure() -> Timing:
+            with self.device.preparing():
+                return autotune.tune(self.loaded, key, choice, precision, sample)
+
+        conditions = autotune.conditions(self.loaded, key, choice, precision)
+        timing = self._timings.get((key, choice, precision), lambda: self._timing_store(conditions, measure))
+        autotune.check(timing, strict or self.strict)
+        return timing
+
+    def timings(self, choice: Choice) -> list[Timing]:
+        """`timing` for every signature, on random samples and at the target's default precision."""
+        found, precision = [], choice.default_precision
+        for key, signature in self.signatures.items():
+            try:
+                found.append(self.timing(key, choice, precision, random_sample(self.model, signature)))
+            except ExecutionFault as fault:
+                found.append(autotune.untimed(self.loaded, key, precision, fault))
+        return found
+
+
+def _on_host(sample: Mapping[str, torch.Tensor], tensors: Mapping[str, Tensor]) -> dict[str, Array]:
+    return {name: to_numpy(x.detach().cpu(), tensors[name].dtype) for name, x in sample.items()}

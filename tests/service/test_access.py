@@ -49,7 +49,7 @@ def test_an_inference_key_changes_nothing(keyed):
         {"Origin": "https://other.example"},
         {"Origin": "http://127.0.0.1:1"},
         {"Origin": "null"},
-        {"Sec-Fetch-LoweredNode": "cross-site"},
+        {"Sec-Fetch-Site": "cross-site"},
         {"Host": "rebound.example", "Origin": "http://rebound.example"},
     ],
     ids=str,

@@ -1,21 +1,21 @@
-"""What the routes work with, and the steps of an inference that all its protocols share."""
+"""The server's operations, apart from any protocol. A front end parses a request, calls these, and serialises."""
 
+import asyncio
 import time
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import Any
-
-from fastapi import Request
+from typing import IO, Any
 
 from litesplit.api.catalog import Catalog
-from litesplit.api.codec.schemas import StepFields
+from litesplit.api.codec.schemas import CompareRequest, PlanFields, StepFields
+from litesplit.api.uploads import add_file, temporary_file
 from litesplit.api.usage import Usage
 from litesplit.config import Config
 from litesplit.engine.dtypes import Array, DType
-from litesplit.engine.requests import Files
-from litesplit.errors import InputMismatch, MalformedRequest, NotRunnable, Quarantined, UnknownSignature
+from litesplit.engine.requests import Files, TargetName
+from litesplit.errors import InputMismatch, MalformedRequest, NotRunnable, NoWorker, Quarantined, UnknownSignature
 from litesplit.store.models import Record
-from litesplit.workers.ipc.messages import Infer, Inferred, Step
+from litesplit.workers.ipc.messages import Compare, Infer, Inferred, Report, Step, Tune
 from litesplit.workers.pool.routing import Pool
 
 Signature = dict[str, Any]
@@ -29,7 +29,41 @@ class Service:
     usage: Usage
     buffered_bytes: int = 0
 
+    def check_ready(self) -> None:
+        if not self.pool.is_ready:
+            raise NoWorker("No worker is ready yet: try again shortly, and see /workers.")
+
+    async def check_model_ready(self, reference: str) -> None:
+        await self.runnable(reference)
+        self.check_ready()
+
+    async def upload(self, file: IO[bytes], name: str | None) -> tuple[Record, bool]:
+        """Store a model or a bundle. Returns its description, and whether any of its bytes are new."""
+        return await add_file(self.catalog, file, name)
+
+    async def upload_bytes(self, content: bytes, name: str | None) -> tuple[Record, bool]:
+        with temporary_file() as file:
+            await asyncio.to_thread(file.write, content)
+            return await self.upload(file, name)
+
+    async def describe(self, reference: str) -> Record:
+        return (await self.catalog.shown(await self.catalog.record(reference)))[0]
+
+    async def unload(self, reference: str) -> None:
+        """Free the workers' memory of a model, which stays stored."""
+        self.pool.forget((await self.catalog.record(reference))["id"])
+
+    async def explain(self, reference: str, fields: PlanFields, as_advice: bool = False) -> bytes:
+        """The report on a model's split, or the advice on it, as JSON."""
+        record, choice = await self.catalog.record(reference), fields.choice(self.config.target)
+        timings = []
+        if choice.target == TargetName.AUTO and record["runnable"] and not record.get("quarantine"):
+            timings = await self.pool.compute(Tune(record["id"], choice), self.deadline())
+        explained: bytes = await self.pool.inspect(Report(record["id"], choice, as_advice, timings), self.deadline())
+        return explained
+
     async def runnable(self, reference: str) -> Record:
+        """The record of a model that can run. Raises if it is unknown, quarantined or not runnable."""
         record = await self.catalog.recent(reference)
         if record.get("quarantine"):
             raise Quarantined(record["quarantine"])
@@ -45,38 +79,43 @@ class Service:
         record: Record,
         signature: Signature,
         inputs: Mapping[str, Array | Files],
-        asked: StepFields,
+        fields: StepFields,
         top_k: int = 0,
     ) -> Inferred:
-        choice = asked.choice(self.config.target)
+        choice = fields.choice(self.config.target)
         step = None
-        if asked.sequence_id is not None:
-            step = Step(str(asked.sequence_id), asked.sequence_start, asked.sequence_end)
-        elif asked.sequence_start or asked.sequence_end:
+        if fields.sequence_id is not None:
+            step = Step(str(fields.sequence_id), fields.sequence_start, fields.sequence_end)
+        elif fields.sequence_start or fields.sequence_end:
             raise MalformedRequest("sequence_start and sequence_end need a sequence_id: add one.")
         job = Infer(
             record["id"],
             signature["key"],
             inputs,
             choice,
-            asked.precision or choice.default_precision,
+            fields.precision or choice.default_precision,
             step,
-            states_target=asked.target is not None,
-            states_precision=asked.precision is not None,
+            states_target=fields.target is not None,
+            states_precision=fields.precision is not None,
             top_k=top_k,
         )
         start, inferred = time.monotonic(), None
         self.usage.inference_began()
         try:
-            inferred = await self.pool.infer(job, self.deadline(asked.timeout_ms))
+            inferred = await self.pool.infer(job, self.deadline(fields.timeout_ms))
         finally:
             self.usage.inference_ended(job.model_id, time.monotonic() - start, inferred)
         return inferred
 
-
-def service_of(request: Request) -> Service:
-    service: Service = request.scope["state"]["service"]
-    return service
+    async def compare(
+        self, record: Record, signature: Signature, inputs: Mapping[str, Array | Files] | None, fields: CompareRequest
+    ) -> bytes:
+        """A plan's comparison with LiteRT's reference kernels, as JSON. Without inputs, the sample is random."""
+        choice = fields.choice(self.config.target)
+        precision = fields.precision or choice.default_precision
+        job = Compare(record["id"], signature["key"], inputs, choice, precision, fields.tolerance, fields.seed)
+        comparison: bytes = await self.pool.compute(job, self.deadline(fields.timeout_ms))
+        return comparison
 
 
 def signature_of(record: Record, key: str | None) -> Signature:

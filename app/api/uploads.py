@@ -4,20 +4,27 @@ import asyncio
 import re
 import tempfile
 import time
-from collections.abc import Collection
-from contextlib import ExitStack
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import PurePosixPath
 from typing import IO
 
 from litesplit.api.catalog import Catalog
-from litesplit.api.http.bodies import TEMPORARY
 from litesplit.engine.tflite.archives import is_model
 from litesplit.errors import InvalidModel, MalformedRequest, TooLarge
 from litesplit.store.models import NAME, Record
 from litesplit.store.objects import reported
 from litesplit.workers.ipc.messages import Unpack
 
+TEMPORARY_FOLDER = "The server's folder for temporary files"
 _LONGEST_NAME = 63
+
+
+@contextmanager
+def temporary_file() -> Iterator[IO[bytes]]:
+    """A file for an upload. It has no name, so no crash leaves it behind."""
+    with reported(TEMPORARY_FOLDER), tempfile.TemporaryFile() as file:
+        yield file
 
 
 def check_name(name: str) -> None:
@@ -54,9 +61,9 @@ async def add_file(catalog: Catalog, file: IO[bytes], name: str | None) -> tuple
 async def _add_members(catalog: Catalog, members: dict[str, bytes], name: str | None) -> tuple[Record, bool]:
     """None is stored until all have been read."""
     described, names, is_new = [], set[str](), False
-    with reported(TEMPORARY), ExitStack() as files:
+    with ExitStack() as files:
         for path, content in members.items():
-            file = files.enter_context(tempfile.TemporaryFile())
+            file = files.enter_context(temporary_file())
             await asyncio.to_thread(file.write, content)
             try:
                 described.append((await catalog.describe(file), file))

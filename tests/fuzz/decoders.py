@@ -2,8 +2,8 @@
 
 from contextlib import suppress
 
+from litesplit.api.codec.parsing import parse_json
 from litesplit.api.codec.tensors import decode_input, from_bytes
-from litesplit.api.http.bodies import parse_json
 from litesplit.config import MIB, Limits
 from litesplit.engine.analysis.description import describe
 from litesplit.engine.backends.targets import plan_for

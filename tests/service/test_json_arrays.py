@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from litesplit.api.codec.json_arrays import JsonArray
+from litesplit.api.codec.parsing import parse_json
 from litesplit.api.codec.tensors import decode_input
-from litesplit.api.http.bodies import parse_json
 from litesplit.config import DEFAULT_LIMITS
 from litesplit.engine.dtypes import DType
 from litesplit.errors import LitesplitError

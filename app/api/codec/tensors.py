@@ -12,9 +12,8 @@ from typing import Any
 import numpy as np
 
 from litesplit.api.codec.json_arrays import JsonArray
+from litesplit.api.codec.parsing import brief, too_deep, validated
 from litesplit.api.codec.schemas import EncodedTensor
-from litesplit.api.http.bodies import too_deep, validated
-from litesplit.api.http.errors import brief
 from litesplit.config import Limits
 from litesplit.engine.dtypes import Array, DType
 from litesplit.errors import ExecutionFault, InputMismatch, MalformedRequest

@@ -16,7 +16,7 @@ from litesplit.api.codec.v2_schemas import V2Request
 from litesplit.api.counters import Counters
 from litesplit.api.http import errors
 from litesplit.api.http.middleware import RequestMiddleware
-from litesplit.api.routes import health, infer, metrics, models, page, v2, v2_infer
+from litesplit.api.routes import compare, health, infer, metrics, models, page, v2, v2_infer
 from litesplit.api.service import Service
 from litesplit.api.usage import Usage
 from litesplit.config import Config
@@ -61,7 +61,9 @@ def create_app(config: Config, specs: Sequence[WorkerSpec], counters: Counters) 
         swagger_ui_parameters={"validatorUrl": None},
     )
     errors.install(app)
-    for routes in infer, models, health, metrics, v2_infer, v2, page:
+    # The router tries its routes in order, and `include_router` would put another layer around these.
+    app.router.routes[:0] = [*infer.router.routes, *v2_infer.router.routes]
+    for routes in compare, models, health, metrics, v2, page:
         app.include_router(routes.router)
     _complete_document(app, has_keys=bool(config.api_keys))
     return RequestMiddleware(app, config)

@@ -3,45 +3,26 @@
 import asyncio
 import io
 import zlib
-from codecs import BOM_UTF8
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, suppress
-from typing import Any, TypeVar
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any
 
 from fastapi import Request
-from pydantic import BaseModel, ValidationError
-from pydantic_core import from_json
 from python_multipart.exceptions import FormParserError
 from starlette.datastructures import FormData
 from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import ClientDisconnect
 from starlette.types import Message, Receive
 
-from litesplit.api.codec.json_arrays import Irregular, parse_with_arrays
-from litesplit.api.http.errors import malformed
-from litesplit.api.service import service_of
+from litesplit.api.http.request_state import header, service_of
+from litesplit.api.uploads import TEMPORARY_FOLDER
 from litesplit.config import MIB, Limits
 from litesplit.errors import MalformedRequest, QueueFull, TooLarge
 from litesplit.store.objects import reported
 
-M = TypeVar("M", bound=BaseModel)
-T = TypeVar("T")
-TEMPORARY = "The server's folder for temporary files"
 WINDOW_BITS = {b"gzip": 31, b"deflate": 15}
-# Past this many bytes, coding would hold up health checks and other callers.
-_HEAVY_BYTES = 4 * MIB
-_ARRAYS_FROM_BYTES = 8192
 # Joining copies each byte once, and a buffer that grows copies it several times.
 _JOINED_PARTS = 16
-
-
-async def off_loop_if_heavy(size: int, work: Callable[[], T]) -> T:
-    return await asyncio.to_thread(work) if size > _HEAVY_BYTES else work()
-
-
-def header(request: Request, name: bytes) -> bytes:
-    value: bytes = request.scope["state"]["headers"].get(name, b"")
-    return value
 
 
 def too_large(limits: Limits, limit: str) -> TooLarge:
@@ -139,7 +120,7 @@ async def read_form(request: Request, is_upload: bool = False) -> AsyncIterator[
     stream: Any = chunks(request, is_upload)
     parser = MultiPartParser(request.headers, stream, max_files=files, max_fields=64, max_part_size=field_bytes)
     try:
-        with reported(TEMPORARY):
+        with reported(TEMPORARY_FOLDER):
             form = await parser.parse()
     except (MultiPartException, FormParserError, UnicodeError) as error:
         raise MalformedRequest(f"The multipart body cannot be read: {str(error).rstrip('.')}.") from error
@@ -147,31 +128,3 @@ async def read_form(request: Request, is_upload: bool = False) -> AsyncIterator[
         yield form
     finally:
         await form.close()
-
-
-def too_deep(limits: Limits) -> TooLarge:
-    return TooLarge(f"The JSON is nested deeper than {limits.named('max_json_depth')}: send flat data and a shape.")
-
-
-def parse_json(body: bytes, limits: Limits) -> Any:
-    """Whatever the content type says. Bare NaN and Infinity, which Python's own writer gives, are read too."""
-    # An empty list takes 3 bytes here, and over 60 once it is parsed.
-    if len(body) > limits.max_json_lists and body.count(b"[") + body.count(b"{") > limits.max_json_lists:
-        raise TooLarge(f"The JSON has more lists than {limits.named('max_json_lists')}: send flat data, or b64.")
-    body = body.removeprefix(BOM_UTF8)
-    if len(body) > _ARRAYS_FROM_BYTES:
-        with suppress(Irregular):
-            return parse_with_arrays(body)
-    try:
-        return from_json(body, cache_strings="keys")
-    except ValueError as error:
-        if "recursion limit" in str(error):
-            raise too_deep(limits) from error
-        raise MalformedRequest(f"The body is not JSON in UTF-8: {error}.") from error
-
-
-def validated(schema: type[M], content: Any, within: str = "", from_text: bool = False) -> M:
-    try:
-        return schema.model_validate(content, strict=False if from_text else None)
-    except ValidationError as error:
-        raise malformed(error.errors(), within) from error

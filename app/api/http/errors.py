@@ -1,6 +1,6 @@
 """From errors to replies."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import orjson
@@ -12,6 +12,7 @@ from starlette.types import Scope
 
 from litesplit import errors
 from litesplit.api.codec import schemas
+from litesplit.api.codec.parsing import malformed
 from litesplit.errors import LitesplitError, MalformedRequest
 from litesplit.workers.internal_error import bug
 
@@ -69,28 +70,6 @@ def response_for(scope: Scope, error: Exception) -> Response:
         error = MalformedRequest("The client left before the request was answered.")
     known = error if isinstance(error, LitesplitError) and type(error) in STATUSES else bug(error)
     return error_response(scope, STATUSES[type(known)], known.code, str(known))
-
-
-def malformed(problems: Sequence[Any], within: str = "") -> MalformedRequest:
-    """Pydantic's first complaint, as one sentence."""
-    problem = problems[0]
-    field = ".".join(
-        [*filter(None, [within]), *(str(part) for part in problem["loc"] if part not in ("query", "body"))]
-    )
-    if problem["type"] == "extra_forbidden":
-        return MalformedRequest(f"The field {field[:80]!r} is unknown: check its spelling against /docs.")
-    if problem["type"] == "missing":
-        return MalformedRequest(f"The field {field!r} is missing: add it.")
-    subject = f"The field {field[:80]!r}" if field else "The body"
-    wanted = "Input should be a JSON object" if problem["type"] == "model_type" else problem["msg"]
-    return MalformedRequest(f"{subject} is {brief(problem['input'])}, but {wanted[0].lower()}{wanted[1:]}.")
-
-
-def brief(value: Any) -> str:
-    if isinstance(value, list | dict):
-        return "a list" if isinstance(value, list) else "an object"
-    text = repr(value[:200] if isinstance(value, str) else value)
-    return text if len(text) <= 60 else text[:57] + "..."
 
 
 def install(app: FastAPI) -> None:

@@ -1,37 +1,25 @@
-"""What every request passes through. Inference goes from here straight to its route, past the framework's layers."""
+"""What every request passes through: its id, the access check, metrics and the access log."""
 
 import logging
 import re
 import time
-from collections.abc import Awaitable, Callable
 from random import getrandbits
 
-from fastapi import Request, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from litesplit.api.http.access import HEALTH, Access
 from litesplit.api.http.errors import response_for
-from litesplit.api.routes import infer, v2_infer
 from litesplit.api.service import Service
 from litesplit.config import Config
 from litesplit.logs import printable, request_id
 
 log = logging.getLogger(__name__)
 _CALLERS_ID = re.compile(rb"[\w.:-]{1,64}")
-_V2_INFER = re.compile(r"/v2/models/([^/]+)(?:/versions/([^/]+))?/infer")
+# Inference on /v2 is counted under one route, with or without a version in its path.
+_ROUTE_LABELS = {"/v2/models/{name}/versions/{version}/infer": "/v2/models/{name}/infer"}
+# Successes on these are too frequent to log unless --access-log asks for them.
+_QUIET_ROUTES = frozenset({"/infer", "/v2/models/{name}/infer", "/metrics", "/workers"})
 _METHODS = ("GET", "HEAD", "POST", "DELETE")
-Route = Callable[[Request], Awaitable[Response]]
-
-
-def _lean_route(scope: Scope) -> tuple[Route, str] | None:
-    if scope["method"] != "POST":
-        return None
-    if scope["path"] == "/infer":
-        return infer.infer, "/infer"
-    if found := _V2_INFER.fullmatch(scope["path"]):
-        scope["path_params"] = {"name": found[1], "version": found[2]}
-        return v2_infer.infer, "/v2/models/{name}/infer"
-    return None
 
 
 class RequestMiddleware:
@@ -57,20 +45,20 @@ class RequestMiddleware:
                 message["headers"] = [*message["headers"], (b"x-request-id", tag)]
             await send(message)
 
-        lean = _lean_route(scope)
         try:
             self.access.check(scope["method"], scope["path"], headers)
-            await (await lean[0](Request(scope, receive)) if lean else self.app)(scope, receive, tagged)
+            await self.app(scope, receive, tagged)
         except Exception as error:
             reply = response_for(scope, error)
             if not status:
                 await reply(scope, receive, tagged)
         finally:
             service.buffered_bytes -= state["buffered_bytes"]
-        route = lean[1] if lean else getattr(scope.get("route"), "path", "other")
+        route = getattr(scope.get("route"), "path", "other")
+        route = _ROUTE_LABELS.get(route, route)
         method, seconds = scope["method"] if scope["method"] in _METHODS else "other", time.perf_counter() - start
         service.usage.request(method, route, status, seconds)
-        is_routine = scope["path"] in HEALTH or (status < 400 and (lean or route in ("/metrics", "/workers")))
+        is_routine = scope["path"] in HEALTH or (status < 400 and route in _QUIET_ROUTES)
         if self.logs_all or not is_routine:
             path = printable(scope["path"][:200])
             fields = {"method": method, "path": path, "status": status, "ms": round(1000 * seconds, 2)}

@@ -8,10 +8,13 @@ from typing import Any, Generic, TypeVar
 from fastapi import Request
 from starlette.datastructures import UploadFile
 
+from litesplit.api.codec.offload import in_thread_if_large
+from litesplit.api.codec.parsing import parse_json, validated
 from litesplit.api.codec.schemas import CompareRequest, FileFields, InferRequest
 from litesplit.api.codec.tensors import decode_input
-from litesplit.api.http.bodies import is_multipart, off_loop_if_heavy, parse_json, read_body, read_form, validated
-from litesplit.api.service import Signature, input_types, service_of
+from litesplit.api.http.bodies import is_multipart, read_body, read_form
+from litesplit.api.http.request_state import service_of
+from litesplit.api.service import Signature, input_types
 from litesplit.config import Limits
 from litesplit.engine.dtypes import Array
 from litesplit.engine.requests import File, Files
@@ -37,10 +40,12 @@ def documented_body(schema: type[R]) -> dict[str, Any]:
 
 
 @dataclass(slots=True)
-class Sent(Generic[R]):
+class RunRequest(Generic[R]):
+    """A parsed request whose inputs are not yet decoded, since that needs the model's types."""
+
     fields: R
     files: dict[str, Files]
-    size: int
+    json_bytes: int
 
     async def inputs(self, signature: Signature, limits: Limits) -> dict[str, Array | Files]:
         given: dict[str, Any] = self.fields.inputs
@@ -53,22 +58,22 @@ class Sent(Generic[R]):
         def decode() -> dict[str, Array | Files]:
             return {name: decode_input(name, given.pop(name), types[name], limits) for name in list(given)} | files
 
-        return await off_loop_if_heavy(self.size, decode)
+        return await in_thread_if_large(self.json_bytes, decode)
 
 
-async def read_sent(request: Request, schema: type[R]) -> Sent[R]:
+async def read_run_request(request: Request, schema: type[R]) -> RunRequest[R]:
     limits = service_of(request).config.limits
     if request.scope["query_string"]:
         raise MalformedRequest("This route takes no query: put its fields in the body.")
     if is_multipart(request):
         return await _read_parts(request, schema, limits)
     body = await read_body(request)
-    return Sent(
-        await off_loop_if_heavy(len(body), lambda: validated(schema, parse_json(body or b"{}", limits))), {}, len(body)
+    return RunRequest(
+        await in_thread_if_large(len(body), lambda: validated(schema, parse_json(body or b"{}", limits))), {}, len(body)
     )
 
 
-async def _read_parts(request: Request, schema: type[R], limits: Limits) -> Sent[R]:
+async def _read_parts(request: Request, schema: type[R], limits: Limits) -> RunRequest[R]:
     texts: dict[str, Any] = {}
     files = defaultdict(list)
     async with read_form(request) as form:
@@ -90,6 +95,6 @@ async def _read_parts(request: Request, schema: type[R], limits: Limits) -> Sent
         raise MalformedRequest("Only one of mean and std is given: send both.")
     options = validated(FileFields, scaling | {"sample_rate": texts.pop("sample_rate", 0)})
     inputs = texts.pop("inputs", "{}").encode()
-    texts["inputs"] = await off_loop_if_heavy(len(inputs), lambda: parse_json(inputs, limits))
+    texts["inputs"] = await in_thread_if_large(len(inputs), lambda: parse_json(inputs, limits))
     named = {name: Files(listed, options.mean, options.std, options.sample_rate) for name, listed in files.items()}
-    return Sent(validated(schema, texts, from_text=True), named, len(inputs))
+    return RunRequest(validated(schema, texts, from_text=True), named, len(inputs))

@@ -2,8 +2,7 @@ from fastapi import APIRouter, Request, Response
 
 from litesplit.api.codec import schemas
 from litesplit.api.http.errors import json_response
-from litesplit.api.service import service_of
-from litesplit.errors import NoWorker
+from litesplit.api.http.request_state import service_of
 
 router = APIRouter(tags=["health"])
 
@@ -15,8 +14,7 @@ async def live() -> Response:
 
 @router.get("/readyz", response_model=schemas.Health, summary="Whether a worker can take work")
 async def ready(request: Request) -> Response:
-    if not service_of(request).pool.is_ready:
-        raise NoWorker("No worker is ready yet: try again shortly, and see /workers.")
+    service_of(request).check_ready()
     return json_response({"status": "ok"})
 
 

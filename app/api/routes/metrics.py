@@ -6,7 +6,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_l
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from litesplit.api.service import service_of
+from litesplit.api.http.request_state import service_of
 from litesplit.api.usage import Totals
 from litesplit.workers.ipc.messages import Status
 

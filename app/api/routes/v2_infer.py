@@ -7,26 +7,38 @@ from functools import lru_cache
 from math import prod
 from typing import Any
 
-import numpy as np
 import orjson
 from fastapi import APIRouter, Request, Response
 
+from litesplit.api.codec.offload import in_thread_if_large
+from litesplit.api.codec.parsing import parse_json, validated
 from litesplit.api.codec.tensors import check_type, from_bytes, from_lists, to_bytes, to_lists, type_name
-from litesplit.api.codec.v2_schemas import TensorParameters, V2Input, V2Parameters, V2Request, datatype
-from litesplit.api.http.bodies import WINDOW_BITS, header, off_loop_if_heavy, parse_json, read_body, validated
+from litesplit.api.codec.v2_schemas import TensorParameters, V2Input, V2Request, datatype
+from litesplit.api.http.bodies import WINDOW_BITS, read_body
+from litesplit.api.http.direct_route import DirectRoute
 from litesplit.api.http.disconnect import CancelOnDisconnect
 from litesplit.api.http.errors import DOCUMENTED_V2
-from litesplit.api.routes.v2 import VERSION, model_name, takes_batches, v2_signature
-from litesplit.api.service import Signature, input_types, service_of
+from litesplit.api.http.request_state import header, service_of
+from litesplit.api.open_inference import (
+    DEFAULT_TENSOR_PARAMETERS,
+    VERSION,
+    execution_parameters,
+    output_array,
+    request_settings,
+    requested_outputs,
+    takes_batches,
+    v2_signature,
+)
+from litesplit.api.routes.v2 import model_name
+from litesplit.api.service import Signature, input_types
 from litesplit.config import DEFAULT_LIMITS, Limits
 from litesplit.engine.dtypes import Array, DType
 from litesplit.errors import InputMismatch, MalformedRequest
 from litesplit.workers.ipc.messages import Inferred
 
-router = APIRouter(tags=["open inference protocol"], responses=DOCUMENTED_V2)
+router = APIRouter(tags=["open inference protocol"], responses=DOCUMENTED_V2, route_class=DirectRoute)
 _JSON_LENGTH = "inference-header-content-length"
 _KEPT_HEAD_BYTES = 4096
-_NO_PARAMETERS, _PLAIN = V2Parameters.model_validate({}), TensorParameters.model_validate({})
 
 
 def _documented(*path: str) -> dict[str, Any]:
@@ -47,11 +59,11 @@ async def infer(request: Request) -> Response:
     elif length < min(len(body), _KEPT_HEAD_BYTES):
         asked = _binary_head(body[:length])
     else:
-        asked = await off_loop_if_heavy(length, lambda: validated(V2Request, parse_json(body[:length], limits)))
-    settings = _settings(asked.parameters) if asked.parameters else _NO_PARAMETERS
+        asked = await in_thread_if_large(length, lambda: validated(V2Request, parse_json(body[:length], limits)))
+    settings = request_settings(asked.parameters)
     signature = v2_signature(record, settings.signature)
-    wanted = _wanted_outputs(asked, signature)
-    inputs = await off_loop_if_heavy(
+    wanted = requested_outputs(asked, signature)
+    inputs = await in_thread_if_large(
         length, lambda: _inputs(asked.inputs, signature, memoryview(body)[length:], limits)
     )
     top_k = max((output.classification for output in wanted.values()), default=0)
@@ -62,7 +74,7 @@ async def infer(request: Request) -> Response:
         head = {"model_name": name, "model_version": VERSION} | ({} if asked.id is None else {"id": asked.id})
         return _encoded(head, inferred, wanted, settings.binary_data_output, bool(top_k) and takes_batches(signature))
 
-    content, headers = await off_loop_if_heavy(sum(array.nbytes for array in inferred.outputs.values()), encode)
+    content, headers = await in_thread_if_large(sum(array.nbytes for array in inferred.outputs.values()), encode)
     # Clients that accept several encodings do so by default, and would only lose time by it.
     if (encoding := header(request, b"accept-encoding").lower()) in WINDOW_BITS:
         content = await asyncio.to_thread(zlib.compress, content, 1, WINDOW_BITS[encoding])
@@ -104,25 +116,9 @@ def _raw_request(signature: Signature, body: bytes) -> V2Request:
     return validated(V2Request, {"inputs": [given], "parameters": {"binary_data_output": True}})
 
 
-def _settings(given: V2Parameters) -> V2Parameters:
-    if given.timeout:
-        given.timeout_ms = given.timeout / 1000
-    if given.sequence_id == 0:
-        given.sequence_id = None
-    return given
-
-
-def _wanted_outputs(asked: V2Request, signature: Signature) -> dict[str, TensorParameters]:
-    offered = {tensor["name"]: _PLAIN for tensor in signature["outputs"]}
-    wanted = {output.name: output.parameters or _PLAIN for output in asked.outputs or ()}
-    if unknown := wanted.keys() - offered.keys():
-        raise InputMismatch(f"The model has the outputs {list(offered)}, and {min(unknown)[:80]!r} is not among them.")
-    return wanted or offered
-
-
 def _inputs(given: Sequence[V2Input], signature: Signature, binary: memoryview, limits: Limits) -> dict[str, Array]:
     types = input_types(signature, [tensor.name for tensor in given])
-    sizes = [(tensor.parameters or _PLAIN).binary_data_size for tensor in given]
+    sizes = [(tensor.parameters or DEFAULT_TENSOR_PARAMETERS).binary_data_size for tensor in given]
     if (total := sum(filter(None, sizes))) != len(binary):
         raise MalformedRequest(
             f"The inputs' binary_data_size add up to {total}, but {len(binary)} bytes follow the JSON."
@@ -142,21 +138,6 @@ def _inputs(given: Sequence[V2Input], signature: Signature, binary: memoryview, 
     return arrays
 
 
-def _classes(name: str, inferred: Inferred, count: int, is_batching: bool) -> Array:
-    ranked = (inferred.top or {}).get(name)
-    if ranked is None:
-        raise InputMismatch(f"Output {name!r} holds no real numbers, so it cannot be classified.")
-    is_batch = bool(ranked) and isinstance(ranked[0], list)
-    texts = [
-        [
-            f"{entry['score']:f}:{entry['index']}{'' if entry['label'] is None else ':' + entry['label']}".encode()
-            for entry in sample[:count]
-        ]
-        for sample in (ranked if is_batch else [ranked])
-    ]
-    return np.array(texts if is_batch or is_batching else texts[0], object)
-
-
 def _encoded(
     head: dict[str, str],
     inferred: Inferred,
@@ -166,11 +147,7 @@ def _encoded(
 ) -> tuple[bytes, dict[str, str]]:
     listed, binary = [], []
     for name, asked in wanted.items():
-        array = (
-            _classes(name, inferred, asked.classification, is_batching)
-            if asked.classification
-            else inferred.outputs[name]
-        )
+        array = output_array(name, inferred, asked, is_batching)
         entry: dict[str, Any] = {"name": name, "datatype": datatype(type_name(array)), "shape": array.shape}
         if binary_by_default if asked.binary_data is None else asked.binary_data:
             binary.append(to_bytes(array))
@@ -178,13 +155,8 @@ def _encoded(
         else:
             entry["data"] = to_lists(name, array.reshape(-1), not_a_number=None)
         listed.append(entry)
-    # A parameter's value cannot be a list.
-    ran, parts = inferred.execution.copy(), inferred.execution["partitions"]
-    ran["partitions"] = ",".join([f"{part['backend']}/{part['device']}/{part['tier']}" for part in parts])
-    ran["fused_nodes"] = sum([part["fused_nodes"] for part in parts])
-    if notes := [part["note"] for part in parts if "note" in part]:
-        ran["note"] = " ".join(notes)
-    text = orjson.dumps({**head, "parameters": ran, "outputs": listed}, option=orjson.OPT_SERIALIZE_NUMPY)
+    parameters = execution_parameters(inferred)
+    text = orjson.dumps({**head, "parameters": parameters, "outputs": listed}, option=orjson.OPT_SERIALIZE_NUMPY)
     if not binary:
         return text, {"content-type": "application/json"}
     return b"".join([text, *binary]), {"content-type": "application/octet-stream", _JSON_LENGTH: str(len(text))}

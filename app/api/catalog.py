@@ -16,6 +16,7 @@ from litesplit.config import Config
 from litesplit.engine.lru import Lru
 from litesplit.errors import DamagedModel, InvalidModel, LitesplitError, StoreUnavailable, TooLarge, UnknownModel
 from litesplit.store.models import ModelStore, Record, unknown_model
+from litesplit.workers.background_tasks import start_task
 from litesplit.workers.ipc.messages import Describe
 from litesplit.workers.pool.routing import Pool
 
@@ -45,14 +46,13 @@ class Catalog:
         self._recent: Lru[str, _Recent] = Lru(_CACHED_RECORDS)
         # Apart from the loop's own, which a store that hangs would use up.
         self._threads = ThreadPoolExecutor(_STORE_THREADS, "store")
-        self._quarantines: set[asyncio.Task[None]] = set()
         pool.on_quarantine = self._begin_quarantine
 
     async def _ask(self, action: Callable[..., T], *arguments: Any) -> T:
         try:
             return await asyncio.get_running_loop().run_in_executor(self._threads, action, *arguments)
-        except StoreUnavailable:
-            self.pool.doubt_store()
+        except StoreUnavailable as error:
+            self.pool.doubt_store(str(error))
             raise
 
     async def _change(self, action: Callable[..., T], *arguments: Any) -> T:
@@ -70,12 +70,11 @@ class Catalog:
             return await self._refresh(reference, known)
         if time.monotonic() < known.fresh_until or known.renewal:
             return known.record
-        known.renewal = asyncio.create_task(self._refresh(reference, known))
-        known.renewal.add_done_callback(lambda task: task.cancelled() or task.exception())
+        known.renewal = start_task(self._refresh(reference, known), f"Refreshing the record of model {reference}")
         is_done, _ = await asyncio.wait([known.renewal], timeout=_PATIENCE_SECONDS)
         if is_done:
             return known.renewal.result()
-        self.pool.doubt_store()
+        self.pool.doubt_store(f"The store took over {_PATIENCE_SECONDS} s to answer.")
         return known.record
 
     async def _refresh(self, reference: str, known: _Recent | None = None) -> Record:
@@ -163,5 +162,4 @@ class Catalog:
                 log.error("The quarantine of model %s holds in this process alone: %s", model_id, error)
 
         log.warning("Quarantining model %s", model_id)
-        self._quarantines.add(task := asyncio.create_task(record_it()))
-        task.add_done_callback(self._quarantines.discard)
+        start_task(record_it(), f"Recording the quarantine of model {model_id}")

@@ -1,5 +1,6 @@
 """Numbers that every HTTP process of a server can read. Each process writes only its own slab of shared memory."""
 
+import logging
 import mmap
 import os
 import secrets
@@ -9,6 +10,7 @@ from typing import cast
 
 from litesplit.workers.ipc.shared_memory import anonymous_file
 
+log = logging.getLogger(__name__)
 WIDTH = 20
 _KEY_BYTES = 96
 _ENTRY_BYTES = _KEY_BYTES + 8 * WIDTH
@@ -31,6 +33,7 @@ class Counters:
         self._slab = self._slabs[process]
         # A process that replaces another goes on from its counts.
         self._own = _entries(self._slab)
+        self._is_full = False
 
     @property
     def generation(self) -> int:
@@ -44,6 +47,9 @@ class Counters:
         if key not in self._own:
             start = (len(self._own) + 1) * _ENTRY_BYTES
             if start == _SLAB_BYTES:
+                if not self._is_full:
+                    log.warning("The metrics have no room for more series, and leave out new ones such as %r", key)
+                self._is_full = True
                 return [0.0] * WIDTH
             self._slab[start : start + _KEY_BYTES] = key.encode().ljust(_KEY_BYTES)
             self._own[key] = _numbers(self._slab, start)

@@ -5,7 +5,6 @@ import ipaddress
 import logging
 import resource
 import socket
-from contextlib import suppress
 
 from litesplit.api.counters import Counters, new_counters
 from litesplit.api.http.processes import BACKLOG, serve_http
@@ -47,12 +46,13 @@ def run_server(config: Config) -> None:
 
 
 def _raise_open_file_limit() -> None:
-    """Each connection, and each large request on its way to a worker, holds a descriptor."""
+    """Allow more descriptors: each connection holds one, as does each large request on its way to a worker."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError):
-        resource.setrlimit(
-            resource.RLIMIT_NOFILE, (max(soft, _OPEN_FILES if hard < 0 else min(hard, _OPEN_FILES)), hard)
-        )
+    wanted = max(soft, _OPEN_FILES if hard < 0 else min(hard, _OPEN_FILES))
+    try:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+    except ValueError as error:
+        log.warning("Cannot raise the limit on open files from %d to %d: %s", soft, wanted, error)
 
 
 def _listen(config: Config) -> socket.socket:

@@ -28,6 +28,8 @@ class ModelUse(NamedTuple):
     compute_seconds: float = 0
     samples: float = 0
     executions: float = 0
+    # Replies in which a partition has a note, and so did not run as planned.
+    fallbacks: float = 0
     last_used: float = 0
 
 
@@ -63,7 +65,8 @@ class Usage:
             queued, rows = execution["queue_ms"] / 1000, execution["batch_size"]
             # The shares of the requests in one batch add up to one run.
             share = inferred.samples / rows
-            gained = 1, seconds, 0, 0, queued, execution["compute_ms"] / 1000, inferred.samples, share
+            fell_back = any("note" in partition for partition in execution["partitions"])
+            gained = 1, seconds, 0, 0, queued, execution["compute_ms"] / 1000, inferred.samples, share, fell_back
             _observe(self._queue, SECONDS, queued)
             _observe(self._batch, ROWS, rows, share)
         use = self._counters.own(f"model {model_id}")

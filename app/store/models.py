@@ -9,7 +9,9 @@ tuned/<id>/<key>     what the target `auto` measured
 """
 
 import hashlib
+import logging
 import re
+from contextlib import suppress
 from itertools import islice
 from typing import IO, Any
 
@@ -18,6 +20,7 @@ import orjson
 from litesplit.errors import BadConfiguration, DamagedModel, DiskFull, UnknownModel
 from litesplit.store.objects import Folder, open_objects
 
+log = logging.getLogger(__name__)
 Record = dict[str, Any]
 FORMAT_VERSION = 1
 MODEL_ID = re.compile(r"[0-9a-f]{64}")
@@ -48,7 +51,7 @@ class ModelStore:
             marker = self.objects.get(_FORMAT)
             if marker is None:
                 self.objects.put(_FORMAT, orjson.dumps({"litesplit_store": FORMAT_VERSION}))
-            elif (version := _parsed(marker).get("litesplit_store")) != FORMAT_VERSION:
+            elif (version := _parsed(_FORMAT, marker).get("litesplit_store")) != FORMAT_VERSION:
                 raise BadConfiguration(
                     f"The store {self.location} has the format {version}, and this litesplit reads "
                     f"{FORMAT_VERSION}: upgrade litesplit, or choose another --store."
@@ -92,8 +95,8 @@ class ModelStore:
 
     def record(self, model_id: str) -> Record | None:
         """All but the id can be derived from the bytes again, so a damaged record is only a stale one."""
-        stored = self.objects.get(f"records/{model_id}.json")
-        return None if stored is None else _parsed(stored) | {"id": model_id}
+        stored = self.objects.get(key := f"records/{model_id}.json")
+        return None if stored is None else _parsed(key, stored) | {"id": model_id}
 
     def content(self, model_id: str) -> bytes:
         content = self.objects.get(f"blobs/{model_id}")
@@ -120,7 +123,8 @@ class ModelStore:
         return sorted(name for name in hinted if self._id_named(name) == model_id)
 
     def tuned(self, model_id: str, key: str) -> Record:
-        return _parsed(self.objects.get(f"tuned/{model_id}/{key}") or b"")
+        stored = self.objects.get(path := f"tuned/{model_id}/{key}")
+        return {} if stored is None else _parsed(path, stored)
 
     def remember_tuned(self, model_id: str, key: str, tuned: Record) -> None:
         self.objects.put(f"tuned/{model_id}/{key}", orjson.dumps(tuned))
@@ -141,9 +145,10 @@ class ModelStore:
             self.objects.delete(key)
 
 
-def _parsed(stored: bytes) -> Record:
-    try:
-        parsed = orjson.loads(stored)
-    except orjson.JSONDecodeError:
-        return {}
-    return parsed if isinstance(parsed, dict) else {}
+def _parsed(key: str, stored: bytes) -> Record:
+    """The stored JSON object, or an empty one if it is damaged."""
+    with suppress(orjson.JSONDecodeError):
+        if isinstance(parsed := orjson.loads(stored), dict):
+            return parsed
+    log.warning("The store's %s is damaged, and is read as empty", key)
+    return {}

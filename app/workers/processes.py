@@ -71,8 +71,12 @@ def isolated(function: Callable[[], T], seconds: float) -> T:
                 outcome = None, Crashed("ran out of memory")
             except Exception as error:
                 outcome = None, error
+            try:
+                answer = pickle.dumps(outcome)
+            except Exception as error:
+                answer = pickle.dumps((None, Crashed(f"could not send back {outcome[1] or 'its result'!r}: {error!r}")))
             with os.fdopen(sending, "wb") as pipe:
-                pickle.dump(outcome, pipe)
+                pipe.write(answer)
         finally:
             os._exit(0)
     os.close(sending)

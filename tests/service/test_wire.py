@@ -39,8 +39,9 @@ def test_messages_of_any_size_arrive_whole_and_in_order(run):
 
 
 @each_loop
-def test_a_caller_without_the_secret_is_not_heard(run):
+def test_a_caller_without_the_secret_is_not_heard(run, caplog):
     assert run(echoed(["hello", bytes(200_000)], secret=bytes(32))) == ([], False)
+    assert "Refusing a connection" in caplog.text
 
 
 @each_loop

@@ -1,6 +1,5 @@
 """The HTTP application of one process."""
 
-import asyncio
 import gc
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
@@ -20,6 +19,7 @@ from litesplit.api.routes import compare, health, infer, metrics, models, page, 
 from litesplit.api.service import Service
 from litesplit.api.usage import Usage
 from litesplit.config import Config
+from litesplit.workers.background_tasks import start_task
 from litesplit.workers.ipc.worker_spec import WorkerSpec
 from litesplit.workers.pool.link import LocalLink
 from litesplit.workers.pool.routing import Pool
@@ -36,19 +36,19 @@ def create_app(config: Config, specs: Sequence[WorkerSpec], counters: Counters) 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[dict[str, Service]]:
         pool = Pool([LocalLink(spec) for spec in specs], config.limits)
-        following = None
+        membership = None
         if config.ray_address:
             from litesplit.workers.cluster.membership import Membership
 
-            following = asyncio.create_task(Membership(config, pool).follow())
+            membership = start_task(Membership(config, pool).follow(), "Following the Ray cluster")
         # Else each full collection, which a large JSON body sets off many times, would walk through all our imports.
         gc.freeze()
         gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
         try:
             yield {"service": Service(config, pool, Catalog(config, pool, counters), Usage(counters))}
         finally:
-            if following:
-                following.cancel()
+            if membership:
+                membership.cancel()
             pool.close()
 
     app: FastAPI = FastAPIOffline(

@@ -5,6 +5,8 @@ import asyncio
 from fastapi import Request
 from starlette.requests import ClientDisconnect
 
+from litesplit.workers.background_tasks import start_task
+
 # Most requests end sooner, and are spared the cost of a watcher.
 _PATIENCE_SECONDS = 0.05
 
@@ -22,7 +24,7 @@ class CancelOnDisconnect:
         self._watcher = asyncio.get_running_loop().call_later(_PATIENCE_SECONDS, self._start)
 
     def _start(self) -> None:
-        self._watcher = asyncio.create_task(self._watch())
+        self._watcher = start_task(self._watch(), "Watching for a disconnect")
 
     async def _watch(self) -> None:
         while (await self._request.receive())["type"] != "http.disconnect":

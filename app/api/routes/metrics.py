@@ -39,11 +39,15 @@ class _Snapshot(Collector):
         yield HistogramMetricFamily("litesplit_batch_size", "Samples in each run of a model.", *totals.batch_size)
         outcomes = CounterMetricFamily("litesplit_inferences", "Requests to a model.", labels=("model", "outcome"))
         samples = CounterMetricFamily("litesplit_samples", "Samples that a model has run.", labels=("model",))
+        fallbacks = CounterMetricFamily(
+            "litesplit_fallbacks", "Replies in which a partition did not run as planned.", labels=("model",)
+        )
         for model_id, use in totals.models.items():
             outcomes.add_metric((model_id, "success"), use.successes)
             outcomes.add_metric((model_id, "failure"), use.failures)
             samples.add_metric((model_id,), use.samples)
-        yield from (outcomes, samples)
+            fallbacks.add_metric((model_id,), use.fallbacks)
+        yield from (outcomes, samples, fallbacks)
 
     def _workers(self) -> Iterator[Metric]:
         for family, field, meaning in (

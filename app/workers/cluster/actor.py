@@ -2,10 +2,10 @@
 
 import asyncio
 import io
+import logging
 import os
 import shutil
 import time
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,12 +15,15 @@ from litesplit.errors import LitesplitError
 from litesplit.heap import keep_freed_memory
 from litesplit.logs import configure_logging, request_id
 from litesplit.store.models import ModelStore
+from litesplit.workers.background_tasks import start_task
 from litesplit.workers.cluster.connection import ray
 from litesplit.workers.cluster.wire import Entrance, Wire, listen
+from litesplit.workers.internal_error import bug
 from litesplit.workers.ipc.messages import Forget, Job, Status
 from litesplit.workers.pool.link import LocalLink, Lost
 from litesplit.workers.pool.supervisor import Supervisor
 
+log = logging.getLogger(__name__)
 # An actor belongs to no one server, so it ends by itself once none has asked after it for this long.
 LEASE_SECONDS = 30
 
@@ -98,15 +101,17 @@ class WorkerActor:
             del calls[call.ticket]
             wire.send(RemoteReply(call.ticket, outcome, self._linked().status.pid))
 
-        async for message in wire:
-            if isinstance(message, RemoteCall):
-                calls[message.ticket] = asyncio.create_task(answer(message))
-            elif isinstance(message, Forget):
-                await self._forget(message.model_id)
-            elif cancelled := calls.pop(message.ticket, None):
-                cancelled.cancel()
-        for abandoned in calls.values():
-            abandoned.cancel()
+        try:
+            async for message in wire:
+                if isinstance(message, RemoteCall):
+                    calls[message.ticket] = start_task(answer(message), "Answering a server's call")
+                elif isinstance(message, Forget):
+                    await self._forget(message.model_id)
+                elif cancelled := calls.pop(message.ticket, None):
+                    cancelled.cancel()
+        finally:
+            for abandoned in calls.values():
+                abandoned.cancel()
 
     async def _outcome(self, call: RemoteCall) -> Any:
         request_id.set(call.request_id)
@@ -116,6 +121,8 @@ class WorkerActor:
             return await self._linked().call(call.job, time.monotonic() + call.seconds)
         except (LitesplitError, Lost) as error:
             return error
+        except Exception as error:
+            return bug(error)
 
     async def hold(self, model_id: str, content: bytes) -> LitesplitError | None:
         """An error that was raised would reach the server as one of Ray's."""
@@ -131,5 +138,7 @@ class WorkerActor:
         async with self.changing:
             self.held.discard(model_id)
             self._linked().forget(model_id)
-            with suppress(LitesplitError):
+            try:
                 await asyncio.to_thread(self.store.delete, model_id)
+            except LitesplitError as error:
+                log.warning("Cannot remove model %s from this node's disk: %s", model_id, error)

@@ -8,6 +8,7 @@ from typing import Any
 
 from litesplit.logs import request_id
 from litesplit.store.models import ModelStore
+from litesplit.workers.background_tasks import start_task
 from litesplit.workers.cluster.actor import NeedsModel, RemoteCall
 from litesplit.workers.cluster.connection import ray
 from litesplit.workers.cluster.wire import Wire
@@ -22,7 +23,7 @@ class RayLink:
         self.load, self.is_open, self._tickets = 0, True, count()
         self._sending: dict[str, asyncio.Task[None]] = {}
         self._waiting: dict[int, asyncio.Future[Any]] = {}
-        self._reading = asyncio.create_task(self._read())
+        self._reading = start_task(self._read(), f"Reading from the Ray worker {name}")
 
     async def call(self, job: Job, deadline: float, file: int | None = None) -> Any:
         self.load += 1
@@ -72,7 +73,7 @@ class RayLink:
                 del self._sending[model_id]
 
         if model_id not in self._sending:
-            self._sending[model_id] = asyncio.create_task(send())
+            self._sending[model_id] = start_task(send(), f"Sending model {model_id} to the Ray worker {self.name}")
         await asyncio.shield(self._sending[model_id])
 
     def forget(self, model_id: str) -> None:

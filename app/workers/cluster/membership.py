@@ -7,6 +7,7 @@ from typing import Any
 
 from litesplit.config import Config
 from litesplit.store.models import ModelStore
+from litesplit.workers.background_tasks import start_task
 from litesplit.workers.cluster.actor import WorkerActor
 from litesplit.workers.cluster.connection import Place, places, ray
 from litesplit.workers.cluster.link import RayLink
@@ -31,6 +32,9 @@ class Membership:
                     await self._look()
                 except (ray.exceptions.RayError, OSError) as error:
                     log.warning("Cannot reach the Ray cluster: %s", error)
+                except Exception:
+                    # Giving up would leave the pool without the workers of every node that joins later.
+                    log.exception("Cannot start the Ray cluster's workers")
                 await asyncio.sleep(2 * _PERIOD_SECONDS)
         finally:
             for follower in self._followers.values():
@@ -41,7 +45,9 @@ class Membership:
         for place in await asyncio.to_thread(lambda: list(places(self.config.device, self.config.workers))):
             if place.name not in self._followers:
                 actor = await asyncio.to_thread(self._actor_at, place)
-                self._followers[place.name] = asyncio.create_task(self._follow_actor(place.name, actor))
+                self._followers[place.name] = start_task(
+                    self._follow_actor(place.name, actor), f"Following the Ray worker {place.name}"
+                )
 
     def _actor_at(self, place: Place) -> Any:
         """The one that another server has started, if any has. A dead one's name is free again."""

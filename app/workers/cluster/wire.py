@@ -2,6 +2,7 @@
 
 import asyncio
 import hmac
+import logging
 import pickle
 import secrets
 import struct
@@ -9,8 +10,10 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import closing
 from typing import Any, NamedTuple, cast
 
+from litesplit.workers.background_tasks import start_task
 from litesplit.workers.ipc.channel import pickled
 
+log = logging.getLogger(__name__)
 # The pickle's length, and the count of the buffers that follow it.
 _HEADER = struct.Struct("<QI")
 # From this size, an array goes from its own memory to the socket, and from there into its own again.
@@ -39,6 +42,8 @@ class Wire(asyncio.BufferedProtocol):
         self._advance(0)
 
     def connection_lost(self, exc: Exception | None) -> None:
+        if exc:
+            log.warning("A connection between a server and a Ray worker broke: %r", exc)
         self._arrived.put_nowait(None)
 
     def _expected_parts(self) -> Iterator[bytearray]:
@@ -46,9 +51,11 @@ class Wire(asyncio.BufferedProtocol):
         impatience = asyncio.get_running_loop().call_later(_GREETING_SECONDS, self.close)
         yield (greeting := bytearray(len(self._secret)))
         impatience.cancel()
-        while not hmac.compare_digest(greeting, self._secret):
+        if not hmac.compare_digest(greeting, self._secret):
+            log.warning("Refusing a connection that did not send this Ray worker's secret")
             self.close()
-            yield bytearray(_DIRECT_BYTES)
+            while True:
+                yield bytearray(_DIRECT_BYTES)
         self._on_admitted(self)
         while True:
             yield (header := bytearray(_HEADER.size))
@@ -93,15 +100,14 @@ class Wire(asyncio.BufferedProtocol):
 
 
 async def listen(host: str, serve: Callable[[Wire], Awaitable[None]]) -> tuple[asyncio.Server, Entrance]:
-    secret, serving = secrets.token_bytes(32), set[asyncio.Task[None]]()
+    secret = secrets.token_bytes(32)
 
     async def serve_then_close(wire: Wire) -> None:
         with closing(wire):
             await serve(wire)
 
     def admit(wire: Wire) -> None:
-        serving.add(task := asyncio.create_task(serve_then_close(wire)))
-        task.add_done_callback(serving.discard)
+        start_task(serve_then_close(wire), "Serving a server's connection")
 
     server = await asyncio.get_running_loop().create_server(lambda: Wire(secret, admit), host, 0)
     return server, Entrance(host, server.sockets[0].getsockname()[1], secret)

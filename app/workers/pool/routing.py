@@ -1,6 +1,7 @@
 """Choosing a worker for each job, and deciding what a lost worker means for it."""
 
 import hashlib
+import logging
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
@@ -19,6 +20,7 @@ from litesplit.errors import (
 from litesplit.workers.ipc.messages import INFERENCE, INSPECTION, Infer, Inferred, Job, Status
 from litesplit.workers.pool.link import Link, Lost
 
+log = logging.getLogger(__name__)
 # A request that was only waiting did its worker no harm, and may follow several.
 _MOST_ATTEMPTS = 4
 _STORE_DOUBT_SECONDS = 30
@@ -83,8 +85,10 @@ class Pool:
         for link in self.links:
             link.forget(model_id)
 
-    def doubt_store(self) -> None:
+    def doubt_store(self, problem: str) -> None:
         """For a while, a model stays with the workers that have it, since another might fail to load it."""
+        if time.monotonic() > self._doubts_store_until:
+            log.warning("Until the store recovers, models are served from the workers that have them. %s", problem)
         self._doubts_store_until = time.monotonic() + _STORE_DOUBT_SECONDS
 
     def _with_role(self, role: str) -> list[Link]:
@@ -126,8 +130,8 @@ class Pool:
                 self._check_quarantine(job.model_id)
             try:
                 return await self._least_busy(role, job.model_id).call(job, deadline, file)
-            except StoreUnavailable:
-                self.doubt_store()
+            except StoreUnavailable as error:
+                self.doubt_store(str(error))
                 if not any(job.model_id in link.status.models for link in self._with_role(role)):
                     raise
             except Lost as lost:

@@ -22,6 +22,7 @@ from litesplit.workers.threads import default_threads, thread_environment, usabl
 log = logging.getLogger(__name__)
 START_SECONDS = 300
 _POLL_SECONDS = 0.05
+_PAUSE_AFTER_ERROR_SECONDS = 1.0
 _LONGEST_BACKOFF = 10.0
 _CORES_PER_WORKER = 4
 
@@ -93,7 +94,12 @@ class Supervisor:
     def _watch(self) -> None:
         while not self._stopping.is_set():
             for slot in self._slots:
-                self._tend(slot)
+                try:
+                    self._tend(slot)
+                except Exception:
+                    # The workers would end with this thread, and nothing would replace them.
+                    log.exception("Cannot supervise the worker %s", slot.spec.name)
+                    self._stopping.wait(_PAUSE_AFTER_ERROR_SECONDS)
             self._stopping.wait(_POLL_SECONDS)
         for slot in self._slots:
             if slot.process:

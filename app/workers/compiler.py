@@ -3,46 +3,49 @@
 import logging
 import os
 import subprocess
-import tempfile
 from pathlib import Path
 
+from litesplit.config import DEFAULT_LIMITS
 from litesplit.engine.backends.torch.tiers.compiling import CompileJob, CompilingFailed, compile_to, import_compiler
+from litesplit.engine.lru import Lru
+from litesplit.workers.compile_cache import CompileCache
 from litesplit.workers.processes import ending, spawn
 
 log = logging.getLogger(__name__)
+_REMEMBERED_FAILURES = 1024
 
 
-def _compile(job: CompileJob, path: Path) -> None:
+def _compile(job: CompileJob, cache: CompileCache) -> None:
     os.nice(10)
-    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-        compile_to(job, Path(scratch) / path.name)
-        (Path(scratch) / path.name).replace(path)
+    with cache.adding(job.key) as output:
+        compile_to(job, output)
 
 
 class ChildCompiler:
-    def __init__(self, cache: Path) -> None:
-        # What lies here is run as code.
+    def __init__(self, cache: Path, most_bytes: int = DEFAULT_LIMITS.max_compile_cache_bytes) -> None:
+        # Private, because these files are run as code.
         cache.mkdir(mode=0o700, parents=True, exist_ok=True)
-        self.cache = cache
-        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache / "inductor")
-        # More would be a pool of processes that outlive a killed worker.
+        self.cache = CompileCache(cache, most_bytes)
+        self.cache.prune(wait=False)
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(self.cache.inductor_folder)
+        # With more threads, inductor starts a pool of processes that would outlive a killed worker.
         os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
         import_compiler()
         self.child: tuple[str, subprocess.Popen[bytes]] | None = None
-        self.failures: dict[str, str] = {}
+        self.failures: Lru[str, str] = Lru(_REMEMBERED_FAILURES)
 
     def poll(self, job: CompileJob) -> Path | None:
+        """The compiled function's file, or None while it is being made. Raises `CompilingFailed` if it cannot be."""
         if self.child and self.child[1].poll() is not None:
             (key, process), self.child = self.child, None
             with process:
                 if process.returncode:
-                    self.failures[key] = f"the compiler ended with {ending(process.returncode)}"
-        path = self.cache / f"{job.key}.compiled"
-        if path.exists():
+                    self.failures.get(key, lambda: f"the compiler ended with {ending(process.returncode)}")
+        if path := self.cache.find(job.key):
             return path
-        if job.key in self.failures:
-            raise CompilingFailed(self.failures[job.key])
+        if failure := self.failures.entries.get(job.key):
+            raise CompilingFailed(failure)
         if self.child is None:
-            log.info("Compiling a partition into %s", path)
-            self.child = job.key, spawn(_compile, job, path)
+            log.info("Compiling a partition into %s", self.cache.path(job.key))
+            self.child = job.key, spawn(_compile, job, self.cache)
         return None

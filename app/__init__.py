@@ -1,3 +1,64 @@
-"""litesplit. This package is private: the public surface is the routes and the command."""
+"""Split a TFLite model between a GPU and the CPU, explain the split, and run it.
+
+The names in `__all__` are public. Every submodule is private.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from litesplit.errors import FallbackWarning
+from litesplit.errors import LitesplitError as Error
+
+if TYPE_CHECKING:
+    from ai_edge_litert.interpreter import OpResolverType, load_delegate
+
+    from litesplit.engine.results import Advice, Comparison, PartitionRun, Report, SignatureInfo, TensorInfo, to_json
+    from litesplit.python.interpreter import Interpreter
+    from litesplit.python.model import Model, ModelSequence, load
 
 __version__ = "0.1.0"
+__all__ = [
+    "Advice",
+    "Comparison",
+    "Error",
+    "FallbackWarning",
+    "Interpreter",
+    "Model",
+    "ModelSequence",
+    "OpResolverType",
+    "PartitionRun",
+    "Report",
+    "SignatureInfo",
+    "TensorInfo",
+    "load",
+    "load_delegate",
+    "to_json",
+]
+
+# These are imported on first use, so that importing the package costs next to nothing.
+_EXPORTS = {
+    "ai_edge_litert.interpreter": ("OpResolverType", "load_delegate"),
+    "litesplit.engine.results": (
+        "Advice",
+        "Comparison",
+        "PartitionRun",
+        "Report",
+        "SignatureInfo",
+        "TensorInfo",
+        "to_json",
+    ),
+    "litesplit.python.interpreter": ("Interpreter",),
+    "litesplit.python.model": ("Model", "ModelSequence", "load"),
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        for module, names in _EXPORTS.items():
+            if name in names:
+                return getattr(import_module(module), name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

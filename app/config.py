@@ -1,11 +1,17 @@
-"""A server's settings, as plain data that every process gets a copy of."""
+"""Limits, cache folders and a server's settings, as plain data that every process gets a copy of."""
 
+import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
+
+from platformdirs import user_cache_path
+
+from litesplit.errors import BadConfiguration
 
 MIB, GIB = 1 << 20, 1 << 30
+DEVICE_PATTERN = r"auto|cpu|cuda(:\d+)?"
 
 
 def _limit(default: int, meaning: str) -> Any:
@@ -40,12 +46,35 @@ class Limits:
     def variable(name: str) -> str:
         return f"LITESPLIT_{name.upper()}"
 
+    @classmethod
+    def from_environment(cls) -> Self:
+        given = {}
+        for limit in fields(cls):
+            variable = cls.variable(limit.name)
+            if text := os.environ.get(variable, "").strip():
+                if not text.isdecimal() or not int(text):
+                    raise BadConfiguration(f"{variable} is {text!r}, but must be a whole number above 0.")
+                given[limit.name] = int(text)
+        return cls(**given)
+
     def named(self, name: str) -> str:
         """For the message that refuses what is past the limit."""
         return f"the limit of {getattr(self, name):,} ({self.variable(name)})"
 
 
 DEFAULT_LIMITS = Limits()
+
+
+def _cache() -> Path:
+    return Path(os.environ.get("LITESPLIT_CACHE") or user_cache_path("litesplit")).absolute()
+
+
+def compile_cache() -> Path:
+    return _cache() / "compiled"
+
+
+def tile_cache() -> Path:
+    return _cache() / "tiles"
 
 
 @dataclass(frozen=True)

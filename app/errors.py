@@ -111,3 +111,7 @@ class BadConfiguration(LitesplitError):
     """Stops the server from starting, so no reply carries it."""
 
     code = "bad_configuration"
+
+
+class FallbackWarning(UserWarning):
+    """A partition did not run as planned, and LiteRT answered for it."""

@@ -13,11 +13,11 @@ from benchmarks.models import benchmark_set
 from benchmarks.rivals import openvino_run
 from benchmarks.subject import Subject
 from benchmarks.table import Reaches, print_hardware, print_row, print_table
-from litesplit.engine.backends.torch.device import open_device
 from litesplit.engine.measuring import median_seconds, relative_error
 from litesplit.engine.precision import Precision
 from litesplit.engine.tools.bench import warm_up
 from litesplit.workers.compiler import ChildCompiler
+from litesplit.workers.own_process import open_own_device
 from tests.files import npy
 from tests.service.client import ok, own_server
 
@@ -45,7 +45,7 @@ def beside_openvino(subject: Subject, threads: int) -> tuple[str, str]:
 
 def exact_integers(name: str, content: bytes, threads: int, reaches: Reaches) -> list[str]:
     """Beside the only other source of the same numbers: eager, and then as `--compile` serves it."""
-    subject = Subject(content, open_device("cpu", threads), threads)
+    subject = Subject(content, open_own_device("cpu", threads), threads)
     run, cells = partial(subject.checked("torch", Precision.EXACT).run_one, subject.row), []
     with tempfile.TemporaryDirectory() as cache:
         for tier in "eager", "compiled":
@@ -61,7 +61,7 @@ def exact_integers(name: str, content: bytes, threads: int, reaches: Reaches) ->
 
 def main(threads: int = 1) -> None:
     print_hardware()
-    device, reaches, of_auto, of_torch, integers = open_device("cpu", threads), Reaches(), [], [], []
+    device, reaches, of_auto, of_torch, integers = open_own_device("cpu", threads), Reaches(), [], [], []
     print_table(["Model", f"XNNPACK, {threads} thread(s), ms", "`auto`", "`torch`", "OpenVINO", "Its error"])
     for name, content in benchmark_set():
         subject = Subject(content, device, threads)

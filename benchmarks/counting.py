@@ -11,7 +11,6 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from litesplit.engine.backends.loaded_model import LoadedModel
 from litesplit.engine.backends.torch.device import Device
 from litesplit.engine.backends.torch.fused.kernel_selection import KernelSelector
 from litesplit.engine.backends.torch.fused.own_kernels import OwnKernels
@@ -20,7 +19,8 @@ from litesplit.engine.backends.torch.tracing.stage import Stage
 from litesplit.engine.measuring import random_sample
 from litesplit.engine.ops.torch_dtypes import to_torch
 from litesplit.engine.precision import Precision
-from litesplit.engine.requests import Choice
+from litesplit.engine.requests import RunOptions
+from litesplit.engine.runner import ModelRunner
 from litesplit.engine.tflite.reader import read_model
 
 _FREE = ("_unsafe_view", "empty", "empty_like", "new_empty")
@@ -81,12 +81,10 @@ class _FusedOnCuda(TorchFunctionMode):
 
 def traced_with_kernels(content: bytes, precision: Precision) -> KernelSelector:
     """Of the model's first torch partition, traced with our own kernels on offer. It needs no Triton."""
-    loaded = LoadedModel(read_model(content), Device(torch.device("cpu"), kernels=OwnKernels()))
-    key, signature = next(iter(loaded.signatures.items()))
-    segment, row = (
-        loaded.executable(key, Choice(), precision).segments[0],
-        loaded.row(key, random_sample(loaded.file, signature)),
-    )
+    runner = ModelRunner(read_model(content), Device(torch.device("cpu"), kernels=OwnKernels()), strict=True)
+    key, signature = next(iter(runner.signatures.items()))
+    request = runner.request(random_sample(runner.model, signature), RunOptions(key, precision=precision))
+    segment, row = runner.executable(request).segments[0], request.rows[0]
     inputs = [to_torch(row.values[tensor]) for tensor in segment.piece.inputs]
     return segment.program.first_trace(tuple(x.shape for x in inputs), lambda: inputs).selector
 

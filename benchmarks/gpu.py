@@ -18,13 +18,14 @@ from benchmarks.rivals import litert_per_second, torch_twin, webgpu_latency
 from benchmarks.subject import Subject
 from benchmarks.table import Reaches, print_hardware, print_row, print_table
 from litesplit.engine.backends.executable import Executable
-from litesplit.engine.backends.torch.device import Device, open_device, resolve_devices
+from litesplit.engine.backends.torch.device import Device, resolve_devices
 from litesplit.engine.measuring import median_seconds
 from litesplit.engine.precision import Precision
 from litesplit.engine.requests import Kernels
 from litesplit.engine.tools.bench import stream, warm_up
 from litesplit.workers.compiler import ChildCompiler
-from litesplit.workers.threads import usable_cores
+from litesplit.workers.own_process import open_own_device
+from litesplit.workers.threads import default_threads, usable_cores
 
 COLUMNS = ["Model", "Precision", "Tier", "ms", "Samples/s", "At batch", "LiteRT, ms", "LiteRT, samples/s", "WebGPU, ms"]
 QUICK = "BlazeFace", "Hand landmark"
@@ -104,7 +105,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", metavar="MODEL", help="names from the table")
     asked, reaches = parser.parse_args(), Reaches()
     print_hardware()
-    device = open_device(resolve_devices(asked.device or "auto")[0], kernels=asked.kernels)
+    device = open_own_device(resolve_devices(asked.device or "auto")[0], default_threads(), asked.kernels)
     run, fused = Run(device, sorted(asked.batch_sizes)), FusedKernels(device, sorted(asked.batch_sizes))
     models = benchmark_set(asked.only)
     if asked.device or run.device.graph_api:

@@ -8,15 +8,15 @@ from benchmarks.counting import graph_breaks, kernels_of
 from benchmarks.models import benchmark_set
 from benchmarks.subject import Subject
 from benchmarks.table import Reaches, print_row, print_table
-from litesplit.engine.backends.torch.device import open_device
 from litesplit.engine.backends.torch.program import Trace
 from litesplit.engine.ops.torch_dtypes import to_torch
 from litesplit.engine.precision import Precision
 from litesplit.engine.tools.bench import planned
+from litesplit.workers.own_process import open_own_device
 
 
 def _trace(content: bytes, precision: Precision, fuses: bool) -> Trace:
-    subject = Subject(content, open_device("cpu"), 1)
+    subject = Subject(content, open_own_device("cpu", 1), 1)
     subject.loaded.weights.fuses = fuses
     (segment,) = planned(subject.loaded, subject.key, "torch", precision, subject.sample).segments
     inputs = [to_torch(subject.row.values[tensor]) for tensor in segment.piece.inputs]
@@ -28,7 +28,7 @@ def count_passes(models: Iterable[tuple[str, bytes]], reaches: Reaches) -> None:
     print_table(["Before → after, one sample", *counted, "Graph breaks"])
     totals = [0, 0, 0]
     for name, content in models:
-        is_integer = Subject(content, open_device("cpu"), 1).is_integer
+        is_integer = Subject(content, open_own_device("cpu", 1), 1).is_integer
         for precision in [Precision.EXACT] + [Precision.FP16] * is_integer:
             counts = []
             for fuses in False, True:

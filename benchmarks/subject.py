@@ -4,23 +4,24 @@ from collections.abc import Callable
 from functools import partial
 
 from litesplit.engine.backends.executable import Executable
-from litesplit.engine.backends.loaded_model import LoadedModel
 from litesplit.engine.backends.torch.device import Device
 from litesplit.engine.measuring import random_sample, relative_error
 from litesplit.engine.precision import Precision
+from litesplit.engine.requests import RunOptions
+from litesplit.engine.runner import ModelRunner
 from litesplit.engine.tflite.interpreter import invoke, open_interpreter
 from litesplit.engine.tflite.reader import read_model
-from litesplit.engine.tools.bench import planned
-
-_TOLERANCE = {Precision.EXACT: 1e-3, Precision.FAST: 5e-3, Precision.FP16: 5e-2}
+from litesplit.engine.tolerances import QUANTIZED_TOLERANCE, TOLERANCES
+from litesplit.engine.tools.bench import executable_for
 
 
 class Subject:
     def __init__(self, content: bytes, device: Device, threads: int) -> None:
-        self.content, self.loaded = content, LoadedModel(read_model(content), device, threads)
-        ((self.key, self.signature),) = self.loaded.signatures.items()
-        self.sample = random_sample(self.loaded.file, self.signature)
-        self.row, self.outputs = self.loaded.row(self.key, self.sample), list(self.signature.outputs.values())
+        self.content, self.runner = content, ModelRunner(read_model(content), device, threads, strict=True)
+        self.signature = self.runner.signature(None)
+        self.sample = random_sample(self.runner.model, self.signature)
+        self.request = self.runner.request(self.sample, RunOptions())
+        (self.row,), self.outputs = self.request.rows, list(self.signature.outputs.values())
         self.is_integer = any(array.dtype.itemsize == 1 for array in self.sample.values())
 
     def litert(self, threads: int = 1, reference: bool = False) -> Callable[[], list]:
@@ -30,19 +31,19 @@ class Subject:
         return partial(invoke, interpreter, list(self.row.values), list(self.row.values.values()), self.outputs)
 
     def is_compiling(self) -> bool:
-        segments = (segment for plan in self.loaded.executables.entries.values() for segment in plan.segments)
+        segments = (segment for plan in self.runner.executables.entries.values() for segment in plan.segments)
         return any(tiers.compiling for segment in segments for tiers in getattr(segment, "tiers", {}).values())
 
     def checked(self, target: str, precision: Precision) -> Executable:
         """Raises unless the plan gives LiteRT's answer."""
-        executable = planned(self.loaded, self.key, target, precision, self.sample)
+        executable = executable_for(self.runner, self.request, target, precision)
         row, wanted = executable.run_one(self.row), self.litert(reference=self.is_integer)()
-        tolerance = _TOLERANCE[precision]
+        tolerance = TOLERANCES[precision].litert
         if self.is_integer and precision is Precision.EXACT:
             tolerance = 0
         elif self.is_integer:
             # Where rounding is free, LiteRT's two kernel sets show how far apart two sound answers lie.
-            tolerance = max(_TOLERANCE[Precision.FP16], 3 * max(map(relative_error, self.litert()(), wanted)))
+            tolerance = max(QUANTIZED_TOLERANCE, 3 * max(map(relative_error, self.litert()(), wanted)))
         error = max(map(relative_error, (row.values[tensor] for tensor in self.outputs), wanted))
         assert error <= tolerance, f"{target} at {precision} differs from LiteRT by {error:.2g}"
         assert target != "torch" or {(ran.backend, ran.note) for ran in row.ran} == {("torch", None)}, row.ran

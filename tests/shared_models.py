@@ -73,3 +73,16 @@ def relative_error(got, wanted):
     differs = (got != wanted) & ~(np.isnan(got) & np.isnan(wanted))
     scale = max(np.linalg.norm(wanted[np.isfinite(wanted)]), 0.01 * np.sqrt(max(wanted.size, 1)))
     return np.linalg.norm(got[differs] - wanted[differs]) / scale
+
+
+def assert_right(case, outputs, answers):
+    """`answers` are those of LiteRT's reference kernels and of its optimised ones. An integer model equals the first."""
+    assert outputs.keys() == answers[0].keys()
+    for name, got in outputs.items():
+        reference, optimised = answers[0][name], answers[-1][name]
+        assert (got.dtype, got.shape) == (reference.dtype, reference.shape)
+        if case["arithmetic"] == "integer":
+            assert relative_error(got, reference) <= (1e-5 if got.dtype.kind == "f" else 0)
+        else:
+            limit = max(TOLERANCE[case["arithmetic"]], 2 * relative_error(optimised, reference))
+            assert min(relative_error(got, reference), relative_error(got, optimised)) <= limit

@@ -13,7 +13,8 @@ from litesplit.api.usage import Usage
 from litesplit.config import Config
 from litesplit.engine.dtypes import Array, DType
 from litesplit.engine.requests import Files, TargetName
-from litesplit.errors import InputMismatch, MalformedRequest, NotRunnable, NoWorker, Quarantined, UnknownSignature
+from litesplit.engine.signatures import check_input_names, choose_signature
+from litesplit.errors import MalformedRequest, NotRunnable, NoWorker, Quarantined
 from litesplit.store.models import Record
 from litesplit.workers.ipc.messages import Compare, Infer, Inferred, Report, Step, Tune
 from litesplit.workers.pool.routing import Pool
@@ -119,20 +120,11 @@ class Service:
 
 
 def signature_of(record: Record, key: str | None) -> Signature:
-    signatures: list[Signature] = record["signatures"]
-    for signature in signatures:
-        if signature["key"] == key or (len(signatures) == 1 and key is None):
-            return signature
-    keys = [signature["key"] for signature in signatures]
-    found = "none was named" if key is None else f"{key[:80]!r} is not among them"
-    raise UnknownSignature(f"The model has the signatures {keys}, and {found}: set signature to one.")
+    signatures: dict[str, Signature] = {signature["key"]: signature for signature in record["signatures"]}
+    return signatures[choose_signature(signatures, key)]
 
 
 def input_types(signature: Signature, given: Collection[str]) -> dict[str, DType]:
     types = {tensor["name"]: DType(tensor["dtype"]) for tensor in signature["inputs"]}
-    if types.keys() != set(given) or len(given) != len(types):
-        came = [name[:80] for name in list(given)[: len(types) + 8]]
-        raise InputMismatch(
-            f"The model takes the inputs {list(types)}, but the request has {came}: send each once, by name."
-        )
+    check_input_names(types, given)
     return types

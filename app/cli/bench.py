@@ -1,4 +1,3 @@
-from pathlib import Path
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated
 
@@ -7,7 +6,7 @@ import typer
 from litesplit.cli import options
 from litesplit.cli.options import reported
 from litesplit.engine.precision import Precision
-from litesplit.engine.requests import Kernels, TargetName
+from litesplit.engine.requests import Kernels, RunOptions, TargetName
 from litesplit.logs import printable
 
 if TYPE_CHECKING:
@@ -37,7 +36,6 @@ def bench(
 
     decoding, read = options.decoding(mean, std, sample_rate), runnable_model(model)
     runner = strict_runner(read, device, kernels, threads)
-    from litesplit.engine.runner import RunOptions
     from litesplit.engine.tools.bench import measure_plans
 
     with reported(options.EXIT_BAD_FILE):

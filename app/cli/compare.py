@@ -4,7 +4,7 @@ import typer
 
 from litesplit.cli import options
 from litesplit.cli.options import EXIT_FAILED, reported
-from litesplit.engine.requests import Choice, Kernels, TargetName
+from litesplit.engine.requests import Choice, Kernels, RunOptions, TargetName
 from litesplit.logs import printable
 
 if TYPE_CHECKING:
@@ -35,7 +35,6 @@ def compare(
 
     decoding, read = options.decoding(mean, std, sample_rate), runnable_model(model)
     runner = strict_runner(read, device, kernels, threads)
-    from litesplit.engine.runner import RunOptions
     from litesplit.engine.tools.compare import compare as compare_plan
 
     with reported(options.EXIT_BAD_FILE):

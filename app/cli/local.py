@@ -3,7 +3,8 @@
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from litesplit.cli.options import EXIT_BAD_FILE, limits_from_environment, read_file, reported, tile_cache
+from litesplit.cli.options import EXIT_BAD_FILE, read_file, reported
+from litesplit.config import Limits, tile_cache
 from litesplit.engine.graph import Model
 from litesplit.engine.requests import File, Files, Kernels
 from litesplit.engine.signatures import choose_signature
@@ -13,14 +14,15 @@ from litesplit.workers.isolated_analysis import IsolatedAnalysis
 from litesplit.workers.threads import use_threads
 
 if TYPE_CHECKING:
-    from litesplit.engine.runner import ModelRunner, Request, RunOptions
+    from litesplit.engine.requests import RunOptions
+    from litesplit.engine.runner import ModelRunner, Request
 
 PREPARE_SECONDS = 60
 
 
 def runnable_model(path: Path) -> Model:
     with reported(EXIT_BAD_FILE):
-        model = read_model(read_file(path), limits_from_environment())
+        model = read_model(read_file(path), Limits.from_environment())
         if problem := IsolatedAnalysis(model, PREPARE_SECONDS).description.problem:
             raise NotRunnable(problem)
         return model
@@ -43,7 +45,7 @@ def strict_runner(model: Model, device: str, kernels: Kernels, threads: int | No
 
     with reported():
         opened = open_own_device(resolve_devices(device)[0], threads, kernels, tile_cache())
-    return ModelRunner(model, opened, threads, limits_from_environment(), strict=True)
+    return ModelRunner(model, opened, threads, Limits.from_environment(), strict=True)
 
 
 def read_sample(

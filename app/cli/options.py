@@ -1,21 +1,18 @@
 """What several subcommands share."""
 
-import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import fields
 from math import isfinite
 from pathlib import Path
 from typing import Annotated
 
 import typer
-from platformdirs import user_cache_path
 
-from litesplit.config import Limits
+from litesplit.config import DEVICE_PATTERN
 from litesplit.engine.precision import Precision
 from litesplit.engine.requests import Files, Kernels, TargetName
-from litesplit.errors import BadConfiguration, InvalidModel, LitesplitError
+from litesplit.errors import InvalidModel, LitesplitError
 from litesplit.logs import printable
 
 # 2 is for a command line that cannot be understood.
@@ -33,7 +30,7 @@ def read_file(path: Path) -> bytes:
 
 
 def _device(name: str) -> str:
-    if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", name):
+    if not re.fullmatch(DEVICE_PATTERN, name):
         raise typer.BadParameter(f"{name!r} is not one of auto, cpu, cuda and cuda:N.")
     return name
 
@@ -98,29 +95,6 @@ def decoding(mean: str, std: str, sample_rate: int) -> Files:
     if bool(means) != bool(stds) or not all(map(isfinite, means + stds)):
         raise typer.BadParameter("Give both --mean and --std, as finite numbers.")
     return Files((), means, stds, sample_rate)
-
-
-def _cache() -> Path:
-    return Path(os.environ.get("LITESPLIT_CACHE") or user_cache_path("litesplit")).absolute()
-
-
-def compile_cache() -> Path:
-    return _cache() / "compiled"
-
-
-def tile_cache() -> Path:
-    return _cache() / "tiles"
-
-
-def limits_from_environment() -> Limits:
-    given = {}
-    for field in fields(Limits):
-        variable = Limits.variable(field.name)
-        if text := os.environ.get(variable, "").strip():
-            if not text.isdecimal() or not int(text):
-                raise BadConfiguration(f"{variable} is {text!r}, but must be a whole number above 0.")
-            given[field.name] = int(text)
-    return Limits(**given)
 
 
 @contextmanager

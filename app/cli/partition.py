@@ -9,10 +9,10 @@ from litesplit.cli.options import (
     KernelsOption,
     ModelArgument,
     ThreadsOption,
-    limits_from_environment,
     read_file,
     reported,
 )
+from litesplit.config import Limits
 from litesplit.engine.requests import Choice, Kernels, TargetName
 
 if TYPE_CHECKING:
@@ -49,7 +49,7 @@ def partition(
 
     choice = Choice(target.value, max_delegated_partitions, allow_quant_ops, opencl)
     with reported(EXIT_BAD_FILE):
-        analysis = IsolatedAnalysis(read_model(read_file(model), limits_from_environment()), PREPARE_SECONDS)
+        analysis = IsolatedAnalysis(read_model(read_file(model), Limits.from_environment()), PREPARE_SECONDS)
         is_timed = target is TargetName.AUTO and analysis.description.runnable
         # LiteRT is asked in a fork, which must come before torch starts its threads.
         analysis.delegate_check  # noqa: B018

@@ -1,19 +1,14 @@
 """A report and its advice, for the terminal."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from itertools import groupby
-from typing import Any
 
-from rich import box
-from rich.console import Console
 from rich.filesize import decimal
 from rich.table import Table
-from rich.text import Text
-
-from litesplit.logs import printable
 
 from litesplit.cli.tables import plain_console, table
 from litesplit.engine.results import Advice, NodeReference, Report, SubgraphReport, Timing
+from litesplit.logs import printable
 
 _MOST_RANGES = 5
 
@@ -91,10 +86,7 @@ def _timings(timed: Timing) -> Table:
 def _left_out(report: Report, advice: Advice) -> list[tuple[str, str]]:
     """One row for each operator and cause, with the first such node's reason."""
     reasons = {
-        (g.index, node.index): node.reason or ""
-        for g in report.subgraphs
-        for node in g.nodes
-        if not node.supported
+        (g.index, node.index): node.reason or "" for g in report.subgraphs for node in g.nodes if not node.supported
     }
     rows = []
     for item in advice.advice:

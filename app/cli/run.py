@@ -9,6 +9,7 @@ import typer
 
 from litesplit.cli import options
 from litesplit.cli.options import EXIT_FAILED, reported
+from litesplit.config import Limits, tile_cache
 from litesplit.engine.requests import Choice, File, Kernels, TargetName
 from litesplit.errors import BadConfiguration
 from litesplit.logs import printable
@@ -53,7 +54,7 @@ def run(
     with reported():
         content, files = read.source or b"", BulkFiles(inputs, out)
         # What bounds one request does not bound the user's own files.
-        limits = replace(options.limits_from_environment(), max_samples=2**62, max_request_bytes=2**62)
+        limits = replace(Limits.from_environment(), max_samples=2**62, max_request_bytes=2**62)
         settings = BulkSettings(
             signature_key(read, signature), choice, precision or choice.default_precision, decoding, top_k
         )
@@ -65,7 +66,7 @@ def run(
             connect(ray_address)
             runner = ClusterRunner(content, settings, limits, batch_size, device, kernels, threads).run
         else:
-            place = resolve_devices(device)[0], own_threads, kernels, options.tile_cache()
+            place = resolve_devices(device)[0], own_threads, kernels, tile_cache()
             runner = BulkRunner(content, settings, limits, batch_size, *place).run
         try:
             files.resume({"model_id": hashlib.sha256(content).hexdigest(), **asdict(settings)})

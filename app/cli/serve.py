@@ -6,8 +6,8 @@ import typer
 from platformdirs import user_data_path
 
 from litesplit.cli import options
-from litesplit.cli.options import limits_from_environment, reported
-from litesplit.config import Config
+from litesplit.cli.options import reported
+from litesplit.config import Config, Limits, compile_cache, tile_cache
 from litesplit.engine.requests import Kernels, TargetName
 from litesplit.errors import BadConfiguration
 
@@ -102,10 +102,10 @@ def serve(
             allowed_hosts=frozenset(host.lower() for host in _listed("LITESPLIT_ALLOWED_HOSTS")),
             http_workers=http_workers,
             access_log=access_log,
-            compile_cache=options.compile_cache() if compiles else None,
-            tile_cache=options.tile_cache(),
+            compile_cache=compile_cache() if compiles else None,
+            tile_cache=tile_cache(),
             load=tuple(load or ()),
             ray_address=ray_address,
-            limits=limits_from_environment(),
+            limits=Limits.from_environment(),
         )
         run_server(config)

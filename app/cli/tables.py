@@ -34,5 +34,3 @@ def table(title: str, columns: Sequence[str], rows: Sequence[Sequence[object]]) 
 
 def plain_console(stderr: bool = False) -> Console:
     return Console(markup=False, highlight=False, emoji=False, stderr=stderr)
-
-

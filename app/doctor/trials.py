@@ -1,6 +1,5 @@
 """Running the built-in models on torch's kernels, on our own, and at each tier, against LiteRT."""
 
-from litesplit.engine.results import PartitionRun
 import logging
 import shutil
 import tempfile
@@ -16,17 +15,18 @@ import torch
 from litesplit.doctor.models import FLOAT, INTEGER, SAMPLES, Sample
 from litesplit.engine.backends.batch_row import complete
 from litesplit.engine.backends.loaded_model import LoadedModel
-from litesplit.engine.backends.torch.device import Device, open_device
+from litesplit.engine.backends.torch.device import Device
 from litesplit.engine.backends.torch.fused import own_kernels
 from litesplit.engine.backends.torch.tiers.tiered_trace import RUNS_BEFORE_CAPTURE
 from litesplit.engine.measuring import random_sample, relative_error
 from litesplit.engine.partition.constants import constant_nodes
 from litesplit.engine.precision import Precision
-from litesplit.engine.requests import Choice, Kernels
-from litesplit.engine.runner import ModelRunner, RunOptions
+from litesplit.engine.requests import Kernels, RunOptions
+from litesplit.engine.results import PartitionRun
+from litesplit.engine.runner import ModelRunner
 from litesplit.errors import LitesplitError
-from litesplit.workers.own_process import open_own_device
 from litesplit.workers.compiler import ChildCompiler
+from litesplit.workers.own_process import open_own_device
 
 # Whether it holds, or None if it cannot be tried, and what was seen.
 Outcome = tuple[bool | None, str]

@@ -1,6 +1,7 @@
 """What a caller chooses about a run. Plain data, which crosses between processes."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from enum import StrEnum
 from typing import NamedTuple
 
@@ -34,6 +35,17 @@ class Choice(NamedTuple):
     @property
     def default_precision(self) -> Precision:
         return Precision.FAST if self.target in ("cpu", "auto") else Precision.EXACT
+
+
+@dataclass(frozen=True, slots=True)
+class RunOptions:
+    # None for the model's only one.
+    signature: str | None = None
+    choice: Choice = Choice()  # noqa: RUF009
+    # None for the target's default.
+    precision: Precision | None = None
+    # The inputs are one sample whatever their shapes, as after LiteRT's `resize_tensor_input`.
+    any_shape: bool = False
 
 
 class File(NamedTuple):

@@ -22,7 +22,7 @@ _OPTIONAL_FIELDS = frozenset({"note", "timings"})
 
 def json_fields(result: Any) -> dict[str, Any]:
     """The result's own fields by name. Results within it stay as they are."""
-    values = {name: getattr(result, name) for name in _field_names(type(result))}
+    values = {name: getattr(result, name) for name in _field_names(result.__class__)}
     for name in _OPTIONAL_FIELDS:
         if values.get(name, ...) is None:
             del values[name]

@@ -13,7 +13,7 @@ import torch
 from litesplit.config import DEFAULT_LIMITS, Limits
 from litesplit.engine import autotune
 from litesplit.engine.backends.batch_row import Row, State, Work, complete
-from litesplit.engine.backends.device_tensors import device_input, run_on_device
+from litesplit.engine.backends.device_tensors import device_input, device_outputs, run_on_device
 from litesplit.engine.backends.executable import Executable
 from litesplit.engine.backends.loaded_model import LoadedModel
 from litesplit.engine.backends.targets import plan_for
@@ -24,7 +24,7 @@ from litesplit.engine.lru import Lru
 from litesplit.engine.measuring import random_sample
 from litesplit.engine.ops.torch_dtypes import to_numpy
 from litesplit.engine.precision import Precision
-from litesplit.engine.requests import Choice, TargetName
+from litesplit.engine.requests import Choice, RunOptions, TargetName
 from litesplit.engine.results import PartitionRun, Timing
 from litesplit.engine.samples import Samples, converted, read_samples
 from litesplit.engine.signatures import check_input_names, choose_signature
@@ -32,17 +32,9 @@ from litesplit.engine.tflite.metadata import Metadata, read_metadata
 from litesplit.errors import ExecutionFault, InputMismatch, LitesplitError
 
 _CACHED_PLANS = 8
+_DEFAULTS = RunOptions()
 # Takes the conditions that a timing holds under and a way to measure it, and gives a remembered or a new one.
 TimingStore = Callable[[tuple[object, ...], Callable[[], Timing]], Timing]
-
-
-@dataclass(frozen=True, slots=True)
-class RunOptions:
-    # None for the model's only one.
-    signature: str | None = None
-    choice: Choice = Choice()  # noqa: RUF009
-    # None for the target's default.
-    precision: Precision | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -120,7 +112,7 @@ class ModelRunner:
         return self.signatures[choose_signature(self.signatures, key)]
 
     def run(
-        self, inputs: Mapping[str, Any], options: RunOptions = RunOptions(), state: SequenceState | None = None
+        self, inputs: Mapping[str, Any], options: RunOptions = _DEFAULTS, state: SequenceState | None = None
     ) -> Result:
         """With a `state` this is a step of a sequence, and the result has the state for the next."""
         request = self.request(inputs, options, state)
@@ -134,13 +126,18 @@ class ModelRunner:
         signature = self.signature(options.signature)
         check_input_names(tensors := self.inputs[signature.key], inputs)
         arrays = {name: converted(name, inputs[name], tensor) for name, tensor in tensors.items()}
-        samples = read_samples(arrays, self._shapes[signature.key], self.limits)
+        samples = read_samples(arrays, None if options.any_shape else self._shapes[signature.key], self.limits)
         if state and samples.is_batch:
             raise InputMismatch("A step of a sequence takes one sample, in the declared shapes: send them one by one.")
-        values, columns = state.values if state else None, [(signature.inputs[n], x) for n, x in samples.stacked.items()]
+        values, columns = (
+            state.values if state else None,
+            [(signature.inputs[n], x) for n, x in samples.stacked.items()],
+        )
         rows = [Row({tensor: x[row, ...] for tensor, x in columns}, values, deadline) for row in range(samples.count)]
         held = [*arrays.values(), *(value for value in (values or {}).values() if isinstance(value, np.ndarray))]
-        return Request(signature, options.choice, options.precision or options.choice.default_precision, samples, rows, held)
+        return Request(
+            signature, options.choice, options.precision or options.choice.default_precision, samples, rows, held
+        )
 
     def start(self, requests: Sequence[Request], batch_size: int | None = None) -> Work:
         """Work that runs requests of one signature, target and precision together, in batches of at most that size."""
@@ -153,7 +150,9 @@ class ModelRunner:
                 continue
             rows = [row for each in requests[position:] for row in each.rows]
             size = batch_size or len(rows)
-            return chain.from_iterable(executable.run(rows[first : first + size]) for first in range(0, len(rows), size))
+            return chain.from_iterable(
+                executable.run(rows[first : first + size]) for first in range(0, len(rows), size)
+            )
         return iter(())
 
     def result(self, request: Request) -> Result:
@@ -167,20 +166,47 @@ class ModelRunner:
             outputs[name] = output
         return Result(outputs, request.rows[0].ran, SequenceState(request.rows[0].state))
 
-    def run_tensors(self, inputs: Mapping[str, torch.Tensor], options: RunOptions = RunOptions()) -> Result:
-        """`run` for torch tensors, which stay on the device through every torch partition and keep their gradients."""
+    def run_tensors(
+        self, inputs: Mapping[str, Any], options: RunOptions = _DEFAULTS, state: SequenceState | None = None
+    ) -> Result:
+        """`run` for torch tensors, which stay on the device through every torch partition and keep their gradients.
+
+        A sequence's state is kept on the host, so its steps go through there.
+        """
         signature, place = self.signature(options.signature), self.device.torch_device
+        if state:
+            result = self.run(self.host_inputs(inputs, signature.key), options, state)
+            return replace(result, outputs=device_outputs(self.model, signature, result.outputs, place))
         check_input_names(tensors := self.inputs[signature.key], inputs)
         placed = {name: device_input(name, inputs[name], tensor, place) for name, tensor in tensors.items()}
         samples = read_samples(placed, self._shapes[signature.key], self.limits)
         precision = options.precision or options.choice.default_precision
-        executable = self._executable(signature, options.choice, precision, lambda: _on_host(samples.sample(0), tensors))
+        executable = self._executable(
+            signature, options.choice, precision, lambda: _on_host(samples.sample(0), tensors)
+        )
         stacked, partitions = run_on_device(executable, signature, samples.stacked, samples.count, place)
         return Result({name: samples.as_requested(output) for name, output in stacked.items()}, partitions)
 
+    def host_inputs(self, inputs: Mapping[str, Any], key: str | None) -> dict[str, Array]:
+        """torch tensors as arrays of the inputs' types."""
+        check_input_names(tensors := self.inputs[self.signature(key).key], inputs)
+        host = torch.device("cpu")
+        return _on_host({name: device_input(name, inputs[name], each, host) for name, each in tensors.items()}, tensors)
+
+    def variable_tensors(self, signature: Signature) -> list[tuple[int, int]]:
+        """The keys, by subgraph and tensor, under which a state holds the signature's variable tensors."""
+        slots = self.loaded.lifted.slots.get(signature.subgraph, ())
+        return [key for slot in slots if slot.key == (key := (signature.subgraph, slot.before))]
+
+    def with_variables(self, state: SequenceState, values: Mapping[Any, Array]) -> SequenceState:
+        """The state, with these values for its variable tensors."""
+        return SequenceState({**(state.values or self.loaded.initial_state), **values}) if values else state
+
     def executable(self, request: Request) -> Executable:
         """The segments that run the request, which are built on first use."""
-        return self._executable(request.signature, request.choice, request.precision, partial(request.samples.sample, 0))
+        return self._executable(
+            request.signature, request.choice, request.precision, partial(request.samples.sample, 0)
+        )
 
     def _executable(
         self, signature: Signature, choice: Choice, precision: Precision, sample: Callable[[], Mapping[str, Array]]
@@ -194,12 +220,14 @@ class ModelRunner:
     def assemble(
         self, signature: Signature, choice: Choice, precision: Precision, sample: Mapping[str, Array], strict: bool
     ) -> Executable:
-        """New segments for a signature, whose outputs may be any tensors. `auto` is measured on the sample if need be."""
+        """New segments for a signature with any tensors as outputs. `auto` is measured on the sample if need be."""
         if choice.target != TargetName.AUTO:
             claimed = plan_for(self.model, choice).splits[signature.subgraph].claimed
             return self.loaded.assemble(signature, claimed, precision, strict)
         timing = self.timing(signature.key, choice, precision, sample, strict)
-        executable = self.loaded.assemble(signature, timing.ops_to_replace, precision, strict, precision is not Precision.EXACT)
+        executable = self.loaded.assemble(
+            signature, timing.ops_to_replace, precision, strict, precision is not Precision.EXACT
+        )
         if failure := timing.torch_failure:
             executable.note = f"The target auto left out a plan. {failure}"
         return executable
@@ -207,7 +235,7 @@ class ModelRunner:
     def timing(
         self, key: str, choice: Choice, precision: Precision, sample: Mapping[str, Array], strict: bool = False
     ) -> Timing:
-        """What `auto` measured, which it does now on the sample if need be. Raises if LiteRT fails on that."""
+        """What `auto` measured, now on the sample if need be. Raises if LiteRT fails on that."""
 
         def measure() -> Timing:
             with self.device.preparing():
@@ -218,9 +246,9 @@ class ModelRunner:
         autotune.check(timing, strict or self.strict)
         return timing
 
-    def timings(self, choice: Choice) -> list[Timing]:
-        """`timing` for every signature, on random samples and at the target's default precision."""
-        found, precision = [], choice.default_precision
+    def timings(self, choice: Choice, precision: Precision | None = None) -> list[Timing]:
+        """`timing` for every signature, on random samples."""
+        found, precision = [], precision or choice.default_precision
         for key, signature in self.signatures.items():
             try:
                 found.append(self.timing(key, choice, precision, random_sample(self.model, signature)))

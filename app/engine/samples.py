@@ -45,7 +45,7 @@ class Samples(Generic[T]):
         """An output that has a leading axis of `count`, in the form that the inputs came in."""
         if self.axis is BatchAxis.LEADING and stacked.shape[1:2] == (1,):
             return stacked[:, 0, ...]  # type: ignore[no-any-return]
-        return stacked if self.is_batch else stacked[0, ...]
+        return stacked if self.is_batch else stacked[0, ...]  # type: ignore[no-any-return]
 
     def join(self, name: str, outputs: Sequence[Array]) -> Array:
         """One output of every sample, in the form that the inputs came in."""
@@ -98,8 +98,9 @@ def fits(shape: Shape, declared: Shape) -> bool:
     )
 
 
-def read_samples(inputs: Mapping[str, T], declared: Mapping[str, Shape], limits: Limits) -> Samples[T]:
-    """The inputs as samples, by the first shape rule that fits."""
+def read_samples(inputs: Mapping[str, T], declared: Mapping[str, Shape] | None, limits: Limits) -> Samples[T]:
+    """The inputs as samples, by the first shape rule that fits. With nothing declared they are one."""
+    declared = {name: x.shape for name, x in inputs.items()} if declared is None else declared
     pairs = [(inputs[name].shape, shape) for name, shape in declared.items()]
     if all(fits(*pair) for pair in pairs):
         return Samples(BatchAxis.NONE, 1, {name: x[None] for name, x in inputs.items()})

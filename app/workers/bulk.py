@@ -13,20 +13,16 @@ import numpy as np
 import orjson
 
 from litesplit.config import MIB, Limits
-from litesplit.engine.runner import ModelRunner, Request, RunOptions
-from litesplit.engine.tasks.files import decode_inputs
-from litesplit.engine.tasks.ranking import top_of_request
-from litesplit.workers.own_process import open_own_device
 from litesplit.engine.backends.batch_row import complete
-from litesplit.engine.backends.loaded_model import LoadedModel
-from litesplit.engine.backends.torch.device import open_device
 from litesplit.engine.dtypes import Array
 from litesplit.engine.precision import Precision
-from litesplit.engine.requests import Choice, File, Files, Kernels
-from litesplit.engine.samples import Samples
-from litesplit.engine.tasks.files import files_by_input
+from litesplit.engine.requests import Choice, File, Files, Kernels, RunOptions
+from litesplit.engine.runner import ModelRunner, Request
+from litesplit.engine.tasks.files import decode_inputs, files_by_input
+from litesplit.engine.tasks.ranking import top_of_request
 from litesplit.engine.tflite.reader import read_model
 from litesplit.errors import LitesplitError
+from litesplit.workers.own_process import open_own_device
 
 _BYTES_AHEAD = 128 * MIB
 

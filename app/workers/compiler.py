@@ -5,6 +5,8 @@ import os
 import subprocess
 from pathlib import Path
 
+import torch
+
 from litesplit.config import DEFAULT_LIMITS
 from litesplit.engine.backends.torch.tiers.compiling import CompileJob, CompilingFailed, compile_to, import_compiler
 from litesplit.engine.lru import Lru
@@ -17,6 +19,7 @@ _REMEMBERED_FAILURES = 1024
 
 def _compile(job: CompileJob, cache: CompileCache) -> None:
     os.nice(10)
+    torch.set_num_threads(job.threads)
     with cache.adding(job.key) as output:
         compile_to(job, output)
 

@@ -89,6 +89,6 @@ def test_a_kernel_that_is_wrong_fails_its_check(monkeypatch):
     ("graph_api", "ok", "words"), [(HostGraphApi, True, "agrees"), (FrozenGraphApi, False, "other")]
 )
 def test_a_graph_holds_only_if_it_takes_over(graph_api, ok, words, monkeypatch):
-    monkeypatch.setattr(trials, "open_device", lambda *_: replaying(graph_api()))
+    monkeypatch.setattr(trials, "open_own_device", lambda *_: replaying(graph_api()))
     holds, detail = trials.trials("cpu", Kernels.AUTO, 1)["tier: graph"]()
     assert (holds, words in detail) == (ok, True)

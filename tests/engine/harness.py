@@ -11,13 +11,13 @@ from torch.utils._pytree import tree_leaves
 
 from litesplit.engine.backends.batch_row import Row, complete
 from litesplit.engine.backends.litert.function import has_reference_kernel
-from litesplit.engine.backends.loaded_model import LoadedModel
 from litesplit.engine.backends.torch.device import open_device
 from litesplit.engine.dtypes import DType
 from litesplit.engine.graph import ABSENT, Model
 from litesplit.engine.ops.torch_dtypes import to_torch
 from litesplit.engine.precision import Precision
 from litesplit.engine.requests import Choice
+from litesplit.engine.runner import ModelRunner
 from litesplit.engine.tflite.builder import GraphBuilder, affine
 from litesplit.engine.tflite.reader import read_model
 from litesplit.engine.tflite.writer import write_model
@@ -163,15 +163,20 @@ def oracle_for(content, kernels=None, key=None):
 
 
 class Engine:
-    """One signature of a model in the engine."""
+    """One signature of a model in a strict runner, row by row and with no check of the inputs."""
 
-    def __init__(self, content, device=None, target="torch", precision=Precision.EXACT, key=None, claimed=None):
-        self.loaded = LoadedModel(read_model(content), device or open_device("cpu"))
-        self.signature = self.loaded.signatures[key or next(iter(self.loaded.signatures))]
+    def __init__(
+        self, content, device=None, target="torch", precision=Precision.EXACT, key=None, claimed=None, strict=True
+    ):
+        self.runner = ModelRunner(read_model(content), device or open_device("cpu"), strict=strict)
+        self.loaded, self.signature = (
+            self.runner.loaded,
+            self.runner.signature(key or next(iter(self.runner.signatures))),
+        )
         if claimed is None:
-            self.executable = self.loaded.executable(self.signature.key, Choice(target), precision)
+            self.executable = self.runner.assemble(self.signature, Choice(target), precision, {}, strict)
         else:
-            self.executable = self.loaded.assemble(self.signature, claimed, precision)
+            self.executable = self.loaded.assemble(self.signature, claimed, precision, strict)
 
     def rows(self, samples, states=None):
         rows = [

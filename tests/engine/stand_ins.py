@@ -101,6 +101,7 @@ class CudaRuntime:
             "CUDAGraph": Graph,
             "graph": self.graph,
             "stream": lambda _: nullcontext(),
+            "device": lambda _: nullcontext(),
             "memory_allocated": lambda _: 0,
             "memory_reserved": lambda _: self.pool_bytes,
             "get_device_properties": lambda _: SimpleNamespace(total_memory=1 << 30),
@@ -111,7 +112,7 @@ class CudaRuntime:
         monkeypatch.setattr(torch._C, "_cuda_clearCublasWorkspaces", self.clear_workspaces, raising=False)
 
     @contextmanager
-    def graph(self, graph, pool, stream):
+    def graph(self, graph, pool, stream, capture_error_mode):
         self.capturing = graph
         yield
         self.capturing = None

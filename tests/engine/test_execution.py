@@ -220,8 +220,10 @@ def test_half_precision_really_rounds_layers_but_not_ids(device):
 )
 def test_shapes_are_read_by_the_first_rule_that_fits(declared, given_shape, row_shape, joined):
     samples = read_samples({"x": floats(*given_shape)}, {"x": declared}, Limits())
-    assert {row["x"].shape for row in samples.rows} == {row_shape}
-    np.testing.assert_array_equal(samples.join("y", [row["x"] for row in samples.rows]), floats(*joined))
+    rows = [samples.sample(position)["x"] for position in range(samples.count)]
+    assert {row.shape for row in rows} == {row_shape}
+    np.testing.assert_array_equal(samples.join("y", rows), floats(*joined))
+    np.testing.assert_array_equal(samples.as_requested(samples.stacked["x"]), floats(*joined))
 
 
 def test_an_output_without_a_leading_1_gains_an_axis():

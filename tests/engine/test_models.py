@@ -17,7 +17,7 @@ from litesplit.engine.tflite.writer import write_model
 from tests.engine.harness import Engine, assert_matches_litert, oracle_for, run_on_meta
 from tests.shared_models import (
     FOLDER,
-    TOLERANCE,
+    assert_right,
     content_of,
     each_model,
     named,
@@ -39,21 +39,17 @@ def check(case, device, target, rows, steps=1):
         [OpResolverType.AUTO] if case.get("needs_xnnpack") else [OpResolverType.BUILTIN_REF, OpResolverType.AUTO]
     )
     for key in case["signatures"]:
-        engine, state = Engine(content, device, target, key=key), None
-        oracles = [oracle_for(content, kernels, key) for kernels in kernel_sets]
+        engine, states = Engine(content, device, target, key=key), [None] * rows
+        oracles = [[oracle_for(content, kernels, key) for kernels in kernel_sets] for _ in range(rows)]
         for step in range(steps):
-            sample = sample_for(case, engine.loaded.file, engine.signature, 2 * step)
-            *_, row = engine.rows([sample] * rows, [state] * rows)
-            answers, state = [oracle(sample) for oracle in oracles], row.state
-            for name, got in engine.outputs(row).items():
-                reference, optimised = answers[0][name], answers[-1][name]
-                assert (got.dtype, got.shape) == (reference.dtype, reference.shape)
-                if case["arithmetic"] == "integer":
-                    assert relative_error(got, reference) <= (1e-5 if got.dtype.kind == "f" else 0)
-                else:
-                    limit = max(TOLERANCE[case["arithmetic"]], 2 * relative_error(optimised, reference))
-                    assert min(relative_error(got, reference), relative_error(got, optimised)) <= limit
-        assert not any(ran.note for ran in row.ran)
+            # Each row has values of its own, so that rows which are mixed up show, and all have the same shapes.
+            seeds = [(rows * step + row) * len(case.get("shapes", [{}])) for row in range(rows)]
+            samples = [sample_for(case, engine.loaded.file, engine.signature, seed) for seed in seeds]
+            done = engine.rows(samples, states)
+            states = [row.state for row in done]
+            for row, sample, own_oracles in zip(done, samples, oracles, strict=True):
+                assert_right(case, engine.outputs(row), [oracle(sample) for oracle in own_oracles])
+                assert not any(ran.note for ran in row.ran)
     return row
 
 
@@ -102,7 +98,7 @@ def test_litert_gpu_claims_what_the_real_delegate_claimed(case):
         for index, recorded in run["ops_to_replace"].items():
             assert sorted(plan.splits[int(index)].claimed) == sorted(recorded)
     if "delegate_applies" in case:
-        assert advise(model, plan, check_delegate(model))["summary"]["delegate_applies"] == case["delegate_applies"]
+        assert advise(model, plan, check_delegate(model)).summary.delegate_applies == case["delegate_applies"]
 
 
 @each_model(lambda case: "classic" in case)
@@ -118,7 +114,7 @@ def test_gpu_classic_claims_what_the_case_states(case):
 def test_is_described_alike_after_writing_it_again(case):
     model = read_model(content_of(case))
     described = describe(model)
-    assert described["runnable"] if runs(case) else case["cause"] in described["problem"]
+    assert described.runnable if runs(case) else case["cause"] in described.problem
     assert describe(read_model(write_model(model))) == described
 
 
@@ -131,5 +127,5 @@ def test_person_detection_runs_although_litert_rejects_the_file(device):
 
 @needs_models
 def test_a_detectors_stale_output_shapes_are_corrected():
-    (signature,) = describe(read_model(named("ssd_mobilenet_v1_uint8")))["signatures"]
-    assert [output["shape"] for output in signature["outputs"]] == [[1, 10, 4], [1, 10], [1, 10], [1]]
+    (signature,) = describe(read_model(named("ssd_mobilenet_v1_uint8"))).signatures
+    assert [list(output.shape) for output in signature.outputs] == [[1, 10, 4], [1, 10], [1, 10], [1]]

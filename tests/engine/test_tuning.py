@@ -5,6 +5,7 @@ from litesplit.engine import autotune
 from litesplit.engine.backends.targets import plan_for
 from litesplit.engine.backends.torch.segment import TorchSegment
 from litesplit.engine.backends.torch.tiers.tiered_trace import TieredTrace
+from litesplit.engine.measuring import random_sample
 from litesplit.engine.partition.delegate_check import DelegateCheck
 from litesplit.engine.partition.report import report
 from litesplit.engine.precision import Precision
@@ -27,12 +28,17 @@ def loaded(device):
     return Engine(packed(net.graph(net.op("NEG", x))), device).loaded
 
 
+def tune(loaded):
+    sample = random_sample(loaded.file, loaded.signatures["default"])
+    return autotune.tune(loaded, "default", AUTO, Precision.FAST, sample)
+
+
 def tuned(loaded, monkeypatch, *seconds, batched=()):
     """In a batch a sample takes as long as alone, unless `batched` gives the times of the plans on torch."""
     each = iter(batched or seconds[1:])
     monkeypatch.setattr(autotune, "median_seconds", lambda actions, _: seconds[: len(actions)])
     monkeypatch.setattr(autotune, "_seconds_a_row", lambda *_: next(each))
-    return autotune.tune(loaded, "default", AUTO, Precision.FAST)
+    return tune(loaded)
 
 
 @pytest.mark.parametrize(
@@ -40,8 +46,8 @@ def tuned(loaded, monkeypatch, *seconds, batched=()):
 )
 def test_the_fastest_plan_wins_if_it_clearly_beats_litert(loaded, monkeypatch, seconds, claimed):
     result = tuned(loaded, monkeypatch, *seconds)
-    assert result["ops_to_replace"] == claimed
-    assert [candidate["ms"] for candidate in result["candidates"]] == [1000 * taken for taken in seconds]
+    assert result.ops_to_replace == claimed
+    assert [candidate.ms for candidate in result.candidates] == [1000 * taken for taken in seconds]
     assert not loaded.weights.remembered
 
 
@@ -49,8 +55,8 @@ def test_the_fastest_plan_wins_if_it_clearly_beats_litert(loaded, monkeypatch, s
 def test_on_a_gpu_a_plan_that_loses_on_one_sample_can_win_by_its_batches(loaded, monkeypatch, batched, claimed):
     loaded.device = replaying()
     result = tuned(loaded, monkeypatch, 1e-3, 2e-3, 2e-3, batched=batched)
-    assert result["ops_to_replace"] == claimed
-    assert [candidate["batched_ms"] for candidate in result["candidates"]] == [1, *(1000 * each for each in batched)]
+    assert result.ops_to_replace == claimed
+    assert [candidate.batched_ms for candidate in result.candidates] == [1, *(1000 * each for each in batched)]
 
 
 def test_a_gpu_is_timed_on_captured_batches_and_a_cpu_on_none(monkeypatch):
@@ -61,9 +67,9 @@ def test_a_gpu_is_timed_on_captured_batches_and_a_cpu_on_none(monkeypatch):
         return launched
 
     monkeypatch.setattr(TieredTrace, "launch", watched)
-    autotune.tune(Engine(scaler()).loaded, "default", AUTO, Precision.FAST)
+    tune(Engine(scaler()).loaded)
     assert sizes == {(1, "eager")}
-    autotune.tune(Engine(scaler(), replaying()).loaded, "default", AUTO, Precision.FAST)
+    tune(Engine(scaler(), replaying()).loaded)
     assert (autotune.BATCH_ROWS, "graph") in sizes
 
 
@@ -75,8 +81,8 @@ def test_a_plan_that_disagrees_with_litert_never_wins(loaded, monkeypatch):
         lambda self, rows, results, *rest: deliver(self, rows, [2 * x for x in results], *rest),
     )
     result = tuned(loaded, monkeypatch, 1, 0.1, 0.1)
-    assert result["ops_to_replace"] == []
-    assert "differs from LiteRT's" in result["candidates"][1]["problem"]
+    assert result.ops_to_replace == []
+    assert "differs from LiteRT's" in result.candidates[1].problem
 
 
 def test_nothing_is_concluded_from_a_sample_that_litert_rejects():
@@ -85,6 +91,6 @@ def test_nothing_is_concluded_from_a_sample_that_litert_rejects():
 
 
 def test_the_report_tells_a_node_given_back_from_an_unsupported_one(loaded):
-    nodes = report(loaded.file, plan_for(loaded.file, AUTO, {0: [0]}), DelegateCheck())["subgraphs"][0]["nodes"]
-    assert [(node["supported"], node["delegated"]) for node in nodes] == [(True, True), (False, False), (True, False)]
-    assert "measured" in nodes[2]["reason"]
+    nodes = report(loaded.file, plan_for(loaded.file, AUTO, {0: [0]}), DelegateCheck()).subgraphs[0].nodes
+    assert [(node.supported, node.delegated) for node in nodes] == [(True, True), (False, False), (True, False)]
+    assert "measured" in nodes[2].reason

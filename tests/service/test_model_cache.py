@@ -5,11 +5,8 @@ import numpy as np
 import pytest
 
 from litesplit.config import Limits
-from litesplit.engine.backends.batch_row import Row
 from litesplit.engine.backends.torch.device import open_device
 from litesplit.engine.backends.torch.tiers.tiered_trace import RUNS_BEFORE_CAPTURE
-from litesplit.engine.precision import Precision
-from litesplit.engine.requests import Choice
 from litesplit.errors import StoreUnavailable
 from litesplit.workers.worker import model_cache
 from tests.engine.stand_ins import HostGraphApi, replaying
@@ -34,9 +31,8 @@ def cache_with_graphs(graph_api, limits):
     store = Mock(**{"content.return_value": scaler(shape=(1, 1 << 18))})
     cache = model_cache.ModelCache(store, limits, replaying(graph_api), SimpleNamespace(threads=1, sharers=1))
     for model_id in "abc":
-        executable = cache.get(model_id).executable("default", Choice("torch"), Precision.EXACT)
         for _ in range(RUNS_BEFORE_CAPTURE):
-            executable.run_one(Row({0: np.ones((1, 1 << 18), np.float32)}))
+            cache.get(model_id).run({"x": np.ones((1, 1 << 18), np.float32)})
     return cache
 
 

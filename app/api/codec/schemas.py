@@ -1,7 +1,6 @@
 """The shapes of requests and replies, as /docs shows them."""
 
 from dataclasses import dataclass
-from litesplit.engine import results
 from typing import Annotated, Any, Literal
 
 from pydantic import (
@@ -16,6 +15,7 @@ from pydantic import (
     StrictStr,
 )
 
+from litesplit.engine import results
 from litesplit.engine.precision import Precision
 from litesplit.engine.requests import Choice, TargetName
 

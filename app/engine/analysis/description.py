@@ -1,15 +1,15 @@
 """Asking LiteRT whether a model can run, and what its signatures really are."""
 
-from itertools import starmap
-from litesplit.engine.results import Description, Quantization, SignatureInfo, TensorInfo
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import starmap
 from typing import Any
 
 from litesplit.engine.backends.litert.function import REGISTERED_CUSTOM_OPS, explain
 from litesplit.engine.dtypes import OPAQUE, DType, Shape
 from litesplit.engine.graph import ABSENT, Model, Node, Signature, Tensor
 from litesplit.engine.passes.normalize import normalize
+from litesplit.engine.results import Description, Quantization, SignatureInfo, TensorInfo
 from litesplit.engine.tflite.extract import extract
 from litesplit.engine.tflite.interpreter import LITERT_ERRORS, open_interpreter, prepared_shape
 from litesplit.engine.tflite.schema import OPERATOR_CODES

@@ -1,6 +1,5 @@
 """One sample of a batch, with its own tensors, state, deadline and error, and the segments that run it."""
 
-from litesplit.engine.results import PartitionRun
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from math import inf
@@ -8,6 +7,7 @@ from typing import Any, Protocol
 
 from litesplit.engine.dtypes import Array
 from litesplit.engine.graph import Graph
+from litesplit.engine.results import PartitionRun
 from litesplit.errors import LitesplitError
 
 # Work that pauses wherever it would wait for the device, so that the caller can get the next batch going.

@@ -8,7 +8,7 @@ from litesplit.engine.backends.batch_row import Row, Segment, complete
 from litesplit.engine.backends.executable import Executable
 from litesplit.engine.backends.torch.segment import TORCH_ERRORS, TorchSegment
 from litesplit.engine.dtypes import Array, DType
-from litesplit.engine.graph import Graph, Signature, Tensor
+from litesplit.engine.graph import Graph, Model, Signature, Tensor
 from litesplit.engine.ops.torch_dtypes import TORCH_DTYPES, UNSIGNED, bounds, to_numpy, to_torch
 from litesplit.engine.results import PartitionRun
 from litesplit.engine.samples import cannot_hold, check_stackable
@@ -20,9 +20,11 @@ _UNSIGNED = {DType.UINT16: torch.uint16, DType.UINT32: torch.uint32, DType.UINT6
 
 
 def device_input(name: str, given: object, tensor: Tensor, device: torch.device) -> torch.Tensor:
-    """The input on the device, in the type that it is computed in. Floats may be rounded, and nothing else may change."""
+    """The input on the device, in the type that it is computed in. Only floats may be rounded."""
     if not isinstance(given, torch.Tensor):
-        raise InputMismatch(f"Input {name!r} is a {type(given).__name__}: give torch tensors for all inputs, or for none.")
+        raise InputMismatch(
+            f"Input {name!r} is a {type(given).__name__}: give torch tensors for all inputs, or for none."
+        )
     if tensor.dtype not in TORCH_DTYPES or (given.is_complex() and not TORCH_DTYPES[tensor.dtype].is_complex):
         raise cannot_hold(name, given.dtype, tensor)
     result = given.to(device, TORCH_DTYPES[tensor.dtype])
@@ -38,6 +40,16 @@ def device_input(name: str, given: object, tensor: Tensor, device: torch.device)
 def as_output(tensor: torch.Tensor, dtype: DType) -> torch.Tensor:
     """In the type that the file declares."""
     return tensor.to(_UNSIGNED.get(dtype, tensor.dtype))
+
+
+def device_outputs(
+    model: Model, signature: Signature, outputs: Mapping[str, Array], device: torch.device
+) -> dict[str, torch.Tensor]:
+    graph = model.graphs[signature.subgraph]
+    return {
+        name: as_output(_stacked(graph, index, [outputs[name]], device)[0], graph.tensors[index].dtype)
+        for name, index in signature.outputs.items()
+    }
 
 
 def run_on_device(

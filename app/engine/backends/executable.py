@@ -1,8 +1,7 @@
 """One entry graph under one plan and precision: its segments in running order."""
 
-from dataclasses import replace
-from litesplit.engine.results import PartitionRun
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -11,6 +10,7 @@ from litesplit.engine.backends.batch_row import Row, Segment, State, Work, compl
 from litesplit.engine.dtypes import Array
 from litesplit.engine.graph import Graph
 from litesplit.engine.passes.state import Slot
+from litesplit.engine.results import PartitionRun
 from litesplit.engine.tflite.constants import decode
 from litesplit.errors import ExecutionFault
 

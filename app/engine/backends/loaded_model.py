@@ -1,33 +1,24 @@
 """A model on a device: its state, its weights, and how a choice of nodes becomes segments that share them."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
-from litesplit.config import Limits
 from litesplit.engine.backends.batch_row import Row, Segment, State
 from litesplit.engine.backends.executable import Executable, read_only
-from litesplit.engine.backends.litert.segment import LiteRtSegment, StatefulSegment, RewrittenSegment, needs_reference
+from litesplit.engine.backends.litert.segment import LiteRtSegment, RewrittenSegment, StatefulSegment, needs_reference
 from litesplit.engine.backends.segments import Piece, cut
-from litesplit.engine.backends.targets import plan_for
 from litesplit.engine.backends.torch.device import Device
 from litesplit.engine.backends.torch.segment import TorchSegment
 from litesplit.engine.backends.torch.support import Support
 from litesplit.engine.backends.torch.tracing.weights import Weights
 from litesplit.engine.dtypes import Array, DType
 from litesplit.engine.graph import Graph, Model, Signature, Tensor
-from litesplit.engine.lru import Lru
 from litesplit.engine.passes.normalize import normalize
 from litesplit.engine.passes.state import Lifted, Unliftable, lift_state
 from litesplit.engine.precision import Precision
-from litesplit.engine.requests import Choice, Files, TargetName
-from litesplit.engine.samples import Samples, read_samples
-from litesplit.engine.tasks.files import decode_files
-from litesplit.engine.tasks.ranking import top_scores
-from litesplit.engine.tflite.metadata import Metadata, read_metadata
 
 
 class LoadedModel:
@@ -44,7 +35,12 @@ class LoadedModel:
         self.support = Support(self.lifted.model)
 
     def assemble(
-        self, signature: Signature, claimed: Sequence[int], precision: Precision, strict: bool = True, rewrites: bool = False
+        self,
+        signature: Signature,
+        claimed: Sequence[int],
+        precision: Precision,
+        strict: bool = True,
+        rewrites: bool = False,
     ) -> Executable:
         """The segments that run the nodes `claimed`, by their positions in the file, on torch and the rest on LiteRT.
 
@@ -72,7 +68,9 @@ class LoadedModel:
             notes = (
                 f"The target claims {node}, but {declined[node]}." for node in piece.graph.nodes if node in declined
             )
-            segments.append(self._segment(replace(piece, note=piece.note or next(notes, None)), precision, strict, rewrites))
+            segments.append(
+                self._segment(replace(piece, note=piece.note or next(notes, None)), precision, strict, rewrites)
+            )
         return Executable(graph, segments, self.lifted.slots[index], lambda: self.initial_state)
 
     def row(self, key: str, sample: Mapping[str, Array]) -> Row:

@@ -1,10 +1,8 @@
 """What to change in a model, ranked by the gain that comes of partitioning again as if it were mended."""
 
-from collections.abc import Mapping
-from litesplit.engine.results import Advice, AdviceItem, LimitOutcome, NodeReference, Outcome, Summary, json_fields
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from litesplit.engine.graph import Model
 from litesplit.engine.partition.cost import model_cost
@@ -13,6 +11,7 @@ from litesplit.engine.partition.delegates.remedies import remedy_for
 from litesplit.engine.partition.plan import Plan, make_plan
 from litesplit.engine.partition.report import summary, warnings
 from litesplit.engine.partition.verdicts import Cause, Refusal
+from litesplit.engine.results import Advice, AdviceItem, LimitOutcome, NodeReference, Outcome, Summary, json_fields
 
 # A subgraph, and a position in it.
 NodeIndex = tuple[int, int]
@@ -62,8 +61,12 @@ def advise(model: Model, plan: Plan, check: DelegateCheck) -> Advice:
     for item in ranked:
         mended += ((node.subgraph, node.index) for node in item.nodes)
         items.append(replace(item, work_percent_with_those_above=what_if.supporting(mended).work_percent))
-    by_limit = tuple(LimitOutcome(**json_fields(after), max_delegated_partitions=limit) for limit, after in limits.items())
-    return Advice(plan.target.name, plan.settings, tuple(warnings(plan, what_if.costs, check)), totals, tuple(items), by_limit)
+    by_limit = tuple(
+        LimitOutcome(**json_fields(after), max_delegated_partitions=limit) for limit, after in limits.items()
+    )
+    return Advice(
+        plan.target.name, plan.settings, tuple(warnings(plan, what_if.costs, check)), totals, tuple(items), by_limit
+    )
 
 
 def _limits(plan: Plan) -> list[int]:
@@ -89,14 +92,18 @@ def _gain(after: Outcome, now: Outcome) -> str:
     if after.work_percent != now.work_percent:
         return f"{holders} {after.work_percent:g}% of the work, not {now.work_percent:g}%"
     if after.delegated_nodes != now.delegated_nodes:
-        return (
-            f"{holders} {after.delegated_nodes} nodes, not {now.delegated_nodes}, and the same share of the work"
-        )
+        return f"{holders} {after.delegated_nodes} nodes, not {now.delegated_nodes}, and the same share of the work"
     return "nothing changes until another cause is mended too"
 
 
 def _item(
-    cause: str, message: str, reason: str, remedy: str | None, nodes: Sequence[NodeReference], after: Outcome, now: Outcome | Summary
+    cause: str,
+    message: str,
+    reason: str,
+    remedy: str | None,
+    nodes: Sequence[NodeReference],
+    after: Outcome,
+    now: Outcome | Summary,
 ) -> AdviceItem:
     gain = round(after.work_percent - now.work_percent, 2)
     return AdviceItem(cause, message, reason, remedy, nodes, gain, after, after.work_percent)

@@ -1,9 +1,6 @@
 """A plan as a report: every node and tensor, the totals, and warnings."""
 
-from litesplit.engine.results import NodeReport, PartitionReport, PlanWarning, Report, SubgraphReport, Summary, TensorReport
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict
-from typing import Any
 
 from litesplit.engine.graph import Graph, Model
 from litesplit.engine.partition.cost import GraphCost, model_cost, total
@@ -11,6 +8,15 @@ from litesplit.engine.partition.delegate_check import DelegateCheck
 from litesplit.engine.partition.delegates.judge import bhwc, gpu_type
 from litesplit.engine.partition.picking import largest
 from litesplit.engine.partition.plan import Plan, Split
+from litesplit.engine.results import (
+    NodeReport,
+    PartitionReport,
+    PlanWarning,
+    Report,
+    SubgraphReport,
+    Summary,
+    TensorReport,
+)
 
 # Up to this many elements, the C++ library's unstable sort is an insertion sort, which keeps ties in order.
 _STABLY_SORTED = 16
@@ -19,9 +25,12 @@ _STABLY_SORTED = 16
 def report(model: Model, plan: Plan, check: DelegateCheck) -> Report:
     costs = model_cost(model, check)
     subgraphs = tuple(
-        _subgraph(index, graph, plan, costs[index], applies(plan, check, index)) for index, graph in enumerate(model.graphs)
+        _subgraph(index, graph, plan, costs[index], applies(plan, check, index))
+        for index, graph in enumerate(model.graphs)
     )
-    return Report(plan.target.name, plan.settings, tuple(warnings(plan, costs, check)), summary(plan, costs, check), subgraphs)
+    return Report(
+        plan.target.name, plan.settings, tuple(warnings(plan, costs, check)), summary(plan, costs, check), subgraphs
+    )
 
 
 def applies(plan: Plan, check: DelegateCheck, subgraph: int) -> bool:

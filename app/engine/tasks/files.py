@@ -1,15 +1,13 @@
 """Files as inputs. What a file is, is read from its bytes and never from its name."""
 
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
-from litesplit.engine.graph import Signature
 import io
 import struct
 import zipfile
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from math import prod
 from tokenize import TokenError
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.lib import format as npy
@@ -17,11 +15,11 @@ from PIL import UnidentifiedImageError
 
 from litesplit.config import Limits
 from litesplit.engine.dtypes import Array
-from litesplit.engine.graph import Tensor
+from litesplit.engine.graph import Signature, Tensor
 from litesplit.engine.requests import File, Files
+from litesplit.engine.samples import converted
 from litesplit.engine.tasks.audio import audio_samples, is_audio
 from litesplit.engine.tasks.images import FORMATS, image_sample, open_image
-from litesplit.engine.samples import converted
 from litesplit.engine.tflite.archives import ZIP_ERRORS, read_member
 from litesplit.engine.tflite.metadata import TensorMetadata
 from litesplit.errors import InputMismatch, TooLarge, UnreadableFile

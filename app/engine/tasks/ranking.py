@@ -1,6 +1,5 @@
 """The highest scores of each output, with their labels."""
 
-from litesplit.engine.runner import ModelRunner, Request
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,6 +7,7 @@ import numpy as np
 
 from litesplit.engine.dtypes import Array
 from litesplit.engine.graph import Model, Signature
+from litesplit.engine.runner import ModelRunner, Request
 from litesplit.engine.tasks.values import dequantized
 from litesplit.engine.tflite.metadata import Metadata
 

@@ -4,7 +4,6 @@ import numpy as np
 
 from litesplit.engine.dtypes import Array
 from litesplit.engine.graph import Tensor
-from litesplit.errors import InputMismatch
 
 
 def is_quantized(tensor: Tensor) -> bool:
@@ -42,5 +41,3 @@ def stored_as(real: Array, tensor: Tensor) -> Array:
             scale, zero = _scale_and_zero(tensor, real.shape)
             real = real / scale + zero
         return np.nan_to_num(real).round().clip(np.iinfo(dtype).min, np.iinfo(dtype).max).astype(dtype)
-
-

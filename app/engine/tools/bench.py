@@ -1,23 +1,20 @@
 """How fast one model runs under each plan, from arrays on the host to arrays on the host."""
 
-from dataclasses import dataclass, replace
-from litesplit.engine.results import PartitionRun, json_fields
-from litesplit.engine.runner import ModelRunner, Request
 import time
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from litesplit.engine.autotune import tune
 from litesplit.engine.backends.batch_row import Row, complete
 from litesplit.engine.backends.executable import Executable
-from litesplit.engine.backends.loaded_model import LoadedModel
 from litesplit.engine.backends.torch.tiers.tiered_trace import RUNS_BEFORE_CAPTURE
-from litesplit.engine.dtypes import Array
 from litesplit.engine.measuring import median_seconds, relative_error
 from litesplit.engine.precision import Precision
 from litesplit.engine.requests import Choice, TargetName
+from litesplit.engine.results import PartitionRun, json_fields
+from litesplit.engine.runner import ModelRunner, Request
 
 BASELINE = TargetName.CPU, Precision.FAST
 
@@ -54,7 +51,7 @@ def warm_up(action: Callable[[], object], is_settled: Callable[[], bool] = lambd
 
 
 def stream(executable: Executable, row: Row, rows: int, batches: int = 1) -> None:
-    """Runs batches of copies of the row as a busy worker does: the next batch starts while the device still has the one before."""
+    """Runs batches of copies of the row as a busy worker does: each starts while the device has the one before."""
     in_flight: deque[Any] = deque()
     for _ in range(batches):
         in_flight.append(executable.run([Row(dict(row.values)) for _ in range(rows)]))
@@ -80,7 +77,11 @@ def partition_times(executable: Executable, row: Row, seconds: float) -> list[Pa
 
 
 def measure_plans(
-    runner: ModelRunner, request: Request, plans: Sequence[tuple[str, Precision]], batch_sizes: Sequence[int], seconds: float
+    runner: ModelRunner,
+    request: Request,
+    plans: Sequence[tuple[str, Precision]],
+    batch_sizes: Sequence[int],
+    seconds: float,
 ) -> list[PlanSpeed]:
     """The speed of each plan on the request's one sample, after that of LiteRT with XNNPACK."""
     (row,), outputs = request.rows, request.signature.outputs.values()

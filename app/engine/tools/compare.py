@@ -13,8 +13,9 @@ from litesplit.engine.graph import ABSENT, Tensor
 from litesplit.engine.measuring import random_sample, relative_error
 from litesplit.engine.partition.constants import constant_nodes
 from litesplit.engine.precision import Precision
+from litesplit.engine.requests import RunOptions
 from litesplit.engine.results import Comparison, Difference, TensorDifference, json_fields
-from litesplit.engine.runner import ModelRunner, Request, RunOptions
+from litesplit.engine.runner import ModelRunner, Request
 from litesplit.engine.tasks.files import decode_inputs
 from litesplit.engine.tasks.values import dequantized
 from litesplit.engine.tolerances import TOLERANCES
@@ -24,7 +25,9 @@ from litesplit.errors import InputMismatch
 def one_sample(runner: ModelRunner, inputs: Mapping[str, Any] | None, options: RunOptions, seed: int = 0) -> Request:
     """A request of one sample, from arrays or files. Without inputs it is random."""
     signature = runner.signature(options.signature)
-    arrays = random_sample(runner.model, signature, seed) if inputs is None else decode_inputs(runner, signature, inputs)
+    arrays = (
+        random_sample(runner.model, signature, seed) if inputs is None else decode_inputs(runner, signature, inputs)
+    )
     request = runner.request(arrays, options)
     if len(request.rows) > 1:
         raise InputMismatch(f"The inputs hold {len(request.rows)} samples, but this takes one: send the first alone.")
@@ -59,7 +62,9 @@ def compare(runner: ModelRunner, request: Request, tolerance: float | None = Non
         return _difference(got[index], wanted[index], tensor, 0 if must_equal else limit)
 
     tensors = tuple(
-        TensorDifference(**json_fields(difference(inner.values, i)), index=i, name=graph.tensors[i].name, node=node, op=op)
+        TensorDifference(
+            **json_fields(difference(inner.values, i)), index=i, name=graph.tensors[i].name, node=node, op=op
+        )
         for i, (node, op) in writers.items()
     )
     outputs = {name: difference(served.values, index) for name, index in signature.outputs.items()}

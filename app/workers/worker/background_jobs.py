@@ -2,8 +2,9 @@
 
 from typing import Any
 
+from litesplit.engine.requests import RunOptions
 from litesplit.engine.results import json_fields, to_json, to_plain
-from litesplit.engine.runner import ModelRunner, RunOptions
+from litesplit.engine.runner import ModelRunner
 from litesplit.engine.tools.compare import compare, one_sample
 from litesplit.workers.ipc.messages import Compare, Tune
 

@@ -7,21 +7,17 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from litesplit.config import Config
-from litesplit.engine.backends.batch_row import Row, Work
-from litesplit.engine.backends.executable import Executable
-from litesplit.engine.results import json_fields
-from litesplit.engine.runner import ModelRunner, Request, RunOptions
-from litesplit.engine.tasks.files import decode_inputs
-from litesplit.engine.tasks.ranking import top_of_request
-from litesplit.workers.own_process import open_own_device
-from litesplit.engine.backends.torch.device import open_device
+from litesplit.engine.backends.batch_row import Work
 from litesplit.engine.backends.torch.tiers.tiered_trace import MOST_ROWS
 from litesplit.engine.dtypes import Array
 from litesplit.engine.lru import Lru
 from litesplit.engine.precision import Precision
-from litesplit.engine.requests import Choice, Files, Kernels
-from litesplit.engine.samples import Samples
-from litesplit.errors import DeadlineExceeded, InputMismatch, LitesplitError, TooLarge
+from litesplit.engine.requests import Choice, Files, Kernels, RunOptions
+from litesplit.engine.results import json_fields
+from litesplit.engine.runner import ModelRunner, Request
+from litesplit.engine.tasks.files import decode_inputs
+from litesplit.engine.tasks.ranking import top_of_request
+from litesplit.errors import DeadlineExceeded, LitesplitError, TooLarge
 from litesplit.logs import request_id
 from litesplit.store.models import ModelStore
 from litesplit.workers.compiler import ChildCompiler
@@ -29,10 +25,11 @@ from litesplit.workers.internal_error import bug
 from litesplit.workers.ipc.heartbeat import Heartbeat
 from litesplit.workers.ipc.messages import Call, Compare, Infer, Inferred, Reply, Tune
 from litesplit.workers.ipc.worker_spec import WorkerSpec
+from litesplit.workers.own_process import open_own_device
 from litesplit.workers.worker.background_jobs import run_background_job
 from litesplit.workers.worker.batcher import Batcher
 from litesplit.workers.worker.model_cache import ModelCache
-from litesplit.workers.worker.sequences import SequenceKey, OpenSequence, Sequences, key_of
+from litesplit.workers.worker.sequences import OpenSequence, SequenceKey, Sequences, key_of
 
 # One batch computes while the next is copied to the device.
 _BATCHES_IN_FLIGHT = 2
@@ -254,7 +251,9 @@ class InferenceWorker:
         now = time.monotonic()
         mapped = any(ran.backend == "torch" for ran in batch.requests[-1].checked.rows[0].ran)
         fitting = batch.rows * (_MAPPED_SECONDS if mapped else _LOOPED_SECONDS) / max(now - batch.started, 1e-6)
-        self.batch_limits.get(_batch_key(batch.requests[0]), _BatchLimit).most_rows = int(min(max(fitting, 1 + mapped), MOST_ROWS))
+        self.batch_limits.get(_batch_key(batch.requests[0]), _BatchLimit).most_rows = int(
+            min(max(fitting, 1 + mapped), MOST_ROWS)
+        )
         for request in batch.requests:
             try:
                 self._reply(request, self._result(request, batch, now))

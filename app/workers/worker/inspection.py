@@ -7,10 +7,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
-from litesplit.engine.results import Timing, json_fields, to_json, to_plain
 
 from litesplit.config import Config
 from litesplit.engine.lru import Lru
+from litesplit.engine.results import Timing, json_fields, to_json, to_plain
 from litesplit.engine.tflite.archives import bundled_models
 from litesplit.engine.tflite.reader import read_model
 from litesplit.errors import LitesplitError

@@ -4,18 +4,18 @@ import gc
 import time
 from collections import OrderedDict
 from collections.abc import Sequence
+from functools import partial
 
 from litesplit.config import Limits
-from functools import partial
-from litesplit.engine.runner import ModelRunner
-from litesplit.workers.worker.stored_timings import stored_timing
 from litesplit.engine.backends.torch.device import Device
+from litesplit.engine.runner import ModelRunner
 from litesplit.engine.tflite.reader import read_model
 from litesplit.errors import StoreUnavailable
 from litesplit.heap import release_freed_memory
 from litesplit.store.models import ModelStore
 from litesplit.workers.ipc.worker_spec import WorkerSpec
 from litesplit.workers.worker.memory import resident_bytes
+from litesplit.workers.worker.stored_timings import stored_timing
 
 # The rest of a GPU is for the batches.
 _GPU_SHARE = 0.7
@@ -44,7 +44,9 @@ class ModelCache:
         if model_id not in self.loaded:
             model = read_model(self._content(model_id), self.limits)
             timings = partial(stored_timing, self.store, model_id)
-            self.loaded[model_id] = ModelRunner(model, self.device, self.spec.threads, self.limits, timing_store=timings)
+            self.loaded[model_id] = ModelRunner(
+                model, self.device, self.spec.threads, self.limits, timing_store=timings
+            )
             self.ids = tuple(sorted(self.loaded))
             self.trim()
         self.loaded.move_to_end(model_id)

@@ -4,9 +4,9 @@ from collections import OrderedDict
 from dataclasses import dataclass
 
 from litesplit.config import Limits
-from litesplit.engine.runner import SequenceState
 from litesplit.engine.precision import Precision
 from litesplit.engine.requests import Choice
+from litesplit.engine.runner import SequenceState
 from litesplit.errors import SequenceConflict, TooManySequences, UnknownSequence
 from litesplit.workers.ipc.messages import Infer
 

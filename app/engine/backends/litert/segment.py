@@ -1,6 +1,5 @@
 """Partitions on LiteRT, one row after another."""
 
-from litesplit.engine.results import PartitionRun
 import time
 from collections.abc import Sequence
 from dataclasses import replace
@@ -19,6 +18,7 @@ from litesplit.engine.backends.litert.function import (
 )
 from litesplit.engine.graph import Graph, Model, Signature
 from litesplit.engine.passes.channel_pads import with_concatenated_pads
+from litesplit.engine.results import PartitionRun
 from litesplit.engine.tflite.interpreter import LITERT_ERRORS, invoke, open_interpreter, resize, whole
 from litesplit.errors import DeadlineExceeded, ExecutionFault
 

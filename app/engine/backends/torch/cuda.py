@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
+
 import torch
 
 from litesplit.engine.backends.torch.tiers.cuda_graph import Action, TransferBuffers
@@ -80,7 +81,7 @@ class CudaGraphApi:
         torch.cuda.synchronize(self.device)
 
     def seconds(self, work: Action) -> float:
-        """The device's time for the work. A kernel can take less time than launching it does, so the device first waits."""
+        """The device's time for the work. A launch can outlast its kernel, so the device is first kept waiting."""
         work()
         rounds = []
         for _ in range(_TIMED_ROUNDS):

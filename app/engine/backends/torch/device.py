@@ -15,7 +15,6 @@ from litesplit.engine.lru import Lru
 from litesplit.engine.precision import Precision
 from litesplit.engine.requests import Kernels
 from litesplit.errors import BadConfiguration
-from litesplit.heap import keep_freed_memory
 
 CACHED_GRAPHS = 128
 # On a CPU a batch that outgrows the caches is slower than its rows in turn.
@@ -98,9 +97,15 @@ def resolve_devices(name: str, kernels: Kernels = Kernels.AUTO) -> list[str]:
     return chosen or ["cpu"]
 
 
-def open_device(
-    name: str, kernels: Kernels = Kernels.AUTO, tile_cache: Path | None = None
-) -> Device:
+def current_device(name: str) -> str:
+    """The one device that a name stands for in a program that may have chosen its GPU with `torch.cuda.set_device`."""
+    if name not in ("auto", "cuda") and not name.startswith("cuda:"):
+        return name
+    devices = resolve_devices(name)
+    return devices[torch.cuda.current_device()] if len(devices) > 1 else devices[0]
+
+
+def open_device(name: str, kernels: Kernels = Kernels.AUTO, tile_cache: Path | None = None) -> Device:
     """Changes no setting of the process."""
     place = torch.device(name)
     own = own_kernels.OwnKernels() if own_kernels.are_wanted(kernels, place) else None

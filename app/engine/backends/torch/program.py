@@ -86,7 +86,9 @@ class Program:
                 raise RowsDiverge
             # Our own kernels have no derivatives.
             needs_gradients = torch.is_grad_enabled() and any(x.requires_grad for x in live.values())
-            selection = Selection(trace.selector.torch_stage) if needs_gradients else trace.selector.select(rows, deadline)
+            selection = (
+                Selection(trace.selector.torch_stage) if needs_gradients else trace.selector.select(rows, deadline)
+            )
             used.add(selection)
             results: Sequence[torch.Tensor] = selection.stage.mapped(rows, *live.values())
             if faults := trace.recording.faults:

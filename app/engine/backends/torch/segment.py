@@ -1,16 +1,12 @@
 """Partitions on torch, with all rows of one shape in one mapped call."""
 
-from collections.abc import Callable
-from functools import partial
-from math import inf
-from litesplit.errors import TorchFailed
-from litesplit.engine.samples import check_stackable
-from litesplit.engine.results import PartitionRun
 import logging
 from collections import defaultdict, deque
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
+from math import inf
 from weakref import WeakKeyDictionary
 
 import torch
@@ -28,7 +24,9 @@ from litesplit.engine.graph import Graph, Model
 from litesplit.engine.ops.context import Refused
 from litesplit.engine.ops.torch_dtypes import to_numpy, to_torch
 from litesplit.engine.precision import Precision
-from litesplit.errors import ExecutionFault, LitesplitError
+from litesplit.engine.results import PartitionRun
+from litesplit.engine.samples import check_stackable
+from litesplit.errors import ExecutionFault, LitesplitError, TorchFailed
 
 log = logging.getLogger(__name__)
 # An operand of a kind that no converter writes can make a lowering raise any of these.
@@ -36,7 +34,9 @@ TORCH_ERRORS = (Refused, RuntimeError, ValueError, TypeError, LookupError, Arith
 
 
 class TorchSegment:
-    def __init__(self, model: Model, piece: Graph, precision: Precision, device: Device, weights: Weights, strict: bool) -> None:
+    def __init__(
+        self, model: Model, piece: Graph, precision: Precision, device: Device, weights: Weights, strict: bool
+    ) -> None:
         self.strict = strict
         self.model, self.piece, self.precision, self.device = model, piece, precision, device
         self.program = Program(model, piece, precision, device, weights)

@@ -60,8 +60,9 @@ def _attend_rows(info: Any, axes: tuple[int | None, ...], *args: Any) -> tuple[t
         for x, axis in zip(tensors, axes, strict=False)
     ]
     batch = (info.batch_size, rows[0].shape[1])
-    merged = (x if x is None else x.expand(*batch, *x.shape[2:]).flatten(0, 1) for x in rows)
-    return attend(*merged, scale).unflatten(0, batch), 0
+    q, k, v, mask = (x if x is None else x.expand(*batch, *x.shape[2:]).flatten(0, 1) for x in rows)
+    assert q is not None and k is not None and v is not None
+    return attend(q, k, v, mask, scale).unflatten(0, batch), 0
 
 
 def _product(lowered: LoweredNode) -> Value | None:

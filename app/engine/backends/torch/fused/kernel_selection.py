@@ -1,6 +1,5 @@
 """Which of a recording's launches serve: each is tuned and then held against its torch steps, or dropped."""
 
-from litesplit.engine.tolerances import TOLERANCES
 import logging
 import time
 from collections import defaultdict
@@ -20,6 +19,7 @@ from litesplit.engine.backends.torch.tracing.stage import Spec, Stage, bucket_fo
 from litesplit.engine.kernels.launch import MOST_ELEMENTS
 from litesplit.engine.kernels.spec import Tile
 from litesplit.engine.precision import Precision
+from litesplit.engine.tolerances import TOLERANCES
 
 log = logging.getLogger(__name__)
 _COMPILED_TOGETHER = 8

@@ -1,9 +1,9 @@
 """A stage as one function for `torch.compile`, in a form that another process can compile without the weights."""
 
-from contextlib import nullcontext
 import hashlib
 import runpy
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path

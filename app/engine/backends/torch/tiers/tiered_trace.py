@@ -1,6 +1,5 @@
 """Running a trace at the fastest tier that has proved itself. Eager is the reference for the others."""
 
-from litesplit.engine.tolerances import TOLERANCES
 import logging
 import weakref
 from collections import Counter
@@ -18,6 +17,7 @@ from litesplit.engine.backends.torch.tiers import compiling
 from litesplit.engine.backends.torch.tiers.cuda_graph import CapturedGraph, Function
 from litesplit.engine.backends.torch.tracing.stage import Stage, bucket_for
 from litesplit.engine.precision import Precision
+from litesplit.engine.tolerances import TOLERANCES
 
 Columns = Sequence[Sequence[torch.Tensor]]
 MOST_ROWS = 256

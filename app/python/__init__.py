@@ -1,0 +1,1 @@
+"""What `import litesplit` offers. Only the names that the top-level package exports are public."""

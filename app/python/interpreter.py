@@ -1,0 +1,79 @@
+"""LiteRT's `Interpreter`, with `invoke` and signature runners computed by litesplit."""
+
+import ctypes
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from ai_edge_litert import interpreter as litert
+
+from litesplit.engine.requests import RunOptions, TargetName
+from litesplit.engine.results import PartitionRun
+from litesplit.python.options import RunnerSettings, choice_of, precision_of
+
+
+class Interpreter(litert.Interpreter):  # type: ignore[misc]
+    """Takes LiteRT's arguments, and after them those of `litesplit.load`.
+
+    With no `target`, it is `torch` on a GPU. Without a GPU this is LiteRT's own interpreter and nothing else, as it
+    also is for a script that asks for delegates, for the reference kernels or for all tensors to be kept.
+    """
+
+    def __init__(
+        self,
+        model_path: str | os.PathLike[str] | None = None,
+        model_content: bytes | None = None,
+        experimental_delegates: Sequence[Any] | None = None,
+        num_threads: int | None = None,
+        experimental_op_resolver_type: Any = litert.OpResolverType.AUTO,
+        experimental_preserve_all_tensors: bool = False,
+        *more: Any,
+        target: str | None = None,
+        precision: str | None = None,
+        device: object = "auto",
+        kernels: str = "auto",
+        strict: bool = False,
+        **named: Any,
+    ) -> None:
+        super().__init__(
+            model_path,
+            model_content,
+            experimental_delegates,
+            num_threads,
+            experimental_op_resolver_type,
+            experimental_preserve_all_tensors,
+            *more,
+            **named,
+        )
+        options = RunOptions(None, choice_of(target or TargetName.TORCH, None, None, True), precision_of(precision))
+        settings = RunnerSettings.checked(device, kernels, num_threads or 1, strict)
+        asks_for_litert = (
+            experimental_delegates
+            or experimental_preserve_all_tensors
+            or experimental_op_resolver_type is litert.OpResolverType.BUILTIN_REF
+        )
+        if asks_for_litert or not (target or precision or _has_gpu(settings.device)):
+            return
+        from litesplit.python.interpreter_backend import InterpreterBackend
+
+        content = model_content or Path(model_path or "").read_bytes()
+        self._interpreter: Any = InterpreterBackend(self._interpreter, bytes(content), settings, options)
+
+    @property
+    def last_run(self) -> Sequence[PartitionRun]:
+        """What ran each partition in the latest call. Empty where LiteRT's own interpreter ran it all."""
+        return getattr(self._interpreter, "last_run", ())
+
+
+def _has_gpu(device: str) -> bool:
+    """Asks the driver first, so that a machine without one never pays for importing torch."""
+    if device != "auto":
+        return device != "cpu"
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return False
+    from litesplit.engine.backends.torch.device import current_device
+
+    return current_device(device) != "cpu"

@@ -1,0 +1,112 @@
+"""Stands in for the native object inside LiteRT's `Interpreter`, and takes over its `Invoke`.
+
+The native object still holds the tensors and answers every other call, so indices, details, checks and exceptions are
+LiteRT's own. The methods here have its names.
+"""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from litesplit.engine.dtypes import Array
+from litesplit.engine.graph import Model, Signature
+from litesplit.engine.requests import RunOptions
+from litesplit.engine.results import PartitionRun
+from litesplit.engine.runner import SequenceState
+from litesplit.engine.tflite.reader import read_model
+from litesplit.errors import ExecutionFault, FallbackWarning
+from litesplit.python.options import RunnerSettings, library_limits, warn_of_fallbacks
+
+# A subgraph's index, and a tensor's within it.
+TensorKey = tuple[int, int]
+
+
+class InterpreterBackend:
+    def __init__(self, native: Any, content: bytes, settings: RunnerSettings, options: RunOptions) -> None:
+        self._native, self._options = native, replace(options, any_shape=True)
+        self._runner = settings.runner(_with_signature_per_subgraph(read_model(content, library_limits())))
+        self._allocated: set[int] = set()
+        self._state = SequenceState()
+        # Outputs for which the native object has no memory, since their shapes depend on the inputs' values.
+        self._dynamic_outputs: dict[TensorKey, Array] = {}
+        self.last_run: Sequence[PartitionRun] = ()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_native"), name)
+
+    def AllocateTensors(self, subgraph: int = -1) -> Any:
+        """-1 stands for the main subgraph."""
+        result = self._native.AllocateTensors(subgraph)
+        self._allocated.add(max(subgraph, 0))
+        return result
+
+    def ResizeInputTensor(self, index: int, shape: Array, strict: bool, subgraph: int = 0) -> Any:
+        before = self._native.TensorSize(index, subgraph) if 0 <= index < self._native.NumTensors(subgraph) else None
+        result = self._native.ResizeInputTensor(index, shape, strict, subgraph)
+        if not np.array_equal(before, shape):  # type: ignore[arg-type]
+            self._allocated.discard(subgraph)
+            self._dynamic_outputs = {key: x for key, x in self._dynamic_outputs.items() if key[0] != subgraph}
+        return result
+
+    def Invoke(self, subgraph: int = 0) -> None:
+        self.last_run, why = (), self._runner.loaded.unliftable_because
+        if why or subgraph not in self._allocated:
+            # Before the tensors are allocated, this raises LiteRT's own error.
+            self._native.Invoke(subgraph)
+            warnings.warn(f"The whole model ran on LiteRT, because {why}.", FallbackWarning, stacklevel=3)
+            return
+        signature = self._runner.signature(str(subgraph))
+        inputs = {name: self._native.GetTensor(index, subgraph) for name, index in signature.inputs.items()}
+        # Variable tensors live in the native object, where a script may read, set and reset them.
+        variables = self._runner.variable_tensors(signature)
+        state = self._runner.with_variables(self._state, {key: self._native.GetTensor(*key[::-1]) for key in variables})
+        try:
+            result = self._runner.run(inputs, replace(self._options, signature=signature.key), state)
+        except ExecutionFault as fault:
+            raise RuntimeError(str(fault)) from fault
+        self._state, self.last_run = result.state, tuple(result.partitions)
+        for key in variables:
+            self._store(key, (result.state.values or {})[key])
+        for name, index in signature.outputs.items():
+            self._store((subgraph, index), result.outputs[name])
+        warn_of_fallbacks(result.partitions, stacklevel=3)
+
+    def _store(self, key: TensorKey, value: Array) -> None:
+        subgraph, index = key
+        self._dynamic_outputs.pop(key, None)
+        if self._runner.model.graphs[subgraph].tensors[index].is_constant:
+            return
+        if value.dtype.kind == "O":
+            self._dynamic_outputs[key] = value.astype(bytes)
+            return
+        try:
+            self._native.SetTensor(index, value, subgraph)
+        except ValueError:
+            self._dynamic_outputs[key] = value
+
+    def GetTensor(self, index: int, subgraph: int = 0) -> Any:
+        value = self._dynamic_outputs.get((subgraph, index))
+        return self._native.GetTensor(index, subgraph) if value is None else value.copy()
+
+    def TensorSize(self, index: int, subgraph: int = 0) -> Any:
+        value = self._dynamic_outputs.get((subgraph, index))
+        return self._native.TensorSize(index, subgraph) if value is None else np.array(value.shape, np.int32)
+
+    def tensor(self, owner: object, index: int, subgraph: int = 0) -> Any:
+        value = self._dynamic_outputs.get((subgraph, index))
+        return self._native.tensor(owner, index, subgraph) if value is None else value
+
+
+def _with_signature_per_subgraph(model: Model) -> Model:
+    """An interpreter runs whole subgraphs, so each gets a signature with all its inputs and outputs."""
+
+    def whole(subgraph: int) -> Signature:
+        graph = model.graphs[subgraph]
+        named = [index for each in model.entry_points if each.subgraph == subgraph for index in each.outputs.values()]
+        inputs, outputs = ({str(index): index for index in side} for side in (graph.inputs, (*graph.outputs, *named)))
+        return Signature(str(subgraph), subgraph, inputs, outputs)
+
+    return replace(model, signatures=tuple(map(whole, sorted({0, *(each.subgraph for each in model.entry_points)}))))

@@ -1,0 +1,247 @@
+"""`litesplit.load`, and the model that it gives."""
+
+import os
+import sys
+import threading
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+from litesplit.engine.analysis.model_analysis import ModelAnalysis
+from litesplit.engine.precision import Precision
+from litesplit.engine.requests import Choice, RunOptions, TargetName
+from litesplit.engine.results import Advice, Comparison, PartitionRun, Report, SignatureInfo, Timing
+from litesplit.engine.tflite.reader import read_model
+from litesplit.errors import InputMismatch, InvalidModel, MalformedRequest, NotRunnable, UnknownSequence
+from litesplit.python.options import RunnerSettings, choice_of, library_limits, precision_of, warn_of_fallbacks
+from litesplit.workers.threads import default_threads
+
+if TYPE_CHECKING:
+    import torch
+
+    from litesplit.engine.runner import ModelRunner, Result, SequenceState
+
+
+def load(
+    source: str | os.PathLike[str] | bytes | bytearray | memoryview,
+    target: str = "torch",
+    precision: str | None = None,
+    device: "str | torch.device" = "auto",
+    *,
+    kernels: str = "auto",
+    threads: int | None = None,
+    strict: bool = False,
+    max_delegated_partitions: int | None = None,
+    allow_quant_ops: bool | None = None,
+    opencl: bool = True,
+) -> "Model":
+    """Reads a `.tflite` from a path or from its bytes.
+
+    `precision` defaults to the target's: `exact`, or `fast` for `cpu` and `auto`. `threads` are LiteRT's, and torch
+    keeps the program's own number. Where torch fails and LiteRT can answer, a `strict` model raises, and any other
+    gives LiteRT's answer with a `FallbackWarning`. The last three arguments are the GPU delegate's settings.
+    """
+    choice = choice_of(target, max_delegated_partitions, allow_quant_ops, opencl)
+    settings = RunnerSettings.checked(device, kernels, default_threads() if threads is None else threads, strict)
+    return Model(_content(source), choice, precision_of(precision), settings)
+
+
+def _content(source: object) -> bytes:
+    if isinstance(source, bytes | bytearray | memoryview):
+        return bytes(source)
+    if not isinstance(source, str | os.PathLike):
+        raise InvalidModel(f"The model is given as a {type(source).__name__}: give its path or its bytes.")
+    try:
+        return Path(source).expanduser().read_bytes()
+    except OSError as error:
+        raise InvalidModel(f"Cannot read {source}: {error.strerror}.") from error
+
+
+class Model:
+    """What `load` gives. Threads may share one, and their calls take turns."""
+
+    def __init__(self, content: bytes, choice: Choice, precision: Precision | None, settings: RunnerSettings) -> None:
+        self._content, self._choice, self._precision, self._settings = content, choice, precision, settings
+        self._analysis = ModelAnalysis(read_model(content, library_limits()))
+        self._lock = threading.RLock()
+        self.last_run: Sequence[PartitionRun] = ()
+        """What really ran each partition in the latest call."""
+        if settings.device.startswith("cuda"):
+            # A GPU that was asked for and is not there fails the load, and not the first run.
+            self.device  # noqa: B018
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Model, (self._content, self._choice, self._precision, self._settings)
+
+    def __repr__(self) -> str:
+        keys = [signature.key for signature in self._analysis.model.entry_points]
+        return f"<litesplit.Model target={self.target} precision={self.precision} signatures={keys}>"
+
+    @property
+    def signatures(self) -> Sequence[SignatureInfo]:
+        return self._analysis.description.signatures
+
+    @property
+    def target(self) -> str:
+        return self._choice.target
+
+    @property
+    def precision(self) -> str:
+        return (self._precision or self._choice.default_precision).value
+
+    @property
+    def device(self) -> "torch.device":
+        with self._lock:
+            return self._runner.device.torch_device
+
+    @cached_property
+    def _runner(self) -> "ModelRunner":
+        return self._settings.runner(self._analysis.model)
+
+    def _on(self, device: "torch.device") -> "Model":
+        """The same model on that device."""
+        if device == self.device:
+            return self
+        return Model(self._content, self._choice, self._precision, replace(self._settings, device=str(device)))
+
+    def run(self, inputs: Mapping[str, Any] | Any, signature: str | None = None) -> dict[str, Any]:
+        """Runs one sample or a batch, from the model's initial state, and gives the outputs by name.
+
+        `inputs` are by name, or a model's only input by itself. NumPy arrays and lists give NumPy arrays. torch
+        tensors give torch tensors on the model's device.
+        """
+        return self._run(inputs, signature).outputs
+
+    def _run(self, inputs: object, signature: str | None, state: "SequenceState | None" = None) -> "Result":
+        with self._lock:
+            options, named = RunOptions(signature, self._choice, self._precision), self._named(inputs, signature)
+            run = self._runner.run_tensors if _has_tensors(named) else self._runner.run
+            result = run(named, options, state)
+            self.last_run = tuple(result.partitions)
+        warn_of_fallbacks(result.partitions, stacklevel=3)
+        return result
+
+    def _named(self, inputs: object, signature: str | None) -> Mapping[str, Any]:
+        self._check_runnable()
+        if isinstance(inputs, Mapping):
+            return inputs
+        if len(names := list(self._runner.signature(signature).inputs)) != 1:
+            raise InputMismatch(f"The model takes the inputs {names}: give them as a dictionary, by name.")
+        return {names[0]: inputs}
+
+    def _check_runnable(self) -> None:
+        if problem := self._analysis.description.problem:
+            raise NotRunnable(problem)
+
+    def sequence(self) -> "ModelSequence":
+        """A stream of steps that keeps the model's state from one to the next. Each sequence has its own."""
+        return ModelSequence(self)
+
+    def module(self, signature: str | None = None) -> "torch.nn.Module":
+        """The signature as a module, which takes torch tensors by name or in order, and gives them by name."""
+        from litesplit.python.module import ModelModule
+
+        self._check_runnable()
+        with self._lock:
+            return ModelModule(self, self._runner.signature(signature))
+
+    def partitions(
+        self,
+        target: str | None = None,
+        *,
+        max_delegated_partitions: int | None = None,
+        allow_quant_ops: bool | None = None,
+        opencl: bool | None = None,
+    ) -> Report:
+        """How a target splits the model. With no target it is the one that the model was loaded with."""
+        with self._lock:
+            return self._analysis.report(*self._plan(target, max_delegated_partitions, allow_quant_ops, opencl))
+
+    def advice(
+        self,
+        target: str | None = None,
+        *,
+        max_delegated_partitions: int | None = None,
+        allow_quant_ops: bool | None = None,
+        opencl: bool | None = None,
+    ) -> Advice:
+        """What to change in the model so that a target takes more of it."""
+        with self._lock:
+            return self._analysis.advice(*self._plan(target, max_delegated_partitions, allow_quant_ops, opencl))
+
+    def _plan(
+        self, target: str | None, most_partitions: int | None, allow_quant_ops: bool | None, opencl: bool | None
+    ) -> tuple[Choice, Sequence[Timing]]:
+        base = self._choice_for(target)
+        choice = choice_of(
+            base.target,
+            base.max_delegated_partitions if most_partitions is None else most_partitions,
+            base.allow_quant_ops if allow_quant_ops is None else allow_quant_ops,
+            base.opencl if opencl is None else opencl,
+        )
+        if choice.target != TargetName.AUTO or not self._analysis.description.runnable:
+            return choice, ()
+        return choice, self._runner.timings(choice, self._precision if choice == self._choice else None)
+
+    def _choice_for(self, target: str | None) -> Choice:
+        return self._choice if target is None or target == self.target else choice_of(target, None, None, True)
+
+    def compare(
+        self,
+        inputs: Mapping[str, Any] | Any | None = None,
+        signature: str | None = None,
+        *,
+        target: str | None = None,
+        precision: str | None = None,
+        tolerance: float | None = None,
+        seed: int = 0,
+    ) -> Comparison:
+        """Holds every tensor of one sample against LiteRT's reference kernels. With no inputs the sample is random."""
+        from litesplit.engine.tools.compare import compare, one_sample
+
+        if seed < 0 or not (tolerance is None or tolerance >= 0):
+            raise MalformedRequest(f"seed is {seed} and tolerance is {tolerance}: neither may be under 0.")
+        choice = self._choice_for(target)
+        exactness = precision_of(precision) or (self._precision if choice == self._choice else None)
+        self._check_runnable()
+        with self._lock:
+            named = None if inputs is None else self._named(inputs, signature)
+            if named and _has_tensors(named):
+                named = self._runner.host_inputs(named, signature)
+            request = one_sample(self._runner, named, RunOptions(signature, choice, exactness), seed)
+            return compare(self._runner, request, tolerance)
+
+
+class ModelSequence:
+    """What `Model.sequence` gives. A step that fails leaves the state as it was."""
+
+    def __init__(self, model: Model) -> None:
+        from litesplit.engine.runner import SequenceState
+
+        self._model = model
+        self._state: SequenceState | None = SequenceState()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def run(self, inputs: Mapping[str, Any] | Any, signature: str | None = None) -> dict[str, Any]:
+        """One step, of one sample. All signatures share the state."""
+        with self._model._lock:
+            if self._state is None:
+                raise UnknownSequence("The sequence has ended: begin another with model.sequence().")
+            result = self._model._run(inputs, signature, self._state)
+            self._state = result.state
+        return result.outputs
+
+    def close(self) -> None:
+        self._state = None
+
+
+def _has_tensors(inputs: Mapping[str, Any]) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and any(isinstance(value, torch.Tensor) for value in inputs.values())

@@ -1,0 +1,41 @@
+"""A model's signature as a `torch.nn.Module`."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from litesplit.engine.graph import Signature
+from litesplit.engine.results import PartitionRun
+from litesplit.errors import InputMismatch
+
+if TYPE_CHECKING:
+    from litesplit.python.model import Model
+
+
+class ModelModule(torch.nn.Module):
+    """It has no parameters: the file's weights are constants, and gradients flow to the inputs alone."""
+
+    _place: torch.Tensor
+
+    def __init__(self, model: "Model", signature: Signature) -> None:
+        super().__init__()
+        self._model, self._key, self._input_names = model, signature.key, tuple(signature.inputs)
+        # `to` moves this empty buffer, and the model follows it. As an integer it is not touched by `half`.
+        self.register_buffer("_place", torch.empty(0, dtype=torch.uint8, device=model.device), persistent=False)
+
+    @property
+    def last_run(self) -> Sequence[PartitionRun]:
+        return self._model.last_run
+
+    def extra_repr(self) -> str:
+        return f"signature={self._key!r}, target={self._model.target}, precision={self._model.precision}"
+
+    # A program that compiles the module around this one must not trace into litesplit's own tracer.
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def forward(self, /, *ordered: torch.Tensor, **named: torch.Tensor) -> dict[str, Any]:
+        inputs = dict(zip(self._input_names, ordered, strict=False))
+        if len(ordered) > len(inputs) or inputs.keys() & named.keys():
+            raise InputMismatch(f"The model takes the inputs {list(self._input_names)}: give each once.")
+        self._model = self._model._on(self._place.device)
+        return self._model.run(inputs | named, self._key)

@@ -1,0 +1,76 @@
+"""A Python caller's arguments, checked as the routes check theirs."""
+
+import re
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from enum import StrEnum
+from typing import TYPE_CHECKING, Self, TypeVar
+
+from litesplit.config import DEVICE_PATTERN, Limits, tile_cache
+from litesplit.engine.graph import Model
+from litesplit.engine.precision import Precision
+from litesplit.engine.requests import Choice, Kernels, TargetName
+from litesplit.engine.results import PartitionRun
+from litesplit.errors import BadConfiguration, FallbackWarning, MalformedRequest
+
+if TYPE_CHECKING:
+    from litesplit.engine.runner import ModelRunner
+
+E = TypeVar("E", bound=StrEnum)
+
+
+def member(kind: type[E], argument: str, value: str) -> E:
+    if value not in list(kind):
+        raise MalformedRequest(f"{argument} is {value!r}: set it to one of {', '.join(kind)}.")
+    return kind(value)
+
+
+def choice_of(target: str, max_delegated_partitions: int | None, allow_quant_ops: bool | None, opencl: bool) -> Choice:
+    if not isinstance(max_delegated_partitions, int | None) or (max_delegated_partitions or 0) < 0:
+        raise MalformedRequest(
+            f"max_delegated_partitions is {max_delegated_partitions!r}: give a count, or 0 for no limit."
+        )
+    return Choice(member(TargetName, "target", target).value, max_delegated_partitions, allow_quant_ops, opencl)
+
+
+def precision_of(precision: str | None) -> Precision | None:
+    return None if precision is None else member(Precision, "precision", precision)
+
+
+def library_limits() -> Limits:
+    """What bounds one request to a server does not bound a program's own arrays."""
+    return replace(Limits.from_environment(), max_samples=2**62)
+
+
+@dataclass(frozen=True, slots=True)
+class RunnerSettings:
+    """Where and how a model computes."""
+
+    device: str
+    kernels: Kernels
+    threads: int
+    strict: bool
+
+    @classmethod
+    def checked(cls, device: object, kernels: str, threads: int, strict: bool) -> Self:
+        """`device` may be a `torch.device`."""
+        if not re.fullmatch(DEVICE_PATTERN, str(device)):
+            raise BadConfiguration(f"device is {device!r}: set it to auto, cpu, cuda or cuda:N.")
+        if not isinstance(threads, int) or threads < 1:
+            raise BadConfiguration(f"threads is {threads!r}: set it to 1 or more.")
+        return cls(str(device), member(Kernels, "kernels", kernels), threads, strict)
+
+    def runner(self, model: Model) -> "ModelRunner":
+        """Imports torch."""
+        from litesplit.engine.backends.torch.device import current_device, open_device
+        from litesplit.engine.runner import ModelRunner
+
+        device = open_device(current_device(self.device), self.kernels, tile_cache())
+        return ModelRunner(model, device, self.threads, library_limits(), self.strict)
+
+
+def warn_of_fallbacks(partitions: Sequence[PartitionRun], stacklevel: int) -> None:
+    for partition in partitions:
+        if partition.note:
+            warnings.warn(partition.note, FallbackWarning, stacklevel=stacklevel + 1)

@@ -5,8 +5,8 @@ from pathlib import Path
 from litesplit.engine.dtypes import DType
 from litesplit.engine.ops.registry import LEFT_TO_LITERT, Form, forms
 from litesplit.engine.ops.torch_dtypes import ANY
-from litesplit.engine.partition.delegates.operator_table import ANY as ANY_VERSION
-from litesplit.engine.partition.delegates.operator_table import CUSTOM_ROWS, ROWS
+from litesplit.engine.partition.delegates.operator_table import LITERT_GPU_RULES
+from litesplit.engine.partition.delegates.rule_table import ANY as ANY_VERSION
 from litesplit.engine.passes.state import LIFTED_OPS
 
 OPERATORS = Path(__file__).parents[1] / "docs" / "operators.md"
@@ -32,7 +32,7 @@ def _types(registered: list[Form], quantized: bool) -> str:
 
 
 def operators_page() -> str:
-    mobile, lines = ROWS | CUSTOM_ROWS, []
+    mobile, lines = {**LITERT_GPU_RULES.builtin, **LITERT_GPU_RULES.custom}, []
     for name in sorted({*forms(), *LEFT_TO_LITERT, *mobile}, key=str.lower):
         registered, row = forms().get(name, []), mobile.get(name)
         plain = (

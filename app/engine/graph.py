@@ -2,13 +2,15 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from math import prod
 from typing import Any
 
 from litesplit.engine.dtypes import Array, DType, Shape
 
 ABSENT = -1
+# The origin of a node that an edit added.
+NO_ORIGIN = -1
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -16,6 +18,14 @@ class Quantization:
     scale: Array
     zero_point: Array
     axis: int = 0
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class ValueRange:
+    """The least and greatest real values that calibration saw, for the whole tensor or for each channel."""
+
+    min: Array
+    max: Array
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -47,6 +57,15 @@ class Sparsity:
     levels: tuple[SparseLevel, ...]
 
 
+@dataclass(frozen=True, slots=True)
+class VariantType:
+    """The type of the tensors inside a variant tensor, such as a tensor list."""
+
+    dtype: DType
+    shape: Shape
+    has_rank: bool
+
+
 @dataclass(frozen=True, slots=True, eq=False)
 class Tensor:
     name: str
@@ -58,7 +77,19 @@ class Tensor:
     blocks: Blocks | None = None
     sparsity: Sparsity | None = None
     is_variable: bool = False
-    is_external: bool = False
+    # The `id` of one of the model's external buffers, or 0.
+    external_buffer: int = 0
+    # The remaining fields are only kept to be written again.
+    has_rank: bool = True
+    value_range: ValueRange | None = None
+    # A zero point or an axis that is stored without a scale, and so quantises nothing.
+    unscaled_quantization: Quantization | None = None
+    custom_quantization: memoryview | None = None
+    variant_types: tuple[VariantType, ...] = ()
+
+    @property
+    def is_external(self) -> bool:
+        return self.external_buffer != 0
 
     @property
     def is_constant(self) -> bool:
@@ -82,8 +113,16 @@ class Tensor:
 
 
 @dataclass(frozen=True, slots=True, eq=False)
+class UnusedOptions:
+    """An options table that is not the operator's own, by its name in the schema. LiteRT ignores it."""
+
+    table: str
+    values: Mapping[str, Any]
+
+
+@dataclass(frozen=True, slots=True, eq=False)
 class Node:
-    # The node's position in the file, which it keeps through every pass.
+    # The position that the node had before edits and passes. Its present position is its place in `Graph.nodes`.
     origin: int
     op: str
     inputs: tuple[int, ...]
@@ -95,6 +134,11 @@ class Node:
     is_custom: bool = False
     custom_options: bytes = b""
     intermediates: tuple[int, ...] = ()
+    # The remaining fields are only kept to be written again.
+    unused_options: tuple[UnusedOptions, ...] = ()
+    custom_options_format: int = 0
+    mutating_variable_inputs: tuple[bool, ...] = ()
+    debug_metadata_index: int = ABSENT
 
     @property
     def present_inputs(self) -> list[int]:
@@ -109,7 +153,7 @@ class Node:
         return called
 
     def __str__(self) -> str:
-        return f"node {self.origin} ({self.op})"
+        return f"a new node ({self.op})" if self.origin == NO_ORIGIN else f"node {self.origin} ({self.op})"
 
 
 def names_subgraphs(option: str) -> bool:
@@ -123,6 +167,21 @@ class Graph:
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
     name: str = ""
+    debug_metadata_index: int = ABSENT
+    # How many nodes there were when the origins were set. Nothing else shows that an edit removed the last ones.
+    origin_count: int = 0
+
+    @property
+    def is_numbered(self) -> bool:
+        """Whether every node's origin is its position, and no node has been removed."""
+        return len(self.nodes) >= self.origin_count and all(node.origin == i for i, node in enumerate(self.nodes))
+
+    def numbered(self) -> "Graph":
+        """The graph with each node's origin set to its position. What is already so stays the same object."""
+        if self.is_numbered:
+            return self
+        nodes = (node if node.origin == i else replace(node, origin=i) for i, node in enumerate(self.nodes))
+        return replace(self, nodes=tuple(nodes), origin_count=len(self.nodes))
 
     def operands(self, node: Node) -> list[Tensor]:
         """Every tensor that the node reads or writes."""
@@ -137,13 +196,32 @@ class Signature:
     outputs: Mapping[str, int]
 
 
+@dataclass(frozen=True, slots=True)
+class ExternalBuffer:
+    """A constant's place in another file. `group` indexes the model's `external_buffer_groups`."""
+
+    id: int
+    group: int
+    offset: int
+    length: int
+    packing: str = ""
+
+
 @dataclass(frozen=True, slots=True, eq=False)
 class Model:
     graphs: tuple[Graph, ...]
     signatures: tuple[Signature, ...] = ()
     metadata: Mapping[str, memoryview] = field(default_factory=dict)
-    # The file, for as long as the graphs say exactly what it says.
-    source: bytes | None = None
+    description: str = "litesplit"
+    schema_version: int = 3
+    # Bytes that `zipfile` opens to find the labels. The reader gives the whole file, where the zip's offsets start.
+    appended_zip: bytes | None = field(default=None, repr=False)
+    # The schema's deprecated `metadata_buffer`.
+    unnamed_metadata: tuple[memoryview, ...] = ()
+    external_buffers: tuple[ExternalBuffer, ...] = ()
+    external_buffer_groups: tuple[str, ...] = ()
+    # The file that the model was read from. Only the reader sets it, and `dataclasses.replace` drops it.
+    source: bytes | None = field(default=None, init=False, repr=False)
 
     @property
     def entry_points(self) -> tuple[Signature, ...]:

@@ -9,14 +9,19 @@ from litesplit.engine.backends.targets import plan_for
 from litesplit.engine.dtypes import DType
 from litesplit.engine.graph import Model, Node
 from litesplit.engine.partition.delegate_check import DelegateCheck
+from litesplit.engine.partition.delegates.conditions import unary
 from litesplit.engine.partition.delegates.judge import bhwc, gpu_type
-from litesplit.engine.partition.delegates.operator_table import ROWS
+from litesplit.engine.partition.delegates.operator_table import GPU_CLASSIC_RULES, LITERT_GPU_RULES
+from litesplit.engine.partition.delegates.rule_table import RuleTable, row
 from litesplit.engine.partition.grouping import bounded, group
-from litesplit.engine.partition.ordering import CONTROL_METADATA, control_edges
-from litesplit.engine.partition.picking import pick_classic
+from litesplit.engine.partition.ordering import control_edges
+from litesplit.engine.partition.picking import pick_classic, pick_mobile
+from litesplit.engine.partition.plan import make_plan, mobile_target
 from litesplit.engine.partition.report import report
+from litesplit.engine.partition.verdicts import Cause, Settings
 from litesplit.engine.requests import Choice
 from litesplit.engine.tflite.builder import GraphBuilder, affine
+from litesplit.engine.tflite.control_dependencies import CONTROL_METADATA
 from litesplit.engine.tflite.reader import read_model
 from tests.engine.harness import case, const, f32, flags, i8, i32
 from tests.graphs import counting_loop, interrupted
@@ -116,7 +121,9 @@ def test_picking_one_stated_quantised_candidate():
 
 
 def test_the_early_delegate_had_51_rows():
-    assert sum(row.classic for row in ROWS.values()) == 51
+    assert len(GPU_CLASSIC_RULES.builtin) == 51
+    assert GPU_CLASSIC_RULES.builtin.items() <= LITERT_GPU_RULES.builtin.items()
+    assert not GPU_CLASSIC_RULES.custom
 
 
 @pytest.mark.parametrize(
@@ -284,3 +291,32 @@ def test_grouping_equals_the_runtimes_sweeps(seed, count, shuffled):
         assert available.issuperset(partition.inputs)
         available.update(partition.outputs)
     assert groups is None or count in available
+
+
+def test_the_judge_follows_the_table_that_it_is_given():
+    rules = RuleTable(
+        {"ROUND": row(1, unary), "NEG": row(1)},
+        {"Mystery": row(1)},
+        max_rank=5,
+        types=frozenset({DType.FLOAT32, DType.INT64}),
+        quantized_types=frozenset({DType.INT16}),
+    )
+    net = GraphBuilder()
+    x = net.input((1,) * 5)
+    wanted = {
+        net.op("ROUND", x): None,
+        net.op("Mystery", x): None,
+        net.op("NEG", net.input((1,), "int64")): None,
+        net.op("ABS", x): Cause.OPERATOR,
+        net.op("ROUND", x, version=2): Cause.VERSION,
+        net.op("ROUND", x, x): Cause.OPERANDS,
+        net.op("NEG", net.input((1,) * 6)): Cause.RANK,
+        net.op("NEG", net.input((1,), "int8")): Cause.TYPE,
+        net.op("NEG", net.input((1,), "int16")): Cause.QUANT_SETTING,
+    }
+    target = mobile_target("small", rules, pick_mobile, Settings(0, allow_quant_ops=False))
+    (split,) = make_plan(Model((net.graph(*wanted),)), target, target.defaults).splits
+    assert [verdict and verdict.cause for verdict in split.verdicts] == list(wanted.values())
+    assert split.claimed == [0, 1, 2]
+    with pytest.raises(TypeError):
+        rules.builtin["ABS"] = row(1)

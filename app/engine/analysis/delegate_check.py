@@ -11,6 +11,7 @@ from litesplit.engine.graph import ABSENT, Graph, Model, Node
 from litesplit.engine.partition.delegate_check import Blocker, DelegateCheck
 from litesplit.engine.tflite.extract import extract
 from litesplit.engine.tflite.interpreter import LITERT_ERRORS, open_without_delegates, prepared_shape
+from litesplit.engine.tflite.origins import numbered
 
 _Prepare = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p)
 
@@ -47,6 +48,7 @@ class _StaticOnlyDelegate:
 
 
 def check_delegate(model: Model) -> DelegateCheck:
+    model = numbered(model)
     if problem := next(static_problems(model), None):
         return unprepared(problem)
     if missing := tuple(_no_cpu_kernel(index, node) for index, node in unresolved(model)):

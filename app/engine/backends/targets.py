@@ -8,6 +8,7 @@ from litesplit.engine.partition.picking import Candidates, pick_server
 from litesplit.engine.partition.plan import CPU, GPU_CLASSIC, LITERT_GPU, Plan, Target, Verdicts, make_plan
 from litesplit.engine.partition.verdicts import Settings
 from litesplit.engine.requests import Choice, TargetName
+from litesplit.engine.tflite.origins import numbered
 
 
 def _judge_for_torch(model: Model, settings: Settings) -> Verdicts:
@@ -35,6 +36,7 @@ def _auto(model: Model, fastest: Mapping[int, Sequence[int]]) -> Target:
 
 def plan_for(model: Model, choice: Choice, fastest: Mapping[int, Sequence[int]] = {}) -> Plan:
     """For the target `auto`, `fastest` holds the nodes to delegate in each subgraph that was measured."""
+    model = numbered(model)
     target = _auto(model, fastest) if choice.target == TargetName.AUTO else TARGETS[choice.target]
     limit, quant = choice.max_delegated_partitions, choice.allow_quant_ops
     settings = Settings(

@@ -6,10 +6,13 @@ from dataclasses import dataclass, replace
 from litesplit.engine.graph import Graph, Model, Node
 from litesplit.engine.partition.constants import constant_nodes, rewired
 from litesplit.engine.partition.delegates.judge import judge_graph
+from litesplit.engine.partition.delegates.operator_table import GPU_CLASSIC_RULES, LITERT_GPU_RULES
+from litesplit.engine.partition.delegates.rule_table import RuleTable
 from litesplit.engine.partition.grouping import Edge, Partition, bounded, group
 from litesplit.engine.partition.ordering import control_edges
 from litesplit.engine.partition.picking import Candidates, Rule, pick_classic, pick_mobile, pick_server, readers_of
 from litesplit.engine.partition.verdicts import Cause, Refusal, Settings, Verdict
+from litesplit.engine.tflite.origins import numbered
 
 Verdicts = Sequence[Sequence[Verdict]]
 
@@ -51,11 +54,13 @@ class Plan:
         return [split.verdicts for split in self.splits]
 
 
-def _mobile(name: str, pick: Rule, classic: bool) -> Target:
-    def judge(model: Model, settings: Settings) -> Verdicts:
-        return [judge_graph(graph, settings, classic) for graph in model.graphs]
+def mobile_target(name: str, rules: RuleTable, pick: Rule, defaults: Settings) -> Target:
+    """A target that predicts the split of a delegate with these rules."""
 
-    return Target(name, judge, pick, Settings(1, allow_quant_ops=not classic), is_mobile=True)
+    def judge(model: Model, settings: Settings) -> Verdicts:
+        return [judge_graph(graph, settings, rules) for graph in model.graphs]
+
+    return Target(name, judge, pick, defaults, is_mobile=True)
 
 
 def _judge_nothing(model: Model, _: Settings) -> Verdicts:
@@ -63,13 +68,14 @@ def _judge_nothing(model: Model, _: Settings) -> Verdicts:
     return [[refusal] * len(graph.nodes) for graph in model.graphs]
 
 
-LITERT_GPU = _mobile("litert-gpu", pick_mobile, classic=False)
-GPU_CLASSIC = _mobile("gpu-classic", pick_classic, classic=True)
+LITERT_GPU = mobile_target("litert-gpu", LITERT_GPU_RULES, pick_mobile, Settings(1, allow_quant_ops=True))
+GPU_CLASSIC = mobile_target("gpu-classic", GPU_CLASSIC_RULES, pick_classic, Settings(1, allow_quant_ops=False))
 CPU = Target("cpu", _judge_nothing, pick_server, Settings(0, allow_quant_ops=True))
 
 
 def make_plan(model: Model, target: Target, settings: Settings, verdicts: Verdicts | None = None) -> Plan:
     """Pass `verdicts` to see the plan as if the target had judged so."""
+    model = numbered(model)
     verdicts = target.judge(model, settings) if verdicts is None else verdicts
     splits = [
         _split(graph, judged, edges, target, settings.max_delegated_partitions)

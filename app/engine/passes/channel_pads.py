@@ -31,7 +31,7 @@ def with_concatenated_pads(graph: Graph) -> Graph:
             zeros[shape], room = builder.constant(np.zeros(shape)), room - prod(shape)
         if shape in zeros:
             inputs = node.inputs[0], zeros[shape]
-            nodes[position] = make_node(node.origin, "CONCATENATION", inputs, node.outputs, axis=len(shape) - 1)
+            nodes[position] = make_node("CONCATENATION", inputs, node.outputs, axis=len(shape) - 1, origin=node.origin)
     return replace(graph, tensors=tuple(builder.tensors), nodes=tuple(nodes)) if zeros else graph
 
 

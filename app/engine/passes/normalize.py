@@ -5,11 +5,17 @@ from dataclasses import replace
 from litesplit.engine.graph import Graph, Model, Tensor
 from litesplit.engine.partition.grouping import group
 from litesplit.engine.partition.ordering import stateful_edges
+from litesplit.engine.tflite.origins import numbered
 
 
 def normalize(model: Model) -> Model:
+    """The model with its nodes in running order and valid quantised axes, or the same object if it has both.
+
+    Each node's origin is its position in the given model.
+    """
+    model = numbered(model)
     graphs = tuple(_normalized(graph) for graph in model.graphs)
-    return model if graphs == model.graphs else replace(model, graphs=graphs, source=None)
+    return model if graphs == model.graphs else replace(model, graphs=graphs)
 
 
 def _normalized(graph: Graph) -> Graph:

@@ -84,7 +84,7 @@ class _Lifter:
             raise Unliftable(f"nothing shows the type of the variable {missing[0][1]!r}")
         for entry in entries:
             self.graphs[entry] = self.with_slots(entry, self.threaded(entry, {}, set(self.initialized), depth=0))
-        model = replace(self.model, graphs=tuple(self.graphs), source=None)
+        model = replace(self.model, graphs=tuple(self.graphs))
         return Lifted(model, self.origins, self.slots, list(self.initializers.values()))
 
     def with_slots(self, index: int, graph: Graph) -> Graph:
@@ -189,8 +189,8 @@ def _name(node: Node) -> Name:
     return node.options["container"] or b"", node.options["shared_name"] or b""
 
 
-def _copy_tensor(builder: GraphBuilder, index: int, source: int, target: int) -> None:
+def _copy_tensor(builder: GraphBuilder, origin: int, source: int, target: int) -> None:
     """The schema has no identity, and the target keeps its own quantisation."""
     shape = builder.tensor([len(builder.tensors[source].shape)], DType.INT32)
-    builder.nodes.append(make_node(index, "SHAPE", [source], [shape], out_type=2))
-    builder.nodes.append(make_node(index, "RESHAPE", [source, shape], [target]))
+    builder.nodes.append(make_node("SHAPE", [source], [shape], out_type=2, origin=origin))
+    builder.nodes.append(make_node("RESHAPE", [source, shape], [target], origin=origin))

@@ -1,7 +1,9 @@
 """Zip files: MediaPipe's bundles, and the labels that follow a model. A member's name is never used as a path."""
 
 import io
+import logging
 import lzma
+import struct
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -10,6 +12,8 @@ from pathlib import PurePosixPath
 from litesplit.config import Limits
 from litesplit.engine.tflite.schema import FILE_IDENTIFIER
 from litesplit.errors import InvalidModel, TooLarge
+
+log = logging.getLogger(__name__)
 
 ZIP_ERRORS = (
     zipfile.BadZipFile,
@@ -51,10 +55,10 @@ def bundled_models(content: bytes, limits: Limits) -> dict[str, bytes]:
                 inner = read_member(archive, member)
                 if is_model(inner):
                     yield prefix + member.filename, inner
-                elif PurePosixPath(member.filename).suffix.lower() in (".task", ".zip") and _is_zip(inner):
+                elif PurePosixPath(member.filename).suffix.lower() in (".task", ".zip") and is_zip(inner):
                     yield from walk(inner, f"{prefix}{member.filename}/")
 
-    if is_model(content) or not _is_zip(content):
+    if is_model(content) or not is_zip(content):
         return {}
     try:
         models = dict(walk(content, ""))
@@ -65,7 +69,32 @@ def bundled_models(content: bytes, limits: Limits) -> dict[str, bytes]:
     return models
 
 
-def _is_zip(content: bytes) -> bool:
+def append_zip(content: bytes, zipped: bytes) -> bytes:
+    """`content` followed by the zip that `zipped` ends in, with offsets that count from the start of `content`.
+
+    The members are copied as they are stored, and never unpacked. A zip whose directory is damaged is left out with a
+    warning, since the model runs without it.
+    """
+    file = io.BytesIO()
+    try:
+        with zipfile.ZipFile(io.BytesIO(zipped)) as old:
+            start = min((member.header_offset for member in old.infolist()), default=old.start_dir)
+            if not 0 <= start <= old.start_dir:
+                raise zipfile.BadZipFile("a member lies outside the file")
+            file.writelines((content, memoryview(zipped)[start : old.start_dir]))
+            with zipfile.ZipFile(file, "w") as new:
+                new.comment = old.comment
+                for member in old.infolist():
+                    member.header_offset += len(content) - start
+                    new.filelist.append(member)
+    except (*ZIP_ERRORS, struct.error) as error:
+        log.warning("The model is written without its appended zip, which cannot be read: %.200s", error)
+        return content
+    return file.getvalue()
+
+
+def is_zip(content: bytes) -> bool:
+    """Whether the bytes end in a zip, sound or damaged. Only the zip's end record is read."""
     try:
         return zipfile.is_zipfile(io.BytesIO(content))
     except ZIP_ERRORS:

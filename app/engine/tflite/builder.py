@@ -2,12 +2,13 @@
 
 import struct
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from litesplit.engine.dtypes import DType
-from litesplit.engine.graph import Graph, Node, Quantization, Tensor
+from litesplit.engine.graph import NO_ORIGIN, Graph, Node, Quantization, Tensor
 from litesplit.engine.tflite.constants import encode
 from litesplit.engine.tflite.schema import OPERATOR_CODES, options_table
 
@@ -22,7 +23,7 @@ def words(*values: int) -> bytes:
     return struct.pack(f"<{len(values)}i", *values)
 
 
-def make_node(index: int, op: str, inputs: Sequence[int], outputs: Sequence[int], **options: Any) -> Node:
+def make_node(op: str, inputs: Sequence[int], outputs: Sequence[int], **options: Any) -> Node:
     """A node with the schema's defaults. Keywords name its options, or other fields of `Node`."""
     fields = {name: options.pop(name) for name in Node.__slots__ if name in options}
     table = options_table(op)
@@ -30,7 +31,7 @@ def make_node(index: int, op: str, inputs: Sequence[int], outputs: Sequence[int]
     if table and (unknown := options.keys() - defaults.keys()):
         raise TypeError(f"{op} has no option {sorted(unknown)}")
     fields.setdefault("is_custom", op not in OPERATOR_CODES)
-    return Node(index, op, tuple(inputs), tuple(outputs), defaults | options, **fields)
+    return Node(fields.pop("origin", NO_ORIGIN), op, tuple(inputs), tuple(outputs), defaults | options, **fields)
 
 
 class GraphBuilder:
@@ -59,7 +60,7 @@ class GraphBuilder:
         return self.tensor(array.shape, dtype, data=encode(array, DType(dtype)), **fields)
 
     def node(self, op: str, inputs: Sequence[int], outputs: Sequence[int], **options: Any) -> None:
-        self.nodes.append(make_node(len(self.nodes), op, inputs, outputs, **options))
+        self.nodes.append(make_node(op, inputs, outputs, **options))
 
     def op(self, op: str, *inputs: int, shape: Sequence[int] | None = None, dtype: str = "", **options: Any) -> int:
         """Add a node with one output, which is like its first input unless told otherwise."""
@@ -71,4 +72,26 @@ class GraphBuilder:
         return output
 
     def graph(self, *outputs: int, name: str = "") -> Graph:
-        return Graph(tuple(self.tensors), tuple(self.nodes), tuple(self.inputs), outputs, name)
+        """The graph so far. If no node came from another graph, each one's origin is its position."""
+        graph = Graph(tuple(self.tensors), tuple(self.nodes), tuple(self.inputs), outputs, name)
+        return graph.numbered() if all(node.origin == NO_ORIGIN for node in self.nodes) else graph
+
+
+class GraphEditor(GraphBuilder):
+    """A builder that starts from a graph. New nodes go to the end of `nodes`, a list that may be changed freely."""
+
+    def __init__(self, graph: Graph) -> None:
+        super().__init__(graph.tensors)
+        self.original = graph
+        self.nodes, self.inputs, self.outputs = list(graph.nodes), list(graph.inputs), list(graph.outputs)
+
+    def graph(self, *outputs: int, name: str = "") -> Graph:
+        """The edited graph, with `self.outputs` and the original's name unless others are given."""
+        return replace(
+            self.original,
+            tensors=tuple(self.tensors),
+            nodes=tuple(self.nodes),
+            inputs=tuple(self.inputs),
+            outputs=outputs or tuple(self.outputs),
+            name=name or self.original.name,
+        )

@@ -37,10 +37,15 @@ def extract(model: Model, piece: Graph) -> tuple[Model, dict[int, int]]:
         tuple(moved_tensor(piece.tensors[old]) for old in kept), nodes, moved(piece.inputs), moved(piece.outputs)
     )
     graphs = [main, *(model.graphs[index] for index in called)]
-    return Model(tuple(replace(g, nodes=tuple(_recalled(node, called) for node in g.nodes)) for g in graphs)), kept
+    small = Model(
+        tuple(replace(g, nodes=tuple(_with_callees(node, called) for node in g.nodes)) for g in graphs),
+        external_buffers=model.external_buffers,
+        external_buffer_groups=model.external_buffer_groups,
+    )
+    return small, kept
 
 
-def _recalled(node: Node, called: Mapping[int, int]) -> Node:
+def _with_callees(node: Node, called: Mapping[int, int]) -> Node:
     def moved(value: Any) -> Any:
         return tuple(called[index] for index in value) if isinstance(value, tuple) else called.get(value)
 

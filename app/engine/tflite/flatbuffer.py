@@ -81,6 +81,10 @@ class Table:
         # The vtable: its own size, the table's size, then an offset for each slot.
         self.layout = layout
 
+    @property
+    def is_empty(self) -> bool:
+        return not any(self.layout[2:])
+
     def _field(self, slot: int) -> int:
         offset = self.layout[slot + 2] if slot + 2 < len(self.layout) else 0
         return offset and self.position + offset

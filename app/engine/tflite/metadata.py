@@ -39,7 +39,7 @@ class Metadata:
 
 
 def read_metadata(model: Model) -> Metadata:
-    files, main = _appended_texts(model.source or b""), model.graphs[0]
+    files, main = _appended_texts(model.appended_zip or b""), model.graphs[0]
     tensors: dict[int, TensorMetadata] = {}
     with suppress(InvalidModel, StopIteration):
         subgraph = next(Buffer(bytes(model.metadata.get("TFLITE_METADATA", b""))).table(0).tables(3))

@@ -13,6 +13,7 @@ from litesplit.engine.dtypes import Array, DType
 from litesplit.engine.graph import (
     ABSENT,
     Blocks,
+    ExternalBuffer,
     Graph,
     Model,
     Node,
@@ -21,14 +22,27 @@ from litesplit.engine.graph import (
     SparseLevel,
     Sparsity,
     Tensor,
+    UnusedOptions,
+    ValueRange,
+    VariantType,
 )
+from litesplit.engine.tflite.archives import is_zip
 from litesplit.engine.tflite.constants import check_constant
 from litesplit.engine.tflite.flatbuffer import BYTE, INT, UINT, ULONG, Buffer, Table
 from litesplit.engine.tflite.memory_estimate import check_limits
-from litesplit.engine.tflite.schema import FILE_IDENTIFIER, OPERATOR_NAMES, TENSOR_TYPES, OptionsTable, options_table
+from litesplit.engine.tflite.schema import (
+    FILE_IDENTIFIER,
+    OPERATOR_NAMES,
+    TENSOR_TYPES,
+    UNKNOWN_OPERATOR,
+    OptionsTable,
+    options_table,
+    table_tagged,
+)
 from litesplit.errors import InvalidModel, TooLarge
 
 _SPARSE_INDEX_TYPES = {1: "<i4", 2: "<u2", 3: "u1"}
+_NO_BYTES = memoryview(b"")
 # As many as NumPy holds.
 MOST_AXES = 64
 
@@ -59,6 +73,8 @@ class _Reader:
         self.file = Buffer(data)
         self.root = self.file.table(0)
         _check_count("buffers", self.root.count(4), 4, limits)
+        _check_count("metadata buffers", self.root.count(5), 4, limits)
+        _check_count("external buffers", self.root.count(8) + self.root.count(9), 4, limits)
         _check_count("subgraphs", self.root.count(2), 1, limits)
         self.subgraphs = list(self.root.tables(2))
         _check_count("nodes", sum(table.count(3) for table in self.subgraphs), 1, limits)
@@ -76,8 +92,24 @@ class _Reader:
         for entry in self.root.tables(6):
             name, buffer = entry.text(0), entry.number(1, UINT)
             _check_indices([buffer], len(self.buffers), f"Metadata {name!r}", "buffer")
-            metadata[name] = self.buffers[buffer] or memoryview(b"")
-        return Model(graphs, signatures, metadata, self.file.data)
+            metadata[name] = self.buffers[buffer] or _NO_BYTES
+        model = Model(
+            graphs,
+            signatures,
+            metadata,
+            description=self.root.text(3),
+            schema_version=self.root.number(0, UINT),
+            appended_zip=self.file.data if is_zip(self.file.data) else None,
+            unnamed_metadata=tuple(map(self.unnamed_metadata, self.root.ints(5))),
+            external_buffer_groups=tuple(table.text(0) for table in self.root.tables(8)),
+            external_buffers=tuple(map(_external_buffer, self.root.tables(9))),
+        )
+        object.__setattr__(model, "source", self.file.data)
+        return model
+
+    def unnamed_metadata(self, buffer: int) -> memoryview:
+        """The buffer's bytes, or none if the index is out of range: LiteRT never reads it, and runs such a file."""
+        return (self.buffers[buffer] if 0 <= buffer < len(self.buffers) else None) or _NO_BYTES
 
     def buffer(self, table: Table) -> memoryview | None:
         inline, offset = table.raw(0), table.number(1, ULONG)
@@ -87,7 +119,9 @@ class _Reader:
         where = f"of subgraph {index}"
         tensors = tuple(self.tensor(entry, f"Tensor {i} {where}") for i, entry in enumerate(table.tables(0)))
         nodes = tuple(self.node(entry, i, f"Node {i} {where}", len(tensors)) for i, entry in enumerate(table.tables(3)))
-        graph = Graph(tensors, nodes, table.ints(1), table.ints(2), table.text(4))
+        graph = Graph(
+            tensors, nodes, table.ints(1), table.ints(2), table.text(4), table.number(5, INT, ABSENT), len(nodes)
+        )
         _check_indices(graph.inputs + graph.outputs, len(tensors), f"Subgraph {index}", "tensor")
         for i, tensor in enumerate(tensors):
             if tensor.blocks:
@@ -99,22 +133,23 @@ class _Reader:
     def tensor(self, table: Table, label: str) -> Tensor:
         if (rank := table.count(0)) > MOST_AXES:
             raise TooLarge(f"{label} has {rank:,} axes, past the limit of {MOST_AXES}: export the model again.")
-        shape, code, buffer = table.ints(0), table.number(1, BYTE), table.number(2, UINT)
+        shape, buffer = table.ints(0), table.number(2, UINT)
         if buffer:
             _check_indices([buffer], len(self.buffers), label, "buffer")
         data = self.buffers[buffer] if buffer else None
         quantization, sparsity = table.table(4), table.table(6)
         tensor = Tensor(
             name=table.text(3),
-            dtype=TENSOR_TYPES[code] if 0 <= code < len(TENSOR_TYPES) else DType.UNKNOWN,
+            dtype=_dtype(table.number(1, BYTE)),
             shape=shape,
             shape_signature=table.ints(7) or None,
             data=data,
-            quantization=_quantization(quantization) if quantization else None,
-            blocks=_blocks(quantization) if quantization else None,
             sparsity=_sparsity(sparsity) if sparsity else None,
             is_variable=bool(table.number(5, BYTE)),
-            is_external=bool(table.number(10, UINT)),
+            has_rank=bool(table.number(8, BYTE)),
+            variant_types=tuple(map(_variant_type, table.tables(9))),
+            external_buffer=table.number(10, UINT),
+            **(_quantization_fields(quantization) if quantization and not quantization.is_empty else {}),
         )
         if data is not None:
             if min(shape, default=0) < 0:
@@ -128,34 +163,55 @@ class _Reader:
         code = table.number(0, UINT)
         _check_indices([code], len(self.codes), label, "operator code")
         op, version, is_custom = self.codes[code]
-        options, has_options = ({}, False) if is_custom else self.options(table, op, label)
+        own = None if is_custom else options_table(op)
+        stored = self.stored_options(table, label)
+        options = stored.pop(own.name, None) if own else None
         far_offset = table.number(9, ULONG)
         custom = self.file.span(far_offset, table.number(10, ULONG)) if far_offset > 1 else table.raw(5) or b""
         self.file.spend(len(custom))
         inputs, outputs, intermediates = table.ints(1), table.ints(2), table.ints(8)
-        node = Node(index, op, inputs, outputs, options, has_options, version, is_custom, bytes(custom), intermediates)
+        mutating = table.raw(7) or b""
+        self.file.spend(8 * len(mutating))
+        node = Node(
+            origin=index,
+            op=op,
+            inputs=inputs,
+            outputs=outputs,
+            options=options if options is not None else own.zeros if own else {},
+            has_options=options is not None,
+            version=version,
+            is_custom=is_custom,
+            custom_options=bytes(custom),
+            intermediates=intermediates,
+            unused_options=tuple(UnusedOptions(*item) for item in stored.items()),
+            custom_options_format=table.number(6, BYTE),
+            mutating_variable_inputs=tuple(map(bool, mutating)),
+            debug_metadata_index=table.number(13, INT, ABSENT),
+        )
         _check_indices(inputs + outputs + intermediates, tensor_count, label, "tensor", ABSENT)
         _check_indices(node.subgraphs, len(self.subgraphs), label, "subgraph")
         return node
 
-    def options(self, node: Table, op: str, label: str) -> tuple[Mapping[str, Any], bool]:
-        kind = options_table(op)
-        if kind is None:
-            return {}, False
-        tag_slot = 11 if kind.in_second_union else 3
-        table = node.table(tag_slot + 1) if node.number(tag_slot, BYTE) % 256 == kind.tag else None
-        if table is None:
-            return kind.zeros, False
+    def stored_options(self, node: Table, label: str) -> dict[str, Mapping[str, Any]]:
+        """What the node's two option unions hold, by the name of each table."""
+        stored = {}
+        for in_second_union, tag_slot in (False, 3), (True, 11):
+            kind = table_tagged(in_second_union, node.number(tag_slot, BYTE) % 256)
+            if kind and (table := node.table(tag_slot + 1)):
+                stored[kind.name] = self.options(kind, table, label)
+        return stored
+
+    def options(self, kind: OptionsTable, table: Table, label: str) -> Mapping[str, Any]:
         pointers = [slot for slot, default in enumerate(kind.defaults.values()) if default is None]
         for slot in pointers:
             self.file.spend(len(table.raw(slot) or b""))
         if pointers:
-            return self.unpack(kind, table, label), True
+            return self.unpack(kind, table, label)
         # The bindings are slow, and most nodes repeat the options of an earlier one.
-        key = (op, table.layout, self.file.data[table.position + 4 : table.position + table.layout[1]])
+        key = (kind.name, table.layout, self.file.data[table.position + 4 : table.position + table.layout[1]])
         if key not in self.known_options:
             self.known_options[key] = self.unpack(kind, table, label)
-        return self.known_options[key], True
+        return self.known_options[key]
 
     def unpack(self, kind: OptionsTable, table: Table, label: str) -> Mapping[str, Any]:
         try:
@@ -171,13 +227,39 @@ class _Reader:
 def _operator_code(table: Table) -> tuple[str, int, bool]:
     code = max(table.number(0, BYTE), table.number(3, INT))
     is_custom = code == bindings.BuiltinOperator.CUSTOM
-    name = table.text(1) if is_custom else OPERATOR_NAMES.get(code, f"BUILTIN_{code}")
+    name = table.text(1) if is_custom else OPERATOR_NAMES.get(code, f"{UNKNOWN_OPERATOR}{code}")
     return name, table.number(2, INT, 1), is_custom
 
 
-def _quantization(table: Table) -> Quantization | None:
-    scale = table.array(2, "<f4")
-    return Quantization(scale, table.array(3, "<i8"), table.number(6, INT)) if len(scale) else None
+def _dtype(code: int) -> DType:
+    return TENSOR_TYPES[code] if 0 <= code < len(TENSOR_TYPES) else DType.UNKNOWN
+
+
+def _variant_type(table: Table) -> VariantType:
+    return VariantType(_dtype(table.number(1, BYTE)), table.ints(0), bool(table.number(2, BYTE)))
+
+
+def _external_buffer(table: Table) -> ExternalBuffer:
+    identifier, group = table.number(0, UINT), table.number(1, UINT)
+    return ExternalBuffer(identifier, group, table.number(2, ULONG), table.number(3, ULONG), table.text(4))
+
+
+def _quantization_fields(table: Table) -> dict[str, Any]:
+    """The fields of `Tensor` that come from its quantisation table."""
+    fields: dict[str, Any] = {"blocks": _blocks(table)}
+    affine = Quantization(table.array(2, "<f4"), table.array(3, "<i8"), table.number(6, INT))
+    if len(affine.scale):
+        fields["quantization"] = affine
+    elif len(affine.zero_point) or (affine.axis and not fields["blocks"]):
+        table.buffer.spend(affine.zero_point.nbytes)
+        fields["unscaled_quantization"] = affine
+    if count := table.count(0) + table.count(1):
+        table.buffer.spend(4 * count)
+        fields["value_range"] = ValueRange(table.array(0, "<f4"), table.array(1, "<f4"))
+    if table.number(4, BYTE) == bindings.QuantizationDetails.CustomQuantization and (details := table.table(5)):
+        custom = fields["custom_quantization"] = details.raw(0) or _NO_BYTES
+        table.buffer.spend(len(custom))
+    return fields
 
 
 def _blocks(table: Table) -> Blocks | None:
@@ -214,12 +296,11 @@ def _signature(table: Table, graphs: tuple[Graph, ...]) -> Signature:
 
 
 def _check_acyclic(graph: Graph, index: int) -> None:
-    first_writer = {
-        tensor: node.origin for node in reversed(graph.nodes) for tensor in node.outputs if tensor != ABSENT
-    }
-    if all(first_writer.get(tensor, -1) < node.origin for node in graph.nodes for tensor in node.inputs):
+    nodes = list(enumerate(graph.nodes))
+    first_writer = {tensor: i for i, node in reversed(nodes) for tensor in node.outputs if tensor != ABSENT}
+    if all(first_writer.get(tensor, -1) < i for i, node in nodes for tensor in node.inputs):
         return
-    needs = {node.origin: [first_writer[t] for t in node.inputs if t in first_writer] for node in graph.nodes}
+    needs = {i: [first_writer[t] for t in node.inputs if t in first_writer] for i, node in nodes}
     try:
         TopologicalSorter(needs).prepare()
     except CycleError as error:

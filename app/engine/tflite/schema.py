@@ -14,6 +14,8 @@ FILE_IDENTIFIER = b"TFL3"
 TENSOR_TYPES: list[DType] = [dtype for dtype in DType if dtype is not DType.UNKNOWN]
 OPERATOR_CODES: dict[str, int] = {name: code for name, code in vars(bindings.BuiltinOperator).items() if name.isupper()}
 OPERATOR_NAMES = {code: name for name, code in OPERATOR_CODES.items()}
+# Followed by its code, the name of an operator that is newer than this schema.
+UNKNOWN_OPERATOR = "BUILTIN_"
 
 
 class Padding(IntEnum):
@@ -42,6 +44,7 @@ class LstmKernel(IntEnum):
 
 @dataclass(frozen=True)
 class OptionsTable:
+    name: str
     binding: Any
     # Operators have two option unions, because the first ran out of tags.
     in_second_union: bool
@@ -64,22 +67,34 @@ _SHARED_TABLES = {
     "L2_NORMALIZATION": "L2Norm",
     "UNIDIRECTIONAL_SEQUENCE_RNN": "SequenceRNN",
 }
-_UNION_MEMBERS = {
-    name.lower(): (name, union is bindings.BuiltinOptions2, tag)
+_UNION_TAGS = {
+    name: (union is bindings.BuiltinOptions2, tag)
     for union in (bindings.BuiltinOptions, bindings.BuiltinOptions2)
     for name, tag in vars(union).items()
     if name.endswith("Options")
 }
+_TABLE_NAMES = {name.lower(): name for name in _UNION_TAGS}
+_TABLES_BY_TAG = {tag: name for name, tag in _UNION_TAGS.items()}
 
 
 @cache
 def options_table(op: str) -> OptionsTable | None:
-    member = _UNION_MEMBERS.get(_SHARED_TABLES.get(op, op).replace("_", "").lower() + "options")
-    if member is None:
-        return None
-    name, in_second_union, tag = member
+    """The table that holds a built-in operator's options, or None if it takes none."""
+    name = _TABLE_NAMES.get(_SHARED_TABLES.get(op, op).replace("_", "").lower() + "options")
+    return table_named(name) if name else None
+
+
+def table_tagged(in_second_union: bool, tag: int) -> OptionsTable | None:
+    """The options table that a union's tag stands for, or None if this schema has none."""
+    name = _TABLES_BY_TAG.get((in_second_union, tag))
+    return table_named(name) if name else None
+
+
+@cache
+def table_named(name: str) -> OptionsTable:
+    in_second_union, tag = _UNION_TAGS[name]
     binding = getattr(bindings, name + "T")
     fields = vars(binding())
     attributes = {re.sub("([A-Z])", r"_\1", attribute).lower(): attribute for attribute in fields}
     defaults = {ours: fields[theirs] for ours, theirs in attributes.items()}
-    return OptionsTable(binding, in_second_union, tag, attributes, defaults)
+    return OptionsTable(name, binding, in_second_union, tag, attributes, defaults)

@@ -1,23 +1,43 @@
 """From a `Model` to the bytes of a `.tflite` file."""
 
 from collections.abc import Mapping
+from dataclasses import asdict
 from typing import Any
 
 import flatbuffers
 import numpy as np
 from ai_edge_litert import schema_py_generated as bindings
 
+from litesplit.engine.dtypes import Array, DType
 from litesplit.engine.graph import Graph, Model, Node, Signature, SparseLevel, Sparsity, Tensor
-from litesplit.engine.tflite.schema import FILE_IDENTIFIER, OPERATOR_CODES, TENSOR_TYPES, options_table
+from litesplit.engine.tflite.archives import append_zip
+from litesplit.engine.tflite.origins import metadata_by_position
+from litesplit.engine.tflite.schema import (
+    FILE_IDENTIFIER,
+    OPERATOR_CODES,
+    TENSOR_TYPES,
+    UNKNOWN_OPERATOR,
+    OptionsTable,
+    options_table,
+    table_named,
+)
+from litesplit.errors import InvalidModel
 
-_SCHEMA_VERSION = 3
 _DATA_ALIGNMENT = 16
 # XNNPACK reads a little past the end of its weights.
 _TRAILING_BYTES = 64
 
 
 def write_model(model: Model) -> bytes:
-    return _Writer().write(model)
+    """The model as a file, with its metadata and its appended zip.
+
+    Reading a file and writing it again changes how it is stored. Buffers and operator codes are numbered anew and
+    unused ones dropped, data that lay after the flatbuffer moves inside it, and an absent string, vector or table may
+    become an empty one, or the reverse. Lost are fields and option tables newer than LiteRT's bindings, bytes of names
+    that are not UTF-8, and all but the last of the metadata entries, or of a signature's tensors, that share a name.
+    """
+    content = _Writer().write(model)
+    return append_zip(content, model.appended_zip) if model.appended_zip else content
 
 
 class _Data:
@@ -46,9 +66,13 @@ class _Writer:
         self.codes: dict[tuple[str, int, bool], int] = {}
 
     def write(self, model: Model) -> bytes:
-        root = bindings.ModelT(version=_SCHEMA_VERSION, description="litesplit")
+        root = bindings.ModelT(version=model.schema_version, description=model.description)
         root.subgraphs = [self.graph(graph) for graph in model.graphs]
-        root.metadata = [bindings.MetadataT(name, self.buffer(data)) for name, data in model.metadata.items()]
+        metadata = metadata_by_position(model)
+        root.metadata = [bindings.MetadataT(name, self.buffer(data)) for name, data in metadata.items()]
+        root.metadataBuffer = [self.buffer(data) for data in model.unnamed_metadata] or None
+        root.externalBufferGroups = list(map(bindings.ExternalBufferGroupT, model.external_buffer_groups)) or None
+        root.externalBuffers = [bindings.ExternalBufferT(**asdict(entry)) for entry in model.external_buffers] or None
         root.signatureDefs = [_signature(signature) for signature in model.signatures]
         root.operatorCodes = [_operator_code(*code) for code in self.codes]
         root.buffers = self.buffers
@@ -74,19 +98,25 @@ class _Writer:
             inputs=graph.inputs,
             outputs=graph.outputs,
             name=graph.name,
+            debugMetadataIndex=graph.debug_metadata_index,
         )
 
     def tensor(self, tensor: Tensor) -> Any:
+        variants = [
+            bindings.VariantSubTypeT(v.shape, _type_code(v.dtype, tensor), v.has_rank) for v in tensor.variant_types
+        ]
         return bindings.TensorT(
             name=tensor.name,
-            type=TENSOR_TYPES.index(tensor.dtype),
+            type=_type_code(tensor.dtype, tensor),
             shape=tensor.shape,
             shapeSignature=tensor.shape_signature,
             buffer=self.buffer(tensor.data),
             quantization=_quantization(tensor),
             sparsity=_sparsity(tensor.sparsity) if tensor.sparsity else None,
             isVariable=tensor.is_variable,
-            hasRank=True,
+            hasRank=tensor.has_rank,
+            variantTensors=variants or None,
+            externalBuffer=tensor.external_buffer,
         )
 
     def node(self, node: Node) -> Any:
@@ -96,19 +126,35 @@ class _Writer:
             outputs=node.outputs,
             intermediates=node.intermediates or None,
             customOptions=np.frombuffer(node.custom_options, np.uint8) if node.custom_options else None,
+            customOptionsFormat=node.custom_options_format,
+            mutatingVariableInputs=node.mutating_variable_inputs or None,
+            debugMetadataIndex=node.debug_metadata_index,
         )
+        for unused in node.unused_options:
+            _set_options(operator, table_named(unused.table), unused.values)
         kind = options_table(node.op) if node.has_options and not node.is_custom else None
         if kind:
-            options = kind.binding(**{kind.attributes[name]: value for name, value in node.options.items()})
-            if kind.in_second_union:
-                operator.builtinOptions2Type, operator.builtinOptions2 = kind.tag, options
-            else:
-                operator.builtinOptionsType, operator.builtinOptions = kind.tag, options
+            _set_options(operator, kind, node.options)
         return operator
 
 
+def _set_options(operator: Any, kind: OptionsTable, values: Mapping[str, Any]) -> None:
+    options = kind.binding(**{kind.attributes[name]: value for name, value in values.items()})
+    if kind.in_second_union:
+        operator.builtinOptions2Type, operator.builtinOptions2 = kind.tag, options
+    else:
+        operator.builtinOptionsType, operator.builtinOptions = kind.tag, options
+
+
+def _type_code(dtype: DType, tensor: Tensor) -> int:
+    if dtype is DType.UNKNOWN:
+        raise InvalidModel(f"Tensor {tensor.name!r} has a type that this LiteRT does not know: upgrade ai-edge-litert.")
+    return TENSOR_TYPES.index(dtype)
+
+
 def _operator_code(op: str, version: int, is_custom: bool) -> Any:
-    code = OPERATOR_CODES["CUSTOM" if is_custom else op]
+    name = "CUSTOM" if is_custom else op
+    code = int(name.removeprefix(UNKNOWN_OPERATOR)) if name.startswith(UNKNOWN_OPERATOR) else OPERATOR_CODES[name]
     return bindings.OperatorCodeT(
         deprecatedBuiltinCode=min(code, OPERATOR_CODES["PLACEHOLDER_FOR_GREATER_OP_CODES"]),
         builtinCode=code,
@@ -118,12 +164,18 @@ def _operator_code(op: str, version: int, is_custom: bool) -> Any:
 
 
 def _quantization(tensor: Tensor) -> Any:
-    affine, blocks = tensor.quantization, tensor.blocks
-    if not affine and not blocks:
+    affine, blocks = tensor.quantization or tensor.unscaled_quantization, tensor.blocks
+    if not affine and not blocks and not tensor.value_range and tensor.custom_quantization is None:
         return None
     table = bindings.QuantizationParametersT()
     if affine:
-        table.scale, table.zeroPoint, table.quantizedDimension = affine.scale, affine.zero_point, affine.axis
+        table.scale, table.zeroPoint = _vector(affine.scale, "<f4"), _vector(affine.zero_point, "<i8")
+        table.quantizedDimension = affine.axis
+    if tensor.value_range:
+        table.min, table.max = _vector(tensor.value_range.min, "<f4"), _vector(tensor.value_range.max, "<f4")
+    if tensor.custom_quantization is not None:
+        table.detailsType = bindings.QuantizationDetails.CustomQuantization
+        table.details = bindings.CustomQuantizationT(np.frombuffer(tensor.custom_quantization, np.uint8))
     if blocks:
         table.quantizedDimension = blocks.axis
         common = blocks.scales, blocks.zero_points, blocks.size
@@ -136,17 +188,26 @@ def _quantization(tensor: Tensor) -> Any:
     return table
 
 
+def _vector(values: Array, dtype: str) -> Array | None:
+    """The values in the field's type, which the bindings do not convert to, or None if there are none."""
+    return np.asarray(values, dtype) if len(values) else None
+
+
+def _index_vector(values: Array) -> tuple[int, Any]:
+    """The tag and the table of a sparse index, in the width that it was stored in."""
+    if values.dtype == np.uint8:
+        return bindings.SparseIndexVector.Uint8Vector, bindings.Uint8VectorT(values)
+    if values.dtype == np.uint16:
+        return bindings.SparseIndexVector.Uint16Vector, bindings.Uint16VectorT(values)
+    return bindings.SparseIndexVector.Int32Vector, bindings.Int32VectorT(values.astype(np.int32))
+
+
 def _sparsity(sparsity: Sparsity) -> Any:
     def metadata(level: SparseLevel) -> Any:
         if level.segments is None or level.indices is None:
             return bindings.DimensionMetadataT(denseSize=level.size)
         return bindings.DimensionMetadataT(
-            format=bindings.DimensionType.SPARSE_CSR,
-            denseSize=level.size,
-            arraySegmentsType=bindings.SparseIndexVector.Int32Vector,
-            arraySegments=bindings.Int32VectorT(level.segments.astype(np.int32)),
-            arrayIndicesType=bindings.SparseIndexVector.Int32Vector,
-            arrayIndices=bindings.Int32VectorT(level.indices.astype(np.int32)),
+            bindings.DimensionType.SPARSE_CSR, level.size, *_index_vector(level.segments), *_index_vector(level.indices)
         )
 
     levels = [metadata(level) for level in sparsity.levels]

@@ -1,16 +1,12 @@
 """Judging nodes as the mobile GPU delegate does: by the operator's row, and by the gate on types and ranks."""
 
-from collections.abc import Mapping
-
 from litesplit.engine.dtypes import DType, Shape
 from litesplit.engine.graph import ABSENT, Graph, Node, Tensor
 from litesplit.engine.partition.constants import fp16_weight_nodes, rewire
-from litesplit.engine.partition.delegates.conditions import FLOATS, View, Wiring
-from litesplit.engine.partition.delegates.operator_table import CUSTOM_ROWS, ROWS, Row
+from litesplit.engine.partition.delegates.conditions import View, Wiring
+from litesplit.engine.partition.delegates.rule_table import MAX_RANK, Row, RuleTable
 from litesplit.engine.partition.verdicts import Cause, Refusal, Settings, Verdict
 
-MAX_RANK = 4
-_QUANTIZED = (DType.INT8, DType.UINT8)
 _UNGATED = (DType.STRING, DType.RESOURCE, DType.VARIANT)
 _KEPT_TYPES = (DType.FLOAT32, DType.INT32, DType.INT64, DType.INT8, DType.UINT8, DType.BOOL)
 _FP16_WEIGHT = Refusal(
@@ -19,7 +15,7 @@ _FP16_WEIGHT = Refusal(
 _VALIDATION = Refusal(Cause.TARGET, "the delegate skips a subgraph whose name begins with VALIDATION:")
 
 
-def judge_graph(graph: Graph, settings: Settings, classic: bool) -> list[Verdict]:
+def judge_graph(graph: Graph, settings: Settings, rules: RuleTable) -> list[Verdict]:
     if graph.name.startswith("VALIDATION:"):
         return [_VALIDATION] * len(graph.nodes)
     wiring, weight_nodes = Wiring(graph), fp16_weight_nodes(graph)
@@ -30,7 +26,7 @@ def judge_graph(graph: Graph, settings: Settings, classic: bool) -> list[Verdict
             constants[node.outputs[0]] = node.inputs[0]
             verdicts.append(_FP16_WEIGHT)
         else:
-            verdicts.append(_verdict(rewire(node, constants), wiring, settings, classic))
+            verdicts.append(_verdict(rewire(node, constants), wiring, settings, rules))
     return verdicts
 
 
@@ -45,13 +41,12 @@ def gpu_type(dtype: DType) -> DType:
     return dtype if dtype in _KEPT_TYPES else DType.UNKNOWN
 
 
-def _verdict(node: Node, wiring: Wiring, settings: Settings, classic: bool) -> Verdict:
+def _verdict(node: Node, wiring: Wiring, settings: Settings, rules: RuleTable) -> Verdict:
     """Any failure decides. They are tried from the most basic on, so that the one reported is the one to mend."""
-    rows: Mapping[str, Row] = CUSTOM_ROWS if node.is_custom else ROWS
-    row = rows.get(node.op)
-    if row is None or (classic and not row.classic):
+    row = rules.row_for(node)
+    if row is None:
         return Refusal(Cause.OPERATOR, f"{node.op} has no GPU kernel in this delegate", node.op)
-    if refusal := _rank_gate(node, wiring.graph) or _type_gate(node, wiring.graph, row):
+    if refusal := _rank_gate(node, wiring.graph, rules.max_rank) or _type_gate(node, wiring.graph, row, rules):
         return refusal
     if node.version > row.max_version:
         reason = f"{node.op} is stored as version {node.version}, and the delegate takes up to {row.max_version}"
@@ -61,7 +56,7 @@ def _verdict(node: Node, wiring: Wiring, settings: Settings, classic: bool) -> V
         return Refusal(Cause.OPERANDS, f"{node.op} {failure}", node.op)
     if row.opencl and not settings.opencl:
         return Refusal(Cause.NO_OPENCL, f"{node.op} runs on the GPU only on a device with OpenCL")
-    return None if settings.allow_quant_ops else _quant_gate(view, row)
+    return None if settings.allow_quant_ops else _quant_gate(view, row, rules)
 
 
 def _named(graph: Graph, index: int) -> str:
@@ -73,29 +68,29 @@ def _is_ordinary(tensor: Tensor) -> bool:
     return tensor.data is None and not tensor.is_variable and tensor.dtype not in _UNGATED
 
 
-def _rank_gate(node: Node, graph: Graph) -> Verdict:
+def _rank_gate(node: Node, graph: Graph, max_rank: int) -> Verdict:
     for index in node.inputs + node.outputs:
-        if index != ABSENT and (rank := len(graph.tensors[index].shape)) > MAX_RANK:
-            reason = f"{node.op} uses {_named(graph, index)} of rank {rank}, and the delegate takes up to {MAX_RANK}"
+        if index != ABSENT and (rank := len(graph.tensors[index].shape)) > max_rank:
+            reason = f"{node.op} uses {_named(graph, index)} of rank {rank}, and the delegate takes up to {max_rank}"
             return Refusal(Cause.RANK, reason)
     return None
 
 
-def _type_gate(node: Node, graph: Graph, row: Row) -> Verdict:
+def _type_gate(node: Node, graph: Graph, row: Row, rules: RuleTable) -> Verdict:
     for verb, indices, extra in ("reads", node.inputs, row.takes), ("writes", node.outputs, row.gives):
         for index in indices:
-            if index == ABSENT or (tensor := graph.tensors[index]).dtype in FLOATS:
+            if index == ABSENT or (tensor := graph.tensors[index]).dtype in rules.types:
                 continue
-            if _is_ordinary(tensor) and tensor.dtype not in _QUANTIZED and tensor.dtype not in extra:
+            if _is_ordinary(tensor) and tensor.dtype not in rules.quantized_types and tensor.dtype not in extra:
                 reason = f"{node.op} {verb} {_named(graph, index)}, and the delegate takes no {tensor.dtype} there"
                 return Refusal(Cause.TYPE, reason, tensor.dtype)
     return None
 
 
-def _quant_gate(view: View, row: Row) -> Verdict:
+def _quant_gate(view: View, row: Row, rules: RuleTable) -> Verdict:
     node, graph = view.node, view.wiring.graph
     for index in node.inputs + node.outputs:
-        if index != ABSENT and (tensor := graph.tensors[index]).dtype in _QUANTIZED and _is_ordinary(tensor):
+        if index != ABSENT and (tensor := graph.tensors[index]).dtype in rules.quantized_types and _is_ordinary(tensor):
             return Refusal(Cause.QUANT_SETTING, f"{node.op} needs allow_quant_ops for {_named(graph, index)}")
     if not row.quant:
         return None

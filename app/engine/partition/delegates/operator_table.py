@@ -1,13 +1,8 @@
 """The operators that the mobile GPU delegate knows: the highest version of each, and its conditions."""
 
-from dataclasses import dataclass
-from typing import Any
-
 from litesplit.engine.dtypes import DType
 from litesplit.engine.partition.delegates.conditions import (
-    Condition,
     act,
-    all_of,
     at_least,
     binary,
     block_size,
@@ -42,120 +37,115 @@ from litesplit.engine.partition.delegates.conditions import (
     unary,
     window,
 )
+from litesplit.engine.partition.delegates.rule_table import ANY, RuleTable, row
 
-ANY = 1 << 31
 BOOL, INT32 = frozenset({DType.BOOL}), frozenset({DType.INT32})
-
-
-@dataclass(frozen=True, slots=True)
-class Row:
-    max_version: int
-    condition: Condition
-    # Types that the gate admits for this operator's inputs and outputs, beyond the usual ones.
-    takes: frozenset[DType] = frozenset()
-    gives: frozenset[DType] = frozenset()
-    # The row counts only with `allow_quant_ops`.
-    quant: bool = False
-    # The row counts only on a device with OpenCL.
-    opencl: bool = False
-    # The early delegate had this row too.
-    classic: bool = False
-
-
-def row(max_version: int, *conditions: Condition, **fields: Any) -> Row:
-    return Row(max_version, all_of(*conditions), **fields)
 
 
 default_weights = option_is("weights_format", 0)
 
-ROWS = {
-    "ABS": row(2, unary, classic=True),
-    "ADD": row(2, counts(inputs=2), broadcast, classic=True),
+_BUILTIN = {
+    "ABS": row(2, unary),
+    "ADD": row(2, counts(inputs=2), broadcast),
     "ADD_N": row(2, counts(inputs=2)),
-    "AVERAGE_POOL_2D": row(2, single, window, strides, act, classic=True),
-    "BATCH_MATMUL": row(ANY, counts(inputs=2, outputs=1), classic=True),
+    "AVERAGE_POOL_2D": row(2, single, window, strides, act),
+    "BATCH_MATMUL": row(ANY, counts(inputs=2, outputs=1)),
     "CAST": row(ANY, cast, takes=BOOL | INT32, gives=BOOL | INT32),
-    "CONCATENATION": row(2, classic=True),
-    "CONV_2D": row(6, conv, strides, dilations, act, classic=True),
-    "COS": row(2, unary, classic=True),
+    "CONCATENATION": row(2),
+    "CONV_2D": row(6, conv, strides, dilations, act),
+    "COS": row(2, unary),
     "CUMSUM": row(1, counts(inputs=2, outputs=1), keeps_float, constant_axes),
     "DENSIFY": row(1, counts(runtime_inputs=0, outputs=1)),
     "DEPTH_TO_SPACE": row(ANY, single, block_size),
-    "DEPTHWISE_CONV_2D": row(6, conv, strides, dilations, act, depthwise, classic=True),
-    "DEQUANTIZE": row(3, counts(inputs=1, outputs=1), not_int16, quant=True, classic=True),
-    "DIV": row(2, binary, act, classic=True),
-    "ELU": row(2, unary, classic=True),
+    "DEPTHWISE_CONV_2D": row(6, conv, strides, dilations, act, depthwise),
+    "DEQUANTIZE": row(3, counts(inputs=1, outputs=1), not_int16, quant=True),
+    "DIV": row(2, binary, act),
+    "ELU": row(2, unary),
     "EQUAL": row(2, compare, gives=BOOL),
-    "EXP": row(2, unary, classic=True),
+    "EXP": row(2, unary),
     "FLOOR": row(2, unary),
     "FLOOR_DIV": row(2, binary),
     "FLOOR_MOD": row(2, binary),
-    "FULLY_CONNECTED": row(
-        9, counts(inputs=at_least(1), runtime_inputs=(0, 1, 2)), default_weights, dense_layer, classic=True
-    ),
+    "FULLY_CONNECTED": row(9, counts(inputs=at_least(1), runtime_inputs=(0, 1, 2)), default_weights, dense_layer),
     "GATHER": row(1, binary, index_vector, takes=INT32),
     "GELU": row(2, unary),
     "GREATER": row(2, compare, gives=BOOL),
     "GREATER_EQUAL": row(2, compare, gives=BOOL),
-    "HARD_SWISH": row(ANY, single, classic=True),
-    "LEAKY_RELU": row(2, classic=True),
+    "HARD_SWISH": row(ANY, single),
+    "LEAKY_RELU": row(2),
     "LESS": row(2, compare, gives=BOOL),
     "LESS_EQUAL": row(2, compare, gives=BOOL),
-    "LOG": row(2, unary, classic=True),
+    "LOG": row(2, unary),
     "LOGICAL_AND": row(2, binary, takes=BOOL, gives=BOOL),
-    "LOGISTIC": row(2, unary, classic=True),
-    "LSTM": row(4, lstm, classic=True),
-    "MAX_POOL_2D": row(2, single, window, strides, act, classic=True),
-    "MAXIMUM": row(2, binary, classic=True),
-    "MEAN": row(ANY, reduce, classic=True),
-    "MINIMUM": row(2, binary, classic=True),
-    "MIRROR_PAD": row(2, reflects, pad, classic=True),
-    "MUL": row(3, counts(inputs=2), broadcast, act, classic=True),
-    "NEG": row(2, unary, classic=True),
+    "LOGISTIC": row(2, unary),
+    "LSTM": row(4, lstm),
+    "MAX_POOL_2D": row(2, single, window, strides, act),
+    "MAXIMUM": row(2, binary),
+    "MEAN": row(ANY, reduce),
+    "MINIMUM": row(2, binary),
+    "MIRROR_PAD": row(2, reflects, pad),
+    "MUL": row(3, counts(inputs=2), broadcast, act),
+    "NEG": row(2, unary),
     "NOT_EQUAL": row(2, compare, gives=BOOL),
     "ONE_HOT": row(1, counts(inputs=4, outputs=1), one_hot, takes=INT32),
     "PACK": row(ANY),
-    "PAD": row(2, pad, classic=True),
+    "PAD": row(2, pad),
     "PADV2": row(2, pad),
-    "POW": row(2, binary, classic=True),
-    "PRELU": row(1, classic=True),
-    "QUANTIZE": row(2, single, quant=True, classic=True),
-    "REDUCE_MAX": row(ANY, reduce, classic=True),
-    "REDUCE_MIN": row(ANY, reduce, classic=True),
-    "REDUCE_PROD": row(ANY, reduce, classic=True),
-    "RELU": row(2, classic=True),
-    "RELU6": row(2, classic=True),
+    "POW": row(2, binary),
+    "PRELU": row(1),
+    "QUANTIZE": row(2, single, quant=True),
+    "REDUCE_MAX": row(ANY, reduce),
+    "REDUCE_MIN": row(ANY, reduce),
+    "REDUCE_PROD": row(ANY, reduce),
+    "RELU": row(2),
+    "RELU6": row(2),
     "RELU_0_TO_1": row(2),
     "RELU_N1_TO_1": row(2),
-    "RESHAPE": row(1, single, classic=True),
-    "RESIZE_BILINEAR": row(3, single, one_convention, classic=True),
-    "RESIZE_NEAREST_NEIGHBOR": row(3, single, classic=True),
-    "RSQRT": row(2, unary, classic=True),
+    "RESHAPE": row(1, single),
+    "RESIZE_BILINEAR": row(3, single, one_convention),
+    "RESIZE_NEAREST_NEIGHBOR": row(3, single),
+    "RSQRT": row(2, unary),
     "SELECT": row(1, counts(inputs=3, outputs=1), select, takes=BOOL),
     "SELECT_V2": row(1, counts(inputs=3, outputs=1), select, takes=BOOL),
     "SIGN": row(2, unary),
-    "SIN": row(2, unary, classic=True),
-    "SLICE": row(2, counts(inputs=at_least(3)), rank_3_or_4, classic=True),
-    "SOFTMAX": row(2, option_is("beta", 1), classic=True),
-    "SPACE_TO_DEPTH": row(2, single, block_size, classic=True),
+    "SIN": row(2, unary),
+    "SLICE": row(2, counts(inputs=at_least(3)), rank_3_or_4),
+    "SOFTMAX": row(2, option_is("beta", 1)),
+    "SPACE_TO_DEPTH": row(2, single, block_size),
     "SPLIT": row(ANY, opencl=True),
     "SPLIT_V": row(ANY, opencl=True),
-    "SQRT": row(2, unary, classic=True),
-    "SQUARE": row(2, unary, classic=True),
-    "SQUARED_DIFFERENCE": row(2, binary, classic=True),
-    "STRIDED_SLICE": row(4, plain_slice, counts(inputs=at_least(4)), rank_3_or_4, classic=True),
-    "SUB": row(2, binary, act, classic=True),
-    "SUM": row(ANY, reduce, classic=True),
-    "TANH": row(2, unary, classic=True),
+    "SQRT": row(2, unary),
+    "SQUARE": row(2, unary),
+    "SQUARED_DIFFERENCE": row(2, binary),
+    "STRIDED_SLICE": row(4, plain_slice, counts(inputs=at_least(4)), rank_3_or_4),
+    "SUB": row(2, binary, act),
+    "SUM": row(ANY, reduce),
+    "TANH": row(2, unary),
     "TILE": row(ANY, single),
-    "TRANSPOSE": row(4, single, classic=True),
-    "TRANSPOSE_CONV": row(3, conv, strides, classic=True),
+    "TRANSPOSE": row(4, single),
+    "TRANSPOSE_CONV": row(3, conv, strides),
     "UNPACK": row(ANY),
 }
 
-CUSTOM_ROWS = {
+_CUSTOM = {
     "Convolution2DTransposeBias": row(ANY, counts(inputs=at_least(2)), custom_strides),
     "MaxPoolingWithArgmax2D": row(2, counts(runtime_inputs=1, outputs=2), custom_strides, custom_window, custom_act),
     "MaxUnpooling2D": row(ANY, counts(runtime_inputs=2, outputs=1), custom_strides, custom_window),
     "Resampler": row(ANY, counts(runtime_inputs=2, outputs=1), resampler),
 }
+
+# The early delegate had these rows, and no custom operators.
+_CLASSIC_OPS = (
+    *("ABS", "ADD", "AVERAGE_POOL_2D", "BATCH_MATMUL", "CONCATENATION", "CONV_2D"),
+    *("COS", "DEPTHWISE_CONV_2D", "DEQUANTIZE", "DIV", "ELU", "EXP"),
+    *("FULLY_CONNECTED", "HARD_SWISH", "LEAKY_RELU", "LOG", "LOGISTIC", "LSTM"),
+    *("MAX_POOL_2D", "MAXIMUM", "MEAN", "MINIMUM", "MIRROR_PAD", "MUL"),
+    *("NEG", "PAD", "POW", "PRELU", "QUANTIZE", "REDUCE_MAX"),
+    *("REDUCE_MIN", "REDUCE_PROD", "RELU", "RELU6", "RESHAPE", "RESIZE_BILINEAR"),
+    *("RESIZE_NEAREST_NEIGHBOR", "RSQRT", "SIN", "SLICE", "SOFTMAX", "SPACE_TO_DEPTH"),
+    *("SQRT", "SQUARE", "SQUARED_DIFFERENCE", "STRIDED_SLICE", "SUB", "SUM"),
+    *("TANH", "TRANSPOSE", "TRANSPOSE_CONV"),
+)
+
+LITERT_GPU_RULES = RuleTable(_BUILTIN, _CUSTOM)
+GPU_CLASSIC_RULES = RuleTable({op: _BUILTIN[op] for op in _CLASSIC_OPS})

@@ -1,0 +1,52 @@
+"""The form in which a mobile delegate's rules are given to the judge."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from types import MappingProxyType
+from typing import Any
+
+from litesplit.engine.dtypes import DType
+from litesplit.engine.graph import Node
+from litesplit.engine.partition.delegates.conditions import FLOATS, Condition, all_of
+
+# A `max_version` that admits every version.
+ANY = 1 << 31
+MAX_RANK = 4
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    """The rules for one operator."""
+
+    max_version: int
+    condition: Condition
+    # Types that this operator's inputs and outputs may have, beyond those of the table.
+    takes: frozenset[DType] = frozenset()
+    gives: frozenset[DType] = frozenset()
+    # The row counts only with `allow_quant_ops`.
+    quant: bool = False
+    # The row counts only on a device with OpenCL.
+    opencl: bool = False
+
+
+def row(max_version: int, *conditions: Condition, **fields: Any) -> Row:
+    return Row(max_version, all_of(*conditions), **fields)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class RuleTable:
+    """What one delegate accepts: a row for each operator, and the ranks and types that hold for all of them."""
+
+    builtin: Mapping[str, Row]
+    custom: Mapping[str, Row] = field(default_factory=dict)
+    max_rank: int = MAX_RANK
+    types: frozenset[DType] = frozenset(FLOATS)
+    # Accepted only with `allow_quant_ops`.
+    quantized_types: frozenset[DType] = frozenset({DType.INT8, DType.UINT8})
+
+    def __post_init__(self) -> None:
+        for name in "builtin", "custom":
+            object.__setattr__(self, name, MappingProxyType(dict(getattr(self, name))))
+
+    def row_for(self, node: Node) -> Row | None:
+        return (self.custom if node.is_custom else self.builtin).get(node.op)

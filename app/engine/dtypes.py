@@ -12,7 +12,7 @@ Shape = tuple[int, ...]
 
 
 class DType(StrEnum):
-    """Members stand in the order of the schema's `TensorType`, and are named as NumPy names them."""
+    """A tensor's element type. Members are in the order of the schema's `TensorType`, under NumPy's names."""
 
     FLOAT32 = "float32"
     FLOAT16 = "float16"
@@ -41,7 +41,7 @@ class DType(StrEnum):
 
     @property
     def numpy(self) -> np.dtype[Any]:
-        """The type of an unpacked array: a byte for each narrower integer, and objects for what is no number."""
+        """The NumPy type of a decoded array: a byte for sub-byte integers, and `object` for non-numeric types."""
         return _NUMPY[self]
 
     @property

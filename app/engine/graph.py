@@ -15,6 +15,8 @@ NO_ORIGIN = -1
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Quantization:
+    """Affine quantisation: one scale and zero point, or one pair for each index along `axis`."""
+
     scale: Array
     zero_point: Array
     axis: int = 0
@@ -146,6 +148,7 @@ class Node:
 
     @property
     def subgraphs(self) -> list[int]:
+        """The indices of the subgraphs that the node calls."""
         called: list[int] = []
         for name, value in self.options.items():
             if names_subgraphs(name) and value is not None:
@@ -157,6 +160,7 @@ class Node:
 
 
 def names_subgraphs(option: str) -> bool:
+    """Whether the option of this name holds subgraph indices."""
     return "subgraph" in option or option == "called_computations"
 
 
@@ -229,7 +233,11 @@ class Model:
         if self.signatures:
             return self.signatures
         main = self.graphs[0]
-        return (Signature("default", 0, _named(main, main.inputs, "input"), _named(main, main.outputs, "output")),)
+        return (
+            Signature(
+                "default", 0, _by_unique_name(main, main.inputs, "input"), _by_unique_name(main, main.outputs, "output")
+            ),
+        )
 
     def reachable(self, nodes: Iterable[Node]) -> list[int]:
         """The subgraphs that these nodes call, at any depth."""
@@ -243,7 +251,8 @@ class Model:
         return found
 
 
-def _named(graph: Graph, tensors: tuple[int, ...], stem: str) -> dict[str, int]:
+def _by_unique_name(graph: Graph, tensors: tuple[int, ...], stem: str) -> dict[str, int]:
+    """The tensors by name. An empty or repeated name is replaced by `stem` and the tensor's position."""
     names = [graph.tensors[index].name for index in tensors]
     uses = Counter(names)
     named: dict[str, int] = {}

@@ -1,4 +1,4 @@
-"""Asking LiteRT whether it would let a GPU delegate near the model, and which shapes it computes."""
+"""Asking LiteRT whether it would apply a GPU delegate to the model, and which shapes it computes."""
 
 import ctypes
 from collections.abc import Iterator
@@ -27,17 +27,20 @@ class _TfLiteDelegate(ctypes.Structure):
 
 
 class _StaticOnlyDelegate:
-    """Claims nothing. Like the GPU delegate it takes no dynamic tensors, so LiteRT asks both or neither."""
+    """A delegate that claims no nodes.
+
+    Like the GPU delegate it does not support dynamic tensors, so LiteRT applies either both or neither.
+    """
 
     def __init__(self) -> None:
-        self.times_asked = 0
-        self._native = _TfLiteDelegate(prepare=_Prepare(self._asked))
+        self.prepare_calls = 0
+        self._native = _TfLiteDelegate(prepare=_Prepare(self._on_prepare))
 
-    def _asked(self, _context: int, _delegate: int) -> int:
-        self.times_asked += 1
+    def _on_prepare(self, _context: int, _delegate: int) -> int:
+        self.prepare_calls += 1
         return 0
 
-    def is_admitted_by(self, interpreter: Any) -> bool:
+    def is_applied_by(self, interpreter: Any) -> bool:
         # The interpreter keeps a pointer to its delegate.
         interpreter._delegates.append(self)
         try:
@@ -48,6 +51,7 @@ class _StaticOnlyDelegate:
 
 
 def check_delegate(model: Model) -> DelegateCheck:
+    """What keeps LiteRT from applying a GPU delegate to the model, and the shapes that differ from the stored ones."""
     model = numbered(model)
     if problem := next(static_problems(model), None):
         return unprepared(problem)
@@ -63,13 +67,14 @@ def check_delegate(model: Model) -> DelegateCheck:
             f"LiteRT cannot prepare the model as it is stored, at {explain(error, model.graphs[0].nodes)}."
         )
     shapes = dict(_recomputed_shapes(interpreter, model.graphs[0]))
-    if delegate.is_admitted_by(interpreter):
+    if delegate.is_applied_by(interpreter):
         return DelegateCheck(shapes)
-    refused = delegable[min(delegate.times_asked, len(delegable) - 1)] if delegable else 0
+    refused = delegable[min(delegate.prepare_calls, len(delegable) - 1)] if delegable else 0
     return DelegateCheck(shapes, (_dynamic_tensor(model, refused, interpreter),))
 
 
 def unprepared(message: str) -> DelegateCheck:
+    """The result for a model that LiteRT cannot prepare, for the reason in `message`."""
     remedy = "Export the model again with fixed input shapes, or resize its inputs before you add the delegate."
     return DelegateCheck(blockers=(Blocker("prepare_fails", f"{message} So the delegate is never asked.", remedy),))
 
@@ -94,22 +99,25 @@ def _no_cpu_kernel(subgraph: int, node: Node) -> Blocker:
 
 
 def _dynamic_tensor(model: Model, index: int, interpreter: Any) -> Blocker:
-    """LiteRT stops preparing at the first dynamic tensor, which is therefore the first without memory."""
+    """The blocker that names a subgraph's first dynamic tensor.
+
+    LiteRT stops preparing at that tensor, so it is the first without memory.
+    """
     graph = model.graphs[index]
     written = [(node, tensor) for node in graph.nodes for tensor in node.outputs if tensor != ABSENT]
-    unsized = (
+    unallocated = (
         (node, tensor)
         for node, tensor in written
         if not is_allocated(interpreter, graph.tensors[tensor], index, tensor)
     )
     refusal = "so the phone refuses the delegate" + (f" from subgraph {index} on" if index else "")
-    found = next(unsized, written[-1] if written else None)
+    found = next(unallocated, written[-1] if written else None)
     if found is None:
         message = f"An output of subgraph {index} has a size that is known only at run time, {refusal}."
         return Blocker("dynamic_tensor", message, "Export the model with fixed shapes.", index)
     node, tensor = found
     before = graph.nodes[max(node.origin - 1, 0)]
-    if before.op == "RESHAPE" and _waits_for_its_shape(model, graph, before):
+    if before.op == "RESHAPE" and _is_dynamic_reshape(model, graph, before):
         node, tensor = before, before.outputs[0]
     message = (
         f"Tensor {tensor} ({graph.tensors[tensor].name!r}), which {node} writes, has a size that is known only at "
@@ -118,8 +126,12 @@ def _dynamic_tensor(model: Model, index: int, interpreter: Any) -> Blocker:
     return Blocker("dynamic_tensor", message, _dynamic_remedy(graph, node, tensor), index, node.origin, tensor)
 
 
-def _waits_for_its_shape(model: Model, graph: Graph, reshape: Node) -> bool:
-    """RESHAPE alone stops the preparation and still gets memory, so its shape arithmetic is put to LiteRT by itself."""
+def _is_dynamic_reshape(model: Model, graph: Graph, reshape: Node) -> bool:
+    """Whether a RESHAPE's output is dynamic.
+
+    Unlike other operators, RESHAPE stops the preparation and still gets memory. So the node and its shape arithmetic
+    are extracted and tried by themselves.
+    """
     needed, nodes = set(reshape.inputs[1:]), [reshape]
     for node in reversed(graph.nodes[: reshape.origin]):
         if not needed.isdisjoint(node.outputs):
@@ -133,7 +145,7 @@ def _waits_for_its_shape(model: Model, graph: Graph, reshape: Node) -> bool:
         interpreter.allocate_tensors()
     except LITERT_ERRORS:
         return False
-    return not _StaticOnlyDelegate().is_admitted_by(interpreter)
+    return not _StaticOnlyDelegate().is_applied_by(interpreter)
 
 
 def _dynamic_remedy(graph: Graph, node: Node, tensor: int) -> str:

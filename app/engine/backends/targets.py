@@ -35,7 +35,10 @@ def _auto(model: Model, fastest: Mapping[int, Sequence[int]]) -> Target:
 
 
 def plan_for(model: Model, choice: Choice, fastest: Mapping[int, Sequence[int]] = {}) -> Plan:
-    """For the target `auto`, `fastest` holds the nodes to delegate in each subgraph that was measured."""
+    """The model's plan under the chosen target, with nodes numbered by their positions in `model`.
+
+    For the target `auto`, `fastest` holds the nodes to delegate in each subgraph that was measured.
+    """
     model = numbered(model)
     target = _auto(model, fastest) if choice.target == TargetName.AUTO else TARGETS[choice.target]
     limit, quant = choice.max_delegated_partitions, choice.allow_quant_ops

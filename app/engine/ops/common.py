@@ -24,7 +24,7 @@ def identity(x: torch.Tensor) -> torch.Tensor:
 
 
 def activation(code: int) -> Unary:
-    """Works in place, so give it only a tensor that the kernel has just made."""
+    """The function for a fused activation code. It works in place, so give it only a tensor that the kernel made."""
     if code not in ACTIVATION_RANGES:
         return identity
     lowest, highest = ACTIVATION_RANGES[code]
@@ -38,6 +38,7 @@ def fused(op: Op) -> Unary:
 
 
 def axis_of(op: Op, axis: int, rank: int) -> int:
+    """The axis counted from the front. One that is out of range fails the request."""
     op.check(-rank <= axis < rank, f"axis {axis} is out of range for rank {rank}")
     return axis % rank
 
@@ -68,7 +69,9 @@ class Window:
         dilations: Sequence[int],
         padding: int | Sequence[tuple[int, int]],
     ) -> "Window":
-        """`padding` is the schema's, or the amounts before and after each axis."""
+        """The window over an input of these sizes. `padding` is the schema's, or the amounts before and after each
+        axis.
+        """
         if not isinstance(padding, int):
             padded = [size + sum(amounts) for size, amounts in zip(sizes, padding, strict=True)]
             starts, ends = zip(*padding, strict=True)
@@ -92,7 +95,7 @@ class Window:
         return pad(x, flat_pairs([*zip(self.before, self.after, strict=True), (0, 0)]), value=value)
 
 
-def steps(op: Op, axes: str, dilated: bool = True) -> tuple[list[int], list[int]]:
+def strides_and_dilations(op: Op, axes: str, dilated: bool = True) -> tuple[list[int], list[int]]:
     """The strides and dilations in the node's options, for axes such as "hw"."""
     strides = [op.options[f"stride_{axis}"] for axis in axes]
     dilations = [op.options[f"dilation_{axis}_factor"] if dilated else 1 for axis in axes]
@@ -108,7 +111,7 @@ def channels_last(x: torch.Tensor) -> torch.Tensor:
     return x.permute(0, 2, 3, 1) if x.dim() == 4 else x.movedim(1, -1)
 
 
-def in_range(op: Op, indices: Operand | Value, limit: int | Sequence[int], what: str = "an index") -> Value:
+def guarded_indices(op: Op, indices: Operand | Value, limit: int | Sequence[int], what: str = "an index") -> Value:
     """The indices as int64, clamped so that no kernel asserts. One that was out of range fails the request.
 
     A sequence gives the limit of each position along the last axis.
@@ -126,17 +129,21 @@ def in_range(op: Op, indices: Operand | Value, limit: int | Sequence[int], what:
 
 
 def nonzero_divisor(op: Op, divisor: Operand) -> Value:
+    """The divisor with each 0 replaced by 1. A 0 fails the request."""
     op.guard(lambda y: y == 0, divisor, message="a divisor is zero")
     return op.apply(lambda y: y + (y == 0), divisor)
 
 
 def take(x: torch.Tensor, axis: int, indices: torch.Tensor) -> torch.Tensor:
-    """Indexing with a 0-d tensor would read it on the host."""
+    """`x` indexed along one axis. It uses `index_select`, because indexing with a 0-d tensor reads it on the host."""
     return x.index_select(axis, indices.reshape(-1)).reshape((*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
 
 
-def for_extremes(x: torch.Tensor) -> torch.Tensor:
-    """Wider than a byte. Compiled for a CPU, a maximum or minimum of bytes also counts zeros that are not there."""
+def widened_for_min_max(x: torch.Tensor) -> torch.Tensor:
+    """`x` widened to int32 if it holds bytes, for a maximum or minimum.
+
+    Compiled for a CPU, those reductions of bytes also count zeros that are not in the data.
+    """
     return x.int() if x.itemsize == 1 else x
 
 

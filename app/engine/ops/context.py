@@ -1,8 +1,8 @@
-"""What a lowering works with.
+"""The types that a lowering works with: its node, operands and values.
 
-A lowering states its requirements, settles all that is known before the data comes, and hands the rest to
-`Op.apply` as plain torch functions. It runs once for the verdict, up to the first thing that only a request can tell,
-and then once for each request shape.
+A lowering states its requirements, computes all that is known before the data comes, and hands the rest to `Op.apply`
+as plain torch functions. It runs once for the verdict, up to the first thing that only a request can tell, and then
+once for each request shape.
 """
 
 from collections.abc import Callable, Hashable, Sequence
@@ -39,7 +39,7 @@ class NeedsValue(Exception):
 
 
 class NeedsHost(Exception):
-    """The node reads values as it computes. `kernel` takes a way to call subgraphs, then the node's inputs."""
+    """The node must read values on the host as it runs. `kernel` takes a subgraph caller, then the node's inputs."""
 
     def __init__(self, kernel: Kernel) -> None:
         self.kernel = kernel
@@ -47,16 +47,16 @@ class NeedsHost(Exception):
 
 @dataclass(eq=False, slots=True)
 class Value:
-    """A tensor in a trace: known on the host, or an example of what the device will hold in `slot`."""
+    """A tensor in a trace: a constant known on the host, or an example of what the device will hold in `slot`."""
 
     tensor: torch.Tensor
     slot: int | None = None
-    # Known, and the same for every request.
+    # Known on the host, and the same for every request shape.
     permanent: bool = False
-    # Float32 that half precision would not hold.
+    # The value stays float32 under `fp16`, because half precision could not hold it.
     wide: bool = False
     on_device: torch.Tensor | None = None
-    # What fusion has learnt about it, by kind.
+    # What fusion rules and lowerings have recorded about the value, by the type of each fact.
     facts: dict[type, Any] = field(default_factory=dict)
 
     @property
@@ -124,6 +124,8 @@ class Offer:
 
 
 class Recorder(Protocol):
+    """The tracer, as a lowering sees it."""
+
     model: Model
     precision: Precision
     has_kernels: bool
@@ -142,11 +144,14 @@ class Recorder(Protocol):
 
 
 def require(holds: object, reason: str) -> None:
+    """Refuse the node with this reason unless `holds`."""
     if not holds:
         raise Refused(reason)
 
 
 class Op:
+    """One node while it is lowered: its operands and options, and the methods that add steps to the trace."""
+
     def __init__(self, node: Node, graph: Graph, operands: Sequence[Operand | None], recorder: Recorder) -> None:
         self.node = node
         self.graph = graph
@@ -188,7 +193,8 @@ class Op:
         return self.recorder.apply(kernel, _values(args))
 
     def prepare(self, kernel: Kernel, *args: Arg, key: Hashable = None) -> Value:
-        """`apply` for weights, whose result all request shapes share. So `kernel` must not depend on those shapes.
+        """Like `apply`, but for weights: the result is cached for all request shapes, so `kernel` must not depend on
+        them.
 
         `key` tells apart what one node prepares with the same code from the same values.
         """
@@ -199,7 +205,7 @@ class Op:
         return self.recorder.remember(key, lambda: self.apply_many(kernel, *values))[0]
 
     def offer(self, result: Value, describe: Callable[[], Offer | None]) -> Value:
-        """Give `result` back, and note how our own kernels can compute it if they are in use."""
+        """Record how our own kernels can compute `result`, if they are in use, and return it."""
         if self.recorder.has_kernels and not result.known and result.tensor.numel():
             is_empty = any(0 in operand.shape for operand in self.operands if operand)
             if not is_empty and (offer := describe()):
@@ -214,12 +220,12 @@ class Op:
         self.recorder.guard(self.apply(lambda *tensors: is_bad(*tensors).any(), *args), f"{self.node}: {message}")
 
     def check(self, holds: object, message: str) -> None:
-        """Fail the request over something that is known while tracing."""
+        """Fail the request unless `holds`, a condition that is known while tracing."""
         if not holds:
             raise ExecutionFault(f"The inputs do not fit {self.node}: {message}.")
 
     def on_host(self, kernel: Kernel) -> list[Value]:
-        """For a node whose output sizes depend on its inputs' values."""
+        """Run `kernel` outside the trace, or fold it now. This is for nodes whose output sizes depend on values."""
         if all(operand.known for operand in self.inputs):
             return self.apply_many(kernel, *self.inputs)
         raise NeedsHost(lambda _, *tensors: kernel(*tensors))

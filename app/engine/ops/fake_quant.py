@@ -1,4 +1,4 @@
-"""Quantised tensors under `fp16`. As on a phone's GPU, they stay real numbers that are rounded to their levels.
+"""Quantised tensors under `fp16`. As on a phone's GPU, they stay floats that are rounded to the quantisation step.
 
 Each also has its integer codes, which cost nothing unless something reads them: a stage drops unread steps.
 """
@@ -15,14 +15,16 @@ from litesplit.engine.ops.torch_dtypes import TORCH_DTYPES, bounds
 
 
 @dataclass(frozen=True, slots=True)
-class _Real:
+class _RoundedFloats:
+    """A fact about integer codes: the floats that they stand for."""
+
     value: Value
-    # An operator that only moves codes may hand them to a tensor of another scale.
-    grid: tuple[float, int]
+    # Checked on reading, as an operator that only moves codes may write them to a tensor of another scale.
+    scale_and_zero: tuple[float, int]
 
 
-def _grid(tensor: Tensor) -> tuple[float, int] | None:
-    """The scale and zero point, if half precision holds every level."""
+def _scale_and_zero(tensor: Tensor) -> tuple[float, int] | None:
+    """The scale and zero point of a per-tensor 8-bit quantisation, or None. Half precision holds all 8-bit codes."""
     affine = tensor.quantization
     if not affine or len(affine.scale) != 1 or tensor.dtype.bits != 8 or not affine.scale[0] > 0:
         return None
@@ -30,15 +32,23 @@ def _grid(tensor: Tensor) -> tuple[float, int] | None:
 
 
 def fake_quantized(op: Op, real: Value, output: Tensor) -> Value:
-    if real.known or not (grid := _grid(output)):
+    """The codes of `real` in `output`'s quantisation, with the rounded floats attached as a fact."""
+    if real.known or not (scale_and_zero := _scale_and_zero(output)):
         return quantized(op, real, output)
-    (scale, zero), (lowest, highest), torch_dtype = grid, bounds(output.dtype), TORCH_DTYPES[output.dtype]
-    levels = op.apply(lambda x: hardtanh_(x * (1 / scale), lowest - zero, highest - zero).round_(), real)
-    codes = op.apply(lambda levels: (levels.nan_to_num(0) + zero).to(torch_dtype), levels)
-    codes.facts[_Real] = _Real(op.apply(lambda levels: (levels * scale).to(torch.float16), levels), grid)
+    (scale, zero), (lowest, highest), torch_dtype = scale_and_zero, bounds(output.dtype), TORCH_DTYPES[output.dtype]
+    rounded = op.apply(lambda x: hardtanh_(x * (1 / scale), lowest - zero, highest - zero).round_(), real)
+    codes = op.apply(lambda rounded: (rounded.nan_to_num(0) + zero).to(torch_dtype), rounded)
+    codes.facts[_RoundedFloats] = _RoundedFloats(
+        op.apply(lambda rounded: (rounded * scale).to(torch.float16), rounded), scale_and_zero
+    )
     return codes
 
 
 def real_values(op: Op, operand: Operand) -> Value:
-    real: _Real | None = operand.value.facts.get(_Real)
-    return real.value if real and real.grid == _grid(operand.spec) else dequantized(op, operand, half=not operand.known)
+    """A quantised operand as floats: those attached to it if their scale fits, or else its codes dequantised."""
+    real: _RoundedFloats | None = operand.value.facts.get(_RoundedFloats)
+    return (
+        real.value
+        if real and real.scale_and_zero == _scale_and_zero(operand.spec)
+        else dequantized(op, operand, half=not operand.known)
+    )

@@ -31,6 +31,7 @@ def scalar_multiplier(real: Any) -> tuple[int, int]:
 
 
 def wrap(x: Tensor, width: int = 32) -> Tensor:
+    """`x` wrapped round to a signed integer of `width` bits."""
     return (x.int() if width == 32 else x.short()).long()
 
 
@@ -40,7 +41,7 @@ def high_mul(a: Tensor, b: Raw, width: int = 32) -> Tensor:
 
 
 def shift_right(x: Tensor, count: Raw) -> Tensor:
-    """With ties rounded away from zero."""
+    """`x` shifted right, with ties rounded away from zero."""
     if isinstance(count, int):
         return (x + (x >> 63) + (1 << count - 1)) >> count if count else x
     half = (torch.ones_like(count) << count) >> 1
@@ -48,7 +49,7 @@ def shift_right(x: Tensor, count: Raw) -> Tensor:
 
 
 def shift_left(x: Tensor, count: Raw, width: int = 32) -> Tensor:
-    """Saturating."""
+    """`x` shifted left, saturating at `width` bits."""
     return (x << count).clamp(-(1 << width - 1), (1 << width - 1) - 1)
 
 
@@ -60,12 +61,15 @@ def multiply(x: Tensor, multiplier: Raw, shift: Raw) -> Tensor:
 
 
 def narrow_multiplier(multiplier: Array, shift: Array) -> tuple[Array, Array]:
-    """For 64-bit accumulators LiteRT keeps 15 bits of the multiplier, and rounds once, shifting right by this much."""
+    """The 15-bit multiplier and the right shift that LiteRT uses for 64-bit accumulators, where it rounds once."""
     return np.minimum((multiplier + (1 << 15)) >> 16, 0x7FFF), 15 - shift
 
 
 def bit_length(x: Tensor) -> Tensor:
-    """Of values from 0 to 2^32, from a double's exponent bits. Logarithms can round, and `frexp` does not compile."""
+    """The bit length of values from 0 to 2^32.
+
+    It comes from a double's exponent bits, because logarithms can round and `frexp` does not compile.
+    """
     return ((x.double().view(torch.int64) >> 52) - 1022).clamp(min=0)
 
 
@@ -80,7 +84,7 @@ def _one_half_sum(x: Tensor, width: int) -> Tensor:
 
 
 def exp_of_negative(x: Tensor, integer_bits: int, width: int = 32) -> Tensor:
-    """A Taylor series on the last quarter, times a constant for each higher bit."""
+    """exp(x) for x <= 0: a Taylor series for x modulo 1/4, times a constant for each higher bit."""
     fraction_bits = width - 1 - integer_bits
     quarter = 1 << fraction_bits - 2
     rest = (x & quarter - 1) - quarter
@@ -99,7 +103,7 @@ def exp_of_negative(x: Tensor, integer_bits: int, width: int = 32) -> Tensor:
 
 
 def _two_over_one_plus(x: Tensor, width: int) -> Tensor:
-    """With 2 integer bits, by three rounds of Newton's method."""
+    """2 / (1 + x) with 2 integer bits, by three rounds of Newton's method."""
     half_denominator = _one_half_sum(x, width)
     guess = high_mul(half_denominator, _constant(-32 / 17, 2, width), width) + _constant(48 / 17, 2, width)
     for _ in range(3):
@@ -134,7 +138,7 @@ def inverse_sqrt(x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def logarithm(x: Tensor, input_bits: int, output_bits: int) -> Tensor:
-    """Of an x of at least 1: a power of the root of 2, and a rational approximation of the rest."""
+    """log(x) for x >= 1: a power of the square root of 2 is taken out, and the rest is a rational approximation."""
     root = 2**0.25
     sqrt_half, bits = _constant(math.sqrt(0.5), 0, 32), output_bits + 1
     quarter = 1 << 29 - bits

@@ -1,4 +1,4 @@
-"""A float layer as one of our own kernels takes it, where that is likely to beat cuDNN and cuBLAS."""
+"""Offering our own kernels for float layers, where they are likely to beat cuDNN and cuBLAS."""
 
 from math import prod
 
@@ -16,11 +16,11 @@ from litesplit.engine.ops.quantization import Codes, packed_nibbles
 from litesplit.engine.precision import Precision
 
 # Products for each element that is read or written. Past this a layer is bound by arithmetic, where cuBLAS is better.
-_MOST_INTENSITY = 192
+_MAX_ARITHMETIC_INTENSITY = 192
 
 
 def float_layer(op: Op, product: Product, output: Shape, bias: Value | None) -> Offer | None:
-    """`bias` is the torch step's, which is flat and of the input's type."""
+    """The offer of a kernel for the layer, or None. `bias` is the torch step's: flat, and of the input's type."""
     x, weights, matrix, dtype = product.x, product.weights, product.matrix, product.x.value.tensor.dtype
     is_depthwise = product.layer is Layer.DEPTHWISE
     if dtype not in KERNEL_FLOATS or not weights.known or not (is_depthwise or product.layer is Layer.DENSE):
@@ -29,8 +29,8 @@ def float_layer(op: Op, product: Product, output: Shape, bias: Value | None) -> 
     if bias and not (bias.known and bias.shape == (channels,)):
         return None
     depth, positions = prod(weights.shape) // channels, prod(output[:-1])
-    packed = _packed(op, product, channels)
-    is_memory_bound = op.node.op == "CONV_2D" and depth * channels <= _MOST_INTENSITY * (depth + channels)
+    packed = _packed_weights(op, product, channels)
+    is_memory_bound = op.node.op == "CONV_2D" and depth * channels <= _MAX_ARITHMETIC_INTENSITY * (depth + channels)
     if not (is_depthwise or is_memory_bound or packed):
         return None
     packing, filters, tables = packed or (None, op.prepare(lambda w: matrix(w.to(dtype)).contiguous(), weights), ())
@@ -47,7 +47,9 @@ def float_layer(op: Op, product: Product, output: Shape, bias: Value | None) -> 
     return Offer(spec, (x, filters, biases, *tables), then=activated(op))
 
 
-def _packed(op: Op, product: Product, channels: int) -> tuple[products.PackedWeights, Value, tuple[Value, ...]] | None:
+def _packed_weights(
+    op: Op, product: Product, channels: int
+) -> tuple[products.PackedWeights, Value, tuple[Value, ...]] | None:
     """Quantised weights as signed codes with a row for each channel, and their scales and zero points."""
     source: Codes | None = product.weights.value.facts.get(Codes)
     if not source or source.bits > 8:

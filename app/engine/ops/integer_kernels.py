@@ -1,4 +1,4 @@
-"""An 8-bit layer as one of our own kernels takes it: its spec, and its weights and tables in the kernel's layout."""
+"""Offering our own kernels for 8-bit layers: each one's spec, and its weights and tables in the kernel's layout."""
 
 from dataclasses import replace
 from math import prod
@@ -15,7 +15,7 @@ from litesplit.engine.ops import fixed_point
 from litesplit.engine.ops.common import Window
 from litesplit.engine.ops.context import Offer, Op, Operand, Value
 from litesplit.engine.ops.layers import Layer, Product
-from litesplit.engine.ops.offers import MOST_LEFT_SHIFT, are_bytes, sliding
+from litesplit.engine.ops.offers import MAX_LEFT_SHIFT, are_bytes, sliding
 from litesplit.engine.ops.quantization import zero_point_of
 from litesplit.engine.ops.requantization import output_range
 from litesplit.engine.ops.torch_dtypes import BYTES
@@ -24,30 +24,33 @@ from litesplit.engine.ops.torch_dtypes import BYTES
 def integer_layer(
     op: Op, product: Product, output: Shape, weight_zero: int, scales: Array, in_doubles: bool = False
 ) -> Offer | None:
-    """`scales` lead from the sums to the output's levels. None where no kernel takes the layer."""
+    """The offer of a kernel for the layer, or None. `scales` convert the sums to the output's scale."""
     x, weights, bias, channels = product.x, product.weights, product.bias, output[-1]
     multiplier, shift = fixed_point.quantize_multiplier(scales)
     has_byte_weights = weights.dtype is DType.INT4 or are_bytes(weights.spec)
     has_int32_bias = not bias or (bias.known and bias.dtype is DType.INT32)
     if not (are_bytes(x.spec) and has_byte_weights and has_int32_bias) or len(output) < 2:
         return None
-    if not np.isfinite(scales).all() or scales.min() < 0 or (shift.max() > MOST_LEFT_SHIFT and not in_doubles):
+    if not np.isfinite(scales).all() or scales.min() < 0 or (shift.max() > MAX_LEFT_SHIFT and not in_doubles):
         return None
     if prod(weights.shape) // channels > products.MOST_TERMS:
         return None
-    how = Requantization(zero_point_of(op.output), *output_range(op), bool(shift.max() > 0), in_doubles)
+    requantization = Requantization(zero_point_of(op.output), *output_range(op), bool(shift.max() > 0), in_doubles)
     table = scales[None] if in_doubles else np.stack([multiplier, shift]).astype(np.int32)
     multipliers = op.constant(np.broadcast_to(table, (len(table), channels)).ravel())
     if product.layer is Layer.MATMUL or (product.layer is Layer.DENSE and not weights.known):
-        return _of_two_tensors(op, product, output, weight_zero, how, multipliers)
+        return _batch_matmul(op, product, output, weight_zero, requantization, multipliers)
     if not weights.known:
         return None
     describe = _depthwise if product.layer is Layer.DEPTHWISE else _convolution
-    return describe(op, product, output, weight_zero, how, multipliers)
+    return describe(op, product, output, weight_zero, requantization, multipliers)
 
 
 def _biases(op: Op, product: Product, filters: Value, input_zero: int, channels: int) -> Value:
-    """With the input's zero point folded in. `filters` has a row for each sum, and int32 wraps as the kernel's does."""
+    """The biases with the input's zero point folded in. `filters` has a row for each sum.
+
+    They wrap round in int32, as the kernel's sums do.
+    """
 
     def folded(filters: Tensor, bias: Tensor | None) -> Tensor:
         sums = filters.sum(-1).reshape(-1, channels)
@@ -57,13 +60,15 @@ def _biases(op: Op, product: Product, filters: Value, input_zero: int, channels:
 
 
 def _depthwise(
-    op: Op, product: Product, output: Shape, weight_zero: int, how: Requantization, multipliers: Value
+    op: Op, product: Product, output: Shape, weight_zero: int, requantization: Requantization, multipliers: Value
 ) -> Offer:
     assert product.window
     zero, matrix = zero_point_of(product.x.spec), product.matrix
     filters = op.prepare(lambda codes: matrix(codes).int() - weight_zero, product.weights)
     by_tap = op.prepare(lambda filters: filters.T.contiguous(), filters)
-    spec = windows.Depthwise(prod(output[:-1]), output[-1], sliding(product.window, product.x.shape), zero, how)
+    spec = windows.Depthwise(
+        prod(output[:-1]), output[-1], sliding(product.window, product.x.shape), zero, requantization
+    )
     return Offer(spec, (product.x, by_tap, _biases(op, product, filters, zero, output[-1]), multipliers))
 
 
@@ -72,7 +77,7 @@ def _offset_to_signed(operand: Operand) -> int:
 
 
 def _convolution(
-    op: Op, product: Product, output: Shape, weight_zero: int, how: Requantization, multipliers: Value
+    op: Op, product: Product, output: Shape, weight_zero: int, requantization: Requantization, multipliers: Value
 ) -> Offer | None:
     x, window, matrix, channels = product.x, product.window, product.matrix, output[-1]
     offset, depth = _offset_to_signed(product.weights), prod(product.weights.shape) // channels
@@ -103,13 +108,16 @@ def _convolution(
         interleaving,
         zero,
         weight_zero - offset,
-        how,
+        requantization,
     )
     return Offer(spec, (x, filters, biases, multipliers))
 
 
 def _phases(window: Window, shape: Shape, output: Shape) -> tuple[Sliding, products.Interleaving]:
-    """Pixels of a transposed convolution that lie a stride apart share their taps, and so are a plain convolution."""
+    """A transposed convolution as plain ones: their window, and how their outputs interleave.
+
+    Output pixels that lie a stride apart share their taps, and form one phase.
+    """
     (down, across), (top, left) = window.strides, window.before
     sizes = blocks(output[1] + top, down), blocks(output[2] + left, across)
     taps = blocks(window.extent[0], down), blocks(window.extent[1], across)
@@ -118,15 +126,15 @@ def _phases(window: Window, shape: Shape, output: Shape) -> tuple[Sliding, produ
 
 
 def _by_phase(codes: Tensor, output: products.Interleaving, zero: int) -> Tensor:
-    """From [channel, row, column, depth] to a row for each phase and channel."""
+    """The weights rearranged from [channel, row, column, depth] to a row for each phase and channel."""
     down, across = output.stride_down, output.stride_across
     whole = pad(codes, (0, 0, 0, -codes.shape[2] % across, 0, -codes.shape[1] % down), value=zero)
     split = whole.reshape(len(codes), whole.shape[1] // down, down, -1, across, codes.shape[3])
     return split.permute(2, 4, 0, 1, 3, 5).reshape(down * across * len(codes), -1)
 
 
-def _of_two_tensors(
-    op: Op, product: Product, output: Shape, weight_zero: int, how: Requantization, multipliers: Value
+def _batch_matmul(
+    op: Op, product: Product, output: Shape, weight_zero: int, requantization: Requantization, multipliers: Value
 ) -> Offer | None:
     x, y, channels = product.x, product.weights, output[-1]
     if y.dtype not in BYTES or (product.layer is Layer.MATMUL and min(len(x.shape), len(y.shape)) < 2):
@@ -146,5 +154,5 @@ def _of_two_tensors(
     left = matrices(x, x_stack, positions, not flips_x, zero_point_of(x.spec))
     right = matrices(y, y_stack, channels, product.channel_axis != -1, weight_zero)
     biases = op.constant(np.broadcast_to(product.bias.array().ravel() if product.bias else 0, channels), DType.INT32)
-    spec = products.BatchMatmul(positions, channels, depth, prod(stack), left, right, how)
+    spec = products.BatchMatmul(positions, channels, depth, prod(stack), left, right, requantization)
     return Offer(spec, (x, y, biases, multipliers))

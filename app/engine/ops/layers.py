@@ -24,6 +24,8 @@ class Layer(Enum):
 
 @dataclass(frozen=True, slots=True)
 class Product:
+    """A convolution or matrix product: its operands, and the torch functions that compute it."""
+
     layer: Layer
     x: Operand
     weights: Operand
@@ -34,9 +36,9 @@ class Product:
     compute: Compute
     # The axis of the stored weights that runs along the output's channels.
     channel_axis: int
-    # The same for whole numbers, and exact. A library may convolve through Winograd or FFT, which round.
-    directly: Compute | None = None
-    # A transposed convolution's slides over its output.
+    # Like `compute`, but exact on whole numbers. A library may convolve through Winograd or FFT, which round.
+    compute_exactly: Compute | None = None
+    # For a transposed convolution, the window slides over the output.
     window: Window | None = None
 
     def matrix(self, weights: torch.Tensor) -> torch.Tensor:

@@ -18,13 +18,13 @@ _HALF = torch.finfo(torch.float16)
 
 
 def lower(op: Op) -> list[Value]:
-    form = _form(op)
-    if form.quantized and op.precision is Precision.FP16 and (real := _real_form(op)):
-        return _through_floats(op, real)
+    form = _select_form(op)
+    if form.quantized and op.precision is Precision.FP16 and (real := _float_form(op)):
+        return _lower_in_floats(op, real)
     return _run(op, form)
 
 
-def _form(op: Op) -> Form:
+def _select_form(op: Op) -> Form:
     name = op.node.op
     candidates = forms().get(name) if op.node.is_custom != name.isupper() else None
     if not candidates:
@@ -46,7 +46,7 @@ def _form(op: Op) -> Form:
     raise Refused(f"no lowering takes {'quantised ' if is_quantized(data) else ''}{data.dtype}")
 
 
-def _real_form(op: Op) -> Form | None:
+def _float_form(op: Op) -> Form | None:
     """The float form that can stand in for a quantised one. Recurrent layers keep their integer state."""
     if any(operand.spec.is_variable for operand in op.operands if operand):
         return None
@@ -67,8 +67,8 @@ def _dequantize_operands(op: Op, symmetric: bool) -> None:
             op.operands[position] = Operand(_as_float(operand.spec), value)
 
 
-def _through_floats(op: Op, form: Form) -> list[Value]:
-    """As a phone's GPU does: compute on real numbers, and round the result to the levels of its tensor."""
+def _lower_in_floats(op: Op, form: Form) -> list[Value]:
+    """Lower a quantised node as a phone's GPU runs it: compute in floats, and round to the output's quantisation."""
     outputs = op.outputs
     op.outputs = [_as_float(output) for output in outputs]
     _dequantize_operands(op, symmetric=False)
@@ -88,13 +88,13 @@ def _run(op: Op, form: Form) -> list[Value]:
 
 
 def _cast_operands(op: Op, half: Half) -> bool:
-    """Bring the float32 operands to one type, and say whether the results are too wide for half precision."""
+    """Cast the float32 operands to one type, and return whether the results must stay float32."""
     floats = [operand for operand in op.operands if operand and operand.dtype is DType.FLOAT32]
     if half is Half.NEVER or op.node.subgraphs or all(operand.known for operand in op.operands if operand):
         return False
     if half is Half.MOVES and len({operand.value.tensor.dtype for operand in floats}) <= 1:
         return any(operand.value.wide for operand in floats)
-    wide = half is Half.WIDENS or (half is not Half.ALWAYS and _too_wide(op, floats))
+    wide = half is Half.WIDENS or (half is not Half.ALWAYS and _needs_float32(op, floats))
     dtype = torch.float32 if wide else torch.float16
     for operand in floats:
         if operand.value.tensor.dtype is not dtype:
@@ -105,13 +105,15 @@ def _cast_operands(op: Op, half: Half) -> bool:
     return wide
 
 
-def _too_wide(op: Op, floats: Sequence[Operand]) -> bool:
+def _needs_float32(op: Op, floats: Sequence[Operand]) -> bool:
     is_square = op.node.op == "MUL" and len(set(op.node.inputs)) == 1
-    return is_square or any(operand.value.wide or (operand.known and _overflows(operand)) for operand in floats)
+    return is_square or any(
+        operand.value.wide or (operand.known and _is_outside_half_range(operand)) for operand in floats
+    )
 
 
-def _overflows(operand: Operand) -> bool:
-    """Masks such as -1e9 would become infinite, and epsilons such as 1e-12 would vanish."""
+def _is_outside_half_range(operand: Operand) -> bool:
+    """Whether a constant lies outside the range of half precision, as a mask of -1e9 or an epsilon of 1e-12 does."""
     sizes = operand.value.tensor.float().abs().nan_to_num(0, 0)
     largest = float(sizes.max()) if sizes.numel() else 0
     return largest > _HALF.max or 0 < largest < _HALF.tiny

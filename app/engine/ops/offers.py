@@ -1,4 +1,4 @@
-"""What lowerings share in offering one of our own kernels in place of their torch steps."""
+"""Helpers for lowerings that offer one of our own kernels in place of their torch steps."""
 
 import torch
 
@@ -11,16 +11,16 @@ from litesplit.engine.ops.context import Offer, Op, Operand, Value, value_of
 from litesplit.engine.ops.torch_dtypes import BYTES, bounds
 
 KERNEL_FLOATS = frozenset({torch.float32, torch.float16})
-# LiteRT shifts an int32 to the left, which a GPU leaves undefined past this.
-MOST_LEFT_SHIFT = 30
+# LiteRT shifts an int32 to the left. On a GPU, a longer shift than this is undefined.
+MAX_LEFT_SHIFT = 30
 
 
 def are_bytes(*tensors: Tensor) -> bool:
-    """Whether all hold 8-bit codes, with the zero point among them."""
-    return all(tensor.dtype in BYTES and _holds_its_zero(tensor) for tensor in tensors)
+    """Whether all the tensors are 8-bit, with zero points within their type's range."""
+    return all(tensor.dtype in BYTES and _has_zero_point_in_range(tensor) for tensor in tensors)
 
 
-def _holds_its_zero(tensor: Tensor) -> bool:
+def _has_zero_point_in_range(tensor: Tensor) -> bool:
     lowest, highest = bounds(tensor.dtype)
     return not tensor.quantization or all(lowest <= zero <= highest for zero in tensor.quantization.zero_point)
 
@@ -32,6 +32,8 @@ def activated(op: Op, name: str = "") -> Real:
 
 
 def offer_real(op: Op, result: Value, function: Real, *operands: Operand | Value) -> Value:
+    """Offer a float elementwise function for `result`, if our kernels take its types, and return `result`."""
+
     def describe() -> Offer | None:
         dtypes = {value_of(operand).tensor.dtype for operand in (result, *operands)}
         return Offer(function, operands) if dtypes <= KERNEL_FLOATS else None
@@ -40,6 +42,6 @@ def offer_real(op: Op, result: Value, function: Real, *operands: Operand | Value
 
 
 def sliding(window: Window, shape: Shape) -> Sliding:
-    """Over an input of that shape."""
+    """The window over an input of this shape, as a kernel's spec holds it."""
     numbers = *window.positions, *window.extent, *window.strides, *window.dilations, *window.before
     return Sliding(*shape[1:], *numbers)

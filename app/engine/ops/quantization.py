@@ -1,4 +1,4 @@
-"""Between quantised integers and the real numbers that they stand for."""
+"""Conversion between quantised integers and the real numbers that they stand for."""
 
 from dataclasses import dataclass
 
@@ -16,7 +16,7 @@ from litesplit.engine.tflite.constants import decode
 
 @dataclass(frozen=True, slots=True)
 class Codes:
-    """A fact about dequantised weights: what they were made of, for a kernel that keeps them packed."""
+    """A fact about dequantised weights: their codes, scales and zero points, for a kernel that keeps them packed."""
 
     codes: Value
     bits: int
@@ -77,7 +77,10 @@ def block_tables(tensor: Tensor, graph: Graph) -> tuple[Array, Array]:
 
 
 def dequantized(op: Op, operand: Operand, symmetric: bool = False, half: bool = False) -> Value:
-    """With `symmetric`, as dynamic-range kernels read weights: signed whatever the file says, with no zero point."""
+    """The operand as floats.
+
+    `symmetric` reads it as dynamic-range kernels read weights: signed whatever the file says, with no zero point.
+    """
     spec, rank = operand.spec, len(operand.shape)
     if spec.blocks:
         return _dequantized_blocks(op, operand, spec.blocks.size)
@@ -87,8 +90,8 @@ def dequantized(op: Op, operand: Operand, symmetric: bool = False, half: bool = 
     shifted = not symmetric and bool(zero_point.any())
 
     def real(codes: torch.Tensor, scale: torch.Tensor, zero_point: torch.Tensor) -> torch.Tensor:
-        levels = (codes.view(torch.int8) if reinterpreted else codes).float()
-        values = (levels - zero_point if shifted else levels) * scale
+        unscaled = (codes.view(torch.int8) if reinterpreted else codes).float()
+        values = (unscaled - zero_point if shifted else unscaled) * scale
         return values.half() if half else values
 
     scales, zero_points = op.constant(scale), op.constant(zero_point * shifted, DType.FLOAT32)
@@ -131,14 +134,15 @@ def round_half_away(x: torch.Tensor) -> torch.Tensor:
 
 
 def quantized(op: Op, real: Operand | Value, output: Tensor) -> Value:
+    """The codes of `real` in `output`'s quantisation."""
     scale, zero_point = along_axis(output, len(real.shape))
     (lowest, highest), torch_dtype = bounds(output.dtype), TORCH_DTYPES[output.dtype]
-    far = 1 << 20
+    limit = 1 << 20
 
     # The scale is a tensor because CUDA divides by a plain number through its reciprocal.
     def codes(x: torch.Tensor, scale: torch.Tensor, zero_point: torch.Tensor) -> torch.Tensor:
-        levels = round_half_away((x.float() / scale).nan_to_num(0).clamp(-far, far))
-        return (levels + zero_point).clamp(lowest, highest).to(torch_dtype)
+        unscaled = round_half_away((x.float() / scale).nan_to_num(0).clamp(-limit, limit))
+        return (unscaled + zero_point).clamp(lowest, highest).to(torch_dtype)
 
     def describe() -> Offer | None:
         if scale.size > 1 or not are_bytes(output) or value_of(real).tensor.dtype not in KERNEL_FLOATS:

@@ -33,6 +33,8 @@ class Half(Enum):
 
 @dataclass(frozen=True, slots=True)
 class Form:
+    """One lowering of an operator, and the operands that it is for."""
+
     lowering: Lowering
     # The types of input `by` that this form is for.
     types: frozenset[DType]
@@ -53,7 +55,10 @@ LEFT_TO_LITERT: dict[str, str] = {}
 def lowers(
     *names: str, on: frozenset[DType] = ANY, by: int | None = 0, quantized: bool = False, half: Half = Half.MOVES
 ) -> Callable[[Lowering], Lowering]:
-    """Register a form. A quantised operand takes a `quantized` form if there is one, and is raw integers if not."""
+    """Register the decorated function as a form of these operators.
+
+    A quantised operand takes a `quantized` form if there is one, and counts as raw integers if not.
+    """
 
     def register(lowering: Lowering) -> Lowering:
         for name in names:
@@ -64,7 +69,8 @@ def lowers(
     return register
 
 
-def stays(*names: str, because: str) -> None:
+def leave_to_litert(*names: str, because: str) -> None:
+    """Register operators that stay on LiteRT by choice, with the reason."""
     LEFT_TO_LITERT.update(dict.fromkeys(names, because))
 
 

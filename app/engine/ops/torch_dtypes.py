@@ -1,4 +1,4 @@
-"""The torch type that carries each TFLite type, and the way between NumPy and torch."""
+"""The torch type that holds each TFLite type, and conversion between NumPy and torch."""
 
 import warnings
 
@@ -7,7 +7,7 @@ import torch
 
 from litesplit.engine.dtypes import Array, DType
 
-# torch has few kernels for wide unsigned integers, so they travel in signed ones: uint64 as its bits.
+# torch has few kernels for wide unsigned integers, so they are held in signed ones: uint64 as its bits.
 _WIDER_NUMPY_TYPES = {DType.UINT16: np.int32, DType.UINT32: np.int64, DType.UINT64: np.int64}
 TORCH_DTYPES: dict[DType, torch.dtype] = {
     DType.FLOAT32: torch.float32,
@@ -29,7 +29,7 @@ TORCH_DTYPES: dict[DType, torch.dtype] = {
     DType.UINT32: torch.int64,
     DType.UINT64: torch.int64,
 }
-_WIDENED = {dtype.numpy: torch_dtype for dtype, torch_dtype in _WIDER_NUMPY_TYPES.items()}
+_WIDENED = {dtype.numpy: wider for dtype, wider in _WIDER_NUMPY_TYPES.items()}
 
 ANY = frozenset(TORCH_DTYPES)
 FLOAT = frozenset({DType.FLOAT32, DType.FLOAT16, DType.BFLOAT16, DType.FLOAT64})

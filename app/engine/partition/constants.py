@@ -1,4 +1,4 @@
-"""Nodes whose results are settled before any request comes."""
+"""Finding the nodes that compute only from constants, and bypassing the DEQUANTIZE of float16 weights."""
 
 from collections.abc import Container, Mapping
 from dataclasses import replace
@@ -30,6 +30,7 @@ def rewired(graph: Graph, claimed: Container[int]) -> tuple[Node, ...]:
 
 
 def rewire(node: Node, constants: Mapping[int, int]) -> Node:
+    """The node with its inputs mapped through `constants`."""
     if constants.keys().isdisjoint(node.inputs):
         return node
     return replace(node, inputs=tuple(constants.get(tensor, tensor) for tensor in node.inputs))
@@ -37,13 +38,13 @@ def rewire(node: Node, constants: Mapping[int, int]) -> Node:
 
 def constant_nodes(graph: Graph) -> set[int]:
     """Positions of the nodes that compute from constants alone."""
-    settled = {index for index, tensor in enumerate(graph.tensors) if tensor.is_constant}.difference(graph.inputs)
-    settled.add(ABSENT)
+    constants = {index for index, tensor in enumerate(graph.tensors) if tensor.is_constant}.difference(graph.inputs)
+    constants.add(ABSENT)
     found = set()
     for position, node in enumerate(graph.nodes):
-        if node.inputs and settled.issuperset(node.inputs):
-            opaque = node.is_custom or node.op in RANDOM_OPS or node.subgraphs
-            if node.outputs and not opaque:
+        if node.inputs and constants.issuperset(node.inputs):
+            never_folds = node.is_custom or node.op in RANDOM_OPS or node.subgraphs
+            if node.outputs and not never_folds:
                 found.add(position)
-                settled.update(node.outputs)
+                constants.update(node.outputs)
     return found

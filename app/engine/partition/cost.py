@@ -11,11 +11,11 @@ from litesplit.engine.partition.delegate_check import DelegateCheck
 from litesplit.engine.partition.grouping import Partition
 
 # Replies must stay within JSON's 64-bit integers, whatever shapes a file declares.
-_LARGEST = 1 << 44
+_MAX_COUNT = 1 << 44
 
 
 class _Shapes:
-    """A node's shapes. An operand that is missing has no elements."""
+    """A node's input shapes by position, and the size of its first output. A missing operand has no elements."""
 
     def __init__(self, node: Node, shapes: Sequence[Shape]) -> None:
         self.node = node
@@ -65,13 +65,13 @@ _MACS: dict[str, Callable[[_Shapes], int]] = {
 class GraphCost:
     macs: Sequence[int]
     bytes: Sequence[int]
-    # Each node's part in what "work" means for this model: multiply-accumulates, or bytes if it has none at all.
+    # Each node's work: its multiply-accumulates, or its bytes if the whole model has no multiply-accumulates.
     work: Sequence[int]
-    # What it takes to move each tensor between devices on every run: nothing for weights.
-    crossing: Sequence[int]
+    # The bytes that each tensor costs on every run if it crosses between devices: 0 for weights.
+    transfer_bytes: Sequence[int]
 
     def boundary_bytes(self, partition: Partition) -> int:
-        return sum(self.crossing[tensor] for tensor in partition.inputs + partition.outputs)
+        return sum(self.transfer_bytes[tensor] for tensor in partition.inputs + partition.outputs)
 
 
 def total(values: Sequence[int], nodes: Iterable[int]) -> int:
@@ -81,26 +81,29 @@ def total(values: Sequence[int], nodes: Iterable[int]) -> int:
 def model_cost(model: Model, check: DelegateCheck) -> list[GraphCost]:
     measured = [_measure(model, index, check) for index in range(len(model.graphs))]
     has_macs = any(any(macs) for macs, _, _ in measured)
-    return [GraphCost(macs, moved, macs if has_macs else moved, crossing) for macs, moved, crossing in measured]
+    return [
+        GraphCost(macs, moved, macs if has_macs else moved, transfer_bytes) for macs, moved, transfer_bytes in measured
+    ]
 
 
 def _measure(model: Model, index: int, check: DelegateCheck) -> tuple[list[int], list[int], list[int]]:
+    """Each node's multiply-accumulates and bytes, and each tensor's bytes at a boundary."""
     graph = model.graphs[index]
     shapes = [check.shapes.get((index, i), tensor.shape) for i, tensor in enumerate(graph.tensors)]
-    sizes = [_bounded((prod(shape) * t.dtype.bits + 7) // 8) for t, shape in zip(graph.tensors, shapes, strict=True)]
-    crossing = [0 if tensor.data is not None else size for tensor, size in zip(graph.tensors, sizes, strict=True)]
-    once = constant_nodes(graph)
+    sizes = [_clamped((prod(shape) * t.dtype.bits + 7) // 8) for t, shape in zip(graph.tensors, shapes, strict=True)]
+    transfer_bytes = [0 if tensor.data is not None else size for tensor, size in zip(graph.tensors, sizes, strict=True)]
+    folded = constant_nodes(graph)
     macs, moved = [0] * len(graph.nodes), [0] * len(graph.nodes)
     for position, node in enumerate(graph.nodes):
-        if position in once:
+        if position in folded:
             for tensor in set(node.outputs) - {ABSENT}:
-                crossing[tensor] = 0
+                transfer_bytes[tensor] = 0
             continue
         if node.op in _MACS and node.is_custom != node.op.isupper():
-            macs[position] = _bounded(_MACS[node.op](_Shapes(node, shapes)))
-        moved[position] = _bounded(sum(sizes[tensor] for tensor in node.inputs + node.outputs if tensor != ABSENT))
-    return macs, moved, crossing
+            macs[position] = _clamped(_MACS[node.op](_Shapes(node, shapes)))
+        moved[position] = _clamped(sum(sizes[tensor] for tensor in node.inputs + node.outputs if tensor != ABSENT))
+    return macs, moved, transfer_bytes
 
 
-def _bounded(count: int) -> int:
-    return count if 0 <= count < _LARGEST else _LARGEST * (count > 0)
+def _clamped(count: int) -> int:
+    return count if 0 <= count < _MAX_COUNT else _MAX_COUNT * (count > 0)

@@ -1,4 +1,4 @@
-"""What only preparing the CPU kernels tells about a model. `runtime.probe` finds it out."""
+"""What preparing a model's CPU kernels reveals about delegation. `analysis.delegate_check` computes it."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field

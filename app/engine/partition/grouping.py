@@ -1,4 +1,4 @@
-"""Dealing a graph's nodes into groups of one kind each, as the TFLite runtime does."""
+"""Grouping a graph's nodes into delegated and undelegated partitions, as the TFLite runtime does."""
 
 from collections import defaultdict
 from collections.abc import Container, Iterable, Sequence
@@ -51,10 +51,10 @@ def group(nodes: Sequence[Node], chosen: Container[int], edges: Iterable[Edge] =
         while ready[kind]:
             sweep, position = heappop(ready[kind])
             members.append(position)
-            woken = waiting_for_node.pop(position, [])
+            dependents = waiting_for_node.pop(position, [])
             for tensor in nodes[position].outputs:
-                woken += waiting_for_tensor.pop(tensor, ())
-            for other in woken:
+                dependents += waiting_for_tensor.pop(tensor, ())
+            for other in dependents:
                 missing[other] -= 1
                 if not missing[other]:
                     same_kind = (other in chosen) == kind
@@ -66,7 +66,7 @@ def group(nodes: Sequence[Node], chosen: Container[int], edges: Iterable[Edge] =
 def bounded(
     nodes: Sequence[Node], groups: Sequence[Sequence[int]], chosen: Container[int], outputs: Iterable[int]
 ) -> list[Partition]:
-    """Each group with the tensors that enter and leave it."""
+    """A `Partition` for each group, with the tensors that enter and leave it."""
     writes = [{tensor for position in members for tensor in nodes[position].outputs} - {ABSENT} for members in groups]
     reads = [
         {tensor for position in members for tensor in nodes[position].inputs} - own - {ABSENT}

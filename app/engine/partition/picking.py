@@ -11,16 +11,19 @@ Rule = Callable[[Graph, Candidates, int], list[int]]
 
 
 def largest(candidates: Candidates, limit: int) -> Candidates:
+    """The `limit` candidates with most nodes, largest first. A limit of 0 keeps all."""
     return sorted(candidates, key=len, reverse=True)[: limit or None]
 
 
 def pick_mobile(graph: Graph, candidates: Candidates, limit: int) -> list[int]:
+    """The choice of `litert-gpu`: the largest candidates, or all nodes if only float16 weights are unsupported."""
     if len(set(fp16_weight_nodes(graph)).union(*candidates)) == len(graph.nodes):
         return list(range(len(graph.nodes)))
     return [node for candidate in largest(candidates, limit) for node in candidate]
 
 
 def pick_classic(graph: Graph, candidates: Candidates, limit: int) -> list[int]:
+    """The choice of `gpu-classic`: the largest candidates, and the float16 weights that only the first reads."""
     if not candidates:
         return []
     first, *others = largest(candidates, limit)
@@ -34,7 +37,10 @@ def pick_classic(graph: Graph, candidates: Candidates, limit: int) -> list[int]:
 
 
 def pick_server(graph: Graph, candidates: Candidates, limit: int) -> list[int]:
-    """The largest candidates, where a node that folds away adds nothing to one's size and follows its readers."""
+    """The largest candidates, not counting constant-folded nodes.
+
+    Under a limit, a folded node is claimed only if all its readers are.
+    """
     folded = constant_nodes(graph) & set().union(*candidates)
     computing = [rest for candidate in candidates if (rest := [node for node in candidate if node not in folded])]
     claimed: set[int] = set().union(*largest(computing, limit))

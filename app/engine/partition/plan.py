@@ -23,7 +23,7 @@ class Target:
     judge: Callable[[Model, Settings], Verdicts]
     pick: Rule
     defaults: Settings
-    # A prediction of a phone's split, and not a choice of this server's.
+    # Whether the target predicts a phone's split, as opposed to choosing this server's.
     is_mobile: bool = False
     # Why a supported node is not picked, if that is not for the partition limit.
     left_out: str | None = None
@@ -39,7 +39,7 @@ class Split:
     claimed: Sequence[int]
     nodes: Sequence[Node]
     partitions: Sequence[Partition]
-    # Set where the subgraph runs on LiteRT as part of a node that calls it.
+    # The calling node, in words, if the subgraph runs on LiteRT as part of it.
     left_with: str | None = None
 
 
@@ -74,7 +74,7 @@ CPU = Target("cpu", _judge_nothing, pick_server, Settings(0, allow_quant_ops=Tru
 
 
 def make_plan(model: Model, target: Target, settings: Settings, verdicts: Verdicts | None = None) -> Plan:
-    """Pass `verdicts` to see the plan as if the target had judged so."""
+    """The split of every subgraph. `verdicts`, if given, replace the target's own."""
     model = numbered(model)
     verdicts = target.judge(model, settings) if verdicts is None else verdicts
     splits = [
@@ -82,7 +82,7 @@ def make_plan(model: Model, target: Target, settings: Settings, verdicts: Verdic
         for graph, judged, edges in zip(model.graphs, verdicts, control_edges(model), strict=True)
     ]
     if not target.is_mobile:
-        _leave_with_callers(model, splits)
+        _undelegate_callees(model, splits)
     return Plan(target, settings, splits)
 
 
@@ -90,7 +90,7 @@ def _split(graph: Graph, verdicts: Sequence[Verdict], edges: Sequence[Edge], tar
     supported = {position for position, verdict in enumerate(verdicts) if verdict is None}
     groups = group(graph.nodes, supported, edges)
     if groups is None and not target.is_mobile:
-        # Edges that cannot be met are the delegate's problem alone: LiteRT runs such a model, and so do we.
+        # Only a delegate fails on control edges that cannot be met. LiteRT runs such a model, so they are ignored.
         edges, groups = (), group(graph.nodes, supported)
     if groups is None:
         return Split(verdicts, None, [], graph.nodes, _undelegated(graph))
@@ -102,7 +102,7 @@ def _split(graph: Graph, verdicts: Sequence[Verdict], edges: Sequence[Edge], tar
     if chosen != supported or nodes != graph.nodes:
         groups = group(nodes, chosen, edges) or []
     if not target.is_mobile:
-        groups = _absorb_folded(graph, groups, chosen)
+        groups = _merge_constant_group(graph, groups, chosen)
     return Split(verdicts, candidates, claimed, nodes, bounded(nodes, groups, chosen, graph.outputs))
 
 
@@ -110,28 +110,31 @@ def _undelegated(graph: Graph) -> list[Partition]:
     return bounded(graph.nodes, [range(len(graph.nodes))], (), graph.outputs) if graph.nodes else []
 
 
-def _absorb_folded(graph: Graph, groups: list[list[int]], chosen: set[int]) -> list[list[int]]:
-    """A first partition that only folds constants is part of the next delegated one, if nothing between reads it."""
+def _merge_constant_group(graph: Graph, groups: list[list[int]], chosen: set[int]) -> list[list[int]]:
+    """The groups, with a first one that only folds constants merged into the next delegated one.
+
+    They are unchanged if the group between those two reads its results.
+    """
     if len(groups) < 3 or groups[0][0] not in chosen or not constant_nodes(graph).issuperset(groups[0]):
         return groups
     folded, between, computing, *rest = groups
-    readers, waiting = readers_of(graph), set(between)
-    if any(not waiting.isdisjoint(readers[tensor]) for node in folded for tensor in graph.nodes[node].outputs):
+    readers, between_nodes = readers_of(graph), set(between)
+    if any(not between_nodes.isdisjoint(readers[tensor]) for node in folded for tensor in graph.nodes[node].outputs):
         return groups
     return [between, folded + computing, *rest]
 
 
-def _leave_with_callers(model: Model, splits: list[Split]) -> None:
-    """A subgraph that only nodes on LiteRT call runs on LiteRT, whatever its own nodes are."""
+def _undelegate_callees(model: Model, splits: list[Split]) -> None:
+    """Undelegate, in `splits`, each subgraph that only undelegated nodes call. LiteRT runs it as part of them."""
     entries = {signature.subgraph for signature in model.entry_points}
-    driven = set(entries)
+    decided = set(entries)
     for entry in entries:
-        driven.update(model.reachable(model.graphs[entry].nodes[node] for node in splits[entry].claimed))
+        decided.update(model.reachable(model.graphs[entry].nodes[node] for node in splits[entry].claimed))
     for entry in sorted(entries):
         for caller in (node for node in model.graphs[entry].nodes if node.subgraphs):
-            for index in set(model.reachable([caller])) - driven:
+            for index in set(model.reachable([caller])) - decided:
                 graph, left_with = model.graphs[index], f"{caller} of subgraph {entry}"
                 splits[index] = replace(
                     splits[index], claimed=[], nodes=graph.nodes, partitions=_undelegated(graph), left_with=left_with
                 )
-                driven.add(index)
+                decided.add(index)

@@ -1,4 +1,4 @@
-"""What a target says of a node, and under which settings."""
+"""A target's verdict on a node, and the settings that it depends on."""
 
 from dataclasses import dataclass
 from enum import StrEnum
@@ -21,7 +21,7 @@ class Refusal:
     cause: Cause
     # One sentence that quotes the offending value.
     reason: str
-    # What the nodes that one change would mend have in common: an operator, a type, a condition.
+    # The operator, type or condition at fault. Advice groups refusals by it, as one change mends them all.
     subject: str = ""
 
 

@@ -15,20 +15,20 @@ from litesplit.engine.tflite.builder import GraphBuilder, make_node
 from litesplit.engine.tflite.constants import decode
 
 # With more, reading the zeros costs what the simpler loop saves.
-_MOST_ADDED_CHANNELS = 32
+_MAX_ADDED_CHANNELS = 32
 # The zeros are stored, and a file's shapes must not decide how much memory that takes.
-_MOST_ZEROS = 1 << 20
+_MAX_ZEROS = 1 << 20
 
 
 def with_concatenated_pads(graph: Graph) -> Graph:
-    """The graph with zeros concatenated in place of each such PAD, or the same graph if it has none."""
-    builder, nodes, room = GraphBuilder(graph.tensors), list(graph.nodes), _MOST_ZEROS
+    """The graph with each PAD of a few channels replaced by a CONCATENATION of zeros, or the same graph if none is."""
+    builder, nodes, zeros_left = GraphBuilder(graph.tensors), list(graph.nodes), _MAX_ZEROS
     zeros: dict[Shape, int] = {}
     for position, node in enumerate(graph.nodes):
         if not (shape := _appended_shape(node, graph)):
             continue
-        if shape not in zeros and prod(shape) <= room:
-            zeros[shape], room = builder.constant(np.zeros(shape)), room - prod(shape)
+        if shape not in zeros and prod(shape) <= zeros_left:
+            zeros[shape], zeros_left = builder.constant(np.zeros(shape)), zeros_left - prod(shape)
         if shape in zeros:
             inputs = node.inputs[0], zeros[shape]
             nodes[position] = make_node("CONCATENATION", inputs, node.outputs, axis=len(shape) - 1, origin=node.origin)
@@ -46,4 +46,4 @@ def _appended_shape(node: Node, graph: Graph) -> Shape | None:
     if not amounts.is_constant or amounts.dtype is not DType.INT32 or node.inputs[1] in graph.inputs:
         return None
     *others, added = decode(amounts).ravel().tolist()
-    return (*shape[:-1], added) if not any(others) and 0 < added <= _MOST_ADDED_CHANNELS else None
+    return (*shape[:-1], added) if not any(others) and 0 < added <= _MAX_ADDED_CHANNELS else None

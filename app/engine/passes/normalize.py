@@ -1,4 +1,4 @@
-"""Mending what old or careless writers leave in a file that is otherwise sound."""
+"""Repairing the node order and quantised axes that old or careless converters leave in a sound file."""
 
 from dataclasses import replace
 
@@ -26,7 +26,7 @@ def _normalized(graph: Graph) -> Graph:
 
 
 def _with_valid_axis(tensor: Tensor) -> Tensor:
-    """Early converters gave a bias the quantised axis of its filter. A vector has only one axis to mean."""
+    """The tensor, with a quantised axis of 0 if it is a vector. Early converters gave a bias its filter's axis."""
     if tensor.quantization and tensor.quantization.axis and len(tensor.shape) == 1:
         return replace(tensor, quantization=replace(tensor.quantization, axis=0))
     return tensor

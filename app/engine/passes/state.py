@@ -7,7 +7,7 @@ from litesplit.engine.dtypes import DType
 from litesplit.engine.graph import ABSENT, Graph, Model, Node, Tensor
 from litesplit.engine.tflite.builder import GraphBuilder, make_node
 
-Name = tuple[bytes, bytes]
+VariableName = tuple[bytes, bytes]
 _VARIABLE_OPS = {"VAR_HANDLE", "READ_VARIABLE", "ASSIGN_VARIABLE"}
 LIFTED_OPS = {*_VARIABLE_OPS, "CALL_ONCE"}
 # How many of a caller's inputs its subgraphs do not take.
@@ -15,12 +15,12 @@ _CALLERS = {"WHILE": 0, "IF": 1, "STABLEHLO_COMPOSITE": 0}
 
 
 class Unliftable(Exception):
-    """Only an interpreter that lives as long as the state can hold it."""
+    """The state cannot be turned into tensors, so the model needs one interpreter that lives as long as the state."""
 
 
 @dataclass(frozen=True, slots=True)
 class Slot:
-    """One piece of state, as an entry graph takes and leaves it."""
+    """One piece of state: the tensors of an entry graph that hold it before and after a step."""
 
     key: Hashable
     before: int
@@ -29,6 +29,8 @@ class Slot:
 
 @dataclass(frozen=True, slots=True)
 class Lifted:
+    """A model whose state goes in and out as tensors, and where that state is."""
+
     model: Model
     # For each graph of `model`, the file's subgraph that it stands for.
     origins: Sequence[int]
@@ -57,7 +59,7 @@ def _variable_tensors(graph: Graph) -> list[int]:
 
 
 class _Lifter:
-    """Every resource variable is threaded through every subgraph that touches any."""
+    """Rewrites subgraphs that use resource variables to take and return all of them as tensors."""
 
     def __init__(self, model: Model) -> None:
         self.model = model
@@ -65,14 +67,18 @@ class _Lifter:
         self.origins = list(range(len(model.graphs)))
         self.initializers: dict[int, int] = {}
         self.slots: dict[int, list[Slot]] = {}
-        self.specs: dict[Name, Tensor] = {}
-        self.names = list(dict.fromkeys(_name(n) for g in model.graphs for n in g.nodes if n.op == "VAR_HANDLE"))
-        self.initialized: set[Name] = set()
+        self.specs: dict[VariableName, Tensor] = {}
+        self.names = list(
+            dict.fromkeys(_variable_name(n) for g in model.graphs for n in g.nodes if n.op == "VAR_HANDLE")
+        )
+        self.initialized: set[VariableName] = set()
         for graph in model.graphs:
             self.find_specs(graph)
 
     def find_specs(self, graph: Graph) -> None:
-        handles = {node.outputs[0]: _name(node) for node in graph.nodes if node.op == "VAR_HANDLE" and node.outputs}
+        handles = {
+            node.outputs[0]: _variable_name(node) for node in graph.nodes if node.op == "VAR_HANDLE" and node.outputs
+        }
         for node in graph.nodes:
             if node.op == "ASSIGN_VARIABLE" and len(node.inputs) == 2 and node.inputs[0] in handles:
                 value = graph.tensors[node.inputs[1]]
@@ -83,7 +89,9 @@ class _Lifter:
         if missing := [name for name in self.names if name not in self.specs]:
             raise Unliftable(f"nothing shows the type of the variable {missing[0][1]!r}")
         for entry in entries:
-            self.graphs[entry] = self.with_slots(entry, self.threaded(entry, {}, set(self.initialized), depth=0))
+            self.graphs[entry] = self.with_slots(
+                entry, self.with_explicit_state(entry, {}, set(self.initialized), depth=0)
+            )
         model = replace(self.model, graphs=tuple(self.graphs))
         return Lifted(model, self.origins, self.slots, list(self.initializers.values()))
 
@@ -98,16 +106,19 @@ class _Lifter:
         self.slots[index] = [Slot(*end) for end in ends]
         return graph
 
-    def touches(self, nodes: Sequence[Node], ops: set[str] = _VARIABLE_OPS) -> bool:
+    def uses_ops(self, nodes: Sequence[Node], ops: set[str] = _VARIABLE_OPS) -> bool:
+        """Whether these nodes, or the subgraphs that they call, include one of `ops`."""
         called = (node for index in self.model.reachable(nodes) for node in self.model.graphs[index].nodes)
         return any(node.op in ops for node in (*nodes, *called))
 
-    def copy(self, origin: int, graph: Graph) -> int:
+    def add_graph(self, origin: int, graph: Graph) -> int:
         self.graphs.append(graph)
         self.origins.append(origin)
         return len(self.graphs) - 1
 
-    def threaded(self, index: int, handles: dict[int, Name], assigned: set[Name], depth: int) -> Graph:
+    def with_explicit_state(
+        self, index: int, handles: dict[int, VariableName], assigned: set[VariableName], depth: int
+    ) -> Graph:
         """The subgraph without handles, and with every variable added to its inputs and to its outputs."""
         if depth > len(self.model.graphs):
             raise Unliftable("a subgraph calls itself")
@@ -118,7 +129,7 @@ class _Lifter:
         for node in graph.nodes:
             name = handles.get(node.inputs[0]) if node.inputs else None
             if node.op == "VAR_HANDLE" and node.outputs:
-                handles[node.outputs[0]] = _name(node)
+                handles[node.outputs[0]] = _variable_name(node)
             elif node.op == "ASSIGN_VARIABLE" and name and len(node.inputs) == 2:
                 current[name] = node.inputs[1]
                 assigned.add(name)
@@ -127,30 +138,31 @@ class _Lifter:
             elif node.op == "CALL_ONCE" and depth == 0:
                 builder.nodes += self.initialize(node)
                 assigned |= self.initialized
-            elif self.touches([node]) or not handles.keys().isdisjoint(node.inputs):
-                builder.nodes.append(self.call(node, builder, handles, current, assigned, depth))
+            elif self.uses_ops([node]) or not handles.keys().isdisjoint(node.inputs):
+                builder.nodes.append(self.lift_call(node, builder, handles, current, assigned, depth))
             else:
                 builder.nodes.append(node)
         return builder.graph(*(tensor for tensor in graph.outputs if tensor not in handles), *current.values())
 
     def initialize(self, node: Node) -> list[Node]:
-        """The CALL_ONCE stays only if it also fills hash tables."""
+        """Register a CALL_ONCE's subgraph as an initialiser. Returns the node if it must stay to fill hash tables."""
         (origin,) = node.subgraphs
         if origin not in self.initializers:
-            index = self.copy(origin, self.threaded(origin, {}, self.initialized, depth=1))
+            index = self.add_graph(origin, self.with_explicit_state(origin, {}, self.initialized, depth=1))
             self.initializers[origin] = index
             self.with_slots(index, self.graphs[index])
-        return [node] if self.touches([node], {"HASHTABLE"}) else []
+        return [node] if self.uses_ops([node], {"HASHTABLE"}) else []
 
-    def call(
+    def lift_call(
         self,
         node: Node,
         builder: GraphBuilder,
-        handles: dict[int, Name],
-        current: dict[Name, int],
-        assigned: set[Name],
+        handles: dict[int, VariableName],
+        current: dict[VariableName, int],
+        assigned: set[VariableName],
         depth: int,
     ) -> Node:
+        """The calling node, rewritten to pass every variable into its subgraphs and back."""
         if node.op not in _CALLERS:
             raise Unliftable(f"{node} uses a variable that is unassigned or not known before the run")
         arguments, options = node.inputs[_CALLERS[node.op] :], dict(node.options)
@@ -160,23 +172,25 @@ class _Lifter:
             passed = {
                 own: handles[given] for own, given in zip(callee.inputs, arguments, strict=False) if given in handles
             }
-            graph = self.threaded(origin, passed, set(assigned), depth + 1)
+            graph = self.with_explicit_state(origin, passed, set(assigned), depth + 1)
             if option == "cond_subgraph_index":
-                if self.touches(callee.nodes, {"ASSIGN_VARIABLE"}):
+                if self.uses_ops(callee.nodes, {"ASSIGN_VARIABLE"}):
                     raise Unliftable(f"the condition of {node} assigns a variable")
                 graph = replace(graph, outputs=graph.outputs[:1])
-            elif [passed.get(t) for t in callee.outputs] != self.returned(node, handles):
+            elif [passed.get(t) for t in callee.outputs] != self.returned_variables(node, handles):
                 raise Unliftable(f"which variable {node} gives back is not known before the run")
-            options[option] = self.copy(origin, graph)
+            options[option] = self.add_graph(origin, graph)
         inputs = [*(tensor for tensor in node.inputs if tensor not in handles), *current.values()]
-        handles.update((t, name) for t, name in zip(node.outputs, self.returned(node, handles), strict=True) if name)
+        handles.update(
+            (t, name) for t, name in zip(node.outputs, self.returned_variables(node, handles), strict=True) if name
+        )
         current.update({name: builder.add(self.specs[name]) for name in self.names})
         outputs = [*(tensor for tensor in node.outputs if tensor not in handles), *current.values()]
         return replace(node, inputs=tuple(inputs), outputs=tuple(outputs), options=options)
 
     @staticmethod
-    def returned(node: Node, handles: Mapping[int, Name]) -> list[Name | None]:
-        """A loop hands each handle back where it took it."""
+    def returned_variables(node: Node, handles: Mapping[int, VariableName]) -> list[VariableName | None]:
+        """The variable that each output is a handle to, if any. A loop returns each handle at its input's position."""
         given = (
             node.inputs
             if node.op == "WHILE" and len(node.inputs) == len(node.outputs)
@@ -185,12 +199,12 @@ class _Lifter:
         return [handles.get(tensor) for tensor in given]
 
 
-def _name(node: Node) -> Name:
+def _variable_name(node: Node) -> VariableName:
     return node.options["container"] or b"", node.options["shared_name"] or b""
 
 
 def _copy_tensor(builder: GraphBuilder, origin: int, source: int, target: int) -> None:
-    """The schema has no identity, and the target keeps its own quantisation."""
+    """Add nodes that copy `source` to `target`, which keeps its quantisation. The schema has no identity operator."""
     shape = builder.tensor([len(builder.tensors[source].shape)], DType.INT32)
     builder.nodes.append(make_node("SHAPE", [source], [shape], out_type=2, origin=origin))
     builder.nodes.append(make_node("RESHAPE", [source, shape], [target], origin=origin))

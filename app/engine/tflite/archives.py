@@ -32,7 +32,10 @@ def is_model(start: bytes) -> bool:
 
 
 def read_member(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> bytes:
-    """No more than the size that the member declares, to which only deflate can be held."""
+    """The member's bytes, up to the size that it declares.
+
+    Only stored and deflated members are read, because `zipfile` cannot bound what other methods unpack.
+    """
     if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
         raise zipfile.BadZipFile(f"{member.filename[:80]!r} is neither stored nor deflated")
     with archive.open(member) as file:
@@ -40,7 +43,7 @@ def read_member(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> bytes:
 
 
 def bundled_models(content: bytes, limits: Limits) -> dict[str, bytes]:
-    """Each model in a bundle, by its path through any nested ones. Empty for what is no zip."""
+    """Each model in a bundle, by its path through any nested bundles. Empty if the content is a model or not a zip."""
     files = size = 0
 
     def walk(packed: bytes, prefix: str) -> Iterator[tuple[str, bytes]]:

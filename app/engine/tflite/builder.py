@@ -19,7 +19,7 @@ def affine(scale: Any, zero_point: Any = 0, axis: int = 0) -> Quantization:
 
 
 def words(*values: int) -> bytes:
-    """Custom options in the form that MediaPipe's operators read."""
+    """Custom options as raw 32-bit words, the form that MediaPipe's operators read."""
     return struct.pack(f"<{len(values)}i", *values)
 
 
@@ -45,7 +45,7 @@ class GraphBuilder:
         return len(self.tensors) - 1
 
     def tensor(self, shape: Sequence[int] = (), dtype: str = "float32", name: str | None = None, **fields: Any) -> int:
-        """A -1 in `shape` is stored as converters store it."""
+        """Add a tensor and return its index. A -1 in `shape` is stored as 1, with -1 in the shape signature."""
         if -1 in shape:
             fields["shape_signature"] = tuple(shape)
         name = f"t{len(self.tensors)}" if name is None else name
@@ -63,7 +63,7 @@ class GraphBuilder:
         self.nodes.append(make_node(op, inputs, outputs, **options))
 
     def op(self, op: str, *inputs: int, shape: Sequence[int] | None = None, dtype: str = "", **options: Any) -> int:
-        """Add a node with one output, which is like its first input unless told otherwise."""
+        """Add a node with one output and return that tensor, which has the first input's type and shape by default."""
         first = self.tensors[inputs[0]]
         quantization = options.pop("quantization", None if dtype else first.quantization)
         shape = first.declared_shape if shape is None else shape

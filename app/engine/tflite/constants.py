@@ -11,7 +11,7 @@ from litesplit.errors import InvalidModel
 
 
 def check_constant(tensor: Tensor, label: str) -> None:
-    """Refuse a constant that `decode` would read past the end of."""
+    """Raise `InvalidModel` for a constant that `decode` would read past the end of."""
     assert tensor.data is not None
     if tensor.dtype is DType.STRING:
         _string_offsets(tensor.data, tensor.size, label)
@@ -32,10 +32,10 @@ def decode(tensor: Tensor) -> Array:
         offsets = _string_offsets(tensor.data, tensor.size, tensor.name)
         return np.array([bytes(tensor.data[a:b]) for a, b in pairwise(offsets)], object).reshape(tensor.shape)
     if tensor.sparsity is None:
-        return _elements(tensor.data, tensor.dtype, tensor.size).reshape(tensor.shape)
+        return _unpack_elements(tensor.data, tensor.dtype, tensor.size).reshape(tensor.shape)
     coordinates = _coordinates(tensor.sparsity, tensor.shape)
     dense = np.zeros(tensor.shape, tensor.dtype.numpy)
-    dense[coordinates] = _elements(tensor.data, tensor.dtype, len(coordinates[0]))
+    dense[coordinates] = _unpack_elements(tensor.data, tensor.dtype, len(coordinates[0]))
     return dense
 
 
@@ -50,7 +50,7 @@ def encode(values: Array, dtype: DType) -> memoryview:
     return flat.view(np.uint8).data
 
 
-def _elements(data: memoryview, dtype: DType, count: int) -> Array:
+def _unpack_elements(data: memoryview, dtype: DType, count: int) -> Array:
     if dtype not in PACKED:
         return np.require(np.frombuffer(data, dtype.numpy, count), requirements="A")
     # Moving each field to the top of its byte and back extends its sign.
@@ -81,6 +81,7 @@ def _level_extents(sparsity: Sparsity, shape: tuple[int, ...]) -> list[int]:
 
 
 def _stored_count(sparsity: Sparsity, shape: tuple[int, ...], label: str) -> int:
+    """How many values a sparse tensor stores. Raises `InvalidModel` if its index is out of range."""
     damaged = InvalidModel(f"{label} has a sparse index that does not fit its shape {list(shape)}: export it again.")
     axes = len(shape) + len(sparsity.block_map)
     if (

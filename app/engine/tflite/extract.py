@@ -1,4 +1,4 @@
-"""Any set of nodes as a model of its own."""
+"""Extracting a set of nodes as a model of its own."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -20,21 +20,29 @@ def extract(model: Model, piece: Graph) -> tuple[Model, dict[int, int]]:
     kept = {old: new for new, old in enumerate(dict.fromkeys(index for index in used if index != ABSENT))}
     called = {old: new for new, old in enumerate(model.reachable(piece.nodes), 1)}
 
-    def moved(indices: Sequence[int]) -> tuple[int, ...]:
+    def remapped(indices: Sequence[int]) -> tuple[int, ...]:
         return tuple(kept.get(index, ABSENT) for index in indices)
 
-    def moved_tensor(tensor: Tensor) -> Tensor:
+    def remapped_tensor(tensor: Tensor) -> Tensor:
         if not tensor.blocks:
             return tensor
-        scales, zero_points = moved([tensor.blocks.scales, tensor.blocks.zero_points])
+        scales, zero_points = remapped([tensor.blocks.scales, tensor.blocks.zero_points])
         return replace(tensor, blocks=replace(tensor.blocks, scales=scales, zero_points=zero_points))
 
     nodes = tuple(
-        replace(node, inputs=moved(node.inputs), outputs=moved(node.outputs), intermediates=moved(node.intermediates))
+        replace(
+            node,
+            inputs=remapped(node.inputs),
+            outputs=remapped(node.outputs),
+            intermediates=remapped(node.intermediates),
+        )
         for node in piece.nodes
     )
     main = Graph(
-        tuple(moved_tensor(piece.tensors[old]) for old in kept), nodes, moved(piece.inputs), moved(piece.outputs)
+        tuple(remapped_tensor(piece.tensors[old]) for old in kept),
+        nodes,
+        remapped(piece.inputs),
+        remapped(piece.outputs),
     )
     graphs = [main, *(model.graphs[index] for index in called)]
     small = Model(
@@ -46,9 +54,13 @@ def extract(model: Model, piece: Graph) -> tuple[Model, dict[int, int]]:
 
 
 def _with_callees(node: Node, called: Mapping[int, int]) -> Node:
-    def moved(value: Any) -> Any:
+    """The node with its subgraph indices mapped through `called`."""
+
+    def remapped(value: Any) -> Any:
         return tuple(called[index] for index in value) if isinstance(value, tuple) else called.get(value)
 
     if not node.subgraphs:
         return node
-    return replace(node, options={name: moved(v) if names_subgraphs(name) else v for name, v in node.options.items()})
+    return replace(
+        node, options={name: remapped(v) if names_subgraphs(name) else v for name, v in node.options.items()}
+    )

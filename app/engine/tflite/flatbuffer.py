@@ -13,17 +13,17 @@ from litesplit.errors import InvalidModel
 
 BYTE, INT, UINT, ULONG = Struct("<b"), Struct("<i"), Struct("<I"), Struct("<Q")
 _SHORT = Struct("<H")
-# Tables may share what they point at, so a small file can unfold into a huge graph. No converter's comes near this.
-_UNFOLDED_PER_BYTE = 16
-_MOST_UNFOLDED = 16 << 20
-_MOST_REVISITS = 10_000
+# Tables may share data, so a small file can expand into a huge graph. No converter's output comes near these limits.
+_MAX_EXPANSION = 16
+_MAX_EXTRA_BYTES = 16 << 20
+_MAX_REVISITS = 10_000
 
 
 class Buffer:
     def __init__(self, data: bytes) -> None:
         self.data = data
         self.view = memoryview(data)
-        self._allowance = min(_UNFOLDED_PER_BYTE * len(data), len(data) + _MOST_UNFOLDED)
+        self._bytes_left = min(_MAX_EXPANSION * len(data), len(data) + _MAX_EXTRA_BYTES)
         self._visited: set[int] = set()
         self._visits = 0
         self._layouts: dict[int, tuple[int, ...]] = {}
@@ -35,12 +35,13 @@ class Buffer:
                 "it is damaged or cut short, so export or download it again."
             )
 
-    def spend(self, size: int) -> None:
-        self._allowance -= size
-        if self._allowance < 0 or self._visits - len(self._visited) > _MOST_REVISITS:
+    def count_decoded(self, size: int) -> None:
+        """Count decoded bytes against the limit on expansion, and raise `InvalidModel` past it."""
+        self._bytes_left -= size
+        if self._bytes_left < 0 or self._visits - len(self._visited) > _MAX_REVISITS:
             raise InvalidModel(
-                f"The model's tables share data so that they unfold past the limit, which is {_UNFOLDED_PER_BYTE} "
-                f"times the file's size, {_MOST_UNFOLDED >> 20} MiB more than it, or {_MOST_REVISITS:,} tables met "
+                f"The model's tables share data so that they unfold past the limit, which is {_MAX_EXPANSION} "
+                f"times the file's size, {_MAX_EXTRA_BYTES >> 20} MiB more than it, or {_MAX_REVISITS:,} tables met "
                 "again: export it again."
             )
 
@@ -60,18 +61,18 @@ class Buffer:
         self.check(position, layout[1])
         self._visited.add(position)
         self._visits += 1
-        self.spend(8)
+        self.count_decoded(8)
         return Table(self, position, layout)
 
     def _layout(self, vtable: int) -> tuple[int, ...]:
         size = max(self.number(_SHORT, vtable), 4) & ~1
-        self.spend(size)
+        self.count_decoded(size)
         layout = self._layouts[vtable] = tuple(self.span(vtable, size).cast("H"))
         return layout
 
 
 class Table:
-    """Fields are addressed by their slot: the position of their declaration in the schema."""
+    """A flatbuffer table. Fields are addressed by their slot: the position of their declaration in the schema."""
 
     __slots__ = ("buffer", "layout", "position")
 
@@ -117,12 +118,12 @@ class Table:
         raw = self.raw(slot, 4)
         if not raw:
             return ()
-        self.buffer.spend(len(raw))
+        self.buffer.count_decoded(len(raw))
         return tuple(raw.cast("i"))
 
     def text(self, slot: int) -> str:
         raw = self.raw(slot) or b""
-        self.buffer.spend(len(raw))
+        self.buffer.count_decoded(len(raw))
         return str(raw, "utf-8", "replace")
 
     def count(self, slot: int) -> int:

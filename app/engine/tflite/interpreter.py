@@ -36,7 +36,7 @@ def invoke(interpreter: Any, inputs: Sequence[int], arrays: Sequence[Array], out
 
 
 def whole(array: Array) -> Array:
-    """LiteRT gives None for each string that a tensor's shape promises and its bytes lack."""
+    """The array, or a `ValueError` if it lacks strings. LiteRT gives None for each that a tensor's bytes lack."""
     if array.dtype.kind == "O" and any(string is None for string in array.flat):
         raise ValueError("an output holds fewer strings than its shape says")
     return array
@@ -54,5 +54,8 @@ def _read(interpreter: Any, index: int) -> Array:
 
 
 def prepared_shape(interpreter: Any, subgraph: int, index: int) -> Shape:
-    """The public method describes every tensor at once, and skips those without a name."""
+    """A tensor's present shape in the interpreter.
+
+    This uses a private method, as the public one describes every tensor at once and skips those without a name.
+    """
     return tuple(interpreter._interpreter.TensorSize(index, subgraph).tolist())

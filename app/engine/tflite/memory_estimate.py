@@ -1,4 +1,4 @@
-"""What a model would ask of a process, from its stored shapes alone and before anything is allocated."""
+"""A model's memory use and call depth, estimated from its stored shapes before anything is allocated."""
 
 from graphlib import CycleError, TopologicalSorter
 
@@ -22,7 +22,7 @@ def check_limits(model: Model, limits: Limits) -> None:
 
 
 def _bytes(tensor: Tensor) -> int:
-    """Even an empty string takes a pointer."""
+    """The tensor's size in memory. A string or other opaque element counts as one pointer."""
     return max(tensor.nbytes if tensor.dtype.bits else 8 * tensor.size, 0)
 
 
@@ -35,25 +35,28 @@ def _peak_bytes(graph: Graph) -> int:
     sizes = [0 if tensor.is_constant else _bytes(tensor) for tensor in graph.tensors]
     operands = [node.inputs + node.outputs for node in graph.nodes]
     last_use = {tensor: position for position, tensors in enumerate(operands) for tensor in tensors}
-    lasting = {*graph.inputs, *graph.outputs, *(i for i, tensor in enumerate(graph.tensors) if tensor.is_variable)}
-    held = peak = sum(sizes[tensor] for tensor in lasting)
+    always_live = {*graph.inputs, *graph.outputs, *(i for i, tensor in enumerate(graph.tensors) if tensor.is_variable)}
+    live_bytes = peak = sum(sizes[tensor] for tensor in always_live)
     live: set[int] = set()
-    lasting.add(ABSENT)
+    always_live.add(ABSENT)
     for position, tensors in enumerate(operands):
         for tensor in tensors:
-            if tensor not in live and tensor not in lasting:
+            if tensor not in live and tensor not in always_live:
                 live.add(tensor)
-                held += sizes[tensor]
-        peak = max(peak, held)
+                live_bytes += sizes[tensor]
+        peak = max(peak, live_bytes)
         for tensor in tensors:
             if tensor in live and last_use[tensor] == position:
                 live.remove(tensor)
-                held -= sizes[tensor]
+                live_bytes -= sizes[tensor]
     return max(peak, max(sizes, default=0))
 
 
 def call_depth(model: Model) -> int:
-    """0 where a subgraph calls itself, since such a model is described but never run."""
+    """The length of the longest chain of subgraph calls.
+
+    It is 0 if a subgraph calls itself, since such a model is described but never run.
+    """
     if len(model.graphs) == 1:
         return 0
     callees = {i: {callee for node in g.nodes for callee in node.subgraphs} for i, g in enumerate(model.graphs)}

@@ -12,7 +12,7 @@ from litesplit.engine.tflite.flatbuffer import BYTE, UINT, Buffer, Table
 from litesplit.errors import InvalidModel
 
 _AUDIO, _NORMALIZATION, _AXIS_LABELS, _VALUE_LABELS = 4, 1, 2, 3
-_MOST_LABEL_BYTES = 16 << 20
+_MAX_LABEL_BYTES = 16 << 20
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,11 +50,12 @@ def read_metadata(model: Model) -> Metadata:
 
 
 def _appended_texts(content: bytes) -> dict[str, list[str]]:
-    texts, room = {}, _MOST_LABEL_BYTES
+    """The lines of each file in the zip, for as many files as fit the limit on bytes."""
+    texts, bytes_left = {}, _MAX_LABEL_BYTES
     with suppress(*ZIP_ERRORS), zipfile.ZipFile(io.BytesIO(content)) as archive:
         for member in archive.infolist():
-            if member.file_size <= room:
-                room -= member.file_size
+            if member.file_size <= bytes_left:
+                bytes_left -= member.file_size
                 lines = read_member(archive, member).splitlines()
                 texts[member.filename] = [line.decode("utf-8-sig", "replace").strip() for line in lines]
     return texts
@@ -66,7 +67,7 @@ def _tensor(table: Table, files: Mapping[str, Sequence[str]]) -> TensorMetadata:
     scaling = next((unit.table(1) for unit in table.tables(4) if unit.number(0, BYTE) == _NORMALIZATION), None)
 
     def labels(kind: int) -> Sequence[str]:
-        """Later files of a kind are translations."""
+        """The labels in the tensor's first file of this kind. Later ones are translations."""
         return next((files.get(file.text(0), ()) for file in table.tables(6) if file.number(2, BYTE) == kind), ())
 
     return TensorMetadata(

@@ -43,8 +43,8 @@ from litesplit.errors import InvalidModel, TooLarge
 
 _SPARSE_INDEX_TYPES = {1: "<i4", 2: "<u2", 3: "u1"}
 _NO_BYTES = memoryview(b"")
-# As many as NumPy holds.
-MOST_AXES = 64
+# NumPy's limit on an array's rank.
+MAX_AXES = 64
 
 
 def read_model(data: bytes, limits: Limits = DEFAULT_LIMITS) -> Model:
@@ -81,7 +81,7 @@ class _Reader:
         _check_count("tensors", sum(table.count(0) for table in self.subgraphs), 4, limits)
         self.buffers = [self.buffer(table) for table in self.root.tables(4)]
         self.codes = [_operator_code(table) for table in self.root.tables(1)]
-        self.known_options: dict[tuple[str, tuple[int, ...], bytes], Mapping[str, Any]] = {}
+        self.options_cache: dict[tuple[str, tuple[int, ...], bytes], Mapping[str, Any]] = {}
 
     def model(self) -> Model:
         if not self.subgraphs:
@@ -131,8 +131,8 @@ class _Reader:
         return graph
 
     def tensor(self, table: Table, label: str) -> Tensor:
-        if (rank := table.count(0)) > MOST_AXES:
-            raise TooLarge(f"{label} has {rank:,} axes, past the limit of {MOST_AXES}: export the model again.")
+        if (rank := table.count(0)) > MAX_AXES:
+            raise TooLarge(f"{label} has {rank:,} axes, past the limit of {MAX_AXES}: export the model again.")
         shape, buffer = table.ints(0), table.number(2, UINT)
         if buffer:
             _check_indices([buffer], len(self.buffers), label, "buffer")
@@ -155,7 +155,7 @@ class _Reader:
             if min(shape, default=0) < 0:
                 raise InvalidModel(f"{label} is a constant with the shape {list(shape)}: export the model again.")
             if tensor.sparsity or tensor.dtype is DType.STRING:
-                self.file.spend(len(data))
+                self.file.count_decoded(len(data))
             check_constant(tensor, label)
         return tensor
 
@@ -168,10 +168,10 @@ class _Reader:
         options = stored.pop(own.name, None) if own else None
         far_offset = table.number(9, ULONG)
         custom = self.file.span(far_offset, table.number(10, ULONG)) if far_offset > 1 else table.raw(5) or b""
-        self.file.spend(len(custom))
+        self.file.count_decoded(len(custom))
         inputs, outputs, intermediates = table.ints(1), table.ints(2), table.ints(8)
         mutating = table.raw(7) or b""
-        self.file.spend(8 * len(mutating))
+        self.file.count_decoded(8 * len(mutating))
         node = Node(
             origin=index,
             op=op,
@@ -204,14 +204,14 @@ class _Reader:
     def options(self, kind: OptionsTable, table: Table, label: str) -> Mapping[str, Any]:
         pointers = [slot for slot, default in enumerate(kind.defaults.values()) if default is None]
         for slot in pointers:
-            self.file.spend(len(table.raw(slot) or b""))
+            self.file.count_decoded(len(table.raw(slot) or b""))
         if pointers:
             return self.unpack(kind, table, label)
         # The bindings are slow, and most nodes repeat the options of an earlier one.
         key = (kind.name, table.layout, self.file.data[table.position + 4 : table.position + table.layout[1]])
-        if key not in self.known_options:
-            self.known_options[key] = self.unpack(kind, table, label)
-        return self.known_options[key]
+        if key not in self.options_cache:
+            self.options_cache[key] = self.unpack(kind, table, label)
+        return self.options_cache[key]
 
     def unpack(self, kind: OptionsTable, table: Table, label: str) -> Mapping[str, Any]:
         try:
@@ -251,14 +251,14 @@ def _quantization_fields(table: Table) -> dict[str, Any]:
     if len(affine.scale):
         fields["quantization"] = affine
     elif len(affine.zero_point) or (affine.axis and not fields["blocks"]):
-        table.buffer.spend(affine.zero_point.nbytes)
+        table.buffer.count_decoded(affine.zero_point.nbytes)
         fields["unscaled_quantization"] = affine
     if count := table.count(0) + table.count(1):
-        table.buffer.spend(4 * count)
+        table.buffer.count_decoded(4 * count)
         fields["value_range"] = ValueRange(table.array(0, "<f4"), table.array(1, "<f4"))
     if table.number(4, BYTE) == bindings.QuantizationDetails.CustomQuantization and (details := table.table(5)):
         custom = fields["custom_quantization"] = details.raw(0) or _NO_BYTES
-        table.buffer.spend(len(custom))
+        table.buffer.count_decoded(len(custom))
     return fields
 
 

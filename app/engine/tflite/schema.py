@@ -55,6 +55,7 @@ class OptionsTable:
 
     @property
     def zeros(self) -> dict[str, Any]:
+        """The options that LiteRT assumes for a node without this table."""
         return {name: None if default is None else 0 for name, default in self.defaults.items()}
 
 

@@ -40,8 +40,8 @@ def write_model(model: Model) -> bytes:
     return append_zip(content, model.appended_zip) if model.appended_zip else content
 
 
-class _Data:
-    """A buffer table that packs aligned and in one copy, which the binding's does not."""
+class _AlignedBuffer:
+    """A stand-in for the bindings' `BufferT` that aligns its data and copies it only once."""
 
     def __init__(self, data: memoryview | None) -> None:
         self.data = data
@@ -61,7 +61,7 @@ class _Data:
 
 class _Writer:
     def __init__(self) -> None:
-        self.buffers = [_Data(None)]
+        self.buffers = [_AlignedBuffer(None)]
         self.buffer_indices: dict[int, int] = {}
         self.codes: dict[tuple[str, int, bool], int] = {}
 
@@ -88,7 +88,7 @@ class _Writer:
             return 0
         if id(data) not in self.buffer_indices:
             self.buffer_indices[id(data)] = len(self.buffers)
-            self.buffers.append(_Data(data))
+            self.buffers.append(_AlignedBuffer(data))
         return self.buffer_indices[id(data)]
 
     def graph(self, graph: Graph) -> Any:

@@ -1,4 +1,4 @@
-"""Operators that call subgraphs. A call is inlined where its course is known, and driven from the host where not."""
+"""Operators that call subgraphs. A call is inlined if its control flow is known, and run from the host if not."""
 
 from collections.abc import Callable, Sequence
 
@@ -8,11 +8,11 @@ from litesplit.engine.ops.context import NeedsHost, NeedsValue, Op, Value
 from litesplit.engine.ops.registry import lowers
 
 Call = Callable[[int, Sequence[torch.Tensor]], Sequence[torch.Tensor]]
-_MOST_UNROLLED_TURNS = 2048
+_MAX_UNROLLED_ITERATIONS = 2048
 
 
 def _inlined(op: Op, subgraph: int, first: int) -> list[Value]:
-    """The subgraph on the node's inputs from position `first` on."""
+    """The results of inlining the subgraph on the node's inputs from position `first` on."""
     try:
         return op.recorder.inline(subgraph, [operand.value for operand in op.inputs[first:]])
     except (NeedsValue, NeedsHost):
@@ -33,7 +33,7 @@ def branch(op: Op) -> list[Value]:
 def loop(op: Op) -> list[Value]:
     condition, body = op.options["cond_subgraph_index"], op.options["body_subgraph_index"]
 
-    def driven(call: Call, *tensors: torch.Tensor) -> Sequence[torch.Tensor]:
+    def host_loop(call: Call, *tensors: torch.Tensor) -> Sequence[torch.Tensor]:
         carried: Sequence[torch.Tensor] = tensors
         while call(condition, carried)[0].item():
             carried = call(body, carried)
@@ -41,13 +41,13 @@ def loop(op: Op) -> list[Value]:
 
     values = [operand.value for operand in op.inputs]
     try:
-        for _ in range(_MOST_UNROLLED_TURNS):
-            goes_on = op.recorder.inline(condition, values)[0]
-            if not goes_on.known or not op.recorder.has_room():
+        for _ in range(_MAX_UNROLLED_ITERATIONS):
+            continues = op.recorder.inline(condition, values)[0]
+            if not continues.known or not op.recorder.has_room():
                 break
-            if not goes_on.tensor.item():
+            if not continues.tensor.item():
                 return values
             values = op.recorder.inline(body, values)
     except (NeedsValue, NeedsHost):
         pass
-    raise NeedsHost(driven)
+    raise NeedsHost(host_loop)

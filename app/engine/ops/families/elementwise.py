@@ -36,7 +36,7 @@ COMPARISONS = {
 }
 
 
-def plain(
+def lowers_directly(
     name: str,
     kernel: Kernel,
     arity: int,
@@ -44,6 +44,8 @@ def plain(
     half: Half = Half.FOLLOWS,
     epilogue: Real | None = None,
 ) -> None:
+    """Register an operator that is one torch function of its first `arity` inputs."""
+
     @lowers(name, on=on, half=half)
     def lowering(op: Op) -> Value:
         operands = [op[position] for position in range(arity)]
@@ -51,42 +53,42 @@ def plain(
         return offer_real(op, result, epilogue, *operands) if epilogue else result
 
 
-plain("ABS", torch.abs, 1, REAL)
-plain("CEIL", torch.ceil, 1)
-plain("COS", torch.cos, 1)
-plain("ELU", functional.elu, 1)
-plain("EXP", torch.exp, 1, half=Half.WIDENS)
-plain("FLOOR", torch.floor, 1)
-plain("HARD_SWISH", functional.hardswish, 1, epilogue=Real("HARD_SWISH"))
-plain("LOG", torch.log, 1, half=Half.WIDENS)
-plain("LOGICAL_NOT", torch.logical_not, 1, BOOL)
-plain("LOGISTIC", torch.sigmoid, 1, epilogue=Real("LOGISTIC"))
-plain("NEG", torch.neg, 1, REAL)
-plain("RELU", torch.relu, 1, epilogue=Real(lowest=0))
-plain("RELU6", functional.relu6, 1, epilogue=Real(lowest=0, highest=6))
-plain("RELU_0_TO_1", lambda x: x.clamp(0, 1), 1, epilogue=Real(lowest=0, highest=1))
-plain("RELU_N1_TO_1", lambda x: x.clamp(-1, 1), 1, epilogue=Real(lowest=-1, highest=1))
-plain("ROUND", torch.round, 1)
-plain("RSQRT", torch.rsqrt, 1, half=Half.WIDENS)
-plain("SIGN", torch.sign, 1, REAL)
-plain("SIN", torch.sin, 1)
-plain("SQRT", torch.sqrt, 1, epilogue=Real("SQRT"))
-plain("SQUARE", torch.square, 1, half=Half.WIDENS)
-plain("TANH", torch.tanh, 1)
-plain("COMPLEX_ABS", torch.abs, 1, COMPLEX, Half.WIDENS)
-plain("IMAG", torch.imag, 1, COMPLEX, Half.WIDENS)
-plain("REAL", torch.real, 1, COMPLEX, Half.WIDENS)
-plain("ATAN2", torch.atan2, 2)
-plain("BITWISE_XOR", torch.bitwise_xor, 2, INTEGER | UNSIGNED)
-plain("LOGICAL_AND", torch.logical_and, 2, BOOL)
-plain("LOGICAL_OR", torch.logical_or, 2, BOOL)
-plain("MAXIMUM", torch.maximum, 2, REAL)
-plain("MINIMUM", torch.minimum, 2, REAL)
-plain("POW", torch.pow, 2, half=Half.WIDENS)
-plain("SQUARED_DIFFERENCE", lambda x, y: (x - y).square(), 2, FLOAT | {DType.INT32}, Half.WIDENS)
-plain("SELECT_V2", torch.where, 3, BOOL, Half.MOVES)
+lowers_directly("ABS", torch.abs, 1, REAL)
+lowers_directly("CEIL", torch.ceil, 1)
+lowers_directly("COS", torch.cos, 1)
+lowers_directly("ELU", functional.elu, 1)
+lowers_directly("EXP", torch.exp, 1, half=Half.WIDENS)
+lowers_directly("FLOOR", torch.floor, 1)
+lowers_directly("HARD_SWISH", functional.hardswish, 1, epilogue=Real("HARD_SWISH"))
+lowers_directly("LOG", torch.log, 1, half=Half.WIDENS)
+lowers_directly("LOGICAL_NOT", torch.logical_not, 1, BOOL)
+lowers_directly("LOGISTIC", torch.sigmoid, 1, epilogue=Real("LOGISTIC"))
+lowers_directly("NEG", torch.neg, 1, REAL)
+lowers_directly("RELU", torch.relu, 1, epilogue=Real(lowest=0))
+lowers_directly("RELU6", functional.relu6, 1, epilogue=Real(lowest=0, highest=6))
+lowers_directly("RELU_0_TO_1", lambda x: x.clamp(0, 1), 1, epilogue=Real(lowest=0, highest=1))
+lowers_directly("RELU_N1_TO_1", lambda x: x.clamp(-1, 1), 1, epilogue=Real(lowest=-1, highest=1))
+lowers_directly("ROUND", torch.round, 1)
+lowers_directly("RSQRT", torch.rsqrt, 1, half=Half.WIDENS)
+lowers_directly("SIGN", torch.sign, 1, REAL)
+lowers_directly("SIN", torch.sin, 1)
+lowers_directly("SQRT", torch.sqrt, 1, epilogue=Real("SQRT"))
+lowers_directly("SQUARE", torch.square, 1, half=Half.WIDENS)
+lowers_directly("TANH", torch.tanh, 1)
+lowers_directly("COMPLEX_ABS", torch.abs, 1, COMPLEX, Half.WIDENS)
+lowers_directly("IMAG", torch.imag, 1, COMPLEX, Half.WIDENS)
+lowers_directly("REAL", torch.real, 1, COMPLEX, Half.WIDENS)
+lowers_directly("ATAN2", torch.atan2, 2)
+lowers_directly("BITWISE_XOR", torch.bitwise_xor, 2, INTEGER | UNSIGNED)
+lowers_directly("LOGICAL_AND", torch.logical_and, 2, BOOL)
+lowers_directly("LOGICAL_OR", torch.logical_or, 2, BOOL)
+lowers_directly("MAXIMUM", torch.maximum, 2, REAL)
+lowers_directly("MINIMUM", torch.minimum, 2, REAL)
+lowers_directly("POW", torch.pow, 2, half=Half.WIDENS)
+lowers_directly("SQUARED_DIFFERENCE", lambda x, y: (x - y).square(), 2, FLOAT | {DType.INT32}, Half.WIDENS)
+lowers_directly("SELECT_V2", torch.where, 3, BOOL, Half.MOVES)
 for _name, _kernel in COMPARISONS.items():
-    plain(_name, _kernel, 2, REAL | BOOL)
+    lowers_directly(_name, _kernel, 2, REAL | BOOL)
 
 _ARITHMETIC: dict[str, Kernel] = {"ADD": torch.add, "SUB": torch.sub, "MUL": torch.mul, "DIV": torch.div}
 _UNQUANTIZED = frozenset({DType.INT16, DType.INT32, DType.INT64})
@@ -142,8 +144,8 @@ def power_of_integers(op: Op) -> Value:
 
 @lowers("RIGHT_SHIFT", on=INTEGER | UNSIGNED)
 def right_shift(op: Op) -> Value:
-    most = op[0].dtype.bits - 1
-    return op.apply(lambda x, y: x >> y.clamp(0, most), op[0], op[1])
+    max_shift = op[0].dtype.bits - 1
+    return op.apply(lambda x, y: x >> y.clamp(0, max_shift), op[0], op[1])
 
 
 @lowers("ADD_N", on=FLOAT | {DType.INT32}, half=Half.FOLLOWS)
@@ -177,7 +179,7 @@ def gelu(op: Op) -> Value:
 
 @lowers("SELECT", on=BOOL)
 def select(op: Op) -> Value:
-    """A condition of rank 1 picks whole rows."""
+    """SELECT, where a condition of rank 1 picks whole rows."""
     condition, rank = op[0], len(op[1].shape)
     shape = (-1, *[1] * (rank - 1)) if len(condition.shape) == 1 and rank > 1 else condition.shape
     return op.apply(lambda mask, x, y: torch.where(mask.reshape(shape), x, y), condition, op[1], op[2])
@@ -193,7 +195,7 @@ def dequantize(op: Op) -> Value:
 
 @lowers("DENSIFY")
 def densify(op: Op) -> Value:
-    """Constants are made dense as they are read."""
+    """DENSIFY returns its input, because constants are made dense as they are read."""
     return op[0].value
 
 
@@ -214,7 +216,7 @@ def cast(op: Op) -> Value:
 
 
 def _saturated(x: torch.Tensor, target: DType) -> torch.Tensor:
-    """NaN becomes the highest value, as in LiteRT."""
+    """Floats cast to an integer type and clamped to its range. NaN becomes the highest value, as in LiteRT."""
     lowest, highest = bounds(target)
     real = (x.float() if target.bits < 32 else x.double()).nan_to_num(float(highest))
     if target is not DType.INT64:
@@ -248,8 +250,10 @@ def bucketize(op: Op) -> Value:
 def fake_quantize(op: Op) -> Value:
     require(not op.options["narrow_range"], "narrow_range is set")
     require(op.options["max"] > op.options["min"], f"the range {op.options['min']} to {op.options['max']} is empty")
-    lowest, levels = np.float32(op.options["min"]), np.float32((1 << min(max(op.options["num_bits"], 1), 30)) - 1)
-    scale = (np.float32(op.options["max"]) - lowest) / levels
-    zero = np.floor(np.clip(-lowest / scale, 0, levels) + np.float32(0.5))
-    start, end, step, inverse = (float(value) for value in (-zero * scale, (levels - zero) * scale, scale, 1 / scale))
+    lowest, highest_code = np.float32(op.options["min"]), np.float32((1 << min(max(op.options["num_bits"], 1), 30)) - 1)
+    scale = (np.float32(op.options["max"]) - lowest) / highest_code
+    zero = np.floor(np.clip(-lowest / scale, 0, highest_code) + np.float32(0.5))
+    start, end, step, inverse = (
+        float(value) for value in (-zero * scale, (highest_code - zero) * scale, scale, 1 / scale)
+    )
     return op.apply(lambda x: round_half_away((x.clamp(start, end) - start) * inverse) * step + start, op[0])

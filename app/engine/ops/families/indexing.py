@@ -1,4 +1,4 @@
-"""Operators that read or write at places which the data names."""
+"""Operators that read or write at indices given by a tensor."""
 
 from math import prod
 
@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from litesplit.engine.dtypes import DType, Shape
-from litesplit.engine.ops.common import axis_of, highest_of, in_range, lowest_of, take
+from litesplit.engine.ops.common import axis_of, guarded_indices, highest_of, lowest_of, take
 from litesplit.engine.ops.context import Op, Operand, Value, require
 from litesplit.engine.ops.families.shapes import sizes_from
 from litesplit.engine.ops.quantization import along_axis, block_tables, is_quantized, packed_nibbles
@@ -17,26 +17,29 @@ from litesplit.engine.ops.torch_dtypes import BOOL, FLOAT, REAL, UNSIGNED
 @lowers("GATHER")
 def gather(op: Op) -> Value:
     shape, index_shape = op[0].shape, op[1].shape
-    axis, shared = axis_of(op, op.options["axis"], len(shape)), op.options["batch_dims"]
-    shared += len(index_shape) * (shared < 0)
-    indices = in_range(op, op[1], shape[axis])
-    if not shared:
+    axis, batch_dims = axis_of(op, op.options["axis"], len(shape)), op.options["batch_dims"]
+    batch_dims += len(index_shape) * (batch_dims < 0)
+    indices = guarded_indices(op, op[1], shape[axis])
+    if not batch_dims:
         return op.apply(lambda x, indices: take(x, axis, indices), op[0], indices)
-    op.check(shared <= axis and shape[:shared] == index_shape[:shared], f"{list(index_shape)} is no batch of indices")
-    batch, outer, inner = prod(shape[:shared]), prod(shape[shared:axis]), prod(shape[axis + 1 :])
-    picks, result = prod(index_shape[shared:]), (*shape[:axis], *index_shape[shared:], *shape[axis + 1 :])
+    op.check(
+        batch_dims <= axis and shape[:batch_dims] == index_shape[:batch_dims],
+        f"{list(index_shape)} is no batch of indices",
+    )
+    batch, outer, inner = prod(shape[:batch_dims]), prod(shape[batch_dims:axis]), prod(shape[axis + 1 :])
+    picks, result = prod(index_shape[batch_dims:]), (*shape[:axis], *index_shape[batch_dims:], *shape[axis + 1 :])
 
     def per_batch(x: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
-        spread = indices.reshape(batch, 1, picks, 1).expand(batch, outer, picks, inner)
-        return x.reshape(batch, outer, shape[axis], inner).gather(2, spread).reshape(result)
+        expanded = indices.reshape(batch, 1, picks, 1).expand(batch, outer, picks, inner)
+        return x.reshape(batch, outer, shape[axis], inner).gather(2, expanded).reshape(result)
 
     return op.apply(per_batch, op[0], indices)
 
 
 def _offsets(op: Op, indices: Operand | Value, shape: Shape) -> Value:
-    """Guarded coordinates, along the last axis, as row-major positions in `shape`."""
+    """Row-major positions in `shape` for the coordinates along the last axis of `indices`, which are guarded."""
     strides = op.constant([prod(shape[axis + 1 :]) for axis in range(len(shape))], DType.INT64)
-    return op.apply(lambda safe, strides: (safe * strides).sum(-1), in_range(op, indices, shape), strides)
+    return op.apply(lambda safe, strides: (safe * strides).sum(-1), guarded_indices(op, indices, shape), strides)
 
 
 @lowers("GATHER_ND")
@@ -49,9 +52,9 @@ def gather_nd(op: Op) -> Value:
 
 @lowers("EMBEDDING_LOOKUP", by=1)
 def embedding_lookup(op: Op) -> Value:
-    """A quantised table stays quantised on the device, and only the rows that are looked up become floats."""
+    """Rows of a table. A quantised table stays so on the device, and only the rows looked up become floats."""
     table, torch_dtype = op[1], op.torch_dtype
-    indices = in_range(op, op[0], table.shape[0])
+    indices = guarded_indices(op, op[0], table.shape[0])
     rows = _looked_up(op, table, indices)
     if op.output.dtype not in FLOAT or not is_quantized(table.spec):
         return rows
@@ -97,7 +100,7 @@ def one_hot(op: Op) -> Value:
 def reverse_sequence(op: Op) -> Value:
     shape = op[0].shape
     along, across = (axis_of(op, op.options[name], len(shape)) for name in ("seq_dim", "batch_dim"))
-    lengths = in_range(op, op[1], shape[along] + 1, "a sequence length")
+    lengths = guarded_indices(op, op[1], shape[along] + 1, "a sequence length")
     times = op.constant(np.arange(shape[along]).reshape(-1, *[1] * (len(shape) - 1 - along)))
     per_sequence = (-1, *[1] * (len(shape) - 1 - across))
 
@@ -110,10 +113,10 @@ def reverse_sequence(op: Op) -> Value:
 
 @lowers("DYNAMIC_UPDATE_SLICE")
 def update_slice(op: Op) -> Value:
-    """A start that is out of range is moved into it, so this never fails."""
+    """The input with a slice overwritten. A start that is out of range is clamped, so it fails no request."""
     shape, patch = op[0].shape, op[1].shape
     op.check(len(shape) == len(patch) and all(map(int.__le__, patch, shape)), f"{list(patch)} exceeds {list(shape)}")
-    moving = [axis for axis, (size, part) in enumerate(zip(shape, patch, strict=True)) if size != part]
+    partial_axes = [axis for axis, (size, part) in enumerate(zip(shape, patch, strict=True)) if size != part]
 
     def update(x: torch.Tensor, values: torch.Tensor, starts: torch.Tensor) -> torch.Tensor:
         def place(x: torch.Tensor, axes: list[int]) -> torch.Tensor:
@@ -124,16 +127,16 @@ def update_slice(op: Op) -> Value:
             block = place(x.index_select(axis, span) if axes[1:] else x, axes[1:])
             return x.scatter(axis, span.reshape(-1, *[1] * (len(shape) - 1 - axis)).expand(block.shape), block)
 
-        return place(x, moving)
+        return place(x, partial_axes)
 
     return op.apply(update, op[0], op[1], op[2])
 
 
-def _combine_rows(rows: torch.Tensor, places: torch.Tensor, count: int, how: str, start: float = 0) -> torch.Tensor:
-    """Each of the `rows` is combined into the row of the result that `places` names."""
-    blank = rows.new_full((count, rows.shape[1]), start)
-    spread = places.reshape(-1, 1).expand(rows.shape)
-    return blank.scatter_add(0, spread, rows) if how == "sum" else blank.scatter_reduce(0, spread, rows, how)
+def _scatter_rows(rows: torch.Tensor, places: torch.Tensor, count: int, how: str, start: float = 0) -> torch.Tensor:
+    """`count` rows, with each of `rows` reduced by `how` into the one that `places` names."""
+    initial = rows.new_full((count, rows.shape[1]), start)
+    expanded = places.reshape(-1, 1).expand(rows.shape)
+    return initial.scatter_add(0, expanded, rows) if how == "sum" else initial.scatter_reduce(0, expanded, rows, how)
 
 
 @lowers("SCATTER_ND", on=REAL | BOOL, by=1, half=Half.WIDENS)
@@ -142,7 +145,7 @@ def scatter_nd(op: Op) -> Value:
     rows, count = (prod(op[0].shape[:-1]), prod(shape[depth:])), prod(shape[:depth])
     places = _offsets(op, op[0], shape[:depth])
     return op.apply(
-        lambda x, places: _combine_rows(x.reshape(rows), places, count, "sum").reshape(shape), op[1], places
+        lambda x, places: _scatter_rows(x.reshape(rows), places, count, "sum").reshape(shape), op[1], places
     )
 
 
@@ -153,7 +156,7 @@ def sparse_to_dense(op: Op) -> Value:
 
     # Of several values for one place the last wins, which a plain scatter does not promise.
     def fill(places: torch.Tensor, values: torch.Tensor, default: torch.Tensor, order: torch.Tensor) -> torch.Tensor:
-        winners = _combine_rows(order + 0 * places[:, None], places, prod(shape), "amax").reshape(shape)
+        winners = _scatter_rows(order + 0 * places[:, None], places, prod(shape), "amax").reshape(shape)
         return take(torch.cat([default.reshape(1), values.expand(count)]), 0, winners)
 
     return op.apply(fill, places, op[2], op[3], op.constant(np.arange(1, count + 1)[:, None]))
@@ -174,7 +177,7 @@ def unsorted_segments(op: Op) -> Value:
     # A negative id drops its row, so those go to a spare segment in front.
     def combine(x: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
         places = ids.long().clamp(-1, count - 1) + 1
-        return _combine_rows(x.reshape(rows), places, count + 1, how, start)[1:].reshape(count, *rest)
+        return _scatter_rows(x.reshape(rows), places, count + 1, how, start)[1:].reshape(count, *rest)
 
     return op.apply(combine, op[0], op[1])
 
@@ -185,7 +188,7 @@ def segment_sum(op: Op) -> Value:
     op.check(len(ids) == length and sorted(ids) == ids and min(ids, default=0) >= 0, "the segment ids are not sorted")
     count, rows = max(ids, default=-1) + 1, (length, prod(rest))
     return op.apply(
-        lambda x, ids: _combine_rows(x.reshape(rows), ids.long(), count, "sum").reshape(count, *rest), *op.inputs
+        lambda x, ids: _scatter_rows(x.reshape(rows), ids.long(), count, "sum").reshape(count, *rest), *op.inputs
     )
 
 
@@ -196,14 +199,14 @@ def sparse_embedding_lookup(op: Op) -> Value:
 
     def combine(table: torch.Tensor, ids: torch.Tensor, places: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
         weights = weights[:, None]
-        sums = _combine_rows(take(table, 0, ids).flatten(1) * weights, places, prod(bags), "sum")
+        sums = _scatter_rows(take(table, 0, ids).flatten(1) * weights, places, prod(bags), "sum")
         if combiner:
-            used = _combine_rows(torch.ones_like(weights), places, prod(bags), "sum") > 0
-            total = _combine_rows(weights**combiner, places, prod(bags), "sum") ** (1 / combiner)
+            used = _scatter_rows(torch.ones_like(weights), places, prod(bags), "sum") > 0
+            total = _scatter_rows(weights**combiner, places, prod(bags), "sum") ** (1 / combiner)
             sums = torch.where(used, sums / total, sums)
         return sums.reshape(*bags, *table.shape[1:])
 
-    return op.apply(combine, table, in_range(op, op[0], table.shape[0]), places, op[3])
+    return op.apply(combine, table, guarded_indices(op, op[0], table.shape[0]), places, op[3])
 
 
 @lowers("WHERE", on=REAL | BOOL | UNSIGNED)
@@ -218,7 +221,7 @@ def unique(op: Op) -> list[Value]:
 
     def in_order_of_appearance(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         values, ranks = x.unique(return_inverse=True)
-        order = _combine_rows(torch.arange(len(x), device=x.device)[:, None], ranks, len(values), "amin", len(x))
+        order = _scatter_rows(torch.arange(len(x), device=x.device)[:, None], ranks, len(values), "amin", len(x))
         order = order.flatten().argsort()
         return values[order], order.argsort()[ranks].to(index_type)
 

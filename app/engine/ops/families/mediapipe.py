@@ -8,7 +8,7 @@ import torch
 from litesplit.engine.dtypes import DType
 from litesplit.engine.ops.common import Window
 from litesplit.engine.ops.context import Op, Value, require
-from litesplit.engine.ops.families.products import describes, transposed_convolution, transposed_weights
+from litesplit.engine.ops.families.products import lowers_product, transposed_convolution, transposed_weights
 from litesplit.engine.ops.layers import Layer, Product
 from litesplit.engine.ops.registry import Half, lowers
 from litesplit.engine.tflite.schema import Padding
@@ -26,14 +26,14 @@ def _options(op: Op, count: int) -> tuple[Padding, list[int], list[int]]:
     return _PADDINGS[padding], sizes[:2][::-1], sizes[2:][::-1]
 
 
-@describes("Convolution2DTransposeBias")
+@lowers_product("Convolution2DTransposeBias")
 def transpose_conv_with_bias(op: Op) -> Product:
     padding, strides, _ = _options(op, 3)
     extent = op[1].shape[1:3]
     declared = op.output.shape[1:3] if len(op.output.shape) == 4 else (0, 0)
 
     def size(count: int, length: int, stride: int, stated: int) -> int:
-        """No operand gives the output's size, so the file's own counts for as long as the input's fits it."""
+        """The output's size along one axis. No operand gives it, so the stored one is used if it fits the input's."""
         if padding is Padding.SAME:
             return stated if -(-stated // stride) == count else count * stride
         return stated if (stated - length) // stride + 1 == count else (count - 1) * stride + length
@@ -52,7 +52,10 @@ def _tiles(op: Op) -> tuple[Padding, int, int]:
 
 @lowers("MaxPoolingWithArgmax2D", on=_FLOAT32, half=Half.NEVER)
 def max_pool_with_argmax(op: Op) -> list[Value]:
-    """An index counts down each column of the window in turn, and its int32 bits travel in a float32 tensor."""
+    """Each window's maximum and its index.
+
+    The index counts down each column of the window in turn, and its int32 bits are stored in a float32 tensor.
+    """
     padding, height, width = _tiles(op)
     batch, *sizes, channels = op[0].shape
     window = Window.over(op, sizes, (height, width), (height, width), (1, 1), padding)
@@ -62,10 +65,10 @@ def max_pool_with_argmax(op: Op) -> list[Value]:
         op.constant(np.clip(np.arange(count * length) - before, 0, size - 1))
         for count, length, before, size in zip(window.positions, window.extent, window.before, sizes, strict=True)
     )
-    whole = sizes == [rows * height, columns * width]
+    needs_no_padding = sizes == [rows * height, columns * width]
 
     def pool(x: torch.Tensor, ys: torch.Tensor, xs: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        x = x if whole else x.index_select(1, ys).index_select(2, xs)
+        x = x if needs_no_padding else x.index_select(1, ys).index_select(2, xs)
         tiles = x.reshape(batch, rows, height, columns, width, channels).permute(0, 1, 3, 4, 2, 5).flatten(3, 4)
         values, indices = tiles.max(3)
         return values, indices.int().view(torch.float32)

@@ -1,4 +1,4 @@
-"""Operators that join, cut, pad and reorder tensors at places that are known before the data comes."""
+"""Operators that join, slice, pad and reorder tensors, mostly at positions that are known before the data comes."""
 
 from collections.abc import Sequence
 from itertools import accumulate
@@ -18,7 +18,7 @@ from litesplit.engine.ops.torch_dtypes import BYTES
 from litesplit.engine.tflite.schema import MirrorMode
 
 
-def joined(op: Op, parts: Sequence[Operand | Value]) -> Value:
+def concatenated(op: Op, parts: Sequence[Operand | Value]) -> Value:
     require(not op.options["fused_activation_function"], "LiteRT takes no fused activation here")
     axis = axis_of(op, op.options["axis"], max(len(parts[0].shape), 1))
     if not parts[0].shape:
@@ -29,15 +29,15 @@ def joined(op: Op, parts: Sequence[Operand | Value]) -> Value:
         if op.output.dtype not in BYTES or len(parts) > MOST_PARTS:
             return None
         lengths = [prod(part.shape[axis:]) for part in parts]
-        stretches = zip(accumulate(lengths, initial=0), lengths, (not part.known for part in parts), strict=False)
-        return Offer(Concatenate(prod(result.shape), 1, sum(lengths), tuple(stretches)), parts)
+        spans = zip(accumulate(lengths, initial=0), lengths, (not part.known for part in parts), strict=False)
+        return Offer(Concatenate(prod(result.shape), 1, sum(lengths), tuple(spans)), parts)
 
     return op.offer(result, describe)
 
 
 @lowers("CONCATENATION")
 def concatenate(op: Op) -> Value:
-    return joined(op, op.inputs)
+    return concatenated(op, op.inputs)
 
 
 @lowers("PACK")
@@ -96,23 +96,26 @@ def plain_slice(op: Op) -> Value:
     x, begin, sizes = op[0], op[1], op[2].ints()
     op.check(len(sizes) == len(x.shape), f"{sizes} is no size for each axis of {list(x.shape)}")
     if not begin.known and -1 not in sizes:
-        return _moving_slice(op, sizes)
+        return _dynamic_slice(op, sizes)
     spans = [(a, n if size == -1 else a + size) for a, size, n in zip(begin.ints(), sizes, x.shape, strict=True)]
     op.check(all(0 <= a <= b <= n for (a, b), n in zip(spans, x.shape, strict=True)), f"{spans} leaves {list(x.shape)}")
     index = tuple(slice(*span) for span in spans)
     return op.apply(lambda x: x[index], x)
 
 
-def _moving_slice(op: Op, sizes: list[int]) -> Value:
+def _dynamic_slice(op: Op, sizes: list[int]) -> Value:
+    """A slice of fixed sizes whose start is computed at run time."""
     from_shape = op[0].shape
-    slack = [n - size for n, size in zip(from_shape, sizes, strict=True)]
-    op.check(min(slack + sizes, default=0) >= 0, f"a slice of {sizes} does not fit {list(from_shape)}")
-    starts = op.apply(lambda begin, last: torch.minimum(begin.long().clamp(min=0), last), op[1], op.constant(slack))
+    max_starts = [n - size for n, size in zip(from_shape, sizes, strict=True)]
+    op.check(min(max_starts + sizes, default=0) >= 0, f"a slice of {sizes} does not fit {list(from_shape)}")
+    starts = op.apply(
+        lambda begin, last: torch.minimum(begin.long().clamp(min=0), last), op[1], op.constant(max_starts)
+    )
     op.guard(torch.ne, starts, op[1], message=f"a slice of {sizes} leaves the shape {list(from_shape)}")
 
     def cut(x: torch.Tensor, starts: torch.Tensor) -> torch.Tensor:
         for axis, size in enumerate(sizes):
-            if slack[axis]:
+            if max_starts[axis]:
                 x = x.index_select(axis, starts[axis] + torch.arange(size, device=x.device))
         return x
 
@@ -123,30 +126,30 @@ def _moving_slice(op: Op, sizes: list[int]) -> Value:
 def strided_slice(op: Op) -> Value:
     shape, (begins, ends, strides) = op[0].shape, (op[position].ints() for position in (1, 2, 3))
 
-    def marked(mask: str, position: int) -> bool:
+    def is_masked(mask: str, position: int) -> bool:
         return bool(op.options[f"{mask}_mask"] >> position & 1)
 
-    spent = sum(not marked("ellipsis", i) and not marked("new_axis", i) for i in range(len(begins)))
-    op.check(spent <= len(shape), f"{spent} ranges are too many for {list(shape)}")
+    sliced_axes = sum(not is_masked("ellipsis", i) and not is_masked("new_axis", i) for i in range(len(begins)))
+    op.check(sliced_axes <= len(shape), f"{sliced_axes} ranges are too many for {list(shape)}")
     picks: list[range] = []
     result: list[int] = []
     for i, (begin, end, stride) in enumerate(zip(begins, ends, strides, strict=True)):
-        if marked("ellipsis", i):
-            skipped = shape[len(picks) : len(picks) + len(shape) - spent]
+        if is_masked("ellipsis", i):
+            skipped = shape[len(picks) : len(picks) + len(shape) - sliced_axes]
             picks += map(range, skipped)
             result += skipped
-        elif marked("new_axis", i):
+        elif is_masked("new_axis", i):
             result.append(1)
         else:
             op.check(stride != 0, "a stride is 0")
             axis = range(shape[len(picks)])
-            rest = axis[None if marked("begin", i) else begin :: stride]
-            if marked("shrink_axis", i):
+            rest = axis[None if is_masked("begin", i) else begin :: stride]
+            if is_masked("shrink_axis", i):
                 op.check(rest, f"index {begin} is outside an axis of {len(axis)}")
                 picks.append(range(rest[0], rest[0] + 1))
                 continue
             end = rest.start + end if op.options["offset"] else end
-            picks.append(axis[None if marked("begin", i) else begin : None if marked("end", i) else end : stride])
+            picks.append(axis[None if is_masked("begin", i) else begin : None if is_masked("end", i) else end : stride])
             result.append(len(picks[-1]))
     result += shape[len(picks) :]
 
@@ -161,17 +164,18 @@ def _paddings(op: Op, position: int, rank: int) -> list[tuple[int, int]]:
     return list(zip(amounts[::2], amounts[1::2], strict=True))
 
 
-def blank(op: Op) -> int:
+def zero_code(op: Op) -> int:
+    """The stored value that stands for 0 in the output."""
     return zero_point_of(op.output) if is_quantized(op.output) else 0
 
 
 @lowers("PAD", "PADV2")
 def constant_pad(op: Op) -> Value:
-    x, filler = op[0], op.optional(2)
+    x, fill_value = op[0], op.optional(2)
     amounts = flat_pairs(_paddings(op, 1, len(x.shape)))
-    # torch takes the filler as a double, which holds neither a runtime value nor every int64.
-    if filler is None or (filler.known and filler.dtype.bits < 64 and filler.dtype.numpy.kind in "iuf"):
-        value = filler.item() if filler else blank(op)
+    # torch takes the fill value as a double, which holds neither a runtime value nor every int64.
+    if fill_value is None or (fill_value.known and fill_value.dtype.bits < 64 and fill_value.dtype.numpy.kind in "iuf"):
+        value = fill_value.item() if fill_value else zero_code(op)
         padded = op.apply(lambda x: pad(x, amounts, value=value), x)
         is_of_channels = x.shape and not any(amounts[2:])
         return op.offer(
@@ -179,7 +183,10 @@ def constant_pad(op: Op) -> Value:
         )
     inside = op.apply(lambda ones: pad(ones, amounts), op.constant(np.ones(x.shape, bool)))
     return op.apply(
-        lambda x, inside, filler: torch.where(inside, pad(x, amounts), filler.reshape(())), x, inside, filler
+        lambda x, inside, fill_value: torch.where(inside, pad(x, amounts), fill_value.reshape(())),
+        x,
+        inside,
+        fill_value,
     )
 
 
@@ -212,7 +219,9 @@ def dilate(op: Op) -> Value:
     for place, rate in zip(np.ix_(*places), rates, strict=True):
         kept &= place % rate == 0
     spread = _gathered(op, op[0], {axis: places[axis] // rate for axis, rate in enumerate(rates)})
-    return op.apply(lambda kept, x, filler: torch.where(kept, x, filler.reshape(())), op.constant(kept), spread, op[2])
+    return op.apply(
+        lambda kept, x, fill_value: torch.where(kept, x, fill_value.reshape(())), op.constant(kept), spread, op[2]
+    )
 
 
 def _block(op: Op) -> int:
@@ -245,7 +254,7 @@ def _blocks(op: Op) -> list[int]:
 
 @lowers("SPACE_TO_BATCH_ND")
 def space_to_batch(op: Op) -> Value:
-    blocks, (batch, *sizes, channels), filler = _blocks(op), op[0].shape, blank(op)
+    blocks, (batch, *sizes, channels), fill_value = _blocks(op), op[0].shape, zero_code(op)
     paddings = _paddings(op, 2, len(blocks))
     padded = [size + sum(pair) for size, pair in zip(sizes, paddings, strict=True)]
     op.check(not any(np.mod(padded, blocks)), f"the padded sizes {padded} are no multiples of {blocks}")
@@ -253,7 +262,7 @@ def space_to_batch(op: Op) -> Value:
     tiled = (batch, *(n for pair in zip(counts, blocks, strict=True) for n in pair), channels)
     order = (*range(2, len(tiled), 2), 0, *range(1, len(tiled), 2))
     amounts, result = flat_pairs([*paddings, (0, 0)]), (batch * int(np.prod(blocks)), *counts, channels)
-    return op.apply(lambda x: pad(x, amounts, value=filler).reshape(tiled).permute(order).reshape(result), op[0])
+    return op.apply(lambda x: pad(x, amounts, value=fill_value).reshape(tiled).permute(order).reshape(result), op[0])
 
 
 @lowers("BATCH_TO_SPACE_ND")

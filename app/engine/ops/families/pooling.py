@@ -7,25 +7,28 @@ import torch
 from torch.nn import functional
 
 from litesplit.engine.dtypes import Array
-from litesplit.engine.ops.common import Unary, Window, channels_first, channels_last, fused, steps
+from litesplit.engine.ops.common import Unary, Window, channels_first, channels_last, fused, strides_and_dilations
 from litesplit.engine.ops.context import Op, Value, require
 from litesplit.engine.ops.registry import Half, lowers
 from litesplit.engine.ops.torch_dtypes import FLOAT
 
 
 def pooling_window(op: Op) -> Window:
-    extent, strides = (op.options["filter_height"], op.options["filter_width"]), steps(op, "hw", dilated=False)
+    extent, strides = (
+        (op.options["filter_height"], op.options["filter_width"]),
+        strides_and_dilations(op, "hw", dilated=False),
+    )
     require(min(extent) > 0, f"the window is {list(extent)}")
     return Window.over(op, op[0].shape[1:-1], extent, *strides, op.options["padding"])
 
 
-def _no_positions(window: Window, x: torch.Tensor) -> torch.Tensor:
+def _empty_output(window: Window, x: torch.Tensor) -> torch.Tensor:
     return x.new_zeros(x.shape[0], *window.positions, x.shape[-1])
 
 
 def window_maxima(window: Window, x: torch.Tensor) -> torch.Tensor:
     if 0 in window.positions:
-        return _no_positions(window, x)
+        return _empty_output(window, x)
     is_built_in = window.is_symmetric and all(2 * a <= n for a, n in zip(window.before, window.extent, strict=True))
     x, padding = (x, window.before) if is_built_in else (window.padded(x, -inf), 0)
     return channels_last(functional.max_pool2d(channels_first(x), window.extent, window.strides, padding))
@@ -33,7 +36,7 @@ def window_maxima(window: Window, x: torch.Tensor) -> torch.Tensor:
 
 def window_sums(window: Window, x: torch.Tensor, divisor: int = 1) -> torch.Tensor:
     if 0 in window.positions:
-        return _no_positions(window, x)
+        return _empty_output(window, x)
     x, padding = (x, window.before) if window.is_symmetric else (window.padded(x), 0)
     sums = functional.avg_pool2d(channels_first(x), window.extent, window.strides, padding, divisor_override=divisor)
     return channels_last(sums)
@@ -62,8 +65,8 @@ def _averages(op: Op, window: Window, x: Value, finish: Unary) -> Value:
         return op.apply(lambda x: finish(x.mean((1, 2), keepdim=True)), x)
     if (counts == area).all():
         return op.apply(lambda x: finish(window_sums(window, x, area)), x)
-    shares = op.apply(lambda shares: shares.to(x.tensor.dtype), op.constant(area / counts))
-    return op.apply(lambda x, shares: finish(window_sums(window, x, area) * shares), x, shares)
+    corrections = op.apply(lambda corrections: corrections.to(x.tensor.dtype), op.constant(area / counts))
+    return op.apply(lambda x, corrections: finish(window_sums(window, x, area) * corrections), x, corrections)
 
 
 @lowers("AVERAGE_POOL_2D", on=FLOAT, half=Half.FOLLOWS)

@@ -10,7 +10,15 @@ import torch
 from torch.nn import functional
 
 from litesplit.engine.dtypes import Shape
-from litesplit.engine.ops.common import Window, activation, channels_first, channels_last, flat_pairs, identity, steps
+from litesplit.engine.ops.common import (
+    Window,
+    activation,
+    channels_first,
+    channels_last,
+    flat_pairs,
+    identity,
+    strides_and_dilations,
+)
 from litesplit.engine.ops.context import Op, Operand, Value, require
 from litesplit.engine.ops.float_kernels import float_layer
 from litesplit.engine.ops.layers import Compute, Layer, Product
@@ -21,7 +29,9 @@ from litesplit.engine.ops.torch_dtypes import FLOAT
 PRODUCTS: dict[str, tuple[Callable[[Op], Product], int]] = {}
 
 
-def describes(name: str, by: int = 0) -> Callable[[Callable[[Op], Product]], Callable[[Op], Product]]:
+def lowers_product(name: str, by: int = 0) -> Callable[[Callable[[Op], Product]], Callable[[Op], Product]]:
+    """Register the decorated function as the description of an operator, and its float lowering with it."""
+
     def register(describe: Callable[[Op], Product]) -> Callable[[Op], Product]:
         PRODUCTS[name] = describe, by
         lowers(name, on=FLOAT, by=by, half=Half.ALWAYS)(lambda op: in_floats(op, describe(op)))
@@ -49,9 +59,9 @@ def _convolution(window: Window, outputs: int, groups: int) -> Compute:
     return lambda x, w, b: channels_last(convolve(channels_first(pad(x)), w, b, *arguments))
 
 
-@describes("CONV_2D")
+@lowers_product("CONV_2D")
 def conv_2d(op: Op) -> Product:
-    strides = steps(op, "hw")
+    strides = strides_and_dilations(op, "hw")
     (outputs, *extent, depth), channels = op[1].shape, op[0].shape[-1]
     op.check(depth and channels % depth == 0, f"{channels} channels do not fit a filter for {depth}")
     window = Window.over(op, op[0].shape[1:-1], extent, *strides, op.options["padding"])
@@ -59,43 +69,48 @@ def conv_2d(op: Op) -> Product:
         # A matrix product adds its bias in the same kernel, and needs no plan from a convolution library.
         return Product(Layer.DENSE, op[0], op[1], op.optional(2), _as_matrix, linear, 0, linear)
     compute = _convolution(window, outputs, channels // depth)
-    directly = _over_patches(window) if channels == depth and 0 not in window.positions else None
-    return Product(Layer.CONVOLUTION, op[0], op[1], op.optional(2), channels_first, compute, 0, directly, window)
+    compute_exactly = _im2col(window) if channels == depth and 0 not in window.positions else None
+    return Product(Layer.CONVOLUTION, op[0], op[1], op.optional(2), channels_first, compute, 0, compute_exactly, window)
 
 
 def _as_matrix(weights: torch.Tensor) -> torch.Tensor:
     return weights.flatten(1)
 
 
-def _over_patches(window: Window) -> Compute:
+def _im2col(window: Window) -> Compute:
+    """The convolution as a matrix product with the input's patches (im2col)."""
+
     def compute(x: torch.Tensor, w: torch.Tensor, b: torch.Tensor | None) -> torch.Tensor:
         x = window.padded(x) if any(window.before + window.after) else x
-        for axis, (length, stride, gap) in enumerate(
+        for axis, (length, stride, dilation) in enumerate(
             zip(window.extent, window.strides, window.dilations, strict=True), 1
         ):
-            x = x.unfold(axis, (length - 1) * gap + 1, stride)[..., ::gap]
+            x = x.unfold(axis, (length - 1) * dilation + 1, stride)[..., ::dilation]
         return linear(x.movedim(3, -1).flatten(3), channels_last(w).flatten(1), b)
 
     return compute
 
 
-@describes("DEPTHWISE_CONV_2D")
+@lowers_product("DEPTHWISE_CONV_2D")
 def depthwise_conv_2d(op: Op) -> Product:
-    strides = steps(op, "hw")
+    strides = strides_and_dilations(op, "hw")
     window = Window.over(op, op[0].shape[1:-1], op[1].shape[1:3], *strides, op.options["padding"])
     compute = _convolution(window, op[1].shape[3], op[0].shape[-1])
 
-    def directly(x: torch.Tensor, w: torch.Tensor, b: torch.Tensor | None) -> torch.Tensor:
-        """A transform has little to save on sums this short, and whichever cuDNN picks is off by a hair at most."""
+    def compute_exactly(x: torch.Tensor, w: torch.Tensor, b: torch.Tensor | None) -> torch.Tensor:
+        """The convolution, rounded to whole numbers.
+
+        A transform saves little on sums this short, and any that cuDNN picks errs by far less than a half.
+        """
         return compute(x, w, b).round()
 
-    exact = directly if op[0].shape[-1] > 1 else None
+    exact = compute_exactly if op[0].shape[-1] > 1 else None
     return Product(Layer.DEPTHWISE, op[0], op[1], op.optional(2), transposed_weights, compute, 3, exact, window)
 
 
-@describes("CONV_3D")
+@lowers_product("CONV_3D")
 def conv_3d(op: Op) -> Product:
-    strides = steps(op, "dhw")
+    strides = strides_and_dilations(op, "dhw")
     window = Window.over(op, op[0].shape[1:-1], op[1].shape[:3], *strides, op.options["padding"])
     compute = _convolution(window, op[1].shape[4], 1)
     return Product(Layer.VOLUMETRIC, op[0], op[1], op.optional(2), _output_channels_first, compute, 4)
@@ -109,7 +124,9 @@ def transposed_convolution(op: Op, x: Operand, window: Window, sizes: Shape) -> 
     """The gradient of the convolution that slides `window` over `sizes`."""
     op.check(window.positions == x.shape[1:-1], f"an input of {list(x.shape)} cannot give the sizes {list(sizes)}")
     axes = zip(sizes, window.positions, window.extent, window.strides, window.dilations, window.before, strict=True)
-    missing = [size - ((n - 1) * stride + (k - 1) * gap + 1 - 2 * before) for size, n, k, stride, gap, before in axes]
+    missing = [
+        size - ((n - 1) * stride + (k - 1) * dilation + 1 - 2 * before) for size, n, k, stride, dilation, before in axes
+    ]
     convolve = functional.conv_transpose2d if len(sizes) == 2 else functional.conv_transpose3d
     arguments = window.strides, window.before, [max(count, 0) for count in missing], 1, window.dilations
     crop = flat_pairs([*((0, min(count, 0)) for count in missing), (0, 0)])
@@ -125,25 +142,25 @@ def transposed_weights(weights: torch.Tensor) -> torch.Tensor:
     return channels_first(weights.transpose(0, 3).contiguous())
 
 
-@describes("TRANSPOSE_CONV", by=2)
+@lowers_product("TRANSPOSE_CONV", by=2)
 def transpose_conv(op: Op) -> Product:
-    strides = steps(op, "hw", dilated=False)
+    strides = strides_and_dilations(op, "hw", dilated=False)
     sizes = tuple(op[0].ints()[1:-1])
     window = Window.over(op, sizes, op[1].shape[1:3], *strides, op.options["padding"])
     compute = transposed_convolution(op, op[2], window, sizes)
     return Product(Layer.TRANSPOSED, op[2], op[1], op.optional(3), transposed_weights, compute, 0, window=window)
 
 
-@describes("CONV_3D_TRANSPOSE", by=2)
+@lowers_product("CONV_3D_TRANSPOSE", by=2)
 def conv_3d_transpose(op: Op) -> Product:
-    strides = steps(op, "dhw")
+    strides = strides_and_dilations(op, "dhw")
     sizes = tuple(op[0].ints()[1:-1])
     window = Window.over(op, sizes, op[1].shape[:3], *strides, op.options["padding"])
     compute = transposed_convolution(op, op[2], window, sizes)
     return Product(Layer.VOLUMETRIC, op[2], op[1], op.optional(3), _output_channels_first, compute, 3)
 
 
-@describes("FULLY_CONNECTED")
+@lowers_product("FULLY_CONNECTED")
 def fully_connected(op: Op) -> Product:
     require(not op.options["weights_format"], "the weights are shuffled for ARM processors")
     require(not op.options["quant_spec"], "it carries a quantisation scheme of its own")
@@ -154,7 +171,7 @@ def fully_connected(op: Op) -> Product:
     return Product(Layer.DENSE, op[0], op[1], op.optional(2), identity, compute, 0, compute)
 
 
-@describes("BATCH_MATMUL")
+@lowers_product("BATCH_MATMUL")
 def batch_matmul(op: Op) -> Product:
     flips_x, flips_y = op.options["adj_x"], op.options["adj_y"]
 

@@ -13,26 +13,33 @@ from litesplit.engine.ops.registry import Half, lowers
 from litesplit.engine.ops.torch_dtypes import FLOAT
 from litesplit.engine.tflite.schema import Activation, LstmKernel
 
-Optional = Operand | None
-_SQUASHING: dict[int, Unary] = {
+OptionalOperand = Operand | None
+_RECURRENT_ACTIVATIONS: dict[int, Unary] = {
     Activation.TANH: torch.tanh,
     Activation.SIGN_BIT: lambda x: x.signbit().to(x.dtype),
 }
 
 
-def squashing(op: Op) -> Unary:
+def recurrent_activation(op: Op) -> Unary:
     code = op.options["fused_activation_function"]
-    return _SQUASHING.get(code) or (lambda x: activation(code)(x.clone()))
+    return _RECURRENT_ACTIVATIONS.get(code) or (lambda x: activation(code)(x.clone()))
 
 
-def over_time(
-    step: Callable[..., Sequence[Tensor]], drive: Tensor, state: Sequence[Tensor], axis: int | None, backwards: bool
+def scan(
+    step: Callable[..., Sequence[Tensor]],
+    input_sums: Tensor,
+    state: Sequence[Tensor],
+    axis: int | None,
+    backwards: bool,
 ) -> list[Tensor]:
-    """The first part of the state after each step along `axis`, then the last state. No axis means one step."""
-    moments = [drive] if axis is None else drive.unbind(axis)
+    """Run `step` along `axis`, or once if that is None.
+
+    Returns the first part of the state after every step, stacked, and then each part of the last state.
+    """
+    steps = [input_sums] if axis is None else input_sums.unbind(axis)
     outputs = []
-    for moment in reversed(moments) if backwards else moments:
-        state = step(moment, *state)
+    for step_sums in reversed(steps) if backwards else steps:
+        state = step(step_sums, *state)
         outputs.append(state[0])
     return [outputs[0] if axis is None else torch.stack(outputs[::-1] if backwards else outputs, axis), *state]
 
@@ -53,33 +60,34 @@ def state_of(op: Op, position: int, *shape: int) -> Value:
     return op.apply(lambda state: state.reshape(shape), state)
 
 
-def keep(op: Op, position: int, state: Value) -> None:
+def update_state(op: Op, position: int, state: Value) -> None:
+    """Record the next value of the input at `position`, if it is a variable."""
     shape = op[position].shape
     if op[position].spec.is_variable:
         op.updates[position] = op.apply(lambda state: state.reshape(shape), state)
 
 
-def stack_rows(op: Op, parts: Sequence[Optional]) -> Value | None:
-    """Without an input gate, its parts are absent."""
+def stack_rows(op: Op, parts: Sequence[OptionalOperand]) -> Value | None:
+    """The parts that are present, concatenated, or None. An LSTM without an input gate lacks that gate's parts."""
     present = [part for part in parts if part]
     return op.prepare(lambda *rows: torch.cat(rows), *present) if present else None
 
 
 @dataclass(frozen=True, slots=True)
 class LstmWeights:
-    """Each sequence holds the input, forget, cell and output gate's part, in that order."""
+    """An LSTM's weights. Each sequence holds the input, forget, cell and output gate's part, in that order."""
 
-    from_input: Sequence[Optional]
-    from_output: Sequence[Optional]
-    from_cell: Sequence[Optional]
-    biases: Sequence[Optional]
-    norms: Sequence[Optional]
-    projection: Optional
-    projection_bias: Optional
+    from_input: Sequence[OptionalOperand]
+    from_output: Sequence[OptionalOperand]
+    from_cell: Sequence[OptionalOperand]
+    biases: Sequence[OptionalOperand]
+    norms: Sequence[OptionalOperand]
+    projection: OptionalOperand
+    projection_bias: OptionalOperand
 
     @classmethod
     def at(cls, op: Op, first: int, norms: int | None = None) -> "LstmWeights":
-        def four(start: int) -> list[Optional]:
+        def four(start: int) -> list[OptionalOperand]:
             return [op.optional(position) for position in range(start, start + 4)]
 
         to_input, to_forget, to_output = four(first + 8)[:3]
@@ -98,7 +106,7 @@ class LstmWeights:
     def is_coupled(self) -> bool:
         return self.from_input[0] is None
 
-    def of_gates(self, parts: Sequence[Optional]) -> Sequence[Optional]:
+    def of_gates(self, parts: Sequence[OptionalOperand]) -> Sequence[OptionalOperand]:
         return parts[self.is_coupled :]
 
     def sizes(self) -> tuple[int, int]:
@@ -108,18 +116,23 @@ class LstmWeights:
         return self.projection.shape[0] if self.projection else cells, cells
 
 
-def _lstm(op: Op, x: Value, weights: LstmWeights, state: int, backwards: bool, extra: Value | None = None) -> Value:
-    squash, axis, coupled, normed = squashing(op), time_axis(op), weights.is_coupled, bool(weights.norms[1])
+def _lstm(op: Op, x: Value, weights: LstmWeights, state: int, backwards: bool, auxiliary: Value | None = None) -> Value:
+    activate, axis, coupled, normed = (
+        recurrent_activation(op),
+        time_axis(op),
+        weights.is_coupled,
+        bool(weights.norms[1]),
+    )
     cell_clip, output_clip, (outputs, cells) = op.options["cell_clip"], op.options["proj_clip"], weights.sizes()
     bias = stack_rows(op, weights.of_gates(weights.biases))
-    drive = op.apply(
+    input_sums = op.apply(
         functional.linear, x, stack_rows(op, weights.of_gates(weights.from_input)), None if normed else bias
     )
-    drive = op.apply(torch.add, drive, extra) if extra else drive
+    input_sums = op.apply(torch.add, input_sums, auxiliary) if auxiliary else input_sums
     is_diagonal = op.options.get("diagonal_recurrent_tensors")
 
     def run(
-        drive: Tensor,
+        input_sums: Tensor,
         h: Tensor,
         c: Tensor,
         recurrent: Tensor,
@@ -134,24 +147,28 @@ def _lstm(op: Op, x: Value, weights: LstmWeights, state: int, backwards: bool, e
             total = total if peephole is None else total + peephole * cell
             return functional.layer_norm(total, (cells,), gains[index], biases[index], 1e-8) if normed else total
 
-        def step(moment: Tensor, h: Tensor, c: Tensor) -> tuple[Tensor, Tensor]:
-            totals = moment + (h.repeat(1, 4 - coupled) * recurrent if is_diagonal else functional.linear(h, recurrent))
-            *admit, forget, candidate, emit = totals.split(cells, -1)
-            keeps = gate(1, forget, c).sigmoid()
-            c = keeps * c + (1 - keeps if coupled else gate(0, admit[0], c).sigmoid()) * squash(gate(2, candidate, c))
+        def step(step_sums: Tensor, h: Tensor, c: Tensor) -> tuple[Tensor, Tensor]:
+            totals = step_sums + (
+                h.repeat(1, 4 - coupled) * recurrent if is_diagonal else functional.linear(h, recurrent)
+            )
+            *input_gate, forget_gate, candidate, output_gate = totals.split(cells, -1)
+            forget = gate(1, forget_gate, c).sigmoid()
+            c = forget * c + (1 - forget if coupled else gate(0, input_gate[0], c).sigmoid()) * activate(
+                gate(2, candidate, c)
+            )
             c = c.clamp(-cell_clip, cell_clip) if cell_clip > 0 else c
-            h = gate(3, emit, c).sigmoid() * squash(c)
+            h = gate(3, output_gate, c).sigmoid() * activate(c)
             if projection is not None:
                 h = functional.linear(h, projection, offset)
                 h = h.clamp(-output_clip, output_clip) if output_clip > 0 else h
             return h, c
 
-        return over_time(step, drive, (h, c), axis, backwards)
+        return scan(step, input_sums, (h, c), axis, backwards)
 
     batch = batch_of(x, axis)
     result, h, c = op.apply_many(
         run,
-        drive,
+        input_sums,
         state_of(op, state, batch, outputs),
         state_of(op, state + 1, batch, cells),
         stack_rows(op, weights.of_gates(weights.from_output)),
@@ -161,8 +178,8 @@ def _lstm(op: Op, x: Value, weights: LstmWeights, state: int, backwards: bool, e
         *weights.norms,
         *(weights.biases if normed else ()),
     )
-    keep(op, state, h)
-    keep(op, state + 1, c)
+    update_state(op, state, h)
+    update_state(op, state + 1, c)
     return result
 
 
@@ -176,19 +193,19 @@ def lstm(op: Op) -> Value | list[Value]:
 
 def _basic_lstm(op: Op) -> list[Value]:
     def step(x: Tensor, h: Tensor, weights: Tensor, bias: Tensor, c: Tensor) -> list[Tensor]:
-        joined = torch.cat([x, h], -1)
-        totals = functional.linear(joined, weights, bias)
-        admit, candidate, forget, emit = totals.chunk(4, -1)
-        c = admit.sigmoid() * candidate.tanh() + forget.sigmoid() * c
-        return [emit.sigmoid() * c.tanh(), c, joined, totals]
+        concatenated = torch.cat([x, h], -1)
+        totals = functional.linear(concatenated, weights, bias)
+        input_gate, candidate, forget_gate, output_gate = totals.chunk(4, -1)
+        c = input_gate.sigmoid() * candidate.tanh() + forget_gate.sigmoid() * c
+        return [output_gate.sigmoid() * c.tanh(), c, concatenated, totals]
 
     results = op.apply_many(step, *op.inputs)
-    keep(op, 1, results[0])
-    keep(op, 4, results[1])
+    update_state(op, 1, results[0])
+    update_state(op, 4, results[1])
     return results
 
 
-def _both_ways(op: Op, forward: Value, backward: Value) -> list[Value]:
+def _bidirectional_outputs(op: Op, forward: Value, backward: Value) -> list[Value]:
     return (
         [op.apply(lambda *halves: torch.cat(halves, -1), forward, backward)]
         if op.options["merge_outputs"]
@@ -196,36 +213,45 @@ def _both_ways(op: Op, forward: Value, backward: Value) -> list[Value]:
     )
 
 
-def _auxiliary(op: Op, position: int, weights: Sequence[Optional]) -> tuple[Value, Value | None]:
-    """The backward input, and the auxiliary input's part of the gates. Without weights, it runs backward."""
-    extra, stacked = op.optional(position), stack_rows(op, weights)
-    if extra and stacked:
-        return op[0].value, op.apply(functional.linear, extra, stacked)
-    return (extra or op[0]).value, None
+def _auxiliary_input(op: Op, position: int, weights: Sequence[OptionalOperand]) -> tuple[Value, Value | None]:
+    """The backward direction's input, and the auxiliary input's contribution to the gates.
+
+    An auxiliary input without weights is itself the backward input.
+    """
+    auxiliary, stacked = op.optional(position), stack_rows(op, weights)
+    if auxiliary and stacked:
+        return op[0].value, op.apply(functional.linear, auxiliary, stacked)
+    return (auxiliary or op[0]).value, None
 
 
 @lowers("BIDIRECTIONAL_SEQUENCE_LSTM", on=FLOAT, half=Half.WIDENS)
 def bidirectional_lstm(op: Op) -> list[Value]:
     forward, backward = LstmWeights.at(op, 1), LstmWeights.at(op, 18)
-    _, forward_extra = _auxiliary(op, 39, [op.optional(position) for position in range(40, 44)])
-    x, backward_extra = _auxiliary(op, 39, [op.optional(position) for position in range(44, 48)])
-    return _both_ways(
+    _, forward_extra = _auxiliary_input(op, 39, [op.optional(position) for position in range(40, 44)])
+    x, backward_extra = _auxiliary_input(op, 39, [op.optional(position) for position in range(44, 48)])
+    return _bidirectional_outputs(
         op, _lstm(op, op[0].value, forward, 35, False, forward_extra), _lstm(op, x, backward, 37, True, backward_extra)
     )
 
 
-def _rnn(op: Op, x: Value, first: int, backwards: bool, extra: Value | None = None) -> Value:
-    squash, axis = squashing(op), time_axis(op)
-    drive = op.apply(functional.linear, x, op[first], op[first + 2])
-    drive = op.apply(torch.add, drive, extra) if extra else drive
+def _rnn(op: Op, x: Value, first: int, backwards: bool, auxiliary: Value | None = None) -> Value:
+    activate, axis = recurrent_activation(op), time_axis(op)
+    input_sums = op.apply(functional.linear, x, op[first], op[first + 2])
+    input_sums = op.apply(torch.add, input_sums, auxiliary) if auxiliary else input_sums
 
-    def run(drive: Tensor, h: Tensor, recurrent: Tensor) -> list[Tensor]:
-        return over_time(
-            lambda moment, h: [squash(moment + functional.linear(h, recurrent))], drive, [h], axis, backwards
+    def run(input_sums: Tensor, h: Tensor, recurrent: Tensor) -> list[Tensor]:
+        return scan(
+            lambda step_sums, h: [activate(step_sums + functional.linear(h, recurrent))],
+            input_sums,
+            [h],
+            axis,
+            backwards,
         )
 
-    result, h = op.apply_many(run, drive, state_of(op, first + 3, batch_of(x, axis), op[first].shape[0]), op[first + 1])
-    keep(op, first + 3, h)
+    result, h = op.apply_many(
+        run, input_sums, state_of(op, first + 3, batch_of(x, axis), op[first].shape[0]), op[first + 1]
+    )
+    update_state(op, first + 3, h)
     return result
 
 
@@ -236,8 +262,12 @@ def rnn(op: Op) -> Value:
 
 @lowers("BIDIRECTIONAL_SEQUENCE_RNN", on=FLOAT, half=Half.WIDENS)
 def bidirectional_rnn(op: Op) -> list[Value]:
-    (_, forward_extra), (x, backward_extra) = (_auxiliary(op, 9, [op.optional(position)]) for position in (10, 11))
-    return _both_ways(op, _rnn(op, op[0].value, 1, False, forward_extra), _rnn(op, x, 5, True, backward_extra))
+    (_, forward_extra), (x, backward_extra) = (
+        _auxiliary_input(op, 9, [op.optional(position)]) for position in (10, 11)
+    )
+    return _bidirectional_outputs(
+        op, _rnn(op, op[0].value, 1, False, forward_extra), _rnn(op, x, 5, True, backward_extra)
+    )
 
 
 def svdf_sums(op: Op, features: Value) -> Value:
@@ -246,7 +276,7 @@ def svdf_sums(op: Op, features: Value) -> Value:
     op.check(rank > 0 and filters % rank == 0, f"{filters} filters are no multiple of the rank {rank}")
     past = state_of(op, 4, batch, filters, length)
     memory = op.apply(lambda past, new: torch.cat([past[..., 1:], new[..., None].to(past.dtype)], -1), past, features)
-    keep(op, 4, memory)
+    update_state(op, 4, memory)
 
     def weigh(memory: Tensor, weights: Tensor, bias: Tensor | None) -> Tensor:
         products = (memory if memory.is_floating_point() else memory.long()) * weights
@@ -258,4 +288,4 @@ def svdf_sums(op: Op, features: Value) -> Value:
 
 @lowers("SVDF", on=FLOAT, half=Half.WIDENS)
 def svdf(op: Op) -> Value:
-    return op.apply(squashing(op), svdf_sums(op, op.apply(functional.linear, op[0], op[1])))
+    return op.apply(recurrent_activation(op), svdf_sums(op, op.apply(functional.linear, op[0], op[1])))

@@ -11,7 +11,7 @@ import torch
 from torch.nn import functional
 
 from litesplit.engine.dtypes import Shape
-from litesplit.engine.ops.common import axis_of, for_extremes, highest_of, lowest_of
+from litesplit.engine.ops.common import axis_of, highest_of, lowest_of, widened_for_min_max
 from litesplit.engine.ops.context import Op, Value, require
 from litesplit.engine.ops.registry import Half, lowers
 from litesplit.engine.ops.torch_dtypes import BOOL, FLOAT, INTEGER, NARROW, REAL
@@ -31,11 +31,11 @@ class Reduction:
         return cls(axes, prod(shape[axis] for axis in axes), tuple(kept))
 
     def by(self, combine: Callable[..., torch.Tensor], x: torch.Tensor) -> torch.Tensor:
-        """torch reads an empty list of axes as all of them."""
+        """`x` reduced by `combine`. With no axes it is `x` itself, where torch would reduce all axes."""
         return combine(x, self.axes).reshape(self.result) if self.axes else x
 
     def rows(self, x: torch.Tensor) -> torch.Tensor:
-        """With the elements of each result along a last axis."""
+        """`x` rearranged so that the elements of each result lie along the last axis."""
         return x.movedim(self.axes, tuple(range(-len(self.axes), 0))).reshape(*self.result, self.count)
 
 
@@ -44,41 +44,43 @@ _WIDE = REAL - NARROW
 
 @lowers("SUM", on=_WIDE, half=Half.WIDENS)
 def total(op: Op) -> Value:
-    over = Reduction.of(op)
-    return op.apply(lambda x: over.by(torch.sum, x).to(x.dtype), op[0])
+    reduction = Reduction.of(op)
+    return op.apply(lambda x: reduction.by(torch.sum, x).to(x.dtype), op[0])
 
 
 @lowers("MEAN", on=_WIDE, half=Half.WIDENS)
 def mean(op: Op) -> Value:
-    over = Reduction.of(op)
+    reduction = Reduction.of(op)
     if op[0].dtype in FLOAT:
-        return op.apply(lambda x: over.by(torch.mean, x), op[0])
-    return op.apply(lambda x: over.by(torch.sum, x).div(max(over.count, 1), rounding_mode="trunc").to(x.dtype), op[0])
+        return op.apply(lambda x: reduction.by(torch.mean, x), op[0])
+    return op.apply(
+        lambda x: reduction.by(torch.sum, x).div(max(reduction.count, 1), rounding_mode="trunc").to(x.dtype), op[0]
+    )
 
 
 @lowers("REDUCE_PROD", on=REAL, half=Half.WIDENS)
 def multiply_all(op: Op) -> Value:
-    over = Reduction.of(op)
-    return op.apply(lambda x: over.rows(x).prod(-1).to(x.dtype), op[0])
+    reduction = Reduction.of(op)
+    return op.apply(lambda x: reduction.rows(x).prod(-1).to(x.dtype), op[0])
 
 
 @lowers("REDUCE_MAX", "REDUCE_MIN", on=REAL | BOOL)
 @lowers("REDUCE_ANY", "REDUCE_ALL", on=BOOL)
 def extreme(op: Op) -> Value:
-    over, largest, torch_dtype = Reduction.of(op), op.node.op in ("REDUCE_MAX", "REDUCE_ANY"), op.torch_dtype
-    if over.count:
+    reduction, largest, torch_dtype = Reduction.of(op), op.node.op in ("REDUCE_MAX", "REDUCE_ANY"), op.torch_dtype
+    if reduction.count:
         return op.apply(
-            lambda x: over.by(torch.amax if largest else torch.amin, for_extremes(x)).to(torch_dtype), op[0]
+            lambda x: reduction.by(torch.amax if largest else torch.amin, widened_for_min_max(x)).to(torch_dtype), op[0]
         )
     start = not largest if torch_dtype is torch.bool else (lowest_of if largest else highest_of)(torch_dtype)
-    return op.apply(lambda: torch.full(over.result, start, dtype=torch_dtype))
+    return op.apply(lambda: torch.full(reduction.result, start, dtype=torch_dtype))
 
 
 @lowers("ARG_MAX", "ARG_MIN", on=REAL | BOOL)
 def position_of_extreme(op: Op) -> Value:
     axis, torch_dtype = axis_of(op, op[1].item(), len(op[0].shape)), op.torch_dtype
     find = torch.argmax if op.node.op == "ARG_MAX" else torch.argmin
-    return op.apply(lambda x: find(for_extremes(x), axis).to(torch_dtype), op[0])
+    return op.apply(lambda x: find(widened_for_min_max(x), axis).to(torch_dtype), op[0])
 
 
 @lowers("TOPK_V2", on=REAL)
@@ -130,10 +132,10 @@ def reduce_window(op: Op) -> Value:
     extent, strides, dilations = (op[position].ints() for position in (2, 3, 4))
     op.check(min(extent + strides + dilations) > 0, "a window, stride or dilation is not above 0")
     axes = list(zip(op[0].shape, extent, strides, dilations, strict=True))
-    counts = [max((size - (length - 1) * gap - 1) // stride + 1, 0) for size, length, stride, gap in axes]
+    counts = [max((size - (length - 1) * dilation - 1) // stride + 1, 0) for size, length, stride, dilation in axes]
     taps = [
-        [slice(tap * gap, tap * gap + count * stride, stride) for tap in range(length)]
-        for (_, length, stride, gap), count in zip(axes, counts, strict=True)
+        [slice(tap * dilation, tap * dilation + count * stride, stride) for tap in range(length)]
+        for (_, length, stride, dilation), count in zip(axes, counts, strict=True)
     ]
 
     def combine(x: torch.Tensor, start: torch.Tensor) -> torch.Tensor:
@@ -161,7 +163,10 @@ def l2_normalize(op: Op) -> Value:
 
 @lowers("LOCAL_RESPONSE_NORMALIZATION", on=FLOAT, half=Half.WIDENS)
 def local_response_normalize(op: Op) -> Value:
-    """The window reaches `radius` both ways, as in TensorFlow and on phones. The reference kernel ends one short."""
+    """Normalisation over `radius` channels on both sides, as in TensorFlow and on phones.
+
+    The reference kernel's window ends one channel short.
+    """
     radius, bias, alpha, beta = (op.options[name] for name in ("radius", "bias", "alpha", "beta"))
     channels = np.arange(op[0].shape[-1])
     band = op.constant((abs(channels[:, None] - channels) <= radius).astype(op[0].dtype.numpy))

@@ -18,7 +18,7 @@ _HALF = np.float32(0.5)
 
 
 def resized_axes(op: Op) -> list[tuple[int, int]]:
-    """The height and the width, each before and after."""
+    """The height and the width, each as its size before and after resizing."""
     sizes = op[1].ints()
     op.check(len(sizes) == 2 and min(sizes) > 0, f"the new size is {sizes}")
     return list(zip(op[0].shape[1:3], sizes, strict=True))
@@ -29,7 +29,7 @@ def step_ratio(op: Op, before: int, after: int) -> tuple[int, int]:
 
 
 def _sources(op: Op, before: int, after: int) -> Array:
-    """In float32, because its rounding decides which pixel is nearest."""
+    """The position in the input of each new pixel. It is float32, whose rounding decides which pixel is nearest."""
     numerator, denominator = step_ratio(op, before, after)
     targets = np.arange(after, dtype=np.float32) + _HALF * bool(op.options["half_pixel_centers"])
     return targets * (np.float32(numerator) / np.float32(denominator))

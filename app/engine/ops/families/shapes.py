@@ -1,4 +1,4 @@
-"""Operators that tell, make or change a shape, and leave the elements in their order."""
+"""Operators that read, make or change a shape, and leave the elements in their order."""
 
 from math import prod
 
@@ -99,7 +99,7 @@ def number_range(op: Op) -> Value:
     op.check(delta != 0 and (limit >= start if delta > 0 else limit <= start), f"no range leads to {limit} by {delta}")
     if op[0].dtype.numpy.kind != "f":
         return op.apply(lambda: torch.arange(int(start), int(limit), int(delta), dtype=op.torch_dtype))
-    # LiteRT adds the step again and again, and so gathers its rounding.
+    # LiteRT adds the step again and again, and so accumulates rounding errors.
     increments = np.full(int(np.ceil(abs((limit - start) / delta))), delta)
     increments[:1] = start
     return op.constant(np.cumsum(increments, dtype=increments.dtype))

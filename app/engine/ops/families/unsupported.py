@@ -1,8 +1,8 @@
 """Operators that stay on LiteRT by choice."""
 
-from litesplit.engine.ops.registry import stays
+from litesplit.engine.ops.registry import leave_to_litert
 
-stays(
+leave_to_litert(
     "HASHTABLE",
     "HASHTABLE_FIND",
     "HASHTABLE_IMPORT",
@@ -10,21 +10,21 @@ stays(
     "HASHTABLE_SIZE",
     because="hash tables live on the host",
 )
-stays("LSH_PROJECTION", because="it hashes the bytes of its input, which is work for the host")
-stays("SKIP_GRAM", because="torch holds no strings")
-stays(
+leave_to_litert("LSH_PROJECTION", because="it hashes the bytes of its input, which is work for the host")
+leave_to_litert("SKIP_GRAM", because="torch holds no strings")
+leave_to_litert(
     "MULTINOMIAL",
     "RANDOM_STANDARD_NORMAL",
     "RANDOM_UNIFORM",
     because="only LiteRT's generator gives LiteRT's random numbers",
 )
-stays(
+leave_to_litert(
     "NON_MAX_SUPPRESSION_V4",
     "NON_MAX_SUPPRESSION_V5",
     "TFLite_Detection_PostProcess",
     because="it picks boxes one after another, which is quicker on the host",
 )
-stays(
+leave_to_litert(
     "VAR_HANDLE",
     "READ_VARIABLE",
     "ASSIGN_VARIABLE",

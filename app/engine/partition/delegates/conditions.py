@@ -13,11 +13,11 @@ from litesplit.engine.tflite.schema import Activation, LstmKernel, MirrorMode
 
 FLOATS = (DType.FLOAT32, DType.FLOAT16)
 COMPARISONS = ("EQUAL", "NOT_EQUAL", "GREATER", "GREATER_EQUAL", "LESS", "LESS_EQUAL")
-NOTHING = Tensor("", DType.UNKNOWN, ())
+MISSING = Tensor("", DType.UNKNOWN, ())
 
 
-class Wiring:
-    """Who reads and writes each tensor, once for each position that names it."""
+class TensorUses:
+    """The readers and writers of each tensor. A node is listed once for each operand that names the tensor."""
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
@@ -31,17 +31,17 @@ class Wiring:
 
     def tensor(self, indices: Sequence[int], position: int) -> Tensor:
         present = position < len(indices) and indices[position] != ABSENT
-        return self.graph.tensors[indices[position]] if present else NOTHING
+        return self.graph.tensors[indices[position]] if present else MISSING
 
 
-class View:
-    """A node as the delegate sees it. Any position may be asked for."""
+class NodeView:
+    """A node with its tensors and operand counts. A missing operand reads as `MISSING`."""
 
-    def __init__(self, node: Node, wiring: Wiring) -> None:
+    def __init__(self, node: Node, uses: TensorUses) -> None:
         self.node = node
-        self.wiring = wiring
+        self.uses = uses
         self.options = node.options
-        present = [wiring.graph.tensors[index] for index in node.inputs if index != ABSENT]
+        present = [uses.graph.tensors[index] for index in node.inputs if index != ABSENT]
         constant = sum(tensor.data is not None for tensor in present)
         self.counts = {
             "inputs": len(node.inputs),
@@ -51,27 +51,28 @@ class View:
         }
 
     def input(self, position: int) -> Tensor:
-        return self.wiring.tensor(self.node.inputs, position)
+        return self.uses.tensor(self.node.inputs, position)
 
     def output(self, position: int) -> Tensor:
-        return self.wiring.tensor(self.node.outputs, position)
+        return self.uses.tensor(self.node.outputs, position)
 
 
-Condition = Callable[[View], str | None]
+Condition = Callable[[NodeView], str | None]
 
 
 def need(holds: object, wanted: str, found: object) -> str | None:
+    """None if `holds`, or else the reason for refusing."""
     return None if holds else f"needs {wanted}, but has {found}"
 
 
 def described(tensor: Tensor) -> str:
-    if tensor is NOTHING:
+    if tensor is MISSING:
         return "none"
     return f"a {'constant' if tensor.is_constant else 'runtime'} {tensor.dtype}{list(tensor.shape)}"
 
 
 def all_of(*conditions: Condition) -> Condition:
-    def check(view: View) -> str | None:
+    def check(view: NodeView) -> str | None:
         for condition in conditions:
             if failure := condition(view):
                 return failure
@@ -85,9 +86,10 @@ def at_least(count: int) -> range:
 
 
 def counts(**allowed: int | tuple[int, ...] | range) -> Condition:
+    """A condition on how many inputs, outputs, runtime inputs or constant inputs a node has."""
     ranges = {name: (value,) if isinstance(value, int) else value for name, value in allowed.items()}
 
-    def check(view: View) -> str | None:
+    def check(view: NodeView) -> str | None:
         for name, values in ranges.items():
             if view.counts[name] not in values:
                 wanted = f"at least {values[0]}" if isinstance(values, range) else " or ".join(map(str, values))
@@ -99,7 +101,7 @@ def counts(**allowed: int | tuple[int, ...] | range) -> Condition:
 
 
 def positive(*names: str) -> Condition:
-    def check(view: View) -> str | None:
+    def check(view: NodeView) -> str | None:
         values = [view.options[name] for name in names]
         return None if min(values) > 0 else need(False, f"{' and '.join(names)} above 0", values)
 
@@ -110,7 +112,7 @@ def option_is(name: str, wanted: int) -> Condition:
     return lambda view: need(view.options[name] == wanted, f"{name} = {wanted}", view.options[name])
 
 
-def act(view: View) -> str | None:
+def supported_activation(view: NodeView) -> str | None:
     return _not_sign_bit(view.options["fused_activation_function"])
 
 
@@ -118,19 +120,19 @@ def _not_sign_bit(activation: int) -> str | None:
     return need(activation != Activation.SIGN_BIT, "another fused activation", "SIGN_BIT")
 
 
-def binary(view: View) -> str | None:
+def binary(view: NodeView) -> str | None:
     runtime, constant = view.counts["runtime_inputs"], view.counts["constant_inputs"]
     holds = (runtime, constant) in ((2, 0), (1, 1))
     found = f"{runtime} runtime and {constant} constant"
     return _one_output(view) or need(holds, "two inputs of which at most one is constant", found)
 
 
-def constant_axes(view: View) -> str | None:
+def constant_axes(view: NodeView) -> str | None:
     axes = view.input(1)
     return need(axes.is_constant and axes.dtype is DType.INT32, "a constant int32 axis", described(axes))
 
 
-def broadcast(view: View) -> str | None:
+def broadcast(view: NodeView) -> str | None:
     short, long = sorted((view.input(0).shape, view.input(1).shape), key=len)
     if len(short) == len(long) or len(short) <= 1:
         return None
@@ -139,54 +141,55 @@ def broadcast(view: View) -> str | None:
     return f"cannot broadcast {list(short)} against {list(long)} on the GPU"
 
 
-def compare(view: View) -> str | None:
+def compare(view: NodeView) -> str | None:
+    """Holds if a comparison's only reader is a CAST or SELECT that gives floats."""
     result = view.node.outputs[0] if view.node.outputs else ABSENT
-    readers, writers = view.wiring.readers[result], view.wiring.writers[result]
+    readers, writers = view.uses.readers[result], view.uses.writers[result]
     if result == ABSENT or len(readers) != 1 or len(writers) != 1:
         return need(False, "a result with one writer and one reader", f"{len(writers)} and {len(readers)}")
-    reader, gives = readers[0], view.wiring.tensor(readers[0].outputs, 0).dtype
-    holds = reader.op in ("CAST", "SELECT", "SELECT_V2") and gives in FLOATS
-    return need(holds, "a CAST or SELECT to float as its reader", f"{reader}, which gives {gives}")
+    reader, result_type = readers[0], view.uses.tensor(readers[0].outputs, 0).dtype
+    holds = reader.op in ("CAST", "SELECT", "SELECT_V2") and result_type in FLOATS
+    return need(holds, "a CAST or SELECT to float as its reader", f"{reader}, which gives {result_type}")
 
 
-def paddings(view: View) -> str | None:
+def paddings(view: NodeView) -> str | None:
     return need(view.input(1).shape in ((3, 2), (4, 2)), "paddings for 3 or 4 axes", described(view.input(1)))
 
 
-def reflects(view: View) -> str | None:
+def reflects(view: NodeView) -> str | None:
     if not view.node.has_options:
         return need(False, "the mode REFLECT", "no options")
     return need(view.options["mode"] == MirrorMode.REFLECT, "the mode REFLECT", "SYMMETRIC")
 
 
-def block_size(view: View) -> str | None:
+def block_size(view: NodeView) -> str | None:
     return need(view.options["block_size"] >= 2, "a block size of at least 2", view.options["block_size"])
 
 
-def rank_3_or_4(view: View) -> str | None:
+def rank_3_or_4(view: NodeView) -> str | None:
     return need(len(view.input(0).shape) in (3, 4), "an input of rank 3 or 4", described(view.input(0)))
 
 
-def not_int16(view: View) -> str | None:
+def not_int16(view: NodeView) -> str | None:
     return need(view.input(0).dtype is not DType.INT16, "an 8-bit or float16 input", described(view.input(0)))
 
 
-def one_convention(view: View) -> str | None:
+def one_resize_mode(view: NodeView) -> str | None:
     both = view.options["align_corners"] and view.options["half_pixel_centers"]
     return need(not both, "at most one of align_corners and half_pixel_centers", "both")
 
 
-def index_vector(view: View) -> str | None:
+def index_vector(view: NodeView) -> str | None:
     indices = view.input(1)
     return need(indices.dtype is DType.INT32 and len(indices.shape) == 1, "int32 indices of rank 1", described(indices))
 
 
-def keeps_float(view: View) -> str | None:
+def keeps_float(view: NodeView) -> str | None:
     source, result = view.input(0).dtype, view.output(0).dtype
     return need(source in FLOATS and result is source, "one float type in and out", f"{source} and {result}")
 
 
-def dense_layer(view: View) -> str | None:
+def dense_layer(view: NodeView) -> str | None:
     source, result = view.input(0), view.output(0)
     ranks = len(source.shape), len(result.shape)
     keeps_rank = not view.options["keep_num_dims"] or ranks[0] == ranks[1]
@@ -195,22 +198,22 @@ def dense_layer(view: View) -> str | None:
     )
 
 
-def cast(view: View) -> str | None:
+def cast(view: NodeView) -> str | None:
     source, result = view.input(0).dtype, view.output(0).dtype
     if source is DType.BOOL and result in FLOATS:
-        wiring, mask = view.wiring, view.node.inputs[0]
-        uses = len(wiring.writers[mask]), len(wiring.readers[mask]), len(wiring.readers[view.node.outputs[0]])
-        if uses != (1, 1, 1):
+        uses, mask = view.uses, view.node.inputs[0]
+        found = len(uses.writers[mask]), len(uses.readers[mask]), len(uses.readers[view.node.outputs[0]])
+        if found != (1, 1, 1):
             wanted = "one writer and one reader of its bool input, and one reader of its result"
-            return need(False, wanted, f"{uses[0]}, {uses[1]} and {uses[2]}")
-        return None if wiring.writers[mask][0].op in COMPARISONS else single(view)
+            return need(False, wanted, f"{found[0]}, {found[1]} and {found[2]}")
+        return None if uses.writers[mask][0].op in COMPARISONS else one_runtime_input(view)
     numeric = (DType.FLOAT32, DType.INT32)
     if (source in FLOATS and result is DType.BOOL) or (source in numeric and result in numeric):
-        return single(view)
+        return one_runtime_input(view)
     return f"cannot convert {source} to {result} on the GPU"
 
 
-def depthwise(view: View) -> str | None:
+def depthwise(view: NodeView) -> str | None:
     source, weights, result = view.input(0).shape, view.input(1).shape, view.output(0).shape
     if not len(source) == len(weights) == len(result) == 4:
         return need(False, "input, filter and output of rank 4", f"{list(source)}, {list(weights)} and {list(result)}")
@@ -223,7 +226,7 @@ def depthwise(view: View) -> str | None:
     )
 
 
-def lstm(view: View) -> str | None:
+def lstm(view: NodeView) -> str | None:
     activation, kernel = view.options["fused_activation_function"], view.options["kernel_type"]
     if activation != Activation.TANH:
         return need(False, "the activation TANH (4)", activation)
@@ -239,7 +242,7 @@ def lstm(view: View) -> str | None:
     return basic(view) or need(not scratch or scratch[-1] % 4 == 0, "gates in a multiple of 4", list(scratch))
 
 
-def one_hot(view: View) -> str | None:
+def one_hot(view: NodeView) -> str | None:
     indices, axis = view.input(0), view.options["axis"]
     shape = indices.shape
     # The delegate compares the axis with the last dimension's length, not with its position.
@@ -255,7 +258,7 @@ def one_hot(view: View) -> str | None:
     )
 
 
-def select(view: View) -> str | None:
+def select(view: NodeView) -> str | None:
     mask, shape = view.input(0), view.output(0).shape
     fits = len(mask.shape) <= len(shape) and all(
         a in (1, b) for a, b in zip(mask.shape[::-1], shape[::-1], strict=False)
@@ -263,8 +266,8 @@ def select(view: View) -> str | None:
     failure = need(mask.dtype in (DType.BOOL, *FLOATS), "a bool or float condition", described(mask))
     failure = failure or need(fits, f"a condition that broadcasts to {list(shape)}", list(mask.shape))
     for branch in view.input(1), view.input(2):
-        whole = branch.shape == shape or _is_scalar(branch)
-        failure = failure or need(whole, f"branches that are scalars or {list(shape)}", list(branch.shape))
+        fits_result = branch.shape == shape or _is_scalar(branch)
+        failure = failure or need(fits_result, f"branches that are scalars or {list(shape)}", list(branch.shape))
         failure = failure or need(
             len(branch.shape) != 2 or branch.is_constant, "constants at rank 2", described(branch)
         )
@@ -275,39 +278,41 @@ def _is_scalar(tensor: Tensor) -> bool:
     return not tensor.shape or (len(tensor.shape) == 1 and tensor.shape[0] <= 1)
 
 
-def resampler(view: View) -> str | None:
+def resampler(view: NodeView) -> str | None:
     source, warp = view.input(0).shape, view.input(1).shape
     holds = len(source) == len(warp) == 4 and source[0] == warp[0] and warp[3] >= 2
     return need(holds, "an image and a warp of rank 4 and one batch size", f"{list(source)} and {list(warp)}")
 
 
-def _custom_words(view: View) -> tuple[int, ...]:
+def _custom_words(view: NodeView) -> tuple[int, ...]:
     return struct.unpack_from("<6i", view.node.custom_options[:24].ljust(24, b"\0"))
 
 
-def custom_strides(view: View) -> str | None:
+def custom_strides(view: NodeView) -> str | None:
     pair = _custom_words(view)[1:3]
     return need(view.node.custom_options, "custom options", "none") or need(
         min(pair) > 0, "strides above 0", list(pair)
     )
 
 
-def custom_window(view: View) -> str | None:
+def custom_window(view: NodeView) -> str | None:
     pair = _custom_words(view)[3:5]
     return need(min(pair) > 0, "a window above 0", list(pair))
 
 
-def custom_act(view: View) -> str | None:
+def custom_activation(view: NodeView) -> str | None:
     return _not_sign_bit(_custom_words(view)[5])
 
 
 _one_output = counts(outputs=1)
 unary = counts(runtime_inputs=1, constant_inputs=0, outputs=1)
-single = counts(runtime_inputs=1, outputs=1)
+one_runtime_input = counts(runtime_inputs=1, outputs=1)
 reduce = all_of(constant_axes, counts(runtime_inputs=1, constant_inputs=1, outputs=1))
 conv = counts(runtime_inputs=(1, 2), outputs=1, inputs=at_least(2))
-pad = all_of(single, paddings)
+pad = all_of(one_runtime_input, paddings)
 strides = positive("stride_h", "stride_w")
 dilations = positive("dilation_h_factor", "dilation_w_factor")
 window = positive("filter_height", "filter_width")
-plain_slice = all_of(*(option_is(mask, 0) for mask in ("ellipsis_mask", "new_axis_mask", "shrink_axis_mask")))
+no_rank_changing_masks = all_of(
+    *(option_is(mask, 0) for mask in ("ellipsis_mask", "new_axis_mask", "shrink_axis_mask"))
+)

@@ -2,15 +2,17 @@
 
 from litesplit.engine.partition.verdicts import Cause, Refusal
 
-_AFTERWARDS = "Cut it off the end of the model and do it in the app, so that the rest stays in one partition."
-_BEFOREHAND = "Cut it off the front of the model and do it in the app, or move it ahead of all other work."
+_POSTPROCESS_IN_APP = "Cut it off the end of the model and do it in the app, so that the rest stays in one partition."
+_PREPROCESS_IN_APP = "Cut it off the front of the model and do it in the app, or move it ahead of all other work."
 _FIXED_SHAPES = "Export with fixed input shapes, so that the converter folds it away."
 _MASKS = "Keep masks as floats, and combine them with MUL, MAXIMUM and SUB."
 
 _FOR_OPERATOR = {
     **dict.fromkeys(("SHAPE", "RANK", "RANGE", "FILL", "ZEROS_LIKE", "BROADCAST_ARGS"), _FIXED_SHAPES),
-    **dict.fromkeys(("ARG_MAX", "ARG_MIN", "TOPK_V2", "WHERE", "UNIQUE", "TFLite_Detection_PostProcess"), _AFTERWARDS),
-    **dict.fromkeys(("NON_MAX_SUPPRESSION_V4", "NON_MAX_SUPPRESSION_V5"), _AFTERWARDS),
+    **dict.fromkeys(
+        ("ARG_MAX", "ARG_MIN", "TOPK_V2", "WHERE", "UNIQUE", "TFLite_Detection_PostProcess"), _POSTPROCESS_IN_APP
+    ),
+    **dict.fromkeys(("NON_MAX_SUPPRESSION_V4", "NON_MAX_SUPPRESSION_V5"), _POSTPROCESS_IN_APP),
     **dict.fromkeys(
         ("RFFT2D", "COMPLEX_ABS", "REAL", "IMAG"),
         "Compute the spectrum in the app, or as a FULLY_CONNECTED with the DFT's matrix.",
@@ -33,7 +35,7 @@ _FOR_OPERATOR = {
         ("UNIDIRECTIONAL_SEQUENCE_LSTM", "SVDF"), "Export it unrolled, as FULLY_CONNECTED and elementwise operators."
     ),
     "BROADCAST_TO": "Let the operator that reads it broadcast, or write it as a TILE.",
-    "EMBEDDING_LOOKUP": _BEFOREHAND,
+    "EMBEDDING_LOOKUP": _PREPROCESS_IN_APP,
     "GATHER_ND": "Flatten the indexed axes and use GATHER with int32 indices of rank 1, or SLICE for constant ones.",
     "L2_NORMALIZATION": "Write it as MUL, SUM, RSQRT and MUL.",
     "LOG_SOFTMAX": "Write it as SOFTMAX and LOG.",

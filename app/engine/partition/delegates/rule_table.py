@@ -21,12 +21,10 @@ class Row:
     max_version: int
     condition: Condition
     # Types that this operator's inputs and outputs may have, beyond those of the table.
-    takes: frozenset[DType] = frozenset()
-    gives: frozenset[DType] = frozenset()
-    # The row counts only with `allow_quant_ops`.
-    quant: bool = False
-    # The row counts only on a device with OpenCL.
-    opencl: bool = False
+    extra_input_types: frozenset[DType] = frozenset()
+    extra_output_types: frozenset[DType] = frozenset()
+    needs_quant_ops: bool = False
+    needs_opencl: bool = False
 
 
 def row(max_version: int, *conditions: Condition, **fields: Any) -> Row:

@@ -10,7 +10,7 @@ import torch
 from litesplit.engine.dtypes import DType
 from litesplit.engine.graph import Graph, Node
 from litesplit.engine.ops.context import Op, Operand, Value
-from litesplit.engine.ops.families.movement import blank
+from litesplit.engine.ops.families.movement import zero_code
 from litesplit.engine.ops.lowering import lower
 from litesplit.engine.ops.quantization import Codes, is_quantized
 from litesplit.engine.passes.fusion.lowered_node import LoweredNode, Rule, bare, fact, is_per_channel, note
@@ -22,14 +22,18 @@ _CHANNEL_AXIS = {"CONV_2D": 0, "DEPTHWISE_CONV_2D": 3, "FULLY_CONNECTED": 0}
 
 @dataclass(frozen=True, slots=True)
 class Padded:
+    """A fact: the value is `x` with its two spatial axes padded."""
+
     x: Value
     spatial: tuple[tuple[int, int], ...]
     # The real number that it is padded with.
-    filler: float
+    fill_value: float
 
 
 @dataclass(frozen=True, slots=True)
 class Layer:
+    """A fact: the value is the result of this convolution or dense layer, with no activation."""
+
     node: Node
     graph: Graph
     options: Mapping[str, Any]
@@ -42,28 +46,33 @@ class Layer:
 
 @dataclass(frozen=True, slots=True)
 class Permuted:
+    """A fact: the value is `x` with its axes in this order."""
+
     x: Value
     order: list[int]
 
 
 def _note_padding(lowered: LoweredNode) -> None:
-    op, filler = lowered.op, lowered.op.optional(2)
+    op, fill_value = lowered.op, lowered.op.optional(2)
     amounts = op[1].ints()
     if len(amounts) != 8 or any(amounts[:2] + amounts[6:]):
         return
-    if filler is None or (filler.known and op.output.dtype in (DType.FLOAT32, DType.INT8, DType.UINT8)):
-        real = (lowered[2].tensor.item() - blank(op)) if filler else 0
+    if fill_value is None or (fill_value.known and op.output.dtype in (DType.FLOAT32, DType.INT8, DType.UINT8)):
+        real = (lowered[2].tensor.item() - zero_code(op)) if fill_value else 0
         note(lowered.result, Padded(bare(lowered[0]), ((amounts[2], amounts[3]), (amounts[4], amounts[5])), real))
 
 
 def absorb_padding(op: Op) -> None:
-    """Before a node with a window is lowered. Its own padding adds zeros, or for a maximum nothing."""
+    """Merge a preceding PAD into a window operator that is about to be lowered.
+
+    The fill value must be that of the operator's own padding: zero, or minus infinity for a maximum.
+    """
     neutral = {"CONV_2D": 0, "DEPTHWISE_CONV_2D": 0, "MAX_POOL_2D": -inf}.get(op.node.op)
     if neutral is None or op.options["padding"] != Padding.VALID or not (x := op.optional(0)):
         return
     padded = fact(x.value, Padded)
     is_real = x.dtype is DType.FLOAT32 or is_quantized(x.spec)
-    if padded and padded.filler == neutral and is_real and 0 not in padded.x.shape:
+    if padded and padded.fill_value == neutral and is_real and 0 not in padded.x.shape:
         op.operands[0] = Operand(x.spec, padded.x)
         op.options = {**op.options, "padding": padded.spatial}
 
@@ -71,8 +80,8 @@ def absorb_padding(op: Op) -> None:
 def _note_layer(lowered: LoweredNode) -> None:
     x, weights, bias = (*lowered.operands, None)[:3]
     assert x and weights
-    settled = all(part.value.permanent and part.dtype is DType.FLOAT32 for part in (weights, bias) if part)
-    if settled and not lowered.activation:
+    has_constant_weights = all(part.value.permanent and part.dtype is DType.FLOAT32 for part in (weights, bias) if part)
+    if has_constant_weights and not lowered.activation:
         op = lowered.op
         note(
             lowered.result,
@@ -81,6 +90,7 @@ def _note_layer(lowered: LoweredNode) -> None:
 
 
 def _fold_into_layer(lowered: LoweredNode) -> Value | None:
+    """The preceding layer lowered again with this node's constant folded into its weights and bias, or None."""
     op, name = lowered.op, lowered.op.node.op
     side = int(lowered[0].known and name in ("ADD", "MUL"))
     layer, constant, tensor = fact(lowered[side], Layer), lowered[1 - side], op.node.inputs[side]
@@ -110,9 +120,9 @@ def _fold_into_layer(lowered: LoweredNode) -> Value | None:
     if name in ("MUL", "DIV"):
         weights = Operand(weights.spec, op.prepare(folded_weights, weights, constant))
     bias = Operand(replace(weights.spec, shape=(channels,)), op.prepare(folded_bias, bias, constant))
-    again = Op(layer.node, op.graph, [replace(part) for part in (layer.x, weights, bias)], op.recorder)
-    again.options = {**layer.options, "fused_activation_function": lowered.activation}
-    (result,) = lower(again)
+    folded = Op(layer.node, op.graph, [replace(part) for part in (layer.x, weights, bias)], op.recorder)
+    folded.options = {**layer.options, "fused_activation_function": lowered.activation}
+    (result,) = lower(folded)
     if lowered.activation:
         return result
     return note(result, replace(layer, weights=weights, bias=bias, tensor=op.node.outputs[0]))

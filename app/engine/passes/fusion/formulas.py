@@ -29,17 +29,17 @@ from litesplit.engine.passes.fusion.polynomial import ONE, Gate, Inexpressible, 
 from litesplit.engine.precision import Precision
 from litesplit.engine.tflite.schema import Activation
 
-_MOST_BASES = 6
+_MAX_BASES = 6
 _GATE, _GATED_X, _GATED_MEAN = Powers(gate=1), Powers(x=1, gate=1), Powers(mean=1, gate=1)
-_SPREADS = {"layer_norm": {Powers(mean_square=1): 1, Powers(mean=2): -1}, "rms_norm": {Powers(mean_square=1): 1}}
-_INSIDE_GELU = {X: sqrt(2 / pi), Powers(x=3): 0.044715 * sqrt(2 / pi)}
+_VARIANCES = {"layer_norm": {Powers(mean_square=1): 1, Powers(mean=2): -1}, "rms_norm": {Powers(mean_square=1): 1}}
+_GELU_TANH_ARGUMENT = {X: sqrt(2 / pi), Powers(x=3): 0.044715 * sqrt(2 / pi)}
 # Past this, a normalised value times its weight could leave half precision.
 _LARGEST_HALF_WEIGHT = 256
 
 
 @dataclass(frozen=True, slots=True)
 class Formulas:
-    """By the slot of each base, the base and the value in terms of it.
+    """A fact: the value as a polynomial in each of some earlier values, its bases, keyed by their slots.
 
     The value has one element for each of the base's, or one for each of its rows, in the same order.
     """
@@ -55,13 +55,13 @@ def _formulas(value: Value) -> dict[int | None, tuple[Value, Polynomial]]:
 
 
 def _operand(value: Value, base: Value, result: Shape) -> Polynomial:
-    """Given that broadcasting lines the value up with the result as its formula assumes."""
-    is_whole = prod(result) == prod(base.shape) and result[-1:] == base.shape[-1:]
+    """The operand as a polynomial in `base`. Raises `Inexpressible` unless broadcasting aligns it as assumed."""
+    has_base_shape = prod(result) == prod(base.shape) and result[-1:] == base.shape[-1:]
     if is_scalar(value):
         return constant(value.tensor.item())
-    if is_whole and is_per_channel(value, result):
+    if has_base_shape and is_per_channel(value, result):
         return constant(value.tensor.double().numpy().reshape(-1))
-    by_row = is_whole and (1,) * (len(result) - len(value.shape)) + value.shape == (*result[:-1], 1)
+    by_row = has_base_shape and (1,) * (len(result) - len(value.shape)) + value.shape == (*result[:-1], 1)
     found = _formulas(value).get(base.slot)
     if found is None or not (prod(value.shape) == prod(result) or by_row):
         raise Inexpressible
@@ -70,8 +70,8 @@ def _operand(value: Value, base: Value, result: Shape) -> Polynomial:
 
 def _root(p: Polynomial, power: int) -> Polynomial:
     epsilon = p.terms.get(ONE, 0.0)
-    for function, spread in _SPREADS.items():
-        if p.matches(spread, but_for=ONE) and not np.ndim(epsilon) and epsilon > 0:
+    for function, variance in _VARIANCES.items():
+        if p.matches(variance, ignoring=ONE) and not np.ndim(epsilon) and epsilon > 0:
             return Polynomial({Powers(gate=power): 1.0}, Gate(function, float(epsilon)))
     raise Inexpressible
 
@@ -101,7 +101,7 @@ _UNARY: dict[str, Callable[[Polynomial], Polynomial]] = {
     "SQUARE": lambda p: p * p,
     "RSQRT": lambda p: _root(p, 1),
     "SQRT": lambda p: _root(p, -1),
-    "TANH": _gate_of("gelu", _INSIDE_GELU),
+    "TANH": _gate_of("gelu", _GELU_TANH_ARGUMENT),
     "LOGISTIC": _gate_of("silu", {X: 1}),
 }
 _BINARY: dict[str, Callable[[Polynomial, Polynomial], Polynomial]] = {
@@ -130,16 +130,17 @@ def _evaluated(lowered: LoweredNode, values: Sequence[Value], base: Value) -> Po
     operands = [_operand(value, base, lowered.result.shape) for value in values]
     p = _UNARY[name](*operands) if name in _UNARY else _BINARY[name](*operands)
     # Keras clips a variance at 0.
-    if lowered.activation and not (lowered.activation == Activation.RELU and p.matches(_SPREADS["layer_norm"])):
+    if lowered.activation and not (lowered.activation == Activation.RELU and p.matches(_VARIANCES["layer_norm"])):
         raise Inexpressible
     return p
 
 
-def _follow(lowered: LoweredNode) -> Value | None:
+def _track_formulas(lowered: LoweredNode) -> Value | None:
+    """Record the result's formulas, and return a fused value if one of them is a known function."""
     values = [lowered[0], lowered[1]] if lowered.op.node.op in _BINARY else [lowered[0]]
     bases = {slot or 0: base for value in values for slot, (base, _) in _formulas(value).items()}
     formulas: dict[int | None, tuple[Value, Polynomial]] = {}
-    for slot in sorted(bases)[-_MOST_BASES:]:
+    for slot in sorted(bases)[-_MAX_BASES:]:
         with suppress(Inexpressible):
             formulas[slot] = bare(bases[slot]), _evaluated(lowered, values, bases[slot])
     finished = () if lowered.op.node.op in RESHAPES else formulas.values()
@@ -159,7 +160,7 @@ def _fused(op: Op, x: Value, p: Polynomial, shape: Shape) -> Value | None:
             activated = op.apply(lambda x: functional.silu(x).reshape(shape), x)
             if shape == x.shape:
                 offer_real(op, activated, Real("SILU"), x)
-        case "layer_norm" if p.matches({_GATED_X: weight, _GATED_MEAN: -weight}, but_for=ONE):
+        case "layer_norm" if p.matches({_GATED_X: weight, _GATED_MEAN: -weight}, ignoring=ONE):
             return _normalized(op, x, p, shape)
         case "rms_norm" if p.matches({_GATED_X: weight}):
             return _normalized(op, x, p, shape)
@@ -170,7 +171,10 @@ def _fused(op: Op, x: Value, p: Polynomial, shape: Shape) -> Value | None:
 
 
 def _normalized(op: Op, x: Value, p: Polynomial, shape: Shape) -> Value | None:
-    """torch takes the statistics of half-precision values in float32."""
+    """One layer norm or RMS norm step for `p`, or None if its weights are too large for half precision.
+
+    Half-precision inputs are safe, as torch takes their statistics in float32.
+    """
     assert p.gate
     channels, (function, epsilon), dtype = x.shape[-1:], p.gate, x.tensor.dtype
     coefficients = [np.broadcast_to(p.terms.get(powers, 0), channels) for powers in (_GATED_X, ONE)]
@@ -189,4 +193,4 @@ def _normalized(op: Op, x: Value, p: Polynomial, shape: Shape) -> Value | None:
     return op.apply(layer_norm, x, weight, bias) if function == "layer_norm" else op.apply(rms_norm, x, weight)
 
 
-RULES: dict[str, Rule] = dict.fromkeys((*_UNARY, *_BINARY, "MEAN", "SUM"), _follow)
+RULES: dict[str, Rule] = dict.fromkeys((*_UNARY, *_BINARY, "MEAN", "SUM"), _track_formulas)

@@ -1,7 +1,7 @@
-"""Fewer kernels for the same nodes.
+"""Operator fusion while tracing.
 
-Each node is lowered plainly first. Rules then note what its result means, and where that completes a pattern, add one
-step that computes it from the pattern's inputs. A stage drops the steps whose results nothing reads.
+Each node is lowered by itself first. Rules then record facts about its result, and where these complete a pattern, add
+one step that computes it from the pattern's inputs. A stage drops the steps whose results nothing reads.
 """
 
 from collections import Counter
@@ -15,7 +15,7 @@ from litesplit.engine.passes.fusion import attention, folding, formulas
 from litesplit.engine.passes.fusion.lowered_node import LoweredNode
 
 _FLOAT_RULES = folding.RULES, attention.RULES, formulas.RULES
-_WATCHED = set().union(folding.ANY_TYPE_RULES, *_FLOAT_RULES)
+_OPS_WITH_RULES = set().union(folding.ANY_TYPE_RULES, *_FLOAT_RULES)
 
 
 class Fuser:
@@ -24,7 +24,7 @@ class Fuser:
 
     def lower(self, op: Op) -> list[Value]:
         folding.absorb_padding(op)
-        if op.node.op not in _WATCHED:
+        if op.node.op not in _OPS_WITH_RULES:
             return lower(op)
         operands = [operand and replace(operand) for operand in op.operands]
         (result,) = lower(op)

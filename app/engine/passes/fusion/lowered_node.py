@@ -1,4 +1,4 @@
-"""What a fusion rule works with."""
+"""The argument of a fusion rule, and the facts that rules attach to values."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -39,17 +39,22 @@ Rule = Callable[[LoweredNode], Value | None]
 
 
 def fact(value: Value, kind: type[T]) -> T | None:
+    """The fact of this kind that is attached to the value, if any."""
     found: T | None = value.facts.get(kind)
     return found
 
 
 def note(value: Value, found: object) -> Value:
+    """Attach a fact to the value, and return the value."""
     value.facts[type(found)] = found
     return value
 
 
 def bare(value: Value) -> Value:
-    """For a fact to hold, so that facts do not chain and keep every example tensor of a trace alive."""
+    """The value without its facts.
+
+    A fact stores this, so that facts do not chain and keep every example tensor of a trace alive.
+    """
     return value if value.known else replace(value, facts={})
 
 

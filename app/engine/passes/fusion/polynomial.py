@@ -19,18 +19,18 @@ class Powers(NamedTuple):
 
 
 class Gate(NamedTuple):
-    """The factor that is no polynomial, named by the function that it belongs to."""
+    """The one non-polynomial factor of a formula, such as the tanh in GELU, named after the whole function."""
 
     function: str
     epsilon: float = 0
 
 
 ONE, X = Powers(), Powers(x=1)
-_MOST_TERMS = 8
+_MAX_TERMS = 8
 
 
 class Inexpressible(Exception):
-    """The result is no such polynomial."""
+    """The result cannot be written as a `Polynomial`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,7 +45,7 @@ class Polynomial:
         for powers, coefficient in terms:
             sums[powers] = sums[powers] + coefficient
         distinct = set(filter(None, gates))
-        if len(distinct) > 1 or len(sums) > _MOST_TERMS:
+        if len(distinct) > 1 or len(sums) > _MAX_TERMS:
             raise Inexpressible
         return cls({powers: total for powers, total in sums.items() if np.any(total)}, next(iter(distinct), None))
 
@@ -75,6 +75,7 @@ class Polynomial:
         return self * Polynomial({Powers(gate=-powers.gate): 1 / coefficient}, other.gate)
 
     def averaged(self) -> "Polynomial":
+        """The mean along the last axis."""
         if self.gate or any(powers.x > 2 or np.ndim(coefficient) for powers, coefficient in self.terms.items()):
             raise Inexpressible
         return Polynomial.of(
@@ -82,9 +83,9 @@ class Polynomial:
             for powers, coefficient in self.terms.items()
         )
 
-    def matches(self, terms: Mapping[Powers, Any], but_for: Powers | None = None) -> bool:
-        """Constants in a file are rounded to float32."""
-        return self.terms.keys() - {but_for} == terms.keys() and all(
+    def matches(self, terms: Mapping[Powers, Any], ignoring: Powers | None = None) -> bool:
+        """Whether the polynomial has just these terms, apart from `ignoring`, within a file's float32 rounding."""
+        return self.terms.keys() - {ignoring} == terms.keys() and all(
             np.allclose(self.terms[powers], coefficient, rtol=5e-7, atol=0) for powers, coefficient in terms.items()
         )
 

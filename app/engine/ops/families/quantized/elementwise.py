@@ -10,11 +10,11 @@ from litesplit.engine.ops import fixed_point
 from litesplit.engine.ops.common import Unary
 from litesplit.engine.ops.context import Op, Operand, Value, require
 from litesplit.engine.ops.families.elementwise import COMPARISONS
-from litesplit.engine.ops.families.movement import joined
-from litesplit.engine.ops.offers import MOST_LEFT_SHIFT, are_bytes
+from litesplit.engine.ops.families.movement import concatenated
+from litesplit.engine.ops.offers import MAX_LEFT_SHIFT, are_bytes
 from litesplit.engine.ops.quantization import quantized, round_half_away, scale_of, zero_point_of
 from litesplit.engine.ops.registry import Half, lowers
-from litesplit.engine.ops.requantization import centred, elementwise, output_range, rescaler, to_codes
+from litesplit.engine.ops.requantization import elementwise, minus_zero_point, output_range, rescaler, to_codes
 from litesplit.engine.ops.torch_dtypes import BYTES, FLOAT, NARROW
 from litesplit.engine.precision import Precision
 
@@ -26,12 +26,12 @@ def _scales(op: Op) -> tuple[float, float, float]:
 
 
 def _onto_common_scale(op: Op, headroom: int) -> tuple[Unary, Unary, float]:
-    """Brings each operand to twice the larger scale, with `headroom` more bits. Also gives that scale."""
+    """Functions that bring each operand to twice the larger scale, with `headroom` more bits, and that scale."""
     first, second, _ = _scales(op)
     common = 2 * max(first, second)
 
     def converter(operand: Operand, scale: float) -> Unary:
-        centre, rescale = centred(operand), rescaler(scale / common)
+        centre, rescale = minus_zero_point(operand), rescaler(scale / common)
         return lambda x: rescale(centre(x) << headroom)
 
     return converter(op[0], first), converter(op[1], second), common
@@ -47,7 +47,7 @@ def add(op: Op) -> Value:
     combine, finish, scales = torch.add if op.node.op == "ADD" else torch.sub, to_codes(op), _scales(op)
     is_16_bit, exponents = op[0].dtype is DType.INT16, [_power_of_two(scale) for scale in scales]
     if is_16_bit and op.precision is not Precision.EXACT:
-        first, second = (centred(op[position], torch.float32) for position in (0, 1))
+        first, second = (minus_zero_point(op[position], torch.float32) for position in (0, 1))
         a, b = (scale / scales[2] for scale in scales[:2])
         return op.apply(lambda x, y: finish(combine(first(x) * a, second(y), alpha=b).round()), op[0], op[1])
     if is_16_bit and op.options["pot_scale_int16"] and None not in exponents:
@@ -63,9 +63,9 @@ def add(op: Op) -> Value:
 
 
 def _formula(op: Op, result: float, terms: tuple[float, ...] = (), headroom: int = 0) -> IntegerArithmetic | None:
-    """A kernel computes these faster than it gathers from a table of 64 KiB."""
+    """The arithmetic as our kernels compute it, which is faster than a lookup in 64 KiB. None if they cannot."""
     multiplier, zeros = fixed_point.scalar_multiplier(result), (zero_point_of(op[0].spec), zero_point_of(op[1].spec))
-    if multiplier[1] > MOST_LEFT_SHIFT or not are_bytes(op[0].spec, op[1].spec, op.output):
+    if multiplier[1] > MAX_LEFT_SHIFT or not are_bytes(op[0].spec, op[1].spec, op.output):
         return None
     multipliers = tuple(map(fixed_point.scalar_multiplier, terms))
     how = zero_point_of(op.output), *output_range(op)
@@ -88,14 +88,14 @@ def multiply(op: Op) -> Value:
             return finish(fixed_point.shift_right(fixed_point.high_mul(x.long(), y.long(), 16).clamp(max=0x7FFF), 8))
 
         return op.apply(fractions, op[0], op[1])
-    first, second, rescale = centred(op[0]), centred(op[1]), rescaler(a * b / result)
+    first, second, rescale = minus_zero_point(op[0]), minus_zero_point(op[1]), rescaler(a * b / result)
     formula = _formula(op, a * b / result)
     return elementwise(op, lambda x, y: finish(rescale(first(x) * second(y))), op[0], op[1], formula=formula)
 
 
 @lowers("DIV", on=NARROW, quantized=True)
 def divide(op: Op) -> Value:
-    (a, b, result), finish, first, second = _scales(op), to_codes(op), centred(op[0]), centred(op[1])
+    (a, b, result), finish, first, second = _scales(op), to_codes(op), minus_zero_point(op[0]), minus_zero_point(op[1])
     multiplier, shift = fixed_point.scalar_multiplier(a / (b * result))
     zero = zero_point_of(op[1].spec)
     op.guard(lambda y: y == zero, op[1], message="a divisor is zero")
@@ -116,12 +116,17 @@ def divide(op: Op) -> Value:
 
 @lowers("PRELU", on=NARROW, quantized=True)
 def prelu(op: Op) -> Value:
-    (a, slope, result), finish, first, second = _scales(op), to_codes(op), centred(op[0]), centred(op[1])
+    (a, slope, result), finish, first, second = (
+        _scales(op),
+        to_codes(op),
+        minus_zero_point(op[0]),
+        minus_zero_point(op[1]),
+    )
     above, below = rescaler(a / result), rescaler(a * slope / result)
 
     def rectify(x: Tensor, slopes: Tensor) -> Tensor:
-        levels = first(x)
-        return finish(torch.where(levels >= 0, above(levels), below(levels * second(slopes))))
+        centred = first(x)
+        return finish(torch.where(centred >= 0, above(centred), below(centred * second(slopes))))
 
     return elementwise(op, rectify, op[0], op[1])
 
@@ -129,7 +134,7 @@ def prelu(op: Op) -> Value:
 @lowers(*COMPARISONS, on=BYTES, quantized=True)
 def compare(op: Op) -> Value:
     def comparable(operand: Operand) -> Value:
-        centre, rescale = centred(operand), rescaler(scale_of(operand.spec))
+        centre, rescale = minus_zero_point(operand), rescaler(scale_of(operand.spec))
         return op.apply(lambda x: rescale(centre(x) << 8), operand)
 
     return op.apply(COMPARISONS[op.node.op], comparable(op[0]), comparable(op[1]))
@@ -145,7 +150,7 @@ def quantize(op: Op) -> Value:
 
 @lowers("QUANTIZE", on=NARROW | {DType.INT32}, quantized=True)
 def requantize(op: Op) -> Value:
-    centre, finish = centred(op[0]), to_codes(op)
+    centre, finish = minus_zero_point(op[0]), to_codes(op)
     require(scale_of(op.output) > 0, f"the scale is {scale_of(op.output)}")
     rescale = rescaler(scale_of(op[0].spec) / scale_of(op.output))
     return elementwise(op, lambda x: finish(rescale(centre(x))), op[0])
@@ -153,7 +158,7 @@ def requantize(op: Op) -> Value:
 
 @lowers("CONCATENATION", on=BYTES - {DType.INT8}, quantized=True)
 def concatenate(op: Op) -> Value:
-    """Only uint8 parts may have scales of their own."""
+    """CONCATENATION of uint8, the only type whose parts may have scales of their own."""
     scale, zero, finish = scale_of(op.output), zero_point_of(op.output), to_codes(op, fused=False)
 
     def on_output_scale(part: Operand) -> Operand | Value:
@@ -163,4 +168,4 @@ def concatenate(op: Op) -> Value:
         factor, offset = float(ratio), float(np.float32(-zero_point_of(part.spec)) * ratio)
         return elementwise(op, lambda x: finish(round_half_away(x.float() * factor + offset)), part)
 
-    return joined(op, [on_output_scale(part) for part in op.inputs])
+    return concatenated(op, [on_output_scale(part) for part in op.inputs])

@@ -60,9 +60,9 @@ def _neighbours_in_1024ths(op: Op, before: int, after: int) -> tuple[Array, Arra
 
 @lowers("RESIZE_BILINEAR", on=NARROW, quantized=True)
 def resize_bilinear(op: Op) -> Value:
-    """uint8 interpolates in float32, whose terms must be added in LiteRT's order. The others do in fixed point."""
+    """Bilinear resizing in fixed point, or for uint8 in float32, whose terms must be added in LiteRT's order."""
     in_floats = op[0].dtype is DType.UINT8
-    whole = 1 if in_floats else 1024
+    one = 1 if in_floats else 1024
     rows, columns = ((neighbours if in_floats else _neighbours_in_1024ths)(op, *sizes) for sizes in resized_axes(op))
 
     def interpolate(
@@ -71,9 +71,9 @@ def resize_bilinear(op: Op) -> Value:
         down, across = down[:, None, None], across[:, None]
         upper, lower = x.index_select(1, top), x.index_select(1, bottom)
         total = (
-            upper.index_select(2, left) * (whole - down) * (whole - across)
-            + lower.index_select(2, left) * down * (whole - across)
-            + upper.index_select(2, right) * (whole - down) * across
+            upper.index_select(2, left) * (one - down) * (one - across)
+            + lower.index_select(2, left) * down * (one - across)
+            + upper.index_select(2, right) * (one - down) * across
             + lower.index_select(2, right) * down * across
         )
         return (total + 0.5 if in_floats else shift_right(total, 20)).to(x.dtype)

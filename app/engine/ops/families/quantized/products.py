@@ -19,87 +19,100 @@ from litesplit.engine.ops.integer_kernels import integer_layer
 from litesplit.engine.ops.layers import Compute, Layer, Product
 from litesplit.engine.ops.quantization import scale_of, zero_point_of
 from litesplit.engine.ops.registry import lowers
-from litesplit.engine.ops.requantization import centred, output_range, rescale_32, rescale_64, rescale_in_doubles
+from litesplit.engine.ops.requantization import (
+    minus_zero_point,
+    output_range,
+    rescale_32,
+    rescale_64,
+    rescale_in_doubles,
+)
 from litesplit.engine.ops.torch_dtypes import BYTES, NARROW, bounds
 from litesplit.engine.precision import Precision
 from litesplit.engine.tflite.schema import TENSOR_TYPES
 
-_FLOAT32_WHOLE = 2**24
-# With bits to spare, so that rounding mends what a convolution library is off by.
-_DEPTHWISE_WHOLE = 2**21
-_MOST_DIGITS = 3
+_MAX_EXACT_FLOAT32 = 2**24
+# Lower, so that rounding to whole numbers removes a convolution library's error.
+_MAX_EXACT_DEPTHWISE = 2**21
+_MAX_DIGITS = 3
 _INT32_CODE = TENSOR_TYPES.index(DType.INT32)
 
 
-def span(operand: Operand) -> int:
+def max_magnitude(operand: Operand) -> int:
     """How far a code of this tensor can be from its zero point."""
     zero = zero_point_of(operand.spec)
     return max(abs(code - zero) for code in bounds(operand.dtype))
 
 
-def _gain(op: Op, product: Product, centre: Unary) -> float:
+def _max_row_norm(op: Op, product: Product, centre: Unary) -> float:
     """A bound on every partial sum, in whatever order it is taken, for inputs from -1 to 1."""
     weights, matrix = product.weights, product.matrix
     if not weights.known:
-        return span(weights) * prod(weights.shape) / max(weights.shape[product.channel_axis], 1)
+        return max_magnitude(weights) * prod(weights.shape) / max(weights.shape[product.channel_axis], 1)
 
-    def gain(codes: Tensor) -> Tensor:
+    def row_norm(codes: Tensor) -> Tensor:
         rows = matrix(centre(codes))
         return torch.cat([rows.abs().sum(1), rows.new_zeros(1)]).max()
 
-    return float(op.prepare(gain, weights).tensor)
+    return float(op.prepare(row_norm, weights).tensor)
 
 
 def accumulate(op: Op, product: Product, centres_weights: bool) -> tuple[Value, float]:
     """The sums with their bias, as whole numbers, and a bound on them."""
-    centre = centred(product.weights, torch.int32) if centres_weights else Tensor.int
-    x, gain, directly = product.x, _gain(op, product, centre), product.directly
-    largest = span(x) * gain
+    centre = minus_zero_point(product.weights, torch.int32) if centres_weights else Tensor.int
+    x, row_norm, compute_exactly = product.x, _max_row_norm(op, product, centre), product.compute_exactly
+    largest = max_magnitude(x) * row_norm
     if product.bias:
         largest += float(abs(product.bias.array().astype(np.float64)).max(initial=0)) if product.bias.known else 2**31
-    limit = _DEPTHWISE_WHOLE if product.layer is Layer.DEPTHWISE else _FLOAT32_WHOLE
-    digit_bits = int(limit // max(gain, 1)).bit_length() - 1
-    in_floats = directly and digit_bits * _MOST_DIGITS >= span(x).bit_length()
+    limit = _MAX_EXACT_DEPTHWISE if product.layer is Layer.DEPTHWISE else _MAX_EXACT_FLOAT32
+    digit_bits = int(limit // max(row_norm, 1)).bit_length() - 1
+    in_floats = compute_exactly and digit_bits * _MAX_DIGITS >= max_magnitude(x).bit_length()
     dtype, arrange, compute = torch.float32 if in_floats else torch.float64, product.arrange, product.compute
     weights = op.prepare(lambda codes: arrange(centre(codes).to(dtype)), product.weights, key=dtype)
-    if directly and in_floats and largest > limit:
-        return op.apply(_by_digits(x, directly, digit_bits), x, weights, product.bias), largest
+    if compute_exactly and in_floats and largest > limit:
+        return op.apply(_by_digits(x, compute_exactly, digit_bits), x, weights, product.bias), largest
     bias = product.bias and op.prepare(lambda codes: codes.to(dtype).reshape(-1), product.bias, key=dtype)
-    centre_input = centred(x, dtype)
+    centre_input = minus_zero_point(x, dtype)
 
     def sums(x: Tensor, weights: Tensor, bias: Tensor | None) -> Tensor:
         # In float64, whatever a transform rounds away is far less than a half.
-        return directly(centre_input(x), weights, bias) if directly else compute(centre_input(x), weights, bias).round()
+        return (
+            compute_exactly(centre_input(x), weights, bias)
+            if compute_exactly
+            else compute(centre_input(x), weights, bias).round()
+        )
 
     return op.apply(sums, x, weights, bias), largest
 
 
-def _by_digits(operand: Operand, directly: Compute, bits: int) -> Compute:
-    """One float32 product for each group of the input's bits. Most cards run float64 at 1/64 of the speed."""
-    centre, (*lower, top) = centred(operand, torch.int32), range(0, span(operand).bit_length(), bits)
+def _by_digits(operand: Operand, compute_exactly: Compute, bits: int) -> Compute:
+    """Exact sums from one float32 product for each group of `bits` input bits.
+
+    This avoids float64, which most cards run at 1/64 of the speed.
+    """
+    centre, (*lower, top) = minus_zero_point(operand, torch.int32), range(0, max_magnitude(operand).bit_length(), bits)
 
     def sums(x: Tensor, weights: Tensor, bias: Tensor | None) -> Tensor:
-        levels = centre(x)
-        total = directly((levels >> top).float(), weights, None).long()
+        centred = centre(x)
+        total = compute_exactly((centred >> top).float(), weights, None).long()
         for shift in reversed(lower):
-            digit = (levels >> shift) & (1 << bits) - 1
-            total = torch.add(directly(digit.float(), weights, None).long(), total, alpha=1 << bits)
+            digit = (centred >> shift) & (1 << bits) - 1
+            total = torch.add(compute_exactly(digit.float(), weights, None).long(), total, alpha=1 << bits)
         return total if bias is None else total + bias.reshape(-1)
 
     return sums
 
 
 def _scales(op: Op, product: Product) -> Array:
-    """From the sums to the output's levels, for each channel."""
+    """For each channel, the factor from the sums to the output's scale."""
     quantization = product.weights.spec.quantization
     assert quantization
     return scale_of(product.x.spec) * quantization.scale.astype(np.float64) / scale_of(op.output)
 
 
-def _freely(op: Op, product: Product, centres_weights: bool) -> Value:
-    """As a float layer, with the scales folded into its weights and the zero point into its bias."""
-    centre = centred(product.weights, torch.float32) if centres_weights else Tensor.float
-    arrange, compute, centre_input = product.arrange, product.compute, centred(product.x, torch.float32)
+def _in_floats(op: Op, product: Product, centres_weights: bool) -> Value:
+    """The layer computed in floats, with the scales folded into its weights and the zero point into its bias."""
+    centre = minus_zero_point(product.weights, torch.float32) if centres_weights else Tensor.float
+    arrange, compute, centre_input = product.arrange, product.compute, minus_zero_point(product.x, torch.float32)
     axis, zero, limits, torch_dtype = product.channel_axis, zero_point_of(op.output), output_range(op), op.torch_dtype
     scales = torch.from_numpy(_scales(op, product)).float().expand(product.weights.shape[axis])
 
@@ -117,14 +130,17 @@ def _freely(op: Op, product: Product, centres_weights: bool) -> Value:
     )
 
 
-def _may_round_freely(op: Op, product: Product) -> bool:
-    """Our own kernels are faster than floats, and exact besides."""
+def _may_use_floats(op: Op, product: Product) -> bool:
+    """Whether to compute the layer in floats, which is not bit-exact.
+
+    Our own kernels are preferred where they apply, as they are both faster and exact.
+    """
     if op.precision is Precision.EXACT or (op.recorder.has_kernels and product.x.dtype in BYTES):
         return False
     return all(part.known for part in (product.weights, product.bias) if part)
 
 
-def _described(op: Op) -> Product:
+def _checked_product(op: Op) -> Product:
     describe, by = PRODUCTS[op.node.op]
     require(op[1].spec.quantization, f"its {op[1].dtype} weights have no scale")
     require(op.output.dtype in NARROW, f"no lowering gives {op.output.dtype}")
@@ -135,14 +151,14 @@ def _described(op: Op) -> Product:
 @lowers("CONV_2D", "DEPTHWISE_CONV_2D", on=NARROW, quantized=True)
 @lowers("TRANSPOSE_CONV", on=NARROW, by=2, quantized=True)
 def convolution(op: Op) -> Value:
-    product = _described(op)
+    product = _checked_product(op)
     centres_weights = product.x.dtype is DType.UINT8
-    if _may_round_freely(op, product):
-        return _freely(op, product, centres_weights)
+    if _may_use_floats(op, product):
+        return _in_floats(op, product, centres_weights)
     return _in_fixed_point(op, product, centres_weights)
 
 
-def _offered(op: Op, product: Product, result: Value, centres_weights: bool, in_doubles: bool = False) -> Value:
+def _offer_kernel(op: Op, product: Product, result: Value, centres_weights: bool, in_doubles: bool = False) -> Value:
     zero = zero_point_of(product.weights.spec) * centres_weights
     return op.offer(result, lambda: integer_layer(op, product, result.shape, zero, _scales(op, product), in_doubles))
 
@@ -152,21 +168,21 @@ def _in_fixed_point(op: Op, product: Product, centres_weights: bool) -> Value:
     wide_bias = bias.dtype is DType.INT64 if bias else op.options.get("quantized_bias_type") != _INT32_CODE
     if product.x.dtype is DType.INT16 and (wide_bias or op.node.op == "DEPTHWISE_CONV_2D"):
         return rescale_64(op, sums, _scales(op, product))
-    return _offered(op, product, rescale_32(op, sums, _scales(op, product), largest), centres_weights)
+    return _offer_kernel(op, product, rescale_32(op, sums, _scales(op, product), largest), centres_weights)
 
 
 @lowers("FULLY_CONNECTED", on=NARROW, quantized=True)
 def fully_connected(op: Op) -> Value:
-    product = _described(op)
+    product = _checked_product(op)
     scales = _scales(op, product)
     centres_weights = len(scales) == 1
-    if _may_round_freely(op, product):
-        return _freely(op, product, centres_weights)
+    if _may_use_floats(op, product):
+        return _in_floats(op, product, centres_weights)
     if product.weights.spec.sparsity or product.weights.dtype is DType.INT16:
         return _in_fixed_point(op, product, centres_weights)
     sums, largest = accumulate(op, product, centres_weights)
     result = rescale_in_doubles(op, sums, scales)
-    return _offered(op, product, result, centres_weights, in_doubles=True) if largest < 2**31 else result
+    return _offer_kernel(op, product, result, centres_weights, in_doubles=True) if largest < 2**31 else result
 
 
 @lowers("BATCH_MATMUL", on=NARROW, quantized=True)
@@ -178,4 +194,4 @@ def batch_matmul(op: Op) -> Value:
         not op[1].spec.quantization or len(op[1].spec.quantization.scale) == 1,
         "its weights have a scale for each channel, for which LiteRT's reference kernel answers with zeros",
     )
-    return _in_fixed_point(op, _described(op), centres_weights=True)
+    return _in_fixed_point(op, _checked_product(op), centres_weights=True)

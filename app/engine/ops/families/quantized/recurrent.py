@@ -14,17 +14,17 @@ from litesplit.engine.ops.common import Unary, take
 from litesplit.engine.ops.context import Op, Operand, Value, require
 from litesplit.engine.ops.families.recurrent import (
     LstmWeights,
-    Optional,
+    OptionalOperand,
     batch_of,
-    keep,
-    over_time,
+    scan,
     state_of,
     svdf_sums,
     time_axis,
+    update_state,
 )
 from litesplit.engine.ops.quantization import scale_of, zero_point_of
 from litesplit.engine.ops.registry import lowers
-from litesplit.engine.ops.requantization import centred, rescaler, to_codes
+from litesplit.engine.ops.requantization import minus_zero_point, rescaler, to_codes
 from litesplit.engine.tflite.schema import LstmKernel
 
 _INT8 = frozenset({DType.INT8})
@@ -32,8 +32,11 @@ _INT8 = frozenset({DType.INT8})
 _GATE_SCALE = np.float32(2**-12)
 
 
-def _single_scale(tensor: graph.Tensor) -> np.float32:
-    """The LSTM combines its scales in float32, where other operators widen them first. The last bit shows."""
+def _float32_scale(tensor: graph.Tensor) -> np.float32:
+    """The tensor's scale as a float32.
+
+    The LSTM combines its scales in float32, where other operators widen them first. That changes the last bit.
+    """
     return np.float32(scale_of(tensor))
 
 
@@ -41,18 +44,18 @@ def _saturated(x: Tensor) -> Tensor:
     return x.clamp(-32768, 32767)
 
 
-def _dot(levels: Tensor, weights: Tensor) -> Tensor:
-    return functional.linear(levels.to(weights.dtype), weights).long()
+def _dot(values: Tensor, weights: Tensor) -> Tensor:
+    return functional.linear(values.to(weights.dtype), weights).long()
 
 
-def _exact_rows(op: Op, parts: Sequence[Optional], zero: int = 0) -> Value:
-    """The weights as floats that hold any sum of their products with 8-bit levels."""
+def _weights_as_floats(op: Op, parts: Sequence[OptionalOperand], zero: int = 0) -> Value:
+    """The weights, concatenated, as floats wide enough for any sum of their products with 8-bit values."""
     present = [part for part in parts if part]
     dtype = torch.float32 if present[0].shape[-1] * 255 * 255 <= 1 << 24 else torch.float64
     return op.prepare(lambda *rows: torch.cat(rows).to(dtype) - zero, *present)
 
 
-def _squashing_tables(op: Op, cell_bits: int) -> list[Value]:
+def _activation_tables(op: Op, cell_bits: int) -> list[Value]:
     codes = fixed_point.every_int16
     return [
         op.prepare(lambda: fixed_point.logistic16(codes(), 3)),
@@ -70,17 +73,17 @@ def svdf(op: Op) -> Value:
     source, features, times, state = (scale_of(op[position].spec) for position in (0, 1, 2, 4))
     require(op[4].dtype is DType.INT16, f"its state is {op[4].dtype}")
     to_state, to_output = rescaler(source * features / state), rescaler(state * times / scale_of(op.output))
-    centre, finish = centred(op[0]), to_codes(op, fused=False)
+    centre, finish = minus_zero_point(op[0]), to_codes(op, fused=False)
     newest = op.apply(
-        lambda x, weights: _saturated(to_state(_dot(centre(x), weights))), op[0], _exact_rows(op, [op[1]])
+        lambda x, weights: _saturated(to_state(_dot(centre(x), weights))), op[0], _weights_as_floats(op, [op[1]])
     )
     return op.apply(lambda sums: finish(to_output(fixed_point.wrap(sums))), svdf_sums(op, newest))
 
 
 def _layer_norm(gain: Operand) -> tuple[int, Unary]:
-    """The variance that stands in for none, and the scaling of the result."""
+    """The variance to use in place of 0, and the function that scales the normalised result."""
     multiplier, shift = fixed_point.scalar_multiplier(scale_of(gain.spec))
-    least = max(1, int(10000 * _single_scale(gain.spec)))
+    least = max(1, int(10000 * _float32_scale(gain.spec)))
     return least, lambda x: _saturated(fixed_point.multiply(x, multiplier, shift + 12))
 
 
@@ -96,7 +99,7 @@ def _normalized(x: Tensor, gain: Tensor, bias: Tensor, least_variance: int, resc
     return rescale(fixed_point.shift_right(scaled, 10))
 
 
-def _clip_level(limit: float, scale: np.float32, highest: int) -> int:
+def _quantized_clip(limit: float, scale: np.float32, highest: int) -> int:
     return int(min(float(np.float32(limit) / scale), highest)) if limit > 0 else 0
 
 
@@ -106,32 +109,36 @@ def lstm(op: Op) -> Value:
     weights, inner = LstmWeights.at(op, 1, norms=20), [op.graph.tensors[index] for index in op.node.intermediates]
     normed, coupled = bool(weights.norms[1]), weights.is_coupled
     gates = range(coupled, 4)
-    gate_scales = {g: _single_scale(inner[g]) if normed else _GATE_SCALE for g in gates}
+    gate_scales = {g: _float32_scale(inner[g]) if normed else _GATE_SCALE for g in gates}
     source, output, cell, hidden = (
-        _single_scale(tensor) for tensor in (op[0].spec, op[18].spec, op[19].spec, inner[4])
+        _float32_scale(tensor) for tensor in (op[0].spec, op[18].spec, op[19].spec, inner[4])
     )
     cell_bits = 15 + round(np.log2(cell)) if cell > 0 else -1
     require(0 <= cell_bits <= 6, f"the cell's scale is {cell}")
 
-    def rescalers(parts: Sequence[Optional], scale: np.float32) -> dict[int, Unary]:
-        return {g: rescaler(_single_scale(part.spec) * scale / gate_scales[g]) for g in gates if (part := parts[g])}
+    def rescalers(parts: Sequence[OptionalOperand], scale: np.float32) -> dict[int, Unary]:
+        return {g: rescaler(_float32_scale(part.spec) * scale / gate_scales[g]) for g in gates if (part := parts[g])}
 
     from_input, from_output = rescalers(weights.from_input, source), rescalers(weights.from_output, output)
     from_cell = rescalers(weights.from_cell, np.float32(2.0 ** (cell_bits - 15)))
     norms = {g: _layer_norm(gain) for g in gates if (gain := weights.norms[g])}
     to_hidden, hidden_zero = rescaler(np.float32(2.0**-30 / np.float64(hidden))), zero_point_of(inner[4])
-    projected = weights.projection and rescaler(_single_scale(weights.projection.spec) * hidden / output)
-    cell_clip = _clip_level(op.options["cell_clip"], cell, 32767)
-    output_clip = _clip_level(op.options["proj_clip"], _single_scale(op.output), 127)
-    centre_input, centre_output, output_zero = centred(op[0]), centred(op[18]), zero_point_of(op[18].spec)
+    projected = weights.projection and rescaler(_float32_scale(weights.projection.spec) * hidden / output)
+    cell_clip = _quantized_clip(op.options["cell_clip"], cell, 32767)
+    output_clip = _quantized_clip(op.options["proj_clip"], _float32_scale(op.output), 127)
+    centre_input, centre_output, output_zero = (
+        minus_zero_point(op[0]),
+        minus_zero_point(op[18]),
+        zero_point_of(op[18].spec),
+    )
     axis, (outputs, cells) = time_axis(op), weights.sizes()
 
-    def driving(x: Tensor, rows: Tensor, *biases: Tensor | None) -> Tensor:
+    def project_input(x: Tensor, rows: Tensor, *biases: Tensor | None) -> Tensor:
         sums = dict(zip(gates, _dot(centre_input(x), rows).split(cells, -1), strict=True))
         return torch.cat([_saturated(from_input[g](sums[g] if normed else sums[g] + biases[g])) for g in gates], -1)
 
     def run(
-        drive: Tensor,
+        input_sums: Tensor,
         h: Tensor,
         c: Tensor,
         recurrent: Tensor,
@@ -141,53 +148,53 @@ def lstm(op: Op) -> Value:
     ) -> list[Tensor]:
         (sigmoid, tanh, cell_tanh), peepholes, gains, biases = parts[:3], parts[3:7], parts[7:11], parts[11:]
 
-        def step(moment: Tensor, h: Tensor, c: Tensor) -> tuple[Tensor, Tensor]:
-            driven, echoed = moment.split(cells, -1), _dot(centre_output(h), recurrent).split(cells, -1)
+        def step(step_sums: Tensor, h: Tensor, c: Tensor) -> tuple[Tensor, Tensor]:
+            from_x, from_h = step_sums.split(cells, -1), _dot(centre_output(h), recurrent).split(cells, -1)
 
             def gate(g: int, c: Tensor) -> Tensor:
-                total = _saturated(driven[g - coupled] + from_output[g](echoed[g - coupled]))
+                total = _saturated(from_x[g - coupled] + from_output[g](from_h[g - coupled]))
                 total = _saturated(total + from_cell[g](c * peepholes[g])) if g in from_cell else total
                 return _look_up(
                     tanh if g == 2 else sigmoid, _normalized(total, gains[g], biases[g], *norms[g]) if normed else total
                 )
 
             c = c.long()
-            keeps = gate(1, c)
-            added = fixed_point.shift_right((32767 - keeps if coupled else gate(0, c)) * gate(2, c), 15 + cell_bits)
-            c = _saturated(fixed_point.shift_right(keeps * c, 15) + added)
+            forget = gate(1, c)
+            added = fixed_point.shift_right((32767 - forget if coupled else gate(0, c)) * gate(2, c), 15 + cell_bits)
+            c = _saturated(fixed_point.shift_right(forget * c, 15) + added)
             c = c.clamp(-cell_clip, cell_clip) if cell_clip else c
-            levels = to_hidden(gate(3, c) * _look_up(cell_tanh, c))
+            values = to_hidden(gate(3, c) * _look_up(cell_tanh, c))
             if not projected:
-                return (levels + hidden_zero).clamp(-128, 127).char(), c.short()
+                return (values + hidden_zero).clamp(-128, 127).char(), c.short()
             # LiteRT subtracts the hidden zero point here and adds it back in the projection's bias.
-            sums = _dot((levels - hidden_zero).clamp(-128, 127) + hidden_zero, projection)
+            sums = _dot((values - hidden_zero).clamp(-128, 127) + hidden_zero, projection)
             h = (projected(sums if offset is None else sums + offset) + output_zero).clamp(-128, 127)
             return (h.clamp(-output_clip, output_clip) if output_clip else h).char(), c.short()
 
-        return over_time(step, drive, (h, c), axis, backwards=False)
+        return scan(step, input_sums, (h, c), axis, backwards=False)
 
     batch = batch_of(op[0], axis)
     result, h, c = op.apply_many(
         run,
-        op.apply(driving, op[0], _exact_rows(op, weights.of_gates(weights.from_input)), *weights.biases),
+        op.apply(project_input, op[0], _weights_as_floats(op, weights.of_gates(weights.from_input)), *weights.biases),
         state_of(op, 18, batch, outputs),
         state_of(op, 19, batch, cells),
-        _exact_rows(op, weights.of_gates(weights.from_output)),
-        weights.projection and _exact_rows(op, [weights.projection]),
+        _weights_as_floats(op, weights.of_gates(weights.from_output)),
+        weights.projection and _weights_as_floats(op, [weights.projection]),
         weights.projection_bias,
-        *_squashing_tables(op, cell_bits),
+        *_activation_tables(op, cell_bits),
         *weights.from_cell,
         *weights.norms,
         *weights.biases,
     )
-    keep(op, 18, h)
-    keep(op, 19, c)
+    update_state(op, 18, h)
+    update_state(op, 19, c)
     return result
 
 
 @lowers("LSTM", on=frozenset({DType.UINT8}), quantized=True)
 def basic_lstm(op: Op) -> list[Value]:
-    """The first quantised LSTM, whose scales are all fixed but the weights'."""
+    """The oldest quantised LSTM, in which every scale but the weights' is fixed."""
     require(op.options["kernel_type"] == LstmKernel.BASIC, "only the basic kernel takes uint8")
     require(scale_of(op[4].spec) == 2**-11, f"the cell's scale is {scale_of(op[4].spec)}")
     multiplier, shift = fixed_point.scalar_multiplier(4096 * scale_of(op[3].spec))
@@ -202,16 +209,16 @@ def basic_lstm(op: Op) -> list[Value]:
     def step(
         x: Tensor, h: Tensor, rows: Tensor, bias: Tensor, c: Tensor, sigmoid: Tensor, tanh: Tensor
     ) -> list[Tensor]:
-        joined = torch.cat([x, h], -1)
-        totals = _saturated(rescale(_dot(joined.long() - 128, rows) + bias))
-        admit, candidate, forget, emit = totals.chunk(4, -1)
-        added = fixed_point.shift_right(product(_look_up(sigmoid, admit), _look_up(tanh, candidate)), 4)
-        c = _saturated(added + product(_look_up(sigmoid, forget), c.long()))
-        levels = fixed_point.shift_right(product(_look_up(sigmoid, emit), _look_up(tanh, _saturated(2 * c))), 8)
-        return [(levels.clamp(-128, 127) + 128).byte(), c.short(), joined, totals.short()]
+        concatenated = torch.cat([x, h], -1)
+        totals = _saturated(rescale(_dot(concatenated.long() - 128, rows) + bias))
+        input_gate, candidate, forget_gate, output_gate = totals.chunk(4, -1)
+        added = fixed_point.shift_right(product(_look_up(sigmoid, input_gate), _look_up(tanh, candidate)), 4)
+        c = _saturated(added + product(_look_up(sigmoid, forget_gate), c.long()))
+        values = fixed_point.shift_right(product(_look_up(sigmoid, output_gate), _look_up(tanh, _saturated(2 * c))), 8)
+        return [(values.clamp(-128, 127) + 128).byte(), c.short(), concatenated, totals.short()]
 
-    rows = _exact_rows(op, [op[2]], zero_point_of(op[2].spec))
-    results = op.apply_many(step, op[0], op[1], rows, op[3], op[4], *_squashing_tables(op, 3)[:2])
-    keep(op, 1, results[0])
-    keep(op, 4, results[1])
+    rows = _weights_as_floats(op, [op[2]], zero_point_of(op[2].spec))
+    results = op.apply_many(step, op[0], op[1], rows, op[3], op[4], *_activation_tables(op, 3)[:2])
+    update_state(op, 1, results[0])
+    update_state(op, 4, results[1])
     return results

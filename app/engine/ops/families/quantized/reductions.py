@@ -11,13 +11,13 @@ from litesplit.engine.dtypes import Array, DType
 from litesplit.engine.kernels.spec import Requantization
 from litesplit.engine.kernels.vectors import MOST_SOFTMAX_CLASSES, MOST_SUMMED, Reduce, Softmax
 from litesplit.engine.ops import fixed_point
-from litesplit.engine.ops.common import for_extremes, take
+from litesplit.engine.ops.common import take, widened_for_min_max
 from litesplit.engine.ops.context import Offer, Op, Value, require
 from litesplit.engine.ops.families.reductions import Reduction
-from litesplit.engine.ops.offers import MOST_LEFT_SHIFT, are_bytes
+from litesplit.engine.ops.offers import MAX_LEFT_SHIFT, are_bytes
 from litesplit.engine.ops.quantization import scale_of, zero_point_of
 from litesplit.engine.ops.registry import lowers
-from litesplit.engine.ops.requantization import centred, output_range, rescaler, to_codes
+from litesplit.engine.ops.requantization import minus_zero_point, output_range, rescaler, to_codes
 from litesplit.engine.ops.torch_dtypes import BYTES, NARROW, bounds
 
 # Integer bits of a softmax's scaled differences, and of the sum of their exponentials.
@@ -28,41 +28,45 @@ _DIFFERENCE_BITS, _SUM_BITS = 5, 12
 def mean_or_sum(op: Op) -> Value:
     finish, zero = to_codes(op), zero_point_of(op[0].spec)
     multiplier, shift = fixed_point.scalar_multiplier(scale_of(op[0].spec) / scale_of(op.output))
-    over = Reduction.of(op)
-    if op.node.op == "MEAN" and over.count:
-        extra = min(over.count.bit_length() - 1, 32, 31 + shift)
-        multiplier, shift = (multiplier << extra) // over.count, shift - extra
+    reduction = Reduction.of(op)
+    if op.node.op == "MEAN" and reduction.count:
+        extra = min(reduction.count.bit_length() - 1, 32, 31 + shift)
+        multiplier, shift = (multiplier << extra) // reduction.count, shift - extra
 
     def reduce(x: Tensor) -> Tensor:
-        return finish(fixed_point.multiply(over.by(torch.sum, x).long() - zero * over.count, multiplier, shift))
+        return finish(
+            fixed_point.multiply(reduction.by(torch.sum, x).long() - zero * reduction.count, multiplier, shift)
+        )
 
     def describe() -> Offer | None:
         shape = op[0].shape
-        are_adjacent = over.axes and prod(shape[over.axes[0] : over.axes[-1] + 1]) == over.count
-        fits = over.count <= MOST_SUMMED and multiplier >= 0 and shift <= MOST_LEFT_SHIFT
+        are_adjacent = reduction.axes and prod(shape[reduction.axes[0] : reduction.axes[-1] + 1]) == reduction.count
+        fits = reduction.count <= MOST_SUMMED and multiplier >= 0 and shift <= MAX_LEFT_SHIFT
         if not (are_adjacent and fits and are_bytes(op[0].spec, op.output)):
             return None
-        outer, inner = prod(shape[: over.axes[0]]), prod(shape[over.axes[-1] + 1 :])
-        how = Requantization(zero_point_of(op.output), *output_range(op))
-        return Offer(Reduce(outer, inner, over.count, -zero * over.count, (multiplier, shift), how), [op[0]])
+        outer, inner = prod(shape[: reduction.axes[0]]), prod(shape[reduction.axes[-1] + 1 :])
+        requantization = Requantization(zero_point_of(op.output), *output_range(op))
+        return Offer(
+            Reduce(outer, inner, reduction.count, -zero * reduction.count, (multiplier, shift), requantization), [op[0]]
+        )
 
     return op.offer(op.apply(reduce, op[0]), describe)
 
 
 @lowers("REDUCE_PROD", on=NARROW, quantized=True)
 def product(op: Op) -> Value:
-    """Each factor is scaled as it is multiplied in, so the order matters."""
-    centre, finish, scales = centred(op[0]), to_codes(op), (scale_of(op[0].spec), scale_of(op.output))
-    over = Reduction.of(op)
-    op.check(over.count, "a product of no quantised values has no scale")
-    each = fixed_point.quantize_multiplier(scales[0] / scales[1] ** (1 / over.count))
+    """REDUCE_PROD. Each factor is scaled as it is multiplied in, so the order matters."""
+    centre, finish, scales = minus_zero_point(op[0]), to_codes(op), (scale_of(op[0].spec), scale_of(op.output))
+    reduction = Reduction.of(op)
+    op.check(reduction.count, "a product of no quantised values has no scale")
+    each = fixed_point.quantize_multiplier(scales[0] / scales[1] ** (1 / reduction.count))
     multiplier, count = map(int, fixed_point.narrow_multiplier(*each))
 
     def scaled(x: Tensor) -> Tensor:
         return fixed_point.wrap((x * multiplier + (1 << count - 1)) >> count)
 
     def reduce(x: Tensor) -> Tensor:
-        result, *factors = over.rows(centre(x)).unbind(-1)
+        result, *factors = reduction.rows(centre(x)).unbind(-1)
         for factor in factors:
             result = scaled(result * factor)
         return finish(scaled(result))
@@ -72,14 +76,14 @@ def product(op: Op) -> Value:
 
 @lowers("L2_NORMALIZATION", on=BYTES, quantized=True)
 def l2_normalize(op: Op) -> Value:
-    centre, torch_dtype, (lowest, highest) = centred(op[0]), op.torch_dtype, bounds(op.output.dtype)
+    centre, torch_dtype, (lowest, highest) = minus_zero_point(op[0]), op.torch_dtype, bounds(op.output.dtype)
 
     def normalize(x: Tensor) -> Tensor:
-        levels = centre(x)
-        multiplier, shift = fixed_point.inverse_sqrt(levels.square().sum(-1, keepdim=True))
+        values = centre(x)
+        multiplier, shift = fixed_point.inverse_sqrt(values.square().sum(-1, keepdim=True))
         if lowest:
-            return fixed_point.multiply(levels, multiplier, shift + 7).clamp(lowest, highest).to(torch_dtype)
-        return (fixed_point.multiply(levels << 7, multiplier, shift) + 128).clamp(lowest, highest).to(torch_dtype)
+            return fixed_point.multiply(values, multiplier, shift + 7).clamp(lowest, highest).to(torch_dtype)
+        return (fixed_point.multiply(values << 7, multiplier, shift) + 128).clamp(lowest, highest).to(torch_dtype)
 
     return op.apply(normalize, op[0])
 
@@ -102,7 +106,7 @@ def _exponentials(op: Op, multiplier: int, shift: int, radius: int) -> Value:
 
 
 def _below_maximum(x: Tensor) -> Tensor:
-    wide = for_extremes(x)
+    wide = widened_for_min_max(x)
     return wide.amax(-1, keepdim=True).long() - wide
 
 
@@ -118,8 +122,8 @@ def softmax_8(op: Op) -> Value:
     def softmax(x: Tensor, table: Tensor) -> Tensor:
         exponentials = take(table, 0, _below_maximum(x))
         inverse, excess = fixed_point.reciprocal(_total(exponentials), _SUM_BITS)
-        shares = fixed_point.shift_right(fixed_point.high_mul(exponentials, inverse), excess + 31 - bits)
-        return (shares + lowest).clamp(lowest, highest).to(torch_dtype)
+        probabilities = fixed_point.shift_right(fixed_point.high_mul(exponentials, inverse), excess + 31 - bits)
+        return (probabilities + lowest).clamp(lowest, highest).to(torch_dtype)
 
     table = _exponentials(op, *_differences(op, op.options["beta"]))
     *others, classes = op[0].shape or (1,)
@@ -139,15 +143,18 @@ def log_softmax(op: Op) -> Value:
     def logarithms(x: Tensor, table: Tensor) -> Tensor:
         distances = _below_maximum(x)
         log_sum = fixed_point.logarithm(_total(take(table, 0, distances)), _SUM_BITS, _DIFFERENCE_BITS)
-        counts = -distances > unscale(log_sum - (1 << 31)).clamp(min=-radius - 1)
-        levels = fixed_point.shift_right(fixed_point.multiply(-distances, multiplier, shift) - log_sum, 22)
-        return torch.where(counts, levels + highest, lowest).clamp(lowest, highest).to(torch_dtype)
+        is_within_radius = -distances > unscale(log_sum - (1 << 31)).clamp(min=-radius - 1)
+        values = fixed_point.shift_right(fixed_point.multiply(-distances, multiplier, shift) - log_sum, 22)
+        return torch.where(is_within_radius, values + highest, lowest).clamp(lowest, highest).to(torch_dtype)
 
     return op.apply(logarithms, op[0], _exponentials(op, multiplier, shift, radius))
 
 
 def _interpolated_table(function: Callable[[Array], Array], start: float, stop: float) -> Tensor:
-    """For every int16, as LiteRT interpolates it between 513 samples, each biased to halve its segment's error."""
+    """The function's value for every int16, as LiteRT computes it.
+
+    It interpolates between 513 samples, each biased to halve its segment's error.
+    """
 
     def rounded(x: Array) -> Array:
         return np.asarray(np.trunc(x + np.copysign(0.5, x)))

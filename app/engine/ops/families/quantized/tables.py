@@ -24,7 +24,7 @@ TABULATED = (
 _NOT_NEGATIVE = ("RSQRT", "SQRT")
 
 
-def _fill(op: Op, codes: Array) -> torch.Tensor:
+def _tabulate(op: Op, codes: Array) -> torch.Tensor:
     tensors = tuple(replace(t, shape=codes.shape, shape_signature=None, data=None) for t in (op[0].spec, op.output))
     content = write_model(
         Model((Graph(tensors, (replace(op.node, inputs=(0,), outputs=(1,), version=1),), (0,), (1,)),))
@@ -48,6 +48,6 @@ def table_lookup(op: Op) -> Value:
     if op.node.op in _NOT_NEGATIVE:
         op.guard(lambda x: x < zero, op[0], message="an operand is negative")
         codes = np.maximum(codes, zero)
-    table = op.prepare(lambda: _fill(op, codes.astype(op[0].dtype.numpy)))
+    table = op.prepare(lambda: _tabulate(op, codes.astype(op[0].dtype.numpy)))
     result = op.apply(lambda x, table: take(table, 0, x.int() - lowest), op[0], table)
     return op.offer(result, lambda: Offer(Lookup(lowest), [op[0]], table) if op[0].dtype in BYTES else None)

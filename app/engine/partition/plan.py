@@ -6,10 +6,13 @@ from dataclasses import dataclass, replace
 from litesplit.engine.graph import Graph, Model, Node
 from litesplit.engine.partition.constants import constant_nodes, rewired
 from litesplit.engine.partition.delegates.judge import judge_graph
+from litesplit.engine.partition.delegates.operator_table import GPU_CLASSIC_RULES, LITERT_GPU_RULES
+from litesplit.engine.partition.delegates.rule_table import RuleTable
 from litesplit.engine.partition.grouping import Edge, Partition, bounded, group
 from litesplit.engine.partition.ordering import control_edges
 from litesplit.engine.partition.picking import Candidates, Rule, pick_classic, pick_mobile, pick_server, readers_of
 from litesplit.engine.partition.verdicts import Cause, Refusal, Settings, Verdict
+from litesplit.engine.tflite.origins import numbered
 
 Verdicts = Sequence[Sequence[Verdict]]
 
@@ -20,7 +23,7 @@ class Target:
     judge: Callable[[Model, Settings], Verdicts]
     pick: Rule
     defaults: Settings
-    # A prediction of a phone's split, and not a choice of this server's.
+    # Whether the target predicts a phone's split, as opposed to choosing this server's.
     is_mobile: bool = False
     # Why a supported node is not picked, if that is not for the partition limit.
     left_out: str | None = None
@@ -36,7 +39,7 @@ class Split:
     claimed: Sequence[int]
     nodes: Sequence[Node]
     partitions: Sequence[Partition]
-    # Set where the subgraph runs on LiteRT as part of a node that calls it.
+    # The calling node, in words, if the subgraph runs on LiteRT as part of it.
     left_with: str | None = None
 
 
@@ -51,11 +54,13 @@ class Plan:
         return [split.verdicts for split in self.splits]
 
 
-def _mobile(name: str, pick: Rule, classic: bool) -> Target:
-    def judge(model: Model, settings: Settings) -> Verdicts:
-        return [judge_graph(graph, settings, classic) for graph in model.graphs]
+def mobile_target(name: str, rules: RuleTable, pick: Rule, defaults: Settings) -> Target:
+    """A target that predicts the split of a delegate with these rules."""
 
-    return Target(name, judge, pick, Settings(1, allow_quant_ops=not classic), is_mobile=True)
+    def judge(model: Model, settings: Settings) -> Verdicts:
+        return [judge_graph(graph, settings, rules) for graph in model.graphs]
+
+    return Target(name, judge, pick, defaults, is_mobile=True)
 
 
 def _judge_nothing(model: Model, _: Settings) -> Verdicts:
@@ -63,20 +68,21 @@ def _judge_nothing(model: Model, _: Settings) -> Verdicts:
     return [[refusal] * len(graph.nodes) for graph in model.graphs]
 
 
-LITERT_GPU = _mobile("litert-gpu", pick_mobile, classic=False)
-GPU_CLASSIC = _mobile("gpu-classic", pick_classic, classic=True)
+LITERT_GPU = mobile_target("litert-gpu", LITERT_GPU_RULES, pick_mobile, Settings(1, allow_quant_ops=True))
+GPU_CLASSIC = mobile_target("gpu-classic", GPU_CLASSIC_RULES, pick_classic, Settings(1, allow_quant_ops=False))
 CPU = Target("cpu", _judge_nothing, pick_server, Settings(0, allow_quant_ops=True))
 
 
 def make_plan(model: Model, target: Target, settings: Settings, verdicts: Verdicts | None = None) -> Plan:
-    """Pass `verdicts` to see the plan as if the target had judged so."""
+    """The split of every subgraph. `verdicts`, if given, replace the target's own."""
+    model = numbered(model)
     verdicts = target.judge(model, settings) if verdicts is None else verdicts
     splits = [
         _split(graph, judged, edges, target, settings.max_delegated_partitions)
         for graph, judged, edges in zip(model.graphs, verdicts, control_edges(model), strict=True)
     ]
     if not target.is_mobile:
-        _leave_with_callers(model, splits)
+        _undelegate_callees(model, splits)
     return Plan(target, settings, splits)
 
 
@@ -84,7 +90,7 @@ def _split(graph: Graph, verdicts: Sequence[Verdict], edges: Sequence[Edge], tar
     supported = {position for position, verdict in enumerate(verdicts) if verdict is None}
     groups = group(graph.nodes, supported, edges)
     if groups is None and not target.is_mobile:
-        # Edges that cannot be met are the delegate's problem alone: LiteRT runs such a model, and so do we.
+        # Only a delegate fails on control edges that cannot be met. LiteRT runs such a model, so they are ignored.
         edges, groups = (), group(graph.nodes, supported)
     if groups is None:
         return Split(verdicts, None, [], graph.nodes, _undelegated(graph))
@@ -96,7 +102,7 @@ def _split(graph: Graph, verdicts: Sequence[Verdict], edges: Sequence[Edge], tar
     if chosen != supported or nodes != graph.nodes:
         groups = group(nodes, chosen, edges) or []
     if not target.is_mobile:
-        groups = _absorb_folded(graph, groups, chosen)
+        groups = _merge_constant_group(graph, groups, chosen)
     return Split(verdicts, candidates, claimed, nodes, bounded(nodes, groups, chosen, graph.outputs))
 
 
@@ -104,28 +110,31 @@ def _undelegated(graph: Graph) -> list[Partition]:
     return bounded(graph.nodes, [range(len(graph.nodes))], (), graph.outputs) if graph.nodes else []
 
 
-def _absorb_folded(graph: Graph, groups: list[list[int]], chosen: set[int]) -> list[list[int]]:
-    """A first partition that only folds constants is part of the next delegated one, if nothing between reads it."""
+def _merge_constant_group(graph: Graph, groups: list[list[int]], chosen: set[int]) -> list[list[int]]:
+    """The groups, with a first one that only folds constants merged into the next delegated one.
+
+    They are unchanged if the group between those two reads its results.
+    """
     if len(groups) < 3 or groups[0][0] not in chosen or not constant_nodes(graph).issuperset(groups[0]):
         return groups
     folded, between, computing, *rest = groups
-    readers, waiting = readers_of(graph), set(between)
-    if any(not waiting.isdisjoint(readers[tensor]) for node in folded for tensor in graph.nodes[node].outputs):
+    readers, between_nodes = readers_of(graph), set(between)
+    if any(not between_nodes.isdisjoint(readers[tensor]) for node in folded for tensor in graph.nodes[node].outputs):
         return groups
     return [between, folded + computing, *rest]
 
 
-def _leave_with_callers(model: Model, splits: list[Split]) -> None:
-    """A subgraph that only nodes on LiteRT call runs on LiteRT, whatever its own nodes are."""
+def _undelegate_callees(model: Model, splits: list[Split]) -> None:
+    """Undelegate, in `splits`, each subgraph that only undelegated nodes call. LiteRT runs it as part of them."""
     entries = {signature.subgraph for signature in model.entry_points}
-    driven = set(entries)
+    decided = set(entries)
     for entry in entries:
-        driven.update(model.reachable(model.graphs[entry].nodes[node] for node in splits[entry].claimed))
+        decided.update(model.reachable(model.graphs[entry].nodes[node] for node in splits[entry].claimed))
     for entry in sorted(entries):
         for caller in (node for node in model.graphs[entry].nodes if node.subgraphs):
-            for index in set(model.reachable([caller])) - driven:
+            for index in set(model.reachable([caller])) - decided:
                 graph, left_with = model.graphs[index], f"{caller} of subgraph {entry}"
                 splits[index] = replace(
                     splits[index], claimed=[], nodes=graph.nodes, partitions=_undelegated(graph), left_with=left_with
                 )
-                driven.add(index)
+                decided.add(index)

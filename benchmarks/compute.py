@@ -54,7 +54,7 @@ def exact_integers(name: str, content: bytes, threads: int, reaches: Reaches) ->
             subject.checked("torch", Precision.EXACT)
             reference, ours = median_seconds([subject.litert(threads, reference=True), run], 3, rounds=15)
             cells.append(f"{reference / ours:.2f}x")
-            subject.loaded.device.compiler = ChildCompiler(Path(cache))
+            subject.runner.device.compiler = ChildCompiler(Path(cache))
     reaches.add(f"{name}, `exact`, compiled, speed over the reference kernels'", reference / ours, "at least", 4)
     return [name, f"{1000 * reference:.1f}", *cells]
 

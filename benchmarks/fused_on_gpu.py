@@ -52,11 +52,12 @@ class FusedKernels:
 
     def measure(self, name: str, content: bytes, precision: Precision) -> None:
         selectors = [self._selector(content, d, precision) for d in (replace(self.device, kernels=None), self.device)]
-        theirs, ours = ([self._seconds_a_sample(each, rows) for rows in (1, *self.batch_sizes)] for each in selectors)
+        with self.device.computing(precision):
+            theirs, ours = ([self._seconds_a_sample(s, rows) for rows in (1, *self.batch_sizes)] for s in selectors)
+            self._measure_launches(name, selectors[1])
         self.alone[precision][name], self.batched[precision][name] = theirs[0] / ours[0], min(theirs) / min(ours)
         times = (f"{1e6 * seconds:,.1f}" for seconds in (theirs[0], ours[0], min(theirs), min(ours)))
         self.speeds.append((name, precision, *times))
-        self._measure_launches(name, selectors[1])
 
     def _measure_launches(self, name: str, selector: KernelSelector) -> None:
         place, rows = self.device.torch_device, self.batch_sizes[-1]

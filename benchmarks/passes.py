@@ -11,14 +11,14 @@ from benchmarks.table import Reaches, print_row, print_table
 from litesplit.engine.backends.torch.program import Trace
 from litesplit.engine.ops.torch_dtypes import to_torch
 from litesplit.engine.precision import Precision
-from litesplit.engine.tools.bench import planned
+from litesplit.engine.tools.bench import executable_for
 from litesplit.workers.own_process import open_own_device
 
 
 def _trace(content: bytes, precision: Precision, fuses: bool) -> Trace:
     subject = Subject(content, open_own_device("cpu", 1), 1)
-    subject.loaded.weights.fuses = fuses
-    (segment,) = planned(subject.loaded, subject.key, "torch", precision, subject.sample).segments
+    subject.runner.loaded.weights.fuses = fuses
+    (segment,) = executable_for(subject.runner, subject.request, "torch", precision).segments
     inputs = [to_torch(subject.row.values[tensor]) for tensor in segment.piece.inputs]
     return segment.program.first_trace(tuple(x.shape for x in inputs), lambda: inputs)
 

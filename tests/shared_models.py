@@ -76,7 +76,7 @@ def relative_error(got, wanted):
 
 
 def assert_right(case, outputs, answers):
-    """`answers` are those of LiteRT's reference kernels and of its optimised ones. An integer model equals the first."""
+    """`answers` are from LiteRT's reference kernels and its optimised ones. An integer model equals the first."""
     assert outputs.keys() == answers[0].keys()
     for name, got in outputs.items():
         reference, optimised = answers[0][name], answers[-1][name]

@@ -15,7 +15,10 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 _PR_SET_PDEATHSIG = 1
 # `-P` keeps the working directory, which may hold modules named like ours, off the path.
-_BOOTSTRAP = "import pickle, sys; sys.path[:] = pickle.load(sys.stdin.buffer); import litesplit.workers.processes as p; p.child()"
+_BOOTSTRAP = (
+    "import pickle, sys; sys.path[:] = pickle.load(sys.stdin.buffer); "
+    "import litesplit.workers.processes as p; p.child()"
+)
 
 
 class Crashed(Exception):

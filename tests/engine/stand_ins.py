@@ -18,7 +18,7 @@ class HostGraphApi:
     memory = 0, 1 << 40
 
     def __init__(self):
-        self.captures, self.queue, self.longest_queue, self.pools = 0, [], 0, 1
+        self.captures, self.queue, self.pools = 0, [], 1
 
     def host_bytes(self, size):
         return torch.zeros(size, dtype=torch.uint8)
@@ -51,7 +51,6 @@ class HostGraphApi:
                 self.queue.pop(0)()
 
         self.queue.append(run)
-        self.longest_queue = max(self.longest_queue, len(self.queue))
         return wait
 
 

@@ -13,6 +13,7 @@ from litesplit.engine.partition.report import report
 from litesplit.engine.passes.normalize import normalize
 from litesplit.engine.precision import Precision
 from litesplit.engine.requests import Choice
+from litesplit.engine.results import to_plain
 from litesplit.engine.tflite.builder import GraphBuilder, GraphEditor, make_node
 from litesplit.engine.tflite.control_dependencies import CONTROL_METADATA, encode_edges, stated_edges
 from litesplit.engine.tflite.origins import numbered
@@ -86,7 +87,7 @@ def test_an_edited_model_runs_where_its_plan_says(change, wanted, mobile_backend
 @pytest.mark.parametrize("change", [insert, remove, append, reorder])
 def test_an_edited_model_is_reported_as_its_file_is(change, target):
     def reported(model):
-        return report(model, plan_for(model, Choice(target), {0: [1]}), check_delegate(model))
+        return to_plain(report(model, plan_for(model, Choice(target), {0: [1]}), check_delegate(model)))
 
     model = edit(chain(), change)
     assert reported(model) == reported(read_model(write_model(model)))

@@ -20,6 +20,7 @@ from litesplit.engine.partition.plan import make_plan, mobile_target
 from litesplit.engine.partition.report import report
 from litesplit.engine.partition.verdicts import Cause, Settings
 from litesplit.engine.requests import Choice
+from litesplit.engine.results import to_plain
 from litesplit.engine.tflite.builder import GraphBuilder, affine
 from litesplit.engine.tflite.control_dependencies import CONTROL_METADATA
 from litesplit.engine.tflite.reader import read_model
@@ -32,7 +33,7 @@ def split_of(graph, target, **settings):
 
 
 def reported(model, target, **settings):
-    return report(model, plan_for(model, Choice(target, **settings)), DelegateCheck())
+    return to_plain(report(model, plan_for(model, Choice(target, **settings)), DelegateCheck()))
 
 
 def widened(net, constant=True):

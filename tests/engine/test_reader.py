@@ -9,6 +9,7 @@ from ai_edge_litert import schema_py_generated as bindings
 from litesplit.engine.analysis.description import describe
 from litesplit.engine.dtypes import OPAQUE, DType
 from litesplit.engine.graph import Blocks, Model, Signature, SparseLevel, Sparsity, Tensor
+from litesplit.engine.results import to_plain
 from litesplit.engine.tflite.builder import GraphBuilder, affine
 from litesplit.engine.tflite.constants import decode, encode
 from litesplit.engine.tflite.reader import read_model
@@ -170,7 +171,7 @@ def test_a_description_corrects_stale_shapes_and_marks_dynamic_ones():
     net = GraphBuilder()
     x = net.input((-1, 3), "int8", quantization=affine(0.5, 1))
     signature = Signature("main", 0, {"x": x}, {"y": net.op("RELU", x, shape=())})
-    (described,) = describe(read_model(packed(net.graph(1), signatures=(signature,))))["signatures"]
+    (described,) = to_plain(describe(read_model(packed(net.graph(1), signatures=(signature,)))).signatures)
     quantization = {"scale": [0.5], "zero_point": [1], "axis": 0}
     assert described["outputs"] == [{"name": "y", "dtype": "int8", "shape": [-1, 3], "quantization": quantization}]
 
@@ -195,8 +196,8 @@ def test_a_description_corrects_stale_shapes_and_marks_dynamic_ones():
 )
 def test_a_model_that_cannot_run_is_read_and_explained(content, cause):
     described = describe(read_model(content))
-    assert not described["runnable"]
-    assert cause in described["problem"]
+    assert not described.runnable
+    assert cause in described.problem
 
 
 def test_a_bias_with_its_filters_axis_is_mended():
@@ -205,10 +206,10 @@ def test_a_bias_with_its_filters_axis_is_mended():
     weights = net.constant([[[[1, 2]]]], "int8", quantization=affine([0.1, 0.2], axis=3))
     x = net.input((1, 1, 1, 2), "int8", quantization=affine(1))
     y = net.op("DEPTHWISE_CONV_2D", x, weights, bias, stride_h=1, stride_w=1, depth_multiplier=1)
-    assert describe(read_model(packed(net.graph(y))))["runnable"]
+    assert describe(read_model(packed(net.graph(y)))).runnable
 
 
 def test_nodes_out_of_order_are_run_in_order():
     net = GraphBuilder()
     graph = net.graph(net.op("NEG", net.op("EXP", net.input((2,)))))
-    assert describe(Model((replace(graph, nodes=graph.nodes[::-1]),)))["runnable"]
+    assert describe(Model((replace(graph, nodes=graph.nodes[::-1]),))).runnable

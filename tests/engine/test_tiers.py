@@ -152,10 +152,18 @@ def test_graphs_are_bounded_and_an_evicted_one_must_earn_its_place_again():
     assert engine.rows(numbered(1, width=1))[0].ran[0].tier == "eager"
 
 
-def test_a_long_batch_goes_in_chunks_that_overlap(capturing):
+def test_a_long_batch_goes_in_chunks_that_overlap(capturing, monkeypatch):
     engine = warmed(scaler(), capturing, numbered(MOST_ROWS))
+    events, submit = [], capturing.graph_api.submit
+
+    def watched(*arguments):
+        events.append("submit")
+        wait = submit(*arguments)
+        return lambda: (events.append("wait"), wait())
+
+    monkeypatch.setattr(capturing.graph_api, "submit", watched)
     assert doubled(engine, engine.rows(numbered(3 * MOST_ROWS))) == list(range(3 * MOST_ROWS))
-    assert getattr(capturing.graph_api, "longest_queue", 2) == 2
+    assert events == ["submit", "submit", "wait", "submit", "wait", "wait"]
 
 
 def test_two_batches_in_flight_do_not_mix(capturing):

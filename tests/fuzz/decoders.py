@@ -30,7 +30,7 @@ def model(content):
         read_metadata(read)
         for target in "litert-gpu", "gpu-classic":
             plan = plan_for(read, Choice(target))
-            assert len(report(read, plan, DelegateCheck())["subgraphs"]) == len(read.graphs)
+            assert len(report(read, plan, DelegateCheck()).subgraphs) == len(read.graphs)
             advise(read, plan, DelegateCheck())
 
 

@@ -19,11 +19,13 @@ from litesplit.engine.graph import Graph, Model, Signature, Tensor
 from litesplit.engine.passes.normalize import normalize
 from litesplit.engine.passes.state import Lifted, Unliftable, lift_state
 from litesplit.engine.precision import Precision
+from litesplit.engine.tflite.origins import numbered
 
 
 class LoadedModel:
     def __init__(self, model: Model, device: Device, threads: int = 1, floats_on_reference: bool = False) -> None:
         """With `floats_on_reference`, LiteRT computes floats on its reference kernels too, and not only integers."""
+        model = numbered(model)
         self.file, self.device, self.threads, self.floats_on_reference = model, device, threads, floats_on_reference
         self.signatures = {signature.key: signature for signature in model.entry_points}
         self.weights = Weights(device.torch_device)

@@ -3,6 +3,8 @@ from dataclasses import fields
 
 import pytest
 
+import litesplit
+from examples.model import demo_model
 from litesplit.api.http.errors import ROUTING_CODES, STATUSES
 from litesplit.config import Limits
 from tools.generate_docs import OPERATORS, operators_page
@@ -31,3 +33,19 @@ def test_every_limit_is_listed_with_its_default():
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+@pytest.mark.filterwarnings("error::litesplit.FallbackWarning")
+@pytest.mark.parametrize("page", [ROOT / "README.md", ROOT / "docs" / "python.md"], ids=lambda page: page.name)
+def test_the_python_examples_run(page, tmp_path, monkeypatch):
+    (tmp_path / "model.tflite").write_bytes(demo_model())
+    monkeypatch.chdir(tmp_path)
+    examples, names = re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL), {}
+    for example in examples:
+        exec(example, names)
+    assert {part.backend for part in names["model"].last_run} == {"torch"}
+
+
+def test_every_public_name_is_on_the_python_page():
+    page = (ROOT / "docs" / "python.md").read_text()
+    assert [name for name in litesplit.__all__ if not re.search(rf"`(litesplit\.)?{name}`", page)] == []

@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import yaml
@@ -17,6 +18,15 @@ from tools.local_server import ROOT, local_server
 pytestmark = pytest.mark.xdist_group("packaging")
 
 
+def install(source, site):
+    pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-build-isolation"]
+    subprocess.run([*pip, "--target", site, source], check=True)
+
+
+def files_in(folder):
+    return {path.relative_to(folder) for path in folder.rglob("*") if path.is_file() and path.suffix != ".pyc"}
+
+
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
     """Built from just what the Dockerfile copies."""
@@ -24,19 +34,7 @@ def site(tmp_path_factory):
     for line in re.findall(r"^COPY (.*) \S+$", (ROOT / "Dockerfile").read_text(), re.MULTILINE):
         for name in line.split():
             (shutil.copytree if (ROOT / name).is_dir() else shutil.copy)(ROOT / name, source / name)
-    pip = [
-        sys.executable,
-        "-m",
-        "pip",
-        "install",
-        "--quiet",
-        "--no-deps",
-        "--no-build-isolation",
-        "--target",
-        site,
-        source,
-    ]
-    subprocess.run(pip, check=True)
+    install(source, site)
     return site
 
 
@@ -60,11 +58,34 @@ def test_the_installed_command_serves(container):
     assert api.answer(api.upload(scaler()), {"x": [[1, 2]]}) == [[2, 4]]
 
 
-def test_the_wheel_holds_every_file_of_the_package(site):
-    def files(root):
-        return {p.relative_to(root) for p in (root / "app").rglob("*") if p.is_file() and p.suffix != ".pyc"}
+def test_the_wheel_holds_every_file_of_the_package_and_no_other_package(site):
+    assert files_in(site / "litesplit") == files_in(ROOT / "app") >= {Path("py.typed")}
+    assert {path.name for path in site.iterdir() if path.suffix != ".dist-info"} == {"bin", "litesplit"}
 
-    assert files(site) == files(ROOT)
+
+def test_a_git_url_installs_the_same(site, tmp_path):
+    source = tmp_path / "source"
+    shutil.copytree(ROOT / "app", source / "app")
+    for name in "pyproject.toml", "README.md", ".gitignore", "litesplit":
+        shutil.copy(ROOT / name, source / name, follow_symlinks=False)
+    for arguments in (
+        ["init"],
+        ["add", "."],
+        ["-c", "user.name=a", "-c", "user.email=a@example.com", "commit", "-m", "a"],
+    ):
+        subprocess.run(["git", *arguments, *["--quiet"] * ("add" not in arguments)], cwd=source, check=True)
+    install(f"git+{source.as_uri()}", tmp_path / "site")
+    assert files_in(tmp_path / "site" / "litesplit") == files_in(site / "litesplit")
+
+
+def test_it_works_in_a_project_that_has_its_own_app(site, tmp_path):
+    (tmp_path / "app").mkdir()
+    (tmp_path / "app" / "__init__.py").write_text("import litesplit\nmodel = litesplit.load('m.tflite')")
+    (tmp_path / "m.tflite").write_bytes(scaler())
+    program = "import app; print(app.litesplit.__file__, app.model.run([1, 2])['y'].tolist())"
+    environment = os.environ | {"PYTHONPATH": str(site)}
+    printed = subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path, env=environment, text=True)
+    assert printed == f"{site / 'litesplit' / '__init__.py'} [[2.0, 4.0]]\n"
 
 
 def test_the_images_health_check_passes(container):

@@ -33,6 +33,8 @@ from litesplit.errors import ExecutionFault, InputMismatch, LitesplitError
 
 _CACHED_PLANS = 8
 _DEFAULTS = RunOptions()
+# Called only if `auto` has to measure.
+SampleSource = Callable[[], Mapping[str, Array]]
 # Takes the conditions that a timing holds under and a way to measure it, and gives a remembered or a new one.
 TimingStore = Callable[[tuple[object, ...], Callable[[], Timing]], Timing]
 
@@ -209,22 +211,22 @@ class ModelRunner:
         )
 
     def _executable(
-        self, signature: Signature, choice: Choice, precision: Precision, sample: Callable[[], Mapping[str, Array]]
+        self, signature: Signature, choice: Choice, precision: Precision, sample: SampleSource
     ) -> Executable:
         def build() -> Executable:
             with self.device.preparing():
-                return self.assemble(signature, choice, precision, sample(), self.strict)
+                return self.assemble(signature, choice, precision, sample, self.strict)
 
         return self.executables.get((signature.key, choice, precision), build)
 
     def assemble(
-        self, signature: Signature, choice: Choice, precision: Precision, sample: Mapping[str, Array], strict: bool
+        self, signature: Signature, choice: Choice, precision: Precision, sample: SampleSource, strict: bool
     ) -> Executable:
         """New segments for a signature with any tensors as outputs. `auto` is measured on the sample if need be."""
         if choice.target != TargetName.AUTO:
             claimed = plan_for(self.model, choice).splits[signature.subgraph].claimed
             return self.loaded.assemble(signature, claimed, precision, strict)
-        timing = self.timing(signature.key, choice, precision, sample, strict)
+        timing = self.timing(signature.key, choice, precision, sample(), strict)
         executable = self.loaded.assemble(
             signature, timing.ops_to_replace, precision, strict, precision is not Precision.EXACT
         )

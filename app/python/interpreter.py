@@ -53,17 +53,22 @@ class Interpreter(litert.Interpreter):  # type: ignore[misc]
             or experimental_preserve_all_tensors
             or experimental_op_resolver_type is litert.OpResolverType.BUILTIN_REF
         )
-        if asks_for_litert or not (target or precision or _has_gpu(settings.device)):
+        self._has_backend = not asks_for_litert and bool(target or precision or _has_gpu(settings.device))
+        if not self._has_backend:
             return
         from litesplit.python.interpreter_backend import InterpreterBackend
 
         content = model_content or Path(model_path or "").read_bytes()
         self._interpreter: Any = InterpreterBackend(self._interpreter, bytes(content), settings, options)
 
+    def _safe_to_run(self) -> bool:
+        """LiteRT counts the references to `_interpreter`, and a traceback can hold one to our backend."""
+        return not self._interpreter.has_views() if self._has_backend else bool(super()._safe_to_run())
+
     @property
     def last_run(self) -> Sequence[PartitionRun]:
         """What ran each partition in the latest call. Empty where LiteRT's own interpreter ran it all."""
-        return getattr(self._interpreter, "last_run", ())
+        return self._interpreter.last_run if self._has_backend else ()
 
 
 def _has_gpu(device: str) -> bool:

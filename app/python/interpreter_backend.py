@@ -4,6 +4,7 @@ The native object still holds the tensors and answers every other call, so indic
 LiteRT's own. The methods here have its names.
 """
 
+import sys
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
@@ -80,7 +81,7 @@ class InterpreterBackend:
         if self._runner.model.graphs[subgraph].tensors[index].is_constant:
             return
         if value.dtype.kind == "O":
-            self._dynamic_outputs[key] = value.astype(bytes)
+            self._dynamic_outputs[key] = value
             return
         try:
             self._native.SetTensor(index, value, subgraph)
@@ -95,9 +96,13 @@ class InterpreterBackend:
         value = self._dynamic_outputs.get((subgraph, index))
         return self._native.TensorSize(index, subgraph) if value is None else np.array(value.shape, np.int32)
 
-    def tensor(self, owner: object, index: int, subgraph: int = 0) -> Any:
+    def tensor(self, _owner: object, index: int, subgraph: int = 0) -> Any:
         value = self._dynamic_outputs.get((subgraph, index))
-        return self._native.tensor(owner, index, subgraph) if value is None else value
+        return self._native.tensor(self._native, index, subgraph) if value is None else value
+
+    def has_views(self) -> bool:
+        """Each array from `tensor` holds a reference to the native object, beside ours and this call's."""
+        return sys.getrefcount(self._native) > 2
 
 
 def _with_signature_per_subgraph(model: Model) -> Model:

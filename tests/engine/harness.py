@@ -174,7 +174,7 @@ class Engine:
             self.runner.signature(key or next(iter(self.runner.signatures))),
         )
         if claimed is None:
-            self.executable = self.runner.assemble(self.signature, Choice(target), precision, {}, strict)
+            self.executable = self.runner.assemble(self.signature, Choice(target), precision, dict, strict)
         else:
             self.executable = self.loaded.assemble(self.signature, claimed, precision, strict)
 

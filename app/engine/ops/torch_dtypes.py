@@ -48,7 +48,7 @@ def to_torch(array: Array) -> torch.Tensor:
         array = array.astype(_WIDENED[array.dtype])
     if array.dtype == DType.BFLOAT16.numpy:
         return to_torch(array.view(np.int16)).view(torch.bfloat16)
-    if not array.flags.aligned:
+    if not array.flags.aligned or any(stride < 0 or stride % array.itemsize for stride in array.strides):
         array = array.copy()
     if array.flags.writeable:
         return torch.from_numpy(array)

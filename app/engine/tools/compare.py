@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -51,7 +52,7 @@ def compare(runner: ModelRunner, request: Request, tolerance: float | None = Non
     oracle = reference.assemble(opened, (), Precision.EXACT)
     wanted = oracle.run_one(row).values
     served, inner = (
-        runner.assemble(each, request.choice, precision, request.samples.sample(0), strict=True).run_one(row)
+        runner.assemble(each, request.choice, precision, partial(request.samples.sample, 0), strict=True).run_one(row)
         for each in (signature, opened)
     )
     limit = TOLERANCES[precision].reference if tolerance is None else tolerance

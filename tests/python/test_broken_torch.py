@@ -1,0 +1,54 @@
+"""With a bug in our torch code, running falls back and says so, and all that measures or compares fails."""
+
+import numpy as np
+import pytest
+import torch
+
+import litesplit
+from litesplit.config import Limits
+from litesplit.engine.backends.torch.program import Program
+from litesplit.engine.precision import Precision
+from litesplit.engine.requests import Choice, File, Files, Kernels
+from litesplit.workers import bulk
+from tests.files import npy
+from tests.graphs import scaler
+
+X = np.float32([[1, 2]])
+
+
+@pytest.fixture(autouse=True)
+def broken(monkeypatch):
+    monkeypatch.setattr(Program, "first_trace", lambda *_: None + 1)
+
+
+@pytest.mark.parametrize("target", ["torch", "auto"])
+@pytest.mark.parametrize("x", [X, torch.tensor(X)], ids=["array", "tensor"])
+def test_running_falls_back_with_a_warning_at_the_callers_line(target, x):
+    model = litesplit.load(scaler(), target)
+    with pytest.warns(litesplit.FallbackWarning, match="TypeError") as caught:
+        assert model.run(x)["y"].tolist() == [[2, 4]]
+    assert [warning.filename for warning in caught] == [__file__]
+    assert [(part.backend, "TypeError" in part.note) for part in model.last_run] == [("litert", True)]
+
+
+@pytest.mark.parametrize("target", ["torch", "auto"])
+def test_a_strict_run_and_any_comparison_fail(target):
+    for call in litesplit.load(scaler(), target, strict=True).run, litesplit.load(scaler(), target).compare:
+        with pytest.raises(litesplit.Error, match="TypeError") as caught:
+            call(X)
+        assert caught.value.code == "torch_failed"
+
+
+def test_the_interpreter_warns():
+    interpreter = litesplit.Interpreter(model_content=scaler(), target="torch")
+    interpreter.allocate_tensors()
+    with pytest.warns(litesplit.FallbackWarning, match="TypeError"):
+        interpreter.invoke()
+
+
+@pytest.mark.parametrize("target", ["torch", "auto"])
+def test_a_bulk_run_carries_the_note(target):
+    settings = bulk.BulkSettings("default", Choice(target), Precision.EXACT, Files(()), 0)
+    runner = bulk.BulkRunner(scaler(), settings, Limits(), 4, "cpu", 1, Kernels.TORCH)
+    (outcome,) = runner.run([File("x.npy", npy(X))])
+    assert (outcome.error, list(outcome.results), "TypeError" in outcome.notes[0]) == (None, [".npz"], True)

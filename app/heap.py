@@ -1,4 +1,4 @@
-"""glibc's allocator, which by default hands large blocks back to the kernel and then faults them in again."""
+"""Tuning glibc's allocator, which by default hands large blocks back to the kernel and then faults them in again."""
 
 import ctypes
 

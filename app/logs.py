@@ -1,4 +1,4 @@
-"""One JSON object for each line, or plain text where a person is watching."""
+"""Logging: one JSON object for each line, or plain text on a terminal."""
 
 import logging
 import os
@@ -14,7 +14,7 @@ request_id: ContextVar[str | None] = ContextVar("request_id", default=None)
 
 
 def printable(text: str) -> str:
-    """Names come from files, and must not reach a terminal as control sequences."""
+    """The text with its control characters escaped, since names from model files must not control a terminal."""
     return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
 
 
@@ -49,8 +49,8 @@ def configure_logging(stream: TextIO = sys.stderr) -> None:
     logging.basicConfig(level=logging.INFO, handlers=[handler])
 
 
-def relay(source: str) -> int:
-    """A descriptor whose lines join the log: native code writes as it likes, names from models included."""
+def log_pipe(source: str) -> int:
+    """A descriptor whose lines are logged, for native code, whose output is unformatted and holds models' names."""
 
     def copy() -> None:
         with os.fdopen(reading, encoding="utf-8", errors="replace") as lines:

@@ -20,6 +20,7 @@ Numbers = MutableSequence[float]
 
 
 def new_counters(processes: int) -> int:
+    """The descriptor of new shared memory for the counters of that many processes."""
     memory = anonymous_file()
     os.ftruncate(memory, mmap.PAGESIZE + processes * _SLAB_BYTES)
     return memory
@@ -32,33 +33,34 @@ class Counters:
         self._slabs = [view[start : start + _SLAB_BYTES] for start in range(mmap.PAGESIZE, len(view), _SLAB_BYTES)]
         self._slab = self._slabs[process]
         # A process that replaces another goes on from its counts.
-        self._own = _entries(self._slab)
+        self._local = _entries(self._slab)
         self._is_full = False
 
     @property
     def generation(self) -> int:
-        """Changes whenever one of the processes changes the store."""
+        """A number that changes whenever one of the processes changes the store."""
         return self._generation[0]
 
     def next_generation(self) -> None:
         self._generation[0] = secrets.randbits(64)
 
-    def own(self, key: str) -> Numbers:
-        if key not in self._own:
-            start = (len(self._own) + 1) * _ENTRY_BYTES
+    def local(self, key: str) -> Numbers:
+        """This process's `WIDTH` numbers under the key, to be changed in place."""
+        if key not in self._local:
+            start = (len(self._local) + 1) * _ENTRY_BYTES
             if start == _SLAB_BYTES:
                 if not self._is_full:
                     log.warning("The metrics have no room for more series, and leave out new ones such as %r", key)
                 self._is_full = True
                 return [0.0] * WIDTH
             self._slab[start : start + _KEY_BYTES] = key.encode().ljust(_KEY_BYTES)
-            self._own[key] = _numbers(self._slab, start)
-            # Counted last, so that no reader sees half a key.
-            self._slab[:8].cast("Q")[0] = len(self._own)
-        return self._own[key]
+            self._local[key] = _numbers(self._slab, start)
+            # The count of entries is written last, so that no reader sees half a key.
+            self._slab[:8].cast("Q")[0] = len(self._local)
+        return self._local[key]
 
-    def everyones(self) -> dict[str, list[list[float]]]:
-        """For each key, the numbers of each process that has any."""
+    def all_processes(self) -> dict[str, list[list[float]]]:
+        """The numbers of every process that has any, by key."""
         rows = defaultdict(list)
         for slab in self._slabs:
             for key, numbers in _entries(slab).items():

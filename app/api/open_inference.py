@@ -8,7 +8,7 @@ import numpy as np
 from litesplit import __version__
 from litesplit.api.codec.v2_schemas import TensorParameters, V2Parameters, V2Request, datatype
 from litesplit.api.service import Service, Signature, signature_of
-from litesplit.api.usage import ModelUse
+from litesplit.api.usage import ModelUsage
 from litesplit.engine.dtypes import Array
 from litesplit.errors import InputMismatch, MalformedRequest, UnknownModel
 from litesplit.store.models import Record
@@ -45,7 +45,7 @@ def takes_batches(signature: Signature) -> bool:
 
 
 async def model_metadata(service: Service, name: str, signature_key: str | None) -> dict[str, Any]:
-    chosen = v2_signature(await service.catalog.recent(name), signature_key)
+    chosen = v2_signature(await service.catalog.cached_record(name), signature_key)
     lead = [-1] if takes_batches(chosen) else []
     tensors = {
         side: [
@@ -58,7 +58,7 @@ async def model_metadata(service: Service, name: str, signature_key: str | None)
 
 
 async def model_config(service: Service, name: str, signature_key: str | None) -> dict[str, Any]:
-    chosen = v2_signature(await service.catalog.recent(name), signature_key)
+    chosen = v2_signature(await service.catalog.cached_record(name), signature_key)
     batches = takes_batches(chosen)
 
     def entry(tensor: dict[str, Any]) -> dict[str, Any]:
@@ -74,7 +74,7 @@ async def model_config(service: Service, name: str, signature_key: str | None) -
     return {"name": name, "platform": "tflite", **tensors, **batching}
 
 
-def _statistics(name: str, use: ModelUse) -> dict[str, Any]:
+def _statistics(name: str, use: ModelUsage) -> dict[str, Any]:
     def spent(count: float = 0, seconds: float = 0) -> dict[str, int]:
         return {"count": round(count), "ns": round(max(seconds, 0) * 1e9)}
 
@@ -99,18 +99,18 @@ def _statistics(name: str, use: ModelUse) -> dict[str, Any]:
 
 
 async def model_statistics(service: Service, name: str) -> dict[str, Any]:
-    model_id = (await service.catalog.recent(name))["id"]
-    return {"model_stats": [_statistics(name, service.usage.totals().models.get(model_id, ModelUse()))]}
+    model_id = (await service.catalog.cached_record(name))["id"]
+    return {"model_stats": [_statistics(name, service.usage.totals().models.get(model_id, ModelUsage()))]}
 
 
 async def all_statistics(service: Service) -> dict[str, Any]:
     named, used = await _models_by_name(service), service.usage.totals().models
-    return {"model_stats": [_statistics(name, used.get(model["id"], ModelUse())) for name, model in named]}
+    return {"model_stats": [_statistics(name, used.get(model["id"], ModelUsage())) for name, model in named]}
 
 
 async def _models_by_name(service: Service) -> list[tuple[str, Record]]:
     """Each model once for each of its names, or under its id if it has none."""
-    return [(name, model) for model in await service.catalog.every() for name in model["names"] or [model["id"]]]
+    return [(name, model) for model in await service.catalog.list_all() for name in model["names"] or [model["id"]]]
 
 
 async def repository_index(service: Service, only_ready: bool) -> list[dict[str, str]]:
@@ -155,9 +155,9 @@ def request_settings(given: V2Parameters | None) -> V2Parameters:
     return given
 
 
-def requested_outputs(asked: V2Request, signature: Signature) -> dict[str, TensorParameters]:
+def requested_outputs(request: V2Request, signature: Signature) -> dict[str, TensorParameters]:
     offered = {tensor["name"]: DEFAULT_TENSOR_PARAMETERS for tensor in signature["outputs"]}
-    wanted = {output.name: output.parameters or DEFAULT_TENSOR_PARAMETERS for output in asked.outputs or ()}
+    wanted = {output.name: output.parameters or DEFAULT_TENSOR_PARAMETERS for output in request.outputs or ()}
     if unknown := wanted.keys() - offered.keys():
         raise InputMismatch(f"The model has the outputs {list(offered)}, and {min(unknown)[:80]!r} is not among them.")
     return wanted or offered

@@ -29,7 +29,7 @@ def _files(paths: Sequence[Path]) -> Iterator[Path]:
 
 
 async def preload(config: Config, specs: Sequence[WorkerSpec], counters: Counters) -> None:
-    """A bad file in a folder is passed over, but one that was asked for by name stops the server."""
+    """Store the files of `--load`. A bad file in a folder is skipped, but one that was named stops the server."""
     pool = Pool([LocalLink(spec) for spec in specs if spec.role == INSPECTION], config.limits)
     catalog, taken = Catalog(config, pool, counters), set[str]()
     try:
@@ -37,14 +37,14 @@ async def preload(config: Config, specs: Sequence[WorkerSpec], counters: Counter
             taken.add(name := name_from(path.stem, taken))
             try:
                 with path.open("rb") as file:
-                    shown, _ = await add_file(catalog, file, name)
+                    uploaded, _ = await add_file(catalog, file, name)
             except (OSError, InvalidModel, TooLarge) as error:
                 problem = f"Cannot load {path}: {getattr(error, 'strerror', error)}"
                 if path in config.load:
                     raise BadConfiguration(problem) from error
                 log.error("%s", problem)
                 continue
-            for model in shown.get("models", [shown]):
+            for model in uploaded.get("models", [uploaded]):
                 log.info("Loaded %s as %s", path, ", ".join(model["names"]))
     finally:
         pool.close()

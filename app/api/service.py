@@ -47,7 +47,7 @@ class Service:
             return await self.upload(file, name)
 
     async def describe(self, reference: str) -> Record:
-        return (await self.catalog.shown(await self.catalog.record(reference)))[0]
+        return (await self.catalog.summaries(await self.catalog.record(reference)))[0]
 
     async def unload(self, reference: str) -> None:
         """Free the workers' memory of a model, which stays stored."""
@@ -64,7 +64,7 @@ class Service:
 
     async def runnable(self, reference: str) -> Record:
         """The record of a model that can run. Raises if it is unknown, quarantined or not runnable."""
-        record = await self.catalog.recent(reference)
+        record = await self.catalog.cached_record(reference)
         if record.get("quarantine"):
             raise Quarantined(record["quarantine"])
         if not record["runnable"]:

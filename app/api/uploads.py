@@ -1,4 +1,4 @@
-"""A file becomes one stored model, or all those of a bundle."""
+"""Storing an uploaded file, which is one model or a bundle of them."""
 
 import asyncio
 import re
@@ -13,7 +13,7 @@ from litesplit.api.catalog import Catalog
 from litesplit.engine.tflite.archives import is_model
 from litesplit.errors import InvalidModel, MalformedRequest, TooLarge
 from litesplit.store.models import NAME, Record
-from litesplit.store.objects import reported
+from litesplit.store.objects import storage_errors
 from litesplit.workers.ipc.messages import Unpack
 
 TEMPORARY_FOLDER = "The server's folder for temporary files"
@@ -23,7 +23,7 @@ _LONGEST_NAME = 63
 @contextmanager
 def temporary_file() -> Iterator[IO[bytes]]:
     """A file for an upload. It has no name, so no crash leaves it behind."""
-    with reported(TEMPORARY_FOLDER), tempfile.TemporaryFile() as file:
+    with storage_errors(TEMPORARY_FOLDER), tempfile.TemporaryFile() as file:
         yield file
 
 
@@ -36,6 +36,7 @@ def check_name(name: str) -> None:
 
 
 def name_from(text: str, taken: Collection[str]) -> str:
+    """A valid model name that is made from `text` and is not among `taken`."""
     plain = re.sub(r"[^A-Za-z0-9._-]+", "_", text).lstrip("._-") or "model"
     name, number = plain[:_LONGEST_NAME], 1
     while name in taken or name == "stats":
@@ -45,7 +46,7 @@ def name_from(text: str, taken: Collection[str]) -> str:
 
 
 async def add_file(catalog: Catalog, file: IO[bytes], name: str | None) -> tuple[Record, bool]:
-    """What the upload answers with, and whether any of the bytes are new."""
+    """Store a model or a bundle. Returns its description, and whether any of its bytes are new."""
     if name:
         check_name(name)
     file.seek(0)
@@ -53,25 +54,25 @@ async def add_file(catalog: Catalog, file: IO[bytes], name: str | None) -> tuple
         deadline = time.monotonic() + catalog.config.timeout
         if members := await catalog.pool.inspect(Unpack(), deadline, file.fileno()):
             return await _add_members(catalog, members, name)
-    record = await catalog.describe(file)
+    record = await catalog.describe_file(file)
     is_new = await catalog.add(record, file, name)
-    return (await catalog.shown(record))[0], is_new
+    return (await catalog.summaries(record))[0], is_new
 
 
 async def _add_members(catalog: Catalog, members: dict[str, bytes], name: str | None) -> tuple[Record, bool]:
-    """None is stored until all have been read."""
+    """Store a bundle's models, once all of them have been found readable."""
     described, names, is_new = [], set[str](), False
     with ExitStack() as files:
         for path, content in members.items():
             file = files.enter_context(temporary_file())
             await asyncio.to_thread(file.write, content)
             try:
-                described.append((await catalog.describe(file), file))
+                described.append((await catalog.describe_file(file), file))
             except (InvalidModel, TooLarge) as error:
                 raise type(error)(f"In the bundle's {path[-120:]!r}: {error}") from error
         for path, (record, file) in zip(members, described, strict=True):
             own_name = name_from(f"{name[:40]}.{PurePosixPath(path).stem}", names) if name else ""
             names.add(own_name)
             is_new |= await catalog.add(record, file, own_name)
-    shown = await catalog.shown(*(record for record, _ in described))
-    return {"models": [model | {"path": path} for model, path in zip(shown, members, strict=True)]}, is_new
+    summaries = await catalog.summaries(*(record for record, _ in described))
+    return {"models": [model | {"path": path} for model, path in zip(summaries, members, strict=True)]}, is_new

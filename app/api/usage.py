@@ -9,8 +9,8 @@ from typing import NamedTuple
 from litesplit.api.counters import Counters, Numbers
 from litesplit.workers.ipc.messages import Inferred
 
-SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0)
-ROWS = (1.0, 2.0, 4.0, 8.0, 16.0, 32.0, 64.0, 128.0, 256.0)
+SECONDS_BUCKETS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0)
+ROWS_BUCKETS = (1.0, 2.0, 4.0, 8.0, 16.0, 32.0, 64.0, 128.0, 256.0)
 
 
 class Histogram(NamedTuple):
@@ -19,7 +19,7 @@ class Histogram(NamedTuple):
     total: float
 
 
-class ModelUse(NamedTuple):
+class ModelUsage(NamedTuple):
     successes: float = 0
     success_seconds: float = 0
     failures: float = 0
@@ -47,11 +47,11 @@ def _histogram(rows: list[list[float]], bounds: Sequence[float]) -> Histogram:
 class Usage:
     def __init__(self, counters: Counters) -> None:
         self._counters = counters
-        self._queue, self._batch, self._waiting = map(counters.own, ("queue", "batch", "waiting"))
+        self._queue, self._batch, self._waiting = map(counters.local, ("queue", "batch", "waiting"))
         self._waiting[0] = 0
 
-    def request(self, method: str, route: str, status: int, seconds: float) -> None:
-        _observe(self._counters.own(f"http {method} {route} {status}"), SECONDS, seconds)
+    def count_request(self, method: str, route: str, status: int, seconds: float) -> None:
+        _observe(self._counters.local(f"http {method} {route} {status}"), SECONDS_BUCKETS, seconds)
 
     def inference_began(self) -> None:
         self._waiting[0] += 1
@@ -59,29 +59,32 @@ class Usage:
     def inference_ended(self, model_id: str, seconds: float, inferred: Inferred | None) -> None:
         self._waiting[0] -= 1
         if inferred is None:
-            gained: Sequence[float] = 0, 0, 1, seconds
+            increments: Sequence[float] = 0, 0, 1, seconds
         else:
             execution = inferred.execution
             queued, rows = execution["queue_ms"] / 1000, execution["batch_size"]
             # The shares of the requests in one batch add up to one run.
             share = inferred.samples / rows
             fell_back = any("note" in partition for partition in execution["partitions"])
-            gained = 1, seconds, 0, 0, queued, execution["compute_ms"] / 1000, inferred.samples, share, fell_back
-            _observe(self._queue, SECONDS, queued)
-            _observe(self._batch, ROWS, rows, share)
-        use = self._counters.own(f"model {model_id}")
-        for position, amount in enumerate(gained):
+            increments = 1, seconds, 0, 0, queued, execution["compute_ms"] / 1000, inferred.samples, share, fell_back
+            _observe(self._queue, SECONDS_BUCKETS, queued)
+            _observe(self._batch, ROWS_BUCKETS, rows, share)
+        use = self._counters.local(f"model {model_id}")
+        for position, amount in enumerate(increments):
             use[position] += amount
-        use[len(ModelUse._fields) - 1] = time.time()
+        use[len(ModelUsage._fields) - 1] = time.time()
 
     def totals(self) -> "Totals":
-        return Totals(self._counters.everyones())
+        return Totals(self._counters.all_processes())
 
 
 class Totals:
     def __init__(self, rows: dict[str, list[list[float]]]) -> None:
         self._rows = rows
-        self.queue_seconds, self.batch_size = _histogram(rows["queue"], SECONDS), _histogram(rows["batch"], ROWS)
+        self.queue_seconds, self.batch_size = (
+            _histogram(rows["queue"], SECONDS_BUCKETS),
+            _histogram(rows["batch"], ROWS_BUCKETS),
+        )
         self.waiting = sum(row[0] for row in rows["waiting"])
 
     def _of_kind(self, kind: str) -> Iterator[tuple[list[str], list[list[float]]]]:
@@ -89,13 +92,13 @@ class Totals:
 
     @property
     def requests(self) -> list[tuple[list[str], Histogram]]:
-        """By method, route and status."""
-        return [(labels, _histogram(rows, SECONDS)) for labels, rows in self._of_kind("http")]
+        """The HTTP requests' latencies, by method, route and status."""
+        return [(labels, _histogram(rows, SECONDS_BUCKETS)) for labels, rows in self._of_kind("http")]
 
     @property
-    def models(self) -> dict[str, ModelUse]:
+    def models(self) -> dict[str, ModelUsage]:
         used = {}
         for (model_id,), rows in self._of_kind("model"):
-            *counts, times = list(zip(*rows, strict=True))[: len(ModelUse._fields)]
-            used[model_id] = ModelUse._make([*map(sum, counts), max(times)])
+            *counts, times = list(zip(*rows, strict=True))[: len(ModelUsage._fields)]
+            used[model_id] = ModelUsage._make([*map(sum, counts), max(times)])
         return used

@@ -33,7 +33,7 @@ def unknown_model(reference: str) -> UnknownModel:
 
 
 def _name_key(name: str) -> str:
-    """Some file systems do not tell capitals apart, so each is marked."""
+    """A name's key in the store, with each capital marked, since some file systems ignore case."""
     return re.sub("[A-Z]", lambda capital: "+" + capital[0].lower(), name)
 
 
@@ -46,8 +46,8 @@ class ModelStore:
         self.location, self.objects = location, open_objects(location)
 
     def prepare(self) -> None:
-        """Starts a new store, clears what a killed server left in a folder, and leaves alone what it cannot read."""
-        with self.objects.writing():
+        """Start a new store, or clear what a killed server left in a folder. Another format is refused untouched."""
+        with self.objects.write_lock():
             marker = self.objects.get(_FORMAT)
             if marker is None:
                 self.objects.put(_FORMAT, orjson.dumps({"litesplit_store": FORMAT_VERSION}))
@@ -57,14 +57,14 @@ class ModelStore:
                     f"{FORMAT_VERSION}: upgrade litesplit, or choose another --store."
                 )
             elif isinstance(self.objects, Folder):
-                self.objects.clear_staging()
+                self.objects.clear_temporary()
                 for orphan in set(filter(MODEL_ID.fullmatch, self.objects.keys("blobs"))).difference(self.ids()):
                     self._remove(orphan)
 
     def add(self, record: Record, content: IO[bytes], name: str | None = None) -> bool:
-        """Whether the model is new. Known bytes are written again, which mends a damaged copy."""
+        """Store a model and return whether it is new. Known bytes are written again, which mends a damaged copy."""
         model_id = record["id"]
-        with self.objects.writing():
+        with self.objects.write_lock():
             is_new = self.record(model_id) is None
             try:
                 self._write(record, content)
@@ -86,7 +86,7 @@ class ModelStore:
         self.objects.put(f"records/{record['id']}.json", orjson.dumps(record))
 
     def update(self, model_id: str, changes: Record) -> Record:
-        with self.objects.writing():
+        with self.objects.write_lock():
             record = self.record(model_id)
             if record is None:
                 raise unknown_model(model_id)
@@ -94,7 +94,7 @@ class ModelStore:
         return record | changes
 
     def record(self, model_id: str) -> Record | None:
-        """All but the id can be derived from the bytes again, so a damaged record is only a stale one."""
+        """The model's record, or None. A damaged one reads as stale, since all but the id can be derived again."""
         stored = self.objects.get(key := f"records/{model_id}.json")
         return None if stored is None else _parsed(key, stored) | {"id": model_id}
 
@@ -130,11 +130,11 @@ class ModelStore:
         self.objects.put(f"tuned/{model_id}/{key}", orjson.dumps(tuned))
 
     def delete(self, model_id: str) -> None:
-        with self.objects.writing():
+        with self.objects.write_lock():
             self._remove(model_id)
 
     def _remove(self, model_id: str) -> None:
-        """Names go first, so that an interrupted delete leaves none to come back with the same bytes."""
+        """Delete all of a model, names first, so that none outlives an interruption and returns with the bytes."""
         for name in self.names(model_id):
             self.objects.delete(f"names/{_name_key(name)}")
         for folder in f"aliases/{model_id}", f"tuned/{model_id}":

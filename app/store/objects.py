@@ -17,29 +17,30 @@ from obstore.store import LocalStore, ObjectStore, S3Store
 
 from litesplit.errors import BadConfiguration, DiskFull, StoreUnavailable
 
-_STAGING = "staging"
+_TEMPORARY_FOLDER = "staging"
 _FULL = (errno.ENOSPC, errno.EDQUOT)
 
 
 @contextmanager
-def reported(place: str = "The store") -> Iterator[None]:
+def storage_errors(place: str = "The store") -> Iterator[None]:
+    """Turn the errors of a disk or a bucket into `DiskFull` or `StoreUnavailable`."""
     try:
         yield
     except (BaseError, OSError) as error:
-        # The library gives the system's error only as text.
+        # obstore gives the system's error only as text.
         if getattr(error, "errno", None) in _FULL or any(f"(os error {code})" in str(error) for code in _FULL):
             raise DiskFull(f"{place} has no space left, and nothing was kept: free some, and try again.") from error
         raise StoreUnavailable(f"{place} failed: {str(error).splitlines()[0][:300]}") from error
 
 
 class Objects:
-    """As a bucket has them: a write that has returned is durable, and seen by every later read and listing."""
+    """Objects in a bucket. A write that has returned is durable, and seen by every later read and listing."""
 
     def __init__(self, backend: ObjectStore) -> None:
         self.backend = backend
 
     def get(self, key: str) -> bytes | None:
-        with reported(), suppress(FileNotFoundError):
+        with storage_errors(), suppress(FileNotFoundError):
             return self._read(key)
         return None
 
@@ -47,26 +48,26 @@ class Objects:
         return bytes(obstore.get(self.backend, key).bytes())
 
     def has(self, key: str) -> bool:
-        with reported(), suppress(FileNotFoundError):
+        with storage_errors(), suppress(FileNotFoundError):
             return bool(obstore.head(self.backend, key))
         return False
 
     def put(self, key: str, content: bytes | IO[bytes]) -> None:
-        with reported():
+        with storage_errors():
             obstore.put(self.backend, key, content)
 
     def delete(self, key: str) -> None:
-        with reported(), suppress(FileNotFoundError):
+        with storage_errors(), suppress(FileNotFoundError):
             obstore.delete(self.backend, key)
 
     def keys(self, folder: str, after: str = "") -> Iterator[str]:
-        """Within `folder`, and sorted. A page of the bucket is asked for only when it is reached."""
-        with reported():
+        """The keys within `folder`, sorted. Each page of a bucket's listing is fetched only when it is reached."""
+        with storage_errors():
             for page in obstore.list(self.backend, folder, offset=f"{folder}/{after}" if after else None):
                 yield from (entry["path"].removeprefix(f"{folder}/") for entry in page)
 
-    def writing(self) -> AbstractContextManager[None]:
-        """Shuts other writers out, where that can be done."""
+    def write_lock(self) -> AbstractContextManager[None]:
+        """A lock that excludes other writers. A bucket has none."""
         return nullcontext()
 
 
@@ -80,33 +81,34 @@ class Folder(Objects):
         super().__init__(LocalStore(self.path))
 
     def _read(self, key: str) -> bytes:
-        """Straight into the one copy that LiteRT and torch then share."""
+        """Read the file straight into the one copy that LiteRT and torch then share."""
         return (self.path / key).read_bytes()
 
     def keys(self, folder: str, after: str = "") -> Iterator[str]:
-        """The library would look up every file, and give them in no order."""
-        with reported(), suppress(FileNotFoundError):
+        """The keys within `folder`, sorted. obstore would look up every file, and give them in no order."""
+        with storage_errors(), suppress(FileNotFoundError):
             yield from sorted(entry.name for entry in os.scandir(self.path / folder) if entry.name > after)
 
     def put(self, key: str, content: bytes | IO[bytes]) -> None:
-        """The library does not sync, and a file must be on the disk before it takes another's place."""
-        staged = f"{_STAGING}/{secrets.token_hex(16)}"
-        with reported():
+        """Write a temporary file, sync it and rename it into place. obstore alone would not sync it."""
+        temporary = f"{_TEMPORARY_FOLDER}/{secrets.token_hex(16)}"
+        with storage_errors():
             try:
-                obstore.put(self.backend, staged, content)
-                self._sync(staged)
-                obstore.rename(self.backend, staged, key)
+                obstore.put(self.backend, temporary, content)
+                self._sync(temporary)
+                obstore.rename(self.backend, temporary, key)
             except BaseException:
-                self._unstage(Path(staged).name)
+                self._remove_temporary(Path(temporary).name)
                 raise
             self._sync(*map(str, Path(key).parents))
 
     def delete(self, key: str) -> None:
         super().delete(key)
         parent = Path(key).parent
-        with reported(), suppress(FileNotFoundError):
+        with storage_errors(), suppress(FileNotFoundError):
             self._sync(str(parent))
         if len(parent.parts) > 1:
+            # This fails unless the folder is empty.
             with suppress(OSError):
                 (self.path / parent).rmdir()
 
@@ -123,18 +125,18 @@ class Folder(Objects):
         finally:
             os.close(descriptor)
 
-    def _unstage(self, prefix: str) -> None:
-        for leftover in (self.path / _STAGING).glob(f"{prefix}*"):
+    def _remove_temporary(self, prefix: str) -> None:
+        for leftover in (self.path / _TEMPORARY_FOLDER).glob(f"{prefix}*"):
             if re.fullmatch(r"[0-9a-f]{32}(#\d+)?", leftover.name):
                 leftover.unlink(missing_ok=True)
 
-    def clear_staging(self) -> None:
-        with reported():
-            self._unstage("")
+    def clear_temporary(self) -> None:
+        with storage_errors():
+            self._remove_temporary("")
 
     @contextmanager
-    def writing(self) -> Iterator[None]:
-        with reported(), self._opened(".") as descriptor:
+    def write_lock(self) -> Iterator[None]:
+        with storage_errors(), self._opened(".") as descriptor:
             fcntl.flock(descriptor, fcntl.LOCK_EX)
             yield
 
@@ -146,7 +148,7 @@ def open_objects(location: str) -> Objects:
         raise BadConfiguration(f"--store {location} is neither a folder nor s3://bucket/prefix.")
     if re.match("s3://[^/]+--x-s3(/|$)", location):
         raise BadConfiguration(f"--store {location} is a directory bucket, which lists in no order: use a general one.")
-    # The library's defaults would retry for three minutes, and cut off any transfer after 30 s.
+    # obstore's defaults would retry for three minutes, and cut off any transfer after 30 s.
     options: Any = {"allow_http": True, "connect_timeout": "2s", "read_timeout": "10s", "timeout": "1h"}
     try:
         return Objects(

@@ -9,7 +9,7 @@ from litesplit.config import DEFAULT_LIMITS
 from litesplit.engine.backends.torch.tiers.compiling import CompileJob, CompilingFailed, compile_to, import_compiler
 from litesplit.engine.lru import Lru
 from litesplit.workers.compile_cache import CompileCache
-from litesplit.workers.processes import ending, spawn
+from litesplit.workers.processes import describe_exit, spawn
 
 log = logging.getLogger(__name__)
 _REMEMBERED_FAILURES = 1024
@@ -40,7 +40,7 @@ class ChildCompiler:
             (key, process), self.child = self.child, None
             with process:
                 if process.returncode:
-                    self.failures.get(key, lambda: f"the compiler ended with {ending(process.returncode)}")
+                    self.failures.get(key, lambda: f"the compiler ended with {describe_exit(process.returncode)}")
         if path := self.cache.find(job.key):
             return path
         if failure := self.failures.entries.get(job.key):

@@ -15,7 +15,10 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 _PR_SET_PDEATHSIG = 1
 # `-P` keeps the working directory, which may hold modules named like ours, off the path.
-_BOOTSTRAP = "import pickle, sys; sys.path[:] = pickle.load(sys.stdin.buffer); import litesplit.workers.processes as p; p.child()"
+_BOOTSTRAP = (
+    "import pickle, sys; sys.path[:] = pickle.load(sys.stdin.buffer); "
+    "import litesplit.workers.processes as p; p.child()"
+)
 
 
 class Crashed(Exception):
@@ -25,7 +28,7 @@ class Crashed(Exception):
 def spawn(
     function: Callable[..., None], *args: Any, descriptors: Sequence[int] = (), **options: Any
 ) -> "subprocess.Popen[bytes]":
-    """A fresh interpreter, so that it can start CUDA. Call this from a thread that outlives the child."""
+    """Run a function in a new interpreter, which can start CUDA. Call this from a thread that outlives the child."""
     command = [sys.executable, "-P", "-c", _BOOTSTRAP]
     process = subprocess.Popen(command, stdin=subprocess.PIPE, pass_fds=descriptors, process_group=0, **options)
     assert process.stdin
@@ -35,12 +38,13 @@ def spawn(
 
 
 def child() -> None:
-    _end_with(pickle.load(sys.stdin.buffer))
+    """The entry point of a process that `spawn` started."""
+    _exit_with_parent(pickle.load(sys.stdin.buffer))
     function, args = pickle.load(sys.stdin.buffer)
     function(*args)
 
 
-def _end_with(parent: int) -> None:
+def _exit_with_parent(parent: int) -> None:
     def watch() -> None:
         while os.getppid() == parent:
             time.sleep(0.5)
@@ -53,7 +57,7 @@ def _end_with(parent: int) -> None:
         threading.Thread(target=watch, daemon=True).start()
 
 
-def ending(status: int) -> str:
+def describe_exit(status: int) -> str:
     return f"signal {signal.Signals(-status).name}" if status < 0 else f"exit status {status}"
 
 
@@ -63,7 +67,7 @@ def isolated(function: Callable[[], T], seconds: float) -> T:
     parent, pid = os.getpid(), os.fork()
     if pid == 0:
         try:
-            _end_with(parent)
+            _exit_with_parent(parent)
             os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
             try:
                 outcome: tuple[Any, Exception | None] = function(), None
@@ -89,7 +93,7 @@ def isolated(function: Callable[[], T], seconds: float) -> T:
         answer = answers.read()
     status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
     if status or not answer:
-        raise Crashed(f"ended with {ending(status)}" if answered else f"did not finish in {seconds:.0f} s")
+        raise Crashed(f"ended with {describe_exit(status)}" if answered else f"did not finish in {seconds:.0f} s")
     result: T
     result, raised = pickle.loads(answer)
     if raised:

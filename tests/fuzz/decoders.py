@@ -1,4 +1,4 @@
-"""Each takes any bytes, and may raise nothing but litesplit's own errors."""
+"""Fuzz targets, which take any bytes and may raise nothing but litesplit's own errors."""
 
 from contextlib import suppress
 

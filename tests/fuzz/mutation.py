@@ -23,7 +23,7 @@ def whole_models():
 
 
 def some_model(rng):
-    """Operators are drawn evenly, however many cases each has."""
+    """A random valid model. Operators are drawn evenly, however many cases each has."""
     op = rng.choice(sorted({case.op for case in CASES}))
     return rng.choice(whole_models()) if rng.random() < 0.25 else rng.choice([c for c in CASES if c.op == op]).content
 
@@ -62,7 +62,7 @@ def _fields(table):
 
 
 def damaged_fields(content, rng):
-    """Most of these pass the reader, and so reach the partitioner and the kernels."""
+    """The model with a few fields changed. Most pass the reader, and so reach the partitioner and the kernels."""
     model = bindings.ModelT.InitFromPackedBuf(content)
     fields = list(_fields(model))
     for table, name, value in rng.sample(fields, rng.choice([1, 1, 2, 3])):

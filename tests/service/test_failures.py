@@ -32,7 +32,7 @@ def threads():
 
 @contextmanager
 def paused(api):
-    """Within the few seconds of silence that a worker is allowed."""
+    """Stop the worker for a block, which must end within the few seconds of silence that a worker is allowed."""
     wait_for(api.server.is_settled)
     (worker,) = api.pids()
     os.kill(worker, signal.SIGSTOP)

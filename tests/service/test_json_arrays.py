@@ -27,7 +27,7 @@ def outcome(given, dtype):
 
 
 @pytest.mark.parametrize("indent", [None, 1])
-def test_a_block_of_numbers_is_a_grid(indent):
+def test_a_block_of_numbers_is_a_json_array(indent):
     x = np.random.default_rng(0).random((1, 40, 20, 3), np.float32)
     body = json.dumps({"id": "a,[b", "inputs": [{"shape": x.shape, "data": x.tolist()}]}, indent=indent).encode()
     (tensor,) = parse_json(body, DEFAULT_LIMITS)["inputs"]

@@ -83,7 +83,7 @@ def test_serving_from_a_cached_record_is_logged_once(tmp_path, monkeypatch, capl
     models.store.resolve = Mock(side_effect=[record, outage, outage])
 
     async def run():
-        return [await models.recent("a") for _ in range(3)]
+        return [await models.cached_record("a") for _ in range(3)]
 
     assert asyncio.run(run()) == [record] * 3
     assert len(caplog.records) == 1 and "The store " in caplog.text
@@ -100,7 +100,7 @@ def test_a_damaged_record_is_logged_and_a_missing_one_is_not(tmp_path, caplog):
 def test_a_memory_limit_that_cannot_be_set_is_logged(monkeypatch, caplog):
     monkeypatch.setattr(memory, "Path", Mock())
     monkeypatch.setattr(resource, "setrlimit", Mock(side_effect=[None, ValueError("not allowed")]))
-    memory.confine(Limits(), "cpu")
+    memory.limit_memory(Limits(), "cpu")
     assert "not allowed" in caplog.text
 
 

@@ -21,7 +21,7 @@ def too_deep(limits: Limits) -> TooLarge:
 
 
 def parse_json(body: bytes, limits: Limits) -> Any:
-    """Whatever the content type says. Bare NaN and Infinity, which Python's own writer gives, are read too."""
+    """Parse a body as JSON, whatever its content type. Bare NaN and Infinity, as Python writes them, are read too."""
     # An empty list takes 3 bytes here, and over 60 once it is parsed.
     if len(body) > limits.max_json_lists and body.count(b"[") + body.count(b"{") > limits.max_json_lists:
         raise TooLarge(f"The JSON has more lists than {limits.named('max_json_lists')}: send flat data, or b64.")
@@ -45,7 +45,7 @@ def validated(schema: type[M], content: Any, within: str = "", from_text: bool =
 
 
 def malformed(problems: Sequence[Any], within: str = "") -> MalformedRequest:
-    """Pydantic's first complaint, as one sentence."""
+    """The first of pydantic's validation errors, as one sentence."""
     problem = problems[0]
     field = ".".join(
         [*filter(None, [within]), *(str(part) for part in problem["loc"] if part not in ("query", "body"))]
@@ -60,6 +60,7 @@ def malformed(problems: Sequence[Any], within: str = "") -> MalformedRequest:
 
 
 def brief(value: Any) -> str:
+    """A short description of a value, for an error's message."""
     if isinstance(value, list | dict):
         return "a list" if isinstance(value, list) else "an object"
     text = repr(value[:200] if isinstance(value, str) else value)

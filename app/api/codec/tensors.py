@@ -55,8 +55,8 @@ def _shaped(name: str, flat: Array, shape: Sequence[int]) -> Array:
         ) from error
 
 
-def _kinds(values: list[Any]) -> set[type]:
-    """Counting is faster than hashing, and mostly all are of one type."""
+def _types_of(values: list[Any]) -> set[type]:
+    """The set of the values' types. Mostly there is one, and counting finds that faster than hashing."""
     types = list(map(type, values))
     return set(types[:1] if types and types.count(types[0]) == len(types) else types)
 
@@ -64,7 +64,7 @@ def _kinds(values: list[Any]) -> set[type]:
 def _flattened(name: str, data: Any, limits: Limits) -> tuple[list[Any], set[type], list[int]]:
     """The values, their types and their shape. Each level is taken whole, with no Python code run for an element."""
     level, shape = [data], []
-    while list in (kinds := _kinds(level)):
+    while list in (kinds := _types_of(level)):
         if len(kinds) > 1 or len(set(map(len, level))) > 1:
             raise InputMismatch(f"Input {name!r} is not rectangular: give the lists of each level one length.")
         shape.append(len(level[0]))
@@ -105,12 +105,12 @@ def from_lists(
 
 def _converted(name: str, flat: list[Any], kinds: set[type], dtype: DType) -> Array:
     def refuse(value: Any) -> InputMismatch:
-        shown = (
+        text = (
             {None: "null", True: "true", False: "false"}[value]
             if value is None or isinstance(value, bool)
             else brief(value)
         )
-        return InputMismatch(f"Input {name!r} holds {shown}, which is no value of the model's type {dtype}.")
+        return InputMismatch(f"Input {name!r} holds {text}, which is no value of the model's type {dtype}.")
 
     kind = dtype.numpy.kind
     allowed: set[type] = {str} if kind == "O" else {bool, int, float} if kind == "b" else {int, float}
@@ -128,8 +128,8 @@ def _converted(name: str, flat: list[Any], kinds: set[type], dtype: DType) -> Ar
             else:
                 converted = np.fromiter(flat, dtype.numpy, len(flat))
         except (OverflowError, ValueError, struct.error):
-            held = np.finfo(np.float64) if kind in "fV" else np.iinfo(dtype.numpy)
-            lowest, highest = int(held.min), int(held.max)
+            bounds = np.finfo(np.float64) if kind in "fV" else np.iinfo(dtype.numpy)
+            lowest, highest = int(bounds.min), int(bounds.max)
             raise refuse(next(value for value in flat if not lowest <= value <= highest)) from None
         if kind in "fV":
             narrowed = converted.astype(dtype.numpy)
@@ -156,7 +156,7 @@ def from_bytes(name: str, raw: memoryview, dtype: DType, shape: Sequence[int]) -
 
 
 def _strings(name: str, raw: memoryview) -> Array:
-    """Each follows its length, as four little-endian bytes."""
+    """The strings in `raw`, where each follows its length as four little-endian bytes."""
     strings, position = [], 0
     while position < len(raw):
         start = position + _LENGTH.size
@@ -174,7 +174,7 @@ def to_bytes(array: Array) -> bytes | memoryview:
 
 
 def to_lists(name: str, array: Array, not_a_number: str | None = "NaN") -> Any:
-    """Something that the JSON writer takes whole, without a Python object for each number where it can."""
+    """The array in a form that the JSON writer takes, if possible without a Python object for each number."""
     if array.dtype.kind in "OS":
         try:
             return np.array([string.decode() for string in array.flat], object).reshape(array.shape).tolist()
@@ -199,7 +199,7 @@ def type_name(array: Array) -> str:
 
 @lru_cache
 def _numpy_name(dtype: np.dtype[Any]) -> str:
-    """NumPy spells it out anew each time."""
+    """The type's name, which NumPy would build anew each time."""
     return dtype.name
 
 

@@ -1,4 +1,4 @@
-"""Who may ask for what."""
+"""AccessControl control: API keys or, on a server without any, checks of a request's host and origin."""
 
 import hashlib
 import ipaddress
@@ -10,27 +10,29 @@ from urllib.parse import urlsplit
 from litesplit.config import Config
 from litesplit.errors import Forbidden, Unauthorized
 
-HEALTH = frozenset({"/healthz", "/readyz", "/v2/health/live", "/v2/health/ready"})
+HEALTH_PATHS = frozenset({"/healthz", "/readyz", "/v2/health/live", "/v2/health/ready"})
 # The pages are the same on every server, and a browser must have them before it can be given a key.
 _PAGES = re.compile(r"/|/docs|/openapi\.json|/(page|static-offline-docs)/[\w.-]+")
-_ONLY_READS = re.compile(r"/infer|/models/[^/]+/compare|/v2/models/[^/]+(/versions/[^/]+)?/infer|/v2/repository/index")
+_READ_ONLY_POSTS = re.compile(
+    r"/infer|/models/[^/]+/compare|/v2/models/[^/]+(/versions/[^/]+)?/infer|/v2/repository/index"
+)
 # No one can register these in public DNS, and so no one can point them at this server.
-_PRIVATE_ENDINGS = (".localhost", ".internal", ".cluster.local")
+_PRIVATE_SUFFIXES = (".localhost", ".internal", ".cluster.local")
 
 
 def _digest(key: bytes) -> bytes:
-    """Looking a hash up tells nothing, by the time that it takes, of the keys."""
+    """A key's hash. Looking that up, unlike the key itself, takes a time that reveals nothing of the keys."""
     return hashlib.sha256(key).digest()
 
 
-class Access:
+class AccessControl:
     def __init__(self, config: Config) -> None:
         self._is_admin = {_digest(key.encode()): is_admin for key, is_admin in config.api_keys.items()}
         self._allowed_hosts = config.allowed_hosts
 
     def check(self, method: str, path: str, headers: Mapping[bytes, bytes]) -> None:
         reads = method in ("GET", "HEAD")
-        if path in HEALTH or (reads and _PAGES.fullmatch(path)):
+        if path in HEALTH_PATHS or (reads and _PAGES.fullmatch(path)):
             return
         if not self._is_admin:
             self._check_site(headers)
@@ -39,24 +41,24 @@ class Access:
         is_admin = self._is_admin.get(_digest(key.strip())) if scheme.lower() == b"bearer" else None
         if is_admin is None:
             raise Unauthorized("The request has no valid key: send the header 'Authorization: Bearer KEY'.")
-        if not (is_admin or reads or _ONLY_READS.fullmatch(path)):
+        if not (is_admin or reads or _READ_ONLY_POSTS.fullmatch(path)):
             raise Forbidden("This key is for inference only: use an admin key to change the models.")
 
     def _check_site(self, headers: Mapping[bytes, bytes]) -> None:
         host = headers.get(b"host", b"localhost").decode("latin-1").lower()
-        if not _is_ours(host, self._allowed_hosts):
+        if not _is_allowed_host(host, self._allowed_hosts):
             raise Forbidden(
                 f"This server has no API keys, and does not answer to the name {host[:80]!r}: "
                 "add it to LITESPLIT_ALLOWED_HOSTS, or set LITESPLIT_API_KEYS."
             )
         origin = headers.get(b"origin", b"").decode("latin-1").lower()
         # Behind a proxy, Host may be the proxy's name for us.
-        is_foreign = origin and origin.partition("://")[2] != host and _name_in(origin) not in self._allowed_hosts
+        is_foreign = origin and origin.partition("://")[2] != host and _hostname(origin) not in self._allowed_hosts
         if is_foreign or headers.get(b"sec-fetch-site") in (b"cross-site", b"same-site"):
             raise Forbidden("A page on another site may not use a server that has no API keys: open this server's own.")
 
 
-def _name_in(url: str) -> str:
+def _hostname(url: str) -> str:
     try:
         return urlsplit(url).hostname or "?."
     except ValueError:
@@ -64,9 +66,9 @@ def _name_in(url: str) -> str:
 
 
 @lru_cache(256)
-def _is_ours(host: str, allowed: frozenset[str]) -> bool:
-    name = _name_in(f"//{host}")
+def _is_allowed_host(host: str, allowed: frozenset[str]) -> bool:
+    name = _hostname(f"//{host}")
     try:
         return bool(ipaddress.ip_address(name))
     except ValueError:
-        return "." not in name or name.endswith(_PRIVATE_ENDINGS) or name in allowed
+        return "." not in name or name.endswith(_PRIVATE_SUFFIXES) or name in allowed

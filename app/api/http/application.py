@@ -24,7 +24,7 @@ from litesplit.workers.ipc.worker_spec import WorkerSpec
 from litesplit.workers.pool.link import LocalLink
 from litesplit.workers.pool.routing import Pool
 
-# Requests leave few cycles, and a JSON image alone is tens of thousands of lists.
+# Garbage is collected rarely: requests leave few cycles, and one JSON image is tens of thousands of lists.
 _OBJECTS_BETWEEN_COLLECTIONS = 100_000
 _DESCRIPTION = (
     "Upload an unmodified `.tflite`, see how it splits between a GPU delegate and the CPU, and run it: "
@@ -56,7 +56,7 @@ def create_app(config: Config, specs: Sequence[WorkerSpec], counters: Counters) 
         version=__version__,
         description=_DESCRIPTION,
         lifespan=lifespan,
-        responses=errors.DOCUMENTED,
+        responses=errors.ERROR_RESPONSES,
         redoc_url=None,
         swagger_ui_parameters={"validatorUrl": None},
     )
@@ -65,12 +65,12 @@ def create_app(config: Config, specs: Sequence[WorkerSpec], counters: Counters) 
     app.router.routes[:0] = [*infer.router.routes, *v2_infer.router.routes]
     for routes in compare, models, health, metrics, v2, page:
         app.include_router(routes.router)
-    _complete_document(app, has_keys=bool(config.api_keys))
+    _extend_openapi(app, has_keys=bool(config.api_keys))
     return RequestMiddleware(app, config)
 
 
-def _complete_document(app: FastAPI, has_keys: bool) -> None:
-    """FastAPI knows neither the bodies that routes read by themselves, nor the keys that `RequestMiddleware` checks."""
+def _extend_openapi(app: FastAPI, has_keys: bool) -> None:
+    """Add to the OpenAPI document the bodies that routes read by themselves, and the API keys' scheme."""
     generate = app.openapi
 
     def openapi() -> dict[str, Any]:

@@ -18,10 +18,10 @@ from litesplit.api.http.request_state import header, service_of
 from litesplit.api.uploads import TEMPORARY_FOLDER
 from litesplit.config import MIB, Limits
 from litesplit.errors import MalformedRequest, QueueFull, TooLarge
-from litesplit.store.objects import reported
+from litesplit.store.objects import storage_errors
 
 WINDOW_BITS = {b"gzip": 31, b"deflate": 15}
-# Joining copies each byte once, and a buffer that grows copies it several times.
+# This many parts are joined, which copies each byte once. A buffer that grows copies it several times.
 _JOINED_PARTS = 16
 
 
@@ -29,8 +29,11 @@ def too_large(limits: Limits, limit: str) -> TooLarge:
     return TooLarge(f"The body has more bytes than {limits.named(limit)}: send less, or raise the limit.")
 
 
-def _hold(request: Request, size: int) -> None:
-    """`RequestMiddleware` gives it back when the request ends. A request that is alone is always let in."""
+def _reserve_buffer(request: Request, size: int) -> None:
+    """Count bytes against `max_buffered_bytes`, until `RequestMiddleware` releases them at the request's end.
+
+    A request that is alone is never refused.
+    """
     service, state = service_of(request), request.scope["state"]
     state["buffered_bytes"] += size
     service.buffered_bytes += size
@@ -39,14 +42,14 @@ def _hold(request: Request, size: int) -> None:
         raise QueueFull(f"The bytes of waiting requests have reached {limit}: try again shortly.")
 
 
-def _capped(request: Request, is_upload: bool) -> Receive:
-    """An upload goes to the disk, and any other body stays in memory."""
+def _limited_receive(request: Request, is_upload: bool) -> Receive:
+    """The request's `receive`, under the size limit of an upload, which goes to disk, or of a body held in memory."""
     config, limit = service_of(request).config, "max_upload_bytes" if is_upload else "max_request_bytes"
     most, size = getattr(config.limits, limit), 0
     if int(header(request, b"content-length") or 0) > most:
         raise too_large(config.limits, limit)
 
-    async def patiently() -> Message:
+    async def receive_with_timeout() -> Message:
         try:
             return await asyncio.wait_for(request.receive(), config.timeout)
         except TimeoutError:
@@ -54,30 +57,30 @@ def _capped(request: Request, is_upload: bool) -> Receive:
 
     async def receive() -> Message:
         nonlocal size
-        message = await (patiently() if size > MIB else request.receive())
+        message = await (receive_with_timeout() if size > MIB else request.receive())
         if message["type"] == "http.disconnect":
             raise ClientDisconnect
         if (size := size + len(message["body"])) > most:
             raise too_large(config.limits, limit)
         if not is_upload:
-            _hold(request, len(message["body"]))
+            _reserve_buffer(request, len(message["body"]))
         return message
 
     return receive
 
 
 def chunks(request: Request, is_upload: bool = False) -> AsyncIterator[bytes]:
-    return Request(request.scope, _capped(request, is_upload)).stream()
+    return Request(request.scope, _limited_receive(request, is_upload)).stream()
 
 
 async def read_body(request: Request) -> bytes:
-    receive = _capped(request, is_upload=False)
+    receive = _limited_receive(request, is_upload=False)
     message = await receive()
     parts = [message["body"]]
     while message.get("more_body") and len(parts) < _JOINED_PARTS:
         message = await receive()
         parts.append(message["body"])
-    # It takes over the first parts and gives out its own buffer, where joining all would hold a large body twice.
+    # BytesIO takes and returns its buffer without a copy, whereas joining all parts would hold a large body twice.
     whole = io.BytesIO(b"".join(parts))
     del parts
     whole.seek(0, io.SEEK_END)
@@ -88,7 +91,7 @@ async def read_body(request: Request) -> bytes:
     if encoding in (b"", b"identity"):
         return body
     body = await asyncio.to_thread(_decompressed, body, encoding, service_of(request).config.limits)
-    _hold(request, len(body))
+    _reserve_buffer(request, len(body))
     return body
 
 
@@ -120,7 +123,7 @@ async def read_form(request: Request, is_upload: bool = False) -> AsyncIterator[
     stream: Any = chunks(request, is_upload)
     parser = MultiPartParser(request.headers, stream, max_files=files, max_fields=64, max_part_size=field_bytes)
     try:
-        with reported(TEMPORARY_FOLDER):
+        with storage_errors(TEMPORARY_FOLDER):
             form = await parser.parse()
     except (MultiPartException, FormParserError, UnicodeError) as error:
         raise MalformedRequest(f"The multipart body cannot be read: {str(error).rstrip('.')}.") from error

@@ -1,4 +1,4 @@
-"""From errors to replies."""
+"""The HTTP status and body of each error."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -45,11 +45,11 @@ STATUSES: dict[type[LitesplitError], int] = {
 }
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
 ROUTING_CODES = {404: "unknown_route", 405: "method_not_allowed"}
-DOCUMENTED: dict[int | str, dict[str, Any]] = {
+ERROR_RESPONSES: dict[int | str, dict[str, Any]] = {
     "4XX": {"model": schemas.Error, "description": "The request cannot be met."},
     "5XX": {"model": schemas.Error, "description": "The server cannot meet it now."},
 }
-DOCUMENTED_V2 = {status: entry | {"model": schemas.V2Error} for status, entry in DOCUMENTED.items()}
+V2_ERROR_RESPONSES = {status: entry | {"model": schemas.V2Error} for status, entry in ERROR_RESPONSES.items()}
 
 
 def json_response(content: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
@@ -75,7 +75,7 @@ def response_for(scope: Scope, error: Exception) -> Response:
 def install(app: FastAPI) -> None:
     @app.exception_handler(LitesplitError)
     @app.exception_handler(ClientDisconnect)
-    async def ours(request: Request, error: Exception) -> Response:
+    async def expected(request: Request, error: Exception) -> Response:
         return response_for(request.scope, error)
 
     @app.exception_handler(RequestValidationError)
@@ -94,5 +94,5 @@ def install(app: FastAPI) -> None:
 
     @app.exception_handler(Exception)
     async def unexpected(request: Request, error: Exception) -> Response:
-        """The framework would answer in plain text. `RequestMiddleware` gets the error as it is, and logs it."""
+        """Pass the error on to `RequestMiddleware`, which logs it and answers in JSON, not in plain text."""
         raise error

@@ -7,14 +7,14 @@ from random import getrandbits
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from litesplit.api.http.access import HEALTH, Access
+from litesplit.api.http.access import HEALTH_PATHS, AccessControl
 from litesplit.api.http.errors import response_for
 from litesplit.api.service import Service
 from litesplit.config import Config
 from litesplit.logs import printable, request_id
 
 log = logging.getLogger(__name__)
-_CALLERS_ID = re.compile(rb"[\w.:-]{1,64}")
+_VALID_REQUEST_ID = re.compile(rb"[\w.:-]{1,64}")
 # Inference on /v2 is counted under one route, with or without a version in its path.
 _ROUTE_LABELS = {"/v2/models/{name}/versions/{version}/infer": "/v2/models/{name}/infer"}
 # Successes on these are too frequent to log unless --access-log asks for them.
@@ -24,7 +24,7 @@ _METHODS = ("GET", "HEAD", "POST", "DELETE")
 
 class RequestMiddleware:
     def __init__(self, app: ASGIApp, config: Config) -> None:
-        self.app, self.access, self.logs_all = app, Access(config), config.access_log
+        self.app, self.access, self.logs_all = app, AccessControl(config), config.access_log
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -34,31 +34,31 @@ class RequestMiddleware:
         service: Service = state["service"]
         headers = state["headers"] = dict(scope["headers"])
         state["buffered_bytes"] = 0
-        tag = headers.get(b"x-request-id", b"")
-        tag = tag if _CALLERS_ID.fullmatch(tag) else b"%016x" % getrandbits(64)
-        request_id.set(tag.decode())
+        identifier = headers.get(b"x-request-id", b"")
+        identifier = identifier if _VALID_REQUEST_ID.fullmatch(identifier) else b"%016x" % getrandbits(64)
+        request_id.set(identifier.decode())
 
-        async def tagged(message: Message) -> None:
+        async def send_with_id(message: Message) -> None:
             nonlocal status
             if not status:
                 status = message["status"]
-                message["headers"] = [*message["headers"], (b"x-request-id", tag)]
+                message["headers"] = [*message["headers"], (b"x-request-id", identifier)]
             await send(message)
 
         try:
             self.access.check(scope["method"], scope["path"], headers)
-            await self.app(scope, receive, tagged)
+            await self.app(scope, receive, send_with_id)
         except Exception as error:
             reply = response_for(scope, error)
             if not status:
-                await reply(scope, receive, tagged)
+                await reply(scope, receive, send_with_id)
         finally:
             service.buffered_bytes -= state["buffered_bytes"]
         route = getattr(scope.get("route"), "path", "other")
         route = _ROUTE_LABELS.get(route, route)
         method, seconds = scope["method"] if scope["method"] in _METHODS else "other", time.perf_counter() - start
-        service.usage.request(method, route, status, seconds)
-        is_routine = scope["path"] in HEALTH or (status < 400 and route in _QUIET_ROUTES)
+        service.usage.count_request(method, route, status, seconds)
+        is_routine = scope["path"] in HEALTH_PATHS or (status < 400 and route in _QUIET_ROUTES)
         if self.logs_all or not is_routine:
             path = printable(scope["path"][:200])
             fields = {"method": method, "path": path, "status": status, "ms": round(1000 * seconds, 2)}

@@ -16,11 +16,11 @@ from litesplit.config import Config
 from litesplit.heap import keep_freed_memory
 from litesplit.logs import configure_logging
 from litesplit.workers.ipc.worker_spec import WorkerSpec
-from litesplit.workers.processes import ending, spawn
+from litesplit.workers.processes import describe_exit, spawn
 
 log = logging.getLogger(__name__)
 BACKLOG = 2048
-_STOPS = signal.SIGTERM, signal.SIGINT
+_STOP_SIGNALS = signal.SIGTERM, signal.SIGINT
 _POLL_SECONDS = 0.2
 
 
@@ -29,7 +29,7 @@ def serve_http(config: Config, specs: Sequence[WorkerSpec], listener: socket.soc
         _serve(config, specs, listener, Counters(counters, 0))
         return
     stopping = threading.Event()
-    for stop in _STOPS:
+    for stop in _STOP_SIGNALS:
         signal.signal(stop, lambda *_: stopping.set())
     descriptors = listener.fileno(), counters, *(descriptor for spec in specs for descriptor in spec.descriptors)
 
@@ -40,7 +40,9 @@ def serve_http(config: Config, specs: Sequence[WorkerSpec], listener: socket.soc
     while not stopping.wait(_POLL_SECONDS):
         for index, child in enumerate(children):
             if child.poll() is not None:
-                log.warning("Replacing the HTTP process %d, which ended with %s", child.pid, ending(child.returncode))
+                log.warning(
+                    "Replacing the HTTP process %d, which ended with %s", child.pid, describe_exit(child.returncode)
+                )
                 child.communicate()
                 children[index] = start(index)
     # While any process has it open, the kernel would go on accepting connections that nobody answers.
@@ -76,6 +78,6 @@ def _serve(config: Config, specs: Sequence[WorkerSpec], listener: socket.socket,
     )
     server = uvicorn.Server(settings)
     # Once it has finished what it accepted, uvicorn raises the signal again, which would skip our own clean-up.
-    for stop in _STOPS:
+    for stop in _STOP_SIGNALS:
         signal.signal(stop, lambda *_: setattr(server, "should_exit", True))
     server.run([listener])

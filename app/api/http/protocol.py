@@ -8,7 +8,10 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 class HttpProtocol(HttpToolsProtocol):
     def on_body(self, body: bytes) -> None:
-        """uvicorn copies each part into a bytearray and out again, but adding one to empty bytes copies nothing."""
+        """Take in a part of the body, a large one without copying it.
+
+        uvicorn copies each part into a bytearray and out again, but adding one to empty bytes copies nothing.
+        """
         cycle: Any = self.cycle
         if not cycle.body and len(body) > HIGH_WATER_LIMIT:
             cycle.body = b""

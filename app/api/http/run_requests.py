@@ -24,7 +24,7 @@ R = TypeVar("R", InferRequest, CompareRequest)
 
 
 def documented_body(schema: type[R]) -> dict[str, Any]:
-    """Routes that read their own bodies, for speed, are unknown to FastAPI's schema."""
+    """The OpenAPI description of a body that its route reads by itself, for speed, unknown to FastAPI."""
     template = "#/components/schemas/{model}"
     fields = (
         schema.model_json_schema(ref_template=template)["properties"] | FileFields.model_json_schema()["properties"]

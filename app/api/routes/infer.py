@@ -5,12 +5,12 @@ from litesplit.api.codec.offload import in_thread_if_large
 from litesplit.api.codec.tensors import encode_output
 from litesplit.api.http.direct_route import DirectRoute
 from litesplit.api.http.disconnect import CancelOnDisconnect
-from litesplit.api.http.errors import DOCUMENTED, json_response
+from litesplit.api.http.errors import ERROR_RESPONSES, json_response
 from litesplit.api.http.request_state import service_of
 from litesplit.api.http.run_requests import documented_body, read_run_request
 from litesplit.api.service import signature_of
 
-router = APIRouter(tags=["inference"], responses=DOCUMENTED, route_class=DirectRoute)
+router = APIRouter(tags=["inference"], responses=ERROR_RESPONSES, route_class=DirectRoute)
 
 
 @router.post(

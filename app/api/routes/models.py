@@ -62,14 +62,14 @@ async def _uploaded(request: Request, name: str | None) -> AsyncIterator[tuple[I
 )
 async def upload(request: Request, query: Annotated[schemas.UploadQuery, Query()]) -> Response:
     async with _uploaded(request, query.name) as (file, name):
-        shown, is_new = await service_of(request).upload(file, name)
-    return json_response(shown, 201 if is_new else 200)
+        uploaded, is_new = await service_of(request).upload(file, name)
+    return json_response(uploaded, 201 if is_new else 200)
 
 
 @router.get("", response_model=schemas.ModelPage, summary="List the models")
 async def listing(request: Request, query: Annotated[schemas.PageQuery, Query()]) -> Response:
-    models, following = await service_of(request).catalog.page(query.limit, query.after)
-    return json_response({"models": models, "next": following})
+    models, next_after = await service_of(request).catalog.list_page(query.limit, query.after)
+    return json_response({"models": models, "next": next_after})
 
 
 @router.get("/{id}", response_model=schemas.Model, summary="Read a model's description")

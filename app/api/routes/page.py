@@ -16,11 +16,11 @@ _HEADERS = {
 
 @router.get("/")
 def page() -> Response:
-    return part("index.html")
+    return page_file("index.html")
 
 
 @router.get("/page/{name}")
-def part(name: str) -> Response:
+def page_file(name: str) -> Response:
     if name not in _FILES:
         raise HTTPException(404)
     return Response(_FILES[name].read_bytes(), headers=_HEADERS, media_type=_TYPES.get(name.rpartition(".")[2]))

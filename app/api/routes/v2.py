@@ -11,11 +11,11 @@ from litesplit.api.codec.offload import in_thread_if_large
 from litesplit.api.codec.parsing import parse_json, validated
 from litesplit.api.codec.v2_schemas import IndexRequest, LoadRequest
 from litesplit.api.http.bodies import read_body
-from litesplit.api.http.errors import DOCUMENTED_V2, json_response
+from litesplit.api.http.errors import V2_ERROR_RESPONSES, json_response
 from litesplit.api.http.request_state import service_of
 from litesplit.errors import MalformedRequest
 
-router = APIRouter(prefix="/v2", tags=["open inference protocol"], responses=DOCUMENTED_V2)
+router = APIRouter(prefix="/v2", tags=["open inference protocol"], responses=V2_ERROR_RESPONSES)
 
 
 def model_name(request: Request) -> str:

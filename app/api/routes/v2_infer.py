@@ -17,7 +17,7 @@ from litesplit.api.codec.v2_schemas import TensorParameters, V2Input, V2Request,
 from litesplit.api.http.bodies import WINDOW_BITS, read_body
 from litesplit.api.http.direct_route import DirectRoute
 from litesplit.api.http.disconnect import CancelOnDisconnect
-from litesplit.api.http.errors import DOCUMENTED_V2
+from litesplit.api.http.errors import V2_ERROR_RESPONSES
 from litesplit.api.http.request_state import header, service_of
 from litesplit.api.open_inference import (
     DEFAULT_TENSOR_PARAMETERS,
@@ -36,9 +36,9 @@ from litesplit.engine.dtypes import Array, DType
 from litesplit.errors import InputMismatch, MalformedRequest
 from litesplit.workers.ipc.messages import Inferred
 
-router = APIRouter(tags=["open inference protocol"], responses=DOCUMENTED_V2, route_class=DirectRoute)
+router = APIRouter(tags=["open inference protocol"], responses=V2_ERROR_RESPONSES, route_class=DirectRoute)
 _JSON_LENGTH = "inference-header-content-length"
-_KEPT_HEAD_BYTES = 4096
+_CACHED_HEAD_BYTES = 4096
 
 
 def _documented(*path: str) -> dict[str, Any]:
@@ -55,23 +55,23 @@ async def infer(request: Request) -> Response:
     limits, body = service.config.limits, await read_body(request)
     record, length = await service.runnable(name), _json_length(request, body)
     if length == 0 and header(request, _JSON_LENGTH.encode()):
-        asked = _raw_request(v2_signature(record, None), body)
-    elif length < min(len(body), _KEPT_HEAD_BYTES):
-        asked = _binary_head(body[:length])
+        parsed = _raw_request(v2_signature(record, None), body)
+    elif length < min(len(body), _CACHED_HEAD_BYTES):
+        parsed = _binary_head(body[:length])
     else:
-        asked = await in_thread_if_large(length, lambda: validated(V2Request, parse_json(body[:length], limits)))
-    settings = request_settings(asked.parameters)
+        parsed = await in_thread_if_large(length, lambda: validated(V2Request, parse_json(body[:length], limits)))
+    settings = request_settings(parsed.parameters)
     signature = v2_signature(record, settings.signature)
-    wanted = requested_outputs(asked, signature)
+    wanted = requested_outputs(parsed, signature)
     inputs = await in_thread_if_large(
-        length, lambda: _inputs(asked.inputs, signature, memoryview(body)[length:], limits)
+        length, lambda: _inputs(parsed.inputs, signature, memoryview(body)[length:], limits)
     )
     top_k = max((output.classification for output in wanted.values()), default=0)
     with CancelOnDisconnect(request):
         inferred = await service.infer(record, signature, inputs, settings, top_k)
 
     def encode() -> tuple[bytes, dict[str, str]]:
-        head = {"model_name": name, "model_version": VERSION} | ({} if asked.id is None else {"id": asked.id})
+        head = {"model_name": name, "model_version": VERSION} | ({} if parsed.id is None else {"id": parsed.id})
         return _encoded(head, inferred, wanted, settings.binary_data_output, bool(top_k) and takes_batches(signature))
 
     content, headers = await in_thread_if_large(sum(array.nbytes for array in inferred.outputs.values()), encode)
@@ -84,7 +84,7 @@ async def infer(request: Request) -> Response:
 
 @lru_cache(256)
 def _binary_head(head: bytes) -> V2Request:
-    """A client of binary tensors sends the same JSON before each."""
+    """The parsed JSON that precedes binary tensors. It is cached, since a client sends the same each time."""
     return validated(V2Request, parse_json(head, DEFAULT_LIMITS))
 
 
@@ -98,7 +98,10 @@ def _json_length(request: Request, body: bytes) -> int:
 
 
 def _raw_request(signature: Signature, body: bytes) -> V2Request:
-    """The body is the model's only input, and its length settles the one dimension that may vary."""
+    """The request that a body without JSON stands for.
+
+    The body is the model's only input, and its length settles the one dimension that may vary.
+    """
     tensors = signature["inputs"]
     if len(tensors) != 1 or tensors[0]["shape"][1:].count(-1) > 1:
         raise InputMismatch("A body without JSON needs a model with one input, and one free dimension at most.")
@@ -130,7 +133,7 @@ def _inputs(given: Sequence[V2Input], signature: Signature, binary: memoryview, 
         if size is not None and tensor.data is not None:
             raise MalformedRequest(f"Input {name!r} has both data and binary_data_size: send one.")
         if size is None:
-            # The lists are freed here, off the loop. The JSON before binary tensors may be kept, and stays whole.
+            # Drop the lists here, off the event loop, unless the request has binary tensors and so may be cached.
             data, tensor.data = [] if tensor.data is None else tensor.data, tensor.data if total else None
             arrays[name] = from_lists(name, data, dtype, limits, tensor.shape, null_is_nan=True)
         else:
@@ -146,10 +149,10 @@ def _encoded(
     is_batching: bool,
 ) -> tuple[bytes, dict[str, str]]:
     listed, binary = [], []
-    for name, asked in wanted.items():
-        array = output_array(name, inferred, asked, is_batching)
+    for name, output in wanted.items():
+        array = output_array(name, inferred, output, is_batching)
         entry: dict[str, Any] = {"name": name, "datatype": datatype(type_name(array)), "shape": array.shape}
-        if binary_by_default if asked.binary_data is None else asked.binary_data:
+        if binary_by_default if output.binary_data is None else output.binary_data:
             binary.append(to_bytes(array))
             entry["parameters"] = {"binary_data_size": len(binary[-1])}
         else:

@@ -17,14 +17,14 @@ from litesplit.logs import configure_logging, request_id
 from litesplit.store.models import ModelStore
 from litesplit.workers.background_tasks import start_task
 from litesplit.workers.cluster.connection import ray
-from litesplit.workers.cluster.wire import Entrance, Wire, listen
+from litesplit.workers.cluster.tcp_channel import Endpoint, TcpChannel, listen
 from litesplit.workers.internal_error import bug
 from litesplit.workers.ipc.messages import Forget, Job, Status
-from litesplit.workers.pool.link import LocalLink, Lost
+from litesplit.workers.pool.link import LocalLink, WorkerEnded
 from litesplit.workers.pool.supervisor import Supervisor
 
 log = logging.getLogger(__name__)
-# An actor belongs to no one server, so it ends by itself once none has asked after it for this long.
+# An actor belongs to no one server, so it ends by itself once none has polled its status for this long.
 LEASE_SECONDS = 30
 
 
@@ -43,7 +43,7 @@ class RemoteCall(NamedTuple):
 class RemoteReply(NamedTuple):
     ticket: int
     outcome: Any
-    # The pool tells a lost sequence by it, and cannot wait for the next status.
+    # The pool detects a lost sequence by a change of pid, and cannot wait for the next status.
     pid: int | None
 
 
@@ -59,50 +59,50 @@ class WorkerActor:
             config, store=str(self.folder), compile_cache=compiled, tile_cache=self.folder.parent / "tiles"
         )
         self.store = ModelStore(config.store)
-        self.held: set[str] = set()
+        self.stored_models: set[str] = set()
         self.supervisor = Supervisor(config, [device], inspects=False, cores=cores).__enter__()
         self.link: LocalLink | None = None
-        self.listening: tuple[asyncio.Server, Entrance] | None = None
-        self.changing = asyncio.Lock()
-        self.suspects: list[str] = []
-        self.asked_at = time.monotonic()
+        self.listening: tuple[asyncio.Server, Endpoint] | None = None
+        self.lock = asyncio.Lock()
+        self.crashed_models: list[str] = []
+        self.last_polled = time.monotonic()
 
-    def _linked(self) -> LocalLink:
-        """Ray runs the constructor outside the event loop."""
+    def _local_link(self) -> LocalLink:
+        """The link to the worker, made on first use because Ray runs the constructor outside the event loop."""
         if self.link is None:
             self.link = LocalLink(self.supervisor.specs[0])
-            self.link.on_death = self.suspects.append
+            self.link.on_death = self.crashed_models.append
             self._check_lease()
         return self.link
 
     def _check_lease(self) -> None:
-        if time.monotonic() > self.asked_at + LEASE_SECONDS:
+        if time.monotonic() > self.last_polled + LEASE_SECONDS:
             shutil.rmtree(self.folder, ignore_errors=True)
             ray.kill(ray.get_runtime_context().current_actor)
             os._exit(0)
         asyncio.get_running_loop().call_later(1, self._check_lease)
 
     async def status(self) -> tuple[Status, list[str]]:
-        """Also the models that were running when a worker ended, each told to one server."""
-        self.asked_at = time.monotonic()
-        suspects, self.suspects[:] = self.suspects.copy(), []
-        return self._linked().status, suspects
+        """The worker's status, and the models that were running when a worker ended. Only one server gets each."""
+        self.last_polled = time.monotonic()
+        crashed_models, self.crashed_models[:] = self.crashed_models.copy(), []
+        return self._local_link().status, crashed_models
 
-    async def entrance(self) -> Entrance:
-        async with self.changing:
+    async def endpoint(self) -> Endpoint:
+        async with self.lock:
             self.listening = self.listening or await listen(ray.util.get_node_ip_address(), self._serve)
         return self.listening[1]
 
-    async def _serve(self, wire: Wire) -> None:
+    async def _serve(self, channel: TcpChannel) -> None:
         calls: dict[int, asyncio.Task[None]] = {}
 
         async def answer(call: RemoteCall) -> None:
-            outcome = await self._outcome(call)
+            outcome = await self._run(call)
             del calls[call.ticket]
-            wire.send(RemoteReply(call.ticket, outcome, self._linked().status.pid))
+            channel.send(RemoteReply(call.ticket, outcome, self._local_link().status.pid))
 
         try:
-            async for message in wire:
+            async for message in channel:
                 if isinstance(message, RemoteCall):
                     calls[message.ticket] = start_task(answer(message), "Answering a server's call")
                 elif isinstance(message, Forget):
@@ -113,31 +113,31 @@ class WorkerActor:
             for abandoned in calls.values():
                 abandoned.cancel()
 
-    async def _outcome(self, call: RemoteCall) -> Any:
+    async def _run(self, call: RemoteCall) -> Any:
         request_id.set(call.request_id)
-        if call.job.model_id not in self.held:
+        if call.job.model_id not in self.stored_models:
             return NeedsModel()
         try:
-            return await self._linked().call(call.job, time.monotonic() + call.seconds)
-        except (LitesplitError, Lost) as error:
+            return await self._local_link().call(call.job, time.monotonic() + call.seconds)
+        except (LitesplitError, WorkerEnded) as error:
             return error
         except Exception as error:
             return bug(error)
 
-    async def hold(self, model_id: str, content: bytes) -> LitesplitError | None:
-        """An error that was raised would reach the server as one of Ray's."""
-        async with self.changing:
+    async def store_model(self, model_id: str, content: bytes) -> LitesplitError | None:
+        """Store a model's bytes on this node. An error is returned, since Ray would wrap a raised one in its own."""
+        async with self.lock:
             try:
                 await asyncio.to_thread(self.store.add, {"id": model_id}, io.BytesIO(content))
             except LitesplitError as error:
                 return error
-            self.held.add(model_id)
+            self.stored_models.add(model_id)
         return None
 
     async def _forget(self, model_id: str) -> None:
-        async with self.changing:
-            self.held.discard(model_id)
-            self._linked().forget(model_id)
+        async with self.lock:
+            self.stored_models.discard(model_id)
+            self._local_link().forget(model_id)
             try:
                 await asyncio.to_thread(self.store.delete, model_id)
             except LitesplitError as error:

@@ -1,4 +1,4 @@
-"""Joining a cluster, and the places that it has for workers."""
+"""Joining a Ray cluster, and deciding which actors to run on it."""
 
 import logging
 import os
@@ -15,10 +15,10 @@ try:
 except ImportError as error:
     raise BadConfiguration('--ray-address needs Ray: install litesplit with pip install ".[ray]".') from error
 
-__all__ = ["Place", "connect", "places", "ray"]
+__all__ = ["ActorSpec", "connect", "places", "ray"]
 
 
-class Place(NamedTuple):
+class ActorSpec(NamedTuple):
     name: str
     device: str
     cores: int
@@ -27,7 +27,7 @@ class Place(NamedTuple):
 
 
 def connect(address: str) -> None:
-    """Servers of one version find the same actors."""
+    """Join the cluster, in a namespace where servers of one version find the same actors."""
     if ray.is_initialized():
         return
     try:
@@ -39,8 +39,8 @@ def connect(address: str) -> None:
         ) from error
 
 
-def places(device: str, workers: int | None) -> Iterator[Place]:
-    """One for each GPU. Without GPUs, `workers` of them wherever there is room, or else one on each node."""
+def places(device: str, workers: int | None) -> Iterator[ActorSpec]:
+    """The actors to run: one for each GPU. Without GPUs, `workers` of them on any nodes, or else one on each node."""
     nodes = {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
     gpus = [(node, gpu) for node, has in sorted(nodes.items()) for gpu in range(int(has.get("GPU", 0)))]
     cores = {node: int(has["CPU"]) for node, has in nodes.items() if has.get("CPU", 0) >= 1}
@@ -51,10 +51,10 @@ def places(device: str, workers: int | None) -> Iterator[Place]:
     if device.startswith("cuda") or (device == "auto" and gpus):
         for node, gpu in gpus[:workers]:
             share = max(cores.get(node, 1) // int(nodes[node]["GPU"]), 1)
-            yield Place(f"{node[:12]}-gpu-{gpu}", "cuda:0", share, {"num_cpus": 0, "num_gpus": 1, **on(node)})
+            yield ActorSpec(f"{node[:12]}-gpu-{gpu}", "cuda:0", share, {"num_cpus": 0, "num_gpus": 1, **on(node)})
     elif workers:
         for index in range(workers):
-            yield Place(f"cpu-{index}", "cpu", 1, {"num_cpus": 1, "scheduling_strategy": "SPREAD"})
+            yield ActorSpec(f"cpu-{index}", "cpu", 1, {"num_cpus": 1, "scheduling_strategy": "SPREAD"})
     else:
         for node, count in cores.items():
-            yield Place(f"{node[:12]}-cpu", "cpu", count, {"num_cpus": count, **on(node)})
+            yield ActorSpec(f"{node[:12]}-cpu", "cpu", count, {"num_cpus": count, **on(node)})

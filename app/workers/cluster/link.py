@@ -11,14 +11,14 @@ from litesplit.store.models import ModelStore
 from litesplit.workers.background_tasks import start_task
 from litesplit.workers.cluster.actor import NeedsModel, RemoteCall
 from litesplit.workers.cluster.connection import ray
-from litesplit.workers.cluster.wire import Wire
+from litesplit.workers.cluster.tcp_channel import TcpChannel
 from litesplit.workers.ipc.messages import Cancel, Forget, Job, Status
-from litesplit.workers.pool.link import Lost, too_late
+from litesplit.workers.pool.link import WorkerEnded, deadline_exceeded
 
 
 class RayLink:
-    def __init__(self, name: str, actor: Any, wire: Wire, status: Status, store: ModelStore) -> None:
-        self.name, self.actor, self.wire, self.status, self.store = name, actor, wire, status, store
+    def __init__(self, name: str, actor: Any, channel: TcpChannel, status: Status, store: ModelStore) -> None:
+        self.name, self.actor, self.channel, self.status, self.store = name, actor, channel, status, store
         self.on_death: Callable[[str], None] = lambda _: None
         self.load, self.is_open, self._tickets = 0, True, count()
         self._sending: dict[str, asyncio.Task[None]] = {}
@@ -29,45 +29,47 @@ class RayLink:
         self.load += 1
         try:
             async with asyncio.timeout(deadline - time.monotonic()):
-                while isinstance(outcome := await self._ask(job, deadline), NeedsModel):
-                    await self._send_once(job.model_id)
+                while isinstance(outcome := await self._call_once(job, deadline), NeedsModel):
+                    await self._send_model(job.model_id)
         except TimeoutError:
-            raise too_late() from None
+            raise deadline_exceeded() from None
         except ray.exceptions.RayError as error:
             self.close()
-            raise Lost(was_running=False) from error
+            raise WorkerEnded(was_running=False) from error
         finally:
             self.load -= 1
         if isinstance(outcome, Exception):
             raise outcome
         return outcome
 
-    async def _ask(self, job: Job, deadline: float) -> Any:
+    async def _call_once(self, job: Job, deadline: float) -> Any:
         if not self.is_open:
-            raise Lost(was_running=False)
+            raise WorkerEnded(was_running=False)
         ticket = next(self._tickets)
         answer = self._waiting[ticket] = asyncio.get_running_loop().create_future()
         try:
-            self.wire.send(RemoteCall(ticket, job, deadline - time.monotonic(), request_id.get()))
+            self.channel.send(RemoteCall(ticket, job, deadline - time.monotonic(), request_id.get()))
             return await answer
         finally:
             if self._waiting.pop(ticket, None):
-                self.wire.send(Cancel(ticket))
+                self.channel.send(Cancel(ticket))
 
     async def _read(self) -> None:
         try:
-            async for reply in self.wire:
+            async for reply in self.channel:
                 self.status = self.status._replace(pid=reply.pid)
                 if (answer := self._waiting.pop(reply.ticket, None)) and not answer.done():
                     answer.set_result(reply.outcome)
         finally:
             self.close()
 
-    async def _send_once(self, model_id: str) -> None:
+    async def _send_model(self, model_id: str) -> None:
+        """Copy a model's bytes to the actor, in one transfer however many calls wait for it."""
+
         async def send() -> None:
             try:
                 content = await asyncio.to_thread(self.store.content, model_id)
-                if error := await (await asyncio.to_thread(self.actor.hold.remote, model_id, content)):
+                if error := await (await asyncio.to_thread(self.actor.store_model.remote, model_id, content)):
                     raise error
             finally:
                 del self._sending[model_id]
@@ -77,12 +79,12 @@ class RayLink:
         await asyncio.shield(self._sending[model_id])
 
     def forget(self, model_id: str) -> None:
-        self.wire.send(Forget(model_id))
+        self.channel.send(Forget(model_id))
 
     def close(self) -> None:
         # Until it is detached, other workers are preferred.
         self.is_open, self.status = False, self.status._replace(state="starting")
-        self.wire.close()
+        self.channel.close()
         for answer in self._waiting.values():
             if not answer.done():
-                answer.set_exception(Lost(was_running=False))
+                answer.set_exception(WorkerEnded(was_running=False))

@@ -9,59 +9,59 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from litesplit.workers.ipc.flat_messages import flattened, restored
-from litesplit.workers.ipc.shared_memory import Ring, mapped_in, written_out
+from litesplit.workers.ipc.shared_memory import Ring, map_memory_file, write_to_memory_file
 
 # The pickle's length, the count of buffers in shared memory, their position in the ring, and the flags below.
 _HEADER = struct.Struct("<QIQB")
-# Each comes with a descriptor, in this order.
+# Each flag that is set comes with a descriptor, in this order.
 _OPENS_RING, _OWN_MEMORY, _HAS_FILE = 1, 2, 4
-_SHARED_FROM = 1 << 14
+_SHARED_FROM_BYTES = 1 << 14
 _READ_SIZE = 1 << 17
 
 
-def pickled(message: Any, apart_from: int) -> tuple[bytes, list[memoryview]]:
-    """Arrays of that many bytes or more are not copied into the pickle, but given beside it."""
+def pickled(message: Any, out_of_band_bytes: int) -> tuple[bytes, list[memoryview]]:
+    """The message's pickle, and the buffers of `out_of_band_bytes` or more, which are not copied into it."""
     large: list[memoryview] = []
 
     def stays_inline(buffer: pickle.PickleBuffer) -> bool:
         raw = buffer.raw()
-        if len(raw) >= apart_from:
+        if len(raw) >= out_of_band_bytes:
             large.append(raw)
-        return len(raw) < apart_from
+        return len(raw) < out_of_band_bytes
 
     return pickle.dumps(message, 5, buffer_callback=stays_inline), large
 
 
 class Channel:
-    """The messages between two flushes share one pickle and one system call, which costs far less than one each."""
+    """One end of a connection. The messages between two flushes share one pickle and one system call."""
 
     def __init__(self, connection: socket.socket) -> None:
         connection.setblocking(False)
         self.socket = connection
-        self._unpacked: list[Any] = []
+        self._queued: list[Any] = []
         self._outgoing: deque[tuple[memoryview, list[int]]] = deque()
         self._incoming = bytearray()
         self._descriptors: deque[int] = deque()
-        self._our_ring: Ring | None = None
-        self._their_ring: Ring | None = None
+        self._send_ring: Ring | None = None
+        self._receive_ring: Ring | None = None
 
     def send(self, message: Any, file: int | None = None) -> None:
         """Queues the message for `flush`. The other side gets its own descriptor of `file`."""
-        self._unpacked.append(flattened(message))
+        self._queued.append(flattened(message))
         if file is not None:
             self._pack(file)
 
     def _pack(self, file: int | None = None) -> None:
-        """A file belongs to the last message."""
-        messages, self._unpacked, flags, position = self._unpacked, [], 0, None
-        body, large = pickled(messages, _SHARED_FROM)
+        """Pack the queued messages into one frame. `file` belongs to the last of them."""
+        messages, self._queued, flags, position = self._queued, [], 0, None
+        body, large = pickled(messages, _SHARED_FROM_BYTES)
         descriptors: list[int] = []
         if large:
-            if self._our_ring is None:
+            if self._send_ring is None:
                 descriptors.append(Ring.new_file())
-                self._our_ring, flags = Ring(descriptors[0]), _OPENS_RING
-            if (position := self._our_ring.put(large)) is None:
-                descriptors.append(written_out(large))
+                self._send_ring, flags = Ring(descriptors[0]), _OPENS_RING
+            if (position := self._send_ring.put(large)) is None:
+                descriptors.append(write_to_memory_file(large))
                 flags |= _OWN_MEMORY
         if file is not None:
             descriptors.append(os.dup(file))
@@ -72,8 +72,8 @@ class Channel:
         )
 
     def flush(self) -> bool:
-        """Whether all has gone out. Raises ConnectionError if the other side has."""
-        if self._unpacked:
+        """Send what the socket takes, and return whether that was all. Raises ConnectionError if the peer is gone."""
+        if self._queued:
             self._pack()
         while self._outgoing:
             data, descriptors = self._outgoing[0]
@@ -90,7 +90,7 @@ class Channel:
         return True
 
     def receive(self) -> Iterator[tuple[Any, int | None]]:
-        """The messages that one read completes, each with its file. Raises ConnectionError at the end."""
+        """The messages that one read completes, each with its file. Raises ConnectionError if the peer is gone."""
         try:
             data, descriptors, _, _ = socket.recv_fds(self.socket, _READ_SIZE, 16)
         except BlockingIOError:
@@ -117,17 +117,17 @@ class Channel:
 
     def _buffers(self, sizes: Sequence[int], position: int, flags: int) -> Sequence[memoryview | bytearray]:
         if flags & _OPENS_RING:
-            self._their_ring = Ring(descriptor := self._descriptors.popleft())
+            self._receive_ring = Ring(descriptor := self._descriptors.popleft())
             os.close(descriptor)
         if flags & _OWN_MEMORY:
-            return mapped_in(self._descriptors.popleft(), sizes)
-        assert self._their_ring
-        return self._their_ring.take(position, sizes)
+            return map_memory_file(self._descriptors.popleft(), sizes)
+        assert self._receive_ring
+        return self._receive_ring.take(position, sizes)
 
     def close(self) -> None:
         for descriptor in (*self._descriptors, *(d for _, queued in self._outgoing for d in queued)):
             os.close(descriptor)
         self._descriptors.clear()
         self._outgoing.clear()
-        self._unpacked.clear()
+        self._queued.clear()
         self.socket.close()

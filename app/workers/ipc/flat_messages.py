@@ -1,7 +1,7 @@
 """Inference calls and replies as built-in types.
 
 Pickle imports every class and function that it meets, at both ends. For the named tuples, enums and arrays of one
-request, that is most of what crossing costs.
+request, that is most of what sending it costs.
 """
 
 from collections.abc import Mapping

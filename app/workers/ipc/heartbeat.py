@@ -1,4 +1,4 @@
-"""A page of shared memory in which a worker says what it is running, and by when it will be back."""
+"""Shared memory in which a worker records the calls that it is running, and when it is due to report again."""
 
 import mmap
 import struct
@@ -9,33 +9,35 @@ from contextlib import contextmanager
 from litesplit.workers.ipc.shared_memory import anonymous_file
 
 _MOST_TICKETS = 2045
-# How long past a deadline a worker may take to come back by itself.
+# How long past a deadline a worker may run before the supervisor kills it.
 GRACE_SECONDS = 1.0
 
 
-def new_page() -> int:
+def new_heartbeat_file() -> int:
     return anonymous_file(8 * (_MOST_TICKETS + 3))
 
 
 class Heartbeat:
-    def __init__(self, page: int) -> None:
-        self._page = mmap.mmap(page, 0)
+    def __init__(self, descriptor: int) -> None:
+        self._memory = mmap.mmap(descriptor, 0)
         # Typed views store a whole word at once, so another process never reads half of one.
-        self._due = memoryview(self._page)[:8].cast("d")
-        self._words = memoryview(self._page)[16:].cast("Q")
-        self._starts = memoryview(self._page)[8:16].cast("Q")
+        self._due = memoryview(self._memory)[:8].cast("d")
+        self._words = memoryview(self._memory)[16:].cast("Q")
+        self._starts = memoryview(self._memory)[8:16].cast("Q")
 
     def promise(self, due: float) -> None:
+        """Set the time at which, after `GRACE_SECONDS`, the supervisor takes the worker for stuck."""
         self._due[0] = due + GRACE_SECONDS
 
     def running(self, tickets: Sequence[int]) -> None:
+        """Record the calls that the worker is running, which tell the pool what it was doing if it dies."""
         tickets = tickets[:_MOST_TICKETS]
-        struct.pack_into(f"<{len(tickets)}Q", self._page, 24, *tickets)
+        struct.pack_into(f"<{len(tickets)}Q", self._memory, 24, *tickets)
         self._words[0] = len(tickets)
 
     @contextmanager
     def extended(self, seconds: float) -> Iterator[None]:
-        """The time that this takes is not held against the promise that stands."""
+        """Allow the block this many seconds, and put the current deadline off by the time that it takes."""
         due, start = self._due[0], time.monotonic()
         self._due[0] = max(due, start + seconds + GRACE_SECONDS)
         try:

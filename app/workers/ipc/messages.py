@@ -12,7 +12,7 @@ INFERENCE, INSPECTION = "inference", "inspection"
 
 
 class Step(NamedTuple):
-    """A request's place in a sequence."""
+    """A request's position in a stateful sequence."""
 
     sequence_id: str
     starts: bool
@@ -42,7 +42,7 @@ class Inferred(NamedTuple):
 
 
 class Tune(NamedTuple):
-    """Asks what the target `auto` has measured, which is done now if need be."""
+    """Asks for the timings of the target `auto`, which are measured now if they are not stored."""
 
     model_id: str
     choice: Choice
@@ -60,18 +60,20 @@ class Compare(NamedTuple):
 
 
 class Unpack(NamedTuple):
-    """The models in the bundle that comes with the call."""
+    """Asks for the models in the bundle that comes with the call."""
 
     model_id: str = ""
 
 
 class Describe(NamedTuple):
-    """Of the file that comes with the call or, without one, of the stored model."""
+    """Asks for a description of the file that comes with the call or, without one, of the stored model."""
 
     model_id: str
 
 
 class Report(NamedTuple):
+    """Asks for the report on a model's split, or for the advice on it."""
+
     model_id: str
     choice: Choice
     as_advice: bool = False
@@ -83,6 +85,7 @@ Job = Infer | Tune | Compare | Describe | Report | Unpack
 
 
 class Call(NamedTuple):
+    # Identifies the call in its `Reply` or `Cancel`.
     ticket: int
     job: Job
     # On the monotonic clock, which the processes of one machine share.
@@ -96,6 +99,8 @@ class Cancel(NamedTuple):
 
 
 class Forget(NamedTuple):
+    """Tells a worker to unload a model."""
+
     model_id: str
 
 

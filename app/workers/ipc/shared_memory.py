@@ -24,7 +24,8 @@ def _offsets(sizes: Sequence[int]) -> list[int]:
     return list(accumulate((size + -size % _ALIGNMENT for size in sizes), initial=0))
 
 
-def written_out(buffers: Sequence[memoryview]) -> int:
+def write_to_memory_file(buffers: Sequence[memoryview]) -> int:
+    """Copy the buffers into a new anonymous file, and return its descriptor."""
     memory = anonymous_file()
     for buffer, offset in zip(buffers, _offsets([len(buffer) for buffer in buffers]), strict=False):
         while buffer:
@@ -33,7 +34,8 @@ def written_out(buffers: Sequence[memoryview]) -> int:
     return memory
 
 
-def mapped_in(memory: int, sizes: Sequence[int]) -> list[memoryview]:
+def map_memory_file(memory: int, sizes: Sequence[int]) -> list[memoryview]:
+    """Map a file from `write_to_memory_file`, close its descriptor, and return its buffers."""
     try:
         view = memoryview(mmap.mmap(memory, 0, flags=mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0)))
     finally:
@@ -42,7 +44,7 @@ def mapped_in(memory: int, sizes: Sequence[int]) -> list[memoryview]:
 
 
 class Ring:
-    """From one process to another, in order. Copying out of pages that stay mapped costs less than fresh pages do."""
+    """A ring buffer from one process to another. Copying through pages that stay mapped costs less than new ones."""
 
     def __init__(self, descriptor: int) -> None:
         whole = memoryview(mmap.mmap(descriptor, 0))
@@ -55,7 +57,7 @@ class Ring:
         return anonymous_file(_ALIGNMENT + _RING_BYTES)
 
     def put(self, buffers: Sequence[memoryview]) -> int | None:
-        """Their position, if they found room."""
+        """Copy the buffers into the ring and return their position, or None if it is full."""
         size, start, freed = sum(map(len, buffers)), self._written, self._freed[0]
         # An empty ring starts over, in memory that the caches still hold.
         if freed == start or start % _RING_BYTES + size > _RING_BYTES:
@@ -71,6 +73,7 @@ class Ring:
         return start
 
     def take(self, start: int, sizes: Sequence[int]) -> list[bytearray]:
+        """Copy out the buffers at that position, and free their space."""
         starts = accumulate(sizes, initial=start % _RING_BYTES)
         taken = [bytearray(self._data[at : at + size]) for at, size in zip(starts, sizes, strict=False)]
         self._freed[0] = start + sum(sizes)

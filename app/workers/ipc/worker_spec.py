@@ -3,7 +3,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True, slots=True)
 class WorkerSpec:
-    """A place that one worker process after another fills."""
+    """A worker's settings and descriptors, which stay the same when its process is replaced."""
 
     name: str
     role: str
@@ -12,10 +12,9 @@ class WorkerSpec:
     # How many workers share the device's memory.
     sharers: int
     # To connect, send one end of a socket pair through this descriptor.
-    door: int
-    # The descriptor of the worker's `Heartbeat`.
-    page: int
+    connect_fd: int
+    heartbeat_fd: int
 
     @property
     def descriptors(self) -> tuple[int, int]:
-        return self.door, self.page
+        return self.connect_fd, self.heartbeat_fd

@@ -19,7 +19,7 @@ from litesplit.workers.ipc.worker_spec import WorkerSpec
 _TICKETS = count(secrets.randbits(62))
 
 
-class Lost(Exception):
+class WorkerEnded(Exception):
     """The worker ended before it answered."""
 
     def __init__(self, was_running: bool) -> None:
@@ -28,11 +28,11 @@ class Lost(Exception):
 
 
 class Link(Protocol):
-    """All that the pool knows of a worker."""
+    """The pool's interface to one worker, local or remote."""
 
     name: str
     status: Status
-    # Told the model that a worker was running when it ended.
+    # Called with the model that a worker was running when it ended.
     on_death: Callable[[str], None]
 
     @property
@@ -45,20 +45,20 @@ class Link(Protocol):
     def close(self) -> None: ...
 
 
-def too_late() -> DeadlineExceeded:
+def deadline_exceeded() -> DeadlineExceeded:
     return DeadlineExceeded("The deadline passed before a worker answered: raise timeout_ms or the server's --timeout.")
 
 
 class LocalLink:
-    """Calls that are made while the worker is being replaced wait for the new one."""
+    """A link to a worker on this machine. Calls made while the worker is being replaced wait for the new one."""
 
     def __init__(self, spec: WorkerSpec) -> None:
         self.spec, self.name = spec, spec.name
         self.on_death: Callable[[str], None] = lambda _: None
-        self._heartbeat = Heartbeat(spec.page)
+        self._heartbeat = Heartbeat(spec.heartbeat_fd)
         self._loop = asyncio.get_running_loop()
         self._pending: dict[int, tuple[asyncio.Future[Any], str]] = {}
-        # The models of calls that were given up while the worker ran them, in case it never comes back.
+        # The models of calls that were given up while the worker ran them, in case it dies over one of them.
         self._abandoned: dict[int, str] = {}
         self._flushing: asyncio.Handle | None = None
         self._connect()
@@ -69,8 +69,8 @@ class LocalLink:
             None, socket.gethostname(), spec.device, spec.role, "starting", (), restarts, name=spec.name
         )
         ours, theirs = socket.socketpair()
-        with theirs, socket.fromfd(self.spec.door, socket.AF_UNIX, socket.SOCK_DGRAM) as door:
-            socket.send_fds(door, [b"!"], [theirs.fileno()])
+        with theirs, socket.fromfd(spec.connect_fd, socket.AF_UNIX, socket.SOCK_DGRAM) as connector:
+            socket.send_fds(connector, [b"!"], [theirs.fileno()])
         self._channel, self._is_backed_up = Channel(ours), False
         self._loop.add_reader(ours.fileno(), self._read)
 
@@ -96,7 +96,7 @@ class LocalLink:
     @staticmethod
     def _expire(answer: "asyncio.Future[Any]") -> None:
         if not answer.done():
-            answer.set_exception(too_late())
+            answer.set_exception(deadline_exceeded())
 
     def forget(self, model_id: str) -> None:
         self._send(Forget(model_id))
@@ -104,7 +104,7 @@ class LocalLink:
     def _send(self, message: object, file: int | None = None) -> None:
         self._channel.send(message, file)
         if not (self._is_backed_up or self._flushing):
-            # After the other requests that this turn of the loop has read.
+            # Deferred, so that the requests of one turn of the event loop share a write.
             self._flushing = self._loop.call_soon(self._flush)
 
     def _flush(self) -> None:
@@ -112,7 +112,7 @@ class LocalLink:
         try:
             is_backed_up = not self._channel.flush()
         except ConnectionError:
-            # Reading finds the end too, after the replies that came before it.
+            # `_read` handles the worker's end, after the replies that came before it.
             is_backed_up = False
         if is_backed_up and not self._is_backed_up:
             self._loop.add_writer(self._channel.socket.fileno(), self._flush)
@@ -124,7 +124,7 @@ class LocalLink:
         try:
             for message, _ in self._channel.receive():
                 if isinstance(message, Reply):
-                    self._settle(message.ticket, message.result, message.error)
+                    self._resolve(message.ticket, message.result, message.error)
                 else:
                     self.status = message
         except ConnectionError:
@@ -133,12 +133,12 @@ class LocalLink:
             self._connect()
             models = self._abandoned | {ticket: model_id for ticket, (_, model_id) in self._pending.items()}
             self._abandoned = {}
-            if len(suspects := {models[ticket] for ticket in running if ticket in models}) == 1:
-                self.on_death(suspects.pop())
+            if len(running_models := {models[ticket] for ticket in running if ticket in models}) == 1:
+                self.on_death(running_models.pop())
             for ticket in list(self._pending):
-                self._settle(ticket, None, Lost(ticket in running))
+                self._resolve(ticket, None, WorkerEnded(ticket in running))
 
-    def _settle(self, ticket: int, result: Any, error: Exception | None) -> None:
+    def _resolve(self, ticket: int, result: Any, error: Exception | None) -> None:
         answer, _ = self._pending.pop(ticket, (None, ""))
         if answer is None or answer.done():
             return

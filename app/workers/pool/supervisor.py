@@ -1,4 +1,4 @@
-"""Starting the worker processes of this machine, and replacing those that die or do not come back in time."""
+"""Starting the worker processes of this machine, and replacing those that die or miss their deadline."""
 
 import logging
 import os
@@ -12,11 +12,11 @@ from typing import Self
 
 from litesplit.config import Config
 from litesplit.engine.requests import Kernels
-from litesplit.logs import relay
-from litesplit.workers.ipc.heartbeat import Heartbeat, new_page
+from litesplit.logs import log_pipe
+from litesplit.workers.ipc.heartbeat import Heartbeat, new_heartbeat_file
 from litesplit.workers.ipc.messages import INFERENCE, INSPECTION
 from litesplit.workers.ipc.worker_spec import WorkerSpec
-from litesplit.workers.processes import ending, isolated, spawn
+from litesplit.workers.processes import describe_exit, isolated, spawn
 from litesplit.workers.threads import default_threads, thread_environment, usable_cores
 
 log = logging.getLogger(__name__)
@@ -28,7 +28,7 @@ _CORES_PER_WORKER = 4
 
 
 def find_devices(name: str, kernels: Kernels) -> list[str]:
-    """In a fork, so that this process loads neither torch nor CUDA."""
+    """The devices that `name` stands for. A fork asks torch, so that this process loads neither it nor CUDA."""
 
     def ask_torch() -> list[str]:
         from litesplit.engine.backends.torch.device import resolve_devices
@@ -46,17 +46,17 @@ def worker_devices(config: Config) -> list[str]:
     return [devices[index % len(devices)] for index in range(config.workers or usual)]
 
 
-def _work(config: Config, spec: WorkerSpec, entrance: int) -> None:
+def _work(config: Config, spec: WorkerSpec, accept_fd: int) -> None:
     from litesplit.workers.worker.loop import work
 
-    work(config, spec, entrance)
+    work(config, spec, accept_fd)
 
 
 @dataclass(eq=False)
-class _Slot:
+class _Worker:
     spec: WorkerSpec
-    # The worker's end of the door. Callers who knock while no worker lives wait here for the next.
-    entrance: int
+    # The other end of `spec.connect_fd`. Connections made while no worker runs wait in it for the next one.
+    accept_fd: int
     heartbeat: Heartbeat
     process: "subprocess.Popen[bytes] | None" = None
     start_at: float = 0
@@ -68,17 +68,19 @@ class Supervisor:
         self.config = config
         threads = config.threads or cores or default_threads(len(devices))
         roles = [(INFERENCE, device, threads) for device in devices] + [(INSPECTION, "cpu", 1)] * inspects
-        self._slots = []
+        self._workers = []
         for index, (role, device, count) in enumerate(roles):
-            (door, entrance), page = socket.socketpair(type=socket.SOCK_DGRAM), new_page()
-            spec = WorkerSpec(f"{role}-{index}", role, device, count, devices.count(device), door.detach(), page)
-            self._slots.append(_Slot(spec, entrance.detach(), Heartbeat(page)))
+            (connector, acceptor), heartbeat_fd = socket.socketpair(type=socket.SOCK_DGRAM), new_heartbeat_file()
+            spec = WorkerSpec(
+                f"{role}-{index}", role, device, count, devices.count(device), connector.detach(), heartbeat_fd
+            )
+            self._workers.append(_Worker(spec, acceptor.detach(), Heartbeat(heartbeat_fd)))
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="supervisor", daemon=True)
 
     @property
     def specs(self) -> list[WorkerSpec]:
-        return [slot.spec for slot in self._slots]
+        return [worker.spec for worker in self._workers]
 
     def __enter__(self) -> Self:
         self._thread.start()
@@ -87,66 +89,66 @@ class Supervisor:
     def __exit__(self, *_: object) -> None:
         self._stopping.set()
         self._thread.join()
-        for slot in self._slots:
-            for descriptor in (slot.entrance, *slot.spec.descriptors):
+        for worker in self._workers:
+            for descriptor in (worker.accept_fd, *worker.spec.descriptors):
                 os.close(descriptor)
 
     def _watch(self) -> None:
         while not self._stopping.is_set():
-            for slot in self._slots:
+            for worker in self._workers:
                 try:
-                    self._tend(slot)
+                    self._check(worker)
                 except Exception:
                     # The workers would end with this thread, and nothing would replace them.
-                    log.exception("Cannot supervise the worker %s", slot.spec.name)
+                    log.exception("Cannot supervise the worker %s", worker.spec.name)
                     self._stopping.wait(_PAUSE_AFTER_ERROR_SECONDS)
             self._stopping.wait(_POLL_SECONDS)
-        for slot in self._slots:
-            if slot.process:
-                _kill(slot.process)
+        for worker in self._workers:
+            if worker.process:
+                _kill(worker.process)
 
-    def _tend(self, slot: _Slot) -> None:
-        now, process = time.monotonic(), slot.process
+    def _check(self, worker: _Worker) -> None:
+        now, process = time.monotonic(), worker.process
         if process is None:
-            if now >= slot.start_at:
-                self._start(slot)
+            if now >= worker.start_at:
+                self._start(worker)
             return
-        if process.poll() is None and not slot.heartbeat.is_overdue:
+        if process.poll() is None and not worker.heartbeat.is_overdue:
             return
-        cause = "passed its deadline" if process.poll() is None else f"ended with {ending(process.returncode)}"
-        log.warning("Replacing the %s worker %d, which %s", slot.spec.role, process.pid, cause)
+        cause = "passed its deadline" if process.poll() is None else f"ended with {describe_exit(process.returncode)}"
+        log.warning("Replacing the %s worker %d, which %s", worker.spec.role, process.pid, cause)
         _kill(process)
         # One that fails by itself, and not over a request, would fail again at once.
-        failed_alone = process.returncode > 0 and not slot.heartbeat.tickets
-        slot.backoff = min(2 * slot.backoff + 0.25, _LONGEST_BACKOFF) if failed_alone else 0
-        slot.process, slot.start_at = None, now + slot.backoff
+        failed_while_idle = process.returncode > 0 and not worker.heartbeat.tickets
+        worker.backoff = min(2 * worker.backoff + 0.25, _LONGEST_BACKOFF) if failed_while_idle else 0
+        worker.process, worker.start_at = None, now + worker.backoff
 
-    def _start(self, slot: _Slot) -> None:
-        spec = slot.spec
+    def _start(self, worker: _Worker) -> None:
+        spec = worker.spec
         environment = thread_environment(spec.threads)
         if spec.device == "cpu":
             environment["CUDA_VISIBLE_DEVICES"] = ""
-        slot.heartbeat.count_start()
-        slot.heartbeat.promise(time.monotonic() + START_SECONDS)
+        worker.heartbeat.count_start()
+        worker.heartbeat.promise(time.monotonic() + START_SECONDS)
         try:
-            with os.fdopen(relay(spec.name), "wb") as relayed:
-                slot.process = spawn(
+            with os.fdopen(log_pipe(spec.name), "wb") as stderr:
+                worker.process = spawn(
                     _work,
                     self.config,
                     spec,
-                    slot.entrance,
-                    descriptors=(slot.entrance, spec.page),
+                    worker.accept_fd,
+                    descriptors=(worker.accept_fd, spec.heartbeat_fd),
                     env=os.environ | environment,
-                    # The worker's own log lines are in form already.
+                    # The worker logs to stdout, in lines that are already formatted.
                     stdout=sys.stderr.fileno(),
-                    stderr=relayed,
+                    stderr=stderr,
                 )
         except OSError as error:
             log.error("Cannot start the %s worker: %s", spec.role, error)
-            slot.start_at = time.monotonic() + _LONGEST_BACKOFF
+            worker.start_at = time.monotonic() + _LONGEST_BACKOFF
 
 
 def _kill(process: "subprocess.Popen[bytes]") -> None:
-    """A worker holds nothing that is not in the store, so it needs no warning."""
+    """Kill a worker without warning, which is safe since all that lasts is in the store."""
     with process:
         process.kill()

@@ -8,24 +8,24 @@ T = TypeVar("T")
 
 
 class Batcher(Generic[T]):
-    """Models take turns, and so do the kinds of request within a model. Nothing waits for company."""
+    """Queues that are served in turn: the models, and the kinds of request within each. No batch waits to fill."""
 
     def __init__(self) -> None:
         self._models: OrderedDict[str, OrderedDict[Hashable, OrderedDict[int, tuple[T, int]]]] = OrderedDict()
-        self._places: dict[int, tuple[str, Hashable]] = {}
+        self._queue_of: dict[int, tuple[str, Hashable]] = {}
 
     def __len__(self) -> int:
-        return len(self._places)
+        return len(self._queue_of)
 
     def add(self, ticket: int, model: str, kind: Hashable, item: T, rows: int) -> None:
-        """Requests of one kind may share a batch."""
+        """Queue a request. Those of one kind may share a batch."""
         self._models.setdefault(model, OrderedDict()).setdefault(kind, OrderedDict())[ticket] = item, rows
-        self._places[ticket] = model, kind
+        self._queue_of[ticket] = model, kind
 
     def remove(self, ticket: int) -> T | None:
-        if ticket not in self._places:
+        if ticket not in self._queue_of:
             return None
-        model, kind = self._places.pop(ticket)
+        model, kind = self._queue_of.pop(ticket)
         kinds = self._models[model]
         item, _ = kinds[kind].pop(ticket)
         if not kinds[kind]:
@@ -35,18 +35,18 @@ class Batcher(Generic[T]):
         return item
 
     def take(self, most_rows: Callable[[Hashable], int]) -> list[T]:
-        """The oldest requests of the kind whose turn it is: one at least, and more while their rows fit."""
+        """Remove and return the oldest requests of the next kind in turn: one, and more while their rows fit."""
         model, kinds = next(iter(self._models.items()))
         kind, queue = next(iter(kinds.items()))
         self._models.move_to_end(model)
         kinds.move_to_end(kind)
-        room = most_rows(kind)
+        rows_left = most_rows(kind)
         taken: dict[int, T] = {}
         for ticket, (item, rows) in queue.items():
-            if taken and rows > room:
+            if taken and rows > rows_left:
                 break
             taken[ticket] = item
-            room -= rows
+            rows_left -= rows
         for ticket in taken:
             self.remove(ticket)
         return list(taken.values())

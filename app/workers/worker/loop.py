@@ -16,15 +16,17 @@ from litesplit.workers.ipc.channel import Channel
 from litesplit.workers.ipc.heartbeat import Heartbeat
 from litesplit.workers.ipc.messages import INFERENCE, Call, Cancel, Forget, Reply, Status
 from litesplit.workers.ipc.worker_spec import WorkerSpec
-from litesplit.workers.worker.memory import confine, resident_bytes
+from litesplit.workers.worker.memory import limit_memory, resident_bytes
 
 _IDLE_SECONDS = 1.0
 # An idle worker that is silent for this long has been stopped or is stuck.
-_SILENCE_SECONDS = 5.0
+_IDLE_TIMEOUT_SECONDS = 5.0
 _MOST_READS_IN_A_ROW = 1024
 
 
 class Role(Protocol):
+    """The work that the loop drives: inference or inspection."""
+
     @property
     def models(self) -> Sequence[str]: ...
 
@@ -47,16 +49,16 @@ class Role(Protocol):
         """Do one piece of work, or only housekeeping if there is none."""
 
 
-def work(config: Config, spec: WorkerSpec, entrance: int) -> None:
+def work(config: Config, spec: WorkerSpec, accept_fd: int) -> None:
     # A service manager signals every process of the service, and the parent needs its workers to finish up.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     configure_logging(sys.stdout)
-    confine(config.limits, spec.device)
+    limit_memory(config.limits, spec.device)
     if spec.device == "cpu":
         # The HTTP processes feed every worker and answer health checks, so on shared cores they go first.
         os.nice(5)
-    heartbeat = Heartbeat(spec.page)
+    heartbeat = Heartbeat(spec.heartbeat_fd)
     role: Role
     if spec.role == INFERENCE:
         from litesplit.workers.worker.inference import Inference
@@ -68,47 +70,47 @@ def work(config: Config, spec: WorkerSpec, entrance: int) -> None:
         role = Inspection(config, heartbeat)
     # Else each full collection would walk through all of torch.
     gc.freeze()
-    _Loop(role, spec, heartbeat, socket.socket(fileno=entrance)).run()
+    _Loop(role, spec, heartbeat, socket.socket(fileno=accept_fd)).run()
 
 
 class _Loop:
-    def __init__(self, role: Role, spec: WorkerSpec, heartbeat: Heartbeat, entrance: socket.socket) -> None:
-        self.role, self.heartbeat, self.entrance = role, heartbeat, entrance
+    def __init__(self, role: Role, spec: WorkerSpec, heartbeat: Heartbeat, acceptor: socket.socket) -> None:
+        self.role, self.heartbeat, self.acceptor = role, heartbeat, acceptor
         self.status = Status(
             os.getpid(), socket.gethostname(), spec.device, spec.role, "ready", name=spec.name, threads=spec.threads
         )
-        self.status = self.measured()._replace(restarts=heartbeat.restarts)
+        self.status = self.current_status()._replace(restarts=heartbeat.restarts)
         self.measured_at = time.monotonic()
         self.selector = selectors.DefaultSelector()
-        self.selector.register(entrance, selectors.EVENT_READ)
+        self.selector.register(acceptor, selectors.EVENT_READ)
         self.channels: set[Channel] = set()
         self.callers: dict[int, Channel] = {}
 
     def run(self) -> None:
         while True:
-            self.heartbeat.promise(time.monotonic() + _SILENCE_SECONDS)
-            self.listen()
+            self.heartbeat.promise(time.monotonic() + _IDLE_TIMEOUT_SECONDS)
+            self.receive()
             replies = list(self.role.advance())
             self.heartbeat.running(())
-            self.heartbeat.promise(time.monotonic() + _SILENCE_SECONDS)
-            touched = set()
+            self.heartbeat.promise(time.monotonic() + _IDLE_TIMEOUT_SECONDS)
+            to_flush = set()
             has_changed = (self.role.models, self.role.dropped_kernels) != (
                 self.status.models,
                 self.status.dropped_kernels,
             )
             if has_changed or time.monotonic() > self.measured_at + _IDLE_SECONDS:
-                self.status, self.measured_at = self.measured(), time.monotonic()
-                touched |= self.channels
+                self.status, self.measured_at = self.current_status(), time.monotonic()
+                to_flush |= self.channels
                 for channel in self.channels:
                     channel.send(self.status)
             for reply in replies:
                 if (caller := self.callers.pop(reply.ticket, None)) is not None:
                     caller.send(reply)
-                    touched.add(caller)
-            for channel in touched:
+                    to_flush.add(caller)
+            for channel in to_flush:
                 self.flush(channel)
 
-    def measured(self) -> Status:
+    def current_status(self) -> Status:
         return self.status._replace(
             models=self.role.models,
             memory_bytes=resident_bytes(),
@@ -116,8 +118,8 @@ class _Loop:
             dropped_kernels=self.role.dropped_kernels,
         )
 
-    def listen(self) -> None:
-        """Takes in all that has arrived, so that it can share a batch."""
+    def receive(self) -> None:
+        """Read every message that has arrived, so that the requests among them can share a batch."""
         timeout = 0 if self.role.has_work else _IDLE_SECONDS
         for _ in range(_MOST_READS_IN_A_ROW):
             ready = self.selector.select(timeout)
@@ -125,15 +127,15 @@ class _Loop:
                 return
             for key, events in ready:
                 if key.data is None:
-                    self.admit()
+                    self.accept_connection()
                 elif events & selectors.EVENT_READ:
                     self.read(key.data)
                 else:
                     self.flush(key.data)
             timeout = 0
 
-    def admit(self) -> None:
-        for descriptor in socket.recv_fds(self.entrance, 1, 1)[1]:
+    def accept_connection(self) -> None:
+        for descriptor in socket.recv_fds(self.acceptor, 1, 1)[1]:
             channel = Channel(socket.socket(fileno=descriptor))
             self.channels.add(channel)
             self.selector.register(channel.socket, selectors.EVENT_READ, channel)

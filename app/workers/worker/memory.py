@@ -18,8 +18,11 @@ def resident_bytes() -> int:
     return int(psutil.Process().memory_info().rss)
 
 
-def confine(limits: Limits, device: str) -> None:
-    """Shapes that come of a request's values are known to no check beforehand, so the kernel must refuse them."""
+def limit_memory(limits: Limits, device: str) -> None:
+    """Have the operating system bound this process's memory.
+
+    Shapes that depend on a request's values cannot be checked beforehand.
+    """
     if sys.platform == "linux":
         try:
             Path("/proc/self/oom_score_adj").write_text("500")

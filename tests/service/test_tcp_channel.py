@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import uvloop
 
-from litesplit.workers.cluster import wire as wires
+from litesplit.workers.cluster import tcp_channel
 
 each_loop = pytest.mark.parametrize("run", [asyncio.run, uvloop.run], ids=["asyncio", "uvloop"])
 
@@ -14,17 +14,17 @@ async def echoed(messages, secret=None):
     """What comes back before the connection ends, and whether the caller was let in."""
     admitted = []
 
-    async def echo(wire):
-        admitted.append(wire)
-        async for message in wire:
-            wire.send(message)
+    async def echo(channel):
+        admitted.append(channel)
+        async for message in channel:
+            channel.send(message)
 
-    server, entrance = await wires.listen("127.0.0.1", echo)
-    entrance = entrance if secret is None else entrance._replace(secret=secret)
-    with closing(server), closing(await wires.dial(entrance)) as wire:
+    server, endpoint = await tcp_channel.listen("127.0.0.1", echo)
+    endpoint = endpoint if secret is None else endpoint._replace(secret=secret)
+    with closing(server), closing(await tcp_channel.open_channel(endpoint)) as channel:
         for message in messages:
-            wire.send(message)
-        replies = aiter(wire)
+            channel.send(message)
+        replies = aiter(channel)
         received = [await anext(replies) for _ in messages] if secret is None else [r async for r in replies]
         return received, bool(admitted)
 
@@ -47,10 +47,10 @@ def test_a_caller_without_the_secret_is_not_heard(run, caplog):
 @each_loop
 def test_a_silent_caller_is_turned_away(run, monkeypatch):
     async def silent():
-        server, entrance = await wires.listen("127.0.0.1", pytest.fail)
-        reader, writer = await asyncio.open_connection(entrance.host, entrance.port)
+        server, endpoint = await tcp_channel.listen("127.0.0.1", pytest.fail)
+        reader, writer = await asyncio.open_connection(endpoint.host, endpoint.port)
         with closing(server), closing(writer):
             return await reader.read()
 
-    monkeypatch.setattr(wires, "_GREETING_SECONDS", 0.01)
+    monkeypatch.setattr(tcp_channel, "_HANDSHAKE_SECONDS", 0.01)
     assert run(silent()) == b""

@@ -18,21 +18,21 @@ log = logging.getLogger(__name__)
 _HEADER = struct.Struct("<QI")
 # From this size, an array goes from its own memory to the socket, and from there into its own again.
 _DIRECT_BYTES = 1 << 16
-_GREETING_SECONDS = 5
+_HANDSHAKE_SECONDS = 5
 
 
-class Entrance(NamedTuple):
+class Endpoint(NamedTuple):
     host: str
     port: int
-    # Told only through Ray, so the port lets in no one whom Ray would not.
+    # Handed out only through Ray, so only those with access to the cluster can use the port.
     secret: bytes
 
 
-class Wire(asyncio.BufferedProtocol):
-    """With a `secret`, nothing is read or told to `on_admitted` until the other side has sent it."""
+class TcpChannel(asyncio.BufferedProtocol):
+    """Pickled messages over TCP. With a `secret`, the peer must send that first, and then `on_authenticated` runs."""
 
-    def __init__(self, secret: bytes = b"", on_admitted: Callable[["Wire"], None] = lambda _: None) -> None:
-        self._secret, self._on_admitted = secret, on_admitted
+    def __init__(self, secret: bytes = b"", on_authenticated: Callable[["TcpChannel"], None] = lambda _: None) -> None:
+        self._secret, self._on_authenticated = secret, on_authenticated
         self._arrived: asyncio.Queue[tuple[bytearray, list[bytearray]] | None] = asyncio.Queue()
         self._scratch, self._unfilled = memoryview(bytearray(_DIRECT_BYTES)), memoryview(b"")
         self._parts = self._expected_parts()
@@ -47,16 +47,16 @@ class Wire(asyncio.BufferedProtocol):
         self._arrived.put_nowait(None)
 
     def _expected_parts(self) -> Iterator[bytearray]:
-        """Each is full by the time the next is asked for."""
-        impatience = asyncio.get_running_loop().call_later(_GREETING_SECONDS, self.close)
-        yield (greeting := bytearray(len(self._secret)))
-        impatience.cancel()
-        if not hmac.compare_digest(greeting, self._secret):
+        """The buffers to fill with the incoming bytes, in order. Each is full by the time the next is asked for."""
+        timeout = asyncio.get_running_loop().call_later(_HANDSHAKE_SECONDS, self.close)
+        yield (received_secret := bytearray(len(self._secret)))
+        timeout.cancel()
+        if not hmac.compare_digest(received_secret, self._secret):
             log.warning("Refusing a connection that did not send this Ray worker's secret")
             self.close()
             while True:
                 yield bytearray(_DIRECT_BYTES)
-        self._on_admitted(self)
+        self._on_authenticated(self)
         while True:
             yield (header := bytearray(_HEADER.size))
             length, count = _HEADER.unpack(header)
@@ -91,7 +91,7 @@ class Wire(asyncio.BufferedProtocol):
                 self._transport.write(part)
 
     async def __aiter__(self) -> AsyncIterator[Any]:
-        """Until the other side is gone."""
+        """The messages that arrive, until the connection ends."""
         while frame := await self._arrived.get():
             yield pickle.loads(frame[0], buffers=frame[1])
 
@@ -99,22 +99,22 @@ class Wire(asyncio.BufferedProtocol):
         self._transport.abort()
 
 
-async def listen(host: str, serve: Callable[[Wire], Awaitable[None]]) -> tuple[asyncio.Server, Entrance]:
+async def listen(host: str, serve: Callable[[TcpChannel], Awaitable[None]]) -> tuple[asyncio.Server, Endpoint]:
     secret = secrets.token_bytes(32)
 
-    async def serve_then_close(wire: Wire) -> None:
-        with closing(wire):
-            await serve(wire)
+    async def serve_then_close(channel: TcpChannel) -> None:
+        with closing(channel):
+            await serve(channel)
 
-    def admit(wire: Wire) -> None:
-        start_task(serve_then_close(wire), "Serving a server's connection")
+    def start_serving(channel: TcpChannel) -> None:
+        start_task(serve_then_close(channel), "Serving a server's connection")
 
-    server = await asyncio.get_running_loop().create_server(lambda: Wire(secret, admit), host, 0)
-    return server, Entrance(host, server.sockets[0].getsockname()[1], secret)
+    server = await asyncio.get_running_loop().create_server(lambda: TcpChannel(secret, start_serving), host, 0)
+    return server, Endpoint(host, server.sockets[0].getsockname()[1], secret)
 
 
-async def dial(entrance: Entrance) -> Wire:
-    opening = asyncio.get_running_loop().create_connection(Wire, entrance.host, entrance.port)
-    transport, wire = await asyncio.wait_for(opening, _GREETING_SECONDS)
-    transport.write(entrance.secret)
-    return wire
+async def open_channel(endpoint: Endpoint) -> TcpChannel:
+    opening = asyncio.get_running_loop().create_connection(TcpChannel, endpoint.host, endpoint.port)
+    transport, channel = await asyncio.wait_for(opening, _HANDSHAKE_SECONDS)
+    transport.write(endpoint.secret)
+    return channel

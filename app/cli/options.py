@@ -12,7 +12,7 @@ import typer
 from litesplit.config import DEVICE_PATTERN
 from litesplit.engine.precision import Precision
 from litesplit.engine.requests import Files, Kernels, TargetName
-from litesplit.errors import InvalidModel, LitesplitError
+from litesplit.errors import InvalidModel, LitesplitError, TorchFailed
 from litesplit.logs import printable
 
 # 2 is for a command line that cannot be understood.
@@ -103,4 +103,5 @@ def reported(status: int = EXIT_FAILED) -> Iterator[None]:
         yield
     except LitesplitError as error:
         typer.echo(f"litesplit: {printable(str(error))}", err=True)
-        raise typer.Exit(status) from error
+        # A bug of ours is no fault of the file.
+        raise typer.Exit(EXIT_FAILED if isinstance(error, TorchFailed) else status) from error

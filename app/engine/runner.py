@@ -162,7 +162,7 @@ class ModelRunner:
         each, outputs, held = request.sample_outputs(), {}, list(request.held)
         for name in request.signature.outputs:
             output = request.samples.join(name, [sample[name] for sample in each])
-            if not output.flags.writeable or any(np.may_share_memory(output, other) for other in held):
+            if not output.flags.carray or any(np.may_share_memory(output, other) for other in held):
                 output = output.copy()
             held.append(output)
             outputs[name] = output

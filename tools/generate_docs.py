@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from litesplit.engine.dtypes import DType
-from litesplit.engine.ops.registry import LEFT_TO_LITERT, Form, forms
+from litesplit.engine.ops.registry import LEFT_TO_LITERT, LoweringVariant, variants
 from litesplit.engine.ops.torch_dtypes import ANY
 from litesplit.engine.partition.delegates.operator_table import LITERT_GPU_RULES
 from litesplit.engine.partition.delegates.rule_table import ANY as ANY_VERSION
@@ -23,8 +23,8 @@ as a StableHLO one, runs on LiteRT. The last column gives the highest version th
 """
 
 
-def _types(registered: list[Form], quantized: bool) -> str:
-    types = set().union(*(form.types for form in registered if form.quantized == quantized))
+def _types(registered: list[LoweringVariant], quantized: bool) -> str:
+    types = set().union(*(variant.types for variant in registered if variant.quantized == quantized))
     if len(types) > len(ANY) - 5:
         missing = ", ".join(dtype for dtype in DType if dtype in ANY - types)
         return f"all but {missing}" if missing else "all numeric"
@@ -33,8 +33,8 @@ def _types(registered: list[Form], quantized: bool) -> str:
 
 def operators_page() -> str:
     mobile, lines = {**LITERT_GPU_RULES.builtin, **LITERT_GPU_RULES.custom}, []
-    for name in sorted({*forms(), *LEFT_TO_LITERT, *mobile}, key=str.lower):
-        registered, row = forms().get(name, []), mobile.get(name)
+    for name in sorted({*variants(), *LEFT_TO_LITERT, *mobile}, key=str.lower):
+        registered, row = variants().get(name, []), mobile.get(name)
         plain = (
             _types(registered, quantized=False) or f"no: {LEFT_TO_LITERT.get(name, 'LiteRT has no kernel to match')}"
         )

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from litesplit.cli import options
-from litesplit.cli.options import reported
+from litesplit.cli.options import exit_on_error
 from litesplit.engine.precision import Precision
 from litesplit.engine.requests import Kernels, RunOptions, TargetName
 from litesplit.logs import printable
@@ -38,7 +38,7 @@ def bench(
     runner = strict_runner(read, device, kernels, threads)
     from litesplit.engine.tools.bench import measure_plans
 
-    with reported(options.EXIT_BAD_FILE):
+    with exit_on_error(options.EXIT_BAD_FILE):
         request = read_sample(runner, RunOptions(signature_key(read, signature)), sample, decoding)
         has_gpu = runner.device.graph_api is not None
         # A CPU only imitates half precision, and slowly.

@@ -40,10 +40,10 @@ class BulkFiles:
                 )
             if root.is_dir() and root.resolve() in (self.out, (self.out / root.name).resolve()):
                 raise BadConfiguration(f"The results would go into {root} itself: choose another -o.")
-        self.passed_over = 0
+        self.skipped = 0
 
     def resume(self, settings: Mapping[str, Any]) -> None:
-        """Only what the same model and settings began. A run that has no result yet claims nothing."""
+        """Write the manifest. Raises if the folder already holds results of another model or other settings."""
         wanted, manifest = orjson.dumps(settings, default=list, option=orjson.OPT_INDENT_2), self.out / _MANIFEST
         if manifest.exists() and manifest.read_bytes() != wanted and any(self.out.rglob("*.npz")):
             raise BadConfiguration(
@@ -53,12 +53,12 @@ class BulkFiles:
         self.write(_MANIFEST, {"": wanted})
 
     def walk(self) -> Iterator[tuple[str, Path]]:
-        """A folder that cannot be listed is given like a file, and fails like one."""
-        self.passed_over = 0
+        """Each input's name and path. A folder that cannot be listed is yielded too, so that reading it fails."""
+        self.skipped = 0
         for name, root in self.roots.items():
-            yield from self._below(name, root) if root.is_dir() else [(name, root)]
+            yield from self._walk_folder(name, root) if root.is_dir() else [(name, root)]
 
-    def _below(self, name: str, folder: Path) -> Iterator[tuple[str, Path]]:
+    def _walk_folder(self, name: str, folder: Path) -> Iterator[tuple[str, Path]]:
         try:
             entries = os.scandir(folder)
         except OSError:
@@ -70,14 +70,14 @@ class BulkFiles:
                 if entry.is_dir():
                     real = path.resolve()
                     if real != self.out and not (entry.is_symlink() and any(p.resolve() == real for p in path.parents)):
-                        yield from self._below(f"{name}/{entry.name}", path)
+                        yield from self._walk_folder(f"{name}/{entry.name}", path)
                 elif path.suffix.lower() in SUFFIXES:
                     yield f"{name}/{entry.name}", path
                 else:
-                    self.passed_over += 1
+                    self.skipped += 1
 
     def is_done(self, name: str, path: Path) -> bool:
-        """An input that was changed or replaced since is run again."""
+        """Whether the input has a result that is newer than its last change."""
         try:
             result = (self.out / f"{name}.npz").stat()
             return result.st_size > 0 and result.st_mtime_ns >= path.stat().st_ctime_ns
@@ -85,7 +85,7 @@ class BulkFiles:
             return False
 
     def write(self, name: str, results: Mapping[str, bytes]) -> None:
-        """Each takes its name only when it is whole."""
+        """Write each result atomically, through a temporary file."""
         for suffix, content in results.items():
             target = self.out / f"{name}{suffix}"
             target.parent.mkdir(parents=True, exist_ok=True)

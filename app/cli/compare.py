@@ -3,7 +3,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from litesplit.cli import options
-from litesplit.cli.options import EXIT_FAILED, reported
+from litesplit.cli.options import EXIT_FAILED, exit_on_error
 from litesplit.engine.requests import Choice, Kernels, RunOptions, TargetName
 from litesplit.logs import printable
 
@@ -37,7 +37,7 @@ def compare(
     runner = strict_runner(read, device, kernels, threads)
     from litesplit.engine.tools.compare import compare as compare_plan
 
-    with reported(options.EXIT_BAD_FILE):
+    with exit_on_error(options.EXIT_BAD_FILE):
         plan = RunOptions(signature_key(read, signature), Choice(target.value), precision)
         result = compare_plan(runner, read_sample(runner, plan, sample, decoding, seed), tolerance)
     if as_json:

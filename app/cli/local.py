@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from litesplit.cli.options import EXIT_BAD_FILE, read_file, reported
+from litesplit.cli.options import EXIT_BAD_FILE, exit_on_error, read_file
 from litesplit.config import Limits, tile_cache
 from litesplit.engine.graph import Model
 from litesplit.engine.requests import File, Files, Kernels
@@ -21,7 +21,7 @@ PREPARE_SECONDS = 60
 
 
 def runnable_model(path: Path) -> Model:
-    with reported(EXIT_BAD_FILE):
+    with exit_on_error(EXIT_BAD_FILE):
         model = read_model(read_file(path), Limits.from_environment())
         if problem := IsolatedAnalysis(model, PREPARE_SECONDS).description.problem:
             raise NotRunnable(problem)
@@ -37,13 +37,13 @@ def signature_key(model: Model, key: str | None) -> str:
 
 
 def strict_runner(model: Model, device: str, kernels: Kernels, threads: int | None) -> "ModelRunner":
-    """For the commands that measure and compare, where an answer from a fallback would mislead."""
+    """A runner that never falls back to LiteRT, for the commands that measure and compare."""
     threads = use_threads(threads)
     from litesplit.engine.backends.torch.device import resolve_devices
     from litesplit.engine.runner import ModelRunner
     from litesplit.workers.own_process import open_own_device
 
-    with reported():
+    with exit_on_error():
         opened = open_own_device(resolve_devices(device)[0], threads, kernels, tile_cache())
     return ModelRunner(model, opened, threads, Limits.from_environment(), strict=True)
 

@@ -98,7 +98,7 @@ def decoding(mean: str, std: str, sample_rate: int) -> Files:
 
 
 @contextmanager
-def reported(status: int = EXIT_FAILED) -> Iterator[None]:
+def exit_on_error(status: int = EXIT_FAILED) -> Iterator[None]:
     try:
         yield
     except LitesplitError as error:

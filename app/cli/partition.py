@@ -9,8 +9,8 @@ from litesplit.cli.options import (
     KernelsOption,
     ModelArgument,
     ThreadsOption,
+    exit_on_error,
     read_file,
-    reported,
 )
 from litesplit.config import Limits
 from litesplit.engine.requests import Choice, Kernels, TargetName
@@ -48,12 +48,12 @@ def partition(
     from litesplit.workers.isolated_analysis import IsolatedAnalysis
 
     choice = Choice(target.value, max_delegated_partitions, allow_quant_ops, opencl)
-    with reported(EXIT_BAD_FILE):
+    with exit_on_error(EXIT_BAD_FILE):
         analysis = IsolatedAnalysis(read_model(read_file(model), Limits.from_environment()), PREPARE_SECONDS)
         is_timed = target is TargetName.AUTO and analysis.description.runnable
         # LiteRT is asked in a fork, which must come before torch starts its threads.
         analysis.delegate_check  # noqa: B018
-    with reported():
+    with exit_on_error():
         timings = strict_runner(analysis.model, device, kernels, threads).timings(choice) if is_timed else []
         report, advice = analysis.report(choice, timings), analysis.advice(choice, timings)
     failures = _gate_failures(report, fail_under, max_partitions)

@@ -10,15 +10,15 @@ from litesplit.cli.tables import plain_console, table
 from litesplit.engine.results import Advice, NodeReference, Report, SubgraphReport, Timing
 from litesplit.logs import printable
 
-_MOST_RANGES = 5
+_MAX_RANGES = 5
 
 
 def ranges(indices: Iterable[int]) -> str:
     runs = [
         [index for _, index in run] for _, run in groupby(enumerate(sorted(indices)), lambda pair: pair[1] - pair[0])
     ]
-    shown = [f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs[:_MOST_RANGES]]
-    return ", ".join(shown) + (", ..." if len(runs) > _MOST_RANGES else "")
+    shown = [f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs[:_MAX_RANGES]]
+    return ", ".join(shown) + (", ..." if len(runs) > _MAX_RANGES else "")
 
 
 def show(name: str, report: Report, advice: Advice) -> None:
@@ -38,7 +38,7 @@ def show(name: str, report: Report, advice: Advice) -> None:
         console.print(_partitions(subgraph, len(report.subgraphs) > 1))
     for timed in report.timings or ():
         console.print(_timings(timed))
-    if left := _left_out(report, advice):
+    if left := _unsupported_rows(report, advice):
         console.print(table("Not supported", ["Nodes", "Why"], left))
     if advice.advice:
         console.print(_advice(advice))
@@ -83,7 +83,7 @@ def _timings(timed: Timing) -> Table:
     return table(printable(f"Plans for {timed.signature} on {timed.device}"), ["Plan", ">ms", "", ""], rows)
 
 
-def _left_out(report: Report, advice: Advice) -> list[tuple[str, str]]:
+def _unsupported_rows(report: Report, advice: Advice) -> list[tuple[str, str]]:
     """One row for each operator and cause, with the first such node's reason."""
     reasons = {
         (g.index, node.index): node.reason or "" for g in report.subgraphs for node in g.nodes if not node.supported

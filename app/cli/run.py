@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from litesplit.cli import options
-from litesplit.cli.options import EXIT_FAILED, reported
+from litesplit.cli.options import EXIT_FAILED, exit_on_error
 from litesplit.config import Limits, tile_cache
 from litesplit.engine.requests import Choice, File, Kernels, TargetName
 from litesplit.errors import BadConfiguration
@@ -51,9 +51,9 @@ def run(
     from litesplit.engine.backends.torch.device import resolve_devices
     from litesplit.workers.bulk import BulkRunner, BulkSettings
 
-    with reported():
+    with exit_on_error():
         content, files = read.source or b"", BulkFiles(inputs, out)
-        # What bounds one request does not bound the user's own files.
+        # The limits on one request do not apply to the user's own files.
         limits = replace(Limits.from_environment(), max_samples=2**62, max_request_bytes=2**62)
         settings = BulkSettings(
             signature_key(read, signature), choice, precision or choice.default_precision, decoding, top_k
@@ -70,7 +70,7 @@ def run(
             runner = BulkRunner(content, settings, limits, batch_size, *place).run
         try:
             files.resume({"model_id": hashlib.sha256(content).hexdigest(), **asdict(settings)})
-            failed = _work_through(files, runner)
+            failed = _run_files(files, runner)
         except OSError as error:
             raise BadConfiguration(
                 f"Cannot write {error.filename or out}: {error.strerror}. Run again to resume."
@@ -79,8 +79,8 @@ def run(
         raise typer.Exit(EXIT_FAILED)
 
 
-def _work_through(files: "BulkFiles", runner: Callable[[Iterator[File]], Iterator["Outcome"]]) -> int:
-    """Gives how many failed."""
+def _run_files(files: "BulkFiles", runner: Callable[[Iterator[File]], Iterator["Outcome"]]) -> int:
+    """Run every file that has no result yet, showing progress, and return how many failed."""
     from rich.progress import MofNCompleteColumn, Progress
 
     from litesplit.cli.tables import plain_console
@@ -99,7 +99,7 @@ def _work_through(files: "BulkFiles", runner: Callable[[Iterator[File]], Iterato
             if problem:
                 console.print(printable(f"{name}: {problem}"), soft_wrap=True)
 
-        def to_do() -> Iterator[File]:
+        def pending_files() -> Iterator[File]:
             for name, path in files.walk():
                 try:
                     if files.is_done(name, path):
@@ -109,12 +109,12 @@ def _work_through(files: "BulkFiles", runner: Callable[[Iterator[File]], Iterato
                 except OSError as error:
                     count(name, "failed", f"{error.strerror}.")
 
-        for outcome in runner(to_do()):
+        for outcome in runner(pending_files()):
             files.write(outcome.name, outcome.results)
             count(outcome.name, "failed" if outcome.error else "done", outcome.error)
             notes.update(set(outcome.notes))
     for note, files_with_it in notes.items():
         console.print(printable(f"For {files_with_it:,} file(s): {note}"), soft_wrap=True)
-    counts["of other kinds passed over"] = files.passed_over
+    counts["of other kinds passed over"] = files.skipped
     console.print("Files: " + ", ".join(f"{n:,} {kind}" for kind, n in counts.items() if n or kind == "done") + ".")
     return counts["failed"]

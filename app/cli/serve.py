@@ -6,19 +6,19 @@ import typer
 from platformdirs import user_data_path
 
 from litesplit.cli import options
-from litesplit.cli.options import reported
+from litesplit.cli.options import exit_on_error
 from litesplit.config import Config, Limits, compile_cache, tile_cache
 from litesplit.engine.requests import Kernels, TargetName
 from litesplit.errors import BadConfiguration
 
 
-def _listed(variable: str) -> list[str]:
+def _env_list(variable: str) -> list[str]:
     return os.environ.get(variable, "").replace(",", " ").split()
 
 
 def _api_keys() -> dict[str, bool]:
     keys: dict[str, bool] = {}
-    for position, entry in enumerate(_listed("LITESPLIT_API_KEYS"), 1):
+    for position, entry in enumerate(_env_list("LITESPLIT_API_KEYS"), 1):
         role, key = entry.split(":", 1) if ":" in entry else ("admin", entry)
         if role not in ("admin", "inference") or not key or not key.isascii() or key in keys:
             raise BadConfiguration(
@@ -86,7 +86,7 @@ def serve(
     """Start the server."""
     from litesplit.api.server import run_server
 
-    with reported():
+    with exit_on_error():
         config = Config(
             store=store or str(user_data_path("litesplit") / "store"),
             host=host,
@@ -99,7 +99,7 @@ def serve(
             timeout=timeout,
             allow_open_access=allow_open_access,
             api_keys=_api_keys(),
-            allowed_hosts=frozenset(host.lower() for host in _listed("LITESPLIT_ALLOWED_HOSTS")),
+            allowed_hosts=frozenset(host.lower() for host in _env_list("LITESPLIT_ALLOWED_HOSTS")),
             http_workers=http_workers,
             access_log=access_log,
             compile_cache=compile_cache() if compiles else None,

@@ -16,7 +16,7 @@ _CHECK_SECONDS = 300
 
 
 def diagnose(device: str, kernels: Kernels, threads: int) -> Iterator[Check]:
-    """This process never starts CUDA, which a fork could not use afterwards."""
+    """Run every check. This process never starts CUDA itself, or its forks could not use it."""
     wants_gpu = device != "cpu" and os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1")
     try:
         place = isolated(partial(resolve_devices, device), _CHECK_SECONDS)[0]
@@ -27,23 +27,23 @@ def diagnose(device: str, kernels: Kernels, threads: int) -> Iterator[Check]:
         found = isolated(partial(installation.examine, place), _CHECK_SECONDS)
         yield from installation.checks(found, threads, wants_gpu, kernels is not Kernels.TORCH)
     except Exception as error:
-        yield Check("installation", False, _described(error))
+        yield Check("installation", False, _error_text(error))
     for name, trial in trials(place, kernels, threads).items():
         try:
             yield Check(name, *isolated(partial(_outcome, trial), _CHECK_SECONDS))
         except Crashed as error:
-            yield Check(name, False, _described(error))
+            yield Check(name, False, _error_text(error))
 
 
 def _outcome(trial: Callable[[], Outcome]) -> Outcome:
-    """As text, since not every library's exception survives pickling."""
+    """Run the trial, and return any exception as text, since not every library's exception survives pickling."""
     try:
         return trial()
     except Exception as error:
-        return False, _described(error)
+        return False, _error_text(error)
 
 
-def _described(error: Exception) -> str:
+def _error_text(error: Exception) -> str:
     if isinstance(error, Crashed):
         return f"The process {error}."
     return str(error) if isinstance(error, Mismatch | BadConfiguration) else f"{type(error).__name__}: {error}"

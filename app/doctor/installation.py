@@ -28,7 +28,7 @@ class Installation:
     driver: str | None
     driver_error: str | None
     torch_version: str
-    # That torch was built for, or None for a CPU build.
+    # The CUDA version that torch was built for, or None for a CPU build.
     cuda_version: str | None
     # The name and the compute capability of the GPU that torch would compute on.
     gpu: tuple[str, tuple[int, int]] | None
@@ -114,7 +114,7 @@ def _triton(found: Installation, wants_kernels: bool) -> Check:
     installed = found.triton_version or "Not installed"
     if not found.gpu or not wants_kernels:
         return Check("triton", True if found.triton_version else None, f"{installed}, and not needed here")
-    if found.gpu[1] < own_kernels.LEAST_CAPABILITY:
+    if found.gpu[1] < own_kernels.MIN_CAPABILITY:
         return Check(
             "triton", None, f"{installed}. The GPU is older than compute capability 8.0, so torch's kernels run."
         )

@@ -29,7 +29,7 @@ class _Network(GraphBuilder):
         return self.op(op, *inputs, quantization=affine(scale, zero), **options)
 
     def integer_weights(self, *shape: int, dtype: str = "int8", axis: int = 0) -> tuple[int, int]:
-        """With their bias."""
+        """Add random quantised weights and their bias."""
         is_unsigned, channels = dtype == "uint8", shape[axis]
         scales = self.rng.uniform(0.005, 0.02, 1 if is_unsigned else channels)
         codes = self.rng.integers(-127, 128, shape) + 128 * is_unsigned

@@ -28,7 +28,7 @@ from litesplit.errors import LitesplitError
 from litesplit.workers.compiler import ChildCompiler
 from litesplit.workers.own_process import open_own_device
 
-# Whether it holds, or None if it cannot be tried, and what was seen.
+# Whether a check passed, or None if it cannot be tried, and a description.
 Outcome = tuple[bool | None, str]
 _ROWS = 3
 
@@ -37,7 +37,7 @@ class Mismatch(Exception):
     pass
 
 
-class _Runs:
+class _CheckedRunner:
     """One model on one device. Each run takes a fresh batch, and raises unless torch gave LiteRT's answers."""
 
     def __init__(self, sample: Sample, device: Device) -> None:
@@ -70,32 +70,37 @@ class _Runs:
 
 
 def trials(device: str, kernels: Kernels, threads: int) -> dict[str, Callable[[], Outcome]]:
-    """Each may raise, and should have a process to itself, since a bad kernel poisons CUDA's context."""
-    opened = partial(open_own_device, device, threads)
+    """The checks by name. Each may raise, and needs its own process, since a bad kernel poisons CUDA's context."""
+    open_device = partial(open_own_device, device, threads)
     return {
-        "tier: eager": partial(_eager, opened),
-        **{f"kernels: {name}": partial(_own, sample, opened, device, kernels) for name, sample in SAMPLES.items()},
-        "tier: graph": partial(_captured, partial(opened, kernels)),
-        "tier: compiled": partial(_compiled, partial(opened, kernels)),
+        "tier: eager": partial(_check_eager, open_device),
+        **{
+            f"kernels: {name}": partial(_check_own_kernels, sample, open_device, device, kernels)
+            for name, sample in SAMPLES.items()
+        },
+        "tier: graph": partial(_check_graph, partial(open_device, kernels)),
+        "tier: compiled": partial(_check_compiled, partial(open_device, kernels)),
     }
 
 
-def _eager(opened: Callable[[Kernels], Device]) -> Outcome:
-    device = opened(Kernels.TORCH)
+def _check_eager(open_device: Callable[[Kernels], Device]) -> Outcome:
+    device = open_device(Kernels.TORCH)
     for name, sample in SAMPLES.items():
         try:
-            _Runs(sample, device)()
+            _CheckedRunner(sample, device)()
         except Mismatch as mismatch:
             return False, f"{name}: {mismatch}"
     return True, f"{len(SAMPLES)} models agree with LiteRT on torch's kernels, on {device}"
 
 
-def _own(sample: Sample, opened: Callable[[Kernels], Device], device: str, kernels: Kernels) -> Outcome:
+def _check_own_kernels(
+    sample: Sample, open_device: Callable[[Kernels], Device], device: str, kernels: Kernels
+) -> Outcome:
     if kernels is Kernels.TORCH:
         return None, "Not tried under --kernels torch."
-    if reason := own_kernels.why_not(torch.device(device)):
+    if reason := own_kernels.unavailable_reason(torch.device(device)):
         return False if kernels is Kernels.TRITON else None, f"Not tried, because {reason}."
-    runs = _Runs(sample, opened(Kernels.TRITON))
+    runs = _CheckedRunner(sample, open_device(Kernels.TRITON))
     graph = runs.runner.model.graphs[0]
     computing, fused = len(graph.nodes) - len(constant_nodes(graph)), min(runs(rows).fused_nodes for rows in (1, _ROWS))
     verdict = f"within {runs.error:.1g} of" if runs.error else "equal to"
@@ -104,7 +109,7 @@ def _own(sample: Sample, opened: Callable[[Kernels], Device], device: str, kerne
 
 @contextmanager
 def _warnings() -> Iterator[Sequence[logging.LogRecord]]:
-    """A tier that is dropped says why only in the log."""
+    """Collect logged warnings, since a tier that is dropped says why only in the log."""
     logger, handler = logging.getLogger(own_kernels.log.name.partition(".")[0]), BufferingHandler(1000)
     handler.setLevel(logging.WARNING)
     logger.addHandler(handler)
@@ -114,9 +119,9 @@ def _warnings() -> Iterator[Sequence[logging.LogRecord]]:
         logger.removeHandler(handler)
 
 
-def _reaches(tier: str, device: Device, samples: Sequence[Sample]) -> Outcome:
+def _check_tier(tier: str, device: Device, samples: Sequence[Sample]) -> Outcome:
     with _warnings() as warnings:
-        for runs in (_Runs(sample, device) for sample in samples):
+        for runs in (_CheckedRunner(sample, device) for sample in samples):
             ran = [runs() for _ in range(RUNS_BEFORE_CAPTURE + 1)][-1]
             while device.compiler and ran.tier != tier and not warnings:
                 time.sleep(0.5)
@@ -126,15 +131,15 @@ def _reaches(tier: str, device: Device, samples: Sequence[Sample]) -> Outcome:
     return True, f"It took over on {device}, and agrees with LiteRT"
 
 
-def _captured(opened: Callable[[], Device]) -> Outcome:
-    device = opened()
-    return _reaches("graph", device, [INTEGER, FLOAT]) if device.graph_api else (None, "CUDA graphs need a GPU.")
+def _check_graph(open_device: Callable[[], Device]) -> Outcome:
+    device = open_device()
+    return _check_tier("graph", device, [INTEGER, FLOAT]) if device.graph_api else (None, "CUDA graphs need a GPU.")
 
 
-def _compiled(opened: Callable[[], Device]) -> Outcome:
+def _check_compiled(open_device: Callable[[], Device]) -> Outcome:
     if not shutil.which("g++"):
         return None, "Only --compile needs it, and g++ is not installed."
     with tempfile.TemporaryDirectory() as cache:
-        device = opened()
+        device = open_device()
         device.compiler = ChildCompiler(Path(cache))
-        return _reaches("compiled", device, [INTEGER])
+        return _check_tier("compiled", device, [INTEGER])

@@ -7,7 +7,7 @@ V = TypeVar("V")
 
 
 class Lru(Generic[K, V]):
-    """A cache whose values are made where they are asked for."""
+    """A least-recently-used cache. `get` computes a value that is missing."""
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity

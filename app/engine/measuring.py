@@ -1,4 +1,4 @@
-"""What timing and comparing runs have in common."""
+"""Random inputs, relative errors and timing, for tuning, comparing and benchmarks."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -13,7 +13,7 @@ _TRIAL_LENGTH = 32
 
 
 def random_sample(model: Model, signature: Signature, seed: int = 0) -> dict[str, Array]:
-    """Wide integers are mostly indices or masks, so they are 0 or 1."""
+    """Random inputs for the signature. Unquantised integers but uint8 are mostly indices or masks, so are 0 or 1."""
     rng, sample = np.random.default_rng(seed), {}
     for name, index in signature.inputs.items():
         tensor = model.graphs[signature.subgraph].tensors[index]
@@ -30,7 +30,7 @@ def random_sample(model: Model, signature: Signature, seed: int = 0) -> dict[str
 
 
 def relative_error(got: Array, wanted: Array) -> float:
-    """The length of the difference over the length of `wanted`. Equal infinities and NaNs do not count."""
+    """The L2 norm of the difference over that of `wanted`. Equal infinities and NaNs do not count."""
     if got.shape != wanted.shape or got.dtype.kind in "OS":
         return 0 if np.array_equal(got, wanted) else np.inf
     wide = complex if got.dtype.kind == "c" else float
@@ -43,7 +43,7 @@ def relative_error(got: Array, wanted: Array) -> float:
 
 
 def median_seconds(actions: Sequence[Callable[[], object]], seconds: float, rounds: int = 3) -> list[float]:
-    """The actions take turns, so that a busy spell of the machine slows them alike."""
+    """The median time of each action. They are interleaved, so that other load on the machine slows them alike."""
     times: list[list[float]] = [[] for _ in actions]
     for _ in range(rounds):
         for action, taken in zip(actions, times, strict=True):

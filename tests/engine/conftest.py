@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from litesplit.engine.backends.torch.device import open_device
-from litesplit.engine.backends.torch.fused.own_kernels import why_not
+from litesplit.engine.backends.torch.fused.own_kernels import unavailable_reason
 from litesplit.engine.requests import Kernels
 
 
@@ -28,7 +28,7 @@ def gpu():
 
 def open_with_kernels(name):
     """Beside a GPU the interpreter is off, and the card may be too old. Anywhere else Triton must be there."""
-    if torch.cuda.is_available() and (reason := why_not(torch.device(name))):
+    if torch.cuda.is_available() and (reason := unavailable_reason(torch.device(name))):
         pytest.skip(reason)
     return open_device(name, kernels=Kernels.TRITON)
 

@@ -10,7 +10,7 @@ from litesplit.config import Limits
 from litesplit.engine.backends.torch.program import CACHED_TRACES
 from litesplit.engine.precision import Precision
 from litesplit.engine.samples import read_samples
-from litesplit.engine.tflite.builder import GraphBuilder, affine, words
+from litesplit.engine.tflite.builder import GraphBuilder, affine, pack_custom_options
 from litesplit.errors import ExecutionFault, InputMismatch, TooLarge
 from tests.engine.harness import Engine, assert_matches_litert, assert_same, case, const, f32, oracle_for, run_on_meta
 from tests.graphs import echo, interrupted, lookup, nonzero, packed
@@ -75,7 +75,7 @@ def test_a_claimed_node_that_torch_lacks_runs_on_litert_and_says_so():
 
 
 def test_integer_nodes_get_the_reference_kernels_beside_a_node_that_has_none():
-    net, options = GraphBuilder(), words(1, 1, 1)
+    net, options = GraphBuilder(), pack_custom_options(1, 1, 1)
     operands = net.input((1, 2, 2, 1), name="x"), net.constant(floats(1, 1, 1, 1)), net.constant([0])
     x = net.op("Convolution2DTransposeBias", *operands, custom_options=options)
     codes = net.op("QUANTIZE", x, dtype="int8", quantization=affine(0.1))
@@ -160,11 +160,11 @@ def test_ever_new_shapes_free_old_traces_and_share_the_weights():
     weights = net.op("DEQUANTIZE", net.constant(floats(4, 4), "float16"), dtype="float32")
     engine = Engine(packed(net.graph(net.op("FULLY_CONNECTED", net.input((-1, 4), name="x"), weights))))
     engine.rows([{"x": floats(1, 4)}])
-    traces, remembered = engine.executable.segments[0].program.traces.entries, len(engine.loaded.weights.remembered)
+    traces, remembered = engine.executable.segments[0].program.traces.entries, len(engine.loaded.weights.cache)
     first = weakref.ref(next(iter(traces.values())).recording)
     engine.rows([{"x": floats(length, 4)} for length in range(2, CACHED_TRACES + 9)])
     gc.collect()
-    assert (len(traces), first(), len(engine.loaded.weights.remembered)) == (CACHED_TRACES, None, remembered)
+    assert (len(traces), first(), len(engine.loaded.weights.cache)) == (CACHED_TRACES, None, remembered)
 
 
 def in_half(graph, device, **sample):

@@ -197,7 +197,7 @@ def test_folded_weights_are_shared_among_shapes():
     counts = set()
     for size in range(1, 6):
         engine.on_torch(engine.rows([{"x": np.ones((1, size, 3, 4), np.float32)}])[0])
-        counts.add(len(engine.loaded.weights.remembered))
+        counts.add(len(engine.loaded.weights.cache))
     assert len(counts) == 1
 
 

@@ -44,7 +44,7 @@ def test_a_batch_is_sized_by_the_temporaries_within_its_steps():
     engine.on_torch(engine.rows([row.sample(0)])[0])
     (tiers,) = engine.executable.segments[0].tiers.values()
     assert 20 * 65536 <= tiers.selector.planned_stage.peak_bytes <= 29 * 65536
-    assert tiers.most_rows == 4
+    assert tiers.max_rows == 4
 
 
 def test_a_batch_that_does_not_fit_runs_in_halves_and_grows_back(caplog):
@@ -54,10 +54,10 @@ def test_a_batch_that_does_not_fit_runs_in_halves_and_grows_back(caplog):
     assert (doubled(engine, rows), rows[0].ran[0].mapped, memory.refusals) == (list(range(29)), True, 3)
     assert "memory ran out at batch size 29" in caplog.text
     (tiers,) = engine.executable.segments[0].tiers.values()
-    assert tiers.most_rows == 4
+    assert tiers.max_rows == 4
     for _ in range(RUNS_BEFORE_GROWING):
         engine.rows(numbered(1, width=WIDTH))
-    assert tiers.most_rows == 8
+    assert tiers.max_rows == 8
 
 
 def test_rows_that_need_the_host_run_in_halves_too():

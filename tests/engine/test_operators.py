@@ -4,7 +4,7 @@ import torch
 from litesplit.engine.backends.targets import plan_for
 from litesplit.engine.backends.torch.tiers.tiered_trace import RUNS_BEFORE_CAPTURE
 from litesplit.engine.ops.quantization import is_quantized
-from litesplit.engine.ops.registry import forms
+from litesplit.engine.ops.registry import variants
 from litesplit.engine.precision import Precision
 from litesplit.engine.requests import Choice
 from litesplit.engine.tflite.reader import read_model
@@ -102,9 +102,11 @@ def test_every_form_has_a_row():
     graphs = [read_model(case.content).graphs[0] for case in RUNNING]
     seen = {(graph.nodes[0].op, any(map(is_quantized, graph.operands(graph.nodes[0])))) for graph in graphs}
     missing = {
-        (name, form.quantized)
-        for name, registered in forms().items()
-        for form in registered
-        if name not in TESTED_ELSEWHERE and (name, True) not in seen and (form.quantized or (name, False) not in seen)
+        (name, variant.quantized)
+        for name, registered in variants().items()
+        for variant in registered
+        if name not in TESTED_ELSEWHERE
+        and (name, True) not in seen
+        and (variant.quantized or (name, False) not in seen)
     }
     assert not missing

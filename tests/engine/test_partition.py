@@ -13,7 +13,7 @@ from litesplit.engine.partition.delegates.conditions import unary
 from litesplit.engine.partition.delegates.judge import bhwc, gpu_type
 from litesplit.engine.partition.delegates.operator_table import GPU_CLASSIC_RULES, LITERT_GPU_RULES
 from litesplit.engine.partition.delegates.rule_table import RuleTable, row
-from litesplit.engine.partition.grouping import bounded, group
+from litesplit.engine.partition.grouping import group, to_partitions
 from litesplit.engine.partition.ordering import control_edges
 from litesplit.engine.partition.picking import pick_classic, pick_mobile
 from litesplit.engine.partition.plan import make_plan, mobile_target
@@ -288,7 +288,7 @@ def test_grouping_equals_the_runtimes_sweeps(seed, count, shuffled):
     groups = group(nodes, chosen, edges)
     assert groups == sweeping(nodes, chosen, edges)
     available = {0}
-    for partition in bounded(nodes, groups or [], chosen, [count]):
+    for partition in to_partitions(nodes, groups or [], chosen, [count]):
         assert available.issuperset(partition.inputs)
         available.update(partition.outputs)
     assert groups is None or count in available

@@ -5,9 +5,9 @@ import pytest
 import torch
 
 from litesplit.engine.backends.batch_row import Row
-from litesplit.engine.backends.torch.agreement import agree_but_for_rounding
+from litesplit.engine.backends.torch.agreement import agree_up_to_rounding
 from litesplit.engine.backends.torch.device import resolve_devices
-from litesplit.engine.backends.torch.tiers.tiered_trace import MOST_ROWS, RUNS_BEFORE_CAPTURE
+from litesplit.engine.backends.torch.tiers.tiered_trace import MAX_ROWS, RUNS_BEFORE_CAPTURE
 from litesplit.engine.backends.torch.tracing.stage import bucket_for
 from litesplit.engine.lru import Lru
 from litesplit.engine.precision import Precision
@@ -130,9 +130,9 @@ def test_codes_may_differ_by_a_level_only_where_rounding_is_free(precision, grap
 
 def test_a_near_tie_may_flip_few_indices_and_one_level_may_show_in_floats():
     indices, scores = torch.arange(200), torch.linspace(0, 1, 200)
-    assert agree_but_for_rounding([indices * (indices != 7)], [indices], 0, has_codes=False)
-    assert not agree_but_for_rounding([indices + 1], [indices], 0, has_codes=False)
-    assert [agree_but_for_rounding([scores + 2**-8], [scores], 2e-3, has) for has in (False, True)] == [False, True]
+    assert agree_up_to_rounding([indices * (indices != 7)], [indices], 0, is_quantized=False)
+    assert not agree_up_to_rounding([indices + 1], [indices], 0, is_quantized=False)
+    assert [agree_up_to_rounding([scores + 2**-8], [scores], 2e-3, has) for has in (False, True)] == [False, True]
 
 
 def test_ever_new_shapes_capture_nothing():
@@ -153,7 +153,7 @@ def test_graphs_are_bounded_and_an_evicted_one_must_earn_its_place_again():
 
 
 def test_a_long_batch_goes_in_chunks_that_overlap(capturing, monkeypatch):
-    engine = warmed(scaler(), capturing, numbered(MOST_ROWS))
+    engine = warmed(scaler(), capturing, numbered(MAX_ROWS))
     events, submit = [], capturing.graph_api.submit
 
     def watched(*arguments):
@@ -162,7 +162,7 @@ def test_a_long_batch_goes_in_chunks_that_overlap(capturing, monkeypatch):
         return lambda: (events.append("wait"), wait())
 
     monkeypatch.setattr(capturing.graph_api, "submit", watched)
-    assert doubled(engine, engine.rows(numbered(3 * MOST_ROWS))) == list(range(3 * MOST_ROWS))
+    assert doubled(engine, engine.rows(numbered(3 * MAX_ROWS))) == list(range(3 * MAX_ROWS))
     assert events == ["submit", "submit", "wait", "submit", "wait", "wait"]
 
 

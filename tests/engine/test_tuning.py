@@ -48,7 +48,7 @@ def test_the_fastest_plan_wins_if_it_clearly_beats_litert(loaded, monkeypatch, s
     result = tuned(loaded, monkeypatch, *seconds)
     assert result.ops_to_replace == claimed
     assert [candidate.ms for candidate in result.candidates] == [1000 * taken for taken in seconds]
-    assert not loaded.weights.remembered
+    assert not loaded.weights.cache
 
 
 @pytest.mark.parametrize(("batched", "claimed"), [((1e-4, 2e-4), [0, 2]), ((8e-4, 9e-4), [])])

@@ -8,10 +8,10 @@ def filled(*requests):
     return batcher
 
 
-def drained(batcher, most_rows):
+def drained(batcher, max_rows):
     batches = []
     while batcher:
-        batches.append(batcher.take(lambda _: most_rows))
+        batches.append(batcher.take(lambda _: max_rows))
     return batches
 
 

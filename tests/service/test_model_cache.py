@@ -21,7 +21,7 @@ def test_a_store_that_failed_is_not_asked_again_for_each_waiting_request(monkeyp
         with pytest.raises(StoreUnavailable, match="silent"):
             cache.get(model_id)
     assert store.content.call_count == 1
-    clock.monotonic = lambda: 100 + model_cache.STORE_REST_SECONDS
+    clock.monotonic = lambda: 100 + model_cache.STORE_BACKOFF_SECONDS
     cache.get("a")
     assert cache.ids == ("a",)
 

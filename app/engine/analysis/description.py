@@ -26,7 +26,9 @@ def describe(model: Model, prepare: bool = True) -> Description:
     problem = next(static_problems(model), None)
     shapes: dict[str, dict[int, Shape]] = {}
     if prepare and not problem:
-        problem = next((_no_kernel(node) for _, node in unresolved(model) if node.op not in MEDIAPIPE_OPS), None)
+        problem = next(
+            (_no_kernel_message(node) for _, node in unresolved(model) if node.op not in MEDIAPIPE_OPS), None
+        )
         for signature in model.entry_points:
             if not problem:
                 shapes[signature.key], problem = _prepare(model, signature)
@@ -67,7 +69,7 @@ def unresolved(model: Model) -> Iterator[tuple[int, Node]]:
     return iter(sorted(missing, key=lambda found: (found[0], found[1].origin)))
 
 
-def _no_kernel(node: Node) -> str:
+def _no_kernel_message(node: Node) -> str:
     if node.op.startswith("Flex"):
         return f"The model needs TensorFlow's Flex kernels for {node}: convert it with built-in operators only."
     if node.op.startswith("edgetpu"):
@@ -80,9 +82,9 @@ def _prepare(model: Model, signature: Signature) -> tuple[dict[int, Shape], str 
     graph = model.graphs[signature.subgraph]
     dynamic = [index for index in graph.inputs if -1 in graph.tensors[index].declared_shape]
     if model.source and signature.subgraph == 0:
-        content, moved = model.source, {index: index for index in range(len(graph.tensors))}
+        content, new_index = model.source, {index: index for index in range(len(graph.tensors))}
     else:
-        small, moved = extract(model, replace(graph, outputs=(*graph.outputs, *signature.outputs.values())))
+        small, new_index = extract(model, replace(graph, outputs=(*graph.outputs, *signature.outputs.values())))
         content = write_model(small)
     found: list[dict[int, Shape]] = []
     failures: list[str] = []
@@ -90,7 +92,7 @@ def _prepare(model: Model, signature: Signature) -> tuple[dict[int, Shape], str 
         try:
             interpreter = open_interpreter(content)
             for index in dynamic:
-                interpreter.resize_tensor_input(moved[index], _trial_shape(graph.tensors[index], length))
+                interpreter.resize_tensor_input(new_index[index], _trial_shape(graph.tensors[index], length))
             interpreter.allocate_tensors()
         except LITERT_ERRORS as error:
             failures.append(explain(error, graph.nodes))
@@ -98,23 +100,23 @@ def _prepare(model: Model, signature: Signature) -> tuple[dict[int, Shape], str 
         prepared = (
             index
             for index in signature.outputs.values()
-            if is_allocated(interpreter, graph.tensors[index], 0, moved[index])
+            if is_allocated(interpreter, graph.tensors[index], 0, new_index[index])
         )
-        found.append({index: prepared_shape(interpreter, 0, moved[index]) for index in prepared})
+        found.append({index: prepared_shape(interpreter, 0, new_index[index]) for index in prepared})
         if len(found) == 2:
             break
-    # A failure that changes with the lengths may end at lengths that we did not try.
+    # A failure that varies with the lengths is not reported, since other lengths may work.
     if not found:
         return {}, f"LiteRT rejects {failures[0]}." if len(set(failures)) == 1 else None
-    return {i: _varying(shape, found[-1].get(i, shape), graph.tensors[i]) for i, shape in found[0].items()}, None
+    return {i: _mark_dynamic(shape, found[-1].get(i, shape), graph.tensors[i]) for i, shape in found[0].items()}, None
 
 
 def _trial_shape(tensor: Tensor, length: int) -> list[int]:
-    """A batch axis stays small, since its length seldom decides whether a model can be prepared."""
+    """The shape with `length` for each dynamic axis. A batch axis stays small, since its length seldom matters."""
     return [(length if axis else min(length, 2)) if n == -1 else n for axis, n in enumerate(tensor.declared_shape)]
 
 
-def _varying(first: Shape, second: Shape, tensor: Tensor) -> Shape:
+def _mark_dynamic(first: Shape, second: Shape, tensor: Tensor) -> Shape:
     declared = tensor.declared_shape if len(tensor.shape) == len(first) else first
     if len(first) != len(second):
         return tensor.declared_shape

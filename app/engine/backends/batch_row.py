@@ -10,7 +10,7 @@ from litesplit.engine.graph import Graph
 from litesplit.engine.results import PartitionRun
 from litesplit.errors import LitesplitError
 
-# Work that pauses wherever it would wait for the device, so that the caller can get the next batch going.
+# A generator that yields wherever it would wait for the device, so that the caller can start the next batch.
 Work = Iterator[None]
 State = dict[Hashable, Any]
 

@@ -14,7 +14,7 @@ from litesplit.engine.results import PartitionRun
 from litesplit.engine.samples import cannot_hold, check_stackable
 from litesplit.errors import InputMismatch
 
-# By the graph's index, each with a leading axis of rows.
+# Tensors by their index in the graph, each with a leading axis of rows.
 Values = dict[int, torch.Tensor]
 _UNSIGNED = {DType.UINT16: torch.uint16, DType.UINT32: torch.uint32, DType.UINT64: torch.uint64}
 
@@ -38,7 +38,7 @@ def device_input(name: str, given: object, tensor: Tensor, device: torch.device)
 
 
 def as_output(tensor: torch.Tensor, dtype: DType) -> torch.Tensor:
-    """In the type that the file declares."""
+    """The tensor in the type that the file declares."""
     return tensor.to(_UNSIGNED.get(dtype, tensor.dtype))
 
 
@@ -55,7 +55,7 @@ def device_outputs(
 def run_on_device(
     executable: Executable, signature: Signature, inputs: Mapping[str, torch.Tensor], rows: int, device: torch.device
 ) -> tuple[dict[str, torch.Tensor], list[PartitionRun]]:
-    """From the model's initial state. Inputs and outputs have a leading axis of `rows`."""
+    """Run from the model's initial state. Inputs and outputs have a leading axis of `rows`."""
     graph, partitions = executable.graph, []
     values = {signature.inputs[name]: tensor for name, tensor in inputs.items()}
 
@@ -64,18 +64,18 @@ def run_on_device(
 
     for slot in executable.slots:
         add(slot.before, executable.initial_state()[slot.key])
-    for segment, spent in zip(executable.segments, executable.spent, strict=True):
+    for segment, last_uses in zip(executable.segments, executable.last_uses, strict=True):
         partitions.append(_run_segment(segment, graph, values, rows, device))
-        for index in spent:
+        for index in last_uses:
             values.pop(index, None)
-    outputs, held = {}, {_storage(tensor) for tensor in inputs.values()}
+    outputs, storages_in_use = {}, {_storage(tensor) for tensor in inputs.values()}
     for name, index in signature.outputs.items():
         if is_constant := index not in values:
             add(index, executable.uncomputed_output(index))
         output = as_output(values[index], graph.tensors[index].dtype).contiguous()
-        outputs[name] = output.clone() if is_constant or _storage(output) in held else output
-        held.add(_storage(output))
-    return outputs, executable.noted(partitions)
+        outputs[name] = output.clone() if is_constant or _storage(output) in storages_in_use else output
+        storages_in_use.add(_storage(output))
+    return outputs, executable.with_note(partitions)
 
 
 def _storage(tensor: torch.Tensor) -> int:
@@ -92,13 +92,13 @@ def _run_segment(segment: Segment, graph: Graph, values: Values, rows: int, devi
         except torch.OutOfMemoryError:
             raise
         except TORCH_ERRORS as error:
-            # From the host the segment asks LiteRT, which names the node that the inputs do not fit.
+            # Run again from the host below, where LiteRT's fallback names the node that the inputs do not fit.
             failure = error
     arrays = {i: to_numpy(values[i].detach().cpu(), graph.tensors[i].dtype) for i in piece.inputs if i in values}
     batch = [Row({index: array[row, ...] for index, array in arrays.items()}) for row in range(rows)]
     complete(segment.run(batch))
-    if error_of_a_row := next(filter(None, (row.error for row in batch)), None):
-        raise error_of_a_row
+    if row_error := next(filter(None, (row.error for row in batch)), None):
+        raise row_error
     if failure and batch[0].ran[0].backend == "torch":
         raise failure
     if torch.is_grad_enabled() and any(values[index].requires_grad for index in arrays):

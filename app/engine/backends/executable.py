@@ -9,7 +9,7 @@ import numpy as np
 from litesplit.engine.backends.batch_row import Row, Segment, State, Work, complete
 from litesplit.engine.dtypes import Array
 from litesplit.engine.graph import Graph
-from litesplit.engine.passes.state import Slot
+from litesplit.engine.passes.state import StateSlot
 from litesplit.engine.results import PartitionRun
 from litesplit.engine.tflite.constants import decode
 from litesplit.errors import ExecutionFault
@@ -17,16 +17,17 @@ from litesplit.errors import ExecutionFault
 
 class Executable:
     def __init__(
-        self, graph: Graph, segments: Sequence[Segment], slots: Sequence[Slot], initial_state: Callable[[], State]
+        self, graph: Graph, segments: Sequence[Segment], slots: Sequence[StateSlot], initial_state: Callable[[], State]
     ) -> None:
         self.graph, self.segments, self.slots, self.initial_state = graph, segments, slots, initial_state
         # Why this is not the plan that was asked for.
         self.note: str | None = None
         last_reader = {tensor: index for index, segment in enumerate(segments) for tensor in segment.piece.inputs}
-        self.spent: list[list[int]] = [[] for _ in segments]
+        # For each segment, the tensors that no later segment reads.
+        self.last_uses: list[list[int]] = [[] for _ in segments]
         for tensor, index in last_reader.items():
             if tensor not in graph.outputs:
-                self.spent[index].append(tensor)
+                self.last_uses[index].append(tensor)
 
     @cached_property
     def constant_outputs(self) -> dict[int, Array]:
@@ -34,7 +35,7 @@ class Executable:
         return {index: read_only(decode(tensors[index])) for index in self.graph.outputs if tensors[index].is_constant}
 
     def run_one(self, row: Row) -> Row:
-        """Runs a copy of the row and gives it back, or raises its error."""
+        """Run a copy of the row and return it, or raise its error."""
         copy = Row(dict(row.values), row.state, row.deadline)
         complete(self.run([copy]))
         if copy.error:
@@ -46,15 +47,15 @@ class Executable:
         for row in rows if self.slots else ():
             state = row.state or self.initial_state()
             row.values.update((slot.before, state[slot.key]) for slot in self.slots)
-        for segment, spent in zip(self.segments, self.spent, strict=True):
+        for segment, last_uses in zip(self.segments, self.last_uses, strict=True):
             yield from segment.run(rows)
             rows = [row for row in rows if row.error is None]
             for row in rows:
-                for tensor in spent:
+                for tensor in last_uses:
                     row.values.pop(tensor, None)
         for row in rows:
             row.values.update(self.constant_outputs)
-            row.ran = self.noted(row.ran)
+            row.ran = self.with_note(row.ran)
             try:
                 row.values.update({i: self.uncomputed_output(i) for i in self.graph.outputs if i not in row.values})
             except ExecutionFault as fault:
@@ -64,7 +65,7 @@ class Executable:
                 after = {slot.key: row.values[slot.after].copy() for slot in self.slots}
                 row.state = (row.state or self.initial_state()) | after
 
-    def noted(self, partitions: list[PartitionRun]) -> list[PartitionRun]:
+    def with_note(self, partitions: list[PartitionRun]) -> list[PartitionRun]:
         """The partitions, with the executable's own note on the first."""
         if not (self.note and partitions):
             return partitions
@@ -83,7 +84,7 @@ class Executable:
 
 
 def read_only(array: Array) -> Array:
-    """A view that nobody can write through, of an array that later runs need."""
+    """A read-only view, for an array that later runs reuse."""
     view = array.view()
     view.flags.writeable = False
     return view

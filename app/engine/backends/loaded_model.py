@@ -1,4 +1,4 @@
-"""A model on a device: its state, its weights, and how a choice of nodes becomes segments that share them."""
+"""A model on a device: its initial state and weights, which all of its executables share."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -90,7 +90,7 @@ class LoadedModel:
         model, graph = self.lifted.model, piece.graph
         if piece.on_torch:
             return TorchSegment(model, graph, precision, self.device, self.weights, strict)
-        # What no node writes reaches the outputs without LiteRT, which may not even allocate it.
+        # Outputs that no node writes are filled in by the executable, since LiteRT may not allocate them.
         written = {tensor for node in graph.nodes for tensor in node.outputs}
         outputs = tuple(tensor for tensor in graph.outputs if tensor in written or graph.tensors[tensor].is_variable)
         reference = precision is Precision.EXACT and needs_reference(model, graph, self.floats_on_reference)
@@ -101,7 +101,7 @@ class LoadedModel:
     def initial_state(self) -> State:
         graphs = self.lifted.model.graphs
         state: State = {
-            slot.key: _blank(graphs[index].tensors[slot.before])
+            slot.key: _zeroed(graphs[index].tensors[slot.before])
             for index, slots in self.lifted.slots.items()
             for slot in slots
         }
@@ -112,6 +112,6 @@ class LoadedModel:
         return {key: read_only(value) for key, value in state.items()}
 
 
-def _blank(tensor: Tensor) -> Array:
+def _zeroed(tensor: Tensor) -> Array:
     zero = tensor.quantization.zero_point[0] if tensor.quantization and tensor.dtype is DType.INT8 else 0
     return np.full(tensor.shape, b"" if tensor.dtype is DType.STRING else zero, tensor.dtype.numpy)

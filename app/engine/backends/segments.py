@@ -23,7 +23,10 @@ class Piece:
 
 
 def cut(graph: Graph, on_torch: Container[int], lowerable: Container[int], exact: bool) -> list[Piece]:
-    """`on_torch` and `lowerable` hold positions. Variable tensors must be among the graph's inputs and outputs."""
+    """Cut the graph into pieces, in running order.
+
+    `on_torch` and `lowerable` hold node positions. Variable tensors must be among the graph's inputs and outputs.
+    """
     copied = _copied_nodes(graph, lowerable, any(position in on_torch for position in range(len(graph.nodes))))
     own = [position for position in range(len(graph.nodes)) if position not in copied]
     groups: list[tuple[bool, list[int]]] = []
@@ -45,7 +48,7 @@ def cut(graph: Graph, on_torch: Container[int], lowerable: Container[int], exact
 def _copied_nodes(graph: Graph, lowerable: Container[int], uses_torch: bool) -> set[int]:
     """Nodes that are copied into every piece that needs them, so that their results never cross a boundary.
 
-    XNNPACK fails on a piece that gives out a widened constant, and a handle means nothing in another interpreter.
+    XNNPACK fails on a piece that outputs a dequantised constant, and a handle means nothing in another interpreter.
     """
     copied = {position for position, node in enumerate(graph.nodes) if node.op in ("HASHTABLE", "CALL_ONCE")}
     unfolded: set[int] = set()
@@ -85,12 +88,12 @@ def _by_kernel_set(graph: Graph, members: list[int]) -> list[list[int]]:
 def _pieces(graph: Graph, groups: Sequence[tuple[bool, list[int]]], copied: set[int]) -> list[Piece]:
     producers = {tensor: position for position in copied for tensor in graph.nodes[position].outputs}
     initializers = [position for position in copied if graph.nodes[position].op == "CALL_ONCE"]
-    settled_outputs = [tensor for tensor in graph.outputs if tensor in producers]
-    host = max(range(len(groups)), key=lambda index: groups[index][0])
+    constant_outputs = [tensor for tensor in graph.outputs if tensor in producers]
+    constants_group = max(range(len(groups)), key=lambda index: groups[index][0])
     supplied = {*graph.inputs, *(tensor for node in graph.nodes for tensor in node.outputs)}
     wanted, pieces = set(graph.outputs), []
     for index, (on_torch, members) in reversed(list(enumerate(groups))):
-        extra = settled_outputs if index == host else []
+        extra = constant_outputs if index == constants_group else []
         positions = _with_producers(graph, members if on_torch else members + initializers, extra, producers)
         nodes = tuple(graph.nodes[position] for position in positions)
         inputs = _inputs(nodes, supplied)

@@ -30,7 +30,7 @@ def _auto(model: Model, fastest: Mapping[int, Sequence[int]]) -> Target:
         return claimed.get(graph, []) if graph in entries else pick_server(graph, candidates, limit)
 
     return replace(
-        TORCH, name=TargetName.AUTO, pick=pick, left_out="no plan with it on torch was measured to be faster"
+        TORCH, name=TargetName.AUTO, pick=pick, unpicked_reason="no plan with it on torch was measured to be faster"
     )
 
 

@@ -14,7 +14,7 @@ Terms = tuple[tuple[int, int, int], ...]
 
 @dataclass(frozen=True, slots=True)
 class Function:
-    """Of one or two values, which are int32 for codes and float32 for real numbers."""
+    """An elementwise function of one or two values: int32 for quantised codes, and float32 for real numbers."""
 
     kind: ClassVar[str]
 
@@ -35,7 +35,7 @@ class Function:
 
 @dataclass(frozen=True, slots=True)
 class Lookup(Function):
-    """In a table of 256 entries that starts at the code `first`, or for two codes in one of 65,536."""
+    """A lookup in a table of 256 entries that starts at the code `first`, or for two codes in one of 65,536."""
 
     kind = "lookup"
     first: int = 0
@@ -49,7 +49,7 @@ class IntegerArithmetic(Function):
     kind = "integer"
     name: str
     zeros: tuple[int, int]
-    # Those that bring the terms of a sum to one scale, after a shift to the left by `headroom`.
+    # These bring the terms of a sum to one scale, after a left shift by `headroom`.
     multipliers: tuple[Multiplier, ...]
     headroom: int
     result: Multiplier
@@ -108,7 +108,7 @@ class Real(Function):
 
 @dataclass(frozen=True, slots=True)
 class ChannelPadding:
-    """Of a tensor that is read as if it had more channels."""
+    """Padding that a kernel applies to a tensor's channels as it reads them."""
 
     before: int
     count: int
@@ -156,7 +156,7 @@ def broadcast_strides(shape: Shape, rank: int) -> Shape:
 
 
 def index_terms(sizes: Shape, strides: Shape, row_stride: int | None = None) -> Terms:
-    """For a flat index over `sizes`, and over the rows of a batch if they have a stride. Adjoining axes merge."""
+    """The terms for a flat index over `sizes`, and over a batch's rows if they have a stride. Adjoining axes merge."""
     terms: list[tuple[int, int, int]] = []
     axes = [(size, stride) for size, stride in zip(sizes, strides, strict=True) if size > 1]
     divisor = 1

@@ -17,7 +17,7 @@ from litesplit.engine.kernels.spec import KernelSpec, Tile
 
 OPERATOR = "litesplit::launch"
 # Kernels index in 32 bits, and their last tile reaches past the end.
-MOST_ELEMENTS = 1 << 30
+MAX_ELEMENTS = 1 << 30
 _ALIGNMENT = 16
 torch.library.define(OPERATOR, "(Tensor[] tensors, str key, int rows, int[] shape, ScalarType dtype) -> Tensor")
 
@@ -36,14 +36,14 @@ class Launch:
     dtype: torch.dtype
 
     def compile(self, tile: Tile) -> Any:
-        """For the current GPU, without running it."""
+        """Compile for the current GPU, without running."""
         from triton.runtime.jit import MockTensor
 
         tensors = [MockTensor(dtype) for dtype in (self.dtype, *self.dtypes)]
         return self._call(tile, 1, *tensors, warmup=True)
 
     def run(self, tile: Tile, rows: int, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
-        """On contiguous tensors. The result has a leading axis of `rows`."""
+        """Run on contiguous tensors. The result has a leading axis of `rows`."""
         output = tensors[0].new_empty((rows, *self.shape), dtype=self.dtype)
         # A pointer of another alignment would get a binary of its own, which nothing has checked.
         aligned = (tensor.clone() if tensor.data_ptr() % _ALIGNMENT else tensor for tensor in tensors)
@@ -65,7 +65,7 @@ class Launch:
             warmup=warmup,
             num_warps=tile.warps,
             num_stages=tile.stages,
-            # A product fused into a sum rounds otherwise than LiteRT's, and can move a code.
+            # A fused multiply-add rounds differently from LiteRT, and can change a quantised result.
             enable_fp_fusion=False,
         )
 
@@ -85,7 +85,7 @@ def _interpreting() -> Iterator[None]:
 
 @dataclass(frozen=True, slots=True)
 class Epilogue:
-    """Triton would look into a bare tuple."""
+    """Wraps the steps as one constant, since Triton would unpack a plain tuple."""
 
     steps: tuple[EpilogueStep, ...]
 
@@ -104,7 +104,7 @@ class TiledLaunch:
         return rows[0]
 
 
-# An operator takes no objects. The keys are the same in every process, since compiled code holds them.
+# A torch operator takes no objects, so it gets a key. Keys are the same in every process, as compiled code holds them.
 _TILED: WeakValueDictionary[str, TiledLaunch] = WeakValueDictionary()
 
 

@@ -7,9 +7,9 @@ from litesplit.engine.kernels.spec import KernelSpec, Requantization, Sliding, T
 
 # Stored rows of weights are padded to this many bytes, the widest load.
 WEIGHT_ALIGNMENT = 16
-# Tensor cores saturate where LiteRT wraps, which so many products of two bytes cannot bring about.
-MOST_TERMS = (1 << 17) - 1
-MOST_GROUPS = 65_535
+# Tensor cores saturate on overflow where LiteRT wraps. A sum of this many 8-bit products cannot overflow.
+MAX_TERMS = (1 << 17) - 1
+MAX_GROUPS = 65_535
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,7 +26,7 @@ class _Product(KernelSpec):
         ]
 
     def interpreted_tile(self, rows: int) -> Tile:
-        return self.filled(rows, block_for(self.channels, 1, 256), block_for(self.depth, 2, 512))
+        return self.largest_interpreted_tile(rows, block_for(self.channels, 1, 256), block_for(self.depth, 2, 512))
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,7 +87,7 @@ class Matrices:
 
 @dataclass(frozen=True, slots=True)
 class BatchMatmul(_Product):
-    """Of two 8-bit tensors, either of which may be computed. Also takes int32 biases and the multipliers."""
+    """A product of two 8-bit tensors, either of which may be computed. Also takes int32 biases and the multipliers."""
 
     function = "products", "batch_matmul"
     matrices: int
@@ -96,7 +96,7 @@ class BatchMatmul(_Product):
     requantization: Requantization
 
     def tiles(self) -> list[Tile]:
-        """The sums of both operands take registers."""
+        """Smaller tiles than other products, since the sums of both operands take registers."""
         return [Tile(tile.m, min(tile.n, 64), 32, tile.warps, tile.stages) for tile in _Product.tiles(self)[:2]]
 
     def interpreted_tile(self, rows: int) -> Tile:

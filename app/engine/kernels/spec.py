@@ -46,9 +46,9 @@ class KernelSpec:
         return [Tile(max(elements // n, 1), n) for elements in (512, 2048)]
 
     def interpreted_tile(self, rows: int) -> Tile:
-        return self.filled(rows, block_for(self.channels, 1, 1024))
+        return self.largest_interpreted_tile(rows, block_for(self.channels, 1, 1024))
 
-    def filled(self, rows: int, n: int, k: int = 1) -> Tile:
+    def largest_interpreted_tile(self, rows: int, n: int, k: int = 1) -> Tile:
         return Tile(min(power_of_two(rows * self.positions), max(_INTERPRETED_ELEMENTS // max(n, k), 1)), n, k)
 
     def grid(self, tile: Tile, rows: int) -> tuple[int, ...]:
@@ -76,7 +76,7 @@ class Sliding:
 
 @dataclass(frozen=True, slots=True)
 class Requantization:
-    """From int32 sums to codes. The multipliers are a tensor, or the spec's own where there is only one."""
+    """How int32 sums become quantised codes. The multipliers are a tensor, or in the spec if there is only one."""
 
     zero: int
     lowest: int
@@ -94,10 +94,10 @@ def power_of_two(size: int) -> int:
     return 1 << max(size - 1, 0).bit_length()
 
 
-def block_for(size: int, least: int, most: int) -> int:
-    """The largest power of two in that range whose blocks cover `size` with few lanes to spare."""
-    block = max(min(power_of_two(size), most), least)
-    smallest = max(block // 4, least)
+def block_for(size: int, lowest: int, highest: int) -> int:
+    """The largest power of two in that range whose blocks cover `size` with few unused lanes."""
+    block = max(min(power_of_two(size), highest), lowest)
+    smallest = max(block // 4, lowest)
     allowed = _ALLOWED_WASTE * blocks(size, smallest) * smallest
     while blocks(size, block) * block > allowed:
         block //= 2

@@ -6,10 +6,10 @@ from litesplit.engine.kernels.epilogue import Broadcast, Multiplier
 from litesplit.engine.kernels.spec import KernelSpec, Requantization, Tile, block_for, power_of_two
 
 # A row must fit one tile, and past this LiteRT's own sum of exponentials overflows.
-MOST_SOFTMAX_CLASSES = 4096
-MOST_PARTS = 32
-# So many codes add up to no more than an int32 holds.
-MOST_SUMMED = 1 << 22
+MAX_SOFTMAX_CLASSES = 4096
+MAX_PARTS = 32
+# A sum of this many codes fits an int32.
+MAX_SUMMED = 1 << 22
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,11 +25,11 @@ class Copy(KernelSpec):
 
 @dataclass(frozen=True, slots=True)
 class Concatenate(KernelSpec):
-    """Has one channel. The output repeats a run of `length` elements, of which each part fills a stretch."""
+    """Concatenation as one channel. The output repeats a run of `length` elements, and each part fills a span."""
 
     function = "vectors", "concatenate"
     length: int
-    # The start and the length of each part's stretch, and whether the part differs from row to row.
+    # The start and the length of each part's span, and whether the part differs from row to row.
     parts: tuple[tuple[int, int, bool], ...]
 
     def tiles(self) -> list[Tile]:
@@ -53,7 +53,7 @@ class Reduce(KernelSpec):
 
     def interpreted_tile(self, rows: int) -> Tile:
         n, k = block_for(self.channels, 1, 256), block_for(self.count, 1, 512)
-        return Tile(self.filled(rows, n * k).m, n, k)
+        return Tile(self.largest_interpreted_tile(rows, n * k).m, n, k)
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,4 +70,4 @@ class Softmax(KernelSpec):
         return [Tile(max(512 // n, 1), n, warps=4 if n <= 1024 else 16)]
 
     def interpreted_tile(self, rows: int) -> Tile:
-        return self.filled(rows, power_of_two(self.channels))
+        return self.largest_interpreted_tile(rows, power_of_two(self.channels))

@@ -52,9 +52,9 @@ class Value:
     tensor: torch.Tensor
     slot: int | None = None
     # Known on the host, and the same for every request shape.
-    permanent: bool = False
+    is_static: bool = False
     # The value stays float32 under `fp16`, because half precision could not hold it.
-    wide: bool = False
+    needs_float32: bool = False
     on_device: torch.Tensor | None = None
     # What fusion rules and lowerings have recorded about the value, by the type of each fact.
     facts: dict[type, Any] = field(default_factory=dict)
@@ -112,7 +112,7 @@ Arg = Operand | Value | None
 
 
 @dataclass(frozen=True, slots=True)
-class Offer:
+class KernelOption:
     """How our own kernels can compute a value, in place of the torch steps that define it."""
 
     # A kernel, an elementwise function that can join one, or a padding that one can apply as it reads.
@@ -120,7 +120,7 @@ class Offer:
     args: Sequence[Operand | Value]
     table: Value | None = None
     # A float kernel's activation.
-    then: Function | None = None
+    activation: Function | None = None
 
 
 class Recorder(Protocol):
@@ -130,17 +130,17 @@ class Recorder(Protocol):
     precision: Precision
     has_kernels: bool
 
-    def offer(self, op: "Op", result: Value, offer: Offer) -> None: ...
+    def offer(self, op: "Op", result: Value, offer: KernelOption) -> None: ...
 
     def apply(self, kernel: Kernel, args: Sequence[Value | None]) -> list[Value]: ...
 
-    def remember(self, key: Hashable, make: Callable[[], list[Value]]) -> list[Value]: ...
+    def cached(self, key: Hashable, make: Callable[[], list[Value]]) -> list[Value]: ...
 
     def guard(self, flag: Value, message: str) -> None: ...
 
     def inline(self, subgraph: int, args: Sequence[Value]) -> list[Value]: ...
 
-    def has_room(self) -> bool: ...
+    def can_unroll(self) -> bool: ...
 
 
 def require(holds: object, reason: str) -> None:
@@ -199,12 +199,12 @@ class Op:
         `key` tells apart what one node prepares with the same code from the same values.
         """
         values = _values(args)
-        if not all(value is None or value.permanent for value in values):
+        if not all(value is None or value.is_static for value in values):
             return self.apply(kernel, *values)
         key = (self.node, getattr(kernel, "__code__", kernel), key, *values)
-        return self.recorder.remember(key, lambda: self.apply_many(kernel, *values))[0]
+        return self.recorder.cached(key, lambda: self.apply_many(kernel, *values))[0]
 
-    def offer(self, result: Value, describe: Callable[[], Offer | None]) -> Value:
+    def offer(self, result: Value, describe: Callable[[], KernelOption | None]) -> Value:
         """Record how our own kernels can compute `result`, if they are in use, and return it."""
         if self.recorder.has_kernels and not result.known and result.tensor.numel():
             is_empty = any(0 in operand.shape for operand in self.operands if operand)

@@ -9,7 +9,7 @@ from torch.nn.functional import pad
 
 from litesplit.engine.dtypes import DType, Shape
 from litesplit.engine.kernels import products, windows
-from litesplit.engine.ops.context import Offer, Op, Value
+from litesplit.engine.ops.context import KernelOption, Op, Value
 from litesplit.engine.ops.layers import Layer, Product
 from litesplit.engine.ops.offers import KERNEL_FLOATS, activated, sliding
 from litesplit.engine.ops.quantization import Codes, packed_nibbles
@@ -19,7 +19,7 @@ from litesplit.engine.precision import Precision
 _MAX_ARITHMETIC_INTENSITY = 192
 
 
-def float_layer(op: Op, product: Product, output: Shape, bias: Value | None) -> Offer | None:
+def float_layer(op: Op, product: Product, output: Shape, bias: Value | None) -> KernelOption | None:
     """The offer of a kernel for the layer, or None. `bias` is the torch step's: flat, and of the input's type."""
     x, weights, matrix, dtype = product.x, product.weights, product.matrix, product.x.value.tensor.dtype
     is_depthwise = product.layer is Layer.DEPTHWISE
@@ -44,7 +44,7 @@ def float_layer(op: Op, product: Product, output: Shape, bias: Value | None) -> 
         is_half = dtype is torch.float16
         allows_tf32 = op.precision is not Precision.EXACT and not is_half
         spec = products.Pointwise(positions, channels, depth, filters.shape[1], packing, is_half, allows_tf32)
-    return Offer(spec, (x, filters, biases, *tables), then=activated(op))
+    return KernelOption(spec, (x, filters, biases, *tables), activation=activated(op))
 
 
 def _packed_weights(

@@ -13,7 +13,7 @@ from litesplit.engine.kernels.epilogue import broadcast_strides, index_terms
 from litesplit.engine.kernels.spec import Requantization, Sliding, blocks
 from litesplit.engine.ops import fixed_point
 from litesplit.engine.ops.common import Window
-from litesplit.engine.ops.context import Offer, Op, Operand, Value
+from litesplit.engine.ops.context import KernelOption, Op, Operand, Value
 from litesplit.engine.ops.layers import Layer, Product
 from litesplit.engine.ops.offers import MAX_LEFT_SHIFT, are_bytes, sliding
 from litesplit.engine.ops.quantization import zero_point_of
@@ -23,7 +23,7 @@ from litesplit.engine.ops.torch_dtypes import BYTES
 
 def integer_layer(
     op: Op, product: Product, output: Shape, weight_zero: int, scales: Array, in_doubles: bool = False
-) -> Offer | None:
+) -> KernelOption | None:
     """The offer of a kernel for the layer, or None. `scales` convert the sums to the output's scale."""
     x, weights, bias, channels = product.x, product.weights, product.bias, output[-1]
     multiplier, shift = fixed_point.quantize_multiplier(scales)
@@ -33,7 +33,7 @@ def integer_layer(
         return None
     if not np.isfinite(scales).all() or scales.min() < 0 or (shift.max() > MAX_LEFT_SHIFT and not in_doubles):
         return None
-    if prod(weights.shape) // channels > products.MOST_TERMS:
+    if prod(weights.shape) // channels > products.MAX_TERMS:
         return None
     requantization = Requantization(zero_point_of(op.output), *output_range(op), bool(shift.max() > 0), in_doubles)
     table = scales[None] if in_doubles else np.stack([multiplier, shift]).astype(np.int32)
@@ -61,7 +61,7 @@ def _biases(op: Op, product: Product, filters: Value, input_zero: int, channels:
 
 def _depthwise(
     op: Op, product: Product, output: Shape, weight_zero: int, requantization: Requantization, multipliers: Value
-) -> Offer:
+) -> KernelOption:
     assert product.window
     zero, matrix = zero_point_of(product.x.spec), product.matrix
     filters = op.prepare(lambda codes: matrix(codes).int() - weight_zero, product.weights)
@@ -69,7 +69,7 @@ def _depthwise(
     spec = windows.Depthwise(
         prod(output[:-1]), output[-1], sliding(product.window, product.x.shape), zero, requantization
     )
-    return Offer(spec, (product.x, by_tap, _biases(op, product, filters, zero, output[-1]), multipliers))
+    return KernelOption(spec, (product.x, by_tap, _biases(op, product, filters, zero, output[-1]), multipliers))
 
 
 def _offset_to_signed(operand: Operand) -> int:
@@ -78,7 +78,7 @@ def _offset_to_signed(operand: Operand) -> int:
 
 def _convolution(
     op: Op, product: Product, output: Shape, weight_zero: int, requantization: Requantization, multipliers: Value
-) -> Offer | None:
+) -> KernelOption | None:
     x, window, matrix, channels = product.x, product.window, product.matrix, output[-1]
     offset, depth = _offset_to_signed(product.weights), prod(product.weights.shape) // channels
     positions, groups, geometry, interleaving = prod(output[:-1]), 1, None, None
@@ -88,7 +88,7 @@ def _convolution(
         depth = geometry.taps_down * geometry.taps_across * x.shape[-1]
     elif window:
         geometry, groups = sliding(window, x.shape), x.shape[-1] // product.weights.shape[-1]
-    if groups > products.MOST_GROUPS:
+    if groups > products.MAX_GROUPS:
         return None
     stored_depth = depth + -depth % products.WEIGHT_ALIGNMENT
 
@@ -110,7 +110,7 @@ def _convolution(
         weight_zero - offset,
         requantization,
     )
-    return Offer(spec, (x, filters, biases, multipliers))
+    return KernelOption(spec, (x, filters, biases, multipliers))
 
 
 def _phases(window: Window, shape: Shape, output: Shape) -> tuple[Sliding, products.Interleaving]:
@@ -135,7 +135,7 @@ def _by_phase(codes: Tensor, output: products.Interleaving, zero: int) -> Tensor
 
 def _batch_matmul(
     op: Op, product: Product, output: Shape, weight_zero: int, requantization: Requantization, multipliers: Value
-) -> Offer | None:
+) -> KernelOption | None:
     x, y, channels = product.x, product.weights, output[-1]
     if y.dtype not in BYTES or (product.layer is Layer.MATMUL and min(len(x.shape), len(y.shape)) < 2):
         return None
@@ -155,4 +155,4 @@ def _batch_matmul(
     right = matrices(y, y_stack, channels, product.channel_axis != -1, weight_zero)
     biases = op.constant(np.broadcast_to(product.bias.array().ravel() if product.bias else 0, channels), DType.INT32)
     spec = products.BatchMatmul(positions, channels, depth, prod(stack), left, right, requantization)
-    return Offer(spec, (x, y, biases, multipliers))
+    return KernelOption(spec, (x, y, biases, multipliers))

@@ -12,8 +12,8 @@ from torch.nn import functional
 
 _HAS_ONEDNN = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
 # Below these, calling an operator of our own and repacking the weights cost more than they save.
-_FEWEST_ROWS, _FEWEST_PRODUCTS = 32, 1 << 22
-# An operator of our own for the sake of its batching rule. `custom_op` would import all of the compiler.
+_MIN_ROWS, _MIN_PRODUCTS = 32, 1 << 22
+# An operator of our own so that it can have a batching rule. `custom_op` would import all of the compiler.
 _NAME = "litesplit::linear"
 torch.library.define(_NAME, "(Tensor x, Tensor weights, Tensor? bias) -> Tensor")
 
@@ -31,7 +31,7 @@ def linear(x: torch.Tensor, weights: torch.Tensor, bias: torch.Tensor | None) ->
 def _suits_onednn(x: torch.Tensor, weights: torch.Tensor) -> bool:
     if x.requires_grad or weights.requires_grad:
         return False
-    is_large = x.numel() >= _FEWEST_ROWS * x.shape[-1] and x.numel() * len(weights) >= _FEWEST_PRODUCTS
+    is_large = x.numel() >= _MIN_ROWS * x.shape[-1] and x.numel() * len(weights) >= _MIN_PRODUCTS
     return is_large and _HAS_ONEDNN and x.is_cpu and x.dtype is torch.float32
 
 
@@ -44,16 +44,16 @@ def _on_onednn(x: torch.Tensor, weights: torch.Tensor, bias: torch.Tensor | None
     return result
 
 
-def _shape(x: torch.Tensor, weights: torch.Tensor, _: torch.Tensor | None) -> torch.Tensor:
+def _fake(x: torch.Tensor, weights: torch.Tensor, _: torch.Tensor | None) -> torch.Tensor:
     return x.new_empty(*x.shape[:-1], len(weights))
 
 
-def _rows(_: Any, axes: tuple[int, ...], x: torch.Tensor, *layer: Any) -> tuple[torch.Tensor, int]:
-    """All rows as one matrix, which torch would not make of a tensor that is not contiguous."""
+def _batching_rule(_: Any, axes: tuple[int, ...], x: torch.Tensor, *layer: Any) -> tuple[torch.Tensor, int]:
+    """Multiply all rows as one matrix. torch's own rule does not if the tensor is not contiguous."""
     rows = x.movedim(axes[0], 0)
     product = linear(rows.flatten(0, -2), *layer)
     return torch.unflatten(product, 0, rows.shape[:-1]), 0
 
 
-torch.library.register_fake(_NAME, _shape)
-torch.library.register_vmap(_NAME, _rows)
+torch.library.register_fake(_NAME, _fake)
+torch.library.register_vmap(_NAME, _batching_rule)

@@ -1,4 +1,4 @@
-"""Lowering one node: the checks that all operators share, the choice of form, and the float type to compute in."""
+"""Lowering one node: the checks that all operators share, the choice of variant, and the float type to compute in."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -10,7 +10,7 @@ from litesplit.engine.graph import ABSENT, Tensor
 from litesplit.engine.ops.context import Op, Operand, Refused, Value, require
 from litesplit.engine.ops.fake_quant import fake_quantized, real_values
 from litesplit.engine.ops.quantization import Codes, check_parameters, dequantized, is_quantized
-from litesplit.engine.ops.registry import LEFT_TO_LITERT, Form, Half, forms
+from litesplit.engine.ops.registry import LEFT_TO_LITERT, Half, LoweringVariant, variants
 from litesplit.engine.ops.torch_dtypes import TORCH_DTYPES
 from litesplit.engine.precision import Precision
 
@@ -18,15 +18,15 @@ _HALF = torch.finfo(torch.float16)
 
 
 def lower(op: Op) -> list[Value]:
-    form = _select_form(op)
-    if form.quantized and op.precision is Precision.FP16 and (real := _float_form(op)):
+    variant = _select_variant(op)
+    if variant.quantized and op.precision is Precision.FP16 and (real := _float_variant(op)):
         return _lower_in_floats(op, real)
-    return _run(op, form)
+    return _run(op, variant)
 
 
-def _select_form(op: Op) -> Form:
+def _select_variant(op: Op) -> LoweringVariant:
     name = op.node.op
-    candidates = forms().get(name) if op.node.is_custom != name.isupper() else None
+    candidates = variants().get(name) if op.node.is_custom != name.isupper() else None
     if not candidates:
         raise Refused(LEFT_TO_LITERT.get(name, "no lowering to torch exists"))
     require(ABSENT not in op.node.outputs, "an output is missing")
@@ -39,20 +39,24 @@ def _select_form(op: Op) -> Form:
             raise Refused(f"the weights {tensor.name!r} are in another file")
         if tensor.quantization or tensor.blocks:
             check_parameters(tensor, op.graph)
-    for form in candidates:
-        if form.by is None or (op[form.by].dtype in form.types and is_quantized(op[form.by].spec) >= form.quantized):
-            return form
+    for variant in candidates:
+        if variant.by is None or (
+            op[variant.by].dtype in variant.types and is_quantized(op[variant.by].spec) >= variant.quantized
+        ):
+            return variant
     data = op[candidates[0].by or 0].spec
     raise Refused(f"no lowering takes {'quantised ' if is_quantized(data) else ''}{data.dtype}")
 
 
-def _float_form(op: Op) -> Form | None:
-    """The float form that can stand in for a quantised one. Recurrent layers keep their integer state."""
+def _float_variant(op: Op) -> LoweringVariant | None:
+    """The float variant that can stand in for a quantised one. Recurrent layers keep their integer state."""
     if any(operand.spec.is_variable for operand in op.operands if operand):
         return None
     if not all(is_quantized(output) for output in op.outputs):
         return None
-    return next((form for form in forms()[op.node.op] if DType.FLOAT32 in form.types and form.computes), None)
+    return next(
+        (variant for variant in variants()[op.node.op] if DType.FLOAT32 in variant.types and variant.computes), None
+    )
 
 
 def _as_float(tensor: Tensor) -> Tensor:
@@ -67,23 +71,23 @@ def _dequantize_operands(op: Op, symmetric: bool) -> None:
             op.operands[position] = Operand(_as_float(operand.spec), value)
 
 
-def _lower_in_floats(op: Op, form: Form) -> list[Value]:
+def _lower_in_floats(op: Op, variant: LoweringVariant) -> list[Value]:
     """Lower a quantised node as a phone's GPU runs it: compute in floats, and round to the output's quantisation."""
     outputs = op.outputs
     op.outputs = [_as_float(output) for output in outputs]
     _dequantize_operands(op, symmetric=False)
-    return [fake_quantized(op, value, output) for value, output in zip(_run(op, form), outputs, strict=True)]
+    return [fake_quantized(op, value, output) for value, output in zip(_run(op, variant), outputs, strict=True)]
 
 
-def _run(op: Op, form: Form) -> list[Value]:
-    if form.computes and op[form.by or 0].dtype is DType.FLOAT32:
+def _run(op: Op, variant: LoweringVariant) -> list[Value]:
+    if variant.computes and op[variant.by or 0].dtype is DType.FLOAT32:
         _dequantize_operands(op, symmetric=True)
-    wide = op.precision is Precision.FP16 and _cast_operands(op, form.half)
-    result = form.lowering(op)
+    wide = op.precision is Precision.FP16 and _cast_operands(op, variant.half)
+    result = variant.lowering(op)
     results = [result] if isinstance(result, Value) else list(result)
     require(len(results) == len(op.outputs), f"it has {len(op.outputs)} outputs, where {len(results)} are computed")
     if wide:
-        return [value if value.known else replace(value, wide=True) for value in results]
+        return [value if value.known else replace(value, needs_float32=True) for value in results]
     return results
 
 
@@ -93,7 +97,7 @@ def _cast_operands(op: Op, half: Half) -> bool:
     if half is Half.NEVER or op.node.subgraphs or all(operand.known for operand in op.operands if operand):
         return False
     if half is Half.MOVES and len({operand.value.tensor.dtype for operand in floats}) <= 1:
-        return any(operand.value.wide for operand in floats)
+        return any(operand.value.needs_float32 for operand in floats)
     wide = half is Half.WIDENS or (half is not Half.ALWAYS and _needs_float32(op, floats))
     dtype = torch.float32 if wide else torch.float16
     for operand in floats:
@@ -108,7 +112,7 @@ def _cast_operands(op: Op, half: Half) -> bool:
 def _needs_float32(op: Op, floats: Sequence[Operand]) -> bool:
     is_square = op.node.op == "MUL" and len(set(op.node.inputs)) == 1
     return is_square or any(
-        operand.value.wide or (operand.known and _is_outside_half_range(operand)) for operand in floats
+        operand.value.needs_float32 or (operand.known and _is_outside_half_range(operand)) for operand in floats
     )
 
 

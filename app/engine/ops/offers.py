@@ -7,7 +7,7 @@ from litesplit.engine.graph import Tensor
 from litesplit.engine.kernels.epilogue import Real
 from litesplit.engine.kernels.spec import Sliding
 from litesplit.engine.ops.common import ACTIVATION_RANGES, Window
-from litesplit.engine.ops.context import Offer, Op, Operand, Value, value_of
+from litesplit.engine.ops.context import KernelOption, Op, Operand, Value, value_of
 from litesplit.engine.ops.torch_dtypes import BYTES, bounds
 
 KERNEL_FLOATS = frozenset({torch.float32, torch.float16})
@@ -34,9 +34,9 @@ def activated(op: Op, name: str = "") -> Real:
 def offer_real(op: Op, result: Value, function: Real, *operands: Operand | Value) -> Value:
     """Offer a float elementwise function for `result`, if our kernels take its types, and return `result`."""
 
-    def describe() -> Offer | None:
+    def describe() -> KernelOption | None:
         dtypes = {value_of(operand).tensor.dtype for operand in (result, *operands)}
-        return Offer(function, operands) if dtypes <= KERNEL_FLOATS else None
+        return KernelOption(function, operands) if dtypes <= KERNEL_FLOATS else None
 
     return op.offer(result, describe)
 

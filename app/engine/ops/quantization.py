@@ -8,7 +8,7 @@ import torch
 from litesplit.engine.dtypes import Array, DType
 from litesplit.engine.graph import ABSENT, Graph, Tensor
 from litesplit.engine.kernels.epilogue import Dequantize, Quantize
-from litesplit.engine.ops.context import Offer, Op, Operand, Refused, Value, require, value_of
+from litesplit.engine.ops.context import KernelOption, Op, Operand, Refused, Value, require, value_of
 from litesplit.engine.ops.offers import KERNEL_FLOATS, are_bytes
 from litesplit.engine.ops.torch_dtypes import TORCH_DTYPES, bounds
 from litesplit.engine.tflite.constants import decode
@@ -95,16 +95,16 @@ def dequantized(op: Op, operand: Operand, symmetric: bool = False, half: bool = 
         return values.half() if half else values
 
     scales, zero_points = op.constant(scale), op.constant(zero_point * shifted, DType.FLOAT32)
-    if operand.value.permanent:
+    if operand.value.is_static:
         weights = op.prepare(lambda codes: real(codes, scales.tensor, zero_points.tensor), operand)
         is_unsigned = spec.dtype.numpy.kind == "u" and not reinterpreted
         weights.facts[Codes] = Codes(operand.value, spec.dtype.bits, is_unsigned, scales.tensor, zero_points.tensor)
         return weights
 
-    def describe() -> Offer | None:
+    def describe() -> KernelOption | None:
         if scale.size > 1 or symmetric or not are_bytes(spec):
             return None
-        return Offer(Dequantize(float(scale), int(zero_point)), [operand])
+        return KernelOption(Dequantize(float(scale), int(zero_point)), [operand])
 
     return op.offer(op.apply(real, operand, scales, zero_points), describe)
 
@@ -144,9 +144,9 @@ def quantized(op: Op, real: Operand | Value, output: Tensor) -> Value:
         unscaled = round_half_away((x.float() / scale).nan_to_num(0).clamp(-limit, limit))
         return (unscaled + zero_point).clamp(lowest, highest).to(torch_dtype)
 
-    def describe() -> Offer | None:
+    def describe() -> KernelOption | None:
         if scale.size > 1 or not are_bytes(output) or value_of(real).tensor.dtype not in KERNEL_FLOATS:
             return None
-        return Offer(Quantize(float(scale), int(zero_point), lowest, highest), [real])
+        return KernelOption(Quantize(float(scale), int(zero_point), lowest, highest), [real])
 
     return op.offer(op.apply(codes, real, op.constant(scale), op.constant(zero_point, DType.FLOAT32)), describe)

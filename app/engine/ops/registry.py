@@ -32,11 +32,11 @@ class Half(Enum):
 
 
 @dataclass(frozen=True, slots=True)
-class Form:
+class LoweringVariant:
     """One lowering of an operator, and the operands that it is for."""
 
     lowering: Lowering
-    # The types of input `by` that this form is for.
+    # The types of input `by` that this variant is for.
     types: frozenset[DType]
     by: int | None
     quantized: bool
@@ -47,7 +47,7 @@ class Form:
         return self.half not in (Half.MOVES, Half.NEVER)
 
 
-_FORMS: defaultdict[str, list[Form]] = defaultdict(list)
+_VARIANTS: defaultdict[str, list[LoweringVariant]] = defaultdict(list)
 # Operators that stay on LiteRT by choice, with the reason.
 LEFT_TO_LITERT: dict[str, str] = {}
 
@@ -55,15 +55,15 @@ LEFT_TO_LITERT: dict[str, str] = {}
 def lowers(
     *names: str, on: frozenset[DType] = ANY, by: int | None = 0, quantized: bool = False, half: Half = Half.MOVES
 ) -> Callable[[Lowering], Lowering]:
-    """Register the decorated function as a form of these operators.
+    """Register the decorated function as a variant of these operators.
 
-    A quantised operand takes a `quantized` form if there is one, and counts as raw integers if not.
+    A quantised operand takes a `quantized` variant if there is one, and counts as raw integers if not.
     """
 
     def register(lowering: Lowering) -> Lowering:
         for name in names:
-            _FORMS[name].append(Form(lowering, on, by, quantized, half))
-            _FORMS[name].sort(key=lambda form: not form.quantized)
+            _VARIANTS[name].append(LoweringVariant(lowering, on, by, quantized, half))
+            _VARIANTS[name].sort(key=lambda variant: not variant.quantized)
         return lowering
 
     return register
@@ -75,7 +75,7 @@ def leave_to_litert(*names: str, because: str) -> None:
 
 
 @cache
-def forms() -> dict[str, list[Form]]:
+def variants() -> dict[str, list[LoweringVariant]]:
     for module in pkgutil.walk_packages(families.__path__, f"{families.__name__}."):
         importlib.import_module(module.name)
-    return dict(_FORMS)
+    return dict(_VARIANTS)

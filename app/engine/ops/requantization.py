@@ -10,7 +10,7 @@ from litesplit.engine.dtypes import Array
 from litesplit.engine.kernels.epilogue import Function, Lookup
 from litesplit.engine.ops import fixed_point
 from litesplit.engine.ops.common import ACTIVATION_RANGES, Unary
-from litesplit.engine.ops.context import Kernel, Offer, Op, Operand, Value
+from litesplit.engine.ops.context import Kernel, KernelOption, Op, Operand, Value
 from litesplit.engine.ops.quantization import round_half_away, scale_of, zero_point_of
 from litesplit.engine.ops.torch_dtypes import BYTES, TORCH_DTYPES, bounds
 
@@ -126,5 +126,9 @@ def elementwise(op: Op, kernel: Kernel, *operands: Operand, formula: Function | 
         return table[positions.reshape(-1)].reshape(positions.shape)
 
     table = op.prepare(tabulate, key=operands[0].spec)
-    offer = Offer(formula, operands) if formula else Offer(Lookup(is_binary=len(operands) == 2), operands, table)
+    offer = (
+        KernelOption(formula, operands)
+        if formula
+        else KernelOption(Lookup(is_binary=len(operands) == 2), operands, table)
+    )
     return op.offer(op.apply(look_up, table, *operands), lambda: offer)

@@ -1,4 +1,4 @@
-"""What to change in a model, ranked by the gain that comes of partitioning again as if it were mended."""
+"""What to change in a model, ranked by the gain that partitioning again with the change made would bring."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -26,7 +26,7 @@ class _Cause:
 
 
 class _WhatIf:
-    """Outcomes on the assumption that nothing keeps the delegate from the model as a whole."""
+    """Partitions the model again under changed verdicts or limits, assuming that the delegate applies at all."""
 
     def __init__(self, model: Model, plan: Plan, check: DelegateCheck) -> None:
         self.model, self.plan = model, plan
@@ -52,15 +52,15 @@ def advise(model: Model, plan: Plan, check: DelegateCheck) -> Advice:
     what_if = _WhatIf(model, plan, check)
     limits = {limit: what_if.limited_to(limit) for limit in _limits(plan)}
     ranked = sorted(
-        [*(_about_nodes(model, cause, what_if) for cause in _causes(plan)), *_about_the_limit(limits, what_if)],
+        [*(_advise_on_nodes(model, cause, what_if) for cause in _causes(plan)), *_advise_on_limit(limits, what_if)],
         key=lambda item: (-item.gain_percent, -item.after.delegated_nodes, item.after.boundary_bytes),
     )
     totals, blockers = summary(plan, what_if.costs, check), check.blockers if plan.target.is_mobile else ()
-    items = [_about_blocker(model, blocker, what_if, totals) for blocker in blockers]
-    mended: list[NodeIndex] = []
+    items = [_advise_on_blocker(model, blocker, what_if, totals) for blocker in blockers]
+    fixed: list[NodeIndex] = []
     for item in ranked:
-        mended += ((node.subgraph, node.index) for node in item.nodes)
-        items.append(replace(item, work_percent_with_those_above=what_if.supporting(mended).work_percent))
+        fixed += ((node.subgraph, node.index) for node in item.nodes)
+        items.append(replace(item, work_percent_with_those_above=what_if.supporting(fixed).work_percent))
     by_limit = tuple(
         LimitOutcome(**json_fields(after), max_delegated_partitions=limit) for limit, after in limits.items()
     )
@@ -86,7 +86,7 @@ def _causes(plan: Plan) -> list[_Cause]:
     return [_Cause(refusal, indices[key]) for key, refusal in first.items()]
 
 
-def _gain(after: Outcome, now: Outcome) -> str:
+def _describe_gain(after: Outcome, now: Outcome) -> str:
     count = after.delegated_partitions
     holders = "one partition holds" if count == 1 else f"{count} partitions hold"
     if after.work_percent != now.work_percent:
@@ -109,23 +109,23 @@ def _item(
     return AdviceItem(cause, message, reason, remedy, nodes, gain, after, after.work_percent)
 
 
-def _listed(model: Model, indices: Sequence[NodeIndex]) -> Sequence[NodeReference]:
+def _node_references(model: Model, indices: Sequence[NodeIndex]) -> Sequence[NodeReference]:
     return tuple(NodeReference(graph, node, model.graphs[graph].nodes[node].op) for graph, node in indices)
 
 
-def _about_nodes(model: Model, cause: _Cause, what_if: _WhatIf) -> AdviceItem:
-    refusal, after, nodes = cause.refusal, what_if.supporting(cause.indices), _listed(model, cause.indices)
+def _advise_on_nodes(model: Model, cause: _Cause, what_if: _WhatIf) -> AdviceItem:
+    refusal, after, nodes = cause.refusal, what_if.supporting(cause.indices), _node_references(model, cause.indices)
     ops = {node.op for node in nodes}
     kind = f"{ops.pop()} node" if len(ops) == 1 else "node"
     trait = {Cause.RANK: " of rank 5 or more", Cause.TYPE: f" on {refusal.subject}"}.get(refusal.cause, "")
     these = f"this {kind}{trait}" if len(nodes) == 1 else f"these {len(nodes)} {kind}s{trait}"
     # The remedies are about the phone's delegate, but the settings are every target's.
     remedy = remedy_for(refusal) if what_if.plan.target.is_mobile or refusal.cause is Cause.QUANT_SETTING else None
-    message = f"With {these} supported, {_gain(after, what_if.now)}."
+    message = f"With {these} supported, {_describe_gain(after, what_if.now)}."
     return _item(refusal.cause.value, message, refusal.reason, remedy, nodes, after, what_if.now)
 
 
-def _about_the_limit(limits: Mapping[int, Outcome], what_if: _WhatIf) -> Iterator[AdviceItem]:
+def _advise_on_limit(limits: Mapping[int, Outcome], what_if: _WhatIf) -> Iterator[AdviceItem]:
     """The lowest limit that comes within one percent of having none."""
     now, most = what_if.now, limits[max(limits)].work_percent
     limit, after = next(row for row in limits.items() if row[1].work_percent >= most - 1)
@@ -135,11 +135,13 @@ def _about_the_limit(limits: Mapping[int, Outcome], what_if: _WhatIf) -> Iterato
             f"Set max_delegated_partitions to {limit}, and time it: {after.boundary_bytes:,} bytes then cross "
             f"between CPU and GPU on each run, where {now.boundary_bytes:,} do now."
         )
-        yield _item("partition_limit", f"With a limit of {limit}, {_gain(after, now)}.", reason, remedy, (), after, now)
+        yield _item(
+            "partition_limit", f"With a limit of {limit}, {_describe_gain(after, now)}.", reason, remedy, (), after, now
+        )
 
 
-def _about_blocker(model: Model, blocker: Blocker, what_if: _WhatIf, totals: Summary) -> AdviceItem:
-    nodes = () if blocker.node is None else _listed(model, [(blocker.subgraph, blocker.node)])
+def _advise_on_blocker(model: Model, blocker: Blocker, what_if: _WhatIf, totals: Summary) -> AdviceItem:
+    nodes = () if blocker.node is None else _node_references(model, [(blocker.subgraph, blocker.node)])
     message = (
         f"{blocker.message} Once the delegate is let in, it takes {what_if.now.work_percent:g}% of the work, "
         f"not {totals.work_percent:g}%."

@@ -63,7 +63,7 @@ def group(nodes: Sequence[Node], chosen: Container[int], edges: Iterable[Edge] =
     return groups if sum(map(len, groups)) == len(nodes) else None
 
 
-def bounded(
+def to_partitions(
     nodes: Sequence[Node], groups: Sequence[Sequence[int]], chosen: Container[int], outputs: Iterable[int]
 ) -> list[Partition]:
     """A `Partition` for each group, with the tensors that enter and leave it."""

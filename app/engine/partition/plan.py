@@ -8,7 +8,7 @@ from litesplit.engine.partition.constants import constant_nodes, rewired
 from litesplit.engine.partition.delegates.judge import judge_graph
 from litesplit.engine.partition.delegates.operator_table import GPU_CLASSIC_RULES, LITERT_GPU_RULES
 from litesplit.engine.partition.delegates.rule_table import RuleTable
-from litesplit.engine.partition.grouping import Edge, Partition, bounded, group
+from litesplit.engine.partition.grouping import Edge, Partition, group, to_partitions
 from litesplit.engine.partition.ordering import control_edges
 from litesplit.engine.partition.picking import Candidates, Rule, pick_classic, pick_mobile, pick_server, readers_of
 from litesplit.engine.partition.verdicts import Cause, Refusal, Settings, Verdict
@@ -26,7 +26,7 @@ class Target:
     # Whether the target predicts a phone's split, as opposed to choosing this server's.
     is_mobile: bool = False
     # Why a supported node is not picked, if that is not for the partition limit.
-    left_out: str | None = None
+    unpicked_reason: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,7 +40,7 @@ class Split:
     nodes: Sequence[Node]
     partitions: Sequence[Partition]
     # The calling node, in words, if the subgraph runs on LiteRT as part of it.
-    left_with: str | None = None
+    litert_caller: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -103,11 +103,11 @@ def _split(graph: Graph, verdicts: Sequence[Verdict], edges: Sequence[Edge], tar
         groups = group(nodes, chosen, edges) or []
     if not target.is_mobile:
         groups = _merge_constant_group(graph, groups, chosen)
-    return Split(verdicts, candidates, claimed, nodes, bounded(nodes, groups, chosen, graph.outputs))
+    return Split(verdicts, candidates, claimed, nodes, to_partitions(nodes, groups, chosen, graph.outputs))
 
 
 def _undelegated(graph: Graph) -> list[Partition]:
-    return bounded(graph.nodes, [range(len(graph.nodes))], (), graph.outputs) if graph.nodes else []
+    return to_partitions(graph.nodes, [range(len(graph.nodes))], (), graph.outputs) if graph.nodes else []
 
 
 def _merge_constant_group(graph: Graph, groups: list[list[int]], chosen: set[int]) -> list[list[int]]:
@@ -133,8 +133,12 @@ def _undelegate_callees(model: Model, splits: list[Split]) -> None:
     for entry in sorted(entries):
         for caller in (node for node in model.graphs[entry].nodes if node.subgraphs):
             for index in set(model.reachable([caller])) - decided:
-                graph, left_with = model.graphs[index], f"{caller} of subgraph {entry}"
+                graph, litert_caller = model.graphs[index], f"{caller} of subgraph {entry}"
                 splits[index] = replace(
-                    splits[index], claimed=[], nodes=graph.nodes, partitions=_undelegated(graph), left_with=left_with
+                    splits[index],
+                    claimed=[],
+                    nodes=graph.nodes,
+                    partitions=_undelegated(graph),
+                    litert_caller=litert_caller,
                 )
                 decided.add(index)

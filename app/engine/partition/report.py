@@ -99,12 +99,14 @@ def _reasons(split: Split, plan: Plan) -> list[str | None]:
     """Why each node is not delegated."""
     reasons = [verdict.reason if verdict else None for verdict in split.verdicts]
     for rank, candidate in enumerate(largest(split.candidates or [], 0), 1):
-        reason = plan.target.left_out or (
+        reason = plan.target.unpicked_reason or (
             f"its partition, of {len(candidate)} nodes, is number {rank} by size, "
             f"and max_delegated_partitions is {plan.settings.max_delegated_partitions}"
         )
         for node in candidate:
-            reasons[node] = f"its subgraph runs on LiteRT, inside {split.left_with}" if split.left_with else reason
+            reasons[node] = (
+                f"its subgraph runs on LiteRT, inside {split.litert_caller}" if split.litert_caller else reason
+            )
     reasons = [reason or "the subgraph's control dependencies cannot be met" for reason in reasons]
     for node in split.claimed:
         reasons[node] = None

@@ -19,7 +19,7 @@ class Unliftable(Exception):
 
 
 @dataclass(frozen=True, slots=True)
-class Slot:
+class StateSlot:
     """One piece of state: the tensors of an entry graph that hold it before and after a step."""
 
     key: Hashable
@@ -34,7 +34,7 @@ class Lifted:
     model: Model
     # For each graph of `model`, the file's subgraph that it stands for.
     origins: Sequence[int]
-    slots: Mapping[int, Sequence[Slot]] = field(default_factory=dict)
+    slots: Mapping[int, Sequence[StateSlot]] = field(default_factory=dict)
     # Graphs that run once, in order, before the first step.
     initializers: Sequence[int] = ()
 
@@ -49,7 +49,7 @@ def lift_state(model: Model) -> Lifted:
         lifted = _Lifter(model).lift(entries)
     slots = dict(lifted.slots)
     for entry in entries:
-        kept = [Slot((entry, index), index, index) for index in _variable_tensors(model.graphs[entry])]
+        kept = [StateSlot((entry, index), index, index) for index in _variable_tensors(model.graphs[entry])]
         slots[entry] = [*slots.get(entry, ()), *kept]
     return replace(lifted, slots=slots)
 
@@ -66,7 +66,7 @@ class _Lifter:
         self.graphs = list(model.graphs)
         self.origins = list(range(len(model.graphs)))
         self.initializers: dict[int, int] = {}
-        self.slots: dict[int, list[Slot]] = {}
+        self.slots: dict[int, list[StateSlot]] = {}
         self.specs: dict[VariableName, Tensor] = {}
         self.names = list(
             dict.fromkeys(_variable_name(n) for g in model.graphs for n in g.nodes if n.op == "VAR_HANDLE")
@@ -103,7 +103,7 @@ class _Lifter:
             graph.outputs[len(graph.outputs) - count :],
             strict=True,
         )
-        self.slots[index] = [Slot(*end) for end in ends]
+        self.slots[index] = [StateSlot(*end) for end in ends]
         return graph
 
     def uses_ops(self, nodes: Sequence[Node], ops: set[str] = _VARIABLE_OPS) -> bool:

@@ -1,4 +1,4 @@
-"""Files as inputs. What a file is, is read from its bytes and never from its name."""
+"""Decoding files into inputs. A file's format is detected from its bytes, never from its name."""
 
 import io
 import struct
@@ -27,8 +27,8 @@ from litesplit.errors import InputMismatch, TooLarge, UnreadableFile
 if TYPE_CHECKING:
     from litesplit.engine.runner import ModelRunner
 
-# Pillow's plugins and NumPy's header parser give a wide choice of these for a damaged file.
-_DAMAGE = (*ZIP_ERRORS, SyntaxError, TypeError, LookupError, struct.error, TokenError)
+# Pillow's plugins and NumPy's header parser raise any of these for a damaged file.
+_DECODE_ERRORS = (*ZIP_ERRORS, SyntaxError, TypeError, LookupError, struct.error, TokenError)
 
 
 def decode_inputs(runner: "ModelRunner", signature: Signature, inputs: Mapping[str, Any]) -> dict[str, Any]:
@@ -42,7 +42,7 @@ def decode_inputs(runner: "ModelRunner", signature: Signature, inputs: Mapping[s
 
 
 def decode_files(name: str, given: Files, tensor: Tensor, metadata: TensorMetadata, limits: Limits) -> Array:
-    """One file gives the declared shape, or an array's own. More samples lie along a leading axis."""
+    """Decode the files into one array. Several samples are stacked along a leading axis."""
     decoded, size = [], 0
     for file in given.files:
         with readable(file.name):
@@ -90,7 +90,7 @@ def readable(file_name: str) -> Iterator[None]:
         raise UnreadableFile(
             f"The file {file_name[-120:]!r} is none of .npy, WAV, {', '.join(FORMATS)}: convert it."
         ) from error
-    except _DAMAGE as error:
+    except _DECODE_ERRORS as error:
         raise UnreadableFile(
             f"The file {file_name[-120:]!r} cannot be read: {str(error)[:200].rstrip('.')}."
         ) from error
@@ -112,7 +112,7 @@ def _decode(name: str, file: File, given: Files, tensor: Tensor, metadata: Tenso
 
 
 def read_npy(content: bytes) -> Array:
-    """A view of the bytes. NumPy's own reader allocates whatever the header claims before it looks for the data."""
+    """The array, as a view of the bytes. NumPy's own reader would first allocate whatever the header claims."""
     stream = io.BytesIO(content)
     read_header = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
     shape, is_fortran, dtype = read_header(stream)

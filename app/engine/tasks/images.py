@@ -1,4 +1,4 @@
-"""A picture as one sample of a model's input."""
+"""An image as one sample of a model's input."""
 
 import io
 import warnings
@@ -16,7 +16,7 @@ from litesplit.errors import InputMismatch, TooLarge
 # Some of Pillow's other formats start outside programs.
 FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "TIFF", "PPM", "AVIF")
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
-# Our own limit, which is a setting, takes its place.
+# `Limits.max_image_pixels` replaces Pillow's limit.
 Image.MAX_IMAGE_PIXELS = None
 warnings.filterwarnings("ignore", module=r"PIL\.")
 

@@ -1,4 +1,4 @@
-"""Between real numbers and what a tensor stores."""
+"""Quantising and dequantising NumPy arrays."""
 
 import numpy as np
 
@@ -11,7 +11,7 @@ def is_quantized(tensor: Tensor) -> bool:
 
 
 def _scale_and_zero(tensor: Tensor, shape: tuple[int, ...]) -> tuple[Array, Array]:
-    """Samples may have added axes in front."""
+    """The scale and zero point, shaped to broadcast over `shape`, which may have extra leading axes."""
     assert tensor.quantization
     scale, zero, from_end = (
         tensor.quantization.scale,

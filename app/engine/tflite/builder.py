@@ -18,7 +18,7 @@ def affine(scale: Any, zero_point: Any = 0, axis: int = 0) -> Quantization:
     return Quantization(scales, np.broadcast_to(np.asarray(zero_point, np.int64), scales.shape).copy(), axis)
 
 
-def words(*values: int) -> bytes:
+def pack_custom_options(*values: int) -> bytes:
     """Custom options as raw 32-bit words, the form that MediaPipe's operators read."""
     return struct.pack(f"<{len(values)}i", *values)
 

@@ -32,10 +32,10 @@ def invoke(interpreter: Any, inputs: Sequence[int], arrays: Sequence[Array], out
         if array.size:
             interpreter.set_tensor(index, array)
     interpreter.invoke()
-    return [whole(_read(interpreter, index)) for index in outputs]
+    return [check_strings(_read(interpreter, index)) for index in outputs]
 
 
-def whole(array: Array) -> Array:
+def check_strings(array: Array) -> Array:
     """The array, or a `ValueError` if it lacks strings. LiteRT gives None for each that a tensor's bytes lack."""
     if array.dtype.kind == "O" and any(string is None for string in array.flat):
         raise ValueError("an output holds fewer strings than its shape says")

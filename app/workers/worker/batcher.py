@@ -34,13 +34,13 @@ class Batcher(Generic[T]):
             del self._models[model]
         return item
 
-    def take(self, most_rows: Callable[[Hashable], int]) -> list[T]:
+    def take(self, max_rows: Callable[[Hashable], int]) -> list[T]:
         """The oldest requests of the kind whose turn it is: one at least, and more while their rows fit."""
         model, kinds = next(iter(self._models.items()))
         kind, queue = next(iter(kinds.items()))
         self._models.move_to_end(model)
         kinds.move_to_end(kind)
-        room = most_rows(kind)
+        room = max_rows(kind)
         taken: dict[int, T] = {}
         for ticket, (item, rows) in queue.items():
             if taken and rows > room:

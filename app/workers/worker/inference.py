@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from litesplit.config import Config
 from litesplit.engine.backends.batch_row import Work
-from litesplit.engine.backends.torch.tiers.tiered_trace import MOST_ROWS
+from litesplit.engine.backends.torch.tiers.tiered_trace import MAX_ROWS
 from litesplit.engine.dtypes import Array
 from litesplit.engine.lru import Lru
 from litesplit.engine.precision import Precision
@@ -66,7 +66,7 @@ class _Batch:
 class _BatchLimit:
     """How many rows of one kind of request make a batch."""
 
-    most_rows: int = 1
+    max_rows: int = 1
 
 
 def _likely_rows(given: Array | Files) -> int:
@@ -86,7 +86,7 @@ class InferenceWorker:
         if config.compile_cache:
             self.device.compiler = ChildCompiler(config.compile_cache, config.limits.max_compile_cache_bytes)
         self.cache = ModelCache(ModelStore(config.store), config.limits, self.device, spec)
-        self.has_grown = False
+        self.needs_trim = False
         self.sequences = Sequences(config.limits)
         self.batcher: Batcher[_Request | Call] = Batcher()
         self.batch_limits: Lru[Hashable, _BatchLimit] = Lru(1024)
@@ -110,8 +110,8 @@ class InferenceWorker:
 
     @contextmanager
     def _preparing(self) -> Iterator[None]:
-        """Tracing and timing serve later callers too, so one caller's short deadline does not cut them off."""
-        self.has_grown = True
+        """Extend the deadline during tracing and timing, since later requests reuse their results."""
+        self.needs_trim = True
         with self.heartbeat.extended(self.config.timeout):
             yield
 
@@ -121,7 +121,7 @@ class InferenceWorker:
 
     def accept(self, call: Call, file: int | None) -> None:
         if not isinstance(call.job, Infer):
-            self.batcher.add(call.ticket, call.job.model_id, None, call, MOST_ROWS)
+            self.batcher.add(call.ticket, call.job.model_id, None, call, MAX_ROWS)
             return
         request = _Request(call, call.job)
         if call.job.step:
@@ -176,15 +176,15 @@ class InferenceWorker:
     def advance(self) -> Iterator[Reply]:
         self.sequences.expire(time.monotonic())
         if self.batcher and len(self.in_flight) < _BATCHES_IN_FLIGHT:
-            taken = self.batcher.take(lambda kind: self.batch_limits.get(kind, _BatchLimit).most_rows)
+            taken = self.batcher.take(lambda kind: self.batch_limits.get(kind, _BatchLimit).max_rows)
             if isinstance(taken[0], Call):
                 self._run_background_job(taken[0])
             else:
                 self._start([request for request in taken if isinstance(request, _Request)])
         elif self.in_flight:
-            self._drive(self.in_flight.popleft())
-        if self.has_grown:
-            self.has_grown = False
+            self._resume(self.in_flight.popleft())
+        if self.needs_trim:
+            self.needs_trim = False
             self.cache.trim()
         replies, self.replies = self.replies, []
         return iter(replies)
@@ -198,7 +198,7 @@ class InferenceWorker:
             self.replies.append(Reply(call.ticket, run_background_job(call.job, self.cache.get(call.job.model_id))))
         except Exception as error:
             self.replies.append(Reply(call.ticket, error=self._reportable(error)))
-        self.has_grown = True
+        self.needs_trim = True
 
     def _start(self, requests: list[_Request]) -> None:
         now = time.monotonic()
@@ -210,7 +210,7 @@ class InferenceWorker:
         job = requests[0].job
         request_id.set(requests[0].call.request_id)
         self.heartbeat.running([request.call.ticket for request in requests])
-        # Loading serves later callers too, so one caller's short deadline does not cut it off.
+        # Later requests reuse the loaded model, so one request's short deadline must not end the loading.
         self.heartbeat.promise(max(now + self.config.timeout, *(request.call.deadline for request in requests)))
         try:
             runner = self.cache.get(job.model_id)
@@ -222,7 +222,7 @@ class InferenceWorker:
         if requests:
             rows = sum(len(request.checked.rows) for request in requests)
             due = max(request.call.deadline for request in requests)
-            self._drive(_Batch(requests, runner, work, rows, time.monotonic(), due))
+            self._resume(_Batch(requests, runner, work, rows, time.monotonic(), due))
 
     def _check(self, request: _Request, runner: ModelRunner) -> bool:
         """Decodes and checks the inputs, or replies with what is wrong with them."""
@@ -236,7 +236,7 @@ class InferenceWorker:
             return False
         return True
 
-    def _drive(self, batch: _Batch) -> None:
+    def _resume(self, batch: _Batch) -> None:
         self.heartbeat.running(
             [request.call.ticket for other in (batch, *self.in_flight) for request in other.requests]
         )
@@ -251,8 +251,8 @@ class InferenceWorker:
         now = time.monotonic()
         mapped = any(ran.backend == "torch" for ran in batch.requests[-1].checked.rows[0].ran)
         fitting = batch.rows * (_MAPPED_SECONDS if mapped else _LOOPED_SECONDS) / max(now - batch.started, 1e-6)
-        self.batch_limits.get(_batch_key(batch.requests[0]), _BatchLimit).most_rows = int(
-            min(max(fitting, 1 + mapped), MOST_ROWS)
+        self.batch_limits.get(_batch_key(batch.requests[0]), _BatchLimit).max_rows = int(
+            min(max(fitting, 1 + mapped), MAX_ROWS)
         )
         for request in batch.requests:
             try:
@@ -266,14 +266,14 @@ class InferenceWorker:
             self._reply(request, error=reported)
 
     def _reportable(self, error: Exception) -> LitesplitError:
-        """Raises if memory ran out or the CUDA context is broken, which ends the process. The pool replaces it."""
+        """The error to reply with. Raises, which ends the worker, if memory ran out or the CUDA context is broken."""
         if isinstance(error, MemoryError):
             raise error
         self.device.check_health()
         return error if isinstance(error, LitesplitError) else bug(error)
 
     def _check_reply_size(self, request: Request, top_k: int) -> None:
-        """The HTTP process has to hold the reply, and unlike a worker it is not disposable."""
+        """Refuse a reply that is too large for the HTTP process, which unlike a worker is not disposable."""
         arrays, limits = [x for sample in request.sample_outputs() for x in sample.values()], self.config.limits
         size = sum(array.nbytes + _RANKED_BYTES * min(array.size, top_k) for array in arrays)
         if size > limits.max_reply_bytes:

@@ -19,8 +19,8 @@ from litesplit.workers.worker.stored_timings import stored_timing
 
 # The rest of a GPU is for the batches.
 _GPU_SHARE = 0.7
-# The requests that queued up while a silent store was awaited must not each wait for it in turn.
-STORE_REST_SECONDS = 1.0
+# After the store fails, requests fail at once for this long, so that queued ones do not each wait for its timeout.
+STORE_BACKOFF_SECONDS = 1.0
 
 
 class ModelCache:
@@ -29,15 +29,15 @@ class ModelCache:
         self.loaded: OrderedDict[str, ModelRunner] = OrderedDict()
         self.ids: Sequence[str] = ()
         self._idle_bytes = resident_bytes()
-        self._store_failure, self._rests_until = "", 0.0
+        self._store_failure, self._retry_at = "", 0.0
 
     def _content(self, model_id: str) -> bytes:
-        if time.monotonic() < self._rests_until:
+        if time.monotonic() < self._retry_at:
             raise StoreUnavailable(self._store_failure)
         try:
             return self.store.content(model_id)
         except StoreUnavailable as error:
-            self._store_failure, self._rests_until = str(error), time.monotonic() + STORE_REST_SECONDS
+            self._store_failure, self._retry_at = str(error), time.monotonic() + STORE_BACKOFF_SECONDS
             raise
 
     def get(self, model_id: str) -> ModelRunner:
@@ -74,6 +74,6 @@ class ModelCache:
         return used > _GPU_SHARE * total / self.spec.sharers
 
     def _is_over_budget(self) -> bool:
-        """Whether pinned memory shows as resident depends on the driver, so it may count twice."""
+        """Whether the worker holds too much. Pinned memory may count twice, as some drivers show it as resident."""
         held = resident_bytes() - self._idle_bytes + self.device.pinned_bytes
         return self._is_gpu_full() or held > self.limits.worker_memory_bytes

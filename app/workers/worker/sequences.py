@@ -32,7 +32,7 @@ class Sequences:
         self.open: OrderedDict[SequenceKey, OpenSequence] = OrderedDict()
 
     def resume(self, job: Infer, now: float, starting: int) -> OpenSequence:
-        """What the step runs on. Nothing changes until `commit`. `starting` counts sequences that are about to open."""
+        """The sequence that the step runs on, unchanged until `commit`. `starting` counts those about to open."""
         assert job.step
         self.expire(now)
         known = self.open.get(key_of(job))

@@ -1,6 +1,6 @@
 import numpy as np
 
-from litesplit.engine.tflite.builder import words
+from litesplit.engine.tflite.builder import pack_custom_options
 from tests.engine.harness import case, const, f32, fed, i4, i8, u8
 
 SAME, VALID = 0, 1
@@ -124,7 +124,7 @@ CASES = [
             "Convolution2DTransposeBias",
             *(f32(1, 3, 4, 2), f32(3, *window, 2).const, f32(3).const),
             out=f32(1, *size, 3),
-            custom_options=words(padding, 3, 2),
+            custom_options=pack_custom_options(padding, 3, 2),
         )
         for padding, window, size in ((1, (2, 3), (6, 12)), (1, (4, 4), (6, 12)), (2, (3, 4), (7, 13)))
     ),
@@ -134,7 +134,7 @@ CASES = [
             "MaxPoolingWithArgmax2D",
             f32(1, *size, 3),
             out=[f32(1, *pooled, 3)] * 2,
-            custom_options=words(padding, 3, 2, 3, 2, 0, 0, 0, 0, 0),
+            custom_options=pack_custom_options(padding, 3, 2, 3, 2, 0, 0, 0, 0, 0),
             tolerance=0,
         )
         for padding, size, pooled in ((1, (4, 6), (2, 2)), (1, (5, 7), (3, 3)), (2, (5, 7), (2, 2)))
@@ -143,7 +143,7 @@ CASES = [
         "MaxUnpooling2D",
         *(f32(1, 2, 2, 3), window_places(1, 2, 2, 3)),
         out=f32(1, 4, 6, 3),
-        custom_options=words(2, 3, 2, 3, 2, 0, 0, 0, 0, 0),
+        custom_options=pack_custom_options(2, 3, 2, 3, 2, 0, 0, 0, 0, 0),
     ),
     case("Resampler", f32(1, 2, 2, 1), f32(1, 2, 2, 2), refused="no lowering"),
 ]

@@ -182,11 +182,11 @@ def test_auto_takes_them_on_a_gpu_alone():
 @pytest.mark.parametrize(("capability", "is_used"), [((7, 5), False), ((8, 0), True), ((12, 0), True)])
 def test_a_card_before_sm_80_keeps_torch_s_kernels(capability, is_used, monkeypatch, caplog):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
-    assert own_kernels.are_wanted(Kernels.AUTO, torch.device("cuda:0")) == is_used
+    assert own_kernels.are_enabled(Kernels.AUTO, torch.device("cuda:0")) == is_used
     assert ("compute capability 7.5" in caplog.text) != is_used
     if not is_used:
         with pytest.raises(BadConfiguration, match=r"capability 7\.5, and they need 8\.0"):
-            own_kernels.are_wanted(Kernels.TRITON, torch.device("cuda:0"))
+            own_kernels.are_enabled(Kernels.TRITON, torch.device("cuda:0"))
 
 
 def test_a_missing_triton_is_named(monkeypatch):

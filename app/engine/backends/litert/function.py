@@ -34,10 +34,10 @@ def has_reference_kernel(node: Node, graph: Graph) -> bool:
 
 @cache
 def _is_registered(op: str, version: int) -> bool:
-    """The reference set lacks a few operators, and the newest versions of some."""
-    lone = Graph((), (Node(0, op, (), (), has_options=False, version=version),), (), ())
+    """Whether the reference kernels have this operator and version. They lack a few, and the newest of some."""
+    single_node = Graph((), (Node(0, op, (), (), has_options=False, version=version),), (), ())
     try:
-        open_interpreter(write_model(Model((lone,))), reference=True)
+        open_interpreter(write_model(Model((single_node,))), reference=True)
     except LITERT_ERRORS as error:
         return "find op" not in str(error)
     return True
@@ -64,11 +64,11 @@ class LiteRtFunction:
             self.content, self.inputs, self.outputs = model.source, piece.inputs, piece.outputs
         else:
             small, _ = extract(model, replace(piece, outputs=tuple(dict.fromkeys(piece.outputs))))
-            moved = dict(zip(dict.fromkeys(piece.outputs), small.graphs[0].outputs, strict=True))
+            new_index = dict(zip(dict.fromkeys(piece.outputs), small.graphs[0].outputs, strict=True))
             self.content, self.inputs = write_model(small), small.graphs[0].inputs
-            self.outputs = tuple(moved[tensor] for tensor in piece.outputs)
+            self.outputs = tuple(new_index[tensor] for tensor in piece.outputs)
         inner = [node for index in model.reachable(piece.nodes) for node in model.graphs[index].nodes]
-        # A seeded generator moves on with every run, and each request starts from the initial state.
+        # A random operator's generator advances with every run, but each request must start from the initial state.
         self.is_reusable = not any(node.op in RANDOM_OPS for node in (*piece.nodes, *inner))
         self.interpreter: Any = None
         self.shapes: list[Shape] | None = None
@@ -85,10 +85,10 @@ class LiteRtFunction:
         except LITERT_ERRORS as error:
             # A failed kernel can leave the interpreter half prepared.
             self.interpreter = None
-            raise ExecutionFault(f"The inputs do not fit {self._explained(error, arrays)}.") from error
+            raise ExecutionFault(f"The inputs do not fit {self._explain_failure(error, arrays)}.") from error
 
-    def _explained(self, error: Exception, arrays: Sequence[Array]) -> str:
-        """XNNPACK names no node, so LiteRT's own kernels are asked."""
+    def _explain_failure(self, error: Exception, arrays: Sequence[Array]) -> str:
+        """Describe the failure. XNNPACK's errors name no node, so those are reproduced without it."""
         if "xnnpack" in str(error).lower() and not any(node.is_custom for node in self.piece.nodes):
             try:
                 resize(open_without_delegates(self.content), self.inputs, arrays)

@@ -19,7 +19,7 @@ from litesplit.engine.backends.litert.function import (
 from litesplit.engine.graph import Graph, Model, Signature
 from litesplit.engine.passes.channel_pads import with_concatenated_pads
 from litesplit.engine.results import PartitionRun
-from litesplit.engine.tflite.interpreter import LITERT_ERRORS, invoke, open_interpreter, resize, whole
+from litesplit.engine.tflite.interpreter import LITERT_ERRORS, check_strings, invoke, open_interpreter, resize
 from litesplit.errors import DeadlineExceeded, ExecutionFault
 
 
@@ -55,7 +55,7 @@ class LiteRtSegment:
 
 
 class RewrittenSegment(LiteRtSegment):
-    """A partition that LiteRT gets as an equivalent graph, where there is one that XNNPACK runs faster."""
+    """A partition that is rewritten into an equivalent graph, if there is one that XNNPACK runs faster."""
 
     def __init__(self, model: Model, piece: Graph, reference: bool, threads: int, note: str | None = None) -> None:
         faster = piece if reference else with_concatenated_pads(piece)
@@ -98,7 +98,7 @@ class StatefulSegment(LiteRtSegment):
             interpreter = state["litert"]
             if self.has_signatures:
                 named = interpreter.get_signature_runner(self.signature.key)(**dict(zip(inputs, arrays, strict=True)))
-                results = [whole(np.asarray(named[name])) for name in outputs]
+                results = [check_strings(np.asarray(named[name])) for name in outputs]
             else:
                 resize(interpreter, list(inputs.values()), arrays)
                 results = invoke(interpreter, list(inputs.values()), arrays, list(outputs.values()))

@@ -1,4 +1,4 @@
-"""Whether a faster way to run a stage gives what its torch steps give."""
+"""Comparing the results of a faster tier or kernel with those of the eager torch steps."""
 
 from collections.abc import Sequence
 
@@ -12,20 +12,20 @@ def agree(got: Sequence[torch.Tensor], wanted: Sequence[torch.Tensor], tolerance
     return all(_agrees(ours, theirs, tolerance) for ours, theirs in zip(got, wanted, strict=True))
 
 
-def agree_but_for_rounding(
-    got: Sequence[torch.Tensor], wanted: Sequence[torch.Tensor], tolerance: float, has_codes: bool
+def agree_up_to_rounding(
+    got: Sequence[torch.Tensor], wanted: Sequence[torch.Tensor], tolerance: float, is_quantized: bool
 ) -> bool:
-    """For `fast` and `fp16`, where integers come of rounded floats. `has_codes` says that some tensors are codes."""
+    """`agree` for `fast` and `fp16`, where integers are computed from rounded floats and may differ slightly."""
 
     def is_near(ours: torch.Tensor, theirs: torch.Tensor) -> bool:
         if (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype) or ours.is_complex():
             return False
         difference = ours.double() - theirs.double()
-        if has_codes and ours.dtype is not torch.bool:
-            # From the mean, since codes count from a zero point.
+        if is_quantized and ours.dtype is not torch.bool:
+            # The norm is taken around the mean, since quantised values are offset by a zero point.
             size = (theirs.double() - theirs.double().mean() * (not ours.is_floating_point())).norm()
-            is_one_level = not ours.is_floating_point() and difference.abs().max() <= 1
-            if is_one_level or difference.norm() <= QUANTIZED_TOLERANCE * size:
+            is_off_by_one = not ours.is_floating_point() and difference.abs().max() <= 1
+            if is_off_by_one or difference.norm() <= QUANTIZED_TOLERANCE * size:
                 return True
         return not ours.is_floating_point() and int(difference.count_nonzero()) <= FLIPPED_SHARE * ours.numel()
 

@@ -37,9 +37,9 @@ def capability(device: torch.device) -> tuple[int, int]:
 
 @contextmanager
 def settings(device: torch.device, allows_tf32: bool) -> Iterator[None]:
-    """Makes the device current and sets how its kernels round, and puts the process's own settings back afterwards.
+    """Make the device current and set its rounding modes, then restore the process's own settings.
 
-    They take effect on kernels as those are launched or captured. By default cuDNN would round float32 to 10 bits.
+    The modes take effect on kernels as those are launched or captured. By default cuDNN would round float32 to 10 bits.
     """
     conv: Any = torch.backends.cudnn.conv  # type: ignore[attr-defined]
     matmul, mode = torch.backends.cuda.matmul, "tf32" if allows_tf32 else "ieee"
@@ -61,16 +61,16 @@ class CudaGraphApi:
     def renew_pool(self) -> None:
         # Graphs can share their working memory because they run in one stream and keep no results in it.
         self._pool = torch.cuda.graph_pool_handle()
-        # torch forgets a pool with its last graph, and then refuses its handle.
+        # torch frees a pool with its last graph and then rejects its handle, so one graph is kept alive.
         with torch.cuda.device(self.device):
-            self._anchor = self.capture(self._touch)
+            self._keepalive_graph = self.capture(self._allocate_scalar)
 
-    def _touch(self) -> None:
+    def _allocate_scalar(self) -> None:
         torch.ones(1, device=self.device)
 
     @property
     def memory(self) -> tuple[int, int]:
-        """Between replays a pool's memory is reserved but not allocated."""
+        """Reserved and total bytes. Between replays a pool's memory is reserved but not allocated."""
         return torch.cuda.memory_reserved(self.device), torch.cuda.get_device_properties(self.device).total_memory
 
     def release_memory(self) -> None:
@@ -81,7 +81,7 @@ class CudaGraphApi:
         torch.cuda.synchronize(self.device)
 
     def seconds(self, work: Action) -> float:
-        """The device's time for the work. A launch can outlast its kernel, so the device is first kept waiting."""
+        """The device time of the work. A sleep comes first, since a launch can take longer than its kernel."""
         work()
         rounds = []
         for _ in range(_TIMED_ROUNDS):

@@ -33,7 +33,7 @@ class Device:
     compiler: Compiler | None = None
     # None where only torch's kernels run.
     kernels: own_kernels.OwnKernels | None = None
-    # Entered for work that serves later requests too, which the deadline of the one at hand should not cut short.
+    # Wraps work that later requests reuse, such as tracing, so that the current request's deadline does not end it.
     preparing: Callable[[], AbstractContextManager[None]] = nullcontext
 
     def __str__(self) -> str:
@@ -41,7 +41,7 @@ class Device:
 
     @contextmanager
     def computing(self, precision: Precision) -> Iterator[None]:
-        """torch's settings as our code needs them. Those of the program around us hold again afterwards."""
+        """Set torch's global modes as the engine needs them, and restore the host program's afterwards."""
         kind = self.torch_device.type
         with ExitStack() as settings:
             if kind == "cuda":
@@ -69,7 +69,7 @@ class Device:
         return sum(graph.pinned_bytes for graph in self.graphs.entries.values() if graph)
 
     def release_memory(self, with_graphs: bool = False) -> None:
-        """The graphs share one pool, which keeps its largest size until all of them have gone."""
+        """Free cached memory. The graphs' shared pool shrinks only `with_graphs`, which drops all of them."""
         if self.graph_api:
             if with_graphs:
                 self.graph_api.synchronize()
@@ -93,7 +93,7 @@ def resolve_devices(name: str, kernels: Kernels = Kernels.AUTO) -> list[str]:
             "install a CUDA build of torch and its driver, or use --device cpu."
         )
     for device in chosen or ["cpu"] if kernels is Kernels.TRITON else ():
-        own_kernels.are_wanted(kernels, torch.device(device))
+        own_kernels.are_enabled(kernels, torch.device(device))
     return chosen or ["cpu"]
 
 
@@ -106,9 +106,9 @@ def current_device(name: str) -> str:
 
 
 def open_device(name: str, kernels: Kernels = Kernels.AUTO, tile_cache: Path | None = None) -> Device:
-    """Changes no setting of the process."""
+    """Open the device of that name, without changing any setting of the process."""
     place = torch.device(name)
-    own = own_kernels.OwnKernels() if own_kernels.are_wanted(kernels, place) else None
+    own = own_kernels.OwnKernels() if own_kernels.are_enabled(kernels, place) else None
     if place.type != "cuda":
         return Device(place, kernels=own)
     graph_api, card = cuda.CudaGraphApi(place), cuda.name(place)

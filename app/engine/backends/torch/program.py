@@ -1,4 +1,4 @@
-"""A graph on torch, for any input shapes: a cache of traces, linked wherever the host must look at a value."""
+"""A graph on torch, for any input shapes: a cache of traces, split wherever the host must read a value."""
 
 import time
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -21,13 +21,13 @@ from litesplit.engine.precision import Precision
 from litesplit.errors import DeadlineExceeded, ExecutionFault
 
 CACHED_TRACES = 64
-# A GPU compiles our kernels at once for so many traces of a graph, and after those for one that has run so often.
+# Kernels are compiled at once for a graph's first traces. A later trace must first run a few times.
 _TRACES_COMPILED_AT_ONCE, _RUNS_BEFORE_COMPILING = 4, 3
 Live = dict[int, torch.Tensor]
 
 
 class RowsDiverge(Exception):
-    """The rows of a batch take different courses, and must run one by one."""
+    """The rows of a batch take different paths through the graph, and must run one by one."""
 
 
 @dataclass(eq=False)
@@ -38,11 +38,11 @@ class Trace:
     selector: KernelSelector
     # The node that the next trace starts at. None after the last, whose stage gives the graph's outputs.
     resume_at: int | None = None
-    # The tensors that the stage hands on, and those that are known without it.
+    # The tensors that the stage passes to the next trace, and those that are known on the host.
     live: Sequence[int] = ()
     known: Mapping[int, Value] = field(default_factory=dict)
     # Before resuming, either read these tensors on the host or run the node there.
-    reveal: Sequence[int] = ()
+    host_reads: Sequence[int] = ()
     host_kernel: Kernel | None = None
 
 
@@ -75,14 +75,14 @@ class Program:
         """Inputs and outputs have a leading axis of `rows`. Adds the stages that ran to `used`."""
         live = dict(zip(self.graph.inputs, inputs, strict=True))
         trace = (
-            self._next(None, 0, live, {})
+            self._next_trace(None, 0, live, {})
             if self.is_callee
             else self.first_trace(_shapes(inputs), lambda: [x[0] for x in inputs])
         )
         while True:
             if time.monotonic() > deadline:
                 raise DeadlineExceeded("The deadline passed while the model was still running: raise timeout_ms.")
-            if rows > trace.selector.most_rows:
+            if rows > trace.selector.max_rows:
                 raise RowsDiverge
             # Our own kernels have no derivatives.
             needs_gradients = torch.is_grad_enabled() and any(x.requires_grad for x in live.values())
@@ -98,10 +98,10 @@ class Program:
             if trace.resume_at is None:
                 return results
             live = dict(zip(trace.live, results, strict=True))
-            revealed = {tensor: _common_value(live.pop(tensor)) for tensor in trace.reveal}
+            host_values = {tensor: _common_value(live.pop(tensor)) for tensor in trace.host_reads}
             if trace.host_kernel:
                 self._run_on_host(trace, live, rows, partial(self._call, deadline, used))
-            trace = self._next(trace, trace.resume_at + bool(trace.host_kernel), live, revealed)
+            trace = self._next_trace(trace, trace.resume_at + bool(trace.host_kernel), live, host_values)
 
     def _run_on_host(self, trace: Trace, live: Live, rows: int, call: Kernel) -> None:
         assert trace.host_kernel and trace.resume_at is not None
@@ -109,7 +109,8 @@ class Program:
             raise RowsDiverge
         node = self.graph.nodes[trace.resume_at]
         inputs = [
-            live[tensor][0] if tensor in live else self.weights.placed(trace.known[tensor]) for tensor in node.inputs
+            live[tensor][0] if tensor in live else self.weights.keep_on_device(trace.known[tensor])
+            for tensor in node.inputs
         ]
         results = trace.host_kernel(call, *inputs)
         outputs = [results] if isinstance(results, torch.Tensor) else results
@@ -123,12 +124,12 @@ class Program:
             self.callees[subgraph] = Program(self.model, graph, self.precision, self.device, self.weights, self.callees)
         return [output[0] for output in self.callees[subgraph].run([x[None] for x in inputs], 1, deadline, used)]
 
-    def _next(self, previous: Trace | None, start: int, live: Live, revealed: Live) -> Trace:
+    def _next_trace(self, previous: Trace | None, start: int, live: Live, host_values: Live) -> Trace:
         values = tuple(
-            (x.shape, x.contiguous().reshape(-1).view(torch.uint8).numpy().tobytes()) for x in revealed.values()
+            (x.shape, x.contiguous().reshape(-1).view(torch.uint8).numpy().tobytes()) for x in host_values.values()
         )
         key = (previous, values, *((x.shape[1:], x.dtype) for x in live.values()))
-        known = {**(previous.known if previous else {}), **{tensor: Value(x) for tensor, x in revealed.items()}}
+        known = {**(previous.known if previous else {}), **{tensor: Value(x) for tensor, x in host_values.items()}}
         return self.traces.get(key, lambda: self._trace(start, {tensor: x[0] for tensor, x in live.items()}, known))
 
     def _trace(self, start: int, examples: Live, known: Scope) -> Trace:
@@ -140,34 +141,34 @@ class Program:
             except NeedsValue as needed:
                 wanted = [t for t in node.inputs if t in scope and scope[t].slot == needed.value.slot]
                 unknown = [t for t in node.inputs if t in scope and not scope[t].known]
-                return self._paused(tracer, scope, position, list(dict.fromkeys(wanted or unknown)), None)
+                return self._partial_trace(tracer, scope, position, list(dict.fromkeys(wanted or unknown)), None)
             except NeedsHost as needed:
                 scope.update((tensor, tracer.read(self.graph, scope, tensor)) for tensor in node.inputs)
-                return self._paused(tracer, scope, position, (), needed.kernel)
+                return self._partial_trace(tracer, scope, position, (), needed.kernel)
             for tensor in node.inputs + node.outputs:
                 if self.last_use.get(tensor, position) <= position:
                     scope.pop(tensor, None)
         outputs = [tracer.read(self.graph, scope, tensor) for tensor in self.graph.outputs]
-        return Trace(*self._finished(tracer, outputs if self.is_callee else self._as_declared(tracer, outputs)))
+        return Trace(*self._finish(tracer, outputs if self.is_callee else self._cast_to_declared(tracer, outputs)))
 
-    def _finished(self, tracer: Tracer, results: Sequence[Value]) -> tuple[Recording, KernelSelector]:
+    def _finish(self, tracer: Tracer, results: Sequence[Value]) -> tuple[Recording, KernelSelector]:
         recording, kernels = tracer.finish(results), self.device.kernels
         waits = kernels and kernels.timer and len(self.traces.entries) >= _TRACES_COMPILED_AT_ONCE
         return recording, KernelSelector(recording, self.device, self.precision, _RUNS_BEFORE_COMPILING if waits else 0)
 
-    def _as_declared(self, tracer: Tracer, outputs: Sequence[Value]) -> list[Value]:
+    def _cast_to_declared(self, tracer: Tracer, outputs: Sequence[Value]) -> list[Value]:
         torch_dtypes = (TORCH_DTYPES[self.graph.tensors[tensor].dtype] for tensor in self.graph.outputs)
         return [
             value if value.tensor.dtype is torch_dtype else tracer.apply(torch.Tensor.float, [value])[0]
             for value, torch_dtype in zip(outputs, torch_dtypes, strict=True)
         ]
 
-    def _paused(
-        self, tracer: Tracer, scope: Scope, position: int, reveal: Sequence[int], host_kernel: Kernel | None
+    def _partial_trace(
+        self, tracer: Tracer, scope: Scope, position: int, host_reads: Sequence[int], host_kernel: Kernel | None
     ) -> Trace:
         live = {tensor: value for tensor, value in scope.items() if not value.known}
         known = {tensor: value for tensor, value in scope.items() if value.known}
-        return Trace(*self._finished(tracer, list(live.values())), position, list(live), known, reveal, host_kernel)
+        return Trace(*self._finish(tracer, list(live.values())), position, list(live), known, host_reads, host_kernel)
 
 
 def _shapes(inputs: Sequence[torch.Tensor]) -> tuple[Shape, ...]:

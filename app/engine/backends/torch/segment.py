@@ -43,14 +43,14 @@ class TorchSegment:
         self.tiers: WeakKeyDictionary[Trace, TieredTrace] = WeakKeyDictionary()
         self.nodes, self.device_name = node_count(piece), str(device)
         self.output_types = [piece.tensors[tensor].dtype for tensor in piece.outputs]
-        self.has_codes = any(is_integer_op(node, piece) for node in piece.nodes)
+        self.is_quantized = any(is_integer_op(node, piece) for node in piece.nodes)
         self.fallback: LiteRtSegment | None = None
 
     def run(self, rows: Sequence[Row]) -> Work:
-        alike: defaultdict[tuple[Shape, ...], list[Row]] = defaultdict(list)
+        by_shape: defaultdict[tuple[Shape, ...], list[Row]] = defaultdict(list)
         for row in rows:
-            alike[tuple(row.values[tensor].shape for tensor in self.piece.inputs)].append(row)
-        for shapes, group in alike.items():
+            by_shape[tuple(row.values[tensor].shape for tensor in self.piece.inputs)].append(row)
+        for shapes, group in by_shape.items():
             waiting = deque(group)
             try:
                 yield from self._run_within_memory(shapes, waiting)
@@ -59,23 +59,23 @@ class TorchSegment:
                     row.error = error
             except TORCH_ERRORS as error:
                 self.device.check_health()
-                self._ask_litert(waiting, error)
+                self._fall_back(waiting, error)
 
     def _run_within_memory(self, shapes: tuple[Shape, ...], waiting: deque[Row]) -> Work:
-        """Where the GPU's memory runs out, batches halve. Then the graphs go, and only then the process."""
+        """On running out of GPU memory, halve the batch, then drop the CUDA graphs, then raise `MemoryError`."""
         has_dropped_graphs = False
         while waiting:
             try:
-                yield from self._run_alike(shapes, waiting)
+                yield from self._run_same_shape(shapes, waiting)
                 continue
             except torch.OutOfMemoryError as error:
                 # The traceback holds the batch's tensors, which must be freed before the next attempt.
-                shortage = str(error)
+                oom_message = str(error)
             trace = self.program.traces.entries.get(shapes)
             tiers = self.tiers.get(trace) if trace else None
-            rows = min(len(waiting), tiers.most_rows) if tiers else 1
+            rows = min(len(waiting), tiers.max_rows) if tiers else 1
             if rows == 1 and has_dropped_graphs:
-                raise MemoryError(shortage)
+                raise MemoryError(oom_message)
             log.warning("The GPU's memory ran out at batch size %d, so the partition is run again with less", rows)
             if tiers:
                 tiers.shrink(rows)
@@ -87,14 +87,14 @@ class TorchSegment:
         used: set[Selection] = set()
         with self.device.computing(self.precision):
             try:
-                return self.program.run(inputs, rows, inf, used), self._ran("eager", rows, used)
+                return self.program.run(inputs, rows, inf, used), self._partition_run("eager", rows, used)
             except RowsDiverge:
                 each = [self.program.run([x[row, None] for x in inputs], 1, inf, used) for row in range(rows)]
         for index, outputs in zip(self.piece.outputs, columns := list(zip(*each, strict=True)), strict=True):
             check_stackable(self.piece.tensors[index].name, [tuple(output.shape[1:]) for output in outputs])
-        return [torch.cat(outputs) for outputs in columns], self._ran("eager", 1, used)
+        return [torch.cat(outputs) for outputs in columns], self._partition_run("eager", 1, used)
 
-    def _run_alike(self, shapes: tuple[Shape, ...], waiting: deque[Row]) -> Work:
+    def _run_same_shape(self, shapes: tuple[Shape, ...], waiting: deque[Row]) -> Work:
         """Runs rows whose inputs have those shapes, and takes each off `waiting` as it gets its results."""
         with self.device.computing(self.precision):
             collect_last = self._launch(shapes, waiting)
@@ -104,14 +104,14 @@ class TorchSegment:
             collect_last()
 
     def _launch(self, shapes: tuple[Shape, ...], waiting: deque[Row]) -> Callable[[], None] | None:
-        """Gives a function that waits for the last chunk, if that is still in flight."""
+        """Launch the rows in chunks. Returns a function that waits for the last chunk, if that is still in flight."""
         rows, place = list(waiting), self.device.torch_device
         with nullcontext() if shapes in self.program.traces.entries else self.device.preparing():
             trace = self.program.first_trace(shapes, lambda: [x[0] for x in stacked(self._columns(rows[:1]), place)])
         if trace not in self.tiers:
-            self.tiers[trace] = TieredTrace(trace.selector, self.device, self.precision, self.has_codes)
+            self.tiers[trace] = TieredTrace(trace.selector, self.device, self.precision, self.is_quantized)
         tiers = self.tiers[trace]
-        chunks = [rows[start : start + tiers.most_rows] for start in range(0, len(rows), tiers.most_rows)]
+        chunks = [rows[start : start + tiers.max_rows] for start in range(0, len(rows), tiers.max_rows)]
         if trace.resume_at is not None:
             for chunk in chunks:
                 self._run_with_host(chunk, waiting)
@@ -134,9 +134,9 @@ class TorchSegment:
             *results, flags = results
             for position, fault in reversed(flags.nonzero().tolist()):
                 rows[position].error = ExecutionFault(faults[fault])
-        self._deliver(rows, results, self._ran(launched.tier, len(rows), [launched.selection]), waiting)
+        self._deliver(rows, results, self._partition_run(launched.tier, len(rows), [launched.selection]), waiting)
 
-    def _ran(self, tier: str, rows: int, used: Collection[Selection]) -> PartitionRun:
+    def _partition_run(self, tier: str, rows: int, used: Collection[Selection]) -> PartitionRun:
         fused = frozenset().union(*(selection.stage.fused for selection in used))
         note = next(filter(None, (selection.note for selection in used)), None)
         return PartitionRun("torch", self.device_name, tier, rows > 1, self.nodes, note, len(fused))
@@ -152,12 +152,14 @@ class TorchSegment:
             waiting.popleft()
 
     def _run_with_host(self, rows: Sequence[Row], waiting: deque[Row]) -> None:
-        """Rows stay mapped for as long as the host reads the same values from all of them."""
+        """Run a program that reads values on the host. Rows stay batched while those values are equal in all."""
         used: set[Selection] = set()
         try:
             inputs = stacked(self._columns(rows), self.device.torch_device)
             results = self.program.run(inputs, len(rows), max(row.deadline for row in rows), used)
-            self._deliver(rows, [result.cpu() for result in results], self._ran("eager", len(rows), used), waiting)
+            self._deliver(
+                rows, [result.cpu() for result in results], self._partition_run("eager", len(rows), used), waiting
+            )
         except RowsDiverge:
             for row in rows:
                 self._run_with_host([row], waiting)
@@ -165,8 +167,8 @@ class TorchSegment:
             for _ in rows:
                 waiting.popleft().error = error
 
-    def _ask_litert(self, rows: Sequence[Row], error: Exception) -> None:
-        """Runs rows on which torch failed. Mostly their shapes do not fit the model, and LiteRT says at which node."""
+    def _fall_back(self, rows: Sequence[Row], error: Exception) -> None:
+        """Run on LiteRT the rows on which torch failed. Usually their shapes do not fit, and LiteRT names the node."""
         if self.fallback is None:
             reference = self.precision is Precision.EXACT and needs_reference(self.model, self.piece)
             self.fallback = LiteRtSegment(self.model, self.piece, reference, torch.get_num_threads())

@@ -5,7 +5,7 @@ from typing import NoReturn
 
 from litesplit.engine.backends.litert.function import is_integer_op
 from litesplit.engine.graph import ABSENT, Graph, Model, Node
-from litesplit.engine.ops.context import Kernel, NeedsRequest, Offer, Op, Operand, Refused, Value
+from litesplit.engine.ops.context import Kernel, KernelOption, NeedsRequest, Op, Operand, Refused, Value
 from litesplit.engine.ops.lowering import lower
 from litesplit.engine.partition.verdicts import Cause, Refusal, Settings, Verdict
 from litesplit.engine.passes.normalize import normalize
@@ -14,6 +14,8 @@ from litesplit.engine.precision import Precision
 
 
 class _NoRequest:
+    """A `Recorder` that stops a lowering at the first step that needs a request."""
+
     precision = Precision.EXACT
     has_kernels = False
 
@@ -23,10 +25,10 @@ class _NoRequest:
     def apply(self, kernel: Kernel, args: Sequence[Value | None]) -> NoReturn:
         raise NeedsRequest
 
-    def offer(self, op: Op, result: Value, offer: Offer) -> NoReturn:
+    def offer(self, op: Op, result: Value, offer: KernelOption) -> NoReturn:
         raise NeedsRequest
 
-    def remember(self, key: Hashable, make: Callable[[], list[Value]]) -> NoReturn:
+    def cached(self, key: Hashable, make: Callable[[], list[Value]]) -> NoReturn:
         raise NeedsRequest
 
     def guard(self, flag: Value, message: str) -> NoReturn:
@@ -35,7 +37,7 @@ class _NoRequest:
     def inline(self, subgraph: int, args: Sequence[Value]) -> NoReturn:
         raise NeedsRequest
 
-    def has_room(self) -> NoReturn:
+    def can_unroll(self) -> NoReturn:
         raise NeedsRequest
 
 
@@ -49,7 +51,7 @@ class Support:
 
     def of_graph(self, index: int) -> list[Verdict]:
         if index not in self.judged:
-            # Stands while the subgraph is being judged, and so answers a call from within it.
+            # A placeholder, which a recursive call finds while the subgraph is being judged.
             self.judged[index] = [Refusal(Cause.OPERANDS, "it calls itself")]
             self.judged[index] = [
                 self.of_node(node, self.model.graphs[index]) for node in self.model.graphs[index].nodes
@@ -75,7 +77,7 @@ class Support:
 
 
 def judge_for_torch(model: Model, settings: Settings) -> list[list[Verdict]]:
-    """By the file's own subgraphs and nodes. A node that lifting removes has nothing left to run."""
+    """A verdict for each node of each of the file's subgraphs. A node that lifting removes counts as supported."""
     try:
         lifted = lift_state(normalize(model))
     except Unliftable as why:

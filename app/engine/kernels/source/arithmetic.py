@@ -22,7 +22,7 @@ def clamp(x: tl.tensor, LOWEST: tl.constexpr, HIGHEST: tl.constexpr) -> tl.tenso
 
 @triton.jit
 def high_product(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    """Of two 31-bit fractions in int64, with ties rounded upwards."""
+    """The product of two 31-bit fractions in int64, with ties rounded upwards."""
     return (a * b + (1 << 30)) >> 31
 
 
@@ -52,16 +52,16 @@ def rescale_by(x: tl.tensor, MULTIPLIER: tl.constexpr, SHIFT: tl.constexpr) -> t
 
 @triton.jit
 def round_half_away(x: tl.tensor) -> tl.tensor:
-    """C's `round`, as int32, of a number that is not NaN. One beyond any code stays so."""
+    """C's `round`, as int32, of a number that is not NaN. A value outside every code's range stays outside."""
     x = tl.minimum(tl.maximum(x, -1048576.0), 1048576.0)
     whole = x.to(tl.int32)
     return whole + ((x - whole.to(x.dtype)) * 2).to(tl.int32)
 
 
 @triton.jit
-def to_codes(levels: tl.tensor, HOW: tl.constexpr) -> tl.tensor:
-    """Clamps before it adds the zero point, which could overflow."""
-    return clamp(levels, HOW.lowest - HOW.zero, HOW.highest - HOW.zero) + HOW.zero
+def to_codes(centered: tl.tensor, HOW: tl.constexpr) -> tl.tensor:
+    """Clamp and add the zero point, in that order, since adding first could overflow."""
+    return clamp(centered, HOW.lowest - HOW.zero, HOW.highest - HOW.zero) + HOW.zero
 
 
 @triton.jit
@@ -76,24 +76,24 @@ def requantize(
     """`multipliers` holds a float64 for each of the `CHANNELS`, or an int32 fraction for each and then the shifts."""
     HOW: tl.constexpr = SPEC.requantization
     if HOW.in_doubles:
-        levels = round_half_away(sums.to(tl.float64) * tl.load(multipliers + channel, exists, 0))
+        centered = round_half_away(sums.to(tl.float64) * tl.load(multipliers + channel, exists, 0))
     else:
         multiplier = tl.load(multipliers + channel, exists, 0)
         shift = tl.load(multipliers + CHANNELS + channel, exists, 0)
-        levels = rescale(sums, multiplier, shift, HOW.shifts_left, HOW.lowest < HOW.zero)
-    return to_codes(levels, HOW)
+        centered = rescale(sums, multiplier, shift, HOW.shifts_left, HOW.lowest < HOW.zero)
+    return to_codes(centered, HOW)
 
 
 @triton.jit
 def rounded_quotient(sums: tl.tensor, counts: tl.tensor) -> tl.tensor:
-    """With ties rounded away from zero. Triton's division truncates."""
+    """The quotient, with ties rounded away from zero. Triton's division truncates."""
     return (sums + tl.where(sums < 0, -(counts // 2), counts // 2)) // counts
 
 
 @triton.jit
 def unpacked(codes: tl.tensor, tensors: tl.tuple, block: tl.tensor, exists: tl.tensor, SPEC: tl.constexpr) -> tl.tensor:
     """The float32 weights that codes stand for. The scales and the zero points follow the biases in `tensors`."""
-    levels = codes.to(tl.float32)
+    centered = codes.to(tl.float32)
     if SPEC.packing.has_zeros:
-        levels -= tl.load(tensors[4] + block, exists, 0)
-    return levels * tl.load(tensors[3] + block, exists, 0)
+        centered -= tl.load(tensors[4] + block, exists, 0)
+    return centered * tl.load(tensors[3] + block, exists, 0)

@@ -11,7 +11,7 @@ from litesplit.engine.kernels.source.indexing import offsets
 def load_broadcast(
     tensor: tl.tensor, m: tl.tensor, n: tl.tensor, m_exists: tl.tensor, n_exists: tl.tensor, HOW: tl.constexpr
 ) -> tl.tensor:
-    """Loads no wider a block than the tensor varies over."""
+    """Load a broadcast operand, only along the axes over which it varies."""
     BY_POSITION: tl.constexpr = HOW.by_position
     BY_CHANNEL: tl.constexpr = HOW.by_channel
     if HOW.padding is not None:
@@ -81,8 +81,8 @@ def _apply(a: tl.tensor, b: tl.tensor, operands: tl.tuple, STEP: tl.constexpr) -
     elif F.kind == "integer":
         y = _integer(a, b, F)
     elif F.kind == "quantize":
-        levels = tl.div_rn(a, tl.full(a.shape, F.scale, tl.float32))
-        y = to_codes(round_half_away(tl.where(levels == levels, levels, 0.0)), F)
+        centered = tl.div_rn(a, tl.full(a.shape, F.scale, tl.float32))
+        y = to_codes(round_half_away(tl.where(centered == centered, centered, 0.0)), F)
     elif F.kind == "dequantize":
         y = (a - F.zero).to(tl.float32) * F.scale
     else:

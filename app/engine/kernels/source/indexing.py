@@ -6,7 +6,7 @@ import triton.language as tl
 
 @triton.jit
 def tile_of(program: tl.tensor, CHANNELS: tl.constexpr, TILE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """Its positions as a column, and its channels as a row. Neighbouring programs share positions, and so inputs."""
+    """A program's positions as a column and channels as a row. Neighbouring programs read the same inputs."""
     ACROSS: tl.constexpr = (CHANNELS + TILE.n - 1) // TILE.n
     m = program // ACROSS * TILE.m + tl.arange(0, TILE.m)
     n = program % ACROSS * TILE.n + tl.arange(0, TILE.n)

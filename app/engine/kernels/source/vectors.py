@@ -71,17 +71,17 @@ def reduce(
         partial += tl.load(inputs + k * SPEC.channels, exists & (k < SPEC.count), 0).to(tl.int32)
     sums = tl.sum(partial, 1) + SPEC.offset
     if SPEC.multiplier is None:
-        levels = rounded_quotient(sums, tl.full((), SPEC.count, tl.int32))
+        centered = rounded_quotient(sums, tl.full((), SPEC.count, tl.int32))
     else:
-        levels = rescale_by(sums, SPEC.multiplier[0], SPEC.multiplier[1])
+        centered = rescale_by(sums, SPEC.multiplier[0], SPEC.multiplier[1])
     HOW: tl.constexpr = SPEC.requantization
-    codes = to_codes(levels, HOW)
+    codes = to_codes(centered, HOW)
     finish(codes, output, operands, m, n, m_exists, n_exists, SPEC.channels, EPILOGUE)
 
 
 @triton.jit
 def _reciprocal(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Of a positive int64 below 2^32: a 31-bit fraction, and the bits by which `x` falls short of 32."""
+    """The reciprocal of a positive int64 below 2^32, as a 31-bit fraction, and the leading zeros of `x` in 32 bits."""
     headroom = 32 + 1022 - (x.to(tl.float64).to(tl.int64, bitcast=True) >> 52)
     half = (x << headroom) >> 1
     guess = high_product(half, _GUESS_SLOPE) + _GUESS

@@ -8,7 +8,7 @@ from litesplit.engine.kernels.source.epilogue import finish
 from litesplit.engine.kernels.source.indexing import first_tap, pixel_of, tap_of, term, tile_of
 
 # A larger window unrolls into more loads than there are registers for.
-_MOST_UNROLLED_TAPS = tl.constexpr(9)
+_MAX_UNROLLED_TAPS = tl.constexpr(9)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -31,7 +31,7 @@ def depthwise(
     inputs += start + term(n, SPEC.channels // WINDOW.channels, 0, 1)
 
     sums = tl.full((TILE.m, TILE.n), 0, tl.int32) + tl.load(biases + n, n_exists, 0)
-    for tap in tl.range(0, TAPS, loop_unroll_factor=TAPS if TAPS <= _MOST_UNROLLED_TAPS else 1):
+    for tap in tl.range(0, TAPS, loop_unroll_factor=TAPS if TAPS <= _MAX_UNROLLED_TAPS else 1):
         offset, inside = tap_of(y, x, tap, WINDOW)
         codes = tl.load(inputs + offset, m_exists & inside & n_exists, SPEC.input_zero)
         sums += codes.to(tl.int32) * tl.load(weights + tap * SPEC.channels + n, n_exists, 0)
@@ -58,7 +58,7 @@ def float_depthwise(
     inputs += start + term(n, SPEC.channels // WINDOW.channels, 0, 1)
 
     sums = tl.full((TILE.m, TILE.n), 0, tl.float32)
-    for tap in tl.range(0, TAPS, loop_unroll_factor=TAPS if TAPS <= _MOST_UNROLLED_TAPS else 1):
+    for tap in tl.range(0, TAPS, loop_unroll_factor=TAPS if TAPS <= _MAX_UNROLLED_TAPS else 1):
         offset, inside = tap_of(y, x, tap, WINDOW)
         values = tl.load(inputs + offset, m_exists & inside & n_exists, 0).to(tl.float32)
         stored = tl.load(weights + tap * SPEC.channels + n, n_exists, 0)
@@ -86,7 +86,7 @@ def pool(
     start, y, x = first_tap(m, WINDOW)
 
     pooled, counts = tl.full((TILE.m, TILE.n), NEUTRAL, tl.int32), tl.full((TILE.m, 1), 0, tl.int32)
-    for tap in tl.range(0, TAPS, loop_unroll_factor=TAPS if TAPS <= _MOST_UNROLLED_TAPS else 1):
+    for tap in tl.range(0, TAPS, loop_unroll_factor=TAPS if TAPS <= _MAX_UNROLLED_TAPS else 1):
         offset, inside = tap_of(y, x, tap, WINDOW)
         codes = tl.load(tensors[0] + start + offset + n, m_exists & inside & n_exists, NEUTRAL).to(tl.int32)
         pooled = pooled + codes if SPEC.averages else tl.maximum(pooled, codes)

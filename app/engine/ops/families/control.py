@@ -43,7 +43,7 @@ def loop(op: Op) -> list[Value]:
     try:
         for _ in range(_MAX_UNROLLED_ITERATIONS):
             continues = op.recorder.inline(condition, values)[0]
-            if not continues.known or not op.recorder.has_room():
+            if not continues.known or not op.recorder.can_unroll():
                 break
             if not continues.tensor.item():
                 return values

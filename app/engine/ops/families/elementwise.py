@@ -9,7 +9,7 @@ from torch.nn import functional
 from litesplit.engine.dtypes import DType
 from litesplit.engine.kernels.epilogue import Dequantize, Real
 from litesplit.engine.ops.common import fused, identity, nonzero_divisor
-from litesplit.engine.ops.context import Kernel, Offer, Op, Value, require
+from litesplit.engine.ops.context import Kernel, KernelOption, Op, Value, require
 from litesplit.engine.ops.offers import activated, offer_real
 from litesplit.engine.ops.quantization import dequantized, is_quantized, round_half_away
 from litesplit.engine.ops.registry import Half, lowers
@@ -212,7 +212,7 @@ def cast(op: Op) -> Value:
         return x.to(torch_dtype) & bounds(target)[1] if target in UNSIGNED else x.to(torch_dtype)
 
     has_kernel = source in BYTES | {DType.INT32} and target is DType.FLOAT32
-    return op.offer(op.apply(convert, op[0]), lambda: Offer(Dequantize(), [op[0]]) if has_kernel else None)
+    return op.offer(op.apply(convert, op[0]), lambda: KernelOption(Dequantize(), [op[0]]) if has_kernel else None)
 
 
 def _saturated(x: torch.Tensor, target: DType) -> torch.Tensor:

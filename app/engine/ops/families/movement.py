@@ -9,9 +9,9 @@ import torch
 from torch.nn.functional import pad
 
 from litesplit.engine.kernels.epilogue import ChannelPadding
-from litesplit.engine.kernels.vectors import MOST_PARTS, Concatenate
+from litesplit.engine.kernels.vectors import MAX_PARTS, Concatenate
 from litesplit.engine.ops.common import axis_of, flat_pairs
-from litesplit.engine.ops.context import Arg, Offer, Op, Operand, Value, require
+from litesplit.engine.ops.context import Arg, KernelOption, Op, Operand, Value, require
 from litesplit.engine.ops.quantization import is_quantized, zero_point_of
 from litesplit.engine.ops.registry import lowers
 from litesplit.engine.ops.torch_dtypes import BYTES
@@ -25,12 +25,12 @@ def concatenated(op: Op, parts: Sequence[Operand | Value]) -> Value:
         return op.apply(lambda *scalars: torch.stack(scalars), *parts)
     result = op.apply(lambda *tensors: torch.cat(tensors, axis), *parts)
 
-    def describe() -> Offer | None:
-        if op.output.dtype not in BYTES or len(parts) > MOST_PARTS:
+    def describe() -> KernelOption | None:
+        if op.output.dtype not in BYTES or len(parts) > MAX_PARTS:
             return None
         lengths = [prod(part.shape[axis:]) for part in parts]
         spans = zip(accumulate(lengths, initial=0), lengths, (not part.known for part in parts), strict=False)
-        return Offer(Concatenate(prod(result.shape), 1, sum(lengths), tuple(spans)), parts)
+        return KernelOption(Concatenate(prod(result.shape), 1, sum(lengths), tuple(spans)), parts)
 
     return op.offer(result, describe)
 
@@ -179,7 +179,8 @@ def constant_pad(op: Op) -> Value:
         padded = op.apply(lambda x: pad(x, amounts, value=value), x)
         is_of_channels = x.shape and not any(amounts[2:])
         return op.offer(
-            padded, lambda: Offer(ChannelPadding(amounts[0], x.shape[-1], value), [x]) if is_of_channels else None
+            padded,
+            lambda: KernelOption(ChannelPadding(amounts[0], x.shape[-1], value), [x]) if is_of_channels else None,
         )
     inside = op.apply(lambda ones: pad(ones, amounts), op.constant(np.ones(x.shape, bool)))
     return op.apply(

@@ -10,7 +10,7 @@ from litesplit.engine.dtypes import Array
 from litesplit.engine.kernels.spec import Sliding
 from litesplit.engine.kernels.windows import Resize, ResizeMethod
 from litesplit.engine.ops.common import channels_first, channels_last
-from litesplit.engine.ops.context import Offer, Op, Value, require
+from litesplit.engine.ops.context import KernelOption, Op, Value, require
 from litesplit.engine.ops.registry import Half, lowers
 from litesplit.engine.ops.torch_dtypes import BYTES, FLOAT
 
@@ -55,12 +55,12 @@ def resize_nearest(op: Op) -> Value:
 
 
 def offer_resize(op: Op, result: Value, method: ResizeMethod, *tables: Value) -> Value:
-    def describe() -> Offer | None:
+    def describe() -> KernelOption | None:
         if op[0].dtype not in BYTES or len(result.shape) != 4:
             return None
         sizes = *op[0].shape[1:], *result.shape[1:3]
         window = Sliding(*sizes)
-        return Offer(Resize(prod(result.shape[:-1]), result.shape[-1], window, method), [op[0], *tables])
+        return KernelOption(Resize(prod(result.shape[:-1]), result.shape[-1], window, method), [op[0], *tables])
 
     return op.offer(result, describe)
 

@@ -9,15 +9,25 @@ from torch.nn import functional
 
 from litesplit.engine.dtypes import Shape
 from litesplit.engine.ops.context import Value
-from litesplit.engine.passes.fusion.lowered_node import RESHAPES, LoweredNode, Rule, bare, fact, is_scalar, note
+from litesplit.engine.passes.fusion.lowered_node import (
+    RESHAPES,
+    LoweredNode,
+    Rule,
+    add_fact,
+    get_fact,
+    is_scalar,
+    without_facts,
+)
 from litesplit.engine.precision import Precision
 
-# As good as minus infinity to a softmax, with room left in half precision to add a score.
+# Acts as minus infinity in a softmax, and does not overflow half precision when a score is added.
 _MASKED = torch.finfo(torch.float16).min / 2
 
 
 @dataclass(frozen=True, slots=True)
 class Scores:
+    """A fact: the value is the product of queries and keys, perhaps scaled, masked and normalised."""
+
     queries: Value
     keys: Value
     # Whether the keys are stored with their depth last.
@@ -36,7 +46,7 @@ def _attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: torch.Tenso
     return attended.transpose(1, 2).contiguous()
 
 
-# An operator of our own for the sake of its batching rule, which torch's fused kernels partly lack.
+# An operator of our own so that it can have a batching rule, which torch's fused kernels partly lack.
 _attend_operator = torch.library.custom_op("litesplit::attend", _attend, mutates_args=())
 
 
@@ -48,12 +58,12 @@ def attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: torch.Tensor
 
 
 @_attend_operator.register_fake
-def _attend_shape(q: torch.Tensor, _k: torch.Tensor, v: torch.Tensor, *_: Any) -> torch.Tensor:
+def _attend_fake(q: torch.Tensor, _k: torch.Tensor, v: torch.Tensor, *_: Any) -> torch.Tensor:
     return q.new_empty(q.shape[0], q.shape[2], q.shape[1], v.shape[3])
 
 
 @_attend_operator.register_vmap
-def _attend_rows(info: Any, axes: tuple[int | None, ...], *args: Any) -> tuple[torch.Tensor, int]:
+def _attend_batching_rule(info: Any, axes: tuple[int | None, ...], *args: Any) -> tuple[torch.Tensor, int]:
     *tensors, scale = args
     rows: list[Any] = [
         x if x is None else x.expand(info.batch_size, *x.shape) if axis is None else x.movedim(axis, 0)
@@ -71,34 +81,39 @@ def _product(lowered: LoweredNode) -> Value | None:
         return None
     if any(operand and operand.dtype is not lowered.op.output.dtype for operand in lowered.operands):
         return None
-    scores = fact(x, Scores)
+    scores = get_fact(x, Scores)
     if scores and scores.is_normalized and lowered.is_sole_reader(lowered.op.node.inputs[0]):
         return _attention(lowered, scores)
     if len(x.shape) <= 4 and not x.known:
-        note(
+        add_fact(
             lowered.result,
-            Scores(bare(lowered.op[0].value), bare(lowered.op[1].value), options["adj_y"], lowered.result.shape),
+            Scores(
+                without_facts(lowered.op[0].value),
+                without_facts(lowered.op[1].value),
+                options["adj_y"],
+                lowered.result.shape,
+            ),
         )
     return None
 
 
-def _continued(lowered: LoweredNode) -> None:
+def _track_scores(lowered: LoweredNode) -> None:
     name = lowered.op.node.op
-    side = int(name in ("ADD", "MUL") and not fact(lowered[0], Scores))
-    scores, shape = fact(lowered[side], Scores), lowered.result.shape
+    side = int(name in ("ADD", "MUL") and not get_fact(lowered[0], Scores))
+    scores, shape = get_fact(lowered[side], Scores), lowered.result.shape
     if not scores or lowered.activation or not lowered.is_sole_reader(lowered.op.node.inputs[side]):
         return
     if shape[-2:] != scores.shape[-2:] or prod(shape) != prod(scores.shape) or len(shape) > 4:
         return
     is_plain = not scores.is_normalized and not scores.mask
     if name in RESHAPES:
-        note(lowered.result, scores if scores.mask else replace(scores, shape=max(scores.shape, shape, key=len)))
+        add_fact(lowered.result, scores if scores.mask else replace(scores, shape=max(scores.shape, shape, key=len)))
     elif name == "SOFTMAX" and not scores.is_normalized and lowered.op.options["beta"] == 1:
-        note(lowered.result, replace(scores, is_normalized=True))
+        add_fact(lowered.result, replace(scores, is_normalized=True))
     elif name == "ADD" and is_plain:
-        note(lowered.result, replace(scores, mask=bare(lowered[1 - side]), shape=shape))
+        add_fact(lowered.result, replace(scores, mask=without_facts(lowered[1 - side]), shape=shape))
     elif name in ("MUL", "DIV") and is_plain and is_scalar(lowered[1 - side]) and lowered[1 - side].tensor.item() > 0:
-        note(
+        add_fact(
             lowered.result,
             replace(scores, scale=scores.scale * lowered[1 - side].tensor.item() ** (1 if name == "MUL" else -1)),
         )
@@ -107,8 +122,8 @@ def _continued(lowered: LoweredNode) -> None:
 def _attention(lowered: LoweredNode, scores: Scores) -> Value:
     op, result, scale, mask = lowered.op, lowered.result.shape, scores.scale, scores.mask
     heads, keys_by_row, values_by_row = (1, 1, *scores.shape[:-2])[-2:], scores.keys_by_row, not op.options["adj_y"]
-    # Fused kernels have their own answers for a row that is wholly masked.
-    is_spelled_out = mask is not None and op.precision is Precision.EXACT
+    # Fused kernels differ from LiteRT on a row that is wholly masked.
+    is_unfused = mask is not None and op.precision is Precision.EXACT
     if mask and op.precision is Precision.FP16:
         mask = op.apply(lambda mask: mask.clamp(_MASKED, -_MASKED).half(), mask)
 
@@ -116,7 +131,7 @@ def _attention(lowered: LoweredNode, scores: Scores) -> Value:
         parts = q, k if keys_by_row else k.mT, v if values_by_row else v.mT
         q, k, v = (x.reshape(*heads, *x.shape[-2:]) for x in parts)
         if mask is not None:
-            if is_spelled_out:
+            if is_unfused:
                 return (torch.add(mask, q @ k.mT, alpha=scale).softmax(-1) @ v).reshape(result)
             mask = mask.reshape((1, 1, 1, 1, *mask.shape)[-4:]).expand(-1, -1, q.shape[2], k.shape[2])
         attended: torch.Tensor = attend(q, k, v, mask, scale)
@@ -127,5 +142,5 @@ def _attention(lowered: LoweredNode, scores: Scores) -> Value:
 
 RULES: dict[str, Rule] = {
     "BATCH_MATMUL": _product,
-    **dict.fromkeys((*RESHAPES, "MUL", "DIV", "ADD", "SOFTMAX"), _continued),
+    **dict.fromkeys((*RESHAPES, "MUL", "DIV", "ADD", "SOFTMAX"), _track_scores),
 }

@@ -13,7 +13,14 @@ from litesplit.engine.ops.context import Op, Operand, Value
 from litesplit.engine.ops.families.movement import zero_code
 from litesplit.engine.ops.lowering import lower
 from litesplit.engine.ops.quantization import Codes, is_quantized
-from litesplit.engine.passes.fusion.lowered_node import LoweredNode, Rule, bare, fact, is_per_channel, note
+from litesplit.engine.passes.fusion.lowered_node import (
+    LoweredNode,
+    Rule,
+    add_fact,
+    get_fact,
+    is_per_channel,
+    without_facts,
+)
 from litesplit.engine.tflite.schema import Padding
 
 # The axis of each operator's weights that runs along the output's channels.
@@ -59,7 +66,10 @@ def _note_padding(lowered: LoweredNode) -> None:
         return
     if fill_value is None or (fill_value.known and op.output.dtype in (DType.FLOAT32, DType.INT8, DType.UINT8)):
         real = (lowered[2].tensor.item() - zero_code(op)) if fill_value else 0
-        note(lowered.result, Padded(bare(lowered[0]), ((amounts[2], amounts[3]), (amounts[4], amounts[5])), real))
+        add_fact(
+            lowered.result,
+            Padded(without_facts(lowered[0]), ((amounts[2], amounts[3]), (amounts[4], amounts[5])), real),
+        )
 
 
 def absorb_padding(op: Op) -> None:
@@ -70,7 +80,7 @@ def absorb_padding(op: Op) -> None:
     neutral = {"CONV_2D": 0, "DEPTHWISE_CONV_2D": 0, "MAX_POOL_2D": -inf}.get(op.node.op)
     if neutral is None or op.options["padding"] != Padding.VALID or not (x := op.optional(0)):
         return
-    padded = fact(x.value, Padded)
+    padded = get_fact(x.value, Padded)
     is_real = x.dtype is DType.FLOAT32 or is_quantized(x.spec)
     if padded and padded.fill_value == neutral and is_real and 0 not in padded.x.shape:
         op.operands[0] = Operand(x.spec, padded.x)
@@ -80,12 +90,20 @@ def absorb_padding(op: Op) -> None:
 def _note_layer(lowered: LoweredNode) -> None:
     x, weights, bias = (*lowered.operands, None)[:3]
     assert x and weights
-    has_constant_weights = all(part.value.permanent and part.dtype is DType.FLOAT32 for part in (weights, bias) if part)
+    has_constant_weights = all(part.value.is_static and part.dtype is DType.FLOAT32 for part in (weights, bias) if part)
     if has_constant_weights and not lowered.activation:
         op = lowered.op
-        note(
+        add_fact(
             lowered.result,
-            Layer(op.node, op.graph, op.options, Operand(x.spec, bare(x.value)), weights, bias, op.node.outputs[0]),
+            Layer(
+                op.node,
+                op.graph,
+                op.options,
+                Operand(x.spec, without_facts(x.value)),
+                weights,
+                bias,
+                op.node.outputs[0],
+            ),
         )
 
 
@@ -93,12 +111,12 @@ def _fold_into_layer(lowered: LoweredNode) -> Value | None:
     """The preceding layer lowered again with this node's constant folded into its weights and bias, or None."""
     op, name = lowered.op, lowered.op.node.op
     side = int(lowered[0].known and name in ("ADD", "MUL"))
-    layer, constant, tensor = fact(lowered[side], Layer), lowered[1 - side], op.node.inputs[side]
+    layer, constant, tensor = get_fact(lowered[side], Layer), lowered[1 - side], op.node.inputs[side]
     if not layer or (layer.graph, layer.tensor) != (op.graph, tensor) or not lowered.is_sole_reader(tensor):
         return None
     if (
         lowered.result.shape != lowered[side].shape
-        or not constant.permanent
+        or not constant.is_static
         or not is_per_channel(constant, lowered.result.shape)
     ):
         return None
@@ -125,19 +143,19 @@ def _fold_into_layer(lowered: LoweredNode) -> Value | None:
     (result,) = lower(folded)
     if lowered.activation:
         return result
-    return note(result, replace(layer, weights=weights, bias=bias, tensor=op.node.outputs[0]))
+    return add_fact(result, replace(layer, weights=weights, bias=bias, tensor=op.node.outputs[0]))
 
 
 def _merge_transposes(lowered: LoweredNode) -> Value | None:
     x, order = lowered[0], [axis % len(lowered[0].shape) for axis in lowered.op[1].ints()]
-    if not (earlier := fact(x, Permuted)):
-        note(lowered.result, Permuted(bare(x), order))
+    if not (earlier := get_fact(x, Permuted)):
+        add_fact(lowered.result, Permuted(without_facts(x), order))
         return None
     merged = [earlier.order[axis] for axis in order]
     if merged == sorted(merged):
         return earlier.x
-    permuted = replace(lowered.op.apply(lambda x: x.permute(merged), earlier.x), wide=x.wide)
-    return note(permuted, Permuted(earlier.x, merged))
+    permuted = replace(lowered.op.apply(lambda x: x.permute(merged), earlier.x), needs_float32=x.needs_float32)
+    return add_fact(permuted, Permuted(earlier.x, merged))
 
 
 ANY_TYPE_RULES: dict[str, Rule] = {"PAD": _note_padding, "PADV2": _note_padding, "TRANSPOSE": _merge_transposes}

@@ -19,11 +19,11 @@ from litesplit.engine.passes.fusion.lowered_node import (
     RESHAPES,
     LoweredNode,
     Rule,
-    bare,
-    fact,
+    add_fact,
+    get_fact,
     is_per_channel,
     is_scalar,
-    note,
+    without_facts,
 )
 from litesplit.engine.passes.fusion.polynomial import ONE, Gate, Inexpressible, Polynomial, Powers, X, constant
 from litesplit.engine.precision import Precision
@@ -50,7 +50,7 @@ class Formulas:
 def _formulas(value: Value) -> dict[int | None, tuple[Value, Polynomial]]:
     if value.known:
         return {}
-    earlier = fact(value, Formulas)
+    earlier = get_fact(value, Formulas)
     return {**(earlier.by_base if earlier else {}), value.slot: (value, Polynomial({X: 1.0}))}
 
 
@@ -142,10 +142,10 @@ def _track_formulas(lowered: LoweredNode) -> Value | None:
     formulas: dict[int | None, tuple[Value, Polynomial]] = {}
     for slot in sorted(bases)[-_MAX_BASES:]:
         with suppress(Inexpressible):
-            formulas[slot] = bare(bases[slot]), _evaluated(lowered, values, bases[slot])
+            formulas[slot] = without_facts(bases[slot]), _evaluated(lowered, values, bases[slot])
     finished = () if lowered.op.node.op in RESHAPES else formulas.values()
     fused = next(filter(None, (_fused(lowered.op, base, p, lowered.result.shape) for base, p in finished)), None)
-    note(fused or lowered.result, Formulas(formulas))
+    add_fact(fused or lowered.result, Formulas(formulas))
     return fused
 
 
@@ -166,7 +166,7 @@ def _fused(op: Op, x: Value, p: Polynomial, shape: Shape) -> Value | None:
             return _normalized(op, x, p, shape)
         case _:
             return None
-    activated.wide = x.wide
+    activated.needs_float32 = x.needs_float32
     return activated
 
 

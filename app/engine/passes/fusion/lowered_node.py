@@ -34,23 +34,23 @@ class LoweredNode:
         return code
 
 
-# Notes a fact on the result, and may give a value to stand in for it.
+# Adds a fact to the result, and may return a value that replaces it.
 Rule = Callable[[LoweredNode], Value | None]
 
 
-def fact(value: Value, kind: type[T]) -> T | None:
+def get_fact(value: Value, kind: type[T]) -> T | None:
     """The fact of this kind that is attached to the value, if any."""
     found: T | None = value.facts.get(kind)
     return found
 
 
-def note(value: Value, found: object) -> Value:
+def add_fact(value: Value, found: object) -> Value:
     """Attach a fact to the value, and return the value."""
     value.facts[type(found)] = found
     return value
 
 
-def bare(value: Value) -> Value:
+def without_facts(value: Value) -> Value:
     """The value without its facts.
 
     A fact stores this, so that facts do not chain and keep every example tensor of a trace alive.

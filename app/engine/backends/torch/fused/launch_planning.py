@@ -1,4 +1,4 @@
-"""Joining a recording's offers into launches: a kernel, and the elementwise nodes that alone read its result."""
+"""Joining a recording's kernel options into launches: a kernel, and the elementwise nodes that alone read it."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -6,16 +6,16 @@ from math import prod
 
 import torch
 
-from litesplit.engine.backends.torch.tracing.recording import RecordedOffer, Recording
+from litesplit.engine.backends.torch.tracing.recording import RecordedOption, Recording
 from litesplit.engine.backends.torch.tracing.stage import Step
 from litesplit.engine.graph import Node
 from litesplit.engine.kernels.epilogue import Broadcast, ChannelPadding, EpilogueStep, Function
-from litesplit.engine.kernels.launch import MOST_ELEMENTS, Launch, tiled
+from litesplit.engine.kernels.launch import MAX_ELEMENTS, Launch, tiled
 from litesplit.engine.kernels.spec import KernelSpec, Tile
 from litesplit.engine.kernels.vectors import Copy
 
 # Each step's operands take registers.
-_MOST_EPILOGUE_STEPS = 8
+_MAX_EPILOGUE_STEPS = 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,7 +24,7 @@ class PlannedLaunch:
     reads: tuple[int, ...]
     result: int
     nodes: tuple[Node, ...]
-    # Of its largest tensor that grows with the batch, for one row.
+    # The elements in one row of its largest tensor that grows with the batch.
     elements: int
 
     def step(self, tile: Tile) -> Step:
@@ -44,14 +44,14 @@ class _Chain:
     steps: list[EpilogueStep] = field(default_factory=list)
     operands: list[int] = field(default_factory=list)
 
-    def takes(self, function: Function) -> bool:
-        """A sum's last bit must not decide a code, or the sign under a root."""
+    def can_append(self, function: Function) -> bool:
+        """Whether the function may join the epilogue. One that magnifies errors must not follow an inexact step."""
         is_exact = self.kernel.is_exact and all(step.function.is_exact for step in self.steps)
-        return len(self.steps) < _MOST_EPILOGUE_STEPS and (is_exact or not function.magnifies_errors)
+        return len(self.steps) < _MAX_EPILOGUE_STEPS and (is_exact or not function.magnifies_errors)
 
     @property
     def is_worthwhile(self) -> bool:
-        """torch's own elementwise kernels are as good for floats."""
+        """False for a chain of float elementwise nodes alone, where torch's own kernels are as fast."""
         return not isinstance(self.kernel, Copy) or any(step.function.is_quantized for step in self.steps)
 
 
@@ -65,7 +65,7 @@ class _Planner:
         # By the slot that each ends in.
         self.chains: dict[int, _Chain] = {}
         self.readers = Counter(recording.results)
-        self.wanted: list[tuple[int, RecordedOffer]] = []
+        self.wanted: list[tuple[int, RecordedOption]] = []
         for step in reversed(recording.steps):
             if any(self.readers[slot] for slot in step.writes):
                 offer = recording.offers.get(step.writes[0])
@@ -76,12 +76,12 @@ class _Planner:
         for slot, offer in reversed(self.wanted):
             if isinstance(offer.form, KernelSpec):
                 self.chains[slot] = chain = _Chain(offer.form, offer.reads, slot, [offer.node])
-                if offer.then:
-                    chain.steps.append(EpilogueStep(offer.then, rounds_to_half=self._is_half(slot)))
+                if offer.activation:
+                    chain.steps.append(EpilogueStep(offer.activation, rounds_to_half=self._is_half(slot)))
             elif isinstance(offer.form, Function):
                 self._append(slot, offer, offer.form)
         planned = (self._launch(chain) for chain in self.chains.values() if chain.is_worthwhile)
-        return [launch for launch in planned if 2 * launch.elements <= MOST_ELEMENTS]
+        return [launch for launch in planned if 2 * launch.elements <= MAX_ELEMENTS]
 
     def _is_half(self, slot: int) -> bool:
         return self.recording.spec(slot).dtype is torch.float16
@@ -89,17 +89,17 @@ class _Planner:
     def _size(self, slot: int) -> int:
         return prod(self.recording.spec(slot).shape)
 
-    def _append(self, slot: int, offer: RecordedOffer, function: Function) -> None:
-        open_ends = [
+    def _append(self, slot: int, offer: RecordedOption, function: Function) -> None:
+        extendable = [
             read
             for read in offer.reads
             if read in self.chains
             and self.readers[read] == 1
             and self._size(read) == self._size(slot)
-            and self.chains[read].takes(function)
+            and self.chains[read].can_append(function)
         ]
-        if open_ends:
-            running = max(open_ends, key=lambda read: (self.chains[read].is_worthwhile, read))
+        if extendable:
+            running = max(extendable, key=lambda read: (self.chains[read].is_worthwhile, read))
             chain = self.chains.pop(running)
         else:
             running = offer.reads[0]

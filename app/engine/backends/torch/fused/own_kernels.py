@@ -18,18 +18,18 @@ from litesplit.engine.requests import Kernels
 from litesplit.errors import BadConfiguration
 
 log = logging.getLogger(__name__)
-# Before it, Triton has no product of int8 matrices.
-LEAST_CAPABILITY = 8, 0
+# On older GPUs, Triton cannot multiply int8 matrices.
+MIN_CAPABILITY = 8, 0
 
 
-def why_not(device: torch.device) -> str | None:
+def unavailable_reason(device: torch.device) -> str | None:
     """Why our own kernels cannot run on that device."""
     if not find_spec("triton"):
         return "Triton is not installed: a CUDA build of torch brings it, as does pip install triton"
     if device.type != "cuda":
         return None if is_interpreted() else "they need an NVIDIA GPU, or TRITON_INTERPRET=1 to run slowly on the CPU"
-    if (capability := cuda.capability(device)) < LEAST_CAPABILITY:
-        return "the GPU has compute capability {}.{}, and they need {}.{}".format(*capability, *LEAST_CAPABILITY)
+    if (capability := cuda.capability(device)) < MIN_CAPABILITY:
+        return "the GPU has compute capability {}.{}, and they need {}.{}".format(*capability, *MIN_CAPABILITY)
     return None
 
 
@@ -45,11 +45,11 @@ def triton_version() -> str:
     return str(triton.__version__)
 
 
-def are_wanted(choice: Kernels, device: torch.device) -> bool:
-    """Raises where they are asked for by name and cannot run."""
+def are_enabled(choice: Kernels, device: torch.device) -> bool:
+    """Whether our own kernels are used on the device. Raises if `triton` is asked for and they cannot run."""
     if choice is Kernels.TORCH or (choice is Kernels.AUTO and device.type != "cuda"):
         return False
-    if (reason := why_not(device)) and choice is Kernels.TRITON:
+    if (reason := unavailable_reason(device)) and choice is Kernels.TRITON:
         raise BadConfiguration(f"--kernels triton cannot be used on {device}, because {reason}. Use --kernels auto.")
     if reason:
         log.warning("Only torch's kernels run on %s and not litesplit's own, because %s", device, reason)
@@ -60,15 +60,15 @@ def are_wanted(choice: Kernels, device: torch.device) -> bool:
 class OwnKernels:
     # Gives the seconds that an action's kernels take on the device. Without it they run in Triton's interpreter.
     timer: Callable[[Action], float] | None = None
-    # The card and Triton's version, which a remembered tile holds for.
+    # The card and Triton's version, which a saved tile is valid for.
     conditions: str = ""
-    # Where tiles are remembered for other processes.
+    # Where tiles are saved for other processes.
     folder: Path | None = None
     dropped: int = 0
     _tiles: dict[str, str] = field(default_factory=dict)
 
     def candidates(self, launch: Launch, rows: int) -> Sequence[Tile]:
-        """The remembered tile alone, if there is one."""
+        """The tiles to time, or only the saved one if there is one."""
         if not self.timer:
             return [launch.kernel.interpreted_tile(rows)]
         tiles, key = list(dict.fromkeys(launch.kernel.tiles())), self._key(launch, rows)
@@ -76,7 +76,7 @@ class OwnKernels:
             self._tiles[key] = (self.folder / key).read_text(errors="replace")
         return [tile for tile in tiles if repr(tile) == self._tiles.get(key)] or tiles
 
-    def remember(self, launch: Launch, rows: int, tile: Tile) -> None:
+    def save_tile(self, launch: Launch, rows: int, tile: Tile) -> None:
         key = self._key(launch, rows)
         self._tiles[key] = repr(tile)
         if self.folder:
@@ -93,7 +93,7 @@ class OwnKernels:
         return hashlib.sha256(repr((self.conditions, launch, rows)).encode()).hexdigest()
 
     def compile(self, launches: Iterable[Launch], rows: int) -> None:
-        """In several threads. A kernel that fails here raises when it is launched."""
+        """Compile the launches in several threads. A kernel that fails here raises when it is launched."""
         if self.timer:
             import triton
 

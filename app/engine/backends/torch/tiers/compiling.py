@@ -23,7 +23,7 @@ import litesplit.engine.kernels.launch
 import litesplit.engine.ops.linear
 import litesplit.engine.passes.fusion.attention
 """
-# Without these, fused kernels round otherwise than eager ones, and an integer that comes of a float can be off by one.
+# Without these, fused kernels round differently from eager ones, and an integer cast from a float can be off by one.
 _EAGER_ROUNDING = ("emulate_precision_casts", "emulate_divison_rounding", "eager_numerics.division_rounding")
 
 

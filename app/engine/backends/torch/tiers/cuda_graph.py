@@ -24,7 +24,7 @@ class TransferBuffers:
 
 
 class GraphApi(Protocol):
-    """All that is particular to CUDA."""
+    """The CUDA calls that capture and replay need. Tests without a GPU use a stand-in."""
 
     device: torch.device
 
@@ -36,7 +36,7 @@ class GraphApi(Protocol):
         """Give back what the allocators of GPU and pinned memory keep for later."""
 
     def renew_pool(self) -> None:
-        """Let go of the graphs' working memory, which is freed with the last graph that was captured so far."""
+        """Start a new memory pool. The old one is freed with the last graph that was captured in it."""
 
     def synchronize(self) -> None:
         """Raises if an earlier kernel has poisoned the context."""
@@ -50,11 +50,11 @@ class GraphApi(Protocol):
     def submit(
         self, buffers: TransferBuffers, static_in: torch.Tensor, replay: Action, static_out: torch.Tensor
     ) -> Action:
-        """Queue the buffers's upload, the replay and the download, and give a function that waits for them."""
+        """Queue the upload, the replay and the download, and return a function that waits for them."""
 
 
 class Layout:
-    """Several tensors, each with a leading axis of `rows`, in one run of bytes."""
+    """Several tensors, each with a leading axis of `rows`, packed in one byte buffer."""
 
     def __init__(self, specs: Sequence[Spec], rows: int) -> None:
         self.specs = [Spec((rows, *spec.shape), spec.dtype) for spec in specs]
@@ -77,7 +77,7 @@ class CapturedGraph:
         # Zeros are valid for every kernel, since indices and divisors are guarded.
         self.static_in, self.static_out = self._device_bytes(self.layout_in), self._device_bytes(self.layout_out)
         self.inputs, self.outputs = self.layout_in.views(self.static_in), self.layout_out.views(self.static_out)
-        self.replay = graph_api.capture(_writing(function, self.inputs, self.outputs))
+        self.replay = graph_api.capture(_copying_to_outputs(function, self.inputs, self.outputs))
         self.idle_buffers: list[tuple[TransferBuffers, list[torch.Tensor], list[torch.Tensor]]] = []
         self.pinned_bytes = 0
 
@@ -91,7 +91,7 @@ class CapturedGraph:
         return buffers, self.layout_in.views(host_in), self.layout_out.views(host_out)
 
     def launch(self, columns: Sequence[Sequence[torch.Tensor]], count: int) -> Callable[[], list[torch.Tensor]]:
-        """Start on `count` rows of each input. The rest of the batch keeps earlier rows, which touch no other."""
+        """Start on `count` rows of each input. The rest of the batch holds stale rows, which are ignored."""
         buffers, inputs, outputs = taken = self.idle_buffers.pop() if self.idle_buffers else self._new_buffers()
         for staged, column in zip(inputs, columns, strict=True):
             torch.stack(tuple(column), out=staged[:count])
@@ -106,7 +106,7 @@ class CapturedGraph:
         return collect
 
 
-def _writing(function: Function, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> Action:
+def _copying_to_outputs(function: Function, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> Action:
     def work() -> None:
         for output, result in zip(outputs, function(*inputs), strict=True):
             output.copy_(result)

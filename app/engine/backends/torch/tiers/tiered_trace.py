@@ -1,4 +1,4 @@
-"""Running a trace at the fastest tier that has proved itself. Eager is the reference for the others."""
+"""Running a trace at the fastest tier that has matched eager execution."""
 
 import logging
 import weakref
@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import torch
 
-from litesplit.engine.backends.torch.agreement import agree, agree_but_for_rounding
+from litesplit.engine.backends.torch.agreement import agree, agree_up_to_rounding
 from litesplit.engine.backends.torch.device import Device
 from litesplit.engine.backends.torch.fused.kernel_selection import KernelSelector, Selection
 from litesplit.engine.backends.torch.tiers import compiling
@@ -20,7 +20,7 @@ from litesplit.engine.precision import Precision
 from litesplit.engine.tolerances import TOLERANCES
 
 Columns = Sequence[Sequence[torch.Tensor]]
-MOST_ROWS = 256
+MAX_ROWS = 256
 # A shape must come back this often before it is worth a capture.
 RUNS_BEFORE_CAPTURE = 3
 # After memory has run out, so many batches must fit before they are allowed to double again.
@@ -44,16 +44,16 @@ def _padded(columns: Columns, bucket: int) -> Columns:
 
 
 class TieredTrace:
-    def __init__(self, selector: KernelSelector, device: Device, precision: Precision, has_codes: bool) -> None:
-        """`has_codes` says that some of the trace's tensors are quantised."""
-        self.selector, self.device, self.precision, self.has_codes = selector, device, precision, has_codes
+    def __init__(self, selector: KernelSelector, device: Device, precision: Precision, is_quantized: bool) -> None:
+        """`is_quantized` says that some of the trace's tensors are quantised."""
+        self.selector, self.device, self.precision, self.is_quantized = selector, device, precision, is_quantized
         self.recording = selector.recording
         self.runs: Counter[int] = Counter()
         row_bytes = selector.planned_stage.peak_bytes + sum(spec.nbytes for spec in self.recording.inputs)
-        fitting = min(device.batch_bytes // max(row_bytes, 1), selector.most_rows, MOST_ROWS)
-        self.most_rows = self._estimated_rows = max(2, bucket_for(fitting + 1) // 2)
+        fitting = min(device.batch_bytes // max(row_bytes, 1), selector.max_rows, MAX_ROWS)
+        self.max_rows = self._estimated_rows = max(2, bucket_for(fitting + 1) // 2)
         self._runs_since_shrinking = 0
-        # By bucket. None where compiling was tried in vain.
+        # By bucket. None where compiling failed.
         self.compiled: dict[int, Function | None] = {}
         self.compiling: dict[int, tuple[compiling.CompileJob, list[torch.Tensor]]] = {}
         # A graph holds the stage's weights, so it must leave the device's cache when the stage goes.
@@ -61,14 +61,14 @@ class TieredTrace:
         weakref.finalize(self, _drop_graphs, device, self.token)
 
     def shrink(self, rows: int) -> None:
-        """Memory ran out at so many rows."""
-        self.most_rows, self._runs_since_shrinking = max(bucket_for(rows) // 2, 1), 0
+        """Halve the batch limit, after memory ran out at `rows`."""
+        self.max_rows, self._runs_since_shrinking = max(bucket_for(rows) // 2, 1), 0
 
     def launch(self, columns: Columns, count: int, deadline: float = inf) -> Launched:
         """Start on `count` rows of each input."""
         self._runs_since_shrinking += 1
         if self._runs_since_shrinking > RUNS_BEFORE_GROWING:
-            self.most_rows, self._runs_since_shrinking = min(2 * self.most_rows, self._estimated_rows), 0
+            self.max_rows, self._runs_since_shrinking = min(2 * self.max_rows, self._estimated_rows), 0
         bucket, device = bucket_for(count), self.device
         # Kernels are compiled and tuned here, and so never inside a capture.
         selection = self.selector.select(count, deadline)
@@ -84,13 +84,13 @@ class TieredTrace:
             if captured := self._graph(stage, bucket, columns, count):
                 return Launched("compiled" if compiled else "graph", selection, captured.launch(columns, count))
         if compiled:
-            padded = compiled(*self._whole_bucket(columns, bucket))
+            padded = compiled(*self._padded_inputs(columns, bucket))
             return Launched("compiled", selection, lambda: [result[:count].cpu() for result in padded])
         results = stage.mapped(count, *stacked(columns, device.torch_device))
         return Launched("eager", selection, lambda: [result.cpu() for result in results])
 
-    def _whole_bucket(self, columns: Columns, bucket: int) -> list[torch.Tensor]:
-        """Compiled code trusts its inputs' strides."""
+    def _padded_inputs(self, columns: Columns, bucket: int) -> list[torch.Tensor]:
+        """The inputs, padded to the bucket and contiguous, since compiled code does not check strides."""
         return [
             torch.stack(tuple(column)).contiguous().to(self.device.torch_device) for column in _padded(columns, bucket)
         ]
@@ -103,20 +103,20 @@ class TieredTrace:
         # Whether a request fails is never a matter of rounding.
         values = len(wanted) - bool(self.recording.faults)
         faults_agree = agree(got[values:], wanted[values:], 0)
-        return faults_agree and agree_but_for_rounding(got[:values], wanted[:values], tolerance, self.has_codes)
+        return faults_agree and agree_up_to_rounding(got[:values], wanted[:values], tolerance, self.is_quantized)
 
     def _advance_compiling(self, compiler: compiling.Compiler, stage: Stage, bucket: int, columns: Columns) -> None:
-        """The compiler sees only zeros, so the request at hand is a fresh input to check its work on."""
+        """Start or poll the compile job, and check its result on this request, as the compiler saw only zeros."""
         try:
             if bucket not in self.compiling:
                 with self.device.preparing():
-                    inputs = self._whole_bucket(columns, bucket)
+                    inputs = self._padded_inputs(columns, bucket)
                     self.compiling[bucket] = compiling.export(stage, inputs, self.precision, self.device.description)
             job, constants = self.compiling[bucket]
             if not (path := compiler.poll(job)):
                 return
             with self.device.preparing():
-                inputs = self._whole_bucket(columns, bucket)
+                inputs = self._padded_inputs(columns, bucket)
                 compiled = self.compiled[bucket] = compiling.load(path, constants)
                 if not self._agree(compiled(*inputs), stage.mapped(bucket, *inputs), bucket):
                     raise compiling.CompilingFailed("it gave other results")
@@ -139,7 +139,7 @@ class TieredTrace:
         return None
 
     def _capture(self, stage: Stage, bucket: int, columns: Columns, count: int) -> CapturedGraph | None:
-        """As with compiling, the request at hand is a fresh input. None says that trying again is in vain."""
+        """Capture the stage and check it on this request. None means that it failed and should not be retried."""
         assert self.device.graph_api
         eager, recording = partial(stage.mapped, bucket), self.recording
         function = self.compiled.get(bucket) or eager
@@ -161,5 +161,5 @@ class TieredTrace:
 
 
 def _drop_graphs(device: Device, token: object) -> None:
-    for bucket in range(MOST_ROWS.bit_length()):
+    for bucket in range(MAX_ROWS.bit_length()):
         device.graphs.entries.pop((token, 1 << bucket), None)

@@ -1,4 +1,4 @@
-"""What tracing leaves: torch steps over numbered slots, and the offers of our own kernels to replace some."""
+"""The result of tracing: torch steps over numbered slots, and the kernel options that can replace some."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -15,14 +15,14 @@ from litesplit.engine.ops.context import Value
 
 
 @dataclass(frozen=True, slots=True)
-class RecordedOffer:
-    """An `Offer`, with slots in place of its values."""
+class RecordedOption:
+    """A `KernelOption`, with slots in place of its values."""
 
     node: Node
     form: KernelSpec | Function | ChannelPadding
     reads: tuple[int, ...]
     table: int | None
-    then: Function | None
+    activation: Function | None
 
 
 @dataclass(eq=False)
@@ -36,7 +36,7 @@ class Recording:
     constants: dict[int, Value] = field(default_factory=dict)
     steps: list[Step] = field(default_factory=list)
     # By the slot that each would fill.
-    offers: dict[int, RecordedOffer] = field(default_factory=dict)
+    offers: dict[int, RecordedOption] = field(default_factory=dict)
     results: Sequence[int] = ()
     faults: Sequence[str] = ()
 
@@ -49,17 +49,22 @@ class Recording:
     def outputs(self) -> list[Spec]:
         return [self.spec(slot) for slot in self.results]
 
-    def placed(self, slot: int) -> torch.Tensor | None:
-        return self.weights.placed(self.constants[slot]) if slot in self.constants else None
+    def keep_on_device(self, slot: int) -> torch.Tensor | None:
+        return self.weights.keep_on_device(self.constants[slot]) if slot in self.constants else None
 
-    def copied(self, slot: int) -> torch.Tensor | None:
-        return self.weights.copied(self.constants[slot]) if slot in self.constants else None
+    def copy_to_device(self, slot: int) -> torch.Tensor | None:
+        return self.weights.copy_to_device(self.constants[slot]) if slot in self.constants else None
 
-    def stage(self, replacements: Iterable[Step] = (), is_lasting: bool = True) -> Stage:
-        """Each replacement stands where the step that writes the same slot stood."""
+    def stage(self, replacements: Iterable[Step] = (), keeps_constants: bool = True) -> Stage:
+        """The steps as a stage. Each replacement takes the place of the step that writes the same slots."""
         instead = {step.writes: step for step in replacements}
         steps = [instead.get(step.writes, step) for step in self.steps]
-        return Stage(dict(enumerate(self.inputs)), steps, self.results, self.placed if is_lasting else self.copied)
+        return Stage(
+            dict(enumerate(self.inputs)),
+            steps,
+            self.results,
+            self.keep_on_device if keeps_constants else self.copy_to_device,
+        )
 
     @cached_property
     def writers(self) -> Mapping[int, int]:
@@ -75,4 +80,4 @@ class Recording:
                 found.add(position)
                 waiting += self.steps[position].reads
         steps = [self.steps[position] for position in sorted(found)]
-        return Stage({slot: self.spec(slot) for slot in inputs}, steps, [result], self.copied)
+        return Stage({slot: self.spec(slot) for slot in inputs}, steps, [result], self.copy_to_device)

@@ -17,7 +17,7 @@ class Step:
     kernel: Kernel
     reads: tuple[int, ...]
     writes: tuple[int, ...]
-    # What its results take, and the most that it holds while it runs, with them.
+    # The bytes of its results, and its peak memory including them.
     nbytes: int
     peak_bytes: int
     # Where it is one of our own kernels, the nodes that it computes.
@@ -77,7 +77,7 @@ class Stage:
         self._is_loaded = False
 
     def load(self) -> "Stage":
-        """Puts the constants on the device, which a stage that never runs is spared."""
+        """Put the constants on the device. This is lazy, since some stages never run."""
         if not self._is_loaded:
             for slot, place in self._constant_places.items():
                 self._slots[place] = self._constant(slot)
@@ -104,7 +104,7 @@ class Stage:
         return tuple(slots[slot] if self._slots[slot] is None else slots[slot].clone() for slot in self._results)
 
     def mapped(self, rows: int, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        """On inputs that have a leading axis of `rows`. Mapping a single row would only add copies."""
+        """Run on inputs that have a leading axis of `rows`. A single row skips `vmap`, which would only add copies."""
         if rows > 1 and inputs and self._results:
             results: tuple[torch.Tensor, ...] = torch.vmap(self)(*inputs)
             return results

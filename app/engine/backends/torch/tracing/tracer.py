@@ -6,11 +6,11 @@ from contextlib import nullcontext
 import torch
 
 from litesplit.engine.backends.torch.tracing.peak_memory import PeakMemory
-from litesplit.engine.backends.torch.tracing.recording import RecordedOffer, Recording
+from litesplit.engine.backends.torch.tracing.recording import RecordedOption, Recording
 from litesplit.engine.backends.torch.tracing.stage import Spec, Step
 from litesplit.engine.backends.torch.tracing.weights import Weights
 from litesplit.engine.graph import ABSENT, Graph, Model, Node
-from litesplit.engine.ops.context import Kernel, Offer, Op, Operand, Refused, Value, value_of
+from litesplit.engine.ops.context import Kernel, KernelOption, Op, Operand, Refused, Value, value_of
 from litesplit.engine.ops.lowering import lower
 from litesplit.engine.ops.torch_dtypes import TORCH_DTYPES
 from litesplit.engine.passes.fusion.fuser import Fuser
@@ -19,7 +19,7 @@ from litesplit.errors import ExecutionFault
 
 Scope = dict[int, Value]
 # Past this many steps a loop is no longer unrolled.
-_MOST_STEPS = 40_000
+_MAX_STEPS = 40_000
 # The temporaries of a step on less than this are not worth the time that measuring them takes.
 _MEASURED_FROM_BYTES = 4096
 
@@ -33,7 +33,7 @@ class Tracer:
         self.faults: list[tuple[Value, str]] = []
 
     def input(self, example: torch.Tensor) -> Value:
-        """All inputs come before the first step."""
+        """Add an input. All must be added before the first step."""
         self.recording.inputs.append(Spec.of(example))
         return Value(example, self._new_slot(example))
 
@@ -50,30 +50,30 @@ class Tracer:
         return slot
 
     def _example(self, value: Value) -> torch.Tensor:
-        """A constant stays on the device only once it is clear that no kernel of ours replaces its step."""
+        """The tensor to trace with. A constant is not kept on the device while a kernel may replace its step."""
         if not value.known:
             return value.tensor
-        return self.weights.copied(value) if self.has_kernels else self.weights.placed(value)
+        return self.weights.copy_to_device(value) if self.has_kernels else self.weights.keep_on_device(value)
 
     def apply(self, kernel: Kernel, args: Sequence[Value | None]) -> list[Value]:
         if all(value is None or value.known for value in args):
-            return [Value(tensor) for tensor in _listed(kernel(*(value and value.tensor for value in args)))]
+            return [Value(tensor) for tensor in _as_sequence(kernel(*(value and value.tensor for value in args)))]
         reads, tensors = tuple(map(self._slot_of, args)), [value and self._example(value) for value in args]
         is_large = sum(value.tensor.nbytes for value in args if value and not value.known) >= _MEASURED_FROM_BYTES
         with PeakMemory() if is_large else nullcontext() as measured:
-            results = _listed(kernel(*tensors))
+            results = _as_sequence(kernel(*tensors))
         writes, nbytes = tuple(map(self._new_slot, results)), sum(result.nbytes for result in results)
         self.steps.append(Step(kernel, reads, writes, nbytes, max(measured.peak_bytes if measured else 0, nbytes)))
         return [Value(tensor, slot) for tensor, slot in zip(results, writes, strict=True)]
 
-    def offer(self, op: Op, result: Value, offer: Offer) -> None:
+    def offer(self, op: Op, result: Value, offer: KernelOption) -> None:
         assert result.slot is not None
         reads = tuple(self._slot_of(value_of(arg)) for arg in offer.args)
         table = None if offer.table is None else self._slot_of(offer.table)
-        self.recording.offers[result.slot] = RecordedOffer(op.node, offer.form, reads, table, offer.then)
+        self.recording.offers[result.slot] = RecordedOption(op.node, offer.form, reads, table, offer.activation)
 
-    def remember(self, key: Hashable, make: Callable[[], list[Value]]) -> list[Value]:
-        return self.weights.remember((self.precision, key), make)
+    def cached(self, key: Hashable, make: Callable[[], list[Value]]) -> list[Value]:
+        return self.weights.cached((self.precision, key), make)
 
     def guard(self, flag: Value, message: str) -> None:
         sentence = f"The inputs do not fit {message}."
@@ -82,8 +82,8 @@ class Tracer:
         elif flag.tensor:
             raise ExecutionFault(sentence)
 
-    def has_room(self) -> bool:
-        return len(self.steps) < _MOST_STEPS
+    def can_unroll(self) -> bool:
+        return len(self.steps) < _MAX_STEPS
 
     def inline(self, subgraph: int, args: Sequence[Value]) -> list[Value]:
         graph = self.model.graphs[subgraph]
@@ -113,8 +113,8 @@ class Tracer:
         op = Op(node, graph, operands, self)
         steps, faults = len(self.steps), len(self.faults)
         try:
-            settled = all(value is None or value.permanent for value in values)
-            results = self.remember((node, *values), lambda: lower(op)) if settled else self.lower(op)
+            is_static = all(value is None or value.is_static for value in values)
+            results = self.cached((node, *values), lambda: lower(op)) if is_static else self.lower(op)
         except BaseException:
             del self.steps[steps:], self.faults[faults:]
             raise
@@ -136,5 +136,5 @@ class Tracer:
         return self.recording
 
 
-def _listed(result: torch.Tensor | Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+def _as_sequence(result: torch.Tensor | Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
     return [result] if isinstance(result, torch.Tensor) else result

@@ -16,22 +16,22 @@ class Weights:
     device: torch.device
     # Off only to measure what fusion gains.
     fuses: bool = True
-    remembered: dict[Hashable, list[Value]] = field(default_factory=dict)
+    cache: dict[Hashable, list[Value]] = field(default_factory=dict)
 
-    def remember(self, key: Hashable, make: Callable[[], list[Value]]) -> list[Value]:
-        if key not in self.remembered:
-            self.remembered[key] = [value if value.permanent else replace(value, permanent=True) for value in make()]
-        return self.remembered[key]
+    def cached(self, key: Hashable, make: Callable[[], list[Value]]) -> list[Value]:
+        if key not in self.cache:
+            self.cache[key] = [value if value.is_static else replace(value, is_static=True) for value in make()]
+        return self.cache[key]
 
     def constant(self, tensor: Tensor) -> Value:
         key = (id(tensor.data), tensor.dtype, tensor.shape, tensor.sparsity)
-        return self.remember(key, lambda: [Value(to_torch(decode(tensor)))])[0]
+        return self.cached(key, lambda: [Value(to_torch(decode(tensor)))])[0]
 
-    def placed(self, value: Value) -> torch.Tensor:
-        """On the device, where it then stays."""
-        value.on_device = self.copied(value)
+    def keep_on_device(self, value: Value) -> torch.Tensor:
+        """The value on the device, where it then stays."""
+        value.on_device = self.copy_to_device(value)
         return value.on_device
 
-    def copied(self, value: Value) -> torch.Tensor:
-        """On the device for as long as the caller holds it, such as float weights that a kernel takes packed."""
+    def copy_to_device(self, value: Value) -> torch.Tensor:
+        """The value on the device, without caching the copy. A kernel may need these weights only in packed form."""
         return value.tensor.to(self.device) if value.on_device is None else value.on_device

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from litesplit.engine.dtypes import Array, DType, Shape
 from litesplit.engine.kernels.spec import Requantization
-from litesplit.engine.kernels.vectors import MOST_SUMMED, Reduce
+from litesplit.engine.kernels.vectors import MAX_SUMMED, Reduce
 from litesplit.engine.kernels.windows import Pool
 from litesplit.engine.ops.common import Window
-from litesplit.engine.ops.context import Offer, Op, Value
+from litesplit.engine.ops.context import KernelOption, Op, Value
 from litesplit.engine.ops.families.pooling import pooling_window, window_counts, window_maxima, window_sums
 from litesplit.engine.ops.families.resizing import neighbours, offer_resize, resized_axes, step_ratio
 from litesplit.engine.ops.fixed_point import shift_right
@@ -28,13 +28,13 @@ def max_pool(op: Op) -> Value:
     return op.offer(result, lambda: _pool_kernel(op, window, result.shape, averages=False))
 
 
-def _pool_kernel(op: Op, window: Window, output: Shape, averages: bool) -> Offer | None:
+def _pool_kernel(op: Op, window: Window, output: Shape, averages: bool) -> KernelOption | None:
     shape, limits, area = op[0].shape, output_range(op), prod(window.extent)
-    if op[0].dtype not in BYTES or area > MOST_SUMMED or limits[0] > limits[1]:
+    if op[0].dtype not in BYTES or area > MAX_SUMMED or limits[0] > limits[1]:
         return None
     if averages and window.extent == shape[1:3] and window.positions == (1, 1) and not any(window.before):
-        return Offer(Reduce(shape[0], shape[3], area, 0, None, Requantization(0, *limits)), [op[0]])
-    return Offer(Pool(prod(output[:-1]), output[-1], sliding(window, shape), averages, *limits), [op[0]])
+        return KernelOption(Reduce(shape[0], shape[3], area, 0, None, Requantization(0, *limits)), [op[0]])
+    return KernelOption(Pool(prod(output[:-1]), output[-1], sliding(window, shape), averages, *limits), [op[0]])
 
 
 @lowers("AVERAGE_POOL_2D", on=NARROW, quantized=True)

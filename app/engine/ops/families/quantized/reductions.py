@@ -9,10 +9,10 @@ from torch import Tensor
 
 from litesplit.engine.dtypes import Array, DType
 from litesplit.engine.kernels.spec import Requantization
-from litesplit.engine.kernels.vectors import MOST_SOFTMAX_CLASSES, MOST_SUMMED, Reduce, Softmax
+from litesplit.engine.kernels.vectors import MAX_SOFTMAX_CLASSES, MAX_SUMMED, Reduce, Softmax
 from litesplit.engine.ops import fixed_point
 from litesplit.engine.ops.common import take, widened_for_min_max
-from litesplit.engine.ops.context import Offer, Op, Value, require
+from litesplit.engine.ops.context import KernelOption, Op, Value, require
 from litesplit.engine.ops.families.reductions import Reduction
 from litesplit.engine.ops.offers import MAX_LEFT_SHIFT, are_bytes
 from litesplit.engine.ops.quantization import scale_of, zero_point_of
@@ -38,15 +38,15 @@ def mean_or_sum(op: Op) -> Value:
             fixed_point.multiply(reduction.by(torch.sum, x).long() - zero * reduction.count, multiplier, shift)
         )
 
-    def describe() -> Offer | None:
+    def describe() -> KernelOption | None:
         shape = op[0].shape
         are_adjacent = reduction.axes and prod(shape[reduction.axes[0] : reduction.axes[-1] + 1]) == reduction.count
-        fits = reduction.count <= MOST_SUMMED and multiplier >= 0 and shift <= MAX_LEFT_SHIFT
+        fits = reduction.count <= MAX_SUMMED and multiplier >= 0 and shift <= MAX_LEFT_SHIFT
         if not (are_adjacent and fits and are_bytes(op[0].spec, op.output)):
             return None
         outer, inner = prod(shape[: reduction.axes[0]]), prod(shape[reduction.axes[-1] + 1 :])
         requantization = Requantization(zero_point_of(op.output), *output_range(op))
-        return Offer(
+        return KernelOption(
             Reduce(outer, inner, reduction.count, -zero * reduction.count, (multiplier, shift), requantization), [op[0]]
         )
 
@@ -127,8 +127,8 @@ def softmax_8(op: Op) -> Value:
 
     table = _exponentials(op, *_differences(op, op.options["beta"]))
     *others, classes = op[0].shape or (1,)
-    offer = Offer(Softmax(prod(others), classes, bits, lowest, highest), [op[0], table])
-    return op.offer(op.apply(softmax, op[0], table), lambda: offer if classes <= MOST_SOFTMAX_CLASSES else None)
+    offer = KernelOption(Softmax(prod(others), classes, bits, lowest, highest), [op[0], table])
+    return op.offer(op.apply(softmax, op[0], table), lambda: offer if classes <= MAX_SOFTMAX_CLASSES else None)
 
 
 @lowers("LOG_SOFTMAX", on=BYTES, quantized=True)

@@ -9,7 +9,7 @@ from litesplit.engine.dtypes import Array
 from litesplit.engine.graph import Graph, Model
 from litesplit.engine.kernels.epilogue import Lookup
 from litesplit.engine.ops.common import take
-from litesplit.engine.ops.context import Offer, Op, Refused, Value, require
+from litesplit.engine.ops.context import KernelOption, Op, Refused, Value, require
 from litesplit.engine.ops.quantization import scale_of, zero_point_of
 from litesplit.engine.ops.registry import lowers
 from litesplit.engine.ops.torch_dtypes import BYTES, NARROW, bounds, to_torch
@@ -50,4 +50,4 @@ def table_lookup(op: Op) -> Value:
         codes = np.maximum(codes, zero)
     table = op.prepare(lambda: _tabulate(op, codes.astype(op[0].dtype.numpy)))
     result = op.apply(lambda x, table: take(table, 0, x.int() - lowest), op[0], table)
-    return op.offer(result, lambda: Offer(Lookup(lowest), [op[0]], table) if op[0].dtype in BYTES else None)
+    return op.offer(result, lambda: KernelOption(Lookup(lowest), [op[0]], table) if op[0].dtype in BYTES else None)

@@ -34,13 +34,13 @@ class Batcher(Generic[T]):
             del self._models[model]
         return item
 
-    def take(self, most_rows: Callable[[Hashable], int]) -> list[T]:
+    def take(self, max_rows: Callable[[Hashable], int]) -> list[T]:
         """Remove and return the oldest requests of the next kind in turn: one, and more while their rows fit."""
         model, kinds = next(iter(self._models.items()))
         kind, queue = next(iter(kinds.items()))
         self._models.move_to_end(model)
         kinds.move_to_end(kind)
-        rows_left = most_rows(kind)
+        rows_left = max_rows(kind)
         taken: dict[int, T] = {}
         for ticket, (item, rows) in queue.items():
             if taken and rows > rows_left:

@@ -17,7 +17,7 @@ from litesplit.engine.kernels.spec import Tile
 
 ARCHITECTURES = 80, 89, 90
 # What one block may have on sm_89, the least of the three.
-MOST_SHARED_BYTES = 99 << 10
+MAX_SHARED_BYTES = 99 << 10
 Job = tuple[Launch, Tile, int]
 
 

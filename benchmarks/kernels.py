@@ -5,15 +5,15 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from benchmarks.counting import kernels_of, traced_with_kernels
-from benchmarks.cross_compiling import ARCHITECTURES, MOST_SHARED_BYTES, cross_compile, is_integer_product
+from benchmarks.cross_compiling import ARCHITECTURES, MAX_SHARED_BYTES, cross_compile, is_integer_product
 from benchmarks.models import PUBLIC, benchmark_set
 from benchmarks.table import Reaches, print_row, print_table
 from litesplit.engine.kernels.launch import Launch
 from litesplit.engine.precision import Precision
 from litesplit.workers.threads import usable_cores
 
-MOST_LAUNCHES = {"MobileNetV1 uint8": 35, "MoveNet": 170, "BlazeFace": 50, "Hand landmark": 60}
-MOST_WRITTEN_MB = {"MoveNet": 20}
+MAX_LAUNCHES = {"MobileNetV1 uint8": 35, "MoveNet": 170, "BlazeFace": 50, "Hand landmark": 60}
+MAX_WRITTEN_MB = {"MoveNet": 20}
 
 
 def count_launches(models: Iterable[tuple[str, bytes]], reaches: Reaches) -> None:
@@ -37,10 +37,10 @@ def count_launches(models: Iterable[tuple[str, bytes]], reaches: Reaches) -> Non
             f"{before.written_bytes / 1e6:.1f} → {after.written_bytes / 1e6:.1f}",
             " → ".join(f"{stage.peak_bytes / 1e6:.1f}" for stage in stages),
         )
-        if name in MOST_LAUNCHES:
-            reaches.add(f"{name}, launches", len(after.names), "at most", MOST_LAUNCHES[name], "")
-        if name in MOST_WRITTEN_MB:
-            reaches.add(f"{name}, intermediates", after.written_bytes / 1e6, "at most", MOST_WRITTEN_MB[name], " MB")
+        if name in MAX_LAUNCHES:
+            reaches.add(f"{name}, launches", len(after.names), "at most", MAX_LAUNCHES[name], "")
+        if name in MAX_WRITTEN_MB:
+            reaches.add(f"{name}, intermediates", after.written_bytes / 1e6, "at most", MAX_WRITTEN_MB[name], " MB")
 
 
 def compile_all(launches: Iterable[Launch], reaches: Reaches) -> None:
@@ -54,7 +54,7 @@ def compile_all(launches: Iterable[Launch], reaches: Reaches) -> None:
     for (launch, tile, architecture), binary in zip(jobs, cross_compile(jobs, usable_cores()), strict=True):
         by_kernel[type(launch.kernel).__name__].append(binary)
         missing += is_integer_product(launch) and not binary.has_int8_tensor_cores
-        if binary.spilled_bytes or binary.shared_bytes > MOST_SHARED_BYTES:
+        if binary.spilled_bytes or binary.shared_bytes > MAX_SHARED_BYTES:
             spilling += is_integer_product(launch)
             print(f"sm_{architecture}: {binary.spilled_bytes} spilled, {binary.shared_bytes} shared: {tile} {launch}")
     print_table(["Kernel", "Binaries", "With int8 tensor cores", "With spills", "Most registers", "Most shared, KiB"])

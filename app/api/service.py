@@ -96,8 +96,8 @@ class Service:
             choice,
             fields.precision or choice.default_precision,
             step,
-            states_target=fields.target is not None,
-            states_precision=fields.precision is not None,
+            has_explicit_target=fields.target is not None,
+            has_explicit_precision=fields.precision is not None,
             top_k=top_k,
         )
         start, inferred = time.monotonic(), None

@@ -51,12 +51,12 @@ def strict_runner(model: Model, device: str, kernels: Kernels, threads: int | No
 def read_sample(
     runner: "ModelRunner", options: "RunOptions", path: Path | None, decoding: Files, seed: int = 0
 ) -> "Request":
-    from litesplit.engine.tasks.files import files_by_input
+    from litesplit.engine.tasks.files import decode_inputs, files_by_input
     from litesplit.engine.tools.compare import one_sample
 
     inputs = None
     if path:
-        names = runner.signature(options.signature).inputs
-        parts = files_by_input(File(path.name, read_file(path)), names, runner.limits)
-        inputs = {name: decoding._replace(files=[part]) for name, part in parts.items()}
+        signature = runner.signature(options.signature)
+        parts = files_by_input(File(path.name, read_file(path)), signature.inputs, runner.limits)
+        inputs = decode_inputs(runner, signature, {name: decoding._replace(files=[x]) for name, x in parts.items()})
     return one_sample(runner, inputs, options, seed)

@@ -172,12 +172,12 @@ class Model:
             return self._analysis.advice(*self._plan(target, max_delegated_partitions, allow_quant_ops, opencl))
 
     def _plan(
-        self, target: str | None, most_partitions: int | None, allow_quant_ops: bool | None, opencl: bool | None
+        self, target: str | None, max_partitions: int | None, allow_quant_ops: bool | None, opencl: bool | None
     ) -> tuple[Choice, Sequence[Timing]]:
         base = self._choice_for(target)
         choice = choice_of(
             base.target,
-            base.max_delegated_partitions if most_partitions is None else most_partitions,
+            base.max_delegated_partitions if max_partitions is None else max_partitions,
             base.allow_quant_ops if allow_quant_ops is None else allow_quant_ops,
             base.opencl if opencl is None else opencl,
         )

@@ -35,7 +35,7 @@ class _Entry(NamedTuple):
 @dataclass(frozen=True)
 class CompileCache:
     folder: Path
-    most_bytes: int
+    max_bytes: int
 
     @property
     def inductor_folder(self) -> Path:
@@ -74,7 +74,7 @@ class CompileCache:
         While a compile is under way this waits for it or, without `wait`, leaves the pruning to it.
         """
         try:
-            if sum(entry.size for entry in self._entries()) > self.most_bytes:
+            if sum(entry.size for entry in self._entries()) > self.max_bytes:
                 with self._locked(fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB):
                     self._remove_oldest(min(keep_since or time.time(), time.time() - _IN_USE_SECONDS))
         except BlockingIOError:
@@ -84,7 +84,7 @@ class CompileCache:
 
     def _remove_oldest(self, keep_since: float) -> None:
         entries = sorted(self._entries())
-        excess = sum(entry.size for entry in entries) - self.most_bytes
+        excess = sum(entry.size for entry in entries) - self.max_bytes
         for entry in entries:
             # A worker may have used it since it was listed.
             if excess <= 0 or _entry(entry.files).last_used >= keep_since:

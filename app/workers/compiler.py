@@ -25,10 +25,10 @@ def _compile(job: CompileJob, cache: CompileCache) -> None:
 
 
 class ChildCompiler:
-    def __init__(self, cache: Path, most_bytes: int = DEFAULT_LIMITS.max_compile_cache_bytes) -> None:
+    def __init__(self, cache: Path, max_bytes: int = DEFAULT_LIMITS.max_compile_cache_bytes) -> None:
         # Private, because these files are run as code.
         cache.mkdir(mode=0o700, parents=True, exist_ok=True)
-        self.cache = CompileCache(cache, most_bytes)
+        self.cache = CompileCache(cache, max_bytes)
         self.cache.prune(wait=False)
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(self.cache.inductor_folder)
         # With more threads, inductor starts a pool of processes that would outlive a killed worker.

@@ -166,17 +166,17 @@ class Engine:
     """One signature of a model in a strict runner, row by row and with no check of the inputs."""
 
     def __init__(
-        self, content, device=None, target="torch", precision=Precision.EXACT, key=None, claimed=None, strict=True
+        self, content, device=None, target="torch", precision=Precision.EXACT, key=None, claimed=None, **runner
     ):
-        self.runner = ModelRunner(read_model(content), device or open_device("cpu"), strict=strict)
+        self.runner = ModelRunner(read_model(content), device or open_device("cpu"), strict=True, **runner)
         self.loaded, self.signature = (
             self.runner.loaded,
             self.runner.signature(key or next(iter(self.runner.signatures))),
         )
         if claimed is None:
-            self.executable = self.runner.assemble(self.signature, Choice(target), precision, dict, strict)
+            self.executable = self.runner.assemble(self.signature, Choice(target), precision, dict, strict=True)
         else:
-            self.executable = self.loaded.assemble(self.signature, claimed, precision, strict)
+            self.executable = self.loaded.assemble(self.signature, claimed, precision)
 
     def rows(self, samples, states=None):
         rows = [

@@ -61,13 +61,13 @@ def replaying(graph_api=None, **fields):
 class SmallMemory(TorchDispatchMode):
     """A GPU that has no room for a tensor past a size."""
 
-    def __init__(self, most_bytes):
+    def __init__(self, max_bytes):
         super().__init__()
-        self.most_bytes, self.refusals = most_bytes, 0
+        self.max_bytes, self.refusals = max_bytes, 0
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         result = function(*args, **(kwargs or {}))
-        if any(isinstance(leaf, torch.Tensor) and leaf.nbytes > self.most_bytes for leaf in tree_leaves(result)):
+        if any(isinstance(leaf, torch.Tensor) and leaf.nbytes > self.max_bytes for leaf in tree_leaves(result)):
             self.refusals += 1
             raise torch.OutOfMemoryError("CUDA out of memory")
         return result

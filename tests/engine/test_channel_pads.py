@@ -5,6 +5,7 @@ import pytest
 
 from litesplit.engine.passes.channel_pads import with_concatenated_pads
 from litesplit.engine.precision import Precision
+from litesplit.engine.results import Timing
 from litesplit.engine.tflite.builder import GraphBuilder, affine
 from litesplit.engine.tflite.reader import read_model
 from litesplit.errors import ExecutionFault
@@ -23,8 +24,12 @@ def padded_twice(shape=(1, 3, 5, 4), amounts=CHANNELS, dtype="float32", **fields
     return net.graph(net.op("ADD", x, x, name="y"))
 
 
+ALL_ON_LITERT = Timing("default", 0, Precision.FAST, "cpu", (), ())
+
+
 def served(graph, target="auto", precision=Precision.FAST):
-    return Engine(packed(graph), target=target, precision=precision)
+    """With every node on LiteRT, which is where `auto` rewrites."""
+    return Engine(packed(graph), target=target, precision=precision, timing_store=lambda *_: ALL_ON_LITERT)
 
 
 def given_to_litert(engine):

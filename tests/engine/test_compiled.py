@@ -13,7 +13,7 @@ from litesplit.engine.lru import Lru
 from litesplit.engine.precision import Precision
 from litesplit.engine.tflite.builder import GraphBuilder, affine
 from tests.engine.cases import CASES
-from tests.engine.harness import Engine, assert_matches_litert
+from tests.engine.harness import Engine, assert_matches_litert, assert_same, oracle_for
 from tests.engine.stand_ins import replaying
 from tests.engine.test_fusion import attention, built, torch_layer_norm
 from tests.engine.test_tiers import doubled, numbered, warmed
@@ -32,7 +32,10 @@ class Compiler:
 def test_a_whole_partition_is_compiled_then_captured(device, tmp_path):
     content, samples = built(lambda net, x: attention(net, torch_layer_norm(net, net.conv(x))))
     device = replace(device if device.graph_api else replaying(), compiler=Compiler(tmp_path), graphs=Lru(8))
-    rows = assert_matches_litert(content, samples, device, tolerance=1e-4, steps=RUNS_BEFORE_CAPTURE + 1)
+    engine = Engine(content, device)
+    for _ in range(RUNS_BEFORE_CAPTURE + 1):
+        for row, sample in zip(rows := engine.rows(samples), samples, strict=True):
+            assert_same(engine.on_torch(row), oracle_for(content)(sample), 1e-4)
     assert (rows[0].ran[0].tier, len(device.graphs.entries)) == ("compiled", 1)
 
 

@@ -6,14 +6,13 @@ import numpy as np
 import pytest
 
 from litesplit.engine.analysis.delegate_check import check_delegate
-from litesplit.engine.backends.loaded_model import LoadedModel
 from litesplit.engine.backends.targets import plan_for
 from litesplit.engine.graph import NO_ORIGIN, Model
 from litesplit.engine.partition.report import report
 from litesplit.engine.passes.normalize import normalize
-from litesplit.engine.precision import Precision
-from litesplit.engine.requests import Choice
+from litesplit.engine.requests import Choice, RunOptions
 from litesplit.engine.results import to_plain
+from litesplit.engine.runner import ModelRunner
 from litesplit.engine.tflite.builder import GraphBuilder, GraphEditor, make_node
 from litesplit.engine.tflite.control_dependencies import CONTROL_METADATA, encode_edges, stated_edges
 from litesplit.engine.tflite.origins import numbered
@@ -76,11 +75,9 @@ EDITS = [
 @pytest.mark.parametrize("target", ["torch", "litert-gpu"])
 @pytest.mark.parametrize(("change", "wanted", "mobile_backends"), EDITS)
 def test_an_edited_model_runs_where_its_plan_says(change, wanted, mobile_backends, target, device):
-    model = edit(chain(), change)
-    loaded = LoadedModel(model, device)
-    row = loaded.executable("default", Choice(target), Precision.EXACT).run_one(loaded.row("default", {"x": X}))
-    np.testing.assert_allclose(row.values[model.graphs[0].outputs[0]], wanted, rtol=1e-5)
-    assert [ran.backend for ran in row.ran] == (["torch"] if target == "torch" else mobile_backends)
+    result = ModelRunner(edit(chain(), change), device, strict=True).run({"x": X}, RunOptions(choice=Choice(target)))
+    np.testing.assert_allclose(*result.outputs.values(), wanted, rtol=1e-5)
+    assert [ran.backend for ran in result.partitions] == (["torch"] if target == "torch" else mobile_backends)
 
 
 @pytest.mark.parametrize("target", ["torch", "litert-gpu", "gpu-classic", "cpu", "auto"])

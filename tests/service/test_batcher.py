@@ -3,8 +3,8 @@ from litesplit.workers.worker.batcher import Batcher
 
 def filled(*requests):
     batcher = Batcher()
-    for ticket, (model, kind, rows) in enumerate(requests):
-        batcher.add(ticket, model, kind, ticket, rows)
+    for call_id, (model, kind, rows) in enumerate(requests):
+        batcher.add(call_id, model, kind, call_id, rows)
     return batcher
 
 

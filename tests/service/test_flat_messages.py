@@ -35,7 +35,7 @@ def test_an_array_keeps_its_type_shape_and_values(dtype, part):
 
 
 def test_a_call_keeps_every_field():
-    sent = call({"x": Files([File("a", b"b")], [1], [2])}, step=Step("s", True, False), top_k=2, alone=True)
+    sent = call({"x": Files([File("a", b"b")], [1], [2])}, step=Step("s", True, False), top_k=2, unbatched=True)
     got = crossed(sent)
     assert got == sent and got.job.precision is Precision.FAST
     assert [type(x) for x in (got, got.job, got.job.choice, got.job.inputs["x"])] == [Call, Infer, Choice, Files]

@@ -50,7 +50,7 @@ def test_a_task_that_fails_is_logged_and_one_that_is_cancelled_is_not(caplog):
 
 def test_the_cluster_is_still_followed_after_an_unexpected_error(tmp_path, monkeypatch, caplog):
     places = Mock(side_effect=KeyError("NodeID"))
-    monkeypatch.setattr(membership, "places", places)
+    monkeypatch.setattr(membership, "actor_specs", places)
     monkeypatch.setattr(membership, "_PERIOD_SECONDS", 0.001)
 
     async def run():

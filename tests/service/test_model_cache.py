@@ -16,7 +16,7 @@ from tests.graphs import scaler
 def test_a_store_that_failed_is_not_asked_again_for_each_waiting_request(monkeypatch):
     monkeypatch.setattr(model_cache, "time", clock := SimpleNamespace(monotonic=lambda: 100))
     store = Mock(**{"content.side_effect": [StoreUnavailable("It is silent."), scaler()]})
-    cache = model_cache.ModelCache(store, Limits(), open_device("cpu"), SimpleNamespace(threads=1, sharers=1))
+    cache = model_cache.ModelCache(store, Limits(), open_device("cpu"), SimpleNamespace(threads=1, workers_on_device=1))
     for model_id in "aab":
         with pytest.raises(StoreUnavailable, match="silent"):
             cache.get(model_id)
@@ -29,7 +29,7 @@ def test_a_store_that_failed_is_not_asked_again_for_each_waiting_request(monkeyp
 def cache_with_graphs(graph_api, limits):
     """Three models, each of which has captured a graph for inputs of 1 MiB."""
     store = Mock(**{"content.return_value": scaler(shape=(1, 1 << 18))})
-    cache = model_cache.ModelCache(store, limits, replaying(graph_api), SimpleNamespace(threads=1, sharers=1))
+    cache = model_cache.ModelCache(store, limits, replaying(graph_api), SimpleNamespace(threads=1, workers_on_device=1))
     for model_id in "abc":
         for _ in range(RUNS_BEFORE_CAPTURE):
             cache.get(model_id).run({"x": np.ones((1, 1 << 18), np.float32)})

@@ -2,8 +2,10 @@ import hashlib
 import re
 
 import pytest
+from pydantic import TypeAdapter
 
 from litesplit.api.codec import schemas
+from litesplit.engine.results import to_plain
 from tests.graphs import interrupted, one_node, scaler
 from tests.service.client import ok, own_server, refused
 
@@ -76,7 +78,7 @@ def test_reports_and_advice_follow_their_schemas(api, query, claimed):
     model = api.upload(interrupted())
     for route, schema in ("partitions", schemas.Report), ("advice", schemas.Advice):
         reply = ok(api.http.get(f"/models/{model}/{route}?{query}"))
-        assert schema.model_validate(reply).model_dump(exclude_unset=True) == reply
+        assert to_plain(TypeAdapter(schema).validate_python(reply)) == reply
         assert reply["summary"]["delegated_nodes"] == claimed
 
 

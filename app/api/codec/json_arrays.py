@@ -11,8 +11,8 @@ import simdjson
 from litesplit.engine.dtypes import Array
 
 _SMALLEST_ARRAY = 256
-_MOST_MEMBERS = 256
-_MOST_DEPTH = 8
+_MAX_MEMBERS = 256
+_MAX_DEPTH = 8
 _ALL_BUT_STRUCTURE = bytes(set(range(256)) - set(b"[],"))
 
 
@@ -77,12 +77,12 @@ def _convert(value: Any, budget: int, depth: int) -> tuple[Any, bytes]:
     while isinstance(first, simdjson.Array) and len(first):
         shape.append(len(first))
         first = first[0]
-    if type(first) in (int, float) and len(shape) <= _MOST_DEPTH and _SMALLEST_ARRAY <= prod(shape) <= budget:
+    if type(first) in (int, float) and len(shape) <= _MAX_DEPTH and _SMALLEST_ARRAY <= prod(shape) <= budget:
         structure = b""
         for length in reversed(shape):
             structure = b"[" + (structure + b",") * (length - 1) + structure + b"]"
         return JsonArray(value, tuple(shape)), structure
-    if depth > _MOST_DEPTH or len(value) > _MOST_MEMBERS:
+    if depth > _MAX_DEPTH or len(value) > _MAX_MEMBERS:
         raise Irregular
     is_array = type(value) is simdjson.Array
     keys: Iterable[Any] = range(len(value)) if is_array else dict.fromkeys(value.keys())

@@ -14,7 +14,7 @@ from litesplit import errors
 from litesplit.api.codec import schemas
 from litesplit.api.codec.parsing import malformed
 from litesplit.errors import LitesplitError, MalformedRequest
-from litesplit.workers.internal_error import bug
+from litesplit.workers.internal_error import log_internal_error
 
 STATUSES: dict[type[LitesplitError], int] = {
     errors.MalformedRequest: 400,
@@ -68,7 +68,7 @@ def error_response(scope: Scope, status: int, code: str, detail: str, headers: M
 def response_for(scope: Scope, error: Exception) -> Response:
     if isinstance(error, ClientDisconnect):
         error = MalformedRequest("The client left before the request was answered.")
-    known = error if isinstance(error, LitesplitError) and type(error) in STATUSES else bug(error)
+    known = error if isinstance(error, LitesplitError) and type(error) in STATUSES else log_internal_error(error)
     return error_response(scope, STATUSES[type(known)], known.code, str(known))
 
 

@@ -17,18 +17,14 @@ from litesplit.engine.precision import Precision
 from litesplit.engine.requests import RunOptions
 from litesplit.engine.results import Comparison, Difference, TensorDifference, json_fields
 from litesplit.engine.runner import ModelRunner, Request
-from litesplit.engine.tasks.files import decode_inputs
 from litesplit.engine.tasks.values import dequantized
 from litesplit.engine.tolerances import TOLERANCES
 from litesplit.errors import InputMismatch
 
 
 def one_sample(runner: ModelRunner, inputs: Mapping[str, Any] | None, options: RunOptions, seed: int = 0) -> Request:
-    """A request of one sample, from arrays or files. Without inputs it is random."""
-    signature = runner.signature(options.signature)
-    arrays = (
-        random_sample(runner.model, signature, seed) if inputs is None else decode_inputs(runner, signature, inputs)
-    )
+    """A request of one sample, which without inputs is random."""
+    arrays = random_sample(runner.model, runner.signature(options.signature), seed) if inputs is None else inputs
     request = runner.request(arrays, options)
     if len(request.rows) > 1:
         raise InputMismatch(f"The inputs hold {len(request.rows)} samples, but this takes one: send the first alone.")

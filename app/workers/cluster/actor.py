@@ -18,7 +18,7 @@ from litesplit.store.models import ModelStore
 from litesplit.workers.background_tasks import start_task
 from litesplit.workers.cluster.connection import ray
 from litesplit.workers.cluster.tcp_channel import Endpoint, TcpChannel, listen
-from litesplit.workers.internal_error import bug
+from litesplit.workers.internal_error import log_internal_error
 from litesplit.workers.ipc.messages import Forget, Job, Status
 from litesplit.workers.pool.link import LocalLink, WorkerEnded
 from litesplit.workers.pool.supervisor import Supervisor
@@ -33,7 +33,7 @@ class NeedsModel(Exception):
 
 
 class RemoteCall(NamedTuple):
-    ticket: int
+    call_id: int
     job: Job
     # Machines share no clock, so the deadline travels as a duration.
     seconds: float
@@ -41,7 +41,7 @@ class RemoteCall(NamedTuple):
 
 
 class RemoteReply(NamedTuple):
-    ticket: int
+    call_id: int
     outcome: Any
     # The pool detects a lost sequence by a change of pid, and cannot wait for the next status.
     pid: int | None
@@ -98,16 +98,16 @@ class WorkerActor:
 
         async def answer(call: RemoteCall) -> None:
             outcome = await self._run(call)
-            del calls[call.ticket]
-            channel.send(RemoteReply(call.ticket, outcome, self._local_link().status.pid))
+            del calls[call.call_id]
+            channel.send(RemoteReply(call.call_id, outcome, self._local_link().status.pid))
 
         try:
             async for message in channel:
                 if isinstance(message, RemoteCall):
-                    calls[message.ticket] = start_task(answer(message), "Answering a server's call")
+                    calls[message.call_id] = start_task(answer(message), "Answering a server's call")
                 elif isinstance(message, Forget):
                     await self._forget(message.model_id)
-                elif cancelled := calls.pop(message.ticket, None):
+                elif cancelled := calls.pop(message.call_id, None):
                     cancelled.cancel()
         finally:
             for abandoned in calls.values():
@@ -122,7 +122,7 @@ class WorkerActor:
         except (LitesplitError, WorkerEnded) as error:
             return error
         except Exception as error:
-            return bug(error)
+            return log_internal_error(error)
 
     async def store_model(self, model_id: str, content: bytes) -> LitesplitError | None:
         """Store a model's bytes on this node. An error is returned, since Ray would wrap a raised one in its own."""

@@ -10,7 +10,7 @@ from litesplit.config import MIB, Limits
 from litesplit.engine.requests import File, Kernels
 from litesplit.errors import NoWorker
 from litesplit.workers.bulk import BulkRunner, BulkSettings, Outcome
-from litesplit.workers.cluster.connection import places, ray
+from litesplit.workers.cluster.connection import actor_specs, ray
 
 log = logging.getLogger(__name__)
 _CHUNK_BYTES = 32 * MIB
@@ -51,7 +51,7 @@ class ClusterRunner:
     def _add_actors(self) -> None:
         """An actor gets files once it has answered an empty call, since the cluster may have no room for it."""
         runners: Any = ray.remote(BulkRunner)
-        for place in places(self.device, None):
+        for place in actor_specs(self.device, None):
             if place.name not in self.actors:
                 computing = place.device, self.threads or place.cores, self.kernels
                 actor = runners.options(**place.options).remote(*self.arguments, *computing)

@@ -15,7 +15,7 @@ try:
 except ImportError as error:
     raise BadConfiguration('--ray-address needs Ray: install litesplit with pip install ".[ray]".') from error
 
-__all__ = ["ActorSpec", "connect", "places", "ray"]
+__all__ = ["ActorSpec", "actor_specs", "connect", "ray"]
 
 
 class ActorSpec(NamedTuple):
@@ -39,7 +39,7 @@ def connect(address: str) -> None:
         ) from error
 
 
-def places(device: str, workers: int | None) -> Iterator[ActorSpec]:
+def actor_specs(device: str, workers: int | None) -> Iterator[ActorSpec]:
     """The actors to run: one for each GPU. Without GPUs, `workers` of them on any nodes, or else one on each node."""
     nodes = {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
     gpus = [(node, gpu) for node, has in sorted(nodes.items()) for gpu in range(int(has.get("GPU", 0)))]

@@ -20,7 +20,7 @@ class RayLink:
     def __init__(self, name: str, actor: Any, channel: TcpChannel, status: Status, store: ModelStore) -> None:
         self.name, self.actor, self.channel, self.status, self.store = name, actor, channel, status, store
         self.on_death: Callable[[str], None] = lambda _: None
-        self.load, self.is_open, self._tickets = 0, True, count()
+        self.load, self.is_open, self._call_ids = 0, True, count()
         self._sending: dict[str, asyncio.Task[None]] = {}
         self._waiting: dict[int, asyncio.Future[Any]] = {}
         self._reading = start_task(self._read(), f"Reading from the Ray worker {name}")
@@ -45,20 +45,20 @@ class RayLink:
     async def _call_once(self, job: Job, deadline: float) -> Any:
         if not self.is_open:
             raise WorkerEnded(was_running=False)
-        ticket = next(self._tickets)
-        answer = self._waiting[ticket] = asyncio.get_running_loop().create_future()
+        call_id = next(self._call_ids)
+        answer = self._waiting[call_id] = asyncio.get_running_loop().create_future()
         try:
-            self.channel.send(RemoteCall(ticket, job, deadline - time.monotonic(), request_id.get()))
+            self.channel.send(RemoteCall(call_id, job, deadline - time.monotonic(), request_id.get()))
             return await answer
         finally:
-            if self._waiting.pop(ticket, None):
-                self.channel.send(Cancel(ticket))
+            if self._waiting.pop(call_id, None):
+                self.channel.send(Cancel(call_id))
 
     async def _read(self) -> None:
         try:
             async for reply in self.channel:
                 self.status = self.status._replace(pid=reply.pid)
-                if (answer := self._waiting.pop(reply.ticket, None)) and not answer.done():
+                if (answer := self._waiting.pop(reply.call_id, None)) and not answer.done():
                     answer.set_result(reply.outcome)
         finally:
             self.close()

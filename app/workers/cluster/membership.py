@@ -9,7 +9,7 @@ from litesplit.config import Config
 from litesplit.store.models import ModelStore
 from litesplit.workers.background_tasks import start_task
 from litesplit.workers.cluster.actor import WorkerActor
-from litesplit.workers.cluster.connection import ActorSpec, places, ray
+from litesplit.workers.cluster.connection import ActorSpec, actor_specs, ray
 from litesplit.workers.cluster.link import RayLink
 from litesplit.workers.cluster.tcp_channel import open_channel
 from litesplit.workers.pool.routing import Pool
@@ -42,7 +42,7 @@ class Membership:
 
     async def _discover_actors(self) -> None:
         self._monitors = {name: task for name, task in self._monitors.items() if not task.done()}
-        for spec in await asyncio.to_thread(lambda: list(places(self.config.device, self.config.workers))):
+        for spec in await asyncio.to_thread(lambda: list(actor_specs(self.config.device, self.config.workers))):
             if spec.name not in self._monitors:
                 actor = await asyncio.to_thread(self._get_or_start_actor, spec)
                 self._monitors[spec.name] = start_task(

@@ -24,9 +24,9 @@ def flattened(message: Any) -> Flat:
     if type(message) is Call and type(message.job) is Infer:
         model_id, signature, inputs, (target, *settings), precision, *rest = message.job
         job = model_id, signature, _flat_arrays(inputs), (str(target), *settings), str(precision), *rest
-        return _CALL, message.ticket, job, *message[2:]
+        return _CALL, message.call_id, job, *message[2:]
     if type(message) is Reply and type(message.result) is Inferred and message.error is None:
-        return _REPLY, message.ticket, _flat_arrays(message.result.outputs), *message.result[1:]
+        return _REPLY, message.call_id, _flat_arrays(message.result.outputs), *message.result[1:]
     return _OTHER, message
 
 

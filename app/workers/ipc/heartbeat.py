@@ -8,13 +8,13 @@ from contextlib import contextmanager
 
 from litesplit.workers.ipc.shared_memory import anonymous_file
 
-_MOST_TICKETS = 2045
+_MAX_CALL_IDS = 2045
 # How long past a deadline a worker may run before the supervisor kills it.
 GRACE_SECONDS = 1.0
 
 
 def new_heartbeat_file() -> int:
-    return anonymous_file(8 * (_MOST_TICKETS + 3))
+    return anonymous_file(8 * (_MAX_CALL_IDS + 3))
 
 
 class Heartbeat:
@@ -25,15 +25,15 @@ class Heartbeat:
         self._words = memoryview(self._memory)[16:].cast("Q")
         self._starts = memoryview(self._memory)[8:16].cast("Q")
 
-    def promise(self, due: float) -> None:
+    def set_deadline(self, due: float) -> None:
         """Set the time at which, after `GRACE_SECONDS`, the supervisor takes the worker for stuck."""
         self._due[0] = due + GRACE_SECONDS
 
-    def running(self, tickets: Sequence[int]) -> None:
+    def set_running(self, call_ids: Sequence[int]) -> None:
         """Record the calls that the worker is running, which tell the pool what it was doing if it dies."""
-        tickets = tickets[:_MOST_TICKETS]
-        struct.pack_into(f"<{len(tickets)}Q", self._memory, 24, *tickets)
-        self._words[0] = len(tickets)
+        call_ids = call_ids[:_MAX_CALL_IDS]
+        struct.pack_into(f"<{len(call_ids)}Q", self._memory, 24, *call_ids)
+        self._words[0] = len(call_ids)
 
     @contextmanager
     def extended(self, seconds: float) -> Iterator[None]:
@@ -57,5 +57,5 @@ class Heartbeat:
         return time.monotonic() > self._due[0]
 
     @property
-    def tickets(self) -> list[int]:
+    def call_ids(self) -> list[int]:
         return self._words[1 : 1 + self._words[0]].tolist()

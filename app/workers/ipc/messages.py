@@ -27,11 +27,11 @@ class Infer(NamedTuple):
     precision: Precision
     step: Step | None = None
     # False where the request left them to the defaults, which within a sequence are those of its start.
-    states_target: bool = True
-    states_precision: bool = True
+    has_explicit_target: bool = True
+    has_explicit_precision: bool = True
     top_k: int = 0
     # Shares a batch with no other request.
-    alone: bool = False
+    unbatched: bool = False
 
 
 class Inferred(NamedTuple):
@@ -86,7 +86,7 @@ Job = Infer | Tune | Compare | Describe | Report | Unpack
 
 class Call(NamedTuple):
     # Identifies the call in its `Reply` or `Cancel`.
-    ticket: int
+    call_id: int
     job: Job
     # On the monotonic clock, which the processes of one machine share.
     sent: float
@@ -95,7 +95,7 @@ class Call(NamedTuple):
 
 
 class Cancel(NamedTuple):
-    ticket: int
+    call_id: int
 
 
 class Forget(NamedTuple):
@@ -105,7 +105,7 @@ class Forget(NamedTuple):
 
 
 class Reply(NamedTuple):
-    ticket: int
+    call_id: int
     result: Any = None
     error: LitesplitError | None = None
 

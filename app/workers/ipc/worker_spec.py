@@ -10,7 +10,7 @@ class WorkerSpec:
     device: str
     threads: int
     # How many workers share the device's memory.
-    sharers: int
+    workers_on_device: int
     # To connect, send one end of a socket pair through this descriptor.
     connect_fd: int
     heartbeat_fd: int

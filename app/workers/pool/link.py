@@ -16,7 +16,7 @@ from litesplit.workers.ipc.messages import Call, Cancel, Forget, Job, Reply, Sta
 from litesplit.workers.ipc.worker_spec import WorkerSpec
 
 # Unique among the processes that share a worker.
-_TICKETS = count(secrets.randbits(62))
+_CALL_IDS = count(secrets.randbits(62))
 
 
 class WorkerEnded(Exception):
@@ -79,19 +79,19 @@ class LocalLink:
         return len(self._pending)
 
     async def call(self, job: Job, deadline: float, file: int | None = None) -> Any:
-        ticket, now = next(_TICKETS), time.monotonic()
+        call_id, now = next(_CALL_IDS), time.monotonic()
         answer = self._loop.create_future()
-        self._pending[ticket] = answer, job.model_id
+        self._pending[call_id] = answer, job.model_id
         timer = self._loop.call_later(deadline - now, self._expire, answer)
         try:
-            self._send(Call(ticket, job, now, deadline, request_id.get()), file)
+            self._send(Call(call_id, job, now, deadline, request_id.get()), file)
             return await answer
         finally:
             timer.cancel()
-            if self._pending.pop(ticket, None):
-                self._send(Cancel(ticket))
-                running, abandoned = self._heartbeat.tickets, self._abandoned | {ticket: job.model_id}
-                self._abandoned = {ticket: abandoned[ticket] for ticket in running if ticket in abandoned}
+            if self._pending.pop(call_id, None):
+                self._send(Cancel(call_id))
+                running, abandoned = self._heartbeat.call_ids, self._abandoned | {call_id: job.model_id}
+                self._abandoned = {call_id: abandoned[call_id] for call_id in running if call_id in abandoned}
 
     @staticmethod
     def _expire(answer: "asyncio.Future[Any]") -> None:
@@ -124,22 +124,22 @@ class LocalLink:
         try:
             for message, _ in self._channel.receive():
                 if isinstance(message, Reply):
-                    self._resolve(message.ticket, message.result, message.error)
+                    self._resolve(message.call_id, message.result, message.error)
                 else:
                     self.status = message
         except ConnectionError:
-            running = self._heartbeat.tickets
+            running = self._heartbeat.call_ids
             self.close()
             self._connect()
-            models = self._abandoned | {ticket: model_id for ticket, (_, model_id) in self._pending.items()}
+            models = self._abandoned | {call_id: model_id for call_id, (_, model_id) in self._pending.items()}
             self._abandoned = {}
-            if len(running_models := {models[ticket] for ticket in running if ticket in models}) == 1:
+            if len(running_models := {models[call_id] for call_id in running if call_id in models}) == 1:
                 self.on_death(running_models.pop())
-            for ticket in list(self._pending):
-                self._resolve(ticket, None, WorkerEnded(ticket in running))
+            for call_id in list(self._pending):
+                self._resolve(call_id, None, WorkerEnded(call_id in running))
 
-    def _resolve(self, ticket: int, result: Any, error: Exception | None) -> None:
-        answer, _ = self._pending.pop(ticket, (None, ""))
+    def _resolve(self, call_id: int, result: Any, error: Exception | None) -> None:
+        answer, _ = self._pending.pop(call_id, (None, ""))
         if answer is None or answer.done():
             return
         if error:

@@ -22,7 +22,7 @@ from litesplit.workers.pool.link import Link, WorkerEnded
 
 log = logging.getLogger(__name__)
 # A request is retried when its worker ends: once if it was running, and up to this many tries if it only waited.
-_MOST_ATTEMPTS = 4
+_MAX_ATTEMPTS = 4
 _STORE_FAILING_SECONDS = 30
 # A worker's name and its process.
 _Owner = tuple[str, int | None]
@@ -129,7 +129,7 @@ class Pool:
 
     async def _call(self, role: str, job: Job, deadline: float, file: int | None = None) -> Any:
         has_run = False
-        for _ in range(_MOST_ATTEMPTS):
+        for _ in range(_MAX_ATTEMPTS):
             if role == INFERENCE:
                 self._check_quarantine(job.model_id)
             try:
@@ -142,7 +142,7 @@ class Pool:
                 if ended.was_running and has_run:
                     break
                 has_run |= ended.was_running
-                job = job._replace(alone=True) if has_run and isinstance(job, Infer) else job
+                job = job._replace(unbatched=True) if has_run and isinstance(job, Infer) else job
         raise WorkerLost("The workers that took this request ended before they answered: the server's log says why.")
 
     async def _infer_step(self, job: Infer, deadline: float) -> Inferred:

@@ -119,7 +119,7 @@ class Supervisor:
         log.warning("Replacing the %s worker %d, which %s", worker.spec.role, process.pid, cause)
         _kill(process)
         # One that fails by itself, and not over a request, would fail again at once.
-        failed_while_idle = process.returncode > 0 and not worker.heartbeat.tickets
+        failed_while_idle = process.returncode > 0 and not worker.heartbeat.call_ids
         worker.backoff = min(2 * worker.backoff + 0.25, _LONGEST_BACKOFF) if failed_while_idle else 0
         worker.process, worker.start_at = None, now + worker.backoff
 
@@ -129,7 +129,7 @@ class Supervisor:
         if spec.device == "cpu":
             environment["CUDA_VISIBLE_DEVICES"] = ""
         worker.heartbeat.count_start()
-        worker.heartbeat.promise(time.monotonic() + START_SECONDS)
+        worker.heartbeat.set_deadline(time.monotonic() + START_SECONDS)
         try:
             with os.fdopen(log_pipe(spec.name), "wb") as stderr:
                 worker.process = spawn(

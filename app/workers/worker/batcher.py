@@ -17,17 +17,17 @@ class Batcher(Generic[T]):
     def __len__(self) -> int:
         return len(self._queue_of)
 
-    def add(self, ticket: int, model: str, kind: Hashable, item: T, rows: int) -> None:
+    def add(self, call_id: int, model: str, kind: Hashable, item: T, rows: int) -> None:
         """Queue a request. Those of one kind may share a batch."""
-        self._models.setdefault(model, OrderedDict()).setdefault(kind, OrderedDict())[ticket] = item, rows
-        self._queue_of[ticket] = model, kind
+        self._models.setdefault(model, OrderedDict()).setdefault(kind, OrderedDict())[call_id] = item, rows
+        self._queue_of[call_id] = model, kind
 
-    def remove(self, ticket: int) -> T | None:
-        if ticket not in self._queue_of:
+    def remove(self, call_id: int) -> T | None:
+        if call_id not in self._queue_of:
             return None
-        model, kind = self._queue_of.pop(ticket)
+        model, kind = self._queue_of.pop(call_id)
         kinds = self._models[model]
-        item, _ = kinds[kind].pop(ticket)
+        item, _ = kinds[kind].pop(call_id)
         if not kinds[kind]:
             del kinds[kind]
         if not kinds:
@@ -42,11 +42,11 @@ class Batcher(Generic[T]):
         kinds.move_to_end(kind)
         rows_left = max_rows(kind)
         taken: dict[int, T] = {}
-        for ticket, (item, rows) in queue.items():
+        for call_id, (item, rows) in queue.items():
             if taken and rows > rows_left:
                 break
-            taken[ticket] = item
+            taken[call_id] = item
             rows_left -= rows
-        for ticket in taken:
-            self.remove(ticket)
+        for call_id in taken:
+            self.remove(call_id)
         return list(taken.values())

@@ -21,7 +21,7 @@ from litesplit.errors import DeadlineExceeded, LitesplitError, TooLarge
 from litesplit.logs import request_id
 from litesplit.store.models import ModelStore
 from litesplit.workers.compiler import ChildCompiler
-from litesplit.workers.internal_error import bug
+from litesplit.workers.internal_error import log_internal_error
 from litesplit.workers.ipc.heartbeat import Heartbeat
 from litesplit.workers.ipc.messages import Call, Compare, Infer, Inferred, Reply, Tune
 from litesplit.workers.ipc.worker_spec import WorkerSpec
@@ -75,7 +75,7 @@ def _likely_rows(given: Array | Files) -> int:
 
 def _batch_key(request: _Request) -> Hashable:
     job = request.job
-    return job.model_id, job.signature, request.plan, job.alone and request.call.ticket
+    return job.model_id, job.signature, request.plan, job.unbatched and request.call.call_id
 
 
 class InferenceWorker:
@@ -121,7 +121,7 @@ class InferenceWorker:
 
     def accept(self, call: Call, file: int | None) -> None:
         if not isinstance(call.job, Infer):
-            self.batcher.add(call.ticket, call.job.model_id, None, call, MAX_ROWS)
+            self.batcher.add(call.call_id, call.job.model_id, None, call, MAX_ROWS)
             return
         request = _Request(call, call.job)
         if call.job.step:
@@ -140,11 +140,11 @@ class InferenceWorker:
                 if key_of(job) not in self.sequences.open:
                     self.opening.add(key_of(job))
         except LitesplitError as error:
-            self.replies.append(Reply(request.call.ticket, error=error))
+            self.replies.append(Reply(request.call.call_id, error=error))
             return False
         # Until the model is loaded this is a guess, and it only decides how many requests share a batch.
         rows = min(map(_likely_rows, job.inputs.values()), default=1)
-        self.batcher.add(request.call.ticket, job.model_id, _batch_key(request), request, max(rows, 1))
+        self.batcher.add(request.call.call_id, job.model_id, _batch_key(request), request, max(rows, 1))
         return True
 
     def _release(self, request: _Request) -> None:
@@ -158,15 +158,15 @@ class InferenceWorker:
             del self.later_steps[key]
 
     def _reply(self, request: _Request, result: Inferred | None = None, error: LitesplitError | None = None) -> None:
-        self.replies.append(Reply(request.call.ticket, result, error))
+        self.replies.append(Reply(request.call.call_id, result, error))
         self._release(request)
 
-    def cancel(self, ticket: int) -> None:
-        if isinstance(request := self.batcher.remove(ticket), _Request):
+    def cancel(self, call_id: int) -> None:
+        if isinstance(request := self.batcher.remove(call_id), _Request):
             self._release(request)
             return
         for steps in self.later_steps.values():
-            for step in [step for step in steps if step.call.ticket == ticket]:
+            for step in [step for step in steps if step.call.call_id == call_id]:
                 steps.remove(step)
 
     def forget(self, model_id: str) -> None:
@@ -192,12 +192,12 @@ class InferenceWorker:
     def _run_background_job(self, call: Call) -> None:
         assert isinstance(call.job, Tune | Compare)
         request_id.set(call.request_id)
-        self.heartbeat.running([call.ticket])
-        self.heartbeat.promise(max(call.deadline, time.monotonic() + self.config.timeout))
+        self.heartbeat.set_running([call.call_id])
+        self.heartbeat.set_deadline(max(call.deadline, time.monotonic() + self.config.timeout))
         try:
-            self.replies.append(Reply(call.ticket, run_background_job(call.job, self.cache.get(call.job.model_id))))
+            self.replies.append(Reply(call.call_id, run_background_job(call.job, self.cache.get(call.job.model_id))))
         except Exception as error:
-            self.replies.append(Reply(call.ticket, error=self._reportable(error)))
+            self.replies.append(Reply(call.call_id, error=self._reportable(error)))
         self.needs_trim = True
 
     def _start(self, requests: list[_Request]) -> None:
@@ -209,9 +209,9 @@ class InferenceWorker:
             return
         job = requests[0].job
         request_id.set(requests[0].call.request_id)
-        self.heartbeat.running([request.call.ticket for request in requests])
+        self.heartbeat.set_running([request.call.call_id for request in requests])
         # Later requests reuse the loaded model, so one request's short deadline must not end the loading.
-        self.heartbeat.promise(max(now + self.config.timeout, *(request.call.deadline for request in requests)))
+        self.heartbeat.set_deadline(max(now + self.config.timeout, *(request.call.deadline for request in requests)))
         try:
             runner = self.cache.get(job.model_id)
             requests = [request for request in requests if self._check(request, runner)]
@@ -237,10 +237,10 @@ class InferenceWorker:
         return True
 
     def _resume(self, batch: _Batch) -> None:
-        self.heartbeat.running(
-            [request.call.ticket for other in (batch, *self.in_flight) for request in other.requests]
+        self.heartbeat.set_running(
+            [request.call.call_id for other in (batch, *self.in_flight) for request in other.requests]
         )
-        self.heartbeat.promise(max(batch.due, time.monotonic()))
+        self.heartbeat.set_deadline(max(batch.due, time.monotonic()))
         try:
             for _ in batch.work:
                 self.in_flight.append(batch)
@@ -270,7 +270,7 @@ class InferenceWorker:
         if isinstance(error, MemoryError):
             raise error
         self.device.check_health()
-        return error if isinstance(error, LitesplitError) else bug(error)
+        return error if isinstance(error, LitesplitError) else log_internal_error(error)
 
     def _check_reply_size(self, request: Request, top_k: int) -> None:
         """Refuse a reply that is too large for the HTTP process, which unlike a worker is not disposable."""

@@ -16,7 +16,7 @@ from litesplit.engine.tflite.reader import read_model
 from litesplit.errors import LitesplitError
 from litesplit.logs import request_id
 from litesplit.store.models import ModelStore
-from litesplit.workers.internal_error import bug
+from litesplit.workers.internal_error import log_internal_error
 from litesplit.workers.ipc.heartbeat import Heartbeat
 from litesplit.workers.ipc.messages import Call, Describe, Reply, Report, Unpack
 from litesplit.workers.isolated_analysis import IsolatedAnalysis
@@ -48,10 +48,10 @@ class InspectionWorker:
         return bool(self.waiting)
 
     def accept(self, call: Call, file: int | None) -> None:
-        self.waiting[call.ticket] = call, file
+        self.waiting[call.call_id] = call, file
 
-    def cancel(self, ticket: int) -> None:
-        if (file := self.waiting.pop(ticket, (None, None))[1]) is not None:
+    def cancel(self, call_id: int) -> None:
+        if (file := self.waiting.pop(call_id, (None, None))[1]) is not None:
             os.close(file)
 
     def forget(self, model_id: str) -> None:
@@ -62,14 +62,14 @@ class InspectionWorker:
             return
         call, file = self.waiting.popitem(last=False)[1]
         request_id.set(call.request_id)
-        self.heartbeat.running([call.ticket])
-        self.heartbeat.promise(max(call.deadline, time.monotonic() + self.config.timeout))
+        self.heartbeat.set_running([call.call_id])
+        self.heartbeat.set_deadline(max(call.deadline, time.monotonic() + self.config.timeout))
         try:
-            yield Reply(call.ticket, self.answer(call, file))
+            yield Reply(call.call_id, self.answer(call, file))
         except LitesplitError as error:
-            yield Reply(call.ticket, error=error)
+            yield Reply(call.call_id, error=error)
         except Exception as error:
-            yield Reply(call.ticket, error=bug(error))
+            yield Reply(call.call_id, error=log_internal_error(error))
 
     def answer(self, call: Call, file: int | None) -> Any:
         job = call.job

@@ -21,7 +21,7 @@ from litesplit.workers.worker.memory import limit_memory, resident_bytes
 _IDLE_SECONDS = 1.0
 # An idle worker that is silent for this long has been stopped or is stuck.
 _IDLE_TIMEOUT_SECONDS = 5.0
-_MOST_READS_IN_A_ROW = 1024
+_MAX_READS_IN_A_ROW = 1024
 
 
 class Role(Protocol):
@@ -41,7 +41,7 @@ class Role(Protocol):
 
     def accept(self, call: Call, file: int | None) -> None: ...
 
-    def cancel(self, ticket: int) -> None: ...
+    def cancel(self, call_id: int) -> None: ...
 
     def forget(self, model_id: str) -> None: ...
 
@@ -88,11 +88,11 @@ class _Loop:
 
     def run(self) -> None:
         while True:
-            self.heartbeat.promise(time.monotonic() + _IDLE_TIMEOUT_SECONDS)
+            self.heartbeat.set_deadline(time.monotonic() + _IDLE_TIMEOUT_SECONDS)
             self.receive()
             replies = list(self.role.advance())
-            self.heartbeat.running(())
-            self.heartbeat.promise(time.monotonic() + _IDLE_TIMEOUT_SECONDS)
+            self.heartbeat.set_running(())
+            self.heartbeat.set_deadline(time.monotonic() + _IDLE_TIMEOUT_SECONDS)
             to_flush = set()
             has_changed = (self.role.models, self.role.dropped_kernels) != (
                 self.status.models,
@@ -104,7 +104,7 @@ class _Loop:
                 for channel in self.channels:
                     channel.send(self.status)
             for reply in replies:
-                if (caller := self.callers.pop(reply.ticket, None)) is not None:
+                if (caller := self.callers.pop(reply.call_id, None)) is not None:
                     caller.send(reply)
                     to_flush.add(caller)
             for channel in to_flush:
@@ -121,7 +121,7 @@ class _Loop:
     def receive(self) -> None:
         """Read every message that has arrived, so that the requests among them can share a batch."""
         timeout = 0 if self.role.has_work else _IDLE_SECONDS
-        for _ in range(_MOST_READS_IN_A_ROW):
+        for _ in range(_MAX_READS_IN_A_ROW):
             ready = self.selector.select(timeout)
             if not ready:
                 return
@@ -146,11 +146,11 @@ class _Loop:
         try:
             for message, file in channel.receive():
                 if isinstance(message, Call):
-                    self.callers[message.ticket] = channel
+                    self.callers[message.call_id] = channel
                     self.role.accept(message, file)
                 elif isinstance(message, Cancel):
-                    self.callers.pop(message.ticket, None)
-                    self.role.cancel(message.ticket)
+                    self.callers.pop(message.call_id, None)
+                    self.role.cancel(message.call_id)
                 elif isinstance(message, Forget):
                     self.role.forget(message.model_id)
         except ConnectionError:
@@ -167,6 +167,6 @@ class _Loop:
         self.selector.unregister(channel.socket)
         self.channels.remove(channel)
         channel.close()
-        for ticket in [ticket for ticket, caller in self.callers.items() if caller is channel]:
-            del self.callers[ticket]
-            self.role.cancel(ticket)
+        for call_id in [call_id for call_id, caller in self.callers.items() if caller is channel]:
+            del self.callers[call_id]
+            self.role.cancel(call_id)

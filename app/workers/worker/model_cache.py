@@ -71,7 +71,7 @@ class ModelCache:
 
     def _is_gpu_full(self) -> bool:
         used, total = self.device.memory
-        return used > _GPU_SHARE * total / self.spec.sharers
+        return used > _GPU_SHARE * total / self.spec.workers_on_device
 
     def _is_over_budget(self) -> bool:
         """Whether the worker holds too much. Pinned memory may count twice, as some drivers show it as resident."""

@@ -47,8 +47,8 @@ class Sequences:
                 f"The sequence {job.step.sequence_id!r} was never started, has ended, or was idle for over "
                 f"{self.limits.sequence_idle_seconds} s: begin it with sequence_start."
             )
-        if (job.states_target and job.choice != known.choice) or (
-            job.states_precision and job.precision != known.precision
+        if (job.has_explicit_target and job.choice != known.choice) or (
+            job.has_explicit_precision and job.precision != known.precision
         ):
             raise SequenceConflict(
                 f"The sequence {job.step.sequence_id!r} started with the target {known.choice.target} and the "

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from benchmarks.cross_compiling import ARCHITECTURES, MOST_SHARED_BYTES, cross_compile, is_integer_product
+from benchmarks.cross_compiling import ARCHITECTURES, MAX_SHARED_BYTES, cross_compile, is_integer_product
 from litesplit.engine.kernels import products, vectors, windows
 from litesplit.engine.kernels.epilogue import Function
 from litesplit.engine.kernels.spec import KernelSpec
@@ -60,7 +60,7 @@ def test_they_fit_the_card_and_integer_products_use_its_tensor_cores(launches, a
     jobs = [(launch, (tiles := launch.kernel.tiles())[turn % len(tiles)], architecture) for launch in launches]
     for (launch, tile, _), binary in zip(jobs, cross_compile(jobs), strict=True):
         assert (binary.spilled_bytes, binary.has_int8_tensor_cores) == (0, is_integer_product(launch)), (launch, tile)
-        assert binary.shared_bytes <= MOST_SHARED_BYTES
+        assert binary.shared_bytes <= MAX_SHARED_BYTES
         if isinstance(launch.kernel, products.Pointwise) and not launch.kernel.is_half:
             assert ("tf32" in binary.ptx) == launch.kernel.allows_tf32
         if not launch.dtype.is_floating_point:

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from benchmarks.counting import kernels_of, traced_with_kernels
-from benchmarks.kernels import MOST_LAUNCHES, MOST_WRITTEN_MB
+from benchmarks.kernels import MAX_LAUNCHES, MAX_WRITTEN_MB
 from benchmarks.models import PUBLIC
 from litesplit.engine.backends.torch.tiers.tiered_trace import RUNS_BEFORE_CAPTURE
 from litesplit.engine.precision import Precision
@@ -94,8 +94,8 @@ def test_integer_layers_take_the_exact_kernels_at_any_precision_but_half(precisi
 
 
 @needs_models
-@pytest.mark.parametrize("name", MOST_LAUNCHES)
+@pytest.mark.parametrize("name", MAX_LAUNCHES)
 def test_mobile_models_take_few_launches_and_write_little(name):
     counted = kernels_of(traced_with_kernels(named(PUBLIC[name]), Precision.EXACT).planned_stage)
-    assert len(counted.names) <= MOST_LAUNCHES[name]
-    assert name not in MOST_WRITTEN_MB or counted.written_bytes <= 1e6 * MOST_WRITTEN_MB[name]
+    assert len(counted.names) <= MAX_LAUNCHES[name]
+    assert name not in MAX_WRITTEN_MB or counted.written_bytes <= 1e6 * MAX_WRITTEN_MB[name]

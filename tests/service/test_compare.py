@@ -3,6 +3,7 @@ from pydantic import TypeAdapter
 
 from examples.model import demo_model
 from litesplit.api.codec import schemas
+from litesplit.engine.results import to_plain
 from tests.files import npy
 from tests.graphs import GraphBuilder, overflowing, packed, scaler
 from tests.service.client import ok, refused
@@ -47,4 +48,4 @@ def test_auto_shows_its_times_and_runs_the_plan_that_it_chose(api):
     ran = ok(api.infer(model, {"image": [[[[0] * 3] * 32] * 32]}, target="auto"))["execution"]["partitions"]
     assert sum(part["nodes"] for part in ran if part["backend"] == "torch") == chosen.delegated_nodes
     assert report.summary.delegated_nodes == chosen.delegated_nodes
-    assert ok(api.http.get(f"/models/{model}/partitions?target=auto"))["timings"] == report.model_dump()["timings"]
+    assert ok(api.http.get(f"/models/{model}/partitions?target=auto"))["timings"] == to_plain(report.timings)

@@ -51,13 +51,13 @@ class ClusterRunner:
     def _add_actors(self) -> None:
         """An actor gets files once it has answered an empty call, since the cluster may have no room for it."""
         runners: Any = ray.remote(BulkRunner)
-        for place in actor_specs(self.device, None):
-            if place.name not in self.actors:
-                computing = place.device, self.threads or place.cores, self.kernels
-                actor = runners.options(**place.options).remote(*self.arguments, *computing)
-                self.actors[place.name] = actor
+        for spec in actor_specs(self.device, None):
+            if spec.name not in self.actors:
+                computing = spec.device, self.threads or spec.cores, self.kernels
+                actor = runners.options(**spec.options).remote(*self.arguments, *computing)
+                self.actors[spec.name] = actor
                 for _ in range(_CHUNKS_PER_ACTOR):
-                    self.calls[actor.run_all.remote([])] = place.name, [], 0
+                    self.calls[actor.run_all.remote([])] = spec.name, [], 0
 
     def _drop_actor(self, name: str, waiting: deque[tuple[list[File], int]]) -> None:
         """Its other calls were only queued, which counts as no attempt."""

@@ -8,12 +8,13 @@ import torch
 
 from benchmarks.counting import graph_breaks
 from litesplit.engine.backends.torch.tiers import compiling
+from litesplit.engine.backends.torch.tiers.depthwise_sums import depthwise_as_sums
 from litesplit.engine.backends.torch.tiers.tiered_trace import RUNS_BEFORE_CAPTURE
 from litesplit.engine.lru import Lru
 from litesplit.engine.precision import Precision
 from litesplit.engine.tflite.builder import GraphBuilder, affine
 from tests.engine.cases import CASES
-from tests.engine.harness import Engine, assert_matches_litert, assert_same, oracle_for
+from tests.engine.harness import Engine, assert_matches_litert, assert_same, case, f32, oracle_for
 from tests.engine.stand_ins import replaying
 from tests.engine.test_fusion import attention, built, torch_layer_norm
 from tests.engine.test_tiers import doubled, numbered, warmed
@@ -37,6 +38,26 @@ def test_a_whole_partition_is_compiled_then_captured(device, tmp_path):
         for row, sample in zip(rows := engine.rows(samples), samples, strict=True):
             assert_same(engine.on_torch(row), oracle_for(content)(sample), 1e-4)
     assert (rows[0].ran[0].tier, len(device.graphs.entries)) == ("compiled", 1)
+
+
+@pytest.mark.parametrize("taps", [(3, 3), (1, 5), (2, 1)])
+@pytest.mark.parametrize(("strides", "padding", "dilations"), [([1], [0], [1]), ([2, 3], [1, 2], [2, 1])])
+@pytest.mark.parametrize("bias", [None, torch.arange(5.0)], ids=["plain", "biased"])
+def test_a_depthwise_convolution_as_sums_gives_the_same_integers(taps, strides, padding, dilations, bias):
+    x, weights = (torch.randint(-255, 256, shape).float() for shape in ((2, 5, 9, 11), (5, 1, *taps)))
+    arguments = x, weights, bias, strides, padding, dilations, False, [0], 5
+    assert torch.equal(depthwise_as_sums(*arguments), torch.convolution(*arguments))
+    assert depthwise_as_sums(x, weights.repeat(2, 1, 1, 1), None, *arguments[3:]) is NotImplemented
+
+
+def test_a_mobile_layer_is_compiled_for_the_cpu_with_no_call_to_a_convolution():
+    layer = case("DEPTHWISE_CONV_2D", f32(1, 6, 6, 4), f32(1, 3, 3, 4).const, f32(4).const, stride_h=2, stride_w=2)
+    engine = Engine(layer.content)
+    engine.rows([layer.sample(0)])
+    (trace,) = engine.executable.segments[0].program.traces.entries.values()
+    job, _ = compiling.export(trace.selector.torch_stage, [torch.zeros(2, 1, 6, 6, 4)], Precision.EXACT, "")
+    assert "aten.convolution" not in job.source
+    assert "aten.mul" in job.source
 
 
 def test_the_extremes_of_bytes_that_all_lie_on_one_side_of_zero_survive_compiling(device, tmp_path):

@@ -13,6 +13,7 @@ import torch
 
 from litesplit.engine.backends.torch import cuda
 from litesplit.engine.backends.torch.tiers.cuda_graph import Function
+from litesplit.engine.backends.torch.tiers.depthwise_sums import depthwise_as_sums
 from litesplit.engine.backends.torch.tracing.stage import Stage
 from litesplit.engine.precision import Precision
 
@@ -70,7 +71,8 @@ def export(
     """The mapped stage, unrolled into a function of its constants and then its inputs. Also gives those constants."""
     from torch.fx.experimental.proxy_tensor import make_fx
 
-    module = make_fx(lambda tensors: stage.mapped(len(tensors[0]), *tensors))(list(inputs))
+    decompositions: dict[Any, Any] = {torch.ops.aten.convolution.default: depthwise_as_sums} if inputs[0].is_cpu else {}
+    module = make_fx(lambda tensors: stage.mapped(len(tensors[0]), *tensors), decompositions)(list(inputs))
     graph = torch.fx.Graph()
     constants: list[torch.Tensor] = []
     copies: dict[torch.fx.Node, torch.fx.Node] = {}

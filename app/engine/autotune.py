@@ -130,7 +130,9 @@ def _seconds_a_row(executable: Executable, row: Row) -> float:
 def _timing(
     loaded: LoadedModel, key: str, precision: Precision, claimed: Sequence[int], tried: Sequence[Candidate]
 ) -> Timing:
-    return Timing(key, loaded.signatures[key].subgraph, precision, loaded.device.description, claimed, tried)
+    return Timing(
+        key, loaded.signatures[key].subgraph, precision, loaded.device.description, tuple(claimed), tuple(tried)
+    )
 
 
 def _has_quantized_tensors(model: Model) -> bool:

@@ -114,7 +114,8 @@ class Timing:
     @classmethod
     def from_plain(cls, plain: Mapping[str, Any]) -> Self:
         candidates = tuple(Candidate(**candidate) for candidate in plain["candidates"])
-        return cls(**{**plain, "precision": Precision(plain["precision"]), "candidates": candidates})
+        typed = {"precision": Precision(plain["precision"]), "ops_to_replace": tuple(plain["ops_to_replace"])}
+        return cls(**{**plain, **typed, "candidates": candidates})
 
     @property
     def torch_failure(self) -> str | None:

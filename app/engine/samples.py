@@ -72,6 +72,8 @@ def converted(name: str, given: Any, tensor: Tensor) -> Array:
         array = np.asarray(given, object if dtype.kind == "O" else None)
     except ValueError as error:
         raise InputMismatch(f"Input {name!r} is not rectangular: give the lists of each level one length.") from error
+    except (TypeError, RuntimeError) as error:
+        raise InputMismatch(f"Input {name!r} cannot be read as an array: {str(error).rstrip('.')}.") from error
     if dtype.kind == "O" and all(isinstance(text, str | bytes) for text in array.flat):
         encoded = [text.encode() if isinstance(text, str) else text for text in array.flat]
         return np.array(encoded, object).reshape(array.shape)

@@ -104,6 +104,18 @@ def test_the_callers_modes_do_not_change_the_answer():
     torch.testing.assert_close(y, in_plain_torch(x))
 
 
+def test_torchs_function_transforms_pass_through_it():
+    module, x = litesplit.load(convolution(), device="cpu").module(), torch.randn(2, 1, 5, 5, 2)
+    ours, theirs = (torch.func.jacrev(each)(x[0]) for each in (lambda x: module(x)["y"], in_plain_torch))
+    torch.testing.assert_close(ours, theirs)
+    torch.testing.assert_close(torch.vmap(module)(x)["y"][:, 0], in_plain_torch(x[:, 0]))
+
+
+def test_plain_values_may_stand_beside_tensors():
+    module = litesplit.load(counting_loop(), device="cpu").module()
+    assert module(torch.ones(2), limit=2)["y"].tolist() == [4, 4]
+
+
 def test_rows_whose_loops_differ_keep_their_gradients():
     module, x = litesplit.load(counting_loop(), device="cpu").module(), torch.ones(2, 2, requires_grad=True)
     module(x, limit=torch.tensor([1, 3]))["y"].sum().backward()

@@ -46,7 +46,7 @@ def tuned(loaded, monkeypatch, *seconds, batched=()):
 )
 def test_the_fastest_plan_wins_if_it_clearly_beats_litert(loaded, monkeypatch, seconds, claimed):
     result = tuned(loaded, monkeypatch, *seconds)
-    assert result.ops_to_replace == claimed
+    assert list(result.ops_to_replace) == claimed
     assert [candidate.ms for candidate in result.candidates] == [1000 * taken for taken in seconds]
     assert not loaded.weights.cache
 
@@ -55,7 +55,7 @@ def test_the_fastest_plan_wins_if_it_clearly_beats_litert(loaded, monkeypatch, s
 def test_on_a_gpu_a_plan_that_loses_on_one_sample_can_win_by_its_batches(loaded, monkeypatch, batched, claimed):
     loaded.device = replaying()
     result = tuned(loaded, monkeypatch, 1e-3, 2e-3, 2e-3, batched=batched)
-    assert result.ops_to_replace == claimed
+    assert list(result.ops_to_replace) == claimed
     assert [candidate.batched_ms for candidate in result.candidates] == [1, *(1000 * each for each in batched)]
 
 
@@ -81,7 +81,7 @@ def test_a_plan_that_disagrees_with_litert_never_wins(loaded, monkeypatch):
         lambda self, rows, results, *rest: deliver(self, rows, [2 * x for x in results], *rest),
     )
     result = tuned(loaded, monkeypatch, 1, 0.1, 0.1)
-    assert result.ops_to_replace == []
+    assert list(result.ops_to_replace) == []
     assert "differs from LiteRT's" in result.candidates[1].problem
 
 

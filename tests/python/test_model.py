@@ -60,6 +60,7 @@ def test_bad_arguments_name_their_cause(source, arguments, code, cause):
         (scaler(), np.zeros(3), None, "input_mismatch", "[1, 2]"),
         (scaler(), [[1], [2, 3]], None, "input_mismatch", "rectangular"),
         (scaler(), "text", None, "input_mismatch", "float32"),
+        (scaler(), [torch.ones(2, requires_grad=True)], None, "input_mismatch", "requires grad"),
         (scaler(), None, None, "input_mismatch", "float32"),
         (lookup(), [0.5], None, "input_mismatch", "int32"),
         (lookup(), torch.tensor([0.5]), None, "input_mismatch", "int32"),
@@ -151,6 +152,13 @@ def test_partitions_and_advice_take_the_models_target_unless_given_another():
     assert model.partitions("torch").summary.delegated_nodes == 6
     assert "L2_NORMALIZATION" in {node.op for item in model.advice().advice for node in item.nodes}
     assert json.loads(litesplit.to_json(model.partitions()))["summary"]["nodes"] == 6
+
+
+@pytest.mark.parametrize("target", ["litert-gpu", "torch", "auto"])
+def test_results_hold_nothing_that_can_be_changed(target):
+    model = litesplit.load(interrupted(), target)
+    results = model.partitions(), model.advice(), model.signatures
+    assert len({*results, model.partitions(), model.advice(), model.signatures}) == len(results)
 
 
 def test_auto_runs_the_plan_that_it_reports():

@@ -45,4 +45,4 @@ class ModelAnalysis:
     ) -> R:
         plan = plan_for(self.model, choice, {timing.subgraph: timing.ops_to_replace for timing in timings})
         result = explain(self.model, plan, self.delegate_check)
-        return replace(result, timings=timings) if choice.target == TargetName.AUTO else result
+        return replace(result, timings=tuple(timings)) if choice.target == TargetName.AUTO else result

@@ -11,7 +11,7 @@ from litesplit.engine.dtypes import Array, DType
 from litesplit.engine.graph import Graph, Model, Signature, Tensor
 from litesplit.engine.ops.torch_dtypes import TORCH_DTYPES, UNSIGNED, bounds, to_numpy, to_torch
 from litesplit.engine.results import PartitionRun
-from litesplit.engine.samples import cannot_hold, check_stackable
+from litesplit.engine.samples import cannot_hold, check_stackable, converted
 from litesplit.errors import InputMismatch
 
 # Tensors by their index in the graph, each with a leading axis of rows.
@@ -22,9 +22,7 @@ _UNSIGNED = {DType.UINT16: torch.uint16, DType.UINT32: torch.uint32, DType.UINT6
 def device_input(name: str, given: object, tensor: Tensor, device: torch.device) -> torch.Tensor:
     """The input on the device, in the type that it is computed in. Only floats may be rounded."""
     if not isinstance(given, torch.Tensor):
-        raise InputMismatch(
-            f"Input {name!r} is a {type(given).__name__}: give torch tensors for all inputs, or for none."
-        )
+        return _stacked(tensor, [converted(name, given, tensor)], device)[0]
     if tensor.dtype not in TORCH_DTYPES or (given.is_complex() and not TORCH_DTYPES[tensor.dtype].is_complex):
         raise cannot_hold(name, given.dtype, tensor)
     result = given.to(device, TORCH_DTYPES[tensor.dtype])
@@ -47,7 +45,7 @@ def device_outputs(
 ) -> dict[str, torch.Tensor]:
     graph = model.graphs[signature.subgraph]
     return {
-        name: as_output(_stacked(graph, index, [outputs[name]], device)[0], graph.tensors[index].dtype)
+        name: as_output(_stacked(graph.tensors[index], [outputs[name]], device)[0], graph.tensors[index].dtype)
         for name, index in signature.outputs.items()
     }
 
@@ -60,7 +58,7 @@ def run_on_device(
     values = {signature.inputs[name]: tensor for name, tensor in inputs.items()}
 
     def add(index: int, array: Array) -> None:
-        values[index] = _stacked(graph, index, [array], device).expand(rows, *array.shape)
+        values[index] = _stacked(graph.tensors[index], [array], device).expand(rows, *array.shape)
 
     for slot in executable.slots:
         add(slot.before, executable.initial_state()[slot.key])
@@ -68,18 +66,15 @@ def run_on_device(
         partitions.append(_run_segment(segment, graph, values, rows, device))
         for index in last_uses:
             values.pop(index, None)
-    outputs, storages_in_use = {}, {_storage(tensor) for tensor in inputs.values()}
+    outputs = {}
     for name, index in signature.outputs.items():
-        if is_constant := index not in values:
+        if index not in values:
             add(index, executable.uncomputed_output(index))
-        output = as_output(values[index], graph.tensors[index].dtype).contiguous()
-        outputs[name] = output.clone() if is_constant or _storage(output) in storages_in_use else output
-        storages_in_use.add(_storage(output))
+        # It may be a view of an input, of a weight or of another output.
+        outputs[name] = as_output(values[index], graph.tensors[index].dtype).clone(
+            memory_format=torch.contiguous_format
+        )
     return outputs, executable.with_note(partitions)
-
-
-def _storage(tensor: torch.Tensor) -> int:
-    return tensor.untyped_storage().data_ptr()
 
 
 def _run_segment(segment: Segment, graph: Graph, values: Values, rows: int, device: torch.device) -> PartitionRun:
@@ -106,12 +101,11 @@ def _run_segment(segment: Segment, graph: Graph, values: Values, rows: int, devi
             f"No gradient passes through {piece.nodes[0]}, which runs on LiteRT: detach the inputs, or use no_grad."
         )
     for index in batch[0].values.keys() - (arrays.keys() - set(piece.outputs)):
-        values[index] = _stacked(graph, index, [row.values[index] for row in batch], device)
+        values[index] = _stacked(graph.tensors[index], [row.values[index] for row in batch], device)
     return batch[0].ran[0]
 
 
-def _stacked(graph: Graph, index: int, arrays: Sequence[Array], device: torch.device) -> torch.Tensor:
-    tensor = graph.tensors[index]
+def _stacked(tensor: Tensor, arrays: Sequence[Array], device: torch.device) -> torch.Tensor:
     if tensor.dtype not in TORCH_DTYPES:
         raise InputMismatch(f"torch holds no {tensor.dtype} tensors, such as {tensor.name!r}: give NumPy arrays.")
     check_stackable(tensor.name, [array.shape for array in arrays])

@@ -128,14 +128,14 @@ def _subgraph(index: int, graph: Graph, plan: Plan, cost: GraphCost, delegate_ap
         delegate_applies=delegate_applies,
         inputs=graph.inputs,
         outputs=graph.outputs,
-        ops_to_replace=split.claimed,
+        ops_to_replace=tuple(split.claimed),
         supported_partitions=_supported_partitions(split),
         partitions=tuple(
             PartitionReport(
                 delegated=partition.delegated,
-                nodes=partition.nodes,
-                inputs=partition.inputs,
-                outputs=partition.outputs,
+                nodes=tuple(partition.nodes),
+                inputs=tuple(partition.inputs),
+                outputs=tuple(partition.outputs),
                 macs=total(cost.macs, partition.nodes),
                 bytes=total(cost.bytes, partition.nodes),
                 boundary_bytes=cost.boundary_bytes(partition),

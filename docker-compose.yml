@@ -15,6 +15,9 @@ x-server: &server
   volumes:
     - store:/data
 
+x-keys: &keys
+  LITESPLIT_API_KEYS: ${LITESPLIT_API_KEYS:-}
+
 x-ray-node: &ray-node
   profiles: [cluster]
   build:
@@ -39,6 +42,7 @@ services:
   gpu:
     <<: *server
     environment:
+      <<: *keys
       LITESPLIT_DEVICE: cuda
     deploy:
       resources:
@@ -52,6 +56,7 @@ services:
     <<: *server
     profiles: [cpu]
     environment:
+      <<: *keys
       LITESPLIT_DEVICE: cpu
       LITESPLIT_TARGET: auto
 
@@ -63,7 +68,7 @@ services:
     ports:
       - "127.0.0.1:8000:8000"
     environment:
-      <<: [*ray-settings, *bucket-credentials]
+      <<: [*keys, *ray-settings, *bucket-credentials]
       AWS_ENDPOINT_URL: http://bucket:8333
       AWS_REGION: us-east-1
       LITESPLIT_STORE: s3://models

@@ -96,3 +96,9 @@ def test_the_images_health_check_passes(container):
 def test_compose_publishes_on_loopback_alone():
     services = yaml.safe_load((ROOT / "docker-compose.yml").read_text())["services"].values()
     assert {port.split(":")[0] for service in services for port in service.get("ports", ())} == {"127.0.0.1"}
+
+
+def test_compose_passes_the_operators_keys_to_every_server():
+    services = yaml.safe_load((ROOT / "docker-compose.yml").read_text())["services"].values()
+    passed = [service["environment"].get("LITESPLIT_API_KEYS") for service in services if "ports" in service]
+    assert passed == ["${LITESPLIT_API_KEYS:-}"] * 3

@@ -6,6 +6,7 @@ records/<id>.json    what was derived from them, and any quarantine
 names/<name>         an id
 aliases/<id>/<name>  a hint that the name may hold this id, so that finding a model's names needs no search
 tuned/<id>/<key>     what the target `auto` measured
+uploading/<id>       in a folder, marks a new blob until its record is written
 """
 
 import hashlib
@@ -58,15 +59,35 @@ class ModelStore:
                 )
             elif isinstance(self.objects, Folder):
                 self.objects.clear_temporary()
-                for orphan in set(filter(MODEL_ID.fullmatch, self.objects.keys("blobs"))).difference(self.ids()):
-                    self._remove(orphan)
+                self._clear_interrupted_uploads()
+
+    def _clear_interrupted_uploads(self) -> None:
+        """A blob with no record goes only if its upload left a mark. Otherwise it is the record that may be lost."""
+        for model_id in list(filter(MODEL_ID.fullmatch, self.objects.keys("uploading"))):
+            if self.record(model_id) is None:
+                log.info("Removing the blob of model %s, whose upload was interrupted", model_id)
+                self.objects.delete(f"blobs/{model_id}")
+            self.objects.delete(f"uploading/{model_id}")
+        if unlisted := set(filter(MODEL_ID.fullmatch, self.objects.keys("blobs"))).difference(self.ids()):
+            log.warning(
+                "%d blob(s) in %s have no record, such as %s. They are kept, and not served: "
+                "restore records/, or upload those files again.",
+                len(unlisted),
+                self.location,
+                min(unlisted),
+            )
 
     def add(self, record: Record, content: IO[bytes], name: str | None = None) -> bool:
         """Store a model and return whether it is new. Known bytes are written again, which mends a damaged copy."""
         model_id = record["id"]
         with self.objects.write_lock():
             is_new = self.record(model_id) is None
+            has_new_blob = is_new and not self.objects.has(f"blobs/{model_id}")
+            # A bucket is shared, so there a mark could be another server's upload, and nothing is cleared.
+            is_marked = has_new_blob and isinstance(self.objects, Folder)
             try:
+                if is_marked:
+                    self.objects.put(f"uploading/{model_id}", b"")
                 self._write(record, content)
                 # In a bucket, another server's delete can come between the blob and the record.
                 if not self.objects.has(f"blobs/{model_id}"):
@@ -75,9 +96,11 @@ class ModelStore:
                     self.objects.put(f"aliases/{model_id}/{_name_key(name)}", b"")
                     self.objects.put(f"names/{_name_key(name)}", model_id.encode())
             except DiskFull:
-                if is_new:
+                if has_new_blob:
                     self._remove(model_id)
                 raise
+            if is_marked:
+                self.objects.delete(f"uploading/{model_id}")
         return is_new
 
     def _write(self, record: Record, content: IO[bytes]) -> None:
@@ -143,6 +166,7 @@ class ModelStore:
         # The record goes twice, since in a bucket another server's upload can bring it back before the blob is gone.
         for key in f"records/{model_id}.json", f"blobs/{model_id}", f"records/{model_id}.json":
             self.objects.delete(key)
+        self.objects.delete(f"uploading/{model_id}")
 
 
 def _parsed(key: str, stored: bytes) -> Record:

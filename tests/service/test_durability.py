@@ -35,6 +35,7 @@ def test_a_kill_keeps_what_was_acknowledged_and_nothing_else(tmp_path):
     # What a kill leaves within a write, and between a blob and its record.
     saved(store / "staging" / ("a" * 32 + "#1"), content[:100])
     saved(store / "blobs" / hashlib.sha256(content).hexdigest(), content)
+    saved(store / "uploading" / hashlib.sha256(content).hexdigest(), b"")
     with own_server(store=store) as api:
         assert api.answer("kept", ONE) == [[2, 4]]
     assert (files(store), files(temporary)) == (acknowledged, set())

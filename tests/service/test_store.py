@@ -3,11 +3,13 @@
 import hashlib
 import io
 import os
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import pytest
 
-from litesplit.errors import BadConfiguration, DamagedModel, UnknownModel
+from litesplit.errors import BadConfiguration, DamagedModel, DiskFull, UnknownModel
 from litesplit.store.models import ModelStore
 
 
@@ -82,6 +84,38 @@ def test_a_damaged_blob_is_reported_and_uploading_mends_it(store):
     with pytest.raises(DamagedModel, match="upload it again"):
         store.content(model_id)
     assert store.content(add(store, b"1")) == b"1"
+
+
+def test_models_whose_records_are_missing_are_kept_with_their_names(store, caplog):
+    model_id = add(store, b"1", "a")
+    record = store.objects.get(key := f"records/{model_id}.json")
+    store.objects.delete(key)
+    before = keys(store)
+    store.prepare()
+    assert keys(store) == before
+    assert store.location.startswith("s3:") or f"have no record, such as {model_id}" in caplog.text
+    store.objects.put(key, record)
+    assert store.content(store.resolve("a")["id"]) == b"1"
+
+
+def test_a_full_disk_does_not_cost_a_blob_that_was_there(store, monkeypatch):
+    store.objects.delete(f"records/{add(store, b'1', 'a')}.json")
+    before = keys(store)
+    monkeypatch.setattr(store, "_write", Mock(side_effect=DiskFull))
+    with pytest.raises(DiskFull):
+        add(store, b"1")
+    assert keys(store) == before
+
+
+def test_an_upload_that_ends_before_its_record_is_cleared_at_the_next_start(tmp_path, monkeypatch):
+    (store := ModelStore(str(tmp_path))).prepare()
+    put = store.objects.put
+    monkeypatch.setattr(store.objects, "put", lambda key, data: sys.exit() if "records" in key else put(key, data))
+    with pytest.raises(SystemExit):
+        add(store, b"1")
+    assert any(key.startswith("blobs/") for key in keys(store))
+    store.prepare()
+    assert keys(store) == {"format.json"}
 
 
 def test_a_newer_format_is_refused_untouched(store):

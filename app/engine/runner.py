@@ -179,8 +179,8 @@ class ModelRunner:
         if state:
             result = self.run(self.host_inputs(inputs, signature.key), options, state)
             return replace(result, outputs=device_outputs(self.model, signature, result.outputs, place))
-        check_input_names(tensors := self.inputs[signature.key], inputs)
-        placed = {name: device_input(name, inputs[name], tensor, place) for name, tensor in tensors.items()}
+        tensors = self.inputs[signature.key]
+        placed = _on_device(inputs, tensors, place)
         samples = read_samples(placed, self._shapes[signature.key], self.limits)
         precision = options.precision or options.choice.default_precision
         executable = self._executable(
@@ -191,9 +191,8 @@ class ModelRunner:
 
     def host_inputs(self, inputs: Mapping[str, Any], key: str | None) -> dict[str, Array]:
         """torch tensors as arrays of the inputs' types."""
-        check_input_names(tensors := self.inputs[self.signature(key).key], inputs)
-        host = torch.device("cpu")
-        return _on_host({name: device_input(name, inputs[name], each, host) for name, each in tensors.items()}, tensors)
+        tensors = self.inputs[self.signature(key).key]
+        return _on_host(_on_device(inputs, tensors, torch.device("cpu")), tensors)
 
     def variable_tensors(self, signature: Signature) -> list[tuple[int, int]]:
         """The keys, by subgraph and tensor, under which a state holds the signature's variable tensors."""
@@ -257,6 +256,13 @@ class ModelRunner:
             except ExecutionFault as fault:
                 found.append(autotune.untimed(self.loaded, key, precision, fault))
         return found
+
+
+def _on_device(
+    inputs: Mapping[str, Any], tensors: Mapping[str, Tensor], place: torch.device
+) -> dict[str, torch.Tensor]:
+    check_input_names(tensors, inputs)
+    return {name: device_input(name, inputs[name], tensor, place) for name, tensor in tensors.items()}
 
 
 def _on_host(sample: Mapping[str, torch.Tensor], tensors: Mapping[str, Tensor]) -> dict[str, Array]:

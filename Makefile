@@ -1,8 +1,13 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
+LOWEST := .venv-lowest
+SMOKE := tests/cli/test_help.py tests/engine/test_media.py \
+	tests/cli/test_run.py::test_results_mirror_the_inputs_and_a_bad_file_stops_no_other \
+	tests/service/test_cluster.py::TestTwoServers::test_they_share_their_workers_and_so_their_sequences \
+	$(patsubst %,tests/service/test_%.py,access bucket files forms grpc http_protocol infer models protocol slow_clients)
 
-.PHONY: setup run test lint demo docs
+.PHONY: setup run test test-long test-image test-lowest test-platforms lint demo docs
 
 setup: $(VENV)/.installed
 
@@ -16,6 +21,23 @@ run: setup
 
 test: setup
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup $(ARGS)
+
+test-long: setup
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m long $(ARGS)
+
+test-image: setup
+	$(BIN)/pytest tests/image/check_dockerfile.py $(ARGS)
+
+test-lowest:
+	$(PYTHON) -m venv --clear $(LOWEST)
+	{ echo "# The lowest versions that have passed. make test-lowest writes this."; $(PYTHON) -m tools.floors; } > $(LOWEST)/pins.txt
+	$(LOWEST)/bin/pip install --quiet --no-compile --constraint $(LOWEST)/pins.txt --editable ".[heic,grpc,ray]" \
+		flask flask-cors httpx hypothesis "moto[s3]" pytest pytest-xdist "tritonclient[http]"
+	$(LOWEST)/bin/pytest $(SMOKE) $(ARGS)
+	cp $(LOWEST)/pins.txt constraints-lowest.txt
+
+test-platforms: setup
+	$(BIN)/python -m tools.platforms
 
 lint: setup
 	$(BIN)/ruff check .

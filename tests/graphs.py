@@ -3,8 +3,9 @@
 import struct
 
 import numpy as np
+from flatbuffers import flexbuffers
 
-from litesplit.engine.graph import Model, Signature
+from litesplit.engine.graph import ExternalBuffer, Model, Signature
 from litesplit.engine.tflite.builder import GraphBuilder
 from litesplit.engine.tflite.flatbuffer import Buffer
 from litesplit.engine.tflite.writer import write_model
@@ -12,6 +13,46 @@ from litesplit.engine.tflite.writer import write_model
 
 def packed(*graphs, **fields):
     return write_model(Model(graphs, **fields))
+
+
+def flexbuffer(**options):
+    """Custom options as converters write them, with floats of 32 bits."""
+    builder = flexbuffers.Builder()
+    with builder.Map():
+        for name, value in options.items():
+            builder.Key(name)
+            builder.Float(value, 4) if isinstance(value, float) else builder.Add(value)
+    return bytes(builder.Finish())
+
+
+def detector(classes_per_box=1, regular=False):
+    """Up to three of four boxes on a diagonal, for the two classes' `logits`. Classes come out counted from 1."""
+    net = GraphBuilder()
+    shifts, logits = net.input((1, 4, 4), name="shifts"), net.input((1, 4, 3), name="logits")
+    anchors = net.constant([[centre, centre, 0.125, 0.125] for centre in (0.125, 0.375, 0.625, 0.875)])
+    boxes, classes, scores, count = (net.tensor(name=name) for name in ("boxes", "from_zero", "scores", "count"))
+    options = flexbuffer(
+        max_detections=3,
+        max_classes_per_detection=classes_per_box,
+        num_classes=2,
+        nms_score_threshold=0.5,
+        nms_iou_threshold=0.5,
+        use_regular_nms=regular,
+        **dict.fromkeys(("y_scale", "x_scale", "h_scale", "w_scale"), 10.0),
+    )
+    outputs = [boxes, classes, scores, count]
+    net.node("TFLite_Detection_PostProcess", [shifts, logits, anchors], outputs, custom_options=options)
+    return packed(net.graph(boxes, net.op("ADD", classes, net.constant(1), name="classes"), scores, count))
+
+
+def noisy_lookup():
+    """y = [10, 20, 30][i] + four seeded random numbers"""
+    net = GraphBuilder()
+    noise = net.op("RANDOM_UNIFORM", net.constant([4], "int32"), shape=(4,), dtype="float32", seed=14, seed2=5)
+    shifted = net.op("ADD", net.input((1,), "int32", name="i"), net.op("CAST", noise, dtype="int32"), shape=(4,))
+    return packed(
+        net.graph(net.op("ADD", net.op("GATHER", net.constant([10, 20, 30]), shifted, shape=(4,)), noise, name="y"))
+    )
 
 
 def scaler(factor=2.0, shape=(1, 2)):
@@ -72,8 +113,8 @@ def initializer(start=100):
     return net.graph()
 
 
-def accumulator():
-    """`add` adds [1, 2, 3][i] to a total that starts at 100, and gives it. `peek` gives it times x."""
+def accumulator(start=100):
+    """`add` adds [1, 2, 3][i] to a total that begins at `start`, and gives it. `peek` gives it times x."""
     add, peek = GraphBuilder(), GraphBuilder()
     for net in add, peek:
         net.node("CALL_ONCE", [], [], init_subgraph_index=2)
@@ -86,7 +127,7 @@ def accumulator():
     x = peek.input((1,))
     seen = peek.op("MUL", read(peek, handle(peek)), x)
     signatures = Signature("add", 0, {"i": i}, {"total": total}), Signature("peek", 1, {"x": x}, {"total": seen})
-    return packed(add.graph(total), peek.graph(seen), initializer(), signatures=signatures)
+    return packed(add.graph(total), peek.graph(seen), initializer(start), signatures=signatures)
 
 
 def interrupted(cheap_nodes=4):
@@ -137,3 +178,31 @@ def sharing_one_vector():
     for pointer in others:
         struct.pack_into("<I", content, pointer, vector - pointer)
     return bytes(content)
+
+
+def beside(neighbour):
+    """The signature `double`, and one called `other` that computes `neighbour`."""
+    nets = GraphBuilder(), GraphBuilder()
+    x, _ = (net.input((2,)) for net in nets)
+    ends = nets[0].op("ADD", x, x), neighbour(nets[1], x)
+    signatures = tuple(Signature(key, i, {"x": x}, {"y": ends[i]}) for i, key in enumerate(("double", "other")))
+    return packed(*(net.graph(y) for net, y in zip(nets, ends, strict=True)), signatures=signatures)
+
+
+EXTERNAL_WEIGHTS = b"skip" + np.array([10, 20], np.float32).tobytes()
+
+
+def with_external_weights(name="data/weights.bin"):
+    net = GraphBuilder()
+    graph = net.graph(net.op("ADD", net.input((2,)), net.tensor((2,), external_buffer=7), name="y"))
+    return packed(graph, external_buffers=(ExternalBuffer(7, 1, 4, 8),), external_buffer_groups=("", name))
+
+
+def wrong_broadcast(net, x):
+    """Adds a constant of higher rank to a [5, 8] tensor, which LiteRT's GPU accelerator gets wrong."""
+    return net.op("ADD", x, net.constant(np.arange(8).reshape(1, 1, 8)), shape=(1, 5, 8))
+
+
+def wrong_at_node_1():
+    net = GraphBuilder()
+    return packed(net.graph(net.op("ABS", wrong_broadcast(net, net.op("TANH", net.input((5, 8), name="x"))), name="y")))

@@ -8,6 +8,7 @@ from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
 from benchmarks.models import FOLDER
 from litesplit.engine.tflite.interpreter import invoke, resize
+from tests.slices import sliced
 
 TOLERANCE = {"float": 1e-4, "integer": 2e-2, "mixed": 2e-2, "hybrid": 5e-2}
 needs_models = pytest.mark.skipif(
@@ -15,11 +16,11 @@ needs_models = pytest.mark.skipif(
 )
 
 
-def each_model(applies):
+def each_model(applies, one_in=1):
     if not (FOLDER / "cases.json").exists():
         return pytest.mark.parametrize("case", [pytest.param(None, marks=needs_models)])
     cases = [case for case in json.loads((FOLDER / "cases.json").read_text()) if applies(case)]
-    return pytest.mark.parametrize("case", cases, ids=lambda case: case["name"])
+    return pytest.mark.parametrize("case", sliced(cases, one_in), ids=lambda case: case["name"])
 
 
 def content_of(case):

@@ -31,7 +31,7 @@ def files_in(folder):
 def site(tmp_path_factory):
     """Built from just what the Dockerfile copies."""
     source, site = tmp_path_factory.mktemp("source"), tmp_path_factory.mktemp("site")
-    for line in re.findall(r"^COPY (.*) \S+$", (ROOT / "Dockerfile").read_text(), re.MULTILINE):
+    for line in re.findall(r"^COPY (?!--from)(.*) \S+$", (ROOT / "Dockerfile").read_text(), re.MULTILINE):
         for name in line.split():
             (shutil.copytree if (ROOT / name).is_dir() else shutil.copy)(ROOT / name, source / name)
     install(source, site)
@@ -43,7 +43,7 @@ def container(site, tmp_path_factory):
     dockerfile = (ROOT / "Dockerfile").read_text()
     health_check, command = map(json.loads, re.findall(r"CMD (\[.*\])", dockerfile))
     folder = tmp_path_factory.mktemp("data")
-    environment = dict(re.findall(r"(LITESPLIT_\w+)=(\S+)", dockerfile)) | {
+    environment = dict(re.findall(r"^[^#\n]*(LITESPLIT_\w+)=(\S+)", dockerfile, re.MULTILINE)) | {
         "LITESPLIT_PORT": 0,
         "LITESPLIT_STORE": folder / "store",
         "PYTHONPATH": site,
@@ -102,3 +102,21 @@ def test_compose_passes_the_operators_keys_to_every_server():
     services = yaml.safe_load((ROOT / "docker-compose.yml").read_text())["services"].values()
     passed = [service["environment"].get("LITESPLIT_API_KEYS") for service in services if "ports" in service]
     assert passed == ["${LITESPLIT_API_KEYS:-}"] * 3
+
+
+def test_no_two_compose_services_build_one_tag():
+    services = yaml.safe_load((ROOT / "docker-compose.yml").read_text())["services"]
+    tags = [service.get("image", f"litesplit-{name}") for name, service in services.items() if "build" in service]
+    assert len(set(tags)) == len(tags) == 5
+
+
+def test_compose_gives_the_gpus_to_the_services_that_compute_on_them():
+    services = yaml.safe_load((ROOT / "docker-compose.yml").read_text())["services"]
+    devices = {
+        name: each["deploy"]["resources"]["reservations"]["devices"]
+        for name, each in services.items()
+        if "deploy" in each
+    }
+    assert devices == {
+        name: [{"driver": "nvidia", "count": "all", "capabilities": ["gpu"]}] for name in ("gpu", "worker")
+    }

@@ -11,6 +11,8 @@ from litesplit.engine.dtypes import Array, DType, Shape
 ABSENT = -1
 # The origin of a node that an edit added.
 NO_ORIGIN = -1
+# A subgraph, and a position in it.
+NodeIndex = tuple[int, int]
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -81,8 +83,8 @@ class Tensor:
     is_variable: bool = False
     # The `id` of one of the model's external buffers, or 0.
     external_buffer: int = 0
-    # The remaining fields are only kept to be written again.
     has_rank: bool = True
+    # The remaining fields are only kept to be written again.
     value_range: ValueRange | None = None
     # A zero point or an axis that is stored without a scale, and so quantises nothing.
     unscaled_quantization: Quantization | None = None
@@ -238,6 +240,20 @@ class Model:
                 "default", 0, _by_unique_name(main, main.inputs, "input"), _by_unique_name(main, main.outputs, "output")
             ),
         )
+
+    def is_only_entry(self, index: int) -> bool:
+        """Whether every other subgraph is one that this one calls."""
+        return len({index, *self.reachable(self.graphs[index].nodes)}) == len(self.graphs)
+
+    def unranked_inputs(self, signature: Signature) -> set[str]:
+        """The signature's inputs that take any rank.
+
+        They are stored as scalars without `has_rank`. So is a true scalar in a file from before that field, in which
+        no tensor has it.
+        """
+        tensors = self.graphs[signature.subgraph].tensors
+        found = {name for name, i in signature.inputs.items() if not tensors[i].shape and not tensors[i].has_rank}
+        return found if found and any(t.has_rank for graph in self.graphs for t in graph.tensors) else set()
 
     def reachable(self, nodes: Iterable[Node]) -> list[int]:
         """The subgraphs that these nodes call, at any depth."""

@@ -12,13 +12,25 @@ def extract(model: Model, piece: Graph) -> tuple[Model, dict[int, int]]:
 
     Also gives the new index of each tensor that was kept.
     """
-    used = [*piece.inputs, *piece.outputs]
-    for node in piece.nodes:
+    main, kept = without_unused_tensors(Graph(piece.tensors, piece.nodes, piece.inputs, piece.outputs))
+    called = {old: new for new, old in enumerate(model.reachable(piece.nodes), 1)}
+    graphs = [main, *(model.graphs[index] for index in called)]
+    small = Model(
+        tuple(replace(g, nodes=tuple(with_callees(node, called) for node in g.nodes)) for g in graphs),
+        external_buffers=model.external_buffers,
+        external_buffer_groups=model.external_buffer_groups,
+    )
+    return small, kept
+
+
+def without_unused_tensors(graph: Graph, also_used: Sequence[int] = ()) -> tuple[Graph, dict[int, int]]:
+    """The graph with only the tensors that it uses, and the new index of each."""
+    used = [*graph.inputs, *graph.outputs, *also_used]
+    for node in graph.nodes:
         used += (*node.inputs, *node.outputs, *node.intermediates)
-    for blocks in [piece.tensors[index].blocks for index in used if index != ABSENT]:
+    for blocks in [graph.tensors[index].blocks for index in used if index != ABSENT]:
         used += (blocks.scales, blocks.zero_points) if blocks else ()
     kept = {old: new for new, old in enumerate(dict.fromkeys(index for index in used if index != ABSENT))}
-    called = {old: new for new, old in enumerate(model.reachable(piece.nodes), 1)}
 
     def remapped(indices: Sequence[int]) -> tuple[int, ...]:
         return tuple(kept.get(index, ABSENT) for index in indices)
@@ -36,24 +48,14 @@ def extract(model: Model, piece: Graph) -> tuple[Model, dict[int, int]]:
             outputs=remapped(node.outputs),
             intermediates=remapped(node.intermediates),
         )
-        for node in piece.nodes
+        for node in graph.nodes
     )
-    main = Graph(
-        tuple(remapped_tensor(piece.tensors[old]) for old in kept),
-        nodes,
-        remapped(piece.inputs),
-        remapped(piece.outputs),
-    )
-    graphs = [main, *(model.graphs[index] for index in called)]
-    small = Model(
-        tuple(replace(g, nodes=tuple(_with_callees(node, called) for node in g.nodes)) for g in graphs),
-        external_buffers=model.external_buffers,
-        external_buffer_groups=model.external_buffer_groups,
-    )
-    return small, kept
+    tensors = tuple(remapped_tensor(graph.tensors[old]) for old in kept)
+    inputs, outputs = remapped(graph.inputs), remapped(graph.outputs)
+    return replace(graph, tensors=tensors, nodes=nodes, inputs=inputs, outputs=outputs), kept
 
 
-def _with_callees(node: Node, called: Mapping[int, int]) -> Node:
+def with_callees(node: Node, called: Mapping[int, int]) -> Node:
     """The node with its subgraph indices mapped through `called`."""
 
     def remapped(value: Any) -> Any:

@@ -12,7 +12,7 @@ from litesplit.engine.dtypes import Array
 from litesplit.errors import InvalidModel
 
 BYTE, INT, UINT, ULONG = Struct("<b"), Struct("<i"), Struct("<I"), Struct("<Q")
-_SHORT = Struct("<H")
+FLOAT, _SHORT = Struct("<f"), Struct("<H")
 # Tables may share data, so a small file can expand into a huge graph. No converter's output comes near these limits.
 _MAX_EXPANSION = 16
 _MAX_EXTRA_BYTES = 16 << 20

@@ -1,22 +1,35 @@
 """LiteRT's interpreter, under each of its kernel sets."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from ai_edge_litert.interpreter import Interpreter, OpResolverType
+from ai_edge_litert.interpreter import Interpreter, InterpreterWithCustomOps, OpResolverType
+from ai_edge_litert.pywrap_genai_ops import GenAIOpsRegisterer
 
 from litesplit.engine.dtypes import Array, Shape
+from litesplit.engine.graph import Signature
 
 LITERT_ERRORS = (RuntimeError, ValueError)
 
 
-def open_interpreter(content: bytes, reference: bool = False, threads: int = 1) -> Any:
-    kernels = OpResolverType.BUILTIN_REF if reference else OpResolverType.AUTO
-    return Interpreter(model_content=content, experimental_op_resolver_type=kernels, num_threads=threads)
+def open_interpreter(content: bytes, reference: bool = False, threads: int = 1, xnnpack: bool = True) -> Any:
+    """An interpreter that also has the kernels of LiteRT's generative operators."""
+    optimized = OpResolverType.AUTO if xnnpack else OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
+    return InterpreterWithCustomOps(
+        [GenAIOpsRegisterer],
+        model_content=content,
+        experimental_op_resolver_type=OpResolverType.BUILTIN_REF if reference else optimized,
+        num_threads=threads,
+    )
+
+
+def is_from_xnnpack(error: Exception) -> bool:
+    return "xnnpack" in str(error).lower()
 
 
 def open_without_delegates(content: bytes) -> Any:
+    """An interpreter as an app has it before it adds a delegate or a kernel."""
     kernels = OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
     return Interpreter(model_content=content, experimental_op_resolver_type=kernels)
 
@@ -33,6 +46,18 @@ def invoke(interpreter: Any, inputs: Sequence[int], arrays: Sequence[Array], out
             interpreter.set_tensor(index, array)
     interpreter.invoke()
     return [check_strings(_read(interpreter, index)) for index in outputs]
+
+
+def call_signature(interpreter: Any, signature: Signature, inputs: Mapping[str, Array]) -> dict[str, Array]:
+    """The outputs of one of `Model.entry_points`, for inputs of any shape."""
+    if interpreter.get_signature_list():
+        named = interpreter.get_signature_runner(signature.key)(**inputs)
+        return {name: check_strings(np.asarray(named[name])) for name in signature.outputs}
+    indices, arrays = list(signature.inputs.values()), [inputs[name] for name in signature.inputs]
+    resize(interpreter, indices, arrays)
+    return dict(
+        zip(signature.outputs, invoke(interpreter, indices, arrays, [*signature.outputs.values()]), strict=True)
+    )
 
 
 def check_strings(array: Array) -> Array:

@@ -26,7 +26,7 @@ from litesplit.engine.graph import (
     ValueRange,
     VariantType,
 )
-from litesplit.engine.tflite.archives import is_zip
+from litesplit.engine.tflite.archives import is_zip, not_a_model
 from litesplit.engine.tflite.constants import check_constant
 from litesplit.engine.tflite.flatbuffer import BYTE, INT, UINT, ULONG, Buffer, Table
 from litesplit.engine.tflite.memory_estimate import check_limits
@@ -49,11 +49,15 @@ MAX_AXES = 64
 
 def read_model(data: bytes, limits: Limits = DEFAULT_LIMITS) -> Model:
     if data[4:8] != FILE_IDENTIFIER:
-        found = f"it starts with {data[:8]!r}" if data else "it is empty"
-        raise InvalidModel(f"The file is not a TFLite model, which has 'TFL3' at bytes 4 to 8: {found}.")
+        raise not_a_model(data)
     model = _Reader(data, limits).model()
     check_limits(model, limits)
     return model
+
+
+def names_external_buffers(data: bytes) -> bool:
+    """Whether the bytes are a model that keeps weights in other files. It reads only the root table."""
+    return data[4:8] == FILE_IDENTIFIER and Buffer(data).table(0).count(9) > 0
 
 
 def _check_indices(indices: Iterable[int], count: int, owner: str, kind: str, lowest: int = 0) -> None:

@@ -1,5 +1,6 @@
 """From a `Model` to the bytes of a `.tflite` file."""
 
+import struct
 from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
@@ -26,48 +27,58 @@ from litesplit.errors import InvalidModel
 _DATA_ALIGNMENT = 16
 # XNNPACK reads a little past the end of its weights.
 _TRAILING_BYTES = 64
+# A flatbuffer holds under 2 GiB, so from this size on the constants follow it.
+MAX_INLINE_BYTES = 2_000_000_000
 
 
 def write_model(model: Model) -> bytes:
     """The model as a file, with its metadata and its appended zip.
 
     Reading a file and writing it again changes how it is stored. Buffers and operator codes are numbered anew and
-    unused ones dropped, data that lay after the flatbuffer moves inside it, and an absent string, vector or table may
-    become an empty one, or the reverse. Lost are fields and option tables newer than LiteRT's bindings, bytes of names
-    that are not UTF-8, and all but the last of the metadata entries, or of a signature's tensors, that share a name.
+    unused ones dropped, constants lie after the flatbuffer only if they are too large for it, and an absent string,
+    vector or table may become an empty one, or the reverse. Lost are fields and option tables newer than LiteRT's
+    bindings, bytes of names that are not UTF-8, and all but the last of the metadata entries, or of a signature's
+    tensors, that share a name.
     """
     content = _Writer().write(model)
     return append_zip(content, model.appended_zip) if model.appended_zip else content
 
 
-class _AlignedBuffer:
-    """A stand-in for the bindings' `BufferT` that aligns its data and copies it only once."""
+class _TrailingBuffer:
+    """A stand-in for the bindings' `BufferT`, whose data is added after the tables and so is copied only once."""
 
     def __init__(self, data: memoryview | None) -> None:
         self.data = data
+        # Whether the data is a vector of the flatbuffer. If not, the buffer holds its offset in the file.
+        self.is_inline = True
+        # Where the pointer or the offset is stored, counted from the end of the tables.
+        self.field = 0
 
     def Pack(self, builder: Any) -> Any:
-        if self.data is None:
-            return bindings.BufferT().Pack(builder)
-        size = len(self.data)
-        builder.StartVector(1, size, _DATA_ALIGNMENT)
-        builder.head -= size
-        memoryview(builder.Bytes)[builder.head : builder.head + size] = self.data
-        vector = builder.EndVector()
         bindings.BufferStart(builder)
-        bindings.BufferAddData(builder, vector)
+        if self.data is not None and self.is_inline:
+            builder.PrependUint32Slot(0, 1, 0)
+            self.field = builder.Offset()
+        elif self.data is not None:
+            bindings.BufferAddOffset(builder, 1)
+            self.field = builder.Offset()
+            bindings.BufferAddSize(builder, len(self.data))
         return bindings.BufferEnd(builder)
 
 
 class _Writer:
     def __init__(self) -> None:
-        self.buffers = [_AlignedBuffer(None)]
+        self.buffers = [_TrailingBuffer(None)]
         self.buffer_indices: dict[int, int] = {}
         self.codes: dict[tuple[str, int, bool], int] = {}
 
     def write(self, model: Model) -> bytes:
         root = bindings.ModelT(version=model.schema_version, description=model.description)
         root.subgraphs = [self.graph(graph) for graph in model.graphs]
+        constants = [buffer for buffer in self.buffers if buffer.data]
+        fit_inside = sum(len(buffer.data or b"") for buffer in constants) <= MAX_INLINE_BYTES
+        for buffer in constants:
+            buffer.is_inline = fit_inside
         metadata = metadata_by_position(model)
         root.metadata = [bindings.MetadataT(name, self.buffer(data)) for name, data in metadata.items()]
         root.metadataBuffer = [self.buffer(data) for data in model.unnamed_metadata] or None
@@ -76,19 +87,16 @@ class _Writer:
         root.signatureDefs = [_signature(signature) for signature in model.signatures]
         root.operatorCodes = [_operator_code(*code) for code in self.codes]
         root.buffers = self.buffers
-        weights = sum(len(buffer.data or b"") for buffer in self.buffers)
-        tables = 1024 + 512 * sum(len(graph.tensors) + len(graph.nodes) for graph in model.graphs)
-        builder = flatbuffers.Builder(min(weights + weights // 16 + tables, flatbuffers.Builder.MAX_BUFFER_SIZE))
-        builder.Pad(_TRAILING_BYTES)
+        builder = flatbuffers.Builder(1024 + 256 * sum(len(graph.tensors) + len(graph.nodes) for graph in model.graphs))
         builder.Finish(root.Pack(builder), FILE_IDENTIFIER)
-        return bytes(memoryview(builder.Bytes)[builder.head :])
+        return _with_data(memoryview(builder.Bytes)[builder.head :], self.buffers)
 
     def buffer(self, data: memoryview | None) -> int:
         if data is None:
             return 0
         if id(data) not in self.buffer_indices:
             self.buffer_indices[id(data)] = len(self.buffers)
-            self.buffers.append(_AlignedBuffer(data))
+            self.buffers.append(_TrailingBuffer(data))
         return self.buffer_indices[id(data)]
 
     def graph(self, graph: Graph) -> Any:
@@ -136,6 +144,23 @@ class _Writer:
         if kind:
             _set_options(operator, kind, node.options)
         return operator
+
+
+def _with_data(tables: memoryview, buffers: list[_TrailingBuffer]) -> bytes:
+    """The tables with the buffers' data after them, each aligned and after its length, and pointed to."""
+    parts: list[memoryview | bytes] = [tables]
+    end = len(tables)
+    # A pointer reaches only 2 GB, so inline data comes first.
+    for buffer in sorted(buffers, key=lambda buffer: not buffer.is_inline):
+        if buffer.data is not None:
+            start, field = end + 4 + -(end + 4) % _DATA_ALIGNMENT, len(tables) - buffer.field
+            if buffer.is_inline:
+                struct.pack_into("<I", tables, field, start - 4 - field)
+            else:
+                struct.pack_into("<Q", tables, field, start)
+            parts += bytes(start - 4 - end), struct.pack("<I", len(buffer.data) * buffer.is_inline), buffer.data
+            end = start + len(buffer.data)
+    return b"".join([*parts, bytes(_TRAILING_BYTES)])
 
 
 def _set_options(operator: Any, kind: OptionsTable, values: Mapping[str, Any]) -> None:

@@ -1,0 +1,56 @@
+"""The class names that Ultralytics' exporters append to a model, as JSON or as the text of a Python dictionary."""
+
+import ast
+import json
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+# A syntax tree takes some hundred times the bytes of its text.
+_MAX_LITERAL_BYTES = 1 << 20
+
+
+class ClassNames(NamedTuple):
+    names: Sequence[str] = ()
+    # Such as `classify` or `detect`. Older exports state none.
+    task: str = ""
+    # For the task `pose`, how many keypoints a box has, and how many values each of those.
+    keypoint_shape: tuple[int, int] = (0, 0)
+    # The description, version, author and licence.
+    about: tuple[str, ...] = ("",) * 4
+
+
+def read_class_names(content: bytes) -> ClassNames | None:
+    """None unless the file is a dictionary. Its names are empty unless it has one for each index from 0 on."""
+    text = content.decode("utf-8-sig", "replace").strip()
+    if not text.startswith("{") or not isinstance(fields := _parsed(text), dict):
+        return None
+    names, task = fields.get("names"), fields.get("task")
+    if isinstance(names, dict):
+        names = [names.get(index, names.get(str(index))) for index in range(len(names))]
+    # A class that is called 7 is written as a number.
+    if not isinstance(names, list) or not all(
+        isinstance(name, str) or (isinstance(name, int) and name.bit_length() < 64) for name in names
+    ):
+        return ClassNames()
+    shape = fields.get("kpt_shape")
+    is_shape = isinstance(shape, list) and len(shape) == 2 and type(shape[0]) is int and shape[1] in (2, 3)
+    return ClassNames(
+        [_text(str(name)) for name in names],
+        _text(task),
+        (max(shape[0], 0), int(shape[1])) if shape and is_shape else (0, 0),
+        tuple(_text(fields.get(key)) for key in ("description", "version", "author", "license")),
+    )
+
+
+def _text(value: object) -> str:
+    # An escape can spell half of a surrogate pair, which no reply could hold.
+    return value.encode(errors="replace").decode() if isinstance(value, str) else ""
+
+
+def _parsed(text: str) -> Any:
+    with suppress(ValueError, RecursionError):
+        return json.loads(text)
+    with suppress(ValueError, RecursionError, SyntaxError, TypeError, MemoryError):
+        return ast.literal_eval(text) if len(text) <= _MAX_LITERAL_BYTES else None
+    return None

@@ -63,18 +63,23 @@ def test_the_most_nodes_are_not_the_most_work():
     assert not explained(interrupted(cheap_nodes=1))["warnings"]
 
 
-def test_causes_are_ranked_by_what_partitioning_again_gains():
+def test_causes_lead_to_a_whole_model_and_the_limit_comes_last():
     net = GraphBuilder()
     x = net.op("TANH", net.op("TANH", dense(net, net.op("CEIL", dense(net, net.input((1, 1)), 10)), 1)))
     result = explained(packed(net.graph(dense(net, net.op("L2_NORMALIZATION", x), 80))))
     assert result["summary"]["work_percent"] == 10
     assert [(item["cause"], item["gain_percent"]) for item in result["advice"]] == [
-        ("partition_limit", 90),
         ("operator", 80),
         ("operator", 10),
+        ("partition_limit", 90),
     ]
-    _, best, other = result["advice"]
-    assert best["message"] == "With this L2_NORMALIZATION node supported, one partition holds 90% of the work, not 10%."
+    best, other, _ = result["advice"]
+    assert best["message"] == (
+        "With this L2_NORMALIZATION node supported, the CPU keeps 2 nodes, not 4, "
+        "and the GPU has 90% of the work, not 10%."
+    )
+    assert other["message"].endswith("With those above too, the model is whole.")
+    assert [item["cpu_nodes_with_those_above"] for item in (best, other)] == [2, 0]
     assert best["nodes"] == [{"subgraph": 0, "index": 5, "op": "L2_NORMALIZATION"}]
     assert other["work_percent_with_those_above"] == 100
     assert [(row["max_delegated_partitions"], row["work_percent"]) for row in result["limits"]] == [
@@ -98,6 +103,65 @@ def test_known_causes_have_a_remedy(row, settings, remedy):
     (item,) = explained(row.content, **settings)["advice"]
     assert remedy in item["remedy"]
     assert item["gain_percent"] == 100
+
+
+def windowed():
+    """Transposes around a stretch of rank 6, which has a BROADCAST_TO in it too. All share version 6."""
+    net = GraphBuilder()
+
+    def transposed(x, *order):
+        shape = [net.tensors[x].shape[axis] for axis in order]
+        return net.op("TRANSPOSE", x, net.constant(order, "int32"), shape=shape, version=6)
+
+    def shaped(op, x, *shape):
+        return net.op(op, x, net.constant(shape, "int32"), shape=shape, version=2 if op == "BROADCAST_TO" else 1)
+
+    x = transposed(dense(net, net.input((1, 4)), 4), 1, 0)
+    x = transposed(shaped("BROADCAST_TO", shaped("RESHAPE", x, 1, 1, 1, 1, 2, 2), 1, 1, 1, 2, 2, 2), 0, 1, 2, 5, 4, 3)
+    return packed(net.graph(dense(net, transposed(shaped("RESHAPE", x, 8, 1), 1, 0), 2)))
+
+
+def test_a_stretch_of_high_rank_is_one_cause_and_harmless_nodes_are_not_blamed():
+    (item, _) = explained(windowed())["advice"]
+    assert (item["cause"], item["after"]["cpu_nodes"]) == ("rank", 0)
+    assert [node["index"] for node in item["nodes"]] == [2, 3, 4, 5]
+    assert "frees 2 nodes more (TRANSPOSE)" in item["message"]
+    assert "For BROADCAST_TO" in item["remedy"]
+    harmless = explained(windowed(), report)["subgraphs"][0]["nodes"][1]
+    assert harmless["reason"].endswith("node 4 raises it, with a tensor of rank 6 or more")
+
+
+def test_a_refused_node_that_reads_only_constants_is_told_to_fold():
+    net = GraphBuilder()
+    mask = net.op("BROADCAST_TO", net.constant([[1]]), net.constant([1, 4], "int32"), shape=(1, 4), version=2)
+    (item,) = explained(packed(net.graph(net.op("ADD", net.input((1, 4)), mask))))["advice"]
+    assert item["cause"] == "constant"
+    assert "fold it" in item["remedy"]
+
+
+@pytest.mark.parametrize(
+    ("content", "settings", "whole", "cpu_nodes", "crossings"),
+    [
+        (one_node("TANH"), {}, True, 0, 0),
+        (interrupted(), {}, False, 2, 1),
+        (interrupted(), {"max_delegated_partitions": 2}, False, 1, 2),
+        (interrupted(), {"target": "cpu"}, False, 6, 0),
+        (nonzero(), {}, False, 1, 0),
+        (counting_loop(), {"target": "torch"}, True, 0, 0),
+        (counting_loop(), {"target": "cpu"}, False, 4, 0),
+        (counting_loop(), {"target": "ml-drift"}, False, 1, 4),
+    ],
+    ids=range(8),
+)
+def test_the_summary_says_what_is_left_to_the_cpu(content, settings, whole, cpu_nodes, crossings):
+    summary = explained(content, report, **settings)["summary"]
+    assert (summary["whole"], summary["cpu_nodes"], summary["crossings"]) == (whole, cpu_nodes, crossings)
+
+
+def shrunk_to_nothing():
+    net, window = GraphBuilder(), {"stride_h": 2, "stride_w": 2, "padding": 1}
+    x = net.op("MAX_POOL_2D", net.input((-1, -1, -1, 3)), filter_height=2, filter_width=2, **window)
+    return packed(net.graph(net.op("CONV_2D", x, net.constant(np.ones((3, 1, 1, 3))), net.constant([0] * 3), **window)))
 
 
 def keras_flatten():
@@ -125,8 +189,9 @@ def keras_flatten():
         (one_node("Mystery"), "no_cpu_kernel", 0, "Mystery"),
         (one_node("Resampler"), "no_cpu_kernel", 0, "Resampler"),
         (one_node("LOGICAL_NOT"), "prepare_fails", None, "LOGICAL_NOT"),
+        (shrunk_to_nothing(), "prepare_fails", None, "takes it for [1, 1, 1, 3], which does not fit node 1 (CONV_2D)."),
     ],
-    ids=range(5),
+    ids=range(6),
 )
 def test_what_defeats_the_delegate_leads_the_advice_and_counts_nothing(content, code, node, named):
     result = explained(content)

@@ -1,18 +1,26 @@
 """Asking LiteRT whether it would apply a GPU delegate to the model, and which shapes it computes."""
 
 import ctypes
+import re
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
-from litesplit.engine.analysis.description import MEDIAPIPE_OPS, is_allocated, static_problems, unresolved
+from litesplit.engine.analysis.description import is_allocated, static_problems, unresolved
 from litesplit.engine.backends.litert.function import explain, model_bytes
 from litesplit.engine.dtypes import DType, Shape
 from litesplit.engine.graph import ABSENT, Graph, Model, Node
 from litesplit.engine.partition.delegate_check import Blocker, DelegateCheck
+from litesplit.engine.partition.delegates.drift.loading import has_placeholder_kernel
+from litesplit.engine.tflite.builder import GraphEditor, make_node
+from litesplit.engine.tflite.custom_operators import GENERATIVE, MEDIAPIPE
 from litesplit.engine.tflite.extract import extract
 from litesplit.engine.tflite.interpreter import LITERT_ERRORS, open_without_delegates, prepared_shape
+from litesplit.engine.tflite.npu_operators import npu_node, npu_remedy
 from litesplit.engine.tflite.origins import numbered
 
+_FIX_SHAPES = "Export the model again with fixed input shapes, or resize its inputs before you add the delegate."
+_SIZE_CHECK = re.compile(r"dim|size|shape|height|width|num_\w*elements", re.IGNORECASE)
 _Prepare = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p)
 
 
@@ -52,20 +60,26 @@ class _StaticOnlyDelegate:
 
 def check_delegate(model: Model) -> DelegateCheck:
     """What keeps LiteRT from applying a GPU delegate to the model, and the shapes that differ from the stored ones."""
-    model = numbered(model)
-    if problem := next(static_problems(model), None):
-        return unprepared(problem)
-    if missing := tuple(_no_cpu_kernel(index, node) for index, node in unresolved(model)):
-        return DelegateCheck(blockers=missing)
+    model, every = numbered(model), range(len(model.graphs))
+    if compiled := npu_node(model):
+        index, node, hardware, compiler = compiled
+        message = f"The model is compiled for {hardware}, and nothing else runs {node}, so the delegate is never asked."
+        return DelegateCheck(blockers=(Blocker("no_cpu_kernel", message, npu_remedy(compiler), index, node.origin),))
+    if problem := next(static_problems(model, every), None):
+        # Each of these ends in its own remedy, and fixed shapes would mend none.
+        remedy = problem.rpartition(": ")[2]
+        return unprepared(problem, remedy[:1].upper() + remedy[1:])
+    if missing := tuple(_no_cpu_kernel(index, node) for index, node in unresolved(model, every)):
+        has_placeholders = any(has_placeholder_kernel(node) for graph in model.graphs for node in graph.nodes)
+        stood_in = check_delegate(_with_placeholders(model)) if has_placeholders else None
+        return DelegateCheck(blockers=missing, with_placeholders=stood_in)
     delegate = _StaticOnlyDelegate()
     delegable = [index for index, graph in enumerate(model.graphs) if not graph.name.startswith("VALIDATION:")]
     try:
         interpreter = open_without_delegates(model_bytes(model))
         interpreter.allocate_tensors()
     except LITERT_ERRORS as error:
-        return unprepared(
-            f"LiteRT cannot prepare the model as it is stored, at {explain(error, model.graphs[0].nodes)}."
-        )
+        return unprepared(_why_unprepared(error, model.graphs[0]))
     shapes = dict(_recomputed_shapes(interpreter, model.graphs[0]))
     if delegate.is_applied_by(interpreter):
         return DelegateCheck(shapes)
@@ -73,9 +87,36 @@ def check_delegate(model: Model) -> DelegateCheck:
     return DelegateCheck(shapes, (_dynamic_tensor(model, refused, interpreter),))
 
 
-def unprepared(message: str) -> DelegateCheck:
+def _why_unprepared(error: Exception, graph: Graph) -> str:
+    """LiteRT's own words, unless they are an assertion that failed because a 1 stands in for an input's open size."""
+    failure = explain(error, graph.nodes)
+    inputs = (graph.tensors[index] for index in graph.inputs)
+    # A batch of 1 is as good as any other.
+    dynamic = next((tensor for tensor in inputs if -1 in tensor.declared_shape[1:]), None)
+    if not dynamic or not _SIZE_CHECK.search(failure):
+        return f"LiteRT cannot prepare the model as it is stored, at {failure}."
+    return (
+        f"Input {dynamic.name!r} has the open shape {list(dynamic.declared_shape)}. Until it is resized LiteRT takes "
+        f"it for {list(dynamic.shape)}, which does not fit {failure.partition(': ')[0]}."
+    )
+
+
+def _with_placeholders(model: Model) -> Model:
+    """The model with a node that does nothing for each placeholder kernel, whose outputs keep their stored shapes."""
+    graphs = []
+    for graph in model.graphs:
+        net = GraphEditor(graph)
+        for position, node in enumerate(graph.nodes):
+            if has_placeholder_kernel(node):
+                net.nodes[position] = make_node("RANK", [net.constant(0)], [net.tensor((), "int32")], origin=position)
+                for index in set(node.outputs) - {ABSENT}:
+                    net.tensors[index] = replace(net.tensors[index], is_variable=True)
+        graphs.append(net.graph())
+    return replace(model, graphs=tuple(graphs))
+
+
+def unprepared(message: str, remedy: str = _FIX_SHAPES) -> DelegateCheck:
     """The result for a model that LiteRT cannot prepare, for the reason in `message`."""
-    remedy = "Export the model again with fixed input shapes, or resize its inputs before you add the delegate."
     return DelegateCheck(blockers=(Blocker("prepare_fails", f"{message} So the delegate is never asked.", remedy),))
 
 
@@ -86,8 +127,10 @@ def _recomputed_shapes(interpreter: Any, graph: Graph) -> Iterator[tuple[tuple[i
 
 
 def _no_cpu_kernel(subgraph: int, node: Node) -> Blocker:
-    if node.op in MEDIAPIPE_OPS:
+    if node.op in MEDIAPIPE:
         remedy = "Run the model through MediaPipe, which registers this kernel, or register it in your own resolver."
+    elif node.op in GENERATIVE:
+        remedy = "Register LiteRT's generative operators in the app's resolver, with GenAIOpsRegisterer."
     elif node.op.startswith("Flex"):
         remedy = (
             "Convert with TFLITE_BUILTINS only, and rewrite the TensorFlow operators that the converter then lists."

@@ -1,43 +1,52 @@
 """Asking LiteRT whether a model can run, and what its signatures really are."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import starmap
 from typing import Any
 
-from litesplit.engine.backends.litert.function import REGISTERED_CUSTOM_OPS, explain
+from litesplit.engine.backends.litert.function import explain, operators_of
 from litesplit.engine.dtypes import OPAQUE, DType, Shape
 from litesplit.engine.graph import ABSENT, Model, Node, Signature, Tensor
 from litesplit.engine.passes.normalize import normalize
+from litesplit.engine.passes.state import is_stateful
 from litesplit.engine.results import Description, Quantization, SignatureInfo, TensorInfo
+from litesplit.engine.tflite.custom_operators import IN_BUILTIN_KERNELS, NEED_XNNPACK, RUNNABLE
 from litesplit.engine.tflite.extract import extract
-from litesplit.engine.tflite.interpreter import LITERT_ERRORS, open_interpreter, prepared_shape
+from litesplit.engine.tflite.interpreter import LITERT_ERRORS, is_from_xnnpack, open_interpreter, prepared_shape
+from litesplit.engine.tflite.npu_operators import npu_node
 from litesplit.engine.tflite.schema import OPERATOR_CODES
 from litesplit.engine.tflite.writer import write_model
 
 # Dynamic dimensions are stored as 1, where many models fail. One of these lengths suits nearly every other.
 _TRIAL_LENGTHS = (1, 32, 64, 224, 256, 3)
-MEDIAPIPE_OPS = ("Convolution2DTransposeBias", "MaxPoolingWithArgmax2D", "MaxUnpooling2D")
+_MANY_NODES = 2000
 
 
 def describe(model: Model, prepare: bool = True) -> Description:
-    """The model's signatures, and what keeps it from running. Only `prepare` runs native code on it."""
-    model = normalize(model)
-    problem = next(static_problems(model), None)
-    shapes: dict[str, dict[int, Shape]] = {}
-    if prepare and not problem:
-        problem = next(
-            (_no_kernel_message(node) for _, node in unresolved(model) if node.op not in MEDIAPIPE_OPS), None
-        )
-        for signature in model.entry_points:
-            if not problem:
-                shapes[signature.key], problem = _prepare(model, signature)
-    signatures = [_signature(model, signature, shapes.get(signature.key, {})) for signature in model.entry_points]
-    return Description(problem is None, problem, tuple(signatures))
+    """The model's signatures, and what keeps each from running. Only `prepare` runs native code on it."""
+    model, signatures = normalize(model), []
+    for signature in model.entry_points:
+        used = sorted({signature.subgraph, *model.reachable(model.graphs[signature.subgraph].nodes)})
+        problem = next(static_problems(model, used), None)
+        shapes: dict[int, Shape] = {}
+        if prepare and not problem:
+            missing = next((node for _, node in unresolved(model, used) if node.op not in RUNNABLE), None)
+            shapes, problem = ({}, _no_kernel_message(missing)) if missing else _prepare(model, signature)
+        signatures.append(_signature(model, signature, shapes, problem))
+    is_runnable = not all(signature.problem for signature in signatures)
+    problem = None if is_runnable else signatures[0].problem
+    return Description(is_runnable, problem, tuple(signatures), is_stateful(model))
 
 
-def static_problems(model: Model) -> Iterator[str]:
-    for index, graph in enumerate(model.graphs):
+def static_problems(model: Model, subgraphs: Sequence[int]) -> Iterator[str]:
+    # This comes first, since such a file's scratch tensors look like a fault.
+    if (compiled := npu_node(model)) and compiled[0] in subgraphs:
+        _, node, hardware, compiler = compiled
+        yield f"The model is compiled for {hardware}, in {node}: use the .tflite that went into {compiler}."
+    for index in subgraphs:
+        graph = model.graphs[index]
         if graph.nodes and index in model.reachable(graph.nodes):
             yield f"Subgraph {index} calls itself, which LiteRT cannot prepare: export the model without recursion."
         given = {ABSENT, *graph.inputs, *(tensor for node in graph.nodes for tensor in node.outputs)}
@@ -45,7 +54,10 @@ def static_problems(model: Model) -> Iterator[str]:
         for position, tensor in enumerate(graph.tensors):
             where = f"Tensor {position} ({tensor.name!r}) of subgraph {index}"
             if tensor.is_external:
-                yield f"{where} keeps its data in another file: export the model with its weights inside."
+                yield (
+                    f"{where} keeps its data in {_file_of(model, tensor)}, which was not found: "
+                    "put that file beside the model, and upload the two as one zip if you use a server."
+                )
             elif tensor.dtype is DType.UNKNOWN:
                 yield f"{where} has a type that this LiteRT does not know: upgrade ai-edge-litert."
             elif min(tensor.shape, default=0) < 0:
@@ -57,23 +69,30 @@ def static_problems(model: Model) -> Iterator[str]:
                 yield f"This LiteRT does not know {node} of subgraph {index}: upgrade ai-edge-litert."
 
 
+def _file_of(model: Model, tensor: Tensor) -> str:
+    groups = model.external_buffer_groups
+    named = (each.group for each in model.external_buffers if each.id == tensor.external_buffer)
+    return next((f"the file {groups[group][-120:]!r}" for group in named if group < len(groups)), "another file")
+
+
 def _needed_inputs(node: Node) -> tuple[int, ...]:
     """Old converters give RESHAPE a shape input with no data, and put the shape in its options."""
     return node.inputs[:1] if node.op == "RESHAPE" and node.options["new_shape"] else node.inputs
 
 
-def unresolved(model: Model) -> Iterator[tuple[int, Node]]:
-    """The first node of each custom operator for which LiteRT has no CPU kernel of its own, with its subgraph."""
-    first = {n.op: (i, n) for i, g in reversed(list(enumerate(model.graphs))) for n in reversed(g.nodes) if n.is_custom}
-    missing = (found for op, found in first.items() if op not in REGISTERED_CUSTOM_OPS)
-    return iter(sorted(missing, key=lambda found: (found[0], found[1].origin)))
+def unresolved(model: Model, subgraphs: Sequence[int]) -> list[tuple[int, Node]]:
+    """The first node of each custom operator that LiteRT's built-in kernels lack, with its subgraph."""
+    first: dict[str, tuple[int, Node]] = {}
+    for index in subgraphs:
+        for node in model.graphs[index].nodes:
+            if node.is_custom and node.op not in IN_BUILTIN_KERNELS:
+                first.setdefault(node.op, (index, node))
+    return list(first.values())
 
 
 def _no_kernel_message(node: Node) -> str:
     if node.op.startswith("Flex"):
         return f"The model needs TensorFlow's Flex kernels for {node}: convert it with built-in operators only."
-    if node.op.startswith("edgetpu"):
-        return f"The model is compiled for an Edge TPU, in {node}: use the file that went into that compiler."
     return f"LiteRT has no kernel for the custom operator of {node}: convert the model with built-in operators only."
 
 
@@ -81,7 +100,11 @@ def _prepare(model: Model, signature: Signature) -> tuple[dict[int, Shape], str 
     """The shapes of the signature's outputs, or else why LiteRT cannot prepare it."""
     graph = model.graphs[signature.subgraph]
     dynamic = [index for index in graph.inputs if -1 in graph.tensors[index].declared_shape]
-    if model.source and signature.subgraph == 0:
+    # No rank can be guessed, so only a request shows whether such a signature runs.
+    if model.unranked_inputs(signature):
+        return {}, None
+    needs_xnnpack = not NEED_XNNPACK.isdisjoint(operators_of(model, graph))
+    if model.source and signature.subgraph == 0 and model.is_only_entry(0):
         content, new_index = model.source, {index: index for index in range(len(graph.tensors))}
     else:
         small, new_index = extract(model, replace(graph, outputs=(*graph.outputs, *signature.outputs.values())))
@@ -89,11 +112,9 @@ def _prepare(model: Model, signature: Signature) -> tuple[dict[int, Shape], str 
     found: list[dict[int, Shape]] = []
     failures: list[str] = []
     for length in _TRIAL_LENGTHS if dynamic else (1,):
+        shapes = {new_index[index]: _trial_shape(graph.tensors[index], length) for index in dynamic}
         try:
-            interpreter = open_interpreter(content)
-            for index in dynamic:
-                interpreter.resize_tensor_input(new_index[index], _trial_shape(graph.tensors[index], length))
-            interpreter.allocate_tensors()
+            interpreter = _quickly_allocated(content, shapes, needs_xnnpack, sum(len(g.nodes) for g in model.graphs))
         except LITERT_ERRORS as error:
             failures.append(explain(error, graph.nodes))
             continue
@@ -109,6 +130,29 @@ def _prepare(model: Model, signature: Signature) -> tuple[dict[int, Shape], str 
     if not found:
         return {}, f"LiteRT rejects {failures[0]}." if len(set(failures)) == 1 else None
     return {i: _mark_dynamic(shape, found[-1].get(i, shape), graph.tensors[i]) for i, shape in found[0].items()}, None
+
+
+def _quickly_allocated(content: bytes, shapes: dict[int, list[int]], needs_xnnpack: bool, nodes: int) -> Any:
+    """A large model is tried without XNNPACK first, which goes through every tensor for each of its partitions."""
+    if nodes > _MANY_NODES and not needs_xnnpack:
+        # Some operands suit only XNNPACK, so the usual way has the last word on a failure.
+        with suppress(*LITERT_ERRORS):
+            return _allocated(content, shapes, needs_xnnpack, xnnpack=False)
+    return _allocated(content, shapes, needs_xnnpack)
+
+
+def _allocated(content: bytes, shapes: dict[int, list[int]], needs_xnnpack: bool, xnnpack: bool = True) -> Any:
+    """A prepared interpreter. As in a run, LiteRT's own kernels take what XNNPACK refuses."""
+    try:
+        interpreter = open_interpreter(content, xnnpack=xnnpack)
+        for index, shape in shapes.items():
+            interpreter.resize_tensor_input(index, shape)
+        interpreter.allocate_tensors()
+    except LITERT_ERRORS as error:
+        if needs_xnnpack or not xnnpack or not is_from_xnnpack(error):
+            raise
+        return _allocated(content, shapes, needs_xnnpack, xnnpack=False)
+    return interpreter
 
 
 def _trial_shape(tensor: Tensor, length: int) -> list[int]:
@@ -135,7 +179,7 @@ def is_allocated(interpreter: Any, tensor: Tensor, subgraph: int, index: int) ->
     return True
 
 
-def _signature(model: Model, signature: Signature, prepared: dict[int, Shape]) -> SignatureInfo:
+def _signature(model: Model, signature: Signature, prepared: dict[int, Shape], problem: str | None) -> SignatureInfo:
     tensors = model.graphs[signature.subgraph].tensors
 
     def info(name: str, index: int) -> TensorInfo:
@@ -146,4 +190,6 @@ def _signature(model: Model, signature: Signature, prepared: dict[int, Shape]) -
         return TensorInfo(name, tensor.dtype.value, prepared.get(index, tensor.declared_shape), quantization)
 
     inputs, outputs = (tuple(starmap(info, side.items())) for side in (signature.inputs, signature.outputs))
-    return SignatureInfo(signature.key, signature.subgraph, inputs, outputs)
+    unranked = model.unranked_inputs(signature)
+    inputs = tuple(replace(each, any_rank=True) if each.name in unranked else each for each in inputs)
+    return SignatureInfo(signature.key, signature.subgraph, inputs, outputs, problem)

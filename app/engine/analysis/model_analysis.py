@@ -7,13 +7,14 @@ from typing import TypeVar
 
 from litesplit.engine.analysis.delegate_check import check_delegate
 from litesplit.engine.analysis.description import describe
-from litesplit.engine.backends.targets import plan_for
-from litesplit.engine.graph import Model
+from litesplit.engine.analysis.fixability import unmended_nodes, with_fixability
+from litesplit.engine.backends.targets import TARGETS, plan_for
+from litesplit.engine.graph import Model, NodeIndex
 from litesplit.engine.partition.advice import advise
 from litesplit.engine.partition.delegate_check import DelegateCheck
-from litesplit.engine.partition.plan import Plan
+from litesplit.engine.partition.plan import ML_DRIFT, Plan, Target
 from litesplit.engine.partition.report import report
-from litesplit.engine.requests import Choice, TargetName
+from litesplit.engine.requests import Choice, FixTarget, TargetName
 from litesplit.engine.results import Advice, Description, Report, Timing
 
 R = TypeVar("R", Report, Advice)
@@ -21,7 +22,7 @@ R = TypeVar("R", Report, Advice)
 
 @dataclass(eq=False)
 class ModelAnalysis:
-    """The two cached properties run LiteRT's native code on the model, in this process."""
+    """`description`, `delegate_check` and `unmended` run LiteRT's native code on the model, in this process."""
 
     model: Model
 
@@ -38,11 +39,24 @@ class ModelAnalysis:
         return self._explained(report, choice, timings)
 
     def advice(self, choice: Choice, timings: Sequence[Timing] = ()) -> Advice:
-        return self._explained(advise, choice, timings)
+        advice = self._explained(advise, choice, timings)
+        if choice.target not in list(FixTarget) or not advice.advice:
+            return advice
+        target = TARGETS[choice.target]
+        blockers = {blocker.code for blocker in target.adapt_check(self.model, self.delegate_check).blockers}
+        unmended = self.unmended(target)
+        return advice if unmended is None else with_fixability(advice, blockers, unmended)
+
+    def unmended(self, target: Target) -> set[NodeIndex] | None:
+        return unmended_nodes(self.model, target)
 
     def _explained(
         self, explain: Callable[[Model, Plan, DelegateCheck], R], choice: Choice, timings: Sequence[Timing]
     ) -> R:
-        plan = plan_for(self.model, choice, {timing.subgraph: timing.ops_to_replace for timing in timings})
-        result = explain(self.model, plan, self.delegate_check)
+        judged = self.model
+        if choice.target == TargetName.ML_DRIFT:
+            # Many of its rules read the shapes of results, which old converters store wrongly or not at all.
+            judged = ML_DRIFT.adapt_check(self.model, self.delegate_check).as_prepared(self.model)
+        plan = plan_for(judged, choice, {timing.subgraph: timing.ops_to_replace for timing in timings})
+        result = explain(self.model, plan, plan.target.adapt_check(self.model, self.delegate_check))
         return replace(result, timings=tuple(timings)) if choice.target == TargetName.AUTO else result

@@ -1,28 +1,21 @@
-"""What to change in a model, ranked by the gain that partitioning again with the change made would bring."""
+"""What to change in a model, in the order that leads to a whole one. Each change is tried by partitioning again."""
 
-from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import fields, replace
 
-from litesplit.engine.graph import Model
+from litesplit.engine.graph import Model, NodeIndex
+from litesplit.engine.partition.causes import RootCause, root_causes
 from litesplit.engine.partition.cost import model_cost
 from litesplit.engine.partition.delegate_check import Blocker, DelegateCheck
 from litesplit.engine.partition.delegates.remedies import remedy_for
 from litesplit.engine.partition.plan import Plan, make_plan
 from litesplit.engine.partition.report import summary, warnings
-from litesplit.engine.partition.verdicts import Cause, Refusal
+from litesplit.engine.partition.verdicts import Cause
 from litesplit.engine.results import Advice, AdviceItem, LimitOutcome, NodeReference, Outcome, Summary, json_fields
+from litesplit.engine.tflite.npu_operators import npu_compiler
 
-# A subgraph, and a position in it.
-NodeIndex = tuple[int, int]
 # Bounds the nodes that are partitioned again for the table of limits.
 _LIMIT_TABLE_NODES = 300_000
-
-
-@dataclass(frozen=True, slots=True)
-class _Cause:
-    refusal: Refusal
-    indices: list[NodeIndex]
 
 
 class _WhatIf:
@@ -34,8 +27,8 @@ class _WhatIf:
         self.now = self.outcome(plan)
 
     def outcome(self, plan: Plan) -> Outcome:
-        totals = summary(plan, self.costs, self.check)
-        return Outcome(totals.work_percent, totals.delegated_nodes, totals.delegated_partitions, totals.boundary_bytes)
+        totals = summary(self.model, plan, self.costs, self.check)
+        return Outcome(**{field.name: getattr(totals, field.name) for field in fields(Outcome)})
 
     def supporting(self, indices: Collection[NodeIndex]) -> Outcome:
         verdicts = [list(judged) for judged in self.plan.verdicts]
@@ -51,21 +44,26 @@ class _WhatIf:
 def advise(model: Model, plan: Plan, check: DelegateCheck) -> Advice:
     what_if = _WhatIf(model, plan, check)
     limits = {limit: what_if.limited_to(limit) for limit in _limits(plan)}
-    ranked = sorted(
-        [*(_advise_on_nodes(model, cause, what_if) for cause in _causes(plan)), *_advise_on_limit(limits, what_if)],
-        key=lambda item: (-item.gain_percent, -item.after.delegated_nodes, item.after.boundary_bytes),
-    )
-    totals, blockers = summary(plan, what_if.costs, check), check.blockers if plan.target.is_mobile else ()
+    totals, blockers = summary(model, plan, what_if.costs, check), check.blockers if plan.target.is_mobile else ()
     items = [_advise_on_blocker(model, blocker, what_if, totals) for blocker in blockers]
-    fixed: list[NodeIndex] = []
-    for item in ranked:
-        fixed += ((node.subgraph, node.index) for node in item.nodes)
-        items.append(replace(item, work_percent_with_those_above=what_if.supporting(fixed).work_percent))
+    mended: list[NodeIndex] = []
+    so_far = what_if.now
+    for cause in _ranked(root_causes(model, plan.verdicts, plan.target.is_mobile), what_if):
+        mended += cause.mended
+        so_far = what_if.supporting(mended)
+        items.append(_advise_on_nodes(model, cause, what_if, so_far))
+    # More partitions never make a model whole, so that comes last.
+    items += _advise_on_limit(limits, what_if, so_far)
     by_limit = tuple(
         LimitOutcome(**json_fields(after), max_delegated_partitions=limit) for limit, after in limits.items()
     )
     return Advice(
-        plan.target.name, plan.settings, tuple(warnings(plan, what_if.costs, check)), totals, tuple(items), by_limit
+        plan.target.name,
+        plan.settings,
+        tuple(warnings(model, plan, what_if.costs, check)),
+        totals,
+        tuple(items),
+        by_limit,
     )
 
 
@@ -75,25 +73,30 @@ def _limits(plan: Plan) -> list[int]:
     return sorted({*range(1, min(most, affordable) + 1), max(most, 1)})
 
 
-def _causes(plan: Plan) -> list[_Cause]:
-    indices: defaultdict[tuple[Cause, str], list[NodeIndex]] = defaultdict(list)
-    first: dict[tuple[Cause, str], Refusal] = {}
-    for subgraph, verdicts in enumerate(plan.verdicts):
-        for node, refusal in enumerate(verdicts):
-            if refusal and refusal.cause not in (Cause.FP16_WEIGHT, Cause.TARGET):
-                first.setdefault((refusal.cause, refusal.subject), refusal)
-                indices[refusal.cause, refusal.subject].append((subgraph, node))
-    return [_Cause(refusal, indices[key]) for key, refusal in first.items()]
+def _ranked(causes: Sequence[RootCause], what_if: _WhatIf) -> list[RootCause]:
+    """The causes, by how much each keeps on the CPU when it is the only one left.
+
+    What mending one alone would gain is no guide, since causes that interleave gain nothing until all are mended.
+    """
+
+    def damage(cause: RootCause) -> tuple[float, int]:
+        left = what_if.supporting([index for other in causes if other is not cause for index in other.mended])
+        return left.work_percent, -left.cpu_nodes
+
+    return sorted(causes, key=damage) if len(causes) > 1 else list(causes)
 
 
-def _describe_gain(after: Outcome, now: Outcome) -> str:
-    count = after.delegated_partitions
-    holders = "one partition holds" if count == 1 else f"{count} partitions hold"
-    if after.work_percent != now.work_percent:
-        return f"{holders} {after.work_percent:g}% of the work, not {now.work_percent:g}%"
-    if after.delegated_nodes != now.delegated_nodes:
-        return f"{holders} {after.delegated_nodes} nodes, not {now.delegated_nodes}, and the same share of the work"
-    return "nothing changes until another cause is mended too"
+def _counted(nodes: int) -> str:
+    return f"{nodes} node{'s' * (nodes != 1)}"
+
+
+def _describe_gain(after: Outcome, now: Outcome | Summary) -> str:
+    if not after.cpu_nodes:
+        return "the model is whole"
+    nodes = f"the CPU keeps {_counted(after.cpu_nodes)}" + f", not {now.cpu_nodes}" * (after.cpu_nodes != now.cpu_nodes)
+    if after.work_percent == now.work_percent:
+        return nodes
+    return f"{nodes}, and the GPU has {after.work_percent:g}% of the work, not {now.work_percent:g}%"
 
 
 def _item(
@@ -104,46 +107,78 @@ def _item(
     nodes: Sequence[NodeReference],
     after: Outcome,
     now: Outcome | Summary,
+    so_far: Outcome,
 ) -> AdviceItem:
     gain = round(after.work_percent - now.work_percent, 2)
-    return AdviceItem(cause, message, reason, remedy, nodes, gain, after, after.work_percent)
+    return AdviceItem(cause, message, reason, remedy, nodes, gain, after, so_far.work_percent, so_far.cpu_nodes)
 
 
 def _node_references(model: Model, indices: Sequence[NodeIndex]) -> Sequence[NodeReference]:
     return tuple(NodeReference(graph, node, model.graphs[graph].nodes[node].op) for graph, node in indices)
 
 
-def _advise_on_nodes(model: Model, cause: _Cause, what_if: _WhatIf) -> AdviceItem:
-    refusal, after, nodes = cause.refusal, what_if.supporting(cause.indices), _node_references(model, cause.indices)
+def _advise_on_nodes(model: Model, cause: RootCause, what_if: _WhatIf, so_far: Outcome) -> AdviceItem:
+    """`so_far` is the outcome with this cause and those above it mended."""
+    refusal, after, nodes = cause.refusal, what_if.supporting(cause.mended), _node_references(model, cause.nodes)
     ops = {node.op for node in nodes}
-    kind = f"{ops.pop()} node" if len(ops) == 1 else "node"
-    trait = {Cause.RANK: " of rank 5 or more", Cause.TYPE: f" on {refusal.subject}"}.get(refusal.cause, "")
-    these = f"this {kind}{trait}" if len(nodes) == 1 else f"these {len(nodes)} {kind}s{trait}"
+    kind = f"{min(ops)} node" if len(ops) == 1 else "node"
+    traits = {Cause.RANK: " of rank 5 or more", Cause.TYPE: f" on {refusal.subject}"}
+    these = (f"this {kind}" if len(nodes) == 1 else f"these {len(nodes)} {kind}s") + traits.get(refusal.cause, "")
+    change = "folded" if refusal.cause is Cause.CONSTANT else "supported"
+    message = f"With {these} {change}, {_describe_gain(after, what_if.now)}."
+    if so_far != after and after == what_if.now:
+        message = f"With {these} {change}, and those above too, {_describe_gain(so_far, what_if.now)}."
+    elif so_far != after:
+        message += f" With those above too, {_describe_gain(so_far, so_far)}."
+    if cause.bystanders:
+        others = sorted({node.op for node in _node_references(model, cause.bystanders)})
+        message += (
+            f" That frees {_counted(len(cause.bystanders))} more ({', '.join(others)}), "
+            "refused only for the version that their operator then no longer needs."
+        )
     # The remedies are about the phone's delegate, but the settings are every target's.
-    remedy = remedy_for(refusal) if what_if.plan.target.is_mobile or refusal.cause is Cause.QUANT_SETTING else None
-    message = f"With {these} supported, {_describe_gain(after, what_if.now)}."
-    return _item(refusal.cause.value, message, refusal.reason, remedy, nodes, after, what_if.now)
+    has_remedy = what_if.plan.target.is_mobile or refusal.cause is Cause.QUANT_SETTING
+    remedy = " ".join(_remedies(model, cause, what_if.plan)) if has_remedy else None
+    return _item(refusal.cause.value, message, refusal.reason, remedy or None, nodes, after, what_if.now, so_far)
 
 
-def _advise_on_limit(limits: Mapping[int, Outcome], what_if: _WhatIf) -> Iterator[AdviceItem]:
+def _remedies(model: Model, cause: RootCause, plan: Plan) -> Iterator[str]:
+    """The cause's remedy, and those for what else is against its nodes. A folded node needs no other."""
+    verdicts = plan.verdicts
+    own = [] if cause.refusal.cause is Cause.CONSTANT else [verdicts[graph][node] for graph, node in cause.nodes]
+    kinds = {(refusal.cause, refusal.subject): refusal for refusal in (cause.refusal, *own) if refusal}
+    for position, refusal in enumerate(kinds.values()):
+        if remedy := remedy_for(refusal, model):
+            yield f"For {refusal.subject}: {remedy[0].lower()}{remedy[1:]}" if position else remedy
+
+
+def _advise_on_limit(limits: Mapping[int, Outcome], what_if: _WhatIf, so_far: Outcome) -> Iterator[AdviceItem]:
     """The lowest limit that comes within one percent of having none."""
     now, most = what_if.now, limits[max(limits)].work_percent
     limit, after = next(row for row in limits.items() if row[1].work_percent >= most - 1)
     if after.work_percent > now.work_percent:
         reason = f"max_delegated_partitions is {what_if.plan.settings.max_delegated_partitions}"
         remedy = (
-            f"Set max_delegated_partitions to {limit}, and time it: {after.boundary_bytes:,} bytes then cross "
+            f"If the model cannot change, set max_delegated_partitions to {limit}, and time it: "
+            f"{after.boundary_bytes:,} bytes then cross "
             f"between CPU and GPU on each run, where {now.boundary_bytes:,} do now."
         )
         yield _item(
-            "partition_limit", f"With a limit of {limit}, {_describe_gain(after, now)}.", reason, remedy, (), after, now
+            "partition_limit",
+            f"With a limit of {limit}, {_describe_gain(after, now)}.",
+            reason,
+            remedy,
+            (),
+            after,
+            now,
+            so_far,
         )
 
 
 def _advise_on_blocker(model: Model, blocker: Blocker, what_if: _WhatIf, totals: Summary) -> AdviceItem:
     nodes = () if blocker.node is None else _node_references(model, [(blocker.subgraph, blocker.node)])
-    message = (
-        f"{blocker.message} Once the delegate is let in, it takes {what_if.now.work_percent:g}% of the work, "
-        f"not {totals.work_percent:g}%."
-    )
-    return _item(blocker.code, message, blocker.message, blocker.remedy, nodes, what_if.now, totals)
+    message = f"{blocker.message} Once the delegate is let in, {_describe_gain(what_if.now, totals)}."
+    # The file that went into an NPU's compiler has other nodes, so this one's figures say nothing of it.
+    if nodes and npu_compiler(nodes[0].op):
+        message = blocker.message
+    return _item(blocker.code, message, blocker.message, blocker.remedy, nodes, what_if.now, totals, what_if.now)

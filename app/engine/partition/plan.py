@@ -1,17 +1,23 @@
 """Judge, group, pick: from a model and a target to the split of every subgraph."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from litesplit.engine.graph import Graph, Model, Node
 from litesplit.engine.partition.constants import constant_nodes, rewired
+from litesplit.engine.partition.delegate_check import DelegateCheck
+from litesplit.engine.partition.delegates.drift import judge as drift
+from litesplit.engine.partition.delegates.drift.build_failures import BuildFailure, build_failures
+from litesplit.engine.partition.delegates.drift.loading import check_compiled_model
+from litesplit.engine.partition.delegates.drift.picking import pick_drift
+from litesplit.engine.partition.delegates.drift.wrong_answers.detector import wrong_answers
 from litesplit.engine.partition.delegates.judge import judge_graph
 from litesplit.engine.partition.delegates.operator_table import GPU_CLASSIC_RULES, LITERT_GPU_RULES
 from litesplit.engine.partition.delegates.rule_table import RuleTable
 from litesplit.engine.partition.grouping import Edge, Partition, group, to_partitions
 from litesplit.engine.partition.ordering import control_edges
 from litesplit.engine.partition.picking import Candidates, Rule, pick_classic, pick_mobile, pick_server, readers_of
-from litesplit.engine.partition.verdicts import Cause, Refusal, Settings, Verdict
+from litesplit.engine.partition.verdicts import Cause, Refusal, Settings, Verdict, WrongAnswer
 from litesplit.engine.tflite.origins import numbered
 
 Verdicts = Sequence[Sequence[Verdict]]
@@ -27,6 +33,12 @@ class Target:
     is_mobile: bool = False
     # Why a supported node is not picked, if that is not for the partition limit.
     unpicked_reason: str | None = None
+    # From the check of a model in LiteRT's interpreter to the one that holds in this target's runtime.
+    adapt_check: Callable[[Model, DelegateCheck], DelegateCheck] = lambda _, check: check
+    # The nodes, among those claimed in a graph, that the delegate is known not to build.
+    build_failures: Callable[[Graph, Sequence[int]], Iterable[BuildFailure]] = lambda *_: ()
+    # From a graph and its claimed nodes to those that the delegate is known to compute wrongly.
+    wrong_answers: Callable[[Graph, Sequence[int]], Sequence[WrongAnswer]] = lambda _graph, _claimed: ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,11 +75,25 @@ def mobile_target(name: str, rules: RuleTable, pick: Rule, defaults: Settings) -
     return Target(name, judge, pick, defaults, is_mobile=True)
 
 
+def _judge_for_drift(model: Model, settings: Settings) -> Verdicts:
+    return [drift.judge_graph(graph, settings) for graph in model.graphs]
+
+
 def _judge_nothing(model: Model, _: Settings) -> Verdicts:
     refusal = Refusal(Cause.TARGET, "the target cpu leaves every node to LiteRT")
     return [[refusal] * len(graph.nodes) for graph in model.graphs]
 
 
+ML_DRIFT = Target(
+    "ml-drift",
+    _judge_for_drift,
+    pick_drift,
+    Settings(1, allow_quant_ops=True),
+    is_mobile=True,
+    adapt_check=check_compiled_model,
+    build_failures=build_failures,
+    wrong_answers=wrong_answers,
+)
 LITERT_GPU = mobile_target("litert-gpu", LITERT_GPU_RULES, pick_mobile, Settings(1, allow_quant_ops=True))
 GPU_CLASSIC = mobile_target("gpu-classic", GPU_CLASSIC_RULES, pick_classic, Settings(1, allow_quant_ops=False))
 CPU = Target("cpu", _judge_nothing, pick_server, Settings(0, allow_quant_ops=True))

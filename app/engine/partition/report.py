@@ -1,13 +1,18 @@
 """A plan as a report: every node and tensor, the totals, and warnings."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cache
+from itertools import pairwise
 
-from litesplit.engine.graph import Graph, Model
+from litesplit.engine.graph import Graph, Model, Node, NodeIndex
 from litesplit.engine.partition.cost import GraphCost, model_cost, total
 from litesplit.engine.partition.delegate_check import DelegateCheck
 from litesplit.engine.partition.delegates.judge import bhwc, gpu_type
+from litesplit.engine.partition.delegates.versions import node_label, version_raisers
 from litesplit.engine.partition.picking import largest
 from litesplit.engine.partition.plan import Plan, Split
+from litesplit.engine.partition.verdicts import Cause, Verdict
 from litesplit.engine.results import (
     NodeReport,
     PartitionReport,
@@ -17,6 +22,7 @@ from litesplit.engine.results import (
     Summary,
     TensorReport,
 )
+from litesplit.engine.tflite.origins import numbered
 
 # Up to this many elements, the C++ library's unstable sort is an insertion sort, which keeps ties in order.
 _STABLY_SORTED = 16
@@ -24,12 +30,18 @@ _STABLY_SORTED = 16
 
 def report(model: Model, plan: Plan, check: DelegateCheck) -> Report:
     costs = model_cost(model, check)
+    on_cpu, explained = cpu_nodes(model, plan, check), _with_version_raisers(model, plan)
+    crossings = _crossings(model, plan, costs, check)
     subgraphs = tuple(
-        _subgraph(index, graph, plan, costs[index], applies(plan, check, index))
+        _subgraph(index, graph, explained, costs[index], applies(plan, check, index), on_cpu[index], crossings[index])
         for index, graph in enumerate(model.graphs)
     )
     return Report(
-        plan.target.name, plan.settings, tuple(warnings(plan, costs, check)), summary(plan, costs, check), subgraphs
+        plan.target.name,
+        plan.settings,
+        tuple(warnings(model, plan, costs, check)),
+        summary(model, plan, costs, check),
+        subgraphs,
     )
 
 
@@ -37,7 +49,37 @@ def applies(plan: Plan, check: DelegateCheck, subgraph: int) -> bool:
     return not plan.target.is_mobile or check.admits_delegate(subgraph)
 
 
-def summary(plan: Plan, costs: Sequence[GraphCost], check: DelegateCheck) -> Summary:
+def _left_to_cpu(model: Model, plan: Plan, check: DelegateCheck) -> list[list[Node]]:
+    """The nodes of each subgraph that run on the CPU. One that is called runs only if its caller is among those."""
+    left: list[list[Node]] = [[] for _ in model.graphs]
+    running = sorted({signature.subgraph for signature in model.entry_points})
+    seen = set(running)
+    for index in running:
+        claimed = set(plan.splits[index].claimed if applies(plan, check, index) else ())
+        left[index] = [node for position, node in enumerate(model.graphs[index].nodes) if position not in claimed]
+        called = {callee for node in left[index] for callee in node.subgraphs} - seen
+        seen |= called
+        running += called
+    return left
+
+
+def cpu_nodes(model: Model, plan: Plan, check: DelegateCheck) -> list[int]:
+    return list(map(len, _left_to_cpu(model, plan, check)))
+
+
+def _crossings(model: Model, plan: Plan, costs: Sequence[GraphCost], check: DelegateCheck) -> list[int]:
+    """For each subgraph. A partition that only computes constants, such as float16 weights, runs once and is none."""
+    counts = []
+    called = {callee for nodes in _left_to_cpu(model, plan, check) for node in nodes for callee in node.subgraphs}
+    for index, (split, cost) in enumerate(zip(plan.splits, costs, strict=True)):
+        sides = [part.delegated for part in split.partitions if any(cost.bytes[node] for node in part.nodes)]
+        sides = [False, *sides, False] if index in called else sides
+        counts.append(sum(before != after for before, after in pairwise(sides)) * applies(plan, check, index))
+    return counts
+
+
+def summary(model: Model, plan: Plan, costs: Sequence[GraphCost], check: DelegateCheck) -> Summary:
+    on_cpu = sum(cpu_nodes(model, plan, check))
     pairs = list(zip(plan.splits, costs, strict=True))
     delegated = [(part, cost) for split, cost in pairs for part in split.partitions if part.delegated]
     return Summary(
@@ -52,6 +94,9 @@ def summary(plan: Plan, costs: Sequence[GraphCost], check: DelegateCheck) -> Sum
             sum(total(cost.work, split.claimed) for i, (split, cost) in enumerate(pairs) if applies(plan, check, i)),
             costs,
         ),
+        whole=applies(plan, check, 0) and not on_cpu and not any(_build_failures(model, plan, check)),
+        cpu_nodes=on_cpu,
+        crossings=sum(_crossings(model, plan, costs, check)),
     )
 
 
@@ -60,7 +105,9 @@ def percent(work: int, costs: Sequence[GraphCost]) -> float:
     return work * 10_000 // max(sum(sum(cost.work) for cost in costs), 1) / 100
 
 
-def warnings(plan: Plan, costs: Sequence[GraphCost], check: DelegateCheck) -> Iterator[PlanWarning]:
+def warnings(model: Model, plan: Plan, costs: Sequence[GraphCost], check: DelegateCheck) -> Iterator[PlanWarning]:
+    yield from _build_failures(model, plan, check)
+    yield from _wrong_answers(model, plan, check)
     if plan.target.is_mobile:
         for blocker in check.blockers:
             yield PlanWarning(blocker.code, blocker.message, blocker.subgraph, blocker.node, blocker.tensor)
@@ -95,10 +142,50 @@ def warnings(plan: Plan, costs: Sequence[GraphCost], check: DelegateCheck) -> It
             yield PlanWarning("largest_is_not_heaviest", message, index, costliest.origin)
 
 
+def _with_version_raisers(model: Model, plan: Plan) -> Plan:
+    """The plan, where a node that is refused for a version that another forces on it names that other."""
+    raisers = cache(lambda op: dict(version_raisers(model, op)))
+
+    def explained(refusal: Verdict, index: NodeIndex) -> Verdict:
+        found = raisers(refusal.subject) if refusal and refusal.cause is Cause.VERSION else {}
+        if not refusal or not found or index in found:
+            return refusal
+        other, feature = next(iter(found.items()))
+        return replace(refusal, reason=f"{refusal.reason}: node {node_label(other)} raises it, with {feature}")
+
+    splits = [
+        replace(split, verdicts=[explained(verdict, (index, node)) for node, verdict in enumerate(split.verdicts)])
+        for index, split in enumerate(plan.splits)
+    ]
+    return replace(plan, splits=splits)
+
+
+def _build_failures(model: Model, plan: Plan, check: DelegateCheck) -> Iterator[PlanWarning]:
+    for index, (graph, split) in enumerate(zip(model.graphs, plan.splits, strict=True)):
+        for failure in plan.target.build_failures(graph, split.claimed) if applies(plan, check, index) else ():
+            message = (
+                f"The accelerator claims node {failure.node} ({graph.nodes[failure.node].op}), and then fails to "
+                f"build the model: {failure.condition}. {failure.remedy}"
+            )
+            yield PlanWarning("fails_to_build", message, index, failure.node)
+
+
+def _wrong_answers(model: Model, plan: Plan, check: DelegateCheck) -> Iterator[PlanWarning]:
+    for index, (graph, split) in enumerate(zip(numbered(model).graphs, plan.splits, strict=True)):
+        for wrong in plan.target.wrong_answers(graph, split.claimed) if applies(plan, check, index) else ():
+            message = (
+                f"Node {wrong.node} ({graph.nodes[wrong.node].op}) gives wrong numbers on the accelerator: "
+                f"{wrong.condition} ({wrong.slug}). {wrong.remedy}"
+            )
+            yield PlanWarning("wrong_on_accelerator", message, index, wrong.node)
+
+
 def _reasons(split: Split, plan: Plan) -> list[str | None]:
     """Why each node is not delegated."""
     reasons = [verdict.reason if verdict else None for verdict in split.verdicts]
-    for rank, candidate in enumerate(largest(split.candidates or [], 0), 1):
+    claimed = set(split.claimed)
+    winners_first = sorted(split.candidates or [], key=claimed.isdisjoint)
+    for rank, candidate in enumerate(largest(winners_first, 0), 1):
         reason = plan.target.unpicked_reason or (
             f"its partition, of {len(candidate)} nodes, is number {rank} by size, "
             f"and max_delegated_partitions is {plan.settings.max_delegated_partitions}"
@@ -119,7 +206,9 @@ def _supported_partitions(split: Split) -> int:
     return len(split.candidates or ())
 
 
-def _subgraph(index: int, graph: Graph, plan: Plan, cost: GraphCost, delegate_applies: bool) -> SubgraphReport:
+def _subgraph(
+    index: int, graph: Graph, plan: Plan, cost: GraphCost, delegate_applies: bool, on_cpu: int, crossings: int
+) -> SubgraphReport:
     split = plan.splits[index]
     reasons = _reasons(split, plan)
     return SubgraphReport(
@@ -129,6 +218,8 @@ def _subgraph(index: int, graph: Graph, plan: Plan, cost: GraphCost, delegate_ap
         inputs=graph.inputs,
         outputs=graph.outputs,
         ops_to_replace=tuple(split.claimed),
+        cpu_nodes=on_cpu,
+        crossings=crossings,
         supported_partitions=_supported_partitions(split),
         partitions=tuple(
             PartitionReport(

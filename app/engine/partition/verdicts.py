@@ -14,6 +14,8 @@ class Cause(StrEnum):
     NO_OPENCL = "opencl"
     FP16_WEIGHT = "fp16_weight"
     TARGET = "target"
+    # Only in advice: the node computes from constants alone.
+    CONSTANT = "constant"
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,3 +37,14 @@ class Settings:
     max_delegated_partitions: int
     allow_quant_ops: bool
     opencl: bool = True
+
+
+@dataclass(frozen=True, slots=True)
+class WrongAnswer:
+    """A claimed node, by its position, that a delegate is known to compute wrongly."""
+
+    node: int
+    # The fault's stable name.
+    slug: str
+    condition: str
+    remedy: str

@@ -6,9 +6,11 @@ Each gives None where it holds, and otherwise the rest of a sentence that begins
 import struct
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from functools import cached_property
 
 from litesplit.engine.dtypes import DType
 from litesplit.engine.graph import ABSENT, Graph, Node, Tensor
+from litesplit.engine.partition.delegates.preparation import computed_while_preparing
 from litesplit.engine.tflite.schema import Activation, LstmKernel, MirrorMode
 
 FLOATS = (DType.FLOAT32, DType.FLOAT16)
@@ -28,6 +30,10 @@ class TensorUses:
                 self.readers[tensor].append(node)
             for tensor in node.outputs:
                 self.writers[tensor].append(node)
+
+    @cached_property
+    def prepared(self) -> set[int]:
+        return computed_while_preparing(self.graph)
 
     def tensor(self, indices: Sequence[int], position: int) -> Tensor:
         present = position < len(indices) and indices[position] != ABSENT

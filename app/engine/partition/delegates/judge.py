@@ -1,5 +1,7 @@
 """Judging nodes by a mobile delegate's rule table: the operator's row, and the limits on types and ranks."""
 
+from collections.abc import Callable
+
 from litesplit.engine.dtypes import DType, Shape
 from litesplit.engine.graph import ABSENT, Graph, Node, Tensor
 from litesplit.engine.partition.constants import fp16_weight_nodes, rewire
@@ -17,6 +19,11 @@ _VALIDATION = Refusal(Cause.TARGET, "the delegate skips a subgraph whose name be
 
 def judge_graph(graph: Graph, settings: Settings, rules: RuleTable) -> list[Verdict]:
     """The verdict on each node of the graph, under these rules."""
+    return judge_nodes(graph, lambda node, uses: _verdict(node, uses, settings, rules))
+
+
+def judge_nodes(graph: Graph, judge: Callable[[Node, TensorUses], Verdict]) -> list[Verdict]:
+    """The verdicts of `judge`, which sees each node as it reads float16 constants in place of their widened copies."""
     if graph.name.startswith("VALIDATION:"):
         return [_VALIDATION] * len(graph.nodes)
     uses, weight_nodes = TensorUses(graph), fp16_weight_nodes(graph)
@@ -27,7 +34,7 @@ def judge_graph(graph: Graph, settings: Settings, rules: RuleTable) -> list[Verd
             constants[node.outputs[0]] = node.inputs[0]
             verdicts.append(_FP16_WEIGHT)
         else:
-            verdicts.append(_verdict(rewire(node, constants), uses, settings, rules))
+            verdicts.append(judge(rewire(node, constants), uses))
     return verdicts
 
 
@@ -48,7 +55,7 @@ def _verdict(node: Node, uses: TensorUses, settings: Settings, rules: RuleTable)
     row = rules.row_for(node)
     if row is None:
         return Refusal(Cause.OPERATOR, f"{node.op} has no GPU kernel in this delegate", node.op)
-    if refusal := _check_ranks(node, uses.graph, rules.max_rank) or _check_types(node, uses.graph, row, rules):
+    if refusal := check_ranks(node, uses.graph, rules.max_rank) or _check_types(node, uses.graph, row, rules):
         return refusal
     if node.version > row.max_version:
         reason = f"{node.op} is stored as version {node.version}, and the delegate takes up to {row.max_version}"
@@ -61,7 +68,7 @@ def _verdict(node: Node, uses: TensorUses, settings: Settings, rules: RuleTable)
     return None if settings.allow_quant_ops else _check_quantization(view, row, rules)
 
 
-def _tensor_label(graph: Graph, index: int) -> str:
+def tensor_label(graph: Graph, index: int) -> str:
     tensor = graph.tensors[index]
     return f"tensor {index} ({tensor.dtype}{list(tensor.shape)})"
 
@@ -70,11 +77,11 @@ def _has_checked_type(tensor: Tensor) -> bool:
     return tensor.data is None and not tensor.is_variable and tensor.dtype not in _UNCHECKED_TYPES
 
 
-def _check_ranks(node: Node, graph: Graph, max_rank: int) -> Verdict:
+def check_ranks(node: Node, graph: Graph, max_rank: int) -> Verdict:
     for index in node.inputs + node.outputs:
         if index != ABSENT and (rank := len(graph.tensors[index].shape)) > max_rank:
             reason = (
-                f"{node.op} uses {_tensor_label(graph, index)} of rank {rank}, and the delegate takes up to {max_rank}"
+                f"{node.op} uses {tensor_label(graph, index)} of rank {rank}, and the delegate takes up to {max_rank}"
             )
             return Refusal(Cause.RANK, reason)
     return None
@@ -90,7 +97,7 @@ def _check_types(node: Node, graph: Graph, row: Row, rules: RuleTable) -> Verdic
                 continue
             if _has_checked_type(tensor) and tensor.dtype not in rules.quantized_types and tensor.dtype not in extra:
                 reason = (
-                    f"{node.op} {verb} {_tensor_label(graph, index)}, and the delegate takes no {tensor.dtype} there"
+                    f"{node.op} {verb} {tensor_label(graph, index)}, and the delegate takes no {tensor.dtype} there"
                 )
                 return Refusal(Cause.TYPE, reason, tensor.dtype)
     return None
@@ -104,7 +111,7 @@ def _check_quantization(view: NodeView, row: Row, rules: RuleTable) -> Verdict:
             and (tensor := graph.tensors[index]).dtype in rules.quantized_types
             and _has_checked_type(tensor)
         ):
-            return Refusal(Cause.QUANT_SETTING, f"{node.op} needs allow_quant_ops for {_tensor_label(graph, index)}")
+            return Refusal(Cause.QUANT_SETTING, f"{node.op} needs allow_quant_ops for {tensor_label(graph, index)}")
     if not row.needs_quant_ops:
         return None
     source = view.input(0)

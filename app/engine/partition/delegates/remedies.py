@@ -1,6 +1,9 @@
 """What a model's author can do about each cause."""
 
+from litesplit.engine.graph import Model
+from litesplit.engine.partition.delegates.versions import version_remedy
 from litesplit.engine.partition.verdicts import Cause, Refusal
+from litesplit.engine.tflite.npu_operators import npu_compiler, npu_remedy
 
 _POSTPROCESS_IN_APP = "Cut it off the end of the model and do it in the app, so that the rest stays in one partition."
 _PREPROCESS_IN_APP = "Cut it off the front of the model and do it in the app, or move it ahead of all other work."
@@ -51,14 +54,23 @@ _FOR_OPERANDS = {
         ("RESHAPE", "TILE", "TRANSPOSE", "RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR"),
         "Export with fixed shapes, so that its second operand is a constant.",
     ),
+    "BATCH_MATMUL": "TILE the operands to equal batch dimensions, or RESHAPE the batch into the rows.",
+    "DEQUANTIZE": "Store a constant of rank 1 as floats, and give a runtime tensor one scale.",
+    "DYNAMIC_UPDATE_SLICE": "Pass the start as an int32 input or, if it is fixed, use SLICE and CONCATENATION.",
+    "EMBEDDING_LOOKUP": "Store the table as a constant of rank 2, in float32 or int8, with no DEQUANTIZE before it.",
+    "CAST": "Feed the model the type that the CAST gives, or cast through float32.",
     "GATHER": "Flatten the indices to int32 of rank 1, and RESHAPE the result.",
     "MIRROR_PAD": "Pad a tensor of rank 3 or 4 in the mode REFLECT.",
+    "SELECT_V2": "TILE each branch that is not a scalar to the shape of the result.",
     "SOFTMAX": "Multiply by beta beforehand, and set it to 1.",
     "STRIDED_SLICE": "Slice a tensor of rank 3 or 4 by ranges, as x[:, 0:1] and not x[:, 0], and RESHAPE afterwards.",
 }
 
 _FOR_TYPE = {
-    "int32": "Compute in float32 and cast at the model's edge. If this is shape arithmetic, export with fixed shapes.",
+    "int32": (
+        "For arithmetic on shapes, export with fixed shapes. Leave arithmetic on indices to the app, since a GPU's "
+        "floats round them. Compute anything else in float32."
+    ),
     "int64": "Use float32, or int32 for the indices of GATHER and ONE_HOT, and cast in the app.",
     "int16": "Quantise activations to 8 bits, or keep them in float.",
     "bool": _MASKS,
@@ -68,12 +80,16 @@ _FOR_TYPE = {
 
 _FOR_CAUSE = {
     Cause.RANK: "Keep every tensor at rank 4 or less: merge two neighbouring axes, or drop a batch axis of 1.",
-    Cause.VERSION: "The converter raises a version for a newer type, rank or option: avoid that one in this node.",
+    Cause.CONSTANT: "It computes from constants alone, so fold it: store its result as a constant.",
     Cause.QUANT_SETTING: "Set allow_quant_ops, which on a phone is the delegate's flag ENABLE_QUANT.",
     Cause.NO_OPENCL: "Write it as one SLICE for each part, which OpenGL devices take too.",
 }
 
 
-def remedy_for(refusal: Refusal) -> str | None:
+def remedy_for(refusal: Refusal, model: Model) -> str | None:
+    if refusal.cause is Cause.VERSION:
+        return version_remedy(model, refusal.subject)
+    if refusal.cause is Cause.OPERATOR and (compiled := npu_compiler(refusal.subject)):
+        return npu_remedy(compiled[1])
     by_subject = {Cause.OPERATOR: _FOR_OPERATOR, Cause.OPERANDS: _FOR_OPERANDS, Cause.TYPE: _FOR_TYPE}
     return by_subject.get(refusal.cause, {}).get(refusal.subject) or _FOR_CAUSE.get(refusal.cause)

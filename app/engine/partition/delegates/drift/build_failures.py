@@ -1,0 +1,123 @@
+"""Nodes that ML Drift claims and then cannot build, so that creating the `CompiledModel` fails or crashes."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from litesplit.engine.graph import Graph
+from litesplit.engine.partition.constants import fp16_weight_nodes, rewired
+from litesplit.engine.partition.delegates.conditions import FLOATS, MISSING, NodeView, TensorUses, described
+from litesplit.engine.partition.delegates.drift.conditions import as_image, stored_values
+
+
+class BuildFailure(NamedTuple):
+    node: int
+    # A clause about the node, which quotes the offending value.
+    condition: str
+    remedy: str
+
+
+class _Rule(NamedTuple):
+    ops: tuple[str, ...]
+    # The condition in words, or something false where the node builds.
+    find: Callable[[NodeView], object]
+    remedy: str
+
+
+def _runtime_bias(view: NodeView) -> object:
+    bias = view.input(2)
+    holds = view.input(1).is_constant and bias is not MISSING and not bias.is_constant
+    return holds and f"its weights are constant, and its bias is {described(bias)}"
+
+
+def _runtime_cell_bias(view: NodeView) -> object:
+    bias = view.input(3)
+    return not bias.is_constant and f"its bias is {described(bias)}"
+
+
+def _constant_input(*positions: int) -> Callable[[NodeView], object]:
+    def find(view: NodeView) -> object:
+        constants = (position for position in positions if view.input(position).is_constant)
+        return next((f"its input {position} is {described(view.input(position))}" for position in constants), None)
+
+    return find
+
+
+def _repeated_input(view: NodeView) -> object:
+    runtime = [index for index in view.node.inputs if not view.uses.graph.tensors[index].is_constant]
+    return len(set(runtime)) < len(runtime) and f"it reads a tensor twice, among {runtime}"
+
+
+def _short_rows(view: NodeView) -> object:
+    return view.input(0).shape[-1:] < (4,) and f"it picks from fewer than 4 values, in {described(view.input(0))}"
+
+
+def _table_rank(view: NodeView) -> object:
+    return len(view.input(1).shape) != 2 and f"its table is {described(view.input(1))}"
+
+
+def _axis_from_the_end(view: NodeView) -> object:
+    axes, rank = stored_values(view.input(1)) or [], len(view.input(0).shape)
+    return rank > 2 and min(axes, default=0) < -1 and f"its axis is {axes[0]}, on an input of rank {rank}"
+
+
+def _flattened_image(view: NodeView) -> object:
+    (batch, height, width, _), result = as_image(view.input(0).shape), view.output(0).shape
+    is_hybrid = view.input(1).is_constant and view.input(1).quantization and view.input(0).dtype in FLOATS
+    holds = is_hybrid and batch == 1 and min(height, width) > 1 and result[:-1] == (height * width,)
+    return holds and f"it has quantised weights, and flattens {described(view.input(0))} to {list(result)}"
+
+
+def _multiplied_runtime_filter(view: NodeView) -> object:
+    multiplier = view.options["depth_multiplier"]
+    holds = multiplier > 1 and not view.input(1).is_constant and view.input(2).is_constant
+    return holds and f"it has a runtime filter, a constant bias and a depth_multiplier of {multiplier}"
+
+
+def _blockwise_table(view: NodeView) -> object:
+    blocks = view.input(1).blocks
+    return blocks and f"its table is quantised in blocks of {blocks.size}"
+
+
+def _dequantized_rows(view: NodeView) -> object:
+    source = view.input(0)
+    holds = source.is_constant and len(source.shape) in (2, 3) and source.shape[0] > 1
+    return holds and f"it widens {described(source)}, of rank 2 or 3 with a first dimension above 1"
+
+
+def _batched_mask(view: NodeView) -> object:
+    mask, result = view.input(0), view.output(0)
+    holds = as_image(mask.shape)[0] > 1 and as_image(result.shape)[0] == 1
+    return holds and f"its condition is {described(mask)}, of a lower rank than its result {list(result.shape)}"
+
+
+_FOLD = "Compute the node's result beforehand, and store it as a constant."
+_OWN_BIAS = "Add the bias in an ADD of its own."
+_RULES = (
+    _Rule(("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED"), _runtime_bias, _OWN_BIAS),
+    _Rule(("CUMSUM",), _axis_from_the_end, "Count the axis from the front."),
+    _Rule(("DEPTHWISE_CONV_2D",), _multiplied_runtime_filter, _OWN_BIAS),
+    _Rule(
+        ("DEQUANTIZE",),
+        _dequantized_rows,
+        "Quantise with dynamic range, so that layers read the integers themselves, or store the weights as float16.",
+    ),
+    _Rule(("DYNAMIC_UPDATE_SLICE",), _constant_input(0, 1), "Make that tensor an input of the model."),
+    _Rule(("EMBEDDING_LOOKUP",), _table_rank, "Store the table at rank 2, and RESHAPE the result."),
+    _Rule(("EMBEDDING_LOOKUP",), _blockwise_table, "Quantise the table with one scale for each row."),
+    _Rule(("FULLY_CONNECTED",), _flattened_image, "RESHAPE its input to rank 2 first."),
+    _Rule(("LSTM",), _runtime_cell_bias, "Store the bias as a constant."),
+    _Rule(("PACK",), _repeated_input, "Write it as RESHAPE and CONCATENATION."),
+    _Rule(("PRELU", "UNPACK"), _constant_input(0), _FOLD),
+    _Rule(("SELECT_V2",), _batched_mask, "RESHAPE the condition to the rank of the result."),
+    _Rule(("TOPK_V2",), _short_rows, "Pad the last axis to 4 values, with the lowest number."),
+)
+
+
+def build_failures(graph: Graph, claimed: Sequence[int]) -> Iterator[BuildFailure]:
+    """The claimed nodes that are known to fail, in order."""
+    uses, built = TensorUses(graph), set(claimed).difference(fp16_weight_nodes(graph))
+    for position, node in enumerate(rewired(graph, built)):
+        for rule in _RULES if position in built else ():
+            if node.op in rule.ops and (condition := rule.find(NodeView(node, uses))):
+                yield BuildFailure(position, str(condition), rule.remedy)
+                break

@@ -1,0 +1,240 @@
+"""The operators that ML Drift knows: the highest version of each, the types that it takes, and its conditions."""
+
+from dataclasses import dataclass
+
+from litesplit.engine.dtypes import DType
+from litesplit.engine.partition.delegates import conditions as shared
+from litesplit.engine.partition.delegates.conditions import Condition, all_of, at_least, counts, option_is
+from litesplit.engine.partition.delegates.drift import composites, conditions
+from litesplit.engine.partition.delegates.drift.conditions import reads, runtime, stored_integers, writes
+from litesplit.engine.partition.delegates.rule_table import ANY
+
+
+@dataclass(frozen=True, slots=True)
+class Types:
+    """The types that an operator's runtime tensors may have."""
+
+    inputs: frozenset[DType]
+    outputs: frozenset[DType]
+
+    def __or__(self, other: "Types") -> "Types":
+        return Types(self.inputs | other.inputs, self.outputs | other.outputs)
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    max_version: int
+    types: Types
+    condition: Condition
+
+
+def _types(inputs: str, outputs: str | None = None) -> Types:
+    sides = (inputs, inputs if outputs is None else outputs)
+    return Types(*(frozenset(map(DType, names.split())) for names in sides))
+
+
+FLOAT = _types("float32 float16 int8 uint8") | _types("bool int4 int2", "")
+BFLOAT = FLOAT | _types("bfloat16")
+SIGNED = FLOAT | _types("int16 int32")
+NUMERIC = BFLOAT | SIGNED
+EVERY = NUMERIC | _types("bool uint16 uint32")
+INDEXED = FLOAT | _types("int32", "")
+COUNTING = FLOAT | _types("int32")
+COMPARED = FLOAT | _types("int16 int32 uint16 uint32", "bool")
+LOGICAL = _types("bool int8 int16 int32")
+
+
+def _row(max_version: int, types: Types, *checks: Condition) -> Row:
+    return Row(max_version, types, all_of(*checks, writes))
+
+
+def _unary(types: Types, max_version: int = 2) -> Row:
+    return _row(max_version, types, shared.unary, reads(0))
+
+
+def _binary(types: Types, max_version: int = 2, *checks: Condition) -> Row:
+    return _row(max_version, types, conditions.elementwise, *checks)
+
+
+def _reduction(types: Types) -> Row:
+    return _row(ANY, types, shared.reduce, reads(0), conditions.axes_within(0, 1))
+
+
+_source = all_of(shared.one_runtime_input, reads(0))
+_activation = shared.supported_activation
+_convolution = all_of(shared.conv, shared.strides, shared.dilations, _activation, reads(0))
+_pool = _row(2, FLOAT, _source, shared.window, shared.strides, _activation)
+_pad = all_of(counts(outputs=1), reads(0), conditions.pad_source, conditions.pad_operands)
+_norm = _row(ANY, FLOAT, reads(0), composites.channel_scales)
+_select = _row(1, EVERY, counts(inputs=3, outputs=1), conditions.select)
+
+BUILTIN = {
+    "ABS": _unary(NUMERIC, 5),
+    "ADD": _binary(NUMERIC, 6, _activation),
+    "ADD_N": _binary(FLOAT, 6),
+    "ARG_MAX": _row(ANY, Types(INDEXED.inputs, frozenset({DType.INT32})), conditions.arg_max, reads(0)),
+    "ATAN2": _binary(NUMERIC),
+    "AVERAGE_POOL_2D": _pool,
+    "BATCH_MATMUL": _row(ANY, FLOAT, counts(inputs=2, outputs=1), reads(0), conditions.batch_matmul),
+    "BITCAST": _row(ANY, EVERY, _source),
+    "BITWISE_XOR": _binary(LOGICAL, 2, counts(runtime_inputs=0)),
+    "CAST": _row(ANY, EVERY, shared.unary, reads(0)),
+    "CEIL": _unary(BFLOAT),
+    "CONCATENATION": _row(6, EVERY, reads(), _activation),
+    "CONV_2D": _row(6, BFLOAT, _convolution, runtime(0, "first input"), conditions.conv_weights),
+    "COS": _unary(NUMERIC),
+    "CUMSUM": _row(1, FLOAT, counts(inputs=2, outputs=1), shared.keeps_float, shared.constant_axes),
+    "DEPTH_TO_SPACE": _row(ANY, FLOAT, _source, shared.block_size),
+    "DEPTHWISE_CONV_2D": _row(6, FLOAT, _convolution, shared.depthwise, conditions.filter_weights),
+    "DEQUANTIZE": _row(6, FLOAT, counts(inputs=1, outputs=1), shared.not_int16, conditions.dequantize),
+    "DIV": _binary(NUMERIC, 2, _activation),
+    "DYNAMIC_UPDATE_SLICE": _row(ANY, EVERY, counts(inputs=3), reads(), conditions.update_slice),
+    "ELU": _unary(FLOAT),
+    "EMBEDDING_LOOKUP": _row(ANY, INDEXED, counts(inputs=2, outputs=1), conditions.embedding_table),
+    "EQUAL": _binary(COMPARED),
+    "EXP": _unary(BFLOAT),
+    "FLOOR": _unary(BFLOAT),
+    "FLOOR_DIV": _binary(SIGNED, 3),
+    "FLOOR_MOD": _binary(SIGNED),
+    "FULLY_CONNECTED": _row(
+        15,
+        FLOAT,
+        counts(inputs=at_least(2), runtime_inputs=(0, 1, 2), outputs=1),
+        option_is("weights_format", 0),
+        shared.dense_layer,
+        reads(0),
+        conditions.dense_weights,
+        _activation,
+    ),
+    "GATHER": _row(ANY, EVERY, shared.binary, shared.index_vector, reads(0), conditions.same_type),
+    "GELU": _unary(FLOAT, 3),
+    "GREATER": _binary(COMPARED, 3),
+    "GREATER_EQUAL": _binary(COMPARED),
+    "HARD_SWISH": _row(ANY, FLOAT, _source),
+    "LEAKY_RELU": _unary(FLOAT),
+    "LESS": _binary(COMPARED),
+    "LESS_EQUAL": _binary(COMPARED),
+    "LOG": _unary(BFLOAT),
+    "LOGICAL_AND": _binary(LOGICAL),
+    "LOGICAL_NOT": _unary(LOGICAL),
+    "LOGICAL_OR": _binary(LOGICAL),
+    "LOGISTIC": _unary(BFLOAT),
+    "LSTM": _row(4, FLOAT, conditions.lstm),
+    "MAX_POOL_2D": _pool,
+    "MAXIMUM": _binary(NUMERIC, 4),
+    "MEAN": _reduction(FLOAT),
+    "MINIMUM": _binary(NUMERIC, 4),
+    "MIRROR_PAD": _row(5, FLOAT, shared.reflects, _pad),
+    "MUL": _binary(NUMERIC, 8, _activation),
+    "NEG": _unary(NUMERIC),
+    "NOT_EQUAL": _binary(COMPARED),
+    "ONE_HOT": _row(1, INDEXED, counts(inputs=at_least(4), outputs=1), conditions.one_hot),
+    "PACK": _row(ANY, EVERY, reads()),
+    "PAD": _row(5, EVERY, _pad),
+    "PADV2": _row(5, EVERY, _pad),
+    "POW": _binary(BFLOAT),
+    "PRELU": _row(1, FLOAT, reads(0), conditions.prelu_slopes),
+    "QUANTIZE": _row(4, FLOAT, _source, conditions.quantized_result),
+    "REDUCE_ALL": _reduction(_types("bool")),
+    "REDUCE_ANY": _reduction(_types("bool")),
+    "REDUCE_MAX": _reduction(SIGNED),
+    "REDUCE_MIN": _reduction(SIGNED),
+    "REDUCE_PROD": _reduction(SIGNED),
+    "RELU": _unary(FLOAT),
+    "RELU6": _unary(FLOAT),
+    "RELU_N1_TO_1": _unary(FLOAT),
+    "RESHAPE": _row(1, EVERY, _source),
+    "RESIZE_BILINEAR": _row(3, FLOAT, _source, shared.one_resize_mode),
+    "RESIZE_NEAREST_NEIGHBOR": _row(3, FLOAT, _source),
+    "REVERSE_V2": _reduction(EVERY),
+    "RIGHT_SHIFT": _binary(SIGNED),
+    "ROUND": _unary(BFLOAT),
+    "RSQRT": _unary(BFLOAT),
+    "SELECT": _select,
+    "SELECT_V2": _select,
+    "SIGN": _unary(NUMERIC),
+    "SIN": _unary(NUMERIC),
+    "SLICE": _row(
+        8,
+        EVERY,
+        runtime(0, "first input"),
+        reads(0),
+        conditions.has_axes,
+        stored_integers(1, "starts"),
+        stored_integers(2, "sizes"),
+    ),
+    "SOFTMAX": _row(4, FLOAT, shared.unary, reads(0), option_is("beta", 1)),
+    "SPACE_TO_DEPTH": _row(2, FLOAT, shared.unary, reads(0), shared.block_size),
+    "SPLIT": _row(ANY, FLOAT, reads(1), conditions.split_source),
+    "SPLIT_V": _row(ANY, FLOAT, counts(runtime_inputs=1, constant_inputs=2), reads(0)),
+    "SQRT": _unary(BFLOAT),
+    "SQUARE": _unary(FLOAT),
+    "SQUARED_DIFFERENCE": _binary(FLOAT),
+    "STRIDED_SLICE": _row(
+        2,
+        EVERY,
+        shared.no_rank_changing_masks,
+        stored_integers(1, "starts"),
+        stored_integers(2, "ends"),
+        stored_integers(3, "strides"),
+        conditions.forward_ranges,
+    ),
+    "SUB": _binary(NUMERIC, 2, _activation),
+    "SUM": _reduction(SIGNED),
+    "TANH": _unary(BFLOAT),
+    "TILE": _row(ANY, SIGNED, _source),
+    "TOPK_V2": _row(1, FLOAT | _types("", "int32"), counts(runtime_inputs=1, outputs=2), runtime(0, "first input")),
+    "TRANSPOSE": _row(9, EVERY, _source, stored_integers(1, "axes"), conditions.permutation),
+    "TRANSPOSE_CONV": _row(
+        3,
+        FLOAT,
+        shared.conv,
+        shared.strides,
+        reads(2),
+        runtime(2, "input"),
+        conditions.constant_bias(3),
+        conditions.filter_weights,
+        conditions.hybrid_transposed_weights,
+    ),
+    "UNPACK": _row(ANY, FLOAT, reads(0)),
+}
+
+CUSTOM = {
+    "Convolution2DTransposeBias": _row(
+        ANY,
+        FLOAT,
+        shared.custom_strides,
+        reads(0),
+        runtime(0, "first input"),
+        conditions.stored_with_rank(1, "weights", 4),
+        conditions.constant_bias(2),
+    ),
+    "MaxPoolingWithArgmax2D": _row(
+        2,
+        FLOAT,
+        counts(runtime_inputs=1, outputs=2),
+        shared.custom_strides,
+        shared.custom_window,
+        shared.custom_activation,
+    ),
+    "MaxUnpooling2D": _row(
+        ANY, FLOAT, counts(runtime_inputs=2, outputs=1), shared.custom_strides, shared.custom_window
+    ),
+    "Resampler": _row(ANY, FLOAT, counts(runtime_inputs=2, outputs=1), shared.resampler),
+    "custom_call.GroupNorm": _norm,
+    "custom_call.LayerNorm": _norm,
+    "custom_call.PixelShuffle": _row(ANY, FLOAT, reads(0)),
+    "custom_call.RmsNorm": _norm,
+}
+
+COMPOSITE = {
+    "custom_call.rotary_positional_embedding": _row(ANY, FLOAT, composites.rotary),
+    "odml.cache_update": _row(ANY, COUNTING, composites.cache_update),
+    "odml.group_norm": _row(ANY, FLOAT, composites.group_norm),
+    "odml.rms_norm": _row(ANY, FLOAT, reads(0), composites.channel_scales),
+    "odml.rope": _row(ANY, COUNTING, composites.rotary),
+    "odml.runtime_bmm": _row(ANY, COUNTING, composites.runtime_product),
+    "odml.scaled_dot_product_attention": _row(ANY, FLOAT, composites.attention),
+    "odml.sdpa_transposed": _row(ANY, COUNTING, composites.transposed_attention),
+    "odml.swiglu": _row(ANY, COUNTING, counts(inputs=(1, 2), outputs=1)),
+}

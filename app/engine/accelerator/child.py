@@ -1,0 +1,121 @@
+"""The child process, which reads jobs on standard input and answers each step on standard output.
+
+An answer is `("compiled", None)`, `("outputs", arrays)`, `("failed", message)` or `("done", None)`.
+"""
+
+import ctypes
+import faulthandler
+import os
+import pickle
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from ai_edge_litert.compiled_model import CompiledModel
+from ai_edge_litert.gpu_options import GpuOptions
+from ai_edge_litert.hardware_accelerator import HardwareAccelerator
+from ai_edge_litert.options import Options
+
+from litesplit.engine.accelerator.driver import driver_folder
+from litesplit.engine.accelerator.jobs import Call, Hardware, Job
+from litesplit.engine.dtypes import Array
+from litesplit.engine.tflite.interpreter import LITERT_ERRORS, invoke, open_interpreter, resize
+from litesplit.engine.tflite.reader import read_model
+
+Run = Callable[[Call], Mapping[str, Array]]
+# The parent ends a job at its deadline. This much later the child ends itself, in case the parent is gone.
+_GRACE_SECONDS = 5
+
+
+def _interpreted(job: Job) -> Run:
+    interpreter = open_interpreter(job.content, reference=job.hardware is Hardware.CPU_REFERENCE)
+
+    def run(call: Call) -> Mapping[str, Array]:
+        if interpreter.get_signature_list():
+            return dict(interpreter.get_signature_runner(call.signature)(**call.inputs))
+        (signature,) = read_model(job.content).entry_points
+        inputs, arrays = list(signature.inputs.values()), [call.inputs[name] for name in signature.inputs]
+        resize(interpreter, inputs, arrays)
+        outputs = invoke(interpreter, inputs, arrays, list(signature.outputs.values()))
+        return dict(zip(signature.outputs, outputs, strict=True))
+
+    return run
+
+
+def _compiled(job: Job) -> Run:
+    hardware = HardwareAccelerator.GPU
+    if job.hardware is Hardware.GPU_AND_CPU:
+        hardware |= HardwareAccelerator.CPU
+    options = Options(hardware, gpu_options=GpuOptions(enforce_f32=not job.fp16))
+    compiled = CompiledModel.from_buffer(job.content, options=options)
+
+    def run(call: Call) -> Mapping[str, Array]:
+        model = read_model(job.content)
+        index, signature = next((i, s) for i, s in enumerate(model.entry_points) if s.key == call.signature)
+        tensors = model.graphs[signature.subgraph].tensors
+        # Without signatures the buffers follow the graph's order, and names may be empty or repeated.
+        names = (
+            compiled.get_signature_by_index(index)
+            if model.signatures
+            else {"inputs": signature.inputs, "outputs": signature.outputs}
+        )
+        for position, name in enumerate(names["inputs"]):
+            if call.inputs[name].shape != tensors[signature.inputs[name]].shape:
+                compiled.resize_input_tensor(position, call.inputs[name].shape, index)
+        sources, sinks = compiled.create_input_buffers(index), compiled.create_output_buffers(index)
+        for name, buffer in zip(names["inputs"], sources, strict=True):
+            # As bytes, since the bindings know only some types.
+            buffer.write(np.frombuffer(call.inputs[name].tobytes(), np.uint8))
+        compiled.run_by_index(index, sources, sinks)
+        return {
+            name: _read(buffer, tensors[signature.outputs[name]].dtype.numpy)
+            for name, buffer in zip(names["outputs"], sinks, strict=True)
+        }
+
+    return run
+
+
+def _read(buffer: Any, dtype: np.dtype[Any]) -> Array:
+    array = np.empty(buffer.get_tensor_details()["shape"], dtype)
+    return np.frombuffer(buffer.read(array.nbytes, np.uint8), dtype).reshape(array.shape)
+
+
+def _answers(job: Job) -> Iterator[tuple[str, object]]:
+    try:
+        run = _interpreted(job) if job.hardware in (Hardware.CPU, Hardware.CPU_REFERENCE) else _compiled(job)
+        yield "compiled", None
+        for call in job.calls:
+            yield "outputs", run(call)
+    except LITERT_ERRORS as error:
+        yield "failed", str(error)
+
+
+def main() -> None:
+    # LiteRT may print, so the answers get the pipe to themselves.
+    answers = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)
+    for loader in driver_folder().glob("lib/libvulkan.so.1"):
+        # The accelerator asks for the loader by name, and is given one that is loaded already.
+        ctypes.CDLL(str(loader))
+
+    def send(answer: tuple[str, object]) -> None:
+        pickle.dump(answer, answers, pickle.HIGHEST_PROTOCOL)
+        answers.flush()
+
+    while sys.stdin.buffer.peek(1):  # type: ignore[union-attr]
+        job: Job = pickle.load(sys.stdin.buffer)
+        # This timer needs no interpreter lock, which a stuck kernel may hold.
+        faulthandler.dump_traceback_later(job.seconds + _GRACE_SECONDS, exit=True)
+        os.environ.update(job.variables)
+        for answer in _answers(job):
+            send(answer)
+        for name in job.variables:
+            del os.environ[name]
+        faulthandler.cancel_dump_traceback_later()
+        send(("done", None))
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,176 @@
+"""Verdicts of LiteRT's real GPU accelerator, and the search for the first wrong node."""
+
+import sys
+import threading
+
+import numpy as np
+import pytest
+
+import litesplit
+from litesplit.engine.accelerator.agreement import distance
+from litesplit.engine.accelerator.jobs import Call, Hardware
+from litesplit.engine.accelerator.process import Accelerator
+from litesplit.engine.accelerator.samples import drawn_calls
+from litesplit.engine.accelerator.verification import verify
+from litesplit.engine.dtypes import DType
+from litesplit.engine.graph import Signature, Tensor
+from litesplit.engine.precision import Precision
+from litesplit.engine.tflite.builder import GraphBuilder, affine
+from litesplit.engine.tflite.reader import read_model
+from litesplit.errors import ExecutionFault
+from tests import graphs
+from tests.graphs import packed, wrong_broadcast
+from tests.shared_models import named, needs_models
+
+
+@pytest.fixture
+def verified(vulkan):
+    return lambda content, *args, **options: verify(read_model(content), *args, accelerator=vulkan, **options)
+
+
+def place(result):
+    node = result.first_wrong_node
+    return node and (node.subgraph, node.index, node.op)
+
+
+@needs_models
+@pytest.mark.parametrize(
+    ("name", "index", "op", "reproduced_by"),
+    [
+        ("edge_pad3", 0, "PAD", [0]),
+        ("edge_addout", 1, "SUM", [0, 1]),
+        ("torch_groupnorm", 23, "AVERAGE_POOL_2D", [22, 23]),
+        # Cut short before node 65, this model has its largest partition elsewhere, and seems right.
+        ("modern_dinov2", 42, "MUL", [42]),
+        pytest.param("modern_swin", 201, "ADD", [201], marks=pytest.mark.long),
+        pytest.param("blazeface_full_sparse", 11, "CONV_2D", [11], marks=pytest.mark.long),
+    ],
+)
+def test_the_first_wrong_node_of_real_models_is_named(verified, name, index, op, reproduced_by):
+    result = verified(named(name))
+    assert (result.compiles, result.agrees, place(result)) == (True, False, (0, index, op))
+    assert result.first_wrong_node.reproduced_by == reproduced_by
+
+
+@needs_models
+@pytest.mark.parametrize(("name", "whole"), [("modern_bert_int64", False), ("edge_cnn_dyn", True)])
+def test_right_models_are_cleared(verified, name, whole):
+    result = verified(named(name))
+    assert (result.agrees, result.whole, result.problem, result.first_wrong_node) == (True, whole, None, None)
+
+
+def test_only_a_model_that_needs_no_cpu_is_whole(verified):
+    assert verified(graphs.scaler()).whole
+    split = graphs.one_node("L2_NORMALIZATION")
+    assert (result := verified(split)).agrees and not result.whole
+    assert not verified(split, gpu_only=True).compiles
+
+
+def test_a_tensor_that_a_cut_would_make_an_output_is_not_blamed(verified):
+    """As an output that SUM reads too, the ADD would bring on a fault that this model does not have."""
+    net = GraphBuilder()
+    added = net.op("ADD", net.input((1, 4, 4, 4)), net.input((1, 4, 4, 4)))
+    total = net.op("SUM", added, net.constant([0, 1, 2, 3], "int32"), shape=(1, 1, 1, 1), keep_dims=True)
+    assert not verified(packed(net.graph(added, total)), bisect=False).agrees
+    scaled = net.op("MUL", added, total)
+    rows = net.op("RESHAPE", scaled, net.constant([8, 8], "int32"), shape=(8, 8))
+    result = verified(packed(net.graph(net.op("ADD", rows, net.constant(np.ones((1, 1, 8))), shape=(1, 8, 8)))))
+    assert place(result) == (0, 4, "ADD")
+
+
+def test_every_signature_is_tried(verified):
+    right, wrong = GraphBuilder(), GraphBuilder()
+    outputs = right.op("TANH", right.input((5, 8))), wrong_broadcast(wrong, wrong.input((5, 8)))
+    signatures = tuple(Signature(key, i, {"x": 0}, {"y": outputs[i]}) for i, key in enumerate("ab"))
+    content = packed(right.graph(outputs[0]), wrong.graph(outputs[1]), signatures=signatures)
+    result = verified(content)
+    assert ([output.agrees for output in result.outputs], place(result)) == ([True, False], (1, 0, "ADD"))
+    assert verified(content, signature="a").agrees
+
+
+def test_a_wrong_node_is_found_in_a_called_graph(verified):
+    net, right, wrong = GraphBuilder(), GraphBuilder(), GraphBuilder()
+    shaped = right.op("RESHAPE", right.input((5, 8)), right.constant([1, 5, 8], "int32"), shape=(1, 5, 8))
+    operands = net.input((1,), "bool", name="c"), net.input((5, 8), name="x")
+    y = net.op("IF", *operands, shape=(1, 5, 8), dtype="float32", then_subgraph_index=2, else_subgraph_index=1)
+    content = packed(net.graph(y), right.graph(shaped), wrong.graph(wrong_broadcast(wrong, wrong.input((5, 8)))))
+    x = np.random.default_rng(0).random((5, 8), np.float32)
+    assert place(verified(content, [Call("default", {"c": np.array([True]), "x": x})])) == (2, 0, "ADD")
+
+
+def test_an_overflow_in_fp16_is_named(verified):
+    assert verified(graphs.overflowing()).agrees
+    assert place(verified(graphs.overflowing(), None, Precision.FP16)) == (0, 1, "MUL")
+
+
+def test_a_small_fault_does_not_pass_as_fp16_rounding(verified):
+    net = GraphBuilder()
+    content = packed(net.graph(net.op("ADD", wrong_broadcast(net, net.input((5, 8))), net.constant(60))))
+    result = verified(content, None, Precision.FP16)
+    assert result.error < 0.05 and place(result) == (0, 0, "ADD")
+    assert verified(content, None, Precision.FP16, tolerance=0.05).agrees
+    assert place(verified(content, bisect=False)) is None
+
+
+def test_a_refusal_gives_its_reason_every_time(verified):
+    for _ in range(2):
+        result = verified(graphs.nonzero())
+        assert (result.compiles, result.agrees, result.error) == (False, False, None)
+        assert "dynamic-sized" in result.problem
+
+
+def test_state_is_carried_from_call_to_call(vulkan):
+    calls = [Call("add", {"i": np.array([2], np.int32)})] * 2
+    totals = [outputs["total"].item() for outputs in vulkan.run(graphs.accumulator(), calls, Hardware.CPU).outputs]
+    assert totals == [103, 106]
+
+
+def test_inputs_that_the_cpu_refuses_are_the_callers_fault(verified):
+    with pytest.raises(ExecutionFault, match="cannot run these inputs"):
+        verified(graphs.lookup(), [Call("default", {"i": np.array([7], np.int32)})])
+
+
+def test_drawn_indices_span_their_table_and_stay_inside_it():
+    net = GraphBuilder()
+    looked_up = net.op("GATHER", net.constant(np.zeros(50)), net.input((999,), "int32", name="i"), shape=(999,))
+    model = read_model(packed(net.graph(looked_up)))
+    assert set(drawn_calls(model, model.entry_points[0], 0)[0].inputs["i"]) == set(range(50))
+
+
+def test_a_hang_is_ended_at_the_deadline_and_the_next_job_runs(verified):
+    result = verified(graphs.counting_loop(limit=1, step=0), seconds=1)
+    assert (result.timed_out, result.agrees) == (True, False) and "did not end in 1 s" in result.problem
+    assert verified(graphs.scaler()).agrees
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs signals")
+def test_a_crash_is_an_outcome():
+    with Accelerator() as accelerator:
+        assert accelerator.run(graphs.scaler(), hardware=Hardware.CPU).compiles
+        threading.Timer(0.1, accelerator._child.terminate).start()
+        calls = [Call("default", {"x": np.ones(2, np.float32)})]
+        outcome = accelerator.run(graphs.counting_loop(limit=1, step=0), calls, Hardware.CPU)
+    assert "crashed" in outcome.problem and not outcome.timed_out
+
+
+@pytest.mark.parametrize(
+    ("dtype", "scale", "got", "wanted", "expected"),
+    [
+        ("float32", None, [5, -65504, 1], [np.nan, -np.inf, 1], 0),
+        ("float32", None, [np.nan, 1], [1, 1], np.inf),
+        ("float32", None, [0, 1], [-np.inf, 1], np.inf),
+        ("int8", 1, [1, 4], [0, 5], 0),
+        ("int8", 1, [0, 2], [0, 4], 0.5),
+        ("int32", None, [1001, 2, 3, 4], [1000, 2, 3, 4], 0.25),
+    ],
+)
+def test_distance(dtype, scale, got, wanted, expected):
+    tensor = Tensor("y", DType(dtype), (len(got),), quantization=scale and affine(scale))
+    assert distance(np.array(got, dtype), np.array(wanted, dtype), tensor) == expected
+
+
+@pytest.mark.vulkan
+def test_python_takes_a_batch_in_a_shape_of_its_own():
+    result = litesplit.load(graphs.scaler(shape=(-1, 2))).verify({"x": np.ones((4, 3, 2))})
+    assert isinstance(result, litesplit.Verification)
+    assert (result.agrees, result.samples, result.problem) == (True, 4, None)

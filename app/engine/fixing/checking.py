@@ -1,0 +1,122 @@
+"""Holding a rewritten model against its original, in LiteRT."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from math import inf
+
+import numpy as np
+
+from litesplit.engine.accelerator.jobs import Call
+from litesplit.engine.accelerator.samples import drawn_calls, signature_of
+from litesplit.engine.backends.litert.function import explain, model_bytes, operators_of
+from litesplit.engine.backends.litert.segment import needs_reference
+from litesplit.engine.dtypes import Array, DType
+from litesplit.engine.graph import Model
+from litesplit.engine.measuring import relative_error
+from litesplit.engine.passes.detection_slots import with_cleared_slots
+from litesplit.engine.tflite.custom_operators import NEED_XNNPACK
+from litesplit.engine.tflite.interpreter import LITERT_ERRORS, call_signature, is_from_xnnpack, open_interpreter
+from litesplit.errors import ExecutionFault
+
+FLOAT_TOLERANCE = 1e-4
+_DRAWN_CALLS = 3
+# XNNPACK copies the weights, so a larger file is checked on LiteRT's own kernels.
+_MAX_XNNPACK_BYTES = 32 << 20
+Outputs = dict[str, Array]
+
+
+@dataclass(frozen=True, slots=True)
+class Difference:
+    # The largest relative error of any output.
+    error: float
+    # None if every output is within its tolerance.
+    problem: str | None
+
+
+class Original:
+    """The original's answers on seeded inputs and on the user's."""
+
+    def __init__(self, model: Model, shaped: Model, given: Sequence[Call]) -> None:
+        """`shaped` is the model with the input shapes that the rewritten one will have."""
+        graphs = [model.graphs[each.subgraph] for each in model.entry_points]
+        is_integer = any(needs_reference(model, graph) for graph in graphs)
+        needs_xnnpack = any(not NEED_XNNPACK.isdisjoint(operators_of(model, graph)) for graph in graphs)
+        is_small = len(model.source or b"") <= _MAX_XNNPACK_BYTES
+        self.runner = partial(_Runner, reference=is_integer, xnnpack=needs_xnnpack or is_small)
+        self.model, self.calls, self.answers = model, list[Call](), list[Outputs]()
+        run = self.runner(model)
+        for call in given:
+            self._add(call, run(call))
+        for signature in shaped.entry_points:
+            wanted, failure = len(self.calls) + _DRAWN_CALLS, None
+            drawn = [drawn_calls(shaped, signature, seed) for seed in range(2)]
+            for call in (call for calls in zip(*drawn, strict=True) for call in calls):
+                try:
+                    if len(self.calls) < wanted:
+                        self._add(call, run(call))
+                except ExecutionFault as fault:
+                    failure = fault
+                    # The failed call may have changed the state.
+                    run = self.runner(model)
+                    self.answers = list(map(run, self.calls))
+            if all(call.signature != signature.key for call in self.calls):
+                raise ExecutionFault(f"No drawn input runs, so nothing could be checked: give a real one. {failure}")
+
+    def _add(self, call: Call, outputs: Outputs) -> None:
+        self.calls.append(call)
+        self.answers.append(outputs)
+
+    def difference(self, model: Model, tail: Model | None = None) -> Difference:
+        """Integers must be equal, as must floats that are only dequantised, and other floats close."""
+        try:
+            runners, worst = [self.runner(each) for each in (model, tail) if each], 0.0
+            for call, wanted in zip(self.calls, self.answers, strict=True):
+                values = dict(call.inputs)
+                for run in runners:
+                    values |= run(Call(call.signature, values))
+                for name, right in wanted.items():
+                    worst = max(worst, error := relative_error(values[name], right))
+                    if error > (0 if self._is_exact(call.signature, name, right) else FLOAT_TOLERANCE):
+                        return Difference(worst, f"the output {name!r} then differs by {error:.2g} in LiteRT")
+        except ExecutionFault as fault:
+            return Difference(inf, f"LiteRT then fails: {fault}".rstrip("."))
+        return Difference(worst, None)
+
+    def _is_exact(self, key: str, name: str, right: Array) -> bool:
+        signature = signature_of(self.model, key)
+        graph, output = self.model.graphs[signature.subgraph], signature.outputs[name]
+        writer = next((node for node in graph.nodes if output in node.outputs), None)
+        is_widened = writer and writer.op == "DEQUANTIZE" and graph.tensors[writer.inputs[0]].dtype is not DType.FLOAT16
+        return right.dtype.kind in "iubO" or bool(is_widened)
+
+
+def fitted(model: Model, call: Call) -> Call:
+    """The call with just the signature's inputs, in its types. They are narrower where int64 was given up."""
+    signature = signature_of(model, call.signature)
+    tensors = model.graphs[signature.subgraph].tensors
+    inputs: Mapping[str, Array] = {
+        name: np.asarray(call.inputs[name], tensors[index].dtype.numpy) for name, index in signature.inputs.items()
+    }
+    return Call(call.signature, inputs)
+
+
+class _Runner:
+    """One interpreter, which keeps its state from call to call."""
+
+    def __init__(self, model: Model, reference: bool, xnnpack: bool) -> None:
+        self.model, self.reference, self.xnnpack = model, reference, xnnpack
+        self.content = model_bytes(with_cleared_slots(model))
+        self.interpreter = None
+
+    def __call__(self, call: Call) -> Outputs:
+        signature = signature_of(self.model, call.signature)
+        try:
+            self.interpreter = self.interpreter or open_interpreter(self.content, self.reference, xnnpack=self.xnnpack)
+            return call_signature(self.interpreter, signature, fitted(self.model, call).inputs)
+        except LITERT_ERRORS as error:
+            if self.xnnpack and is_from_xnnpack(error):
+                self.interpreter, self.xnnpack = None, False
+                return self(call)
+            where = explain(error, self.model.graphs[signature.subgraph].nodes)
+            raise ExecutionFault(f"The inputs do not fit {where}.") from error

@@ -1,0 +1,34 @@
+"""Integer weights that a DEQUANTIZE widens, kept in their own type."""
+
+from dataclasses import replace
+
+from litesplit.engine.partition.delegates.rule_table import MAX_RANK
+from litesplit.engine.rewrites.families.rank import at_rank_4
+from litesplit.engine.rewrites.registry import Cost, rewrites
+from litesplit.engine.rewrites.site import Declined, Site, require
+
+
+@rewrites("DEQUANTIZE", cost=Cost.RESHAPES)
+def dequantize_at_rank_4(site: Site) -> int:
+    """The weights are widened at rank 4, where the GPU lays a constant out as it does other tensors."""
+    stored, shape = site.tensor(site[0]), site.shape(site.result)
+    if not (stored.is_constant and stored.quantization and len(shape) < MAX_RANK) or stored.sparsity:
+        raise Declined
+    affine = replace(stored.quantization, axis=stored.quantization.axis + MAX_RANK - len(shape))
+    raised = site.draft.add(replace(stored, shape=at_rank_4(shape), shape_signature=None, quantization=affine))
+    # `reshape` would store the weights in their old shape again.
+    return site.emit("RESHAPE", site.again(raised, shape=at_rank_4(shape)), site.integers(shape), shape=shape)
+
+
+@rewrites("EMBEDDING_LOOKUP", cost=Cost.NOTHING)
+def look_up_quantized_rows(site: Site) -> int:
+    """The rows are looked up in the stored table, and only those are widened."""
+    if (
+        (stored := site.stored(site[1])) is None
+        or stored == site[1]
+        or not (affine := site.tensor(stored).quantization)
+    ):
+        raise Declined
+    require(not affine.zero_point.any() and (affine.axis == 0 or len(affine.scale) == 1) and site.rank(stored) == 2)
+    require(site.dtype(stored).numpy.kind == "i" and site.dtype(stored).bits <= 8)
+    return site.emit("EMBEDDING_LOOKUP", site[0], stored, shape=site.shape(site.result), like=site.result)

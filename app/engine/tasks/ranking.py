@@ -5,27 +5,57 @@ from typing import Any
 
 import numpy as np
 
-from litesplit.engine.dtypes import Array
-from litesplit.engine.graph import Model, Signature
+from litesplit.engine.dtypes import Array, Shape
+from litesplit.engine.graph import Tensor
 from litesplit.engine.runner import ModelRunner, Request
 from litesplit.engine.tasks.values import dequantized
 from litesplit.engine.tflite.metadata import Metadata
 
 Ranking = list[dict[str, Any]]
+_BOX_ROWS = 4
 
 
 def top_of_request(runner: ModelRunner, request: Request, count: int) -> dict[str, Any]:
-    """For each output its ranking, or one ranking for each of several samples."""
-    samples = request.sample_outputs()
-    ranked = [top_scores(runner.model, runner.metadata, request.signature, sample, count) for sample in samples]
-    return {name: [sample[name] for sample in ranked] for name in ranked[0]} if request.samples.is_batch else ranked[0]
+    """For each output its ranking or, for several samples or rows of a model's own batch axis, one ranking for each."""
+    rankings: dict[str, list[Ranking]] = {}
+    for outputs in request.sample_outputs():
+        for name, ranked in _rank_sample(runner, request, outputs, count).items():
+            rankings.setdefault(name, []).extend(ranked)
+    return {name: each if request.samples.is_batch or len(each) > 1 else each[0] for name, each in rankings.items()}
 
 
-def top_scores(
-    model: Model, metadata: Metadata, signature: Signature, outputs: Mapping[str, Array], count: int
-) -> dict[str, Ranking]:
-    """The ranking of each output of one sample. An index counts through the whole output."""
-    tensors = model.graphs[signature.subgraph].tensors
+def ranked_entries(runner: ModelRunner, request: Request, count: int) -> int:
+    """How many scores `top_of_request` gives at most."""
+    return sum(
+        min(stored.size, count * _batch_rows(runner, request, name, stored.shape))
+        for outputs in (request.sample_outputs() if count else ())
+        for name, stored in outputs.items()
+    )
+
+
+def _output_tensor(runner: ModelRunner, request: Request, name: str) -> Tensor:
+    return runner.model.graphs[request.signature.subgraph].tensors[request.signature.outputs[name]]
+
+
+def _batch_rows(runner: ModelRunner, request: Request, name: str, shape: Shape) -> int:
+    """The length of the output's batch axis, or 1. That is a leading axis which follows the inputs' leading -1."""
+    given = [
+        request.samples.stacked[key].shape[1:]
+        for key, tensor in runner.inputs[request.signature.key].items()
+        if tensor.declared_shape[:1] == (-1,)
+    ]
+    # From a vector to a vector, the axis is more likely time or classes.
+    follows = any(len(each) + len(shape) > 2 and each[:1] == shape[:1] for each in given)
+    # Some converters leave a stale 1 or no shape on an output, so only a stated length rules the axis out.
+    is_fixed = _output_tensor(runner, request, name).declared_shape[:1] == shape[:1]
+    return max(shape[0], 1) if follows and not is_fixed else 1
+
+
+def _rank_sample(
+    runner: ModelRunner, request: Request, outputs: Mapping[str, Array], count: int
+) -> dict[str, list[Ranking]]:
+    """A ranking for each row of each output of one sample. An index counts through the whole row."""
+    metadata, signature = runner.metadata, request.signature
     described = {name: metadata.of(signature.subgraph, index) for name, index in signature.outputs.items()}
     # A detector lists its boxes' classes in one output and their scores in another.
     classes = next((name for name in outputs if described[name].value_labels), None)
@@ -33,18 +63,34 @@ def top_scores(
     for name, stored in outputs.items():
         if stored.dtype.kind in "OSc":
             continue
-        scores = dequantized(stored, tensors[signature.outputs[name]]).astype(np.float64).reshape(-1)
-        width = stored.shape[-1] if stored.ndim else 1
-        labels = described[name].axis_labels or (metadata.loose_labels if len(metadata.loose_labels) == width else ())
-        best = np.argsort(-scores, kind="stable")[:count]
-        positions = best % max(width, 1) if len(labels) == width else best
+        rows = _batch_rows(runner, request, name, stored.shape)
+        scores = dequantized(stored, _output_tensor(runner, request, name)).astype(np.float64).reshape(rows, -1)
+        best = np.argsort(-scores, kind="stable")[:, :count]
+        row_shape = (1, *stored.shape[1:]) if rows > 1 else stored.shape
+        labels, positions = _labels(metadata, described[name].axis_labels, row_shape, best)
         if classes and not labels and outputs[classes].shape == stored.shape:
-            labels, positions = described[classes].value_labels, outputs[classes].reshape(-1)[best]
+            labels = described[classes].value_labels
+            positions = np.take_along_axis(outputs[classes].reshape(rows, -1), best, 1)
         top[name] = [
-            {"index": int(index), "label": _label(labels, position), "score": float(scores[index])}
-            for index, position in zip(best, positions, strict=True)
+            [
+                {"index": int(index), "label": _label(labels, position), "score": float(row[index])}
+                for index, position in zip(indices, places, strict=True)
+            ]
+            for row, indices, places in zip(scores, best, positions, strict=True)
         ]
     return top
+
+
+def _labels(metadata: Metadata, own: Sequence[str], shape: Shape, indices: Array) -> tuple[Sequence[str], Array]:
+    """An output's labels, and the position among them of each of these indices."""
+    width = max(shape[-1], 1) if shape else 1
+    if not own and metadata.detector_labels and len(shape) == 3:
+        # Masks and keypoints add rows. An output with a row for each box has more rows than columns.
+        rows = _BOX_ROWS + len(metadata.detector_labels)
+        if shape[1] == rows or rows < shape[1] < width:
+            return metadata.detector_labels, indices // width - _BOX_ROWS
+    labels = own or (metadata.loose_labels if len(metadata.loose_labels) == width else ())
+    return labels, indices % width if len(labels) == width else indices
 
 
 def _label(labels: Sequence[str], position: float) -> str | None:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
+from pathlib import Path
 from typing import NamedTuple
 
 from litesplit.engine.precision import Precision
@@ -10,10 +11,16 @@ from litesplit.engine.precision import Precision
 
 class TargetName(StrEnum):
     TORCH = "torch"
+    ML_DRIFT = "ml-drift"
     LITERT_GPU = "litert-gpu"
     GPU_CLASSIC = "gpu-classic"
     CPU = "cpu"
     AUTO = "auto"
+
+
+class FixTarget(StrEnum):
+    ML_DRIFT = "ml-drift"
+    LITERT_GPU = "litert-gpu"
 
 
 class Kernels(StrEnum):
@@ -22,6 +29,14 @@ class Kernels(StrEnum):
     AUTO = "auto"
     TORCH = "torch"
     TRITON = "triton"
+
+
+class Resize(StrEnum):
+    """How a picture is fitted to an input of other proportions: distorted, padded, or cut to its centre."""
+
+    STRETCH = "stretch"
+    LETTERBOX = "letterbox"
+    CROP = "crop"
 
 
 class Choice(NamedTuple):
@@ -53,6 +68,13 @@ class File(NamedTuple):
     content: bytes
 
 
+class FileOnDisk(NamedTuple):
+    """A file that is read as it is decoded, since it may be larger than memory."""
+
+    name: str
+    content: Path
+
+
 class Files(NamedTuple):
     """One input, as files that are still to be decoded. Each gives one sample or more."""
 
@@ -61,3 +83,7 @@ class Files(NamedTuple):
     mean: Sequence[float] = ()
     std: Sequence[float] = ()
     sample_rate: int = 0
+    # Seconds from the start of one window of a recording to that of the next. With 0, each starts where one ends.
+    hop: float = 0
+    resize: Resize = Resize.STRETCH
+    antialias: bool = True

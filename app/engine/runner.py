@@ -18,7 +18,7 @@ from litesplit.engine.backends.executable import Executable
 from litesplit.engine.backends.loaded_model import LoadedModel
 from litesplit.engine.backends.targets import plan_for
 from litesplit.engine.backends.torch.device import Device
-from litesplit.engine.dtypes import Array
+from litesplit.engine.dtypes import Array, Shape
 from litesplit.engine.graph import Model, Signature, Tensor
 from litesplit.engine.lru import Lru
 from litesplit.engine.measuring import random_sample
@@ -59,6 +59,14 @@ class Request:
     held: Sequence[Array]
     # Set where `auto` could not be measured on this request.
     error: LitesplitError | None = None
+
+    @property
+    def partitions(self) -> Sequence[PartitionRun]:
+        """What ran each partition. Where one sample fell back and others did not, it is what ran that sample."""
+        if len(self.rows) == 1:
+            return self.rows[0].ran
+        each = zip(*(row.ran for row in self.rows), strict=True)
+        return [next((ran for ran in runs if ran.note), runs[0]) for runs in each]
 
     def sample_outputs(self) -> list[dict[str, Array]]:
         """Raises the error of the first sample that has one."""
@@ -102,7 +110,7 @@ class ModelRunner:
             key: {name: model.graphs[each.subgraph].tensors[index] for name, index in each.inputs.items()}
             for key, each in self.signatures.items()
         }
-        self._shapes = {key: {name: t.declared_shape for name, t in each.items()} for key, each in self.inputs.items()}
+        self._shapes = {key: _declared_shapes(model, each) for key, each in self.signatures.items()}
         self.executables: Lru[tuple[str, Choice, Precision], Executable] = Lru(_CACHED_PLANS * len(self.signatures))
         self._timings: Lru[tuple[str, Choice, Precision], Timing] = Lru(self.executables.capacity)
 
@@ -128,7 +136,7 @@ class ModelRunner:
         signature = self.signature(options.signature)
         check_input_names(tensors := self.inputs[signature.key], inputs)
         arrays = {name: converted(name, inputs[name], tensor) for name, tensor in tensors.items()}
-        samples = read_samples(arrays, None if options.any_shape else self._shapes[signature.key], self.limits)
+        samples = read_samples(arrays, {} if options.any_shape else self._shapes[signature.key], self.limits)
         if state and samples.is_batch:
             raise InputMismatch("A step of a sequence takes one sample, in the declared shapes: send them one by one.")
         values, columns = (
@@ -166,7 +174,7 @@ class ModelRunner:
                 output = output.copy()
             held.append(output)
             outputs[name] = output
-        return Result(outputs, request.rows[0].ran, SequenceState(request.rows[0].state))
+        return Result(outputs, request.partitions, SequenceState(request.rows[0].state))
 
     def run_tensors(
         self, inputs: Mapping[str, Any], options: RunOptions = _DEFAULTS, state: SequenceState | None = None
@@ -249,13 +257,19 @@ class ModelRunner:
 
     def timings(self, choice: Choice, precision: Precision | None = None) -> list[Timing]:
         """`timing` for every signature, on random samples."""
-        found, precision = [], precision or choice.default_precision
-        for key, signature in self.signatures.items():
-            try:
-                found.append(self.timing(key, choice, precision, random_sample(self.model, signature)))
-            except ExecutionFault as fault:
-                found.append(autotune.untimed(self.loaded, key, precision, fault))
-        return found
+        return [self.random_timing(key, choice, precision or choice.default_precision) for key in self.signatures]
+
+    def random_timing(self, key: str, choice: Choice, precision: Precision) -> Timing:
+        """`timing` on a random sample, or one that says why LiteRT failed on that."""
+        try:
+            return self.timing(key, choice, precision, random_sample(self.model, self.signatures[key]))
+        except ExecutionFault as fault:
+            return autotune.untimed(self.loaded, key, precision, fault)
+
+
+def _declared_shapes(model: Model, signature: Signature) -> dict[str, Shape | None]:
+    tensors, unranked = model.graphs[signature.subgraph].tensors, model.unranked_inputs(signature)
+    return {name: None if name in unranked else tensors[i].declared_shape for name, i in signature.inputs.items()}
 
 
 def _on_device(

@@ -100,9 +100,9 @@ def fits(shape: Shape, declared: Shape) -> bool:
     )
 
 
-def read_samples(inputs: Mapping[str, T], declared: Mapping[str, Shape] | None, limits: Limits) -> Samples[T]:
-    """The inputs as samples, by the first shape rule that fits. With nothing declared they are one."""
-    declared = {name: x.shape for name, x in inputs.items()} if declared is None else declared
+def read_samples(inputs: Mapping[str, T], shapes: Mapping[str, Shape | None], limits: Limits) -> Samples[T]:
+    """The inputs as samples, by the first shape rule that fits. An input with no declared shape is taken whole."""
+    declared = {name: tuple(x.shape) if (shape := shapes.get(name)) is None else shape for name, x in inputs.items()}
     pairs = [(inputs[name].shape, shape) for name, shape in declared.items()]
     if all(fits(*pair) for pair in pairs):
         return Samples(BatchAxis.NONE, 1, {name: x[None] for name, x in inputs.items()})

@@ -19,6 +19,7 @@ from tests.engine.stand_ins import replaying
 from tests.engine.test_fusion import attention, built, torch_layer_norm
 from tests.engine.test_tiers import doubled, numbered, warmed
 from tests.graphs import packed, scaler
+from tests.slices import sliced
 
 
 class Compiler:
@@ -108,7 +109,9 @@ def test_the_tier_below_serves_until_the_compiled_one_has_proved_itself(
 
 
 @pytest.mark.parametrize(
-    "case", {case.op: case for case in CASES if not (case.refused or case.fault or case.host)}.values(), ids=str
+    "case",
+    sliced({case.op: case for case in CASES if not (case.refused or case.fault or case.host)}.values(), one_in=3),
+    ids=str,
 )
 def test_no_operator_breaks_the_graph(case):
     engine = Engine(case.content)

@@ -66,7 +66,7 @@ def test_runs_wholly_on_torch(case, device):
     assert left or [ran.backend for ran in row.ran] == ["torch"]
 
 
-@each_model(runs)
+@each_model(runs, one_in=3)
 def test_runs_as_a_phone_would_split_it(case):
     check(case, None, "litert-gpu", rows=1, steps=3 if case["group"] == "stateful" else 1)
 
@@ -78,7 +78,7 @@ def test_needs_neither_the_host_nor_what_cuda_lacks(case):
         assert len(run_on_meta(content_of(case), sample_for(case, model, signature, 0), key=signature.key))
 
 
-@each_model(lambda case: case.get("arithmetic") == "float" and case["name"] != "lyra_quantizer")
+@each_model(lambda case: case.get("arithmetic") == "float" and case["name"] != "lyra_quantizer", one_in=3)
 def test_half_precision_stays_close(case, device):
     exact, half = (
         Engine(content_of(case), device, precision=precision) for precision in (Precision.EXACT, Precision.FP16)

@@ -12,6 +12,7 @@ from litesplit.errors import ExecutionFault
 from tests.engine.cases import CASES
 from tests.engine.harness import Engine, assert_matches_litert, oracle_for, run_on_meta
 from tests.shared_models import relative_error
+from tests.slices import in_turn
 
 RUNNING = [case for case in CASES if not case.refused and not case.fault]
 ON_DEVICE = [case for case in RUNNING if not case.host]
@@ -40,14 +41,14 @@ def test_mapped_rows_equal_litert(case, device):
     assert case.host or all(row.ran[0].mapped for row in rows)
 
 
-@each([case for case in ON_DEVICE if not case.prolongs])
-@pytest.mark.parametrize("precision", Precision)
+@pytest.mark.parametrize(
+    ("case", "precision"), in_turn([case for case in ON_DEVICE if not case.prolongs], Precision), ids=str
+)
 def test_needs_nothing_that_cuda_lacks(case, precision):
     run_on_meta(case.content, case.sample(0), precision)
 
 
-@each(RUNNING)
-@pytest.mark.parametrize("precision", [Precision.FAST, Precision.FP16])
+@pytest.mark.parametrize(("case", "precision"), in_turn(RUNNING, [Precision.FAST, Precision.FP16]), ids=str)
 def test_other_precisions_stay_close(case, precision, device):
     sample = case.sample(0)
     exact, loose = Engine(case.content, device), Engine(case.content, device, precision=precision)

@@ -3,15 +3,17 @@
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from math import inf
-from typing import Any, Protocol
+from typing import Any, Final, Literal, Protocol
 
 from litesplit.engine.dtypes import Array
 from litesplit.engine.graph import Graph
 from litesplit.engine.results import PartitionRun
 from litesplit.errors import LitesplitError
 
-# A generator that yields wherever it would wait for the device, so that the caller can start the next batch.
-Work = Iterator[None]
+# A generator that yields None wherever it would wait for the device, so that the caller can start the next batch, and
+# `PAUSE` between two pieces of computing, where the caller may turn to other work or give this up.
+PAUSE: Final = "pause"
+Work = Iterator[Literal["pause"] | None]
 State = dict[Hashable, Any]
 
 

@@ -94,7 +94,8 @@ def _run_segment(segment: Segment, graph: Graph, values: Values, rows: int, devi
     complete(segment.run(batch))
     if row_error := next(filter(None, (row.error for row in batch)), None):
         raise row_error
-    if failure and batch[0].ran[0].backend == "torch":
+    ran = next((row.ran[0] for row in batch if row.ran[0].note), batch[0].ran[0])
+    if failure and ran.backend == "torch":
         raise failure
     if torch.is_grad_enabled() and any(values[index].requires_grad for index in arrays):
         raise InputMismatch(
@@ -102,7 +103,7 @@ def _run_segment(segment: Segment, graph: Graph, values: Values, rows: int, devi
         )
     for index in batch[0].values.keys() - (arrays.keys() - set(piece.outputs)):
         values[index] = _stacked(graph.tensors[index], [row.values[index] for row in batch], device)
-    return batch[0].ran[0]
+    return ran
 
 
 def _stacked(tensor: Tensor, arrays: Sequence[Array], device: torch.device) -> torch.Tensor:

@@ -1,15 +1,16 @@
 """One entry graph under one plan and precision: its segments in running order."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
 
-from litesplit.engine.backends.batch_row import Row, Segment, State, Work, complete
+from litesplit.engine.backends.batch_row import PAUSE, Row, Segment, State, Work
 from litesplit.engine.dtypes import Array
 from litesplit.engine.graph import Graph
 from litesplit.engine.passes.state import StateSlot
+from litesplit.engine.pausing import run_to_end
 from litesplit.engine.results import PartitionRun
 from litesplit.engine.tflite.constants import decode
 from litesplit.errors import ExecutionFault
@@ -36,8 +37,12 @@ class Executable:
 
     def run_one(self, row: Row) -> Row:
         """Run a copy of the row and return it, or raise its error."""
+        return run_to_end(self.running_one(row))
+
+    def running_one(self, row: Row) -> Generator[object, None, Row]:
+        """`run_one`, with the pauses of `run`."""
         copy = Row(dict(row.values), row.state, row.deadline)
-        complete(self.run([copy]))
+        yield from self.run([copy])
         if copy.error:
             raise copy.error
         return copy
@@ -45,9 +50,11 @@ class Executable:
     def run(self, rows: Sequence[Row]) -> Work:
         """Each row ends with the graph's outputs among its values and with its next state, or with an error."""
         for row in rows if self.slots else ():
-            state = row.state or self.initial_state()
+            row.state = state = self._with_initial_values(row.state)
             row.values.update((slot.before, state[slot.key]) for slot in self.slots)
         for segment, last_uses in zip(self.segments, self.last_uses, strict=True):
+            if segment is not self.segments[0]:
+                yield PAUSE
             yield from segment.run(rows)
             rows = [row for row in rows if row.error is None]
             for row in rows:
@@ -63,7 +70,11 @@ class Executable:
             if self.slots and not row.error:
                 # A copy, since a view would keep the whole batch alive for as long as the sequence.
                 after = {slot.key: row.values[slot.after].copy() for slot in self.slots}
-                row.state = (row.state or self.initial_state()) | after
+                row.state = (row.state or {}) | after
+
+    def _with_initial_values(self, state: State | None) -> State:
+        """The state, with the initial value of each slot that no step has set yet."""
+        return self.initial_state() | state if state else self.initial_state()
 
     def with_note(self, partitions: list[PartitionRun]) -> list[PartitionRun]:
         """The partitions, with the executable's own note on the first."""

@@ -8,7 +8,15 @@ import numpy as np
 
 from litesplit.engine.backends.batch_row import Row, Segment, State
 from litesplit.engine.backends.executable import Executable, read_only
-from litesplit.engine.backends.litert.segment import LiteRtSegment, RewrittenSegment, StatefulSegment, needs_reference
+from litesplit.engine.backends.litert.function import operators_of
+from litesplit.engine.backends.litert.segment import (
+    ExactFloatSegment,
+    LiteRtSegment,
+    RandomSegment,
+    RewrittenSegment,
+    StatefulSegment,
+    needs_reference,
+)
 from litesplit.engine.backends.segments import Piece, cut
 from litesplit.engine.backends.torch.device import Device
 from litesplit.engine.backends.torch.segment import TorchSegment
@@ -16,6 +24,8 @@ from litesplit.engine.backends.torch.support import Support
 from litesplit.engine.backends.torch.tracing.weights import Weights
 from litesplit.engine.dtypes import Array, DType
 from litesplit.engine.graph import Graph, Model, Signature, Tensor
+from litesplit.engine.partition.constants import RANDOM_OPS
+from litesplit.engine.passes.detection_slots import with_cleared_slots
 from litesplit.engine.passes.normalize import normalize
 from litesplit.engine.passes.state import Lifted, Unliftable, lift_state
 from litesplit.engine.precision import Precision
@@ -30,10 +40,11 @@ class LoadedModel:
         self.signatures = {signature.key: signature for signature in model.entry_points}
         self.weights = Weights(device.torch_device)
         self.unliftable_because: str | None = None
+        model = with_cleared_slots(normalize(model))
         try:
-            self.lifted = lift_state(normalize(model))
+            self.lifted = lift_state(model)
         except Unliftable as why:
-            self.lifted, self.unliftable_because = Lifted(normalize(model), range(len(model.graphs))), str(why)
+            self.lifted, self.unliftable_because = Lifted(model, range(len(model.graphs))), str(why)
         self.support = Support(self.lifted.model)
 
     def assemble(
@@ -70,9 +81,8 @@ class LoadedModel:
             notes = (
                 f"The target claims {node}, but {declined[node]}." for node in piece.graph.nodes if node in declined
             )
-            segments.append(
-                self._segment(replace(piece, note=piece.note or next(notes, None)), precision, strict, rewrites)
-            )
+            noted = replace(piece, note=piece.note or next(notes, None))
+            segments.append(self._segment(index, noted, precision, strict, rewrites))
         return Executable(graph, segments, self.lifted.slots[index], lambda: self.initial_state)
 
     def row(self, key: str, sample: Mapping[str, Array]) -> Row:
@@ -86,16 +96,24 @@ class LoadedModel:
             outputs=tuple(dict.fromkeys((*outputs, *(slot.after for slot in slots)))),
         )
 
-    def _segment(self, piece: Piece, precision: Precision, strict: bool = True, rewrites: bool = False) -> Segment:
+    def _segment(
+        self, subgraph: int, piece: Piece, precision: Precision, strict: bool = True, rewrites: bool = False
+    ) -> Segment:
         model, graph = self.lifted.model, piece.graph
         if piece.on_torch:
             return TorchSegment(model, graph, precision, self.device, self.weights, strict)
         # Outputs that no node writes are filled in by the executable, since LiteRT may not allocate them.
         written = {tensor for node in graph.nodes for tensor in node.outputs}
         outputs = tuple(tensor for tensor in graph.outputs if tensor in written or graph.tensors[tensor].is_variable)
-        reference = precision is Precision.EXACT and needs_reference(model, graph, self.floats_on_reference)
+        graph, is_exact = replace(graph, outputs=outputs), precision is Precision.EXACT
+        reference = is_exact and needs_reference(model, graph, self.floats_on_reference)
+        if not RANDOM_OPS.isdisjoint(operators_of(model, graph)):
+            key = "random", subgraph, graph.nodes[-1].origin
+            return RandomSegment(model, graph, reference, self.threads, piece.note, key)
+        if is_exact and not reference and needs_reference(model, graph, floats_too=True):
+            return ExactFloatSegment(model, graph, self.threads, piece.note)
         kind = RewrittenSegment if rewrites else LiteRtSegment
-        return kind(model, replace(graph, outputs=outputs), reference, self.threads, piece.note)
+        return kind(model, graph, reference, self.threads, piece.note)
 
     @cached_property
     def initial_state(self) -> State:
@@ -107,7 +125,7 @@ class LoadedModel:
         }
         for index in self.lifted.initializers:
             graph, row = self._entry_graph(index, (), ()), Row({}, state)
-            segments = [self._segment(Piece(False, graph), Precision.EXACT)] if graph.nodes else []
+            segments = [self._segment(index, Piece(False, graph), Precision.EXACT)] if graph.nodes else []
             state = Executable(graph, segments, self.lifted.slots[index], dict).run_one(row).state or state
         return {key: read_only(value) for key, value in state.items()}
 

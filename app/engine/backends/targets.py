@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from litesplit.engine.graph import Graph, Model
 from litesplit.engine.partition.picking import Candidates, pick_server
-from litesplit.engine.partition.plan import CPU, GPU_CLASSIC, LITERT_GPU, Plan, Target, Verdicts, make_plan
+from litesplit.engine.partition.plan import CPU, GPU_CLASSIC, LITERT_GPU, ML_DRIFT, Plan, Target, Verdicts, make_plan
 from litesplit.engine.partition.verdicts import Settings
 from litesplit.engine.requests import Choice, TargetName
 from litesplit.engine.tflite.origins import numbered
@@ -19,7 +19,7 @@ def _judge_for_torch(model: Model, settings: Settings) -> Verdicts:
 
 
 TORCH = Target("torch", _judge_for_torch, pick_server, Settings(0, allow_quant_ops=True))
-TARGETS = {target.name: target for target in (TORCH, LITERT_GPU, GPU_CLASSIC, CPU)}
+TARGETS = {target.name: target for target in (TORCH, ML_DRIFT, LITERT_GPU, GPU_CLASSIC, CPU)}
 
 
 def _auto(model: Model, fastest: Mapping[int, Sequence[int]]) -> Target:

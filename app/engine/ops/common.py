@@ -2,11 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from math import inf
 
 import torch
 from torch.nn.functional import pad
 
 from litesplit.engine.ops.context import Arg, Op, Operand, Value, require
+from litesplit.engine.ops.torch_dtypes import FLOAT
+from litesplit.engine.precision import Precision
 from litesplit.engine.tflite.schema import Activation, Padding
 
 Unary = Callable[[torch.Tensor], torch.Tensor]
@@ -145,6 +148,14 @@ def widened_for_min_max(x: torch.Tensor) -> torch.Tensor:
     Compiled for a CPU, those reductions of bytes also count zeros that are not in the data.
     """
     return x.int() if x.itemsize == 1 else x
+
+
+def without_nan(op: Op, x: Operand, largest: bool) -> Value:
+    """Under `exact`, `x` with each NaN as the value that a maximum, or else a minimum, starts from in LiteRT."""
+    if op.precision is not Precision.EXACT or x.dtype not in FLOAT:
+        return x.value
+    start = (lowest_of if largest else highest_of)(x.value.tensor.dtype)
+    return op.apply(lambda x: x.nan_to_num(start, inf if largest else start, start if largest else -inf), x)
 
 
 def lowest_of(dtype: torch.dtype) -> float:

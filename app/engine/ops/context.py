@@ -16,7 +16,7 @@ from litesplit.engine.dtypes import Array, DType, Shape
 from litesplit.engine.graph import Graph, Model, Node, Tensor
 from litesplit.engine.kernels.epilogue import ChannelPadding, Function
 from litesplit.engine.kernels.spec import KernelSpec
-from litesplit.engine.ops.torch_dtypes import TORCH_DTYPES, to_torch
+from litesplit.engine.ops.torch_dtypes import FLOAT, TORCH_DTYPES, to_torch
 from litesplit.engine.precision import Precision
 from litesplit.errors import ExecutionFault
 
@@ -25,6 +25,10 @@ Kernel = Callable[..., Any]
 
 class Refused(Exception):
     """The node is valid, but is not lowered."""
+
+
+class MetNan(Refused):
+    """A NaN has reached a node that is left to LiteRT's reference kernel for such a sample."""
 
 
 class NeedsRequest(Exception):
@@ -136,7 +140,7 @@ class Recorder(Protocol):
 
     def cached(self, key: Hashable, make: Callable[[], list[Value]]) -> list[Value]: ...
 
-    def guard(self, flag: Value, message: str) -> None: ...
+    def guard(self, flag: Value, error: Exception) -> None: ...
 
     def inline(self, subgraph: int, args: Sequence[Value]) -> list[Value]: ...
 
@@ -217,7 +221,13 @@ class Op:
 
     def guard(self, is_bad: Kernel, *args: Arg, message: str) -> None:
         """Fail the request if any element of `is_bad(*args)` is true. Later steps must be safe all the same."""
-        self.recorder.guard(self.apply(lambda *tensors: is_bad(*tensors).any(), *args), f"{self.node}: {message}")
+        flag = self.apply(lambda *tensors: is_bad(*tensors).any(), *args)
+        self.recorder.guard(flag, ExecutionFault(f"The inputs do not fit {self.node}: {message}."))
+
+    def leave_nan_to_litert(self, x: Operand) -> None:
+        """Under `exact`, hand a sample with a NaN in `x` to LiteRT, whose answer follows from its order of steps."""
+        if self.precision is Precision.EXACT and x.dtype in FLOAT:
+            self.recorder.guard(self.apply(lambda x: x.isnan().any(), x), MetNan(f"a NaN reached {self.node}"))
 
     def check(self, holds: object, message: str) -> None:
         """Fail the request unless `holds`, a condition that is known while tracing."""

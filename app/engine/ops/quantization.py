@@ -138,10 +138,12 @@ def quantized(op: Op, real: Operand | Value, output: Tensor) -> Value:
     scale, zero_point = along_axis(output, len(real.shape))
     (lowest, highest), torch_dtype = bounds(output.dtype), TORCH_DTYPES[output.dtype]
     limit = 1 << 20
+    # On x86, LiteRT casts NaN to the lowest int32, which a negative zero point wraps round to the highest.
+    for_nan = limit if (zero_point < 0).all() else -limit
 
     # The scale is a tensor because CUDA divides by a plain number through its reciprocal.
     def codes(x: torch.Tensor, scale: torch.Tensor, zero_point: torch.Tensor) -> torch.Tensor:
-        unscaled = round_half_away((x.float() / scale).nan_to_num(0).clamp(-limit, limit))
+        unscaled = round_half_away((x.float() / scale).nan_to_num(for_nan).clamp(-limit, limit))
         return (unscaled + zero_point).clamp(lowest, highest).to(torch_dtype)
 
     def describe() -> KernelOption | None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from litesplit.engine.dtypes import DType
 from litesplit.engine.graph import ABSENT, Graph, Model, Node, Tensor
 from litesplit.engine.tflite.builder import GraphBuilder, make_node
+from litesplit.engine.tflite.custom_operators import OWN_KV_CACHE
 
 VariableName = tuple[bytes, bytes]
 _VARIABLE_OPS = {"VAR_HANDLE", "READ_VARIABLE", "ASSIGN_VARIABLE"}
@@ -41,9 +42,13 @@ class Lifted:
 
 def lift_state(model: Model) -> Lifted:
     entries = sorted({signature.subgraph for signature in model.entry_points})
-    for index in model.reachable(node for entry in entries for node in model.graphs[entry].nodes):
+    called = model.reachable(node for entry in entries for node in model.graphs[entry].nodes)
+    for index in called:
         if _variable_tensors(model.graphs[index]):
             raise Unliftable(f"subgraph {index} keeps state between its calls")
+    for graph in (model.graphs[index] for index in {*entries, *called}):
+        if node := next((node for node in graph.nodes if _hides_state(node, graph)), None):
+            raise Unliftable(f"{node} keeps state inside the interpreter")
     lifted = Lifted(model, range(len(model.graphs)))
     if any(node.op in _VARIABLE_OPS for graph in model.graphs for node in graph.nodes):
         lifted = _Lifter(model).lift(entries)
@@ -52,6 +57,23 @@ def lift_state(model: Model) -> Lifted:
         kept = [StateSlot((entry, index), index, index) for index in _variable_tensors(model.graphs[entry])]
         slots[entry] = [*slots.get(entry, ()), *kept]
     return replace(lifted, slots=slots)
+
+
+def is_stateful(model: Model) -> bool:
+    """Whether a run can change the model's state. Variables that only an initialiser writes are just weights."""
+    entries = {signature.subgraph for signature in model.entry_points}
+    called = model.reachable(node for entry in entries for node in model.graphs[entry].nodes if node.op != "CALL_ONCE")
+    return any(
+        _variable_tensors(graph) or any(n.op == "ASSIGN_VARIABLE" or _hides_state(n, graph) for n in graph.nodes)
+        for graph in (model.graphs[index] for index in {*entries, *called})
+    )
+
+
+def _hides_state(node: Node, graph: Graph) -> bool:
+    """A hash table keeps what it was first filled with, which is state unless that is a constant."""
+    if node.op == "HASHTABLE_IMPORT":
+        return not all(graph.tensors[tensor].is_constant for tensor in node.present_inputs[1:])
+    return node.op == OWN_KV_CACHE
 
 
 def _variable_tensors(graph: Graph) -> list[int]:

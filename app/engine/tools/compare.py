@@ -1,24 +1,27 @@
 """One sample through a target and through LiteRT's reference kernels, tensor by tensor."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Generator, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
+from litesplit.engine.backends.batch_row import PAUSE, Row
 from litesplit.engine.backends.litert.segment import LiteRtSegment, needs_reference
 from litesplit.engine.backends.loaded_model import LoadedModel
 from litesplit.engine.dtypes import OPAQUE, PACKED, Array
-from litesplit.engine.graph import ABSENT, Tensor
+from litesplit.engine.graph import ABSENT, Signature, Tensor
 from litesplit.engine.measuring import random_sample, relative_error
 from litesplit.engine.partition.constants import constant_nodes
+from litesplit.engine.pausing import run_to_end
 from litesplit.engine.precision import Precision
 from litesplit.engine.requests import RunOptions
 from litesplit.engine.results import Comparison, Difference, TensorDifference, json_fields
 from litesplit.engine.runner import ModelRunner, Request
 from litesplit.engine.tasks.values import dequantized
 from litesplit.engine.tolerances import TOLERANCES
+from litesplit.engine.tools.rounding import computed_from, rounded_floats, run_from_floats
 from litesplit.errors import InputMismatch
 
 
@@ -33,6 +36,11 @@ def one_sample(runner: ModelRunner, inputs: Mapping[str, Any] | None, options: R
 
 def compare(runner: ModelRunner, request: Request, tolerance: float | None = None) -> Comparison:
     """Runs strictly. The outputs come from the plan as it serves, and the inner tensors from a second, unfused run."""
+    return run_to_end(comparing(runner, request, tolerance))
+
+
+def comparing(runner: ModelRunner, request: Request, tolerance: float | None) -> Generator[object, None, Comparison]:
+    """`compare`, which pauses between its runs and within them."""
     signature, precision, (row,), loaded = request.signature, request.precision, request.rows, runner.loaded
     graph = runner.model.graphs[signature.subgraph]
     folded = constant_nodes(graph)
@@ -42,29 +50,51 @@ def compare(runner: ModelRunner, request: Request, tolerance: float | None = Non
         for tensor in node.outputs
         if position not in folded and tensor != ABSENT and graph.tensors[tensor].dtype not in (*OPAQUE, *PACKED)
     }
-    every_tensor = {str(tensor): tensor for tensor in (*writers, *signature.outputs.values())}
-    opened = replace(signature, outputs=every_tensor) if writers else signature
+    opened = _with_outputs(signature, writers) if writers else signature
     reference = LoadedModel(runner.model, runner.device, loaded.threads, floats_on_reference=True)
     oracle = reference.assemble(opened, (), Precision.EXACT)
-    wanted = oracle.run_one(row).values
-    served, inner = (
-        runner.assemble(each, request.choice, precision, partial(request.samples.sample, 0), strict=True).run_one(row)
-        for each in (signature, opened)
-    )
+    wanted = (yield from oracle.running_one(row)).values
     limit = TOLERANCES[precision].reference if tolerance is None else tolerance
 
-    def difference(got: Mapping[int, Array], index: int) -> Difference:
-        tensor = graph.tensors[index]
-        must_equal = precision is Precision.EXACT and tolerance is None and tensor.dtype.numpy.kind in "iub"
-        return _difference(got[index], wanted[index], tensor, 0 if must_equal else limit)
+    integers_must_equal = precision is Precision.EXACT and tolerance is None
+    floats = rounded_floats(graph, writers) if integers_must_equal else []
+    excused: set[int] = set()
 
+    def running(asked: Signature) -> Generator[object, None, Row]:
+        yield PAUSE
+        executable = runner.assemble(asked, request.choice, precision, partial(request.samples.sample, 0), strict=True)
+        yield PAUSE
+        return (yield from executable.running_one(row))
+
+    def difference(got: Mapping[int, Array], right: Mapping[int, Array], index: int) -> Difference:
+        tensor = graph.tensors[index]
+        must_equal = integers_must_equal and tensor.dtype.numpy.kind in "iub"
+        return _difference(got[index], right[index], tensor, 0 if must_equal else limit)
+
+    def differences(got: Mapping[int, Array], indices: Collection[int]) -> dict[int, Difference]:
+        """A tensor does not diverge if it agrees once LiteRT rounds our floats, and those agree with its own."""
+        found = {index: difference(got, wanted, index) for index in indices}
+        suspects = {index for index in computed_from(graph, floats) if index in found and found[index].diverges}
+        if suspects:
+            ours = got if got.keys() >= set(floats) else run_to_end(running(_with_outputs(signature, floats))).values
+            again = run_from_floats(reference, opened, row, {index: ours[index] for index in floats})
+            wrong = [index for index in floats if difference(ours, again, index).diverges]
+            for index in suspects - computed_from(graph, wrong):
+                if not difference(got, again, index).diverges:
+                    found[index] = replace(found[index], diverges=False)
+                    excused.add(index)
+        return found
+
+    served = yield from running(signature)
+    of_outputs = differences(served.values, signature.outputs.values())
+    outputs = {name: of_outputs[index] for name, index in signature.outputs.items()}
+    unfused = yield from running(opened)
+    yield PAUSE
+    inner = differences(unfused.values, writers)
     tensors = tuple(
-        TensorDifference(
-            **json_fields(difference(inner.values, i)), index=i, name=graph.tensors[i].name, node=node, op=op
-        )
+        TensorDifference(**json_fields(inner[i]), index=i, name=graph.tensors[i].name, node=node, op=op)
         for i, (node, op) in writers.items()
     )
-    outputs = {name: difference(served.values, index) for name, index in signature.outputs.items()}
     pieces = [segment.piece for segment in oracle.segments if isinstance(segment, LiteRtSegment)]
     on_reference = all(needs_reference(loaded.lifted.model, piece, floats_too=True) for piece in pieces)
     return Comparison(
@@ -78,6 +108,18 @@ def compare(runner: ModelRunner, request: Request, tolerance: float | None = Non
         outputs=outputs,
         tensors=tensors,
         partitions=tuple(served.ran),
+        note=_rounding_note(*min(writers[index] for index in excused)) if excused else None,
+    )
+
+
+def _with_outputs(signature: Signature, tensors: Collection[int]) -> Signature:
+    return replace(signature, outputs={str(tensor): tensor for tensor in (*tensors, *signature.outputs.values())})
+
+
+def _rounding_note(node: int, op: str) -> str:
+    return (
+        f"From node {node} ({op}) on, some values differ only because floats that agree were rounded to different "
+        "integers. Given the same floats, LiteRT computes the same integers, so these do not count as diverging."
     )
 
 

@@ -8,6 +8,7 @@ ROW_SCALES = np.geomspace(0.01, 1, 5)
 CASES = [
     *(case("GATHER", f32(3, 4, 5), i32(2, 2).between(0, 2), axis=axis) for axis in (0, 1, -1)),
     case("GATHER", i64(4, 2), i64().between(0, 3)),
+    case("GATHER", f32(3, 2), i32(0).const),
     case("GATHER", f32(4, 2).const, i16(3).between(0, 3)),
     case("GATHER", f32(4, 2), const([3, 0])),
     case("GATHER", f32(4, 2), i32(0)),

@@ -2,6 +2,7 @@ import numpy as np
 
 from litesplit.engine.tflite.builder import pack_custom_options
 from tests.engine.harness import case, const, f32, fed, i4, i8, u8
+from tests.graphs import flexbuffer
 
 SAME, VALID = 0, 1
 # Dynamic-range kernels round their input to 8 bits, and torch computes in float.
@@ -145,5 +146,25 @@ CASES = [
         out=f32(1, 4, 6, 3),
         custom_options=pack_custom_options(2, 3, 2, 3, 2, 0, 0, 0, 0, 0),
     ),
+    *(
+        case(
+            "odml.scaled_dot_product_attention",
+            *(f32(1, 3, 4, 8), f32(1, 5, key_heads, 8), f32(1, 5, key_heads, 8), *mask),
+            out=f32(1, 3, 4, 8),
+            custom_options=flexbuffer(**options),
+        )
+        for key_heads, mask, options in (
+            (4, [f32(1, 1, 3, 5)], {"scale": 0.25}),
+            (2, [f32(1, 1, 3, 5)], {"scale": 0.5, "logit_cap": 2.0}),
+            (1, [f32(1, 1, 1, 5)], {}),
+            (4, [], {}),
+        )
+    ),
+    *(
+        case("aeq.hadamard_rotation", f32(*shape), out=f32(*shape), custom_options=flexbuffer(hadamard_size=size))
+        for shape, size in (((3, 16), 4), ((2, 3, 512), 512))
+    ),
+    case("aeq.hadamard_rotation", f32(1, 6), custom_options=flexbuffer(hadamard_size=3), refused="hadamard_size is 3"),
+    case("aeq.hadamard_rotation", f32(1, 6), custom_options=b"\xff\xff", refused="not a FlexBuffer"),
     case("Resampler", f32(1, 2, 2, 1), f32(1, 2, 2, 2), refused="no lowering"),
 ]

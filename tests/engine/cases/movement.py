@@ -32,6 +32,7 @@ CASES = [
     case("RANGE", *(const(value, "float32") for value in (0.5, 30, 0.1)), tolerance=0),
     *(case("CONCATENATION", make(2, 3), make(2, 0), make(2, 4).const, axis=-1) for make in (f32, i64, flags)),
     case("CONCATENATION", f32(1, 3), f32(2, 3)),
+    case("CONCATENATION", f32(0, 3).const, f32(2, 3)),
     *(case("PACK", f32(2, 3), f32(2, 3), values_count=2, axis=axis) for axis in (0, 2, -1)),
     case("PACK", i32(), const(4), values_count=2),
     *(case("UNPACK", f32(2, 3, 2), out=2, num=2, axis=axis) for axis in (0, -1)),

@@ -19,18 +19,20 @@ from tests.engine.stand_ins import HostGraphApi
 from tests.engine.test_models import check as check_model
 from tests.fuzz.kernels import random_case
 from tests.shared_models import each_model, named, needs_models
+from tests.slices import long_unless
 
 
 def each(cases):
     return pytest.mark.parametrize("case", cases, ids=str)
 
 
-@each(KERNEL_CASES)
+# Each case is in the slice of one of these two tests.
+@each([pytest.param(case, marks=long_unless(n % 5 > 1)) for n, case in enumerate(KERNEL_CASES)])
 def test_one_row_equals_litert(case, with_kernels):
     check(case, with_kernels, rows=1)
 
 
-@each(KERNEL_CASES)
+@each([pytest.param(case, marks=long_unless(n % 5 <= 1)) for n, case in enumerate(KERNEL_CASES)])
 def test_rows_equal_litert_on_the_tiles_of_a_gpu(case, with_kernels):
     """Each case takes another candidate, so that the cases of a kernel cover them all."""
     check(case, with_tile(with_kernels, KERNEL_CASES.index(case)), rows=3)

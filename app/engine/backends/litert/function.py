@@ -2,19 +2,27 @@
 
 import re
 from collections.abc import Sequence
+from copy import copy
 from dataclasses import replace
+from enum import Enum, auto
 from functools import cache
 from typing import Any
 
 from litesplit.engine.dtypes import Array, DType, Shape
 from litesplit.engine.graph import Graph, Model, Node
-from litesplit.engine.partition.constants import RANDOM_OPS
+from litesplit.engine.tflite.custom_operators import HADAMARD, IN_REFERENCE_KERNELS, NEED_XNNPACK
 from litesplit.engine.tflite.extract import extract
-from litesplit.engine.tflite.interpreter import LITERT_ERRORS, invoke, open_interpreter, open_without_delegates, resize
+from litesplit.engine.tflite.interpreter import (
+    LITERT_ERRORS,
+    invoke,
+    is_from_xnnpack,
+    open_interpreter,
+    prepared_shape,
+    resize,
+)
 from litesplit.engine.tflite.writer import write_model
 from litesplit.errors import ExecutionFault
 
-REGISTERED_CUSTOM_OPS = ("TFLite_Detection_PostProcess", "Mfcc", "AudioSpectrogram", "NumericVerify")
 _QUANTIZED = (DType.INT8, DType.UINT8, DType.INT16)
 
 
@@ -28,7 +36,7 @@ def is_integer_op(node: Node, graph: Graph) -> bool:
 
 def has_reference_kernel(node: Node, graph: Graph) -> bool:
     if node.is_custom:
-        return node.op in REGISTERED_CUSTOM_OPS
+        return node.op in IN_REFERENCE_KERNELS
     return not any(tensor.blocks for tensor in graph.operands(node)) and _is_registered(node.op, node.version)
 
 
@@ -49,49 +57,117 @@ def explain(error: Exception, nodes: Sequence[Node]) -> str:
     numbers = [int(number) for number in re.findall(r"Node number (\d+)", text)]
     detail = re.sub(r"Node number \d+ \(.*?\) failed to \w+\.?|\S+\.(?:cc|h):\d+ ", "", text).strip(" .")
     where = str(nodes[numbers[-1]]) if numbers and numbers[-1] < len(nodes) else "the model"
+    if "variable != nullptr" in detail:
+        detail = "it reads a variable that nothing has assigned yet"
     return f"{where}: {detail[:400] or 'LiteRT gives no reason'}"
 
 
+def with_callees(model: Model, piece: Graph) -> list[Graph]:
+    """The piece and the subgraphs that it calls."""
+    return [piece, *(model.graphs[index] for index in model.reachable(piece.nodes))]
+
+
+def operators_of(model: Model, piece: Graph) -> set[str]:
+    return {node.op for graph in with_callees(model, piece) for node in graph.nodes}
+
+
+def has_reference_kernels(model: Model, piece: Graph) -> bool:
+    return all(has_reference_kernel(node, graph) for graph in with_callees(model, piece) for node in graph.nodes)
+
+
+def lacks_depthwise_bias(model: Model, piece: Graph) -> bool:
+    """Only the reference kernel allows that. XNNPACK and the optimised one crash."""
+    nodes = (node for graph in with_callees(model, piece) for node in graph.nodes)
+    return any(node.op == "DEPTHWISE_CONV_2D" and len(node.inputs) < 3 for node in nodes)
+
+
+class _Kernels(Enum):
+    REFERENCE = auto()
+    OPTIMIZED = auto()
+    XNNPACK = auto()
+
+
 class LiteRtFunction:
-    """A graph as a function of arrays. Variables are arguments and results like any other tensor."""
+    """A graph as a function of arrays. Variables are arguments and results like any other tensor.
+
+    The kernels that run depend on the arguments' shapes alone, and never on an earlier call.
+    """
 
     def __init__(self, model: Model, piece: Graph, reference: bool = False, threads: int = 1) -> None:
         self.piece, self.reference, self.threads = piece, reference, threads
         main = model.graphs[0]
-        is_whole = (piece.tensors, piece.nodes) == (main.tensors, main.nodes) and len(model.entry_points) == 1
+        is_main = (piece.tensors, piece.nodes) == (main.tensors, main.nodes)
+        is_whole = is_main and model.is_only_entry(0)
         # The memory of any tensor that the file does not name as an output is used again as the model runs.
         if model.source and is_whole and all(t in main.outputs or main.tensors[t].is_variable for t in piece.outputs):
             self.content, self.inputs, self.outputs = model.source, piece.inputs, piece.outputs
+            nodes = piece.nodes
         else:
             small, _ = extract(model, replace(piece, outputs=tuple(dict.fromkeys(piece.outputs))))
             new_index = dict(zip(dict.fromkeys(piece.outputs), small.graphs[0].outputs, strict=True))
             self.content, self.inputs = write_model(small), small.graphs[0].inputs
             self.outputs = tuple(new_index[tensor] for tensor in piece.outputs)
-        inner = [node for index in model.reachable(piece.nodes) for node in model.graphs[index].nodes]
-        # A random operator's generator advances with every run, but each request must start from the initial state.
-        self.is_reusable = not any(node.op in RANDOM_OPS for node in (*piece.nodes, *inner))
+            nodes = small.graphs[0].nodes
+        self.rotations = [node for node in nodes if node.op == HADAMARD and len(node.inputs) == len(node.outputs) == 1]
+        self.lacks_bias = lacks_depthwise_bias(model, piece)
+        self.has_reference = has_reference_kernels(model, piece)
+        self.needs_xnnpack = not NEED_XNNPACK.isdisjoint(operators_of(model, piece))
         self.interpreter: Any = None
         self.shapes: list[Shape] | None = None
+        self.kernels = _Kernels.XNNPACK
+        # Why XNNPACK was given up for the present shapes.
+        self.xnnpack_refusal: str | None = None
 
     def __call__(self, arrays: Sequence[Array]) -> list[Array]:
+        if (shapes := [array.shape for array in arrays]) != self.shapes:
+            self.xnnpack_refusal = None
+            self._use(self._kernels_for(arrays))
         try:
-            shapes = [array.shape for array in arrays]
-            if self.interpreter is None or not self.is_reusable:
-                self.interpreter, self.shapes = open_interpreter(self.content, self.reference, self.threads), None
-            if shapes != self.shapes:
-                resize(self.interpreter, self.inputs, arrays)
-                self.shapes = shapes
-            return invoke(self.interpreter, self.inputs, arrays, self.outputs)
+            try:
+                return self._invoke(arrays, shapes)
+            except LITERT_ERRORS as error:
+                if self.needs_xnnpack or not is_from_xnnpack(error):
+                    raise
+                self.xnnpack_refusal = explain(error, ()).removeprefix("the model: ")
+            # LiteRT's own kernels run more than XNNPACK does, and their errors name the node.
+            self._use(_Kernels.OPTIMIZED)
+            return self._invoke(arrays, shapes)
         except LITERT_ERRORS as error:
             # A failed kernel can leave the interpreter half prepared.
-            self.interpreter = None
-            raise ExecutionFault(f"The inputs do not fit {self._explain_failure(error, arrays)}.") from error
+            self.interpreter = self.shapes = None
+            raise ExecutionFault(f"The inputs do not fit {explain(error, self.piece.nodes)}.") from error
 
-    def _explain_failure(self, error: Exception, arrays: Sequence[Array]) -> str:
-        """Describe the failure. XNNPACK's errors name no node, so those are reproduced without it."""
-        if "xnnpack" in str(error).lower() and not any(node.is_custom for node in self.piece.nodes):
-            try:
-                resize(open_without_delegates(self.content), self.inputs, arrays)
-            except LITERT_ERRORS as plain:
-                error = plain
-        return explain(error, self.piece.nodes)
+    def restarted(self) -> "LiteRtFunction":
+        """The same function in an interpreter of its own, which has not run yet."""
+        fresh = copy(self)
+        fresh.interpreter = fresh.shapes = None
+        return fresh
+
+    def _kernels_for(self, arrays: Sequence[Array]) -> _Kernels:
+        if self.reference or (self.lacks_bias and self.has_reference):
+            return _Kernels.REFERENCE
+        if self.needs_xnnpack or all(array.size for array in arrays):
+            return _Kernels.XNNPACK
+        # On an empty tensor XNNPACK leaves an operator's output as it was, and the optimised softmax crashes.
+        return _Kernels.REFERENCE if self.has_reference else _Kernels.OPTIMIZED
+
+    def _use(self, kernels: _Kernels) -> None:
+        if kernels is not self.kernels:
+            self.kernels, self.interpreter, self.shapes = kernels, None, None
+
+    def _invoke(self, arrays: Sequence[Array], shapes: list[Shape]) -> list[Array]:
+        if self.interpreter is None:
+            reference, xnnpack = self.kernels is _Kernels.REFERENCE, self.kernels is _Kernels.XNNPACK
+            self.interpreter = open_interpreter(self.content, reference, self.threads, xnnpack)
+        if shapes != self.shapes:
+            resize(self.interpreter, self.inputs, arrays)
+            self._check_rotations()
+            self.shapes = shapes
+        return invoke(self.interpreter, self.inputs, arrays, self.outputs)
+
+    def _check_rotations(self) -> None:
+        """LiteRT's Hadamard kernel never resizes its output, and would write past it."""
+        for node in self.rotations:
+            given, stored = (prepared_shape(self.interpreter, 0, t) for t in (*node.inputs, *node.outputs))
+            if given != stored:
+                raise ValueError(f"LiteRT runs {node} only at its stored shape {list(stored)}, not {list(given)}")

@@ -1,34 +1,43 @@
 """Partitions on LiteRT, one row after another."""
 
 import time
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from litesplit.engine.backends.batch_row import Row, Work, node_count
+from litesplit.engine.backends.batch_row import PAUSE, Row, Work, node_count
 from litesplit.engine.backends.litert.function import (
     LiteRtFunction,
     explain,
-    has_reference_kernel,
+    has_reference_kernels,
     is_integer_op,
     model_bytes,
+    operators_of,
+    with_callees,
 )
+from litesplit.engine.dtypes import Array
 from litesplit.engine.graph import Graph, Model, Signature
 from litesplit.engine.passes.channel_pads import with_concatenated_pads
+from litesplit.engine.passes.state import LIFTED_OPS
 from litesplit.engine.results import PartitionRun
-from litesplit.engine.tflite.interpreter import LITERT_ERRORS, check_strings, invoke, open_interpreter, resize
+from litesplit.engine.tflite.custom_operators import NEED_XNNPACK
+from litesplit.engine.tflite.interpreter import LITERT_ERRORS, call_signature, open_interpreter
 from litesplit.errors import DeadlineExceeded, ExecutionFault
 
 
 def needs_reference(model: Model, piece: Graph, floats_too: bool = False) -> bool:
     """Whether `exact` runs the piece on the reference kernels, which are too slow for one without integer operators."""
-    graphs = [piece, *(model.graphs[index] for index in model.reachable(piece.nodes))]
-    nodes = [(node, graph) for graph in graphs for node in graph.nodes]
-    is_wanted = floats_too or any(is_integer_op(*pair) for pair in nodes)
-    return is_wanted and all(has_reference_kernel(*pair) for pair in nodes)
+    graphs = with_callees(model, piece)
+    is_wanted = floats_too or any(is_integer_op(node, graph) for graph in graphs for node in graph.nodes)
+    return is_wanted and has_reference_kernels(model, piece)
+
+
+def _has_nan(arrays: Iterable[Array]) -> bool:
+    # A maximum is NaN if any element is, and needs no temporary array.
+    return any(array.dtype.kind == "f" and array.size and np.isnan(array.max()) for array in arrays)
 
 
 class LiteRtSegment:
@@ -38,20 +47,88 @@ class LiteRtSegment:
         self.ran = PartitionRun("litert", "cpu", "eager", False, node_count(piece), note)
 
     def run(self, rows: Sequence[Row]) -> Work:
-        for row in rows:
-            if time.monotonic() > row.deadline:
-                row.error = DeadlineExceeded("The deadline passed before all samples had run: raise timeout_ms.")
-                continue
+        for position, row in enumerate(rows):
+            if position:
+                yield PAUSE
             try:
-                self.compute(row)
-                row.ran.append(self.ran)
-            except ExecutionFault as fault:
+                _check_deadline(row)
+                row.ran.append(self.compute(row))
+            except (ExecutionFault, DeadlineExceeded) as fault:
                 row.error = fault
-        yield from ()
 
-    def compute(self, row: Row) -> None:
-        outputs = self.function([row.values[tensor] for tensor in self.piece.inputs])
+    def compute(self, row: Row) -> PartitionRun:
+        """Add the piece's outputs to the row, and return what ran."""
+        return self.call(self.function, row)
+
+    def call(self, function: LiteRtFunction, row: Row) -> PartitionRun:
+        outputs = function([row.values[tensor] for tensor in self.piece.inputs])
         row.values.update(zip(self.piece.outputs, outputs, strict=True))
+        if function.xnnpack_refusal and not self.ran.note:
+            note = f"LiteRT's slower kernels ran, because XNNPACK refused the partition: {function.xnnpack_refusal}."
+            return replace(self.ran, note=note)
+        return self.ran
+
+
+class ExactFloatSegment(LiteRtSegment):
+    """Floats under `exact`: on XNNPACK, and on the reference kernels for a sample in which a NaN shows."""
+
+    def __init__(self, model: Model, piece: Graph, threads: int, note: str | None = None) -> None:
+        super().__init__(model, piece, False, threads, note)
+        self.on_reference = self.function.restarted()
+        self.on_reference.reference = True
+
+    def compute(self, row: Row) -> PartitionRun:
+        inputs = {tensor: row.values[tensor] for tensor in self.piece.inputs}
+        if not _has_nan(inputs.values()):
+            ran = super().compute(row)
+            if not _has_nan(row.values[tensor] for tensor in self.piece.outputs):
+                return ran
+            # A variable is both an input and an output.
+            row.values.update(inputs)
+        return self.call(self.on_reference, row)
+
+
+@dataclass(slots=True)
+class _Generator:
+    """An interpreter whose random operators have drawn for that many steps."""
+
+    function: LiteRtFunction
+    steps: int = 0
+
+
+class RandomSegment(LiteRtSegment):
+    """A partition with random operators. Their generators are state, which can be neither read nor set.
+
+    So a row's state counts its steps, and holds an interpreter that has usually taken just those. A new interpreter
+    catches up by running that often, as it must after a step that was refused.
+    """
+
+    def __init__(
+        self, model: Model, piece: Graph, reference: bool, threads: int, note: str | None, key: Hashable
+    ) -> None:
+        super().__init__(model, piece, reference, threads, note)
+        self.key = key
+
+    def compute(self, row: Row) -> PartitionRun:
+        state = row.state or {}
+        steps, generator = state.get(self.key, (0, None))
+        generator = generator or _Generator(self.function.restarted())
+        if generator.steps > steps or generator.function.interpreter is None:
+            generator.function, generator.steps = self.function.restarted(), 0
+        while generator.steps < steps:
+            _check_deadline(row)
+            generator.function([row.values[tensor] for tensor in self.piece.inputs])
+            generator.steps += 1
+        ran = self.call(generator.function, row)
+        generator.steps += 1
+        # Most rows take one step, and a batch of them must not keep an interpreter each.
+        row.state = state | {self.key: (steps + 1, generator if steps else None)}
+        return ran
+
+
+def _check_deadline(row: Row) -> None:
+    if time.monotonic() > row.deadline:
+        raise DeadlineExceeded("The deadline passed before all samples had run: raise timeout_ms.")
 
 
 class RewrittenSegment(LiteRtSegment):
@@ -63,19 +140,19 @@ class RewrittenSegment(LiteRtSegment):
         self.piece = piece
         self.open_plain = None if faster is piece else partial(LiteRtFunction, model, piece, reference, threads)
 
-    def compute(self, row: Row) -> None:
+    def compute(self, row: Row) -> PartitionRun:
         try:
-            super().compute(row)
+            return super().compute(row)
         except ExecutionFault:
             if not self.open_plain:
                 raise
             # The rewrite relies on declared shapes, which can be wrong. If the inputs are at fault, this raises too.
             plain = self.open_plain()
-            outputs = plain([row.values[tensor] for tensor in self.piece.inputs])
-            row.values.update(zip(self.piece.outputs, outputs, strict=True))
+            self.call(plain, row)
             self.function, self.open_plain = plain, None
             note = "LiteRT runs the file's own nodes, because a faster form of them failed."
             self.ran = replace(self.ran, note=self.ran.note or note)
+            return self.ran
 
 
 class StatefulSegment(LiteRtSegment):
@@ -83,26 +160,26 @@ class StatefulSegment(LiteRtSegment):
 
     def __init__(self, model: Model, signature: Signature, exact: bool, threads: int, why: str) -> None:
         self.piece, self.signature, self.threads = model.graphs[signature.subgraph], signature, threads
-        self.content, self.has_signatures = model_bytes(model), bool(model.signatures)
-        self.reference = exact and needs_reference(model, self.piece)
+        self.content = model_bytes(model)
+        # The interpreter is built for all signatures, so each must have reference kernels.
+        has_kernels = all(has_reference_kernels(model, graph) for graph in model.graphs)
+        self.reference = exact and has_kernels and needs_reference(model, self.piece)
+        operators = set().union(*(operators_of(model, model.graphs[each.subgraph]) for each in model.entry_points))
+        # XNNPACK reads leftover memory for a variable that nothing has assigned, where LiteRT's own kernels refuse.
+        self.xnnpack = LIFTED_OPS.isdisjoint(operators) or not NEED_XNNPACK.isdisjoint(operators)
         note = f"The whole model ran on LiteRT, whatever the plan, because {why}."
         self.ran = PartitionRun("litert", "cpu", "eager", False, node_count(self.piece), note)
 
-    def compute(self, row: Row) -> None:
+    def compute(self, row: Row) -> PartitionRun:
         inputs, outputs = self.signature.inputs, self.signature.outputs
-        arrays = [row.values[tensor] for tensor in inputs.values()]
+        arrays = {name: row.values[tensor] for name, tensor in inputs.items()}
         try:
             state: dict[Any, Any] = row.state or {
-                "litert": open_interpreter(self.content, self.reference, self.threads)
+                "litert": open_interpreter(self.content, self.reference, self.threads, self.xnnpack)
             }
-            interpreter = state["litert"]
-            if self.has_signatures:
-                named = interpreter.get_signature_runner(self.signature.key)(**dict(zip(inputs, arrays, strict=True)))
-                results = [check_strings(np.asarray(named[name])) for name in outputs]
-            else:
-                resize(interpreter, list(inputs.values()), arrays)
-                results = invoke(interpreter, list(inputs.values()), arrays, list(outputs.values()))
+            results = call_signature(state["litert"], self.signature, arrays)
         except LITERT_ERRORS as error:
             raise ExecutionFault(f"The inputs do not fit {explain(error, self.piece.nodes)}.") from error
-        row.values.update(zip(outputs.values(), results, strict=True))
+        row.values.update(zip(outputs.values(), results.values(), strict=True))
         row.state = state
+        return self.ran

@@ -35,6 +35,8 @@ class Device:
     kernels: own_kernels.OwnKernels | None = None
     # Wraps work that later requests reuse, such as tracing, so that the current request's deadline does not end it.
     preparing: Callable[[], AbstractContextManager[None]] = nullcontext
+    # Called on each turn of a loop that the host drives, so that a supervisor can tell a long run from a stuck one.
+    progress: Callable[[], None] = lambda: None
 
     def __str__(self) -> str:
         return str(self.torch_device)

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -18,7 +19,7 @@ from litesplit.engine.lru import Lru
 from litesplit.engine.ops.context import Kernel, NeedsHost, NeedsValue, Value
 from litesplit.engine.ops.torch_dtypes import TORCH_DTYPES
 from litesplit.engine.precision import Precision
-from litesplit.errors import DeadlineExceeded, ExecutionFault
+from litesplit.errors import DeadlineExceeded
 
 CACHED_TRACES = 64
 # Kernels are compiled at once for a graph's first traces. A later trace must first run a few times.
@@ -80,6 +81,7 @@ class Program:
             else self.first_trace(_shapes(inputs), lambda: [x[0] for x in inputs])
         )
         while True:
+            self.device.progress()
             if time.monotonic() > deadline:
                 raise DeadlineExceeded("The deadline passed while the model was still running: raise timeout_ms.")
             if rows > trace.selector.max_rows:
@@ -94,7 +96,7 @@ class Program:
             if faults := trace.recording.faults:
                 *results, flags = results
                 if not flags.is_meta and flags.any():
-                    raise RowsDiverge if rows > 1 else ExecutionFault(faults[int(flags[0].byte().argmax())])
+                    raise RowsDiverge if rows > 1 else copy(faults[int(flags[0].byte().argmax())])
             if trace.resume_at is None:
                 return results
             live = dict(zip(trace.live, results, strict=True))
@@ -125,9 +127,7 @@ class Program:
         return [output[0] for output in self.callees[subgraph].run([x[None] for x in inputs], 1, deadline, used)]
 
     def _next_trace(self, previous: Trace | None, start: int, live: Live, host_values: Live) -> Trace:
-        values = tuple(
-            (x.shape, x.contiguous().reshape(-1).view(torch.uint8).numpy().tobytes()) for x in host_values.values()
-        )
+        values = tuple((x.shape, _bytes_of(x)) for x in host_values.values())
         key = (previous, values, *((x.shape[1:], x.dtype) for x in live.values()))
         known = {**(previous.known if previous else {}), **{tensor: Value(x) for tensor, x in host_values.items()}}
         return self.traces.get(key, lambda: self._trace(start, {tensor: x[0] for tensor, x in live.items()}, known))
@@ -173,6 +173,10 @@ class Program:
 
 def _shapes(inputs: Sequence[torch.Tensor]) -> tuple[Shape, ...]:
     return tuple(tuple(x.shape[1:]) for x in inputs)
+
+
+def _bytes_of(x: torch.Tensor) -> bytes:
+    return x.contiguous().reshape(-1).view(torch.uint8).numpy().tobytes() if x.numel() else b""
 
 
 def _common_value(rows: torch.Tensor) -> torch.Tensor:

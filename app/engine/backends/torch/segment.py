@@ -4,14 +4,16 @@ import logging
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Sequence
 from contextlib import nullcontext
+from copy import copy
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
+from itertools import islice
 from math import inf
 from weakref import WeakKeyDictionary
 
 import torch
 
-from litesplit.engine.backends.batch_row import Row, Work, complete, node_count
+from litesplit.engine.backends.batch_row import PAUSE, Row, Work, complete, node_count
 from litesplit.engine.backends.litert.function import is_integer_op
 from litesplit.engine.backends.litert.segment import LiteRtSegment, needs_reference
 from litesplit.engine.backends.torch.device import Device
@@ -21,12 +23,12 @@ from litesplit.engine.backends.torch.tiers.tiered_trace import Columns, Launched
 from litesplit.engine.backends.torch.tracing.weights import Weights
 from litesplit.engine.dtypes import Shape
 from litesplit.engine.graph import Graph, Model
-from litesplit.engine.ops.context import Refused
+from litesplit.engine.ops.context import MetNan, Refused
 from litesplit.engine.ops.torch_dtypes import to_numpy, to_torch
 from litesplit.engine.precision import Precision
 from litesplit.engine.results import PartitionRun
 from litesplit.engine.samples import check_stackable
-from litesplit.errors import ExecutionFault, LitesplitError, TorchFailed
+from litesplit.errors import LitesplitError, TorchFailed
 
 log = logging.getLogger(__name__)
 # An operand of a kind that no converter writes can make a lowering raise any of these.
@@ -51,15 +53,16 @@ class TorchSegment:
         for row in rows:
             by_shape[tuple(row.values[tensor].shape for tensor in self.piece.inputs)].append(row)
         for shapes, group in by_shape.items():
+            if group[0] is not rows[0]:
+                yield PAUSE
             waiting = deque(group)
             try:
                 yield from self._run_within_memory(shapes, waiting)
-            except LitesplitError as error:
-                for row in waiting:
-                    row.error = error
+            except (LitesplitError, MetNan) as error:
+                self._fail(waiting, error)
             except TORCH_ERRORS as error:
                 self.device.check_health()
-                self._fall_back(waiting, error)
+                yield from self._fall_back(waiting, error)
 
     def _run_within_memory(self, shapes: tuple[Shape, ...], waiting: deque[Row]) -> Work:
         """On running out of GPU memory, halve the batch, then drop the CUDA graphs, then raise `MemoryError`."""
@@ -95,27 +98,43 @@ class TorchSegment:
         return [torch.cat(outputs) for outputs in columns], self._partition_run("eager", 1, used)
 
     def _run_same_shape(self, shapes: tuple[Shape, ...], waiting: deque[Row]) -> Work:
-        """Runs rows whose inputs have those shapes, and takes each off `waiting` as it gets its results."""
+        """Runs some or all rows whose inputs have those shapes, and takes each off `waiting` as it gets its results."""
         with self.device.computing(self.precision):
-            collect_last = self._launch(shapes, waiting)
+            collect_last, diverging = self._launch(shapes, waiting)
         if collect_last:
             if self.device.graph_api:
-                yield
+                yield None
             collect_last()
+        for row in diverging:
+            yield PAUSE
+            with self.device.computing(self.precision):
+                self._run_with_host([row], waiting)
+        if waiting:
+            yield PAUSE
 
-    def _launch(self, shapes: tuple[Shape, ...], waiting: deque[Row]) -> Callable[[], None] | None:
-        """Launch the rows in chunks. Returns a function that waits for the last chunk, if that is still in flight."""
-        rows, place = list(waiting), self.device.torch_device
+    def _launch(
+        self, shapes: tuple[Shape, ...], waiting: deque[Row]
+    ) -> tuple[Callable[[], None] | None, Sequence[Row]]:
+        """Launch the next chunk of rows, or on a GPU all chunks.
+
+        Returns a function that waits for the last chunk, if that is still in flight, and the rows that must run singly.
+        """
+        place = self.device.torch_device
         with nullcontext() if shapes in self.program.traces.entries else self.device.preparing():
-            trace = self.program.first_trace(shapes, lambda: [x[0] for x in stacked(self._columns(rows[:1]), place)])
+            trace = self.program.first_trace(
+                shapes, lambda: [x[0] for x in stacked(self._columns([waiting[0]]), place)]
+            )
         if trace not in self.tiers:
             self.tiers[trace] = TieredTrace(trace.selector, self.device, self.precision, self.is_quantized)
         tiers = self.tiers[trace]
+        rows = list(waiting if self.device.graph_api else islice(waiting, tiers.max_rows))
         chunks = [rows[start : start + tiers.max_rows] for start in range(0, len(rows), tiers.max_rows)]
         if trace.resume_at is not None:
-            for chunk in chunks:
-                self._run_with_host(chunk, waiting)
-            return None
+            try:
+                self._run_with_host(chunks[0], waiting)
+            except RowsDiverge:
+                return None, chunks[0]
+            return None, ()
         # Each chunk is launched before the one ahead of it is collected, so that copying overlaps computing.
         in_flight: deque[tuple[list[Row], Launched]] = deque()
         for chunk in chunks:
@@ -123,18 +142,36 @@ class TorchSegment:
             in_flight.append((chunk, tiers.launch(self._columns(chunk), len(chunk), deadline)))
             if len(in_flight) > 1:
                 self._collect(trace, *in_flight.popleft(), waiting)
-        return partial(self._collect, trace, *in_flight.pop(), waiting)
+        return partial(self._collect, trace, *in_flight.pop(), waiting), ()
 
     def _columns(self, rows: Sequence[Row]) -> Columns:
         return [[to_torch(row.values[tensor]) for row in rows] for tensor in self.piece.inputs]
 
     def _collect(self, trace: Trace, rows: Sequence[Row], launched: Launched, waiting: deque[Row]) -> None:
         results = launched.collect()
+        first_faults: dict[Row, Exception] = {}
         if faults := trace.recording.faults:
             *results, flags = results
-            for position, fault in reversed(flags.nonzero().tolist()):
-                rows[position].error = ExecutionFault(faults[fault])
+            first_faults = {rows[position]: faults[fault] for position, fault in reversed(flags.nonzero().tolist())}
+        # A variable is both an input and an output, and LiteRT needs it as it was.
+        inputs = {row: dict(row.values) for row in first_faults}
         self._deliver(rows, results, self._partition_run(launched.tier, len(rows), [launched.selection]), waiting)
+        for row, fault in first_faults.items():
+            row.values = inputs[row]
+            row.ran.pop()
+            self._fail([row], copy(fault))
+
+    def _fail(self, rows: Sequence[Row], error: Exception) -> None:
+        if isinstance(error, LitesplitError):
+            for row in rows:
+                row.error = error
+            return
+        self.on_reference.ran = replace(self.on_reference.ran, note=f"A partition ran on LiteRT, because {error}.")
+        complete(self.on_reference.run(rows))
+
+    @cached_property
+    def on_reference(self) -> LiteRtSegment:
+        return LiteRtSegment(self.model, self.piece, needs_reference(self.model, self.piece, floats_too=True), 1)
 
     def _partition_run(self, tier: str, rows: int, used: Collection[Selection]) -> PartitionRun:
         fused = frozenset().union(*(selection.stage.fused for selection in used))
@@ -152,7 +189,7 @@ class TorchSegment:
             waiting.popleft()
 
     def _run_with_host(self, rows: Sequence[Row], waiting: deque[Row]) -> None:
-        """Run a program that reads values on the host. Rows stay batched while those values are equal in all."""
+        """Run a program that reads values on the host. Raises `RowsDiverge` where those differ among the rows."""
         used: set[Selection] = set()
         try:
             inputs = stacked(self._columns(rows), self.device.torch_device)
@@ -160,23 +197,21 @@ class TorchSegment:
             self._deliver(
                 rows, [result.cpu() for result in results], self._partition_run("eager", len(rows), used), waiting
             )
-        except RowsDiverge:
-            for row in rows:
-                self._run_with_host([row], waiting)
-        except LitesplitError as error:
-            for _ in rows:
-                waiting.popleft().error = error
+        except (LitesplitError, MetNan) as error:
+            self._fail([waiting.popleft() for _ in rows], error)
 
-    def _fall_back(self, rows: Sequence[Row], error: Exception) -> None:
+    def _fall_back(self, rows: Sequence[Row], error: Exception) -> Work:
         """Run on LiteRT the rows on which torch failed. Usually their shapes do not fit, and LiteRT names the node."""
         if self.fallback is None:
             reference = self.precision is Precision.EXACT and needs_reference(self.model, self.piece)
             self.fallback = LiteRtSegment(self.model, self.piece, reference, torch.get_num_threads())
         is_bug, cause = not isinstance(error, Refused), str(error).partition("\n")[0]
         cause = f"{type(error).__name__}: {cause}" if is_bug else cause
-        self.fallback.ran = replace(self.fallback.ran, note=f"A partition ran on LiteRT, as torch failed: {cause}")
+        # A copy, since other rows may fall back for another cause during a pause.
+        fallback = copy(self.fallback)
+        fallback.ran = replace(fallback.ran, note=f"A partition ran on LiteRT, as torch failed: {cause}")
         waiting = [row for row in rows if not row.error]
-        complete(self.fallback.run(waiting))
+        yield from fallback.run(waiting)
         answered = [row for row in waiting if not row.error]
         if self.strict:
             for row in answered:

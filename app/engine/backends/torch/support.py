@@ -31,7 +31,7 @@ class _NoRequest:
     def cached(self, key: Hashable, make: Callable[[], list[Value]]) -> NoReturn:
         raise NeedsRequest
 
-    def guard(self, flag: Value, message: str) -> NoReturn:
+    def guard(self, flag: Value, error: Exception) -> NoReturn:
         raise NeedsRequest
 
     def inline(self, subgraph: int, args: Sequence[Value]) -> NoReturn:

@@ -82,7 +82,9 @@ def _apply(a: tl.tensor, b: tl.tensor, operands: tl.tuple, STEP: tl.constexpr) -
         y = _integer(a, b, F)
     elif F.kind == "quantize":
         centered = tl.div_rn(a, tl.full(a.shape, F.scale, tl.float32))
-        y = to_codes(round_half_away(tl.where(centered == centered, centered, 0.0)), F)
+        y = to_codes(
+            round_half_away(tl.where(centered == centered, centered, 1048576.0 if F.zero < 0 else -1048576.0)), F
+        )
     elif F.kind == "dequantize":
         y = (a - F.zero).to(tl.float32) * F.scale
     else:

@@ -25,6 +25,7 @@ from litesplit.engine.ops.torch_dtypes import (
     UNSIGNED,
     bounds,
 )
+from litesplit.engine.precision import Precision
 
 COMPARISONS = {
     "EQUAL": torch.eq,
@@ -70,7 +71,7 @@ lowers_directly("RELU_0_TO_1", lambda x: x.clamp(0, 1), 1, epilogue=Real(lowest=
 lowers_directly("RELU_N1_TO_1", lambda x: x.clamp(-1, 1), 1, epilogue=Real(lowest=-1, highest=1))
 lowers_directly("ROUND", torch.round, 1)
 lowers_directly("RSQRT", torch.rsqrt, 1, half=Half.WIDENS)
-lowers_directly("SIGN", torch.sign, 1, REAL)
+lowers_directly("SIGN", lambda x: torch.where(x != x, x, x.sign()) if x.is_floating_point() else x.sign(), 1, REAL)
 lowers_directly("SIN", torch.sin, 1)
 lowers_directly("SQRT", torch.sqrt, 1, epilogue=Real("SQRT"))
 lowers_directly("SQUARE", torch.square, 1, half=Half.WIDENS)
@@ -82,8 +83,6 @@ lowers_directly("ATAN2", torch.atan2, 2)
 lowers_directly("BITWISE_XOR", torch.bitwise_xor, 2, INTEGER | UNSIGNED)
 lowers_directly("LOGICAL_AND", torch.logical_and, 2, BOOL)
 lowers_directly("LOGICAL_OR", torch.logical_or, 2, BOOL)
-lowers_directly("MAXIMUM", torch.maximum, 2, REAL)
-lowers_directly("MINIMUM", torch.minimum, 2, REAL)
 lowers_directly("POW", torch.pow, 2, half=Half.WIDENS)
 lowers_directly("SQUARED_DIFFERENCE", lambda x, y: (x - y).square(), 2, FLOAT | {DType.INT32}, Half.WIDENS)
 lowers_directly("SELECT_V2", torch.where, 3, BOOL, Half.MOVES)
@@ -101,6 +100,17 @@ def arithmetic(op: Op) -> Value:
     kernel, activate = _ARITHMETIC[op.node.op], fused(op)
     result = op.apply(kernel if activate is identity else lambda x, y: activate(kernel(x, y)), op[0], op[1])
     return offer_real(op, result, activated(op, op.node.op), op[0], op[1])
+
+
+@lowers("MAXIMUM", "MINIMUM", on=REAL, half=Half.FOLLOWS)
+def extreme_of_two(op: Op) -> Value:
+    """Under `exact` the result is the second operand wherever either is NaN, as in LiteRT."""
+    is_maximum = op.node.op == "MAXIMUM"
+    if op.precision is not Precision.EXACT or op[0].dtype not in FLOAT:
+        return op.apply(torch.maximum if is_maximum else torch.minimum, op[0], op[1])
+    if op[1].known and not op[1].value.tensor.isnan().any():
+        return op.apply(torch.fmax if is_maximum else torch.fmin, op[0], op[1])
+    return op.apply(lambda x, y: torch.where(x > y if is_maximum else x < y, x, y), op[0], op[1])
 
 
 @lowers("MUL", on=frozenset({DType.UINT32}))
@@ -256,4 +266,6 @@ def fake_quantize(op: Op) -> Value:
     start, end, step, inverse = (
         float(value) for value in (-zero * scale, (highest_code - zero) * scale, scale, 1 / scale)
     )
-    return op.apply(lambda x: round_half_away((x.clamp(start, end) - start) * inverse) * step + start, op[0])
+    return op.apply(
+        lambda x: round_half_away((x.nan_to_num(start).clamp(start, end) - start) * inverse) * step + start, op[0]
+    )

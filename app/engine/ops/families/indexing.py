@@ -7,7 +7,7 @@ import torch
 
 from litesplit.engine.dtypes import DType, Shape
 from litesplit.engine.ops.common import axis_of, guarded_indices, highest_of, lowest_of, take
-from litesplit.engine.ops.context import Op, Operand, Value, require
+from litesplit.engine.ops.context import MetNan, Op, Operand, Value, require
 from litesplit.engine.ops.families.shapes import sizes_from
 from litesplit.engine.ops.quantization import along_axis, block_tables, is_quantized, packed_nibbles
 from litesplit.engine.ops.registry import Half, lowers
@@ -168,6 +168,8 @@ _SEGMENT_REDUCTIONS = {"SUM": "sum", "PROD": "prod", "MAX": "amax", "MIN": "amin
 @lowers(*(f"UNSORTED_SEGMENT_{name}" for name in _SEGMENT_REDUCTIONS), on=REAL, half=Half.WIDENS)
 def unsorted_segments(op: Op) -> Value:
     how, count, torch_dtype = _SEGMENT_REDUCTIONS[op.node.op.rpartition("_")[2]], op[2].item(), op.torch_dtype
+    if how in ("amax", "amin"):
+        op.leave_nan_to_litert(op[0])
     start = {"sum": 0, "prod": 1, "amax": lowest_of(torch_dtype), "amin": highest_of(torch_dtype)}[how]
     op.check(count >= 0, f"the number of segments is {count}")
     op.guard(lambda ids: ids >= count, op[1], message=f"a segment is outside 0 to {count - 1}")
@@ -220,6 +222,8 @@ def unique(op: Op) -> list[Value]:
     index_type = torch.int64 if op.outputs[1].dtype is DType.INT64 else torch.int32
 
     def in_order_of_appearance(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        if x.is_floating_point() and x.isnan().any():
+            raise MetNan(f"a NaN reached {op.node}")
         values, ranks = x.unique(return_inverse=True)
         order = _scatter_rows(torch.arange(len(x), device=x.device)[:, None], ranks, len(values), "amin", len(x))
         order = order.flatten().argsort()

@@ -60,6 +60,7 @@ def max_pool_with_argmax(op: Op) -> list[Value]:
     batch, *sizes, channels = op[0].shape
     window = Window.over(op, sizes, (height, width), (height, width), (1, 1), padding)
     rows, columns = window.positions
+    op.leave_nan_to_litert(op[0])
     # XNNPACK fills the padding with the nearest pixel.
     ys, xs = (
         op.constant(np.clip(np.arange(count * length) - before, 0, size - 1))

@@ -7,7 +7,15 @@ import torch
 from torch.nn import functional
 
 from litesplit.engine.dtypes import Array
-from litesplit.engine.ops.common import Unary, Window, channels_first, channels_last, fused, strides_and_dilations
+from litesplit.engine.ops.common import (
+    Unary,
+    Window,
+    channels_first,
+    channels_last,
+    fused,
+    strides_and_dilations,
+    without_nan,
+)
 from litesplit.engine.ops.context import Op, Value, require
 from litesplit.engine.ops.registry import Half, lowers
 from litesplit.engine.ops.torch_dtypes import FLOAT
@@ -56,7 +64,7 @@ def window_counts(window: Window, sizes: tuple[int, ...]) -> Array:
 @lowers("MAX_POOL_2D", on=FLOAT, half=Half.FOLLOWS)
 def max_pool(op: Op) -> Value:
     window, activate = pooling_window(op), fused(op)
-    return op.apply(lambda x: activate(window_maxima(window, x)), op[0])
+    return op.apply(lambda x: activate(window_maxima(window, x)), without_nan(op, op[0], largest=True))
 
 
 def _averages(op: Op, window: Window, x: Value, finish: Unary) -> Value:

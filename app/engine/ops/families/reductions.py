@@ -11,7 +11,7 @@ import torch
 from torch.nn import functional
 
 from litesplit.engine.dtypes import Shape
-from litesplit.engine.ops.common import axis_of, highest_of, lowest_of, widened_for_min_max
+from litesplit.engine.ops.common import axis_of, highest_of, lowest_of, widened_for_min_max, without_nan
 from litesplit.engine.ops.context import Op, Value, require
 from litesplit.engine.ops.registry import Half, lowers
 from litesplit.engine.ops.torch_dtypes import BOOL, FLOAT, INTEGER, NARROW, REAL
@@ -69,9 +69,12 @@ def multiply_all(op: Op) -> Value:
 def extreme(op: Op) -> Value:
     reduction, largest, torch_dtype = Reduction.of(op), op.node.op in ("REDUCE_MAX", "REDUCE_ANY"), op.torch_dtype
     if reduction.count:
-        return op.apply(
-            lambda x: reduction.by(torch.amax if largest else torch.amin, widened_for_min_max(x)).to(torch_dtype), op[0]
-        )
+        x, combine = without_nan(op, op[0], largest), torch.amax if largest else torch.amin
+        result = op.apply(lambda x: reduction.by(combine, widened_for_min_max(x)).to(torch_dtype), x)
+        if x is op[0].value or len(reduction.axes) < len(x.shape):
+            return result
+        # Over all axes LiteRT starts from the first element, which a NaN then never leaves.
+        return op.apply(lambda x, y: torch.where((first := x.flatten()[0]).isnan(), first, y), op[0], result)
     start = not largest if torch_dtype is torch.bool else (lowest_of if largest else highest_of)(torch_dtype)
     return op.apply(lambda: torch.full(reduction.result, start, dtype=torch_dtype))
 
@@ -80,6 +83,7 @@ def extreme(op: Op) -> Value:
 def position_of_extreme(op: Op) -> Value:
     axis, torch_dtype = axis_of(op, op[1].item(), len(op[0].shape)), op.torch_dtype
     find = torch.argmax if op.node.op == "ARG_MAX" else torch.argmin
+    op.leave_nan_to_litert(op[0])
     return op.apply(lambda x: find(widened_for_min_max(x), axis).to(torch_dtype), op[0])
 
 
@@ -88,6 +92,8 @@ def top_k(op: Op) -> list[Value]:
     require(len(op.outputs) == 2, f"it has {len(op.outputs)} outputs")
     k, index_type = op[1].item(), getattr(torch, op.outputs[1].dtype)
     op.check(0 <= k <= op[0].shape[-1], f"k is {k}, for {op[0].shape[-1]} values")
+
+    op.leave_nan_to_litert(op[0])
 
     # `topk` orders ties freely, and LiteRT puts the earlier first.
     def largest(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -131,6 +137,8 @@ def reduce_window(op: Op) -> Value:
     require(function in _WINDOW_FUNCTIONS, f"the reduce function is {function}")
     extent, strides, dilations = (op[position].ints() for position in (2, 3, 4))
     op.check(min(extent + strides + dilations) > 0, "a window, stride or dilation is not above 0")
+    if _WINDOW_FUNCTIONS[function] in (torch.minimum, torch.maximum):
+        op.leave_nan_to_litert(op[0])
     axes = list(zip(op[0].shape, extent, strides, dilations, strict=True))
     counts = [max((size - (length - 1) * dilation - 1) // stride + 1, 0) for size, length, stride, dilation in axes]
     taps = [

@@ -68,6 +68,7 @@ def offer_resize(op: Op, result: Value, method: ResizeMethod, *tables: Value) ->
 @lowers("RESIZE_BILINEAR", on=FLOAT, half=Half.FOLLOWS)
 def resize_bilinear(op: Op) -> Value:
     corners, axes = bool(op.options["align_corners"]), resized_axes(op)
+    op.leave_nan_to_litert(op[0])
     if corners != bool(op.options["half_pixel_centers"]):
         size = [after for _, after in axes]
         return op.apply(

@@ -38,7 +38,7 @@ class Recording:
     # By the slot that each would fill.
     offers: dict[int, RecordedOption] = field(default_factory=dict)
     results: Sequence[int] = ()
-    faults: Sequence[str] = ()
+    faults: Sequence[Exception] = ()
 
     def spec(self, slot: int) -> Spec:
         spec = self.specs[slot]

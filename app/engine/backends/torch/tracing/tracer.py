@@ -15,7 +15,6 @@ from litesplit.engine.ops.lowering import lower
 from litesplit.engine.ops.torch_dtypes import TORCH_DTYPES
 from litesplit.engine.passes.fusion.fuser import Fuser
 from litesplit.engine.precision import Precision
-from litesplit.errors import ExecutionFault
 
 Scope = dict[int, Value]
 # Past this many steps a loop is no longer unrolled.
@@ -30,7 +29,7 @@ class Tracer:
         self.lower = Fuser().lower if weights.fuses else lower
         self.recording = Recording(weights)
         self.steps = self.recording.steps
-        self.faults: list[tuple[Value, str]] = []
+        self.faults: list[tuple[Value, Exception]] = []
 
     def input(self, example: torch.Tensor) -> Value:
         """Add an input. All must be added before the first step."""
@@ -75,12 +74,11 @@ class Tracer:
     def cached(self, key: Hashable, make: Callable[[], list[Value]]) -> list[Value]:
         return self.weights.cached((self.precision, key), make)
 
-    def guard(self, flag: Value, message: str) -> None:
-        sentence = f"The inputs do not fit {message}."
+    def guard(self, flag: Value, error: Exception) -> None:
         if not flag.known:
-            self.faults.append((flag, sentence))
+            self.faults.append((flag, error))
         elif flag.tensor:
-            raise ExecutionFault(sentence)
+            raise error
 
     def can_unroll(self) -> bool:
         return len(self.steps) < _MAX_STEPS
@@ -96,12 +94,10 @@ class Tracer:
         tensor = graph.tensors[index]
         if index in scope:
             return scope[index]
-        # LiteRT lets a node name a tensor that has no data, if its kernel never looks.
-        return (
-            self.weights.constant(tensor)
-            if tensor.is_constant
-            else Value(torch.zeros(0, 0, dtype=TORCH_DTYPES[tensor.dtype]))
-        )
+        if tensor.is_constant:
+            return self.weights.constant(tensor)
+        # An empty constant has no data. LiteRT also lets a node name any tensor without, if its kernel never looks.
+        return Value(torch.zeros((0, 0) if tensor.size else tensor.shape, dtype=TORCH_DTYPES[tensor.dtype]))
 
     def run(self, node: Node, graph: Graph, scope: Scope) -> None:
         """Lower the node, and add its results to `scope`. If that fails, the trace is as it was."""
@@ -132,7 +128,7 @@ class Tracer:
             flags = self.apply(lambda *flags: torch.stack(flags), [flag for flag, _ in self.faults])
             results = [*results, *flags]
         self.recording.results = [self._slot_of(value) for value in results]
-        self.recording.faults = [message for _, message in self.faults]
+        self.recording.faults = [error for _, error in self.faults]
         return self.recording
 
 

@@ -12,24 +12,56 @@ from litesplit.errors import LitesplitError as Error
 if TYPE_CHECKING:
     from ai_edge_litert.interpreter import OpResolverType, load_delegate
 
-    from litesplit.engine.results import Advice, Comparison, PartitionRun, Report, SignatureInfo, TensorInfo, to_json
+    from litesplit.engine.predictions import (
+        Category,
+        Detection,
+        Keypoint,
+        ModelMetadata,
+        Prediction,
+        Predictions,
+        Share,
+        TaskInfo,
+    )
+    from litesplit.engine.results import (
+        Advice,
+        Comparison,
+        Fixed,
+        FixReport,
+        PartitionRun,
+        Report,
+        SignatureInfo,
+        TensorInfo,
+        Verification,
+        to_json,
+    )
     from litesplit.python.interpreter import Interpreter
     from litesplit.python.model import Model, ModelSequence, load
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Advice",
+    "Category",
     "Comparison",
+    "Detection",
     "Error",
     "FallbackWarning",
+    "FixReport",
+    "Fixed",
     "Interpreter",
+    "Keypoint",
     "Model",
+    "ModelMetadata",
     "ModelSequence",
     "OpResolverType",
     "PartitionRun",
+    "Prediction",
+    "Predictions",
     "Report",
+    "Share",
     "SignatureInfo",
+    "TaskInfo",
     "TensorInfo",
+    "Verification",
     "load",
     "load_delegate",
     "to_json",
@@ -38,13 +70,26 @@ __all__ = [
 # These are imported on first use, so that importing the package costs next to nothing.
 _EXPORTS = {
     "ai_edge_litert.interpreter": ("OpResolverType", "load_delegate"),
+    "litesplit.engine.predictions": (
+        "Category",
+        "Detection",
+        "Keypoint",
+        "ModelMetadata",
+        "Prediction",
+        "Predictions",
+        "Share",
+        "TaskInfo",
+    ),
     "litesplit.engine.results": (
         "Advice",
         "Comparison",
+        "FixReport",
+        "Fixed",
         "PartitionRun",
         "Report",
         "SignatureInfo",
         "TensorInfo",
+        "Verification",
         "to_json",
     ),
     "litesplit.python.interpreter": ("Interpreter",),

@@ -1,7 +1,9 @@
 """LiteRT's `Interpreter`, with `invoke` and signature runners computed by litesplit."""
 
 import ctypes
+import mmap
 import os
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -10,7 +12,10 @@ from ai_edge_litert import interpreter as litert
 
 from litesplit.engine.requests import RunOptions, TargetName
 from litesplit.engine.results import PartitionRun
-from litesplit.python.options import RunnerSettings, choice_of, precision_of
+from litesplit.engine.tflite.external_weights import read_model_file
+from litesplit.engine.tflite.reader import names_external_buffers
+from litesplit.errors import InvalidModel
+from litesplit.python.options import RunnerSettings, choice_of, library_limits, precision_of
 
 
 class Interpreter(litert.Interpreter):  # type: ignore[misc]
@@ -36,6 +41,8 @@ class Interpreter(litert.Interpreter):  # type: ignore[misc]
         strict: bool = False,
         **named: Any,
     ) -> None:
+        if model_path and not model_content and (whole := _with_external_weights(Path(model_path))):
+            model_path, model_content = None, whole
         super().__init__(
             model_path,
             model_content,
@@ -71,12 +78,25 @@ class Interpreter(litert.Interpreter):  # type: ignore[misc]
         return self._interpreter.last_run if self._has_backend else ()
 
 
+def _with_external_weights(path: Path) -> bytes | None:
+    """The model with its weights inside, if it keeps them in other files. LiteRT's interpreter would not read those."""
+    try:
+        with path.open("rb") as file:
+            mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        if not names_external_buffers(mapped):  # type: ignore[arg-type]
+            return None
+    except (OSError, ValueError, InvalidModel):
+        # LiteRT says what is wrong with such a file, as a script expects.
+        return None
+    return read_model_file(path, library_limits())
+
+
 def _has_gpu(device: str) -> bool:
     """Asks the driver first, so that a machine without one never pays for importing torch."""
     if device != "auto":
         return device != "cpu"
     try:
-        ctypes.CDLL("libcuda.so.1")
+        ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
     except OSError:
         return False
     from litesplit.engine.backends.torch.device import current_device

@@ -1,9 +1,10 @@
 """`litesplit.load`, and the model that it gives."""
 
+import operator
 import os
 import sys
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -11,16 +12,29 @@ from typing import TYPE_CHECKING, Any, Self
 
 from litesplit.engine.analysis.model_analysis import ModelAnalysis
 from litesplit.engine.precision import Precision
-from litesplit.engine.requests import Choice, RunOptions, TargetName
-from litesplit.engine.results import Advice, Comparison, PartitionRun, Report, SignatureInfo, Timing
+from litesplit.engine.predictions import Predictions, Settings, TaskInfo
+from litesplit.engine.requests import Choice, FixTarget, RunOptions, TargetName
+from litesplit.engine.results import (
+    Advice,
+    Comparison,
+    Fixed,
+    PartitionRun,
+    Report,
+    SignatureInfo,
+    Timing,
+    Verification,
+)
+from litesplit.engine.tflite.external_weights import read_model_file
+from litesplit.engine.tflite.metadata import read_metadata
 from litesplit.engine.tflite.reader import read_model
-from litesplit.errors import InputMismatch, InvalidModel, MalformedRequest, NotRunnable, UnknownSequence
-from litesplit.python.options import RunnerSettings, choice_of, library_limits, precision_of, warn_of_fallbacks
+from litesplit.errors import InputMismatch, InvalidModel, MalformedRequest, UnknownSequence
+from litesplit.python.options import RunnerSettings, choice_of, library_limits, member, precision_of, warn_of_fallbacks
 from litesplit.workers.threads import default_threads
 
 if TYPE_CHECKING:
     import torch
 
+    from litesplit.engine.accelerator.jobs import Call
     from litesplit.engine.runner import ModelRunner, Result, SequenceState
 
 
@@ -53,10 +67,7 @@ def _content(source: object) -> bytes:
         return bytes(source)
     if not isinstance(source, str | os.PathLike):
         raise InvalidModel(f"The model is given as a {type(source).__name__}: give its path or its bytes.")
-    try:
-        return Path(source).expanduser().read_bytes()
-    except OSError as error:
-        raise InvalidModel(f"Cannot read {source}: {error.strerror}.") from error
+    return read_model_file(Path(source).expanduser(), library_limits())
 
 
 class Model:
@@ -82,6 +93,13 @@ class Model:
     @property
     def signatures(self) -> Sequence[SignatureInfo]:
         return self._analysis.description.signatures
+
+    @cached_property
+    def info(self) -> TaskInfo:
+        """The task that the file points to, what it takes, and its metadata."""
+        from litesplit.engine.tasks.recognition import task_info
+
+        return task_info(self._analysis.model, read_metadata(self._analysis.model))
 
     @property
     def target(self) -> str:
@@ -124,16 +142,53 @@ class Model:
         return result
 
     def _named(self, inputs: object, signature: str | None) -> Mapping[str, Any]:
-        self._check_runnable()
+        self._analysis.description.check_runnable(signature)
         if isinstance(inputs, Mapping):
             return inputs
         if len(names := list(self._runner.signature(signature).inputs)) != 1:
             raise InputMismatch(f"The model takes the inputs {names}: give them as a dictionary, by name.")
         return {names[0]: inputs}
 
-    def _check_runnable(self) -> None:
-        if problem := self._analysis.description.problem:
-            raise NotRunnable(problem)
+    def predict(
+        self,
+        inputs: Any = None,
+        *,
+        text: str | Iterable[str] | None = None,
+        signature: str | None = None,
+        other_inputs: Mapping[str, Any] | None = None,
+        task: str | None = None,
+        top_k: int | None = None,
+        threshold: float | None = None,
+        iou: float | None = None,
+        labels: Sequence[str] | str | os.PathLike[str] | None = None,
+        mean: float | Sequence[float] | None = None,
+        std: float | Sequence[float] | None = None,
+        resize: str | None = None,
+        antialias: bool | None = None,
+        half_pixel: bool | None = None,
+        sample_rate: int | None = None,
+        hop: float | None = None,
+    ) -> Predictions:
+        """Labels, boxes, masks, keypoints, embeddings or pictures, for one input or for many.
+
+        An input is a path, a file's bytes, an open file, a PIL image or an array. For a model of text, a `str` is the
+        text itself. An input that cannot be read has an `error` in its result, and the others still run.
+        `other_inputs` are arrays for the model's further inputs. A setting that is None is the model's own.
+        """
+        from litesplit.engine.tasks.predictor import Predictor
+        from litesplit.python.predicting import arrays_in, labels_in, predictions
+
+        fitting = mean, std, resize, antialias
+        given: list[Any] = [task, top_k, threshold, iou, labels_in(labels), *fitting, sample_rate, hop, half_pixel]
+        settings = Settings(*given)
+        self._analysis.description.check_runnable(signature)
+        with self._lock:
+            options = RunOptions(signature, self._choice, self._precision)
+            predictor = Predictor(self._runner, options, settings, other_inputs=arrays_in(other_inputs or {}))
+            found = predictions(predictor, inputs, text)
+            self.last_run = tuple(found.partitions)
+        warn_of_fallbacks(found.partitions, stacklevel=2)
+        return found
 
     def sequence(self) -> "ModelSequence":
         """A stream of steps that keeps the model's state from one to the next. Each sequence has its own."""
@@ -143,7 +198,7 @@ class Model:
         """The signature as a module, which takes torch tensors by name or in order, and gives them by name."""
         from litesplit.python.module import ModelModule
 
-        self._check_runnable()
+        self._analysis.description.check_runnable(signature)
         with self._lock:
             return ModelModule(self, self._runner.signature(signature))
 
@@ -205,13 +260,76 @@ class Model:
             raise MalformedRequest(f"seed is {seed} and tolerance is {tolerance}: neither may be under 0.")
         choice = self._choice_for(target)
         exactness = precision_of(precision) or (self._precision if choice == self._choice else None)
-        self._check_runnable()
+        self._analysis.description.check_runnable(signature)
         with self._lock:
             named = None if inputs is None else self._named(inputs, signature)
             if named and _has_tensors(named):
                 named = self._runner.host_inputs(named, signature)
             request = one_sample(self._runner, named, RunOptions(signature, choice, exactness), seed)
             return compare(self._runner, request, tolerance)
+
+    def verify(
+        self,
+        inputs: Mapping[str, Any] | Any | None = None,
+        signature: str | None = None,
+        *,
+        precision: str = "exact",
+        tolerance: float | None = None,
+        seed: int = 0,
+        bisect: bool = True,
+        timeout: float = 300,
+    ) -> Verification:
+        """Runs the file on LiteRT's real GPU accelerator, in a child process, and holds it against the CPU.
+
+        With no inputs they are random, for every signature unless one is named. `timeout` is in seconds.
+        """
+        from litesplit.engine.accelerator.verification import verify
+
+        return verify(
+            self._analysis.model,
+            self._calls(inputs, signature),
+            precision_of(precision) or Precision.EXACT,
+            signature=signature,
+            bisect=bisect,
+            tolerance=tolerance,
+            seed=seed,
+            seconds=timeout,
+        )
+
+    def fix(
+        self,
+        inputs: Mapping[str, Any] | Any | None = None,
+        signature: str | None = None,
+        *,
+        target: str = "ml-drift",
+        shapes: Mapping[str, Sequence[int]] | None = None,
+        allow_io_changes: bool = False,
+        verify: bool = True,
+        timeout: float = 600,
+    ) -> Fixed:
+        """Rewrites the file so that a phone's GPU takes all of it, and gets it right. This model stays as it is.
+
+        The result is checked on random inputs and on those given. `timeout` bounds the accelerator's runs, in seconds.
+        """
+        from litesplit.engine.backends.targets import TARGETS
+        from litesplit.engine.fixing.fix import fix
+        from litesplit.engine.rewrites.mending import Wishes
+
+        sizes = {name: tuple(map(operator.index, shape)) for name, shape in (shapes or {}).items()}
+        wishes = Wishes(TARGETS[member(FixTarget, "target", target)], sizes, allow_io_changes)
+        calls = self._calls(inputs, signature) or ()
+        return fix(self._analysis.model, wishes, calls, limits=library_limits(), on_accelerator=verify, seconds=timeout)
+
+    def _calls(self, inputs: object, signature: str | None) -> "list[Call] | None":
+        from litesplit.engine.accelerator.samples import given_calls
+
+        if inputs is None:
+            return None
+        with self._lock:
+            named = inputs if isinstance(inputs, Mapping) else self._named(inputs, signature)
+            if _has_tensors(named):
+                named = self._runner.host_inputs(named, signature)
+        return given_calls(self._analysis.model, signature, named, library_limits())
 
 
 class ModelSequence:

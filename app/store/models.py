@@ -3,56 +3,65 @@
 format.json          the version of this layout
 blobs/<id>           a model's bytes
 records/<id>.json    what was derived from them, and any quarantine
+settings/<id>.json   what a user has set for its predictions
 names/<name>         an id
+history/<name>       the models that the name has held, once it has moved
+upcoming/<name>      the id that the name is about to take, so that other servers can warm it
+locks/<name>/<token> in a bucket, marks a change to the name that is under way
 aliases/<id>/<name>  a hint that the name may hold this id, so that finding a model's names needs no search
 tuned/<id>/<key>     what the target `auto` measured
 uploading/<id>       in a folder, marks a new blob until its record is written
 """
 
+import errno
 import hashlib
 import logging
-import re
-from contextlib import suppress
+from codecs import BOM_UTF8
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from itertools import islice
 from typing import IO, Any
 
 import orjson
+from obstore.exceptions import PermissionDeniedError
 
-from litesplit.errors import BadConfiguration, DamagedModel, DiskFull, UnknownModel
+from litesplit.errors import BadConfiguration, DamagedModel, DiskFull, StoreUnavailable, UnknownModel
+from litesplit.store.names import MODEL_ID, NAME, Entry, Names, moved_to, name_key, name_of
 from litesplit.store.objects import Folder, open_objects
 
 log = logging.getLogger(__name__)
 Record = dict[str, Any]
 FORMAT_VERSION = 1
-MODEL_ID = re.compile(r"[0-9a-f]{64}")
-NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,62}")
 _FORMAT = "format.json"
+# What says that one file is at fault, where any other error may pass.
+_FILE_ERRORS = (errno.EACCES, errno.EPERM, errno.EIO, errno.EISDIR, errno.ENOTDIR, errno.ELOOP, errno.EINVAL)
 
 
 def unknown_model(reference: str) -> UnknownModel:
     return UnknownModel(f"No model has the id or name {reference[:80]!r}: upload it, or list the models at /models.")
 
 
-def _name_key(name: str) -> str:
-    """A name's key in the store, with each capital marked, since some file systems ignore case."""
-    return re.sub("[A-Z]", lambda capital: "+" + capital[0].lower(), name)
-
-
-def _name_of(key: str) -> str:
-    return re.sub(r"\+(.)", lambda marked: marked[1].upper(), key)
+def checksum(content: Record) -> str:
+    return hashlib.sha256(orjson.dumps(content, option=orjson.OPT_SORT_KEYS)).hexdigest()
 
 
 class ModelStore:
     def __init__(self, location: str) -> None:
         self.location, self.objects = location, open_objects(location)
+        self.naming = Names(self.objects, self._get_small)
 
     def prepare(self) -> None:
         """Start a new store, or clear what a killed server left in a folder. Another format is refused untouched."""
         with self.objects.write_lock():
-            marker = self.objects.get(_FORMAT)
+            marker = self.objects.get_before_first_write(_FORMAT)
             if marker is None:
                 self.objects.put(_FORMAT, orjson.dumps({"litesplit_store": FORMAT_VERSION}))
-            elif (version := _parsed(_FORMAT, marker).get("litesplit_store")) != FORMAT_VERSION:
+            elif (version := _parsed(_FORMAT, marker).get("litesplit_store")) is None:
+                raise BadConfiguration(
+                    f"The {_FORMAT} of the store {self.location} is damaged: restore it or, if no later litesplit "
+                    "has used the store, remove it."
+                )
+            elif version != FORMAT_VERSION:
                 raise BadConfiguration(
                     f"The store {self.location} has the format {version}, and this litesplit reads "
                     f"{FORMAT_VERSION}: upgrade litesplit, or choose another --store."
@@ -60,6 +69,59 @@ class ModelStore:
             elif isinstance(self.objects, Folder):
                 self.objects.clear_temporary()
                 self._clear_interrupted_uploads()
+                self._restore_hints()
+
+    def is_reachable(self) -> bool:
+        try:
+            self.objects.get(_FORMAT)
+        except StoreUnavailable:
+            return False
+        return True
+
+    @contextmanager
+    def _reading(self, key: str) -> Iterator[None]:
+        """Raise `DamagedModel` where this key cannot be read and the rest of the store can."""
+        try:
+            yield
+        except StoreUnavailable as error:
+            cause = error.__cause__
+            is_lasting = isinstance(cause, PermissionDeniedError) or any(
+                getattr(cause, "errno", None) == code or f"(os error {code})" in str(cause) for code in _FILE_ERRORS
+            )
+            if is_lasting and self.is_reachable():
+                reason = getattr(cause, "strerror", None) or str(cause).splitlines()[0][-160:]
+                raise DamagedModel(
+                    f"The store's {key} cannot be read ({reason}): mend or remove it, and upload the model again."
+                ) from error
+            raise
+
+    def _get_small(self, key: str) -> bytes | None:
+        """A record, name or timing. One that cannot be read is empty, and so harms nothing but itself."""
+        try:
+            with self._reading(key):
+                return self.objects.get(key)
+        except DamagedModel as error:
+            log.warning("%s", error)
+            return b""
+
+    def _keys(self, folder: str) -> list[str]:
+        """The keys in one model's folder, or none if that cannot be read."""
+        try:
+            with self._reading(folder):
+                return list(self.objects.keys(folder))
+        except DamagedModel as error:
+            log.warning("%s", error)
+            return []
+
+    def _restore_hints(self) -> None:
+        """Without its hint, a name would be missing from its model's description, and outlive the model."""
+        for key in self._keys("names"):
+            if NAME.fullmatch(name := name_of(key)) and (model_id := self.naming.holder(name)):
+                try:
+                    if not self.objects.has(hint := f"aliases/{model_id}/{key}"):
+                        self.objects.put(hint, b"")
+                except (StoreUnavailable, DiskFull) as error:
+                    log.warning("The name %s works, but is not listed with its model: %s", name, error)
 
     def _clear_interrupted_uploads(self) -> None:
         """A blob with no record goes only if its upload left a mark. Otherwise it is the record that may be lost."""
@@ -93,8 +155,8 @@ class ModelStore:
                 if not self.objects.has(f"blobs/{model_id}"):
                     self._write(record, content)
                 if name:
-                    self.objects.put(f"aliases/{model_id}/{_name_key(name)}", b"")
-                    self.objects.put(f"names/{_name_key(name)}", model_id.encode())
+                    with self.naming.changing(name) as history:
+                        self.naming.write(name, history, moved_to(model_id, history))
             except DiskFull:
                 if has_new_blob:
                     self._remove(model_id)
@@ -118,16 +180,32 @@ class ModelStore:
 
     def record(self, model_id: str) -> Record | None:
         """The model's record, or None. A damaged one reads as stale, since all but the id can be derived again."""
-        stored = self.objects.get(key := f"records/{model_id}.json")
+        stored = self._get_small(key := f"records/{model_id}.json")
         return None if stored is None else _parsed(key, stored) | {"id": model_id}
 
     def content(self, model_id: str) -> bytes:
-        content = self.objects.get(f"blobs/{model_id}")
-        if content is None and self.record(model_id) is None:
-            raise unknown_model(model_id)
-        if content is None or hashlib.sha256(content).hexdigest() != model_id:
-            raise DamagedModel(f"The stored bytes of model {model_id} no longer have that hash: upload it again.")
+        with self._reading(key := f"blobs/{model_id}"):
+            content = self.objects.get(key)
+        if content is None:
+            raise self._missing(model_id)
+        if hashlib.sha256(content).hexdigest() != model_id:
+            raise _changed(model_id)
         return content
+
+    def check_blob(self, model_id: str, size: int | None = None) -> str:
+        """Raise unless the model's bytes are there in full, without reading them. Returns a tag of their version."""
+        with self._reading(key := f"blobs/{model_id}"):
+            found = self.objects.size_and_version(key)
+        if found is None:
+            raise self._missing(model_id)
+        if size not in (None, found[0]):
+            raise _changed(model_id)
+        return found[1]
+
+    def _missing(self, model_id: str) -> UnknownModel | DamagedModel:
+        if self.record(model_id) is None:
+            return unknown_model(model_id)
+        return DamagedModel(f"The bytes of model {model_id} are missing from the store: upload it again.")
 
     def ids(self, after: str = "", most: int | None = None) -> list[str]:
         listed = self.objects.keys("records", after if MODEL_ID.fullmatch(after) else "")
@@ -135,22 +213,56 @@ class ModelStore:
         return list(islice((i for i in ids if MODEL_ID.fullmatch(i) and i > after), most))
 
     def resolve(self, reference: str) -> Record | None:
-        model_id = self._id_named(reference) if NAME.fullmatch(reference) else reference
+        model_id = self.naming.holder(reference) if NAME.fullmatch(reference) else reference
         return self.record(model_id) if MODEL_ID.fullmatch(model_id) else None
 
-    def _id_named(self, name: str) -> str:
-        return (self.objects.get(f"names/{_name_key(name)}") or b"").decode(errors="replace")
-
     def names(self, model_id: str) -> list[str]:
-        hinted = filter(NAME.fullmatch, map(_name_of, self.objects.keys(f"aliases/{model_id}")))
-        return sorted(name for name in hinted if self._id_named(name) == model_id)
+        hinted = filter(NAME.fullmatch, map(name_of, self._keys(f"aliases/{model_id}")))
+        return sorted(name for name in hinted if self.naming.holder(name) == model_id)
+
+    def all_names(self, after: str, most: int) -> list[str]:
+        """Up to `most` names that follow `after`, in the order of their keys."""
+        return list(islice(filter(NAME.fullmatch, map(name_of, self.objects.keys("names", name_key(after)))), most))
+
+    def change_name(self, name: str, change: Callable[[list[Entry]], list[Entry]]) -> list[Entry]:
+        """Replace the name's history with what `change` makes of it, and return that. An empty one removes the name."""
+        with self.objects.write_lock(), self.naming.changing(name) as before:
+            after = change(before)
+            if after and self.record(after[0].model_id) is None:
+                raise unknown_model(after[0].model_id)
+            self.naming.write(name, before, after)
+            # In a bucket, another server's delete can come between the check and the write.
+            if after and self.record(after[0].model_id) is None:
+                self.naming.write(name, after, before)
+                raise unknown_model(after[0].model_id)
+        return after
+
+    def settings(self, model_id: str) -> bytes | None:
+        """The JSON of the model's saved settings, if it has any."""
+        with self._reading(key := f"settings/{model_id}.json"):
+            return self.objects.get(key)
+
+    def save_settings(self, model_id: str, settings: Record) -> None:
+        """Replace the model's settings. They lie apart from its record, which an upload of the same bytes rewrites."""
+        key = f"settings/{model_id}.json"
+        with self.objects.write_lock():
+            if settings:
+                self.objects.put(key, orjson.dumps(settings))
+            # Checked after the write, since in a bucket another server's delete can come at any time.
+            is_gone = self.record(model_id) is None
+            if is_gone or not settings:
+                self.objects.delete(key)
+        if is_gone:
+            raise unknown_model(model_id)
 
     def tuned(self, model_id: str, key: str) -> Record:
-        stored = self.objects.get(path := f"tuned/{model_id}/{key}")
-        return {} if stored is None else _parsed(path, stored)
+        """What was remembered under the key, or nothing if that is absent or damaged."""
+        stored = self._get_small(path := f"tuned/{model_id}/{key}")
+        tuned = {} if stored is None else _parsed(path, stored)
+        return tuned if tuned.pop("checksum", None) == checksum(tuned) else {}
 
     def remember_tuned(self, model_id: str, key: str, tuned: Record) -> None:
-        self.objects.put(f"tuned/{model_id}/{key}", orjson.dumps(tuned))
+        self.objects.put(f"tuned/{model_id}/{key}", orjson.dumps(tuned | {"checksum": checksum(tuned)}))
 
     def delete(self, model_id: str) -> None:
         with self.objects.write_lock():
@@ -158,21 +270,37 @@ class ModelStore:
 
     def _remove(self, model_id: str) -> None:
         """Delete all of a model, names first, so that none outlives an interruption and returns with the bytes."""
-        for name in self.names(model_id):
-            self.objects.delete(f"names/{_name_key(name)}")
-        for folder in f"aliases/{model_id}", f"tuned/{model_id}":
-            for key in list(self.objects.keys(folder)):
-                self.objects.delete(f"{folder}/{key}")
+        self._remove_names(model_id)
+        for key in self._keys(f"tuned/{model_id}"):
+            self.objects.delete(f"tuned/{model_id}/{key}")
         # The record goes twice, since in a bucket another server's upload can bring it back before the blob is gone.
         for key in f"records/{model_id}.json", f"blobs/{model_id}", f"records/{model_id}.json":
             self.objects.delete(key)
+        # A name that another server has moved here meanwhile would otherwise outlive the model.
+        self._remove_names(model_id)
+        self.objects.delete(f"settings/{model_id}.json")
         self.objects.delete(f"uploading/{model_id}")
+
+    def _remove_names(self, model_id: str) -> None:
+        for key in self._keys(f"aliases/{model_id}"):
+            if not NAME.fullmatch(name := name_of(key)):
+                self.objects.delete(f"aliases/{model_id}/{key}")
+                continue
+            with self.naming.changing(name) as history:
+                if history and history[0].model_id == model_id:
+                    self.naming.write(name, history, [])
+                else:
+                    self.objects.delete(f"aliases/{model_id}/{key}")
+
+
+def _changed(model_id: str) -> DamagedModel:
+    return DamagedModel(f"The stored bytes of model {model_id} no longer have that hash: upload it again.")
 
 
 def _parsed(key: str, stored: bytes) -> Record:
     """The stored JSON object, or an empty one if it is damaged."""
     with suppress(orjson.JSONDecodeError):
-        if isinstance(parsed := orjson.loads(stored), dict):
+        if isinstance(parsed := orjson.loads(stored.removeprefix(BOM_UTF8)), dict):
             return parsed
     log.warning("The store's %s is damaged, and is read as empty", key)
     return {}

@@ -2,12 +2,17 @@
 
 import errno
 import fcntl
+import html
+import logging
 import os
+import random
 import re
 import secrets
+import stat
+import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from datetime import timedelta
+from datetime import datetime, timedelta
 from pathlib import Path
 from typing import IO, Any
 
@@ -16,9 +21,39 @@ from obstore.exceptions import BaseError
 from obstore.store import LocalStore, ObjectStore, S3Store
 
 from litesplit.errors import BadConfiguration, DiskFull, StoreUnavailable
+from litesplit.store.aws_profile import profile_settings
 
+log = logging.getLogger(__name__)
 _TEMPORARY_FOLDER = "staging"
 _FULL = (errno.ENOSPC, errno.EDQUOT)
+_NO_BUCKET = "<Code>NoSuchBucket</Code>"
+# Parts share the link, so fewer of them each end sooner.
+_PARTS_AT_ONCE = 4
+# A lock in a bucket that is older than this was left by a server that died.
+LOCK_LEASE = timedelta(seconds=10)
+_LOCK_WAIT_SECONDS = 60
+
+
+def _cause(error: BaseException) -> str:
+    """What went wrong, with the service's own code and message first where it sent them."""
+    text = str(error)
+    first_line = text.partition("\n")[0].partition("<")[0].rstrip(": ")[:300]
+    if code := re.search(r"<Code>([^<]{1,80})</Code>", text):
+        message = re.search(r"<Message>([^<]{1,300})", text)
+        return f"{code[1]}: {html.unescape(message[1]) if message else 'no message'} ({first_line})"
+    # A network's error is only in the details that follow.
+    detail = re.search(r'\b(TimedOut)\b|\bmessage: "([^"]{1,200})"', text)
+    return f"{first_line} ({detail[1] or detail[2]})" if detail else first_line
+
+
+@contextmanager
+def _unless_absent() -> Iterator[None]:
+    """End the block quietly if the key is missing. obstore raises the same where the whole bucket is."""
+    try:
+        yield
+    except FileNotFoundError as error:
+        if _NO_BUCKET in str(error):
+            raise
 
 
 @contextmanager
@@ -30,17 +65,26 @@ def storage_errors(place: str = "The store") -> Iterator[None]:
         # obstore gives the system's error only as text.
         if getattr(error, "errno", None) in _FULL or any(f"(os error {code})" in str(error) for code in _FULL):
             raise DiskFull(f"{place} has no space left, and nothing was kept: free some, and try again.") from error
-        raise StoreUnavailable(f"{place} failed: {str(error).splitlines()[0][:300]}") from error
+        raise StoreUnavailable(f"{place} failed: {_cause(error)}") from error
 
 
 class Objects:
     """Objects in a bucket. A write that has returned is durable, and seen by every later read and listing."""
 
-    def __init__(self, backend: ObjectStore) -> None:
-        self.backend = backend
+    def __init__(self, backend: ObjectStore, writer: ObjectStore | None = None) -> None:
+        self.backend, self._writer = backend, writer or backend
+
+    def get_before_first_write(self, key: str) -> bytes | None:
+        """As `get`, but a missing bucket is empty, since some servers make one when it is first written to."""
+        try:
+            return self.get(key)
+        except StoreUnavailable as error:
+            if _NO_BUCKET not in str(error.__cause__):
+                raise
+        return None
 
     def get(self, key: str) -> bytes | None:
-        with storage_errors(), suppress(FileNotFoundError):
+        with storage_errors(), _unless_absent():
             return self._read(key)
         return None
 
@@ -50,14 +94,29 @@ class Objects:
     def has(self, key: str) -> bool:
         with storage_errors(), suppress(FileNotFoundError):
             return bool(obstore.head(self.backend, key))
-        return False
+        # The reply to HEAD has no body, and so does not say whether the key is missing or the bucket.
+        return self.get(key) is not None
+
+    def size_and_version(self, key: str) -> tuple[int, str] | None:
+        """The object's size, and a tag that changes when it is written. None if it is absent."""
+        with storage_errors(), suppress(FileNotFoundError):
+            found = obstore.head(self.backend, key)
+            return found["size"], f"{found['e_tag']} {found['last_modified']}"
+        # Raises if it is the bucket that is missing.
+        self.has(key)
+        return None
+
+    def written_at(self, key: str) -> datetime | None:
+        with storage_errors(), suppress(FileNotFoundError):
+            return obstore.head(self.backend, key)["last_modified"]
+        return None
 
     def put(self, key: str, content: bytes | IO[bytes]) -> None:
         with storage_errors():
-            obstore.put(self.backend, key, content)
+            obstore.put(self._writer, key, content, max_concurrency=_PARTS_AT_ONCE)
 
     def delete(self, key: str) -> None:
-        with storage_errors(), suppress(FileNotFoundError):
+        with storage_errors(), _unless_absent():
             obstore.delete(self.backend, key)
 
     def keys(self, folder: str, after: str = "") -> Iterator[str]:
@@ -69,6 +128,44 @@ class Objects:
     def write_lock(self) -> AbstractContextManager[None]:
         """A lock that excludes other writers. A bucket has none."""
         return nullcontext()
+
+    @contextmanager
+    def lock(self, subject: str) -> Iterator[None]:
+        """A brief lock on one subject, which needs no conditional writes.
+
+        Each server writes a mark and then lists the marks. Of two that overlap, at least one sees the other's, and
+        withdraws its own for a random while.
+        """
+        give_up, pause = time.monotonic() + _LOCK_WAIT_SECONDS, 0.05
+        while True:
+            self.put(mark := f"locks/{subject}/{secrets.token_hex(16)}", b"")
+            try:
+                if self._is_only_mark(mark):
+                    yield
+                    return
+            finally:
+                self._remove_mark(mark)
+            if time.monotonic() > give_up:
+                raise StoreUnavailable(f"Other servers keep holding the store's locks/{subject}: try again.")
+            time.sleep(random.uniform(0, pause := min(2 * pause, 2)))
+
+    def _is_only_mark(self, mark: str) -> bool:
+        """Ages are taken from the bucket's own clock, so the servers' clocks need not agree."""
+        with storage_errors():
+            listed = obstore.list(self.backend, mark.rpartition("/")[0]).collect()
+        others = {entry["path"]: entry["last_modified"] for entry in listed}
+        if (now := others.pop(mark, None)) is None:
+            return False
+        expired = [other for other, written in others.items() if now - written > LOCK_LEASE]
+        for other in expired:
+            self._remove_mark(other)
+        return len(expired) == len(others)
+
+    def _remove_mark(self, mark: str) -> None:
+        try:
+            self.delete(mark)
+        except StoreUnavailable as error:
+            log.warning("The store's %s stays, and is ignored after %d s: %s", mark, LOCK_LEASE.seconds, error)
 
 
 class Folder(Objects):
@@ -82,7 +179,26 @@ class Folder(Objects):
 
     def _read(self, key: str) -> bytes:
         """Read the file straight into the one copy that LiteRT and torch then share."""
-        return (self.path / key).read_bytes()
+        with self._regular_file(key) as file:
+            return file.read()
+
+    @contextmanager
+    def _regular_file(self, key: str) -> Iterator[IO[bytes]]:
+        """The open file. A pipe or a device in its place is refused, since reading one might never end."""
+        with open(self.path / key, "rb", 0, opener=lambda path, flags: os.open(path, flags | os.O_NONBLOCK)) as file:
+            if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
+                raise OSError(errno.EINVAL, "Not a regular file")
+            yield file
+
+    def size_and_version(self, key: str) -> tuple[int, str] | None:
+        with storage_errors(), suppress(FileNotFoundError), self._regular_file(key) as file:
+            found = os.fstat(file.fileno())
+            return found.st_size, f"{found.st_ino} {found.st_ctime_ns}"
+        return None
+
+    def has(self, key: str) -> bool:
+        with storage_errors():
+            return (self.path / key).is_file()
 
     def keys(self, folder: str, after: str = "") -> Iterator[str]:
         """The keys within `folder`, sorted. obstore would look up every file, and give them in no order."""
@@ -140,6 +256,11 @@ class Folder(Objects):
             fcntl.flock(descriptor, fcntl.LOCK_EX)
             yield
 
+    @contextmanager
+    def lock(self, subject: str) -> Iterator[None]:
+        """`write_lock` already excludes every other writer of a folder."""
+        yield
+
 
 def open_objects(location: str) -> Objects:
     if "://" not in location:
@@ -148,15 +269,20 @@ def open_objects(location: str) -> Objects:
         raise BadConfiguration(f"--store {location} is neither a folder nor s3://bucket/prefix.")
     if re.match("s3://[^/]+--x-s3(/|$)", location):
         raise BadConfiguration(f"--store {location} is a directory bucket, which lists in no order: use a general one.")
-    # obstore's defaults would retry for three minutes, and cut off any transfer after 30 s.
-    options: Any = {"allow_http": True, "connect_timeout": "2s", "read_timeout": "10s", "timeout": "1h"}
+    settings: Any = profile_settings()
+
+    def client(retry_seconds: int, **timeouts: str) -> S3Store:
+        options: Any = {"allow_http": True, "connect_timeout": "2s", **timeouts}
+        retries: Any = {
+            "max_retries": 100,
+            "retry_timeout": timedelta(seconds=retry_seconds),
+            "backoff": {"init_backoff": timedelta(seconds=0.1), "max_backoff": timedelta(seconds=2), "base": 2},
+        }
+        return S3Store.from_url(location, config=settings, client_options=options, retry_config=retries)
+
+    # obstore's defaults would retry for three minutes, and cut off any transfer after 30 s. Its read timeout also runs
+    # while a request is being sent, so writes have a client without one.
     try:
-        return Objects(
-            S3Store.from_url(
-                location,
-                client_options=options,
-                retry_config={"max_retries": 3, "retry_timeout": timedelta(seconds=5)},
-            )
-        )
+        return Objects(client(9, read_timeout="10s", timeout="1h"), writer=client(60, timeout="10m"))
     except (BaseError, ValueError) as error:
         raise BadConfiguration(f"--store {location} cannot be used: {str(error).splitlines()[0]}") from error

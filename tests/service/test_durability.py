@@ -82,5 +82,7 @@ def test_a_store_of_each_released_format_opens_whole(released, tmp_path):
         assert sorted(model["names"] for model in models) == [[], ["Double", "double.v2"], ["moved"], ["stuck"]]
         assert api.answer("Double", ONE, target="auto") == [[2, 4]]
         assert api.answer("moved", ONE) == [[4, 8]]
+        assert [model["takes"] for model in models] == ["array"] * 4
+        assert ok(api.http.get("/models/moved/settings")) == {}
         assert [api.answer(model["id"], ONE) for model in models if not model["names"]] == [[[3, 6]]]
         refused(api.infer("stuck", {}), 422, "model_quarantined")

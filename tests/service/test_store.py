@@ -5,12 +5,16 @@ import io
 import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
+from functools import partial
 from unittest.mock import Mock
 
 import pytest
 
 from litesplit.errors import BadConfiguration, DamagedModel, DiskFull, UnknownModel
+from litesplit.store import objects
 from litesplit.store.models import ModelStore
+from litesplit.store.names import HISTORY_LENGTH, Entry, moved_to, rolled_back
 
 
 @pytest.fixture(params=["folder", "bucket"])
@@ -57,9 +61,90 @@ def test_a_name_moves_and_capitals_count(store):
     assert (store.resolve("A"), store.resolve("a")["id"]) == (None, second)
 
 
+def held(store, name="a"):
+    return [entry.model_id for entry in store.naming.history(name)]
+
+
+def test_a_history_grows_by_moves_shrinks_by_rollbacks_and_goes_with_its_name(store):
+    first, second, _, third = (add(store, content, "a") for content in (b"1", b"2", b"2", b"3"))
+    assert held(store) == [third, second, first]
+    store.change_name("a", rolled_back)
+    assert (held(store), store.names(second), store.names(third)) == ([second, first], ["a"], [])
+    store.change_name("a", lambda _: [])
+    assert (held(store), store.resolve("a"), store.content(second)) == ([], None, b"2")
+    add(store, b"3", "a")
+    assert held(store) == [third]
+
+
+def test_a_history_is_bounded(store):
+    model_id = add(store, b"1", "a")
+    store.change_name("a", lambda _: [Entry(model_id, "")] * (HISTORY_LENGTH + 1))
+    assert len(held(store)) == HISTORY_LENGTH
+
+
+@pytest.mark.parametrize("last_write", ["history/", "aliases/", "names/"])
+def test_a_change_that_is_cut_short_is_whole_or_absent(store, monkeypatch, last_write):
+    first, second, third = add(store, b"1", "a"), add(store, b"2", "a"), add(store, b"3")
+    put = store.objects.put
+
+    def put_and_die(key, content):
+        put(key, content)
+        if key.startswith(last_write):
+            raise SystemExit
+
+    monkeypatch.setattr(store.objects, "put", put_and_die)
+    for change, whole in (partial(moved_to, third), [third, second, first]), (rolled_back, [second, first]):
+        with pytest.raises(SystemExit):
+            store.change_name("a", change)
+        assert held(store) == (whole if last_write == "names/" else [second, first])
+        assert store.resolve("a")["id"] == held(store)[0]
+
+
+def test_servers_that_move_one_name_at_once_each_leave_their_entry(store):
+    ids = [add(store, bytes([n])) for n in range(5)]
+    with ThreadPoolExecutor(5) as threads:
+        seen = list(threads.map(lambda i: ModelStore(store.location).change_name("a", partial(moved_to, i)), ids))
+    assert sorted(map(len, seen)) == [1, 2, 3, 4, 5] and sorted(held(store)) == sorted(ids)
+    assert not [key for key in keys(store) if key.startswith("locks/")]
+
+
+@pytest.mark.parametrize("store", ["bucket"], indirect=True)
+def test_the_lock_of_a_server_that_died_expires(store, monkeypatch):
+    store.objects.put("locks/a/dead", b"")
+    monkeypatch.setattr(objects, "LOCK_LEASE", timedelta(seconds=0.5))
+    assert [add(store, b"1", "a")] == held(store) and "locks/a/dead" not in keys(store)
+
+
+@pytest.mark.parametrize("store", ["bucket"], indirect=True)
+def test_a_name_stays_where_it_was_if_its_new_model_is_deleted_under_it(store, monkeypatch):
+    first, second, write = add(store, b"1", "a"), add(store, b"2"), store.naming.write
+
+    def delete_and_write(*arguments):
+        monkeypatch.setattr(store.naming, "write", write)
+        ModelStore(store.location).delete(second)
+        write(*arguments)
+
+    monkeypatch.setattr(store.naming, "write", delete_and_write)
+    with pytest.raises(UnknownModel):
+        store.change_name("a", partial(moved_to, second))
+    assert held(store) == [first]
+
+
+def test_a_move_by_an_older_release_joins_the_history_and_a_damaged_history_harms_no_name(store, caplog):
+    first, second, third = add(store, b"1", "a"), add(store, b"2", "a"), add(store, b"3")
+    store.objects.put("names/a", third.encode())
+    assert held(store) == [third, second, first]
+    for damaged in b"", b"[]", b"\xff", b'{"before": [], "after": [{"model_id": "../x", "at": ""}]}':
+        store.objects.put("history/a", damaged)
+        assert held(store) == [third]
+    assert "history/a is damaged" in caplog.text
+
+
 def test_deleting_leaves_nothing(store):
+    earlier = add(store, b"0", "a")
     store.remember_tuned(model_id := add(store, b"1", "a"), "key", {"ms": 1})
     store.delete(model_id)
+    store.delete(earlier)
     assert keys(store) == {"format.json"}
     with pytest.raises(UnknownModel):
         store.content(model_id)
@@ -124,4 +209,15 @@ def test_a_newer_format_is_refused_untouched(store):
     before = keys(store)
     with pytest.raises(BadConfiguration, match="format 2"):
         store.prepare()
+    assert keys(store) == before
+
+
+def test_settings_outlast_another_upload_and_go_with_the_model(store):
+    before, model_id = keys(store), add(store, b"model")
+    store.save_settings(model_id, {"top_k": 1})
+    add(store, b"model")
+    assert ModelStore(store.location).settings(model_id) == b'{"top_k":1}'
+    store.delete(model_id)
+    with pytest.raises(UnknownModel):
+        store.save_settings(model_id, {"top_k": 1})
     assert keys(store) == before

@@ -1,0 +1,126 @@
+"""Names, and the models that each has held. A change takes effect in the one write to `names/<name>`."""
+
+import logging
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from datetime import UTC, datetime
+from typing import NamedTuple
+
+import orjson
+
+from litesplit.store.objects import Objects
+
+log = logging.getLogger(__name__)
+MODEL_ID = re.compile(r"[0-9a-f]{64}")
+NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,62}")
+HISTORY_LENGTH = 100
+
+
+class Entry(NamedTuple):
+    """A model in a name's history, and when the name came to it."""
+
+    model_id: str
+    at: str
+
+
+def timestamp(moment: datetime | None = None) -> str:
+    return (moment or datetime.now(UTC)).astimezone(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
+
+
+def name_key(name: str) -> str:
+    """A name's key in the store, with each capital marked, since some file systems ignore case."""
+    return re.sub("[A-Z]", lambda capital: "+" + capital[0].lower(), name)
+
+
+def name_of(key: str) -> str:
+    return re.sub(r"\+(.)", lambda marked: marked[1].upper(), key)
+
+
+def _id_in(stored: bytes | None) -> str:
+    """The id in a stored object, or "". An editor may have added a line's end or a byte order mark."""
+    text = (stored or b"").decode("utf-8-sig", "replace").strip().lower()
+    return text if MODEL_ID.fullmatch(text) else ""
+
+
+class Names:
+    """`history/<name>` holds the history from before and from after the latest change, and is written first.
+
+    The name's own object says which of the two is true, so a change that is cut short leaves no trace.
+    """
+
+    def __init__(self, objects: Objects, get: Callable[[str], bytes | None]) -> None:
+        self.objects, self._get = objects, get
+
+    def holder(self, name: str) -> str:
+        """The id that the name holds, or ""."""
+        stored = self._get(key := f"names/{name_key(name)}")
+        if not (model_id := _id_in(stored)) and stored is not None:
+            log.warning("The store's %s holds no id: upload the model again under that name", key)
+        return model_id
+
+    def history(self, name: str) -> list[Entry]:
+        """The name's model and its earlier ones, newest first. It is empty for an unknown name."""
+        while model_id := self.holder(name):
+            before, after = self._histories(name)
+            for history in after, before:
+                if history and history[0].model_id == model_id:
+                    return history
+            written = self.objects.written_at(f"names/{name_key(name)}")
+            # Unless it has moved meanwhile, it is new, or was last moved by a release that keeps no history.
+            if written and self.holder(name) == model_id:
+                return [Entry(model_id, timestamp(written)), *after]
+        return []
+
+    def _histories(self, name: str) -> tuple[list[Entry], list[Entry]]:
+        stored = self._get(key := f"history/{name_key(name)}")
+        if stored is None:
+            return [], []
+        with suppress(ValueError, TypeError, KeyError):
+            parsed = orjson.loads(stored.decode("utf-8-sig"))
+            before, after = ([Entry(e["model_id"], e["at"]) for e in parsed[side]] for side in ("before", "after"))
+            if all(MODEL_ID.fullmatch(model_id) and isinstance(at, str) for model_id, at in before + after):
+                return before, after
+        log.warning("The store's %s is damaged, so the name's earlier models are forgotten", key)
+        return [], []
+
+    @contextmanager
+    def changing(self, name: str) -> Iterator[list[Entry]]:
+        """The name's history, which no other server changes within the block. In a folder, hold `write_lock` too."""
+        with self.objects.lock(name_key(name)):
+            yield self.history(name)
+
+    def write(self, name: str, before: list[Entry], after: list[Entry]) -> None:
+        """Move the name to the first model of `after`, or remove it if that is empty."""
+        key = name_key(name)
+        if not after:
+            for folder in "names", "history", "upcoming", *(f"aliases/{entry.model_id}" for entry in before[:1]):
+                self.objects.delete(f"{folder}/{key}")
+            return
+        if before:
+            sides = {"before": before, "after": after[:HISTORY_LENGTH]}
+            self.objects.put(f"history/{key}", orjson.dumps(sides, default=Entry._asdict))
+        elif self.objects.has(f"history/{key}"):
+            self.objects.delete(f"history/{key}")
+        self.objects.put(f"aliases/{after[0].model_id}/{key}", b"")
+        self.objects.put(f"names/{key}", after[0].model_id.encode())
+
+    def upcoming(self, name: str) -> str:
+        """The model that some server is warming for the name, or ""."""
+        return _id_in(self._get(f"upcoming/{name_key(name)}"))
+
+    def set_upcoming(self, name: str, model_id: str | None) -> None:
+        if model_id:
+            self.objects.put(f"upcoming/{name_key(name)}", model_id.encode())
+        else:
+            self.objects.delete(f"upcoming/{name_key(name)}")
+
+
+def moved_to(model_id: str, history: list[Entry]) -> list[Entry]:
+    """The history once the name holds that model."""
+    return history if history and history[0].model_id == model_id else [Entry(model_id, timestamp()), *history]
+
+
+def rolled_back(history: list[Entry]) -> list[Entry]:
+    """The history without its newest model, so that a second rollback goes further back."""
+    return [Entry(history[1].model_id, timestamp()), *history[2:]]

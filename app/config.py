@@ -25,9 +25,11 @@ class Limits:
     max_upload_bytes: int = _limit(2 * GIB, "An uploaded file")
     max_request_bytes: int = _limit(256 * MIB, "Any other request's body, also after decompression")
     max_reply_bytes: int = _limit(512 * MIB, "The outputs of one request, before they are encoded")
-    max_buffered_bytes: int = _limit(GIB, "The request bodies that one HTTP process holds at once")
+    max_buffered_bytes: int = _limit(GIB, "The bodies and unread replies that one HTTP process holds at once")
     max_json_depth: int = _limit(32, "Levels of lists in a tensor that is sent as JSON")
     max_json_lists: int = _limit(20_000_000, "Lists and objects in one JSON body")
+    max_json_fields: int = _limit(16_384, "Fields and objects in one JSON body of more than 8 KiB")
+    max_strings: int = _limit(1_000_000, "Strings in one input")
     max_nodes: int = _limit(250_000, "Nodes in a model, which may have four times as many tensors")
     max_call_depth: int = _limit(32, "Subgraphs that call one another in a chain")
     max_model_memory_bytes: int = _limit(8 * GIB, "What a model's constants and live tensors need at their peak")
@@ -41,6 +43,7 @@ class Limits:
     max_worker_deaths: int = _limit(3, "Workers that one model may end in a row before it is quarantined")
     worker_memory_bytes: int = _limit(8 * GIB, "What a worker may hold, above an idle one, before it unloads models")
     max_compile_cache_bytes: int = _limit(4 * GIB, "Compiled code on disk, of which the least recently used goes first")
+    ray_lease_seconds: int = _limit(30, "How long a Ray worker outlives the last server that used it")
 
     @staticmethod
     def variable(name: str) -> str:
@@ -82,6 +85,12 @@ class Config:
     store: str
     host: str = "127.0.0.1"
     port: int = 8000
+    # None serves no gRPC.
+    grpc_port: int | None = None
+    # The prefix that a proxy strips, such as "/models-api".
+    root_path: str = ""
+    # Seconds that an idle connection stays open. Google's load balancers reuse one for 600, and most others for less.
+    keep_alive: int = 620
     # None means one for each GPU, or a share of the cores.
     workers: int | None = None
     device: str = "auto"
@@ -101,5 +110,7 @@ class Config:
     # Where the tile sizes that were measured on a GPU are kept.
     tile_cache: Path | None = None
     load: tuple[Path, ...] = ()
+    # The ids and names that every worker warms before the server is ready.
+    warm: tuple[str, ...] = ()
     ray_address: str | None = None
     limits: Limits = field(default_factory=Limits)

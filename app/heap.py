@@ -1,9 +1,11 @@
 """Tuning glibc's allocator, which by default hands large blocks back to the kernel and then faults them in again."""
 
 import ctypes
+import sys
+from typing import Any
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-_LIBC = ctypes.CDLL(None)
+_LIBC: Any = ctypes.CDLL(None) if sys.platform == "linux" else None
 
 
 def keep_freed_memory() -> None:

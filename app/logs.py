@@ -2,15 +2,25 @@
 
 import logging
 import os
+import re
 import sys
 import threading
 from contextvars import ContextVar
 from datetime import UTC, datetime
+from random import getrandbits
 from typing import Any, TextIO
 
 import orjson
 
 request_id: ContextVar[str | None] = ContextVar("request_id", default=None)
+_VALID_REQUEST_ID = re.compile(r"[\w.:-]{1,64}", re.ASCII)
+
+
+def begin_request(given_id: str) -> str:
+    """Set and return this context's `request_id`: the client's own if it is plain and short, or else a new one."""
+    identifier = given_id if _VALID_REQUEST_ID.fullmatch(given_id) else f"{getrandbits(64):016x}"
+    request_id.set(identifier)
+    return identifier
 
 
 def printable(text: str) -> str:

@@ -1,30 +1,29 @@
 """Running many files through one model with no server: decoded in threads, and run in batches."""
 
-import io
-import zipfile
-from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict, dataclass, field
+from itertools import chain, islice
 from pathlib import Path
-from typing import NamedTuple
+from typing import IO, Any, NamedTuple
 
-import numpy as np
 import orjson
 
-from litesplit.config import MIB, Limits
+from litesplit.config import Limits
 from litesplit.engine.backends.batch_row import complete
-from litesplit.engine.dtypes import Array
 from litesplit.engine.precision import Precision
 from litesplit.engine.requests import Choice, File, Files, Kernels, RunOptions
 from litesplit.engine.runner import ModelRunner, Request
-from litesplit.engine.tasks.files import decode_inputs, files_by_input
+from litesplit.engine.tasks.files import decode_inputs, files_by_input, recording_samples
+from litesplit.engine.tasks.kinds import Kind, kind_of
 from litesplit.engine.tasks.ranking import top_of_request
 from litesplit.engine.tflite.reader import read_model
 from litesplit.errors import LitesplitError
+from litesplit.workers.npz import GrowingNpz, npz
 from litesplit.workers.own_process import open_own_device
+from litesplit.workers.read_ahead import InputFile, Piece, ReadAhead
 
-_BYTES_AHEAD = 128 * MIB
+_OWN_RATE = "The model states no sample rate, so each recording was taken at its own: give --sample-rate to resample."
 
 
 @dataclass(frozen=True)
@@ -38,14 +37,32 @@ class BulkSettings:
     decoding: Files
     top_k: int
 
+    def recorded(self) -> dict[str, Any]:
+        """The settings for a folder's manifest. Those that the first release lacked are there only where set."""
+        decoding, defaults = self.decoding._asdict(), Files._field_defaults
+        later = {name: value for name in Files._fields[4:] if (value := decoding[name]) != defaults[name]}
+        return asdict(self) | {"decoding": self.decoding[:4]} | later
+
 
 class Outcome(NamedTuple):
     name: str
-    # What to write, by the suffix that it gets. The last marks the file as done.
-    results: Mapping[str, bytes] = {}
+    # What to write, by the suffix that it gets. The .npz comes last.
+    results: Mapping[str, bytes | IO[bytes]] = {}
     error: str | None = None
     # Why a partition did not run as planned.
     notes: tuple[str, ...] = ()
+
+
+@dataclass
+class _Gathered:
+    """The results of one file so far."""
+
+    windows: GrowingNpz = field(default_factory=GrowingNpz)
+    # Those of a file that is one request.
+    arrays: bytes | None = None
+    top: dict[str, Any] = field(default_factory=dict)
+    notes: set[str] = field(default_factory=set)
+    error: LitesplitError | None = None
 
 
 class BulkRunner:
@@ -64,59 +81,84 @@ class BulkRunner:
         opened = open_own_device(device, threads, kernels, tile_cache)
         self.runner = ModelRunner(read_model(content, limits), opened, threads, limits)
         self._options = RunOptions(settings.signature, settings.choice, settings.precision)
-        self._decoders = ThreadPoolExecutor(threads)
+        self._ahead = ReadAhead(self._decode, _measure, ThreadPoolExecutor(threads), batch_size)
 
-    def run(self, files: Iterable[File]) -> Iterator[Outcome]:
-        batch: list[tuple[str, Request]] = []
-        for name, decoding in self._decoded_ahead(files):
-            try:
-                batch.append((name, decoding.result()))
-            except LitesplitError as error:
-                yield Outcome(name, error=str(error))
-            if sum(len(request.rows) for _, request in batch) >= self.batch_size:
-                yield from self._run_batch(batch)
-                batch = []
-        yield from self._run_batch(batch)
+    def run(self, files: Iterable[InputFile]) -> Iterator[Outcome]:
+        gathered, is_first = _Gathered(), True
+        for batch in self._ahead.batches(files):
+            complete(self.runner.start([request for piece in batch for request in piece.items], self.batch_size))
+            for piece in batch:
+                try:
+                    self._gather(gathered, piece, is_whole=is_first and not piece.rest and len(piece.items) == 1)
+                except LitesplitError as error:
+                    gathered.error = gathered.error or error
+                if is_first := not piece.rest:
+                    yield self._outcome(piece.file, gathered)
+                    gathered = _Gathered()
 
     def run_all(self, files: Iterable[File]) -> list[Outcome]:
-        return list(self.run(files))
+        """The outcomes with their results as bytes, which can be sent to another process."""
+        return [
+            each._replace(results={key: x if isinstance(x, bytes) else x.read() for key, x in each.results.items()})
+            for each in self.run(files)
+        ]
 
-    def _decoded_ahead(self, files: Iterable[File]) -> Iterator[tuple[str, "Future[Request]"]]:
-        ahead: deque[tuple[str, Future[Request], int]] = deque()
-        for file in files:
-            ahead.append((file.name, self._decoders.submit(self._decode, file), len(file.content)))
-            while len(ahead) > 2 * self.batch_size or sum(size for *_, size in ahead) > _BYTES_AHEAD:
-                yield ahead.popleft()[:2]
-        yield from (entry[:2] for entry in ahead)
+    @staticmethod
+    def lost(name: str, problem: str) -> Outcome:
+        return Outcome(name, error=problem)
 
-    def _decode(self, file: File) -> Request:
+    def _decode(self, file: InputFile) -> Iterator[Request]:
+        """One request, or one for each window of a recording that has several."""
+        signature, given = self.runner.signature(self.settings.signature), self.settings.decoding
+        if len(signature.inputs) == 1 and _is_recording(file):
+            ((name, index),) = signature.inputs.items()
+            tensor, metadata = (
+                self.runner.inputs[signature.key][name],
+                self.runner.metadata.of(signature.subgraph, index),
+            )
+            windows = (span.samples for span in recording_samples(name, file, given, tensor, metadata, self.limits))
+            first = list(islice(windows, 2))
+            for samples in chain(first, windows):
+                yield self.runner.request({name: samples[None] if len(first) > 1 else samples}, self._options)
+            return
+        # Only a recording is left on disk, and it fits no model with several inputs whatever it holds.
+        parts = files_by_input(file if isinstance(file, File) else File(file.name, b""), signature.inputs, self.limits)
+        inputs = {name: given._replace(files=[part]) for name, part in parts.items()}
+        # The settings are for a whole folder, so the command checks them against all of its files.
+        yield self.runner.request(decode_inputs(self.runner, signature, inputs, check_settings=False), self._options)
+
+    def _gather(self, gathered: _Gathered, piece: Piece[Request], is_whole: bool) -> None:
+        if piece.error:
+            raise piece.error
+        results, top_k = [self.runner.result(request) for request in piece.items], self.settings.top_k
+        gathered.notes |= {partition.note for result in results for partition in result.partitions if partition.note}
+        if is_whole:
+            gathered.arrays = npz(results[0].outputs)
+            gathered.top = top_of_request(self.runner, piece.items[0], top_k) if top_k else {}
+            return
+        for request, result in zip(piece.items, results, strict=True):
+            gathered.windows.extend(result.outputs)
+            for name, ranked in top_of_request(self.runner, request, top_k).items() if top_k else ():
+                gathered.top.setdefault(name, []).extend(ranked)
+
+    def _outcome(self, file: InputFile, gathered: _Gathered) -> Outcome:
+        if gathered.error:
+            return Outcome(file.name, error=str(gathered.error))
+        if _is_recording(file) and not self._knows_rate():
+            gathered.notes.add(_OWN_RATE)
+        results: dict[str, bytes | IO[bytes]] = {".json": orjson.dumps(gathered.top)} if self.settings.top_k else {}
+        results[".npz"] = gathered.arrays or gathered.windows.finish()
+        return Outcome(file.name, results, notes=tuple(gathered.notes))
+
+    def _knows_rate(self) -> bool:
         signature = self.runner.signature(self.settings.signature)
-        parts = files_by_input(file, signature.inputs, self.limits)
-        inputs = {name: self.settings.decoding._replace(files=[part]) for name, part in parts.items()}
-        return self.runner.request(decode_inputs(self.runner, signature, inputs), self._options)
-
-    def _run_batch(self, batch: list[tuple[str, Request]]) -> Iterator[Outcome]:
-        complete(self.runner.start([request for _, request in batch], self.batch_size))
-        for name, request in batch:
-            try:
-                yield self._outcome(name, request)
-            except LitesplitError as error:
-                yield Outcome(name, error=str(error))
-
-    def _outcome(self, name: str, request: Request) -> Outcome:
-        result, top_k = self.runner.result(request), self.settings.top_k
-        top = {".json": orjson.dumps(top_of_request(self.runner, request, top_k))} if top_k else {}
-        notes = tuple(partition.note for partition in result.partitions if partition.note)
-        return Outcome(name, top | {".npz": _npz(result.outputs)}, notes=notes)
+        stated = (self.runner.metadata.of(signature.subgraph, index).sample_rate for index in signature.inputs.values())
+        return bool(self.settings.decoding.sample_rate or any(stated))
 
 
-def _npz(arrays: Mapping[str, Array]) -> bytes:
-    """`numpy.savez` takes names as keywords, among which some are its own."""
-    packed = io.BytesIO()
-    with zipfile.ZipFile(packed, "w") as archive:
-        for name, array in arrays.items():
-            plain = array.astype({"O": bytes, "V": np.float32}.get(array.dtype.kind, array.dtype), copy=False)
-            # A name from a model must not become a path outside the folder that someone unzips this in.
-            with archive.open(f"{name.replace('..', '__').lstrip('/')}.npy", "w", force_zip64=True) as member:
-                np.lib.format.write_array(member, plain, allow_pickle=False)
-    return packed.getvalue()
+def _is_recording(file: InputFile) -> bool:
+    return not isinstance(file, File) or kind_of(file.content) is Kind.RECORDING
+
+
+def _measure(request: Request) -> tuple[int, int]:
+    return len(request.rows), sum(array.nbytes for array in request.held)

@@ -27,3 +27,10 @@ def test_a_flood_for_one_model_does_not_starve_another():
 def test_a_removed_request_never_runs():
     batcher = filled(("a", 0, 1), ("b", 0, 1))
     assert (batcher.remove(0), batcher.remove(0), drained(batcher, 8)) == (0, None, [[1]])
+
+
+def test_what_arrives_during_a_turn_goes_before_that_queues_next():
+    batcher = filled(("a", 0, 1), ("a", 0, 1))
+    assert batcher.take(lambda _: 1) == [0]
+    batcher.add(2, "b", 0, 2, 1)
+    assert drained(batcher, 1) == [[2], [1]]

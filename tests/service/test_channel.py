@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from litesplit.workers.ipc.channel import Channel
+from litesplit.workers.ipc.shared_memory import STEP_BYTES
 
 sizes = st.sampled_from([0, 100, 20_000, 700_001, 1_500_000, 5_000_000])
 
@@ -31,3 +32,18 @@ def test_messages_arrive_whole_and_in_order_however_far_the_reader_lags(steps):
     theirs.close()
     del ours, theirs, received
     assert psutil.Process().num_fds() <= open_before - 2
+
+
+def test_a_paced_end_copies_a_large_message_over_several_flushes():
+    near, far = socket.socketpair()
+    ours, theirs, x = Channel(near, is_paced=True), Channel(far), np.arange(STEP_BYTES * 3 // 8)
+    ours.send(x)
+    assert [ours.flush() for _ in range(3)] == [False, False, True]
+    ((got, _),) = theirs.receive()
+    assert np.array_equal(got, x)
+    ours.send(inline := x.tobytes())
+    while not (received := list(theirs.receive())):
+        ours.flush()
+    assert received == [(inline, None)]
+    ours.close()
+    theirs.close()

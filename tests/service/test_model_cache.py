@@ -1,21 +1,26 @@
+from itertools import count
 from types import SimpleNamespace
 from unittest.mock import Mock
 
 import numpy as np
 import pytest
 
-from litesplit.config import Limits
+from litesplit.config import DEFAULT_LIMITS, Limits
 from litesplit.engine.backends.torch.device import open_device
 from litesplit.engine.backends.torch.tiers.tiered_trace import RUNS_BEFORE_CAPTURE
-from litesplit.errors import StoreUnavailable
+from litesplit.engine.requests import Choice, RunOptions
+from litesplit.engine.tflite.builder import GraphBuilder
+from litesplit.errors import DamagedModel, StoreUnavailable
 from litesplit.workers.worker import model_cache
 from tests.engine.stand_ins import HostGraphApi, replaying
-from tests.graphs import scaler
+from tests.graphs import packed, scaler
 
 
 def test_a_store_that_failed_is_not_asked_again_for_each_waiting_request(monkeypatch):
     monkeypatch.setattr(model_cache, "time", clock := SimpleNamespace(monotonic=lambda: 100))
-    store = Mock(**{"content.side_effect": [StoreUnavailable("It is silent."), scaler()]})
+    store = Mock(
+        **{"content.side_effect": [StoreUnavailable("It is silent."), scaler()], "is_reachable.return_value": False}
+    )
     cache = model_cache.ModelCache(store, Limits(), open_device("cpu"), SimpleNamespace(threads=1, workers_on_device=1))
     for model_id in "aab":
         with pytest.raises(StoreUnavailable, match="silent"):
@@ -64,3 +69,50 @@ def test_pinned_buffers_count_towards_a_workers_memory(monkeypatch):
     assert cache.device.pinned_bytes == 6 << 20
     cache.trim()
     assert (cache.ids, cache.device.pinned_bytes) == (("b", "c"), 4 << 20)
+
+
+def cache_of(store, limits=DEFAULT_LIMITS):
+    return model_cache.ModelCache(store, limits, open_device("cpu"), SimpleNamespace(threads=1, workers_on_device=1))
+
+
+@pytest.mark.parametrize("error", [StoreUnavailable("It fails."), DamagedModel("It fails.")], ids=["slowly", "damaged"])
+def test_one_blob_that_fails_is_left_alone_and_costs_no_other_model(monkeypatch, error):
+    monkeypatch.setattr(model_cache, "time", SimpleNamespace(monotonic=count().__next__))
+    store = Mock(**{"content.side_effect": [error, scaler()], "is_reachable.return_value": True})
+    cache = cache_of(store)
+    for _ in range(2):
+        with pytest.raises(type(error), match="It fails"):
+            cache.get("bad")
+    cache.get("good")
+    assert (cache.ids, store.content.call_count) == (("good",), 2)
+
+
+def masked():
+    """y = the sum of an n by n matrix of ones, plus x. A trace folds the matrix into a constant."""
+    net = GraphBuilder()
+    x = net.input((-1,), name="x")
+    size = net.op("SHAPE", x, shape=[1], dtype="int32", out_type=2)
+    square = net.op("CONCATENATION", size, size, shape=[2])
+    ones = net.op("TANH", net.op("FILL", square, net.constant(20), shape=(-1, -1), dtype="float32"))
+    return packed(net.graph(net.op("SUM", net.op("MUL", ones, x), net.constant([0], "int32"), shape=(-1,), name="y")))
+
+
+def test_traces_are_bounded_in_bytes_and_the_latest_stays(monkeypatch):
+    monkeypatch.setattr(model_cache, "resident_bytes", lambda: 0)
+    cache = cache_of(Mock(**{"content.return_value": masked()}), Limits(worker_memory_bytes=8 * (3 << 20)))
+    for size in *range(490, 500), 1000:
+        assert (cache.get("a").run({"x": np.ones(size, np.float32)}).outputs["y"] == size).all()
+        cache.trim()
+    (executable,) = cache.get("a").executables.entries.values()
+    assert list(executable.segments[0].program.traces.entries) == [((size,),) for size in (497, 498, 499, 1000)]
+
+
+def test_a_lone_model_over_the_budget_loses_its_interpreters_once_for_each_growth(monkeypatch):
+    memory = SimpleNamespace(held=0)
+    monkeypatch.setattr(model_cache, "resident_bytes", lambda: memory.held)
+    cache, kept = cache_of(Mock(**{"content.return_value": masked()}), Limits(worker_memory_bytes=800)), []
+    for memory.held in 700, 900, 900, 1100:
+        cache.get("a").run({"x": np.ones(3, np.float32)}, RunOptions(choice=Choice("cpu")))
+        cache.trim()
+        kept.append(len(cache.get("a").executables.entries))
+    assert kept == [1, 0, 1, 0]

@@ -5,10 +5,11 @@ import io
 import logging
 import os
 import shutil
+import threading
 import time
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from litesplit.config import Config
 from litesplit.errors import LitesplitError
@@ -18,33 +19,13 @@ from litesplit.store.models import ModelStore
 from litesplit.workers.background_tasks import start_task
 from litesplit.workers.cluster.connection import ray
 from litesplit.workers.cluster.tcp_channel import Endpoint, TcpChannel, listen
+from litesplit.workers.cluster.wire import NeedsModel, RemoteCall, RemoteReply
 from litesplit.workers.internal_error import log_internal_error
-from litesplit.workers.ipc.messages import Forget, Job, Status
+from litesplit.workers.ipc.messages import Forget, Status
 from litesplit.workers.pool.link import LocalLink, WorkerEnded
 from litesplit.workers.pool.supervisor import Supervisor
 
 log = logging.getLogger(__name__)
-# An actor belongs to no one server, so it ends by itself once none has polled its status for this long.
-LEASE_SECONDS = 30
-
-
-class NeedsModel(Exception):
-    """The actor does not have these bytes yet."""
-
-
-class RemoteCall(NamedTuple):
-    call_id: int
-    job: Job
-    # Machines share no clock, so the deadline travels as a duration.
-    seconds: float
-    request_id: str | None
-
-
-class RemoteReply(NamedTuple):
-    call_id: int
-    outcome: Any
-    # The pool detects a lost sequence by a change of pid, and cannot wait for the next status.
-    pid: int | None
 
 
 class WorkerActor:
@@ -66,27 +47,32 @@ class WorkerActor:
         self.lock = asyncio.Lock()
         self.crashed_models: list[str] = []
         self.last_polled = time.monotonic()
+        # From the start, since the server that asked for this actor may have gone before there was room for it.
+        lease = config.limits.ray_lease_seconds, ray.get_runtime_context().current_actor
+        threading.Thread(target=self._end_with_lease, args=lease, name="lease", daemon=True).start()
 
     def _local_link(self) -> LocalLink:
         """The link to the worker, made on first use because Ray runs the constructor outside the event loop."""
         if self.link is None:
             self.link = LocalLink(self.supervisor.specs[0])
             self.link.on_death = self.crashed_models.append
-            self._check_lease()
         return self.link
 
-    def _check_lease(self) -> None:
-        if time.monotonic() > self.last_polled + LEASE_SECONDS:
+    def _end_with_lease(self, seconds: float, handle: Any) -> None:
+        """An actor belongs to no one server, so it ends by itself once none has polled its status for that long."""
+        while (left := self.last_polled + seconds - time.monotonic()) > 0:
+            time.sleep(left)
+        try:
             shutil.rmtree(self.folder, ignore_errors=True)
-            ray.kill(ray.get_runtime_context().current_actor)
+            ray.kill(handle)
+        finally:
             os._exit(0)
-        asyncio.get_running_loop().call_later(1, self._check_lease)
 
-    async def status(self) -> tuple[Status, list[str]]:
-        """The worker's status, and the models that were running when a worker ended. Only one server gets each."""
+    async def status(self) -> tuple[Status, bool, list[str]]:
+        """The worker's status, whether it is stalled, and the models that ended a worker. One server gets each."""
         self.last_polled = time.monotonic()
         crashed_models, self.crashed_models[:] = self.crashed_models.copy(), []
-        return self._local_link().status, crashed_models
+        return self._local_link().status, self._local_link().is_stalled, crashed_models
 
     async def endpoint(self) -> Endpoint:
         async with self.lock:
@@ -99,7 +85,11 @@ class WorkerActor:
         async def answer(call: RemoteCall) -> None:
             outcome = await self._run(call)
             del calls[call.call_id]
-            channel.send(RemoteReply(call.call_id, outcome, self._local_link().status.pid))
+            reply = RemoteReply(call.call_id, outcome, self._local_link().status.pid)
+            try:
+                channel.send(reply)
+            except TypeError as error:
+                channel.send(reply._replace(outcome=log_internal_error(error)))
 
         try:
             async for message in channel:
@@ -115,7 +105,7 @@ class WorkerActor:
 
     async def _run(self, call: RemoteCall) -> Any:
         request_id.set(call.request_id)
-        if call.job.model_id not in self.stored_models:
+        if call.job.model_id and call.job.model_id not in self.stored_models:
             return NeedsModel()
         try:
             return await self._local_link().call(call.job, time.monotonic() + call.seconds)

@@ -15,7 +15,11 @@ try:
 except ImportError as error:
     raise BadConfiguration('--ray-address needs Ray: install litesplit with pip install ".[ray]".') from error
 
-__all__ = ["ActorSpec", "actor_specs", "connect", "ray"]
+__all__ = ["ActorSpec", "actor_specs", "connect", "ray", "why_pending"]
+# What an actor reserves of the cores or the GPU that it uses. A server's leaves room for a bulk run's.
+_SERVER_CPU_SHARE, _BULK_CPU_SHARE = 0.5, 0.25
+# Over a half, so that no two share a GPU.
+_SERVER_GPU_SHARE = 0.75
 
 
 class ActorSpec(NamedTuple):
@@ -39,22 +43,38 @@ def connect(address: str) -> None:
         ) from error
 
 
-def actor_specs(device: str, workers: int | None) -> Iterator[ActorSpec]:
+def actor_specs(device: str, workers: int | None, is_bulk: bool = False) -> Iterator[ActorSpec]:
     """The actors to run: one for each GPU. Without GPUs, `workers` of them on any nodes, or else one on each node."""
     nodes = {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
     gpus = [(node, gpu) for node, has in sorted(nodes.items()) for gpu in range(int(has.get("GPU", 0)))]
     cores = {node: int(has["CPU"]) for node, has in nodes.items() if has.get("CPU", 0) >= 1}
+    cpu_share = _BULK_CPU_SHARE if is_bulk else _SERVER_CPU_SHARE
 
     def on(node: str) -> dict[str, Any]:
         return {"scheduling_strategy": NodeAffinitySchedulingStrategy(node, soft=False)}
 
     if device.startswith("cuda") or (device == "auto" and gpus):
+        serving = ray.util.list_named_actors() if is_bulk else ()
         for node, gpu in gpus[:workers]:
-            share = max(cores.get(node, 1) // int(nodes[node]["GPU"]), 1)
-            yield ActorSpec(f"{node[:12]}-gpu-{gpu}", "cuda:0", share, {"num_cpus": 0, "num_gpus": 1, **on(node)})
+            name, threads = f"{node[:12]}-gpu-{gpu}", max(cores.get(node, 1) // int(nodes[node]["GPU"]), 1)
+            # Ray packs fractions onto one GPU, so a bulk actor asks for no less than all that is left of one.
+            share = 1 - _SERVER_GPU_SHARE * (name in serving) if is_bulk else _SERVER_GPU_SHARE
+            yield ActorSpec(name, "cuda:0", threads, {"num_cpus": 0, "num_gpus": share, **on(node)})
     elif workers:
         for index in range(workers):
-            yield ActorSpec(f"cpu-{index}", "cpu", 1, {"num_cpus": 1, "scheduling_strategy": "SPREAD"})
+            yield ActorSpec(f"cpu-{index}", "cpu", 1, {"num_cpus": cpu_share, "scheduling_strategy": "SPREAD"})
     else:
         for node, count in cores.items():
-            yield ActorSpec(f"{node[:12]}-cpu", "cpu", count, {"num_cpus": count, **on(node)})
+            # Ray takes a fraction of a core only below one.
+            share = int(cpu_share * count) or cpu_share * count
+            yield ActorSpec(f"{node[:12]}-cpu", "cpu", count, {"num_cpus": share, **on(node)})
+
+
+def why_pending(spec: ActorSpec) -> str:
+    """What an actor that has not started asks for, beside what is free."""
+    resource = "GPU" if "num_gpus" in spec.options else "CPU"
+    return (
+        f"Ray has not started the worker {spec.name}, which needs {spec.options[f'num_{resource.lower()}s']:g} "
+        f"{resource} on one node, while the whole cluster has {ray.available_resources().get(resource, 0):g} free: "
+        "see `ray status`."
+    )

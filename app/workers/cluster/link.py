@@ -9,9 +9,9 @@ from typing import Any
 from litesplit.logs import request_id
 from litesplit.store.models import ModelStore
 from litesplit.workers.background_tasks import start_task
-from litesplit.workers.cluster.actor import NeedsModel, RemoteCall
 from litesplit.workers.cluster.connection import ray
 from litesplit.workers.cluster.tcp_channel import TcpChannel
+from litesplit.workers.cluster.wire import NeedsModel, RemoteCall
 from litesplit.workers.ipc.messages import Cancel, Forget, Job, Status
 from litesplit.workers.pool.link import WorkerEnded, deadline_exceeded
 
@@ -20,7 +20,8 @@ class RayLink:
     def __init__(self, name: str, actor: Any, channel: TcpChannel, status: Status, store: ModelStore) -> None:
         self.name, self.actor, self.channel, self.status, self.store = name, actor, channel, status, store
         self.on_death: Callable[[str], None] = lambda _: None
-        self.load, self.is_open, self._call_ids = 0, True, count()
+        self.on_status: Callable[[], None] = lambda: None
+        self.load, self.is_stalled, self.is_open, self._call_ids = 0, False, True, count()
         self._sending: dict[str, asyncio.Task[None]] = {}
         self._waiting: dict[int, asyncio.Future[Any]] = {}
         self._reading = start_task(self._read(), f"Reading from the Ray worker {name}")

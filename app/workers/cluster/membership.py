@@ -9,9 +9,10 @@ from litesplit.config import Config
 from litesplit.store.models import ModelStore
 from litesplit.workers.background_tasks import start_task
 from litesplit.workers.cluster.actor import WorkerActor
-from litesplit.workers.cluster.connection import ActorSpec, actor_specs, ray
+from litesplit.workers.cluster.connection import ActorSpec, actor_specs, ray, why_pending
 from litesplit.workers.cluster.link import RayLink
 from litesplit.workers.cluster.tcp_channel import open_channel
+from litesplit.workers.ipc.messages import INFERENCE, Status
 from litesplit.workers.pool.routing import Pool
 
 log = logging.getLogger(__name__)
@@ -46,7 +47,7 @@ class Membership:
             if spec.name not in self._monitors:
                 actor = await asyncio.to_thread(self._get_or_start_actor, spec)
                 self._monitors[spec.name] = start_task(
-                    self._monitor_actor(spec.name, actor), f"Following the Ray worker {spec.name}"
+                    self._monitor_actor(spec, actor), f"Following the Ray worker {spec.name}"
                 )
 
     def _get_or_start_actor(self, spec: ActorSpec) -> Any:
@@ -57,23 +58,40 @@ class Membership:
             replace(self.config, api_keys={}), spec.device, spec.cores
         )
 
-    async def _monitor_actor(self, name: str, actor: Any) -> None:
+    async def _wait_for_start(self, spec: ActorSpec, actor: Any) -> None:
+        """Wait for the actor's first answer. While Ray has no room for it, the log and /workers say so."""
+        started = asyncio.wrap_future(actor.__ray_ready__.remote().future())
+        try:
+            while not (await asyncio.wait([started], timeout=_STATUS_TIMEOUT_SECONDS))[0]:
+                problem = await asyncio.to_thread(why_pending, spec)
+                if spec.name not in self.pool.pending:
+                    log.warning("%s", problem)
+                status = Status(None, "", spec.device, INFERENCE, "pending", name=spec.name, problem=problem)
+                self.pool.pending[spec.name] = status
+            await started
+        finally:
+            self.pool.pending.pop(spec.name, None)
+
+    async def _monitor_actor(self, spec: ActorSpec, actor: Any) -> None:
+        name = spec.name
         link: RayLink | None = None
         try:
+            await self._wait_for_start(spec, actor)
             while True:
                 polling = asyncio.wrap_future(actor.status.remote().future())
                 if not (await asyncio.wait([polling], timeout=_STATUS_TIMEOUT_SECONDS))[0] and link:
                     log.warning("The Ray worker %s is silent", name)
                     self.pool.detach(link)
                     link = None
-                status, crashed_models = await polling
+                status, is_stalled, crashed_models = await polling
                 if link and not link.is_open:
                     self.pool.detach(link)
                     link = None
                 if link is None:
                     link = RayLink(name, actor, await open_channel(await actor.endpoint.remote()), status, self.store)
                     self.pool.attach(link)
-                link.status = status._replace(name=name)
+                link.status, link.is_stalled = status._replace(name=name), is_stalled
+                link.on_status()
                 for model_id in crashed_models:
                     link.on_death(model_id)
                 await asyncio.sleep(_PERIOD_SECONDS)

@@ -3,7 +3,6 @@
 import asyncio
 import hmac
 import logging
-import pickle
 import secrets
 import struct
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
@@ -11,10 +10,10 @@ from contextlib import closing
 from typing import Any, NamedTuple, cast
 
 from litesplit.workers.background_tasks import start_task
-from litesplit.workers.ipc.channel import pickled
+from litesplit.workers.cluster.wire import MalformedMessage, decode, encode
 
 log = logging.getLogger(__name__)
-# The pickle's length, and the count of the buffers that follow it.
+# The body's length, and the count of the buffers that follow it.
 _HEADER = struct.Struct("<QI")
 # From this size, an array goes from its own memory to the socket, and from there into its own again.
 _DIRECT_BYTES = 1 << 16
@@ -29,7 +28,7 @@ class Endpoint(NamedTuple):
 
 
 class TcpChannel(asyncio.BufferedProtocol):
-    """Pickled messages over TCP. With a `secret`, the peer must send that first, and then `on_authenticated` runs."""
+    """Messages over TCP. With a `secret`, the peer must send that first, and then `on_authenticated` runs."""
 
     def __init__(self, secret: bytes = b"", on_authenticated: Callable[["TcpChannel"], None] = lambda _: None) -> None:
         self._secret, self._on_authenticated = secret, on_authenticated
@@ -84,16 +83,22 @@ class TcpChannel(asyncio.BufferedProtocol):
             self._advance(size)
 
     def send(self, message: Any) -> None:
-        body, large = pickled(message, _DIRECT_BYTES)
+        body, large = encode(message, _DIRECT_BYTES)
         sizes = struct.pack(f"<{len(large)}Q", *map(len, large))
         for part in memoryview(_HEADER.pack(len(body), len(large)) + sizes + body), *large:
             if not self._transport.is_closing():
                 self._transport.write(part)
 
     async def __aiter__(self) -> AsyncIterator[Any]:
-        """The messages that arrive, until the connection ends."""
+        """The messages that arrive, until the connection ends or brings something else."""
         while frame := await self._arrived.get():
-            yield pickle.loads(frame[0], buffers=frame[1])
+            try:
+                message = decode(*frame)
+            except MalformedMessage as error:
+                log.error("Closing a connection between a server and a Ray worker, over a bad message: %s", error)
+                self.close()
+                return
+            yield message
 
     def close(self) -> None:
         self._transport.abort()

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from litesplit.workers.ipc.flat_messages import flattened, restored
-from litesplit.workers.ipc.shared_memory import Ring, map_memory_file, write_to_memory_file
+from litesplit.workers.ipc.shared_memory import STEP_BYTES, Ring, anonymous_file, map_memory_file, write_to_memory_file
 
 # The pickle's length, the count of buffers in shared memory, their position in the ring, and the flags below.
 _HEADER = struct.Struct("<QIQB")
@@ -33,17 +33,26 @@ def pickled(message: Any, out_of_band_bytes: int) -> tuple[bytes, list[memoryvie
 
 
 class Channel:
-    """One end of a connection. The messages between two flushes share one pickle and one system call."""
+    """One end of a connection. The messages between two flushes share one pickle and one system call.
 
-    def __init__(self, connection: socket.socket) -> None:
+    An event loop's end `is_paced`: a flush then copies only a step of a large message, whose arrays must not change.
+    """
+
+    def __init__(self, connection: socket.socket, is_paced: bool = False) -> None:
         connection.setblocking(False)
-        self.socket = connection
+        self.socket, self._is_paced = connection, is_paced
         self._queued: list[Any] = []
-        self._outgoing: deque[tuple[memoryview, list[int]]] = deque()
+        # Each frame, its descriptors, and the steps that are left of copying its arrays.
+        self._outgoing: deque[tuple[memoryview, list[int], Iterator[bool]]] = deque()
         self._incoming = bytearray()
         self._descriptors: deque[int] = deque()
         self._send_ring: Ring | None = None
         self._receive_ring: Ring | None = None
+
+    @property
+    def is_mid_message(self) -> bool:
+        """Whether a frame has crossed only in part, in either direction."""
+        return bool(self._incoming or self._outgoing)
 
     def send(self, message: Any, file: int | None = None) -> None:
         """Queues the message for `flush`. The other side gets its own descriptor of `file`."""
@@ -56,27 +65,35 @@ class Channel:
         messages, self._queued, flags, position = self._queued, [], 0, None
         body, large = pickled(messages, _SHARED_FROM_BYTES)
         descriptors: list[int] = []
+        copying: Iterator[bool] = iter(())
         if large:
             if self._send_ring is None:
                 descriptors.append(Ring.new_file())
                 self._send_ring, flags = Ring(descriptors[0]), _OPENS_RING
             if (position := self._send_ring.put(large)) is None:
-                descriptors.append(write_to_memory_file(large))
+                descriptors.append(anonymous_file())
+                copying = write_to_memory_file(descriptors[-1], large)
+                if not self._is_paced:
+                    deque(copying, maxlen=0)
                 flags |= _OWN_MEMORY
         if file is not None:
             descriptors.append(os.dup(file))
             flags |= _HAS_FILE
         sizes = struct.pack(f"<{len(large)}Q", *map(len, large))
-        self._outgoing.append(
-            (memoryview(_HEADER.pack(len(body), len(large), position or 0, flags) + sizes + body), descriptors)
-        )
+        head = _HEADER.pack(len(body), len(large), position or 0, flags) + sizes
+        if len(body) > STEP_BYTES:
+            self._outgoing += (memoryview(head), descriptors, copying), (memoryview(body), [], copying)
+        else:
+            self._outgoing.append((memoryview(head + body), descriptors, copying))
 
     def flush(self) -> bool:
         """Send what the socket takes, and return whether that was all. Raises ConnectionError if the peer is gone."""
         if self._queued:
             self._pack()
         while self._outgoing:
-            data, descriptors = self._outgoing[0]
+            data, descriptors, copying = self._outgoing[0]
+            if next(copying, False):
+                return False
             try:
                 sent = socket.send_fds(self.socket, [data], descriptors) if descriptors else self.socket.send(data)
             except BlockingIOError:
@@ -84,7 +101,9 @@ class Channel:
             while descriptors:
                 os.close(descriptors.pop())
             if sent < len(data):
-                self._outgoing[0] = data[sent:], descriptors
+                self._outgoing[0] = data[sent:], descriptors, copying
+                if self._is_paced:
+                    return False
             else:
                 self._outgoing.popleft()
         return True
@@ -125,7 +144,7 @@ class Channel:
         return self._receive_ring.take(position, sizes)
 
     def close(self) -> None:
-        for descriptor in (*self._descriptors, *(d for _, queued in self._outgoing for d in queued)):
+        for descriptor in (*self._descriptors, *(d for _, queued, _ in self._outgoing for d in queued)):
             os.close(descriptor)
         self._descriptors.clear()
         self._outgoing.clear()

@@ -4,14 +4,14 @@ Pickle imports every class and function that it meets, at both ends. For the nam
 request, that is most of what sending it costs.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pickle import PickleBuffer
 from typing import Any
 
 import numpy as np
 
 from litesplit.engine.precision import Precision
-from litesplit.engine.requests import Choice
+from litesplit.engine.requests import Choice, File, Files
 from litesplit.workers.ipc.messages import Call, Infer, Inferred, Reply
 
 _OTHER, _CALL, _REPLY = range(3)
@@ -41,7 +41,17 @@ def restored(flat: Flat) -> Any:
 
 
 def _flat_arrays(values: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: (x.shape, x.dtype.str, PickleBuffer(x)) if _is_plain(x) else x for name, x in values.items()}
+    return {
+        name: (x.shape, x.dtype.str, PickleBuffer(x)) if _is_plain(x) else _with_contents(x, PickleBuffer)
+        for name, x in values.items()
+    }
+
+
+def _with_contents(value: Any, convert: Callable[[Any], Any]) -> Any:
+    """The value with each file's content converted. Only as a `PickleBuffer` does it cross in shared memory."""
+    if type(value) is not Files:
+        return value
+    return value._replace(files=[File(name, convert(content)) for name, content in value.files])
 
 
 def _is_plain(value: Any) -> bool:
@@ -50,4 +60,4 @@ def _is_plain(value: Any) -> bool:
 
 
 def _arrays(values: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: np.ndarray(*x) if type(x) is tuple else x for name, x in values.items()}
+    return {name: np.ndarray(*x) if type(x) is tuple else _with_contents(x, bytes) for name, x in values.items()}

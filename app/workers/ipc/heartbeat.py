@@ -3,18 +3,19 @@
 import mmap
 import struct
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 
 from litesplit.workers.ipc.shared_memory import anonymous_file
 
-_MAX_CALL_IDS = 2045
-# How long past a deadline a worker may run before the supervisor kills it.
+_MAX_CALL_IDS = 2044
+# How long past its allowance a worker may run before the supervisor kills it.
 GRACE_SECONDS = 1.0
+# A worker that has been in one turn for this long is not about to take another request.
+_STALLED_SECONDS = 0.5
 
 
 def new_heartbeat_file() -> int:
-    return anonymous_file(8 * (_MAX_CALL_IDS + 3))
+    return anonymous_file(8 * (_MAX_CALL_IDS + 4))
 
 
 class Heartbeat:
@@ -22,28 +23,19 @@ class Heartbeat:
         self._memory = mmap.mmap(descriptor, 0)
         # Typed views store a whole word at once, so another process never reads half of one.
         self._due = memoryview(self._memory)[:8].cast("d")
-        self._words = memoryview(self._memory)[16:].cast("Q")
-        self._starts = memoryview(self._memory)[8:16].cast("Q")
+        self._turn_began = memoryview(self._memory)[8:16].cast("d")
+        self._starts = memoryview(self._memory)[16:24].cast("Q")
+        self._words = memoryview(self._memory)[24:].cast("Q")
 
-    def set_deadline(self, due: float) -> None:
-        """Set the time at which, after `GRACE_SECONDS`, the supervisor takes the worker for stuck."""
-        self._due[0] = due + GRACE_SECONDS
+    def beat(self, seconds: float) -> None:
+        """Record progress. After so many seconds and `GRACE_SECONDS` without more, the worker counts as stuck."""
+        self._due[0] = time.monotonic() + seconds + GRACE_SECONDS
 
     def set_running(self, call_ids: Sequence[int]) -> None:
         """Record the calls that the worker is running, which tell the pool what it was doing if it dies."""
         call_ids = call_ids[:_MAX_CALL_IDS]
-        struct.pack_into(f"<{len(call_ids)}Q", self._memory, 24, *call_ids)
-        self._words[0] = len(call_ids)
-
-    @contextmanager
-    def extended(self, seconds: float) -> Iterator[None]:
-        """Allow the block this many seconds, and put the current deadline off by the time that it takes."""
-        due, start = self._due[0], time.monotonic()
-        self._due[0] = max(due, start + seconds + GRACE_SECONDS)
-        try:
-            yield
-        finally:
-            self._due[0] = due + time.monotonic() - start
+        struct.pack_into(f"<{len(call_ids)}Q", self._memory, 32, *call_ids)
+        self._turn_began[0], self._words[0] = time.monotonic(), len(call_ids)
 
     def count_start(self) -> None:
         self._starts[0] += 1
@@ -55,6 +47,11 @@ class Heartbeat:
     @property
     def is_overdue(self) -> bool:
         return time.monotonic() > self._due[0]
+
+    @property
+    def is_stalled(self) -> bool:
+        """Whether the worker is in a long turn, perhaps for a call that nobody waits for any more."""
+        return bool(self._words[0]) and time.monotonic() > self._turn_began[0] + _STALLED_SECONDS
 
     @property
     def call_ids(self) -> list[int]:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from litesplit.engine.dtypes import Array
 from litesplit.engine.precision import Precision
+from litesplit.engine.predictions import Settings
 from litesplit.engine.requests import Choice, Files
 from litesplit.errors import LitesplitError
 
@@ -17,6 +18,20 @@ class Step(NamedTuple):
     sequence_id: str
     starts: bool
     ends: bool
+    # The model's name that the request gave, if it gave one.
+    name: str = ""
+
+
+class FindSequence(NamedTuple):
+    """Asks for the model on which a sequence is open under that name, if it is."""
+
+    name: str
+    sequence_id: str
+    model_id: str = ""
+
+
+class SequenceOnOtherModel(LitesplitError):
+    """A step's name has moved since its start. The argument is the sequence's model, on which the pool runs it."""
 
 
 class Infer(NamedTuple):
@@ -39,6 +54,47 @@ class Inferred(NamedTuple):
     execution: dict[str, Any]
     samples: int
     top: dict[str, Any] | None = None
+    model_id: str = ""
+
+
+class Warm(NamedTuple):
+    """Asks for runs of each signature under each plan, and for notes on those that failed."""
+
+    model_id: str
+    signatures: Sequence[str]
+    plans: Sequence[tuple[Choice, Precision]]
+    # Seconds for each run.
+    timeout: float
+
+
+# A text, or a file's name and its bytes, which as an array cross in shared memory.
+PredictInput = str | tuple[str, Array]
+
+
+class Predict(NamedTuple):
+    model_id: str
+    signature: str
+    inputs: Sequence[PredictInput]
+    # The bytes of a file for each further input of the model.
+    other_inputs: Mapping[str, Array]
+    choice: Choice
+    precision: Precision
+    settings: Settings
+    saved: Settings
+
+
+class Predicted(NamedTuple):
+    # The bytes of the reply's JSON.
+    reply: Array
+    execution: dict[str, Any]
+    samples: int
+
+
+class CheckSettings(NamedTuple):
+    """Asks for an error if the settings do not fit the model."""
+
+    model_id: str
+    settings: Settings
 
 
 class Tune(NamedTuple):
@@ -81,7 +137,7 @@ class Report(NamedTuple):
     timings: Sequence[dict[str, Any]] = ()
 
 
-Job = Infer | Tune | Compare | Describe | Report | Unpack
+Job = Infer | FindSequence | Warm | Predict | CheckSettings | Tune | Compare | Describe | Report | Unpack
 
 
 class Call(NamedTuple):
@@ -123,3 +179,4 @@ class Status(NamedTuple):
     name: str = ""
     threads: int = 0
     dropped_kernels: int = 0
+    problem: str | None = None

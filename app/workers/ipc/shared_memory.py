@@ -3,11 +3,12 @@
 import mmap
 import os
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import accumulate
 
 _ALIGNMENT = 64
 _RING_BYTES = 4 << 20
+STEP_BYTES = 16 << 20
 
 
 def anonymous_file(size: int = 0) -> int:
@@ -24,14 +25,16 @@ def _offsets(sizes: Sequence[int]) -> list[int]:
     return list(accumulate((size + -size % _ALIGNMENT for size in sizes), initial=0))
 
 
-def write_to_memory_file(buffers: Sequence[memoryview]) -> int:
-    """Copy the buffers into a new anonymous file, and return its descriptor."""
-    memory = anonymous_file()
+def write_to_memory_file(memory: int, buffers: Sequence[memoryview]) -> Iterator[bool]:
+    """Copy the buffers into an empty file, and yield True after each `STEP_BYTES` or so."""
+    copied = 0
     for buffer, offset in zip(buffers, _offsets([len(buffer) for buffer in buffers]), strict=False):
         while buffer:
-            written = os.pwrite(memory, buffer, offset)
-            buffer, offset = buffer[written:], offset + written
-    return memory
+            if copied >= STEP_BYTES:
+                copied = 0
+                yield True
+            written = os.pwrite(memory, buffer[:STEP_BYTES], offset)
+            buffer, offset, copied = buffer[written:], offset + written, copied + written
 
 
 def map_memory_file(memory: int, sizes: Sequence[int]) -> list[memoryview]:

@@ -34,9 +34,14 @@ class Link(Protocol):
     status: Status
     # Called with the model that a worker was running when it ended.
     on_death: Callable[[str], None]
+    # Called when the worker has reported its status.
+    on_status: Callable[[], None]
 
     @property
     def load(self) -> int: ...
+
+    @property
+    def is_stalled(self) -> bool: ...
 
     async def call(self, job: Job, deadline: float, file: int | None = None) -> Any: ...
 
@@ -55,6 +60,7 @@ class LocalLink:
     def __init__(self, spec: WorkerSpec) -> None:
         self.spec, self.name = spec, spec.name
         self.on_death: Callable[[str], None] = lambda _: None
+        self.on_status: Callable[[], None] = lambda: None
         self._heartbeat = Heartbeat(spec.heartbeat_fd)
         self._loop = asyncio.get_running_loop()
         self._pending: dict[int, tuple[asyncio.Future[Any], str]] = {}
@@ -71,12 +77,16 @@ class LocalLink:
         ours, theirs = socket.socketpair()
         with theirs, socket.fromfd(spec.connect_fd, socket.AF_UNIX, socket.SOCK_DGRAM) as connector:
             socket.send_fds(connector, [b"!"], [theirs.fileno()])
-        self._channel, self._is_backed_up = Channel(ours), False
+        self._channel, self._is_backed_up = Channel(ours, is_paced=True), False
         self._loop.add_reader(ours.fileno(), self._read)
 
     @property
     def load(self) -> int:
         return len(self._pending)
+
+    @property
+    def is_stalled(self) -> bool:
+        return self._heartbeat.is_stalled
 
     async def call(self, job: Job, deadline: float, file: int | None = None) -> Any:
         call_id, now = next(_CALL_IDS), time.monotonic()
@@ -127,6 +137,7 @@ class LocalLink:
                     self._resolve(message.call_id, message.result, message.error)
                 else:
                     self.status = message
+                    self.on_status()
         except ConnectionError:
             running = self._heartbeat.call_ids
             self.close()

@@ -3,12 +3,16 @@
 import hashlib
 import logging
 import time
-from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections import Counter, OrderedDict
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 from litesplit.config import Limits
+from litesplit.engine.lru import Lru
+from litesplit.engine.precision import Precision
+from litesplit.engine.requests import Choice
 from litesplit.errors import (
+    DamagedModel,
     NoWorker,
     Quarantined,
     QueueFull,
@@ -17,15 +21,38 @@ from litesplit.errors import (
     UnknownSequence,
     WorkerLost,
 )
-from litesplit.workers.ipc.messages import INFERENCE, INSPECTION, Infer, Inferred, Job, Status
+from litesplit.workers.ipc.messages import (
+    INFERENCE,
+    INSPECTION,
+    FindSequence,
+    Infer,
+    Inferred,
+    Job,
+    Predict,
+    Predicted,
+    SequenceOnOtherModel,
+    Status,
+    Warm,
+)
 from litesplit.workers.pool.link import Link, WorkerEnded
 
 log = logging.getLogger(__name__)
 # A request is retried when its worker ends: once if it was running, and up to this many tries if it only waited.
 _MAX_ATTEMPTS = 4
 _STORE_FAILING_SECONDS = 30
+# The waiting requests that a stalled worker counts as.
+_STALLED_LOAD = 16
+_REMEMBERED_MODELS, _REMEMBERED_PLANS = 4096, 4
+Plan = tuple[Choice, Precision]
 # A worker's name and its process.
 _Owner = tuple[str, int | None]
+
+
+def _lost(sequence_id: str) -> SequenceLost:
+    return SequenceLost(
+        f"The state of the sequence {sequence_id!r} is gone, as its worker ended or gave way to another: "
+        "start it again."
+    )
 
 
 class Pool:
@@ -34,15 +61,24 @@ class Pool:
         self.limits = limits
         # Called with a model and the reason. Until `reset_deaths`, the pool itself keeps it from the workers.
         self.on_quarantine: Callable[[str, str], None] = lambda *_: None
+        # Awaited with a model whose stored bytes a worker could not use, and the reason.
+        self.on_damage: Callable[[str, str], Awaitable[None]] | None = None
+        self.on_status: Callable[[Link], None] = lambda _: None
+        # Workers that Ray has not started, and the names of those that have started and are not warm yet.
+        self.pending: dict[str, Status] = {}
+        self.warming: set[str] = set()
+        self._warm_ups: Counter[str] = Counter()
+        self._plans: Lru[str, dict[Plan, None]] = Lru(_REMEMBERED_MODELS)
         self._deaths: dict[str, int] = {}
         self._store_failing_until = 0.0
         for link in links:
             self.attach(link)
-        # For each open sequence, the process that held it at its last step, and when that was.
+        # For each open sequence, by its model and by its name, the process that held it at its last step, and when.
         self._sequence_owners: OrderedDict[tuple[str, str], tuple[_Owner | None, float]] = OrderedDict()
 
     def attach(self, link: Link) -> None:
         self.links.append(link)
+        link.on_status = lambda: self.on_status(link)
         if link.status.role == INFERENCE:
             link.on_death = self._count_death
 
@@ -71,7 +107,21 @@ class Pool:
 
     @property
     def workers(self) -> list[Status]:
-        return [link.status for link in self.links]
+        return [*map(self._status, self.links), *self.pending.values()]
+
+    def _status(self, link: Link) -> Status:
+        is_warming = link.name in self.warming and link.status.state == "ready"
+        return link.status._replace(state="warming") if is_warming else link.status
+
+    def plans_used(self, model_id: str) -> list[Plan]:
+        """The latest plans under which this process has had the model run."""
+        return list(self._plans.entries.get(model_id, ()))
+
+    def _note_plan(self, model_id: str, plan: Plan) -> None:
+        plans = self._plans.get(model_id, dict)
+        plans[plan] = plans.pop(plan, None)
+        if len(plans) > _REMEMBERED_PLANS:
+            del plans[next(iter(plans))]
 
     @property
     def is_ready(self) -> bool:
@@ -91,9 +141,11 @@ class Pool:
             log.warning("Until the store recovers, models are served from the workers that have them. %s", problem)
         self._store_failing_until = time.monotonic() + _STORE_FAILING_SECONDS
 
-    def _with_role(self, role: str) -> list[Link]:
+    def with_role(self, role: str) -> list[Link]:
         links = [link for link in self.links if link.status.role == role]
         if not links:
+            if role == INFERENCE and self.pending:
+                raise NoWorker(next(iter(self.pending.values())).problem)
             raise NoWorker(f"No {role} worker is attached: try again shortly, and see /workers.")
         return links
 
@@ -106,10 +158,13 @@ class Pool:
         """The best worker for a job: one that has the model, unless its queue costs more than another's loading."""
         loading = 1.5 if time.monotonic() > self._store_failing_until else self.limits.max_queue + 1
 
-        def cost(link: Link) -> tuple[bool, float]:
-            return link.status.state != "ready", link.load + (0 if model_id in link.status.models else loading)
+        def cost(link: Link) -> tuple[bool, bool, float]:
+            # A stalled worker's load says little: its one call may take a minute, or have been given up.
+            waiting = link.load + _STALLED_LOAD * bool(link.is_stalled or self._warm_ups[link.name])
+            is_down, is_cold = link.status.state != "ready", link.name in self.warming
+            return is_down, is_cold, waiting + (0 if model_id in link.status.models else loading)
 
-        return self._unless_full(min(self._with_role(role), key=cost))
+        return self._unless_full(min(self.with_role(role), key=cost))
 
     async def inspect(self, job: Job, deadline: float, file: int | None = None) -> Any:
         """Run a job on the inspection worker."""
@@ -119,13 +174,37 @@ class Pool:
         inferred: Inferred = await (
             self._infer_step(job, deadline) if job.step else self._call(INFERENCE, job, deadline)
         )
+        self._note_success(job)
+        return inferred
+
+    async def predict(self, job: Predict, deadline: float) -> Predicted:
+        predicted: Predicted = await self._call(INFERENCE, job, deadline)
+        self._note_success(job)
+        return predicted
+
+    def _note_success(self, job: Infer | Predict) -> None:
+        self._note_plan(job.model_id, (job.choice, job.precision))
         if self._deaths.get(job.model_id, 0) < self.limits.max_worker_deaths:
             self.reset_deaths(job.model_id)
-        return inferred
 
     async def compute(self, job: Job, deadline: float) -> Any:
         """Run a job other than inference, such as timing or comparing, on an inference worker."""
         return await self._call(INFERENCE, job, deadline)
+
+    async def warm(self, link: Link, job: Warm, deadline: float) -> list[str]:
+        """Warm a model on one worker, which gets fewer requests meanwhile. Returns the worker's notes."""
+        self._check_quarantine(job.model_id)
+        self._warm_ups[link.name] += 1
+        try:
+            notes: list[str] = await link.call(job, deadline)
+        except DamagedModel as error:
+            await self._report_damage(job.model_id, error)
+            raise
+        finally:
+            self._warm_ups[link.name] -= 1
+        for plan in job.plans:
+            self._note_plan(job.model_id, plan)
+        return notes
 
     async def _call(self, role: str, job: Job, deadline: float, file: int | None = None) -> Any:
         has_run = False
@@ -136,8 +215,11 @@ class Pool:
                 return await self._least_busy(role, job.model_id).call(job, deadline, file)
             except StoreUnavailable as error:
                 self.note_store_failure(str(error))
-                if not any(job.model_id in link.status.models for link in self._with_role(role)):
+                if not any(job.model_id in link.status.models for link in self.with_role(role)):
                     raise
+            except DamagedModel as error:
+                await self._report_damage(job.model_id, error)
+                raise
             except WorkerEnded as ended:
                 if ended.was_running and has_run:
                     break
@@ -145,39 +227,70 @@ class Pool:
                 job = job._replace(unbatched=True) if has_run and isinstance(job, Infer) else job
         raise WorkerLost("The workers that took this request ended before they answered: the server's log says why.")
 
+    async def _report_damage(self, model_id: str, error: DamagedModel) -> None:
+        if self.on_damage:
+            await self.on_damage(model_id, str(error))
+
+    def _worker_of(self, sequence_id: str) -> Link:
+        """By rendezvous hashing, so that a sequence moves only when its worker leaves, or one with a higher hash joins.
+
+        The model has no part in it, since a step that comes under a name may not know its model.
+        """
+        links = self.with_role(INFERENCE)
+        return max(links, key=lambda link: hashlib.sha256(repr((sequence_id, link.name)).encode()).digest())
+
+    async def model_of_sequence(self, name: str, sequence_id: str, named: str, deadline: float) -> str:
+        """The model that a sequence is open on under the name, or else `named`, which the name holds now."""
+        if (named, sequence_id) in self._sequence_owners:
+            return named
+        link = self._unless_full(self._worker_of(sequence_id))
+        try:
+            return await link.call(FindSequence(name, sequence_id), deadline) or named
+        except WorkerEnded:
+            raise _lost(sequence_id) from None
+
     async def _infer_step(self, job: Infer, deadline: float) -> Inferred:
+        for _ in range(_MAX_ATTEMPTS):
+            try:
+                return await self._try_step(job, deadline)
+            except SequenceOnOtherModel as other:
+                job = job._replace(model_id=other.args[0])
+        raise SequenceLost("Other requests keep starting the sequence on other models: give each its own sequence_id.")
+
+    async def _try_step(self, job: Infer, deadline: float) -> Inferred:
         assert job.step
-        key = job.model_id, job.step.sequence_id
-        # Rendezvous hashing: a sequence moves only when its worker leaves, or one with a higher hash joins.
-        link = max(
-            self._with_role(INFERENCE), key=lambda link: hashlib.sha256(repr((key, link.name)).encode()).digest()
-        )
-        lost = SequenceLost(
-            f"The state of the sequence {key[1]!r} is gone, as its worker ended or gave way to another: start it again."
-        )
+        sequence_id = job.step.sequence_id
+        keys = [(reference, sequence_id) for reference in (job.model_id, job.step.name) if reference]
+        link, lost = self._worker_of(sequence_id), _lost(sequence_id)
         self._check_quarantine(job.model_id)
         self._expire_owners()
+        key = next((key for key in keys if key in self._sequence_owners), keys[0])
         # A worker that the sequence comes back to may still hold the state of an earlier start.
         if not job.step.starts and (owner := self._sequence_owners.get(key, (None,))[0]) and owner[0] != link.name:
             raise lost
         try:
             inferred: Inferred = await self._unless_full(link).call(job, deadline)
         except WorkerEnded:
-            self._set_owner(key, None)
+            self._set_owner(keys, None)
             raise lost from None
+        except DamagedModel as error:
+            await self._report_damage(job.model_id, error)
+            raise
         except UnknownSequence:
             if key in self._sequence_owners and self._sequence_owners[key][0] != (link.name, link.status.pid):
                 raise lost from None
             raise
-        self._set_owner(key, (link.name, link.status.pid))
+        self._set_owner(keys, (link.name, link.status.pid))
         if job.step.ends:
-            del self._sequence_owners[key]
+            for key in keys:
+                del self._sequence_owners[key]
         return inferred
 
-    def _set_owner(self, key: tuple[str, str], owner: _Owner | None) -> None:
+    def _set_owner(self, keys: list[tuple[str, str]], owner: _Owner | None) -> None:
         self._expire_owners()
-        self._sequence_owners.pop(key, None)
-        self._sequence_owners[key] = owner, time.monotonic()
+        for key in keys:
+            self._sequence_owners.pop(key, None)
+            self._sequence_owners[key] = owner, time.monotonic()
 
     def _expire_owners(self) -> None:
         oldest = time.monotonic() - self.limits.sequence_idle_seconds

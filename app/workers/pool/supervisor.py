@@ -1,4 +1,4 @@
-"""Starting the worker processes of this machine, and replacing those that die or miss their deadline."""
+"""Starting the worker processes of this machine, and replacing those that die or are stuck."""
 
 import logging
 import os
@@ -16,7 +16,7 @@ from litesplit.logs import log_pipe
 from litesplit.workers.ipc.heartbeat import Heartbeat, new_heartbeat_file
 from litesplit.workers.ipc.messages import INFERENCE, INSPECTION
 from litesplit.workers.ipc.worker_spec import WorkerSpec
-from litesplit.workers.processes import describe_exit, isolated, spawn
+from litesplit.workers.processes import describe_exit, in_fork, spawn
 from litesplit.workers.threads import default_threads, thread_environment, usable_cores
 
 log = logging.getLogger(__name__)
@@ -25,6 +25,9 @@ _POLL_SECONDS = 0.05
 _PAUSE_AFTER_ERROR_SECONDS = 1.0
 _LONGEST_BACKOFF = 10.0
 _CORES_PER_WORKER = 4
+# torch's CPU convolutions keep code for every shape in two caches of oneDNN's, outside any model. An entry in both
+# takes about 100 kB, and only these variables bound them.
+_ONEDNN_CACHES = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "512", "LRU_CACHE_CAPACITY": "512"}
 
 
 def find_devices(name: str, kernels: Kernels) -> list[str]:
@@ -35,7 +38,7 @@ def find_devices(name: str, kernels: Kernels) -> list[str]:
 
         return resolve_devices(name, kernels)
 
-    return ["cpu"] if name == "cpu" and kernels is not Kernels.TRITON else isolated(ask_torch, START_SECONDS)
+    return ["cpu"] if name == "cpu" and kernels is not Kernels.TRITON else in_fork(ask_torch, START_SECONDS)
 
 
 def worker_devices(config: Config) -> list[str]:
@@ -115,7 +118,7 @@ class Supervisor:
             return
         if process.poll() is None and not worker.heartbeat.is_overdue:
             return
-        cause = "passed its deadline" if process.poll() is None else f"ended with {describe_exit(process.returncode)}"
+        cause = "is stuck" if process.poll() is None else f"ended with {describe_exit(process.returncode)}"
         log.warning("Replacing the %s worker %d, which %s", worker.spec.role, process.pid, cause)
         _kill(process)
         # One that fails by itself, and not over a request, would fail again at once.
@@ -129,7 +132,7 @@ class Supervisor:
         if spec.device == "cpu":
             environment["CUDA_VISIBLE_DEVICES"] = ""
         worker.heartbeat.count_start()
-        worker.heartbeat.set_deadline(time.monotonic() + START_SECONDS)
+        worker.heartbeat.beat(START_SECONDS)
         try:
             with os.fdopen(log_pipe(spec.name), "wb") as stderr:
                 worker.process = spawn(
@@ -138,7 +141,7 @@ class Supervisor:
                     spec,
                     worker.accept_fd,
                     descriptors=(worker.accept_fd, spec.heartbeat_fd),
-                    env=os.environ | environment,
+                    env={**_ONEDNN_CACHES, **os.environ, **environment},
                     # The worker logs to stdout, in lines that are already formatted.
                     stdout=sys.stderr.fileno(),
                     stderr=stderr,

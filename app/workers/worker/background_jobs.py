@@ -1,18 +1,35 @@
-"""What an inference worker does besides serving: timing plans and comparing tensors."""
+"""What an inference worker does outside its batches: predictions, timing plans and comparing tensors."""
 
+from collections.abc import Generator
 from typing import Any
 
+from litesplit.engine.backends.batch_row import PAUSE
 from litesplit.engine.requests import RunOptions
 from litesplit.engine.results import json_fields, to_json, to_plain
 from litesplit.engine.runner import ModelRunner
-from litesplit.engine.tasks.files import decode_inputs
-from litesplit.engine.tools.compare import compare, one_sample
-from litesplit.workers.ipc.messages import Compare, Tune
+from litesplit.engine.tasks.files import decoding_inputs
+from litesplit.engine.tools.compare import comparing, one_sample
+from litesplit.workers.ipc.messages import Call, Compare, Predict, Tune, Warm
+from litesplit.workers.worker.prediction import predicting
+from litesplit.workers.worker.warm_up import warming
 
 
-def run_background_job(job: Tune | Compare, runner: ModelRunner) -> Any:
+def background_job(call: Call, runner: ModelRunner) -> Generator[object, None, Any]:
+    """Work that yields wherever it may be paused or given up, and returns the call's result."""
+    job = call.job
+    if isinstance(job, Predict):
+        return (yield from predicting(call, job, runner))
+    if isinstance(job, Warm):
+        return (yield from warming(job, runner))
     if isinstance(job, Tune):
-        return to_plain(runner.timings(job.choice))
-    inputs = job.inputs and decode_inputs(runner, runner.signature(job.signature), job.inputs)
+        timings = []
+        for key in runner.signatures:
+            timings.append(runner.random_timing(key, job.choice, job.choice.default_precision))
+            yield PAUSE
+        return to_plain(timings)
+    assert isinstance(job, Compare)
+    inputs = job.inputs and (yield from decoding_inputs(runner, runner.signature(job.signature), job.inputs))
     request = one_sample(runner, inputs, RunOptions(job.signature, job.choice, job.precision), job.seed)
-    return to_json({"model_id": job.model_id, **json_fields(compare(runner, request, job.tolerance))})
+    request.rows[0].deadline = call.deadline
+    comparison = yield from comparing(runner, request, job.tolerance)
+    return to_json({"model_id": job.model_id, **json_fields(comparison)})

@@ -13,9 +13,13 @@ class Batcher(Generic[T]):
     def __init__(self) -> None:
         self._models: OrderedDict[str, OrderedDict[Hashable, OrderedDict[int, tuple[T, int]]]] = OrderedDict()
         self._queue_of: dict[int, tuple[str, Hashable]] = {}
+        self._last_served: tuple[str, Hashable] = "", None
 
     def __len__(self) -> int:
         return len(self._queue_of)
+
+    def __contains__(self, call_id: int) -> bool:
+        return call_id in self._queue_of
 
     def add(self, call_id: int, model: str, kind: Hashable, item: T, rows: int) -> None:
         """Queue a request. Those of one kind may share a batch."""
@@ -36,10 +40,15 @@ class Batcher(Generic[T]):
 
     def take(self, max_rows: Callable[[Hashable], int]) -> list[T]:
         """Remove and return the oldest requests of the next kind in turn: one, and more while their rows fit."""
+        # The queue that was served goes to the back only now, behind all that arrived during its turn.
+        model, kind = self._last_served
+        if model in self._models:
+            self._models.move_to_end(model)
+            if kind in self._models[model]:
+                self._models[model].move_to_end(kind)
         model, kinds = next(iter(self._models.items()))
         kind, queue = next(iter(kinds.items()))
-        self._models.move_to_end(model)
-        kinds.move_to_end(kind)
+        self._last_served = model, kind
         rows_left = max_rows(kind)
         taken: dict[int, T] = {}
         for call_id, (item, rows) in queue.items():

@@ -1,97 +1,91 @@
-"""The worker that runs models: it merges what has arrived into batches, and keeps each sequence's steps in order."""
+"""The worker that runs models. Small requests merge into batches, large ones run in slices, and all take turns."""
 
 import time
 from collections import deque
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Generator, Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from math import inf
+from typing import Any
 
 from litesplit.config import Config
 from litesplit.engine.backends.batch_row import Work
-from litesplit.engine.backends.torch.tiers.tiered_trace import MAX_ROWS
-from litesplit.engine.dtypes import Array
 from litesplit.engine.lru import Lru
-from litesplit.engine.precision import Precision
-from litesplit.engine.requests import Choice, Files, Kernels, RunOptions
-from litesplit.engine.results import json_fields
+from litesplit.engine.requests import Kernels
 from litesplit.engine.runner import ModelRunner, Request
-from litesplit.engine.tasks.files import decode_inputs
-from litesplit.engine.tasks.ranking import top_of_request
-from litesplit.errors import DeadlineExceeded, LitesplitError, TooLarge
+from litesplit.errors import DeadlineExceeded, LitesplitError
 from litesplit.logs import request_id
 from litesplit.store.models import ModelStore
 from litesplit.workers.compiler import ChildCompiler
 from litesplit.workers.internal_error import log_internal_error
 from litesplit.workers.ipc.heartbeat import Heartbeat
-from litesplit.workers.ipc.messages import Call, Compare, Infer, Inferred, Reply, Tune
+from litesplit.workers.ipc.messages import Call, FindSequence, Infer, Inferred, Predict, Reply
 from litesplit.workers.ipc.worker_spec import WorkerSpec
 from litesplit.workers.own_process import open_own_device
-from litesplit.workers.worker.background_jobs import run_background_job
+from litesplit.workers.worker.background_jobs import background_job
 from litesplit.workers.worker.batcher import Batcher
 from litesplit.workers.worker.model_cache import ModelCache
-from litesplit.workers.worker.sequences import OpenSequence, SequenceKey, Sequences, key_of
+from litesplit.workers.worker.open_request import OpenRequest
+from litesplit.workers.worker.pace import Pace
+from litesplit.workers.worker.sequences import SequenceKey, Sequences, key_of
 
 # One batch computes while the next is copied to the device.
 _BATCHES_IN_FLIGHT = 2
-# How long a batch of several requests should take. Rows that run one by one gain only shared overhead.
-_MAPPED_SECONDS, _LOOPED_SECONDS = 0.1, 0.01
-_RANKED_BYTES = 256
-
-
-@dataclass(slots=True, eq=False)
-class _Request:
-    call: Call
-    job: Infer
-    sequence: OpenSequence | None = None
-    # Set once its inputs have been checked.
-    checked: Request = field(init=False)
-
-    @property
-    def plan(self) -> tuple[Choice, Precision]:
-        chooser = self.sequence or self.job
-        return chooser.choice, chooser.precision
+# Work that has gone on for this long gives way to other work at its next pause.
+TURN_SECONDS = 0.05
+# All of a model's work that needs several turns shares one queue, so that its small requests get every other turn.
+_LONG_WORK = None
+# The share of a worker's memory that half-done requests may hold, before the later ones wait for the oldest.
+_HALF_DONE_SHARE = 0.25
+_MEMORY_CHECK_SECONDS = 1.0
 
 
 @dataclass(slots=True, eq=False)
 class _Batch:
-    requests: list[_Request]
+    """Whole requests, or a slice of one."""
+
+    slices: list[tuple[OpenRequest, Request]]
     runner: ModelRunner
     work: Work
-    rows: int
-    started: float
-    due: float
+    pace: Pace
+    # Its results are thrown away, as it only measures the pace.
+    is_trial: bool = False
+    # The time of its own turns, and how much of that went into tracing and the like.
+    seconds: float = 0
+    preparing_seconds: float = 0
 
 
-@dataclass(slots=True)
-class _BatchLimit:
-    """How many rows of one kind of request make a batch."""
-
-    max_rows: int = 1
-
-
-def _likely_rows(given: Array | Files) -> int:
-    return len(given.files) if isinstance(given, Files) else len(given) if given.ndim > 1 else 1
+@dataclass(slots=True, eq=False)
+class _BackgroundJob:
+    call: Call
+    work: Generator[object, None, Any] | None = None
 
 
-def _batch_key(request: _Request) -> Hashable:
-    job = request.job
-    return job.model_id, job.signature, request.plan, job.unbatched and request.call.call_id
+def _past_deadline() -> DeadlineExceeded:
+    return DeadlineExceeded("The deadline passed before the work was done: raise timeout_ms, or send less at once.")
 
 
 class InferenceWorker:
+    """A caller's deadline only stops that caller's work. The supervisor waits the server's timeout for every step."""
+
     def __init__(self, config: Config, spec: WorkerSpec, heartbeat: Heartbeat) -> None:
         self.config, self.heartbeat = config, heartbeat
         self.device = open_own_device(spec.device, spec.threads, Kernels(config.kernels), config.tile_cache)
-        self.device.preparing = self._preparing
+        self.device.preparing, self.device.progress = self._preparing, self._beat
         if config.compile_cache:
             self.device.compiler = ChildCompiler(config.compile_cache, config.limits.max_compile_cache_bytes)
         self.cache = ModelCache(ModelStore(config.store), config.limits, self.device, spec)
-        self.needs_trim = False
+        self.needs_trim, self.memory_checked_at, self.preparing_seconds = False, 0.0, 0.0
         self.sequences = Sequences(config.limits)
-        self.batcher: Batcher[_Request | Call] = Batcher()
-        self.batch_limits: Lru[Hashable, _BatchLimit] = Lru(1024)
+        # Requests and jobs are queued under their call's id, and paused batches under a negative one.
+        self.batcher: Batcher[OpenRequest | _Batch | _BackgroundJob] = Batcher()
+        self.paces: Lru[Hashable, Pace] = Lru(1024)
+        self.requests: dict[int, OpenRequest] = {}
+        # Requests that hold decoded files or outputs between turns, oldest first, and those that wait for room.
+        self.half_done: dict[int, OpenRequest] = {}
+        self.held_back: list[OpenRequest] = []
         # For each sequence with a step under way, the steps that wait for it.
-        self.later_steps: dict[SequenceKey, deque[_Request]] = {}
+        self.later_steps: dict[SequenceKey, deque[OpenRequest]] = {}
         self.opening: set[SequenceKey] = set()
         self.in_flight: deque[_Batch] = deque()
         self.replies: list[Reply] = []
@@ -108,31 +102,42 @@ class InferenceWorker:
     def dropped_kernels(self) -> int:
         return self.device.kernels.dropped if self.device.kernels else 0
 
-    @contextmanager
-    def _preparing(self) -> Iterator[None]:
-        """Extend the deadline during tracing and timing, since later requests reuse their results."""
-        self.needs_trim = True
-        with self.heartbeat.extended(self.config.timeout):
-            yield
-
     @property
     def has_work(self) -> bool:
         return bool(self.batcher or self.in_flight or self.replies)
 
+    def _beat(self) -> None:
+        self.heartbeat.beat(self.config.timeout)
+
+    @contextmanager
+    def _preparing(self) -> Iterator[None]:
+        """Tracing and timing are a step of their own, and no part of a model's pace."""
+        self.needs_trim, before, start = True, self.preparing_seconds, time.monotonic()
+        self._beat()
+        try:
+            yield
+        finally:
+            self.preparing_seconds = before + time.monotonic() - start
+            self._beat()
+
     def accept(self, call: Call, file: int | None) -> None:
-        if not isinstance(call.job, Infer):
-            self.batcher.add(call.call_id, call.job.model_id, None, call, MAX_ROWS)
+        if isinstance(call.job, FindSequence):
+            self.replies.append(Reply(call.call_id, self.sequences.models_by_name.get(call.job[:2])))
             return
-        request = _Request(call, call.job)
+        if not isinstance(call.job, Infer):
+            self.batcher.add(call.call_id, call.job.model_id, _LONG_WORK, _BackgroundJob(call), 1)
+            return
+        request = self.requests[call.call_id] = OpenRequest(call, call.job)
         if call.job.step:
             if key_of(call.job) in self.later_steps:
                 self.later_steps[key_of(call.job)].append(request)
                 return
             self.later_steps[key_of(call.job)] = deque()
-        if not self._enqueue(request):
+        if not self._admit(request):
             self._release(request)
 
-    def _enqueue(self, request: _Request) -> bool:
+    def _admit(self, request: OpenRequest) -> bool:
+        """Queue a request that has not run yet, or reply with why its sequence cannot take it."""
         job = request.job
         try:
             if job.step:
@@ -141,126 +146,252 @@ class InferenceWorker:
                     self.opening.add(key_of(job))
         except LitesplitError as error:
             self.replies.append(Reply(request.call.call_id, error=error))
+            del self.requests[request.call.call_id]
             return False
-        # Until the model is loaded this is a guess, and it only decides how many requests share a batch.
-        rows = min(map(_likely_rows, job.inputs.values()), default=1)
-        self.batcher.add(request.call.call_id, job.model_id, _batch_key(request), request, max(rows, 1))
+        self._enqueue(request)
         return True
 
-    def _release(self, request: _Request) -> None:
+    def _enqueue(self, request: OpenRequest) -> None:
+        """Queue the request for its next turn, if it needs one and has no place yet."""
+        call_id, job = request.call.call_id, request.job
+        if request.is_over or call_id in self.batcher:
+            return
+        if rows := request.rows_left(self.cache.loaded.get(job.model_id)):
+            kind = request.kind
+            is_long = job.unbatched or (rows > 1 and rows > self.paces.get(kind, Pace).max_rows)
+            self.batcher.add(call_id, job.model_id, _LONG_WORK if is_long else kind, request, rows)
+
+    def _release(self, request: OpenRequest) -> None:
         """Lets the sequence's next step go ahead."""
         if request.job.step:
             key = key_of(request.job)
             self.opening.discard(key)
             while self.later_steps[key]:
-                if self._enqueue(self.later_steps[key].popleft()):
+                if self._admit(self.later_steps[key].popleft()):
                     return
             del self.later_steps[key]
 
-    def _reply(self, request: _Request, result: Inferred | None = None, error: LitesplitError | None = None) -> None:
-        self.replies.append(Reply(request.call.call_id, result, error))
+    def _close(self, request: OpenRequest) -> None:
+        call_id, request.is_over = request.call.call_id, True
+        del self.requests[call_id]
+        self.batcher.remove(call_id)
+        if self.half_done.pop(call_id, None):
+            waiting, self.held_back = self.held_back, []
+            for other in waiting:
+                self._enqueue(other)
         self._release(request)
 
+    def _reply(self, request: OpenRequest, result: Inferred | None = None, error: LitesplitError | None = None) -> None:
+        if not request.is_over:
+            self.replies.append(Reply(request.call.call_id, result, error))
+            self._close(request)
+
     def cancel(self, call_id: int) -> None:
-        if isinstance(request := self.batcher.remove(call_id), _Request):
-            self._release(request)
-            return
-        for steps in self.later_steps.values():
-            for step in [step for step in steps if step.call.call_id == call_id]:
-                steps.remove(step)
+        request = self.requests.get(call_id)
+        if request is None:
+            self.batcher.remove(call_id)
+        elif request.job.step and request.sequence is None:
+            self.later_steps[key_of(request.job)].remove(request)
+            del self.requests[call_id]
+        # A step that is running goes on, since the next must not start beside it.
+        elif not (request.job.step and request.rows_started):
+            for row in request.checked.rows[request.rows_done : request.rows_started] if request.checked else ():
+                row.deadline = -inf
+            self._close(request)
 
     def forget(self, model_id: str) -> None:
         self.cache.forget(model_id)
         self.sequences.forget(model_id)
 
     def advance(self) -> Iterator[Reply]:
-        self.sequences.expire(time.monotonic())
+        self.sequences.expire(now := time.monotonic())
         if self.batcher and len(self.in_flight) < _BATCHES_IN_FLIGHT:
-            taken = self.batcher.take(lambda kind: self.batch_limits.get(kind, _BatchLimit).max_rows)
-            if isinstance(taken[0], Call):
+            taken = self.batcher.take(lambda kind: 1 if kind is _LONG_WORK else self.paces.get(kind, Pace).max_rows)
+            if isinstance(taken[0], _BackgroundJob):
                 self._run_background_job(taken[0])
+            elif isinstance(taken[0], _Batch):
+                self._resume(taken[0])
             else:
-                self._start([request for request in taken if isinstance(request, _Request)])
+                self._start([request for request in taken if isinstance(request, OpenRequest)])
         elif self.in_flight:
             self._resume(self.in_flight.popleft())
-        if self.needs_trim:
-            self.needs_trim = False
-            self.cache.trim()
+        if self.needs_trim or now > self.memory_checked_at + _MEMORY_CHECK_SECONDS:
+            self._beat()
+            self.cache.trim(only_if_over=not self.needs_trim)
+            self.needs_trim, self.memory_checked_at = False, now
         replies, self.replies = self.replies, []
         return iter(replies)
 
-    def _run_background_job(self, call: Call) -> None:
-        assert isinstance(call.job, Tune | Compare)
-        request_id.set(call.request_id)
-        self.heartbeat.set_running([call.call_id])
-        self.heartbeat.set_deadline(max(call.deadline, time.monotonic() + self.config.timeout))
+    def _begin_turn(self, calls: Sequence[Call]) -> float:
+        """Record what is about to run, beside what is on the device, and return when its turn is over."""
+        running = [call.call_id for call in calls]
+        for batch in self.in_flight:
+            running += [request.call.call_id for request, _ in batch.slices]
+        request_id.set(calls[0].request_id)
+        self.heartbeat.set_running(running)
+        self._beat()
+        return time.monotonic() + TURN_SECONDS
+
+    def _run_background_job(self, job: _BackgroundJob) -> None:
+        call, turn_ends = job.call, self._begin_turn([job.call])
         try:
-            self.replies.append(Reply(call.call_id, run_background_job(call.job, self.cache.get(call.job.model_id))))
+            if time.monotonic() > call.deadline:
+                raise _past_deadline()
+            job.work = job.work or background_job(call, self.cache.get(call.job.model_id))
+            while True:
+                next(job.work)
+                if time.monotonic() > turn_ends:
+                    self.batcher.add(call.call_id, call.job.model_id, _LONG_WORK, job, 1)
+                    return
+        except StopIteration as done:
+            self.replies.append(Reply(call.call_id, done.value))
         except Exception as error:
             self.replies.append(Reply(call.call_id, error=self._reportable(error)))
-        self.needs_trim = True
+        # A prediction is ordinary serving, and the next would only take the freed memory back.
+        self.needs_trim |= not isinstance(call.job, Predict)
 
-    def _start(self, requests: list[_Request]) -> None:
+    def _start(self, requests: list[OpenRequest]) -> None:
         now = time.monotonic()
-        for request in [request for request in requests if request.call.deadline <= now]:
-            requests.remove(request)
-            self._reply(request, error=DeadlineExceeded("The deadline passed in the queue: raise timeout_ms."))
+        for request in requests:
+            if request.call.deadline <= now:
+                self._reply(request, error=_past_deadline())
+        requests = [request for request in requests if not request.is_over and self._has_room(request)]
         if not requests:
             return
-        job = requests[0].job
-        request_id.set(requests[0].call.request_id)
-        self.heartbeat.set_running([request.call.call_id for request in requests])
-        # Later requests reuse the loaded model, so one request's short deadline must not end the loading.
-        self.heartbeat.set_deadline(max(now + self.config.timeout, *(request.call.deadline for request in requests)))
+        turn_ends = self._begin_turn([request.call for request in requests])
         try:
-            runner = self.cache.get(job.model_id)
-            requests = [request for request in requests if self._check(request, runner)]
-            work = runner.start([request.checked for request in requests])
+            runner = self.cache.get(requests[0].job.model_id)
+            batch = self._batch(requests, runner, turn_ends)
+            # Loading and decoding were a step of their own.
+            self._beat()
         except Exception as error:
             self._fail(requests, error)
             return
-        if requests:
-            rows = sum(len(request.checked.rows) for request in requests)
-            due = max(request.call.deadline for request in requests)
-            self._resume(_Batch(requests, runner, work, rows, time.monotonic(), due))
+        if not batch or len(batch.slices) < len(requests):
+            batched = {request for request, _ in batch.slices} if batch else set()
+            for request in requests:
+                if request not in batched:
+                    self._continue_later(request)
+        if batch:
+            self._resume(batch, turn_ends)
 
-    def _check(self, request: _Request, runner: ModelRunner) -> bool:
-        """Decodes and checks the inputs, or replies with what is wrong with them."""
-        job, state = request.job, request.sequence.state if request.sequence else None
+    def _has_room(self, request: OpenRequest) -> bool:
+        """Whether the request may go on. If not, it is held back until a half-done request ends."""
+        call_id = request.call.call_id
+        if call_id not in self.half_done or call_id == next(iter(self.half_done)):
+            return True
+        held = sum(other.decoded_bytes + other.reply_bytes for other in self.half_done.values())
+        if held <= _HALF_DONE_SHARE * self.config.limits.worker_memory_bytes:
+            return True
+        self.held_back.append(request)
+        return False
+
+    def _continue_later(self, request: OpenRequest) -> None:
+        if not request.is_over:
+            if request.decoded_bytes or request.reply_bytes:
+                self.half_done[request.call.call_id] = request
+            self._enqueue(request)
+
+    def _batch(self, requests: list[OpenRequest], runner: ModelRunner, turn_ends: float) -> _Batch | None:
+        """A batch of the requests that are ready within this turn and fit, or of a slice of one that is too large."""
+        pace, slices, rows, is_trial = self.paces.get(requests[0].kind, Pace), [], 0, False
+        for request in requests:
+            if not self._check(request, runner, turn_ends if request is requests[0] else turn_ends + TURN_SECONDS):
+                if request.is_over:
+                    continue
+                break
+            left = request.rows_left(runner)
+            if rows + left <= pace.batch_rows(request.sample_bytes):
+                slices.append((request, request.next_slice(left)))
+                rows += left
+            elif not slices:
+                is_trial = not (pace.is_known or request.has_timed_a_sample)
+                size = pace.slice_rows(left, request.sample_bytes)
+                slices.append((request, request.trial_sample() if is_trial else request.next_slice(size)))
+                break
+        if not slices:
+            return None
+        start = time.monotonic()
+        work = runner.start([part for _, part in slices])
+        seconds = time.monotonic() - start
+        return _Batch(slices, runner, work, pace, is_trial, seconds, seconds)
+
+    def _check(self, request: OpenRequest, runner: ModelRunner, until: float) -> bool:
+        """Decode and check the inputs until that time, and return whether they are ready. Replies if they are wrong."""
         try:
-            inputs = decode_inputs(runner, runner.signature(job.signature), job.inputs)
-            options = RunOptions(job.signature, *request.plan)
-            request.checked = runner.request(inputs, options, state, request.call.deadline)
+            while not request.checked:
+                request.check_more(runner)
+                if request.decoding and time.monotonic() > until:
+                    return False
         except Exception as error:
             self._fail([request], error)
             return False
         return True
 
-    def _resume(self, batch: _Batch) -> None:
-        self.heartbeat.set_running(
-            [request.call.call_id for other in (batch, *self.in_flight) for request in other.requests]
-        )
-        self.heartbeat.set_deadline(max(batch.due, time.monotonic()))
+    def _resume(self, batch: _Batch, turn_ends: float | None = None) -> None:
+        """Give the batch a turn, or the rest of the one in which it was made."""
+        if turn_ends is None:
+            turn_ends = self._begin_turn([request.call for request, _ in batch.slices])
+        start, prepared = time.monotonic(), self.preparing_seconds
         try:
-            for _ in batch.work:
-                self.in_flight.append(batch)
-                return
+            is_done = self._run_turn(batch, turn_ends)
         except Exception as error:
-            self._fail(batch.requests, error)
+            self._fail([request for request, _ in batch.slices], error)
             return
         now = time.monotonic()
-        mapped = any(ran.backend == "torch" for ran in batch.requests[-1].checked.rows[0].ran)
-        fitting = batch.rows * (_MAPPED_SECONDS if mapped else _LOOPED_SECONDS) / max(now - batch.started, 1e-6)
-        self.batch_limits.get(_batch_key(batch.requests[0]), _BatchLimit).max_rows = int(
-            min(max(fitting, 1 + mapped), MAX_ROWS)
-        )
-        for request in batch.requests:
-            try:
-                self._reply(request, self._result(request, batch, now))
-            except Exception as error:
-                self._fail([request], error)
+        batch.seconds += now - start
+        batch.preparing_seconds += self.preparing_seconds - prepared
+        if is_done:
+            self._finish(batch, now)
 
-    def _fail(self, requests: Sequence[_Request], error: Exception) -> None:
+    def _run_turn(self, batch: _Batch, turn_ends: float) -> bool:
+        """Run the batch until it waits for the device or its turn is over, and return whether it is done."""
+        first = batch.slices[0][0]
+        for pause in batch.work:
+            if pause is None:
+                self.in_flight.append(batch)
+                # Its next slice is copied while this one computes.
+                if not batch.is_trial:
+                    self._continue_later(first)
+                return False
+            if (now := time.monotonic()) > turn_ends:
+                for request, _ in batch.slices:
+                    if now > request.call.deadline:
+                        self._reply(request, error=_past_deadline())
+                if not all(request.is_over for request, _ in batch.slices):
+                    self.batcher.add(-id(batch), first.job.model_id, _LONG_WORK, batch, 1)
+                return False
+        return True
+
+    def _finish(self, batch: _Batch, now: float) -> None:
+        rows, sample_bytes, has_failed = 0, 0, False
+        for request, part in batch.slices:
+            rows, sample_bytes = rows + len(part.rows), max(sample_bytes, request.sample_bytes)
+            has_failed = has_failed or bool(part.error or part.rows[-1].error)
+        if not has_failed:
+            is_mapped = "torch" in [ran.backend for ran in part.rows[-1].ran]
+            batch.pace.record(rows, sample_bytes, batch.seconds - batch.preparing_seconds, is_mapped)
+        for request, part in batch.slices:
+            request.compute_seconds += batch.seconds
+            if not (request.is_over or batch.is_trial):
+                try:
+                    self._deliver(request, part, batch.runner, rows, now)
+                except Exception as error:
+                    self._fail([request], error)
+            self._continue_later(request)
+
+    def _deliver(self, request: OpenRequest, part: Request, runner: ModelRunner, batch_size: int, now: float) -> None:
+        """Give the request the rows that have run, and reply if they were its last."""
+        if not request.add_slice(part, runner, batch_size):
+            return
+        inferred, state = request.result(runner, now)
+        if request.sequence:
+            if now > request.call.deadline:
+                raise DeadlineExceeded("The deadline passed before the step ended: raise timeout_ms.")
+            self.sequences.commit(request.job, request.sequence, state, now)
+        self._reply(request, inferred)
+
+    def _fail(self, requests: Sequence[OpenRequest], error: Exception) -> None:
         reported = self._reportable(error)
         for request in requests:
             self._reply(request, error=reported)
@@ -271,29 +402,3 @@ class InferenceWorker:
             raise error
         self.device.check_health()
         return error if isinstance(error, LitesplitError) else log_internal_error(error)
-
-    def _check_reply_size(self, request: Request, top_k: int) -> None:
-        """Refuse a reply that is too large for the HTTP process, which unlike a worker is not disposable."""
-        arrays, limits = [x for sample in request.sample_outputs() for x in sample.values()], self.config.limits
-        size = sum(array.nbytes + _RANKED_BYTES * min(array.size, top_k) for array in arrays)
-        if size > limits.max_reply_bytes:
-            raise TooLarge(f"The outputs take {size:,} bytes, past {limits.named('max_reply_bytes')}: ask for less.")
-
-    def _result(self, request: _Request, batch: _Batch, now: float) -> Inferred:
-        job, checked = request.job, request.checked
-        self._check_reply_size(checked, job.top_k)
-        result = batch.runner.result(checked)
-        top = top_of_request(batch.runner, checked, job.top_k) if job.top_k else None
-        if request.sequence:
-            if now > request.call.deadline:
-                raise DeadlineExceeded("The deadline passed before the step ended: raise timeout_ms.")
-            self.sequences.commit(job, request.sequence, result.state, now)
-        execution = {
-            "target": checked.choice.target,
-            "precision": checked.precision.value,
-            "batch_size": batch.rows,
-            "queue_ms": round(1000 * (batch.started - request.call.sent), 3),
-            "compute_ms": round(1000 * (now - batch.started), 3),
-            "partitions": [json_fields(partition) for partition in result.partitions],
-        }
-        return Inferred(result.outputs, execution, len(checked.rows), top)

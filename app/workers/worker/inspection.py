@@ -1,35 +1,52 @@
-"""The worker that reads models and explains them, apart from inference so that no file can stall that."""
+"""The worker that reads models and explains them, apart from inference so that no file can stall that.
 
+It only forks: several jobs run at once, and a slow one can be ended without harm to the others.
+"""
+
+import logging
 import os
+import select
 import time
-from collections import OrderedDict
 from collections.abc import Iterator, Sequence
-from typing import Any
-
-import numpy as np
+from dataclasses import dataclass
+from functools import partial
 
 from litesplit.config import Config
 from litesplit.engine.lru import Lru
-from litesplit.engine.results import Timing, json_fields, to_json, to_plain
-from litesplit.engine.tflite.archives import bundled_models
-from litesplit.engine.tflite.reader import read_model
-from litesplit.errors import LitesplitError
-from litesplit.logs import request_id
-from litesplit.store.models import ModelStore
-from litesplit.workers.internal_error import log_internal_error
+from litesplit.engine.requests import TargetName
+from litesplit.errors import DeadlineExceeded, WorkerLost
 from litesplit.workers.ipc.heartbeat import Heartbeat
-from litesplit.workers.ipc.messages import Call, Describe, Reply, Report, Unpack
-from litesplit.workers.isolated_analysis import IsolatedAnalysis
+from litesplit.workers.ipc.messages import Call, Describe, Reply, Report
+from litesplit.workers.processes import Crashed, Fork
+from litesplit.workers.worker.inspection_jobs import Findings, inspect
 
+log = logging.getLogger(__name__)
 _CACHED_MODELS = 2
+MAX_RUNNING, MAX_SLOW = 4, 2
+# A job that has run for this long is slow, and holds one of the places for others only while nobody wants it.
+QUICK_SECONDS = 1.0
+# A file waits as if it had come a second later for each so many bytes, which lets small ones pass but starves none.
+_BYTES_A_SECOND, _LONGEST_HANDICAP_SECONDS = 200_000, 15
+_POLL_MILLISECONDS = 5
+
+
+@dataclass(slots=True, eq=False)
+class _Job:
+    call: Call
+    file: int | None
+    due: float
+    is_slow: bool = False
+    started: float = 0
+    fork: "Fork[tuple[Reply, Findings | None]] | None" = None
 
 
 class InspectionWorker:
     def __init__(self, config: Config, heartbeat: Heartbeat) -> None:
         self.config, self.heartbeat = config, heartbeat
-        self.store = ModelStore(config.store)
-        self.analyses: Lru[str, IsolatedAnalysis] = Lru(_CACHED_MODELS)
-        self.waiting: OrderedDict[int, tuple[Call, int | None]] = OrderedDict()
+        self.findings: Lru[str, Findings] = Lru(_CACHED_MODELS)
+        # The kinds of job, with their models, that have been slow before.
+        self.slow: Lru[tuple[type, str], None] = Lru(1024)
+        self.jobs: dict[int, _Job] = {}
 
     @property
     def models(self) -> Sequence[str]:
@@ -45,56 +62,100 @@ class InspectionWorker:
 
     @property
     def has_work(self) -> bool:
-        return bool(self.waiting)
+        return bool(self.jobs)
 
     def accept(self, call: Call, file: int | None) -> None:
-        self.waiting[call.call_id] = call, file
+        size = 0 if file is None else os.fstat(file).st_size
+        self.jobs[call.call_id] = _Job(call, file, call.sent + min(size / _BYTES_A_SECOND, _LONGEST_HANDICAP_SECONDS))
 
     def cancel(self, call_id: int) -> None:
-        if (file := self.waiting.pop(call_id, (None, None))[1]) is not None:
-            os.close(file)
+        if job := self.jobs.pop(call_id, None):
+            if job.fork:
+                job.fork.kill()
+            if job.file is not None:
+                os.close(job.file)
 
     def forget(self, model_id: str) -> None:
-        self.analyses.entries.pop(model_id, None)
+        self.findings.entries.pop(model_id, None)
 
     def advance(self) -> Iterator[Reply]:
-        if not self.waiting:
+        self.heartbeat.beat(self.config.timeout)
+        now = time.monotonic()
+        for job in list(self.jobs.values()):
+            if now > job.call.deadline:
+                self.cancel(job.call.call_id)
+                error = DeadlineExceeded("The deadline passed while the model was read: raise the server's --timeout.")
+                yield Reply(job.call.call_id, error=error)
+            elif job.fork:
+                job.is_slow |= now > job.started + QUICK_SECONDS
+        self._start_next()
+        if running := {job.fork.descriptor: job for job in self.jobs.values() if job.fork}:
+            ending = select.poll()
+            for descriptor in running:
+                ending.register(descriptor, select.POLLIN)
+            for descriptor, _ in ending.poll(_POLL_MILLISECONDS):
+                yield self._collect(running[descriptor])
+
+    def _start_next(self) -> None:
+        """Start the first waiting job that has a place. Slow jobs never take the last places from the others."""
+        running = [job for job in self.jobs.values() if job.fork]
+        slow = [job for job in running if job.is_slow]
+        for job in sorted((job for job in self.jobs.values() if not job.fork), key=lambda job: job.due):
+            job.is_slow |= _subject(job) in self.slow.entries
+            if job.is_slow and len(slow) >= MAX_SLOW:
+                continue
+            if len(running) >= MAX_RUNNING:
+                if len(slow) <= MAX_SLOW:
+                    return
+                self._put_back(max(slow, key=lambda job: job.started))
+            self._start(job)
             return
-        call, file = self.waiting.popitem(last=False)[1]
-        request_id.set(call.request_id)
-        self.heartbeat.set_running([call.call_id])
-        self.heartbeat.set_deadline(max(call.deadline, time.monotonic() + self.config.timeout))
+
+    def _put_back(self, job: _Job) -> None:
+        """End a slow job, which starts again when one of the places for slow jobs is free."""
+        assert job.fork
+        job.fork.kill()
+        job.fork = None
+        self._note_speed(job)
+
+    def _note_speed(self, job: _Job) -> None:
+        if job.call.job.model_id and time.monotonic() > job.started + QUICK_SECONDS:
+            self.slow.get(_subject(job), lambda: None)
+        else:
+            self.slow.entries.pop(_subject(job), None)
+
+    def _start(self, job: _Job) -> None:
+        asked = job.call.job
+        if isinstance(asked, Describe):
+            self.forget(asked.model_id)
+        elif isinstance(asked, Report) and asked.choice.target in (TargetName.TORCH, TargetName.AUTO):
+            _import_lowerings()
+        known = self.findings.entries.get(asked.model_id)
+        job.started, job.fork = time.monotonic(), Fork(partial(inspect, self.config, job.call, job.file, known))
+
+    def _collect(self, job: _Job) -> Reply:
+        assert job.fork
+        fork, job.fork = job.fork, None
+        self._note_speed(job)
+        self.cancel(job.call.call_id)
         try:
-            yield Reply(call.call_id, self.answer(call, file))
-        except LitesplitError as error:
-            yield Reply(call.call_id, error=error)
-        except Exception as error:
-            yield Reply(call.call_id, error=log_internal_error(error))
-
-    def answer(self, call: Call, file: int | None) -> Any:
-        job = call.job
-
-        def read() -> IsolatedAnalysis:
-            content = self.store.content(job.model_id) if file is None else _read_all(file)
-            return IsolatedAnalysis(read_model(content, self.config.limits), self.config.timeout / 2)
-
-        if isinstance(job, Unpack):
-            assert file is not None
-            models = bundled_models(_read_all(file), self.config.limits)
-            # As arrays, they cross in shared memory.
-            return {path: np.frombuffer(content, np.uint8) for path, content in models.items()}
-        if isinstance(job, Describe):
-            self.forget(job.model_id)
-            analysis = self.analyses.get(job.model_id, read)
-            return {"size_bytes": len(analysis.model.source or b""), **to_plain(analysis.description)}
-        assert isinstance(job, Report)
-        analysis = self.analyses.get(job.model_id, read)
-        timings = [Timing.from_plain(timing) for timing in job.timings]
-        content = (analysis.advice if job.as_advice else analysis.report)(job.choice, timings)
-        return to_json({"model_id": job.model_id, **json_fields(content)})
+            reply, findings = fork.result()
+        except Crashed as crash:
+            log.warning("The process that read the model %s %s", job.call.job.model_id, crash)
+            error = WorkerLost(f"The process that read the model {crash}: try again, or give the server more memory.")
+            return Reply(job.call.call_id, error=error)
+        if findings:
+            self.findings.get(job.call.job.model_id, lambda: findings)
+        return reply
 
 
-def _read_all(descriptor: int) -> bytes:
-    with os.fdopen(descriptor, "rb", buffering=0) as file:
-        file.seek(0)
-        return file.readall()
+def _import_lowerings() -> None:
+    """Import torch and the operators once, here, where each fork would take seconds over them."""
+    from litesplit.engine.backends.torch import support  # noqa: F401
+    from litesplit.engine.ops.registry import variants
+
+    variants()
+
+
+def _subject(job: _Job) -> tuple[type, str]:
+    return type(job.call.job), job.call.job.model_id

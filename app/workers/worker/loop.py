@@ -22,6 +22,7 @@ _IDLE_SECONDS = 1.0
 # An idle worker that is silent for this long has been stopped or is stuck.
 _IDLE_TIMEOUT_SECONDS = 5.0
 _MAX_READS_IN_A_ROW = 1024
+_REST_OF_MESSAGE_SECONDS = 0.005
 
 
 class Role(Protocol):
@@ -88,11 +89,11 @@ class _Loop:
 
     def run(self) -> None:
         while True:
-            self.heartbeat.set_deadline(time.monotonic() + _IDLE_TIMEOUT_SECONDS)
+            self.heartbeat.beat(_IDLE_TIMEOUT_SECONDS)
             self.receive()
             replies = list(self.role.advance())
             self.heartbeat.set_running(())
-            self.heartbeat.set_deadline(time.monotonic() + _IDLE_TIMEOUT_SECONDS)
+            self.heartbeat.beat(_IDLE_TIMEOUT_SECONDS)
             to_flush = set()
             has_changed = (self.role.models, self.role.dropped_kernels) != (
                 self.status.models,
@@ -132,7 +133,8 @@ class _Loop:
                     self.read(key.data)
                 else:
                     self.flush(key.data)
-            timeout = 0
+            # A long message would otherwise cross one socket buffer a turn, and hold up all those behind it.
+            timeout = _REST_OF_MESSAGE_SECONDS if any(channel.is_mid_message for channel in self.channels) else 0
 
     def accept_connection(self) -> None:
         for descriptor in socket.recv_fds(self.acceptor, 1, 1)[1]:

@@ -4,13 +4,17 @@ import gc
 import time
 from collections import OrderedDict
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
 from functools import partial
+from typing import NamedTuple
 
 from litesplit.config import Limits
+from litesplit.engine.backends.shape_caches import trim_traces
 from litesplit.engine.backends.torch.device import Device
+from litesplit.engine.lru import Lru
 from litesplit.engine.runner import ModelRunner
 from litesplit.engine.tflite.reader import read_model
-from litesplit.errors import StoreUnavailable
+from litesplit.errors import DamagedModel, LitesplitError, StoreUnavailable
 from litesplit.heap import release_freed_memory
 from litesplit.store.models import ModelStore
 from litesplit.workers.ipc.worker_spec import WorkerSpec
@@ -19,8 +23,20 @@ from litesplit.workers.worker.stored_timings import stored_timing
 
 # The rest of a GPU is for the batches.
 _GPU_SHARE = 0.7
+# The share of a worker's memory for what its models keep for each input shape.
+_SHAPES_SHARE = 0.125
 # After the store fails, requests fail at once for this long, so that queued ones do not each wait for its timeout.
 STORE_BACKOFF_SECONDS = 1.0
+# A model that failed slowly is left alone for so many times as long, so that asking for it cannot hold the worker.
+_BACKOFF_FACTOR = 10
+_PROBE_SECONDS = 1.0
+
+
+class _Failure(NamedTuple):
+    error: LitesplitError
+    retry_at: float
+    # That of the bytes which failed their hash. Others are tried at once.
+    version: str | None
 
 
 class ModelCache:
@@ -29,16 +45,44 @@ class ModelCache:
         self.loaded: OrderedDict[str, ModelRunner] = OrderedDict()
         self.ids: Sequence[str] = ()
         self._idle_bytes = resident_bytes()
-        self._store_failure, self._retry_at = "", 0.0
+        # What the worker held when it last dropped the interpreters and traces of a model that alone is over budget.
+        self._floor_bytes: int | None = None
+        # By model, or under None for the whole store.
+        self._failures: Lru[str | None, _Failure] = Lru(1024)
+        self._prober = ThreadPoolExecutor(1, "store")
 
     def _content(self, model_id: str) -> bytes:
-        if time.monotonic() < self._retry_at:
-            raise StoreUnavailable(self._store_failure)
+        start = time.monotonic()
+        for key in None, model_id:
+            failure = self._failures.entries.get(key)
+            if not failure or start >= failure.retry_at:
+                continue
+            if failure.version is None or failure.version == self.store.check_blob(model_id):
+                raise type(failure.error)(str(failure.error))
         try:
             return self.store.content(model_id)
         except StoreUnavailable as error:
-            self._store_failure, self._retry_at = str(error), time.monotonic() + STORE_BACKOFF_SECONDS
+            if self._store_answers():
+                self._note_failure(model_id, error, _BACKOFF_FACTOR * (time.monotonic() - start))
+            else:
+                self._note_failure(None, error, STORE_BACKOFF_SECONDS)
             raise
+        except DamagedModel as error:
+            pause = _BACKOFF_FACTOR * (time.monotonic() - start)
+            self._note_failure(model_id, error, pause, self.store.check_blob(model_id))
+            raise
+
+    def _note_failure(self, key: str | None, error: LitesplitError, pause: float, version: str | None = None) -> None:
+        self._failures.entries.pop(key, None)
+        # A copy, since the error's traceback holds the bytes.
+        self._failures.get(key, lambda: _Failure(type(error)(str(error)), time.monotonic() + pause, version))
+
+    def _store_answers(self) -> bool:
+        """Whether the rest of the store can be read. A silent one is not waited for a second time."""
+        probe = self._prober.submit(self.store.is_reachable)
+        is_done = bool(wait([probe], _PROBE_SECONDS).done)
+        probe.cancel()
+        return is_done and probe.result()
 
     def get(self, model_id: str) -> ModelRunner:
         if model_id not in self.loaded:
@@ -47,20 +91,32 @@ class ModelCache:
             self.loaded[model_id] = ModelRunner(
                 model, self.device, self.spec.threads, self.limits, timing_store=timings
             )
-            self.ids = tuple(sorted(self.loaded))
+            self.ids, self._floor_bytes = tuple(sorted(self.loaded)), None
             self.trim()
         self.loaded.move_to_end(model_id)
         return self.loaded[model_id]
 
     def forget(self, model_id: str) -> None:
+        self._failures.entries.pop(model_id, None)
         if self.loaded.pop(model_id, None):
             self.ids = tuple(sorted(self.loaded))
-            gc.collect()
-            release_freed_memory()
-            self.device.release_memory()
+            self._release_memory()
 
-    def trim(self) -> None:
-        """Evicts models by the process's resident memory, since LiteRT reports none. The latest model always stays."""
+    def _release_memory(self) -> None:
+        gc.collect()
+        release_freed_memory()
+        self.device.release_memory()
+
+    def trim(self, only_if_over: bool = False) -> None:
+        """Evicts traces by their size, and models by the process's resident memory, since LiteRT reports none.
+
+        The latest model always stays. `only_if_over` leaves freed memory with the allocator while the budget holds.
+        """
+        executables = (each for runner in self.loaded.values() for each in runner.executables.entries.values())
+        if trim_traces(executables, self._shapes_budget):
+            self._release_memory()
+        if only_if_over and not self._is_over_budget():
+            return
         release_freed_memory()
         if len(self.loaded) > 1 and self._is_over_budget():
             self.device.release_memory()
@@ -68,12 +124,34 @@ class ModelCache:
             self.forget(next(iter(self.loaded)))
             if self._is_gpu_full():
                 self.device.release_memory(with_graphs=True)
+        if self.loaded and self._held_bytes > self.limits.worker_memory_bytes:
+            self._shrink_last_model()
+
+    def _shrink_last_model(self) -> None:
+        """Drop the one model's interpreters and traces. An interpreter keeps the memory of the largest shape it saw.
+
+        A model that needs as much again when it next runs is left alone, until it has grown by its shapes' share.
+        """
+        (runner,) = self.loaded.values()
+        if not runner.executables.entries:
+            return
+        if self._floor_bytes is None or self._held_bytes > self._floor_bytes + self._shapes_budget:
+            self._floor_bytes = self._held_bytes
+            runner.executables.entries.clear()
+            self._release_memory()
+
+    @property
+    def _shapes_budget(self) -> int:
+        return int(_SHAPES_SHARE * self.limits.worker_memory_bytes)
 
     def _is_gpu_full(self) -> bool:
         used, total = self.device.memory
         return used > _GPU_SHARE * total / self.spec.workers_on_device
 
+    @property
+    def _held_bytes(self) -> int:
+        """Pinned memory may count twice, as some drivers show it as resident."""
+        return resident_bytes() - self._idle_bytes + self.device.pinned_bytes
+
     def _is_over_budget(self) -> bool:
-        """Whether the worker holds too much. Pinned memory may count twice, as some drivers show it as resident."""
-        held = resident_bytes() - self._idle_bytes + self.device.pinned_bytes
-        return self._is_gpu_full() or held > self.limits.worker_memory_bytes
+        return self._is_gpu_full() or self._held_bytes > self.limits.worker_memory_bytes

@@ -1,0 +1,105 @@
+"""Verifying and fixing a stored model. The engine is imported only in the process that does so."""
+
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from litesplit.config import Limits
+from litesplit.engine.dtypes import Array, Shape
+from litesplit.engine.precision import Precision
+from litesplit.engine.requests import Files
+from litesplit.engine.results import Fixed, Verification
+from litesplit.errors import DeadlineExceeded
+
+if TYPE_CHECKING:
+    from litesplit.engine.accelerator.jobs import Call
+    from litesplit.engine.graph import Model
+
+# The accelerator stops this long before the deadline, so that what is known by then still arrives.
+_REPLY_SECONDS = 0.5
+_FIXED_REPLY_SECONDS = 3.0
+
+
+@dataclass(frozen=True, slots=True)
+class Subject:
+    """A stored model, with the request's inputs and deadline."""
+
+    store: str
+    limits: Limits
+    model_id: str
+    signature: str | None
+    inputs: Mapping[str, Array | Files] | None
+    # On the monotonic clock, which a machine's processes share.
+    deadline: float
+
+    def read(self) -> tuple["Model", "list[Call] | None"]:
+        from litesplit.engine.accelerator.files import decoded_calls
+        from litesplit.engine.tflite.reader import read_model
+        from litesplit.store.models import ModelStore
+        from litesplit.workers.worker.memory import limit_memory
+
+        limit_memory(self.limits, "cpu")
+        model = read_model(ModelStore(self.store).content(self.model_id), self.limits)
+        return model, None if self.inputs is None else decoded_calls(model, self.signature, self.inputs, self.limits)
+
+
+def too_late(command: str) -> DeadlineExceeded:
+    return DeadlineExceeded(
+        f"It did not end in time: raise timeout_ms and the server's --timeout, or run `litesplit {command}`."
+    )
+
+
+@dataclass(frozen=True, slots=True)
+class Verify:
+    subject: Subject
+    precision: Precision
+    tolerance: float | None
+    seed: int
+    bisect: bool
+    command = "verify"
+
+    def run(self) -> Verification:
+        from litesplit.engine.accelerator.verification import verify
+
+        model, calls = self.subject.read()
+        if (seconds := self.subject.deadline - _REPLY_SECONDS - time.monotonic()) <= 0:
+            raise too_late(self.command)
+        result = verify(
+            model,
+            calls,
+            self.precision,
+            signature=self.subject.signature,
+            bisect=self.bisect,
+            tolerance=self.tolerance,
+            seed=self.seed,
+            seconds=seconds,
+        )
+        if result.timed_out and not result.outputs:
+            raise too_late(self.command)
+        return result
+
+
+@dataclass(frozen=True, slots=True)
+class Fix:
+    subject: Subject
+    target: str
+    shapes: Mapping[str, Shape]
+    allow_io_changes: bool
+    on_accelerator: bool
+    command = "fix"
+
+    def run(self) -> Fixed:
+        from litesplit.engine.backends.targets import TARGETS
+        from litesplit.engine.fixing.fix import fix
+        from litesplit.engine.rewrites.mending import Wishes
+
+        model, calls = self.subject.read()
+        return fix(
+            model,
+            Wishes(TARGETS[self.target], self.shapes, self.allow_io_changes),
+            calls or (),
+            limits=self.subject.limits,
+            on_accelerator=self.on_accelerator,
+            seconds=self.subject.deadline - _FIXED_REPLY_SECONDS - time.monotonic(),
+        )

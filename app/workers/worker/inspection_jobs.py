@@ -1,0 +1,90 @@
+"""Reading a model and explaining it. Each job runs in a process of its own."""
+
+import os
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from litesplit.config import MIB, Config
+from litesplit.engine.graph import Model
+from litesplit.engine.partition.delegate_check import DelegateCheck
+from litesplit.engine.results import Timing, json_fields, to_json, to_plain
+from litesplit.engine.tasks.recognition import task_info
+from litesplit.engine.tasks.resolving import check_fit
+from litesplit.engine.tflite.external_weights import read_bundle
+from litesplit.engine.tflite.metadata import read_metadata
+from litesplit.engine.tflite.reader import read_model
+from litesplit.errors import LitesplitError
+from litesplit.logs import request_id
+from litesplit.store.models import ModelStore
+from litesplit.workers.internal_error import log_internal_error
+from litesplit.workers.ipc.messages import Call, CheckSettings, Describe, Reply, Report, Unpack
+from litesplit.workers.isolated_analysis import IsolatedAnalysis
+
+_MAX_KEPT_BYTES = 256 * MIB
+_MAX_METADATA_BYTES = MIB // 2
+
+
+class Findings(NamedTuple):
+    """What one report on a model leaves for the next."""
+
+    # None for a large model, which is read from the store again.
+    content: bytes | None
+    delegate_check: DelegateCheck
+
+
+def inspect(config: Config, call: Call, file: int | None, known: Findings | None) -> tuple[Reply, Findings | None]:
+    """The reply to the call, and any new findings about its model."""
+    request_id.set(call.request_id)
+    try:
+        result, findings = _answer(config, call, file, known)
+    except LitesplitError as error:
+        return Reply(call.call_id, error=error), None
+    except MemoryError:
+        raise
+    except Exception as error:
+        return Reply(call.call_id, error=log_internal_error(error)), None
+    return Reply(call.call_id, result), findings
+
+
+def _answer(config: Config, call: Call, file: int | None, known: Findings | None) -> tuple[Any, Findings | None]:
+    job = call.job
+    if file is not None:
+        content = _read_all(file)
+    else:
+        # The store is opened only here, since the threads of its client would not survive a fork.
+        content = (known and known.content) or ModelStore(config.store).content(job.model_id)
+    if isinstance(job, Unpack):
+        # As arrays, they cross in shared memory.
+        return {path: np.frombuffer(x, np.uint8) for path, x in read_bundle(content, config.limits).items()}, None
+    model = read_model(content, config.limits)
+    if isinstance(job, CheckSettings):
+        check_fit(model, read_metadata(model), job.settings)
+        return None, None
+    analysis = IsolatedAnalysis(model, config.timeout / 2)
+    if isinstance(job, Describe):
+        return {"size_bytes": len(content), **to_plain(analysis.description), **_task_fields(model)}, None
+    assert isinstance(job, Report)
+    if known:
+        analysis.delegate_check = known.delegate_check
+    timings = [Timing.from_plain(timing) for timing in job.timings]
+    explained = (analysis.advice if job.as_advice else analysis.report)(job.choice, timings)
+    findings = (
+        None if known else Findings(content if len(content) <= _MAX_KEPT_BYTES else None, analysis.delegate_check)
+    )
+    return to_json({"model_id": job.model_id, **json_fields(explained)}), findings
+
+
+def _task_fields(model: Model) -> dict[str, Any]:
+    """The task and the metadata, kept short, since the server reads and checks a model's record all the time."""
+    found: dict[str, Any] = to_plain(task_info(model, read_metadata(model)))
+    for name, value in (found["metadata"] or {}).items():
+        if len(to_json(value)) > _MAX_METADATA_BYTES:
+            found["metadata"][name] = None
+    return found
+
+
+def _read_all(descriptor: int) -> bytes:
+    with os.fdopen(descriptor, "rb", buffering=0) as file:
+        file.seek(0)
+        return file.readall()

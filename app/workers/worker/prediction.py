@@ -1,0 +1,46 @@
+"""A request for predictions, as work that takes turns with a worker's other work."""
+
+import time
+from collections.abc import Generator
+
+import numpy as np
+import orjson
+
+from litesplit.engine.requests import File, Files, RunOptions
+from litesplit.engine.results import json_fields, to_json
+from litesplit.engine.runner import ModelRunner
+from litesplit.engine.tasks.files import decoding_inputs
+from litesplit.engine.tasks.predictor import Predictor
+from litesplit.engine.tasks.preparing import prepared_inputs, text_name
+from litesplit.errors import TooLarge
+from litesplit.workers.ipc.messages import Call, Predict, Predicted
+
+
+def predicting(call: Call, job: Predict, runner: ModelRunner) -> Generator[object, None, Predicted]:
+    files = {name: Files([File(name, content.tobytes())]) for name, content in job.other_inputs.items()}
+    others = yield from decoding_inputs(runner, runner.signature(job.signature), files)
+    predictor = Predictor(runner, RunOptions(job.signature, job.choice, job.precision), job.settings, job.saved, others)
+    inputs = ((text_name(x), x) if isinstance(x, str) else (x[0], x[1].data) for x in job.inputs)
+    # One buffer, since orjson leaves kilobytes of spare room in each small result.
+    results, limits, count, seconds, resumed = bytearray(), runner.limits, 0, 0.0, time.monotonic()
+    for result in predictor.predicting(prepared_inputs(predictor, inputs), call.deadline):
+        if result:
+            results += b"," * bool(results) + to_json(result)
+            if len(results) > limits.max_reply_bytes:
+                raise TooLarge(f"The results take more bytes than {limits.named('max_reply_bytes')}: ask for less.")
+            if (count := count + 1) > limits.max_samples:
+                raise TooLarge(f"The inputs give more results than {limits.named('max_samples')}: send less at once.")
+        seconds += time.monotonic() - resumed
+        yield None
+        resumed = time.monotonic()
+    reply = json_fields(predictor.summary(()))
+    execution = {
+        "target": job.choice.target,
+        "precision": job.precision.value,
+        "batch_size": predictor.largest_batch,
+        "queue_ms": round(1000 * (time.monotonic() - call.sent - seconds), 3),
+        "compute_ms": round(1000 * seconds, 3),
+        "partitions": [json_fields(partition) for partition in reply.pop("partitions")],
+    }
+    reply |= {"results": orjson.Fragment(b"".join((b"[", results, b"]"))), "execution": execution}
+    return Predicted(np.frombuffer(to_json({"model_id": job.model_id, **reply}), np.uint8), execution, count)

@@ -1,0 +1,230 @@
+"""Slices and turns, in an inference worker that runs in this process, one turn at a time."""
+
+import io
+import time
+from itertools import count
+from types import SimpleNamespace
+from unittest.mock import Mock
+
+import numpy as np
+import pytest
+
+from litesplit.config import Config, Limits
+from litesplit.engine.backends.torch.device import open_device
+from litesplit.engine.precision import Precision
+from litesplit.engine.requests import Choice, File, Files, RunOptions
+from litesplit.engine.tasks.ranking import top_of_request
+from litesplit.errors import DeadlineExceeded, TooLarge
+from litesplit.workers.ipc.messages import Call, Compare, Infer, Step
+from litesplit.workers.pool.routing import Pool
+from litesplit.workers.worker import inference, pace
+from litesplit.workers.worker.pace import Pace
+from tests.engine.stand_ins import HostGraphApi, replaying
+from tests.graphs import accumulator, counting_loop, interrupted, lookup, scaler
+
+MODELS = {"a": scaler(2), "b": scaler(3), "lookup": lookup(), "split": interrupted(), "loop": counting_loop()}
+MODELS["total"] = accumulator()
+TARGETS = "torch", "cpu"
+
+
+class Worker:
+    """Every turn is over at its first pause, and a slice on torch has four rows."""
+
+    def __init__(self, monkeypatch, device=None, **limits):
+        monkeypatch.setattr(inference, "open_own_device", lambda *_: device or open_device("cpu"))
+        monkeypatch.setattr(inference, "ModelStore", lambda _: Mock(content=MODELS.get))
+        monkeypatch.setattr(inference, "TURN_SECONDS", -1)
+        monkeypatch.setattr(pace, "MAX_ROWS", 4)
+        monkeypatch.setattr(pace, "_MAPPED_SECONDS", 1e6)
+        spec = SimpleNamespace(device="cpu", threads=1, workers_on_device=1)
+        self.role = inference.InferenceWorker(Config("", limits=Limits(**limits)), spec, Mock())
+        self.role.cache.trim = Mock()
+        self.ids, self.replies = count(), {}
+
+    def ask(self, model, inputs, target="torch", seconds=600, signature="default", **fields):
+        job = Infer(model, signature, inputs, Choice(target), Precision.EXACT, **fields)
+        self.role.accept(call := Call(next(self.ids), job, time.monotonic(), time.monotonic() + seconds), None)
+        return call.call_id
+
+    def turns(self, most):
+        for _ in range(most):
+            self.replies |= {reply.call_id: reply for reply in self.role.advance()}
+
+    def reply(self, call_id):
+        while call_id not in self.replies:
+            assert self.role.has_work
+            self.turns(1)
+        return self.replies[call_id]
+
+    def is_empty(self):
+        role = self.role
+        return not (role.has_work or role.requests or role.half_done or role.held_back or role.later_steps)
+
+
+@pytest.fixture
+def worker(monkeypatch):
+    return Worker(monkeypatch)
+
+
+def samples(rows):
+    return {"x": np.arange(2 * rows, dtype=np.float32).reshape(rows, 2)}
+
+
+def files(rows):
+    def saved(row):
+        np.save(content := io.BytesIO(), row[None])
+        return File("x.npy", content.getvalue())
+
+    return {"x": Files([saved(row) for row in samples(rows)["x"]])}
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("large", [samples, files])
+@pytest.mark.parametrize(("model", "factor"), [("a", 2), ("b", 3)], ids=["same model", "other model"])
+@pytest.mark.parametrize("head_start", [0, 9])
+def test_a_small_request_waits_one_turn_behind_large_ones(worker, target, large, model, factor, head_start):
+    behind = [worker.ask("a", large(40), target) for _ in range(3)]
+    worker.turns(head_start)
+    small = worker.ask(model, samples(1), target)
+    worker.turns(2)
+    assert list(worker.replies) == [small]
+    assert worker.replies[small].result.outputs["y"].tolist() == [[0, factor]]
+    for call_id in behind:
+        assert np.array_equal(worker.reply(call_id).result.outputs["y"].reshape(40, 2), 2 * samples(40)["x"])
+    assert worker.is_empty()
+
+
+@pytest.mark.parametrize("target", [*TARGETS, "litert-gpu"])
+@pytest.mark.parametrize("has_graphs", [False, True], ids=["cpu", "as on a gpu"])
+def test_slices_give_what_the_whole_gives(monkeypatch, target, has_graphs):
+    worker = Worker(monkeypatch, replaying(HostGraphApi()) if has_graphs else None)
+    inputs = [{"x": np.random.default_rng(n).random((n, 8, 8, 4), np.float32)} for n in (23, 2, 9)]
+    calls = [worker.ask("split", each, target, top_k=2) for each in inputs]
+    for each, got in zip(inputs, [worker.reply(call_id).result for call_id in calls], strict=True):
+        runner = worker.role.cache.get("split")
+        whole = runner.request(each, RunOptions(None, Choice(target), Precision.EXACT))
+        list(runner.start([whole]))
+        ((name, wanted),) = runner.result(whole).outputs.items()
+        np.testing.assert_allclose(got.outputs[name], wanted, rtol=1e-5)
+        assert got.outputs[name].shape == wanted.shape and got.samples == len(wanted)
+        best = [[ranking[0]["score"] for ranking in top[name]] for top in (got.top, top_of_request(runner, whole, 2))]
+        np.testing.assert_allclose(*best, rtol=1e-5)
+        assert all(ran["mapped"] == (ran["backend"] == "torch") for ran in got.execution["partitions"])
+    assert worker.is_empty()
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("position", [0, 9])
+def test_a_fault_names_its_sample_in_the_whole_request_and_ends_it(worker, target, position):
+    indices = np.zeros((400, 1), np.int32)
+    indices[position] = 7
+    call_id = worker.ask("lookup", {"i": indices}, target)
+    worker.turns(20)
+    assert str(worker.replies[call_id].error).startswith(f"Sample {position}:")
+    assert worker.is_empty()
+
+
+def test_a_reply_that_is_too_large_is_refused_before_it_is_all_computed(monkeypatch):
+    call_id = (worker := Worker(monkeypatch, max_reply_bytes=50)).ask("a", samples(400))
+    worker.turns(5)
+    assert isinstance(worker.replies[call_id].error, TooLarge)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("large", [samples, files])
+@pytest.mark.parametrize("has_left", [False, True], ids=["deadline", "hung up"])
+def test_work_that_nobody_waits_for_stops_and_harms_no_sequence(worker, monkeypatch, target, large, has_left):
+    step = {"signature": "add", "seconds": 6000}
+    worker.reply(worker.ask("total", {"i": np.int32([0])}, step=Step("s", True, False), **step))
+    call_id = worker.ask("a", large(400), target)
+    worker.turns(3)
+    if has_left:
+        worker.role.cancel(call_id)
+    else:
+        monkeypatch.setattr(inference, "time", SimpleNamespace(monotonic=lambda: time.monotonic() + 601))
+        monkeypatch.setattr(worker.role.sequences, "expire", Mock())
+    worker.turns(2)
+    assert worker.is_empty()
+    assert call_id not in worker.replies if has_left else isinstance(worker.replies[call_id].error, DeadlineExceeded)
+    following = worker.ask("total", {"i": np.int32([1])}, step=Step("s", False, True), **step)
+    assert worker.reply(following).result.outputs["total"] == [103]
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_a_short_deadline_never_shortens_what_the_supervisor_allows(worker, target):
+    worker.reply(worker.ask("a", samples(9), target, seconds=30))
+    assert {call.args for call in worker.role.heartbeat.beat.mock_calls} == {(worker.role.config.timeout,)}
+
+
+def test_half_done_requests_that_hold_too_much_finish_in_order(monkeypatch):
+    worker = Worker(monkeypatch, worker_memory_bytes=4 * 64)
+    worker.reply(worker.ask("a", samples(1)))
+    first, second = worker.ask("a", samples(80)), worker.ask("a", samples(40))
+    worker.reply(first)
+    assert worker.role.requests[second].rows_done <= 8
+    assert np.array_equal(worker.reply(second).result.outputs["y"], 2 * samples(40)["x"])
+
+
+def slices(fixed, each, rows=4000, learnt=None):
+    """The slices of a request, where a batch takes `fixed` seconds, and `each` more for each row."""
+    (learnt := learnt or Pace()).record(1, 8, fixed + each, is_mapped=True)
+    sizes = []
+    while rows:
+        sizes.append(size := learnt.slice_rows(rows, 8))
+        learnt.record(size, 8, fixed + each * size, is_mapped=True)
+        rows -= size
+    return sizes
+
+
+@pytest.mark.parametrize(
+    ("fixed", "each", "size"),
+    [(0.005, 0.0001, 256), (0.5, 0.0001, 256), (0, 0.01, 8), (0, 0.09, 2)],
+    ids=["a gpu", "a slow call whatever its rows", "a small model on a cpu", "a large one"],
+)
+def test_slices_settle_at_the_size_that_suits_the_device(fixed, each, size):
+    assert slices(fixed, each)[-2] == size
+
+
+def test_single_requests_do_not_shrink_a_gpus_slices_and_larger_samples_do():
+    slices(0.02, 0.0001, learnt=(learnt := Pace()))
+    assert slices(0.02, 0.0001, learnt=learnt)[0] == 256
+    assert learnt.slice_rows(1000, 8 * 16) == 16
+
+
+def test_requests_go_round_a_worker_that_is_in_a_long_call():
+    def link(models, is_stalled):
+        return Mock(load=0, is_stalled=is_stalled, status=Mock(role="inference", state="ready", models=models))
+
+    links = [link(["a"], True), link([], False)]
+    assert Pool(links, Limits())._least_busy("inference", "a") is links[1]
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_a_batch_that_is_slower_than_its_pace_gives_way_between_rows(worker, target):
+    def loops(limits):
+        return {"x": np.ones((len(limits), 2), np.float32), "limit": np.int32(limits)}
+
+    worker.reply(worker.ask("loop", loops([1] * 8), target))
+    diverging = worker.ask("loop", loops([1, 2, 3, 4]), target)
+    worker.turns(1)
+    worker.reply(worker.ask("b", samples(1), target))
+    assert worker.role.requests[diverging].rows_started == 4
+    assert worker.reply(diverging).result.outputs["y"][:, 0].tolist() == [2, 4, 8, 16]
+
+
+def test_a_loop_on_torch_reports_each_turn_to_the_supervisor(worker):
+    worker.reply(worker.ask("loop", {"x": np.ones(2, np.float32), "limit": np.int32([50]).reshape(())}))
+    assert worker.role.heartbeat.beat.call_count > 50
+
+
+def test_a_comparison_takes_turns_and_stops_when_its_caller_leaves(worker):
+    job = Compare("split", "default", None, Choice(), Precision.EXACT)
+    for call_id in 100, 101:
+        worker.role.accept(Call(call_id, job, time.monotonic(), time.monotonic() + 600), None)
+    worker.turns(2)
+    small = worker.ask("split", {"x": np.ones((1, 8, 8, 4), np.float32)})
+    worker.turns(1)
+    assert list(worker.replies) == [small]
+    worker.role.cancel(100)
+    assert b'"agrees":true' in worker.reply(101).result
+    assert worker.is_empty() and 100 not in worker.replies

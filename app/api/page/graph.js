@@ -1,142 +1,174 @@
-import { layout } from "./dagre.js";
-import { byId, counted, fill, svg, typed } from "./dom.js";
+// The drawing of one subgraph. It is one stop for Tab, and the arrow keys move through its nodes.
+
+import { amend } from "./address.js";
+import { byId, fill, html, onSubmit, svg } from "./dom.js";
 import { drawnNodes, runs } from "./folding.js";
+import { counted, typed } from "./format.js";
+import { arrange } from "./layout.js";
+import { placement, placementLabels, sidesOf } from "./placement.js";
+import { Viewport } from "./viewport.js";
 
-const MARGIN = 20;
 const MOST_PORTS = 24;
-// The layout's time grows with the rows that edges pass. Edges beyond this many are drawn straight.
-const MOST_ROUTED_ROWS = 4000;
-const MOST_EDGES = 3000;
+const BOX_HEIGHT = 36;
+const ZOOM_STEP = 1.4;
+const shortened = (text) => (text.length > 34 ? `…${text.slice(-33)}` : text);
+const viewport = new Viewport(byId("canvas"), byId("graph"));
+let drawing;
 
-export const placement = (node) => (node.delegated ? "delegated" : node.supported ? "passed-over" : "refused");
-const shortened = (text) => (text.length > 30 ? `…${text.slice(-29)}` : text);
-
-export class Picture {
-  zoom = 1;
-
-  constructor(onChoose) {
-    this.onChoose = onChoose;
-  }
-
-  show(subgraph) {
-    this.subgraph = subgraph;
-    this.nodes = drawnNodes(subgraph);
+class Drawing {
+  constructor(subgraph, target) {
+    Object.assign(this, { subgraph, target, nodes: drawnNodes(subgraph) });
     this.partitionOf = new Map(subgraph.partitions.flatMap(({ nodes }, index) => nodes.map((node) => [node, index])));
-    const delegated = subgraph.partitions.filter((partition) => partition.delegated);
-    this.shades = new Map(delegated.map((partition, position) => [partition, position % 4]));
-    const undrawn = subgraph.nodes.length - this.nodes.length;
-    fill(byId("undrawn"), undrawn > 0 && `Not drawn: ${counted(undrawn, "DEQUANTIZE node")} for constant weights.`);
-    this.draw();
-    byId("canvas").scrollTo((this.size.width * this.zoom - byId("canvas").clientWidth) / 2, 0);
   }
 
+  /** Only the folds around the node `opened` are open. */
   draw(opened) {
-    const port = (index) => ({ tensor: this.subgraph.tensors[index] });
-    const inputs = this.subgraph.inputs.slice(0, MOST_PORTS).map((i) => ({ ...port(i), reads: [], writes: [i] }));
-    const outputs = this.subgraph.outputs.slice(0, MOST_PORTS).map((i) => ({ ...port(i), reads: [i], writes: [] }));
-    const bodies = runs(this.nodes, this.partitionOf, opened).map((run) => ({
+    const { inputs, outputs, tensors } = this.subgraph;
+    const port = (index, reads, writes) => ({ lines: [tensors[index].name, typed(tensors[index])], reads, writes });
+    const body = (run) => ({
       run,
+      lines: this.lines(run),
       reads: run.flatMap((node) => node.inputs),
       writes: run.flatMap((node) => node.outputs),
-    }));
-    this.boxes = [...inputs, ...bodies, ...outputs].map((box, index) => {
-      const lines = this.lines(box).map(shortened);
-      const width = 20 + Math.max(8.6 * lines[0].length, 6 * lines[1].length);
-      return { ...box, lines, v: `${index}`, width, height: 36 };
     });
-    const edges = edgesBetween(this.boxes);
-    const state = {};
-    layout(this.boxes, edges.filter((edge) => edge.isRouted), { nodesep: 18, ranksep: 22 }, state);
-    this.size = { width: (state.width || 0) + 2 * MARGIN, height: (state.height || 0) + 2 * MARGIN };
-    byId("graph").setAttribute("viewBox", `${-MARGIN} ${-MARGIN} ${this.size.width} ${this.size.height}`);
-    fill(byId("graph"), edges.map((edge) => drawnEdge(edge, this.boxes)), this.boxes.map((box) => this.drawnBox(box)));
-    byId("refold").hidden = !opened;
-    this.magnify(1);
-  }
-
-  lines({ tensor, run }) {
-    if (tensor) return [tensor.name, typed(tensor)];
-    const [first] = run;
-    if (run.length > 1) {
-      return [counted(run.length, "node"), `${run.filter((node) => node.delegated).length} delegated · click to open`];
+    this.boxes = [
+      ...inputs.slice(0, MOST_PORTS).map((index) => port(index, [], [index])),
+      ...runs(this.nodes, this.partitionOf, opened).map(body),
+      ...outputs.slice(0, MOST_PORTS).map((index) => port(index, [index], [])),
+    ];
+    for (const box of this.boxes) {
+      box.lines = box.lines.map(shortened);
+      Object.assign(box, {
+        width: 20 + Math.max(8.6 * box.lines[0].length, 6 * box.lines[1].length),
+        height: BOX_HEIGHT,
+      });
     }
-    const output = this.subgraph.tensors[first.outputs[0]];
-    return [first.op, `#${first.index}  ${output ? output.shape.join("×") : ""}`];
+    const edges = arrange(this.boxes).map((d) => svg("path", { class: "edge", d }));
+    for (const box of this.boxes) box.element = this.drawnBox(box);
+    fill(
+      byId("graph"),
+      edges,
+      this.boxes.map(({ element }) => element),
+    );
+    viewport.measure();
   }
 
-  drawnBox(box) {
-    const { x, y, width, height, run, lines } = box;
-    const attributes = { transform: `translate(${x} ${y})`, ...(run ? this.behaviour(run) : { class: "box port" }) };
-    const frame = svg("rect", { x: -width / 2, y: -height / 2, width, height, rx: run ? 6 : 18 });
-    box.element = svg("g", attributes, frame, svg("text", { y: -2 }, lines[0]), svg("text", { y: 11 }, lines[1]));
-    return box.element;
-  }
-
-  behaviour(run) {
+  lines(run) {
     const [first] = run;
-    const kind = run.every((node) => node.delegated === first.delegated) ? placement(first) : "mixed";
-    const shade = this.shades.get(this.subgraph.partitions[this.partitionOf.get(first.index)]) ?? 0;
-    const click = () => this.onChoose(first.index);
-    return {
-      class: `box ${kind} shade-${shade} ${run.length > 1 ? "fold" : ""}`,
-      "data-node": first.index,
-      role: "button",
-      tabindex: 0,
-      click,
-      keydown: (event) => event.key === "Enter" && click(),
-    };
+    if (run.length === 1)
+      return [first.op, `#${first.index}  ${this.subgraph.tensors[first.outputs[0]]?.shape.join("×") ?? ""}`];
+    const { gpu, cpu } = sidesOf(this.target);
+    const delegated = run.filter((node) => placement(this.subgraph, node) === "delegated").length;
+    const sides = this.subgraph.cpu_nodes ? `${delegated} ${gpu}, ${run.length - delegated} ${cpu} · ` : "";
+    return [counted(run.length, "node"), `${sides}click to open`];
   }
 
-  reveal(node) {
-    const around = () => this.boxes.find((box) => box.run?.includes(node));
-    if (around()?.run.length > 1) this.draw(node);
-    byId("graph").querySelector(".chosen")?.classList.remove("chosen");
-    const element = around()?.element;
-    if (!element) return;
-    element.classList.add("chosen");
-    const [box, view] = [element, byId("canvas")].map((part) => part.getBoundingClientRect());
-    if (box.top < view.top || box.bottom > view.bottom || box.left < view.left || box.right > view.right) {
-      element.scrollIntoView({ block: "center", inline: "center" });
-    }
+  /** A fold that holds several kinds of node has a band for each, as wide as its share. */
+  drawnBox({ x, y, width, height, run = [], lines }) {
+    const kinds = Map.groupBy(run, (node) => placement(this.subgraph, node));
+    const frame = { x: -width / 2, y: -height / 2, width, height };
+    let start = frame.x;
+    const bands = [...(kinds.size > 1 ? kinds : [])]
+      .sort(([a], [b]) => a.localeCompare(b))
+      .map(([kind, { length }]) => {
+        const share = (width * (length / run.length + 0.1)) / (1 + 0.1 * kinds.size);
+        return svg("rect", { ...frame, class: `band ${kind}`, x: (start += share) - share, width: share });
+      });
+    const kind = kinds.size > 1 ? "mixed" : ([...kinds.keys()][0] ?? "port");
+    return svg(
+      "g",
+      {
+        class: `box ${kind} ${run.length > 1 ? "fold" : ""}`,
+        transform: `translate(${x} ${y})`,
+        click: run.length > 0 && (() => amend({ node: run[0].index })),
+      },
+      bands,
+      svg("rect", { ...frame, rx: run.length ? 5 : height / 2 }),
+      svg("text", { y: -2 }, lines[0]),
+      svg("text", { y: 11 }, lines[1]),
+    );
   }
 
-  magnify(factor) {
-    const canvas = byId("canvas");
-    const before = this.zoom;
-    this.zoom = Math.min(Math.max(before * factor, 0.05), 3);
-    const centred = (offset, length) => ((offset + length / 2) * this.zoom) / before - length / 2;
-    const place = [centred(canvas.scrollLeft, canvas.clientWidth), centred(canvas.scrollTop, canvas.clientHeight)];
-    for (const side of ["width", "height"]) byId("graph").setAttribute(side, this.size[side] * this.zoom);
-    canvas.scrollTo(...place);
+  /** A node that unpacks weights is not drawn, and its place is that of the first node to read them. */
+  standIn(node) {
+    if (!node || this.nodes.includes(node)) return node;
+    return this.nodes.find(({ inputs }) => inputs.includes(node.outputs[0]) || inputs.includes(node.inputs[0]));
+  }
+
+  boxOf(node) {
+    return this.boxes.find(({ run }) => run?.includes(node));
+  }
+
+  mark(name, nodes) {
+    const marked = new Set(nodes);
+    for (const { run = [], element } of this.boxes)
+      element.classList.toggle(
+        name,
+        run.some((node) => marked.has(node)),
+      );
+  }
+
+  choose(node) {
+    this.chosen = this.standIn(node);
+    if (this.boxOf(this.chosen)?.run.length > 1) this.draw(this.chosen);
+    this.mark("chosen", [this.chosen]);
+    if (this.chosen) viewport.bringIntoView(this.boxOf(this.chosen).element);
+  }
+
+  step(distance) {
+    const next = this.nodes[Math.min(Math.max(this.nodes.indexOf(this.chosen) + distance, 0), this.nodes.length - 1)];
+    if (next) amend({ node: next.index });
   }
 }
 
-function edgesBetween(boxes) {
-  const writers = new Map(boxes.flatMap((box, index) => box.writes.map((tensor) => [tensor, index])));
-  writers.delete(-1);
-  const pairs = boxes.flatMap((box, to) =>
-    [...new Set(box.reads.map((tensor) => writers.get(tensor)))].filter((from) => from < to).map((from) => [from, to]),
+function showLegend({ subgraph, target, nodes }, hasWrongNodes) {
+  const kinds = new Set(subgraph.nodes.map((node) => placement(subgraph, node)));
+  const keys = Object.entries(placementLabels(target)).filter(([kind]) => kinds.has(kind));
+  const undrawn = subgraph.nodes.length - nodes.length;
+  fill(
+    byId("legend"),
+    keys.map(([kind, label]) => html("span", { class: `key ${kind}` }, label)),
+    hasWrongNodes && html("span", { class: "key wrong" }, "Wrong numbers on ml-drift"),
+    undrawn > 0 && html("span", { class: "faint" }, `Not drawn: ${counted(undrawn, "DEQUANTIZE node")} for weights`),
   );
-  const rows = boxes.map(() => 0);
-  for (const [from, to] of pairs) rows[to] = Math.max(rows[to], rows[from] + 1);
-  const span = ([from, to]) => (rows[from] ? rows[to] - rows[from] : 1);
-  let passed = 0;
-  return pairs
-    .sort((a, b) => span(a) - span(b))
-    .slice(0, MOST_EDGES)
-    .map((pair) => ({
-      v: `${pair[0]}`,
-      w: `${pair[1]}`,
-      isRouted: (passed += span(pair)) <= MOST_ROUTED_ROWS,
-      ...{ minlen: 1, weight: 1, width: 0, height: 0, labeloffset: 10, labelpos: "r" },
-    }));
 }
 
-function drawnEdge(edge, boxes) {
-  const [first, ...rest] = edge.points ?? [boxes[edge.v], boxes[edge.w]];
-  const curves = rest.map(({ x, y }, index) => {
-    const next = rest[index + 1];
-    return next ? `Q${x} ${y} ${(x + next.x) / 2} ${(y + next.y) / 2}` : `L${x} ${y}`;
-  });
-  return svg("path", { class: "edge", d: `M${first.x} ${first.y}${curves.join("")}` });
+/** `chosen` is a node's index or undefined, and `wrong` holds those of the nodes that give wrong numbers. */
+export function showGraph(subgraph, target, chosen, wrong) {
+  const isNew = drawing?.subgraph !== subgraph;
+  if (isNew) drawing = new Drawing(subgraph, target);
+  showLegend(drawing, wrong.length > 0);
+  if (isNew) {
+    drawing.draw();
+    viewport.fitReadably();
+  }
+  drawing.choose(subgraph.nodes[Number(chosen)]);
+  drawing.mark(
+    "wrong",
+    wrong.map((index) => subgraph.nodes[index]),
+  );
 }
+
+function reset() {
+  drawing.draw();
+  amend({ node: "" });
+  viewport.fitReadably();
+}
+
+const TOOLS = {
+  smaller: () => viewport.magnify(1 / ZOOM_STEP),
+  larger: () => viewport.magnify(ZOOM_STEP),
+  fit: () => viewport.fitWhole(),
+  reset,
+};
+const STEPS = { ArrowDown: 1, ArrowRight: 1, ArrowUp: -1, ArrowLeft: -1, Home: -Infinity, End: Infinity };
+const KEYS = { "-": TOOLS.smaller, "+": TOOLS.larger, "=": TOOLS.larger, f: TOOLS.fit, Escape: reset };
+
+for (const [id, action] of Object.entries(TOOLS)) byId(id).addEventListener("click", action);
+onSubmit(byId("find"), () => amend({ node: byId("find").elements.node.value }));
+byId("canvas").addEventListener("keydown", (event) => {
+  const action = event.key in STEPS ? () => drawing.step(STEPS[event.key]) : KEYS[event.key];
+  if (!action || event.ctrlKey || event.metaKey || event.altKey) return;
+  event.preventDefault();
+  action();
+});

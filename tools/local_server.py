@@ -36,11 +36,17 @@ class Server:
 
     @property
     def log(self) -> str:
-        return (self.folder / "log").read_text()
+        """Its finished lines: the file can be read in the middle of a write."""
+        written = (self.folder / "log").read_bytes()
+        return written[: written.rfind(b"\n") + 1].decode()
 
     @property
     def port(self) -> int | None:
         return self.http.base_url.port
+
+    @property
+    def grpc_address(self) -> str:
+        return f"127.0.0.1:{re.findall(r'gRPC on [^ ]+:([0-9]+)', self.log)[0]}"
 
     def is_settled(self) -> bool:
         if self.process.poll() is not None:

@@ -58,7 +58,8 @@ async def model_metadata(service: Service, name: str, signature_key: str | None)
 
 
 async def model_config(service: Service, name: str, signature_key: str | None) -> dict[str, Any]:
-    chosen = v2_signature(await service.catalog.cached_record(name), signature_key)
+    record, limits = await service.catalog.cached_record(name), service.config.limits
+    chosen = v2_signature(record, signature_key)
     batches = takes_batches(chosen)
 
     def entry(tensor: dict[str, Any]) -> dict[str, Any]:
@@ -66,11 +67,12 @@ async def model_config(service: Service, name: str, signature_key: str | None) -
         return {"name": tensor["name"], "data_type": f"TYPE_{kind}", "dims": tensor["shape"][batches:]}
 
     tensors = {side: [entry(tensor) for tensor in chosen[f"{side}s"]] for side in ("input", "output")}
-    batching = (
-        {"max_batch_size": service.config.limits.max_samples, "dynamic_batching": {}}
-        if batches
-        else {"max_batch_size": 0}
-    )
+    batching: dict[str, Any] = {"max_batch_size": limits.max_samples if batches else 0}
+    # A configuration has one scheduler at most.
+    if record.get("stateful"):
+        batching["sequence_batching"] = {"max_sequence_idle_microseconds": limits.sequence_idle_seconds * 1_000_000}
+    elif batches:
+        batching["dynamic_batching"] = {}
     return {"name": name, "platform": "tflite", **tensors, **batching}
 
 
@@ -114,15 +116,15 @@ async def _models_by_name(service: Service) -> list[tuple[str, Record]]:
 
 
 async def repository_index(service: Service, only_ready: bool) -> list[dict[str, str]]:
+    named, totals = await _models_by_name(service), service.usage.totals()
+    reasons = [
+        (name, model["problem"] or ("unloaded" if totals.is_unloaded(model["id"], name) else ""))
+        for name, model in named
+    ]
     return [
-        {
-            "name": name,
-            "version": VERSION,
-            "state": "READY" if model["runnable"] else "UNAVAILABLE",
-            "reason": model["problem"] or "",
-        }
-        for name, model in await _models_by_name(service)
-        if model["runnable"] or not only_ready
+        {"name": name, "version": VERSION, "state": "UNAVAILABLE" if reason else "READY", "reason": reason}
+        for name, reason in reasons
+        if not (reason and only_ready)
     ]
 
 
@@ -141,7 +143,7 @@ async def load(service: Service, name: str, content: bytes | None) -> None:
         # A bundle's models get names of their own.
         if "id" not in uploaded:
             return
-    await service.runnable(name)
+    service.usage.note_loaded((await service.runnable(name))["id"])
 
 
 def request_settings(given: V2Parameters | None) -> V2Parameters:
@@ -189,6 +191,7 @@ def execution_parameters(inferred: Inferred) -> dict[str, Any]:
     """The reply's `execution` as flat parameters, since a parameter's value cannot be a list."""
     flat, parts = inferred.execution.copy(), inferred.execution["partitions"]
     flat["partitions"] = ",".join([f"{part['backend']}/{part['device']}/{part['tier']}" for part in parts])
+    flat["model_id"] = inferred.model_id
     flat["fused_nodes"] = sum([part["fused_nodes"] for part in parts])
     if notes := [part["note"] for part in parts if "note" in part]:
         flat["note"] = " ".join(notes)

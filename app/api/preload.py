@@ -28,10 +28,13 @@ def _files(paths: Sequence[Path]) -> Iterator[Path]:
         yield from sorted(found)
 
 
-async def preload(config: Config, specs: Sequence[WorkerSpec], counters: Counters) -> None:
-    """Store the files of `--load`. A bad file in a folder is skipped, but one that was named stops the server."""
+async def preload(config: Config, specs: Sequence[WorkerSpec], counters: Counters) -> list[str]:
+    """Store the files of `--load`, and return a name or id for each model.
+
+    A bad file in a folder is skipped, but one that was named stops the server.
+    """
     pool = Pool([LocalLink(spec) for spec in specs if spec.role == INSPECTION], config.limits)
-    catalog, taken = Catalog(config, pool, counters), set[str]()
+    catalog, taken, loaded = Catalog(config, pool, counters), set[str](), []
     try:
         for path in dict.fromkeys(_files(config.load)):
             taken.add(name := name_from(path.stem, taken))
@@ -46,5 +49,7 @@ async def preload(config: Config, specs: Sequence[WorkerSpec], counters: Counter
                 continue
             for model in uploaded.get("models", [uploaded]):
                 log.info("Loaded %s as %s", path, ", ".join(model["names"]))
+                loaded.append(name if name in model["names"] else model["id"])
     finally:
         pool.close()
+    return loaded

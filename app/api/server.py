@@ -5,8 +5,11 @@ import ipaddress
 import logging
 import resource
 import socket
+from contextlib import ExitStack
+from dataclasses import replace
 
 from litesplit.api.counters import Counters, new_counters
+from litesplit.api.grpc.startup import grpc_server_class, host_and_port, reserve_port
 from litesplit.api.http.processes import BACKLOG, serve_http
 from litesplit.api.preload import preload
 from litesplit.config import Config
@@ -23,7 +26,11 @@ def run_server(config: Config) -> None:
     configure_logging()
     _raise_open_file_limit()
     devices = worker_devices(config)
-    with _listen(config) as listener:
+    with _listen(config) as listener, ExitStack() as held:
+        if config.grpc_port is not None:
+            grpc_server_class()
+            reserved = held.enter_context(reserve_port(listener, config.grpc_port))
+            config = replace(config, grpc_port=reserved.getsockname()[1])
         try:
             ModelStore(config.store).prepare()
         except StoreUnavailable as error:
@@ -37,9 +44,12 @@ def run_server(config: Config) -> None:
         with Supervisor(config, devices) as supervisor:
             counters = new_counters(config.http_workers)
             if config.load:
-                asyncio.run(preload(config, supervisor.specs, Counters(counters, 0)))
+                loaded = asyncio.run(preload(config, supervisor.specs, Counters(counters, 0)))
+                config = replace(config, warm=(*loaded, *config.warm))
             host, port = listener.getsockname()[:2]
-            address = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+            address = f"http://{host_and_port(host, port)}"
+            if config.grpc_port:
+                address += f" and gRPC on {host_and_port(host, config.grpc_port)}"
             where = ", ".join(devices) or "the Ray cluster"
             log.info("Serving %s with workers on %s, and the store %s", address, where, config.store)
             serve_http(config, supervisor.specs, listener, counters)

@@ -3,21 +3,28 @@
 import asyncio
 import time
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import IO, Any
 
 from litesplit.api.catalog import Catalog
-from litesplit.api.codec.schemas import CompareRequest, PlanFields, StepFields
-from litesplit.api.uploads import add_file, temporary_file
+from litesplit.api.codec.schemas import CompareRequest, FixRequest, PlanFields, StepFields, VerifyRequest
+from litesplit.api.rollouts import Rollouts
+from litesplit.api.uploads import add_file, check_name, temporary_file
 from litesplit.api.usage import Usage
+from litesplit.api.warming import Warmer
 from litesplit.config import Config
 from litesplit.engine.dtypes import Array, DType
+from litesplit.engine.precision import Precision
 from litesplit.engine.requests import Files, TargetName
+from litesplit.engine.results import Fixed, json_fields, to_json
 from litesplit.engine.signatures import check_input_names, choose_signature
 from litesplit.errors import MalformedRequest, NotRunnable, NoWorker, Quarantined
 from litesplit.store.models import Record
+from litesplit.store.names import MODEL_ID
 from litesplit.workers.ipc.messages import Compare, Infer, Inferred, Report, Step, Tune
 from litesplit.workers.pool.routing import Pool
+from litesplit.workers.side_jobs import Fix, Subject, Verify
+from litesplit.workers.side_process import SideProcess
 
 Signature = dict[str, Any]
 
@@ -28,19 +35,28 @@ class Service:
     pool: Pool
     catalog: Catalog
     usage: Usage
-    buffered_bytes: int = 0
+    side_process: SideProcess = field(default_factory=SideProcess)
+    rollouts: Rollouts = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.rollouts = Rollouts(self.catalog, Warmer(self.config, self.pool, self.catalog), self.usage)
 
     def check_ready(self) -> None:
-        if not self.pool.is_ready:
-            raise NoWorker("No worker is ready yet: try again shortly, and see /workers.")
+        if not (self.pool.is_ready and self.rollouts.warmer.has_started):
+            raise NoWorker("No worker is ready and warm yet: try again shortly, and see /workers.")
 
     async def check_model_ready(self, reference: str) -> None:
-        await self.runnable(reference)
+        await self.catalog.check_ready(record := await self.runnable(reference))
+        if self.usage.totals().is_unloaded(record["id"], reference):
+            raise NotRunnable("The model was unloaded: load it, or send it a request.")
         self.check_ready()
 
     async def upload(self, file: IO[bytes], name: str | None) -> tuple[Record, bool]:
         """Store a model or a bundle. Returns its description, and whether any of its bytes are new."""
-        return await add_file(self.catalog, file, name)
+        uploaded, is_new = await add_file(self.catalog, file, name)
+        for model in uploaded.get("models", [uploaded]):
+            self.usage.note_loaded(model["id"])
+        return uploaded, is_new
 
     async def upload_bytes(self, content: bytes, name: str | None) -> tuple[Record, bool]:
         with temporary_file() as file:
@@ -52,7 +68,8 @@ class Service:
 
     async def unload(self, reference: str) -> None:
         """Free the workers' memory of a model, which stays stored."""
-        self.pool.forget((await self.catalog.record(reference))["id"])
+        self.pool.forget(model_id := (await self.catalog.record(reference))["id"])
+        self.usage.note_unloaded(model_id, reference)
 
     async def explain(self, reference: str, fields: PlanFields, as_advice: bool = False) -> bytes:
         """The report on a model's split, or the advice on it, as JSON."""
@@ -65,28 +82,35 @@ class Service:
 
     async def runnable(self, reference: str) -> Record:
         """The record of a model that can run. Raises if it is unknown, quarantined or not runnable."""
-        record = await self.catalog.cached_record(reference)
-        if record.get("quarantine"):
-            raise Quarantined(record["quarantine"])
-        if not record["runnable"]:
-            raise NotRunnable(record["problem"])
-        return record
+        return _if_runnable(await self.catalog.cached_record(reference))
+
+    async def model_for(self, reference: str, fields: StepFields) -> Record:
+        """The model that runs a request. An open sequence stays on its own, wherever its name has moved since."""
+        if fields.sequence_id is not None and not fields.sequence_start and not MODEL_ID.fullmatch(reference):
+            named, deadline = await self.catalog.cached_record(reference), self.deadline(fields.timeout_ms)
+            own = await self.pool.model_of_sequence(reference, str(fields.sequence_id), named["id"], deadline)
+            return _if_runnable(named) if own == named["id"] else await self.runnable(own)
+        return await self.runnable(reference)
 
     def deadline(self, timeout_ms: float | None = None) -> float:
         return time.monotonic() + (min(timeout_ms / 1000, self.config.timeout) if timeout_ms else self.config.timeout)
 
     async def infer(
         self,
+        reference: str,
         record: Record,
         signature: Signature,
         inputs: Mapping[str, Array | Files],
         fields: StepFields,
         top_k: int = 0,
     ) -> Inferred:
+        """Run the model that `model_for` gave for the id or name `reference`."""
+        check_runnable(signature)
         choice = fields.choice(self.config.target)
         step = None
         if fields.sequence_id is not None:
-            step = Step(str(fields.sequence_id), fields.sequence_start, fields.sequence_end)
+            name = "" if reference == record["id"] else reference
+            step = Step(str(fields.sequence_id), fields.sequence_start, fields.sequence_end, name)
         elif fields.sequence_start or fields.sequence_end:
             raise MalformedRequest("sequence_start and sequence_end need a sequence_id: add one.")
         job = Infer(
@@ -105,18 +129,51 @@ class Service:
         try:
             inferred = await self.pool.infer(job, self.deadline(fields.timeout_ms))
         finally:
-            self.usage.inference_ended(job.model_id, time.monotonic() - start, inferred)
+            self.usage.inference_ended((inferred or job).model_id, time.monotonic() - start, inferred)
         return inferred
 
     async def compare(
         self, record: Record, signature: Signature, inputs: Mapping[str, Array | Files] | None, fields: CompareRequest
     ) -> bytes:
         """A plan's comparison with LiteRT's reference kernels, as JSON. Without inputs, the sample is random."""
+        check_runnable(signature)
         choice = fields.choice(self.config.target)
         precision = fields.precision or choice.default_precision
         job = Compare(record["id"], signature["key"], inputs, choice, precision, fields.tolerance, fields.seed)
         comparison: bytes = await self.pool.compute(job, self.deadline(fields.timeout_ms))
         return comparison
+
+    async def verify(self, record: Record, inputs: Mapping[str, Array | Files] | None, fields: VerifyRequest) -> bytes:
+        """What LiteRT's real GPU accelerator does with the model, as JSON. Without inputs, they are random."""
+        subject = self._subject(record, inputs, fields)
+        job = Verify(subject, Precision(fields.precision), fields.tolerance, fields.seed, fields.bisect)
+        return to_json({"model_id": record["id"], **json_fields(await self.side_process.run(job))})
+
+    async def fix(self, record: Record, inputs: Mapping[str, Array | Files] | None, fields: FixRequest) -> bytes:
+        """Store the fixed model, and return the report as JSON."""
+        if fields.name:
+            check_name(fields.name)
+        shapes = {name: tuple(shape) for name, shape in fields.shapes.items()}
+        job = Fix(self._subject(record, inputs, fields), fields.target, shapes, fields.allow_io_changes, fields.verify)
+        fixed: Fixed = await self.side_process.run(job)
+        tail = (await self.upload_bytes(fixed.tail, None))[0]["id"] if fixed.tail else None
+        stored = (await self.upload_bytes(fixed.content, fields.name))[0]["id"]
+        ids = {"model_id": stored, "original_model_id": record["id"], "tail_model_id": tail}
+        return to_json(ids | json_fields(fixed.report))
+
+    def _subject(
+        self, record: Record, inputs: Mapping[str, Array | Files] | None, fields: VerifyRequest | FixRequest
+    ) -> Subject:
+        deadline = self.deadline(fields.timeout_ms)
+        return Subject(self.config.store, self.config.limits, record["id"], fields.signature, inputs, deadline)
+
+
+def _if_runnable(record: Record) -> Record:
+    if record.get("quarantine"):
+        raise Quarantined(record["quarantine"])
+    if not record["runnable"]:
+        raise NotRunnable(record["problem"])
+    return record
 
 
 def signature_of(record: Record, key: str | None) -> Signature:
@@ -124,7 +181,13 @@ def signature_of(record: Record, key: str | None) -> Signature:
     return signatures[choose_signature(signatures, key)]
 
 
+def check_runnable(signature: Signature) -> None:
+    if problem := signature.get("problem"):
+        raise NotRunnable(problem)
+
+
 def input_types(signature: Signature, given: Collection[str]) -> dict[str, DType]:
+    check_runnable(signature)
     types = {tensor["name"]: DType(tensor["dtype"]) for tensor in signature["inputs"]}
     check_input_names(types, given)
     return types

@@ -12,7 +12,8 @@ from typing import IO
 from litesplit.api.catalog import Catalog
 from litesplit.engine.tflite.archives import is_model
 from litesplit.errors import InvalidModel, MalformedRequest, TooLarge
-from litesplit.store.models import NAME, Record
+from litesplit.store.models import Record
+from litesplit.store.names import NAME
 from litesplit.store.objects import storage_errors
 from litesplit.workers.ipc.messages import Unpack
 

@@ -44,6 +44,11 @@ def _histogram(rows: list[list[float]], bounds: Sequence[float]) -> Histogram:
     return Histogram(list(zip([*map(str, bounds), "+Inf"], counts, strict=False)), summed[-1])
 
 
+def _unloaded_key(model_id: str, reference: str) -> str:
+    """A key has no room for two whole ids."""
+    return f"unloaded {model_id[:16]} {reference}"
+
+
 class Usage:
     def __init__(self, counters: Counters) -> None:
         self._counters = counters
@@ -74,6 +79,12 @@ class Usage:
             use[position] += amount
         use[len(ModelUsage._fields) - 1] = time.time()
 
+    def note_unloaded(self, model_id: str, reference: str) -> None:
+        self._counters.local(_unloaded_key(model_id, reference))[0] = time.time()
+
+    def note_loaded(self, model_id: str) -> None:
+        self._counters.local(f"loaded {model_id}")[0] = time.time()
+
     def totals(self) -> "Totals":
         return Totals(self._counters.all_processes())
 
@@ -90,9 +101,18 @@ class Totals:
     def _of_kind(self, kind: str) -> Iterator[tuple[list[str], list[list[float]]]]:
         return ((key.split()[1:], rows) for key, rows in sorted(self._rows.items()) if key.startswith(f"{kind} "))
 
+    def is_unloaded(self, model_id: str, reference: str) -> bool:
+        """Whether the model was unloaded under that name, or under its id, and has not been loaded or run since."""
+
+        def latest(key: str, position: int = 0) -> float:
+            return max((row[position] for row in self._rows.get(key, ())), default=0)
+
+        unloaded = max(latest(_unloaded_key(model_id, each)) for each in (reference, model_id))
+        return unloaded > max(latest(f"loaded {model_id}"), latest(f"model {model_id}", len(ModelUsage._fields) - 1))
+
     @property
     def requests(self) -> list[tuple[list[str], Histogram]]:
-        """The HTTP requests' latencies, by method, route and status."""
+        """The requests' latencies, by method, route and status."""
         return [(labels, _histogram(rows, SECONDS_BUCKETS)) for labels, rows in self._of_kind("http")]
 
     @property

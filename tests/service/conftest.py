@@ -7,7 +7,7 @@ from tools.local_server import local_server
 
 @pytest.fixture(scope="session")
 def shared_server():
-    with local_server("--device", "cpu", "--workers", 2) as server:
+    with local_server("--device", "cpu", "--workers", 2, "--grpc-port", 0) as server:
         yield server
 
 

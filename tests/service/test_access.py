@@ -36,6 +36,12 @@ def test_an_inference_key_changes_nothing(keyed):
     assert forbidden == {
         ("post", "/models"),
         ("delete", "/models/twice"),
+        ("post", "/models/twice/fix"),
+        ("put", "/models/twice/settings"),
+        ("get", "/models/twice/content"),
+        ("put", "/names/twice"),
+        ("delete", "/names/twice"),
+        ("post", "/names/twice/rollback"),
         ("post", "/v2/repository/models/twice/load"),
         ("post", "/v2/repository/models/twice/unload"),
     }

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,7 +11,7 @@ import httpx
 import psutil
 import pytest
 
-from tests.graphs import scaler
+from tests.graphs import counting_loop, scaler
 from tests.service.client import is_alive, ok, own_server, refused
 from tools.local_server import wait_for
 
@@ -78,6 +79,17 @@ def test_the_requests_of_a_killed_worker_are_answered_by_the_next(api, threads):
         os.kill(worker, signal.SIGKILL)
     assert answers() == [0, 2, 4]
     assert api.metric("worker_restarts_total") == restarts + 1
+
+
+def test_a_stuck_native_call_is_ended_by_the_servers_timeout_and_by_no_callers(tmp_path):
+    (tmp_path / "endless.tflite").write_bytes(counting_loop(step=0))
+    with own_server("--load", tmp_path, timeout=3, max_worker_deaths=1) as api:
+        (worker,), start = api.pids(), time.monotonic()
+        reply = api.infer("endless", {"x": [1, 1], "limit": 1}, target="cpu", timeout_ms=300)
+        refused(reply, 504, "deadline_exceeded")
+        wait_for(lambda: not is_alive(worker))
+        assert time.monotonic() - start > 3
+        wait_for(lambda: ok(api.http.get("/models/endless"))["quarantined"])
 
 
 def test_deleting_a_model_in_use_harms_no_one(api, threads):

@@ -68,6 +68,22 @@ def test_each_input_takes_the_file_of_its_name(api):
     refused(api.send(model, npy([1])), 422, "input_mismatch", "['a', 'b']", "['file']")
 
 
+def test_an_npz_has_an_array_for_each_input(api):
+    net = GraphBuilder()
+    model = api.upload(packed(net.graph(net.op("SUB", net.input((1,), name="a"), net.input((1,), name="b"), name="y"))))
+    both, one = zipped({"b.npy": npy([1]), "a.npy": npy([7])}), zipped({"arr_0.npy": npy([2])})
+    assert ok(api.send(model, both, both))["outputs"]["y"]["data"] == [[6], [6]]
+    assert ok(api.send(model, one, inputs='{"a": [5]}'))["outputs"]["y"]["data"] == [3]
+    refused(api.send(model, one), 422, "input_mismatch", "['a', 'b']", "['arr_0']")
+    assert seen(api, scaler(), zipped({"arr_0.npy": npy([[1.0, 2]])})).tolist() == [[2, 4]]
+
+
+def test_windows_overlap_by_hop(api):
+    steps = recording(np.arange(6) * 4096, 10)
+    assert (8 * seen(api, echo("float32", (4,)), steps, hop=0.2)).tolist() == [[0, 1, 2, 3], [2, 3, 4, 5]]
+    assert (8 * seen(api, echo("float32", (-1,)), steps, hop=0.4)).tolist() == [[0, 1, 2, 3], [4, 5, 0, 0]]
+
+
 def test_a_recording_is_mixed_down_and_cut_into_windows(api):
     stereo = [[0, 16384]] * 4 + [[-16384, -16384]]
     assert seen(api, echo("float32", (4,)), recording(stereo)).tolist() == [[0.25] * 4, [-0.5, 0, 0, 0]]
@@ -130,3 +146,88 @@ def test_a_bundle_with_a_bad_model_registers_none(api):
 def test_a_mediapipe_task_is_a_bundle(api):
     models = ok(api.http.post("/models", content=named("gesture_recognizer_custom")))["models"]
     assert [model["runnable"] for model in models] == [True] * 3
+
+
+@pytest.mark.parametrize(
+    ("shape", "contents", "fields", "mentioned"),
+    [
+        ((1, 2, 3, 3), [npy(PIXELS)], {"mean": 0, "std": 255}, "only to images"),
+        ((1, 2, 3, 3), [picture(PIXELS), npy(PIXELS)], {"mean": 0, "std": 255}, "only to images"),
+        ((2,), [recording([1, 2])], {"mean": 0, "std": 255}, "only to images"),
+        ((2,), [npy([1, 2])], {"sample_rate": 8000}, "only to recordings"),
+        ((1, 2, 3, 3), [picture(PIXELS)], {"mean": 0, "std": 255, "sample_rate": 8000}, "only to recordings"),
+    ],
+    ids=range(5),
+)
+def test_a_setting_that_would_have_no_effect_is_refused(api, shape, contents, fields, mentioned):
+    refused(api.send(api.upload(echo("float32", shape)), *contents, **fields), 422, "input_mismatch", mentioned)
+
+
+def test_a_setting_for_files_is_refused_in_a_form_with_none(api):
+    fields = {"model_id": api.upload(scaler()), "inputs": '{"x": [[1, 2]]}', "mean": "0", "std": "2"}
+    reply = api.http.post("/infer", files={name: (None, value) for name, value in fields.items()})
+    refused(reply, 400, "malformed_request", "the form has none")
+
+
+def test_a_setting_may_be_for_one_of_several_inputs(api):
+    net = GraphBuilder()
+    total = net.op("ADD", net.input((1, 2, 3, 3), name="a"), net.input((1,), name="b"), name="y")
+    fields = {"model_id": api.upload(packed(net.graph(total))), "mean": 0, "std": 2}
+    reply = api.http.post("/infer", data=fields, files={"a": picture(PIXELS), "b": npy([4])})
+    assert np.array_equal(ok(reply)["outputs"]["y"]["data"][0], PIXELS / 2 + 4)
+
+
+def ranked(api, model, x, key="label"):
+    top = ok(api.infer(api.upload(model), {"x": x}, top_k=1))["top"]["y"]
+    return [[entry[key] for entry in row] if isinstance(row, list) else row[key] for row in top]
+
+
+def test_each_row_of_a_dynamic_batch_is_ranked_alone(api):
+    model, rows = zipped({"meta.txt": "{'names': ['a', 'b', 'c']}"}, scaler(shape=(-1, 3))), [[1, 2, 3], [9, 8, 7]]
+    assert ranked(api, model, rows) == [["c"], ["a"]]
+    assert ranked(api, model, rows, "index") == [[2], [0]]
+    assert ranked(api, model, rows[:1]) == ["c"]
+    assert ranked(api, model, [rows, rows[::-1]]) == [["c"], ["a"], ["a"], ["c"]]
+    body = {
+        "inputs": [{"name": "x", "datatype": "FP32", "shape": [2, 3], "data": rows}],
+        "outputs": [{"name": "y", "parameters": {"classification": 1}}],
+    }
+    (output,) = ok(api.http.post(f"/v2/models/{api.upload(model)}/infer", json=body))["outputs"]
+    assert (output["shape"], output["data"]) == ([2, 1], ["6.000000:2:c", "18.000000:0:a"])
+
+
+def test_an_axis_that_is_no_batch_is_ranked_whole(api):
+    net = GraphBuilder()
+    summed = net.op("SUM", net.input((-1, 2), name="x"), net.constant([0], "int32"), shape=(2,), name="y")
+    assert ranked(api, packed(net.graph(summed)), [[1, 2], [3, 4]], "index") == [1]
+    assert ranked(api, scaler(shape=(-1,)), [1, 3, 2], "index") == [1]
+
+
+def test_a_detectors_classes_are_its_rows_after_the_box(api):
+    model = zipped({"metadata.json": '{"task": "detect", "names": {"0": "a", "1": "b"}}'}, scaler(shape=(1, 6, 2)))
+    assert [ranked(api, model, np.eye(12)[index].reshape(1, 6, 2).tolist()) for index in (1, 9, 10)] == [
+        [None],
+        ["a"],
+        ["b"],
+    ]
+
+
+@pytest.mark.parametrize(
+    ("fields", "wanted"),
+    [
+        ({"antialias": "false"}, [[0, 100]] * 2),
+        ({}, [[39, 94]] * 2),
+        ({"antialias": "false", "resize": "letterbox"}, [[0, 100], [0, 0]]),
+        ({"antialias": "false", "resize": "crop"}, [[40, 150]] * 2),
+    ],
+)
+def test_a_picture_is_fitted_as_asked(api, fields, wanted):
+    content = picture([[0, 0, 0, 80, 200, 100, 100, 0]] * 4)
+    got = seen(api, echo("uint8", (1, 2, 2, 1)), content, **fields)[0, ..., 0]
+    assert got.tolist() == wanted
+
+
+def test_a_way_of_fitting_needs_a_picture(api):
+    model = api.upload(scaler())
+    refused(api.send(model, npy([[1.0, 2]]), resize="crop"), 422, "input_mismatch", "resize", "only to images")
+    refused(api.send(model, picture(PIXELS), resize="pad"), 400, "malformed_request", "letterbox")

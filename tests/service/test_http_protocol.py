@@ -7,7 +7,9 @@ import uvicorn
 from uvicorn.server import ServerState
 
 from benchmarks.load import binary_outputs, binary_post
+from litesplit.api.http.buffers import Buffers
 from litesplit.api.http.protocol import HttpProtocol
+from litesplit.config import Limits
 from tests.graphs import scaler
 
 
@@ -24,7 +26,9 @@ def test_parts_that_arrive_in_one_read_reach_the_application_in_order(sizes):
 
     async def serve():
         state = ServerState()
-        protocol = HttpProtocol(uvicorn.Config(app, log_config=None, ws="none"), state, {})
+        protocol = HttpProtocol(
+            uvicorn.Config(app, log_config=None, ws="none"), state, {"buffers": Buffers(Limits()), "timeout": 60}
+        )
         protocol.connection_made(Mock(get_extra_info=lambda *_: None))
         protocol.data_received(b"POST / HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n" + chunks)
         await asyncio.gather(*state.tasks)

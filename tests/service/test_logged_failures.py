@@ -10,12 +10,13 @@ import pytest
 from litesplit.api import catalog
 from litesplit.config import Config, Limits
 from litesplit.errors import StoreUnavailable
-from litesplit.store.models import ModelStore
+from litesplit.store.models import ModelStore, checksum
 from litesplit.workers.background_tasks import start_task
 from litesplit.workers.cluster import membership
+from litesplit.workers.isolation import isolated
 from litesplit.workers.pool import supervisor
 from litesplit.workers.pool.routing import Pool
-from litesplit.workers.processes import Crashed, isolated
+from litesplit.workers.processes import Crashed
 from litesplit.workers.worker import memory
 from tests.engine.test_control_flow import loop_over_a_variable
 from tests.graphs import scaler
@@ -80,6 +81,7 @@ def test_serving_from_a_cached_record_is_logged_once(tmp_path, monkeypatch, capl
     monkeypatch.setattr(catalog, "FRESH_SECONDS", 0)
     models = catalog.Catalog(Config(str(tmp_path)), Pool([], Limits()), Mock(generation=0))
     record, outage = {"id": "0" * 64, "described_by": catalog.DESCRIBED_BY}, StoreUnavailable("The store failed: 503")
+    record["checksum"] = checksum(record)
     models.store.resolve = Mock(side_effect=[record, outage, outage])
 
     async def run():

@@ -1,12 +1,14 @@
 import hashlib
+import io
 import re
+import zipfile
 
 import pytest
 from pydantic import TypeAdapter
 
 from litesplit.api.codec import schemas
 from litesplit.engine.results import to_plain
-from tests.graphs import interrupted, one_node, scaler
+from tests.graphs import EXTERNAL_WEIGHTS, beside, interrupted, one_node, scaler, with_external_weights
 from tests.service.client import ok, own_server, refused
 
 
@@ -23,6 +25,7 @@ def test_an_upload_is_known_by_its_bytes_in_either_form(api):
         "outputs": [{"name": "y", **tensor}],
     }
     wanted = {"id": hashlib.sha256(content).hexdigest(), "names": ["Eleven"], "size_bytes": len(content)}
+    wanted |= {"task": None, "tasks": ["classification", "embedding"], "takes": "array", "metadata": None}
     assert (
         ok(api.http.get("/models/Eleven"))
         == again.json()
@@ -57,7 +60,7 @@ def test_a_bad_name_is_refused(api, name):
 
 
 @pytest.mark.parametrize(
-    ("content", "cause"), [(b"", "empty"), (b"<html>404", "<html>"), (scaler()[:300], "cut short")]
+    ("content", "cause"), [(b"", "empty"), (b"<html>404", "a web page"), (scaler()[:300], "cut short")]
 )
 def test_a_file_that_is_no_model_is_refused(api, content, cause):
     refused(api.http.post("/models", content=content), 422, "invalid_model", cause)
@@ -100,3 +103,23 @@ def test_models_and_names_survive_a_restart(tmp_path):
         api.upload(scaler(3), name="kept")
     with own_server(store=tmp_path) as api:
         assert api.answer("kept", {"x": [[1, 2]]}) == [[3, 6]]
+
+
+def test_a_signature_that_cannot_run_is_refused_and_its_neighbour_served(api):
+    model = api.http.post("/models", content=beside(lambda net, x: net.op("FlexErf", x))).json()
+    assert (model["runnable"], ["problem" in each for each in model["signatures"]]) == (True, [False, True])
+    request = {"model_id": model["id"], "inputs": {"x": [1, 2]}}
+    assert api.http.post("/infer", json=request | {"signature": "double"}).json()["outputs"]["y"]["data"] == [2, 4]
+    refused(api.http.post("/infer", json=request | {"signature": "other"}), 422, "model_not_runnable", "Flex")
+
+
+def test_external_weights_are_uploaded_in_a_zip_with_their_model(api):
+    alone = api.http.post("/models", content=with_external_weights()).json()
+    assert "upload the two as one zip" in alone["problem"]
+    zipped = io.BytesIO()
+    with zipfile.ZipFile(zipped, "w") as archive:
+        archive.writestr("model.tflite", with_external_weights())
+        archive.writestr("data/weights.bin", EXTERNAL_WEIGHTS)
+    (model,) = api.http.post("/models", content=zipped.getvalue()).json()["models"]
+    reply = api.http.post("/infer", json={"model_id": model["id"], "inputs": {"t0": [1, 2]}})
+    assert reply.json()["outputs"]["y"]["data"] == [11, 22]

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import shutil
 import signal
 from contextlib import suppress
@@ -34,7 +35,8 @@ def lines(api):
 
 
 def http_pids(api):
-    return {line["pid"] for line in lines(api) if "status" in line}
+    """Found by a pattern, since a process that is killed as it writes leaves a line that is not JSON."""
+    return set(map(int, re.findall(r'"pid":(\d+),[^{\n]*"status":', api.server.log)))
 
 
 def test_a_folder_is_loaded_under_its_files_names(api):
@@ -94,6 +96,7 @@ def test_a_dead_http_process_is_replaced(api):
     assert at_once(lambda _: api.answer("kit.a", {"x": [[1, 2]]}), range(8)) == [[[4, 8]]] * 8
 
 
+@pytest.mark.long
 @pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler")
 def test_a_busy_partition_is_compiled_while_it_serves(tmp_path):
     with own_server("--compile", cache=tmp_path) as api:

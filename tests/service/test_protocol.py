@@ -126,3 +126,20 @@ def test_errors_have_the_protocols_shape(api, triton, body, mentioned):
     reply = api.http.post("/v2/models/twice/infer", json=body)
     assert (reply.status_code, list(reply.json())) == (400, ["error"])
     assert mentioned in reply.json()["error"]
+
+
+@pytest.mark.parametrize(
+    ("is_binary", "compression"), [(True, None), (True, "gzip"), (False, None), (False, "deflate")]
+)
+def test_a_reply_that_is_streamed_reads_as_any_other(api, is_binary, compression):
+    x = np.arange(600_000, dtype=np.float32)[None]
+    given = InferInput("x", x.shape, "FP32").set_data_from_numpy(x, is_binary)
+    with InferenceServerClient(f"127.0.0.1:{api.server.port}") as client:
+        result = client.infer(
+            api.upload(scaler(shape=x.shape)),
+            [given],
+            outputs=[InferRequestedOutput("y", is_binary)],
+            request_compression_algorithm=compression,
+            response_compression_algorithm=compression,
+        )
+    np.testing.assert_array_equal(result.as_numpy("y"), 2 * x)

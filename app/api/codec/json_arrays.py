@@ -1,98 +1,150 @@
-"""Parsing large JSON so that a rectangular block of numbers becomes an array, with no Python object for each."""
+"""Long lists and strings of a JSON body, which stay text until the model's types say what they must become.
 
-from collections.abc import Iterable
+Each is read a piece at a time, so that no step holds Python's lock for long or makes an object for every value.
+"""
+
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
-from math import prod
-from typing import Any
+from functools import reduce
+from operator import iadd
+from typing import Any, NamedTuple
 
 import numpy as np
 import simdjson
+from pydantic_core import from_json
 
 from litesplit.engine.dtypes import Array
+from litesplit.errors import MalformedRequest
 
-_SMALLEST_ARRAY = 256
-_MAX_MEMBERS = 256
-_MAX_DEPTH = 8
-_ALL_BUT_STRUCTURE = bytes(set(range(256)) - set(b"[],"))
+PIECE_BYTES = 1 << 18
+# Two escapes make one character outside the basic plane.
+_LONGEST_CHARACTER = len(rb"\ud83d\ude00")
+_SEARCHED_BYTES = 1 << 22
 
 
-class Irregular(Exception):
-    """The body needs the plain parser, which also says what is wrong with it."""
+def not_json(problem: object, position: int) -> MalformedRequest:
+    cause = str(problem).partition(" at line ")[0]
+    return MalformedRequest(f"The body is not JSON in UTF-8: {cause}, at or soon after byte {position:,}.")
 
 
 @dataclass(frozen=True, slots=True, repr=False)
-class JsonArray:
-    """A rectangular block of numbers that is still in the parser's memory."""
+class JsonString:
+    """A string that lies between `start` and `end`, without its quotes."""
 
-    parsed: Any
-    shape: tuple[int, ...]
+    body: bytes
+    start: int
+    end: int
+
+    def __repr__(self) -> str:
+        return f"a string of {self.end - self.start:,} bytes"
+
+    def pieces(self) -> Iterator[bytes]:
+        """The string in UTF-8, with its escapes undone."""
+        position = self.start
+        while position < self.end:
+            text, position = self._piece(position)
+            yield text.encode()
+
+    def _piece(self, start: int) -> tuple[str, int]:
+        """The text from `start`, and where it ends. A cut within a character does not parse, and is moved back."""
+        end = min(start + PIECE_BYTES, self.end)
+        earliest = end if end == self.end else end - _LONGEST_CHARACTER
+        while True:
+            try:
+                return from_json(b'"%b"' % self.body[start:end], cache_strings=False), end
+            except ValueError as error:
+                if (end := end - 1) < earliest:
+                    raise not_json(error, start) from error
+
+
+class Piece(NamedTuple):
+    """The part of a list between two of its commas, and how many lists are open before and after it."""
+
+    start: int
+    end: int
+    depth_before: int
+    depth_after: int
+    # Set for a piece that is too long to parse at once, and so has one value at most.
+    values: list[Any] | None = None
+
+
+@dataclass(slots=True, repr=False)
+class JsonArray:
+    """Nested lists without objects. `shape` is None unless their brackets and commas are those of a rectangle.
+
+    A last axis of 1 may turn out to be empty, since only values tell the two apart.
+    """
+
+    body: bytes
+    pieces: list[Piece]
+    shape: tuple[int, ...] | None
 
     def __repr__(self) -> str:
         return "a list"
 
-    def as_lists(self) -> Any:
-        return self.parsed.as_list()
+    def _document(self, piece: Piece) -> bytes:
+        """The piece as JSON of its own, with a 0 in place of each part that was cut off."""
+        start, end, before, after, _ = piece
+        rank = len(self.shape) if self.shape else max(before, after)
+        head = b"[" * rank + b"0" + b"]" * (rank - before) + b"," if before else b""
+        tail = b"," + b"[" * (rank - after) + b"0" + b"]" * rank if after else b""
+        return b"".join((head, memoryview(self.body)[start:end], tail))
 
-    def as_array(self, dtype: np.dtype[Any]) -> Array | None:
-        """The values as an array of that type, or None unless the type plainly holds them all."""
-        if dtype.kind not in "fiu":
-            return None
-        code, wide_type = ("d", np.float64) if dtype.kind == "f" else ("i", np.int64)
+    def parsed(self, piece: Piece) -> Any:
         try:
-            wide = np.frombuffer(self.parsed.as_buffer(of_type=code), wide_type)
-        except (TypeError, ValueError):
+            return piece.values if piece.values is not None else from_json(self._document(piece), cache_strings=False)
+        except ValueError as error:
+            raise not_json(error, piece.start) from error
+
+    def values(self, piece: Piece) -> list[Any]:
+        """The values in a piece of a rectangle, as one flat list."""
+        assert self.shape
+        level: list[Any] = self.parsed(piece)
+        if piece.values is not None:
+            return level
+        for _ in self.shape[1:]:
+            level = reduce(iadd, level, [])
+        return level[bool(piece.depth_before) : -1 if piece.depth_after else None]
+
+    def numbers(self, piece: Piece, dtype: np.dtype[Any]) -> Array | None:
+        """The values in a piece as 64-bit numbers, or None unless `dtype` plainly holds them all."""
+        if piece.values is not None or dtype.kind not in "fiu":
             return None
-        bounds = np.finfo(dtype) if dtype.kind == "f" else np.iinfo(dtype)
-        fits = wide.size == prod(self.shape) and bounds.min <= wide.min() and wide.max() <= bounds.max
-        return wide.astype(dtype).reshape(self.shape) if fits else None
+        with suppress(TypeError, ValueError, RuntimeError):
+            document: Any = simdjson.Parser().parse(self._document(piece))
+            code = "d" if dtype.kind == "f" else dtype.kind
+            wide = np.frombuffer(document.as_buffer(of_type=code), f"{dtype.kind}8")
+            wide = wide[bool(piece.depth_before) : -1 if piece.depth_after else None]
+            bounds = np.finfo(dtype) if dtype.kind == "f" else np.iinfo(dtype)
+            if bounds.min <= wide.min() and wide.max() <= bounds.max:
+                return wide
+        return None
 
 
-def parse_with_arrays(body: bytes) -> Any:
-    """Parse JSON, with a `JsonArray` for each large block of numbers. Raises `Irregular` if that cannot be done.
+def rectangle(structure: bytes, most_axes: int) -> tuple[int, ...] | None:
+    """The shape of the nested lists that have these brackets and commas, or None if they are no rectangle."""
+    head, marks = structure[: most_axes + 1], np.frombuffer(structure, np.uint8)
+    rank = len(head) - len(head.lstrip(b"["))
+    shape: list[int] = []
+    end, item = rank, 0
+    # The first list of each level, from the innermost out, must repeat its own first item.
+    for level in range(1, rank + 1):
+        start, closing = rank - level, b"]" * level
+        searches = (
+            structure.find(closing, at, at + _SEARCHED_BYTES + level)
+            for at in range(end - level + 1, len(structure), _SEARCHED_BYTES)
+        )
+        end = next((found + level for found in searches if found >= 0), 0)
+        length, left_over = divmod(end - start - 1, item + 1)
+        items = marks[start + 1 : end - 1]
+        if not end or left_over or (length > 1 and not _repeats(items, item)):
+            return None
+        shape.insert(0, length)
+        item = end - start
+    return tuple(shape) if end == len(structure) else None
 
-    A block's shape is read off its first elements, and then checked against the body's own brackets and commas.
-    """
-    try:
-        content, structure = _convert(simdjson.Parser().parse(body), len(body), 0)
-    except (ValueError, RuntimeError, KeyError) as error:
-        raise Irregular from error
-    if structure != _structure(body):
-        raise Irregular
-    return content
 
-
-def _structure(text: bytes) -> bytes:
-    """The text's brackets and commas."""
-    return text.translate(None, _ALL_BUT_STRUCTURE)
-
-
-def _convert(value: Any, budget: int, depth: int) -> tuple[Any, bytes]:
-    """The value in Python's types, and the brackets and commas that it must have been written with.
-
-    `budget` bounds their count.
-    """
-    if type(value) not in (simdjson.Array, simdjson.Object):
-        return value, _structure(value.encode()) if isinstance(value, str) else b""
-    shape, first = [], value
-    while isinstance(first, simdjson.Array) and len(first):
-        shape.append(len(first))
-        first = first[0]
-    if type(first) in (int, float) and len(shape) <= _MAX_DEPTH and _SMALLEST_ARRAY <= prod(shape) <= budget:
-        structure = b""
-        for length in reversed(shape):
-            structure = b"[" + (structure + b",") * (length - 1) + structure + b"]"
-        return JsonArray(value, tuple(shape)), structure
-    if depth > _MAX_DEPTH or len(value) > _MAX_MEMBERS:
-        raise Irregular
-    is_array = type(value) is simdjson.Array
-    keys: Iterable[Any] = range(len(value)) if is_array else dict.fromkeys(value.keys())
-    members, structures = {}, []
-    for key in keys:
-        members[key], structure = _convert(value[key], budget, depth + 1)
-        if is_array and isinstance(members[key], JsonArray):
-            raise Irregular
-        structures.append(structure if is_array else _structure(key.encode()) + structure)
-        if (budget := budget - len(structure) - 1) < 0:
-            raise Irregular
-    joined = b",".join(structures)
-    return (list(members.values()), b"[" + joined + b"]") if is_array else (members, joined)
+def _repeats(items: Array, size: int) -> bool:
+    """Whether `items` is its first `size` bytes again and again, with commas between."""
+    return bool(items[size] == ord(",") and np.array_equal(items[size + 1 :], items[: len(items) - size - 1]))

@@ -1,34 +1,41 @@
 """Parsing JSON and validating it against a schema, with errors that say what to change."""
 
 from codecs import BOM_UTF8
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from contextlib import suppress
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 from pydantic_core import from_json
 
-from litesplit.api.codec.json_arrays import Irregular, parse_with_arrays
+from litesplit.api.codec.json_arrays import JsonArray, JsonString
+from litesplit.api.codec.json_scanner import Scanner, TooManyFields, too_deep, too_many_lists, unknown_field
+from litesplit.api.codec.offload import LARGE_BYTES, in_thread
 from litesplit.config import Limits
 from litesplit.errors import MalformedRequest, TooLarge
 
 M = TypeVar("M", bound=BaseModel)
-_ARRAYS_FROM_BYTES = 8192
+_SCANNED_FROM_BYTES = 8192
+# A body with more takes too long for the event loop, however short it is.
+_FEW_FIELDS = 256
 
 
-def too_deep(limits: Limits) -> TooLarge:
-    return TooLarge(f"The JSON is nested deeper than {limits.named('max_json_depth')}: send flat data and a shape.")
+def parse_json(body: bytes, limits: Limits, known: Container[str] | None = None) -> Any:
+    """Parse a body as JSON, whatever its content type. Bare NaN and Infinity, as Python writes them, are read too.
 
-
-def parse_json(body: bytes, limits: Limits) -> Any:
-    """Parse a body as JSON, whatever its content type. Bare NaN and Infinity, as Python writes them, are read too."""
-    # An empty list takes 3 bytes here, and over 60 once it is parsed.
+    A large body has a `JsonArray` or a `JsonString` for each long list or string, and ends at a field not in `known`.
+    """
+    if len(body) > _SCANNED_FROM_BYTES:
+        try:
+            return Scanner(body, limits, limits.max_json_fields).document(known)
+        except TooManyFields:
+            raise TooLarge(
+                f"The JSON has more fields and objects than {limits.named('max_json_fields')}: "
+                "send each input once, as lists that hold values alone."
+            ) from None
     if len(body) > limits.max_json_lists and body.count(b"[") + body.count(b"{") > limits.max_json_lists:
-        raise TooLarge(f"The JSON has more lists than {limits.named('max_json_lists')}: send flat data, or b64.")
+        raise too_many_lists(limits)
     body = body.removeprefix(BOM_UTF8)
-    if len(body) > _ARRAYS_FROM_BYTES:
-        with suppress(Irregular):
-            return parse_with_arrays(body)
     try:
         return from_json(body, cache_strings="keys")
     except ValueError as error:
@@ -37,11 +44,21 @@ def parse_json(body: bytes, limits: Limits) -> Any:
         raise MalformedRequest(f"The body is not JSON in UTF-8: {error}.") from error
 
 
+async def read_json(body: bytes, limits: Limits, known: Container[str] | None = None) -> Any:
+    """What `parse_json` gives, from a thread unless it is quick."""
+    if len(body) <= _SCANNED_FROM_BYTES:
+        return parse_json(body, limits)
+    if len(body) <= LARGE_BYTES:
+        with suppress(TooManyFields):
+            return Scanner(body, limits, min(_FEW_FIELDS, limits.max_json_fields)).document(known)
+    return await in_thread(lambda: parse_json(body, limits, known))
+
+
 def validated(schema: type[M], content: Any, within: str = "", from_text: bool = False) -> M:
     try:
         return schema.model_validate(content, strict=False if from_text else None)
     except ValidationError as error:
-        raise malformed(error.errors(), within) from error
+        raise malformed(error.errors(include_url=False), within) from error
 
 
 def malformed(problems: Sequence[Any], within: str = "") -> MalformedRequest:
@@ -51,11 +68,15 @@ def malformed(problems: Sequence[Any], within: str = "") -> MalformedRequest:
         [*filter(None, [within]), *(str(part) for part in problem["loc"] if part not in ("query", "body"))]
     )
     if problem["type"] == "extra_forbidden":
-        return MalformedRequest(f"The field {field[:80]!r} is unknown: check its spelling against /docs.")
+        return unknown_field(field)
     if problem["type"] == "missing":
         return MalformedRequest(f"The field {field!r} is missing: add it.")
     subject = f"The field {field[:80]!r}" if field else "The body"
     wanted = "Input should be a JSON object" if problem["type"] == "model_type" else problem["msg"]
+    if problem["type"] == "string_type" and isinstance(problem["input"], JsonString):
+        wanted = "Input should be far shorter"
+    elif problem["type"] == "list_type" and isinstance(problem["input"], JsonArray):
+        wanted = "Input should have fewer or other items"
     return MalformedRequest(f"{subject} is {brief(problem['input'])}, but {wanted[0].lower()}{wanted[1:]}.")
 
 

@@ -15,9 +15,9 @@ from pydantic import (
     StrictStr,
 )
 
-from litesplit.engine import results
+from litesplit.engine import predictions, results
 from litesplit.engine.precision import Precision
-from litesplit.engine.requests import Choice, TargetName
+from litesplit.engine.requests import Choice, FixTarget, Resize, TargetName
 
 EXAMPLE_ID = "9f86d081884c7d659a2feaa0c55ad015a3bf4f1b2b0b822cd15d6c15b0f00a08"
 Count = Annotated[int, Field(ge=0, le=2**31)]
@@ -56,7 +56,7 @@ class Worker(BaseModel):
     host: str
     device: str = Field(examples=["cuda:0"])
     role: Literal["inference", "inspection"]
-    state: Literal["starting", "ready"]
+    state: Literal["pending", "starting", "warming", "ready"]
     models: list[str]
     restarts: int
     memory_bytes: int
@@ -64,6 +64,7 @@ class Worker(BaseModel):
     name: str = Field(description="Stays the same when the process is replaced.", examples=["inference-0"])
     threads: int = Field(description="That it computes with. 0 until the process has started.")
     dropped_kernels: int = Field(description="litesplit's own kernels that failed or differed in this process.")
+    problem: str | None = Field(description="Why Ray has not started a pending worker.", examples=[None])
 
 
 class Model(BaseModel):
@@ -74,6 +75,10 @@ class Model(BaseModel):
     problem: str | None = Field(description="Why the model cannot run.", examples=[None])
     quarantined: bool = Field(description="It kept ending workers, and runs again once it is uploaded again.")
     signatures: list[results.SignatureInfo]
+    task: predictions.Task | None = Field(description="Null where the file does not tell it.")
+    tasks: list[predictions.Task] = Field(description="Every task that the outputs fit.")
+    takes: predictions.InputKind | None = Field(description="Null for a model with several signatures.")
+    metadata: predictions.ModelMetadata | None = Field(description="What the file says of itself.")
 
 
 class BundledModel(Model):
@@ -97,7 +102,11 @@ class PageQuery(Closed):
 
 
 class UploadQuery(Closed):
-    name: str | None = Field(None, description="Works wherever the id does. Giving it to other bytes moves it.")
+    name: str | None = Field(
+        None,
+        description="Works wherever the id does. Giving it to other bytes moves it. A form may have it as a field.",
+        examples=["demo"],
+    )
 
 
 class PlanFields(Closed):
@@ -144,8 +153,6 @@ class StepFields(RunFields):
 
 
 class InferRequest(StepFields):
-    model_config = ConfigDict(json_schema_extra={"examples": [{"model_id": "demo", "inputs": {"x": [[1.0, 2.0]]}}]})
-
     model_id: StrictStr = Field(description="An id or a name.")
     inputs: Inputs
     output_encoding: Literal["list", "b64"] = "list"
@@ -162,12 +169,40 @@ class CompareRequest(RunFields):
     )
 
 
+class VerifyRequest(Closed):
+    model_config = ConfigDict(json_schema_extra={"examples": [{"precision": "fp16"}]})
+
+    inputs: Inputs = Field({}, description="Without any, they are random.")
+    signature: StrictStr | None = Field(None, description="Without it and `inputs`, every one is run.")
+    precision: Literal["exact", "fp16"] = "exact"
+    seed: Count = Field(0, description="Of the random inputs.")
+    tolerance: float | None = Field(None, ge=0, allow_inf_nan=False, description="The error that still agrees.")
+    bisect: bool = Field(True, description="Whether to search for the first wrong node.")
+    timeout_ms: float | None = Field(None, gt=0, description="The server's `--timeout` is the default and the most.")
+
+
+class FixRequest(Closed):
+    model_config = ConfigDict(json_schema_extra={"examples": [{"target": "ml-drift", "name": "demo-live"}]})
+
+    target: FixTarget = FixTarget.ML_DRIFT
+    shapes: dict[str, list[Count]] = Field({}, description="The shape to fix for each dynamic input.")
+    allow_io_changes: bool = Field(False, description="Allows int32 for int64 ends, and a tail as a second model.")
+    verify: bool = Field(True, description="Whether to run the result on the real accelerator, where Vulkan is.")
+    name: StrictStr | None = Field(None, description="For the fixed model.")
+    inputs: Inputs = Field({}, description="The result is checked on these too.")
+    signature: StrictStr | None = Field(None, description="That of `inputs`.")
+    timeout_ms: float | None = Field(None, gt=0, description="The server's `--timeout` is the default and the most.")
+
+
 class FileFields(Closed):
     """Beside these and the JSON request's fields, send a file for each input, under the input's name."""
 
     mean: list[FiniteFloat] = Field([], description="A pixel p, from 0 to 255, becomes (p - mean) / std.")
     std: list[FiniteFloat] = Field([], description="Like `mean`, one number or one for each channel, with commas.")
+    resize: Resize = Field(Resize.STRETCH, description="How a picture is fitted: `stretch`, `letterbox` or `crop`.")
+    antialias: bool = Field(True, description="Smooth a picture as it is shrunk.")
     sample_rate: int = Field(0, ge=0, le=10**6, description="What a recording is resampled to, in Hz.")
+    hop: FiniteFloat = Field(0, ge=0, description="Seconds from the start of one window of a recording to the next.")
 
 
 class Execution(BaseModel):
@@ -186,6 +221,7 @@ class Score(BaseModel):
 
 
 class InferReply(BaseModel):
+    model_id: str = Field(description="The model that ran.", examples=[EXAMPLE_ID])
     outputs: dict[str, EncodedTensor]
     execution: Execution
     top: dict[str, list[Score] | list[list[Score]]] = Field(
@@ -196,3 +232,15 @@ class InferReply(BaseModel):
 @dataclass(frozen=True)
 class Comparison(results.Comparison):
     model_id: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Verification(results.Verification):
+    model_id: str
+
+
+@dataclass(frozen=True)
+class FixReport(results.FixReport):
+    model_id: str
+    original_model_id: str
+    tail_model_id: str | None

@@ -1,8 +1,9 @@
 """Tensors in JSON and as raw bytes. A value that a type cannot hold is refused, never wrapped or truncated."""
 
 import base64
+import io
 import struct
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache, reduce
 from math import inf, nan, prod
 from operator import iadd
@@ -11,21 +12,41 @@ from typing import Any
 
 import numpy as np
 
-from litesplit.api.codec.json_arrays import JsonArray
-from litesplit.api.codec.parsing import brief, too_deep, validated
+from litesplit.api.codec.json_arrays import JsonArray, JsonString
+from litesplit.api.codec.json_scanner import too_deep
+from litesplit.api.codec.parsing import brief, validated
 from litesplit.api.codec.schemas import EncodedTensor
-from litesplit.config import Limits
+from litesplit.config import DEFAULT_LIMITS, Limits
 from litesplit.engine.dtypes import Array, DType
-from litesplit.errors import ExecutionFault, InputMismatch, MalformedRequest
+from litesplit.engine.samples import read_samples
+from litesplit.errors import ExecutionFault, InputMismatch, MalformedRequest, TooLarge
 
 _NON_FINITE = {"NaN": nan, "Infinity": inf, "-Infinity": -inf}
 _LENGTH = struct.Struct("<I")
+# Of ragged lists, this many pieces are parsed, in case the fault is a stray comma.
+_CHECKED_PIECES = 32
+_MANY_VALUES = 1 << 20
+
+
+def check_shape_early(given: Any, tensor: Mapping[str, Any], limits: Limits) -> None:
+    """Refuse long lists whose shape the signature's `tensor` cannot take, before their values are read."""
+    data, stated = (given.get("data"), given.get("shape")) if isinstance(given, dict) else (given, None)
+    if not isinstance(data, JsonArray) or not data.shape or prod(data.shape) < _MANY_VALUES:
+        return
+    # In both cases, the last axis of the lists may be none of the tensor's.
+    if data.shape[-1] == 1 or tensor["dtype"].startswith("complex"):
+        return
+    name, values = tensor["name"], np.broadcast_to(False, data.shape)
+    if stated is not None:
+        values = _shaped(name, values, validated(EncodedTensor, {"shape": stated}, f"inputs.{name}").shape or ())
+    read_samples({name: values}, {name: None if tensor.get("any_rank") else tuple(tensor["shape"])}, limits)
 
 
 def decode_input(name: str, given: Any, dtype: DType, limits: Limits) -> Array:
     if not isinstance(given, dict):
         return from_lists(name, given, dtype, limits)
-    tensor = validated(EncodedTensor, given, f"inputs.{name}")
+    b64 = given.get("b64")
+    tensor = validated(EncodedTensor, given | {"b64": ""} if isinstance(b64, JsonString) else given, f"inputs.{name}")
     check_type(name, tensor.dtype or dtype, dtype)
     if (tensor.b64 is None) == (tensor.data is None):
         raise MalformedRequest(f"Input {name!r} needs exactly one of data and b64.")
@@ -33,12 +54,27 @@ def decode_input(name: str, given: Any, dtype: DType, limits: Limits) -> Array:
         return from_lists(name, tensor.data, dtype, limits, tensor.shape)
     if tensor.shape is None:
         raise MalformedRequest(f"Input {name!r} needs a shape beside its b64.")
+    raw = from_base64(b64, f"The b64 of input {name!r}")
+    return from_bytes(name, memoryview(raw), dtype, tensor.shape, limits)
+
+
+def from_base64(text: object, subject: str) -> bytes:
+    if not isinstance(text, str | JsonString):
+        raise MalformedRequest(f"{subject} is not base64, but {brief(text)}.")
+    raw, pending = io.BytesIO(), b""
     try:
-        # The base64 command breaks its output into lines.
-        raw = base64.b64decode(tensor.b64.encode().translate(None, b"\r\n "), validate=True)
+        for piece in text.pieces() if isinstance(text, JsonString) else [text.encode()]:
+            # Padding, and the group that it ends, wait for the last step, which refuses anything after them.
+            whole = max(len(pending) - 4, 0) // 4 * 4
+            if b"=" in pending[:whole]:
+                raise ValueError("Excess data after padding")
+            raw.write(base64.b64decode(pending[:whole], validate=True))
+            # The base64 command breaks its output into lines.
+            pending = pending[whole:] + piece.translate(None, b"\r\n ")
+        raw.write(base64.b64decode(pending, validate=True))
     except ValueError as error:
-        raise MalformedRequest(f"The b64 of input {name!r} is not base64: {error}.") from error
-    return from_bytes(name, memoryview(raw), dtype, tensor.shape)
+        raise MalformedRequest(f"{subject} is not base64: {error}.") from error
+    return raw.getvalue()
 
 
 def check_type(name: str, given: str, wanted: str) -> None:
@@ -61,12 +97,21 @@ def _types_of(values: list[Any]) -> set[type]:
     return set(types[:1] if types and types.count(types[0]) == len(types) else types)
 
 
+def _ragged(name: str) -> InputMismatch:
+    return InputMismatch(f"Input {name!r} is not rectangular: give the lists of each level one length.")
+
+
+def _check_string_count(name: str, count: int, limits: Limits) -> None:
+    if count > limits.max_strings:
+        raise TooLarge(f"Input {name!r} has more strings than {limits.named('max_strings')}: send fewer at once.")
+
+
 def _flattened(name: str, data: Any, limits: Limits) -> tuple[list[Any], set[type], list[int]]:
     """The values, their types and their shape. Each level is taken whole, with no Python code run for an element."""
     level, shape = [data], []
     while list in (kinds := _types_of(level)):
         if len(kinds) > 1 or len(set(map(len, level))) > 1:
-            raise InputMismatch(f"Input {name!r} is not rectangular: give the lists of each level one length.")
+            raise _ragged(name)
         shape.append(len(level[0]))
         if len(shape) > limits.max_json_depth:
             raise too_deep(limits)
@@ -75,19 +120,41 @@ def _flattened(name: str, data: Any, limits: Limits) -> tuple[list[Any], set[typ
 
 
 def _nested(name: str, data: Any, dtype: DType, limits: Limits, null_is_nan: bool) -> Array:
+    is_complex = dtype.numpy.kind == "c"
+    parts = dtype if not is_complex else DType.FLOAT32 if dtype is DType.COMPLEX64 else DType.FLOAT64
+    null_is_nan = null_is_nan and dtype.numpy.kind == "f"
     if isinstance(data, JsonArray):
-        if len(data.shape) <= limits.max_json_depth and (array := data.as_array(dtype.numpy)) is not None:
-            return array
-        data = data.as_lists()
-    flat, kinds, nesting = _flattened(name, data, limits)
-    if null_is_nan and NoneType in kinds and dtype.numpy.kind == "f":
-        flat, kinds = [nan if value is None else value for value in flat], kinds - {NoneType}
-    if dtype.numpy.kind != "c":
-        return _shaped(name, _converted(name, flat, kinds, dtype), nesting)
+        values, nesting = _from_pieces(name, data, parts, limits, null_is_nan)
+    else:
+        flat, kinds, nesting = _flattened(name, data, limits)
+        values = _converted(name, flat, kinds, parts, null_is_nan)
+    if not is_complex:
+        return _shaped(name, values, nesting)
     if nesting[-1:] != [2]:
         raise InputMismatch(f"Input {name!r} is {dtype}: write each number as [real, imaginary].")
-    parts = DType.FLOAT32 if dtype is DType.COMPLEX64 else DType.FLOAT64
-    return _shaped(name, _converted(name, flat, kinds, parts).view(dtype.numpy), nesting[:-1])
+    return _shaped(name, values.view(dtype.numpy), nesting[:-1])
+
+
+def _from_pieces(
+    name: str, data: JsonArray, dtype: DType, limits: Limits, null_is_nan: bool
+) -> tuple[Array, list[int]]:
+    """The values as a flat array, and their shape."""
+    if data.shape is None:
+        for piece in data.pieces[:_CHECKED_PIECES]:
+            data.parsed(piece)
+        raise _ragged(name)
+    if dtype.numpy.kind == "O":
+        _check_string_count(name, prod(data.shape), limits)
+    array, filled = np.empty(prod(data.shape), dtype.numpy), 0
+    for piece in data.pieces:
+        if (values := data.numbers(piece, dtype.numpy)) is None:
+            flat = data.values(piece)
+            values = _converted(name, flat, _types_of(flat), dtype, null_is_nan)
+        array[filled : filled + len(values)] = values
+        filled += len(values)
+    if 0 < filled < array.size:
+        raise _ragged(name)
+    return array[:filled], [*data.shape[:-1], data.shape[-1] if filled else 0]
 
 
 def from_lists(
@@ -103,7 +170,7 @@ def from_lists(
     return _shaped(name, converted, shape)
 
 
-def _converted(name: str, flat: list[Any], kinds: set[type], dtype: DType) -> Array:
+def _converted(name: str, flat: list[Any], kinds: set[type], dtype: DType, null_is_nan: bool) -> Array:
     def refuse(value: Any) -> InputMismatch:
         text = (
             {None: "null", True: "true", False: "false"}[value]
@@ -113,14 +180,16 @@ def _converted(name: str, flat: list[Any], kinds: set[type], dtype: DType) -> Ar
         return InputMismatch(f"Input {name!r} holds {text}, which is no value of the model's type {dtype}.")
 
     kind = dtype.numpy.kind
-    allowed: set[type] = {str} if kind == "O" else {bool, int, float} if kind == "b" else {int, float}
+    allowed: set[type] = {str, JsonString} if kind == "O" else {bool, int, float} if kind == "b" else {int, float}
+    if null_is_nan and NoneType in kinds:
+        flat, kinds = [nan if value is None else value for value in flat], kinds - {NoneType}
     if kind in "fV" and str in kinds:
         flat = [_NON_FINITE.get(value, value) if isinstance(value, str) else value for value in flat]
         kinds = set(map(type, flat))
     if not kinds <= allowed:
         raise refuse(next(value for value in flat if type(value) not in allowed))
     if kind == "O":
-        return np.array([value.encode() for value in flat], object)
+        return np.array([value.encode() if type(value) is str else b"".join(value.pieces()) for value in flat], object)
     with np.errstate(all="ignore"):
         try:
             if kind in "fV":
@@ -143,9 +212,11 @@ def _converted(name: str, flat: list[Any], kinds: set[type], dtype: DType) -> Ar
     return converted
 
 
-def from_bytes(name: str, raw: memoryview, dtype: DType, shape: Sequence[int]) -> Array:
+def from_bytes(
+    name: str, raw: memoryview, dtype: DType, shape: Sequence[int], limits: Limits = DEFAULT_LIMITS
+) -> Array:
     if dtype.numpy.kind == "O":
-        return _shaped(name, _strings(name, raw), shape)
+        return _shaped(name, _strings(name, raw, limits), shape)
     if len(raw) != prod(shape) * dtype.numpy.itemsize:
         raise InputMismatch(
             f"Input {name!r} has {len(raw)} bytes, but {dtype}{list(shape)} needs {prod(shape) * dtype.numpy.itemsize}."
@@ -155,7 +226,7 @@ def from_bytes(name: str, raw: memoryview, dtype: DType, shape: Sequence[int]) -
     return _shaped(name, np.frombuffer(raw, dtype.numpy), shape)
 
 
-def _strings(name: str, raw: memoryview) -> Array:
+def _strings(name: str, raw: memoryview, limits: Limits) -> Array:
     """The strings in `raw`, where each follows its length as four little-endian bytes."""
     strings, position = [], 0
     while position < len(raw):
@@ -164,6 +235,7 @@ def _strings(name: str, raw: memoryview) -> Array:
         if position > len(raw):
             raise InputMismatch(f"The last string of input {name!r} is cut short: put a 4-byte length before each.")
         strings.append(bytes(raw[start:position]))
+        _check_string_count(name, len(strings), limits)
     return np.array(strings, object)
 
 

@@ -1,6 +1,6 @@
 """The Open Inference Protocol's requests and type names. It ignores the keys that it does not know."""
 
-from typing import Any
+from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictStr
 
@@ -42,8 +42,8 @@ class V2Parameters(StepFields):
 
 class V2Request(BaseModel):
     id: StrictStr | None = None
-    inputs: list[V2Input]
-    outputs: list[V2Output] | None = None
+    inputs: list[V2Input] = Field(fail_fast=True)
+    outputs: Annotated[list[V2Output], Field(fail_fast=True)] | None = None
     parameters: V2Parameters | None = None
 
 

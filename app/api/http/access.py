@@ -1,4 +1,4 @@
-"""AccessControl control: API keys or, on a server without any, checks of a request's host and origin."""
+"""Access control: API keys or, on a server without any, checks of a request's host and origin."""
 
 import hashlib
 import ipaddress
@@ -14,8 +14,9 @@ HEALTH_PATHS = frozenset({"/healthz", "/readyz", "/v2/health/live", "/v2/health/
 # The pages are the same on every server, and a browser must have them before it can be given a key.
 _PAGES = re.compile(r"/|/docs|/openapi\.json|/(page|static-offline-docs)/[\w.-]+")
 _READ_ONLY_POSTS = re.compile(
-    r"/infer|/models/[^/]+/compare|/v2/models/[^/]+(/versions/[^/]+)?/infer|/v2/repository/index"
+    r"/infer|/models/[^/]+/(predict|compare|verify)|/v2/models/[^/]+(/versions/[^/]+)?/infer|/v2/repository/index"
 )
+_DOWNLOADS = re.compile(r"/models/[^/]+/content/?")
 # No one can register these in public DNS, and so no one can point them at this server.
 _PRIVATE_SUFFIXES = (".localhost", ".internal", ".cluster.local")
 
@@ -37,12 +38,19 @@ class AccessControl:
         if not self._is_admin:
             self._check_site(headers)
             return
-        scheme, _, key = headers.get(b"authorization", b"").partition(b" ")
+        is_for_any_key = (reads and not _DOWNLOADS.fullmatch(path)) or _READ_ONLY_POSTS.fullmatch(path)
+        self.check_key(headers.get(b"authorization", b""), needs_admin=not is_for_any_key)
+
+    def check_key(self, authorization: bytes, needs_admin: bool) -> None:
+        """Raise unless the server has no keys, or this header has one that may do what is asked."""
+        if not self._is_admin:
+            return
+        scheme, _, key = authorization.partition(b" ")
         is_admin = self._is_admin.get(_digest(key.strip())) if scheme.lower() == b"bearer" else None
         if is_admin is None:
             raise Unauthorized("The request has no valid key: send the header 'Authorization: Bearer KEY'.")
-        if not (is_admin or reads or _READ_ONLY_POSTS.fullmatch(path)):
-            raise Forbidden("This key is for inference only: use an admin key to change the models.")
+        if needs_admin and not is_admin:
+            raise Forbidden("This key is for inference only: use an admin key to change or download the models.")
 
     def _check_site(self, headers: Mapping[bytes, bytes]) -> None:
         host = headers.get(b"host", b"localhost").decode("latin-1").lower()

@@ -10,12 +10,24 @@ from fastapi_offline import FastAPIOffline
 
 from litesplit import __version__
 from litesplit.api.catalog import Catalog
-from litesplit.api.codec import schemas
-from litesplit.api.codec.v2_schemas import V2Request
 from litesplit.api.counters import Counters
-from litesplit.api.http import errors
+from litesplit.api.http import errors, openapi
+from litesplit.api.http.buffers import Buffers
 from litesplit.api.http.middleware import RequestMiddleware
-from litesplit.api.routes import compare, health, infer, metrics, models, page, v2, v2_infer
+from litesplit.api.routes import (
+    compare,
+    fix,
+    health,
+    infer,
+    metrics,
+    models,
+    names,
+    page,
+    predict,
+    v2,
+    v2_infer,
+    verify,
+)
 from litesplit.api.service import Service
 from litesplit.api.usage import Usage
 from litesplit.config import Config
@@ -26,15 +38,11 @@ from litesplit.workers.pool.routing import Pool
 
 # Garbage is collected rarely: requests leave few cycles, and one JSON image is tens of thousands of lists.
 _OBJECTS_BETWEEN_COLLECTIONS = 100_000
-_DESCRIPTION = (
-    "Upload an unmodified `.tflite`, see how it splits between a GPU delegate and the CPU, and run it: "
-    "delegated partitions through torch, the rest on LiteRT."
-)
 
 
 def create_app(config: Config, specs: Sequence[WorkerSpec], counters: Counters) -> RequestMiddleware:
     @asynccontextmanager
-    async def lifespan(_: FastAPI) -> AsyncIterator[dict[str, Service]]:
+    async def lifespan(_: FastAPI) -> AsyncIterator[dict[str, Any]]:
         pool = Pool([LocalLink(spec) for spec in specs], config.limits)
         membership = None
         if config.ray_address:
@@ -45,7 +53,8 @@ def create_app(config: Config, specs: Sequence[WorkerSpec], counters: Counters) 
         gc.freeze()
         gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
         try:
-            yield {"service": Service(config, pool, Catalog(config, pool, counters), Usage(counters))}
+            service = Service(config, pool, Catalog(config, pool, counters), Usage(counters))
+            yield {"service": service, "buffers": Buffers(config.limits), "timeout": config.timeout}
         finally:
             if membership:
                 membership.cancel()
@@ -54,7 +63,7 @@ def create_app(config: Config, specs: Sequence[WorkerSpec], counters: Counters) 
     app: FastAPI = FastAPIOffline(
         title="litesplit",
         version=__version__,
-        description=_DESCRIPTION,
+        description=openapi.DESCRIPTION,
         lifespan=lifespan,
         responses=errors.ERROR_RESPONSES,
         redoc_url=None,
@@ -63,24 +72,7 @@ def create_app(config: Config, specs: Sequence[WorkerSpec], counters: Counters) 
     errors.install(app)
     # The router tries its routes in order, and `include_router` would put another layer around these.
     app.router.routes[:0] = [*infer.router.routes, *v2_infer.router.routes]
-    for routes in compare, models, health, metrics, v2, page:
+    for routes in predict, compare, verify, fix, models, names, health, metrics, v2, page:
         app.include_router(routes.router)
-    _extend_openapi(app, has_keys=bool(config.api_keys))
+    openapi.install(app, has_keys=bool(config.api_keys))
     return RequestMiddleware(app, config)
-
-
-def _extend_openapi(app: FastAPI, has_keys: bool) -> None:
-    """Add to the OpenAPI document the bodies that routes read by themselves, and the API keys' scheme."""
-    generate = app.openapi
-
-    def openapi() -> dict[str, Any]:
-        document = generate()
-        for body in schemas.InferRequest, schemas.CompareRequest, V2Request:
-            schema = body.model_json_schema(ref_template="#/components/schemas/{model}")
-            document["components"]["schemas"] |= {**schema.pop("$defs"), body.__name__: schema}
-        if has_keys:
-            document["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
-            document["security"] = [{"key": []}]
-        return document
-
-    app.openapi = openapi  # type: ignore[method-assign]

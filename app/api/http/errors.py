@@ -13,6 +13,7 @@ from starlette.types import Scope
 from litesplit import errors
 from litesplit.api.codec import schemas
 from litesplit.api.codec.parsing import malformed
+from litesplit.api.http.request_state import route_path
 from litesplit.errors import LitesplitError, MalformedRequest
 from litesplit.workers.internal_error import log_internal_error
 
@@ -25,6 +26,9 @@ STATUSES: dict[type[LitesplitError], int] = {
     errors.SequenceConflict: 409,
     errors.SequenceLost: 409,
     errors.DamagedModel: 409,
+    errors.IncompatibleModel: 409,
+    errors.NameMoved: 409,
+    errors.NoEarlierModel: 409,
     errors.TooLarge: 413,
     errors.InvalidModel: 422,
     errors.NotRunnable: 422,
@@ -32,12 +36,15 @@ STATUSES: dict[type[LitesplitError], int] = {
     errors.UnreadableFile: 422,
     errors.UnknownSignature: 422,
     errors.InputMismatch: 422,
+    errors.UnknownTask: 422,
+    errors.InvalidSettings: 422,
     errors.ExecutionFault: 422,
     errors.TorchFailed: 422,
     errors.QueueFull: 429,
     errors.TooManySequences: 429,
     errors.LitesplitError: 500,
     errors.NoWorker: 503,
+    errors.NoVulkan: 503,
     errors.WorkerLost: 503,
     errors.StoreUnavailable: 503,
     errors.DeadlineExceeded: 504,
@@ -60,15 +67,20 @@ def json_response(content: Any, status: int = 200, headers: dict[str, str] | Non
 def error_response(scope: Scope, status: int, code: str, detail: str, headers: Mapping[str, str] = {}) -> Response:
     scope["state"]["error_code"] = code
     detail, headers = detail.encode(errors="backslashreplace").decode(), {**_HEADERS.get(status, {}), **headers}
-    if f"{scope['path']}/".startswith("/v2/"):
+    if f"{route_path(scope)}/".startswith("/v2/"):
         return json_response({"error": detail}, 400 if status == 422 else status, headers)
     return json_response({"detail": detail, "code": code}, status, headers)
+
+
+def known_error(error: Exception) -> LitesplitError:
+    """The error itself if it has a status. Any other is our bug, and is logged."""
+    return error if isinstance(error, LitesplitError) and type(error) in STATUSES else log_internal_error(error)
 
 
 def response_for(scope: Scope, error: Exception) -> Response:
     if isinstance(error, ClientDisconnect):
         error = MalformedRequest("The client left before the request was answered.")
-    known = error if isinstance(error, LitesplitError) and type(error) in STATUSES else log_internal_error(error)
+    known = known_error(error)
     return error_response(scope, STATUSES[type(known)], known.code, str(known))
 
 
@@ -86,7 +98,9 @@ def install(app: FastAPI) -> None:
     async def routing(request: Request, error: HTTPException) -> Response:
         code = ROUTING_CODES.get(error.status_code)
         detail = (
-            f"There is no route {request.method} {request.scope['path'][:200]}: see /docs." if code else error.detail
+            f"There is no route {request.method} {request.scope['path'][:200]}: see {request.scope['root_path']}/docs."
+            if code
+            else error.detail
         )
         return error_response(
             request.scope, error.status_code, code or MalformedRequest.code, detail, error.headers or {}

@@ -3,23 +3,29 @@
 import logging
 import re
 import time
-from random import getrandbits
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from litesplit.api.http.access import HEALTH_PATHS, AccessControl
+from litesplit.api.http.buffers import Share
 from litesplit.api.http.errors import response_for
+from litesplit.api.http.request_state import route_path
 from litesplit.api.service import Service
 from litesplit.config import Config
-from litesplit.logs import printable, request_id
+from litesplit.logs import begin_request, printable
 
 log = logging.getLogger(__name__)
-_VALID_REQUEST_ID = re.compile(rb"[\w.:-]{1,64}")
+_ORIGIN = re.compile(rb"^https?://[^/]*")
 # Inference on /v2 is counted under one route, with or without a version in its path.
 _ROUTE_LABELS = {"/v2/models/{name}/versions/{version}/infer": "/v2/models/{name}/infer"}
 # Successes on these are too frequent to log unless --access-log asks for them.
 _QUIET_ROUTES = frozenset({"/infer", "/v2/models/{name}/infer", "/metrics", "/workers"})
-_METHODS = ("GET", "HEAD", "POST", "DELETE")
+_METHODS = ("GET", "HEAD", "POST", "PUT", "DELETE")
+
+
+def _without_origin(headers: list[tuple[bytes, bytes]]) -> list[tuple[bytes, bytes]]:
+    """A redirect's headers, with a path alone as its location, since a proxy changes the scheme and the host."""
+    return [(name, _ORIGIN.sub(b"", value) if name == b"location" else value) for name, value in headers]
 
 
 class RequestMiddleware:
@@ -33,33 +39,38 @@ class RequestMiddleware:
         start, status, state = time.perf_counter(), 0, scope["state"]
         service: Service = state["service"]
         headers = state["headers"] = dict(scope["headers"])
-        state["buffered_bytes"] = 0
-        identifier = headers.get(b"x-request-id", b"")
-        identifier = identifier if _VALID_REQUEST_ID.fullmatch(identifier) else b"%016x" % getrandbits(64)
-        request_id.set(identifier.decode())
+        share = state["share"] = Share(state["buffers"], state["connection"].drop_body)
+        identifier = begin_request(headers.get(b"x-request-id", b"").decode("latin-1")).encode()
+        method, path = scope["method"], route_path(scope)
+        if method == "HEAD":
+            # uvicorn, whose own scope still says HEAD, leaves the body out.
+            scope = {**scope, "method": "GET"}
 
         async def send_with_id(message: Message) -> None:
             nonlocal status
             if not status:
                 status = message["status"]
                 message["headers"] = [*message["headers"], (b"x-request-id", identifier)]
+                if status == 307:
+                    message["headers"] = _without_origin(message["headers"])
             await send(message)
 
         try:
-            self.access.check(scope["method"], scope["path"], headers)
+            self.access.check(method, path, headers)
             await self.app(scope, receive, send_with_id)
         except Exception as error:
             reply = response_for(scope, error)
             if not status:
                 await reply(scope, receive, send_with_id)
         finally:
-            service.buffered_bytes -= state["buffered_bytes"]
+            share.release()
+            del state["share"]
         route = getattr(scope.get("route"), "path", "other")
         route = _ROUTE_LABELS.get(route, route)
-        method, seconds = scope["method"] if scope["method"] in _METHODS else "other", time.perf_counter() - start
+        method, seconds = method if method in _METHODS else "other", time.perf_counter() - start
         service.usage.count_request(method, route, status, seconds)
-        is_routine = scope["path"] in HEALTH_PATHS or (status < 400 and route in _QUIET_ROUTES)
+        is_routine = path in HEALTH_PATHS or (status < 400 and route in _QUIET_ROUTES)
         if self.logs_all or not is_routine:
-            path = printable(scope["path"][:200])
+            path = printable(path[:200])
             fields = {"method": method, "path": path, "status": status, "ms": round(1000 * seconds, 2)}
             log.info("%s %s %d", method, path, status, extra={"fields": fields | {"code": state.get("error_code")}})

@@ -1,15 +1,18 @@
-"""Serving HTTP on a socket that is already open, in this process or in several children."""
+"""Serving HTTP on a socket that is already open, and gRPC beside it, in this process or in several children."""
 
+import asyncio
 import logging
 import signal
 import socket
 import subprocess
 import threading
 from collections.abc import Sequence
+from functools import partial
 
 import uvicorn
 
 from litesplit.api.counters import Counters
+from litesplit.api.grpc.startup import grpc_server_class, host_and_port
 from litesplit.api.http.application import create_app
 from litesplit.api.http.protocol import HttpProtocol
 from litesplit.config import Config
@@ -58,6 +61,28 @@ def _child(config: Config, specs: Sequence[WorkerSpec], listener: int, counters:
     _serve(config, specs, socket.socket(fileno=listener), Counters(counters, index))
 
 
+class _WithGrpc(uvicorn.Server):
+    """Starts gRPC over the lifespan's service, and drains the two together before the lifespan ends."""
+
+    def __init__(self, settings: uvicorn.Config, address: str) -> None:
+        super().__init__(settings)
+        self._new_grpc = partial(grpc_server_class(), address=address)
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        if self.started:
+            self._grpc = self._new_grpc(self.lifespan.state["service"], self.lifespan.state["buffers"])
+            await self._grpc.start()
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        # uvicorn waits for its tasks.
+        draining = asyncio.create_task(self._grpc.stop((self.config.timeout_graceful_shutdown or 1) - 1))
+        self.server_state.tasks.add(draining)
+        draining.add_done_callback(self.server_state.tasks.discard)
+        await super().shutdown(sockets)
+        await draining
+
+
 def _serve(config: Config, specs: Sequence[WorkerSpec], listener: socket.socket, counters: Counters) -> None:
     if config.ray_address:
         from litesplit.workers.cluster.connection import connect
@@ -74,9 +99,14 @@ def _serve(config: Config, specs: Sequence[WorkerSpec], listener: socket.socket,
         http=HttpProtocol,
         ws="none",
         backlog=BACKLOG,
+        root_path=config.root_path,
+        timeout_keep_alive=config.keep_alive,
         timeout_graceful_shutdown=int(config.timeout) + 5,
     )
-    server = uvicorn.Server(settings)
+    if config.grpc_port is None:
+        server = uvicorn.Server(settings)
+    else:
+        server = _WithGrpc(settings, host_and_port(listener.getsockname()[0], config.grpc_port))
     # Once it has finished what it accepted, uvicorn raises the signal again, which would skip our own clean-up.
     for stop in _STOP_SIGNALS:
         signal.signal(stop, lambda *_: setattr(server, "should_exit", True))

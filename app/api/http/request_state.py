@@ -1,6 +1,7 @@
 """What the lifespan and `RequestMiddleware` keep in a request's scope."""
 
 from fastapi import Request
+from starlette.types import Scope
 
 from litesplit.api.service import Service
 
@@ -8,6 +9,12 @@ from litesplit.api.service import Service
 def service_of(request: Request) -> Service:
     service: Service = request.scope["state"]["service"]
     return service
+
+
+def route_path(scope: Scope) -> str:
+    """The path as it arrived. uvicorn puts `--root-path` before it."""
+    path: str = scope["path"]
+    return path.removeprefix(scope["root_path"])
 
 
 def header(request: Request, name: bytes) -> bytes:

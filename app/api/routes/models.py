@@ -4,11 +4,11 @@ from contextlib import asynccontextmanager
 from typing import IO, Annotated
 
 from fastapi import APIRouter, Path, Query, Request, Response
-from starlette.datastructures import UploadFile
 
 from litesplit.api.codec import schemas
-from litesplit.api.http.bodies import chunks, is_multipart, read_form
+from litesplit.api.http.bodies import chunks
 from litesplit.api.http.errors import json_response
+from litesplit.api.http.forms import Form, is_multipart
 from litesplit.api.http.request_state import service_of
 from litesplit.api.uploads import temporary_file
 from litesplit.errors import MalformedRequest
@@ -16,17 +16,12 @@ from litesplit.errors import MalformedRequest
 router = APIRouter(prefix="/models", tags=["models"])
 Reference = Annotated[str, Path(alias="id", description="A model's id or name.", examples=["demo"])]
 NoQuery = Annotated[schemas.Closed, Query(include_in_schema=False)]
+_MAX_NAME_BYTES = 1024
 _FILE = {"type": "string", "format": "binary"}
 _UPLOAD = {
     "required": True,
     "content": {
-        "multipart/form-data": {
-            "schema": {
-                "type": "object",
-                "required": ["file"],
-                "properties": {"file": _FILE, "name": {"type": "string"}},
-            }
-        },
+        "multipart/form-data": {"schema": {"type": "object", "required": ["file"], "properties": {"file": _FILE}}},
         "application/octet-stream": {"schema": _FILE},
     },
 }
@@ -35,21 +30,38 @@ _UPLOAD = {
 @asynccontextmanager
 async def _uploaded(request: Request, name: str | None) -> AsyncIterator[tuple[IO[bytes], str | None]]:
     """The uploaded bytes in a temporary file, and the name that was asked for."""
-    if not is_multipart(request):
-        with temporary_file() as file:
-            async for chunk in chunks(request, is_upload=True):
-                await asyncio.to_thread(file.write, chunk)
-            yield file, name
-        return
-    async with read_form(request, is_upload=True) as form:
-        part, given = form.get("file"), form.get("name") or name
-        if unknown := sorted(form.keys() - {"file", "name"}):
+    with temporary_file() as file:
+        if is_multipart(request):
+            name = await _read_form(Form(request, is_upload=True), file) or name
+        else:
+            await _write(chunks(request, is_upload=True), file)
+        yield file, name
+
+
+async def _write(content: AsyncIterator[bytes], file: IO[bytes]) -> None:
+    async for chunk in content:
+        await asyncio.to_thread(file.write, chunk)
+
+
+async def _read_form(form: Form, file: IO[bytes]) -> str:
+    """Write the form's file to `file`, and return the form's name, which may be empty."""
+    name, has_file = "", False
+    no_file = "The field 'file' must be a file, and the only one: with curl, write -F file=@model.tflite."
+    async for part in form.parts():
+        if part.name not in ("file", "name"):
             raise MalformedRequest(
-                f"The field {unknown[0][:80]!r} is unknown: send the model as file, and perhaps a name."
+                f"The field {part.name[:80]!r} is unknown: send the model as file, and perhaps a name."
             )
-        if not isinstance(part, UploadFile) or isinstance(given, UploadFile):
-            raise MalformedRequest("The field 'file' must be a file: with curl, write -F file=@model.tflite.")
-        yield part.file, given
+        if part.name == "name" and part.filename is None:
+            name = await form.text(part, _MAX_NAME_BYTES)
+        elif part.name == "file" and part.filename is not None and not has_file:
+            await _write(form.content(), file)
+            has_file = True
+        else:
+            raise MalformedRequest(no_file)
+    if not has_file:
+        raise MalformedRequest(no_file)
+    return name
 
 
 @router.post(
@@ -75,6 +87,13 @@ async def listing(request: Request, query: Annotated[schemas.PageQuery, Query()]
 @router.get("/{id}", response_model=schemas.Model, summary="Read a model's description")
 async def read(request: Request, reference: Reference, _: NoQuery) -> Response:
     return json_response(await service_of(request).describe(reference))
+
+
+@router.get("/{id}/content", response_class=Response, summary="Download a model's bytes, with an admin key")
+async def content(request: Request, reference: Reference, _: NoQuery) -> Response:
+    model_id, model = await service_of(request).catalog.content(reference)
+    headers = {"Content-Disposition": f'attachment; filename="{model_id[:12]}.tflite"'}
+    return Response(model, headers=headers, media_type="application/octet-stream")
 
 
 @router.delete("/{id}", status_code=204, summary="Remove a model with all its names")

@@ -1,19 +1,17 @@
 """The Open Inference Protocol's HTTP routes, apart from inference itself."""
 
-import asyncio
-import base64
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, Path, Request, Response
 
 from litesplit.api import open_inference
-from litesplit.api.codec.offload import in_thread_if_large
-from litesplit.api.codec.parsing import parse_json, validated
+from litesplit.api.codec.offload import in_thread
+from litesplit.api.codec.parsing import read_json, validated
+from litesplit.api.codec.tensors import from_base64
 from litesplit.api.codec.v2_schemas import IndexRequest, LoadRequest
 from litesplit.api.http.bodies import read_body
 from litesplit.api.http.errors import V2_ERROR_RESPONSES, json_response
 from litesplit.api.http.request_state import service_of
-from litesplit.errors import MalformedRequest
 
 router = APIRouter(prefix="/v2", tags=["open inference protocol"], responses=V2_ERROR_RESPONSES)
 
@@ -80,8 +78,7 @@ async def model_ready(request: Request, name: Name) -> Response:
 
 
 async def _json(request: Request) -> Any:
-    body = await read_body(request)
-    return await in_thread_if_large(len(body), lambda: parse_json(body or b"{}", service_of(request).config.limits))
+    return await read_json(await read_body(request) or b"{}", service_of(request).config.limits)
 
 
 @router.post("/repository/index", summary="List the models")
@@ -93,10 +90,7 @@ async def index(request: Request) -> Response:
 @router.post("/repository/models/{name}/load", summary="Upload a model, or check that a stored one can run")
 async def load(request: Request, name: Name) -> Response:
     files = open_inference.files_to_load(validated(LoadRequest, await _json(request)).parameters or {})
-    try:
-        content = await asyncio.to_thread(base64.b64decode, files[0], validate=True) if files else None
-    except (ValueError, TypeError) as error:
-        raise MalformedRequest(f"The file is not base64: {error}.") from error
+    content = await in_thread(lambda: from_base64(files.pop(), "The file")) if files else None
     await open_inference.load(service_of(request), name, content)
     return json_response({})
 

@@ -2,23 +2,34 @@
 
 import asyncio
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import lru_cache
+from itertools import chain
 from math import prod
 from typing import Any
 
 import orjson
 from fastapi import APIRouter, Request, Response
 
-from litesplit.api.codec.offload import in_thread_if_large
-from litesplit.api.codec.parsing import parse_json, validated
-from litesplit.api.codec.tensors import check_type, from_bytes, from_lists, to_bytes, to_lists, type_name
+from litesplit.api.codec.offload import LARGE_BYTES, in_thread, in_thread_if_large
+from litesplit.api.codec.parsing import parse_json, read_json, validated
+from litesplit.api.codec.replies import Buffer, Lists, compressed, encoded_size, json_pieces, slices
+from litesplit.api.codec.tensors import (
+    check_shape_early,
+    check_type,
+    from_bytes,
+    from_lists,
+    to_bytes,
+    to_lists,
+    type_name,
+)
 from litesplit.api.codec.v2_schemas import TensorParameters, V2Input, V2Request, datatype
 from litesplit.api.http.bodies import WINDOW_BITS, read_body
 from litesplit.api.http.direct_route import DirectRoute
 from litesplit.api.http.disconnect import CancelOnDisconnect
 from litesplit.api.http.errors import V2_ERROR_RESPONSES
 from litesplit.api.http.request_state import header, service_of
+from litesplit.api.http.streaming import StreamedResponse
 from litesplit.api.open_inference import (
     DEFAULT_TENSOR_PARAMETERS,
     VERSION,
@@ -38,48 +49,82 @@ from litesplit.workers.ipc.messages import Inferred
 
 router = APIRouter(tags=["open inference protocol"], responses=V2_ERROR_RESPONSES, route_class=DirectRoute)
 _JSON_LENGTH = "inference-header-content-length"
+_JSON_HEADERS = {"content-type": "application/json"}
 _CACHED_HEAD_BYTES = 4096
+# A byte of short strings takes about as long to decode as this many of JSON.
+_STRING_COST = 8
 
 
-def _documented(*path: str) -> dict[str, Any]:
-    parameters = [{"name": name, "in": "path", "required": True, "schema": {"type": "string"}} for name in path]
+def _documented() -> dict[str, Any]:
+    parameters = [{"name": "name", "in": "path", "required": True, "schema": {"type": "string", "examples": ["demo"]}}]
     body = {"required": True, "content": {"application/json": {"schema": {"$ref": "#/components/schemas/V2Request"}}}}
     replies: dict[str, Any] = {"200": {"content": {"application/octet-stream": {}}}}
     return {"parameters": parameters, "requestBody": body, "responses": replies}
 
 
-@router.post("/v2/models/{name}/infer", openapi_extra=_documented("name"), summary="Run a model")
+@router.post("/v2/models/{name}/infer", openapi_extra=_documented(), summary="Run a model")
 @router.post("/v2/models/{name}/versions/{version}/infer", include_in_schema=False)
 async def infer(request: Request) -> Response:
     service, name = service_of(request), model_name(request)
     limits, body = service.config.limits, await read_body(request)
-    record, length = await service.runnable(name), _json_length(request, body)
+    # An unknown model is reported before a malformed body.
+    await service.catalog.cached_record(name)
+    length = _json_length(request, body)
     if length == 0 and header(request, _JSON_LENGTH.encode()):
-        parsed = _raw_request(v2_signature(record, None), body)
+        parsed = _raw_request(v2_signature(await service.runnable(name), None), body)
     elif length < min(len(body), _CACHED_HEAD_BYTES):
         parsed = _binary_head(body[:length])
     else:
-        parsed = await in_thread_if_large(length, lambda: validated(V2Request, parse_json(body[:length], limits)))
+        parsed = validated(V2Request, await read_json(body[:length], limits))
     settings = request_settings(parsed.parameters)
+    record = await service.model_for(name, settings)
     signature = v2_signature(record, settings.signature)
     wanted = requested_outputs(parsed, signature)
+    binary = memoryview(body)[length:] if length < len(body) else memoryview(b"")
+    # Binary numbers are used where they lie, and strings are each copied out.
+    has_strings = "BYTES" in [tensor.datatype for tensor in parsed.inputs]
     inputs = await in_thread_if_large(
-        length, lambda: _inputs(parsed.inputs, signature, memoryview(body)[length:], limits)
+        _STRING_COST * len(body) if has_strings else length, lambda: _inputs(parsed.inputs, signature, binary, limits)
     )
+    del body
     top_k = max((output.classification for output in wanted.values()), default=0)
     with CancelOnDisconnect(request):
-        inferred = await service.infer(record, signature, inputs, settings, top_k)
+        inferred = await service.infer(name, record, signature, inputs, settings, top_k)
 
-    def encode() -> tuple[bytes, dict[str, str]]:
+    def reply(lists: Callable[[str, Array, None], Any]) -> tuple[dict[str, Any], list[Buffer]]:
         head = {"model_name": name, "model_version": VERSION} | ({} if parsed.id is None else {"id": parsed.id})
-        return _encoded(head, inferred, wanted, settings.binary_data_output, bool(top_k) and takes_batches(signature))
+        is_batching = bool(top_k) and takes_batches(signature)
+        listed, tensors = _outputs(inferred, wanted, settings.binary_data_output, is_batching, lists)
+        return {**head, "parameters": execution_parameters(inferred), "outputs": listed}, tensors
 
-    content, headers = await in_thread_if_large(sum(array.nbytes for array in inferred.outputs.values()), encode)
     # Clients that accept several encodings do so by default, and would only lose time by it.
-    if (encoding := header(request, b"accept-encoding").lower()) in WINDOW_BITS:
-        content = await asyncio.to_thread(zlib.compress, content, 1, WINDOW_BITS[encoding])
-        headers["content-encoding"] = encoding.decode()
-    return Response(content, headers=headers)
+    encoding = header(request, b"accept-encoding").lower()
+    headers = {"content-encoding": encoding.decode()} if encoding in WINDOW_BITS else {}
+    if (size := encoded_size(inferred.outputs.values())) > LARGE_BYTES:
+        pieces, described = await in_thread(lambda: _in_pieces(*reply(Lists)))
+        if headers:
+            pieces = compressed(pieces, WINDOW_BITS[encoding])
+            described.pop("content-length", None)
+        return StreamedResponse(request, pieces, size, headers | described)
+    content, tensors = reply(to_lists)
+    text = orjson.dumps(content, option=orjson.OPT_SERIALIZE_NUMPY)
+    whole = b"".join([text, *tensors])
+    if headers:
+        whole = await asyncio.to_thread(zlib.compress, whole, 1, WINDOW_BITS[encoding])
+    return Response(whole, headers=headers | (_binary_headers(len(text)) if tensors else _JSON_HEADERS))
+
+
+def _binary_headers(json_length: int) -> dict[str, str]:
+    return {"content-type": "application/octet-stream", _JSON_LENGTH: str(json_length)}
+
+
+def _in_pieces(content: dict[str, Any], tensors: list[Buffer]) -> tuple[Iterator[Buffer], dict[str, str]]:
+    """A large reply and its headers. JSON that precedes binary tensors is written twice, first to learn its length."""
+    if not tensors:
+        return json_pieces(content), dict(_JSON_HEADERS)
+    length = sum(map(len, json_pieces(content)))
+    headers = _binary_headers(length) | {"content-length": str(length + sum(map(len, tensors)))}
+    return chain(json_pieces(content), slices(tensors)), headers
 
 
 @lru_cache(256)
@@ -133,21 +178,24 @@ def _inputs(given: Sequence[V2Input], signature: Signature, binary: memoryview, 
         if size is not None and tensor.data is not None:
             raise MalformedRequest(f"Input {name!r} has both data and binary_data_size: send one.")
         if size is None:
-            # Drop the lists here, off the event loop, unless the request has binary tensors and so may be cached.
+            # Let go of the body's text, unless the request has binary tensors and so may be cached.
             data, tensor.data = [] if tensor.data is None else tensor.data, tensor.data if total else None
+            declared = next(each for each in signature["inputs"] if each["name"] == name)
+            check_shape_early({"data": data, "shape": tensor.shape}, declared, limits)
             arrays[name] = from_lists(name, data, dtype, limits, tensor.shape, null_is_nan=True)
         else:
-            arrays[name], binary = from_bytes(name, binary[:size], dtype, tensor.shape), binary[size:]
+            arrays[name], binary = from_bytes(name, binary[:size], dtype, tensor.shape, limits), binary[size:]
     return arrays
 
 
-def _encoded(
-    head: dict[str, str],
+def _outputs(
     inferred: Inferred,
     wanted: Mapping[str, TensorParameters],
     binary_by_default: bool,
     is_batching: bool,
-) -> tuple[bytes, dict[str, str]]:
+    lists: Callable[[str, Array, None], Any],
+) -> tuple[list[dict[str, Any]], list[Buffer]]:
+    """The outputs' entries in the JSON, with their data from `lists`, and the binary tensors that follow it."""
     listed, binary = [], []
     for name, output in wanted.items():
         array = output_array(name, inferred, output, is_batching)
@@ -156,10 +204,6 @@ def _encoded(
             binary.append(to_bytes(array))
             entry["parameters"] = {"binary_data_size": len(binary[-1])}
         else:
-            entry["data"] = to_lists(name, array.reshape(-1), not_a_number=None)
+            entry["data"] = lists(name, array.reshape(-1), None)
         listed.append(entry)
-    parameters = execution_parameters(inferred)
-    text = orjson.dumps({**head, "parameters": parameters, "outputs": listed}, option=orjson.OPT_SERIALIZE_NUMPY)
-    if not binary:
-        return text, {"content-type": "application/json"}
-    return b"".join([text, *binary]), {"content-type": "application/octet-stream", _JSON_LENGTH: str(len(text))}
+    return listed, binary

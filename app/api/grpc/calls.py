@@ -1,0 +1,151 @@
+"""What every gRPC request passes through: its id, the key check, limits, its status, metrics and the access log."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from grpc import StatusCode
+from grpc.aio import EOF
+
+from litesplit.api.codec.offload import in_thread_if_large
+from litesplit.api.codec.replies import Buffer
+from litesplit.api.http.access import AccessControl
+from litesplit.api.http.buffers import Buffers, Share
+from litesplit.api.http.errors import STATUSES, known_error
+from litesplit.api.service import Service
+from litesplit.errors import DeadlineExceeded, LitesplitError, MalformedRequest
+from litesplit.logs import begin_request
+
+log = logging.getLogger(__name__)
+# By the HTTP status of the same error, under which it is also counted and logged.
+STATUS_CODES = {
+    400: StatusCode.INVALID_ARGUMENT,
+    401: StatusCode.UNAUTHENTICATED,
+    403: StatusCode.PERMISSION_DENIED,
+    404: StatusCode.NOT_FOUND,
+    409: StatusCode.FAILED_PRECONDITION,
+    413: StatusCode.RESOURCE_EXHAUSTED,
+    422: StatusCode.INVALID_ARGUMENT,
+    429: StatusCode.RESOURCE_EXHAUSTED,
+    500: StatusCode.INTERNAL,
+    503: StatusCode.UNAVAILABLE,
+    504: StatusCode.DEADLINE_EXCEEDED,
+    507: StatusCode.RESOURCE_EXHAUSTED,
+}
+# Clients refuse more than 8 KiB of trailers, and escaping can triple a message.
+_MAX_DETAIL_BYTES = 2048
+# A cancelled call's deadline has passed if it has less left than this, since the client's clock started first.
+_DEADLINE_SLACK_SECONDS = 0.02
+
+
+@dataclass(slots=True)
+class Shared:
+    """What the calls of one process share."""
+
+    service: Service
+    buffers: Buffers
+    access: AccessControl
+    stopping: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+class Call:
+    """One call of a method, which for a stream holds many requests."""
+
+    __slots__ = ("context", "metadata", "method", "service", "shared")
+
+    def __init__(self, shared: Shared, method: "Method", context: Any) -> None:
+        self.shared, self.service, self.method, self.context = shared, shared.service, method, context
+        self.metadata: dict[str, str] = dict(context.invocation_metadata())
+        context.set_trailing_metadata((("x-request-id", begin_request(self.metadata.get("x-request-id", ""))),))
+
+    def check_key(self) -> None:
+        if not self.method.is_health:
+            authorization = self.metadata.get("authorization", "").encode(errors="replace")
+            self.shared.access.check_key(authorization, self.method.needs_admin)
+
+    def new_share(self) -> Share:
+        """A share of `max_buffered_bytes`. gRPC shows only whole messages, so it never waits, and is never dropped."""
+        return Share(self.shared.buffers, lambda: None)
+
+    def cancellation(self) -> LitesplitError:
+        left = self.context.time_remaining()
+        if left is not None and left < _DEADLINE_SLACK_SECONDS:
+            return DeadlineExceeded("The call's deadline passed.")
+        return MalformedRequest("The client left before the request was answered.")
+
+    def count(self, start: float, error: LitesplitError | None) -> None:
+        """Count and log one request, which began at that `perf_counter`."""
+        path, status, seconds = self.method.path, STATUSES[type(error)] if error else 200, time.perf_counter() - start
+        self.service.usage.count_request("gRPC", path, status, seconds)
+        if self.service.config.access_log or not (self.method.is_health or (self.method.is_frequent and not error)):
+            fields = {"method": "gRPC", "path": path, "status": status, "ms": round(1000 * seconds, 2)}
+            log.info("gRPC %s %d", path, status, extra={"fields": fields | {"code": error and error.code}})
+
+    async def abort(self, error: LitesplitError) -> None:
+        trailers = (*self.context.trailing_metadata(), ("litesplit-code", error.code))
+        await self.context.abort(STATUS_CODES[STATUSES[type(error)]], detail(error), trailers)
+
+
+@dataclass(frozen=True, slots=True)
+class Method:
+    path: str
+    # It needs no key, and so its request, which could be large, is never read.
+    is_health: bool = False
+    needs_admin: bool = False
+    # Its successes are logged only with --access-log.
+    is_frequent: bool = False
+
+
+# From a request's bytes to the pieces of its response's.
+Answer = Callable[[Call, bytes], Awaitable[list[Buffer]]]
+
+
+def detail(error: LitesplitError) -> str:
+    return str(error).encode(errors="backslashreplace")[:_MAX_DETAIL_BYTES].decode(errors="ignore")
+
+
+async def joined(pieces: list[Buffer], share: Share) -> bytes:
+    """A response's bytes, which take the place of its request's in the share."""
+    share.release()
+    share.is_reply = True
+    share.add(size := sum(map(len, pieces)))
+    return await in_thread_if_large(size, lambda: b"".join(pieces))
+
+
+async def answer_unary(shared: Shared, method: Method, answer: Answer, _: object, context: Any) -> bytes | None:
+    """Answer a call of one request. It is registered as a stream, so that its key is checked before it is read."""
+    start, call = time.perf_counter(), Call(shared, method, context)
+    share, failure = call.new_share(), None
+    # gRPC holds the response until the client has read it.
+    context.add_done_callback(lambda _: share.release())
+    try:
+        call.check_key()
+        message = b""
+        if not method.is_health:
+            message = await _only_message(context, shared.service.config.timeout)
+            share.add(len(message), is_complete=True)
+        return await joined(await answer(call, message), share)
+    except asyncio.CancelledError:
+        failure = call.cancellation()
+        share.release()
+        raise
+    except Exception as error:
+        failure = known_error(error)
+    finally:
+        call.count(start, failure)
+    await call.abort(failure)
+    return None
+
+
+async def _only_message(context: Any, seconds: float) -> bytes:
+    try:
+        async with asyncio.timeout(seconds):
+            message: bytes = await context.read()
+    except TimeoutError:
+        raise MalformedRequest(f"The message did not arrive within {seconds:g} s: send it again.") from None
+    if message is EOF:
+        raise MalformedRequest("The call ended without a message, or with one that was too large.")
+    return message

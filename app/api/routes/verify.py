@@ -1,0 +1,27 @@
+from fastapi import APIRouter, Request, Response
+
+from litesplit.api.codec import schemas
+from litesplit.api.http.disconnect import CancelOnDisconnect
+from litesplit.api.http.errors import json_response
+from litesplit.api.http.request_state import service_of
+from litesplit.api.http.run_requests import documented_body, read_run_request
+from litesplit.api.routes.models import Reference
+from litesplit.api.service import signature_of
+
+router = APIRouter(tags=["inference"])
+
+
+@router.post(
+    "/models/{id}/verify",
+    response_model=schemas.Verification,
+    openapi_extra=documented_body(schemas.VerifyRequest),
+    summary="Run a model on LiteRT's real GPU accelerator, and compare it with the CPU",
+)
+async def verify(request: Request, reference: Reference) -> Response:
+    service, parsed = service_of(request), await read_run_request(request, schemas.VerifyRequest)
+    # A model that cannot run here is still put to the accelerator, whose refusal is the answer.
+    fields, record, inputs = parsed.fields, await service.catalog.record(reference), None
+    if fields.inputs or parsed.files:
+        inputs = await parsed.inputs(signature_of(record, fields.signature), service.config.limits)
+    with CancelOnDisconnect(request):
+        return json_response(await service.verify(record, inputs, fields))

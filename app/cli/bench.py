@@ -34,7 +34,7 @@ def bench(
     from litesplit.cli.local import read_sample, runnable_model, signature_key, strict_runner
     from litesplit.engine.results import to_json
 
-    decoding, read = options.decoding(mean, std, sample_rate), runnable_model(model)
+    decoding, read = options.decoding(mean, std, sample_rate), runnable_model(model, signature)
     runner = strict_runner(read, device, kernels, threads)
     from litesplit.engine.tools.bench import measure_plans
 

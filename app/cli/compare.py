@@ -65,6 +65,8 @@ def _show(name: str, result: "Comparison") -> None:
     )
     console.print(table("Outputs", ["Output", *columns], [[k, *_errors(v)] for k, v in result.outputs.items()]))
     show_notes(result.partitions)
+    if result.note:
+        console.print(printable(result.note), end="\n\n")
     if first := result.first_divergence:
         console.print(printable(f"The first to diverge is node {first.node} ({first.op})."), end="\n\n")
         start = max(result.tensors.index(first) - 2, 0)

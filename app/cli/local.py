@@ -8,8 +8,9 @@ from litesplit.config import Limits, tile_cache
 from litesplit.engine.graph import Model
 from litesplit.engine.requests import File, Files, Kernels
 from litesplit.engine.signatures import choose_signature
+from litesplit.engine.tflite.external_weights import read_model_file
 from litesplit.engine.tflite.reader import read_model
-from litesplit.errors import NotRunnable, UnknownSignature
+from litesplit.errors import UnknownSignature
 from litesplit.workers.isolated_analysis import IsolatedAnalysis
 from litesplit.workers.threads import use_threads
 
@@ -20,12 +21,16 @@ if TYPE_CHECKING:
 PREPARE_SECONDS = 60
 
 
-def runnable_model(path: Path) -> Model:
+def analysis_of(path: Path) -> IsolatedAnalysis:
+    limits = Limits.from_environment()
+    return IsolatedAnalysis(read_model(read_model_file(path, limits), limits), PREPARE_SECONDS)
+
+
+def runnable_model(path: Path, signature: str | None = None) -> Model:
     with exit_on_error(EXIT_BAD_FILE):
-        model = read_model(read_file(path), Limits.from_environment())
-        if problem := IsolatedAnalysis(model, PREPARE_SECONDS).description.problem:
-            raise NotRunnable(problem)
-        return model
+        analysis = analysis_of(path)
+        analysis.description.check_runnable(signature)
+        return analysis.model
 
 
 def signature_key(model: Model, key: str | None) -> str:
@@ -51,7 +56,7 @@ def strict_runner(model: Model, device: str, kernels: Kernels, threads: int | No
 def read_sample(
     runner: "ModelRunner", options: "RunOptions", path: Path | None, decoding: Files, seed: int = 0
 ) -> "Request":
-    from litesplit.engine.tasks.files import decode_inputs, files_by_input
+    from litesplit.engine.tasks.files import check_settings_apply, decode_inputs, files_by_input
     from litesplit.engine.tools.compare import one_sample
 
     inputs = None
@@ -59,4 +64,6 @@ def read_sample(
         signature = runner.signature(options.signature)
         parts = files_by_input(File(path.name, read_file(path)), signature.inputs, runner.limits)
         inputs = decode_inputs(runner, signature, {name: decoding._replace(files=[x]) for name, x in parts.items()})
+    else:
+        check_settings_apply([decoding])
     return one_sample(runner, inputs, options, seed)

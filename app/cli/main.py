@@ -1,13 +1,19 @@
 """The `litesplit` command. Each subcommand imports what it needs only when it runs, so that all start quickly."""
 
+import io
+import sys
+
 import typer
 
 from litesplit.cli.bench import bench
 from litesplit.cli.compare import compare
 from litesplit.cli.doctor import doctor
+from litesplit.cli.fix import fix
 from litesplit.cli.partition import partition
+from litesplit.cli.predict import predict
 from litesplit.cli.run import run
 from litesplit.cli.serve import serve
+from litesplit.cli.verify import verify
 
 cli = typer.Typer(
     help="Split a TFLite model between a GPU delegate and the CPU, explain the split, and run it.",
@@ -15,5 +21,14 @@ cli = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in serve, partition, run, compare, bench, doctor:
+
+
+@cli.callback()
+def _escape_what_the_output_cannot_encode() -> None:
+    # On Windows a file or a pipe takes a code page, which lacks most characters that a name may hold.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+
+
+for command in serve, partition, predict, run, compare, verify, fix, bench, doctor:
     cli.command()(command)

@@ -12,11 +12,13 @@ import typer
 from litesplit.config import DEVICE_PATTERN
 from litesplit.engine.precision import Precision
 from litesplit.engine.requests import Files, Kernels, TargetName
-from litesplit.errors import InvalidModel, LitesplitError, TorchFailed
+from litesplit.errors import BadConfiguration, InvalidModel, LitesplitError, NoVulkan, TorchFailed
 from litesplit.logs import printable
 
 # 2 is for a command line that cannot be understood.
-EXIT_FAILED, EXIT_BAD_FILE = 1, 3
+EXIT_FAILED, EXIT_BAD_FILE, EXIT_NO_VULKAN = 1, 3, 4
+# These errors are no fault of the file.
+_EXITS = {TorchFailed: EXIT_FAILED, NoVulkan: EXIT_NO_VULKAN}
 ModelArgument = Annotated[
     Path, typer.Argument(metavar="MODEL", help="A .tflite file.", show_default=False, readable=False)
 ]
@@ -67,7 +69,9 @@ RayOption = Annotated[
 
 SampleArgument = Annotated[
     Path | None,
-    typer.Argument(metavar="[INPUT]", help="An image, WAV, .npy or .npz file.", show_default="a random one"),
+    typer.Argument(
+        metavar="[INPUT]", help="An image, a recording, or an .npy or .npz file.", show_default="a random one"
+    ),
 ]
 TargetOption = Annotated[TargetName, typer.Option(help="What decides the nodes that run on torch.")]
 PrecisionOption = Annotated[Precision | None, typer.Option(show_default="the target's")]
@@ -84,6 +88,25 @@ MeanOption = Annotated[
 StdOption = Annotated[str, typer.Option(metavar="N[,N,N]", show_default="the model's metadata")]
 SampleRateOption = Annotated[
     int, typer.Option(min=0, max=10**6, help="What recordings are resampled to.", show_default="the model's metadata")
+]
+RESIZE_HELP = "How a picture is fitted to the input: whole, with bars, or by its middle."
+ANTIALIAS_HELP = "Smooth a picture as it is shrunk."
+
+
+def _seconds(value: float | None) -> float | None:
+    if value is not None and not (isfinite(value) and value > 0):
+        raise typer.BadParameter("It must be a number of seconds above 0.")
+    return value
+
+
+HopOption = Annotated[
+    float | None,
+    typer.Option(
+        callback=_seconds,
+        metavar="SECONDS",
+        help="From the start of one window of a recording to that of the next.",
+        show_default="a window's length",
+    ),
 ]
 
 
@@ -103,5 +126,17 @@ def exit_on_error(status: int = EXIT_FAILED) -> Iterator[None]:
         yield
     except LitesplitError as error:
         typer.echo(f"litesplit: {printable(str(error))}", err=True)
-        # A bug of ours is no fault of the file.
-        raise typer.Exit(EXIT_FAILED if isinstance(error, TorchFailed) else status) from error
+        raise typer.Exit(_EXITS.get(type(error), status)) from error
+
+
+@contextmanager
+def exit_on_write_error(target: object) -> Iterator[None]:
+    """For use within `exit_on_error`. A pipe that its reader has closed is left to Typer, which exits quietly."""
+    try:
+        yield
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise BadConfiguration(
+            f"Cannot write {error.filename or target}: {error.strerror}. Run again to resume."
+        ) from error

@@ -10,13 +10,13 @@ from litesplit.cli.options import (
     ModelArgument,
     ThreadsOption,
     exit_on_error,
-    read_file,
 )
-from litesplit.config import Limits
 from litesplit.engine.requests import Choice, Kernels, TargetName
 
 if TYPE_CHECKING:
     from litesplit.engine.results import Report
+
+_OTHER_PHONE_TARGET = {TargetName.LITERT_GPU: TargetName.ML_DRIFT, TargetName.ML_DRIFT: TargetName.LITERT_GPU}
 
 
 def partition(
@@ -28,6 +28,7 @@ def partition(
     ] = None,
     allow_quant_ops: Annotated[bool | None, typer.Option(show_default="the target's")] = None,
     opencl: Annotated[bool, typer.Option(help="Whether the phone has OpenCL.")] = True,
+    whole: Annotated[bool, typer.Option("--whole", help="Exit with 1 unless the GPU takes every node.")] = False,
     fail_under: Annotated[
         float | None,
         typer.Option(min=0, max=100, metavar="PERCENT", help="Exit with 1 if less of the work is delegated."),
@@ -41,34 +42,35 @@ def partition(
     threads: ThreadsOption = None,
 ) -> None:
     """Show how a model splits between the GPU and the CPU, and what to change. A bad file exits with 3."""
-    from litesplit.cli.local import PREPARE_SECONDS, strict_runner
+    from litesplit.cli.local import analysis_of, strict_runner
     from litesplit.cli.partition_view import show
     from litesplit.engine.results import json_fields, to_json
-    from litesplit.engine.tflite.reader import read_model
-    from litesplit.workers.isolated_analysis import IsolatedAnalysis
 
     choice = Choice(target.value, max_delegated_partitions, allow_quant_ops, opencl)
     with exit_on_error(EXIT_BAD_FILE):
-        analysis = IsolatedAnalysis(read_model(read_file(model), Limits.from_environment()), PREPARE_SECONDS)
+        analysis = analysis_of(model)
         is_timed = target is TargetName.AUTO and analysis.description.runnable
         # LiteRT is asked in a fork, which must come before torch starts its threads.
         analysis.delegate_check  # noqa: B018
     with exit_on_error():
         timings = strict_runner(analysis.model, device, kernels, threads).timings(choice) if is_timed else []
         report, advice = analysis.report(choice, timings), analysis.advice(choice, timings)
-    failures = _gate_failures(report, fail_under, max_partitions)
+    failures = _gate_failures(report, whole, fail_under, max_partitions)
     if as_json:
         typer.echo(to_json(json_fields(report) | json_fields(advice) | {"gate_failures": failures}))
     else:
-        show(model.name, report, advice)
+        other = _OTHER_PHONE_TARGET.get(target)
+        show(model.name, report, advice, analysis.report(Choice(other.value)) if other else None)
     for failure in failures:
         typer.echo(f"litesplit: {failure}", err=True)
     if failures:
         raise typer.Exit(EXIT_FAILED)
 
 
-def _gate_failures(report: "Report", fail_under: float | None, max_partitions: int | None) -> list[str]:
+def _gate_failures(report: "Report", whole: bool, fail_under: float | None, max_partitions: int | None) -> list[str]:
     failures = []
+    if whole and not report.summary.whole:
+        failures.append(f"The CPU keeps {report.summary.cpu_nodes} of the nodes, where --whole allows none.")
     share = report.summary.work_percent
     if fail_under is not None and share < fail_under:
         failures.append(f"{share:g}% of the work is delegated, which is under --fail-under {fail_under:g}.")

@@ -11,6 +11,7 @@ from litesplit.engine.results import Advice, NodeReference, Report, SubgraphRepo
 from litesplit.logs import printable
 
 _MAX_RANGES = 5
+_APPS = {"ml-drift": "for apps that use CompiledModel", "litert-gpu": "for apps that add GpuDelegate to an Interpreter"}
 
 
 def ranges(indices: Iterable[int]) -> str:
@@ -21,14 +22,39 @@ def ranges(indices: Iterable[int]) -> str:
     return ", ".join(shown) + (", ..." if len(runs) > _MAX_RANGES else "")
 
 
-def show(name: str, report: Report, advice: Advice) -> None:
-    console, totals = plain_console(), report.summary
-    claimed = f"{totals.delegated_nodes} of {totals.nodes} nodes in {totals.delegated_partitions} partition(s)"
-    if totals.delegate_applies:
-        verdict = f"{totals.work_percent:g}% of the work is delegated: {claimed}."
-    else:
-        verdict = f"0% of the work is delegated, as the delegate is refused. It would otherwise claim {claimed}."
-    console.print(f"{printable(name)} on {report.target}: {verdict}", style="bold")
+def headline(report: Report) -> str:
+    """Whole or not, the nodes on each side and the crossings, and only then the work."""
+    totals = report.summary
+    on_gpu = sum(len(subgraph.ops_to_replace) for subgraph in report.subgraphs if subgraph.delegate_applies)
+    if not totals.delegate_applies:
+        return (
+            f"not whole. The delegate is refused, so all {totals.cpu_nodes} nodes run on the CPU. "
+            f"It would otherwise claim {totals.delegated_nodes} of {totals.nodes} nodes."
+        )
+    if any(warning.code == "fails_to_build" for warning in report.warnings):
+        return (
+            f"not whole. The accelerator claims {on_gpu} of {on_gpu + totals.cpu_nodes} nodes, and fails to build them."
+        )
+    if totals.whole:
+        return f"whole. All {on_gpu} nodes run on the GPU."
+    return (
+        f"not whole. {on_gpu} of {on_gpu + totals.cpu_nodes} nodes run on the GPU and {totals.cpu_nodes} on the CPU, "
+        f"with {totals.crossings} crossing{'s' * (totals.crossings != 1)}. "
+        f"The GPU has {totals.work_percent:g}% of the work."
+    )
+
+
+def _with_wrong_nodes(report: Report) -> str:
+    wrong = sum(warning.code == "wrong_on_accelerator" for warning in report.warnings)
+    return headline(report) + f" Wrong numbers are known to come from {wrong} of its nodes." * bool(wrong)
+
+
+def show(name: str, report: Report, advice: Advice, other: Report | None = None) -> None:
+    """`other` is the report of the other mobile target, which gets one line."""
+    console = plain_console()
+    console.print(f"{printable(name)} on {report.target}: {_with_wrong_nodes(report)}", style="bold")
+    if other:
+        console.print(f"On {other.target}, {_APPS[other.target]}: {_with_wrong_nodes(other)}")
     advised = {item.reason for item in advice.advice}
     for warning in report.warnings:
         if warning.message not in advised:
@@ -103,5 +129,11 @@ def _kind(node: NodeReference) -> tuple[int, str]:
 
 
 def _advice(advice: Advice) -> Table:
-    rows = [(f"{item.gain_percent:+g}%", f"{item.message} {item.remedy or ''}") for item in advice.advice]
-    return table("Advice", [">Gain", "What to change"], rows)
+    rows = [
+        (
+            item.cpu_nodes_with_those_above if item.cause != "partition_limit" else item.after.cpu_nodes,
+            f"{item.message} {item.remedy or ''}" + " `litesplit fix` does this for you." * bool(item.fixable),
+        )
+        for item in advice.advice
+    ]
+    return table("Advice, in order", [">Then on CPU", "What to change"], rows)

@@ -1,21 +1,21 @@
 import hashlib
-from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from litesplit.cli import options
-from litesplit.cli.options import EXIT_FAILED, exit_on_error
+from litesplit.cli.options import EXIT_FAILED, exit_on_error, exit_on_write_error
 from litesplit.config import Limits, tile_cache
-from litesplit.engine.requests import Choice, File, Kernels, TargetName
+from litesplit.engine.requests import Choice, File, Files, Kernels, Resize, TargetName
 from litesplit.errors import BadConfiguration
-from litesplit.logs import printable
+from litesplit.workers.read_ahead import InputFile
 
 if TYPE_CHECKING:
     from litesplit.cli.bulk_files import BulkFiles
+    from litesplit.cli.bulk_results import ResultFolder
     from litesplit.workers.bulk import Outcome
 
 
@@ -23,7 +23,7 @@ def run(
     model: options.ModelArgument,
     inputs: Annotated[
         list[Path],
-        typer.Argument(exists=True, readable=False, help="Images, WAV, .npy or .npz files, or folders of them."),
+        typer.Argument(exists=True, readable=False, help="Images, recordings, .npy or .npz files, or folders of them."),
     ],
     out: Annotated[
         Path, typer.Option("--out", "-o", file_okay=False, help="The folder for the results, an .npz for each input.")
@@ -34,19 +34,30 @@ def run(
     top_k: Annotated[int, typer.Option(min=0, help="Also write a .json with the highest scores and their labels.")] = 0,
     mean: options.MeanOption = "",
     std: options.StdOption = "",
+    resize: Annotated[Resize, typer.Option(help=options.RESIZE_HELP)] = Resize.STRETCH,
+    antialias: Annotated[bool, typer.Option(help=options.ANTIALIAS_HELP)] = True,
     sample_rate: options.SampleRateOption = 0,
+    hop: options.HopOption = None,
     batch_size: Annotated[int, typer.Option(min=1, max=4096)] = 32,
     device: options.DeviceOption = "auto",
     kernels: options.KernelsOption = Kernels.AUTO,
     threads: options.ThreadsOption = None,
     ray_address: options.RayOption = None,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Replace what lies in a result's place but came from another input.")
+    ] = False,
 ) -> None:
     """Run a model over many files, with no server. Run it again to resume. Exits with 1 if any file failed."""
     from litesplit.cli.bulk_files import BulkFiles
+    from litesplit.cli.bulk_results import ResultFolder
     from litesplit.cli.local import runnable_model, signature_key
     from litesplit.workers.threads import use_threads
 
-    choice, decoding, read = Choice(target.value), options.decoding(mean, std, sample_rate), runnable_model(model)
+    choice, decoding, read = (
+        Choice(target.value),
+        options.decoding(mean, std, sample_rate)._replace(hop=hop or 0, resize=resize, antialias=antialias),
+        runnable_model(model, signature),
+    )
     own_threads = use_threads(threads)
     from litesplit.engine.backends.torch.device import resolve_devices
     from litesplit.workers.bulk import BulkRunner, BulkSettings
@@ -58,63 +69,93 @@ def run(
         settings = BulkSettings(
             signature_key(read, signature), choice, precision or choice.default_precision, decoding, top_k
         )
-        runner: Callable[[Iterator[File]], Iterator[Outcome]]
+        folder = ResultFolder(
+            out.resolve(), {"model_id": hashlib.sha256(content).hexdigest(), **settings.recorded()}, overwrite
+        )
+        runner: Callable[[Iterator[InputFile]], Iterator[Outcome]]
         if ray_address:
             from litesplit.workers.cluster.bulk import ClusterRunner
             from litesplit.workers.cluster.connection import connect
 
             connect(ray_address)
-            runner = ClusterRunner(content, settings, limits, batch_size, device, kernels, threads).run
+            runner = ClusterRunner(BulkRunner, content, settings, limits, batch_size, device, kernels, threads).run
         else:
             place = resolve_devices(device)[0], own_threads, kernels, tile_cache()
             runner = BulkRunner(content, settings, limits, batch_size, *place).run
-        try:
-            files.resume({"model_id": hashlib.sha256(content).hexdigest(), **asdict(settings)})
-            failed = _run_files(files, runner)
-        except OSError as error:
-            raise BadConfiguration(
-                f"Cannot write {error.filename or out}: {error.strerror}. Run again to resume."
-            ) from error
+        with exit_on_write_error(out):
+            failed = _run_files(files, folder, decoding, runner, whole=bool(ray_address))
     if failed:
         raise typer.Exit(EXIT_FAILED)
 
 
-def _run_files(files: "BulkFiles", runner: Callable[[Iterator[File]], Iterator["Outcome"]]) -> int:
+def _check_settings_apply(files: "BulkFiles", decoding: Files) -> None:
+    from litesplit.engine.tasks.files import IGNORED_BECAUSE, kinds_with_settings
+
+    for kind in kinds_with_settings(decoding):
+        if not files.holds(kind):
+            raise BadConfiguration(f"No input is {kind}, and {IGNORED_BECAUSE[kind]}.")
+
+
+def _input_notes(file: InputFile, decoding: Files, folder: "ResultFolder") -> Iterator[str]:
+    from litesplit.cli.bulk_results import result_name
+    from litesplit.engine.tasks.files import IGNORED_BECAUSE, kinds_with_settings
+    from litesplit.engine.tasks.kinds import Kind, kind_of
+
+    found = kind_of(file.content) if isinstance(file, File) else Kind.RECORDING
+    for kind in kinds_with_settings(decoding):
+        if kind is not found:
+            yield f"Each is {found}, and {IGNORED_BECAUSE[kind].partition(':')[0]}."
+    if (short := result_name(file.name, folder.has_ranking)) != file.name:
+        yield f"The name is too long for a suffix, so the result is {short}.npz."
+
+
+def _run_files(
+    files: "BulkFiles",
+    folder: "ResultFolder",
+    decoding: Files,
+    runner: Callable[[Iterator[InputFile]], Iterator["Outcome"]],
+    whole: bool,
+) -> int:
     """Run every file that has no result yet, showing progress, and return how many failed."""
-    from rich.progress import MofNCompleteColumn, Progress
+    from litesplit.cli.bulk_files import read_input
+    from litesplit.cli.bulk_results import ConflictError, Origin, write_problem
+    from litesplit.cli.bulk_tally import Fate, Tally, read_problem
 
-    from litesplit.cli.tables import plain_console
+    tally = Tally()
+    if not (total := files.count(tally.count)):
+        raise BadConfiguration("The inputs hold no image, recording, .npy or .npz file.")
+    # A run that was begun with such settings can be resumed with no others.
+    if not folder.is_begun():
+        _check_settings_apply(files, decoding)
+    folder.begin()
+    # The files that the runner holds, each with its origin and its notes.
+    running: dict[str, tuple[Origin, list[str]]] = {}
 
-    console, counts = plain_console(stderr=True), {"done": 0, "already done": 0, "failed": 0}
-    total, notes = sum(1 for _ in files.walk()), Counter[str]()
-    if not total:
-        raise BadConfiguration("The inputs hold no image, WAV, .npy or .npz file.")
-    columns = *Progress.get_default_columns()[1:], MofNCompleteColumn()
-    with Progress(*columns, console=console, disable=not console.is_terminal) as progress:
-        task = progress.add_task("", total=total)
+    def pending_files() -> Iterator[InputFile]:
+        for name, path in files.walk():
+            try:
+                file = read_input(name, path, whole)
+                if folder.is_done(name, origin := folder.origin(path, file.content)):
+                    tally.count(name, Fate.ALREADY_DONE)
+                else:
+                    running[name] = origin, list(_input_notes(file, decoding, folder))
+                    yield file
+            except ConflictError as conflict:
+                tally.count(name, Fate.FAILED, str(conflict))
+            except OSError as error:
+                tally.count(name, Fate.FAILED, read_problem(error, path))
 
-        def count(name: str, kind: str, problem: str | None = None) -> None:
-            counts[kind] += 1
-            progress.advance(task)
-            if problem:
-                console.print(printable(f"{name}: {problem}"), soft_wrap=True)
-
-        def pending_files() -> Iterator[File]:
-            for name, path in files.walk():
-                try:
-                    if files.is_done(name, path):
-                        count(name, "already done")
-                    else:
-                        yield File(name, path.read_bytes())
-                except OSError as error:
-                    count(name, "failed", f"{error.strerror}.")
-
+    with tally.running(total):
         for outcome in runner(pending_files()):
-            files.write(outcome.name, outcome.results)
-            count(outcome.name, "failed" if outcome.error else "done", outcome.error)
-            notes.update(set(outcome.notes))
-    for note, files_with_it in notes.items():
-        console.print(printable(f"For {files_with_it:,} file(s): {note}"), soft_wrap=True)
-    counts["of other kinds passed over"] = files.skipped
-    console.print("Files: " + ", ".join(f"{n:,} {kind}" for kind, n in counts.items() if n or kind == "done") + ".")
-    return counts["failed"]
+            name, (origin, input_notes) = outcome.name, running.pop(outcome.name)
+            if outcome.error:
+                tally.count(name, Fate.FAILED, outcome.error)
+                continue
+            try:
+                fate = Fate.DONE if folder.save(name, origin, outcome.results) else Fate.ALREADY_DONE
+                tally.count(name, fate, notes=(*outcome.notes, *input_notes))
+            except ConflictError as conflict:
+                tally.count(name, Fate.FAILED, str(conflict))
+            except OSError as error:
+                tally.count(name, Fate.FAILED, write_problem(error))
+    return tally.counts[Fate.FAILED]

@@ -1,6 +1,9 @@
+import logging
 import os
+import re
+import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from platformdirs import user_data_path
@@ -10,6 +13,9 @@ from litesplit.cli.options import exit_on_error
 from litesplit.config import Config, Limits, compile_cache, tile_cache
 from litesplit.engine.requests import Kernels, TargetName
 from litesplit.errors import BadConfiguration
+from litesplit.logs import configure_logging
+
+log = logging.getLogger(__name__)
 
 
 def _env_list(variable: str) -> list[str]:
@@ -28,9 +34,40 @@ def _api_keys() -> dict[str, bool]:
     return keys
 
 
+def _port_option(variable: str, default: int | None, meaning: str) -> Any:
+    """A port's option. Kubernetes sets `<SERVICE>_PORT` to an address in every pod, and that is not meant for us."""
+
+    def port(given: str | int) -> int | None:
+        text = str(given).strip()
+        if given == os.environ.get(variable) and re.match("(tcp|udp|sctp)://", text):
+            configure_logging()
+            log.warning("Ignoring %s=%s, which is the address of a Kubernetes Service or a Docker link", variable, text)
+            return default
+        if not text.isdecimal() or int(text) > 65535:
+            raise typer.BadParameter(f"{text!r} is not a port from 0 to 65535.")
+        return int(text)
+
+    return typer.Option(envvar=variable, parser=port, metavar="PORT", help=f"{meaning} 0 takes a free one.")
+
+
+def _root_path(given: str) -> str:
+    parts = [part for part in given.strip().split("/") if part]
+    if not all(re.fullmatch(r"[\w~@+-][\w~@+.-]*", part, re.ASCII) for part in parts):
+        raise typer.BadParameter(f"{given!r} is not a path such as /litesplit, of ASCII letters, digits and ._~@+-.")
+    return "".join(f"/{part}" for part in parts)
+
+
+def _check_is_linux() -> None:
+    if sys.platform != "linux":
+        raise BadConfiguration(
+            "The server needs Linux, and does not run on macOS or Windows: start it in Docker or WSL. "
+            "The other commands and the Python package need no server."
+        )
+
+
 def serve(
     host: Annotated[str, typer.Option(envvar="LITESPLIT_HOST", help="The address to listen on.")] = "127.0.0.1",
-    port: Annotated[int, typer.Option(envvar="LITESPLIT_PORT", min=0, max=65535, help="0 takes a free one.")] = 8000,
+    port: Annotated[int, _port_option("LITESPLIT_PORT", Config.port, "For HTTP.")] = Config.port,
     store: Annotated[
         str | None,
         typer.Option(
@@ -66,7 +103,7 @@ def serve(
             envvar="LITESPLIT_LOAD",
             exists=True,
             metavar="FILE_OR_FOLDER",
-            help="Store these models first, each under its file's name.",
+            help="Store and warm these models first, each under its file's name.",
         ),
     ] = None,
     http_workers: Annotated[
@@ -82,15 +119,43 @@ def serve(
         ),
     ] = False,
     ray_address: options.RayOption = None,
+    grpc_port: Annotated[
+        int | None, _port_option("LITESPLIT_GRPC_PORT", None, "Serve the Open Inference Protocol over gRPC too.")
+    ] = None,
+    root_path: Annotated[
+        str,
+        typer.Option(
+            envvar="LITESPLIT_ROOT_PATH", callback=_root_path, help="The prefix that a proxy in front strips."
+        ),
+    ] = "",
+    keep_alive: Annotated[
+        int,
+        typer.Option(
+            envvar="LITESPLIT_KEEP_ALIVE",
+            min=1,
+            max=86400,
+            help="Seconds that an idle HTTP connection stays open. Keep it above a proxy's own.",
+        ),
+    ] = Config.keep_alive,
+    warm: Annotated[
+        list[str] | None,
+        typer.Option(
+            envvar="LITESPLIT_WARM", metavar="NAME_OR_ID", help="Warm these stored models before the server is ready."
+        ),
+    ] = None,
 ) -> None:
-    """Start the server."""
-    from litesplit.api.server import run_server
-
+    """Start the server. It needs Linux."""
     with exit_on_error():
+        _check_is_linux()
+        from litesplit.api.server import run_server
+
         config = Config(
             store=store or str(user_data_path("litesplit") / "store"),
             host=host,
             port=port,
+            grpc_port=grpc_port,
+            root_path=root_path,
+            keep_alive=keep_alive,
             workers=workers,
             device=device,
             kernels=kernels.value,
@@ -105,6 +170,7 @@ def serve(
             compile_cache=compile_cache() if compiles else None,
             tile_cache=tile_cache(),
             load=tuple(load or ()),
+            warm=tuple(" ".join(warm or ()).replace(",", " ").split()),
             ray_address=ray_address,
             limits=Limits.from_environment(),
         )

@@ -1,4 +1,4 @@
-"""All of the doctor's checks. Each runs in a fork, so that one which crashes or hangs is reported like any other."""
+"""All of the doctor's checks. Each has its own process, so one that crashes or hangs is reported like any other."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -7,10 +7,12 @@ from functools import partial
 from litesplit.doctor import installation
 from litesplit.doctor.check import Check
 from litesplit.doctor.trials import Mismatch, Outcome, trials
+from litesplit.engine.accelerator.process import Accelerator
 from litesplit.engine.backends.torch.device import resolve_devices
 from litesplit.engine.requests import Kernels
-from litesplit.errors import BadConfiguration
-from litesplit.workers.processes import Crashed, isolated
+from litesplit.errors import BadConfiguration, NoVulkan
+from litesplit.workers.isolation import isolated
+from litesplit.workers.processes import Crashed
 
 _CHECK_SECONDS = 300
 
@@ -28,11 +30,24 @@ def diagnose(device: str, kernels: Kernels, threads: int) -> Iterator[Check]:
         yield from installation.checks(found, threads, wants_gpu, kernels is not Kernels.TORCH)
     except Exception as error:
         yield Check("installation", False, _error_text(error))
+    yield vulkan_check()
     for name, trial in trials(place, kernels, threads).items():
         try:
             yield Check(name, *isolated(partial(_outcome, trial), _CHECK_SECONDS))
         except Crashed as error:
             yield Check(name, False, _error_text(error))
+
+
+def vulkan_check() -> Check:
+    """Only `litesplit verify` needs a Vulkan driver, so to have none is no failure."""
+    try:
+        with Accelerator() as accelerator:
+            driver = accelerator.find_driver(_CHECK_SECONDS)
+    except NoVulkan as error:
+        return Check("vulkan", None, str(error))
+    if driver is None:
+        return Check("vulkan", False, f"LiteRT's GPU accelerator compiled nothing in {_CHECK_SECONDS} s.")
+    return Check("vulkan", True, f"LiteRT's GPU accelerator compiles on {driver}")
 
 
 def _outcome(trial: Callable[[], Outcome]) -> Outcome:

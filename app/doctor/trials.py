@@ -2,6 +2,7 @@
 
 import logging
 import shutil
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -25,7 +26,6 @@ from litesplit.engine.requests import Kernels, RunOptions
 from litesplit.engine.results import PartitionRun
 from litesplit.engine.runner import ModelRunner
 from litesplit.errors import LitesplitError
-from litesplit.workers.compiler import ChildCompiler
 from litesplit.workers.own_process import open_own_device
 
 # Whether a check passed, or None if it cannot be tried, and a description.
@@ -137,8 +137,12 @@ def _check_graph(open_device: Callable[[], Device]) -> Outcome:
 
 
 def _check_compiled(open_device: Callable[[], Device]) -> Outcome:
+    if sys.platform != "linux":
+        return None, "Only the server compiles, and that needs Linux."
     if not shutil.which("g++"):
         return None, "Only --compile needs it, and g++ is not installed."
+    from litesplit.workers.compiler import ChildCompiler
+
     with tempfile.TemporaryDirectory() as cache:
         device = open_device()
         device.compiler = ChildCompiler(Path(cache))

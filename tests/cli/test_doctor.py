@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 
 from benchmarks.counting import traced_with_kernels
-from litesplit.doctor import installation, trials
+from litesplit.doctor import diagnosis, installation, trials
 from litesplit.doctor.installation import Installation
 from litesplit.doctor.models import SAMPLES
 from litesplit.engine.kernels.launch import Launch
@@ -26,11 +26,13 @@ def verdicts(*flags, status=0):
     return {check["name"]: check["ok"] for check in report["checks"]}
 
 
+@pytest.mark.long
 @needs_interpreter
 def test_all_that_a_cpu_can_do_holds_and_the_rest_is_not_tried():
     found = verdicts()
     assert {found[f"kernels: {name}"] for name in SAMPLES} == {found["tier: eager"], found["tier: compiled"]} == {True}
     assert (found["gpu"], found["tier: graph"]) == (None, None)
+    assert found["vulkan"] is not False
 
 
 def test_kernels_that_are_asked_for_and_cannot_run_fail_it(monkeypatch, tmp_path):
@@ -38,6 +40,12 @@ def test_kernels_that_are_asked_for_and_cannot_run_fail_it(monkeypatch, tmp_path
     monkeypatch.setenv("PATH", str(tmp_path))
     found = verdicts("--kernels", "triton", status=1)
     assert ({found[f"kernels: {name}"] for name in SAMPLES}, found["tier: compiled"]) == ({False}, None)
+
+
+def test_a_vulkan_driver_is_named_and_to_have_none_is_no_failure(vulkan, monkeypatch, tmp_path):
+    assert (check := diagnosis.vulkan_check()).ok and vulkan.driver in check.detail
+    monkeypatch.setenv("VK_DRIVER_FILES", str(tmp_path / "none.json"))
+    assert (check := diagnosis.vulkan_check()).ok is None and "mesa-lavapipe" in check.detail
 
 
 def test_a_driver_is_named_and_a_torch_that_cannot_use_it_fails(monkeypatch, tmp_path):

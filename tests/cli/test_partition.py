@@ -14,7 +14,9 @@ def model(tmp_path):
 
 def test_prints_the_split_and_the_advice_without_torch(model):
     result = litesplit("partition", model, python=["-X", "importtime"])
-    assert all(text in result.stdout for text in ("4 of 6 nodes", "L2_NORMALIZATION", "Advice"))
+    printed = " ".join(result.stdout.split())
+    assert "on litert-gpu: not whole. 4 of 6 nodes run on the GPU and 2 on the CPU, with 1 crossing." in printed
+    assert all(text in printed for text in ("On ml-drift, for apps that use CompiledModel", "L2_NORM", "Advice"))
     assert re.search(r"\| +numpy$", result.stderr, re.MULTILINE)
     assert not re.search(r"\| +torch$", result.stderr, re.MULTILINE)
 
@@ -30,6 +32,8 @@ def test_json_holds_the_report_and_the_advice(model):
     [
         ("--fail-under 50", 1),
         ("--fail-under 50 --max-delegated-partitions 2", 0),
+        ("--whole --max-delegated-partitions 2", 1),
+        ("--whole --target torch", 0),
         ("--max-partitions 1", 1),
         ("--max-partitions 2", 0),
     ],

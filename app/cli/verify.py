@@ -1,0 +1,124 @@
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from litesplit.cli import options
+from litesplit.config import Limits
+from litesplit.engine.precision import Precision
+from litesplit.engine.requests import File, Files
+from litesplit.logs import printable
+
+if TYPE_CHECKING:
+    from litesplit.engine.accelerator.jobs import Call
+    from litesplit.engine.graph import Model
+    from litesplit.engine.results import Verification
+
+
+class AcceleratorPrecision(StrEnum):
+    EXACT = "exact"
+    FP16 = "fp16"
+
+
+def verify(
+    model: options.ModelArgument,
+    sample: options.SampleArgument = None,
+    precision: Annotated[
+        AcceleratorPrecision, typer.Option(help="exact is float32. Apps get fp16 unless they ask for float32.")
+    ] = AcceleratorPrecision.EXACT,
+    signature: Annotated[
+        str | None, typer.Option(help="Needed with INPUT where the model has several.", show_default="every one")
+    ] = None,
+    tolerance: Annotated[
+        float | None, typer.Option(min=0, help="The error that still agrees.", show_default="what rounding explains")
+    ] = None,
+    seed: Annotated[int, typer.Option(min=0, help="Of the random inputs.")] = 0,
+    bisect: Annotated[bool, typer.Option(help="Search for the first wrong node.")] = True,
+    timeout: Annotated[float, typer.Option(min=0.001, help="Seconds for all of it.")] = 300,
+    mean: options.MeanOption = "",
+    std: options.StdOption = "",
+    sample_rate: options.SampleRateOption = 0,
+    as_json: options.JsonOption = False,
+) -> None:
+    """Run a model on LiteRT's real GPU accelerator, and compare it with the CPU.
+
+    Exits with 1 unless it compiles and agrees, and with 4 where there is no Vulkan driver.
+    """
+    from litesplit.engine.accelerator.verification import verify as verify_model
+    from litesplit.engine.results import to_json
+    from litesplit.engine.tflite.external_weights import read_model_file
+    from litesplit.engine.tflite.reader import read_model
+
+    decoding = options.decoding(mean, std, sample_rate)
+    with options.exit_on_error(options.EXIT_BAD_FILE):
+        limits = Limits.from_environment()
+        read = read_model(read_model_file(model, limits), limits)
+        result = verify_model(
+            read,
+            calls_from_file(read, signature, sample, decoding, limits),
+            Precision(precision),
+            signature=signature,
+            bisect=bisect,
+            tolerance=tolerance,
+            seed=seed,
+            seconds=timeout,
+        )
+    if as_json:
+        typer.echo(to_json(result))
+    else:
+        _show(model.name, result, searched=bisect)
+    if not result.agrees:
+        raise typer.Exit(options.EXIT_FAILED)
+
+
+def calls_from_file(
+    model: "Model", key: str | None, path: Path | None, decoding: Files, limits: Limits
+) -> "list[Call] | None":
+    from litesplit.engine.accelerator.files import decoded_calls
+    from litesplit.engine.accelerator.samples import signature_of
+    from litesplit.engine.tasks.files import check_settings_apply, files_by_input
+
+    if path is None:
+        check_settings_apply([decoding])
+        return None
+    parts = files_by_input(File(path.name, options.read_file(path)), signature_of(model, key).inputs, limits)
+    return decoded_calls(model, key, {name: decoding._replace(files=[x]) for name, x in parts.items()}, limits)
+
+
+def _size(error: float | None) -> str:
+    return "not finite" if error is None else f"{error:.2g}"
+
+
+def _headline(result: "Verification") -> str:
+    if not result.compiles:
+        return "gave no answer in time" if result.timed_out else "does not compile"
+    placed = "is whole" if result.whole else "is not whole"
+    is_wrong = not all(output.agrees for output in result.outputs)
+    verdict = "agrees with the CPU" if result.agrees else "gives WRONG numbers" if is_wrong else "is not verified"
+    return f"compiles, {placed}, and {verdict}"
+
+
+def _show(name: str, result: "Verification", searched: bool) -> None:
+    from litesplit.cli.tables import plain_console, table
+
+    console, kind = plain_console(), "fp16" if result.precision is Precision.FP16 else "float32"
+    console.print(f"On ML Drift in {kind}, {printable(name)} {_headline(result)}.\n", style="bold")
+    if result.outputs:
+        rows = [
+            [each.signature, each.name, _size(each.error), f"{each.tolerance:.2g}", "" if each.agrees else "wrong"]
+            for each in sorted(result.outputs, key=lambda each: each.agrees)
+        ]
+        title = f"Outputs, at their worst in {result.samples} run{'s' * (result.samples != 1)}"
+        console.print(table(title, ["Signature", "Output", ">Error", ">Tolerance", ""], rows))
+    paragraphs = [result.problem, result.note]
+    if node := result.first_wrong_node:
+        place = f" of subgraph {node.subgraph}" if node.subgraph else ""
+        found = f"The first wrong node is {node.index} ({node.op}){place}, where the error is {_size(node.error)}."
+        if node.reproduced_by:
+            others = ", ".join(map(str, node.reproduced_by[:-1]))
+            found += f" It is right by itself, and wrong after {others}." if others else " It is wrong by itself too."
+        paragraphs.insert(0, found)
+    elif searched and result.outputs and not result.agrees and not result.problem:
+        paragraphs.insert(0, "No node was found wrong: the error may be rounding that later nodes magnify.")
+    console.print("\n\n".join(printable(text) for text in paragraphs if text))

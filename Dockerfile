@@ -1,8 +1,16 @@
+# The Vulkan driver for `litesplit verify`. On Debian 12's own, LiteRT's accelerator finds no adapter.
+FROM mambaorg/micromamba:2 AS vulkan
+USER root
+RUN micromamba create -y -p /opt/share/litesplit/vulkan -c conda-forge mesa-lavapipe libvulkan-loader
+
 # PyPI's torch brings its own CUDA libraries, so a GPU host needs only its driver and the NVIDIA container toolkit.
 FROM python:3.12-slim
 
 # For Triton and --compile.
 RUN apt-get update && apt-get install --yes --no-install-recommends g++ && rm -r /var/lib/apt/lists
+
+COPY --from=vulkan /opt/share /opt/share
+ENV XDG_DATA_HOME=/opt/share
 
 WORKDIR /source
 COPY constraints.txt ./
@@ -11,7 +19,7 @@ COPY pyproject.toml README.md ./
 COPY app ./app
 # "[ray]" for a cluster.
 ARG EXTRAS=""
-RUN pip install --no-cache-dir --constraint constraints.txt ".$EXTRAS" \
+RUN pip install --no-cache-dir --constraint constraints.txt ".[grpc]" ".$EXTRAS" \
     && useradd --create-home --uid 10001 litesplit \
     && install --directory --owner litesplit /data
 
@@ -25,7 +33,8 @@ ENV LITESPLIT_HOST=0.0.0.0 \
     LITESPLIT_STORE=/data/store \
     LITESPLIT_CACHE=/data/cache \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility
-EXPOSE 8000
+# The second is for LITESPLIT_GRPC_PORT=8001.
+EXPOSE 8000 8001
 
 HEALTHCHECK --interval=15s --timeout=5s --start-period=60s \
     CMD ["python", "-c", "import http.client as h, os; c = h.HTTPConnection('127.0.0.1', int(os.environ['LITESPLIT_PORT']), timeout=4); c.request('GET', '/readyz'); raise SystemExit(c.getresponse().status != 200)"]

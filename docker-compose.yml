@@ -1,30 +1,40 @@
 # With an NVIDIA GPU:  docker compose up
 # Without one:         docker compose up cpu
 # On a Ray cluster:    CLUSTER_SECRET=$(openssl rand -hex 32) docker compose up head worker
+#                      with cpu-worker in place of worker where there is no GPU
 name: litesplit
 
+# Services are built at the same time, so no two may name one image. They still share its layers.
 x-server: &server
   build: .
-  image: litesplit
   init: true
   restart: unless-stopped
   # Longer than a request may take, so that stopping finishes what was accepted.
   stop_grace_period: 70s
-  ports:
+  ports: &ports
     - "127.0.0.1:8000:8000"
+    - "127.0.0.1:8001:8001"
   volumes:
     - store:/data
 
-x-keys: &keys
+x-server-settings: &server-settings
   LITESPLIT_API_KEYS: ${LITESPLIT_API_KEYS:-}
+  LITESPLIT_GRPC_PORT: "8001"
+
+x-gpus: &gpus
+  resources:
+    reservations:
+      devices:
+        - driver: nvidia
+          count: all
+          capabilities: [gpu]
 
 x-ray-node: &ray-node
-  profiles: [cluster]
+  profiles: [cluster, cpu-cluster]
   build:
     context: .
     args:
       EXTRAS: "[ray]"
-  image: litesplit-ray
   init: true
   restart: unless-stopped
   shm_size: 2gb
@@ -41,34 +51,29 @@ x-bucket-credentials: &bucket-credentials
 services:
   gpu:
     <<: *server
+    image: litesplit
     environment:
-      <<: *keys
+      <<: *server-settings
       LITESPLIT_DEVICE: cuda
-    deploy:
-      resources:
-        reservations:
-          devices:
-            - driver: nvidia
-              count: all
-              capabilities: [gpu]
+    deploy: *gpus
 
   cpu:
     <<: *server
     profiles: [cpu]
     environment:
-      <<: *keys
+      <<: *server-settings
       LITESPLIT_DEVICE: cpu
       LITESPLIT_TARGET: auto
 
-  # Only the HTTP port is published. Whoever reaches Ray's ports with the secret can run any code.
+  # Only the server's ports are published. Whoever reaches Ray's ports with the secret can run any code.
   head:
     <<: *ray-node
+    image: litesplit-ray
     depends_on: [bucket]
     stop_grace_period: 70s
-    ports:
-      - "127.0.0.1:8000:8000"
+    ports: *ports
     environment:
-      <<: [*keys, *ray-settings, *bucket-credentials]
+      <<: [*server-settings, *ray-settings, *bucket-credentials]
       AWS_ENDPOINT_URL: http://bucket:8333
       AWS_REGION: us-east-1
       LITESPLIT_STORE: s3://models
@@ -83,16 +88,22 @@ services:
         && ray start --head --port 6379 --num-cpus 0 --include-dashboard false
         && exec litesplit serve
 
-  worker:
+  cpu-worker: &worker
     <<: *ray-node
+    profiles: [cpu-cluster]
     depends_on: [head]
     environment: *ray-settings
     command: [ray, start, --address, "head:6379", --block]
     healthcheck:
       disable: true
 
-  bucket:
+  worker:
+    <<: *worker
     profiles: [cluster]
+    deploy: *gpus
+
+  bucket:
+    profiles: [cluster, cpu-cluster]
     image: chrislusf/seaweedfs:4.18
     restart: unless-stopped
     environment: *bucket-credentials

@@ -1,95 +1,178 @@
-"""64 clients and five models, while workers are killed at random: `python -m benchmarks.soak [SECONDS]`."""
+"""64 clients over HTTP and gRPC, while names move and workers are killed: `python -m benchmarks.soak [SECONDS]`."""
 
 import random
 import sys
 import time
 from collections import Counter
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from itertools import cycle
 from statistics import median
+from typing import NamedTuple
 
-import httpx
 import numpy as np
 import psutil
 
+from benchmarks.soak_clients import Answer, OverGrpc, OverHttp, Refusal, http_refusal
 from benchmarks.table import Reaches, print_hardware, print_table
 from examples.model import demo_model
-from litesplit.api.codec.tensors import encode_output
-from litesplit.api.http.errors import STATUSES
+from litesplit.engine.dtypes import Array
 from litesplit.engine.measuring import random_sample, relative_error
 from litesplit.engine.tflite.reader import read_model
-from tests.graphs import accumulator, counting_loop, interrupted, weighty
-from tests.service.client import Client
+from tests.graphs import accumulator, counting_loop, interrupted, scaler, weighty
+from tests.service.client import Client, ok
 from tests.shared_models import Oracle
-from tools.local_server import local_server
+from tools.local_server import Server, local_server, wait_for
 
 CLIENTS, SAMPLES, STEPS = 64, 50, 5
-DOCUMENTED = {(status, error.code) for error, status in STATUSES.items() if status != 500}
+TRANSPORTS = {"HTTP": OverHttp, "gRPC": OverGrpc}
 RIGHT, WRONG = "the right answer", "WRONG"
+STRADDLED = "sequences that outlived a move of their name"
+# A killed worker may cost these. Any other refusal would be a request that a rollout has lost.
+EXCUSED = "sequence_lost", "worker_lost"
+Outputs = Mapping[str, Array]
 
 
-def stateless_cases(api: Client) -> list[tuple[dict, dict]]:
-    """Requests with their answers from LiteRT, all different, so that a reply to another request shows."""
-    cases = []
-    for content in demo_model(), interrupted(), counting_loop(4), weighty(4):
-        model, model_id = read_model(content), api.upload(content)
-        oracle = Oracle(content, model.entry_points[0])
-        for sample in (random_sample(model, model.entry_points[0], seed) for seed in range(SAMPLES)):
-            inputs = {name: encode_output(name, array, "b64") for name, array in sample.items()}
-            cases.append(({"model_id": model_id, "inputs": inputs}, oracle(sample)))
-    return cases
+class Case(NamedTuple):
+    name: str
+    inputs: Mapping[str, Array]
+    # LiteRT's answer for each model that the name may hold.
+    wanted: Mapping[str, Outputs]
 
 
-def judged(reply: httpx.Response, wanted: dict) -> str:
-    body = reply.json()
-    if not reply.is_success:
-        return f"{reply.status_code} {body['code']}" if (reply.status_code, body["code"]) in DOCUMENTED else WRONG
-    errors = (relative_error(np.array(body["outputs"][name]["data"]), np.array(wanted[name])) for name in wanted)
-    return RIGHT if max(errors) < 1e-5 else WRONG
+@dataclass
+class Name:
+    versions: list[str]
+    # The model that it holds, or None during a move. Each move makes a new list, so a request can tell if one came.
+    holder: list[str] | None = None
 
 
-def client(url: httpx.URL, number: int, cases: list[tuple[dict, dict]], stateful: str, until: float) -> Counter[str]:
-    rng, outcomes = random.Random(number), Counter[str]()
-    with httpx.Client(base_url=url, trust_env=False, timeout=90) as http:
-        while time.monotonic() < until:
-            target = rng.choice(["torch", "cpu", "litert-gpu"])
-            for request, wanted in rng.sample(cases, 4 * STEPS):
-                outcomes[judged(http.post("/infer", json=request | {"target": target}), wanted)] += 1
-            total = 100
-            for step in range(STEPS):
-                total += (added := rng.randrange(3)) + 1
-                request = {"model_id": stateful, "signature": "add", "inputs": {"i": [added]}, "target": target}
-                request |= {"sequence_id": str(number), "sequence_start": not step, "sequence_end": step == STEPS - 1}
-                outcomes[outcome := judged(http.post("/infer", json=request), {"total": [total]})] += 1
-                if outcome != RIGHT:
-                    break
-    return outcomes
+def published(api: Client, name: str, *versions: bytes) -> Name:
+    ids = [api.upload(content) for content in versions]
+    ok(api.http.put(f"/names/{name}", json={"model_id": ids[0]}))
+    return Name(ids, ids[:1])
+
+
+def stateless_cases(api: Client, names: dict[str, Name]) -> Iterator[Case]:
+    """Requests whose answers all differ, so that a reply to another request, or from another model, shows."""
+    contents = {
+        "demo": [demo_model()],
+        "split": [interrupted()],
+        "scaled": [scaler(2), scaler(3)],
+        "loop": [counting_loop(4)],
+        "weighty": [weighty(4)],
+    }
+    for name, versions in contents.items():
+        names[name], models = published(api, name, *versions), list(map(read_model, versions))
+        oracles = [Oracle(content, model.entry_points[0]) for content, model in zip(versions, models, strict=True)]
+        for sample in (random_sample(models[0], models[0].entry_points[0], seed) for seed in range(SAMPLES)):
+            yield Case(name, sample, dict(zip(names[name].versions, [run(sample) for run in oracles], strict=True)))
+
+
+def judged(reply: Answer | Refusal, wanted: Mapping[str, Outputs]) -> str:
+    if isinstance(reply, Refusal):
+        return reply.code if reply.is_documented and reply.code in EXCUSED else f"{WRONG}: {reply.code}"
+    if reply.model_id not in wanted:
+        return f"{WRONG}: another model"
+    errors = (relative_error(reply.outputs[name], array) for name, array in wanted[reply.model_id].items())
+    return RIGHT if all(error < 1e-5 for error in errors) else f"{WRONG}: other numbers"
+
+
+@dataclass
+class Soak:
+    server: Server
+    names: dict[str, Name]
+    cases: list[Case]
+    # The first total of each stateful model.
+    starts: dict[str, int]
+    until: float
+
+    def client(self, number: int, transport: str) -> Counter[str]:
+        rng, outcomes = random.Random(number), Counter[str]()
+        with closing(TRANSPORTS[transport](self.server)) as api:
+            while time.monotonic() < self.until:
+                target = rng.choice(["torch", "cpu", "litert-gpu"])
+                for name, inputs, wanted in rng.sample(self.cases, 4 * STEPS):
+                    holder = self.names[name].holder
+                    reply = api.infer(name, inputs, target=target)
+                    has_stayed = holder and holder is self.names[name].holder
+                    outcomes[judged(reply, {holder[0]: wanted[holder[0]]} if has_stayed else wanted)] += 1
+                outcomes.update(self.sequence(api, rng, sequence_id=str(number), target=target, signature="add"))
+        return outcomes
+
+    def sequence(self, api: OverHttp | OverGrpc, rng: random.Random, **fields: str) -> Iterator[str]:
+        starts, gained = self.starts, 0
+        for step in range(STEPS):
+            gained += (added := rng.randrange(3)) + 1
+            holder, place = self.names["total"].holder, {"sequence_start": not step, "sequence_end": step == STEPS - 1}
+            reply = api.infer("total", {"i": np.int32([added])}, **fields, **place)
+            yield (outcome := judged(reply, {m: {"total": np.float32([at + gained])} for m, at in starts.items()}))
+            if outcome != RIGHT or isinstance(reply, Refusal):
+                return
+            starts = {reply.model_id: starts[reply.model_id]}
+        if holder and holder[0] not in starts:
+            yield STRADDLED
+
+    def operator(self) -> Counter[str]:
+        """Roll each name that has two versions out and back, in turn."""
+        outcomes, moving = Counter[str](), cycle([each for each in self.names.items() if len(each[1].versions) > 1])
+        with closing(OverHttp(self.server)) as api:
+            while time.monotonic() < self.until:
+                name, state = next(moving)
+                before, state.holder = state.holder, None
+                if before == state.versions[:1]:
+                    reply = api.http.put(f"/names/{name}", json={"model_id": state.versions[1]})
+                else:
+                    reply = api.http.post(f"/names/{name}/rollback")
+                state.holder = [ok(api.http.get(f"/names/{name}"))["model_id"]]
+                has_moved = reply.is_success and state.holder != before
+                outcomes["moved" if has_moved else WRONG if reply.is_success else judged(http_refusal(reply), {})] += 1
+                time.sleep(0.5)
+        return outcomes
+
+
+def kill_workers(server: Server, until: float) -> list[int]:
+    """Kill one every 10 to 20 s. Returns the memory just before each kill, when all have had the longest to grow."""
+    rng, root, memory = random.Random(0), psutil.Process(server.process.pid), []
+    while time.monotonic() < until - 20:
+        time.sleep(rng.uniform(10, 20))
+        wait_for(server.is_settled)
+        with suppress(psutil.NoSuchProcess):
+            memory.append(sum(process.memory_info().rss for process in [root, *root.children()]))
+            rng.choice(root.children()).kill()
+    return memory
 
 
 def main(seconds: int = 300) -> None:
     print_hardware()
-    rng, memory, reaches = random.Random(0), [], Reaches()
-    with local_server("--device", "cpu") as server, ThreadPoolExecutor(CLIENTS) as threads:
-        api, root = Client(server), psutil.Process(server.process.pid)
-        shared = stateless_cases(api), api.upload(accumulator()), (start := time.monotonic()) + seconds
-        clients = [threads.submit(client, server.http.base_url, number, *shared) for number in range(CLIENTS)]
-        while time.monotonic() < start + seconds - 20:
-            time.sleep(rng.uniform(10, 20))
-            with suppress(psutil.NoSuchProcess):
-                # Just before a kill, when every worker has had the longest to grow.
-                memory.append((time.monotonic() - start, sum(p.memory_info().rss for p in [root, *root.children()])))
-                rng.choice(root.children()).kill()
-        outcomes = sum((finished.result() for finished in clients), Counter[str]())
+    reaches, transports = Reaches(), list(TRANSPORTS) * (CLIENTS // len(TRANSPORTS))
+    with local_server("--device", "cpu", "--grpc-port", 0) as server, ThreadPoolExecutor(CLIENTS + 1) as threads:
+        api = Client(server)
+        names = {"total": published(api, "total", accumulator(100), accumulator(200))}
+        cases, starts = list(stateless_cases(api, names)), dict(zip(names["total"].versions, (100, 200), strict=True))
+        soak = Soak(server, names, cases, starts, time.monotonic() + seconds)
+        running = [(each, threads.submit(soak.client, number, each)) for number, each in enumerate(transports)]
+        running.append(("Rollouts", threads.submit(soak.operator)))
+        memory = kill_workers(server, soak.until)
+        counts = {column: Counter[str]() for column, _ in running}
+        for column, finished in running:
+            counts[column] += finished.result()
+    outcomes = sum(counts.values(), Counter[str]())
     print_table(
-        [f"Replies, with {len(memory)} workers killed", "Count"],
-        ((what, f"{n:,}") for what, n in outcomes.most_common()),
+        [f"With {len(memory)} workers killed", *counts],
+        ((what, *(f"{column[what]:,}" for column in counts.values())) for what, _ in outcomes.most_common()),
     )
-    level = median(size for at, size in memory if seconds / 10 < at < seconds / 3)
-    reaches.add("Wrong answers and undocumented errors", outcomes[WRONG], "at most", 0, "")
-    peak = max(size for at, size in memory if at > seconds / 5)
-    reaches.add(
-        f"Peak memory over its level of {level / 1e6:.0f} MB around the first minute", peak / level, "at most", 1.1
-    )
+    wrong = sum(count for what, count in outcomes.items() if what.startswith(WRONG))
+    reaches.add("Wrong answers, and errors that no kill explains", wrong, "at most", 0, "")
+    reaches.add("Sequences that outlived a move of their name", outcomes[STRADDLED], "at least", 1, "")
+    # The first reading is taken while plans are still being built. A short run has too few to show a trend.
+    early, growth = memory[1 : len(memory) // 3], None
+    if early:
+        growth = max(memory[len(memory) // 5 :]) / median(early)
+    print(f"\nMemory before each kill, in MB: {[round(size / 1e6) for size in memory]}")
+    reaches.add("Peak memory, over its level in the first third", growth, "at most", 1.1)
     reaches.finish()
 
 

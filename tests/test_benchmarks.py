@@ -1,6 +1,8 @@
 import subprocess
 import sys
 
+import pytest
+
 from benchmarks.fused_on_gpu import FusedKernels
 from benchmarks.table import Reaches
 from litesplit.engine.backends.torch.device import open_device
@@ -12,6 +14,7 @@ from tests.shared_models import needs_models
 from tools.local_server import ROOT
 
 
+@pytest.mark.long
 @needs_models
 def test_the_gpu_benchmark_fills_its_table_on_any_device():
     command = [sys.executable, "-m", "benchmarks.gpu", "--device", "cpu", "--batch-sizes", "2", "--only", "BlazeFace"]

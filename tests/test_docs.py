@@ -7,7 +7,9 @@ import litesplit
 from examples.model import demo_model
 from litesplit.api.http.errors import ROUTING_CODES, STATUSES
 from litesplit.config import Limits
-from tools.generate_docs import OPERATORS, operators_page
+from tests.files import picture
+from tests.task_models import two_boxes
+from tools.generate_docs import OPERATORS, REWRITES, operators_page, rewrites_page
 from tools.local_server import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -15,6 +17,10 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 def test_the_operator_list_is_current():
     assert OPERATORS.read_text() == operators_page(), "run `make docs`"
+
+
+def test_the_list_of_rewrites_is_current():
+    assert REWRITES.read_text() == rewrites_page(), "run `make docs`"
 
 
 def test_every_error_code_is_listed_with_its_status():
@@ -39,6 +45,8 @@ def test_links_lead_somewhere(page):
 @pytest.mark.parametrize("page", [ROOT / "README.md", ROOT / "docs" / "python.md"], ids=lambda page: page.name)
 def test_the_python_examples_run(page, tmp_path, monkeypatch):
     (tmp_path / "model.tflite").write_bytes(demo_model())
+    (tmp_path / "ssd_mobilenet.tflite").write_bytes(two_boxes())
+    (tmp_path / "photo.jpg").write_bytes(picture([[0]], "JPEG"))
     monkeypatch.chdir(tmp_path)
     examples, names = re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL), {}
     for example in examples:

@@ -8,8 +8,10 @@ from litesplit.engine.ops.torch_dtypes import ANY
 from litesplit.engine.partition.delegates.operator_table import LITERT_GPU_RULES
 from litesplit.engine.partition.delegates.rule_table import ANY as ANY_VERSION
 from litesplit.engine.passes.state import LIFTED_OPS
+from litesplit.engine.rewrites.registry import Rewrite, all_rewrites
 
 OPERATORS = Path(__file__).parents[1] / "docs" / "operators.md"
+REWRITES = OPERATORS.with_name("rewrites.md")
 _HEAD = """# Operators
 
 `make docs` writes this page from the registry of lowerings and the mobile delegate's table.
@@ -20,6 +22,16 @@ as a StableHLO one, runs on LiteRT. The last column gives the highest version th
 
 | Operator | On torch | Quantised, bit for bit | On `litert-gpu` |
 |---|---|---|---|
+"""
+
+
+_REWRITES_HEAD = """# Rewrites
+
+`make docs` writes this page from the registry. [`fix`](fix.md) tries a node's rewrites in this order, which starts with
+those that add least. Beside them it fixes input shapes and drops the nodes that nothing reads.
+
+| Name | For | Does |
+|---|---|---|
 """
 
 
@@ -44,5 +56,14 @@ def operators_page() -> str:
     return _HEAD + "".join(lines)
 
 
+def rewrites_page() -> str:
+    def operators(rewrite: Rewrite) -> str:
+        count = len(rewrite.ops)
+        return "any" if not count else f"{count} operators" if count > 4 else ", ".join(sorted(rewrite.ops))
+
+    return _REWRITES_HEAD + "".join(f"| `{each.name}` | {operators(each)} | {each.why} |\n" for each in all_rewrites())
+
+
 if __name__ == "__main__":
     OPERATORS.write_text(operators_page())
+    REWRITES.write_text(rewrites_page())

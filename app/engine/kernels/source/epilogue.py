@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from litesplit.engine.kernels.source.arithmetic import rescale_by, round_half_away, to_codes, widened
-from litesplit.engine.kernels.source.indexing import offsets
+from litesplit.engine.kernels.source.indexing import load_or, offsets
 
 
 @triton.jit
@@ -17,7 +17,7 @@ def load_broadcast(
     if HOW.padding is not None:
         source = n - HOW.padding.before
         exists = m_exists & (source >= 0) & (source < HOW.padding.count)
-        loaded = tl.load(tensor + offsets(m, BY_POSITION) + source, exists, HOW.padding.filler)
+        loaded = load_or(tensor + offsets(m, BY_POSITION) + source, exists, HOW.padding.filler)
     elif len(HOW.by_position) == 0:
         loaded = tl.load(tensor + offsets(n, BY_CHANNEL), n_exists, 0)
     elif len(HOW.by_channel) == 0:

@@ -52,3 +52,10 @@ def tap_of(y: tl.tensor, x: tl.tensor, tap: tl.tensor, WINDOW: tl.constexpr) -> 
     across = tap % WINDOW.taps_across * WINDOW.dilation_across
     inside = (y + down >= 0) & (y + down < WINDOW.height) & (x + across >= 0) & (x + across < WINDOW.width)
     return (down * WINDOW.width + across) * WINDOW.channels, inside
+
+
+@triton.jit
+def load_or(pointers: tl.tensor, exists: tl.tensor, FILLER: tl.constexpr) -> tl.tensor:
+    """A masked load. Before 3.9, Triton packs a constant `other` wrongly if it is a byte with its top bit set."""
+    values = tl.load(pointers, exists, 0)
+    return values if FILLER == 0 else tl.where(exists, values, tl.full((), FILLER, values.dtype))

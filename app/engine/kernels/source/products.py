@@ -5,7 +5,7 @@ import triton.language as tl
 
 from litesplit.engine.kernels.source.arithmetic import requantize, signed_bytes, unpacked
 from litesplit.engine.kernels.source.epilogue import finish
-from litesplit.engine.kernels.source.indexing import first_tap, offsets, pixel_of, tap_of, tile_of
+from litesplit.engine.kernels.source.indexing import first_tap, load_or, offsets, pixel_of, tap_of, tile_of
 
 
 @triton.jit
@@ -50,10 +50,10 @@ def convolution(
         exists = m_exists & (k[None, :] < SPEC.depth)
         if SPEC.window is None:
             # Filling with 0 lets the copy go straight to shared memory.
-            patch = tl.load(inputs + m * SPEC.depth + k[None, :], exists, SPEC.input_zero * (SPEC.weight_zero != 0))
+            patch = load_or(inputs + m * SPEC.depth + k[None, :], exists, SPEC.input_zero * (SPEC.weight_zero != 0))
         else:
             offset, inside = tap_of(y, x, k[None, :] // DEPTH, WINDOW)
-            patch = tl.load(inputs + start + offset + k[None, :] % DEPTH, exists & inside, SPEC.input_zero)
+            patch = load_or(inputs + start + offset + k[None, :] % DEPTH, exists & inside, SPEC.input_zero)
         stored = n_exists & (k[:, None] < SPEC.stored_depth)
         filters = tl.load(weights + channel * SPEC.stored_depth + k[:, None], stored, 0)
         sums = tl.dot(signed_bytes(patch), filters, sums, out_dtype=tl.int32)
@@ -98,8 +98,8 @@ def batch_matmul(
     left_sums, right_sums = tl.full((TILE.m,), 0, tl.int32), tl.full((TILE.n,), 0, tl.int32)
     for first in range(0, SPEC.depth, TILE.k):
         k = first + tl.arange(0, TILE.k)
-        a = tl.load(left + k[None, :] * SPEC.left.along, m_exists & (k[None, :] < SPEC.depth), SPEC.left.zero)
-        b = tl.load(right + k[:, None] * SPEC.right.along, n_exists & (k[:, None] < SPEC.depth), SPEC.right.zero)
+        a = load_or(left + k[None, :] * SPEC.left.along, m_exists & (k[None, :] < SPEC.depth), SPEC.left.zero)
+        b = load_or(right + k[:, None] * SPEC.right.along, n_exists & (k[:, None] < SPEC.depth), SPEC.right.zero)
         a, b = signed_bytes(a), signed_bytes(b)
         sums = tl.dot(a, b, sums, out_dtype=tl.int32)
         if RIGHT_ZERO != 0:

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from litesplit.engine.kernels.source.arithmetic import clamp, requantize, rounded_quotient, unpacked
 from litesplit.engine.kernels.source.epilogue import finish
-from litesplit.engine.kernels.source.indexing import first_tap, pixel_of, tap_of, term, tile_of
+from litesplit.engine.kernels.source.indexing import first_tap, load_or, pixel_of, tap_of, term, tile_of
 
 # A larger window unrolls into more loads than there are registers for.
 _MAX_UNROLLED_TAPS = tl.constexpr(9)
@@ -33,7 +33,7 @@ def depthwise(
     sums = tl.full((TILE.m, TILE.n), 0, tl.int32) + tl.load(biases + n, n_exists, 0)
     for tap in tl.range(0, TAPS, loop_unroll_factor=TAPS if TAPS <= _MAX_UNROLLED_TAPS else 1):
         offset, inside = tap_of(y, x, tap, WINDOW)
-        codes = tl.load(inputs + offset, m_exists & inside & n_exists, SPEC.input_zero)
+        codes = load_or(inputs + offset, m_exists & inside & n_exists, SPEC.input_zero)
         sums += codes.to(tl.int32) * tl.load(weights + tap * SPEC.channels + n, n_exists, 0)
     result = requantize(sums, multipliers, n, n_exists, SPEC.channels, SPEC)
     finish(result, output, operands, m, n, m_exists, n_exists, SPEC.channels, EPILOGUE)
@@ -88,7 +88,7 @@ def pool(
     pooled, counts = tl.full((TILE.m, TILE.n), NEUTRAL, tl.int32), tl.full((TILE.m, 1), 0, tl.int32)
     for tap in tl.range(0, TAPS, loop_unroll_factor=TAPS if TAPS <= _MAX_UNROLLED_TAPS else 1):
         offset, inside = tap_of(y, x, tap, WINDOW)
-        codes = tl.load(tensors[0] + start + offset + n, m_exists & inside & n_exists, NEUTRAL).to(tl.int32)
+        codes = load_or(tensors[0] + start + offset + n, m_exists & inside & n_exists, NEUTRAL).to(tl.int32)
         pooled = pooled + codes if SPEC.averages else tl.maximum(pooled, codes)
         counts += inside.to(tl.int32)
     if SPEC.averages:

@@ -1,5 +1,4 @@
 import os
-from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -8,9 +7,9 @@ from litesplit.engine.accelerator.process import Accelerator
 from litesplit.errors import NoVulkan
 from tests.model_use import ModelUse
 
-# Triton reads this as it is imported, which torch's compiler may do at any time.
-if not Path("/dev/nvidiactl").exists() and not Path("/dev/dxg").exists():
-    os.environ.setdefault("TRITON_INTERPRET", "1")
+# This process compiles its kernels, for a GPU or for the emulated card. Only its children may interpret them.
+os.environ.pop("TRITON_INTERPRET", None)
+pytest.register_assert_rewrite("tests.emulated_card.device", "tests.engine.harness", "tests.engine.kernels.harness")
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -42,3 +41,20 @@ def vulkan():
         except NoVulkan as error:
             (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(str(error))
         yield accelerator
+
+
+@pytest.fixture
+def card(monkeypatch):
+    """The emulated card, as sm_90. It runs our kernels wherever this process asks for them on the CPU."""
+    from tests.emulated_card import device, driver
+
+    if reason := driver.unavailable_reason():
+        pytest.skip(reason)
+    device.serve_the_cpu(monkeypatch)
+    return driver.select_card(90)
+
+
+@pytest.fixture
+def interpreting_children(card, monkeypatch):
+    """Child processes run our kernels in Triton's interpreter, while this one keeps the card."""
+    monkeypatch.setenv("TRITON_INTERPRET", "1")

@@ -26,21 +26,17 @@ def gpu():
     return open_device("cuda:0", kernels=Kernels.TORCH)
 
 
-def open_with_kernels(name):
-    """Beside a GPU the interpreter is off, and the card may be too old. Anywhere else Triton must be there."""
-    if torch.cuda.is_available() and (reason := unavailable_reason(torch.device(name))):
-        pytest.skip(reason)
-    return open_device(name, kernels=Kernels.TRITON)
-
-
 @pytest.fixture
-def interpreter():
-    return open_with_kernels("cpu")
+def interpreter(card):
+    """A CPU device whose own kernels run in the emulated card's interpreter of PTX."""
+    return open_device("cpu", kernels=Kernels.TRITON)
 
 
 @pytest.fixture
 def gpu_with_kernels():
-    return open_with_kernels("cuda:0")
+    if reason := unavailable_reason(torch.device("cuda:0")):
+        pytest.skip(reason)
+    return open_device("cuda:0", kernels=Kernels.TRITON)
 
 
 @pytest.fixture(params=["interpreter", pytest.param("gpu_with_kernels", marks=pytest.mark.cuda)])

@@ -1,16 +1,23 @@
-"""Random 8-bit layers through our own kernels, against LiteRT: `python -m tests.fuzz.kernels COUNT [FIRST_SEED]`."""
+"""Random 8-bit layers through our own kernels, against LiteRT: `python -m tests.fuzz.kernels COUNT [FIRST_SEED]`.
+
+They run on a GPU, or else on the emulated card, or with TRITON_INTERPRET=1 in Triton's interpreter.
+"""
 
 import sys
 
 import numpy as np
 
+from benchmarks.cross_compiling import ARCHITECTURES
 from litesplit.engine.backends.torch.device import open_device, resolve_devices
+from litesplit.engine.backends.torch.fused.own_kernels import is_interpreted
 from litesplit.engine.requests import Kernels
 from tests.engine.cases.layers import SAME, pool, sliding
 from tests.engine.cases.quantized import layer
 from tests.engine.harness import case, const, i8, u8
 from tests.engine.kernels.cases import of_one_node
-from tests.engine.kernels.harness import check, with_tile
+from tests.engine.kernels.harness import check, check_on_card, with_tile
+
+KINDS_OF_LAYER = 7
 
 
 def random_case(seed):
@@ -20,13 +27,17 @@ def random_case(seed):
         return rng.integers(1, most + 1, count).tolist()
 
     make = (i8, u8)[rng.integers(2)]
-    zero = int(rng.integers(256)) - 128 * (make is i8)
+    # Real models mostly have their zero point at an end of the range or in its middle.
+    zero = int(rng.choice([0, 128, 255, *rng.integers(256, size=2)])) - 128 * (make is i8)
     kind, scale = (make, zero, 1), float(np.exp(rng.uniform(-5, 2)))
     window, strides, dilations, padding = up_to(4, 2), up_to(3, 2), up_to(3, 2), int(rng.integers(2))
     sizes = [(length - 1) * gap + up_to(7) for length, gap in zip(window, dilations, strict=True)]
     batch, depth, channels, groups = up_to(2), up_to(40), up_to(40), up_to(3)
+    if rng.random() < 0.5:
+        # Only such sizes are loaded several bytes at a time.
+        depth, channels = (size + -size % 8 for size in (depth, channels))
     x, how = (batch, *sizes, depth), {"fused_activation_function": int(rng.integers(4))}
-    match seed % 7:
+    match seed % KINDS_OF_LAYER:
         case 0 | 1:
             x, how = (*x[:3], depth * groups), how | sliding(strides, dilations, padding)
             row = layer("CONV_2D", kind, x, (channels * groups, *window, depth), result=scale, **how)
@@ -51,14 +62,27 @@ def random_case(seed):
     return of_one_node(row)
 
 
+def architecture_and_tile(seed):
+    """Neighbouring seeds differ in architecture, and each kind of layer meets every pair in turn."""
+    return ARCHITECTURES[seed % len(ARCHITECTURES)], seed // (KINDS_OF_LAYER * len(ARCHITECTURES)) + seed
+
+
 def main(count, first=0):
-    name = resolve_devices("auto", Kernels.TRITON)[0]
+    name = resolve_devices("auto")[0]
+    is_emulated = name == "cpu" and not is_interpreted()
     for seed in range(first, first + count):
+        row = random_case(seed)
+        architecture, tile = architecture_and_tile(seed)
         try:
-            check(random_case(seed), with_tile(open_device(name, kernels=Kernels.TRITON), seed // 7), rows=2)
+            if is_emulated:
+                check_on_card(row, architecture, tile)
+            else:
+                check(row, with_tile(open_device(name, kernels=Kernels.TRITON), tile))
         except AssertionError as error:
-            raise SystemExit(f"Seed {seed} fails: {random_case(seed)}") from error
-    print(f"{count:,} random layers equal LiteRT's reference kernels on {name}.")
+            raise SystemExit(f"Seed {seed} fails: {row}") from error
+    print(
+        f"{count:,} random layers equal LiteRT's reference kernels on {'the emulated card' if is_emulated else name}."
+    )
 
 
 if __name__ == "__main__":

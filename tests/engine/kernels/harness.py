@@ -1,32 +1,24 @@
 """Running a case on our own kernels, and holding it against LiteRT's reference kernels."""
 
-import os
+from contextlib import contextmanager
+from dataclasses import replace
 
+import numpy as np
 import pytest
+import torch
 
 from benchmarks.counting import traced_with_kernels
-from litesplit.engine.backends.torch.fused.own_kernels import OwnKernels
 from litesplit.engine.precision import Precision
+from tests.emulated_card.device import OneTile, emulated_device, launching
+from tests.emulated_card.driver import select_card
 from tests.engine.harness import Engine, assert_same, oracle_for
 from tests.shared_models import relative_error
 
-needs_interpreter = pytest.mark.skipif("TRITON_INTERPRET" not in os.environ, reason="Triton compiles beside a GPU")
-
-
-class OneTile(OwnKernels):
-    """Takes one of a GPU's candidates, also under the interpreter."""
-
-    position = 0
-
-    def candidates(self, launch, rows):
-        tiles = launch.kernel.tiles()
-        return [tiles[self.position % len(tiles)]]
+needs_interpreter = pytest.mark.usefixtures("interpreting_children")
 
 
 def with_tile(device, position):
-    device.kernels = OneTile()
-    device.kernels.position = position
-    return device
+    return replace(device, kernels=OneTile(position=position))
 
 
 def selector_of(engine):
@@ -38,15 +30,56 @@ def planned_launches(content, precision=Precision.EXACT):
     return [planned.launch for planned in traced_with_kernels(content, precision).planned]
 
 
-def check(case, device, rows):
-    engine, samples = Engine(case.content, device, precision=case.precision), case.samples[:rows]
-    done = engine.rows(samples)
+def tile_positions(content, precision=Precision.EXACT):
+    """Enough positions for `OneTile` to take every candidate of every launch."""
+    return range(max(len(launch.kernel.tiles()) for launch in planned_launches(content, precision)))
+
+
+def squeezed(sample, end, factor):
+    """The sample with its 8-bit codes that many times nearer to their own `np.min` or `np.max`."""
+
+    def moved(codes):
+        edge = int(end(codes))
+        return np.asarray(edge + np.trunc((codes.astype(int) - edge) / factor), codes.dtype)
+
+    return {name: moved(x) if x.dtype in (np.int8, np.uint8) else x for name, x in sample.items()}
+
+
+def with_extremes(samples):
+    """Adds codes from the bottom and from the top, and constant ones: a window of uniform codes hides its padding."""
+    return [*samples, *(squeezed(samples[0], end, factor) for factor in (4, 256) for end in (np.min, np.max))]
+
+
+@contextmanager
+def filling_new_tensors():
+    """Otherwise an output that a kernel leaves unwritten may hold the right values, from an earlier launch."""
+    # The public function imports torch's compiler, which takes seconds.
+    torch._C._set_deterministic_algorithms(True, warn_only=True)
+    try:
+        yield
+    finally:
+        torch._C._set_deterministic_algorithms(False)
+
+
+def check(case, device, rows=None):
+    """Runs the first `rows` of the case's samples and their extremes as one batch, and gives the engine."""
+    engine = Engine(case.content, device, precision=case.precision)
+    samples, oracle = with_extremes(case.samples)[:rows], oracle_for(case.float_twin or case.content)
+    with filling_new_tensors():
+        done = engine.rows(samples)
     for row, sample in zip(done, samples, strict=True):
-        got, wanted = engine.on_torch(row), oracle_for(case.float_twin or case.content)(sample)
+        got, wanted = engine.on_torch(row), oracle(sample)
         is_rounded = case.precision is not Precision.EXACT and any(x.dtype.kind == "f" for x in got.values())
         if is_rounded:
             assert max(relative_error(got[name], right) for name, right in wanted.items()) < 3e-3
         else:
             assert_same(got, wanted)
     assert (len(selector_of(engine).planned), done[0].ran[0].fused_nodes) == (case.launches, case.fused_nodes)
+    assert device.kernels.dropped == 0
     return engine
+
+
+def check_on_card(case, architecture, tile):
+    for rows in 1, None:
+        with launching(select_card(architecture), at_least=case.launches):
+            check(case, emulated_device(architecture, tile), rows)

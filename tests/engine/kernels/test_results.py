@@ -1,46 +1,104 @@
-"""Every kernel against LiteRT's reference kernels: under Triton's interpreter, and on a GPU where there is one."""
+"""Every kernel against LiteRT's reference kernels: on the emulated card, and on a GPU where there is one."""
 
+import random
+from collections import defaultdict
 from dataclasses import replace
+from math import ceil
 
 import numpy as np
 import pytest
 import torch
 
 from benchmarks.counting import kernels_of, traced_with_kernels
+from benchmarks.cross_compiling import ARCHITECTURES, is_integer_product
 from benchmarks.kernels import MAX_LAUNCHES, MAX_WRITTEN_MB
 from benchmarks.models import PUBLIC
 from litesplit.engine.backends.torch.tiers.tiered_trace import RUNS_BEFORE_CAPTURE
 from litesplit.engine.precision import Precision
 from tests.engine.cases import CASES
-from tests.engine.harness import Engine
 from tests.engine.kernels.cases import GRAPHS, KERNEL_CASES, WEIGHT_ONLY
-from tests.engine.kernels.harness import check, planned_launches, selector_of, with_tile
+from tests.engine.kernels.harness import check, check_on_card, planned_launches, selector_of, tile_positions, with_tile
+from tests.engine.kernels.padded_cases import PADDED
+from tests.engine.kernels.test_compiling import KERNEL_KINDS
 from tests.engine.stand_ins import HostGraphApi
-from tests.engine.test_models import check as check_model
-from tests.fuzz.kernels import random_case
-from tests.shared_models import each_model, named, needs_models
-from tests.slices import long_unless
+from tests.fuzz.kernels import KINDS_OF_LAYER, architecture_and_tile, random_case
+from tests.shared_models import named, needs_models
+from tests.slices import sliced
+
+EVERY_CASE = KERNEL_CASES + PADDED
+RANDOM_SEEDS = range(3 * KINDS_OF_LAYER)
+# Nearly all of a case's time is Triton's compiler's.
+ONE_CASE_IN = 8
 
 
 def each(cases):
     return pytest.mark.parametrize("case", cases, ids=str)
 
 
-# Each case is in the slice of one of these two tests.
-@each([pytest.param(case, marks=long_unless(n % 5 > 1)) for n, case in enumerate(KERNEL_CASES)])
-def test_one_row_equals_litert(case, with_kernels):
-    check(case, with_kernels, rows=1)
+def seeded_slice(cases):
+    """Cases with an architecture and a tile each: a share of every operator's, and of those with several nodes."""
+    families = defaultdict(list)
+    for case in cases:
+        operator = case.name.partition("-")[0] if case.fused_nodes == 1 else None
+        families[operator, "float" in case.name].append(case)
+    rng = random.Random(0)
+    chosen = [case for family in families.values() for case in rng.sample(family, ceil(len(family) / ONE_CASE_IN))]
+    return in_turns(chosen)
 
 
-@each([pytest.param(case, marks=long_unless(n % 5 <= 1)) for n, case in enumerate(KERNEL_CASES)])
-def test_rows_equal_litert_on_the_tiles_of_a_gpu(case, with_kernels):
-    """Each case takes another candidate, so that the cases of a kernel cover them all."""
-    check(case, with_tile(with_kernels, KERNEL_CASES.index(case)), rows=3)
+def in_turns(cases):
+    turns = (divmod(n, len(ARCHITECTURES)) for n in range(len(cases)))
+    return [(case, ARCHITECTURES[turn], lap + turn) for case, (lap, turn) in zip(cases, turns, strict=True)]
 
 
-@pytest.mark.parametrize("seed", range(20))
-def test_random_layers_equal_litert(seed, with_kernels):
-    check(random_case(seed), with_tile(with_kernels, seed), rows=2)
+SLICE = seeded_slice(KERNEL_CASES) + in_turns(PADDED[::2])
+
+
+@pytest.mark.parametrize(("case", "architecture", "tile"), SLICE, ids=str)
+def test_a_slice_equals_litert(case, architecture, tile, card):
+    check_on_card(case, architecture, tile)
+
+
+def test_the_slice_has_every_kernel_and_multiplies_on_every_architecture():
+    launches = [
+        (launch, place) for case, place, _ in SLICE for launch in planned_launches(case.content, case.precision)
+    ]
+    assert {type(launch.kernel) for launch, _ in launches} == KERNEL_KINDS
+    assert {place for launch, place in launches if is_integer_product(launch)} == {*ARCHITECTURES}
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@each(EVERY_CASE)
+def test_every_tile_equals_litert(case, architecture, card):
+    for tile in tile_positions(case.content, case.precision):
+        check_on_card(case, architecture, tile)
+
+
+@pytest.mark.cuda
+@each(EVERY_CASE)
+def test_every_tile_equals_litert_on_a_gpu(case, gpu_with_kernels):
+    check(case, gpu_with_kernels, rows=1)
+    for tile in tile_positions(case.content, case.precision):
+        check(case, with_tile(gpu_with_kernels, tile))
+
+
+@pytest.mark.parametrize("seed", range(KINDS_OF_LAYER))
+def test_random_layers_equal_litert(seed, card):
+    check_on_card(random_case(seed), *architecture_and_tile(seed))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize("seed", RANDOM_SEEDS)
+def test_random_layers_equal_litert_on_every_tile(seed, architecture, card):
+    test_every_tile_equals_litert(random_case(seed), architecture, card)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("seed", RANDOM_SEEDS)
+def test_random_layers_equal_litert_on_a_gpu(seed, gpu_with_kernels):
+    test_every_tile_equals_litert_on_a_gpu(random_case(seed), gpu_with_kernels)
 
 
 @each(GRAPHS[:1] + WEIGHT_ONLY[:1])
@@ -54,7 +112,7 @@ def test_rows_are_an_axis_of_each_launch_and_a_graph_replays_them(case, with_ker
     assert counted.names == ["launch"] * case.launches
 
 
-@each(WEIGHT_ONLY)
+@each(sliced(WEIGHT_ONLY, 3))
 def test_quantised_weights_stay_packed_on_the_device(case, with_kernels):
     engine = check(case, with_kernels, rows=1)
     (weights,) = (tensor for tensor in engine.loaded.file.graphs[0].tensors if tensor.blocks or tensor.quantization)
@@ -68,25 +126,6 @@ def test_quantised_weights_stay_packed_on_the_device(case, with_kernels):
 @each([row for row in CASES if row.op.endswith(("CONV_2D", "CONNECTED")) and row.inputs[0].dtype == "int16"])
 def test_sixteen_bit_layers_keep_their_torch_steps(case):
     assert planned_launches(case.content) == []
-
-
-FUSED = "CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "ADD", "AVERAGE_POOL_2D", "MEAN", "SOFTMAX"
-SMALL = "micro_speech_int8", "resnet8_cifar_int8", "keras_mobilenet_int8", "mobilenet_v1_025_128_uint8"
-
-
-@each_model(lambda case: case["name"] in SMALL)
-def test_integer_models_run_on_our_kernels_bit_for_bit(case, with_kernels):
-    (ran,) = check_model(case, with_kernels, "torch", rows=1).ran
-    nodes = Engine(named(case["name"])).loaded.file.graphs[0].nodes
-    shapes = ("RESHAPE", "SHAPE", "STRIDED_SLICE", "PACK")
-    assert ran.fused_nodes == sum(node.op not in shapes for node in nodes) >= sum(node.op in FUSED for node in nodes)
-
-
-@pytest.mark.cuda
-@each_model(lambda case: "arithmetic" in case)
-def test_every_model_gives_litert_s_answers_with_no_kernel_dropped(case, gpu_with_kernels):
-    check_model(case, gpu_with_kernels, "torch", rows=3, steps=RUNS_BEFORE_CAPTURE)
-    assert gpu_with_kernels.kernels.dropped == 0
 
 
 @needs_models

@@ -113,7 +113,6 @@ class EmulatedCard(nvidia.CudaDriver):
         return launch
 
     def _enqueue(self, function, x, y, z, threads, shared_bytes, pointers):
-        parameters = _program(self._ptx_files[function]).kernel.parameters
-        values = [ctypes.string_at(pointers[n], parameter.bits // 8) for n, parameter in enumerate(parameters)]
-        arguments = [int.from_bytes(value, "little") for value in values]
+        sizes = _program(self._ptx_files[function]).kernel.parameter_bytes
+        arguments = [int.from_bytes(ctypes.string_at(pointers[n], size), "little") for n, size in enumerate(sizes)]
         self._queue.append((arguments, LaunchShape((x, y, z), threads, shared_bytes)))

@@ -1,4 +1,4 @@
-"""Global and shared memory, which check the bounds and the alignment of every access.
+"""Global memory, shared memory and parameters, which check the bounds and the alignment of every access.
 
 An access moves one item of up to 16 bytes for each thread in a mask, and a mask of None stands for all threads.
 """
@@ -11,6 +11,7 @@ from tests.emulated_card.errors import Fault
 POISON = 0xDB
 # A real card keeps the first kilobyte, and swizzling depends on the address.
 SHARED_START = 1024
+PARAMETER_STRIDE = 8
 
 
 def both(mask, other):
@@ -53,11 +54,17 @@ def _gather(items, indices):
     return items.take(indices, mode="clip")
 
 
-class GlobalMemory:
-    """The tensors of one launch, as arrays of bytes at their own addresses. Nothing else can be reached."""
+def memories_of(arguments, buffers):
+    """By state space, what all blocks of a launch can reach: its integer arguments, and its tensors' bytes."""
+    parameters = np.array(arguments, f"u{PARAMETER_STRIDE}").view(np.uint8)
+    return {"param": Buffers([(0, parameters)]), "global": Buffers([(each.ctypes.data, each) for each in buffers])}
+
+
+class Buffers:
+    """Arrays of bytes, each with its address. Nothing between them can be reached."""
 
     def __init__(self, buffers):
-        self.buffers = [(buffer.ctypes.data, buffer) for buffer in buffers]
+        self.buffers = buffers
 
     def load(self, addresses, size, mask):
         loaded = None
@@ -73,6 +80,7 @@ class GlobalMemory:
     def _locate(self, addresses, size, mask):
         """For each buffer that is reached: its items, each thread's index into them, and the threads that reach it."""
         _check_alignment(addresses, size, mask)
+        addresses = addresses.astype(np.uint64, copy=False)
         while True:
             start, items = self._items_around(_first(addresses, mask), size)
             indices = (addresses - start) >> (size.bit_length() - 1)

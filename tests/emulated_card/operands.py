@@ -91,6 +91,8 @@ def writer(operand, type_):
 
 
 def address_reader(address):
+    if not isinstance(address.base, Register):
+        return reader(address.base + address.offset, "u32")
     slot, offset = address.base.slot, address.offset % (1 << address.base.bits)
     return lambda threads: threads.registers[slot] + offset if offset else threads.registers[slot]
 

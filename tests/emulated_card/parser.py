@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from tests.emulated_card.errors import Unsupported
+from tests.emulated_card.memory import PARAMETER_STRIDE, SHARED_START
 
 SPECIAL_REGISTERS = (
     "%tid.x",
@@ -34,7 +35,7 @@ class Register:
 
 @dataclass(frozen=True, slots=True)
 class Address:
-    base: Register
+    base: Register | int
     offset: int
 
 
@@ -50,18 +51,17 @@ class Instruction:
     def registers(self):
         for operand in self.guard, *self.operands:
             for part in operand if isinstance(operand, list) else [operand]:
-                if isinstance(part, Register | Address):
-                    yield part.base if isinstance(part, Address) else part
+                if isinstance(used := part.base if isinstance(part, Address) else part, Register):
+                    yield used
 
 
 @dataclass
 class Kernel:
     name: str
     registers: list[Register] = field(default_factory=list)
-    # These three are held in registers that a launch fills.
-    parameters: list[Register] = field(default_factory=list)
+    # Those that a launch fills, by name.
     special: dict[str, Register] = field(default_factory=dict)
-    shared_symbols: list[Register] = field(default_factory=list)
+    parameter_bytes: list[int] = field(default_factory=list)
     instructions: list[Instruction] = field(default_factory=list)
     # The position of the instruction that follows each label.
     labels: dict[str, int] = field(default_factory=dict)
@@ -81,12 +81,13 @@ class _Parser:
     def __init__(self, ptx):
         entry = _ENTRY.search(ptx)
         self.kernel = kernel = Kernel(entry["name"])
-        self.scope = ChainMap()
+        # The name of a variable or of a parameter stands for its address.
+        self.scope = ChainMap(dict.fromkeys(_SHARED.findall(ptx, 0, entry.start()), SHARED_START))
         kernel.special = {name: self._declare(name, 32) for name in SPECIAL_REGISTERS}
-        kernel.shared_symbols = [self._declare(name, 32) for name in _SHARED.findall(ptx, 0, entry.start())]
         for text in filter(str.strip, entry["parameters"].split(",")):
             parameter = _matched(_PARAMETER, text)
-            kernel.parameters.append(self._declare(parameter["name"], int(parameter["bits"])))
+            self.scope[parameter["name"]] = PARAMETER_STRIDE * len(kernel.parameter_bytes)
+            kernel.parameter_bytes.append(int(parameter["bits"]) // 8)
         for statement in _STATEMENT.finditer(ptx, entry.end()):
             self._read(**statement.groupdict())
             if len(self.scope.maps) == 1:

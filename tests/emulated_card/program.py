@@ -9,7 +9,7 @@ import numpy as np
 
 from tests.emulated_card.errors import Fault, Unsupported
 from tests.emulated_card.instructions import decode, is_collective
-from tests.emulated_card.memory import GlobalMemory, both
+from tests.emulated_card.memory import both, memories_of
 from tests.emulated_card.parser import Instruction, parse
 from tests.emulated_card.threads import Threads
 
@@ -45,12 +45,13 @@ class Program:
 
     def run(self, arguments, launch, buffers):
         """Run every block of the grid. `buffers` are the arrays of bytes that the kernel may reach."""
-        memory, count = GlobalMemory(buffers), prod(launch.grid)
+        memories = memories_of(arguments, buffers)
+        count = prod(launch.grid)
         at_once = _THREADS_AT_ONCE // launch.threads_per_block
         with np.errstate(all="ignore"):
             for first in range(0, count, at_once):
                 blocks = np.arange(first, min(first + at_once, count))
-                self._run_to_end(Threads(self.kernel, arguments, launch, blocks, memory))
+                self._run_to_end(Threads(self.kernel, launch, blocks, memories))
 
     def _target(self, jump):
         return self.kernel.labels[jump.operands[0]] if jump.opcode in _BRANCHES else len(self.kernel.instructions)

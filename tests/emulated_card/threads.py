@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tests.emulated_card.memory import POISON, SHARED_START, SharedMemory
+from tests.emulated_card.memory import POISON, SharedMemory
 
 WARP = 32
 STORAGE = {1: np.dtype(bool), **{bits: np.dtype(f"u{bits // 8}") for bits in (8, 16, 32, 64)}}
@@ -24,9 +24,9 @@ class LaunchShape:
 
 
 class Threads:
-    def __init__(self, kernel, arguments, launch, blocks, global_memory):
+    def __init__(self, kernel, launch, blocks, memories):
         self.shape = len(blocks), launch.threads_per_block
-        self.memories = {"global": global_memory, "shared": SharedMemory(len(blocks), launch.shared_bytes)}
+        self.memories = memories | {"shared": SharedMemory(len(blocks), launch.shared_bytes)}
         # Asynchronous copies that nobody has waited for, and how many groups of them each thread has committed.
         self.copies = []
         self.committed_groups = np.zeros((1, 1), int)
@@ -39,12 +39,8 @@ class Threads:
             special |= {f"%ctaid.{axis}": index if count > 1 else 0, f"%nctaid.{axis}": count}
 
         self.registers = [_UNWRITTEN[register.bits] for register in kernel.registers]
-        for register, value in (
-            *((register, special[name]) for name, register in kernel.special.items()),
-            *((register, SHARED_START) for register in kernel.shared_symbols),
-            *zip(kernel.parameters, arguments, strict=True),
-        ):
-            self.registers[register.slot] = np.array(value, STORAGE[register.bits], ndmin=2)
+        for name, register in kernel.special.items():
+            self.registers[register.slot] = np.array(special[name], np.uint32, ndmin=2)
 
     def by_warp(self, value):
         """The value as [warp, lane], with the warps of all blocks along one axis."""

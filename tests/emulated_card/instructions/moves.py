@@ -55,13 +55,7 @@ def _split(vector, source, t):
     return lambda threads, mask: write(threads, read(threads), mask)
 
 
-@decodes(rf"ld\.param(?:::entry)?\.{_T}")
-def load_parameter(destination, address, t):
-    if address.offset:
-        raise Unsupported("a part of a parameter is read")
-    return move(destination, address.base, t)
-
-
+@decodes(rf"ld\.(?P<space>param)(?:::entry)?\.{_T}")
 @decodes(rf"ld\.{_ACCESS}")
 def load(destination, address, space, t):
     write, addresses = _vector_writer(destination, t), address_reader(address)

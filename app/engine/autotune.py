@@ -40,7 +40,9 @@ BATCH_ROWS, _LONGEST_BATCHED_SECONDS = 32, 0.02
 def conditions(loaded: LoadedModel, key: str, choice: Choice, precision: Precision) -> tuple[object, ...]:
     """All that a timing depends on, apart from the model and the libraries' versions."""
     device = loaded.device
-    common = device.description, loaded.threads, key, tuple(choice), precision.value
+    verdicts = loaded.support.of_graph(loaded.signatures[key].subgraph)
+    refused = tuple(position for position, verdict in enumerate(verdicts) if verdict)
+    common = device.description, loaded.threads, key, tuple(choice), precision.value, refused
     return (*common, BATCH_ROWS, device.kernels is not None) if device.graph_api or device.kernels else common
 
 

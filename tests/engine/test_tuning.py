@@ -6,6 +6,7 @@ from litesplit.engine.backends.targets import plan_for
 from litesplit.engine.backends.torch.segment import TorchSegment
 from litesplit.engine.backends.torch.tiers.tiered_trace import TieredTrace
 from litesplit.engine.measuring import random_sample
+from litesplit.engine.ops.registry import variants
 from litesplit.engine.partition.delegate_check import DelegateCheck
 from litesplit.engine.partition.report import report
 from litesplit.engine.precision import Precision
@@ -94,3 +95,13 @@ def test_the_report_tells_a_node_given_back_from_an_unsupported_one(loaded):
     nodes = report(loaded.file, plan_for(loaded.file, AUTO, {0: [0]}), DelegateCheck()).subgraphs[0].nodes
     assert [(node.supported, node.delegated) for node in nodes] == [(True, True), (False, False), (True, False)]
     assert "measured" in nodes[2].reason
+
+
+def test_a_stored_timing_does_not_outlive_a_change_in_what_torch_runs(monkeypatch):
+    def conditions():
+        return autotune.conditions(Engine(scaler()).loaded, "default", AUTO, Precision.FAST)
+
+    before = conditions()
+    assert conditions() == before
+    monkeypatch.delitem(variants(), "MUL")
+    assert conditions() != before

@@ -1,7 +1,7 @@
 """Clearing the slots that the detection post-process leaves unwritten.
 
 With its fast suppression, LiteRT's kernel writes only as many boxes as it found. The others hold what was in that
-memory before, which may be an earlier request's boxes.
+memory before, which may be an earlier request's boxes. Only what LiteRT runs needs this.
 """
 
 from dataclasses import replace
@@ -10,7 +10,7 @@ import numpy as np
 
 from litesplit.engine.graph import ABSENT, Graph, Model, Node
 from litesplit.engine.tflite.builder import GraphEditor
-from litesplit.engine.tflite.custom_operators import DETECTION, flexbuffer_options
+from litesplit.engine.tflite.custom_operators import DETECTION, detection_options
 
 _NEVER = np.inf
 _MAX_SLOTS = 1 << 24
@@ -18,11 +18,12 @@ _MAX_SLOTS = 1 << 24
 
 def with_cleared_slots(model: Model) -> Model:
     """The model with zeros in every slot past a detector's count, or the same object if it has no detector."""
-    graphs = tuple(map(_cleared, model.graphs))
+    graphs = tuple(map(cleared, model.graphs))
     return model if graphs == model.graphs else replace(model, graphs=graphs)
 
 
-def _cleared(graph: Graph) -> Graph:
+def cleared(graph: Graph) -> Graph:
+    """`with_cleared_slots` for one graph, whose tensors keep their indices."""
     if all(node.op != DETECTION for node in graph.nodes):
         return graph
     editor = GraphEditor(graph)
@@ -35,10 +36,12 @@ def _cleared(graph: Graph) -> Graph:
         # Every tensor is made float32 by the kernel, whatever the file declares.
         raw = [editor.tensor(graph.tensors[result].shape) for result in results]
         editor.nodes.append(replace(node, outputs=(*raw, count)))
-        for source, result, shape in zip(raw, results, [(1, -1, 1), (1, -1), (1, -1)], strict=True):
-            is_written = editor.op(
-                "LESS", editor.constant(ranks.reshape(shape)), count, dtype="bool", origin=node.origin
-            )
+        for source, result, is_boxes in zip(raw, results, (True, False, False), strict=True):
+            shape = (1, len(ranks), 4) if is_boxes else (1, len(ranks))
+            # SELECT_V2 of single elements keeps its output's stored shape, which may be stale.
+            editor.tensors[result] = replace(graph.tensors[result], shape=shape, shape_signature=None)
+            rank = editor.constant(ranks[None, :, None] if is_boxes else ranks[None])
+            is_written = editor.op("LESS", rank, count, dtype="bool", origin=node.origin)
             editor.node("SELECT_V2", [is_written, source, editor.constant(0)], [result], origin=node.origin)
     return editor.graph()
 
@@ -47,12 +50,12 @@ def _detection_of_each_slot(node: Node) -> np.ndarray | None:
     """For each slot, the rank of the detection that fills it. None for any other node, or one that LiteRT rejects."""
     if node.op != DETECTION or len(node.outputs) != 4 or ABSENT in node.outputs:
         return None
-    options = flexbuffer_options(node) or {}
-    sizes = (options.get(name, 0) for name in ("max_detections", "max_classes_per_detection", "num_classes"))
-    detections, per_detection, classes = (int(size) if np.isfinite(size) else 0 for size in sizes)
+    if not (options := detection_options(node)):
+        return None
+    detections, per_detection = options.max_detections, options.classes_per_detection
     if min(detections, per_detection) < 1 or detections * per_detection > _MAX_SLOTS:
         return None
     slots = np.arange(detections * per_detection)
-    if options.get("use_regular_nms"):
+    if options.is_regular:
         return slots
-    return np.where(slots % per_detection < classes, slots // per_detection, _NEVER)
+    return np.where(slots % per_detection < options.classes, slots // per_detection, _NEVER)

@@ -1,8 +1,11 @@
 """The custom operators that LiteRT's Python package can run, by the kernels that have them."""
 
 import struct
+from dataclasses import dataclass
+from math import isfinite
 from typing import Any
 
+import numpy as np
 from flatbuffers import flexbuffers
 
 from litesplit.engine.graph import Node
@@ -34,3 +37,43 @@ def flexbuffer_options(node: Node) -> dict[str, Any] | None:
         return {key: value.Value for key, value in pairs if value.IsNumeric or value.IsBool}
     except (ValueError, LookupError, TypeError, struct.error):
         return None
+
+
+@dataclass(frozen=True, slots=True)
+class DetectionOptions:
+    """The options of the detection post-process."""
+
+    max_detections: int
+    classes_per_detection: int
+    detections_per_class: int
+    classes: int
+    is_regular: bool
+    score_threshold: float
+    iou_threshold: float
+    # What the encodings of y, x, height and width are divided by.
+    scales: tuple[float, ...]
+
+
+def detection_options(node: Node) -> DetectionOptions | None:
+    """The options as LiteRT reads them, where most that are missing are 0. None if they are not a FlexBuffer map."""
+    if (options := flexbuffer_options(node)) is None:
+        return None
+
+    def whole(name: str, default: int = 0) -> int:
+        value = options.get(name, default)
+        return int(value) if isfinite(value) else 0
+
+    def single(name: str) -> float:
+        with np.errstate(over="ignore"):
+            return float(np.float32(options.get(name, 0)))
+
+    return DetectionOptions(
+        max_detections=whole("max_detections"),
+        classes_per_detection=whole("max_classes_per_detection"),
+        detections_per_class=whole("detections_per_class", 100),
+        classes=whole("num_classes"),
+        is_regular=bool(whole("use_regular_nms")),
+        score_threshold=single("nms_score_threshold"),
+        iou_threshold=single("nms_iou_threshold"),
+        scales=tuple(single(f"{axis}_scale") for axis in "yxhw"),
+    )

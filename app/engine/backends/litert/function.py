@@ -10,7 +10,8 @@ from typing import Any
 
 from litesplit.engine.dtypes import Array, DType, Shape
 from litesplit.engine.graph import Graph, Model, Node
-from litesplit.engine.tflite.custom_operators import HADAMARD, IN_REFERENCE_KERNELS, NEED_XNNPACK
+from litesplit.engine.passes.detection_slots import cleared, with_cleared_slots
+from litesplit.engine.tflite.custom_operators import DETECTION, HADAMARD, IN_REFERENCE_KERNELS, NEED_XNNPACK
 from litesplit.engine.tflite.extract import extract
 from litesplit.engine.tflite.interpreter import (
     LITERT_ERRORS,
@@ -94,6 +95,8 @@ class LiteRtFunction:
     """
 
     def __init__(self, model: Model, piece: Graph, reference: bool = False, threads: int = 1) -> None:
+        if DETECTION in operators_of(model, piece):
+            model, piece = with_cleared_slots(model), cleared(piece)
         self.piece, self.reference, self.threads = piece, reference, threads
         main = model.graphs[0]
         is_main = (piece.tensors, piece.nodes) == (main.tensors, main.nodes)

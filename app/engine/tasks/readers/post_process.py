@@ -10,7 +10,7 @@ from litesplit.engine.tasks.readers.boxes import corners_of, detections, in_pixe
 from litesplit.engine.tasks.readers.calibration import calibrator
 from litesplit.engine.tasks.readers.reader import Fields, Outputs, Reader, stated_settings
 from litesplit.engine.tasks.resizing import Placement
-from litesplit.engine.tflite.custom_operators import DETECTION, flexbuffer_options
+from litesplit.engine.tflite.custom_operators import DETECTION, detection_options
 from litesplit.engine.tflite.metadata import BoxFormat
 
 _OPERATOR_FORMAT = BoxFormat((1, 0, 3, 2))
@@ -42,11 +42,11 @@ def recognize(ports: Ports, picture: Port | None) -> Reader | None:
         best = ranked(corners, values, settings)[: settings.top_k]
         return {"detections": detections(in_pixels(corners[best], placement), indices[best], values[best], settings)}
 
-    options = flexbuffer_options(boxes.producer) if boxes.producer and boxes.op == DETECTION else None
+    options = detection_options(boxes.producer) if boxes.producer and boxes.op == DETECTION else None
     return Reader(
         Task.DETECTION,
         read,
-        classes=int(np.nan_to_num((options or {}).get("num_classes", 0), posinf=0, neginf=0)),
+        classes=options.classes if options else 0,
         uses=("top_k", "threshold"),
         stated=stated_settings(labels, threshold),
     )

@@ -10,11 +10,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from litesplit.engine.backends.batch_row import Row, complete
-from litesplit.engine.backends.litert.function import has_reference_kernel
+from litesplit.engine.backends.litert.function import has_reference_kernel, model_bytes
 from litesplit.engine.backends.torch.device import open_device
 from litesplit.engine.dtypes import DType
 from litesplit.engine.graph import ABSENT, Model
 from litesplit.engine.ops.torch_dtypes import to_torch
+from litesplit.engine.passes.detection_slots import with_cleared_slots
 from litesplit.engine.precision import Precision
 from litesplit.engine.requests import Choice
 from litesplit.engine.runner import ModelRunner
@@ -159,6 +160,8 @@ def oracle_for(content, kernels=None, key=None):
         kernels = (
             OpResolverType.BUILTIN_REF if all(has_reference_kernel(*pair) for pair in nodes) else OpResolverType.AUTO
         )
+    # LiteRT leaves old memory in a detector's unused slots.
+    content = model_bytes(with_cleared_slots(model))
     return Oracle(content, next(s for s in model.entry_points if key in (None, s.key)), kernels)
 
 

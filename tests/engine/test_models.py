@@ -26,8 +26,6 @@ from tests.shared_models import (
     sample_for,
 )
 
-STAYS = {"TFLite_Detection_PostProcess", "NON_MAX_SUPPRESSION_V4", "NON_MAX_SUPPRESSION_V5"}
-
 
 def runs(case):
     return "arithmetic" in case
@@ -60,10 +58,10 @@ def test_runs_wholly_on_torch(case, device):
     left = {
         node.op for graph, verdicts in judged for node, verdict in zip(graph.nodes, verdicts, strict=True) if verdict
     }
-    assert left <= STAYS
+    assert not left
     steps = 4 if case["group"] == "stateful" else RUNS_BEFORE_CAPTURE if device.graph_api else 1
     row = check(case, device, "torch", rows=2, steps=steps)
-    assert left or [ran.backend for ran in row.ran] == ["torch"]
+    assert [ran.backend for ran in row.ran] == ["torch"]
 
 
 @each_model(runs, one_in=3)

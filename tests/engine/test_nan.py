@@ -22,6 +22,8 @@ LEFT_TO_LITERT = (
     "LSTM",
     "RNN",
     "SVDF",
+    "Detection",
+    "NON_MAX",
 )
 
 

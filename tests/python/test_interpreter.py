@@ -234,4 +234,4 @@ def test_real_models_give_literts_answers_step_after_step(case):
         ]
         for got, *wanted in zip(*(answers(each, signature, samples) for each in (ours, *theirs)), strict=True):
             assert_right(case, got, wanted)
-        assert "torch" in {part.backend for part in ours.last_run} or case["name"] == "edge_nms"
+        assert "torch" in {part.backend for part in ours.last_run}

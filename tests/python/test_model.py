@@ -191,4 +191,4 @@ def test_a_model_gives_literts_answers_as_arrays_and_as_tensors(case):
         assert_right(case, model.run(sample, signature.key), answers)
         tensors = model.run({name: torch.from_numpy(x) for name, x in sample.items()}, signature.key)
         assert_right(case, {name: tensor.cpu().numpy() for name, tensor in tensors.items()}, answers)
-        assert sum(part.nodes for part in model.last_run if part.backend == "torch") or case["name"] == "edge_nms"
+        assert sum(part.nodes for part in model.last_run if part.backend == "torch")

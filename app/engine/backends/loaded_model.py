@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -18,12 +18,14 @@ from litesplit.engine.backends.litert.segment import (
     needs_reference,
 )
 from litesplit.engine.backends.segments import Piece, cut
+from litesplit.engine.backends.suppression_segment import SuppressionSegment
 from litesplit.engine.backends.torch.device import Device
 from litesplit.engine.backends.torch.segment import TorchSegment
 from litesplit.engine.backends.torch.support import Support
 from litesplit.engine.backends.torch.tracing.weights import Weights
 from litesplit.engine.dtypes import Array, DType
 from litesplit.engine.graph import Graph, Model, Signature, Tensor
+from litesplit.engine.ops.families.suppression import SUPPRESSIONS
 from litesplit.engine.partition.constants import RANDOM_OPS
 from litesplit.engine.passes.detection_slots import with_cleared_slots
 from litesplit.engine.passes.normalize import normalize
@@ -40,7 +42,7 @@ class LoadedModel:
         self.signatures = {signature.key: signature for signature in model.entry_points}
         self.weights = Weights(device.torch_device)
         self.unliftable_because: str | None = None
-        model = with_cleared_slots(normalize(model))
+        model = normalize(model)
         try:
             self.lifted = lift_state(model)
         except Unliftable as why:
@@ -62,7 +64,11 @@ class LoadedModel:
         model, index = self.lifted.model, signature.subgraph
         if self.unliftable_because:
             segment = StatefulSegment(
-                model, signature, precision is Precision.EXACT, self.threads, self.unliftable_because
+                with_cleared_slots(model),
+                signature,
+                precision is Precision.EXACT,
+                self.threads,
+                self.unliftable_because,
             )
             graph = replace(model.graphs[index], outputs=tuple(signature.outputs.values()))
             return Executable(graph, [segment], (), dict)
@@ -101,7 +107,12 @@ class LoadedModel:
     ) -> Segment:
         model, graph = self.lifted.model, piece.graph
         if piece.on_torch:
-            return TorchSegment(model, graph, precision, self.device, self.weights, strict)
+            arguments = model, graph, precision, self.device, self.weights, strict
+            if SUPPRESSIONS.isdisjoint(operators_of(model, graph)):
+                return TorchSegment(*arguments)
+            return SuppressionSegment(
+                *arguments, partial(self._around_suppressions, subgraph, graph, precision, strict)
+            )
         # Outputs that no node writes are filled in by the executable, since LiteRT may not allocate them.
         written = {tensor for node in graph.nodes for tensor in node.outputs}
         outputs = tuple(tensor for tensor in graph.outputs if tensor in written or graph.tensors[tensor].is_variable)
@@ -114,6 +125,16 @@ class LoadedModel:
             return ExactFloatSegment(model, graph, self.threads, piece.note)
         kind = RewrittenSegment if rewrites else LiteRtSegment
         return kind(model, graph, reference, self.threads, piece.note)
+
+    def _around_suppressions(self, subgraph: int, graph: Graph, precision: Precision, strict: bool) -> Executable:
+        """A torch partition with its NMS operators, and the nodes that call one, cut out for LiteRT."""
+        on_torch = {
+            position
+            for position, node in enumerate(graph.nodes)
+            if SUPPRESSIONS.isdisjoint(operators_of(self.lifted.model, replace(graph, nodes=(node,))))
+        }
+        pieces = cut(graph, on_torch, on_torch, precision is Precision.EXACT)
+        return Executable(graph, [self._segment(subgraph, piece, precision, strict) for piece in pieces], (), dict)
 
     @cached_property
     def initial_state(self) -> State:

@@ -21,7 +21,7 @@ class Half(Enum):
 
     # Only moves or converts data, and so takes it as it comes.
     MOVES = auto()
-    # Reads bits that only look like floats.
+    # Casts its own operands, or reads bits that only look like floats.
     NEVER = auto()
     # Half, unless an operand is too wide for that.
     FOLLOWS = auto()

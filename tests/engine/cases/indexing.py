@@ -60,6 +60,5 @@ CASES = [
     *(case("WHERE", make(3, 4).between(0, 1), out=i64(), host=True) for make in (flags, i32)),
     case("UNIQUE", i32(12).between(0, 4), out=[i32(), i32()], host=True),
     case("UNIQUE", fed([2, -1, 2, 0.5], "float32"), out=[f32(), i64()], idx_out_type=4, host=True),
-    case("NON_MAX_SUPPRESSION_V4", f32(3, 4), f32(3), const(2), f32(), f32(), out=[i32(), i32()], refused="boxes"),
     case("RANDOM_UNIFORM", const([2]), out=f32(), refused="generator"),
 ]

@@ -19,12 +19,6 @@ leave_to_litert(
     because="only LiteRT's generator gives LiteRT's random numbers",
 )
 leave_to_litert(
-    "NON_MAX_SUPPRESSION_V4",
-    "NON_MAX_SUPPRESSION_V5",
-    "TFLite_Detection_PostProcess",
-    because="it picks boxes one after another, which is quicker on the host",
-)
-leave_to_litert(
     "VAR_HANDLE",
     "READ_VARIABLE",
     "ASSIGN_VARIABLE",

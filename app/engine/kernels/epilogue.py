@@ -10,6 +10,8 @@ from litesplit.engine.dtypes import Shape
 Multiplier = tuple[int, int]
 # An element lies at the sum of `index // divisor % size * stride`. A size of 0 stands for no limit.
 Terms = tuple[tuple[int, int, int], ...]
+# The lowest and the highest code that a result is clamped to. None is no limit.
+Limits = tuple[int | None, int | None]
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +34,10 @@ class Function:
     def magnifies_errors(self) -> bool:
         return False
 
+    @property
+    def limits(self) -> Limits:
+        return None, None
+
 
 @dataclass(frozen=True, slots=True)
 class Lookup(Function):
@@ -40,6 +46,8 @@ class Lookup(Function):
     kind = "lookup"
     first: int = 0
     is_binary: bool = False
+    # With several, each element of the last axis has a table of its own.
+    columns: int = 1
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,6 +65,10 @@ class IntegerArithmetic(Function):
     lowest: int
     highest: int
 
+    @property
+    def limits(self) -> Limits:
+        return self.lowest, self.highest
+
 
 @dataclass(frozen=True, slots=True)
 class Quantize(Function):
@@ -69,6 +81,10 @@ class Quantize(Function):
     @property
     def magnifies_errors(self) -> bool:
         return True
+
+    @property
+    def limits(self) -> Limits:
+        return self.lowest, self.highest
 
 
 @dataclass(frozen=True, slots=True)
@@ -116,26 +132,46 @@ class ChannelPadding:
 
 
 @dataclass(frozen=True, slots=True)
+class Layout:
+    """Where the elements of a tensor, or of a view of one, lie. An axis of one element has a stride of 0."""
+
+    strides: Shape
+    start: int
+    # Between the rows of a batch, or 0 for a constant.
+    row_stride: int
+
+
+@dataclass(frozen=True, slots=True)
 class Broadcast:
     """Where a tensor's element lies for each position and channel of a kernel's output."""
 
     by_position: Terms
     by_channel: Terms
     padding: ChannelPadding | None = None
+    start: int = 0
 
     @classmethod
-    def of(
-        cls, shape: Shape, per_row: bool, output: Shape, channels: int, padding: ChannelPadding | None = None
-    ) -> "Broadcast":
-        """`channels` is the product of the last axes of `output`, and the tensor is contiguous."""
-        strides = broadcast_strides(shape, len(output))
-        split = max(axis for axis in range(len(output) + 1) if prod(output[axis:]) == channels)
+    def of(cls, layout: Layout, output: Shape, channels: int, padding: ChannelPadding | None = None) -> "Broadcast":
+        """For an output of that shape, whose elements the kernel takes as rows of `channels`: see `splits_into`."""
+        strides = (*[0] * (len(output) - len(layout.strides)), *layout.strides)
         if padding:
-            return cls(index_terms(output[:-1], strides[:-1], prod(shape) * per_row), ((1, 0, 1),), padding)
-        return cls(
-            index_terms(output[:split], strides[:split], prod(shape) * per_row),
-            index_terms(output[split:], strides[split:]),
-        )
+            return cls(index_terms(output[:-1], strides[:-1], layout.row_stride), ((1, 0, 1),), padding, layout.start)
+        # The axis that positions and channels share gives its last `inner` elements to the channels.
+        axis, inner = _split(output, channels)
+        outer_sizes, outer_strides = (*output[:axis], output[axis] // inner), (*strides[:axis], strides[axis] * inner)
+        by_position = index_terms(outer_sizes, outer_strides, layout.row_stride)
+        return cls(by_position, index_terms((inner, *output[axis + 1 :]), strides[axis:]), None, layout.start)
+
+
+def _split(shape: Shape, channels: int) -> tuple[int, int]:
+    axis = max(axis for axis in range(len(shape)) if prod(shape[axis:]) >= channels)
+    return axis, channels // prod(shape[axis + 1 :])
+
+
+def splits_into(shape: Shape, channels: int) -> bool:
+    """Whether rows of `channels` elements each take whole last axes of the shape, and an equal share of one more."""
+    axis, inner = _split(shape, channels)
+    return inner * prod(shape[axis + 1 :]) == channels and shape[axis] % inner == 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -143,7 +179,7 @@ class EpilogueStep:
     function: Function
     # The second value, with its place among the launch's operands. Without one, the running value is both.
     other: Broadcast | None = None
-    operand: int = 0
+    operand: int | None = None
     # Whether the running value is the function's second argument.
     is_swapped: bool = False
     table: int | None = None

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from litesplit.engine.dtypes import Shape
-from litesplit.engine.kernels.epilogue import EpilogueStep
+from litesplit.engine.kernels.epilogue import EpilogueStep, Limits
 from litesplit.engine.kernels.spec import KernelSpec, Tile
 
 OPERATOR = "litesplit::launch"
@@ -20,6 +20,17 @@ OPERATOR = "litesplit::launch"
 MAX_ELEMENTS = 1 << 30
 _ALIGNMENT = 16
 torch.library.define(OPERATOR, "(Tensor[] tensors, str key, int rows, int[] shape, ScalarType dtype) -> Tensor")
+
+
+@dataclass(frozen=True, slots=True)
+class Epilogue:
+    """All that follows a kernel's own result, as one constant."""
+
+    steps: tuple[EpilogueStep, ...]
+    # For the kernel's result, and then for each step's.
+    limits: tuple[Limits, ...]
+    # Whether the store clamps to the range of its type, which is cheaper than any other clamp.
+    saturates: bool
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,6 +45,15 @@ class Launch:
     per_row: tuple[bool, ...]
     shape: Shape
     dtype: torch.dtype
+
+    @property
+    def epilogue(self) -> Epilogue:
+        *limits, (lowest, highest) = self.kernel.limits, *(step.function.limits for step in self.steps)
+        saturates = lowest is not None and self.dtype in (torch.int8, torch.uint8)
+        if saturates:
+            lowest = None if lowest == torch.iinfo(self.dtype).min else lowest
+            highest = None if highest == torch.iinfo(self.dtype).max else highest
+        return Epilogue(self.steps, (*limits, (lowest, highest)), saturates)
 
     def compile(self, tile: Tile) -> Any:
         """Compile for the current GPU, without running."""
@@ -59,7 +79,7 @@ class Launch:
             tensors[self.own_tensors :],
             rows,
             self.kernel,
-            Epilogue(self.steps),
+            self.epilogue,
             tile,
             grid=self.kernel.grid(tile, rows),
             warmup=warmup,
@@ -81,13 +101,6 @@ def _interpreting() -> Iterator[None]:
             yield
     finally:
         builder.options = options
-
-
-@dataclass(frozen=True, slots=True)
-class Epilogue:
-    """Wraps the steps as one constant, since Triton would unpack a plain tuple."""
-
-    steps: tuple[EpilogueStep, ...]
 
 
 class TiledLaunch:

@@ -1,9 +1,9 @@
 """Specs of the kernels that multiply matrices."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 
 from litesplit.engine.kernels.epilogue import Terms
-from litesplit.engine.kernels.spec import KernelSpec, Requantization, Sliding, Tile, block_for, blocks
+from litesplit.engine.kernels.spec import KernelSpec, Requantization, Sliding, Tile, alignment, block_for, blocks
 
 # Stored rows of weights are padded to this many bytes, the widest load.
 WEIGHT_ALIGNMENT = 16
@@ -15,15 +15,6 @@ MAX_GROUPS = 65_535
 @dataclass(frozen=True, slots=True)
 class _Product(KernelSpec):
     depth: int
-
-    def tiles(self) -> list[Tile]:
-        n, k = block_for(self.channels, 16, 128), block_for(self.depth, 32, 128)
-        stages = min(blocks(self.depth, k), 3)
-        return [
-            Tile(16, min(n, 32), k, 2, stages),
-            Tile(64, min(n, 64), min(k, 64), 4, stages),
-            Tile(128, n, min(k, 64), 8 if n > 32 else 4, stages),
-        ]
 
     def interpreted_tile(self, rows: int) -> Tile:
         return self.largest_interpreted_tile(rows, block_for(self.channels, 1, 256), block_for(self.depth, 2, 512))
@@ -51,25 +42,40 @@ class Convolution(_Product):
 
     function = "products", "convolution"
     groups: int
-    stored_depth: int
     # None where each position's inputs are one row of a matrix.
     window: Sliding | None
     interleaving: Interleaving | None
-    input_zero: int
-    weight_zero: int
-    requantization: Requantization
+    weight_zero: int = 0
+    requantization: Requantization = field(default_factory=Requantization)
+    # Whether pixels whose windows pass the image have biases of their own. A last tensor then gives a pixel's row
+    # of the biases, as the sum of a term for each row of the output and one for each column.
+    has_borders: bool = False
+    # The length of a stored row of weights, which every tile's steps fill.
+    stored_depth: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "stored_depth", self.depth + -self.depth % self._step)
 
     @property
     def output_channels(self) -> int:
         return self.channels if self.interleaving else self.channels * self.groups
 
+    @property
+    def load_width(self) -> int:
+        return alignment(self.depth // (self.window.taps if self.window else 1))
+
+    @property
+    def _step(self) -> int:
+        # Narrow loads are many, and each one's address takes registers.
+        return block_for(self.depth, 32, 128 if self.load_width == 16 else 64 if self.load_width >= 4 else 32)
+
     def tiles(self) -> list[Tile]:
-        small, medium, large = _Product.tiles(self)
-        taps = self.window.taps_down * self.window.taps_across if self.window else 1
-        if self.depth // taps % 8:
-            # Such rows are loaded byte by byte, and each byte's address takes registers.
-            medium, large = replace(medium, k=32), replace(large, k=32, warps=8)
-        return [small, medium, large]
+        n, k = block_for(self.channels, 16, 128), self._step
+        stages = min(self.stored_depth // k, 3)
+        return [Tile(32, min(n, 32), k, 2, stages), Tile(128, n, k, 8 if n > 64 or self.load_width < 4 else 4, stages)]
+
+    def interpreted_tile(self, rows: int) -> Tile:
+        return self.largest_interpreted_tile(rows, block_for(self.channels, 1, 256), self._step)
 
     def grid(self, tile: Tile, rows: int) -> tuple[int, ...]:
         return *KernelSpec.grid(self, tile, rows), self.groups
@@ -97,7 +103,8 @@ class BatchMatmul(_Product):
 
     def tiles(self) -> list[Tile]:
         """Smaller tiles than other products, since the sums of both operands take registers."""
-        return [Tile(tile.m, min(tile.n, 64), 32, tile.warps, tile.stages) for tile in _Product.tiles(self)[:2]]
+        n, stages = block_for(self.channels, 16, 64), min(blocks(self.depth, 32), 3)
+        return [Tile(16, min(n, 32), 32, 2, stages), Tile(64, n, 32, 4, stages)]
 
     def interpreted_tile(self, rows: int) -> Tile:
         return _Product.interpreted_tile(self, 1)

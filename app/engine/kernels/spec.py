@@ -4,8 +4,10 @@ Specs are frozen data, which Triton takes as compile-time constants. It keys its
 in `source` read fields only, never properties. Nothing outside `source` needs Triton to be installed.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar
+
+from litesplit.engine.kernels.epilogue import Limits
 
 # Triton's interpreter pays for each program and each operation, and hardly for their size.
 _INTERPRETED_ELEMENTS = 1 << 17
@@ -34,6 +36,8 @@ class KernelSpec:
 
     positions: int
     channels: int
+    # What the epilogue clamps its codes to.
+    limits: Limits = field(default=(None, None), kw_only=True)
 
     @property
     def output_channels(self) -> int:
@@ -73,16 +77,26 @@ class Sliding:
     top: int = 0
     left: int = 0
 
+    @property
+    def taps(self) -> int:
+        return self.taps_down * self.taps_across
+
 
 @dataclass(frozen=True, slots=True)
 class Requantization:
-    """How int32 sums become quantised codes. The multipliers are a tensor, or in the spec if there is only one."""
+    """How int32 sums become codes, with a tensor of multipliers.
 
-    zero: int
-    lowest: int
-    highest: int
-    shifts_left: bool = False
-    # As the reference FULLY_CONNECTED: one product in float64, rounded half away from zero.
+    That has an int64 for each channel, with its 31-bit fraction in the low word and its right shift in the high one,
+    and then for each channel the int64 that is added to the product.
+    """
+
+    # The output's zero point, unless the addends hold it.
+    zero: int = 0
+    # False where the addends hold the biases.
+    adds_biases: bool = True
+    # Whether a negative sum can give a code above the lowest.
+    keeps_negatives: bool = True
+    # As the reference FULLY_CONNECTED: a float64 for each channel, whose product is rounded half away from zero.
     in_doubles: bool = False
 
 
@@ -102,3 +116,8 @@ def block_for(size: int, lowest: int, highest: int) -> int:
     while blocks(size, block) * block > allowed:
         block //= 2
     return block
+
+
+def alignment(size: int) -> int:
+    """The widest load or store that suits every multiple of `size` bytes."""
+    return min(size & -size, 16)

@@ -1,14 +1,17 @@
 """Specs of the kernels that copy or reduce runs of elements."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from litesplit.engine.kernels.epilogue import Broadcast, Multiplier
-from litesplit.engine.kernels.spec import KernelSpec, Requantization, Tile, block_for, power_of_two
+from litesplit.engine.kernels.spec import KernelSpec, Tile, block_for, blocks, power_of_two
 
 # A row must fit one tile, and past this LiteRT's own sum of exponentials overflows.
 MAX_SOFTMAX_CLASSES = 4096
 MAX_PARTS = 32
-# A sum of this many codes fits an int32.
+# One program checks all of a row's coordinates.
+MAX_COORDINATES = 1 << 16
+# A sum of this many codes fits an int32, and so does a code with its index among them.
 MAX_SUMMED = 1 << 22
 
 
@@ -20,7 +23,20 @@ class Copy(KernelSpec):
     source: Broadcast
 
     def tiles(self) -> list[Tile]:
-        return [Tile(1024, 1)]
+        return [Tile(2048 if self.positions >= 1 << 14 else 512, 1)]
+
+
+@dataclass(frozen=True, slots=True)
+class Part:
+    """The span of each run of a concatenation that one tensor fills."""
+
+    start: int
+    length: int
+    # Whether the tensor differs from row to row.
+    per_row: bool
+    # Which of a row's programs copy it.
+    first_block: int
+    end_block: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,22 +45,33 @@ class Concatenate(KernelSpec):
 
     function = "vectors", "concatenate"
     length: int
-    # The start and the length of each part's span, and whether the part differs from row to row.
-    parts: tuple[tuple[int, int, bool], ...]
+    block: int
+    parts: tuple[Part, ...]
+
+    @classmethod
+    def of(cls, runs: int, lengths: Sequence[int], per_row: Sequence[bool]) -> "Concatenate":
+        block = min(max(power_of_two(runs * max(lengths)), 128), 2048)
+        parts, start, first = [], 0, 0
+        for length, differs in zip(lengths, per_row, strict=True):
+            parts.append(Part(start, length, differs, first, first + blocks(runs * length, block)))
+            start, first = start + length, parts[-1].end_block
+        return cls(runs * start, 1, start, block, tuple(parts))
 
     def tiles(self) -> list[Tile]:
-        return [Tile(1024 if len(self.parts) <= 4 else 256, 1)]
+        return [Tile(self.block, 1)]
+
+    def interpreted_tile(self, rows: int) -> Tile:
+        return self.tiles()[0]
+
+    def grid(self, tile: Tile, rows: int) -> tuple[int, ...]:
+        return (rows * self.parts[-1].end_block,)
 
 
 @dataclass(frozen=True, slots=True)
-class Reduce(KernelSpec):
-    """Sums codes [position, count, channel]. With no multiplier it divides by the count, as a pool does."""
+class _Reduction(KernelSpec):
+    """Takes codes [position, count, channel]."""
 
-    function = "vectors", "reduce"
     count: int
-    offset: int
-    multiplier: Multiplier | None
-    requantization: Requantization
 
     def tiles(self) -> list[Tile]:
         n = block_for(self.channels, 1, 32)
@@ -57,13 +84,29 @@ class Reduce(KernelSpec):
 
 
 @dataclass(frozen=True, slots=True)
+class Reduce(_Reduction):
+    """Their sum. With no multiplier it divides by the count, as a pool does."""
+
+    function = "vectors", "reduce"
+    offset: int
+    multiplier: Multiplier | None
+    zero: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class ArgExtreme(_Reduction):
+    """The index of their first maximum or minimum."""
+
+    function = "vectors", "arg_extreme"
+    is_maximum: bool
+
+
+@dataclass(frozen=True, slots=True)
 class Softmax(KernelSpec):
     """Takes 8-bit codes, and a table of the exponential of each distance below the maximum."""
 
     function = "vectors", "softmax"
     bits: int
-    lowest: int
-    highest: int
 
     def tiles(self) -> list[Tile]:
         n = power_of_two(self.channels)
@@ -71,3 +114,32 @@ class Softmax(KernelSpec):
 
     def interpreted_tile(self, rows: int) -> Tile:
         return self.largest_interpreted_tile(rows, power_of_two(self.channels))
+
+
+@dataclass(frozen=True, slots=True)
+class Gather(KernelSpec):
+    """Takes codes [*sizes, channel], and int32 coordinates [position, axis], which it clamps to those sizes."""
+
+    function = "gathering", "gather"
+    sizes: tuple[int, ...]
+    # The elements between two rows of a batch, in the codes and in the coordinates. A constant has 0.
+    codes_stride: int
+    coordinates_stride: int
+
+    def tiles(self) -> list[Tile]:
+        return KernelSpec.tiles(self)[:1]
+
+
+@dataclass(frozen=True, slots=True)
+class AnyOutside(KernelSpec):
+    """Whether any of `count` int32 coordinates [count, axis] lies outside `sizes`. It has one position and channel."""
+
+    function = "gathering", "any_outside"
+    count: int
+    sizes: tuple[int, ...]
+
+    def tiles(self) -> list[Tile]:
+        return [Tile(1, 1, min(power_of_two(self.count), 1024), warps=1 if self.count <= 128 else 4)]
+
+    def interpreted_tile(self, rows: int) -> Tile:
+        return self.tiles()[0]

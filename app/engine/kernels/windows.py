@@ -4,18 +4,20 @@ from dataclasses import dataclass
 from typing import Literal
 
 from litesplit.engine.kernels.products import PackedWeights
-from litesplit.engine.kernels.spec import KernelSpec, Requantization, Sliding, Tile, block_for, power_of_two
+from litesplit.engine.kernels.spec import KernelSpec, Requantization, Sliding, Tile, block_for, blocks, power_of_two
 
 ResizeMethod = Literal["nearest", "in_floats", "in_1024ths"]
+# A packed depthwise kernel is unrolled over its taps, and over as many pixels as make this many taps.
+MAX_PACKED_TAPS = 25
+_PACKED_PRODUCTS = 75
 
 
 @dataclass(frozen=True, slots=True)
 class _Windowed(KernelSpec):
     def tiles(self) -> list[Tile]:
-        """A narrow tile wastes no lanes, and a wide one reads whole sectors of memory."""
-        narrow, wide = block_for(self.channels, 1, 64), min(power_of_two(self.channels), 64)
-        shapes = (512, narrow), (1024, wide), (2048, narrow)
-        return list(dict.fromkeys(Tile(elements // n, n) for elements, n in shapes))
+        """A wide tile reads whole sectors of memory, and a narrow one wastes no lanes."""
+        shapes = (512, min(power_of_two(self.channels), 64)), (2048, block_for(self.channels, 1, 64))
+        return [Tile(elements // n, n) for elements, n in shapes]
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,6 +28,30 @@ class Depthwise(_Windowed):
     window: Sliding
     input_zero: int
     requantization: Requantization
+
+
+@dataclass(frozen=True, slots=True)
+class PackedDepthwise(Depthwise):
+    """For one output to each of a multiple of four channels. Each int32 of its weights holds two taps as int16.
+
+    A tile's `m` is the pixels that each thread computes, and its `n` the threads.
+    """
+
+    function = "packed_depthwise", "packed_depthwise"
+
+    def tiles(self) -> list[Tile]:
+        """More pixels share more loads, and take more registers."""
+        height, most = self.window.out_height, max(_PACKED_PRODUCTS // self.window.taps, 1)
+        # A strip costs about as much to set up as one of its pixels.
+        pixels = min(range(1, min(height, most) + 1), key=lambda pixels: blocks(height, pixels) * (pixels + 1))
+        return [Tile(1, 128), Tile(pixels, 128)]
+
+    def interpreted_tile(self, rows: int) -> Tile:
+        return Tile(1, self.largest_interpreted_tile(rows * self.channels // 4, 4).m)
+
+    def grid(self, tile: Tile, rows: int) -> tuple[int, ...]:
+        strips = rows * self.positions // self.window.out_height * blocks(self.window.out_height, tile.m)
+        return (blocks(strips * self.channels // 4, tile.n),)
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,8 +69,6 @@ class Pool(_Windowed):
     function = "windows", "pool"
     window: Sliding
     averages: bool
-    lowest: int
-    highest: int
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,7 +7,7 @@ from math import inf
 import torch
 from torch.nn.functional import pad
 
-from litesplit.engine.ops.context import Arg, Op, Operand, Value, require
+from litesplit.engine.ops.context import Arg, KernelOption, Op, Operand, Value, require
 from litesplit.engine.ops.torch_dtypes import FLOAT
 from litesplit.engine.precision import Precision
 from litesplit.engine.tflite.schema import Activation, Padding
@@ -114,10 +114,16 @@ def channels_last(x: torch.Tensor) -> torch.Tensor:
     return x.permute(0, 2, 3, 1) if x.dim() == 4 else x.movedim(1, -1)
 
 
-def guarded_indices(op: Op, indices: Operand | Value, limit: int | Sequence[int], what: str = "an index") -> Value:
+def guarded_indices(
+    op: Op,
+    indices: Operand | Value,
+    limit: int | Sequence[int],
+    what: str = "an index",
+    offer: KernelOption | None = None,
+) -> Value:
     """The indices as int64, clamped so that no kernel asserts. One that was out of range fails the request.
 
-    A sequence gives the limit of each position along the last axis.
+    A sequence gives the limit of each position along the last axis. `offer` can tell whether one was out of range.
     """
     limits = [limit] if isinstance(limit, int) else list(limit)
     op.check(min(limits, default=1) > 0 or 0 in indices.shape, f"{what} points into an axis of length 0")
@@ -127,7 +133,7 @@ def guarded_indices(op: Op, indices: Operand | Value, limit: int | Sequence[int]
         last: Arg = op.constant([max(size - 1, 0) for size in limits])
         safe = op.apply(lambda x, last: torch.minimum(x.long().clamp(min=0), last), indices, last)
     allowed = f"0 to {limit - 1}" if isinstance(limit, int) else f"the shape {limits}"
-    op.guard(torch.ne, safe, indices, message=f"{what} is outside {allowed}")
+    op.guard(torch.ne, safe, indices, message=f"{what} is outside {allowed}", offer=offer)
     return safe
 
 

@@ -219,9 +219,9 @@ class Op:
     def constant(self, values: Any, dtype: DType | None = None) -> Value:
         return Value(to_torch(np.array(values, dtype and dtype.numpy)))
 
-    def guard(self, is_bad: Kernel, *args: Arg, message: str) -> None:
+    def guard(self, is_bad: Kernel, *args: Arg, message: str, offer: KernelOption | None = None) -> None:
         """Fail the request if any element of `is_bad(*args)` is true. Later steps must be safe all the same."""
-        flag = self.apply(lambda *tensors: is_bad(*tensors).any(), *args)
+        flag = self.offer(self.apply(lambda *tensors: is_bad(*tensors).any(), *args), lambda: offer)
         self.recorder.guard(flag, ExecutionFault(f"The inputs do not fit {self.node}: {message}."))
 
     def leave_nan_to_litert(self, x: Operand) -> None:

@@ -10,12 +10,12 @@ from torch.nn.functional import pad
 from litesplit.engine.dtypes import Array, DType, Shape
 from litesplit.engine.kernels import products, windows
 from litesplit.engine.kernels.epilogue import broadcast_strides, index_terms
-from litesplit.engine.kernels.spec import Requantization, Sliding, blocks
-from litesplit.engine.ops import fixed_point
-from litesplit.engine.ops.common import Window
-from litesplit.engine.ops.context import KernelOption, Op, Operand, Value
+from litesplit.engine.kernels.spec import Sliding
+from litesplit.engine.ops.context import KernelOption, Op, Operand
+from litesplit.engine.ops.convolution_layouts import cheapest_layout
+from litesplit.engine.ops.kernel_multipliers import Multipliers
 from litesplit.engine.ops.layers import Layer, Product
-from litesplit.engine.ops.offers import MAX_LEFT_SHIFT, are_bytes, sliding
+from litesplit.engine.ops.offers import are_bytes, sliding
 from litesplit.engine.ops.quantization import zero_point_of
 from litesplit.engine.ops.requantization import output_range
 from litesplit.engine.ops.torch_dtypes import BYTES
@@ -26,50 +26,48 @@ def integer_layer(
 ) -> KernelOption | None:
     """The offer of a kernel for the layer, or None. `scales` convert the sums to the output's scale."""
     x, weights, bias, channels = product.x, product.weights, product.bias, output[-1]
-    multiplier, shift = fixed_point.quantize_multiplier(scales)
     has_byte_weights = weights.dtype is DType.INT4 or are_bytes(weights.spec)
     has_int32_bias = not bias or (bias.known and bias.dtype is DType.INT32)
     if not (are_bytes(x.spec) and has_byte_weights and has_int32_bias) or len(output) < 2:
         return None
-    if not np.isfinite(scales).all() or scales.min() < 0 or (shift.max() > MAX_LEFT_SHIFT and not in_doubles):
-        return None
     if prod(weights.shape) // channels > products.MAX_TERMS:
         return None
-    requantization = Requantization(zero_point_of(op.output), *output_range(op), bool(shift.max() > 0), in_doubles)
-    table = scales[None] if in_doubles else np.stack([multiplier, shift]).astype(np.int32)
-    multipliers = op.constant(np.broadcast_to(table, (len(table), channels)).ravel())
     if product.layer is Layer.MATMUL or (product.layer is Layer.DENSE and not weights.known):
-        return _batch_matmul(op, product, output, weight_zero, requantization, multipliers)
-    if not weights.known:
+        describe = _batch_matmul
+        weight_sums = np.array(255 * prod(weights.shape) // channels)
+    elif weights.known:
+        describe = _depthwise if product.layer is Layer.DEPTHWISE else _convolution
+        weight_sums = op.prepare(lambda w: product.matrix(w.short() - weight_zero).abs().sum(1), weights).tensor.numpy()
+    else:
         return None
-    describe = _depthwise if product.layer is Layer.DEPTHWISE else _convolution
-    return describe(op, product, output, weight_zero, requantization, multipliers)
+    multipliers = Multipliers(op, scales, 255.0 * weight_sums + abs(_biases(product, channels)), in_doubles)
+    return describe(op, product, output, weight_zero, multipliers) if multipliers.are_exact else None
 
 
-def _biases(op: Op, product: Product, filters: Value, input_zero: int, channels: int) -> Value:
-    """The biases with the input's zero point folded in. `filters` has a row for each sum.
-
-    They wrap round in int32, as the kernel's sums do.
-    """
-
-    def folded(filters: Tensor, bias: Tensor | None) -> Tensor:
-        sums = filters.sum(-1).reshape(-1, channels)
-        return ((0 if bias is None else bias.reshape(-1)) - input_zero * sums).flatten().int()
-
-    return op.prepare(folded, filters, product.bias)
+def _biases(product: Product, channels: int) -> Array:
+    """The layer's biases in int64. A cast to int32 wraps them round, as the kernels' sums do."""
+    return np.broadcast_to(product.bias.array().ravel() if product.bias else 0, channels).astype(np.int64)
 
 
-def _depthwise(
-    op: Op, product: Product, output: Shape, weight_zero: int, requantization: Requantization, multipliers: Value
-) -> KernelOption:
+def _depthwise(op: Op, product: Product, output: Shape, weight_zero: int, multipliers: Multipliers) -> KernelOption:
+    """Padding reads as the input's zero point, which the biases then take out of every sum."""
     assert product.window
-    zero, matrix = zero_point_of(product.x.spec), product.matrix
-    filters = op.prepare(lambda codes: matrix(codes).int() - weight_zero, product.weights)
-    by_tap = op.prepare(lambda filters: filters.T.contiguous(), filters)
-    spec = windows.Depthwise(
-        prod(output[:-1]), output[-1], sliding(product.window, product.x.shape), zero, requantization
-    )
-    return KernelOption(spec, (product.x, by_tap, _biases(op, product, filters, zero, output[-1]), multipliers))
+    zero, window, channels = zero_point_of(product.x.spec), sliding(product.window, product.x.shape), output[-1]
+    by_tap = op.prepare(lambda codes: (product.matrix(codes).int() - weight_zero).T.contiguous(), product.weights)
+    biases = op.constant((_biases(product, channels) - zero * by_tap.tensor.sum(0).numpy()).astype(np.int32))
+    is_packed = channels == window.channels and channels % 4 == 0 and window.taps <= windows.MAX_PACKED_TAPS
+    requantization, table = multipliers.table()
+    kind = windows.PackedDepthwise if is_packed else windows.Depthwise
+    spec = kind(prod(output[:-1]), channels, window, zero, requantization, limits=output_range(op))
+    return KernelOption(spec, (product.x, op.prepare(_in_pairs, by_tap) if is_packed else by_tap, biases, table))
+
+
+def _in_pairs(by_tap: Tensor) -> Tensor:
+    """Each two taps of a channel as the halves of an int32. A last one is alone, in the half that its channel reads."""
+    paired = pad(by_tap, (0, 0, 0, len(by_tap) % 2)).reshape(-1, 2, by_tap.shape[1])
+    if len(by_tap) % 2:
+        paired[-1, :, 1::2] = paired[-1, :, 1::2].flip(0)
+    return paired[:, 0] & 0xFFFF | paired[:, 1] << 16
 
 
 def _offset_to_signed(operand: Operand) -> int:
@@ -77,64 +75,55 @@ def _offset_to_signed(operand: Operand) -> int:
 
 
 def _convolution(
-    op: Op, product: Product, output: Shape, weight_zero: int, requantization: Requantization, multipliers: Value
+    op: Op, product: Product, output: Shape, weight_zero: int, multipliers: Multipliers
 ) -> KernelOption | None:
-    x, window, matrix, channels = product.x, product.window, product.matrix, output[-1]
-    offset, depth = _offset_to_signed(product.weights), prod(product.weights.shape) // channels
-    positions, groups, geometry, interleaving = prod(output[:-1]), 1, None, None
-    if window and product.layer is Layer.TRANSPOSED:
-        geometry, interleaving = _phases(window, x.shape, output)
-        positions, groups = x.shape[0] * geometry.out_height * geometry.out_width, prod(window.strides)
-        depth = geometry.taps_down * geometry.taps_across * x.shape[-1]
-    elif window:
-        geometry, groups = sliding(window, x.shape), x.shape[-1] // product.weights.shape[-1]
-    if groups > products.MAX_GROUPS:
+    x, layout = product.x, cheapest_layout(product, output)
+    spec, signed_zero = layout.spec, weight_zero - _offset_to_signed(product.weights)
+    if spec.groups > products.MAX_GROUPS or spec.depth > products.MAX_TERMS:
         return None
-    stored_depth = depth + -depth % products.WEIGHT_ALIGNMENT
 
     def stored(codes: Tensor) -> Tensor:
-        rows = _by_phase(codes, interleaving, weight_zero) if interleaving else matrix(codes)
-        return pad((rows.short() - offset).char(), (0, stored_depth - depth)).contiguous()
+        centered = pad(layout.matrix(product, codes.short() - weight_zero), (0, spec.stored_depth - spec.depth))
+        return (centered + signed_zero).char().contiguous()
 
-    filters, zero = op.prepare(stored, product.weights), zero_point_of(x.spec)
-    biases = _biases(op, product, filters, zero - _offset_to_signed(x), channels)
-    spec = products.Convolution(
-        positions,
-        channels if interleaving else channels // groups,
-        depth,
-        groups,
-        stored_depth,
-        geometry,
-        interleaving,
-        zero,
-        weight_zero - offset,
-        requantization,
+    def by_tap(filters: Tensor) -> Tensor:
+        taps = spec.window.taps if spec.window else 1
+        return (filters[:, : spec.depth].short() - signed_zero).reshape(len(filters), taps, -1).sum(2)
+
+    filters = op.prepare(stored, product.weights, key=(layout.spread, spec.stored_depth))
+    tap_sums = op.prepare(by_tap, filters, key=spec.window and spec.window.taps).tensor.numpy()
+    copies, zero = len(tap_sums) // output[-1], zero_point_of(x.spec)
+    # Padding reads as 0, so the input's zero point is taken out only for the taps that lie inside the image.
+    inside, borders = _border_kinds(spec.window) if spec.window and zero else (np.ones((1, tap_sums.shape[1])), None)
+    own = np.tile(_biases(product, output[-1]), copies) + _offset_to_signed(x) * tap_sums.sum(1)
+    biases = own - zero * (inside @ tap_sums.T).astype(np.int64)
+    has_borders = borders is not None and len(biases) > 1
+    requantization, table = multipliers.table(copies, None if has_borders else biases[0])
+    spec = replace(
+        spec, weight_zero=signed_zero, requantization=requantization, has_borders=has_borders, limits=output_range(op)
     )
-    return KernelOption(spec, (x, filters, biases, multipliers))
+    kinds = [op.constant(borders, DType.INT32)] if has_borders else []
+    return KernelOption(spec, (x, filters, op.constant(biases.astype(np.int32)), table, *kinds))
 
 
-def _phases(window: Window, shape: Shape, output: Shape) -> tuple[Sliding, products.Interleaving]:
-    """A transposed convolution as plain ones: their window, and how their outputs interleave.
+def _border_kinds(window: Sliding) -> tuple[Array, Array]:
+    """Which taps lie inside the image, for each kind of pixel, and the two terms of a pixel's kind.
 
-    Output pixels that lie a stride apart share their taps, and form one phase.
+    The terms are one for each row of the output, and then one for each column.
     """
-    (down, across), (top, left) = window.strides, window.before
-    sizes = blocks(output[1] + top, down), blocks(output[2] + left, across)
-    taps = blocks(window.extent[0], down), blocks(window.extent[1], across)
-    backwards = replace(Sliding(*(*shape[1:], *sizes, *taps)), dilation_down=-1, dilation_across=-1)
-    return backwards, products.Interleaving(output[1], output[2], down, across, top, left)
 
+    def along(size: int, outputs: int, taps: int, stride: int, dilation: int, before: int) -> tuple[Array, Array]:
+        places = (np.arange(outputs) * stride - before)[:, None] + np.arange(taps) * dilation
+        return np.unique((places >= 0) & (places < size), return_inverse=True, axis=0)
 
-def _by_phase(codes: Tensor, output: products.Interleaving, zero: int) -> Tensor:
-    """The weights rearranged from [channel, row, column, depth] to a row for each phase and channel."""
-    down, across = output.stride_down, output.stride_across
-    whole = pad(codes, (0, 0, 0, -codes.shape[2] % across, 0, -codes.shape[1] % down), value=zero)
-    split = whole.reshape(len(codes), whole.shape[1] // down, down, -1, across, codes.shape[3])
-    return split.permute(2, 4, 0, 1, 3, 5).reshape(down * across * len(codes), -1)
+    w = window
+    down, rows = along(w.height, w.out_height, w.taps_down, w.stride_down, w.dilation_down, w.top)
+    across, columns = along(w.width, w.out_width, w.taps_across, w.stride_across, w.dilation_across, w.left)
+    return np.kron(down, across).astype(np.float64), np.concatenate([rows.ravel() * len(across), columns.ravel()])
 
 
 def _batch_matmul(
-    op: Op, product: Product, output: Shape, weight_zero: int, requantization: Requantization, multipliers: Value
+    op: Op, product: Product, output: Shape, weight_zero: int, multipliers: Multipliers
 ) -> KernelOption | None:
     x, y, channels = product.x, product.weights, output[-1]
     if y.dtype not in BYTES or (product.layer is Layer.MATMUL and min(len(x.shape), len(y.shape)) < 2):
@@ -153,6 +142,8 @@ def _batch_matmul(
 
     left = matrices(x, x_stack, positions, not flips_x, zero_point_of(x.spec))
     right = matrices(y, y_stack, channels, product.channel_axis != -1, weight_zero)
-    biases = op.constant(np.broadcast_to(product.bias.array().ravel() if product.bias else 0, channels), DType.INT32)
-    spec = products.BatchMatmul(positions, channels, depth, prod(stack), left, right, requantization)
-    return KernelOption(spec, (x, y, biases, multipliers))
+    requantization, table = multipliers.table()
+    spec = products.BatchMatmul(
+        positions, channels, depth, prod(stack), left, right, requantization, limits=output_range(op)
+    )
+    return KernelOption(spec, (x, y, op.constant(_biases(product, channels), DType.INT32), table))

@@ -1,6 +1,6 @@
 """Small models for our own kernels. Each says how many launches it takes, and how many nodes those compute."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -8,14 +8,16 @@ from litesplit.engine.graph import Blocks
 from litesplit.engine.precision import Precision
 from litesplit.engine.tflite.builder import affine
 from tests.engine.cases import CASES
+from tests.engine.cases.detection import CODES, FLOATS, post_process
 from tests.engine.cases.layers import CONVENTIONS, SAME, VALID, pool, sliding
 from tests.engine.cases.quantized import BYTE_KINDS, layer
-from tests.engine.harness import case, const, f32, i8, i32, u8
+from tests.engine.harness import case, const, f32, i8, i32, i64, u8
 from tests.engine.test_fusion import Net
 from tests.graphs import packed
 
 INT8, UINT8 = BYTE_KINDS
 BYTES = "int8", "uint8"
+AFTER_RELU = (i8, -128, 1), (u8, 0, 1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,6 +102,58 @@ ONE_NODE = [
             ((1, 4, 3, 5), (3, 1, 3, 5), [1, 8, 5, 3], (2, 1), VALID),
         )
     ),
+    # Words of four channels: strips that overlap at the bottom, an even number of taps, one tap, and the most.
+    *(
+        layer("DEPTHWISE_CONV_2D", kind, x, (1, *window, x[3]), 3, 0.2, depth_multiplier=1, **how)
+        for kind in AFTER_RELU
+        for x, window, how in (
+            ((2, 19, 7, 24), (3, 3), sliding(fused_activation_function=3)),
+            ((1, 22, 13, 8), (3, 3), sliding(2)),
+            ((1, 11, 9, 36), (2, 3), sliding((1, 2), (3, 1))),
+            ((1, 7, 8, 4), (5, 5), sliding(padding=VALID)),
+            ((1, 3, 2, 132), (1, 1), sliding()),
+        )
+    ),
+    # Several pixels in a row of the product, a window's rows as runs of bytes, and steps that stay within a tap.
+    *(
+        layer("CONV_2D", kind, x, weights, result=1.3, **how)
+        for kind in AFTER_RELU
+        for x, weights, how in (
+            ((1, 10, 32, 3), (8, 3, 3, 3), sliding(2, fused_activation_function=1)),
+            ((2, 7, 12, 3), (5, 3, 5, 3), sliding()),
+            ((1, 9, 16, 1), (8, 4, 3, 1), sliding(1, (1, 2))),
+            ((1, 9, 24, 8), (16, 1, 1, 8), sliding(fused_activation_function=3)),
+            ((1, 3, 32, 24), (1, 1, 1, 24), sliding()),
+            ((1, 12, 13, 128), (144, 3, 3, 128), sliding(fused_activation_function=1)),
+        )
+    ),
+    *(
+        case(
+            "CONV_2D",
+            u8(1, 5, 6, 7).q(0.1, 200),
+            u8(9, 3, 3, 7).q(0.01, zero).const,
+            i32(9).q(0.001).const,
+            out=u8().q(9, 128),
+            **sliding(),
+        )
+        for zero in (0, 255)
+    ),
+    *(
+        case(
+            op,
+            make(*shape).between(low, low + spread).q(0.1),
+            const(axis),
+            out=out(),
+            output_type=2 if out is i32 else 4,
+        )
+        for op in ("ARG_MAX", "ARG_MIN")
+        for make, low, spread, shape, axis, out in (
+            (i8, -128, 3, (2, 700, 17), 1, i32),
+            (u8, 0, 255, (5, 1001), 1, i64),
+        )
+    ),
+    case("PACK", *[u8(3, 17).q(0.1)] * 2, axis=2, values_count=2),
+    case("CONCATENATION", *(u8(1, n, 91).q(0.1) for n in (47, 23, 1)), axis=1),
     *(layer("FULLY_CONNECTED", kind, (19, 301), (37, 301), result=2.1) for kind in BYTE_KINDS),
     case("FULLY_CONNECTED", u8(19, 41).q(0.1, 7), u8(33, 41).q(0.01, 99), i32(33).q(0.001).const, out=u8().q(2, 128)),
     *(
@@ -263,6 +317,56 @@ def attention_scores(net):
     return net.op("DEQUANTIZE", weights, dtype="float32")
 
 
+def narrow_block(net):
+    """Its layers take several pixels at once, and its operands vary by channel, by column and by pixel."""
+    x = net.codes(1, 3, 16, 4)
+
+    def pointwise(x, depth, channels):
+        return net.to("CONV_2D", x, net.fixed(channels, 1, 1, depth), net.ints(range(channels)), scale=0.3, **sliding())
+
+    y = net.to("MUL", net.to("ADD", pointwise(x, 4, 20), net.fixed(20), scale=0.4), net.codes(16, 1), scale=1.5)
+    y = net.to(
+        "DEPTHWISE_CONV_2D", y, net.fixed(1, 3, 3, 20), net.ints(range(20)), scale=9, **sliding(depth_multiplier=1)
+    )
+    return net.to("ADD", pointwise(net.to("SUB", y, net.codes(1, 3, 1, 20), scale=9), 20, 4), x, scale=0.4)
+
+
+def tables(net):
+    """Runs of steps on one code each: one that ends in floats, and one with a constant for each channel."""
+    x, y = net.codes(4, 9, 3), net.codes(4, 9, 3, dtype="uint8")
+    squared = net.to("MUL", difference := net.to("SUB", x, net.codes(9, 1)), difference, scale=0.7, zero=-128)
+    root = net("SQRT", net.op("DEQUANTIZE", squared, dtype="float32"))
+    return root, net.to("PRELU", net.to("QUANTIZE", y, dtype="int8"), net.fixed(3))
+
+
+def views(net):
+    """A reshape within an epilogue, and operands that are read where they lie in other tensors."""
+    flat = net.op("RESHAPE", net.layer(net.codes(*IMAGE)), net.ints([35, 19]))
+    first, second = (net.tensor((35, 19), "int8", quantization=affine(0.05, 3)) for _ in range(2))
+    net.node("UNPACK", [net.codes(35, 19, 2)], [first, second], axis=2, num=2)
+    turned = net.op("TRANSPOSE", net.codes(19, 35), net.ints([1, 0]))
+    return net.to("SUB", net.to("ADD", flat, second, scale=0.6), turned, scale=0.6), net.to(
+        "LOGISTIC", first, scale=2**-8, zero=-128
+    )
+
+
+def halves_of_a_split(net):
+    """One half is the kernel's input, and the other its operand."""
+    first, second = (net.tensor(IMAGE, "int8", quantization=affine(0.05, 3)) for _ in range(2))
+    net.node("SPLIT", [net.ints(3), net.codes(1, 5, 7, 38)], [first, second], num_splits=2)
+    return net.to("ADD", net.layer(first), second, scale=0.6)
+
+
+def peaks(net):
+    """The offsets that lie where each channel of a heat map has its peak."""
+    best = net.op("ARG_MAX", net.codes(35, 6), net.ints(0), dtype="int32", output_type=2)
+    row = net.op("FLOOR_DIV", best, net.ints(7))
+    places = net.op("PACK", row, net.op("FLOOR_MOD", best, net.ints(7)), axis=1, values_count=2)
+    return net.to(
+        "ADD", net.op("GATHER_ND", net.codes(5, 7, 19), places), net.op("GATHER_ND", net.fixed(5, 7, 19), places)
+    )
+
+
 def block_that_widens(net):
     x = net.pointwise(net.input(IMAGE))
     y = net("DEPTHWISE_CONV_2D", x, net.weights(1, 3, 3, 19), net.weights(19), **sliding(depth_multiplier=1))
@@ -299,6 +403,11 @@ GRAPHS = [
     of_graph(grouped_with_a_residual, 1, 3),
     of_graph(transposed_with_a_residual, 1, 2),
     of_graph(attention_scores, 2, 4),
+    of_graph(narrow_block, 3, 7),
+    of_graph(tables, 2, 6),
+    of_graph(views, 2, 4),
+    of_graph(halves_of_a_split, 1, 2),
+    of_graph(peaks, 5, 4),
     *(of_graph(block_that_widens, 3, 6, precision) for precision in Precision),
     *(of_graph(activations, 4, 12, precision) for precision in (Precision.EXACT, Precision.FP16)),
     of_graph(sums_decide_no_code, 2, 3),
@@ -341,4 +450,11 @@ WEIGHT_ONLY = [
     weight_only("CONV_2D", (35, 1, 1, 67), "int8", precision=Precision.FP16),
     weight_only("DEPTHWISE_CONV_2D", (1, 3, 3, 35), "int8", axis=3),
 ]
-KERNEL_CASES = [*map(of_one_node, ONE_NODE), *GRAPHS, *WEIGHT_ONLY]
+DETECTORS = [
+    of_one_node(post_process(*FLOATS)),
+    # Tied scores, and more rounds than find a box. Its codes are dequantised in a launch of their own.
+    replace(of_one_node(post_process(*CODES, max_detections=30, nms_iou_threshold=0.01)), launches=2),
+    # More anchors than a tile holds.
+    of_one_node(post_process(f32(1, 2100, 4), u8(1, 2100, 4).q(1 / 256), f32(2100, 4).between(0.1, 0.6).const)),
+]
+KERNEL_CASES = [*map(of_one_node, ONE_NODE), *GRAPHS, *WEIGHT_ONLY, *DETECTORS]

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from benchmarks.cross_compiling import ARCHITECTURES, MAX_SHARED_BYTES, cross_compile, is_integer_product
-from litesplit.engine.kernels import products, vectors, windows
+from litesplit.engine.kernels import boxes, products, vectors, windows
 from litesplit.engine.kernels.epilogue import Function
 from litesplit.engine.kernels.spec import KernelSpec
 from tests.engine.kernels.cases import KERNEL_CASES
@@ -14,7 +14,7 @@ from tests.engine.kernels.harness import planned_launches
 pytestmark = pytest.mark.xdist_group("compiling")
 KERNEL_KINDS = {
     kind
-    for module in (products, vectors, windows)
+    for module in (boxes, products, vectors, windows)
     for kind in vars(module).values()
     if isinstance(kind, type) and issubclass(kind, KernelSpec) and hasattr(kind, "function")
 }
@@ -24,11 +24,21 @@ def features(launch):
     """What decides which branches of the source are compiled."""
     kernel, name = launch.kernel, type(launch.kernel).__name__
     found = {(name, launch.dtypes[0])} if isinstance(kernel, products.Convolution | products.Pointwise) else {name}
-    for field in "window", "interleaving", "packing", "multiplier", "averages", "method", "allows_tf32":
+    for field in (
+        "window",
+        "interleaving",
+        "weight_zero",
+        "has_borders",
+        "packing",
+        "multiplier",
+        "averages",
+        "method",
+        "allows_tf32",
+    ):
         value = getattr(kernel, field, None)
         found.add((name, field, value if isinstance(value, str | products.PackedWeights) else bool(value)))
     if how := getattr(kernel, "requantization", None):
-        found.add((how.in_doubles, how.shifts_left))
+        found.add((how.in_doubles, how.keeps_negatives, how.adds_biases))
     for step in launch.steps:
         function = step.function
         found.add((function.kind, getattr(function, "name", ""), getattr(function, "is_binary", False)))

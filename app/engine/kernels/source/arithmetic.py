@@ -3,21 +3,12 @@
 import triton
 import triton.language as tl
 
+from litesplit.engine.kernels.source.intrinsics import multiply_wide
+
 
 @triton.jit
 def widened(x: tl.tensor) -> tl.tensor:
     return x.to(tl.float32) if x.dtype.is_floating() else x.to(tl.int32)
-
-
-@triton.jit
-def signed_bytes(x: tl.tensor) -> tl.tensor:
-    """Tensor cores take int8, so uint8 codes have 128 taken off."""
-    return (x ^ 0x80).to(tl.int8, bitcast=True) if x.dtype == tl.uint8 else x
-
-
-@triton.jit
-def clamp(x: tl.tensor, LOWEST: tl.constexpr, HIGHEST: tl.constexpr) -> tl.tensor:
-    return tl.minimum(tl.maximum(x, LOWEST), HIGHEST)
 
 
 @triton.jit
@@ -27,27 +18,17 @@ def high_product(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def rescale(
-    x: tl.tensor, multiplier: tl.tensor, shift: tl.tensor, SHIFTS_LEFT: tl.constexpr, KEEPS_NEGATIVES: tl.constexpr
-) -> tl.tensor:
-    """A rounding high multiply and then a rounding shift, which merge into one 64-bit multiply-add and one shift.
-
-    The second rounds ties away from zero, which takes 1 from a negative high product. That is left out where the
-    caller clamps negative results away.
-    """
-    right = -shift
-    if SHIFTS_LEFT:
-        x = x << tl.maximum(shift, 0)
-        right = tl.maximum(right, 0)
-    nudge = (((tl.full((), 1, tl.int64) << right.to(tl.int64)) >> 1) << 31) + (1 << 30)
-    if KEEPS_NEGATIVES:
-        nudge = tl.where(x < 0, nudge - ((right > 0).to(tl.int64) << 31), nudge)
-    return ((x.to(tl.int64) * multiplier.to(tl.int64) + nudge) >> (right + 31).to(tl.int64)).to(tl.int32)
-
-
-@triton.jit
 def rescale_by(x: tl.tensor, MULTIPLIER: tl.constexpr, SHIFT: tl.constexpr) -> tl.tensor:
-    return rescale(x, tl.full((), MULTIPLIER, tl.int32), tl.full((), SHIFT, tl.int32), SHIFT > 0, True)
+    """A rounding high multiply, and then a shift that rounds ties away from zero. `x` lies within 2^30 of 0."""
+    if SHIFT > 0:
+        x = x << SHIFT
+    RIGHT: tl.constexpr = -SHIFT * (SHIFT < 0)
+    if MULTIPLIER == 1 << 30:
+        y = x - (x >> 1) + (1 << RIGHT >> 1)
+    else:
+        halves = tl.full((), (1 << 30) + (1 << RIGHT >> 1 << 31), tl.int64)
+        y = (multiply_wide(x, tl.full((), MULTIPLIER, tl.int32), halves) >> 31).to(tl.int32)
+    return (y + (x >> 31)) >> RIGHT if RIGHT else y
 
 
 @triton.jit
@@ -59,29 +40,29 @@ def round_half_away(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def to_codes(centered: tl.tensor, HOW: tl.constexpr) -> tl.tensor:
-    """Clamp and add the zero point, in that order, since adding first could overflow."""
-    return clamp(centered, HOW.lowest - HOW.zero, HOW.highest - HOW.zero) + HOW.zero
-
-
-@triton.jit
 def requantize(
     sums: tl.tensor,
     multipliers: tl.tensor,
     channel: tl.tensor,
     exists: tl.tensor,
     CHANNELS: tl.constexpr,
-    SPEC: tl.constexpr,
+    HOW: tl.constexpr,
 ) -> tl.tensor:
-    """`multipliers` holds a float64 for each of the `CHANNELS`, or an int32 fraction for each and then the shifts."""
-    HOW: tl.constexpr = SPEC.requantization
+    """The codes for the sums, not yet clamped. `Requantization` says what `multipliers` holds.
+
+    The two roundings of `rescale_by` merge into one 64-bit multiply-add and one shift. Rounding a tie away from zero
+    takes 1 from a negative high product, which is left out where negative results are clamped away.
+    """
     if HOW.in_doubles:
-        centered = round_half_away(sums.to(tl.float64) * tl.load(multipliers + channel, exists, 0))
+        codes = round_half_away(sums.to(tl.float64) * tl.load(multipliers + channel, exists))
     else:
-        multiplier = tl.load(multipliers + channel, exists, 0)
-        shift = tl.load(multipliers + CHANNELS + channel, exists, 0)
-        centered = rescale(sums, multiplier, shift, HOW.shifts_left, HOW.lowest < HOW.zero)
-    return to_codes(centered, HOW)
+        both = tl.load(multipliers + channel, exists)
+        count = both >> 32
+        total = multiply_wide(sums, both.to(tl.int32), tl.load(multipliers + CHANNELS + channel, exists))
+        if HOW.keeps_negatives:
+            total = multiply_wide(sums >> 31 & 1, (31 - count.to(tl.int32)) >> 31 << 31, total)
+        codes = (total >> count).to(tl.int32)
+    return codes + HOW.zero
 
 
 @triton.jit

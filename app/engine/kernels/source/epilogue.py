@@ -3,8 +3,9 @@
 import triton
 import triton.language as tl
 
-from litesplit.engine.kernels.source.arithmetic import rescale_by, round_half_away, to_codes, widened
-from litesplit.engine.kernels.source.indexing import load_or, offsets
+from litesplit.engine.kernels.source.arithmetic import rescale_by, round_half_away, widened
+from litesplit.engine.kernels.source.indexing import load_or, offsets, term
+from litesplit.engine.kernels.source.intrinsics import look_up, saturate
 
 
 @triton.jit
@@ -14,6 +15,7 @@ def load_broadcast(
     """Load a broadcast operand, only along the axes over which it varies."""
     BY_POSITION: tl.constexpr = HOW.by_position
     BY_CHANNEL: tl.constexpr = HOW.by_channel
+    tensor += HOW.start
     if HOW.padding is not None:
         source = n - HOW.padding.before
         exists = m_exists & (source >= 0) & (source < HOW.padding.count)
@@ -37,7 +39,7 @@ def _integer(a: tl.tensor, b: tl.tensor, F: tl.constexpr) -> tl.tensor:
         a = rescale_by(a << F.headroom, F.multipliers[0][0], F.multipliers[0][1])
         b = rescale_by(b << F.headroom, F.multipliers[1][0], F.multipliers[1][1])
         combined = a + b if F.name == "ADD" else a - b
-    return to_codes(rescale_by(combined, F.result[0], F.result[1]), F)
+    return rescale_by(combined, F.result[0], F.result[1]) + F.zero
 
 
 @triton.jit
@@ -73,24 +75,34 @@ def _real(a: tl.tensor, b: tl.tensor, F: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _apply(a: tl.tensor, b: tl.tensor, operands: tl.tuple, STEP: tl.constexpr) -> tl.tensor:
+def _apply(a: tl.tensor, b: tl.tensor, place: tl.tensor, operands: tl.tuple, STEP: tl.constexpr) -> tl.tensor:
+    """`place` is each element's index in the output. Codes are not yet clamped."""
     F: tl.constexpr = STEP.function
     if F.kind == "lookup":
-        place = (a * 256 + b) & 0xFFFF if F.is_binary else (a - F.first) & 0xFF
-        y = tl.load(operands[STEP.table] + place).to(tl.int32)
+        entry = (a * 256 + b) & 0xFFFF if F.is_binary else (a - F.first) & 0xFF
+        if F.columns > 1:
+            entry += term(place, 1, F.columns, 256)
+        y = look_up(operands[STEP.table], entry)
     elif F.kind == "integer":
         y = _integer(a, b, F)
     elif F.kind == "quantize":
         centered = tl.div_rn(a, tl.full(a.shape, F.scale, tl.float32))
-        y = to_codes(
-            round_half_away(tl.where(centered == centered, centered, 1048576.0 if F.zero < 0 else -1048576.0)), F
-        )
+        y = round_half_away(tl.where(centered == centered, centered, 1048576.0 if F.zero < 0 else -1048576.0)) + F.zero
     elif F.kind == "dequantize":
         y = (a - F.zero).to(tl.float32) * F.scale
     else:
         y = _real(a, b, F)
     if STEP.rounds_to_half:
         y = y.to(tl.float16).to(tl.float32)
+    return y
+
+
+@triton.jit
+def _clamped(y: tl.tensor, LIMITS: tl.constexpr) -> tl.tensor:
+    if LIMITS[0] is not None:
+        y = tl.maximum(y, LIMITS[0])
+    if LIMITS[1] is not None:
+        y = tl.minimum(y, LIMITS[1])
     return y
 
 
@@ -107,9 +119,27 @@ def finish(
     EPILOGUE: tl.constexpr,
 ) -> None:
     """`y` is int32 or float32, at the positions `m` and the channels `n` of an output that has `CHANNELS`."""
+    results = apply_epilogue(y, output.dtype.element_ty, operands, m, n, m_exists, n_exists, CHANNELS, EPILOGUE)
+    tl.store(output + m * CHANNELS + n, results, m_exists & n_exists)
+
+
+@triton.jit
+def apply_epilogue(
+    y: tl.tensor,
+    DTYPE: tl.constexpr,
+    operands: tl.tuple,
+    m: tl.tensor,
+    n: tl.tensor,
+    m_exists: tl.tensor,
+    n_exists: tl.tensor,
+    CHANNELS: tl.constexpr,
+    EPILOGUE: tl.constexpr,
+) -> tl.tensor:
+    LIMITS: tl.constexpr = EPILOGUE.limits[0]
+    y = _clamped(y, LIMITS)
     for i in tl.static_range(len(EPILOGUE.steps)):
-        y = _step(y, operands, m, n, m_exists, n_exists, EPILOGUE, i)
-    tl.store(output + m * CHANNELS + n, y.to(output.dtype.element_ty), m_exists & n_exists)
+        y = _step(y, operands, m, n, m_exists, n_exists, CHANNELS, EPILOGUE, i)
+    return saturate(y, DTYPE) if EPILOGUE.saturates else y.to(DTYPE)
 
 
 @triton.jit
@@ -120,10 +150,14 @@ def _step(
     n: tl.tensor,
     m_exists: tl.tensor,
     n_exists: tl.tensor,
+    CHANNELS: tl.constexpr,
     EPILOGUE: tl.constexpr,
     POSITION: tl.constexpr,
 ) -> tl.tensor:
     STEP: tl.constexpr = EPILOGUE.steps[POSITION]
     OTHER: tl.constexpr = STEP.other
+    LIMITS: tl.constexpr = EPILOGUE.limits[POSITION + 1]
     other = y if STEP.other is None else load_broadcast(operands[STEP.operand], m, n, m_exists, n_exists, OTHER)
-    return _apply(other, y, operands, STEP) if STEP.is_swapped else _apply(y, other, operands, STEP)
+    if STEP.is_swapped:
+        y, other = other, y
+    return _clamped(_apply(y, other, m * CHANNELS + n, operands, STEP), LIMITS)

@@ -3,9 +3,20 @@
 import triton
 import triton.language as tl
 
-from litesplit.engine.kernels.source.arithmetic import requantize, signed_bytes, unpacked
+from litesplit.engine.kernels.source.arithmetic import requantize, unpacked
 from litesplit.engine.kernels.source.epilogue import finish
-from litesplit.engine.kernels.source.indexing import first_tap, load_or, offsets, pixel_of, tap_of, tile_of
+from litesplit.engine.kernels.source.indexing import (
+    below,
+    divided,
+    first_tap,
+    load_or,
+    offsets,
+    pixel_of,
+    tap_of,
+    tile_of,
+    within,
+)
+from litesplit.engine.kernels.source.intrinsics import signed_bytes
 
 
 @triton.jit
@@ -16,7 +27,7 @@ def _interleaved(m: tl.tensor, phase: tl.tensor, SPEC: tl.constexpr) -> tuple[tl
     image, row, column = pixel_of(m, WINDOW)
     y = row * OUTPUT.stride_down + phase // OUTPUT.stride_across - OUTPUT.top
     x = column * OUTPUT.stride_across + phase % OUTPUT.stride_across - OUTPUT.left
-    inside = (y >= 0) & (y < OUTPUT.height) & (x >= 0) & (x < OUTPUT.width)
+    inside = within(y, OUTPUT.height) & within(x, OUTPUT.width)
     return (image * OUTPUT.height + y) * OUTPUT.width + x, inside
 
 
@@ -30,44 +41,56 @@ def convolution(
     EPILOGUE: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """The sum of (x - input_zero) * (w - weight_zero), of which the bias already holds -input_zero * sum(w)."""
-    inputs, weights, biases, multipliers = tensors
+    """The sum of x * (w - weight_zero), with 0 for padding. The biases hold what the input's zero point adds."""
+    inputs, weights, biases, multipliers = tensors[0], tensors[1], tensors[2], tensors[3]
+    HOW: tl.constexpr = SPEC.requantization
     m, n = tile_of(tl.program_id(0), SPEC.channels, TILE)
-    m_exists, n_exists = m < rows * SPEC.positions, n < SPEC.channels
-    group = tl.program_id(1)
+    m_exists, n_exists = m < rows * SPEC.positions, below(n, SPEC.channels, TILE.n)
+    group = tl.program_id(1) if SPEC.groups > 1 else tl.full((), 0, tl.int32)
     channel = group * SPEC.channels + n
-    if SPEC.window is not None:
+    if SPEC.window is None:
+        inputs += m * SPEC.depth
+    else:
         WINDOW: tl.constexpr = SPEC.window
         DEPTH: tl.constexpr = SPEC.depth // (WINDOW.taps_down * WINDOW.taps_across)
-        start, y, x = first_tap(m, WINDOW)
-        if SPEC.interleaving is None:
-            start += group * DEPTH
+        image, row, column = pixel_of(m, WINDOW)
+        start, y, x = first_tap(image, row, column, WINDOW)
+        inputs += start + group * DEPTH * (SPEC.interleaving is None)
+    weights += channel * SPEC.stored_depth
 
     sums = tl.full((TILE.m, TILE.n), 0, tl.int32)
-    input_sums = tl.full((TILE.m,), 0, tl.int32)
-    for first in range(0, SPEC.depth, TILE.k):
-        k = first + tl.arange(0, TILE.k)
-        exists = m_exists & (k[None, :] < SPEC.depth)
+    # Tensor cores also sum each row of the inputs, into every column of the narrowest product.
+    input_sums = tl.full((TILE.m, 16), 0, tl.int32)
+    for step in range(SPEC.stored_depth // TILE.k):
+        k = step * TILE.k + tl.arange(0, TILE.k)
+        exists = m_exists & below(k, SPEC.depth, SPEC.stored_depth)[None, :]
+        # Filling with 0 lets the copy go straight to shared memory.
         if SPEC.window is None:
-            # Filling with 0 lets the copy go straight to shared memory.
-            patch = load_or(inputs + m * SPEC.depth + k[None, :], exists, SPEC.input_zero * (SPEC.weight_zero != 0))
+            patch = tl.load(inputs + k[None, :], exists, 0)
         else:
-            offset, inside = tap_of(y, x, k[None, :] // DEPTH, WINDOW)
-            patch = load_or(inputs + start + offset + k[None, :] % DEPTH, exists & inside, SPEC.input_zero)
-        stored = n_exists & (k[:, None] < SPEC.stored_depth)
-        filters = tl.load(weights + channel * SPEC.stored_depth + k[:, None], stored, 0)
-        sums = tl.dot(signed_bytes(patch), filters, sums, out_dtype=tl.int32)
+            if DEPTH % TILE.k == 0:
+                tap, block = divided(step, DEPTH // TILE.k)
+                within_tap = block * TILE.k + tl.arange(0, TILE.k)[None, :]
+            else:
+                tap, within_tap = divided(k[None, :], DEPTH)
+            offset, inside = tap_of(y, x, tap, WINDOW)
+            patch = tl.load(inputs + (offset + within_tap), exists & inside, 0)
+        patch = signed_bytes(patch)
+        sums = tl.dot(patch, tl.load(weights + k[:, None], n_exists, 0), sums, out_dtype=tl.int32)
         if SPEC.weight_zero != 0:
-            input_sums += tl.sum(patch.to(tl.int32), 1) - TILE.k * SPEC.input_zero
+            input_sums = tl.dot(patch, tl.full((TILE.k, 16), 1, tl.int8), input_sums, out_dtype=tl.int32)
     if SPEC.weight_zero != 0:
-        sums -= SPEC.weight_zero * input_sums[:, None]
+        sums -= SPEC.weight_zero * tl.max(input_sums, 1, keep_dims=True)
 
-    sums += tl.load(biases + channel, n_exists, 0)
+    if SPEC.has_borders:
+        kind = tl.load(tensors[4] + row) + tl.load(tensors[4] + WINDOW.out_height + column)
+        biases += kind * (SPEC.groups * SPEC.channels)
+    if HOW.adds_biases:
+        sums += tl.load(biases + channel, n_exists)
+    codes = requantize(sums, multipliers, channel, n_exists, SPEC.groups * SPEC.channels, HOW)
     if SPEC.interleaving is None:
-        codes = requantize(sums, multipliers, channel, n_exists, SPEC.groups * SPEC.channels, SPEC)
         finish(codes, output, operands, m, channel, m_exists, n_exists, SPEC.groups * SPEC.channels, EPILOGUE)
     else:
-        codes = requantize(sums, multipliers, n, n_exists, SPEC.channels, SPEC)
         position, is_kept = _interleaved(m, group, SPEC)
         finish(codes, output, operands, position, n, m_exists & is_kept, n_exists, SPEC.channels, EPILOGUE)
 
@@ -108,7 +131,8 @@ def batch_matmul(
             right_sums += tl.sum(b.to(tl.int32), 0)
     sums += tl.load(biases + n, n_exists, 0) - LEFT_ZERO * right_sums[None, :] - RIGHT_ZERO * left_sums[:, None]
 
-    codes = requantize(sums, multipliers, n, n_exists, SPEC.channels, SPEC)
+    HOW: tl.constexpr = SPEC.requantization
+    codes = requantize(sums, multipliers, n, n_exists, SPEC.channels, HOW)
     finish(codes, output, operands, matrix * SPEC.positions + m, n, m_exists, n_exists, SPEC.channels, EPILOGUE)
 
 

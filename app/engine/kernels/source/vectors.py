@@ -3,14 +3,16 @@
 import triton
 import triton.language as tl
 
-from litesplit.engine.kernels.source.arithmetic import clamp, high_product, rescale_by, rounded_quotient, to_codes
-from litesplit.engine.kernels.source.epilogue import finish, load_broadcast
-from litesplit.engine.kernels.source.indexing import tile_of
+from litesplit.engine.kernels.source.arithmetic import high_product, rescale_by, rounded_quotient
+from litesplit.engine.kernels.source.epilogue import apply_epilogue, finish, load_broadcast
+from litesplit.engine.kernels.source.indexing import below, divided, tile_of
+from litesplit.engine.kernels.vectors import MAX_SUMMED
 
 # The first guess of Newton's method for 1/x, 48/17 - 32/17 x, with 2 integer bits.
 _GUESS, _GUESS_SLOPE = tl.constexpr(round(48 / 17 * 2**29)), tl.constexpr(-round(32 / 17 * 2**29))
 # The integer bits of a softmax's sum of exponentials.
 _SUM_BITS = tl.constexpr(12)
+_INDICES = tl.constexpr(MAX_SUMMED)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -30,6 +32,33 @@ def copy(
     finish(values, output, operands, m, n, m_exists, n_exists, 1, EPILOGUE)
 
 
+@triton.jit
+def _copy_block(
+    output: tl.tensor,
+    part: tl.tensor,
+    operands: tl.tuple,
+    row: tl.tensor,
+    block: tl.tensor,
+    POSITION: tl.constexpr,
+    SPEC: tl.constexpr,
+    EPILOGUE: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    """Each address is one for the whole program plus a constant, which even a load of one byte can hold."""
+    PART: tl.constexpr = SPEC.parts[POSITION]
+    RUNS: tl.constexpr = SPEC.positions // SPEC.length
+    SIZE: tl.constexpr = RUNS * PART.length
+    first, index = block * TILE.m, tl.arange(0, TILE.m)[:, None]
+    exists = index < SIZE - first
+    codes = tl.load(part + (row * SIZE * PART.per_row + first) + index, exists).to(tl.int32)
+    start = row * SPEC.positions + PART.start + first
+    if RUNS > 1:
+        index += divided(first + index, PART.length)[0] * (SPEC.length - PART.length)
+    n = tl.full((1, 1), 0, tl.int32)
+    results = apply_epilogue(codes, output.dtype.element_ty, operands, start + index, n, exists, n == 0, 1, EPILOGUE)
+    tl.store(output + start + index, results, exists)
+
+
 @triton.jit(do_not_specialize=["rows"])
 def concatenate(
     output: tl.tensor,
@@ -40,15 +69,52 @@ def concatenate(
     EPILOGUE: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    m, n = tile_of(tl.program_id(0), 1, TILE)
-    m_exists, n_exists = m < rows * SPEC.positions, n < 1
-    codes = tl.full((TILE.m, 1), 0, tl.int32)
+    """Each program copies a block of one part."""
+    row, block = divided(tl.program_id(0), SPEC.parts[-1].end_block)
     for i in tl.static_range(len(SPEC.parts)):
-        run = (m if SPEC.parts[i][2] else m % SPEC.positions) // SPEC.length
-        within = m % SPEC.length - SPEC.parts[i][0]
-        is_here = m_exists & (within >= 0) & (within < SPEC.parts[i][1])
-        codes += tl.load(tensors[i] + run * SPEC.parts[i][1] + within, is_here, 0).to(tl.int32)
-    finish(codes, output, operands, m, n, m_exists, n_exists, 1, EPILOGUE)
+        if block >= SPEC.parts[i].first_block and block < SPEC.parts[i].end_block:
+            _copy_block(output, tensors[i], operands, row, block - SPEC.parts[i].first_block, i, SPEC, EPILOGUE, TILE)
+
+
+@triton.jit
+def _combined(
+    inputs: tl.tensor,
+    m: tl.tensor,
+    n: tl.tensor,
+    exists: tl.tensor,
+    SPEC: tl.constexpr,
+    TILE: tl.constexpr,
+    HOW: tl.constexpr,
+) -> tl.tensor:
+    """The sum of the codes, or for "maximum" and "minimum" a key whose low bits count down from the first index."""
+    inputs = (inputs + m * (SPEC.count * SPEC.channels) + n)[:, None, :]
+    partial = tl.full((TILE.m, TILE.k, TILE.n), 0 if HOW == "sum" else -(1 << 31), tl.int32)
+    for first in range(0, SPEC.count, TILE.k):
+        k = first + tl.arange(0, TILE.k)[None, :, None]
+        k_exists = below(k, SPEC.count, TILE.k)
+        codes = tl.load(inputs + k * SPEC.channels, exists[:, None, :] & k_exists, 0).to(tl.int32)
+        if HOW == "sum":
+            partial += codes
+        else:
+            keys = codes * (_INDICES if HOW == "maximum" else -_INDICES) + (_INDICES - 1 - k)
+            partial = tl.where(k_exists, tl.maximum(partial, keys), partial)
+    return tl.sum(partial, 1) if HOW == "sum" else tl.max(partial, 1)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def arg_extreme(
+    output: tl.tensor,
+    tensors: tl.tuple,
+    operands: tl.tuple,
+    rows: tl.int32,
+    SPEC: tl.constexpr,
+    EPILOGUE: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    m, n = tile_of(tl.program_id(0), SPEC.channels, TILE)
+    m_exists, n_exists = m < rows * SPEC.positions, n < SPEC.channels
+    keys = _combined(tensors[0], m, n, m_exists & n_exists, SPEC, TILE, "maximum" if SPEC.is_maximum else "minimum")
+    finish(~keys & (_INDICES - 1), output, operands, m, n, m_exists, n_exists, SPEC.channels, EPILOGUE)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -63,20 +129,12 @@ def reduce(
 ) -> None:
     m, n = tile_of(tl.program_id(0), SPEC.channels, TILE)
     m_exists, n_exists = m < rows * SPEC.positions, n < SPEC.channels
-    inputs = (tensors[0] + m * (SPEC.count * SPEC.channels) + n)[:, None, :]
-    exists = (m_exists & n_exists)[:, None, :]
-    partial = tl.full((TILE.m, TILE.k, TILE.n), 0, tl.int32)
-    for first in range(0, SPEC.count, TILE.k):
-        k = first + tl.arange(0, TILE.k)[None, :, None]
-        partial += tl.load(inputs + k * SPEC.channels, exists & (k < SPEC.count), 0).to(tl.int32)
-    sums = tl.sum(partial, 1) + SPEC.offset
+    sums = _combined(tensors[0], m, n, m_exists & n_exists, SPEC, TILE, "sum") + SPEC.offset
     if SPEC.multiplier is None:
         centered = rounded_quotient(sums, tl.full((), SPEC.count, tl.int32))
     else:
         centered = rescale_by(sums, SPEC.multiplier[0], SPEC.multiplier[1])
-    HOW: tl.constexpr = SPEC.requantization
-    codes = to_codes(centered, HOW)
-    finish(codes, output, operands, m, n, m_exists, n_exists, SPEC.channels, EPILOGUE)
+    finish(centered + SPEC.zero, output, operands, m, n, m_exists, n_exists, SPEC.channels, EPILOGUE)
 
 
 @triton.jit
@@ -110,5 +168,4 @@ def softmax(
     inverse, headroom = _reciprocal(total)
     right = -headroom + (_SUM_BITS + 31 - SPEC.bits)
     shares = ((high_product(exponentials, inverse) >> (right - 1)) + 1) >> 1
-    result = clamp(shares.to(tl.int32) + SPEC.lowest, SPEC.lowest, SPEC.highest)
-    finish(result, output, operands, m, n, m_exists, n_exists, SPEC.channels, EPILOGUE)
+    finish(shares.to(tl.int32) + SPEC.limits[0], output, operands, m, n, m_exists, n_exists, SPEC.channels, EPILOGUE)

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from litesplit.engine.kernels.source.arithmetic import clamp, requantize, rounded_quotient, unpacked
+from litesplit.engine.kernels.source.arithmetic import requantize, rounded_quotient, unpacked
 from litesplit.engine.kernels.source.epilogue import finish
 from litesplit.engine.kernels.source.indexing import first_tap, load_or, pixel_of, tap_of, term, tile_of
 
@@ -27,15 +27,17 @@ def depthwise(
     TAPS: tl.constexpr = WINDOW.taps_down * WINDOW.taps_across
     m, n = tile_of(tl.program_id(0), SPEC.channels, TILE)
     m_exists, n_exists = m < rows * SPEC.positions, n < SPEC.channels
-    start, y, x = first_tap(m, WINDOW)
+    image, row, column = pixel_of(m, WINDOW)
+    start, y, x = first_tap(image, row, column, WINDOW)
     inputs += start + term(n, SPEC.channels // WINDOW.channels, 0, 1)
 
-    sums = tl.full((TILE.m, TILE.n), 0, tl.int32) + tl.load(biases + n, n_exists, 0)
+    HOW: tl.constexpr = SPEC.requantization
+    sums = tl.full((TILE.m, TILE.n), 0, tl.int32) + tl.load(biases + n, n_exists)
     for tap in tl.range(0, TAPS, loop_unroll_factor=TAPS if TAPS <= _MAX_UNROLLED_TAPS else 1):
         offset, inside = tap_of(y, x, tap, WINDOW)
         codes = load_or(inputs + offset, m_exists & inside & n_exists, SPEC.input_zero)
         sums += codes.to(tl.int32) * tl.load(weights + tap * SPEC.channels + n, n_exists, 0)
-    result = requantize(sums, multipliers, n, n_exists, SPEC.channels, SPEC)
+    result = requantize(sums, multipliers, n, n_exists, SPEC.channels, HOW)
     finish(result, output, operands, m, n, m_exists, n_exists, SPEC.channels, EPILOGUE)
 
 
@@ -54,7 +56,8 @@ def float_depthwise(
     TAPS: tl.constexpr = WINDOW.taps_down * WINDOW.taps_across
     m, n = tile_of(tl.program_id(0), SPEC.channels, TILE)
     m_exists, n_exists = m < rows * SPEC.positions, n < SPEC.channels
-    start, y, x = first_tap(m, WINDOW)
+    image, row, column = pixel_of(m, WINDOW)
+    start, y, x = first_tap(image, row, column, WINDOW)
     inputs += start + term(n, SPEC.channels // WINDOW.channels, 0, 1)
 
     sums = tl.full((TILE.m, TILE.n), 0, tl.float32)
@@ -80,10 +83,11 @@ def pool(
 ) -> None:
     WINDOW: tl.constexpr = SPEC.window
     TAPS: tl.constexpr = WINDOW.taps_down * WINDOW.taps_across
-    NEUTRAL: tl.constexpr = 0 if SPEC.averages else SPEC.lowest
+    NEUTRAL: tl.constexpr = 0 if SPEC.averages else SPEC.limits[0]
     m, n = tile_of(tl.program_id(0), SPEC.channels, TILE)
     m_exists, n_exists = m < rows * SPEC.positions, n < SPEC.channels
-    start, y, x = first_tap(m, WINDOW)
+    image, row, column = pixel_of(m, WINDOW)
+    start, y, x = first_tap(image, row, column, WINDOW)
 
     pooled, counts = tl.full((TILE.m, TILE.n), NEUTRAL, tl.int32), tl.full((TILE.m, 1), 0, tl.int32)
     for tap in tl.range(0, TAPS, loop_unroll_factor=TAPS if TAPS <= _MAX_UNROLLED_TAPS else 1):
@@ -93,8 +97,7 @@ def pool(
         counts += inside.to(tl.int32)
     if SPEC.averages:
         pooled = rounded_quotient(pooled, tl.maximum(counts, 1))
-    result = clamp(pooled, SPEC.lowest, SPEC.highest)
-    finish(result, output, operands, m, n, m_exists, n_exists, SPEC.channels, EPILOGUE)
+    finish(pooled, output, operands, m, n, m_exists, n_exists, SPEC.channels, EPILOGUE)
 
 
 @triton.jit

@@ -13,8 +13,9 @@ import torch
 from torch import Tensor
 
 from litesplit.engine.dtypes import DType
+from litesplit.engine.kernels.boxes import Suppress
 from litesplit.engine.ops.boxes import box_table, columns, overlaps, require_few_rounds, zero_padded
-from litesplit.engine.ops.context import Op, Operand, Refused, Value, require
+from litesplit.engine.ops.context import KernelOption, Op, Operand, Refused, Value, require
 from litesplit.engine.ops.partial_sort import partial_sort, wrong_turns
 from litesplit.engine.ops.quantization import dequantized, scale_of, zero_point_of
 from litesplit.engine.ops.registry import Half, lowers
@@ -22,6 +23,8 @@ from litesplit.engine.tflite.custom_operators import DETECTION, DetectionOptions
 
 _TYPES = frozenset({DType.FLOAT32, DType.UINT8})
 _MAX_CLASSES_PER_DETECTION = 100
+# An anchor's index is held in a float32.
+_MAX_ANCHORS = 1 << 24
 # LiteRT dequantises scores in runs of this many, and rounds the rest differently.
 _VECTOR = 8
 
@@ -90,6 +93,7 @@ def _check_operands(op: Op, options: DetectionOptions) -> None:
         f"its boxes are {list(encodings.shape)}, where [1, anchors, 4 or more] is needed",
     )
     count = encodings.shape[1]
+    require(count <= _MAX_ANCHORS, f"it has {count:,} anchors, and torch takes at most {_MAX_ANCHORS:,}")
     op.check(
         scores.shape in [(1, count, options.classes + background) for background in (0, 1)],
         f"its scores are {list(scores.shape)}, for {count} boxes and {options.classes} classes",
@@ -154,22 +158,28 @@ def _fast(op: Op, options: DetectionOptions, table: Value, scores: _Scores) -> l
     if op[1].dtype is DType.FLOAT32:
         best = op.apply(_nan_as_out, best)
 
-    def suppress(live: Tensor, table: Tensor, out: Tensor) -> list[Tensor]:
+    def suppress(live: Tensor, table: Tensor, out: Tensor) -> Tensor:
+        """As one tensor, like our own kernel: each round's score, each round's anchor, and the scores that are left."""
         picked = [live.max(0, keepdim=True)]
         for _ in range(rounds - 1):
             live = _without(live, table.detach(), picked[-1].indices, iou_threshold, out)
             picked.append(live.max(0, keepdim=True))
-        return [torch.cat(column) for column in zip(*picked, strict=True)]
+        return torch.cat(
+            [*(pick.values for pick in picked), torch.cat([pick.indices for pick in picked]).float(), live]
+        )
 
-    def describe(best: Tensor, anchors: Tensor, table: Tensor, keys: Tensor, turns: Tensor) -> list[Tensor]:
+    def describe(picks: Tensor, table: Tensor, keys: Tensor, turns: Tensor) -> list[Tensor]:
+        best, anchors = picks[:rounds], picks[rounds : 2 * rounds].long()
         rows = columns(keys.T, anchors).T.float()
         largest, classes = partial_sort(rows, turns) if len(turns) > 1 else rows.max(1, keepdim=True)
         boxes = columns(table[:4], anchors).T[:, None].expand(-1, len(turns), -1)
         return [boxes, classes, scores.real(largest), scores.real(best)]
 
-    picked, anchors = op.apply_many(suppress, best, table, op.constant(-inf, DType.FLOAT32))
+    picks = op.apply(suppress, best, table, op.constant(-inf, DType.FLOAT32))
+    offer = KernelOption(Suppress(picks.shape[0], 1, table.shape[1], rounds, iou_threshold), [best, table])
+    op.offer(picks, lambda: None if best.known or table.known else offer)
     turns = op.constant(wrong_turns(min(options.classes_per_detection, options.classes)))
-    return op.apply_many(describe, picked, anchors, table, scores.keys, turns)
+    return op.apply_many(describe, picks, table, scores.keys, turns)
 
 
 def _regular(op: Op, options: DetectionOptions, table: Value, scores: _Scores) -> list[Value]:

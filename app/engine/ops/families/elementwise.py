@@ -119,16 +119,23 @@ def multiply_unsigned(op: Op) -> Value:
     return op.apply(lambda x, y: x * y & 0xFFFFFFFF, op[0], op[1])
 
 
-def _integer_division(x: torch.Tensor, y: torch.Tensor, mode: str) -> torch.Tensor:
+def _integer_division(divisor: Value, mode: str) -> Kernel:
+    if divisor.known and not (divisor.tensor == -1).any():
+        return lambda x, y: torch.div(x, y, rounding_mode=mode)
+
     # The lowest integer over -1 traps on x86, so that divisor never reaches the division.
-    minus_one = y == -1
-    return torch.where(minus_one, -x, torch.div(x, torch.where(minus_one, 1, y), rounding_mode=mode))
+    def divide(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+        minus_one = y == -1
+        return torch.where(minus_one, -x, torch.div(x, torch.where(minus_one, 1, y), rounding_mode=mode))
+
+    return divide
 
 
 @lowers("DIV", on=frozenset({DType.INT32}))
 def divide_integers(op: Op) -> Value:
-    activate = fused(op)
-    return op.apply(lambda x, y: activate(_integer_division(x, y, "trunc")), op[0], nonzero_divisor(op, op[1]))
+    activate, divisor = fused(op), nonzero_divisor(op, op[1])
+    divide = _integer_division(divisor, "trunc")
+    return op.apply(lambda x, y: activate(divide(x, y)), op[0], divisor)
 
 
 @lowers("FLOOR_DIV", on=REAL, half=Half.WIDENS)
@@ -136,7 +143,7 @@ def floor_divide(op: Op) -> Value:
     divisor = nonzero_divisor(op, op[1])
     if op[0].dtype in FLOAT:
         return op.apply(lambda x, y: (x.double() / y.double()).floor().to(x.dtype), op[0], divisor)
-    return op.apply(lambda x, y: _integer_division(x, y, "floor"), op[0], divisor)
+    return op.apply(_integer_division(divisor, "floor"), op[0], divisor)
 
 
 @lowers("FLOOR_MOD", on=REAL, half=Half.WIDENS)

@@ -6,12 +6,13 @@ import numpy as np
 import torch
 
 from litesplit.engine.dtypes import DType, Shape
+from litesplit.engine.kernels.vectors import MAX_COORDINATES, AnyOutside, Gather
 from litesplit.engine.ops.common import axis_of, guarded_indices, highest_of, lowest_of, take
-from litesplit.engine.ops.context import MetNan, Op, Operand, Value, require
+from litesplit.engine.ops.context import KernelOption, MetNan, Op, Operand, Value, require
 from litesplit.engine.ops.families.shapes import sizes_from
 from litesplit.engine.ops.quantization import along_axis, block_tables, is_quantized, packed_nibbles
 from litesplit.engine.ops.registry import Half, lowers
-from litesplit.engine.ops.torch_dtypes import BOOL, FLOAT, REAL, UNSIGNED
+from litesplit.engine.ops.torch_dtypes import BOOL, BYTES, FLOAT, REAL, UNSIGNED
 
 
 @lowers("GATHER")
@@ -36,10 +37,11 @@ def gather(op: Op) -> Value:
     return op.apply(per_batch, op[0], indices)
 
 
-def _offsets(op: Op, indices: Operand | Value, shape: Shape) -> Value:
+def _offsets(op: Op, indices: Operand | Value, shape: Shape, check: KernelOption | None = None) -> Value:
     """Row-major positions in `shape` for the coordinates along the last axis of `indices`, which are guarded."""
     strides = op.constant([prod(shape[axis + 1 :]) for axis in range(len(shape))], DType.INT64)
-    return op.apply(lambda safe, strides: (safe * strides).sum(-1), guarded_indices(op, indices, shape), strides)
+    safe = guarded_indices(op, indices, shape, offer=check)
+    return op.apply(lambda safe, strides: (safe * strides).sum(-1), safe, strides)
 
 
 @lowers("GATHER_ND")
@@ -47,7 +49,13 @@ def gather_nd(op: Op) -> Value:
     shape, depth = op[0].shape, op[1].shape[-1]
     op.check(depth <= len(shape), f"{depth} coordinates are too many for {list(shape)}")
     rows = (prod(shape[:depth]), *shape[depth:])
-    return op.apply(lambda x, offsets: take(x.reshape(rows), 0, offsets), op[0], _offsets(op, op[1], shape[:depth]))
+    count, sizes = prod(op[1].shape[:-1]), shape[:depth]
+    has_kernels = op[0].dtype in BYTES and op[1].dtype is DType.INT32 and count <= MAX_COORDINATES
+    check = KernelOption(AnyOutside(1, 1, count, sizes), [op[1]]) if has_kernels else None
+    result = op.apply(lambda x, offsets: take(x.reshape(rows), 0, offsets), op[0], _offsets(op, op[1], sizes, check))
+    strides = (0 if operand.known else prod(operand.shape) for operand in (op[0], op[1]))
+    gather = KernelOption(Gather(count, prod(rows[1:]), sizes, *strides), (op[0], op[1]))
+    return op.offer(result, lambda: gather if has_kernels else None)
 
 
 @lowers("EMBEDDING_LOOKUP", by=1)

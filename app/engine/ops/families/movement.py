@@ -1,7 +1,6 @@
 """Operators that join, slice, pad and reorder tensors, mostly at positions that are known before the data comes."""
 
 from collections.abc import Sequence
-from itertools import accumulate
 from math import prod
 
 import numpy as np
@@ -11,7 +10,7 @@ from torch.nn.functional import pad
 from litesplit.engine.kernels.epilogue import ChannelPadding
 from litesplit.engine.kernels.vectors import MAX_PARTS, Concatenate
 from litesplit.engine.ops.common import axis_of, flat_pairs
-from litesplit.engine.ops.context import Arg, KernelOption, Op, Operand, Value, require
+from litesplit.engine.ops.context import Arg, Kernel, KernelOption, Op, Operand, Value, require
 from litesplit.engine.ops.quantization import is_quantized, zero_point_of
 from litesplit.engine.ops.registry import lowers
 from litesplit.engine.ops.torch_dtypes import BYTES
@@ -21,16 +20,18 @@ from litesplit.engine.tflite.schema import MirrorMode
 def concatenated(op: Op, parts: Sequence[Operand | Value]) -> Value:
     require(not op.options["fused_activation_function"], "LiteRT takes no fused activation here")
     axis = axis_of(op, op.options["axis"], max(len(parts[0].shape), 1))
-    if not parts[0].shape:
-        return op.apply(lambda *scalars: torch.stack(scalars), *parts)
-    result = op.apply(lambda *tensors: torch.cat(tensors, axis), *parts)
+    return _joined(op, torch.cat if parts[0].shape else torch.stack, parts, axis)
+
+
+def _joined(op: Op, join: Kernel, parts: Sequence[Operand | Value], axis: int) -> Value:
+    result = op.apply(lambda *tensors: join(tensors, axis), *parts)
 
     def describe() -> KernelOption | None:
         if op.output.dtype not in BYTES or len(parts) > MAX_PARTS:
             return None
         lengths = [prod(part.shape[axis:]) for part in parts]
-        spans = zip(accumulate(lengths, initial=0), lengths, (not part.known for part in parts), strict=False)
-        return KernelOption(Concatenate(prod(result.shape), 1, sum(lengths), tuple(spans)), parts)
+        spec = Concatenate.of(prod(result.shape[:axis]), lengths, [not part.known for part in parts])
+        return KernelOption(spec, parts)
 
     return op.offer(result, describe)
 
@@ -42,8 +43,7 @@ def concatenate(op: Op) -> Value:
 
 @lowers("PACK")
 def pack(op: Op) -> Value:
-    axis = axis_of(op, op.options["axis"], len(op[0].shape) + 1)
-    return op.apply(lambda *tensors: torch.stack(tensors, axis), *op.inputs)
+    return _joined(op, torch.stack, op.inputs, axis_of(op, op.options["axis"], len(op[0].shape) + 1))
 
 
 @lowers("UNPACK")

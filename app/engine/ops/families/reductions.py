@@ -11,10 +11,11 @@ import torch
 from torch.nn import functional
 
 from litesplit.engine.dtypes import Shape
+from litesplit.engine.kernels.vectors import MAX_SUMMED, ArgExtreme
 from litesplit.engine.ops.common import axis_of, highest_of, lowest_of, widened_for_min_max, without_nan
-from litesplit.engine.ops.context import Op, Value, require
+from litesplit.engine.ops.context import KernelOption, Op, Value, require
 from litesplit.engine.ops.registry import Half, lowers
-from litesplit.engine.ops.torch_dtypes import BOOL, FLOAT, INTEGER, NARROW, REAL
+from litesplit.engine.ops.torch_dtypes import BOOL, BYTES, FLOAT, INTEGER, NARROW, REAL
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,9 +83,12 @@ def extreme(op: Op) -> Value:
 @lowers("ARG_MAX", "ARG_MIN", on=REAL | BOOL)
 def position_of_extreme(op: Op) -> Value:
     axis, torch_dtype = axis_of(op, op[1].item(), len(op[0].shape)), op.torch_dtype
-    find = torch.argmax if op.node.op == "ARG_MAX" else torch.argmin
+    is_maximum, shape = op.node.op == "ARG_MAX", op[0].shape
+    find = torch.argmax if is_maximum else torch.argmin
     op.leave_nan_to_litert(op[0])
-    return op.apply(lambda x: find(widened_for_min_max(x), axis).to(torch_dtype), op[0])
+    result = op.apply(lambda x: find(widened_for_min_max(x), axis).to(torch_dtype), op[0])
+    offer = KernelOption(ArgExtreme(prod(shape[:axis]), prod(shape[axis + 1 :]), shape[axis], is_maximum), [op[0]])
+    return op.offer(result, lambda: offer if op[0].dtype in BYTES and shape[axis] <= MAX_SUMMED else None)
 
 
 @lowers("TOPK_V2", on=REAL)

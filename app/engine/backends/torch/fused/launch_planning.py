@@ -1,21 +1,28 @@
 """Joining a recording's kernel options into launches: a kernel, and the elementwise nodes that alone read it."""
 
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from math import prod
 
 import torch
 
-from litesplit.engine.backends.torch.tracing.recording import RecordedOption, Recording
+from litesplit.engine.backends.torch.fused.chain import Chain, Link
+from litesplit.engine.backends.torch.fused.lookup_tables import tabulated
+from litesplit.engine.backends.torch.tracing.recording import RecordedOption, Recording, is_view
 from litesplit.engine.backends.torch.tracing.stage import Step
 from litesplit.engine.graph import Node
-from litesplit.engine.kernels.epilogue import Broadcast, ChannelPadding, EpilogueStep, Function
+from litesplit.engine.kernels.epilogue import (
+    Broadcast,
+    ChannelPadding,
+    EpilogueStep,
+    Function,
+    Layout,
+    broadcast_strides,
+    splits_into,
+)
 from litesplit.engine.kernels.launch import MAX_ELEMENTS, Launch, tiled
 from litesplit.engine.kernels.spec import KernelSpec, Tile
 from litesplit.engine.kernels.vectors import Copy
-
-# Each step's operands take registers.
-_MAX_EPILOGUE_STEPS = 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,26 +42,6 @@ class PlannedLaunch:
         return ", ".join(map(str, self.nodes))
 
 
-@dataclass(eq=False)
-class _Chain:
-    kernel: KernelSpec
-    tensors: tuple[int, ...]
-    result: int
-    nodes: list[Node]
-    steps: list[EpilogueStep] = field(default_factory=list)
-    operands: list[int] = field(default_factory=list)
-
-    def can_append(self, function: Function) -> bool:
-        """Whether the function may join the epilogue. One that magnifies errors must not follow an inexact step."""
-        is_exact = self.kernel.is_exact and all(step.function.is_exact for step in self.steps)
-        return len(self.steps) < _MAX_EPILOGUE_STEPS and (is_exact or not function.magnifies_errors)
-
-    @property
-    def is_worthwhile(self) -> bool:
-        """False for a chain of float elementwise nodes alone, where torch's own kernels are as fast."""
-        return not isinstance(self.kernel, Copy) or any(step.function.is_quantized for step in self.steps)
-
-
 def plan_launches(recording: Recording) -> list[PlannedLaunch]:
     return _Planner(recording).plan() if recording.offers else []
 
@@ -63,7 +50,7 @@ class _Planner:
     def __init__(self, recording: Recording) -> None:
         self.recording = recording
         # By the slot that each ends in.
-        self.chains: dict[int, _Chain] = {}
+        self.chains: dict[int, Chain] = {}
         self.readers = Counter(recording.results)
         self.wanted: list[tuple[int, RecordedOption]] = []
         for step in reversed(recording.steps):
@@ -75,67 +62,102 @@ class _Planner:
     def plan(self) -> list[PlannedLaunch]:
         for slot, offer in reversed(self.wanted):
             if isinstance(offer.form, KernelSpec):
-                self.chains[slot] = chain = _Chain(offer.form, offer.reads, slot, [offer.node])
+                self.chains[slot] = chain = Chain(offer.form, offer.reads, slot, [offer.node])
                 if offer.activation:
-                    chain.steps.append(EpilogueStep(offer.activation, rounds_to_half=self._is_half(slot)))
+                    chain.links.append(Link(offer.activation, slot, slot))
             elif isinstance(offer.form, Function):
                 self._append(slot, offer, offer.form)
         planned = (self._launch(chain) for chain in self.chains.values() if chain.is_worthwhile)
         return [launch for launch in planned if 2 * launch.elements <= MAX_ELEMENTS]
 
-    def _is_half(self, slot: int) -> bool:
-        return self.recording.spec(slot).dtype is torch.float16
-
     def _size(self, slot: int) -> int:
         return prod(self.recording.spec(slot).shape)
 
+    def _stored(self, slot: int) -> tuple[int, Layout]:
+        """The tensor in which a slot's elements lie, and where. Reading a view in place saves copying it."""
+        recording, base = self.recording, slot
+        while base in recording.views and self.readers[base] == 1:
+            base = recording.views[base]
+        if base != slot:
+            whole = torch.empty(recording.spec(base).shape, dtype=recording.spec(base).dtype)
+            (view,) = recording.part([base], slot)(whole)
+            if is_view(view, whole):
+                strides = tuple(stride * (size > 1) for size, stride in zip(view.shape, view.stride(), strict=True))
+                return base, Layout(strides, int(view.storage_offset()), whole.numel())
+        return slot, self._contiguous(slot)
+
+    def _contiguous(self, slot: int) -> Layout:
+        shape = self.recording.spec(slot).shape
+        return Layout(broadcast_strides(shape, len(shape)), 0, prod(shape) * (slot not in self.recording.constants))
+
+    def _extendable(self, read: int, result: int, function: Function) -> Chain | None:
+        """The chain that gives `read`, perhaps in another shape, if the function can join it."""
+        base, layout = self._stored(read)
+        chain = self.chains.get(base)
+        is_whole = layout == self._contiguous(read) and self._size(read) == self._size(result)
+        if not (chain and is_whole and self.readers[base] == 1 and chain.can_append(function)):
+            return None
+        return chain if splits_into(self.recording.spec(result).shape or (1,), chain.kernel.output_channels) else None
+
     def _append(self, slot: int, offer: RecordedOption, function: Function) -> None:
-        extendable = [
-            read
-            for read in offer.reads
-            if read in self.chains
-            and self.readers[read] == 1
-            and self._size(read) == self._size(slot)
-            and self.chains[read].can_append(function)
-        ]
+        extendable = {read: chain for read in offer.reads if (chain := self._extendable(read, slot, function))}
         if extendable:
-            running = max(extendable, key=lambda read: (self.chains[read].is_worthwhile, read))
-            chain = self.chains.pop(running)
+            running = max(extendable, key=lambda read: (extendable[read].is_worthwhile, read))
+            chain = self.chains.pop(extendable[running].result)
         else:
-            running = offer.reads[0]
-            chain = _Chain(Copy(self._size(slot), 1, self._broadcast(running, slot, 1)), (running,), slot, [])
-        other, operand, table = None, len(chain.operands), None
+            running = next(read for read in offer.reads if read not in self.recording.constants)
+            base, source = self._broadcast(running, slot, 1)
+            chain = Chain(Copy(self._size(slot), 1, source), (base,), slot, [])
+        other, broadcast = None, None
         for read in {*offer.reads} - {running}:
-            other = self._operand(chain, read, slot)
-        if offer.table is not None:
-            table = len(chain.operands)
-            chain.operands.append(offer.table)
-        chain.steps.append(
-            EpilogueStep(function, other, operand, running != offer.reads[0], table, self._is_half(slot))
-        )
+            other, broadcast = self._operand(chain, read, slot)
+        chain.links.append(Link(function, running, slot, other, broadcast, running != offer.reads[0], offer.table))
         chain.nodes.append(offer.node)
         chain.result, self.chains[slot] = slot, chain
 
-    def _operand(self, chain: _Chain, read: int, result: int) -> Broadcast:
-        """Adds a tensor to the chain's operands, from before any padding of its channels."""
+    def _operand(self, chain: Chain, read: int, result: int) -> tuple[int, Broadcast]:
+        """The tensor that the chain reads for an operand, from before any padding of its channels, and how."""
         padded, padding, channels = self.recording.offers.get(read), None, (chain.kernel.output_channels,)
         is_aligned = self.recording.spec(read).shape[-1:] == self.recording.spec(result).shape[-1:] == channels
         if padded and isinstance(padded.form, ChannelPadding) and is_aligned and self.readers[read] == 1:
             (read,), padding = padded.reads, padded.form
             chain.nodes.append(padded.node)
-        chain.operands.append(read)
         return self._broadcast(read, result, *channels, padding)
 
-    def _broadcast(self, read: int, result: int, channels: int, padding: ChannelPadding | None = None) -> Broadcast:
-        spec, per_row = self.recording.spec, read not in self.recording.constants
-        return Broadcast.of(spec(read).shape, per_row, spec(result).shape, channels, padding)
+    def _broadcast(
+        self, read: int, result: int, channels: int, padding: ChannelPadding | None = None
+    ) -> tuple[int, Broadcast]:
+        base, layout = (read, self._contiguous(read)) if padding else self._stored(read)
+        return base, Broadcast.of(layout, self.recording.spec(result).shape or (1,), channels, padding)
 
-    def _launch(self, chain: _Chain) -> PlannedLaunch:
-        reads, result = (*chain.tensors, *chain.operands), self.recording.spec(chain.result)
-        per_row = tuple(slot not in self.recording.constants for slot in reads)
-        dtypes = tuple(self.recording.spec(slot).dtype for slot in reads)
+    def _launch(self, chain: Chain) -> PlannedLaunch:
+        recording, operands, steps = self.recording, [], []
+
+        def place_of(slot: int | None) -> int | None:
+            if slot is None:
+                return None
+            operands.append(slot)
+            return len(operands) - 1
+
+        for link in tabulated(recording, chain.links):
+            step = EpilogueStep(
+                function=link.function,
+                other=link.broadcast,
+                operand=place_of(link.other),
+                is_swapped=link.is_swapped,
+                table=place_of(link.table),
+                rounds_to_half=recording.spec(link.result).dtype is torch.float16,
+            )
+            steps.append(step)
+        reads, result = (*chain.tensors, *operands), recording.spec(chain.result)
         launch = Launch(
-            chain.kernel, tuple(chain.steps), len(chain.tensors), dtypes, per_row, result.shape, result.dtype
+            kernel=chain.kernel,
+            steps=tuple(steps),
+            own_tensors=len(chain.tensors),
+            dtypes=tuple(recording.spec(slot).dtype for slot in reads),
+            per_row=tuple(slot not in recording.constants for slot in reads),
+            shape=result.shape,
+            dtype=result.dtype,
         )
-        elements = max(self._size(slot) for slot in (*reads, chain.result) if slot not in self.recording.constants)
+        elements = max(self._size(slot) for slot in (*reads, chain.result) if slot not in recording.constants)
         return PlannedLaunch(launch, reads, chain.result, tuple(dict.fromkeys(chain.nodes)), elements)

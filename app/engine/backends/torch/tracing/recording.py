@@ -1,7 +1,7 @@
 """The result of tracing: torch steps over numbered slots, and the kernel options that can replace some."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import torch
@@ -37,8 +37,19 @@ class Recording:
     steps: list[Step] = field(default_factory=list)
     # By the slot that each would fill.
     offers: dict[int, RecordedOption] = field(default_factory=dict)
+    # For each slot that is a view of another, that one.
+    views: dict[int, int] = field(default_factory=dict)
     results: Sequence[int] = ()
     faults: Sequence[Exception] = ()
+
+    def add_slot(self, example: torch.Tensor | None) -> int:
+        self.specs.append(None if example is None else Spec.of(example))
+        return len(self.specs) - 1
+
+    def add_constant(self, value: Value) -> int:
+        slot = self.add_slot(value.tensor)
+        self.constants[slot] = value
+        return slot
 
     def spec(self, slot: int) -> Spec:
         spec = self.specs[slot]
@@ -79,5 +90,14 @@ class Recording:
             if slot not in inputs and (position := self.writers.get(slot)) is not None and position not in found:
                 found.add(position)
                 waiting += self.steps[position].reads
-        steps = [self.steps[position] for position in sorted(found)]
+        steps = [_sparing(self.steps[position], inputs) for position in sorted(found)]
         return Stage({slot: self.spec(slot) for slot in inputs}, steps, [result], self.copy_to_device)
+
+
+def _sparing(step: Step, slots: Sequence[int]) -> Step:
+    """The step, with any of its results that would overwrite one of those slots sent to a slot that nothing reads."""
+    return replace(step, writes=tuple(-1 - slot if slot in slots else slot for slot in step.writes))
+
+
+def is_view(tensor: torch.Tensor, of: torch.Tensor) -> bool:
+    return tensor.dtype is of.dtype and tensor.untyped_storage() is of.untyped_storage()

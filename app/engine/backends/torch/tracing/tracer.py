@@ -6,7 +6,7 @@ from contextlib import nullcontext
 import torch
 
 from litesplit.engine.backends.torch.tracing.peak_memory import PeakMemory
-from litesplit.engine.backends.torch.tracing.recording import RecordedOption, Recording
+from litesplit.engine.backends.torch.tracing.recording import RecordedOption, Recording, is_view
 from litesplit.engine.backends.torch.tracing.stage import Spec, Step
 from litesplit.engine.backends.torch.tracing.weights import Weights
 from litesplit.engine.graph import ABSENT, Graph, Model, Node
@@ -34,19 +34,12 @@ class Tracer:
     def input(self, example: torch.Tensor) -> Value:
         """Add an input. All must be added before the first step."""
         self.recording.inputs.append(Spec.of(example))
-        return Value(example, self._new_slot(example))
-
-    def _new_slot(self, example: torch.Tensor | None) -> int:
-        self.recording.specs.append(None if example is None else Spec.of(example))
-        return len(self.recording.specs) - 1
+        return Value(example, self.recording.add_slot(example))
 
     def _slot_of(self, value: Value | None) -> int:
-        if value is not None and value.slot is not None:
-            return value.slot
-        slot = self._new_slot(value.tensor if value else None)
-        if value:
-            self.recording.constants[slot] = value
-        return slot
+        if value is None:
+            return self.recording.add_slot(None)
+        return self.recording.add_constant(value) if value.slot is None else value.slot
 
     def _example(self, value: Value) -> torch.Tensor:
         """The tensor to trace with. A constant is not kept on the device while a kernel may replace its step."""
@@ -61,8 +54,11 @@ class Tracer:
         is_large = sum(value.tensor.nbytes for value in args if value and not value.known) >= _MEASURED_FROM_BYTES
         with PeakMemory() if is_large else nullcontext() as measured:
             results = _as_sequence(kernel(*tensors))
-        writes, nbytes = tuple(map(self._new_slot, results)), sum(result.nbytes for result in results)
+        writes, nbytes = tuple(map(self.recording.add_slot, results)), sum(result.nbytes for result in results)
         self.steps.append(Step(kernel, reads, writes, nbytes, max(measured.peak_bytes if measured else 0, nbytes)))
+        if len(tensors) == 1 and isinstance(tensors[0], torch.Tensor):
+            views = (slot for slot, result in zip(writes, results, strict=True) if is_view(result, tensors[0]))
+            self.recording.views.update(dict.fromkeys(views, reads[0]))
         return [Value(tensor, slot) for tensor, slot in zip(results, writes, strict=True)]
 
     def offer(self, op: Op, result: Value, offer: KernelOption) -> None:

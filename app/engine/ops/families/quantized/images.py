@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from litesplit.engine.dtypes import Array, DType, Shape
-from litesplit.engine.kernels.spec import Requantization
 from litesplit.engine.kernels.vectors import MAX_SUMMED, Reduce
 from litesplit.engine.kernels.windows import Pool
 from litesplit.engine.ops.common import Window
@@ -33,8 +32,8 @@ def _pool_kernel(op: Op, window: Window, output: Shape, averages: bool) -> Kerne
     if op[0].dtype not in BYTES or area > MAX_SUMMED or limits[0] > limits[1]:
         return None
     if averages and window.extent == shape[1:3] and window.positions == (1, 1) and not any(window.before):
-        return KernelOption(Reduce(shape[0], shape[3], area, 0, None, Requantization(0, *limits)), [op[0]])
-    return KernelOption(Pool(prod(output[:-1]), output[-1], sliding(window, shape), averages, *limits), [op[0]])
+        return KernelOption(Reduce(shape[0], shape[3], area, 0, None, limits=limits), [op[0]])
+    return KernelOption(Pool(prod(output[:-1]), output[-1], sliding(window, shape), averages, limits=limits), [op[0]])
 
 
 @lowers("AVERAGE_POOL_2D", on=NARROW, quantized=True)

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from litesplit.engine.dtypes import Array, DType
-from litesplit.engine.kernels.spec import Requantization
 from litesplit.engine.kernels.vectors import MAX_SOFTMAX_CLASSES, MAX_SUMMED, Reduce, Softmax
 from litesplit.engine.ops import fixed_point
 from litesplit.engine.ops.common import take, widened_for_min_max
@@ -45,10 +44,16 @@ def mean_or_sum(op: Op) -> Value:
         if not (are_adjacent and fits and are_bytes(op[0].spec, op.output)):
             return None
         outer, inner = prod(shape[: reduction.axes[0]]), prod(shape[reduction.axes[-1] + 1 :])
-        requantization = Requantization(zero_point_of(op.output), *output_range(op))
-        return KernelOption(
-            Reduce(outer, inner, reduction.count, -zero * reduction.count, (multiplier, shift), requantization), [op[0]]
+        spec = Reduce(
+            positions=outer,
+            channels=inner,
+            count=reduction.count,
+            offset=-zero * reduction.count,
+            multiplier=(multiplier, shift),
+            zero=zero_point_of(op.output),
+            limits=output_range(op),
         )
+        return KernelOption(spec, [op[0]])
 
     return op.offer(op.apply(reduce, op[0]), describe)
 
@@ -127,7 +132,7 @@ def softmax_8(op: Op) -> Value:
 
     table = _exponentials(op, *_differences(op, op.options["beta"]))
     *others, classes = op[0].shape or (1,)
-    offer = KernelOption(Softmax(prod(others), classes, bits, lowest, highest), [op[0], table])
+    offer = KernelOption(Softmax(prod(others), classes, bits, limits=(lowest, highest)), [op[0], table])
     return op.offer(op.apply(softmax, op[0], table), lambda: offer if classes <= MAX_SOFTMAX_CLASSES else None)
 
 

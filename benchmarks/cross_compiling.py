@@ -29,6 +29,7 @@ class Binary:
     shared_bytes: int
     has_int8_tensor_cores: bool
     ptx: str
+    sass: str
 
 
 def is_integer_product(launch: Launch) -> bool:
@@ -67,10 +68,12 @@ def _inspected(kernel) -> tuple:
 
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         Path(file.name).write_bytes(kernel.asm["cubin"])
-        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
-    registers, stack = (int(re.findall(rf"{name}:(\d+)", usage)[0]) for name in ("REG", "STACK"))
+        dump = subprocess.check_output(
+            [triton.knobs.nvidia.cuobjdump.path, "-res-usage", "-sass", file.name], text=True
+        )
+    registers, stack = (int(re.findall(rf"{name}:(\d+)", dump)[0]) for name in ("REG", "STACK"))
     ptx = kernel.asm["ptx"]
-    return registers, stack, kernel.metadata.shared, bool(re.search(r"mma\S*\.s32\.s8\.s8", ptx)), ptx
+    return registers, stack, kernel.metadata.shared, bool(re.search(r"mma\S*\.s32\.s8\.s8", ptx)), ptx, dump
 
 
 def _main(threads: int) -> None:

@@ -11,7 +11,7 @@ from statistics import geometric_mean
 
 from benchmarks.fused_on_gpu import FusedKernels
 from benchmarks.kernels import count_launches
-from benchmarks.models import PUBLIC, benchmark_set
+from benchmarks.models import MOBILE, benchmark_set
 from benchmarks.networks import NETWORKS
 from benchmarks.passes import count_passes
 from benchmarks.rivals import litert_per_second, torch_twin, webgpu_latency
@@ -90,9 +90,9 @@ class Run:
                 reaches.add(what, self.over_twin.get((name, rows)), "at least", 1)
         for name in QUICK:
             reaches.add(f"{name}, latency at batch 1, `exact`", self.exact_ms.get(name), "at most", 0.6, " ms")
-        what = "Throughput of the slower integer model, `exact`, over the reference kernels on all cores"
+        what = "Throughput of the slowest integer model, `exact`, over the reference kernels on all cores"
         reaches.add(what, min(exact, default=None), "at least", 50)
-        what = "Throughput of the slower integer model, `exact`, over XNNPACK on all cores"
+        what = "Throughput of the slowest integer model, `exact`, over XNNPACK on all cores"
         reaches.add(what, min(self.integers_over_xnnpack.values(), default=None), "at least", 10)
 
 
@@ -107,7 +107,7 @@ def main() -> None:
     print_hardware()
     device = open_own_device(resolve_devices(asked.device or "auto")[0], default_threads(), asked.kernels)
     run, fused = Run(device, sorted(asked.batch_sizes)), FusedKernels(device, sorted(asked.batch_sizes))
-    models = benchmark_set(asked.only)
+    models = benchmark_set(asked.only or [*MOBILE, *NETWORKS])
     if asked.device or run.device.graph_api:
         print(f"torch computes on {run.device.description}.")
         print_table(COLUMNS)
@@ -115,7 +115,7 @@ def main() -> None:
             run.device.compiler = ChildCompiler(Path(cache)) if asked.compile else None
             for name, content in models:
                 run.measure(name, content)
-                if device.kernels and name in PUBLIC:
+                if device.kernels and name in MOBILE:
                     is_integer = name in run.integers_over_xnnpack
                     fused.measure(name, content, Precision.EXACT if is_integer else Precision.FP16)
                 gc.collect()

@@ -1,4 +1,4 @@
-"""Our own kernels, with no GPU: launches counted, and all compiled for three cards: `python -m benchmarks.kernels`."""
+"""Our own kernels with no GPU, by their launches, instructions and binaries: `python -m benchmarks.kernels`."""
 
 import argparse
 from collections import defaultdict
@@ -6,14 +6,21 @@ from collections.abc import Iterable
 
 from benchmarks.counting import kernels_of, traced_with_kernels
 from benchmarks.cross_compiling import ARCHITECTURES, MAX_SHARED_BYTES, cross_compile, is_integer_product
-from benchmarks.models import PUBLIC, benchmark_set
+from benchmarks.instructions import count_instructions
+from benchmarks.models import MOBILE, benchmark_set
 from benchmarks.table import Reaches, print_row, print_table
 from litesplit.engine.kernels.launch import Launch
 from litesplit.engine.precision import Precision
 from litesplit.workers.threads import usable_cores
 
-MAX_LAUNCHES = {"MobileNetV1 uint8": 35, "MoveNet": 170, "BlazeFace": 50, "Hand landmark": 60}
+MAX_LAUNCHES = {"MobileNetV1 uint8": 35, "MoveNet": 110, "BlazeFace": 50, "Hand landmark": 60}
 MAX_WRITTEN_MB = {"MoveNet": 20}
+MAX_BINARIES = {"MoveNet": 150}
+
+
+def count_binaries(launches: Iterable[Launch]) -> int:
+    """Those that are compiled for all batch sizes together. Layers of one shape share theirs."""
+    return len({(launch, tile) for launch in launches for tile in launch.kernel.tiles()})
 
 
 def count_launches(models: Iterable[tuple[str, bytes]], reaches: Reaches) -> None:
@@ -24,23 +31,28 @@ def count_launches(models: Iterable[tuple[str, bytes]], reaches: Reaches) -> Non
             "Of them ours",
             "Intermediates written, MB",
             "Held at once, MB",
+            "Binaries",
         ]
     )
     for name, content in models:
         selector = traced_with_kernels(content, Precision.EXACT)
         stages = selector.torch_stage, selector.planned_stage
         before, after = (kernels_of(stage) for stage in stages)
+        binaries = count_binaries(planned.launch for planned in selector.planned)
         print_row(
             name,
             f"{len(before.names)} → {len(after.names)}",
             after.names.count("launch"),
             f"{before.written_bytes / 1e6:.1f} → {after.written_bytes / 1e6:.1f}",
             " → ".join(f"{stage.peak_bytes / 1e6:.1f}" for stage in stages),
+            binaries,
         )
         if name in MAX_LAUNCHES:
             reaches.add(f"{name}, launches", len(after.names), "at most", MAX_LAUNCHES[name], "")
         if name in MAX_WRITTEN_MB:
             reaches.add(f"{name}, intermediates", after.written_bytes / 1e6, "at most", MAX_WRITTEN_MB[name], " MB")
+        if name in MAX_BINARIES:
+            reaches.add(f"{name}, binaries", binaries, "at most", MAX_BINARIES[name], "")
 
 
 def compile_all(launches: Iterable[Launch], reaches: Reaches) -> None:
@@ -73,17 +85,19 @@ def compile_all(launches: Iterable[Launch], reaches: Reaches) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", metavar="MODEL", choices=PUBLIC, default=list(PUBLIC))
+    parser.add_argument("--only", nargs="+", metavar="MODEL", choices=MOBILE, default=list(MOBILE))
     parser.add_argument(
         "--compile",
-        nargs="*",
+        nargs="+",
         choices=("models", "cases"),
-        default=["models", "cases"],
-        help="cases are the tests'. All take a quarter of an hour",
+        default=[],
+        help="also compile these in every tile for three cards. Cases are the tests'. Both take half an hour",
     )
+    parser.add_argument("--each", action="store_true", help="list each launch, with its most frequent instructions")
     asked, reaches, launches = parser.parse_args(), Reaches(), []
     models = list(benchmark_set(asked.only))
     count_launches(models, reaches)
+    count_instructions(models, reaches, asked.each)
     if "models" in asked.compile:
         launches += [
             each.launch for _, content in models for each in traced_with_kernels(content, Precision.EXACT).planned

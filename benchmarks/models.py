@@ -12,6 +12,8 @@ PUBLIC = {
     "MobileNetV1 uint8": "mobilenet_v1_025_128_uint8",
     "MoveNet": "movenet_lightning_int8",
 }
+# Those that our own kernels are measured on.
+MOBILE = PUBLIC | {"SSD": "ssd_mobilenet_v1_uint8"}
 
 
 def public(stem: str) -> Path | None:
@@ -27,5 +29,5 @@ def benchmark_set(only: Collection[str] | None = None) -> Iterator[tuple[str, by
     for name in only or [*PUBLIC, *NETWORKS]:
         if name in NETWORKS:
             yield name, exported(seeded(name))
-        elif path := public(PUBLIC[name]):
+        elif path := public(MOBILE[name]):
             yield name, path.read_bytes()

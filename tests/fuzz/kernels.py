@@ -7,7 +7,6 @@ import sys
 
 import numpy as np
 
-from benchmarks.cross_compiling import ARCHITECTURES
 from litesplit.engine.backends.torch.device import open_device, resolve_devices
 from litesplit.engine.backends.torch.fused.own_kernels import is_interpreted
 from litesplit.engine.requests import Kernels
@@ -15,7 +14,7 @@ from tests.engine.cases.layers import SAME, pool, sliding
 from tests.engine.cases.quantized import layer
 from tests.engine.harness import case, const, i8, u8
 from tests.engine.kernels.cases import of_one_node
-from tests.engine.kernels.harness import check, check_on_card, with_tile
+from tests.engine.kernels.harness import architecture_and_tile, check, check_on_card, with_tile
 
 KINDS_OF_LAYER = 7
 
@@ -60,11 +59,6 @@ def random_case(seed):
             axes = list(range(first := int(rng.integers(4)), first + up_to(4 - first)))
             row = case("MEAN", make(*x).q(scale, zero), const(axes), out=make().q(scale * rng.uniform(0.3, 2), zero))
     return of_one_node(row)
-
-
-def architecture_and_tile(seed):
-    """Neighbouring seeds differ in architecture, and each kind of layer meets every pair in turn."""
-    return ARCHITECTURES[seed % len(ARCHITECTURES)], seed // (KINDS_OF_LAYER * len(ARCHITECTURES)) + seed
 
 
 def main(count, first=0):

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from benchmarks.counting import traced_with_kernels
+from benchmarks.cross_compiling import ARCHITECTURES
 from litesplit.engine.precision import Precision
 from tests.emulated_card.device import OneTile, emulated_device, launching
 from tests.emulated_card.driver import select_card
@@ -33,6 +34,12 @@ def planned_launches(content, precision=Precision.EXACT):
 def tile_positions(content, precision=Precision.EXACT):
     """Enough positions for `OneTile` to take every candidate of every launch."""
     return range(max(len(launch.kernel.tiles()) for launch in planned_launches(content, precision)))
+
+
+def architecture_and_tile(turn):
+    """Both change from one turn to the next, and every pair of them comes round."""
+    lap, position = divmod(turn, len(ARCHITECTURES))
+    return ARCHITECTURES[position], lap + position
 
 
 def squeezed(sample, end, factor):

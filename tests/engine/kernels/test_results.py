@@ -17,11 +17,19 @@ from litesplit.engine.backends.torch.tiers.tiered_trace import RUNS_BEFORE_CAPTU
 from litesplit.engine.precision import Precision
 from tests.engine.cases import CASES
 from tests.engine.kernels.cases import GRAPHS, KERNEL_CASES, WEIGHT_ONLY
-from tests.engine.kernels.harness import check, check_on_card, planned_launches, selector_of, tile_positions, with_tile
+from tests.engine.kernels.harness import (
+    architecture_and_tile,
+    check,
+    check_on_card,
+    planned_launches,
+    selector_of,
+    tile_positions,
+    with_tile,
+)
 from tests.engine.kernels.padded_cases import PADDED
 from tests.engine.kernels.test_compiling import KERNEL_KINDS
 from tests.engine.stand_ins import HostGraphApi
-from tests.fuzz.kernels import KINDS_OF_LAYER, architecture_and_tile, random_case
+from tests.fuzz.kernels import KINDS_OF_LAYER, random_case
 from tests.shared_models import named, needs_models
 from tests.slices import sliced
 
@@ -36,22 +44,16 @@ def each(cases):
 
 
 def seeded_slice(cases):
-    """Cases with an architecture and a tile each: a share of every operator's, and of those with several nodes."""
+    """A share of each operator's cases, in integers and in floats, and of those with several nodes."""
     families = defaultdict(list)
     for case in cases:
         operator = case.name.partition("-")[0] if case.fused_nodes == 1 else None
         families[operator, "float" in case.name].append(case)
     rng = random.Random(0)
-    chosen = [case for family in families.values() for case in rng.sample(family, ceil(len(family) / ONE_CASE_IN))]
-    return in_turns(chosen)
+    return [case for family in families.values() for case in rng.sample(family, ceil(len(family) / ONE_CASE_IN))]
 
 
-def in_turns(cases):
-    turns = (divmod(n, len(ARCHITECTURES)) for n in range(len(cases)))
-    return [(case, ARCHITECTURES[turn], lap + turn) for case, (lap, turn) in zip(cases, turns, strict=True)]
-
-
-SLICE = seeded_slice(KERNEL_CASES) + in_turns(PADDED[::2])
+SLICE = [(case, *architecture_and_tile(turn)) for turn, case in enumerate(seeded_slice(KERNEL_CASES) + PADDED[::2])]
 
 
 @pytest.mark.parametrize(("case", "architecture", "tile"), SLICE, ids=str)

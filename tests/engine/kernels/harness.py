@@ -15,6 +15,8 @@ from tests.emulated_card.driver import select_card
 from tests.engine.harness import Engine, assert_same, oracle_for
 from tests.shared_models import relative_error
 
+# LiteRT's reference SOFTMAX aborts the process on a row of this many equal codes.
+_CLASSES_THAT_ABORT = 512
 needs_interpreter = pytest.mark.usefixtures("interpreting_children")
 
 
@@ -52,9 +54,11 @@ def squeezed(sample, end, factor):
     return {name: moved(x) if x.dtype in (np.int8, np.uint8) else x for name, x in sample.items()}
 
 
-def with_extremes(samples):
+def with_extremes(samples, graph):
     """Adds codes from the bottom and from the top, and constant ones: a window of uniform codes hides its padding."""
-    return [*samples, *(squeezed(samples[0], end, factor) for factor in (4, 256) for end in (np.min, np.max))]
+    classes = (graph.tensors[node.inputs[0]].shape[-1] for node in graph.nodes if node.op == "SOFTMAX")
+    factors = (4,) if max(classes, default=0) >= _CLASSES_THAT_ABORT else (4, 256)
+    return [*samples, *(squeezed(samples[0], end, factor) for factor in factors for end in (np.min, np.max))]
 
 
 @contextmanager
@@ -71,7 +75,8 @@ def filling_new_tensors():
 def check(case, device, rows=None):
     """Runs the first `rows` of the case's samples and their extremes as one batch, and gives the engine."""
     engine = Engine(case.content, device, precision=case.precision)
-    samples, oracle = with_extremes(case.samples)[:rows], oracle_for(case.float_twin or case.content)
+    oracle = oracle_for(case.float_twin or case.content)
+    samples = with_extremes(case.samples, engine.loaded.file.graphs[0])[:rows]
     with filling_new_tensors():
         done = engine.rows(samples)
     for row, sample in zip(done, samples, strict=True):

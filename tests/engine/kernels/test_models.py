@@ -12,7 +12,10 @@ from litesplit.doctor.models import SAMPLES
 from litesplit.doctor.trials import trials
 from litesplit.engine.backends.torch.tiers.tiered_trace import RUNS_BEFORE_CAPTURE
 from litesplit.engine.measuring import random_sample
+from litesplit.engine.passes.normalize import normalize
 from litesplit.engine.requests import Kernels
+from litesplit.engine.tflite.reader import read_model
+from litesplit.engine.tflite.writer import write_model
 from tests.emulated_card.device import emulated_device, launching
 from tests.emulated_card.driver import select_card
 from tests.engine.harness import Engine, assert_same, oracle_for
@@ -23,8 +26,9 @@ from tests.slices import in_turn
 
 MOBILENET = "mobilenet_v1_025_128_uint8"
 SMALL = "micro_speech_int8", "resnet8_cifar_int8", "keras_mobilenet_int8", MOBILENET
-LARGE = "movenet_lightning_int8", "ssd_mobilenet_v1_uint8", "person_detect_int8"
+LARGE = "movenet_lightning_int8", "ssd_mobilenet_v1_uint8"
 SHAPE_OPERATORS = "RESHAPE", "SHAPE", "STRIDED_SLICE", "PACK"
+each_architecture_on_one_tile = pytest.mark.parametrize(("architecture", "tile"), [(80, 0), (89, 1), (90, -1)])
 
 
 @needs_models
@@ -52,7 +56,7 @@ def check_on_card(content, architecture, tile):
     """Runs codes of every range as one batch. Gives the engine, and the most nodes that a partition fused."""
     device = emulated_device(architecture, tile)
     engine, oracle = Engine(content, device), oracle_for(content)
-    samples = with_extremes([random_sample(engine.loaded.file, engine.signature)])[:3]
+    samples = with_extremes([random_sample(engine.loaded.file, engine.signature)], engine.loaded.file.graphs[0])[:3]
     with launching(select_card(architecture), at_least=len(planned_launches(content))), filling_new_tensors():
         rows = engine.rows(samples)
     for row, sample in zip(rows, samples, strict=True):
@@ -74,10 +78,18 @@ def test_small_integer_models_run_wholly_on_our_kernels_bit_for_bit(name, archit
 
 @pytest.mark.long
 @needs_models
-@pytest.mark.parametrize(("architecture", "tile"), [(80, 0), (89, 1), (90, -1)])
+@each_architecture_on_one_tile
 @pytest.mark.parametrize("name", LARGE)
 def test_large_integer_models_equal_litert(name, architecture, tile, card):
     check_on_card(named(name), architecture, tile)
+
+
+@pytest.mark.long
+@needs_models
+@each_architecture_on_one_tile
+def test_the_person_detector_equals_litert(architecture, tile, card):
+    """LiteRT takes the file only once its biases have valid quantised axes."""
+    check_on_card(write_model(normalize(read_model(named("person_detect_int8")))), architecture, tile)
 
 
 @pytest.mark.cuda

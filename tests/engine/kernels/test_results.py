@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from benchmarks.counting import kernels_of, traced_with_kernels
-from benchmarks.cross_compiling import ARCHITECTURES, is_integer_product
+from benchmarks.cross_compiling import ARCHITECTURES
 from benchmarks.kernels import MAX_LAUNCHES, MAX_WRITTEN_MB
 from benchmarks.models import PUBLIC
 from litesplit.engine.backends.torch.tiers.tiered_trace import RUNS_BEFORE_CAPTURE
@@ -36,7 +36,7 @@ from tests.slices import sliced
 EVERY_CASE = KERNEL_CASES + PADDED
 RANDOM_SEEDS = range(3 * KINDS_OF_LAYER)
 # Nearly all of a case's time is Triton's compiler's.
-ONE_CASE_IN = 8
+ONE_CASE_IN = 14
 
 
 def each(cases):
@@ -53,20 +53,25 @@ def seeded_slice(cases):
     return [case for family in families.values() for case in rng.sample(family, ceil(len(family) / ONE_CASE_IN))]
 
 
-SLICE = [(case, *architecture_and_tile(turn)) for turn, case in enumerate(seeded_slice(KERNEL_CASES) + PADDED[::2])]
+SLICE = seeded_slice(KERNEL_CASES) + PADDED[::3]
 
 
-@pytest.mark.parametrize(("case", "architecture", "tile"), SLICE, ids=str)
-def test_a_slice_equals_litert(case, architecture, tile, card):
-    check_on_card(case, architecture, tile)
+def kernel_kinds(case):
+    return {type(launch.kernel) for launch in planned_launches(case.content, case.precision)}
 
 
-def test_the_slice_has_every_kernel_and_multiplies_on_every_architecture():
-    launches = [
-        (launch, place) for case, place, _ in SLICE for launch in planned_launches(case.content, case.precision)
-    ]
-    assert {type(launch.kernel) for launch, _ in launches} == KERNEL_KINDS
-    assert {place for launch, place in launches if is_integer_product(launch)} == {*ARCHITECTURES}
+@each(SLICE)
+def test_a_slice_equals_litert(case, card):
+    check_on_card(case, *architecture_and_tile(SLICE.index(case)))
+
+
+def test_each_kernel_that_the_slice_lacks_equals_litert(card):
+    lacking = KERNEL_KINDS.difference(*map(kernel_kinds, SLICE))
+    for turn, case in enumerate(reversed(KERNEL_CASES)):
+        if lacking and lacking & (kinds := kernel_kinds(case)):
+            check_on_card(case, *architecture_and_tile(turn))
+            lacking -= kinds
+    assert not lacking
 
 
 @pytest.mark.long

@@ -9,7 +9,7 @@ from litesplit.engine.kernels.source.intrinsics import opaque
 @triton.jit
 def divided(index: tl.tensor, DIVISOR: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """The quotient and the remainder of an index that is not negative, which takes fewer instructions to know."""
-    unsigned = index.to(tl.uint32)
+    unsigned = tl.cast(index, tl.uint32)
     return (unsigned // DIVISOR).to(tl.int32), (unsigned % DIVISOR).to(tl.int32)
 
 

@@ -98,3 +98,27 @@ def look_up(table: tl.tensor, entries: tl.tensor) -> tl.tensor:
             ASM: tl.constexpr = "ld.global.nc." + TYPE + " $0, [$1];"
             values = tl.inline_asm_elementwise(ASM, "=r,l", [addresses], WIDE.value, True, 1)
     return values
+
+
+@triton.jit
+def load_word(pointers: tl.tensor, exists: tl.tensor, filler: tl.tensor) -> tl.tensor:
+    """A masked load of an int32 that no thread writes. Triton takes time to lay out each `tl.load` of a long kernel."""
+    if _IS_COMPILED:
+        ASM: tl.constexpr = "mov.b32 $0, $3; @$2 ld.global.nc.b32 $0, [$1];"
+        word = tl.inline_asm_elementwise(ASM, "=r,l,b,r", [pointers.to(tl.int64), exists, filler], tl.int32, True, 1)
+    else:
+        word = tl.load(pointers, exists, filler)
+    return word
+
+
+@triton.jit
+def load_four(pointers: tl.tensor) -> tuple[tl.tensor, ...]:
+    """The four int32 that start at each pointer, which is a multiple of 16, in one load."""
+    if _IS_COMPILED:
+        ASM: tl.constexpr = "ld.global.nc.v4.b32 {$0, $1, $2, $3}, [$4];"
+        a, b, c, d = tl.inline_asm_elementwise(
+            ASM, "=r,=r,=r,=r,l", [pointers.to(tl.int64)], (tl.int32, tl.int32, tl.int32, tl.int32), True, 1
+        )
+    else:
+        a, b, c, d = tl.load(pointers), tl.load(pointers + 1), tl.load(pointers + 2), tl.load(pointers + 3)
+    return a, b, c, d

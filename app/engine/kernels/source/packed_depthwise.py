@@ -10,16 +10,7 @@ import triton.language as tl
 from litesplit.engine.kernels.source.arithmetic import requantize
 from litesplit.engine.kernels.source.epilogue import finish
 from litesplit.engine.kernels.source.indexing import divided, first_tap, within
-from litesplit.engine.kernels.source.intrinsics import dot_of_pair, interleave_bytes
-
-
-@triton.jit
-def _load_four(words: tl.tensor) -> tuple[tl.tensor, ...]:
-    """The four int32 that start at each pointer, in one load."""
-    even, odd = tl.split(tl.load(words[:, None] + tl.arange(0, 4)[None, :]).reshape(words.shape[0], 2, 2))
-    first, third = tl.split(even)
-    second, fourth = tl.split(odd)
-    return first, second, third, fourth
+from litesplit.engine.kernels.source.intrinsics import dot_of_pair, interleave_bytes, load_four, load_word
 
 
 @triton.jit
@@ -28,7 +19,7 @@ def _joined(parts: tl.tuple) -> tl.tensor:
 
 
 @triton.jit
-def _may_leave(
+def _inside(
     index: tl.tensor, OFFSET: tl.constexpr, FIRST: tl.constexpr, LAST: tl.constexpr, SIZE: tl.constexpr
 ) -> tl.tensor:
     """Whether `index + OFFSET` is within `SIZE`. It is a constant if that holds for any index from FIRST to LAST."""
@@ -50,10 +41,10 @@ def _tap(
     W: tl.constexpr = SPEC.window
     DOWN: tl.constexpr = PIXEL * W.stride_down + TAP // W.taps_across * W.dilation_down
     ACROSS: tl.constexpr = TAP % W.taps_across * W.dilation_across
-    inside = _may_leave(y, DOWN, -W.top, (W.out_height - TILE.m) * W.stride_down - W.top, W.height)
-    inside &= _may_leave(x, ACROSS, -W.left, (W.out_width - 1) * W.stride_across - W.left, W.width)
+    inside = _inside(y, DOWN, -W.top, (W.out_height - TILE.m) * W.stride_down - W.top, W.height)
+    inside &= _inside(x, ACROSS, -W.left, (W.out_width - 1) * W.stride_across - W.left, W.width)
     filler = tl.full((), (SPEC.input_zero & 0xFF) * 0x01010101, tl.uint32).to(tl.int32, bitcast=True)
-    return tl.load(words + (DOWN * W.width + ACROSS) * (W.channels // 4), inside, filler)
+    return load_word(words + (DOWN * W.width + ACROSS) * (W.channels // 4), inside, filler)
 
 
 @triton.jit
@@ -97,13 +88,13 @@ def _codes(
     DTYPE: tl.constexpr = inputs.dtype.element_ty
     words = inputs.to(tl.pointer_type(tl.int32)) + ((start >> 2) + word)
     weights += 4 * word
-    sums = _load_four(biases + 4 * word)
+    sums = load_four(biases + 4 * word)
     for pair in tl.static_range(TAPS // 2):
         a, b = _tap(words, y, x, PIXEL, 2 * pair, SPEC, TILE), _tap(words, y, x, PIXEL, 2 * pair + 1, SPEC, TILE)
-        sums = _add_pair(sums, _load_four(weights + pair * SPEC.channels), a, b, DTYPE)
+        sums = _add_pair(sums, load_four(weights + pair * SPEC.channels), a, b, DTYPE)
     if TAPS % 2:
         last = _tap(words, y, x, PIXEL, TAPS - 1, SPEC, TILE)
-        sums = _add_last(sums, _load_four(weights + TAPS // 2 * SPEC.channels), last, DTYPE)
+        sums = _add_last(sums, load_four(weights + TAPS // 2 * SPEC.channels), last, DTYPE)
     codes: tl.tuple = ()
     for i in tl.static_range(4):
         codes += (requantize(sums[i], multipliers + 4 * word, i, None, SPEC.channels, HOW),)

@@ -1,7 +1,10 @@
 """Stand-ins for CUDA, so that the code around it is tested on any machine."""
 
 import weakref
+from collections import Counter
 from contextlib import contextmanager, nullcontext
+from itertools import count
+from math import ceil
 from types import SimpleNamespace
 
 import torch
@@ -81,11 +84,30 @@ class InexactConvolutions(TorchDispatchMode):
         return result * (1 - 2**-23) if function.overloadpacket is torch.ops.aten.convolution else result
 
 
-class CudaRuntime:
-    """torch.cuda's graphs and cuBLAS's workspaces, as pytorch#193402 describes them, with the allocator's counts."""
+class LittleSharedMemory(TorchDispatchMode):
+    """Refuses the antialiased resizes that `upsample_gen2d_aa_out_cuda_template` refuses, with 48 KiB for a block."""
 
-    def __init__(self, monkeypatch):
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if function.overloadpacket is torch.ops.aten._upsample_bilinear2d_aa:
+            down, across = (1 + 2 * ceil(old / new) for old, new in zip(args[0].shape[2:], args[1], strict=True))
+            if (needed := 4 * (32 * across + 33 * down)) > 48 << 10:
+                raise RuntimeError(f"Too much shared memory required: {needed} vs 49152")
+        return function(*args, **(kwargs or {}))
+
+
+class CudaRuntime:
+    """torch.cuda's graphs and cuBLAS's workspaces, as pytorch#193402 describes them, with the allocator's counts.
+
+    Unless it `ends_failed_captures`, it leaves both allocators recording to such a capture's pool, as torch 2.11 does.
+    """
+
+    def __init__(self, monkeypatch, ends_failed_captures=True):
         self.workspace, self.capturing, self.pool_bytes = None, None, 0
+        self.ends_failed_captures = ends_failed_captures
+        self.is_invalidated = False
+        # By pool, the graph that each allocator's filter points to.
+        self.device_recording, self.pinned_recording = {}, {}
+        self.pool_users = Counter()
         runtime = self
 
         class Graph:
@@ -99,22 +121,48 @@ class CudaRuntime:
         replaced = {
             "CUDAGraph": Graph,
             "graph": self.graph,
+            "graph_pool_handle": count().__next__,
+            "current_device": lambda: 0,
             "stream": lambda _: nullcontext(),
             "device": lambda _: nullcontext(),
             "memory_allocated": lambda _: 0,
             "memory_reserved": lambda _: self.pool_bytes,
             "get_device_properties": lambda _: SimpleNamespace(total_memory=1 << 30),
         }
-        ignored = "Stream", "graph_pool_handle", "set_device", "synchronize", "current_stream", "set_stream"
+        ignored = "Stream", "set_device", "synchronize", "current_stream", "set_stream"
         for name, replacement in (dict.fromkeys(ignored, lambda *_: None) | replaced).items():
             monkeypatch.setattr(torch.cuda, name, replacement)
         monkeypatch.setattr(torch._C, "_cuda_clearCublasWorkspaces", self.clear_workspaces, raising=False)
+        monkeypatch.setattr(torch._C, "_cuda_endAllocateToPool", self.end_allocating, raising=False)
+        monkeypatch.setattr(torch._C, "_cuda_releasePool", self.release_pool, raising=False)
 
     @contextmanager
     def graph(self, graph, pool, stream, capture_error_mode):
-        self.capturing = graph
-        yield
-        self.capturing = None
+        if pool in self.device_recording or pool in self.pinned_recording:
+            raise RuntimeError("beginAllocateToPool: already recording to mempool_id")
+        assert all(other() for other in self.pinned_recording.values()), "a filter reads a graph that was freed"
+        self.device_recording[pool] = self.pinned_recording[pool] = weakref.ref(graph)
+        self.pool_users[pool] += 1
+        self.capturing, self.is_invalidated = graph, False
+        try:
+            yield
+        finally:
+            self.capturing = None
+            if self.ends_failed_captures or not self.is_invalidated:
+                del self.device_recording[pool], self.pinned_recording[pool]
+                weakref.finalize(graph, self.release_pool, 0, pool)
+            if self.is_invalidated:
+                raise RuntimeError("operation failed due to a previous error during capture")
+
+    def end_allocating(self, _, pool):
+        if not self.device_recording.pop(pool, None):
+            raise RuntimeError("endAllocatePool: not currently recording to mempool_id")
+
+    def release_pool(self, _, pool):
+        self.pool_users[pool] -= 1
+
+    def wait_for_the_host(self):
+        self.is_invalidated = self.capturing is not None
 
     def multiply(self):
         """A pool's memory stays mapped for as long as a graph uses the pool."""

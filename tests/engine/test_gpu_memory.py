@@ -30,6 +30,32 @@ def test_dropping_a_graph_leaves_the_others_their_cublas_workspace(monkeypatch):
     assert runtime.workspace is None, "eager work would go on using the pool's memory"
 
 
+@pytest.mark.parametrize("ends_failed_captures", [False, True], ids=["torch 2.11", "later"])
+def test_a_failed_capture_leaves_the_next_a_pool_and_the_allocator_free(ends_failed_captures, monkeypatch):
+    runtime = CudaRuntime(monkeypatch, ends_failed_captures)
+    graph_api = CudaGraphApi(torch.device("cpu"))
+    earlier = graph_api.capture(runtime.multiply)
+    with pytest.raises(RuntimeError, match="previous error during capture"):
+        graph_api.capture(runtime.wait_for_the_host)
+    gc.collect()
+    graph_api.capture(runtime.multiply)()
+    earlier()
+    assert (runtime.device_recording, runtime.pool_users[0]) == ({}, 1)
+
+
+def test_a_capture_that_only_ran_out_of_memory_keeps_the_pool(monkeypatch):
+    def allocate():
+        if runtime.capturing:
+            raise torch.OutOfMemoryError
+
+    runtime = CudaRuntime(monkeypatch, ends_failed_captures=False)
+    graph_api = CudaGraphApi(torch.device("cpu"))
+    with pytest.raises(torch.OutOfMemoryError):
+        graph_api.capture(allocate)
+    graph_api.capture(runtime.multiply)
+    assert list(runtime.pool_users) == [0]
+
+
 def test_the_graphs_pool_counts_as_used(monkeypatch):
     runtime = CudaRuntime(monkeypatch)
     graph_api = CudaGraphApi(torch.device("cpu"))

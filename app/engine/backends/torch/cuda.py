@@ -56,6 +56,7 @@ class CudaGraphApi:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self._uploads, self._captures = torch.cuda.Stream(device), torch.cuda.Stream(device)
+        self._failed_graphs: list[torch.cuda.CUDAGraph] = []
         self.renew_pool()
 
     def renew_pool(self) -> None:
@@ -63,7 +64,7 @@ class CudaGraphApi:
         self._pool = torch.cuda.graph_pool_handle()
         # torch frees a pool with its last graph and then rejects its handle, so one graph is kept alive.
         with torch.cuda.device(self.device):
-            self._keepalive_graph = self.capture(self._allocate_scalar)
+            self._keepalive_graph = self._capture(torch.cuda.CUDAGraph(), self._allocate_scalar)
 
     def _allocate_scalar(self) -> None:
         torch.ones(1, device=self.device)
@@ -99,11 +100,39 @@ class CudaGraphApi:
         return torch.zeros(size, dtype=torch.uint8, pin_memory=True)
 
     def capture(self, work: Action) -> Action:
+        graph = torch.cuda.CUDAGraph()
+        try:
+            return self._capture(graph, work)
+        except RuntimeError as error:
+            # A new pool costs memory, and running out of that leaves the old one as it was.
+            if self._stop_allocating(graph) or not isinstance(error, torch.OutOfMemoryError):
+                # Its first capture also takes torch's random generator out of the failed one.
+                self.renew_pool()
+            raise
+
+    def _stop_allocating(self, failed: torch.cuda.CUDAGraph) -> bool:
+        """End a failed capture's use of the pool, and return whether torch had not, as 2.11 does not (pytorch#180395).
+
+        Until then the allocator frees no cached memory. The allocator of pinned memory has no such call: it goes on
+        refusing that pool, and asking the failed graph about each stream, so that graph must never be freed.
+        """
+        index = torch.cuda.current_device()
+        try:
+            torch._C._cuda_endAllocateToPool(index, self._pool)
+        except RuntimeError as error:
+            if "not currently recording" not in str(error):
+                raise
+            return False
+        torch._C._cuda_releasePool(index, self._pool)
+        self._failed_graphs.append(failed)
+        return True
+
+    def _capture(self, graph: torch.cuda.CUDAGraph, work: Action) -> Action:
         self.synchronize()
         with torch.cuda.stream(self._captures):
             for _ in range(_WARM_UP_RUNS):
                 work()
-        graph, serving = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
+        serving = torch.cuda.current_stream()
         # cuBLAS keeps one workspace for each stream, which torch frees with any graph of that stream. Cleared before
         # and after, it is allocated within the capture, and so belongs to the pool (pytorch#193402).
         torch._C._cuda_clearCublasWorkspaces()

@@ -27,11 +27,13 @@ USER litesplit
 WORKDIR /data
 VOLUME /data
 # Inside a container loopback reaches nobody. Who can connect is decided where the port is published.
+# TRITON_HOME keeps our kernels' binaries in the volume. TRITON_CACHE_DIR would also take --compile's out of their bound.
 ENV LITESPLIT_HOST=0.0.0.0 \
     LITESPLIT_ALLOW_OPEN_ACCESS=true \
     LITESPLIT_PORT=8000 \
     LITESPLIT_STORE=/data/store \
     LITESPLIT_CACHE=/data/cache \
+    TRITON_HOME=/data/cache \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility
 # The second is for LITESPLIT_GRPC_PORT=8001.
 EXPOSE 8000 8001

@@ -101,6 +101,9 @@ services:
     <<: *worker
     profiles: [cluster]
     deploy: *gpus
+    # For Triton's binaries.
+    volumes:
+      - worker-cache:/data
 
   bucket:
     profiles: [cluster, cpu-cluster]
@@ -113,4 +116,5 @@ services:
 
 volumes:
   store:
+  worker-cache:
   bucket:

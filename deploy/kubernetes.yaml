@@ -65,6 +65,7 @@ spec:
           volumeMounts:
             - {name: data, mountPath: /data}
       volumes:
+        # Compiled kernels outlast a container's restart here. For a new pod to find them, use a persistent volume.
         - {name: data, emptyDir: {}}
 ---
 apiVersion: v1

@@ -17,23 +17,54 @@ _IMAGE = 1, 9, 7, _CHANNELS
 _STRIDES: dict[str, Any] = {"stride_h": 1, "stride_w": 1}
 
 
+class _Codes(NamedTuple):
+    """A kind of quantised activations."""
+
+    dtype: str
+    zero: int
+    channels: int
+
+
+# The zero points that converters give, first those after a ReLU. Triton loads whole vectors, and so compiles other
+# code, where the channels are a multiple of 16.
+_CODES = (
+    _Codes("int8", -128, 32),
+    _Codes("uint8", 0, 19),
+    _Codes("uint8", 128, 16),
+    _Codes("int8", -5, 24),
+    _Codes("int8", 3, 7),
+)
+
+
 class _Network(GraphBuilder):
+    """Every window is padded, as SAME is the default."""
+
     def __init__(self) -> None:
         super().__init__()
         self.rng = np.random.default_rng(0)
+        # What the next layers are built with.
+        self.kind = _CODES[0]
 
-    def codes(self, shape: tuple[int, ...] = _IMAGE, dtype: str = "int8") -> int:
-        return self.input(shape, dtype, quantization=affine(0.05, 3))
+    @property
+    def image(self) -> tuple[int, ...]:
+        return *_IMAGE[:-1], self.kind.channels
 
-    def quantized(self, op: str, *inputs: int, scale: float = 0.6, zero: int = 5, **options: Any) -> int:
-        return self.op(op, *inputs, quantization=affine(scale, zero), **options)
+    @property
+    def lowest(self) -> int:
+        return int(np.iinfo(self.kind.dtype).min)
 
-    def integer_weights(self, *shape: int, dtype: str = "int8", axis: int = 0) -> tuple[int, int]:
+    def codes(self, *shape: int) -> int:
+        return self.input(shape or self.image, self.kind.dtype, quantization=affine(0.05, self.kind.zero))
+
+    def quantized(self, op: str, *inputs: int, scale: float = 0.6, zero: int | None = None, **options: Any) -> int:
+        return self.op(op, *inputs, quantization=affine(scale, self.kind.zero if zero is None else zero), **options)
+
+    def integer_weights(self, *shape: int, axis: int = 0) -> tuple[int, int]:
         """Add random quantised weights and their bias."""
-        is_unsigned, channels = dtype == "uint8", shape[axis]
+        is_unsigned, channels = self.kind.dtype == "uint8", shape[axis]
         scales = self.rng.uniform(0.005, 0.02, 1 if is_unsigned else channels)
         codes = self.rng.integers(-127, 128, shape) + 128 * is_unsigned
-        weights = self.constant(codes, dtype, quantization=affine(scales, 120 * is_unsigned, axis))
+        weights = self.constant(codes, self.kind.dtype, quantization=affine(scales, 120 * is_unsigned, axis))
         return weights, self.constant(self.rng.integers(-999, 999, channels), "int32", quantization=affine(scales / 20))
 
     def floats(self, *shape: int) -> int:
@@ -41,39 +72,42 @@ class _Network(GraphBuilder):
 
 
 def _convolutions(net: _Network) -> int:
-    x = net.codes()
-    y = net.quantized("CONV_2D", x, *net.integer_weights(_CHANNELS, 3, 3, _CHANNELS), **_STRIDES)
+    x, channels = net.codes(), net.kind.channels
+    y = net.quantized("CONV_2D", x, *net.integer_weights(channels, 3, 3, channels), **_STRIDES)
     return net.quantized("ADD", x, y, fused_activation_function=Activation.RELU)
 
 
-def _unsigned_convolution(net: _Network) -> int:
-    weights = net.integer_weights(40, 1, 1, _CHANNELS // 2, dtype="uint8")
-    return net.quantized("CONV_2D", net.codes(dtype="uint8"), *weights, zero=128, stride_h=2, stride_w=1)
+def _grouped(net: _Network) -> int:
+    x = net.codes(*_IMAGE[:-1], 2 * net.kind.channels)
+    return net.quantized("CONV_2D", x, *net.integer_weights(40, 1, 1, net.kind.channels), stride_h=2, stride_w=1)
 
 
 def _depthwise(net: _Network) -> int:
-    weights = net.integer_weights(1, 3, 3, _CHANNELS, axis=3)
+    weights = net.integer_weights(1, 3, 3, net.kind.channels, axis=3)
     return net.quantized("DEPTHWISE_CONV_2D", net.codes(), *weights, scale=0.2, depth_multiplier=1, **_STRIDES)
 
 
 def _transposed(net: _Network) -> int:
-    (weights, bias), size = net.integer_weights(10, 3, 3, _CHANNELS), net.constant([1, 18, 14, 10], "int32")
-    return net.quantized("TRANSPOSE_CONV", size, weights, net.codes(), bias, dtype="int8", stride_h=2, stride_w=2)
+    (weights, bias), size = net.integer_weights(10, 3, 3, net.kind.channels), net.constant([1, 18, 14, 10], "int32")
+    x = net.codes()
+    return net.quantized("TRANSPOSE_CONV", size, weights, x, bias, dtype=net.kind.dtype, stride_h=2, stride_w=2)
 
 
 def _classifier(net: _Network) -> int:
-    logits = net.quantized("FULLY_CONNECTED", net.codes((5, 70)), *net.integer_weights(11, 70))
-    return net.quantized("SOFTMAX", logits, scale=2**-8, zero=-128, beta=0.1)
+    depth = 3 * net.kind.channels
+    logits = net.quantized("FULLY_CONNECTED", net.codes(5, depth), *net.integer_weights(11, depth))
+    return net.quantized("SOFTMAX", logits, scale=2**-8, zero=net.lowest, beta=0.1)
 
 
 def _matmul(net: _Network) -> int:
-    return net.quantized("BATCH_MATMUL", net.codes((2, 9, 40)), net.codes((2, 40, 11)), scale=2)
+    depth = net.kind.channels
+    return net.quantized("BATCH_MATMUL", net.codes(2, 9, depth), net.codes(2, depth, 11), scale=2)
 
 
 def _elementwise(net: _Network) -> int:
-    x = net.quantized("QUANTIZE", net.input(_IMAGE), dtype="int8", scale=0.005, zero=-100)
+    x = net.quantized("QUANTIZE", net.input(net.image), dtype=net.kind.dtype, scale=0.005)
     product = net.quantized("MUL", net.quantized("SUB", net.codes(), x, scale=0.06), x, scale=0.05)
-    return net.op("DEQUANTIZE", net.quantized("LOGISTIC", product, scale=2**-8, zero=-128), dtype="float32")
+    return net.op("DEQUANTIZE", net.quantized("LOGISTIC", product, scale=2**-8, zero=net.lowest), dtype="float32")
 
 
 def _pools(net: _Network) -> int:
@@ -111,23 +145,28 @@ class Sample(NamedTuple):
     precision: Precision = Precision.EXACT
     # The relative error that still agrees with LiteRT's reference kernels.
     tolerance: float = 0
+    # The model has a branch for each. A float model needs only one.
+    kinds: tuple[_Codes, ...] = _CODES[:1]
 
     def model(self) -> Model:
-        net = _Network()
-        return read_model(write_model(Model((net.graph(self.build(net)),))))
+        net, outputs = _Network(), []
+        for net.kind in self.kinds:
+            outputs.append(self.build(net))
+        return read_model(write_model(Model((net.graph(*outputs),))))
 
 
+_SIGNED = tuple(kind for kind in _CODES if kind.dtype == "int8")
 INTEGER, FLOAT = Sample(_convolutions), Sample(_separable, tolerance=1e-5)
 SAMPLES = {
-    "int8 convolution with a residual": INTEGER,
-    "uint8 grouped convolution": Sample(_unsigned_convolution),
-    "int8 depthwise convolution": Sample(_depthwise),
-    "int8 transposed convolution": Sample(_transposed),
-    "int8 fully connected and softmax": Sample(_classifier),
-    "int8 batch matmul": Sample(_matmul),
-    "int8 elementwise": Sample(_elementwise),
-    "int8 pooling and mean": Sample(_pools),
-    "int8 resize and concatenation": Sample(_resizes),
+    "8-bit convolution with a residual": Sample(_convolutions, kinds=_CODES),
+    "8-bit grouped convolution": Sample(_grouped, kinds=_CODES),
+    "8-bit depthwise convolution": Sample(_depthwise, kinds=_CODES),
+    "8-bit transposed convolution": Sample(_transposed, kinds=_CODES),
+    "8-bit fully connected and softmax": Sample(_classifier, kinds=_CODES),
+    "int8 batch matmul": Sample(_matmul, kinds=_SIGNED),
+    "8-bit elementwise": Sample(_elementwise, kinds=_CODES),
+    "8-bit pooling and mean": Sample(_pools, kinds=_CODES),
+    "8-bit resize and concatenation": Sample(_resizes, kinds=_CODES),
     "float32 depthwise and pointwise": FLOAT,
     "TF32 depthwise and pointwise": Sample(_separable, Precision.FAST, 5e-3),
     "fp16 depthwise and pointwise": Sample(_separable, Precision.FP16, 5e-3),

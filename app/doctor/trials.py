@@ -18,8 +18,12 @@ from litesplit.engine.backends.batch_row import complete
 from litesplit.engine.backends.loaded_model import LoadedModel
 from litesplit.engine.backends.torch.device import Device
 from litesplit.engine.backends.torch.fused import own_kernels
+from litesplit.engine.backends.torch.fused.patterns import PATTERNS, patterns
 from litesplit.engine.backends.torch.tiers.tiered_trace import RUNS_BEFORE_CAPTURE
-from litesplit.engine.measuring import random_sample, relative_error
+from litesplit.engine.backends.torch.tracing.stage import Spec
+from litesplit.engine.dtypes import Array
+from litesplit.engine.measuring import relative_error
+from litesplit.engine.ops.torch_dtypes import TORCH_DTYPES
 from litesplit.engine.partition.constants import constant_nodes
 from litesplit.engine.precision import Precision
 from litesplit.engine.requests import Kernels, RunOptions
@@ -30,7 +34,6 @@ from litesplit.workers.own_process import open_own_device
 
 # Whether a check passed, or None if it cannot be tried, and a description.
 Outcome = tuple[bool | None, str]
-_ROWS = 3
 
 
 class Mismatch(Exception):
@@ -47,9 +50,16 @@ class _CheckedRunner:
         reference = LoadedModel(self.runner.model, device, floats_on_reference=True)
         self.oracle = reference.assemble(self.signature, (), Precision.EXACT)
 
-    def __call__(self, count: int = _ROWS) -> PartitionRun:
-        seeds, self.seed = range(self.seed, self.seed + count), self.seed + count
-        samples = [random_sample(self.runner.model, self.signature, seed) for seed in seeds]
+    def _samples(self, count: int) -> list[dict[str, Array]]:
+        """The first so many of the inputs that bring out a kernel's faults, with fresh random values."""
+        self.seed += 1
+        tensors = self.runner.inputs[self.signature.key]
+        specs = [Spec(tensor.shape, TORCH_DTYPES[tensor.dtype]) for tensor in tensors.values()]
+        rows = list(zip(*patterns(specs, seed=self.seed), strict=True))[:count]
+        return [{name: x.numpy() for name, x in zip(tensors, row, strict=True)} for row in rows]
+
+    def __call__(self, count: int = PATTERNS) -> PartitionRun:
+        samples = self._samples(count)
         requests = [self.runner.request(sample, RunOptions(precision=self.sample.precision)) for sample in samples]
         wanted = [self.oracle.run_one(request.rows[0]) for request in requests]
         complete(self.runner.start(requests))
@@ -62,8 +72,8 @@ class _CheckedRunner:
                 raise Mismatch(note)
             if (backends := [ran.backend for ran in result.partitions]) != ["torch"]:
                 raise Mismatch(f"It ran on {backends}.")
-            ((name, output),) = self.signature.outputs.items()
-            self.error = max(self.error, relative_error(result.outputs[name], right.values[output]))
+            for name, output in self.signature.outputs.items():
+                self.error = max(self.error, relative_error(result.outputs[name], right.values[output]))
         if self.error > self.sample.tolerance:
             raise Mismatch(f"It differs from LiteRT by {self.error:.2g}, where {self.sample.tolerance:g} is allowed.")
         return self.runner.result(requests[0]).partitions[0]
@@ -102,7 +112,10 @@ def _check_own_kernels(
         return False if kernels is Kernels.TRITON else None, f"Not tried, because {reason}."
     runs = _CheckedRunner(sample, open_device(Kernels.TRITON))
     graph = runs.runner.model.graphs[0]
-    computing, fused = len(graph.nodes) - len(constant_nodes(graph)), min(runs(rows).fused_nodes for rows in (1, _ROWS))
+    computing, fused = (
+        len(graph.nodes) - len(constant_nodes(graph)),
+        min(runs(rows).fused_nodes for rows in (1, PATTERNS)),
+    )
     verdict = f"within {runs.error:.1g} of" if runs.error else "equal to"
     return fused == computing, f"{fused} of {computing} node(s) fused, {verdict} LiteRT's reference kernels"
 

@@ -10,6 +10,7 @@ from litesplit.doctor.models import SAMPLES
 from litesplit.engine.kernels.launch import Launch
 from litesplit.engine.requests import Kernels
 from tests.cli.command import litesplit
+from tests.engine.cases.layers import SAME
 from tests.engine.kernels.harness import needs_interpreter
 from tests.engine.kernels.test_compiling import KERNEL_KINDS
 from tests.engine.kernels.test_selection import one_code_off
@@ -90,7 +91,16 @@ def test_the_built_in_models_use_every_kernel():
 def test_a_kernel_that_is_wrong_fails_its_check(monkeypatch):
     monkeypatch.setattr(Launch, "run", one_code_off)
     with pytest.raises(trials.Mismatch, match="gave other results"):
-        trials.trials("cpu", Kernels.AUTO, 1)["kernels: int8 depthwise convolution"]()
+        trials.trials("cpu", Kernels.AUTO, 1)["kernels: 8-bit depthwise convolution"]()
+
+
+@pytest.mark.parametrize("name", ["convolution with a residual", "depthwise convolution", "pooling and mean"])
+def test_the_built_in_models_pad_with_the_zero_points_of_real_ones_at_odd_and_aligned_channels(name):
+    graph = SAMPLES[f"8-bit {name}"].model().graphs[0]
+    windows = [node for node in graph.nodes if node.options.get("padding") == SAME]
+    inputs = [graph.tensors[node.inputs[0]] for node in windows]
+    kinds = {(str(x.dtype), x.quantization.zero_point[0], x.shape[-1] % 16 == 0) for x in inputs}
+    assert kinds >= {("int8", -128, True), ("uint8", 128, True), ("uint8", 0, False), ("int8", 3, False)}
 
 
 @pytest.mark.parametrize(

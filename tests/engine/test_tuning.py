@@ -63,8 +63,8 @@ def test_on_a_gpu_a_plan_that_loses_on_one_sample_can_win_by_its_batches(loaded,
 def test_a_gpu_is_timed_on_captured_batches_and_a_cpu_on_none(monkeypatch):
     sizes, launch = set(), TieredTrace.launch
 
-    def watched(tiers, columns, count, deadline):
-        sizes.add((count, (launched := launch(tiers, columns, count, deadline)).tier))
+    def watched(tiers, columns, count, is_trial):
+        sizes.add((count, (launched := launch(tiers, columns, count, is_trial)).tier))
         return launched
 
     monkeypatch.setattr(TieredTrace, "launch", watched)

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from math import inf
 from unittest.mock import AsyncMock, Mock
 
 import numpy as np
@@ -11,6 +12,7 @@ from litesplit.api import rollouts
 from litesplit.api.codec.name_schemas import MoveRequest
 from litesplit.api.warming import Warmer
 from litesplit.config import Config, Limits
+from litesplit.engine.backends.torch.tiers.tiered_trace import TieredTrace
 from litesplit.engine.precision import Precision
 from litesplit.engine.predictions import Settings
 from litesplit.engine.requests import Choice
@@ -19,6 +21,7 @@ from litesplit.store.names import Entry
 from litesplit.workers.ipc.messages import Call, SequenceOnOtherModel, Status, Step, Warm
 from litesplit.workers.pool.link import WorkerEnded
 from litesplit.workers.pool.routing import Pool
+from litesplit.workers.worker import warm_up
 from tests.engine.stand_ins import replaying
 from tests.graphs import accumulator, counting_loop, scaler
 from tests.service import test_turns
@@ -46,6 +49,53 @@ def test_the_first_request_after_a_warm_up_replays_a_graph_and_prepares_nothing(
     inferred = worker.reply(worker.ask("double", {"x": np.float32([[1, 2]])})).result
     assert inferred.outputs["y"].tolist() == [[2, 4]] and inferred.execution["partitions"][0]["tier"] == "graph"
     assert worker.role.preparing_seconds == before > 0
+
+
+def captured_buckets(worker):
+    return sorted(bucket for _, bucket in worker.role.device.graphs.entries)
+
+
+@pytest.fixture
+def stopped_clock(monkeypatch):
+    now = time.monotonic()
+    monkeypatch.setattr(warm_up, "time", Mock(monotonic=lambda: now))
+
+
+@pytest.mark.parametrize(("room", "buckets"), [(128, [1, 2, 4, 8, 16, 32, 64, 128, 256]), (3, [1, 2, 4])])
+def test_a_gpu_captures_every_batch_size_that_evicts_no_other(room, buckets, worker, stopped_clock):
+    worker.role.device.graphs.capacity = room
+    assert (warmed(worker, "double"), captured_buckets(worker)) == ([], buckets)
+
+
+def test_batches_that_are_too_slow_to_be_made_are_not_warmed(worker, monkeypatch):
+    """A row takes 20 ms, on a clock of the test's own."""
+    now, launch = [time.monotonic()], TieredTrace.launch
+
+    def slowly(tiers, columns, count, is_trial):
+        now[0] += 0.02 * count
+        return launch(tiers, columns, count, is_trial)
+
+    monkeypatch.setattr(TieredTrace, "launch", slowly)
+    monkeypatch.setattr(warm_up, "time", Mock(monotonic=lambda: now[0]))
+    assert (warmed(worker, "double"), captured_buckets(worker)) == ([], [1, 2, 4, 8, 16])
+
+
+def test_a_warm_up_pins_only_a_share_of_the_worker_s_memory(monkeypatch, stopped_clock):
+    monkeypatch.setattr(test_turns, "MODELS", {"wide": scaler(shape=(1, 256))})
+    worker = test_turns.Worker(monkeypatch, replaying(), worker_memory_bytes=40 << 10)
+    assert (warmed(worker, "wide"), captured_buckets(worker)) == ([], [1, 2, 4])
+
+
+def test_a_cpu_warms_no_batch_past_a_pair(monkeypatch, stopped_clock):
+    sizes, launch = [], TieredTrace.launch
+    monkeypatch.setattr(TieredTrace, "launch", lambda *args: sizes.append(args[2]) or launch(*args))
+    assert (warmed(test_turns.Worker(monkeypatch), "a"), sizes) == ([], [1, 2, 1, 1, 1, 1])
+
+
+def test_a_batch_on_the_device_is_answered_while_a_warm_up_goes_on(worker, stopped_clock):
+    worker.role.accept(Call(warm_up_id := next(worker.ids), Warm("double", ["default"], PLANS, 60), 0, inf), None)
+    assert worker.reply(worker.ask("double", {"x": np.float32([[1, 2]])})).result.outputs["y"].tolist() == [[2, 4]]
+    assert warm_up_id not in worker.replies
 
 
 def test_a_model_that_random_inputs_do_not_suit_gets_a_note(worker):

@@ -13,7 +13,9 @@ from litesplit.errors import LitesplitError
 # A generator that yields None wherever it would wait for the device, so that the caller can start the next batch, and
 # `PAUSE` between two pieces of computing, where the caller may turn to other work or give this up.
 PAUSE: Final = "pause"
-Work = Iterator[Literal["pause"] | None]
+# A pause in which nothing can be done but wait for another process, so any other work should go first.
+WAIT: Final = "wait"
+Work = Iterator[Literal["pause", "wait"] | None]
 State = dict[Hashable, Any]
 
 
@@ -25,6 +27,8 @@ class Row:
     deadline: float = inf
     error: LitesplitError | None = None
     ran: list[PartitionRun] = field(default_factory=list)
+    # Run to warm or to compare a model, so it waits for our own kernels, and does not vouch for them as a request does.
+    is_trial: bool = False
 
 
 class Segment(Protocol):

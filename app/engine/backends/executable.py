@@ -41,7 +41,7 @@ class Executable:
 
     def running_one(self, row: Row) -> Generator[object, None, Row]:
         """`run_one`, with the pauses of `run`."""
-        copy = Row(dict(row.values), row.state, row.deadline)
+        copy = Row(dict(row.values), row.state, row.deadline, is_trial=row.is_trial)
         yield from self.run([copy])
         if copy.error:
             raise copy.error

@@ -1,5 +1,6 @@
 """What an inference worker does outside its batches: predictions, timing plans and comparing tensors."""
 
+import time
 from collections.abc import Generator
 from typing import Any
 
@@ -11,7 +12,7 @@ from litesplit.engine.tasks.files import decoding_inputs
 from litesplit.engine.tools.compare import comparing, one_sample
 from litesplit.workers.ipc.messages import Call, Compare, Predict, Tune, Warm
 from litesplit.workers.worker.prediction import predicting
-from litesplit.workers.worker.warm_up import warming
+from litesplit.workers.worker.warm_up import preparing_for_timing, warming
 
 
 def background_job(call: Call, runner: ModelRunner) -> Generator[object, None, Any]:
@@ -24,6 +25,7 @@ def background_job(call: Call, runner: ModelRunner) -> Generator[object, None, A
     if isinstance(job, Tune):
         timings = []
         for key in runner.signatures:
+            yield from preparing_for_timing(runner, RunOptions(key, job.choice), call.deadline - time.monotonic())
             timings.append(runner.random_timing(key, job.choice, job.choice.default_precision))
             yield PAUSE
         return to_plain(timings)
@@ -31,5 +33,6 @@ def background_job(call: Call, runner: ModelRunner) -> Generator[object, None, A
     inputs = job.inputs and (yield from decoding_inputs(runner, runner.signature(job.signature), job.inputs))
     request = one_sample(runner, inputs, RunOptions(job.signature, job.choice, job.precision), job.seed)
     request.rows[0].deadline = call.deadline
+    request.rows[0].is_trial = True
     comparison = yield from comparing(runner, request, job.tolerance)
     return to_json({"model_id": job.model_id, **json_fields(comparison)})

@@ -9,7 +9,7 @@ from math import inf
 from typing import Any
 
 from litesplit.config import Config
-from litesplit.engine.backends.batch_row import Work
+from litesplit.engine.backends.batch_row import WAIT, Work
 from litesplit.engine.lru import Lru
 from litesplit.engine.requests import Kernels
 from litesplit.engine.runner import ModelRunner, Request
@@ -21,6 +21,7 @@ from litesplit.workers.internal_error import log_internal_error
 from litesplit.workers.ipc.heartbeat import Heartbeat
 from litesplit.workers.ipc.messages import Call, FindSequence, Infer, Inferred, Predict, Reply
 from litesplit.workers.ipc.worker_spec import WorkerSpec
+from litesplit.workers.kernel_compiler import prepare_in_background
 from litesplit.workers.own_process import open_own_device
 from litesplit.workers.worker.background_jobs import background_job
 from litesplit.workers.worker.batcher import Batcher
@@ -74,6 +75,7 @@ class InferenceWorker:
         self.device.preparing, self.device.progress = self._preparing, self._beat
         if config.compile_cache:
             self.device.compiler = ChildCompiler(config.compile_cache, config.limits.max_compile_cache_bytes)
+        self.backlog = prepare_in_background(self.device, spec.threads)
         self.cache = ModelCache(ModelStore(config.store), config.limits, self.device, spec)
         self.needs_trim, self.memory_checked_at, self.preparing_seconds = False, 0.0, 0.0
         self.sequences = Sequences(config.limits)
@@ -88,6 +90,8 @@ class InferenceWorker:
         self.later_steps: dict[SequenceKey, deque[OpenRequest]] = {}
         self.opening: set[SequenceKey] = set()
         self.in_flight: deque[_Batch] = deque()
+        # Set by a turn that launched no second batch, since long work would otherwise keep the first waiting.
+        self.is_collection_due = False
         self.replies: list[Reply] = []
 
     @property
@@ -104,7 +108,7 @@ class InferenceWorker:
 
     @property
     def has_work(self) -> bool:
-        return bool(self.batcher or self.in_flight or self.replies)
+        return bool(self.batcher or self.in_flight or self.replies or self.backlog)
 
     def _beat(self) -> None:
         self.heartbeat.beat(self.config.timeout)
@@ -205,7 +209,8 @@ class InferenceWorker:
 
     def advance(self) -> Iterator[Reply]:
         self.sequences.expire(now := time.monotonic())
-        if self.batcher and len(self.in_flight) < _BATCHES_IN_FLIGHT:
+        self.backlog.take_turn(is_idle=not (self.batcher or self.in_flight or self.replies))
+        if self.batcher and (flying := len(self.in_flight)) < _BATCHES_IN_FLIGHT and not self.is_collection_due:
             taken = self.batcher.take(lambda kind: 1 if kind is _LONG_WORK else self.paces.get(kind, Pace).max_rows)
             if isinstance(taken[0], _BackgroundJob):
                 self._run_background_job(taken[0])
@@ -213,7 +218,9 @@ class InferenceWorker:
                 self._resume(taken[0])
             else:
                 self._start([request for request in taken if isinstance(request, OpenRequest)])
+            self.is_collection_due = 0 < flying == len(self.in_flight)
         elif self.in_flight:
+            self.is_collection_due = False
             self._resume(self.in_flight.popleft())
         if self.needs_trim or now > self.memory_checked_at + _MEMORY_CHECK_SECONDS:
             self._beat()
@@ -239,8 +246,7 @@ class InferenceWorker:
                 raise _past_deadline()
             job.work = job.work or background_job(call, self.cache.get(call.job.model_id))
             while True:
-                next(job.work)
-                if time.monotonic() > turn_ends:
+                if next(job.work) is WAIT or time.monotonic() > turn_ends:
                     self.batcher.add(call.call_id, call.job.model_id, _LONG_WORK, job, 1)
                     return
         except StopIteration as done:

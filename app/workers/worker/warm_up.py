@@ -1,23 +1,35 @@
 """Running a model on random inputs, so that no caller waits for it to be traced, tuned or captured."""
 
+import logging
+import sys
 import time
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from weakref import WeakKeyDictionary
 
-from litesplit.engine.backends.batch_row import PAUSE
+from litesplit.engine.autotune import BATCH_ROWS
+from litesplit.engine.backends.batch_row import PAUSE, Row, Work
 from litesplit.engine.backends.executable import Executable
+from litesplit.engine.backends.torch.segment import TorchSegment
 from litesplit.engine.backends.torch.tiers.tiered_trace import RUNS_BEFORE_CAPTURE
 from litesplit.engine.graph import Model, Signature
 from litesplit.engine.measuring import random_sample
-from litesplit.engine.requests import RunOptions
-from litesplit.engine.runner import ModelRunner
+from litesplit.engine.requests import RunOptions, TargetName
+from litesplit.engine.runner import ModelRunner, Request
 from litesplit.errors import DeadlineExceeded, ExecutionFault, InputMismatch, TooLarge
 from litesplit.workers.ipc.messages import Warm
 
+log = logging.getLogger(__name__)
 # The samples in each run. A pair sets up mapping, and the singles reach the capture and then replay it.
-_RUNS = (1, 2, *[1] * (RUNS_BEFORE_CAPTURE + 1))
+_RUNS_A_BUCKET = RUNS_BEFORE_CAPTURE + 1
+_RUNS = (1, 2, *[1] * _RUNS_A_BUCKET)
 # A model that takes longer than this for each sample gains nothing from a capture.
 _SLOW_SECONDS = 2.0
+# A worker makes no batch that takes longer than this, so a larger bucket would never be used.
+_LONGEST_BATCH_SECONDS = 0.25
+# The share of a worker's memory that graphs may have pinned, before larger buckets are left to the requests.
+_PINNED_SHARE = 0.25
+# What random inputs may raise on a model that is sound.
+_UNSUITED = ExecutionFault, InputMismatch, DeadlineExceeded, TooLarge
 # Each HTTP process asks for itself, and they share the runs.
 _runs_done: WeakKeyDictionary[Executable, int] = WeakKeyDictionary()
 
@@ -32,7 +44,7 @@ def warming(job: Warm, runner: ModelRunner) -> Generator[object, None, list[str]
         for choice, precision in job.plans:
             try:
                 yield from _warming_one(runner, RunOptions(key, choice, precision), job.timeout)
-            except (ExecutionFault, InputMismatch, DeadlineExceeded, TooLarge) as error:
+            except _UNSUITED as error:
                 notes.append(f"The signature {key!r} is not warm on {choice.target}, as random inputs failed: {error}")
     return notes
 
@@ -49,12 +61,76 @@ def _may_loop_on_an_input(model: Model, signature: Signature) -> bool:
 
 def _warming_one(runner: ModelRunner, options: RunOptions, timeout: float) -> Generator[object, None, None]:
     sample = random_sample(runner.model, runner.signature(options.signature))
-    executable = runner.executable(runner.request(sample, options))
-    while (done := _runs_done.get(executable, 0)) < len(_RUNS):
-        yield PAUSE
-        start = time.monotonic()
-        requests = [runner.request(sample, options, deadline=start + timeout) for _ in range(_RUNS[done])]
-        yield from runner.start(requests)
-        runner.result(requests[0])
-        is_slow = done > 1 and time.monotonic() - start > _SLOW_SECONDS
-        _runs_done[executable] = max(_runs_done.get(executable, 0), len(_RUNS) if is_slow else done + 1)
+    yield from preparing_for_timing(runner, options, timeout)
+    request = runner.request(sample, options)
+    executable = runner.executable(request)
+    while (done := _runs_done.get(executable, 0)) < len(runs := (*_RUNS, *_larger_runs(executable))):
+        seconds = yield from _trial(runner, executable, request, runs[done], timeout)
+        # The last run of each bucket is a replay.
+        ends_a_bucket = done + 1 >= len(_RUNS) and (done + 1 - len(_RUNS)) % _RUNS_A_BUCKET == 0
+        if ends_a_bucket:
+            is_over = seconds > _LONGEST_BATCH_SECONDS or not _has_room_for_graphs(runner, executable)
+        else:
+            is_over = 1 < done < len(_RUNS) and seconds > _SLOW_SECONDS
+        _runs_done[executable] = max(_runs_done.get(executable, 0), sys.maxsize if is_over else done + 1)
+
+
+def preparing_for_timing(runner: ModelRunner, options: RunOptions, timeout: float) -> Generator[object, None, None]:
+    """Compile and tune the kernels that `auto` will time. It cannot pause, so it would hold the worker for that."""
+    signature, choice = runner.signature(options.signature), options.choice
+    if choice.target != TargetName.AUTO or runner.device.backlog is None:
+        return
+    if _may_loop_on_an_input(runner.model, signature):
+        return
+    sample = random_sample(runner.model, signature)
+    try:
+        request = runner.request(sample, options)
+        on_torch = choice._replace(target=TargetName.TORCH)
+        executable = runner.assemble(signature, on_torch, request.precision, lambda: sample, strict=False)
+        for rows in 1, BATCH_ROWS:
+            yield from _trial(runner, executable, request, rows, timeout)
+    except _UNSUITED as error:
+        log.info("No kernels are compiled ahead of timing %r, as random inputs failed: %s", signature.key, error)
+
+
+def _larger_runs(executable: Executable) -> list[int]:
+    """The runs that tune, capture and replay each batch bucket past the first. Only a GPU has any."""
+    segments = [segment for segment in _torch_segments(executable) if segment.device.graph_api]
+    most = max((tiers.max_rows for segment in segments for tiers in segment.tiers.values()), default=1)
+    return [1 << power for power in range(1, most.bit_length()) for _ in range(_RUNS_A_BUCKET)]
+
+
+def _torch_segments(executable: Executable) -> Sequence[TorchSegment]:
+    return [segment for segment in executable.segments if isinstance(segment, TorchSegment)]
+
+
+def _has_room_for_graphs(runner: ModelRunner, executable: Executable) -> bool:
+    """Whether another bucket can be captured without evicting a graph, or a model."""
+    graphs = runner.device.graphs
+    fits = len(graphs.entries) + len(_torch_segments(executable)) <= graphs.capacity
+    return fits and runner.device.pinned_bytes <= _PINNED_SHARE * runner.limits.worker_memory_bytes
+
+
+def _trial(
+    runner: ModelRunner, executable: Executable, request: Request, count: int, timeout: float
+) -> Generator[object, None, float]:
+    """Run so many copies of the request's row, until their kernels are prepared. Returns the seconds of that run."""
+    yield PAUSE
+    values, deadline = request.rows[0].values, time.monotonic() + timeout
+    rows = [Row(dict(values), deadline=deadline, is_trial=True) for _ in range(count)]
+    seconds = yield from _timed(executable.run(rows))
+    if rows[0].error:
+        raise rows[0].error
+    if runner.device.backlog:
+        yield from runner.device.backlog.finishing(runner.loaded.weights)
+    return seconds
+
+
+def _timed(work: Work) -> Generator[object, None, float]:
+    """Do the work, and return its seconds without those of its pauses."""
+    seconds, resumed = 0.0, time.monotonic()
+    for pause in work:
+        seconds += time.monotonic() - resumed
+        yield pause
+        resumed = time.monotonic()
+    return seconds + time.monotonic() - resumed

@@ -7,9 +7,12 @@ import torch
 from litesplit.engine.tolerances import FLIPPED_SHARE, QUANTIZED_TOLERANCE
 
 
-def agree(got: Sequence[torch.Tensor], wanted: Sequence[torch.Tensor], tolerance: float) -> bool:
-    """Integers must be equal. Floats may differ by the order of a sum, and NaN matches only NaN."""
-    return all(_agrees(ours, theirs, tolerance) for ours, theirs in zip(got, wanted, strict=True))
+def agree(got: Sequence[torch.Tensor], wanted: Sequence[torch.Tensor], tolerance: float, scale: float = 0) -> bool:
+    """Integers must be equal. Floats may differ by the order of a sum, and NaN matches only NaN.
+
+    The tolerance is a share of a tensor's largest value, or of `scale` if that is larger.
+    """
+    return all(_agrees(ours, theirs, tolerance, scale) for ours, theirs in zip(got, wanted, strict=True))
 
 
 def agree_up_to_rounding(
@@ -32,11 +35,14 @@ def agree_up_to_rounding(
     return all(_agrees(*pair, tolerance) or is_near(*pair) for pair in zip(got, wanted, strict=True))
 
 
-def _agrees(ours: torch.Tensor, theirs: torch.Tensor, tolerance: float) -> bool:
+def largest_finite(tensor: torch.Tensor) -> float:
+    finite = tensor[tensor.isfinite()].abs()
+    return float(finite.max()) if finite.numel() else 0
+
+
+def _agrees(ours: torch.Tensor, theirs: torch.Tensor, tolerance: float, scale: float = 0) -> bool:
     if (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
         return False
     if not (ours.is_floating_point() or ours.is_complex()):
         return torch.equal(ours, theirs)
-    finite = theirs[theirs.isfinite()].abs()
-    scale = float(finite.max()) if finite.numel() else 0
-    return torch.allclose(ours, theirs, rtol=0, atol=tolerance * scale, equal_nan=True)
+    return torch.allclose(ours, theirs, rtol=0, atol=tolerance * max(largest_finite(theirs), scale), equal_nan=True)

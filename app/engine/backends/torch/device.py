@@ -9,6 +9,7 @@ import torch
 
 from litesplit.engine.backends.torch import cuda
 from litesplit.engine.backends.torch.fused import own_kernels
+from litesplit.engine.backends.torch.fused.backlog import Backlog
 from litesplit.engine.backends.torch.tiers.compiling import Compiler
 from litesplit.engine.backends.torch.tiers.cuda_graph import CapturedGraph, GraphApi
 from litesplit.engine.lru import Lru
@@ -33,6 +34,8 @@ class Device:
     compiler: Compiler | None = None
     # None where only torch's kernels run.
     kernels: own_kernels.OwnKernels | None = None
+    # Set where requests do not wait for our own kernels, as someone prepares those between requests.
+    backlog: Backlog | None = None
     # Wraps work that later requests reuse, such as tracing, so that the current request's deadline does not end it.
     preparing: Callable[[], AbstractContextManager[None]] = nullcontext
     # Called on each turn of a loop that the host drives, so that a supervisor can tell a long run from a stuck one.
@@ -115,5 +118,5 @@ def open_device(name: str, kernels: Kernels = Kernels.AUTO, tile_cache: Path | N
         return Device(place, kernels=own)
     graph_api, card = cuda.CudaGraphApi(place), cuda.name(place)
     if own and not own_kernels.is_interpreted():
-        own = own_kernels.OwnKernels(graph_api.seconds, f"{card}, {own_kernels.triton_version()}", tile_cache)
+        own = own_kernels.OwnKernels(graph_api.seconds, own_kernels.conditions_on(card), tile_cache)
     return Device(place, graph_api, graph_api.memory[1] // 16, card, kernels=own)

@@ -71,7 +71,7 @@ class Program:
         )
 
     def run(
-        self, inputs: Sequence[torch.Tensor], rows: int, deadline: float, used: set[Selection]
+        self, inputs: Sequence[torch.Tensor], rows: int, deadline: float, used: set[Selection], is_trial: bool = False
     ) -> Sequence[torch.Tensor]:
         """Inputs and outputs have a leading axis of `rows`. Adds the stages that ran to `used`."""
         live = dict(zip(self.graph.inputs, inputs, strict=True))
@@ -91,8 +91,8 @@ class Program:
             selection = (
                 Selection(trace.selector.torch_stage) if needs_gradients else trace.selector.select(rows, deadline)
             )
+            selection, results = trace.selector.run(selection, rows, list(live.values()), is_trial)
             used.add(selection)
-            results: Sequence[torch.Tensor] = selection.stage.mapped(rows, *live.values())
             if faults := trace.recording.faults:
                 *results, flags = results
                 if not flags.is_meta and flags.any():
@@ -102,7 +102,7 @@ class Program:
             live = dict(zip(trace.live, results, strict=True))
             host_values = {tensor: _common_value(live.pop(tensor)) for tensor in trace.host_reads}
             if trace.host_kernel:
-                self._run_on_host(trace, live, rows, partial(self._call, deadline, used))
+                self._run_on_host(trace, live, rows, partial(self._call, deadline, used, is_trial))
             trace = self._next_trace(trace, trace.resume_at + bool(trace.host_kernel), live, host_values)
 
     def _run_on_host(self, trace: Trace, live: Live, rows: int, call: Kernel) -> None:
@@ -119,12 +119,13 @@ class Program:
         live.update((tensor, output[None]) for tensor, output in zip(node.outputs, outputs, strict=True))
 
     def _call(
-        self, deadline: float, used: set[Selection], subgraph: int, inputs: Sequence[torch.Tensor]
+        self, deadline: float, used: set[Selection], is_trial: bool, subgraph: int, inputs: Sequence[torch.Tensor]
     ) -> list[torch.Tensor]:
         if subgraph not in self.callees:
             graph = self.model.graphs[subgraph]
             self.callees[subgraph] = Program(self.model, graph, self.precision, self.device, self.weights, self.callees)
-        return [output[0] for output in self.callees[subgraph].run([x[None] for x in inputs], 1, deadline, used)]
+        outputs = self.callees[subgraph].run([x[None] for x in inputs], 1, deadline, used, is_trial)
+        return [output[0] for output in outputs]
 
     def _next_trace(self, previous: Trace | None, start: int, live: Live, host_values: Live) -> Trace:
         values = tuple((x.shape, _bytes_of(x)) for x in host_values.values())

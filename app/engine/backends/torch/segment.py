@@ -3,7 +3,7 @@
 import logging
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack
 from copy import copy
 from dataclasses import replace
 from functools import cached_property, partial
@@ -99,8 +99,16 @@ class TorchSegment:
 
     def _run_same_shape(self, shapes: tuple[Shape, ...], waiting: deque[Row]) -> Work:
         """Runs some or all rows whose inputs have those shapes, and takes each off `waiting` as it gets its results."""
+        trace = self._first_trace(shapes, waiting[0])
+        tiers = self.tiers[trace]
+        # A GPU takes all chunks at once.
+        rows = list(waiting if self.device.graph_api else islice(waiting, tiers.max_rows))
+        chunks = [rows[start : start + tiers.max_rows] for start in range(0, len(rows), tiers.max_rows)]
+        if trace.resume_at is None:
+            for size in dict.fromkeys(map(len, chunks)) if trace.selector.planned else ():
+                yield from trace.selector.preparing(size, min(row.deadline for row in rows), rows[0].is_trial)
         with self.device.computing(self.precision):
-            collect_last, diverging = self._launch(shapes, waiting)
+            collect_last, diverging = self._launch(trace, chunks, waiting)
         if collect_last:
             if self.device.graph_api:
                 yield None
@@ -112,23 +120,26 @@ class TorchSegment:
         if waiting:
             yield PAUSE
 
-    def _launch(
-        self, shapes: tuple[Shape, ...], waiting: deque[Row]
-    ) -> tuple[Callable[[], None] | None, Sequence[Row]]:
-        """Launch the next chunk of rows, or on a GPU all chunks.
-
-        Returns a function that waits for the last chunk, if that is still in flight, and the rows that must run singly.
-        """
-        place = self.device.torch_device
-        with nullcontext() if shapes in self.program.traces.entries else self.device.preparing():
+    def _first_trace(self, shapes: tuple[Shape, ...], row: Row) -> Trace:
+        """The trace for inputs like the row's, which also gets its tiers."""
+        with ExitStack() as tracing:
+            if shapes not in self.program.traces.entries:
+                tracing.enter_context(self.device.computing(self.precision))
+                tracing.enter_context(self.device.preparing())
             trace = self.program.first_trace(
-                shapes, lambda: [x[0] for x in stacked(self._columns([waiting[0]]), place)]
+                shapes, lambda: [x[0] for x in stacked(self._columns([row]), self.device.torch_device)]
             )
         if trace not in self.tiers:
             self.tiers[trace] = TieredTrace(trace.selector, self.device, self.precision, self.is_quantized)
-        tiers = self.tiers[trace]
-        rows = list(waiting if self.device.graph_api else islice(waiting, tiers.max_rows))
-        chunks = [rows[start : start + tiers.max_rows] for start in range(0, len(rows), tiers.max_rows)]
+        return trace
+
+    def _launch(
+        self, trace: Trace, chunks: Sequence[list[Row]], waiting: deque[Row]
+    ) -> tuple[Callable[[], None] | None, Sequence[Row]]:
+        """Launch the chunks of rows, or only the first if the trace needs the host.
+
+        Returns a function that waits for the last chunk, if that is still in flight, and the rows that must run singly.
+        """
         if trace.resume_at is not None:
             try:
                 self._run_with_host(chunks[0], waiting)
@@ -138,8 +149,7 @@ class TorchSegment:
         # Each chunk is launched before the one ahead of it is collected, so that copying overlaps computing.
         in_flight: deque[tuple[list[Row], Launched]] = deque()
         for chunk in chunks:
-            deadline = min(row.deadline for row in chunk)
-            in_flight.append((chunk, tiers.launch(self._columns(chunk), len(chunk), deadline)))
+            in_flight.append((chunk, self.tiers[trace].launch(self._columns(chunk), len(chunk), chunk[0].is_trial)))
             if len(in_flight) > 1:
                 self._collect(trace, *in_flight.popleft(), waiting)
         return partial(self._collect, trace, *in_flight.pop(), waiting), ()
@@ -193,7 +203,7 @@ class TorchSegment:
         used: set[Selection] = set()
         try:
             inputs = stacked(self._columns(rows), self.device.torch_device)
-            results = self.program.run(inputs, len(rows), max(row.deadline for row in rows), used)
+            results = self.program.run(inputs, len(rows), max(row.deadline for row in rows), used, rows[0].is_trial)
             self._deliver(
                 rows, [result.cpu() for result in results], self._partition_run("eager", len(rows), used), waiting
             )

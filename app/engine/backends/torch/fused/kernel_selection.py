@@ -10,29 +10,29 @@ from typing import NamedTuple
 
 import torch
 
-from litesplit.engine.backends.torch.agreement import agree
+from litesplit.engine.backends.batch_row import PAUSE, WAIT, Work, complete
 from litesplit.engine.backends.torch.device import Device
+from litesplit.engine.backends.torch.fused.backlog import POLL_SECONDS
+from litesplit.engine.backends.torch.fused.checking import KernelChecker, Tensors
 from litesplit.engine.backends.torch.fused.launch_planning import PlannedLaunch, plan_launches
 from litesplit.engine.backends.torch.fused.own_kernels import OwnKernels
 from litesplit.engine.backends.torch.tracing.recording import Recording
-from litesplit.engine.backends.torch.tracing.stage import Spec, Stage, bucket_for
+from litesplit.engine.backends.torch.tracing.stage import Stage, bucket_for
 from litesplit.engine.kernels.launch import MAX_ELEMENTS
 from litesplit.engine.kernels.spec import Tile
 from litesplit.engine.precision import Precision
-from litesplit.engine.tolerances import TOLERANCES
 
 log = logging.getLogger(__name__)
 _COMPILED_TOGETHER = 8
-# The batch size of a check. A larger batch would cost the torch steps gigabytes.
-_CHECKED_ROWS = 2
 _PENDING = "Some of litesplit's own kernels are not compiled yet, so torch computed their nodes."
+ChosenTiles = tuple[tuple[PlannedLaunch, Tile], ...]
 
 
 class Selection(NamedTuple):
     stage: Stage
     # Why nodes that have a kernel of ours are left to torch.
     note: str | None = None
-    # False while kernels are still to be tried.
+    # False while it stands in for a stage that is still to be prepared.
     is_final: bool = True
 
 
@@ -41,11 +41,17 @@ class KernelSelector:
         """`runs_to_wait` delays compiling, which is for one shape only, in case that shape does not come back."""
         self.recording, self.device, self.precision, self.runs_to_wait = recording, device, precision, runs_to_wait
         self.planned = plan_launches(recording)
+        self.checker = KernelChecker(recording, device, precision)
         self.dropped: dict[PlannedLaunch, str] = {}
-        self._matched: set[tuple[PlannedLaunch, Tile, int]] = set()
         # By bucket.
         self.tiles: defaultdict[int, dict[PlannedLaunch, Tile]] = defaultdict(dict)
         self._final: dict[int, Selection] = {}
+        self._compiled: set[tuple[PlannedLaunch, int]] = set()
+        # Buckets that have chosen the same tiles share a stage.
+        self._stages: dict[ChosenTiles, Stage] = {}
+        self._tiles_of: dict[Stage, ChosenTiles] = {}
+        # The stages that have matched the torch steps, each with whether it ran on several rows, and on a trial's.
+        self._matched: set[tuple[Stage, bool, bool]] = set()
 
     @cached_property
     def torch_stage(self) -> Stage:
@@ -61,105 +67,157 @@ class KernelSelector:
     def max_rows(self) -> int:
         return MAX_ELEMENTS // max((planned.elements for planned in self.planned), default=1)
 
+    def example_arguments(self, planned: PlannedLaunch, rows: int) -> list[torch.Tensor]:
+        return self.checker.example_arguments(planned, rows)
+
     def select(self, rows: int, deadline: float = inf) -> Selection:
-        """The stage for that many rows. Spends about half the time to `deadline` on kernels, and resumes next call."""
+        """The stage for that many rows, after `preparing` without its pauses."""
+        complete(self.preparing(rows, deadline))
+        return self.best_so_far(rows)
+
+    def preparing(self, rows: int, deadline: float = inf, is_trial: bool = False) -> Work:
+        """Work that prepares the kernels for that many rows, for at most half the time to `deadline`.
+
+        Where the device has a backlog, a request with a deadline leaves them to that, and waits for nothing.
+        """
+        bucket, backlog = bucket_for(rows), self.device.backlog
+        if self.is_prepared(bucket):
+            return
+        if self.runs_to_wait:
+            self.runs_to_wait -= 1
+            return
+        stop = (time.monotonic() + deadline) / 2
+        # Once one of its partitions has run out of time, a trial keeps the rest for running.
+        if backlog is None or deadline == inf or (is_trial and not backlog.holds(self.recording.weights)):
+            while not self.is_prepared(bucket) and time.monotonic() < stop:
+                yield PAUSE if self.advance(bucket, POLL_SECONDS) else WAIT
+        if backlog is not None and not self.is_prepared(bucket):
+            backlog.add(self, bucket)
+
+    def is_prepared(self, bucket: int) -> bool:
+        return len(self.tiles.get(bucket, ())) + len(self.dropped) == len(self.planned)
+
+    def best_so_far(self, rows: int) -> Selection:
+        """The stage for that many rows if it is prepared, or else the nearest bucket's, or else the torch steps."""
         if not self.planned:
             return Selection(self.torch_stage)
         if (bucket := bucket_for(rows)) in self._final:
             return self._final[bucket]
-        tiles, stop = self.tiles[bucket], (time.monotonic() + deadline) / 2
-        self.runs_to_wait -= 1
-        while (waiting := self._pending(bucket)) and self.runs_to_wait < 0 and time.monotonic() < stop:
-            with self.device.preparing():
-                self._tune_and_check(waiting[:_COMPILED_TOGETHER], bucket)
-        stage = self.recording.stage((planned.step(tile) for planned, tile in tiles.items()), not waiting).load()
-        notes = [note for planned, note in self.dropped.items() if planned not in tiles][:1] + [_PENDING] * bool(
-            waiting
-        )
-        selection = Selection(stage, " ".join(notes) or None, not waiting)
-        if selection.is_final:
-            self._final[bucket] = selection
-        return selection
+        if self.is_prepared(bucket):
+            self._final[bucket] = Selection(self._stage(bucket), self._note)
+            return self._final[bucket]
+        # A binary takes any number of rows, so another bucket's tiles are as right as this one's.
+        if prepared := [other for other in self.tiles if self.is_prepared(other)]:
+            nearest = min(prepared, key=lambda other: abs(other.bit_length() - bucket.bit_length()))
+            return Selection(self._stage(nearest), self._note, is_final=False)
+        return Selection(self.checker.torch_stage, " ".join(filter(None, (self._note, _PENDING))), is_final=False)
 
-    def _pending(self, bucket: int) -> list[PlannedLaunch]:
-        return [
-            planned for planned in self.planned if planned not in self.tiles[bucket] and planned not in self.dropped
-        ]
+    @property
+    def _note(self) -> str | None:
+        return next(iter(self.dropped.values()), None)
 
-    def _tune_and_check(self, launches: Sequence[PlannedLaunch], bucket: int) -> None:
-        kernels = self.device.kernels
+    def _stage(self, bucket: int) -> Stage:
+        if (tiles := tuple(self.tiles.get(bucket, {}).items())) not in self._stages:
+            stage = self.recording.stage(planned.step(tile) for planned, tile in tiles).load()
+            self._stages[tiles], self._tiles_of[stage] = stage, tiles
+        return self._stages[tiles]
+
+    def needs_check(self, selection: Selection, rows: int, is_trial: bool) -> bool:
+        """Whether the stage has yet to match the torch steps on such a batch. A trial does not vouch for a request."""
+        return bool(selection.stage.fused) and (selection.stage, rows > 1, is_trial) not in self._matched
+
+    def run(self, selection: Selection, rows: int, inputs: Tensors, is_trial: bool) -> tuple[Selection, Tensors]:
+        """Run eagerly, and return what gave the results. That is torch, if the stage fails its first check."""
+        stage, checker = selection.stage, self.checker
+        if not (selection.is_final or stage.fused):
+            return selection, checker.run_within_memory(stage, rows, inputs)
+        results = stage.mapped(rows, *inputs)
+        if not self.needs_check(selection, rows, is_trial):
+            return selection, results
+        with self.device.preparing():
+            culprits = checker.culprits(dict(self._tiles_of[stage]), rows, inputs, results)
+        if not culprits:
+            self._matched |= {(stage, rows > 1, is_trial), (stage, rows > 1, True)}
+            return selection, results
+        self._drop(culprits, "gave other results on a request")
+        torch_steps = Selection(checker.torch_stage, self.dropped[culprits[0]], is_final=False)
+        return self.run(torch_steps, rows, inputs, is_trial)
+
+    def advance(self, bucket: int, seconds: float) -> bool:
+        """Tune and check one more launch, or return False if its binaries are not ready within so many seconds."""
+        kernels, tiles = self.device.kernels, self.tiles[bucket]
         assert kernels
-        is_compiled = False
-        for planned in launches:
-            try:
-                if not is_compiled:
-                    kernels.compile((each.launch for each in launches), bucket)
-                    is_compiled = True
-                tile = self._fastest_tile(kernels, planned, bucket)
-                problem = None if self._matches(planned, tile, min(bucket, _CHECKED_ROWS)) else "gave other results"
-            except (torch.OutOfMemoryError, MemoryError):
-                raise
-            except Exception as error:
-                self.device.check_health()
-                problem = f"failed ({_cause(error)})"
-            if problem:
-                kernels.dropped += 1
-                self.dropped[planned] = f"litesplit's own kernel for {planned} {problem}, so torch computes that."
-                log.warning("%s", self.dropped[planned])
-            else:
-                self.tiles[bucket][planned] = tile
-
-    def _fastest_tile(self, kernels: OwnKernels, planned: PlannedLaunch, bucket: int) -> Tile:
-        launch, tiles, timer = planned.launch, kernels.candidates(planned.launch, bucket), kernels.timer
-        if len(tiles) == 1 or not timer:
-            return tiles[0]
-        tensors = self.example_arguments(planned, bucket)
-        best = min(tiles, key=lambda tile: timer(partial(launch.run, tile, bucket, tensors)))
-        kernels.save_tile(launch, bucket, best)
-        return best
-
-    def example_arguments(self, planned: PlannedLaunch, rows: int) -> list[torch.Tensor]:
-        return self._arguments(planned, self._random_inputs(planned, 1), rows)
-
-    def _matches(self, planned: PlannedLaunch, tile: Tile, rows: int) -> bool:
-        """Whether the launch agrees with its torch steps on random inputs, which cover more than a request might."""
-        if (planned, tile, rows) not in self._matched:
-            inputs = self._random_inputs(planned, rows)
-            wanted = self.recording.part(list(inputs), planned.result).mapped(rows, *inputs.values())
-            got = planned.launch.run(tile, rows, self._arguments(planned, inputs, rows))
-            if not agree([got], wanted, TOLERANCES[self.precision].recompiled):
-                return False
-            self._matched.add((planned, tile, rows))
+        pending = [planned for planned in self.planned if planned not in tiles and planned not in self.dropped]
+        if not pending:
+            return True
+        self.device.progress()
+        try:
+            with self.device.computing(self.precision):
+                if not self._compile(kernels, pending[:_COMPILED_TOGETHER], bucket, seconds):
+                    return False
+                with self.device.preparing():
+                    problem = self._tune_and_check(kernels, pending[0], bucket)
+        except (torch.OutOfMemoryError, MemoryError):
+            raise
+        except Exception as error:
+            self.device.check_health()
+            problem = f"failed ({_cause(error)})"
+        if problem:
+            self._drop(pending[:1], problem)
         return True
 
-    def _random_inputs(self, planned: PlannedLaunch, rows: int) -> dict[int, torch.Tensor]:
-        recording, generator = self.recording, torch.Generator().manual_seed(0)
-        is_exact = not planned.launch.dtype.is_floating_point
-        return {
-            slot: _random(recording.spec(slot), rows, generator, is_exact).to(self.device.torch_device)
-            for slot in planned.reads
-            if slot not in recording.constants
-        }
+    def _compile(self, kernels: OwnKernels, launches: Sequence[PlannedLaunch], bucket: int, seconds: float) -> bool:
+        """Have the launches compiled, and return whether the first is."""
+        if kernels.compiler:
+            return kernels.poll([planned.launch for planned in launches], bucket, seconds)
+        if (launches[0], bucket) not in self._compiled:
+            with self.device.preparing():
+                kernels.compile((planned.launch for planned in launches), bucket)
+            self._compiled.update((planned, bucket) for planned in launches)
+        return True
 
-    def _arguments(self, planned: PlannedLaunch, inputs: dict[int, torch.Tensor], rows: int) -> list[torch.Tensor]:
-        weights, constants = self.recording.weights, self.recording.constants
-        return [
-            (
-                inputs[slot].expand(rows, *inputs[slot].shape[1:])
-                if slot in inputs
-                else weights.copy_to_device(constants[slot])
-            ).contiguous()
-            for slot in planned.reads
-        ]
+    def _tune_and_check(self, kernels: OwnKernels, planned: PlannedLaunch, bucket: int) -> str | None:
+        """Give the launch its tile, or return what is wrong with it."""
+        launch, tiles = planned.launch, kernels.candidates(planned.launch, bucket)
+        if blame := kernels.blame(launch, tiles):
+            return blame
+        tile = tiles[0] if len(tiles) == 1 else self._fastest(kernels, planned, tiles, bucket)
 
+        def run(rows: int, tensors: Tensors) -> torch.Tensor:
+            with kernels.trying(launch, tile, self.device.check_health):
+                return launch.run(kernels.tile_to_check(launch, tile, rows), rows, tensors)
 
-def _random(spec: Spec, rows: int, generator: torch.Generator, wide_range: bool) -> torch.Tensor:
-    """A random tensor. Floats that will be quantised need a `wide_range` to reach every code, whatever the scale."""
-    shape = rows, *spec.shape
-    if not spec.dtype.is_floating_point:
-        return torch.randint(-256, 256, shape, generator=generator).to(spec.dtype)
-    exponents = torch.randint(-8, 9, shape, generator=generator) if wide_range else 0
-    return (torch.randn(shape, generator=generator) * 2.0**exponents).to(spec.dtype)
+        if (key := kernels.key(launch, kernels.tile_to_check(launch, tile, 1), self.precision)) not in kernels.matched:
+            if not self.checker.launch_matches(planned, run):
+                return "gave other results"
+            kernels.matched.add(key)
+        self.tiles[bucket][planned] = tile
+        return None
+
+    def _fastest(self, kernels: OwnKernels, planned: PlannedLaunch, tiles: Sequence[Tile], bucket: int) -> Tile:
+        if not (timer := kernels.timer):
+            return tiles[0]
+        launch, tensors = planned.launch, self.example_arguments(planned, bucket)
+
+        def seconds(tile: Tile) -> float:
+            with kernels.trying(launch, tile, self.device.check_health):
+                return timer(partial(launch.run, tile, bucket, tensors))
+
+        kernels.save_tile(launch, bucket, best := min(tiles, key=seconds))
+        return best
+
+    def _drop(self, launches: Sequence[PlannedLaunch], problem: str) -> None:
+        assert self.device.kernels
+        self.device.kernels.dropped += len(launches)
+        others = f", or one of {len(launches) - 1} more in its partition," if len(launches) > 1 else ""
+        note = f"litesplit's own kernel for {launches[0]}{others} {problem}, so torch computes that."
+        log.warning("%s", note)
+        self.dropped.update(dict.fromkeys(launches, note))
+        for tiles in self.tiles.values():
+            for planned in launches:
+                tiles.pop(planned, None)
+        for stale in self._final, self._stages, self._tiles_of, self._matched:
+            stale.clear()
 
 
 def _cause(error: Exception) -> str:

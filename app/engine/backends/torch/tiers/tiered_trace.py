@@ -5,7 +5,6 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
-from math import inf
 from typing import NamedTuple
 
 import torch
@@ -53,6 +52,8 @@ class TieredTrace:
         fitting = min(device.batch_bytes // max(row_bytes, 1), selector.max_rows, MAX_ROWS)
         self.max_rows = self._estimated_rows = max(2, bucket_for(fitting + 1) // 2)
         self._runs_since_shrinking = 0
+        # By bucket, the stage that its tiers were made from.
+        self.stages: dict[int, Stage] = {}
         # By bucket. None where compiling failed.
         self.compiled: dict[int, Function | None] = {}
         self.compiling: dict[int, tuple[compiling.CompileJob, list[torch.Tensor]]] = {}
@@ -64,16 +65,19 @@ class TieredTrace:
         """Halve the batch limit, after memory ran out at `rows`."""
         self.max_rows, self._runs_since_shrinking = max(bucket_for(rows) // 2, 1), 0
 
-    def launch(self, columns: Columns, count: int, deadline: float = inf) -> Launched:
-        """Start on `count` rows of each input."""
+    def launch(self, columns: Columns, count: int, is_trial: bool = False) -> Launched:
+        """Start on `count` rows of each input, with the kernels that the selector has prepared so far."""
         self._runs_since_shrinking += 1
         if self._runs_since_shrinking > RUNS_BEFORE_GROWING:
             self.max_rows, self._runs_since_shrinking = min(2 * self.max_rows, self._estimated_rows), 0
         bucket, device = bucket_for(count), self.device
-        # Kernels are compiled and tuned here, and so never inside a capture.
-        selection = self.selector.select(count, deadline)
+        selection = self.selector.best_so_far(count)
         stage, key = selection.stage, (self.token, bucket)
+        if self.stages.get(bucket) is not stage:
+            self._start_over(bucket, stage)
         self.runs[bucket] += selection.is_final
+        if self.selector.needs_check(selection, count, is_trial):
+            return self._run_eagerly(selection, columns, count, is_trial)
         is_hot = len(stage) and (key in device.graphs.entries or self.runs[bucket] >= RUNS_BEFORE_CAPTURE)
         if is_hot and device.compiler and bucket not in self.compiled:
             self._advance_compiling(device.compiler, stage, bucket, columns)
@@ -86,8 +90,19 @@ class TieredTrace:
         if compiled:
             padded = compiled(*self._padded_inputs(columns, bucket))
             return Launched("compiled", selection, lambda: [result[:count].cpu() for result in padded])
-        results = stage.mapped(count, *stacked(columns, device.torch_device))
+        return self._run_eagerly(selection, columns, count, is_trial)
+
+    def _run_eagerly(self, selection: Selection, columns: Columns, count: int, is_trial: bool) -> Launched:
+        selection, results = self.selector.run(selection, count, stacked(columns, self.device.torch_device), is_trial)
         return Launched("eager", selection, lambda: [result.cpu() for result in results])
+
+    def _start_over(self, bucket: int, stage: Stage) -> None:
+        """Forget the tiers of the bucket's last stage, which may hold a kernel that has since been dropped."""
+        self.stages[bucket] = stage
+        self.runs[bucket] = 0
+        self.compiled.pop(bucket, None)
+        self.compiling.pop(bucket, None)
+        self.device.graphs.entries.pop((self.token, bucket), None)
 
     def _padded_inputs(self, columns: Columns, bucket: int) -> list[torch.Tensor]:
         """The inputs, padded to the bucket and contiguous, since compiled code does not check strides."""

@@ -84,9 +84,9 @@ def _main(threads: int) -> None:
     with ThreadPoolExecutor(threads) as pool, triton.AsyncCompileMode(pool):
         for launch, tile, card.architecture in jobs:
             kernels.append(launch.compile(tile))
-    pickle.dump(
-        [_inspected(kernel.result() if hasattr(kernel, "result") else kernel) for kernel in kernels], sys.stdout.buffer
-    )
+    with ThreadPoolExecutor(threads) as pool:
+        done = [kernel.result() if hasattr(kernel, "result") else kernel for kernel in kernels]
+        pickle.dump(list(pool.map(_inspected, done)), sys.stdout.buffer)
 
 
 if __name__ == "__main__":

@@ -11,6 +11,8 @@ from dataclasses import dataclass
 from functools import cache
 from itertools import takewhile, zip_longest
 
+import numpy as np
+
 _LINE = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(?:@(\S+)\s+)?([A-Z0-9_.a-z]+)\s*([^;]*);")
 _REGISTER = re.compile(r"U?[RP]\d+")
 _PREDICATE = re.compile(r"U?P(\d+|T)")
@@ -41,6 +43,10 @@ def parse(sass: str) -> list[Instruction]:
     for _, guard, opcode, operands in _LINE.findall(sass):
         name, *modifiers = opcode.split(".")
         fields = tuple(field.strip().removesuffix(".reuse") for field in operands.split(","))
+        if name == "HFMA2" and fields[1:3] == ("-RZ", "RZ") and not _REGISTER.search(fields[3]):
+            # The assembler also sets a register to a constant in this way, given as two halves.
+            halves = np.array([fields[4], fields[3]], np.float16)
+            name, fields = "MOV", (fields[0], hex(halves.view(np.uint32).item()))
         code.append(Instruction(guard or "PT", name, tuple(modifiers), fields))
     return code
 

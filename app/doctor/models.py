@@ -4,16 +4,20 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
+from flatbuffers import flexbuffers
 
 from litesplit.engine.graph import Model
 from litesplit.engine.precision import Precision
 from litesplit.engine.tflite.builder import GraphBuilder, affine
+from litesplit.engine.tflite.custom_operators import DETECTION
 from litesplit.engine.tflite.reader import read_model
 from litesplit.engine.tflite.schema import Activation
 from litesplit.engine.tflite.writer import write_model
 
 _CHANNELS = 24
 _IMAGE = 1, 9, 7, _CHANNELS
+# The schema's code for that type.
+_INT32 = 2
 _STRIDES: dict[str, Any] = {"stride_h": 1, "stride_w": 1}
 
 
@@ -123,6 +127,20 @@ def _resizes(net: _Network) -> int:
     )
 
 
+def _lookup(net: _Network) -> int:
+    places = net.op("ARG_MAX", net.codes(6, 2, 5), net.constant(2, "int32"), dtype="int32", output_type=_INT32)
+    return net.op("GATHER_ND", net.codes(5, 7, net.kind.channels), places)
+
+
+def _detector(net: _Network) -> int:
+    anchors, outputs = net.constant(net.rng.uniform(0.1, 0.6, (40, 4))), [net.tensor() for _ in range(4)]
+    counts = {"max_detections": 5, "max_classes_per_detection": 1, "num_classes": 2}
+    reals = {"nms_score_threshold": 0.25, "nms_iou_threshold": 0.25} | {f"{axis}_scale": 8.0 for axis in "yxhw"}
+    inputs = net.input((1, 40, 4)), net.input((1, 40, 3)), anchors
+    net.node(DETECTION, inputs, outputs, custom_options=bytes(flexbuffers.Dumps(counts | reals)))
+    return outputs[0]
+
+
 def _separable(net: _Network) -> int:
     x, bias = net.input(_IMAGE), net.floats(_CHANNELS)
     y = net.op("DEPTHWISE_CONV_2D", x, net.floats(1, 3, 3, _CHANNELS), bias, depth_multiplier=1, **_STRIDES)
@@ -167,6 +185,8 @@ SAMPLES = {
     "8-bit elementwise": Sample(_elementwise, kinds=_CODES),
     "8-bit pooling and mean": Sample(_pools, kinds=_CODES),
     "8-bit resize and concatenation": Sample(_resizes, kinds=_CODES),
+    "8-bit argmax and gather": Sample(_lookup, kinds=_CODES),
+    "suppression of boxes": Sample(_detector, tolerance=1e-5),
     "float32 depthwise and pointwise": FLOAT,
     "TF32 depthwise and pointwise": Sample(_separable, Precision.FAST, 5e-3),
     "fp16 depthwise and pointwise": Sample(_separable, Precision.FP16, 5e-3),

@@ -6,12 +6,16 @@ import numpy as np
 import pytest
 import torch
 
+from litesplit.doctor.models import SAMPLES
 from litesplit.engine.backends.batch_row import complete
 from litesplit.engine.backends.torch.fused.checking import KernelChecker
-from litesplit.engine.backends.torch.fused.patterns import PATTERNS
+from litesplit.engine.backends.torch.fused.patterns import PATTERNS, patterns
 from litesplit.engine.backends.torch.tiers.tiered_trace import RUNS_BEFORE_CAPTURE
+from litesplit.engine.backends.torch.tracing.stage import Spec
+from litesplit.engine.kernels.boxes import Suppress
 from litesplit.engine.kernels.launch import Launch
 from litesplit.engine.kernels.windows import Depthwise, FloatDepthwise
+from litesplit.engine.measuring import random_sample
 from litesplit.engine.precision import Precision
 from tests.engine.cases.layers import sliding
 from tests.engine.harness import Engine, assert_same, oracle_for
@@ -75,6 +79,25 @@ def test_floats_are_checked_on_the_same_patterns(holds, interpreter, monkeypatch
     case = of_graph(float_depthwise, 1, 1)
     plant(monkeypatch, in_a_row(holds))
     assert "gave other results, so" in Engine(case.content, interpreter).rows(case.samples[:1])[0].ran[0].note
+
+
+def test_a_wrong_index_among_floats_is_found_under_fast_too(interpreter, monkeypatch):
+    def run(launch, *args):
+        result = RUN(launch, *args)
+        if isinstance(launch.kernel, Suppress):
+            result[:, launch.kernel.rounds] += 1
+        return result
+
+    monkeypatch.setattr(Launch, "run", run)
+    model = SAMPLES["suppression of boxes"].model()
+    engine = Engine(model.source, interpreter, precision=Precision.FAST)
+    assert "gave other results, so" in engine.rows([random_sample(model, engine.signature)])[0].ran[0].note
+
+
+def test_wide_integers_reach_both_ends_and_the_small_indices():
+    (rows,) = patterns([Spec((400,), torch.int32)])
+    assert (rows.min(), rows.max()) == (-256, 255)
+    assert ((rows[0] >= 0) & (rows[0] < 8)).sum() > 40
 
 
 def test_a_binary_is_checked_once_for_all_batch_sizes_and_models(interpreter, monkeypatch):

@@ -54,7 +54,7 @@ class KernelChecker:
         for start, stop in (0, 1), *((start, min(start + most, PATTERNS)) for start in range(1, PATTERNS, most)):
             got.append(run(stop - start, self._arguments(planned, {slot: x[start:stop] for slot, x in inputs.items()})))
         # All rows share one scale, since a float sum over a constant row may cancel down to its rounding error.
-        return agree([torch.cat(got)], wanted, TOLERANCES[self.precision].recompiled)
+        return agree([torch.cat(got)], wanted, self._tolerance(planned))
 
     def culprits(self, tiles: Tiles, rows: int, inputs: Tensors, results: Tensors) -> list[PlannedLaunch]:
         """The launches to drop, given the results of their stage. That is all of them, if none alone is wrong."""
@@ -71,6 +71,11 @@ class KernelChecker:
         wanted = self._stage(self._steps_that_round_alike(tiles), self.recording.results).mapped(rows, *inputs)
         return [] if agree(results, wanted, tolerance) else list(tiles)
 
+    def _tolerance(self, planned: PlannedLaunch) -> float:
+        """An exact kernel with no epilogue rounds nothing under any precision, and its floats may hold indices."""
+        is_exact = planned.launch.kernel.is_exact and not planned.launch.steps
+        return TOLERANCES[Precision.EXACT if is_exact else self.precision].recompiled
+
     def _wrong_launches(self, tiles: Tiles, rows: int, inputs: Tensors) -> list[PlannedLaunch]:
         """The launches that differ from their torch steps on the very tensors that they read in the stage."""
         slots = list({slot for planned in tiles for slot in (*self._inputs_of(planned), planned.result)})
@@ -86,7 +91,7 @@ class KernelChecker:
                 continue
             # A sum's rounding error goes with its terms, which on a request may be far larger than the result.
             scale = max(map(largest_finite, floats), default=0)
-            if not agree([seen[planned.result]], [wanted], TOLERANCES[self.precision].recompiled, scale):
+            if not agree([seen[planned.result]], [wanted], self._tolerance(planned), scale):
                 wrong.append(planned)
         return wrong
 

@@ -53,7 +53,11 @@ def _random_rows(spec: Spec, generator: torch.Generator, will_be_quantized: bool
     lowest, highest = _ends(spec.dtype, will_be_quantized)
     quarter = (highest - lowest) // 4
     spans = (lowest, highest), (lowest, lowest + quarter), (highest - quarter, highest)
-    return [integers(*span, spec.dtype) for span in spans]
+    whole, bottom, top = (integers(*span, spec.dtype) for span in spans)
+    if spec.dtype.itemsize > 1:
+        # Many must be small, or few would be valid as indices.
+        whole >>= integers(0, highest.bit_length(), spec.dtype)
+    return [whole, bottom, top]
 
 
 def _border(shape: Sequence[int]) -> torch.Tensor:

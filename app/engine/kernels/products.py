@@ -70,9 +70,17 @@ class Convolution(_Product):
         return block_for(self.depth, 32, 128 if self.load_width == 16 else 64 if self.load_width >= 4 else 32)
 
     def tiles(self) -> list[Tile]:
-        n, k = block_for(self.channels, 16, 128), self._step
+        k = self._step
         stages = min(self.stored_depth // k, 3)
-        return [Tile(32, min(n, 32), k, 2, stages), Tile(128, n, k, 8 if n > 64 or self.load_width < 4 else 4, stages)]
+        large = (Tile(128, n, k, 8 if n > 64 or self.load_width < 4 else 4, stages) for n in (16, 32, 64, 128))
+        return [Tile(32, block_for(self.channels, 16, 32), k, 2, stages), min(large, key=self.instructions)]
+
+    def instructions(self, tile: Tile) -> float:
+        """An estimate for one sample, fitted to counts. Tensor cores multiply 32 pairs in an instruction's time."""
+        setting_up = 200 * 32 * tile.warps / tile.m
+        loads = self.stored_depth / self.load_width * (25 if self.window else 6)
+        results = tile.n * (self.stored_depth / 32 + 5 + 6 / alignment(self.channels))
+        return self.positions * blocks(self.channels, tile.n) * (setting_up + loads + results)
 
     def interpreted_tile(self, rows: int) -> Tile:
         return self.largest_interpreted_tile(rows, block_for(self.channels, 1, 256), self._step)

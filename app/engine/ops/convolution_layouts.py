@@ -14,7 +14,7 @@ from torch.nn.functional import pad
 
 from litesplit.engine.dtypes import Shape
 from litesplit.engine.kernels.products import Convolution, Interleaving
-from litesplit.engine.kernels.spec import Sliding, alignment, blocks
+from litesplit.engine.kernels.spec import Sliding, blocks
 from litesplit.engine.ops.common import Window
 from litesplit.engine.ops.layers import Layer, Product
 from litesplit.engine.ops.offers import sliding
@@ -62,15 +62,7 @@ class ConvolutionLayout:
 
 
 def cheapest_layout(product: Product, output: Shape) -> ConvolutionLayout:
-    return min(_layouts(product, output), key=lambda layout: _instructions(layout.spec))
-
-
-def _instructions(spec: Convolution) -> float:
-    """A rough count for one sample, in which tensor cores multiply 32 pairs in the time of one instruction."""
-    width = spec.tiles()[-1].n
-    loads = spec.depth / spec.load_width * (10 if spec.window else 4)
-    results = width * (spec.stored_depth / 32 + 5 + 4 / alignment(spec.channels))
-    return spec.positions * blocks(spec.channels, width) * (100 + loads + results)
+    return min(_layouts(product, output), key=lambda layout: layout.spec.instructions(layout.spec.tiles()[-1]))
 
 
 def _layouts(product: Product, output: Shape) -> Iterator[ConvolutionLayout]:

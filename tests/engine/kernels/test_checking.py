@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 
+import litesplit
 from litesplit.doctor.models import SAMPLES
 from litesplit.engine.backends.batch_row import complete
 from litesplit.engine.backends.torch.fused.checking import KernelChecker
@@ -180,6 +181,14 @@ def test_rounding_that_moves_codes_and_indices_drops_nothing(special, interprete
     x.flat[0] = special
     ran = Engine(case.content, interpreter).rows(case.samples)[0].ran[0]
     assert (ran.fused_nodes, ran.note, searches) == (3, None, [1])
+
+
+def test_a_caller_s_own_vmap_passes_through_a_stage_that_is_still_to_be_checked(card):
+    model = litesplit.load(BLOCK.content, "torch", device="cpu", kernels="triton", strict=True)
+    codes = torch.stack([torch.from_numpy(x) for sample in BLOCK.samples for x in sample.values()])
+    (batched,) = model.run(codes).values()
+    (mapped,) = torch.vmap(model.module())(codes).values()
+    assert torch.equal(mapped, batched)
 
 
 def test_a_large_batch_is_checked_in_the_memory_of_a_small_one(interpreter):

@@ -9,6 +9,7 @@ from math import inf
 from typing import NamedTuple
 
 import torch
+from torch._C._functorch import is_functorch_wrapped_tensor
 
 from litesplit.engine.backends.batch_row import PAUSE, WAIT, Work, complete
 from litesplit.engine.backends.torch.device import Device
@@ -132,7 +133,8 @@ class KernelSelector:
         if not (selection.is_final or stage.fused):
             return selection, checker.run_within_memory(stage, rows, inputs)
         results = stage.mapped(rows, *inputs)
-        if not self.needs_check(selection, rows, is_trial):
+        # Within a caller's own `vmap` no value can be read, so the check is left to a later run.
+        if not self.needs_check(selection, rows, is_trial) or any(map(is_functorch_wrapped_tensor, inputs)):
             return selection, results
         with self.device.preparing():
             culprits = checker.culprits(dict(self._tiles_of[stage]), rows, inputs, results)

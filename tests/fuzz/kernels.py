@@ -35,6 +35,10 @@ def random_case(seed):
     if rng.random() < 0.5:
         # Only such sizes are loaded several bytes at a time.
         depth, channels = (size + -size % 8 for size in (depth, channels))
+    if rng.random() < 0.4:
+        # Such convolutions take several pixels at once, and such depthwise layers take words.
+        sizes[1], groups = sizes[1] + -sizes[1] % 16, 1
+        depth = 4 * up_to(9) if seed % KINDS_OF_LAYER == 2 else up_to(6)
     x, how = (batch, *sizes, depth), {"fused_activation_function": int(rng.integers(4))}
     match seed % KINDS_OF_LAYER:
         case 0 | 1:

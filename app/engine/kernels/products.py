@@ -148,4 +148,8 @@ class Pointwise(_Product):
         n, k = block_for(self.channels, 16, 64), block_for(self.depth, 16, 16 if is_plain else 32)
         stages = min(blocks(self.depth, k), 3)
         deep = block_for(self.depth, 16, 32 if is_plain else 64)
-        return [Tile(16, min(n, 32), deep, 4, stages), Tile(64, n, k, 4, stages), Tile(128, n, k, 8, stages)]
+        return [
+            Tile(16, min(n, 32), deep, 4, stages),
+            Tile(64, n, k, 4, stages),
+            Tile(128, n, k, 8 if n > 32 else 4, stages),
+        ]

@@ -1,12 +1,14 @@
 """Specs of the kernels that compute each channel of a pixel from the same channel of the pixels near it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from litesplit.engine.kernels.products import PackedWeights
 from litesplit.engine.kernels.spec import KernelSpec, Requantization, Sliding, Tile, block_for, blocks, power_of_two
 
 ResizeMethod = Literal["nearest", "in_floats", "in_1024ths"]
+# More taps unroll into more loads than there are registers for.
+_MAX_UNROLLED_TAPS = 9
 # A packed depthwise kernel is unrolled over its taps, and over as many pixels as make this many taps.
 MAX_PACKED_TAPS = 25
 _PACKED_PRODUCTS = 75
@@ -14,6 +16,15 @@ _PACKED_PRODUCTS = 75
 
 @dataclass(frozen=True, slots=True)
 class _Windowed(KernelSpec):
+    window: Sliding
+    # The turns of the loops down and across the window that are unrolled.
+    unrolled: tuple[int, int] = field(init=False)
+
+    def __post_init__(self) -> None:
+        across = self.window.taps_across if self.window.taps_across <= _MAX_UNROLLED_TAPS else 1
+        down = self.window.taps_down if self.window.taps <= _MAX_UNROLLED_TAPS else 1
+        object.__setattr__(self, "unrolled", (down, across))
+
     def tiles(self) -> list[Tile]:
         """A wide tile reads whole sectors of memory, and a narrow one wastes no lanes."""
         shapes = (512, min(power_of_two(self.channels), 64)), (2048, block_for(self.channels, 1, 64))
@@ -25,7 +36,6 @@ class Depthwise(_Windowed):
     """Takes 8-bit codes, int32 weights [tap, channel] less their zero point, int32 biases and the multipliers."""
 
     function = "windows", "depthwise"
-    window: Sliding
     input_zero: int
     requantization: Requantization
 
@@ -60,14 +70,12 @@ class FloatDepthwise(_Windowed):
 
     function = "windows", "float_depthwise"
     is_exact = False
-    window: Sliding
     packing: PackedWeights | None
 
 
 @dataclass(frozen=True, slots=True)
 class Pool(_Windowed):
     function = "windows", "pool"
-    window: Sliding
     averages: bool
 
 
@@ -76,5 +84,4 @@ class Resize(_Windowed):
     """Takes the input and, for the rows and then the columns, the two neighbours and the weight of the second."""
 
     function = "windows", "resize"
-    window: Sliding
     method: ResizeMethod

@@ -1,6 +1,7 @@
-"""The kernels, compiled for real cards. `python -m benchmarks.kernels` does the same for every case and tile."""
+"""The kernels, compiled for real cards. `python -m benchmarks.kernels --compile cases` takes every case."""
 
 import re
+from itertools import cycle
 
 import pytest
 
@@ -18,23 +19,17 @@ KERNEL_KINDS = {
     for kind in vars(module).values()
     if isinstance(kind, type) and issubclass(kind, KernelSpec) and hasattr(kind, "function")
 }
+BRANCHING_FIELDS = (
+    *("window", "interleaving", "weight_zero", "has_borders"),
+    *("packing", "multiplier", "averages", "method", "allows_tf32"),
+)
 
 
 def features(launch):
     """What decides which branches of the source are compiled."""
     kernel, name = launch.kernel, type(launch.kernel).__name__
     found = {(name, launch.dtypes[0])} if isinstance(kernel, products.Convolution | products.Pointwise) else {name}
-    for field in (
-        "window",
-        "interleaving",
-        "weight_zero",
-        "has_borders",
-        "packing",
-        "multiplier",
-        "averages",
-        "method",
-        "allows_tf32",
-    ):
+    for field in BRANCHING_FIELDS:
         value = getattr(kernel, field, None)
         found.add((name, field, value if isinstance(value, str | products.PackedWeights) else bool(value)))
     if how := getattr(kernel, "requantization", None):
@@ -63,16 +58,26 @@ def test_every_kernel_and_function_has_a_case(launches):
     assert kinds == {function.kind for function in Function.__subclasses__()}
 
 
+def test_a_slice_fits_the_cards(launches):
+    """Each launch takes another architecture, and its largest tile."""
+    check_binaries(
+        [(launch, launch.kernel.tiles()[-1], place) for launch, place in zip(launches, cycle(ARCHITECTURES))]
+    )
+
+
+@pytest.mark.long
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
-def test_they_fit_the_card_and_integer_products_use_its_tensor_cores(launches, architecture):
-    """Each architecture takes another of the candidate tiles."""
-    turn = ARCHITECTURES.index(architecture)
-    jobs = [(launch, (tiles := launch.kernel.tiles())[turn % len(tiles)], architecture) for launch in launches]
+def test_every_tile_fits_the_card(launches, architecture):
+    check_binaries([(launch, tile, architecture) for launch in launches for tile in launch.kernel.tiles()])
+
+
+def check_binaries(jobs):
+    """None spills, integer products use tensor cores, and nothing that gives codes rounds otherwise than LiteRT."""
     for (launch, tile, _), binary in zip(jobs, cross_compile(jobs), strict=True):
         assert (binary.spilled_bytes, binary.has_int8_tensor_cores) == (0, is_integer_product(launch)), (launch, tile)
         assert binary.shared_bytes <= MAX_SHARED_BYTES
         if isinstance(launch.kernel, products.Pointwise) and not launch.kernel.is_half:
             assert ("tf32" in binary.ptx) == launch.kernel.allows_tf32
         if not launch.dtype.is_floating_point:
-            # The interpreter would not show an approximate or a fused operation, and either can move a code.
+            # No test of results would show an approximate or a fused operation, and either can move a code.
             assert not re.search(r"fma\.rn\.f\d\d|\.approx|div\.full", binary.ptx), launch

@@ -11,12 +11,15 @@ import torch
 
 from benchmarks.counting import kernels_of, traced_with_kernels
 from benchmarks.cross_compiling import ARCHITECTURES
-from benchmarks.kernels import MAX_LAUNCHES, MAX_WRITTEN_MB
-from benchmarks.models import PUBLIC
+from benchmarks.kernels import MAX_BINARIES, MAX_LAUNCHES, MAX_WRITTEN_MB, count_binaries
+from benchmarks.models import MOBILE
 from litesplit.engine.backends.torch.tiers.tiered_trace import RUNS_BEFORE_CAPTURE
 from litesplit.engine.precision import Precision
 from tests.engine.cases import CASES
-from tests.engine.kernels.cases import GRAPHS, KERNEL_CASES, WEIGHT_ONLY
+from tests.engine.cases.layers import sliding
+from tests.engine.cases.quantized import layer
+from tests.engine.harness import Engine, assert_same, oracle_for
+from tests.engine.kernels.cases import GRAPHS, INT8, KERNEL_CASES, WEIGHT_ONLY, QuantizedNet
 from tests.engine.kernels.harness import (
     architecture_and_tile,
     check,
@@ -30,6 +33,7 @@ from tests.engine.kernels.padded_cases import PADDED
 from tests.engine.kernels.test_compiling import KERNEL_KINDS
 from tests.engine.stand_ins import HostGraphApi
 from tests.fuzz.kernels import KINDS_OF_LAYER, random_case
+from tests.graphs import packed
 from tests.shared_models import named, needs_models
 from tests.slices import sliced
 
@@ -135,6 +139,25 @@ def test_sixteen_bit_layers_keep_their_torch_steps(case):
     assert planned_launches(case.content) == []
 
 
+def test_a_layer_whose_shift_to_the_left_can_overflow_keeps_its_torch_steps():
+    small, large = (
+        layer("CONV_2D", INT8, (1, 2, 2, 99), (4, 1, 1, 99), result=scale, **sliding()) for scale in (1e-4, 1e-7)
+    )
+    assert [len(planned_launches(row.content)) for row in (small, large)] == [1, 0]
+
+
+def test_a_coordinate_outside_a_gather_fails_its_own_row(with_kernels):
+    net = QuantizedNet()
+    picked = net.op("GATHER_ND", net.fixed(5, 7, 3), net.input((200, 2), "int32", "places"))
+    samples = [{"places": np.tile(np.int32([4, 6]), (200, 1))} for _ in range(4)]
+    samples[1]["places"][199, 0], samples[2]["places"][0, 1], samples[3]["places"][130, 1] = 5, -1, 7
+    engine = Engine(content := packed(net.graph(picked)), with_kernels)
+    good, *bad = engine.rows(samples)
+    assert_same(engine.on_torch(good), oracle_for(content)(samples[0]))
+    assert all("outside the shape [5, 7]" in str(row.error) for row in bad)
+    assert kernels_of(selector_of(engine).select(4).stage, with_kernels.torch_device).names.count("launch") == 2
+
+
 @needs_models
 @pytest.mark.parametrize("precision", [Precision.EXACT, Precision.FAST])
 def test_integer_layers_take_the_exact_kernels_at_any_precision_but_half(precision):
@@ -144,6 +167,8 @@ def test_integer_layers_take_the_exact_kernels_at_any_precision_but_half(precisi
 @needs_models
 @pytest.mark.parametrize("name", MAX_LAUNCHES)
 def test_mobile_models_take_few_launches_and_write_little(name):
-    counted = kernels_of(traced_with_kernels(named(PUBLIC[name]), Precision.EXACT).planned_stage)
+    selector = traced_with_kernels(named(MOBILE[name]), Precision.EXACT)
+    counted = kernels_of(selector.planned_stage)
+    assert name not in MAX_BINARIES or count_binaries(each.launch for each in selector.planned) <= MAX_BINARIES[name]
     assert len(counted.names) <= MAX_LAUNCHES[name]
     assert name not in MAX_WRITTEN_MB or counted.written_bytes <= 1e6 * MAX_WRITTEN_MB[name]

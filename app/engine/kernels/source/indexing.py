@@ -69,9 +69,10 @@ def within(index: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def tap_of(y: tl.tensor, x: tl.tensor, tap: tl.tensor, WINDOW: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def tap_of(
+    y: tl.tensor, x: tl.tensor, down: tl.tensor, across: tl.tensor, WINDOW: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
     """A tap's offset from the first one, and whether it lies inside the image."""
-    down, across = divided(tap, WINDOW.taps_across)
     down, across = down * WINDOW.dilation_down, across * WINDOW.dilation_across
     inside = within(y + down, WINDOW.height) & within(x + across, WINDOW.width)
     return (down * WINDOW.width + across) * WINDOW.channels, inside

@@ -73,7 +73,8 @@ def convolution(
                 within_tap = block * TILE.k + tl.arange(0, TILE.k)[None, :]
             else:
                 tap, within_tap = divided(k[None, :], DEPTH)
-            offset, inside = tap_of(y, x, tap, WINDOW)
+            down, across = divided(tap, WINDOW.taps_across)
+            offset, inside = tap_of(y, x, down, across, WINDOW)
             patch = tl.load(inputs + (offset + within_tap), exists & inside, 0)
         patch = signed_bytes(patch)
         sums = tl.dot(patch, tl.load(weights + k[:, None], n_exists, 0), sums, out_dtype=tl.int32)

@@ -7,9 +7,6 @@ from litesplit.engine.kernels.source.arithmetic import requantize, rounded_quoti
 from litesplit.engine.kernels.source.epilogue import finish
 from litesplit.engine.kernels.source.indexing import first_tap, load_or, pixel_of, tap_of, term, tile_of
 
-# A larger window unrolls into more loads than there are registers for.
-_MAX_UNROLLED_TAPS = tl.constexpr(9)
-
 
 @triton.jit(do_not_specialize=["rows"])
 def depthwise(
@@ -24,7 +21,6 @@ def depthwise(
     """The bias already holds the input's zero point times the weights' sum, so padding reads as that zero point."""
     inputs, weights, biases, multipliers = tensors
     WINDOW: tl.constexpr = SPEC.window
-    TAPS: tl.constexpr = WINDOW.taps_down * WINDOW.taps_across
     m, n = tile_of(tl.program_id(0), SPEC.channels, TILE)
     m_exists, n_exists = m < rows * SPEC.positions, n < SPEC.channels
     image, row, column = pixel_of(m, WINDOW)
@@ -33,10 +29,13 @@ def depthwise(
 
     HOW: tl.constexpr = SPEC.requantization
     sums = tl.full((TILE.m, TILE.n), 0, tl.int32) + tl.load(biases + n, n_exists)
-    for tap in tl.range(0, TAPS, loop_unroll_factor=TAPS if TAPS <= _MAX_UNROLLED_TAPS else 1):
-        offset, inside = tap_of(y, x, tap, WINDOW)
-        codes = load_or(inputs + offset, m_exists & inside & n_exists, SPEC.input_zero)
-        sums += codes.to(tl.int32) * tl.load(weights + tap * SPEC.channels + n, n_exists, 0)
+    for down in tl.range(0, WINDOW.taps_down, loop_unroll_factor=SPEC.unrolled[0]):
+        for across in tl.range(0, WINDOW.taps_across, loop_unroll_factor=SPEC.unrolled[1]):
+            offset, inside = tap_of(y, x, down, across, WINDOW)
+            codes = load_or(inputs + offset, m_exists & inside & n_exists, SPEC.input_zero)
+            sums += codes.to(tl.int32) * tl.load(
+                weights + (down * WINDOW.taps_across + across) * SPEC.channels + n, n_exists, 0
+            )
     result = requantize(sums, multipliers, n, n_exists, SPEC.channels, HOW)
     finish(result, output, operands, m, n, m_exists, n_exists, SPEC.channels, EPILOGUE)
 
@@ -53,7 +52,6 @@ def float_depthwise(
 ) -> None:
     inputs, weights, biases = tensors[0], tensors[1], tensors[2]
     WINDOW: tl.constexpr = SPEC.window
-    TAPS: tl.constexpr = WINDOW.taps_down * WINDOW.taps_across
     m, n = tile_of(tl.program_id(0), SPEC.channels, TILE)
     m_exists, n_exists = m < rows * SPEC.positions, n < SPEC.channels
     image, row, column = pixel_of(m, WINDOW)
@@ -61,12 +59,13 @@ def float_depthwise(
     inputs += start + term(n, SPEC.channels // WINDOW.channels, 0, 1)
 
     sums = tl.full((TILE.m, TILE.n), 0, tl.float32)
-    for tap in tl.range(0, TAPS, loop_unroll_factor=TAPS if TAPS <= _MAX_UNROLLED_TAPS else 1):
-        offset, inside = tap_of(y, x, tap, WINDOW)
-        values = tl.load(inputs + offset, m_exists & inside & n_exists, 0).to(tl.float32)
-        stored = tl.load(weights + tap * SPEC.channels + n, n_exists, 0)
-        filters = stored.to(tl.float32) if SPEC.packing is None else unpacked(stored, tensors, n, n_exists, SPEC)
-        sums = tl.fma(values, tl.broadcast_to(filters, values.shape), sums)
+    for down in tl.range(0, WINDOW.taps_down, loop_unroll_factor=SPEC.unrolled[0]):
+        for across in tl.range(0, WINDOW.taps_across, loop_unroll_factor=SPEC.unrolled[1]):
+            offset, inside = tap_of(y, x, down, across, WINDOW)
+            values = tl.load(inputs + offset, m_exists & inside & n_exists, 0).to(tl.float32)
+            stored = tl.load(weights + (down * WINDOW.taps_across + across) * SPEC.channels + n, n_exists, 0)
+            filters = stored.to(tl.float32) if SPEC.packing is None else unpacked(stored, tensors, n, n_exists, SPEC)
+            sums = tl.fma(values, tl.broadcast_to(filters, values.shape), sums)
     sums += tl.load(biases + n, n_exists, 0).to(tl.float32)
     finish(sums, output, operands, m, n, m_exists, n_exists, SPEC.channels, EPILOGUE)
 
@@ -82,7 +81,6 @@ def pool(
     TILE: tl.constexpr,
 ) -> None:
     WINDOW: tl.constexpr = SPEC.window
-    TAPS: tl.constexpr = WINDOW.taps_down * WINDOW.taps_across
     NEUTRAL: tl.constexpr = 0 if SPEC.averages else SPEC.limits[0]
     m, n = tile_of(tl.program_id(0), SPEC.channels, TILE)
     m_exists, n_exists = m < rows * SPEC.positions, n < SPEC.channels
@@ -90,11 +88,12 @@ def pool(
     start, y, x = first_tap(image, row, column, WINDOW)
 
     pooled, counts = tl.full((TILE.m, TILE.n), NEUTRAL, tl.int32), tl.full((TILE.m, 1), 0, tl.int32)
-    for tap in tl.range(0, TAPS, loop_unroll_factor=TAPS if TAPS <= _MAX_UNROLLED_TAPS else 1):
-        offset, inside = tap_of(y, x, tap, WINDOW)
-        codes = load_or(tensors[0] + start + offset + n, m_exists & inside & n_exists, NEUTRAL).to(tl.int32)
-        pooled = pooled + codes if SPEC.averages else tl.maximum(pooled, codes)
-        counts += inside.to(tl.int32)
+    for down in tl.range(0, WINDOW.taps_down, loop_unroll_factor=SPEC.unrolled[0]):
+        for across in tl.range(0, WINDOW.taps_across, loop_unroll_factor=SPEC.unrolled[1]):
+            offset, inside = tap_of(y, x, down, across, WINDOW)
+            codes = load_or(tensors[0] + start + offset + n, m_exists & inside & n_exists, NEUTRAL).to(tl.int32)
+            pooled = pooled + codes if SPEC.averages else tl.maximum(pooled, codes)
+            counts += inside.to(tl.int32)
     if SPEC.averages:
         pooled = rounded_quotient(pooled, tl.maximum(counts, 1))
     finish(pooled, output, operands, m, n, m_exists, n_exists, SPEC.channels, EPILOGUE)

@@ -100,4 +100,6 @@ def _sparing(step: Step, slots: Sequence[int]) -> Step:
 
 
 def is_view(tensor: torch.Tensor, of: torch.Tensor) -> bool:
-    return tensor.dtype is of.dtype and tensor.untyped_storage() is of.untyped_storage()
+    """Told by their bases, since a tensor under one of torch's function transforms has no storage to ask for."""
+    base = of if of._base is None else of._base
+    return tensor.dtype is of.dtype and (tensor is of or tensor._base is base)

@@ -255,6 +255,9 @@ class ModelRunner:
         autotune.check(timing, strict or self.strict)
         return timing
 
+    def is_timed(self, key: str, choice: Choice, precision: Precision) -> bool:
+        return (key, choice, precision) in self._timings.entries
+
     def timings(self, choice: Choice, precision: Precision | None = None) -> list[Timing]:
         """`timing` for every signature, on random samples."""
         return [self.random_timing(key, choice, precision or choice.default_precision) for key in self.signatures]

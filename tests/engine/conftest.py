@@ -27,8 +27,8 @@ def gpu():
 
 
 @pytest.fixture
-def interpreter(card):
-    """A CPU device whose own kernels run in the emulated card's interpreter of PTX."""
+def on_card(card):
+    """A CPU device whose own kernels run on the emulated card."""
     return open_device("cpu", kernels=Kernels.TRITON)
 
 
@@ -39,7 +39,7 @@ def gpu_with_kernels():
     return open_device("cuda:0", kernels=Kernels.TRITON)
 
 
-@pytest.fixture(params=["interpreter", pytest.param("gpu_with_kernels", marks=pytest.mark.cuda)])
+@pytest.fixture(params=["on_card", pytest.param("gpu_with_kernels", marks=pytest.mark.cuda)])
 def with_kernels(request):
     return request.getfixturevalue(request.param)
 

@@ -185,6 +185,15 @@ def test_the_timing_of_auto_gives_way_until_its_kernels_are_compiled(worker):
     assert worker.reply(worker.ask("other", PAIR)).error is None
 
 
+def test_a_first_request_for_auto_waits_for_the_compiler_and_no_other_does(worker):
+    first = worker.ask("block", SAMPLE, target="auto")
+    worker.turns(10)
+    assert worker.reply(worker.ask("other", PAIR)).error is None
+    assert worker.compiler.jobs and first not in worker.replies
+    worker.compiler.finish()
+    np.testing.assert_array_equal(*worker.reply(first).result.outputs.values(), RIGHT)
+
+
 def compile_for_the_card(launch, tile):
     select_card(90)
     compile_for((9, 0), launch, tile)

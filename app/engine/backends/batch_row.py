@@ -15,7 +15,8 @@ from litesplit.errors import LitesplitError
 PAUSE: Final = "pause"
 # A pause in which nothing can be done but wait for another process, so any other work should go first.
 WAIT: Final = "wait"
-Work = Iterator[Literal["pause", "wait"] | None]
+Pause = Literal["pause", "wait"] | None
+Work = Iterator[Pause]
 State = dict[Hashable, Any]
 
 

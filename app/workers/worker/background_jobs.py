@@ -18,6 +18,9 @@ from litesplit.workers.worker.warm_up import preparing_for_timing, warming
 def background_job(call: Call, runner: ModelRunner) -> Generator[object, None, Any]:
     """Work that yields wherever it may be paused or given up, and returns the call's result."""
     job = call.job
+    if isinstance(job, Predict | Compare):
+        options = RunOptions(job.signature, job.choice, job.precision)
+        yield from preparing_for_timing(runner, options, call.deadline - time.monotonic())
     if isinstance(job, Predict):
         return (yield from predicting(call, job, runner))
     if isinstance(job, Warm):
@@ -31,7 +34,7 @@ def background_job(call: Call, runner: ModelRunner) -> Generator[object, None, A
         return to_plain(timings)
     assert isinstance(job, Compare)
     inputs = job.inputs and (yield from decoding_inputs(runner, runner.signature(job.signature), job.inputs))
-    request = one_sample(runner, inputs, RunOptions(job.signature, job.choice, job.precision), job.seed)
+    request = one_sample(runner, inputs, options, job.seed)
     request.rows[0].deadline = call.deadline
     request.rows[0].is_trial = True
     comparison = yield from comparing(runner, request, job.tolerance)

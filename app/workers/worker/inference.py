@@ -29,6 +29,7 @@ from litesplit.workers.worker.model_cache import ModelCache
 from litesplit.workers.worker.open_request import OpenRequest
 from litesplit.workers.worker.pace import Pace
 from litesplit.workers.worker.sequences import SequenceKey, Sequences, key_of
+from litesplit.workers.worker.warm_up import starting
 
 # One batch computes while the next is copied to the device.
 _BATCHES_IN_FLIGHT = 2
@@ -318,7 +319,7 @@ class InferenceWorker:
         if not slices:
             return None
         start = time.monotonic()
-        work = runner.start([part for _, part in slices])
+        work = starting(runner, [part for _, part in slices])
         seconds = time.monotonic() - start
         return _Batch(slices, runner, work, pace, is_trial, seconds, seconds)
 
@@ -360,7 +361,7 @@ class InferenceWorker:
                 if not batch.is_trial:
                     self._continue_later(first)
                 return False
-            if (now := time.monotonic()) > turn_ends:
+            if (now := time.monotonic()) > turn_ends or pause is WAIT:
                 for request, _ in batch.slices:
                     if now > request.call.deadline:
                         self._reply(request, error=_past_deadline())

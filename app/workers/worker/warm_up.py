@@ -7,7 +7,7 @@ from collections.abc import Generator, Sequence
 from weakref import WeakKeyDictionary
 
 from litesplit.engine.autotune import BATCH_ROWS
-from litesplit.engine.backends.batch_row import PAUSE, Row, Work
+from litesplit.engine.backends.batch_row import PAUSE, Pause, Row, Work
 from litesplit.engine.backends.executable import Executable
 from litesplit.engine.backends.torch.segment import TorchSegment
 from litesplit.engine.backends.torch.tiers.tiered_trace import RUNS_BEFORE_CAPTURE
@@ -75,10 +75,26 @@ def _warming_one(runner: ModelRunner, options: RunOptions, timeout: float) -> Ge
         _runs_done[executable] = max(_runs_done.get(executable, 0), sys.maxsize if is_over else done + 1)
 
 
-def preparing_for_timing(runner: ModelRunner, options: RunOptions, timeout: float) -> Generator[object, None, None]:
+def starting(runner: ModelRunner, requests: Sequence[Request]) -> Work:
+    """`runner.start`, after `preparing_for_timing` if these are the first requests for `auto`."""
+    first = requests[0]
+    if first.choice.target != TargetName.AUTO or runner.device.backlog is None:
+        return runner.start(requests)
+
+    def work() -> Work:
+        options = RunOptions(first.signature.key, first.choice, first.precision)
+        yield from preparing_for_timing(runner, options, first.rows[0].deadline - time.monotonic())
+        yield from runner.start(requests)
+
+    return work()
+
+
+def preparing_for_timing(runner: ModelRunner, options: RunOptions, timeout: float) -> Work:
     """Compile and tune the kernels that `auto` will time. It cannot pause, so it would hold the worker for that."""
     signature, choice = runner.signature(options.signature), options.choice
     if choice.target != TargetName.AUTO or runner.device.backlog is None:
+        return
+    if runner.is_timed(signature.key, choice, options.precision or choice.default_precision):
         return
     if _may_loop_on_an_input(runner.model, signature):
         return
@@ -113,7 +129,7 @@ def _has_room_for_graphs(runner: ModelRunner, executable: Executable) -> bool:
 
 def _trial(
     runner: ModelRunner, executable: Executable, request: Request, count: int, timeout: float
-) -> Generator[object, None, float]:
+) -> Generator[Pause, None, float]:
     """Run so many copies of the request's row, until their kernels are prepared. Returns the seconds of that run."""
     yield PAUSE
     values, deadline = request.rows[0].values, time.monotonic() + timeout
@@ -126,7 +142,7 @@ def _trial(
     return seconds
 
 
-def _timed(work: Work) -> Generator[object, None, float]:
+def _timed(work: Work) -> Generator[Pause, None, float]:
     """Do the work, and return its seconds without those of its pauses."""
     seconds, resumed = 0.0, time.monotonic()
     for pause in work:

@@ -68,21 +68,21 @@ FAULTS = {
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-def test_a_fault_on_rare_inputs_is_found_before_any_request_meets_it(fault, interpreter, monkeypatch):
+def test_a_fault_on_rare_inputs_is_found_before_any_request_meets_it(fault, on_card, monkeypatch):
     plant(monkeypatch, FAULTS[fault])
-    (row,) = Engine(BLOCK.content, interpreter).rows(BLOCK.samples[:1])
-    assert (row.ran[0].fused_nodes, interpreter.kernels.dropped) == (3, 1)
+    (row,) = Engine(BLOCK.content, on_card).rows(BLOCK.samples[:1])
+    assert (row.ran[0].fused_nodes, on_card.kernels.dropped) == (3, 1)
     assert "node 1 (DEPTHWISE_CONV_2D) gave other results, so" in row.ran[0].note
 
 
 @pytest.mark.parametrize("holds", [lambda x: x.max() <= 0, lambda x: x.min() == 1, lambda x: x[0].max() < x[1, 1, 0]])
-def test_floats_are_checked_on_the_same_patterns(holds, interpreter, monkeypatch):
+def test_floats_are_checked_on_the_same_patterns(holds, on_card, monkeypatch):
     case = of_graph(float_depthwise, 1, 1)
     plant(monkeypatch, in_a_row(holds))
-    assert "gave other results, so" in Engine(case.content, interpreter).rows(case.samples[:1])[0].ran[0].note
+    assert "gave other results, so" in Engine(case.content, on_card).rows(case.samples[:1])[0].ran[0].note
 
 
-def test_a_wrong_index_among_floats_is_found_under_fast_too(interpreter, monkeypatch):
+def test_a_wrong_index_among_floats_is_found_under_fast_too(on_card, monkeypatch):
     def run(launch, *args):
         result = RUN(launch, *args)
         if isinstance(launch.kernel, Suppress):
@@ -91,7 +91,7 @@ def test_a_wrong_index_among_floats_is_found_under_fast_too(interpreter, monkeyp
 
     monkeypatch.setattr(Launch, "run", run)
     model = SAMPLES["suppression of boxes"].model()
-    engine = Engine(model.source, interpreter, precision=Precision.FAST)
+    engine = Engine(model.source, on_card, precision=Precision.FAST)
     assert "gave other results, so" in engine.rows([random_sample(model, engine.signature)])[0].ran[0].note
 
 
@@ -101,11 +101,11 @@ def test_wide_integers_reach_both_ends_and_the_small_indices():
     assert ((rows[0] >= 0) & (rows[0] < 8)).sum() > 40
 
 
-def test_a_binary_is_checked_once_for_all_batch_sizes_and_models(interpreter, monkeypatch):
+def test_a_binary_is_checked_once_for_all_batch_sizes_and_models(on_card, monkeypatch):
     seen = []
     plant(monkeypatch, lambda rows: seen.append(len(rows)))
     for count in 2, 3:
-        Engine(BLOCK.content, interpreter).rows(BLOCK.samples[:count])
+        Engine(BLOCK.content, on_card).rows(BLOCK.samples[:count])
     assert seen == [1, PATTERNS - 1, 2, 3]
 
 
@@ -128,47 +128,47 @@ def answered(engine, samples):
 
 @pytest.mark.parametrize(("count", "precision"), [(1, Precision.EXACT), (3, Precision.EXACT), (1, Precision.FAST)])
 def test_a_fault_that_only_a_request_shows_gets_torch_s_answer_and_costs_that_kernel(
-    count, precision, interpreter, monkeypatch, caplog
+    count, precision, on_card, monkeypatch, caplog
 ):
-    engine = prepared(replace(interpreter, graph_api=HostGraphApi()), count, precision)
+    engine = prepared(replace(on_card, graph_api=HostGraphApi()), count, precision)
     plant(monkeypatch, lambda _: True)
     ran = [answered(engine, BLOCK.samples[:count]) for _ in range(1 + RUNS_BEFORE_CAPTURE)]
     assert [(each.fused_nodes, each.tier) for each in ran] == [(0, "eager"), (3, "eager"), (3, "eager"), (3, "graph")]
     assert all(ON_A_REQUEST in each.note for each in ran)
-    assert (interpreter.kernels.dropped, caplog.text.count(ON_A_REQUEST)) == (1, 1)
+    assert (on_card.kernels.dropped, caplog.text.count(ON_A_REQUEST)) == (1, 1)
 
 
-def test_a_dropped_kernel_leaves_the_graphs_of_other_batch_sizes(interpreter, monkeypatch):
-    engine = prepared(replace(interpreter, graph_api=HostGraphApi()), 1)
+def test_a_dropped_kernel_leaves_the_graphs_of_other_batch_sizes(on_card, monkeypatch):
+    engine = prepared(replace(on_card, graph_api=HostGraphApi()), 1)
     assert [answered(engine, BLOCK.samples[:1]).tier for _ in range(2)] == ["eager", "graph"]
     plant(monkeypatch, lambda _: True)
     answered(engine, BLOCK.samples)
     assert [answered(engine, BLOCK.samples[:1]).fused_nodes for _ in range(2)] == [3, 3]
 
 
-def test_all_are_dropped_where_no_launch_is_wrong_alone(interpreter, monkeypatch):
+def test_all_are_dropped_where_no_launch_is_wrong_alone(on_card, monkeypatch):
     """Only the end of a large batch is wrong, which the few rows that name a culprit cannot show."""
     plant(monkeypatch, lambda rows: len(rows) > PATTERNS, lambda result: result[-1].add_(9))
-    ran = answered(Engine(BLOCK.content, interpreter), BLOCK.samples * 3)
-    assert (ran.fused_nodes, interpreter.kernels.dropped) == (0, 3)
+    ran = answered(Engine(BLOCK.content, on_card), BLOCK.samples * 3)
+    assert (ran.fused_nodes, on_card.kernels.dropped) == (0, 3)
     assert "or one of 2 more in its partition, gave other results on a request" in ran.note
 
 
-def test_a_trace_that_runs_with_the_host_is_checked_on_a_request_too(interpreter, monkeypatch):
+def test_a_trace_that_runs_with_the_host_is_checked_on_a_request_too(on_card, monkeypatch):
     net = QuantizedNet()
     y = net.layer(net.codes(*IMAGE), 3, "DEPTHWISE_CONV_2D")
     is_positive = net("GREATER", net.op("DEQUANTIZE", y, dtype="float32"), 0.0, dtype="bool")
     content = packed(net.graph(y, net.op("WHERE", is_positive, shape=(-1, 4), dtype="int64")))
     sample = {name: np.full_like(x, 17) for name, x in net.samples()[0].items()}
     plant(monkeypatch, in_a_row(lambda x: (x == 17).all()))
-    engine = Engine(content, interpreter)
+    engine = Engine(content, on_card)
     (row,) = engine.rows([sample])
     assert_same(engine.outputs(row), oracle_for(content)(sample))
     assert "node 0 (DEPTHWISE_CONV_2D) gave other results on a request" in row.ran[0].note
 
 
 @pytest.mark.parametrize("special", [0, np.inf], ids=["finite", "infinite"])
-def test_rounding_that_moves_codes_and_indices_drops_nothing(special, interpreter, monkeypatch):
+def test_rounding_that_moves_codes_and_indices_drops_nothing(special, on_card, monkeypatch):
     def rounded(net):
         y = float_depthwise(net)
         codes = net.to("QUANTIZE", y, scale=0.002)
@@ -179,7 +179,7 @@ def test_rounding_that_moves_codes_and_indices_drops_nothing(special, interprete
     plant(monkeypatch, lambda _: True, lambda result: result.add_(2e-4).nan_to_num_(0, np.nan, np.nan))
     (x,) = case.samples[0].values()
     x.flat[0] = special
-    ran = Engine(case.content, interpreter).rows(case.samples)[0].ran[0]
+    ran = Engine(case.content, on_card).rows(case.samples)[0].ran[0]
     assert (ran.fused_nodes, ran.note, searches) == (3, None, [1])
 
 
@@ -191,8 +191,8 @@ def test_a_caller_s_own_vmap_passes_through_a_stage_that_is_still_to_be_checked(
     assert torch.equal(mapped, batched)
 
 
-def test_a_large_batch_is_checked_in_the_memory_of_a_small_one(interpreter):
-    device = replace(interpreter, graph_api=HostGraphApi())
+def test_a_large_batch_is_checked_in_the_memory_of_a_small_one(on_card):
+    device = replace(on_card, graph_api=HostGraphApi())
     engine = prepared(device, 1)
     selector = selector_of(engine)
     device.batch_bytes = selector.checker.torch_stage.peak_bytes

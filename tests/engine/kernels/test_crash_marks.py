@@ -34,9 +34,9 @@ class FaultingCard(HostGraphApi):
 
 
 @pytest.mark.parametrize("while_tuning", [False, True])
-def test_a_kernel_that_faults_is_dropped_by_the_next_process(while_tuning, interpreter, monkeypatch, tmp_path, caplog):
+def test_a_kernel_that_faults_is_dropped_by_the_next_process(while_tuning, on_card, monkeypatch, tmp_path, caplog):
     def process(conditions="a card"):
-        device = timed(interpreter, tmp_path, conditions, card := FaultingCard())
+        device = timed(on_card, tmp_path, conditions, card := FaultingCard())
         if while_tuning:
             device = replace(device, kernels=replace(device.kernels, timer=lambda work: len(work())))
         monkeypatch.setattr(Launch, "run", lambda *args: card.run(*args))

@@ -56,13 +56,13 @@ def test_a_bad_kernel_is_dropped_alone_and_once_with_a_log_line_a_count_and_a_no
     assert (with_kernels.kernels.dropped, caplog.text.count(note)) == (1, 1)
 
 
-def test_a_compiler_that_cannot_start_leaves_every_node_to_torch(interpreter, monkeypatch):
+def test_a_compiler_that_cannot_start_leaves_every_node_to_torch(on_card, monkeypatch):
     def no_compiler(*_):
         raise RuntimeError("Failed to find C compiler.")
 
     monkeypatch.setattr(OwnKernels, "compile", no_compiler)
-    (row,) = Engine(BLOCK.content, interpreter).rows(BLOCK.samples[:1])
-    assert (row.ran[0].backend, row.ran[0].fused_nodes, interpreter.kernels.dropped) == ("torch", 0, 3)
+    (row,) = Engine(BLOCK.content, on_card).rows(BLOCK.samples[:1])
+    assert (row.ran[0].backend, row.ran[0].fused_nodes, on_card.kernels.dropped) == ("torch", 0, 3)
     assert "Failed to find C compiler" in row.ran[0].note
 
 
@@ -96,8 +96,8 @@ def tiles_of(engine, rows):
     return [(planned.launch.kernel.tiles(), tile) for planned, tile in trace.selector.tiles[rows].items()]
 
 
-def test_tiles_are_tuned_once_for_each_batch_size_and_never_inside_a_capture(interpreter):
-    device = timed(interpreter, graph_api=WatchedGraphApi())
+def test_tiles_are_tuned_once_for_each_batch_size_and_never_inside_a_capture(on_card):
+    device = timed(on_card, graph_api=WatchedGraphApi())
     engine = Engine(BLOCK.content, device)
     for count in [1, 3] * (RUNS_BEFORE_CAPTURE + 1):
         row, *_ = engine.rows(BLOCK.samples[:count])
@@ -107,9 +107,9 @@ def test_tiles_are_tuned_once_for_each_batch_size_and_never_inside_a_capture(int
     assert all(tile == candidates[-1] for candidates, tile in tiles_of(engine, 4))
 
 
-def test_another_process_on_the_same_card_remembers_the_tiles(interpreter, tmp_path):
+def test_another_process_on_the_same_card_remembers_the_tiles(on_card, tmp_path):
     def tunings(conditions):
-        device = timed(interpreter, tmp_path / "tiles", conditions)
+        device = timed(on_card, tmp_path / "tiles", conditions)
         assert_matches_litert(BLOCK.content, BLOCK.samples[:1], device)
         return len(device.kernels.timer.timed)
 
@@ -120,13 +120,13 @@ def test_another_process_on_the_same_card_remembers_the_tiles(interpreter, tmp_p
     assert tunings("a card") == first
 
 
-def test_a_cache_that_cannot_be_written_costs_a_log_line(interpreter, tmp_path, caplog):
+def test_a_cache_that_cannot_be_written_costs_a_log_line(on_card, tmp_path, caplog):
     (tmp_path / "file").touch()
-    assert_matches_litert(BLOCK.content, BLOCK.samples[:1], timed(interpreter, tmp_path / "file" / "tiles"))
+    assert_matches_litert(BLOCK.content, BLOCK.samples[:1], timed(on_card, tmp_path / "file" / "tiles"))
     assert caplog.text.count("cannot be written") == 1
 
 
-def test_compiling_leaves_a_request_time_to_be_answered_and_goes_on_with_the_next(interpreter, monkeypatch):
+def test_compiling_leaves_a_request_time_to_be_answered_and_goes_on_with_the_next(on_card, monkeypatch):
     """Each kernel takes 100 s on a clock of the test's own, and each request has 300."""
     now, compile_now = [time.monotonic()], OwnKernels.compile
 
@@ -137,7 +137,7 @@ def test_compiling_leaves_a_request_time_to_be_answered_and_goes_on_with_the_nex
     monkeypatch.setattr(OwnKernels, "compile", slowly)
     monkeypatch.setattr(kernel_selection, "time", type("Clock", (), {"monotonic": lambda: now[0]}))
     monkeypatch.setattr(kernel_selection, "_COMPILED_TOGETHER", 1)
-    engine, ran = Engine(BLOCK.content, replace(interpreter, graph_api=HostGraphApi())), []
+    engine, ran = Engine(BLOCK.content, replace(on_card, graph_api=HostGraphApi())), []
     for _ in range(RUNS_BEFORE_CAPTURE + 1):
         row = replace(engine.loaded.row("default", BLOCK.samples[0]), deadline=now[0] + 300)
         complete(engine.executable.run([row]))
@@ -147,10 +147,10 @@ def test_compiling_leaves_a_request_time_to_be_answered_and_goes_on_with_the_nex
     assert ["not compiled yet" in (each.note or "") for each in ran] == [True, False, False, False]
 
 
-def test_ever_new_shapes_are_not_compiled_for_until_they_come_back(interpreter):
+def test_ever_new_shapes_are_not_compiled_for_until_they_come_back(on_card):
     net = QuantizedNet()
     x = net.codes(1, -1)
-    engine, (name,) = Engine(packed(net.graph(net.to("ADD", x, x))), timed(interpreter)), net.samples()[0]
+    engine, (name,) = Engine(packed(net.graph(net.to("ADD", x, x))), timed(on_card)), net.samples()[0]
     fused = [engine.rows([{name: np.ones((1, n), np.int8)}])[0].ran[0].fused_nodes for n in (1, 2, 3, 4, 5, 6, 6, 6, 6)]
     assert fused == [1, 1, 1, 1, 0, 0, 0, 0, 1]
 

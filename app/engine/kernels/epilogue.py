@@ -155,12 +155,12 @@ class Broadcast:
         """For an output of that shape, whose elements the kernel takes as rows of `channels`: see `splits_into`."""
         strides = (*[0] * (len(output) - len(layout.strides)), *layout.strides)
         if padding:
-            return cls(index_terms(output[:-1], strides[:-1], layout.row_stride), ((1, 0, 1),), padding, layout.start)
+            return cls(index_terms(output[:-1], strides[:-1], layout.row_stride), ((1, 0, 1),), padding)
         # The axis that positions and channels share gives its last `inner` elements to the channels.
         axis, inner = _split(output, channels)
         outer_sizes, outer_strides = (*output[:axis], output[axis] // inner), (*strides[:axis], strides[axis] * inner)
         by_position = index_terms(outer_sizes, outer_strides, layout.row_stride)
-        return cls(by_position, index_terms((inner, *output[axis + 1 :]), strides[axis:]), None, layout.start)
+        return cls(by_position, index_terms((inner, *output[axis + 1 :]), strides[axis:]), start=layout.start)
 
 
 def _split(shape: Shape, channels: int) -> tuple[int, int]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from litesplit.engine.kernels.epilogue import Terms
 from litesplit.engine.kernels.spec import KernelSpec, Requantization, Sliding, Tile, alignment, block_for, blocks
 
-# Stored rows of weights are padded to this many bytes, the widest load.
+# Stored rows of packed float weights are padded to this many bytes, the widest load.
 WEIGHT_ALIGNMENT = 16
 # Tensor cores saturate on overflow where LiteRT wraps. A sum of this many 8-bit products cannot overflow.
 MAX_TERMS = (1 << 17) - 1
@@ -44,7 +44,7 @@ class Convolution(_Product):
     groups: int
     # None where each position's inputs are one row of a matrix.
     window: Sliding | None
-    interleaving: Interleaving | None
+    interleaving: Interleaving | None = None
     weight_zero: int = 0
     requantization: Requantization = field(default_factory=Requantization)
     # Whether pixels whose windows pass the image have biases of their own. A last tensor then gives a pixel's row

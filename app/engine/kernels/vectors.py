@@ -53,9 +53,10 @@ class Concatenate(KernelSpec):
         block = min(max(power_of_two(runs * max(lengths)), 128), 2048)
         parts, start, first = [], 0, 0
         for length, differs in zip(lengths, per_row, strict=True):
-            parts.append(Part(start, length, differs, first, first + blocks(runs * length, block)))
-            start, first = start + length, parts[-1].end_block
-        return cls(runs * start, 1, start, block, tuple(parts))
+            end = first + blocks(runs * length, block)
+            parts.append(Part(start=start, length=length, per_row=differs, first_block=first, end_block=end))
+            start, first = start + length, end
+        return cls(positions=runs * start, channels=1, length=start, block=block, parts=tuple(parts))
 
     def tiles(self) -> list[Tile]:
         return [Tile(self.block, 1)]

@@ -66,21 +66,26 @@ def cheapest_layout(product: Product, output: Shape) -> ConvolutionLayout:
 
 
 def _layouts(product: Product, output: Shape) -> Iterator[ConvolutionLayout]:
-    shape, window, channels = product.x.shape, product.window, output[-1]
+    shape = product.x.shape
+    window = product.window
+    channels = output[-1]
     if window and product.layer is Layer.TRANSPOSED:
         yield ConvolutionLayout(_phases(window, shape, output))
         return
     geometry = sliding(window, shape) if window else None
     groups = shape[-1] // product.weights.shape[-1] if window else 1
     depth = prod(product.weights.shape) // channels
-    plain = Convolution(prod(output[:-1]), channels // groups, depth, groups, geometry, None)
+    plain = Convolution(
+        positions=prod(output[:-1]), channels=channels // groups, depth=depth, groups=groups, window=geometry
+    )
     yield ConvolutionLayout(plain)
     for pixels in (count for count in _PIXELS if output[-2] % count == 0 and groups == 1):
         wide = replace(plain, positions=plain.positions // pixels, channels=pixels * channels)
         if geometry:
             yield from _runs_of_bytes(wide, geometry, pixels)
         else:
-            yield ConvolutionLayout(replace(wide, depth=pixels * depth), Spread(pixels, pixels * depth, 0, depth, 0))
+            spread = Spread(pixels=pixels, run=pixels * depth, start=0, pixel_step=depth, tap_step=0)
+            yield ConvolutionLayout(replace(wide, depth=pixels * depth), spread)
 
 
 def _runs_of_bytes(spec: Convolution, window: Sliding, pixels: int) -> Iterator[ConvolutionLayout]:
@@ -100,7 +105,7 @@ def _runs_of_bytes(spec: Convolution, window: Sliding, pixels: int) -> Iterator[
             dilation_across=1,
             left=blocks(padding, width),
         )
-        spread = Spread(pixels, taps * width, start, pixel_step, tap_step)
+        spread = Spread(pixels=pixels, run=taps * width, start=start, pixel_step=pixel_step, tap_step=tap_step)
         yield ConvolutionLayout(replace(spec, depth=regrouped.taps * width, window=regrouped), spread)
 
 

@@ -52,13 +52,21 @@ def _biases(product: Product, channels: int) -> Array:
 def _depthwise(op: Op, product: Product, output: Shape, weight_zero: int, multipliers: Multipliers) -> KernelOption:
     """Padding reads as the input's zero point, which the biases then take out of every sum."""
     assert product.window
-    zero, window, channels = zero_point_of(product.x.spec), sliding(product.window, product.x.shape), output[-1]
+    zero = zero_point_of(product.x.spec)
+    window = sliding(product.window, product.x.shape)
+    channels = output[-1]
     by_tap = op.prepare(lambda codes: (product.matrix(codes).int() - weight_zero).T.contiguous(), product.weights)
     biases = op.constant((_biases(product, channels) - zero * by_tap.tensor.sum(0).numpy()).astype(np.int32))
     is_packed = channels == window.channels and channels % 4 == 0 and window.taps <= windows.MAX_PACKED_TAPS
     requantization, table = multipliers.table()
-    kind = windows.PackedDepthwise if is_packed else windows.Depthwise
-    spec = kind(prod(output[:-1]), channels, window, zero, requantization, limits=output_range(op))
+    spec = (windows.PackedDepthwise if is_packed else windows.Depthwise)(
+        positions=prod(output[:-1]),
+        channels=channels,
+        window=window,
+        input_zero=zero,
+        requantization=requantization,
+        limits=output_range(op),
+    )
     return KernelOption(spec, (product.x, op.prepare(_in_pairs, by_tap) if is_packed else by_tap, biases, table))
 
 
@@ -77,49 +85,55 @@ def _offset_to_signed(operand: Operand) -> int:
 def _convolution(
     op: Op, product: Product, output: Shape, weight_zero: int, multipliers: Multipliers
 ) -> KernelOption | None:
-    x, layout = product.x, cheapest_layout(product, output)
-    spec, signed_zero = layout.spec, weight_zero - _offset_to_signed(product.weights)
+    layout = cheapest_layout(product, output)
+    spec = layout.spec
     if spec.groups > products.MAX_GROUPS or spec.depth > products.MAX_TERMS:
         return None
+    signed_zero = weight_zero - _offset_to_signed(product.weights)
+    taps = spec.window.taps if spec.window else 1
 
     def stored(codes: Tensor) -> Tensor:
         centered = pad(layout.matrix(product, codes.short() - weight_zero), (0, spec.stored_depth - spec.depth))
         return (centered + signed_zero).char().contiguous()
 
     def by_tap(filters: Tensor) -> Tensor:
-        taps = spec.window.taps if spec.window else 1
         return (filters[:, : spec.depth].short() - signed_zero).reshape(len(filters), taps, -1).sum(2)
 
     filters = op.prepare(stored, product.weights, key=(layout.spread, spec.stored_depth))
-    tap_sums = op.prepare(by_tap, filters, key=spec.window and spec.window.taps).tensor.numpy()
-    copies, zero = len(tap_sums) // output[-1], zero_point_of(x.spec)
+    tap_sums = op.prepare(by_tap, filters, key=taps).tensor.numpy()
+    copies = len(tap_sums) // output[-1]
+    zero = zero_point_of(product.x.spec)
     # Padding reads as 0, so the input's zero point is taken out only for the taps that lie inside the image.
-    inside, borders = _border_kinds(spec.window) if spec.window and zero else (np.ones((1, tap_sums.shape[1])), None)
-    own = np.tile(_biases(product, output[-1]), copies) + _offset_to_signed(x) * tap_sums.sum(1)
-    biases = own - zero * (inside @ tap_sums.T).astype(np.int64)
-    has_borders = borders is not None and len(biases) > 1
+    inside, kinds = _border_kinds(spec.window) if spec.window and zero else (np.ones((1, taps)), np.zeros(0))
+    common = np.tile(_biases(product, output[-1]), copies) + _offset_to_signed(product.x) * tap_sums.sum(1)
+    biases = common - zero * (inside @ tap_sums.T).astype(np.int64)
+    has_borders = len(biases) > 1
     requantization, table = multipliers.table(copies, None if has_borders else biases[0])
     spec = replace(
         spec, weight_zero=signed_zero, requantization=requantization, has_borders=has_borders, limits=output_range(op)
     )
-    kinds = [op.constant(borders, DType.INT32)] if has_borders else []
-    return KernelOption(spec, (x, filters, op.constant(biases.astype(np.int32)), table, *kinds))
+    tensors = product.x, filters, op.constant(biases.astype(np.int32)), table
+    return KernelOption(spec, (*tensors, op.constant(kinds, DType.INT32)) if has_borders else tensors)
 
 
 def _border_kinds(window: Sliding) -> tuple[Array, Array]:
-    """Which taps lie inside the image, for each kind of pixel, and the two terms of a pixel's kind.
+    """For each kind of pixel, 1 for each tap that lies inside the image. Also the two terms of a pixel's kind.
 
-    The terms are one for each row of the output, and then one for each column.
+    Those are a term for each row of the output, and then one for each column.
     """
+    tops = np.arange(window.out_height) * window.stride_down - window.top
+    lefts = np.arange(window.out_width) * window.stride_across - window.left
+    down, rows = _distinct(np.add.outer(tops, np.arange(window.taps_down) * window.dilation_down), window.height)
+    across, columns = _distinct(
+        np.add.outer(lefts, np.arange(window.taps_across) * window.dilation_across), window.width
+    )
+    return np.kron(down, across).astype(np.float64), np.concatenate([rows * len(across), columns])
 
-    def along(size: int, outputs: int, taps: int, stride: int, dilation: int, before: int) -> tuple[Array, Array]:
-        places = (np.arange(outputs) * stride - before)[:, None] + np.arange(taps) * dilation
-        return np.unique((places >= 0) & (places < size), return_inverse=True, axis=0)
 
-    w = window
-    down, rows = along(w.height, w.out_height, w.taps_down, w.stride_down, w.dilation_down, w.top)
-    across, columns = along(w.width, w.out_width, w.taps_across, w.stride_across, w.dilation_across, w.left)
-    return np.kron(down, across).astype(np.float64), np.concatenate([rows.ravel() * len(across), columns.ravel()])
+def _distinct(places: Array, size: int) -> tuple[Array, Array]:
+    """The distinct rows of whether places lie inside `size`, and which of those each row of `places` has."""
+    patterns, which = np.unique((places >= 0) & (places < size), return_inverse=True, axis=0)
+    return patterns, which.ravel()
 
 
 def _batch_matmul(
@@ -144,6 +158,13 @@ def _batch_matmul(
     right = matrices(y, y_stack, channels, product.channel_axis != -1, weight_zero)
     requantization, table = multipliers.table()
     spec = products.BatchMatmul(
-        positions, channels, depth, prod(stack), left, right, requantization, limits=output_range(op)
+        positions=positions,
+        channels=channels,
+        depth=depth,
+        matrices=prod(stack),
+        left=left,
+        right=right,
+        requantization=requantization,
+        limits=output_range(op),
     )
     return KernelOption(spec, (x, y, op.constant(_biases(product, channels), DType.INT32), table))

@@ -11,12 +11,13 @@ from tests.engine.cases import CASES
 from tests.engine.cases.detection import CODES, FLOATS, post_process
 from tests.engine.cases.layers import CONVENTIONS, SAME, VALID, pool, sliding
 from tests.engine.cases.quantized import BYTE_KINDS, layer
-from tests.engine.harness import case, const, f32, i8, i32, i64, u8
+from tests.engine.harness import case, const, f32, fed, i8, i32, i64, u8
 from tests.engine.test_fusion import Net
 from tests.graphs import packed
 
 INT8, UINT8 = BYTE_KINDS
 BYTES = "int8", "uint8"
+HALVES = np.arange(-130.5, 131, dtype=np.float32)
 AFTER_RELU = (i8, -128, 1), (u8, 0, 1)
 
 
@@ -152,6 +153,8 @@ ONE_NODE = [
             (u8, 0, 255, (5, 1001), 1, i64),
         )
     ),
+    # Ties, and the floats on both sides of each.
+    case("QUANTIZE", fed(np.nextafter(HALVES, HALVES * np.float32([[0], [1], [2]])), "float32"), out=i8().q(1)),
     case("PACK", *[u8(3, 17).q(0.1)] * 2, axis=2, values_count=2),
     case("CONCATENATION", *(u8(1, n, 91).q(0.1) for n in (47, 23, 1)), axis=1),
     *(layer("FULLY_CONNECTED", kind, (19, 301), (37, 301), result=2.1) for kind in BYTE_KINDS),

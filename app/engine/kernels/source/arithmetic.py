@@ -35,8 +35,9 @@ def rescale_by(x: tl.tensor, MULTIPLIER: tl.constexpr, SHIFT: tl.constexpr) -> t
 def round_half_away(x: tl.tensor) -> tl.tensor:
     """C's `round`, as int32, of a number that is not NaN. A value outside every code's range stays outside."""
     x = tl.minimum(tl.maximum(x, -1048576.0), 1048576.0)
-    whole = x.to(tl.int32)
-    return whole + ((x - whole.to(x.dtype)) * 2).to(tl.int32)
+    # Adding a half would round up the last float below a half. Adding that float rounds up exactly the ties.
+    almost_half = tl.full((), 0.5 - 2.0**-54 if x.dtype == tl.float64 else 0.5 - 2.0**-25, x.dtype)
+    return (x + tl.where(x < 0, -almost_half, almost_half)).to(tl.int32)
 
 
 @triton.jit

@@ -22,7 +22,7 @@ def multiply_wide(a: tl.tensor, b: tl.tensor, addend: tl.tensor) -> tl.tensor:
     if _IS_COMPILED:
         # The assembler makes one instruction of these two, and three of a `mad.wide`.
         ASM: tl.constexpr = "mul.wide.s32 $0, $1, $2; add.s64 $0, $0, $3;"
-        total = tl.inline_asm_elementwise(ASM, "=l,r,r,l", [a, b, addend], tl.int64, True, 1)
+        total = tl.inline_asm_elementwise(ASM, "=&l,r,r,l", [a, b, addend], tl.int64, True, 1)
     else:
         total = a.to(tl.int64) * b.to(tl.int64) + addend
     return total
@@ -35,7 +35,7 @@ def saturate(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     if _IS_COMPILED and x.numel >= 4:
         PACK: tl.constexpr = "cvt.pack.sat.s8.s32.b32" if IS_SIGNED else "cvt.pack.sat.u8.s32.b32"
         ASM: tl.constexpr = PACK + " $0, $4, $3, 0; " + PACK + " $0, $2, $1, $0;"
-        codes = tl.inline_asm_elementwise(ASM, "=r,r,r,r,r", [x], DTYPE.value, True, 4)
+        codes = tl.inline_asm_elementwise(ASM, "=&r,r,r,r,r", [x], DTYPE.value, True, 4)
     else:
         codes = tl.minimum(tl.maximum(x, -128 if IS_SIGNED else 0), 127 if IS_SIGNED else 255).to(DTYPE)
     return codes
@@ -83,20 +83,16 @@ def dot_of_pair(
 
 @triton.jit
 def look_up(table: tl.tensor, entries: tl.tensor) -> tl.tensor:
-    """A table's entries, as int32 or float32. For a `tl.load`, Triton would move all indices between threads first."""
+    """Entries of an 8-bit or float32 table, widened. For a `tl.load`, Triton would pass all indices between threads."""
     DTYPE: tl.constexpr = table.dtype.element_ty
-    if not _IS_COMPILED:
-        values = tl.load(table + entries).to(tl.float32 if DTYPE.is_floating() else tl.int32)
-    else:
+    WIDE: tl.constexpr = tl.float32 if DTYPE.is_floating() else tl.int32
+    if _IS_COMPILED:
+        TYPE: tl.constexpr = "b32" if DTYPE.is_floating() else "s8" if DTYPE.is_int_signed() else "u8"
+        ASM: tl.constexpr = "ld.global.nc." + TYPE + " $0, [$1];"
         addresses = table.to(tl.int64) + entries.to(tl.uint32).to(tl.int64) * (DTYPE.primitive_bitwidth // 8)
-        if tl.float16 == DTYPE:
-            values = tl.inline_asm_elementwise("ld.global.nc.b16 $0, [$1];", "=h,l", [addresses], tl.float16, True, 1)
-            values = values.to(tl.float32)
-        else:
-            TYPE: tl.constexpr = "s8" if tl.int8 == DTYPE else "u8" if tl.uint8 == DTYPE else "b32"
-            WIDE: tl.constexpr = tl.float32 if DTYPE.is_floating() else tl.int32
-            ASM: tl.constexpr = "ld.global.nc." + TYPE + " $0, [$1];"
-            values = tl.inline_asm_elementwise(ASM, "=r,l", [addresses], WIDE.value, True, 1)
+        values = tl.inline_asm_elementwise(ASM, "=r,l", [addresses], WIDE.value, True, 1)
+    else:
+        values = tl.load(table + entries).to(WIDE)
     return values
 
 
@@ -105,7 +101,7 @@ def load_word(pointers: tl.tensor, exists: tl.tensor, filler: tl.tensor) -> tl.t
     """A masked load of an int32 that no thread writes. Triton takes time to lay out each `tl.load` of a long kernel."""
     if _IS_COMPILED:
         ASM: tl.constexpr = "mov.b32 $0, $3; @$2 ld.global.nc.b32 $0, [$1];"
-        word = tl.inline_asm_elementwise(ASM, "=r,l,b,r", [pointers.to(tl.int64), exists, filler], tl.int32, True, 1)
+        word = tl.inline_asm_elementwise(ASM, "=&r,l,b,r", [pointers.to(tl.int64), exists, filler], tl.int32, True, 1)
     else:
         word = tl.load(pointers, exists, filler)
     return word

@@ -176,8 +176,10 @@ def _fast(op: Op, options: DetectionOptions, table: Value, scores: _Scores) -> l
         return [boxes, classes, scores.real(largest), scores.real(best)]
 
     picks = op.apply(suppress, best, table, op.constant(-inf, DType.FLOAT32))
-    offer = KernelOption(Suppress(picks.shape[0], 1, table.shape[1], rounds, iou_threshold), [best, table])
-    op.offer(picks, lambda: None if best.known or table.known else offer)
+    spec = Suppress(
+        positions=picks.shape[0], channels=1, boxes=table.shape[1], rounds=rounds, iou_threshold=iou_threshold
+    )
+    op.offer(picks, lambda: None if best.known or table.known else KernelOption(spec, [best, table]))
     turns = op.constant(wrong_turns(min(options.classes_per_detection, options.classes)))
     return op.apply_many(describe, picks, table, scores.keys, turns)
 

@@ -49,13 +49,20 @@ def gather_nd(op: Op) -> Value:
     shape, depth = op[0].shape, op[1].shape[-1]
     op.check(depth <= len(shape), f"{depth} coordinates are too many for {list(shape)}")
     rows = (prod(shape[:depth]), *shape[depth:])
-    count, sizes = prod(op[1].shape[:-1]), shape[:depth]
+    sizes = shape[:depth]
+    count = prod(op[1].shape[:-1])
     has_kernels = op[0].dtype in BYTES and op[1].dtype is DType.INT32 and count <= MAX_COORDINATES
-    check = KernelOption(AnyOutside(1, 1, count, sizes), [op[1]]) if has_kernels else None
-    result = op.apply(lambda x, offsets: take(x.reshape(rows), 0, offsets), op[0], _offsets(op, op[1], sizes, check))
-    strides = (0 if operand.known else prod(operand.shape) for operand in (op[0], op[1]))
-    gather = KernelOption(Gather(count, prod(rows[1:]), sizes, *strides), (op[0], op[1]))
-    return op.offer(result, lambda: gather if has_kernels else None)
+    check = KernelOption(AnyOutside(positions=1, channels=1, count=count, sizes=sizes), [op[1]])
+    offsets = _offsets(op, op[1], sizes, check if has_kernels else None)
+    result = op.apply(lambda x, offsets: take(x.reshape(rows), 0, offsets), op[0], offsets)
+    spec = Gather(
+        positions=count,
+        channels=prod(shape[depth:]),
+        sizes=sizes,
+        codes_stride=0 if op[0].known else prod(shape),
+        coordinates_stride=0 if op[1].known else count * depth,
+    )
+    return op.offer(result, lambda: KernelOption(spec, [op[0], op[1]]) if has_kernels else None)
 
 
 @lowers("EMBEDDING_LOOKUP", by=1)

@@ -83,11 +83,15 @@ def extreme(op: Op) -> Value:
 @lowers("ARG_MAX", "ARG_MIN", on=REAL | BOOL)
 def position_of_extreme(op: Op) -> Value:
     axis, torch_dtype = axis_of(op, op[1].item(), len(op[0].shape)), op.torch_dtype
-    is_maximum, shape = op.node.op == "ARG_MAX", op[0].shape
+    shape = op[0].shape
+    is_maximum = op.node.op == "ARG_MAX"
     find = torch.argmax if is_maximum else torch.argmin
     op.leave_nan_to_litert(op[0])
     result = op.apply(lambda x: find(widened_for_min_max(x), axis).to(torch_dtype), op[0])
-    offer = KernelOption(ArgExtreme(prod(shape[:axis]), prod(shape[axis + 1 :]), shape[axis], is_maximum), [op[0]])
+    spec = ArgExtreme(
+        positions=prod(shape[:axis]), channels=prod(shape[axis + 1 :]), count=shape[axis], is_maximum=is_maximum
+    )
+    offer = KernelOption(spec, [op[0]])
     return op.offer(result, lambda: offer if op[0].dtype in BYTES and shape[axis] <= MAX_SUMMED else None)
 
 

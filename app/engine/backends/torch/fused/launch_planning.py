@@ -107,11 +107,20 @@ class _Planner:
         else:
             running = next(read for read in offer.reads if read not in self.recording.constants)
             base, source = self._broadcast(running, slot, 1)
-            chain = Chain(Copy(self._size(slot), 1, source), (base,), slot, [])
+            chain = Chain(Copy(self._size(slot), 1, source), tensors=(base,), result=slot, nodes=[])
         other, broadcast = None, None
         for read in {*offer.reads} - {running}:
             other, broadcast = self._operand(chain, read, slot)
-        chain.links.append(Link(function, running, slot, other, broadcast, running != offer.reads[0], offer.table))
+        link = Link(
+            function=function,
+            source=running,
+            result=slot,
+            other=other,
+            broadcast=broadcast,
+            is_swapped=running != offer.reads[0],
+            table=offer.table,
+        )
+        chain.links.append(link)
         chain.nodes.append(offer.node)
         chain.result, self.chains[slot] = slot, chain
 
@@ -131,7 +140,9 @@ class _Planner:
         return base, Broadcast.of(layout, self.recording.spec(result).shape or (1,), channels, padding)
 
     def _launch(self, chain: Chain) -> PlannedLaunch:
-        recording, operands, steps = self.recording, [], []
+        recording = self.recording
+        operands: list[int] = []
+        steps = []
 
         def place_of(slot: int | None) -> int | None:
             if slot is None:

@@ -64,5 +64,6 @@ def _lookup(recording: Recording, run: Sequence[Link], columns: int) -> Link:
     values = codes[:, None].expand(256, columns)
     for link in run:
         values = recording.part([link.source], link.result)(values)[0].reshape(256, columns)
-    table = recording.add_constant(Value(values.T.contiguous().flatten().cpu()))
-    return Link(Lookup(columns=columns), run[0].source, run[-1].result, table=table)
+    entries = values.T.flatten().cpu()
+    table = recording.add_constant(Value(entries.float() if entries.is_floating_point() else entries))
+    return Link(Lookup(columns=columns), source=run[0].source, result=run[-1].result, table=table)

@@ -88,7 +88,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", metavar="MODEL", choices=MOBILE, default=list(MOBILE))
     parser.add_argument(
         "--compile",
-        nargs="+",
+        nargs="*",
         choices=("models", "cases"),
         default=[],
         help="also compile these in every tile for three cards. Cases are the tests'. Both take half an hour",

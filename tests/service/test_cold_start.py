@@ -22,6 +22,7 @@ from litesplit.engine.requests import Choice
 from litesplit.workers import kernel_compiler
 from litesplit.workers.ipc.messages import Call, Compare, Tune, Warm
 from litesplit.workers.kernel_compiler import KernelCompiler, compile_for
+from litesplit.workers.worker import model_cache
 from tests.emulated_card.driver import select_card
 from tests.engine.harness import oracle_for
 from tests.engine.kernels.cases import QuantizedNet
@@ -185,7 +186,8 @@ def test_the_timing_of_auto_gives_way_until_its_kernels_are_compiled(worker):
     assert worker.reply(worker.ask("other", PAIR)).error is None
 
 
-def test_a_first_request_for_auto_waits_for_the_compiler_and_no_other_does(worker):
+def test_a_first_request_for_auto_waits_for_the_compiler_and_no_other_does(worker, monkeypatch):
+    monkeypatch.setattr(model_cache, "stored_timing", lambda store, model_id, conditions, measure: measure())
     first = worker.ask("block", SAMPLE, target="auto")
     worker.turns(10)
     assert worker.reply(worker.ask("other", PAIR)).error is None

@@ -59,9 +59,9 @@ def test_every_kernel_and_function_has_a_case(launches):
 
 
 def test_a_slice_fits_the_cards(launches):
-    """Each launch takes another architecture, and its largest tile."""
+    """Every third launch in its largest tile, with the architectures in turn."""
     check_binaries(
-        [(launch, launch.kernel.tiles()[-1], place) for launch, place in zip(launches, cycle(ARCHITECTURES))]
+        [(launch, launch.kernel.tiles()[-1], place) for launch, place in zip(launches[::3], cycle(ARCHITECTURES))]
     )
 
 

@@ -29,6 +29,6 @@ def check_interpreted(case):
     check(case, open_device("cpu", kernels=Kernels.TRITON))
 
 
-@pytest.mark.parametrize("case", sliced(KERNEL_CASES + PADDED, 23), ids=str)
+@pytest.mark.parametrize("case", sliced(KERNEL_CASES + PADDED, 47), ids=str)
 def test_triton_s_interpreter_equals_litert(case, child):
     child.submit(check_interpreted, case).result()

@@ -1,6 +1,7 @@
 """Whole models on our own kernels: on the emulated card, and on a GPU where there is one."""
 
 import io
+from itertools import product
 
 import numpy as np
 import pytest
@@ -22,7 +23,7 @@ from tests.engine.harness import Engine, assert_same, oracle_for
 from tests.engine.kernels.harness import filling_new_tensors, planned_launches, tile_positions, with_extremes
 from tests.engine.test_models import check as check_model
 from tests.shared_models import each_model, named, needs_models, photo
-from tests.slices import in_turn
+from tests.slices import sliced
 
 MOBILENET = "mobilenet_v1_025_128_uint8"
 SMALL = "micro_speech_int8", "resnet8_cifar_int8", "keras_mobilenet_int8", MOBILENET
@@ -45,8 +46,9 @@ def test_predict_gives_mobilenet_s_reference_scores_for_the_photo(card):
     assert [(ran.fused_nodes, ran.note) for ran in model.last_run] == [(30, None)]
 
 
-@pytest.mark.parametrize(("name", "architecture"), in_turn(SAMPLES, ARCHITECTURES))
-def test_doctor_s_samples_pass(name, architecture, card):
+@pytest.mark.parametrize("trial", sliced(product(SAMPLES, ARCHITECTURES), one_in=10), ids=str)
+def test_doctor_s_samples_pass(trial, card):
+    name, architecture = trial
     with launching(select_card(architecture), at_least=1):
         holds, detail = trials("cpu", Kernels.TRITON, threads=1)[f"kernels: {name}"]()
     assert holds, detail

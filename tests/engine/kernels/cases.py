@@ -155,6 +155,7 @@ ONE_NODE = [
     ),
     # Ties, and the floats on both sides of each.
     case("QUANTIZE", fed(np.nextafter(HALVES, HALVES * np.float32([[0], [1], [2]])), "float32"), out=i8().q(1)),
+    case("CONCATENATION", *(i8(1, 9, 7, n).q(0.1) for n in (48, 16)), axis=3),
     case("PACK", *[u8(3, 17).q(0.1)] * 2, axis=2, values_count=2),
     case("CONCATENATION", *(u8(1, n, 91).q(0.1) for n in (47, 23, 1)), axis=1),
     *(layer("FULLY_CONNECTED", kind, (19, 301), (37, 301), result=2.1) for kind in BYTE_KINDS),

@@ -97,14 +97,19 @@ def look_up(table: tl.tensor, entries: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def load_word(pointers: tl.tensor, exists: tl.tensor, filler: tl.tensor) -> tl.tensor:
-    """A masked load of an int32 that no thread writes. Triton takes time to lay out each `tl.load` of a long kernel."""
+def load_each(pointers: tl.tensor, exists: tl.tensor, filler: tl.tensor) -> tl.tensor:
+    """A masked load of bytes or int32 that no thread writes, as int32, with one instruction for each.
+
+    Triton chooses a layout for every `tl.load`, which takes it long and may make it pass the values between threads.
+    """
+    DTYPE: tl.constexpr = pointers.dtype.element_ty
     if _IS_COMPILED:
-        ASM: tl.constexpr = "mov.b32 $0, $3; @$2 ld.global.nc.b32 $0, [$1];"
-        word = tl.inline_asm_elementwise(ASM, "=&r,l,b,r", [pointers.to(tl.int64), exists, filler], tl.int32, True, 1)
+        TYPE: tl.constexpr = "b32" if DTYPE.primitive_bitwidth == 32 else "s8" if DTYPE.is_int_signed() else "u8"
+        ASM: tl.constexpr = "mov.b32 $0, $3; @$2 ld.global.nc." + TYPE + " $0, [$1];"
+        values = tl.inline_asm_elementwise(ASM, "=&r,l,b,r", [pointers.to(tl.int64), exists, filler], tl.int32, True, 1)
     else:
-        word = tl.load(pointers, exists, filler)
-    return word
+        values = tl.load(pointers, exists, filler).to(tl.int32)
+    return values
 
 
 @triton.jit

@@ -10,7 +10,7 @@ import triton.language as tl
 from litesplit.engine.kernels.source.arithmetic import requantize
 from litesplit.engine.kernels.source.epilogue import finish
 from litesplit.engine.kernels.source.indexing import divided, first_tap, within
-from litesplit.engine.kernels.source.intrinsics import dot_of_pair, interleave_bytes, load_four, load_word
+from litesplit.engine.kernels.source.intrinsics import dot_of_pair, interleave_bytes, load_each, load_four
 
 
 @triton.jit
@@ -44,7 +44,7 @@ def _tap(
     inside = _inside(y, DOWN, -W.top, (W.out_height - TILE.m) * W.stride_down - W.top, W.height)
     inside &= _inside(x, ACROSS, -W.left, (W.out_width - 1) * W.stride_across - W.left, W.width)
     filler = tl.full((), (SPEC.input_zero & 0xFF) * 0x01010101, tl.uint32).to(tl.int32, bitcast=True)
-    return load_word(words + (DOWN * W.width + ACROSS) * (W.channels // 4), inside, filler)
+    return load_each(words + (DOWN * W.width + ACROSS) * (W.channels // 4), inside, filler)
 
 
 @triton.jit

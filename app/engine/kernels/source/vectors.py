@@ -6,6 +6,7 @@ import triton.language as tl
 from litesplit.engine.kernels.source.arithmetic import high_product, rescale_by, rounded_quotient
 from litesplit.engine.kernels.source.epilogue import apply_epilogue, finish, load_broadcast
 from litesplit.engine.kernels.source.indexing import below, divided, tile_of
+from litesplit.engine.kernels.source.intrinsics import load_each
 from litesplit.engine.kernels.vectors import MAX_SUMMED
 
 # The first guess of Newton's method for 1/x, 48/17 - 32/17 x, with 2 integer bits.
@@ -50,7 +51,11 @@ def _copy_block(
     SIZE: tl.constexpr = RUNS * PART.length
     first, index = block * TILE.m, tl.arange(0, TILE.m)[:, None]
     exists = index < SIZE - first
-    codes = tl.load(part + (row * SIZE * PART.per_row + first) + index, exists).to(tl.int32)
+    part += row * SIZE * PART.per_row + first
+    if (PART.start | PART.length | SPEC.length) % 16 == 0:
+        codes = tl.load(part + index, exists).to(tl.int32)
+    else:
+        codes = load_each(part + index, exists, tl.full((), 0, tl.int32))
     start = row * SPEC.positions + PART.start + first
     if RUNS > 1:
         index += divided(first + index, PART.length)[0] * (SPEC.length - PART.length)

@@ -7,23 +7,20 @@ from dataclasses import dataclass, field
 from typing import IO, Any
 
 from litesplit.api.catalog import Catalog
-from litesplit.api.codec.schemas import CompareRequest, FixRequest, PlanFields, StepFields, VerifyRequest
+from litesplit.api.codec.schemas import CompareRequest, PlanFields, StepFields
 from litesplit.api.rollouts import Rollouts
-from litesplit.api.uploads import add_file, check_name, temporary_file
+from litesplit.api.uploads import add_file, temporary_file
 from litesplit.api.usage import Usage
 from litesplit.api.warming import Warmer
 from litesplit.config import Config
 from litesplit.engine.dtypes import Array, DType
-from litesplit.engine.precision import Precision
 from litesplit.engine.requests import Files, TargetName
-from litesplit.engine.results import Fixed, json_fields, to_json
 from litesplit.engine.signatures import check_input_names, choose_signature
 from litesplit.errors import MalformedRequest, NotRunnable, NoWorker, Quarantined
 from litesplit.store.models import Record
 from litesplit.store.names import MODEL_ID
 from litesplit.workers.ipc.messages import Compare, Infer, Inferred, Report, Step, Tune
 from litesplit.workers.pool.routing import Pool
-from litesplit.workers.side_jobs import Fix, Subject, Verify
 from litesplit.workers.side_process import SideProcess
 
 Signature = dict[str, Any]
@@ -142,30 +139,6 @@ class Service:
         job = Compare(record["id"], signature["key"], inputs, choice, precision, fields.tolerance, fields.seed)
         comparison: bytes = await self.pool.compute(job, self.deadline(fields.timeout_ms))
         return comparison
-
-    async def verify(self, record: Record, inputs: Mapping[str, Array | Files] | None, fields: VerifyRequest) -> bytes:
-        """What LiteRT's real GPU accelerator does with the model, as JSON. Without inputs, they are random."""
-        subject = self._subject(record, inputs, fields)
-        job = Verify(subject, Precision(fields.precision), fields.tolerance, fields.seed, fields.bisect)
-        return to_json({"model_id": record["id"], **json_fields(await self.side_process.run(job))})
-
-    async def fix(self, record: Record, inputs: Mapping[str, Array | Files] | None, fields: FixRequest) -> bytes:
-        """Store the fixed model, and return the report as JSON."""
-        if fields.name:
-            check_name(fields.name)
-        shapes = {name: tuple(shape) for name, shape in fields.shapes.items()}
-        job = Fix(self._subject(record, inputs, fields), fields.target, shapes, fields.allow_io_changes, fields.verify)
-        fixed: Fixed = await self.side_process.run(job)
-        tail = (await self.upload_bytes(fixed.tail, None))[0]["id"] if fixed.tail else None
-        stored = (await self.upload_bytes(fixed.content, fields.name))[0]["id"]
-        ids = {"model_id": stored, "original_model_id": record["id"], "tail_model_id": tail}
-        return to_json(ids | json_fields(fixed.report))
-
-    def _subject(
-        self, record: Record, inputs: Mapping[str, Array | Files] | None, fields: VerifyRequest | FixRequest
-    ) -> Subject:
-        deadline = self.deadline(fields.timeout_ms)
-        return Subject(self.config.store, self.config.limits, record["id"], fields.signature, inputs, deadline)
 
 
 def _if_runnable(record: Record) -> Record:

@@ -2,7 +2,7 @@ import hashlib
 
 from pydantic import TypeAdapter
 
-from litesplit.api.codec import schemas
+from litesplit.api.codec import verify_schemas
 from tests.graphs import interrupted, one_node
 from tests.service.client import ok, refused
 
@@ -10,7 +10,7 @@ from tests.service.client import ok, refused
 def test_the_fixed_model_is_stored_and_can_be_downloaded(api):
     original = api.upload(interrupted())
     reply = api.http.post(f"/models/{original}/fix", json={"verify": False, "name": "mended"})
-    report = TypeAdapter(schemas.FixReport).validate_python(ok(reply))
+    report = TypeAdapter(verify_schemas.FixReport).validate_python(ok(reply))
     assert (report.whole, report.original_model_id, report.tail_model_id) == (True, original, None)
     assert ok(api.http.get("/models/mended/partitions?target=ml-drift"))["summary"]["whole"]
     assert hashlib.sha256(api.http.get("/models/mended/content").content).hexdigest() == report.model_id != original

@@ -4,7 +4,7 @@ import psutil
 import pytest
 from pydantic import TypeAdapter
 
-from litesplit.api.codec import schemas
+from litesplit.api.codec import verify_schemas
 from tests.files import npy
 from tests.graphs import counting_loop, overflowing, scaler
 from tests.service.client import ok, refused
@@ -25,7 +25,7 @@ def accelerator_processes(server):
 def test_an_uploaded_input_is_run_and_its_first_wrong_node_named(api):
     route = f"/models/{api.upload(overflowing())}/verify"
     reply = api.http.post(route, data={"precision": "fp16"}, files={"x": npy([[1.0, 2.0]])})
-    result = TypeAdapter(schemas.Verification).validate_python(ok(reply))
+    result = TypeAdapter(verify_schemas.Verification).validate_python(ok(reply))
     assert (result.whole, result.agrees, result.samples, result.first_wrong_node.index) == (True, False, 1, 1)
 
 

@@ -15,9 +15,9 @@ from pydantic import (
     StrictStr,
 )
 
-from litesplit.engine import predictions, results
+from litesplit.engine import results
 from litesplit.engine.precision import Precision
-from litesplit.engine.requests import Choice, FixTarget, Resize, TargetName
+from litesplit.engine.requests import Choice, Resize, TargetName
 
 EXAMPLE_ID = "9f86d081884c7d659a2feaa0c55ad015a3bf4f1b2b0b822cd15d6c15b0f00a08"
 Count = Annotated[int, Field(ge=0, le=2**31)]
@@ -65,48 +65,6 @@ class Worker(BaseModel):
     threads: int = Field(description="That it computes with. 0 until the process has started.")
     dropped_kernels: int = Field(description="litesplit's own kernels that failed or differed in this process.")
     problem: str | None = Field(description="Why Ray has not started a pending worker.", examples=[None])
-
-
-class Model(BaseModel):
-    id: str = Field(description="The SHA-256 of the bytes.", examples=[EXAMPLE_ID])
-    names: list[str] = Field(examples=[["demo"]])
-    size_bytes: int
-    runnable: bool
-    problem: str | None = Field(description="Why the model cannot run.", examples=[None])
-    quarantined: bool = Field(description="It kept ending workers, and runs again once it is uploaded again.")
-    signatures: list[results.SignatureInfo]
-    task: predictions.Task | None = Field(description="Null where the file does not tell it.")
-    tasks: list[predictions.Task] = Field(description="Every task that the outputs fit.")
-    takes: predictions.InputKind | None = Field(description="Null for a model with several signatures.")
-    metadata: predictions.ModelMetadata | None = Field(description="What the file says of itself.")
-
-
-class BundledModel(Model):
-    path: str = Field(
-        description="Where it lies in the bundle.", examples=["hand_landmarker.task/hand_detector.tflite"]
-    )
-
-
-class Bundle(BaseModel):
-    models: list[BundledModel]
-
-
-class ModelPage(BaseModel):
-    models: list[Model]
-    next: str | None = Field(description="Pass it as `after` for the next page.", examples=[None])
-
-
-class PageQuery(Closed):
-    limit: int = Field(100, ge=1, le=1000)
-    after: str = Field("", description="Models are listed by id, from the first after this one.")
-
-
-class UploadQuery(Closed):
-    name: str | None = Field(
-        None,
-        description="Works wherever the id does. Giving it to other bytes moves it. A form may have it as a field.",
-        examples=["demo"],
-    )
 
 
 class PlanFields(Closed):
@@ -169,31 +127,6 @@ class CompareRequest(RunFields):
     )
 
 
-class VerifyRequest(Closed):
-    model_config = ConfigDict(json_schema_extra={"examples": [{"precision": "fp16"}]})
-
-    inputs: Inputs = Field({}, description="Without any, they are random.")
-    signature: StrictStr | None = Field(None, description="Without it and `inputs`, every one is run.")
-    precision: Literal["exact", "fp16"] = "exact"
-    seed: Count = Field(0, description="Of the random inputs.")
-    tolerance: float | None = Field(None, ge=0, allow_inf_nan=False, description="The error that still agrees.")
-    bisect: bool = Field(True, description="Whether to search for the first wrong node.")
-    timeout_ms: float | None = Field(None, gt=0, description="The server's `--timeout` is the default and the most.")
-
-
-class FixRequest(Closed):
-    model_config = ConfigDict(json_schema_extra={"examples": [{"target": "ml-drift", "name": "demo-live"}]})
-
-    target: FixTarget = FixTarget.ML_DRIFT
-    shapes: dict[str, list[Count]] = Field({}, description="The shape to fix for each dynamic input.")
-    allow_io_changes: bool = Field(False, description="Allows int32 for int64 ends, and a tail as a second model.")
-    verify: bool = Field(True, description="Whether to run the result on the real accelerator, where Vulkan is.")
-    name: StrictStr | None = Field(None, description="For the fixed model.")
-    inputs: Inputs = Field({}, description="The result is checked on these too.")
-    signature: StrictStr | None = Field(None, description="That of `inputs`.")
-    timeout_ms: float | None = Field(None, gt=0, description="The server's `--timeout` is the default and the most.")
-
-
 class FileFields(Closed):
     """Beside these and the JSON request's fields, send a file for each input, under the input's name."""
 
@@ -232,15 +165,3 @@ class InferReply(BaseModel):
 @dataclass(frozen=True)
 class Comparison(results.Comparison):
     model_id: str
-
-
-@dataclass(frozen=True, kw_only=True)
-class Verification(results.Verification):
-    model_id: str
-
-
-@dataclass(frozen=True)
-class FixReport(results.FixReport):
-    model_id: str
-    original_model_id: str
-    tail_model_id: str | None

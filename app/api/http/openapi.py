@@ -9,7 +9,7 @@ from typing import Any
 from fastapi import FastAPI
 
 from litesplit import errors
-from litesplit.api.codec import schemas
+from litesplit.api.codec import schemas, verify_schemas
 from litesplit.api.codec.predict_schemas import SettingsBody
 from litesplit.api.codec.v2_schemas import V2Request
 from litesplit.api.http.errors import STATUSES
@@ -24,8 +24,8 @@ DESCRIPTION = (
 _BODIES = (
     schemas.InferRequest,
     schemas.CompareRequest,
-    schemas.VerifyRequest,
-    schemas.FixRequest,
+    verify_schemas.VerifyRequest,
+    verify_schemas.FixRequest,
     SettingsBody,
     V2Request,
 )

@@ -9,8 +9,9 @@ from fastapi import Request
 
 from litesplit.api.codec.offload import in_thread_if_large
 from litesplit.api.codec.parsing import read_json, validated
-from litesplit.api.codec.schemas import CompareRequest, FileFields, FixRequest, InferRequest, VerifyRequest
+from litesplit.api.codec.schemas import CompareRequest, FileFields, InferRequest
 from litesplit.api.codec.tensors import check_shape_early, decode_input
+from litesplit.api.codec.verify_schemas import FixRequest, VerifyRequest
 from litesplit.api.http.bodies import read_body
 from litesplit.api.http.forms import Form, is_multipart
 from litesplit.api.http.request_state import service_of

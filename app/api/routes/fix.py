@@ -1,6 +1,7 @@
 from fastapi import APIRouter, Request, Response
 
-from litesplit.api.codec import schemas
+from litesplit.api import verifying
+from litesplit.api.codec import verify_schemas
 from litesplit.api.http.disconnect import CancelOnDisconnect
 from litesplit.api.http.errors import json_response
 from litesplit.api.http.request_state import service_of
@@ -13,14 +14,14 @@ router = APIRouter(tags=["models"])
 
 @router.post(
     "/models/{id}/fix",
-    response_model=schemas.FixReport,
-    openapi_extra=documented_body(schemas.FixRequest),
+    response_model=verify_schemas.FixReport,
+    openapi_extra=documented_body(verify_schemas.FixRequest),
     summary="Rewrite a model so that a phone's GPU takes all of it, and store the result",
 )
 async def fix(request: Request, reference: Reference) -> Response:
-    service, parsed = service_of(request), await read_run_request(request, schemas.FixRequest)
+    service, parsed = service_of(request), await read_run_request(request, verify_schemas.FixRequest)
     fields, record, inputs = parsed.fields, await service.runnable(reference), None
     if fields.inputs or parsed.files:
         inputs = await parsed.inputs(signature_of(record, fields.signature), service.config.limits)
     with CancelOnDisconnect(request):
-        return json_response(await service.fix(record, inputs, fields))
+        return json_response(await verifying.fix(service, record, inputs, fields))

@@ -5,7 +5,7 @@ from typing import IO, Annotated
 
 from fastapi import APIRouter, Path, Query, Request, Response
 
-from litesplit.api.codec import schemas
+from litesplit.api.codec import model_schemas, schemas
 from litesplit.api.http.bodies import chunks
 from litesplit.api.http.errors import json_response
 from litesplit.api.http.forms import Form, is_multipart
@@ -67,24 +67,26 @@ async def _read_form(form: Form, file: IO[bytes]) -> str:
 @router.post(
     "",
     status_code=201,
-    response_model=schemas.Model | schemas.Bundle,
-    responses={200: {"model": schemas.Model | schemas.Bundle, "description": "The same bytes were there already."}},
+    response_model=model_schemas.Model | model_schemas.Bundle,
+    responses={
+        200: {"model": model_schemas.Model | model_schemas.Bundle, "description": "The same bytes were there already."}
+    },
     openapi_extra={"requestBody": _UPLOAD},
     summary="Upload a model, or a bundle of them",
 )
-async def upload(request: Request, query: Annotated[schemas.UploadQuery, Query()]) -> Response:
+async def upload(request: Request, query: Annotated[model_schemas.UploadQuery, Query()]) -> Response:
     async with _uploaded(request, query.name) as (file, name):
         uploaded, is_new = await service_of(request).upload(file, name)
     return json_response(uploaded, 201 if is_new else 200)
 
 
-@router.get("", response_model=schemas.ModelPage, summary="List the models")
-async def listing(request: Request, query: Annotated[schemas.PageQuery, Query()]) -> Response:
+@router.get("", response_model=model_schemas.ModelPage, summary="List the models")
+async def listing(request: Request, query: Annotated[model_schemas.PageQuery, Query()]) -> Response:
     models, next_after = await service_of(request).catalog.list_page(query.limit, query.after)
     return json_response({"models": models, "next": next_after})
 
 
-@router.get("/{id}", response_model=schemas.Model, summary="Read a model's description")
+@router.get("/{id}", response_model=model_schemas.Model, summary="Read a model's description")
 async def read(request: Request, reference: Reference, _: NoQuery) -> Response:
     return json_response(await service_of(request).describe(reference))
 

@@ -1,6 +1,7 @@
 from fastapi import APIRouter, Request, Response
 
-from litesplit.api.codec import schemas
+from litesplit.api import verifying
+from litesplit.api.codec import verify_schemas
 from litesplit.api.http.disconnect import CancelOnDisconnect
 from litesplit.api.http.errors import json_response
 from litesplit.api.http.request_state import service_of
@@ -13,15 +14,15 @@ router = APIRouter(tags=["inference"])
 
 @router.post(
     "/models/{id}/verify",
-    response_model=schemas.Verification,
-    openapi_extra=documented_body(schemas.VerifyRequest),
+    response_model=verify_schemas.Verification,
+    openapi_extra=documented_body(verify_schemas.VerifyRequest),
     summary="Run a model on LiteRT's real GPU accelerator, and compare it with the CPU",
 )
 async def verify(request: Request, reference: Reference) -> Response:
-    service, parsed = service_of(request), await read_run_request(request, schemas.VerifyRequest)
+    service, parsed = service_of(request), await read_run_request(request, verify_schemas.VerifyRequest)
     # A model that cannot run here is still put to the accelerator, whose refusal is the answer.
     fields, record, inputs = parsed.fields, await service.catalog.record(reference), None
     if fields.inputs or parsed.files:
         inputs = await parsed.inputs(signature_of(record, fields.signature), service.config.limits)
     with CancelOnDisconnect(request):
-        return json_response(await service.verify(record, inputs, fields))
+        return json_response(await verifying.verify(service, record, inputs, fields))

@@ -1,0 +1,44 @@
+"""The server's `verify` and `fix`, which run in a process of their own."""
+
+from collections.abc import Mapping
+
+from litesplit.api.codec.verify_schemas import FixRequest, VerifyRequest
+from litesplit.api.service import Service
+from litesplit.api.uploads import check_name
+from litesplit.engine.dtypes import Array
+from litesplit.engine.precision import Precision
+from litesplit.engine.requests import Files
+from litesplit.engine.results import Fixed, json_fields, to_json
+from litesplit.store.models import Record
+from litesplit.workers.side_jobs import Fix, Subject, Verify
+
+
+async def verify(
+    service: Service, record: Record, inputs: Mapping[str, Array | Files] | None, fields: VerifyRequest
+) -> bytes:
+    """What LiteRT's real GPU accelerator does with the model, as JSON. Without inputs, they are random."""
+    subject = _subject(service, record, inputs, fields)
+    job = Verify(subject, Precision(fields.precision), fields.tolerance, fields.seed, fields.bisect)
+    return to_json({"model_id": record["id"], **json_fields(await service.side_process.run(job))})
+
+
+async def fix(
+    service: Service, record: Record, inputs: Mapping[str, Array | Files] | None, fields: FixRequest
+) -> bytes:
+    """Store the fixed model, and return the report as JSON."""
+    if fields.name:
+        check_name(fields.name)
+    shapes = {name: tuple(shape) for name, shape in fields.shapes.items()}
+    job = Fix(_subject(service, record, inputs, fields), fields.target, shapes, fields.allow_io_changes, fields.verify)
+    fixed: Fixed = await service.side_process.run(job)
+    tail = (await service.upload_bytes(fixed.tail, None))[0]["id"] if fixed.tail else None
+    stored = (await service.upload_bytes(fixed.content, fields.name))[0]["id"]
+    ids = {"model_id": stored, "original_model_id": record["id"], "tail_model_id": tail}
+    return to_json(ids | json_fields(fixed.report))
+
+
+def _subject(
+    service: Service, record: Record, inputs: Mapping[str, Array | Files] | None, fields: VerifyRequest | FixRequest
+) -> Subject:
+    deadline = service.deadline(fields.timeout_ms)
+    return Subject(service.config.store, service.config.limits, record["id"], fields.signature, inputs, deadline)

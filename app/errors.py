@@ -57,6 +57,12 @@ class IncompatibleModel(LitesplitError):
     code = "incompatible_model"
 
 
+class ModelInUse(LitesplitError):
+    """The model has several names, which deleting it would all remove."""
+
+    code = "model_in_use"
+
+
 class NameMoved(LitesplitError):
     """The name does not hold the expected model any more."""
 

@@ -27,6 +27,7 @@ STATUSES: dict[type[LitesplitError], int] = {
     errors.SequenceLost: 409,
     errors.DamagedModel: 409,
     errors.IncompatibleModel: 409,
+    errors.ModelInUse: 409,
     errors.NameMoved: 409,
     errors.NoEarlierModel: 409,
     errors.TooLarge: 413,

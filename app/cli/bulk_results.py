@@ -1,10 +1,8 @@
 """The folder of a bulk run's results. Each result says what it was made from, and only that decides what is done."""
 
 import errno
-import io
 import json
 import os
-import shutil
 import zipfile
 from collections.abc import Mapping
 from contextlib import suppress
@@ -17,6 +15,7 @@ from filelock import FileLock
 from numpy.lib.npyio import NpzFile
 
 from litesplit.cli.bulk_files import OWN_FOLDER, sha256
+from litesplit.cli.replacing import from_start, write_files
 from litesplit.engine.measuring import relative_error
 from litesplit.engine.precision import Precision
 from litesplit.engine.tflite.archives import ZIP_ERRORS
@@ -120,15 +119,15 @@ class ResultFolder:
             path.parent.mkdir(parents=True, exist_ok=True)
             if found := _stored_origin(path):
                 self._check_replaceable(path, found, origin)
-            elif path.is_file() and _are_equal_arrays(path, _from_start(results[_ARRAYS])):
+            elif path.is_file() and _are_equal_arrays(path, from_start(results[_ARRAYS])):
                 write_files({target: content for target, content in files.items() if not target.exists()})
                 self._mark(path, origin).touch()
                 return False
             elif not self.overwrite and not _is_vacant(path):
                 raise ConflictError(path, "does not say which input it came from, and is not this one's result")
             if self.has_ranking and not self.overwrite:
-                _check_is_ranking(self._path(name, _RANKING), _from_start(results[_RANKING]).read())
-            write_files(files | {path: _with_origin(_from_start(results[_ARRAYS]), origin)})
+                _check_is_ranking(self._path(name, _RANKING), from_start(results[_RANKING]).read())
+            write_files(files | {path: _with_origin(from_start(results[_ARRAYS]), origin)})
         return True
 
     def _check_replaceable(self, path: Path, found: Origin, origin: Origin) -> None:
@@ -148,12 +147,6 @@ class ResultFolder:
 
 def _is_same_work(one: Origin, other: Origin) -> bool:
     return (one.run_sha256, one.input_sha256) == (other.run_sha256, other.input_sha256)
-
-
-def _from_start(content: bytes | IO[bytes]) -> IO[bytes]:
-    file = io.BytesIO(content) if isinstance(content, bytes) else content
-    file.seek(0)
-    return file
 
 
 def _with_origin(arrays: IO[bytes], origin: Origin) -> IO[bytes]:
@@ -201,23 +194,3 @@ def _check_is_ranking(path: Path, ranking: bytes) -> None:
         if path.is_file() and json.loads(path.read_bytes()).keys() == json.loads(ranking).keys():
             return
     raise ConflictError(path, "is not a ranking of this model's outputs")
-
-
-def write_files(files: Mapping[Path, bytes | IO[bytes]]) -> None:
-    """Write the files so that each is whole, and the last is there only beside the others of this call.
-
-    A temporary name follows from its target's, so the next run takes up what a killed one left.
-    """
-    unfinished = {path: path.with_name(f".{sha256(os.fsencode(path.name))[:16]}.unfinished") for path in files}
-    try:
-        for path, content in files.items():
-            with unfinished[path].open("wb") as file:
-                shutil.copyfileobj(_from_start(content), file)
-        if len(files) > 1:
-            list(files)[-1].unlink(missing_ok=True)
-        for path, temporary in unfinished.items():
-            temporary.replace(path)
-    except BaseException:
-        for temporary in unfinished.values():
-            temporary.unlink(missing_ok=True)
-        raise

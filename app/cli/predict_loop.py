@@ -7,8 +7,9 @@ from itertools import chain
 from pathlib import Path
 
 from litesplit.cli.bulk_files import BulkFiles, read_input, sha256
-from litesplit.cli.bulk_results import name_before, write_files, write_problem
+from litesplit.cli.bulk_results import name_before, write_problem
 from litesplit.cli.bulk_tally import Fate, Tally, read_problem
+from litesplit.cli.replacing import write_files
 from litesplit.cli.result_file import Printed, ResultFile
 from litesplit.engine.predictions import Prediction
 from litesplit.engine.requests import File

@@ -16,10 +16,11 @@ needs_models = pytest.mark.skipif(
 )
 
 
-def each_model(applies, one_in=1):
+def each_model(applies, one_in=1, first=None):
     if not (FOLDER / "cases.json").exists():
         return pytest.mark.parametrize("case", [pytest.param(None, marks=needs_models)])
     cases = [case for case in json.loads((FOLDER / "cases.json").read_text()) if applies(case)]
+    cases.sort(key=lambda case: case["name"] != first)
     return pytest.mark.parametrize("case", sliced(cases, one_in), ids=lambda case: case["name"])
 
 

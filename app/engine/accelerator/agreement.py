@@ -141,7 +141,7 @@ def distance(got: Array, wanted: Array, tensor: Tensor) -> float:
         got = np.where(np.abs(got.astype(np.int64) - wanted) <= 1, wanted, got)
         return relative_error(dequantized(got, tensor), dequantized(wanted, tensor))
     if wanted.dtype.kind in "iubOS":
-        return np.count_nonzero(got != wanted) / max(wanted.size, 1)
+        return int(np.count_nonzero(got != wanted)) / max(wanted.size, 1)
     if wanted.dtype.kind == "c":
         return relative_error(got, wanted)
     got, wanted = got.astype(float), wanted.astype(float)

@@ -58,5 +58,5 @@ class ModelAnalysis:
             # Many of its rules read the shapes of results, which old converters store wrongly or not at all.
             judged = ML_DRIFT.adapt_check(self.model, self.delegate_check).as_prepared(self.model)
         plan = plan_for(judged, choice, {timing.subgraph: timing.ops_to_replace for timing in timings})
-        result = explain(self.model, plan, plan.target.adapt_check(self.model, self.delegate_check))
+        result = explain(judged, plan, plan.target.adapt_check(self.model, self.delegate_check))
         return replace(result, timings=tuple(timings)) if choice.target == TargetName.AUTO else result

@@ -11,8 +11,7 @@ from litesplit.engine.accelerator.process import Accelerator
 from litesplit.engine.backends.torch.device import resolve_devices
 from litesplit.engine.requests import Kernels
 from litesplit.errors import BadConfiguration, NoVulkan
-from litesplit.workers.isolation import isolated
-from litesplit.workers.processes import Crashed
+from litesplit.processes import Crashed, isolated
 
 _CHECK_SECONDS = 300
 

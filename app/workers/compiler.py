@@ -10,8 +10,8 @@ import torch
 from litesplit.config import DEFAULT_LIMITS
 from litesplit.engine.backends.torch.tiers.compiling import CompileJob, CompilingFailed, compile_to, import_compiler
 from litesplit.engine.lru import Lru
+from litesplit.processes import describe_exit, spawn
 from litesplit.workers.compile_cache import CompileCache
-from litesplit.workers.processes import describe_exit, spawn
 
 log = logging.getLogger(__name__)
 _REMEMBERED_FAILURES = 1024

@@ -17,8 +17,7 @@ from litesplit.engine.partition.delegate_check import DelegateCheck
 from litesplit.engine.partition.plan import Target
 from litesplit.engine.results import Description
 from litesplit.engine.tflite.reader import read_model
-from litesplit.workers.isolation import CAN_FORK, isolated
-from litesplit.workers.processes import Crashed
+from litesplit.processes import CAN_FORK, Crashed, isolated
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")

@@ -18,7 +18,7 @@ from litesplit.engine.backends.torch.fused.own_kernels import settle_cache_keys
 from litesplit.engine.backends.torch.tiers.compiling import CompilingFailed
 from litesplit.engine.kernels.launch import Launch
 from litesplit.engine.kernels.spec import Tile
-from litesplit.workers.processes import describe_exit, spawn
+from litesplit.processes import describe_exit, spawn
 
 # Each has torch and Triton in memory.
 _MAX_CHILDREN = 4

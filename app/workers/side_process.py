@@ -2,15 +2,12 @@
 
 import asyncio
 import os
-import pickle
-import signal
-import sys
 import time
-from contextlib import suppress
+from functools import partial
 from typing import Any
 
-from litesplit.errors import LitesplitError, WorkerLost
-from litesplit.workers.processes import describe_exit
+from litesplit.errors import WorkerLost
+from litesplit.processes import Child, Crashed, TimedOut
 from litesplit.workers.side_jobs import Fix, Verify, too_late
 
 _NICENESS = 10
@@ -25,45 +22,27 @@ class SideProcess:
     async def run(self, job: Verify | Fix) -> Any:
         try:
             async with asyncio.timeout(job.subject.deadline - time.monotonic()), self._turn:
-                answer = await _in_new_process(job)
-        except TimeoutError:
+                return await _in_new_process(job)
+        except (TimeoutError, TimedOut):
             raise too_late(job.command) from None
-        if isinstance(answer, LitesplitError):
-            raise answer
-        return answer
+        except Crashed as crash:
+            raise WorkerLost(f"The process for {job.command} {crash}: see the log.") from None
 
 
 async def _in_new_process(job: Verify | Fix) -> Any:
-    process = await asyncio.create_subprocess_exec(
-        *(sys.executable, "-P", "-m", __name__),
-        stdin=asyncio.subprocess.PIPE,
-        stdout=asyncio.subprocess.PIPE,
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
-    )
+    # It is started from the event loop's thread, which lives as long as the server.
+    child = Child(__name__)
+
+    def wait() -> Any:
+        with child:
+            return child.result(partial(_at_low_priority, job), job.subject.deadline - time.monotonic())
+
     try:
-        reply, _ = await process.communicate(await asyncio.to_thread(pickle.dumps, job, pickle.HIGHEST_PROTOCOL))
+        return await asyncio.to_thread(wait)
     finally:
-        if process.returncode is None:
-            process.kill()
-        if process.returncode != 0:
-            # The group holds the accelerator's process too.
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-    if process.returncode:
-        raise WorkerLost(f"The process for {job.command} ended with {describe_exit(process.returncode)}: see the log.")
-    return await asyncio.to_thread(pickle.loads, reply)
+        child.process.kill()
 
 
-def _main() -> None:
-    job = pickle.load(sys.stdin.buffer)
-    # Not a session of its own, which Linux would give an equal share of the cores whatever its priority.
-    os.setpgid(0, 0)
+def _at_low_priority(job: Verify | Fix) -> Any:
     os.nice(_NICENESS)
-    try:
-        pickle.dump(job.run(), sys.stdout.buffer)
-    except LitesplitError as error:
-        pickle.dump(error, sys.stdout.buffer)
-
-
-if __name__ == "__main__":
-    _main()
+    return job.run()

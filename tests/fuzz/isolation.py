@@ -19,8 +19,7 @@ from litesplit.engine.requests import Choice, RunOptions
 from litesplit.engine.runner import ModelRunner, SequenceState
 from litesplit.engine.tflite.reader import read_model
 from litesplit.errors import LitesplitError
-from litesplit.workers.isolation import isolated
-from litesplit.workers.processes import Crashed
+from litesplit.processes import Crashed, isolated
 from tests import graphs
 from tests.engine.cases import CASES
 from tests.shared_models import content_of, relative_error, sample_for

@@ -10,13 +10,12 @@ import pytest
 from litesplit.api import catalog
 from litesplit.config import Config, Limits
 from litesplit.errors import StoreUnavailable
+from litesplit.processes import Crashed, isolated
 from litesplit.store.models import ModelStore, checksum
 from litesplit.workers.background_tasks import start_task
 from litesplit.workers.cluster import membership
-from litesplit.workers.isolation import isolated
 from litesplit.workers.pool import supervisor
 from litesplit.workers.pool.routing import Pool
-from litesplit.workers.processes import Crashed
 from litesplit.workers.worker import memory
 from tests.engine.test_control_flow import loop_over_a_variable
 from tests.graphs import scaler

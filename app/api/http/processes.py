@@ -18,8 +18,8 @@ from litesplit.api.http.protocol import HttpProtocol
 from litesplit.config import Config
 from litesplit.heap import keep_freed_memory
 from litesplit.logs import configure_logging
+from litesplit.processes import describe_exit, spawn
 from litesplit.workers.ipc.worker_spec import WorkerSpec
-from litesplit.workers.processes import describe_exit, spawn
 
 log = logging.getLogger(__name__)
 BACKLOG = 2048

@@ -1,14 +1,9 @@
-"""The child process, which reads jobs on standard input and answers each step on standard output.
-
-An answer is `("compiled", None)`, `("outputs", arrays)`, `("failed", message)` or `("done", None)`.
-"""
+"""What runs in the accelerator's child process."""
 
 import ctypes
-import faulthandler
 import os
-import pickle
-import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -22,10 +17,9 @@ from litesplit.engine.accelerator.jobs import Call, Hardware, Job
 from litesplit.engine.dtypes import Array
 from litesplit.engine.tflite.interpreter import LITERT_ERRORS, invoke, open_interpreter, resize
 from litesplit.engine.tflite.reader import read_model
+from litesplit.processes import Send
 
 Run = Callable[[Call], Mapping[str, Array]]
-# The parent ends a job at its deadline. This much later the child ends itself, in case the parent is gone.
-_GRACE_SECONDS = 5
 
 
 def _interpreted(job: Job) -> Run:
@@ -81,41 +75,24 @@ def _read(buffer: Any, dtype: np.dtype[Any]) -> Array:
     return np.frombuffer(buffer.read(array.nbytes, np.uint8), dtype).reshape(array.shape)
 
 
-def _answers(job: Job) -> Iterator[tuple[str, object]]:
-    try:
-        run = _interpreted(job) if job.hardware in (Hardware.CPU, Hardware.CPU_REFERENCE) else _compiled(job)
-        yield "compiled", None
-        for call in job.calls:
-            yield "outputs", run(call)
-    except LITERT_ERRORS as error:
-        yield "failed", str(error)
-
-
-def main() -> None:
-    # LiteRT may print, so the answers get the pipe to themselves.
-    answers = os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)
+@cache
+def _load_vulkan() -> None:
+    """The accelerator asks for Vulkan's loader by name, and is given one that is loaded already."""
     for loader in driver_folder().glob("lib/libvulkan.so.1"):
-        # The accelerator asks for the loader by name, and is given one that is loaded already.
         ctypes.CDLL(str(loader))
 
-    def send(answer: tuple[str, object]) -> None:
-        pickle.dump(answer, answers, pickle.HIGHEST_PROTOCOL)
-        answers.flush()
 
-    while sys.stdin.buffer.peek(1):  # type: ignore[union-attr]
-        job: Job = pickle.load(sys.stdin.buffer)
-        # This timer needs no interpreter lock, which a stuck kernel may hold.
-        faulthandler.dump_traceback_later(job.seconds + _GRACE_SECONDS, exit=True)
-        os.environ.update(job.variables)
-        for answer in _answers(job):
-            send(answer)
+def run_job(job: Job, send: Send) -> None:
+    """Send `("compiled", None)` and then `("outputs", arrays)` for each call, or end with `("failed", message)`."""
+    _load_vulkan()
+    os.environ.update(job.variables)
+    try:
+        run = _interpreted(job) if job.hardware in (Hardware.CPU, Hardware.CPU_REFERENCE) else _compiled(job)
+        send(("compiled", None))
+        for call in job.calls:
+            send(("outputs", run(call)))
+    except LITERT_ERRORS as error:
+        send(("failed", str(error)))
+    finally:
         for name in job.variables:
             del os.environ[name]
-        faulthandler.cancel_dump_traceback_later()
-        send(("done", None))
-    os._exit(0)
-
-
-if __name__ == "__main__":
-    main()

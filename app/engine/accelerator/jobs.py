@@ -34,7 +34,6 @@ class Job:
     fp16: bool
     # Environment variables that hold for this job alone.
     variables: Mapping[str, str]
-    seconds: float
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,6 +44,7 @@ class Outcome:
     # Why the model was refused or a call failed, a crash and a hang included.
     problem: str | None
     timed_out: bool
+    crashed: bool
     # What LiteRT wrote meanwhile.
     log: str
 

@@ -1,15 +1,11 @@
 """LiteRT's GPU accelerator in a child process, since it can crash or hang."""
 
 import os
-import pickle
 import re
-import signal
-import subprocess
-import sys
 import tempfile
-import threading
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
+from functools import partial
 from typing import Any, Self
 
 from litesplit.engine.accelerator.driver import driver_variables, no_vulkan
@@ -17,6 +13,7 @@ from litesplit.engine.accelerator.jobs import Call, Hardware, Job, Outcome
 from litesplit.engine.graph import Model
 from litesplit.engine.tflite.builder import GraphBuilder
 from litesplit.engine.tflite.writer import write_model
+from litesplit.processes import Child, Crashed, Send, TimedOut
 
 _ADAPTER = re.compile(r"Selected adapter: (.+?), arch=")
 _NO_ADAPTER = "Failed to initialize WebGPU environment"
@@ -33,7 +30,7 @@ class Accelerator:
     def __init__(self) -> None:
         # The Vulkan device, as the accelerator last named it.
         self.driver: str | None = None
-        self._child: subprocess.Popen[bytes] | None = None
+        self._child: Child | None = None
         self._cleanup = ExitStack()
 
     def __enter__(self) -> Self:
@@ -44,12 +41,7 @@ class Accelerator:
 
     def close(self) -> None:
         """End the child. A later job starts a new one."""
-        if child := self._child:
-            self._child = None
-            child.kill()
-            with suppress(OSError):
-                child.communicate()
-            child.wait()
+        self._child = None
         self._cleanup.close()
 
     def run(
@@ -64,34 +56,35 @@ class Accelerator:
     ) -> Outcome:
         """Compile the model and make the calls in order, with state kept between them. Raises `NoVulkan`."""
         child = self._child or self._start()
-        expired = threading.Event()
-
-        def expire() -> None:
-            expired.set()
-            child.kill()
-
-        timer = threading.Timer(seconds, expire)
-        timer.start()
+        job = Job(content=content, calls=calls, hardware=hardware, fp16=fp16, variables=variables or {})
+        answers: list[tuple[str, Any]] = []
+        crash = None
         try:
-            answers = _exchange(child, Job(content, calls, hardware, fp16, variables or {}, seconds))
+            answers.extend(child.answers(partial(_run_job, job), seconds))
+        except Crashed as error:
+            crash = error
         except BaseException:
             self.close()
             raise
-        finally:
-            timer.cancel()
         log = self._take_log()
         problem = next((_cause(log, message) for kind, message in answers if kind == "failed"), None)
-        ended = ("done", None) in answers[-1:]
-        if not ended:
-            problem = f"no answer in {seconds:.3g} s" if expired.is_set() else _crash(child.wait(), log)
-        if not ended or expired.is_set() or _LOGGED_ONCE in log:
+        timed_out = isinstance(crash, TimedOut)
+        if crash:
+            problem = f"no answer in {seconds:.3g} s" if timed_out else _crash(crash, child, log)
+        if crash or _LOGGED_ONCE in log:
             self.close()
         if adapter := _ADAPTER.search(log):
             self.driver = adapter[1]
         elif _NO_ADAPTER in log:
             raise no_vulkan()
-        outputs = [arrays for kind, arrays in answers if kind == "outputs"]
-        return Outcome(("compiled", None) in answers[:1], outputs, problem, not ended and expired.is_set(), log)
+        return Outcome(
+            compiles=("compiled", None) in answers[:1],
+            outputs=[arrays for kind, arrays in answers if kind == "outputs"],
+            problem=problem,
+            timed_out=timed_out,
+            crashed=bool(crash) and not timed_out,
+            log=log,
+        )
 
     def claims(self, content: bytes, most_nodes: int, seconds: float = 120) -> list[list[int]]:
         """The nodes that it takes, as a list for each graph that it was asked about. Only Linux builds tell.
@@ -122,29 +115,22 @@ class Accelerator:
         self._log.truncate()
         return log.decode(errors="replace")
 
-    def _start(self) -> subprocess.Popen[bytes]:
+    def _start(self) -> Child:
         self._log = self._cleanup.enter_context(tempfile.TemporaryFile(buffering=0))  # noqa: SIM115
         # Mesa complains without a runtime folder.
         environment = {"XDG_RUNTIME_DIR": tempfile.gettempdir(), **os.environ, **driver_variables()}
         environment = {name: value for name, value in environment.items() if not name.startswith("LITERT_GPU_DEBUG")}
-        environment |= {"PYTHONPATH": os.pathsep.join(sys.path), "OPENBLAS_NUM_THREADS": "1"}
-        command = [sys.executable, "-P", "-m", "litesplit.engine.accelerator.child"]
-        self._child = subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self._log, env=environment
-        )
-        return self._child
+        environment["OPENBLAS_NUM_THREADS"] = "1"
+        child = Child("litesplit.engine.accelerator.child", stderr=self._log, env=environment)
+        self._child = self._cleanup.enter_context(child)
+        return child
 
 
-def _exchange(child: subprocess.Popen[bytes], job: Job) -> list[tuple[str, Any]]:
-    """The child's answers, which stop short of `done` if it dies."""
-    assert child.stdin and child.stdout
-    answers: list[tuple[str, Any]] = []
-    with suppress(OSError, EOFError, pickle.UnpicklingError):
-        pickle.dump(job, child.stdin, pickle.HIGHEST_PROTOCOL)
-        child.stdin.flush()
-        while ("done", None) not in answers[-1:]:
-            answers.append(pickle.load(child.stdout))
-    return answers
+def _run_job(job: Job, send: Send) -> None:
+    # Only the child loads LiteRT's GPU libraries.
+    from litesplit.engine.accelerator.child import run_job
+
+    run_job(job, send)
 
 
 def _cause(log: str, message: str) -> str:
@@ -154,7 +140,6 @@ def _cause(log: str, message: str) -> str:
     return "; ".join(list(causes)[:3])[:500] or "LiteRT gives no reason"
 
 
-def _crash(status: int, log: str) -> str:
-    if status < 0:
-        return f"it crashed ({signal.strsignal(-status)})"
-    return f"it exited with status {status} ({log.strip().rpartition(chr(10))[2][:300]})"
+def _crash(crash: Crashed, child: Child, log: str) -> str:
+    last_line = log.strip().rpartition("\n")[2][:300]
+    return f"it crashed, and {crash}" + f" ({last_line})" * ((child.process.returncode or 0) > 0)

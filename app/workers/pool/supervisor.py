@@ -13,10 +13,10 @@ from typing import Self
 from litesplit.config import Config
 from litesplit.engine.requests import Kernels
 from litesplit.logs import log_pipe
+from litesplit.processes import describe_exit, in_fork, spawn
 from litesplit.workers.ipc.heartbeat import Heartbeat, new_heartbeat_file
 from litesplit.workers.ipc.messages import INFERENCE, INSPECTION
 from litesplit.workers.ipc.worker_spec import WorkerSpec
-from litesplit.workers.processes import describe_exit, in_fork, spawn
 from litesplit.workers.threads import default_threads, thread_environment, usable_cores
 
 log = logging.getLogger(__name__)

@@ -15,9 +15,9 @@ from litesplit.config import Config
 from litesplit.engine.lru import Lru
 from litesplit.engine.requests import TargetName
 from litesplit.errors import DeadlineExceeded, WorkerLost
+from litesplit.processes import Crashed, Fork
 from litesplit.workers.ipc.heartbeat import Heartbeat
 from litesplit.workers.ipc.messages import Call, Describe, Reply, Report
-from litesplit.workers.processes import Crashed, Fork
 from litesplit.workers.worker.inspection_jobs import Findings, inspect
 
 log = logging.getLogger(__name__)

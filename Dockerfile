@@ -35,9 +35,13 @@ ENV LITESPLIT_HOST=0.0.0.0 \
     LITESPLIT_CACHE=/data/cache \
     TRITON_HOME=/data/cache \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility
+# GKE mounts the driver here, and leaves the linker's cache as it is. Where that has no libcuda, Triton looks here too.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64 \
+    PATH=$PATH:/usr/local/nvidia/bin
 # The second is for LITESPLIT_GRPC_PORT=8001.
 EXPOSE 8000 8001
 
 HEALTHCHECK --interval=15s --timeout=5s --start-period=60s \
     CMD ["python", "-c", "import http.client as h, os; c = h.HTTPConnection('127.0.0.1', int(os.environ['LITESPLIT_PORT']), timeout=4); c.request('GET', '/readyz'); raise SystemExit(c.getresponse().status != 200)"]
-CMD ["litesplit", "serve"]
+# Process 1 would lose a signal that comes while Python itself starts. A blocked one waits for litesplit.
+CMD ["env", "--block-signal=TERM,INT", "litesplit", "serve"]

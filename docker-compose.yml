@@ -38,19 +38,18 @@ x-ray-node: &ray-node
   init: true
   restart: unless-stopped
   shm_size: 2gb
+  # Compose reads these files only for the services in use. Required here, the secret would be required of all.
+  env_file: [deploy/ray.env]
 
 x-ray-settings: &ray-settings
   RAY_AUTH_MODE: token
-  RAY_AUTH_TOKEN: ${CLUSTER_SECRET:-}
   RAY_USAGE_STATS_ENABLED: "0"
-
-x-bucket-credentials: &bucket-credentials
-  AWS_ACCESS_KEY_ID: litesplit
-  AWS_SECRET_ACCESS_KEY: ${CLUSTER_SECRET:-}
 
 services:
   gpu:
     <<: *server
+    # The empty profile is the one in force when none is named.
+    profiles: ["", gpu]
     image: litesplit
     environment:
       <<: *server-settings
@@ -72,8 +71,9 @@ services:
     depends_on: [bucket]
     stop_grace_period: 70s
     ports: *ports
+    env_file: [deploy/ray.env, deploy/bucket.env]
     environment:
-      <<: [*server-settings, *ray-settings, *bucket-credentials]
+      <<: [*server-settings, *ray-settings]
       AWS_ENDPOINT_URL: http://bucket:8333
       AWS_REGION: us-east-1
       LITESPLIT_STORE: s3://models
@@ -109,7 +109,7 @@ services:
     profiles: [cluster, cpu-cluster]
     image: chrislusf/seaweedfs:4.18
     restart: unless-stopped
-    environment: *bucket-credentials
+    env_file: [deploy/bucket.env]
     command: [server, -s3, -master.volumeSizeLimitMB=1024]
     volumes:
       - bucket:/data

@@ -104,6 +104,35 @@ def test_compose_passes_the_operators_keys_to_every_server():
     assert passed == ["${LITESPLIT_API_KEYS:-}"] * 3
 
 
+def test_compose_starts_only_the_services_of_the_profile_that_is_named():
+    services = yaml.safe_load((ROOT / "docker-compose.yml").read_text())["services"]
+    started = {
+        profile: {name for name, service in services.items() if profile in service.get("profiles", [profile])}
+        for profile in ("", "cpu", "cluster")
+    }
+    assert started == {"": {"gpu"}, "cpu": {"cpu"}, "cluster": {"head", "worker", "bucket"}}
+
+
+def test_compose_requires_the_secret_of_the_clusters_services_and_of_no_other():
+    compose = (ROOT / "docker-compose.yml").read_text()
+    required = {
+        name: re.findall(
+            r"^(\w+)=\$\{CLUSTER_SECRET:\?",
+            "".join((ROOT / path).read_text() for path in service.get("env_file", ())),
+            re.MULTILINE,
+        )
+        for name, service in yaml.safe_load(compose)["services"].items()
+    }
+    token, key = ["RAY_AUTH_TOKEN"], ["AWS_SECRET_ACCESS_KEY"]
+    assert required == {"gpu": [], "cpu": [], "head": token + key, "cpu-worker": token, "worker": token, "bucket": key}
+    assert "${CLUSTER_SECRET" not in compose
+
+
+def test_the_image_looks_for_the_driver_where_gke_mounts_it():
+    paths = dict(re.findall(r"^(?:ENV)? +(\w*PATH)=(\S+)", (ROOT / "Dockerfile").read_text(), re.MULTILINE))
+    assert paths == {"LD_LIBRARY_PATH": "/usr/local/nvidia/lib64", "PATH": "$PATH:/usr/local/nvidia/bin"}
+
+
 def test_no_two_compose_services_build_one_tag():
     services = yaml.safe_load((ROOT / "docker-compose.yml").read_text())["services"]
     tags = [service.get("image", f"litesplit-{name}") for name, service in services.items() if "build" in service]

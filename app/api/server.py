@@ -4,6 +4,7 @@ import asyncio
 import ipaddress
 import logging
 import resource
+import signal
 import socket
 from contextlib import ExitStack
 from dataclasses import replace
@@ -39,6 +40,8 @@ def run_server(config: Config) -> None:
             from litesplit.workers.cluster.connection import connect
 
             connect(config.ray_address)
+            # Ray's handler raises SystemExit, which would wait for native code, and is lost in a finalizer.
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
         elif config.device == "auto" and devices[0] == "cpu":
             log.warning("torch sees no NVIDIA GPU, so delegated partitions run on its CPU device")
         with Supervisor(config, devices) as supervisor:

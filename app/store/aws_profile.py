@@ -34,6 +34,8 @@ def _any_set(*variables: str) -> bool:
 def profile_settings() -> dict[str, str]:
     """What the profile in `AWS_PROFILE`, or the default one, adds to the variables, under obstore's names."""
     chosen, has_credentials = os.environ.get("AWS_PROFILE"), _any_set(*_CREDENTIAL_VARIABLES)
+    if _any_set("AWS_ACCESS_KEY_ID") and not os.environ.get("AWS_SECRET_ACCESS_KEY", "").strip():
+        raise BadConfiguration("AWS_ACCESS_KEY_ID is set, but AWS_SECRET_ACCESS_KEY is empty: set both, or neither.")
     name = chosen or "default"
     config = _section("AWS_CONFIG_FILE", "~/.aws/config", f"profile {name}", *["default"] * (name == "default"))
     credentials = _section("AWS_SHARED_CREDENTIALS_FILE", "~/.aws/credentials", name)

@@ -5,7 +5,7 @@ import logging
 import signal
 import socket
 import subprocess
-import threading
+import time
 from collections.abc import Sequence
 from functools import partial
 
@@ -31,16 +31,17 @@ def serve_http(config: Config, specs: Sequence[WorkerSpec], listener: socket.soc
     if config.http_workers == 1:
         _serve(config, specs, listener, Counters(counters, 0))
         return
-    stopping = threading.Event()
+    # An Event would deadlock if the handler ran while this thread held its lock.
+    received: list[int] = []
     for stop in _STOP_SIGNALS:
-        signal.signal(stop, lambda *_: stopping.set())
+        signal.signal(stop, lambda number, _: received.append(number))
     descriptors = listener.fileno(), counters, *(descriptor for spec in specs for descriptor in spec.descriptors)
 
     def start(index: int) -> "subprocess.Popen[bytes]":
         return spawn(_child, config, specs, listener.fileno(), counters, index, descriptors=descriptors)
 
     children = [start(index) for index in range(config.http_workers)]
-    while not stopping.wait(_POLL_SECONDS):
+    while not received:
         for index, child in enumerate(children):
             if child.poll() is not None:
                 log.warning(
@@ -48,6 +49,7 @@ def serve_http(config: Config, specs: Sequence[WorkerSpec], listener: socket.soc
                 )
                 child.communicate()
                 children[index] = start(index)
+        time.sleep(_POLL_SECONDS)
     # While any process has it open, the kernel would go on accepting connections that nobody answers.
     listener.close()
     for child in children:

@@ -34,6 +34,8 @@ def connect(address: str) -> None:
     """Join the cluster, in a namespace where servers of one version find the same actors."""
     if ray.is_initialized():
         return
+    if (token := os.environ.get("RAY_AUTH_TOKEN")) is not None and not token.strip():
+        raise BadConfiguration("RAY_AUTH_TOKEN is empty: set it to the cluster's secret, or unset it.")
     try:
         ray.init(address, namespace=f"litesplit-{__version__}", logging_level=logging.ERROR, log_to_driver=False)
     except (ConnectionError, RuntimeError, ValueError) as error:

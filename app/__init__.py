@@ -37,7 +37,7 @@ if TYPE_CHECKING:
     from litesplit.python.interpreter import Interpreter
     from litesplit.python.model import Model, ModelSequence, load
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "Advice",
     "Category",

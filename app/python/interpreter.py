@@ -14,6 +14,7 @@ from litesplit.engine.requests import RunOptions, TargetName
 from litesplit.engine.results import PartitionRun
 from litesplit.engine.tflite.external_weights import read_model_file
 from litesplit.engine.tflite.reader import names_external_buffers
+from litesplit.engine.tflite.weight_scales import with_channel_scales
 from litesplit.errors import InvalidModel
 from litesplit.python.options import RunnerSettings, choice_of, library_limits, precision_of
 
@@ -41,8 +42,8 @@ class Interpreter(litert.Interpreter):  # type: ignore[misc]
         strict: bool = False,
         **named: Any,
     ) -> None:
-        if model_path and not model_content and (whole := _with_external_weights(Path(model_path))):
-            model_path, model_content = None, whole
+        if bool(model_path) != bool(model_content) and (mended := _mended(model_content or Path(model_path or ""))):
+            model_path, model_content = None, mended
         super().__init__(
             model_path,
             model_content,
@@ -78,17 +79,21 @@ class Interpreter(litert.Interpreter):  # type: ignore[misc]
         return self._interpreter.last_run if self._has_backend else ()
 
 
-def _with_external_weights(path: Path) -> bytes | None:
-    """The model with its weights inside, if it keeps them in other files. LiteRT's interpreter would not read those."""
+def _mended(source: Path | bytes) -> bytes | None:
+    """The model with its weights inside and its scales mended, or None if LiteRT's interpreter can take it as it is."""
     try:
-        with path.open("rb") as file:
-            mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        if not names_external_buffers(mapped):  # type: ignore[arg-type]
-            return None
+        given = _mapped(source) if isinstance(source, Path) else source
+        if not (isinstance(source, Path) and names_external_buffers(given)):
+            return None if (mended := with_channel_scales(given)) is given else mended
     except (OSError, ValueError, InvalidModel):
         # LiteRT says what is wrong with such a file, as a script expects.
         return None
-    return read_model_file(path, library_limits())
+    return with_channel_scales(read_model_file(source, library_limits()))
+
+
+def _mapped(path: Path) -> Any:
+    with path.open("rb") as file:
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 
 
 def _has_gpu(device: str) -> bool:

@@ -131,3 +131,8 @@ class Table:
 
     def tables(self, slot: int) -> Iterator["Table"]:
         return map(self.buffer.table, self._vector(slot, 4) or ())
+
+    def entry(self, slot: int, index: int) -> "Table | None":
+        """One of `tables`, or None if there is none at that index."""
+        pointers = self._vector(slot, 4) or range(0)
+        return self.buffer.table(pointers[index]) if 0 <= index < len(pointers) else None

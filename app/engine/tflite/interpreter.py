@@ -9,16 +9,17 @@ from ai_edge_litert.pywrap_genai_ops import GenAIOpsRegisterer
 
 from litesplit.engine.dtypes import Array, Shape
 from litesplit.engine.graph import Signature
+from litesplit.engine.tflite.weight_scales import with_channel_scales
 
 LITERT_ERRORS = (RuntimeError, ValueError)
 
 
 def open_interpreter(content: bytes, reference: bool = False, threads: int = 1, xnnpack: bool = True) -> Any:
-    """An interpreter that also has the kernels of LiteRT's generative operators."""
+    """An interpreter that also has the kernels of LiteRT's generative operators, on the file with its scales mended."""
     optimized = OpResolverType.AUTO if xnnpack else OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
     return InterpreterWithCustomOps(
         [GenAIOpsRegisterer],
-        model_content=content,
+        model_content=with_channel_scales(content),
         experimental_op_resolver_type=OpResolverType.BUILTIN_REF if reference else optimized,
         num_threads=threads,
     )

@@ -1,7 +1,7 @@
 """From a `.tflite` file to a `Model`, with every index, offset and size checked."""
 
 import struct
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
@@ -58,6 +58,20 @@ def read_model(data: bytes, limits: Limits = DEFAULT_LIMITS) -> Model:
 def names_external_buffers(data: bytes) -> bool:
     """Whether the bytes are a model that keeps weights in other files. It reads only the root table."""
     return data[4:8] == FILE_IDENTIFIER and Buffer(data).table(0).count(9) > 0
+
+
+def has_dynamic_range_layer(data: bytes, operators: Container[str]) -> bool:
+    """Whether one of these operators computes floats with integer weights. It reads only their nodes and operands."""
+    root = Buffer(data).table(0)
+    codes = {index for index, table in enumerate(root.tables(1)) if _operator_code(table)[0] in operators}
+    for graph in root.tables(2) if codes else ():
+        for node in graph.tables(3):
+            if node.number(0, UINT) in codes:
+                operands = (graph.entry(0, index) for index in (*node.ints(1)[1:2], *node.ints(2)))
+                types = [_dtype(tensor.number(1, BYTE)) for tensor in operands if tensor]
+                if types in ([DType.INT8, DType.FLOAT32], [DType.INT4, DType.FLOAT32]):
+                    return True
+    return False
 
 
 def _check_indices(indices: Iterable[int], count: int, owner: str, kind: str, lowest: int = 0) -> None:

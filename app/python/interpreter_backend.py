@@ -16,9 +16,10 @@ from litesplit.engine.dtypes import Array
 from litesplit.engine.graph import Model, Signature
 from litesplit.engine.requests import RunOptions
 from litesplit.engine.results import PartitionRun
-from litesplit.engine.runner import SequenceState
+from litesplit.engine.runner import ModelRunner, SequenceState
 from litesplit.engine.tflite.reader import read_model
 from litesplit.errors import ExecutionFault, FallbackWarning
+from litesplit.python.forking import never_free, register_after_fork
 from litesplit.python.options import RunnerSettings, library_limits, warn_of_fallbacks
 
 # A subgraph's index, and a tensor's within it.
@@ -28,12 +29,23 @@ TensorKey = tuple[int, int]
 class InterpreterBackend:
     def __init__(self, native: Any, content: bytes, settings: RunnerSettings, options: RunOptions) -> None:
         self._native, self._options = native, replace(options, any_shape=True)
-        self._runner = settings.runner(_with_signature_per_subgraph(read_model(content, library_limits())))
+        self._settings, self._model = settings, _with_signature_per_subgraph(read_model(content, library_limits()))
+        self._prepared: ModelRunner | None = settings.runner(self._model)
         self._allocated: set[int] = set()
         self._state = SequenceState()
         # Outputs for which the native object has no memory, since their shapes depend on the inputs' values.
         self._dynamic_outputs: dict[TensorKey, Array] = {}
         self.last_run: Sequence[PartitionRun] = ()
+        register_after_fork(self)
+
+    @property
+    def _runner(self) -> ModelRunner:
+        self._prepared = self._prepared or self._settings.runner(self._model)
+        return self._prepared
+
+    def _after_fork(self) -> None:
+        never_free(self._prepared)
+        self._prepared = None
 
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "_native"), name)
@@ -78,7 +90,7 @@ class InterpreterBackend:
     def _store(self, key: TensorKey, value: Array) -> None:
         subgraph, index = key
         self._dynamic_outputs.pop(key, None)
-        if self._runner.model.graphs[subgraph].tensors[index].is_constant:
+        if self._model.graphs[subgraph].tensors[index].is_constant:
             return
         if value.dtype.kind == "O":
             self._dynamic_outputs[key] = value

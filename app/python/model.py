@@ -10,6 +10,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
+import numpy as np
+
 from litesplit.engine.analysis.model_analysis import ModelAnalysis
 from litesplit.engine.precision import Precision
 from litesplit.engine.predictions import Predictions, Settings, TaskInfo
@@ -27,7 +29,8 @@ from litesplit.engine.results import (
 from litesplit.engine.tflite.external_weights import read_model_file
 from litesplit.engine.tflite.metadata import read_metadata
 from litesplit.engine.tflite.reader import read_model
-from litesplit.errors import InputMismatch, InvalidModel, MalformedRequest, UnknownSequence
+from litesplit.errors import InputMismatch, InvalidModel, MalformedRequest, SequenceLost, UnknownSequence
+from litesplit.python.forking import never_free, register_after_fork
 from litesplit.python.options import RunnerSettings, choice_of, library_limits, member, precision_of, warn_of_fallbacks
 from litesplit.workers.threads import default_threads
 
@@ -71,7 +74,7 @@ def _content(source: object) -> bytes:
 
 
 class Model:
-    """What `load` gives. Threads may share one, and their calls take turns."""
+    """What `load` gives. Threads may share one, and their calls take turns. A forked child prepares it anew."""
 
     def __init__(self, content: bytes, choice: Choice, precision: Precision | None, settings: RunnerSettings) -> None:
         self._content, self._choice, self._precision, self._settings = content, choice, precision, settings
@@ -79,12 +82,17 @@ class Model:
         self._lock = threading.RLock()
         self.last_run: Sequence[PartitionRun] = ()
         """What really ran each partition in the latest call."""
+        register_after_fork(self)
         if settings.device.startswith("cuda"):
             # A GPU that was asked for and is not there fails the load, and not the first run.
             self.device  # noqa: B018
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Model, (self._content, self._choice, self._precision, self._settings)
+
+    def _after_fork(self) -> None:
+        self._lock = threading.RLock()
+        never_free(vars(self).pop("_runner", None))
 
     def __repr__(self) -> str:
         keys = [signature.key for signature in self._analysis.model.entry_points]
@@ -340,6 +348,14 @@ class ModelSequence:
 
         self._model = model
         self._state: SequenceState | None = SequenceState()
+        self._is_lost = False
+        register_after_fork(self)
+
+    def _after_fork(self) -> None:
+        # State that is no array lies inside one of the parent's interpreters.
+        if self._state and not all(isinstance(value, np.ndarray) for value in (self._state.values or {}).values()):
+            never_free(self._state)
+            self._is_lost = True
 
     def __enter__(self) -> Self:
         return self
@@ -352,6 +368,8 @@ class ModelSequence:
         with self._model._lock:
             if self._state is None:
                 raise UnknownSequence("The sequence has ended: begin another with model.sequence().")
+            if self._is_lost:
+                raise SequenceLost("This model's state cannot follow a fork: begin the sequence in the child.")
             result = self._model._run(inputs, signature, self._state)
             self._state = result.state
         return result.outputs

@@ -18,6 +18,11 @@ def gpu_count() -> int:
     return torch.cuda.device_count() if torch.cuda.is_available() else 0
 
 
+def is_started_by_parent() -> bool:
+    """Whether this is a forked child of a process that used CUDA, which then refuses the child."""
+    return bool(torch.cuda._is_in_bad_fork())
+
+
 def start_error() -> str | None:
     """Why CUDA does not start, in torch's words."""
     try:

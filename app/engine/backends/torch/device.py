@@ -91,6 +91,11 @@ class Device:
 def resolve_devices(name: str, kernels: Kernels = Kernels.AUTO) -> list[str]:
     """The devices that `auto`, `cpu`, `cuda` or `cuda:N` stands for. Raises unless each can run those kernels."""
     gpus = [] if name == "cpu" else [f"cuda:{index}" for index in range(cuda.gpu_count())]
+    if gpus and cuda.is_started_by_parent():
+        raise BadConfiguration(
+            "CUDA cannot be used in a forked child once its parent has used it: start the child with "
+            "multiprocessing.get_context('spawn'), or load the model there with device='cpu'."
+        )
     chosen = gpus if name in ("auto", "cuda") else [gpu for gpu in gpus if gpu == name]
     if not chosen and name.startswith("cuda"):
         raise BadConfiguration(

@@ -2,18 +2,19 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from math import sqrt
 
 from litesplit.engine.backends.batch_row import Row, complete
 from litesplit.engine.backends.executable import Executable
+from litesplit.engine.backends.litert.function import is_integer_op
 from litesplit.engine.backends.loaded_model import LoadedModel
 from litesplit.engine.backends.targets import plan_for
 from litesplit.engine.backends.torch.device import CACHED_GRAPHS
 from litesplit.engine.backends.torch.tiers.tiered_trace import RUNS_BEFORE_CAPTURE
 from litesplit.engine.dtypes import Array
-from litesplit.engine.graph import Model
+from litesplit.engine.graph import Model, Signature
 from litesplit.engine.lru import Lru
 from litesplit.engine.measuring import median_seconds, relative_error
 from litesplit.engine.ops.context import Refused
@@ -23,7 +24,7 @@ from litesplit.engine.partition.delegate_check import DelegateCheck
 from litesplit.engine.precision import Precision
 from litesplit.engine.requests import Choice, TargetName
 from litesplit.engine.results import Candidate, Timing
-from litesplit.engine.tolerances import QUANTIZED_TOLERANCE, TOLERANCES
+from litesplit.engine.tolerances import GROSS_ERROR, INTEGER_SPREAD, QUANTIZED_TOLERANCE, TOLERANCES
 from litesplit.errors import ExecutionFault, TorchFailed
 
 log = logging.getLogger(__name__)
@@ -69,28 +70,23 @@ def tune(loaded: LoadedModel, key: str, choice: Choice, precision: Precision, sa
     executables = {name: trial.assemble(signature, claimed, precision, strict=True) for name, claimed in plans.items()}
     runs = {name: partial(executable.run_one, row) for name, executable in executables.items()}
 
-    def error(got: Row, wanted: Row) -> float:
-        return max((relative_error(got.values[t], wanted.values[t]) for t in signature.outputs.values()), default=0)
-
-    wanted, limit, problems, bugs = runs[LITERT](), TOLERANCES[precision].litert, {}, set()
+    answers = {LITERT: runs[LITERT]()}
+    problems: dict[str, str] = {}
+    bugs = set()
     for name, run in runs.items():
         try:
-            *_, got = (run() for _ in range(RUNS_BEFORE_CAPTURE if has_gpu else 1))
+            *_, answers[name] = (run() for _ in range(RUNS_BEFORE_CAPTURE if has_gpu else 1))
         except (ExecutionFault, TorchFailed) as fault:
             problems[name] = str(fault)
             if isinstance(fault, TorchFailed) and not isinstance(fault.__cause__, Refused):
                 log.error("The target auto leaves out the plan %r, for a bug in litesplit", name, exc_info=fault)
                 bugs.add(name)
-            continue
-        if error(got, wanted) > limit and _has_quantized_tensors(loaded.file):
-            # On deep integer models LiteRT's own two kernel sets lie far apart.
-            reference = trial.assemble(signature, (), Precision.EXACT).run_one(row)
-            limit = max(QUANTIZED_TOLERANCE, 2 * error(wanted, reference))
-        if error(got, wanted) > limit:
-            problems[name] = (
-                f"Its answer differs from LiteRT's by {error(got, wanted):.2g}, where {limit:.2g} is allowed."
-            )
-    sound = [name for name in runs if name not in problems or name == LITERT]
+    differing = _disagreements(trial, signature, row, answers, precision)
+    problems |= {name: str(disagreement) for name, disagreement in differing.items()}
+    gross = [name for name, disagreement in differing.items() if disagreement.error > GROSS_ERROR]
+    for name in gross:
+        log.warning("The target auto leaves out the plan %r. %s", name, problems[name])
+    sound = [name for name in runs if name not in problems] or [LITERT]
     seconds = dict(zip(sound, median_seconds([runs[name] for name in sound], _SECONDS_EACH), strict=True))
     # LiteRT runs a batch row by row.
     batched = dict(seconds)
@@ -102,8 +98,16 @@ def tune(loaded: LoadedModel, key: str, choice: Choice, precision: Precision, sa
 
     def candidate(name: str) -> Candidate:
         ms, batched_ms = (round(1000 * times[name], 4) if name in times else None for times in (seconds, batched))
-        timed = ms, name == best, problems.get(name), batched_ms if has_gpu else None
-        return Candidate(name, len(plans[name]), *timed, torch_failed=name in bugs)
+        return Candidate(
+            name=name,
+            delegated_nodes=len(plans[name]),
+            ms=ms,
+            chosen=name == best,
+            problem=problems.get(name),
+            batched_ms=batched_ms if has_gpu else None,
+            torch_failed=name in bugs,
+            differs_grossly=name in gross,
+        )
 
     return _timing(loaded, key, precision, plans[best], tuple(map(candidate, plans)))
 
@@ -118,6 +122,51 @@ def untimed(loaded: LoadedModel, key: str, precision: Precision, fault: Executio
     """The timing of a model on whose random sample LiteRT itself fails. It stays on LiteRT."""
     problem = f"Nothing was timed, as a random input failed, so a real request will decide. {fault}"
     return _timing(loaded, key, precision, [], [Candidate(LITERT, 0, None, True, problem)])
+
+
+@dataclass(frozen=True, slots=True)
+class _Disagreement:
+    error: float
+    limit: float
+    standard: str
+
+    def __str__(self) -> str:
+        return f"Its answer differs from {self.standard} by {self.error:.2g}, where {self.limit:.2g} is allowed."
+
+
+def _disagreements(
+    loaded: LoadedModel, signature: Signature, row: Row, answers: Mapping[str, Row], precision: Precision
+) -> dict[str, _Disagreement]:
+    """The plans whose answers are too far from LiteRT's, or from its reference kernels' where torch bears those out."""
+
+    def errors_against(wanted: Row) -> dict[str, float]:
+        outputs = signature.outputs.values()
+        return {
+            name: max((relative_error(got.values[t], wanted.values[t]) for t in outputs), default=0)
+            for name, got in answers.items()
+        }
+
+    model, errors, standard = loaded.file, errors_against(answers[LITERT]), "LiteRT's"
+    limit = usual = QUANTIZED_TOLERANCE if _has_quantized_tensors(model) else TOLERANCES[precision].litert
+    has_integers = any(is_integer_op(node, graph) for graph in model.graphs for node in graph.nodes)
+    # The reference kernels are slow, so they are asked only where their answer can change the outcome.
+    worst = max(errors.values())
+    if worst > (limit if has_integers else GROSS_ERROR) and (reference := _reference(loaded, signature, row)):
+        by_reference = errors_against(reference)
+        if has_integers:
+            limit = max(usual, min(2 * by_reference[LITERT], INTEGER_SPREAD))
+        if any(errors[name] > max(limit, GROSS_ERROR) and by_reference[name] <= usual for name in answers):
+            errors, limit, standard = by_reference, usual, "that of LiteRT's reference kernels, which torch shares,"
+    return {name: _Disagreement(error, limit, standard) for name, error in errors.items() if error > limit}
+
+
+def _reference(loaded: LoadedModel, signature: Signature, row: Row) -> Row | None:
+    oracle = LoadedModel(loaded.file, loaded.device, loaded.threads, floats_on_reference=True)
+    try:
+        return oracle.assemble(signature, (), Precision.EXACT).run_one(row)
+    except ExecutionFault as fault:
+        log.warning("LiteRT's reference kernels cannot settle which plan of the target auto is right: %s", fault)
+        return None
 
 
 def _seconds_a_row(executable: Executable, row: Row) -> float:

@@ -121,6 +121,7 @@ class Candidate:
     problem: str | None
     batched_ms: float | None = field(default=None, metadata=described("On a GPU, that of each in a batch of 32."))
     torch_failed: bool = field(default=False, metadata=described("The problem is a bug in litesplit."))
+    differs_grossly: bool = field(default=False, metadata=described("The problem is an answer that is far off."))
 
 
 @dataclass(frozen=True, slots=True)
@@ -143,6 +144,12 @@ class Timing:
     @property
     def torch_failure(self) -> str | None:
         return next((candidate.problem for candidate in self.candidates if candidate.torch_failed), None)
+
+    @property
+    def note(self) -> str | None:
+        """What each reply says where a plan failed, or the backends were far apart."""
+        worst = next((each for each in self.candidates if each.torch_failed or each.differs_grossly), None)
+        return worst and f"The target auto left out a plan, {worst.name}. {worst.problem}"
 
 
 @dataclass(frozen=True, slots=True)

@@ -237,8 +237,7 @@ class ModelRunner:
         executable = self.loaded.assemble(
             signature, timing.ops_to_replace, precision, strict, precision is not Precision.EXACT
         )
-        if failure := timing.torch_failure:
-            executable.note = f"The target auto left out a plan. {failure}"
+        executable.note = timing.note
         return executable
 
     def timing(

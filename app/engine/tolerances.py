@@ -25,5 +25,9 @@ TOLERANCES = {
 # The relative error of a quantised model where rounding is free: a code that lands on the next level moves all that
 # is computed from it, and LiteRT's dynamic-range kernels round their inputs to 8 bits where torch does not.
 QUANTIZED_TOLERANCE = 5e-2
+# How far that may widen for a deep integer model, on which LiteRT's own two kernel sets differ by up to 0.5.
+INTEGER_SPREAD = 0.75
+# Two backends that differ by more than this, and by more than they may, give answers of which one is wrong.
+GROSS_ERROR = 0.1
 # The share of indices and comparisons that a near tie may then flip.
 FLIPPED_SHARE = 0.02

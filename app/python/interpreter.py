@@ -22,8 +22,8 @@ from litesplit.python.options import RunnerSettings, choice_of, library_limits, 
 class Interpreter(litert.Interpreter):  # type: ignore[misc]
     """Takes LiteRT's arguments, and after them those of `litesplit.load`.
 
-    With no `target`, it is `torch` on a GPU. Without a GPU this is LiteRT's own interpreter and nothing else, as it
-    also is for a script that asks for delegates, for the reference kernels or for all tensors to be kept.
+    With no `target`, it is `torch` on a GPU. Without a GPU this is LiteRT's own interpreter, as it also is
+    for a script that asks for delegates, for the reference kernels or for all tensors to be kept.
     """
 
     def __init__(

@@ -1,7 +1,9 @@
 import numpy as np
 import pytest
 
+import litesplit
 from litesplit.engine import autotune
+from litesplit.engine.backends.litert.function import LiteRtFunction
 from litesplit.engine.backends.targets import plan_for
 from litesplit.engine.backends.torch.segment import TorchSegment
 from litesplit.engine.backends.torch.tiers.tiered_trace import TieredTrace
@@ -11,7 +13,7 @@ from litesplit.engine.partition.delegate_check import DelegateCheck
 from litesplit.engine.partition.report import report
 from litesplit.engine.precision import Precision
 from litesplit.engine.requests import Choice
-from litesplit.engine.tflite.builder import GraphBuilder
+from litesplit.engine.tflite.builder import GraphBuilder, affine
 from litesplit.errors import ExecutionFault
 from tests.engine.harness import Engine
 from tests.engine.stand_ins import replaying
@@ -74,16 +76,63 @@ def test_a_gpu_is_timed_on_captured_batches_and_a_cpu_on_none(monkeypatch):
     assert (autotune.BATCH_ROWS, "graph") in sizes
 
 
-def test_a_plan_that_disagrees_with_litert_never_wins(loaded, monkeypatch):
+def spoil_torch(monkeypatch, factor):
     deliver = TorchSegment._deliver
     monkeypatch.setattr(
         TorchSegment,
         "_deliver",
-        lambda self, rows, results, *rest: deliver(self, rows, [2 * x for x in results], *rest),
+        lambda self, rows, results, *rest: deliver(self, rows, [factor * x for x in results], *rest),
     )
+
+
+def spoil_xnnpack(monkeypatch, spoil):
+    call = LiteRtFunction.__call__
+    monkeypatch.setattr(
+        LiteRtFunction, "__call__", lambda self, arrays: [x if self.reference else spoil(x) for x in call(self, arrays)]
+    )
+
+
+@pytest.mark.parametrize(("factor", "is_gross"), [(1.02, False), (2, True)])
+def test_a_plan_that_disagrees_with_litert_never_wins(loaded, monkeypatch, factor, is_gross):
+    spoil_torch(monkeypatch, factor)
     result = tuned(loaded, monkeypatch, 1, 0.1, 0.1)
     assert list(result.ops_to_replace) == []
     assert "differs from LiteRT's" in result.candidates[1].problem
+    assert (result.candidates[1].differs_grossly, bool(result.note)) == (is_gross, is_gross)
+
+
+def test_a_gross_disagreement_is_in_the_log_and_in_every_reply(monkeypatch, caplog):
+    spoil_torch(monkeypatch, 2)
+    model = litesplit.load(scaler(), "auto", device="cpu")
+    for _ in range(2):
+        with pytest.warns(litesplit.FallbackWarning, match="all on torch. Its answer differs from LiteRT's by 1,"):
+            (output,) = model.run([[1, 2]]).values()
+        assert output.tolist() == [[2, 4]]
+    assert caplog.text.count("Its answer differs") == 1
+
+
+def integer_negation():
+    net = GraphBuilder()
+    x = net.input((1, 64), "int8", quantization=affine(1))
+    return packed(net.graph(net.op("SUB", net.constant([0], "int8", quantization=affine(1)), x, shape=(1, 64))))
+
+
+@pytest.mark.parametrize(
+    ("content", "x", "factor"), [(scaler(), [[1, 2]], 2), (integer_negation(), [list(range(64))], -1)], ids=["f", "i"]
+)
+def test_torch_answers_where_the_reference_kernels_bear_it_out(monkeypatch, content, x, factor):
+    spoil_xnnpack(monkeypatch, np.negative)
+    model = litesplit.load(content, "auto", device="cpu")
+    with pytest.warns(litesplit.FallbackWarning, match="all on LiteRT. Its answer differs from that of LiteRT's ref"):
+        (output,) = model.run(x).values()
+    assert output.tolist() == (factor * np.array(x)).tolist()
+    assert [part.backend for part in model.last_run] == ["torch"]
+
+
+def test_literts_kernel_sets_may_lie_far_apart_on_an_integer_model(monkeypatch):
+    spoil_xnnpack(monkeypatch, lambda x: x - x // 4)
+    result = tuned(Engine(integer_negation()).loaded, monkeypatch, 1, 2)
+    assert [(each.chosen, each.problem) for each in result.candidates] == [(True, None), (False, None)]
 
 
 def test_nothing_is_concluded_from_a_sample_that_litert_rejects():

@@ -48,18 +48,19 @@ def invoked(interpreter):
     return interpreter.get_tensor(interpreter.get_output_details()[0]["index"])
 
 
-def while_a_thread_predicts(model):
+def while_a_thread_runs(model):
     started, may_end = threading.Event(), threading.Event()
 
-    def inputs():
-        started.set()
-        may_end.wait()
-        yield X
+    class SlowInput:
+        def __array__(self, dtype=None, copy=None):
+            started.set()
+            may_end.wait()
+            return X
 
-    thread = threading.Thread(target=lambda: model.predict(inputs(), task="embedding"), daemon=True)
+    thread = threading.Thread(target=lambda: model.run(SlowInput()), daemon=True)
     thread.start()
     assert started.wait(60)
-    in_child("while a thread predicts", lambda: model.run(X))
+    in_child("while a thread runs", lambda: model.run(X))
     may_end.set()
     thread.join()
 
@@ -87,7 +88,7 @@ def main():
         interpreter.allocate_tensors()
         same_in_child(f"an interpreter on {target}", lambda interpreter=interpreter: invoked(interpreter))
     same_in_child("torch's own threads", lambda: [torch.get_num_threads(), float(torch.from_numpy(X).exp().max())])
-    while_a_thread_predicts(model)
+    while_a_thread_runs(model)
     sequences()
 
 

@@ -149,7 +149,7 @@ class Timing:
     def note(self) -> str | None:
         """What each reply says where a plan failed, or the backends were far apart."""
         worst = next((each for each in self.candidates if each.torch_failed or each.differs_grossly), None)
-        return worst and f"The target auto left out a plan, {worst.name}. {worst.problem}"
+        return f"The target auto left out a plan, {worst.name}. {worst.problem}" if worst else None
 
 
 @dataclass(frozen=True, slots=True)

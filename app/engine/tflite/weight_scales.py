@@ -1,7 +1,7 @@
 """Giving dynamic-range convolutions a scale for each channel, where LiteRT's kernels cannot do with one for all.
 
-The depthwise kernel reads a scale for each channel whatever the file holds, so past the end of a single one, and returns
-garbage. The transposed one does so if the file names another axis than the channels', and the grouped one refuses.
+The depthwise kernel reads a scale for each channel whatever the file holds, so past the end of a single one, and
+returns garbage. The transposed one does so if the file names another axis than the channels'. The grouped one refuses.
 """
 
 import sys

@@ -24,11 +24,14 @@ from litesplit.errors import (
     InvalidModel,
     LitesplitError,
     MalformedRequest,
+    NotRunnable,
+    Quarantined,
     StoreUnavailable,
     TooLarge,
     UnknownModel,
     WorkerLost,
 )
+from litesplit.store.loads import Load
 from litesplit.store.models import ModelStore, Record, checksum, unknown_model
 from litesplit.store.names import Entry
 from litesplit.workers.background_tasks import start_task
@@ -48,6 +51,8 @@ _STORE_THREADS = 16
 _TASK_FIELDS = tuple(field.name for field in fields(TaskInfo))
 # All of a record that comes from the model's bytes.
 _DERIVED = ("id", "described_by", "size_bytes", *(field.name for field in fields(Description)), *_TASK_FIELDS)
+# What is the model's own fault, where other errors are the server's or the store's.
+MODEL_FAULTS = DamagedModel, InvalidModel, NotRunnable, Quarantined, TooLarge, WorkerLost
 _QUARANTINED = "The model is quarantined: upload it again to lift this."
 
 
@@ -196,6 +201,12 @@ class Catalog:
         if version == damaged_version:
             raise DamagedModel(problem)
 
+    async def check_runs(self, record: Record) -> None:
+        """Raise one of `MODEL_FAULTS` if the model is known not to run."""
+        if problem := record.get("quarantine") or (not record["runnable"] and record["problem"]):
+            raise NotRunnable(problem)
+        await self.check_blob(record)
+
     async def check_ready(self, record: Record) -> None:
         """`check_blob`, unless the store is slow or down, since the workers that have the model then serve it."""
         try:
@@ -262,9 +273,15 @@ class Catalog:
     async def list_all(self) -> list[Record]:
         return (await self.list_page(2**31, ""))[0]
 
-    async def add(self, record: Record, file: IO[bytes], name: str | None) -> bool:
+    async def ids(self) -> list[str]:
+        return await self._call_store(self.store.ids)
+
+    async def has(self, model_id: str) -> bool:
+        return await self._call_store(self.store.record, model_id) is not None
+
+    async def add(self, record: Record, file: IO[bytes]) -> bool:
         """Store the model, lift any quarantine, and return whether it is new."""
-        is_new = await self._change_store(self.store.add, record, file, name)
+        is_new = await self._change_store(self.store.add, record, file)
         self.pool.reset_deaths(record["id"])
         self._damaged.entries.pop(record["id"], None)
         return is_new
@@ -298,10 +315,19 @@ class Catalog:
     async def save_settings(self, model_id: str, settings: Settings) -> None:
         await self._change_store(self.store.save_settings, model_id, settings.given())
 
-    async def delete(self, reference: str) -> None:
-        model_id = (await self._resolve(reference))["id"]
-        await self._change_store(self.store.delete, model_id)
+    async def inherit_settings(self, model_id: str, settings: Record) -> None:
+        await self._change_store(self.store.inherit_settings, model_id, settings)
+
+    async def delete(self, reference: str, force: bool = False) -> str:
+        """Delete a model, and return its id. One with several names needs `force`."""
+        model_id: str = (await self._resolve(reference))["id"]
+        await self._change_store(self.store.delete, model_id, force)
         self.pool.forget(model_id)
+        return model_id
+
+    async def delete_if_unnamed(self, model_id: str) -> None:
+        if not await self._call_store(self.store.names, model_id):
+            await self.delete(model_id)
 
     async def names_page(self, limit: int, after: str) -> tuple[list[Record], str | None]:
         """Up to `limit` names that follow `after`, with their models, and the `after` of the next page if any."""
@@ -313,8 +339,16 @@ class Catalog:
     async def history(self, name: str) -> list[Entry]:
         return await self._call_store(self.store.naming.history, name)
 
-    async def change_name(self, name: str, change: Callable[[list[Entry]], list[Entry]]) -> list[Entry]:
-        return await self._change_store(self.store.change_name, name, change)
+    async def change_name(
+        self, name: str, change: Callable[[list[Entry]], list[Entry]], inherited: Record | None = None
+    ) -> list[Entry]:
+        return await self._change_store(self.store.change_name, name, change, inherited)
+
+    async def loads(self) -> dict[str, Load]:
+        return await self._call_store(self.store.loads)
+
+    async def note_load(self, name: str, change: Callable[[Load | None], Load]) -> None:
+        await self._call_store(self.store.note_load, name, change)
 
     async def announce(self, name: str, model_id: str | None) -> None:
         """Tell other processes and servers which model the name is about to take, so that they warm it too."""

@@ -6,33 +6,21 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from litesplit.api.catalog import FRESH_SECONDS, Catalog
+from litesplit.api.catalog import FRESH_SECONDS, MODEL_FAULTS, Catalog
 from litesplit.api.codec.name_schemas import MoveRequest, RollbackRequest
+from litesplit.api.inheritance import inheritance
 from litesplit.api.uploads import check_name
 from litesplit.api.usage import Usage
 from litesplit.api.warming import Warmer
-from litesplit.errors import (
-    DamagedModel,
-    IncompatibleModel,
-    InvalidModel,
-    LitesplitError,
-    NameMoved,
-    NoEarlierModel,
-    NotRunnable,
-    Quarantined,
-    TooLarge,
-    UnknownModel,
-    WorkerLost,
-)
+from litesplit.errors import IncompatibleModel, LitesplitError, NameMoved, NoEarlierModel, UnknownModel
 from litesplit.store.models import Record
-from litesplit.store.names import Entry, moved_to, rolled_back
+from litesplit.store.names import Entry, holder, moved_to, rolled_back
 from litesplit.store.objects import Folder
 
 log = logging.getLogger(__name__)
-# What is the model's own fault, where other errors are the server's or the store's.
-_MODEL_FAULTS = DamagedModel, InvalidModel, NotRunnable, Quarantined, TooLarge, WorkerLost
 _FORCE = 'send "force": true to move the name all the same'
 
 
@@ -57,32 +45,32 @@ class Rollouts:
         notes = None
         # Another server may move the name meanwhile, and the model is then checked against that one's.
         while True:
-            present = _holder(await self.catalog.history(name))
+            present = holder(await self.catalog.history(name))
             _check_holder(name, present, request.if_model_id)
             if not request.force:
                 await self._check_signatures(name, present, record)
             if notes is None:
                 notes = await self._prepare(name, record, present, request)
-                notes += await self._settings_left_behind(present, record["id"])
             with suppress(NameMoved):
-                return await self._commit(name, present, lambda history: moved_to(record["id"], history), notes)
+                return await self._commit(name, present, record, partial(moved_to, record["id"]), notes)
 
     async def roll_back(self, name: str, request: RollbackRequest) -> dict[str, Any]:
         """Signatures are not compared, since going back restores the ones that callers had."""
         history = await self._history(name)
-        _check_holder(name, present := _holder(history), request.if_model_id)
+        _check_holder(name, present := holder(history), request.if_model_id)
         if len(history) < 2:
             raise NoEarlierModel(f"The name {name!r} has no earlier model: PUT the one that it should hold.")
         earlier = history[1].model_id
 
         def one_step(latest: list[Entry]) -> list[Entry]:
-            if _holder(latest[1:]) != earlier:
+            if holder(latest[1:]) != earlier:
                 raise NameMoved(f"The name {name!r} has been moved meanwhile: read it, and try again.")
             return rolled_back(latest)
 
         try:
-            notes = await self._prepare(name, await self.catalog.record(earlier), present, request)
-            return await self._commit(name, present, one_step, notes)
+            record = await self.catalog.record(earlier)
+            notes = await self._prepare(name, record, present, request)
+            return await self._commit(name, present, record, one_step, notes)
         except UnknownModel:
             raise NoEarlierModel(
                 f"The name {name!r} last held model {earlier}, which has been deleted: upload it again without a name "
@@ -105,7 +93,7 @@ class Rollouts:
             return
         try:
             before = await self.catalog.record(present)
-        except (UnknownModel, *_MODEL_FAULTS) as error:
+        except (UnknownModel, *MODEL_FAULTS) as error:
             log.warning("The name %s leaves a model whose signatures cannot be read: %s", name, error)
             return
         if difference := next(signature_differences(before["signatures"], record["signatures"]), None):
@@ -113,26 +101,15 @@ class Rollouts:
                 f"Callers of {name!r} might break, since {difference}: give the model another name, or {_FORCE}."
             )
 
-    async def _settings_left_behind(self, present: str, model_id: str) -> list[str]:
-        """Saved settings belong to a model and not to its name, which is easily forgotten."""
-        try:
-            before = (await self.catalog.settings(present)).given() if present else {}
-            lost = before.keys() - (await self.catalog.settings(model_id)).given().keys()
-        except DamagedModel as error:
-            return [str(error)]
-        return [f"The model before had the saved settings {sorted(lost)}, which this one lacks."] if lost else []
-
     async def _prepare(self, name: str, record: Record, present: str, request: RollbackRequest) -> list[str]:
         """Check that the model runs, and warm it. Returns what is worth knowing of that."""
         try:
-            if problem := record.get("quarantine") or (not record["runnable"] and record["problem"]):
-                raise NotRunnable(problem)
-            await self.catalog.check_blob(record)
+            await self.catalog.check_runs(record)
             if not request.warm:
                 return []
             start = time.monotonic()
             notes = await self.warmer.warm(name, record, like=present)
-        except _MODEL_FAULTS as error:
+        except MODEL_FAULTS as error:
             if request.force:
                 return [f"The model cannot run. {error}"]
             raise IncompatibleModel(f"Model {record['id']} cannot run: choose another, or {_FORCE}. {error}") from error
@@ -153,27 +130,24 @@ class Rollouts:
                 log.warning("The next model of the name %s stays announced: %s", name, error)
 
     async def _commit(
-        self, name: str, present: str, change: Callable[[list[Entry]], list[Entry]], notes: list[str]
+        self, name: str, present: str, record: Record, change: Callable[[list[Entry]], list[Entry]], notes: list[str]
     ) -> dict[str, Any]:
         def checked(history: list[Entry]) -> list[Entry]:
-            _check_holder(name, _holder(history), present)
+            _check_holder(name, holder(history), present)
             return change(history)
 
-        history = await self.catalog.change_name(name, checked)
+        inherited = await inheritance(self.catalog, present, record)
+        history = await self.catalog.change_name(name, checked, inherited.settings)
         self.warmer.kept_warm[name] = None
-        self.usage.note_loaded(_holder(history))
-        log.info("The name %s has moved from %s to %s", name, present or "no model", _holder(history))
-        return _described(name, history) | {"notes": notes}
+        self.usage.note_loaded(holder(history))
+        log.info("The name %s has moved from %s to %s", name, present or "no model", holder(history))
+        return _described(name, history) | {"notes": notes + inherited.notes}
 
 
-def _holder(history: list[Entry]) -> str:
-    return history[0].model_id if history else ""
-
-
-def _check_holder(name: str, holder: str, expected: str | None) -> None:
-    if expected not in (None, holder):
+def _check_holder(name: str, present: str, expected: str | None) -> None:
+    if expected not in (None, present):
         raise NameMoved(
-            f"The name {name!r} holds {holder or 'no model'}, where {expected or 'none'} was expected: "
+            f"The name {name!r} holds {present or 'no model'}, where {expected or 'none'} was expected: "
             "read it, and try again."
         )
 
@@ -183,7 +157,7 @@ def _unknown(name: str) -> UnknownModel:
 
 
 def _described(name: str, history: list[Entry]) -> dict[str, Any]:
-    return {"name": name, "model_id": _holder(history), "history": [entry._asdict() for entry in history]}
+    return {"name": name, "model_id": holder(history), "history": [entry._asdict() for entry in history]}
 
 
 def signature_differences(old: list[Record], new: list[Record]) -> Iterator[str]:

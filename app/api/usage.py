@@ -1,16 +1,21 @@
 """What the server has done, summed over its HTTP processes."""
 
+import asyncio
 import time
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
-from litesplit.api.counters import Counters, Numbers
+from litesplit.api.counters import WIDTH, Counters, Numbers
+from litesplit.workers.background_tasks import start_task
 from litesplit.workers.ipc.messages import Inferred
 
 SECONDS_BUCKETS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0)
 ROWS_BUCKETS = (1.0, 2.0, 4.0, 8.0, 16.0, 32.0, 64.0, 128.0, 256.0)
+# A key has no room for two whole ids.
+_ID_DIGITS = 16
+_STORE_WAIT_SECONDS = 2
 
 
 class Histogram(NamedTuple):
@@ -39,21 +44,27 @@ def _observe(numbers: Numbers, bounds: Sequence[float], value: float, weight: fl
 
 
 def _histogram(rows: list[list[float]], bounds: Sequence[float]) -> Histogram:
-    summed = [sum(column) for column in zip(*rows, strict=True)]
+    summed = [sum(column) for column in zip([0.0] * WIDTH, *rows, strict=True)]
     counts = map(round, accumulate(summed))
     return Histogram(list(zip([*map(str, bounds), "+Inf"], counts, strict=False)), summed[-1])
 
 
 def _unloaded_key(model_id: str, reference: str) -> str:
-    """A key has no room for two whole ids."""
-    return f"unloaded {model_id[:16]} {reference}"
+    return f"unloaded {model_id[:_ID_DIGITS]} {reference}"
+
+
+def _model_of(key: str) -> str:
+    """The start of the id of the model that a key is about, or ""."""
+    kind, _, rest = key.partition(" ")
+    return rest[:_ID_DIGITS] if kind in ("model", "loaded", "unloaded") else ""
 
 
 class Usage:
     def __init__(self, counters: Counters) -> None:
         self._counters = counters
-        self._queue, self._batch, self._waiting = map(counters.local, ("queue", "batch", "waiting"))
+        self._queue, self._batch, self._waiting = map(counters.permanent, ("queue", "batch", "waiting"))
         self._waiting[0] = 0
+        self._comparing: asyncio.Task[None] | None = None
 
     def count_request(self, method: str, route: str, status: int, seconds: float) -> None:
         _observe(self._counters.local(f"http {method} {route} {status}"), SECONDS_BUCKETS, seconds)
@@ -84,6 +95,26 @@ class Usage:
 
     def note_loaded(self, model_id: str) -> None:
         self._counters.local(f"loaded {model_id}")[0] = time.time()
+
+    def forget(self, model_ids: Iterable[str]) -> None:
+        """Drop all that any HTTP process has counted for these models."""
+        if starts := {model_id[:_ID_DIGITS] for model_id in model_ids}:
+            self._counters.clear(lambda key: _model_of(key) in starts)
+
+    async def forget_deleted(self, stored_ids: Callable[[], Awaitable[Iterable[str]]]) -> None:
+        """Forget the models that the store no longer has, whichever server deleted them.
+
+        A slow store is not waited for, and one that is down costs no series.
+        """
+
+        async def compare() -> None:
+            # Read before the store is, so that a model which is uploaded meanwhile is not taken for deleted.
+            if counted := set(filter(None, map(_model_of, self._counters.all_processes()))):
+                self.forget(counted - {model_id[:_ID_DIGITS] for model_id in await stored_ids()})
+
+        if self._comparing is None or self._comparing.done():
+            self._comparing = start_task(compare(), "Dropping the metrics of deleted models")
+        await asyncio.wait([self._comparing], timeout=_STORE_WAIT_SECONDS)
 
     def totals(self) -> "Totals":
         return Totals(self._counters.all_processes())

@@ -6,6 +6,7 @@ records/<id>.json    what was derived from them, and any quarantine
 settings/<id>.json   what a user has set for its predictions
 names/<name>         an id
 history/<name>       the models that the name has held, once it has moved
+loads/<name>         the file that `--load` gave the name to, and the models that it has found there
 upcoming/<name>      the id that the name is about to take, so that other servers can warm it
 locks/<name>/<token> in a bucket, marks a change to the name that is under way
 aliases/<id>/<name>  a hint that the name may hold this id, so that finding a model's names needs no search
@@ -25,8 +26,9 @@ from typing import IO, Any
 import orjson
 from obstore.exceptions import PermissionDeniedError
 
-from litesplit.errors import BadConfiguration, DamagedModel, DiskFull, StoreUnavailable, UnknownModel
-from litesplit.store.names import MODEL_ID, NAME, Entry, Names, moved_to, name_key, name_of
+from litesplit.errors import BadConfiguration, DamagedModel, DiskFull, ModelInUse, StoreUnavailable, UnknownModel
+from litesplit.store.loads import Load
+from litesplit.store.names import MODEL_ID, NAME, Entry, Names, holder, name_key, name_of
 from litesplit.store.objects import Folder, open_objects
 
 log = logging.getLogger(__name__)
@@ -139,7 +141,7 @@ class ModelStore:
                 min(unlisted),
             )
 
-    def add(self, record: Record, content: IO[bytes], name: str | None = None) -> bool:
+    def add(self, record: Record, content: IO[bytes]) -> bool:
         """Store a model and return whether it is new. Known bytes are written again, which mends a damaged copy."""
         model_id = record["id"]
         with self.objects.write_lock():
@@ -154,12 +156,9 @@ class ModelStore:
                 # In a bucket, another server's delete can come between the blob and the record.
                 if not self.objects.has(f"blobs/{model_id}"):
                     self._write(record, content)
-                if name:
-                    with self.naming.changing(name) as history:
-                        self.naming.write(name, history, moved_to(model_id, history))
             except DiskFull:
                 if has_new_blob:
-                    self._remove(model_id)
+                    self._remove(model_id, self.names(model_id))
                 raise
             if is_marked:
                 self.objects.delete(f"uploading/{model_id}")
@@ -224,18 +223,43 @@ class ModelStore:
         """Up to `most` names that follow `after`, in the order of their keys."""
         return list(islice(filter(NAME.fullmatch, map(name_of, self.objects.keys("names", name_key(after)))), most))
 
-    def change_name(self, name: str, change: Callable[[list[Entry]], list[Entry]]) -> list[Entry]:
-        """Replace the name's history with what `change` makes of it, and return that. An empty one removes the name."""
+    def change_name(
+        self, name: str, change: Callable[[list[Entry]], list[Entry]], inherited: Record | None = None
+    ) -> list[Entry]:
+        """Replace the name's history with what `change` makes of it, and return that. An empty one removes the name.
+
+        The name's new model first gets the `inherited` settings, so that no request finds it there without them.
+        """
         with self.objects.write_lock(), self.naming.changing(name) as before:
             after = change(before)
             if after and self.record(after[0].model_id) is None:
                 raise unknown_model(after[0].model_id)
-            self.naming.write(name, before, after)
+            if inherited:
+                self._inherit(holder(after), inherited)
+            if after != before:
+                self.naming.write(name, before, after)
+            elif after:
+                self.objects.put(f"aliases/{holder(after)}/{name_key(name)}", b"")
             # In a bucket, another server's delete can come between the check and the write.
             if after and self.record(after[0].model_id) is None:
                 self.naming.write(name, after, before)
                 raise unknown_model(after[0].model_id)
         return after
+
+    def loads(self) -> dict[str, Load]:
+        """What `--load` has done, by name."""
+        names = filter(NAME.fullmatch, map(name_of, self._keys("loads")))
+        return {name: load for name in names if (load := self._load(name))}
+
+    def _load(self, name: str) -> Load | None:
+        stored = self._get_small(key := f"loads/{name_key(name)}")
+        return None if stored is None else Load.parse(key, stored)
+
+    def note_load(self, name: str, change: Callable[[Load | None], Load]) -> None:
+        """Replace the name's record of loads with what `change` makes of it, unless the name is gone."""
+        with self.objects.write_lock(), self.naming.changing(name) as history:
+            if history and (after := change(before := self._load(name))) != before:
+                self.objects.put(f"loads/{name_key(name)}", after.to_bytes())
 
     def settings(self, model_id: str) -> bytes | None:
         """The JSON of the model's saved settings, if it has any."""
@@ -244,14 +268,26 @@ class ModelStore:
 
     def save_settings(self, model_id: str, settings: Record) -> None:
         """Replace the model's settings. They lie apart from its record, which an upload of the same bytes rewrites."""
-        key = f"settings/{model_id}.json"
         with self.objects.write_lock():
-            if settings:
-                self.objects.put(key, orjson.dumps(settings))
-            # Checked after the write, since in a bucket another server's delete can come at any time.
-            is_gone = self.record(model_id) is None
-            if is_gone or not settings:
-                self.objects.delete(key)
+            self._save_settings(model_id, settings)
+
+    def inherit_settings(self, model_id: str, settings: Record) -> None:
+        """Save the settings, unless the model has some."""
+        with self.objects.write_lock():
+            self._inherit(model_id, settings)
+
+    def _inherit(self, model_id: str, settings: Record) -> None:
+        if self.settings(model_id) is None:
+            self._save_settings(model_id, settings)
+
+    def _save_settings(self, model_id: str, settings: Record) -> None:
+        key = f"settings/{model_id}.json"
+        if settings:
+            self.objects.put(key, orjson.dumps(settings))
+        # Checked after the write, since in a bucket another server's delete can come at any time.
+        is_gone = self.record(model_id) is None
+        if is_gone or not settings:
+            self.objects.delete(key)
         if is_gone:
             raise unknown_model(model_id)
 
@@ -264,33 +300,40 @@ class ModelStore:
     def remember_tuned(self, model_id: str, key: str, tuned: Record) -> None:
         self.objects.put(f"tuned/{model_id}/{key}", orjson.dumps(tuned | {"checksum": checksum(tuned)}))
 
-    def delete(self, model_id: str) -> None:
+    def delete(self, model_id: str, force: bool = False) -> None:
+        """Delete a model with its name. If it has several, raise `ModelInUse`, unless `force` is set."""
         with self.objects.write_lock():
-            self._remove(model_id)
+            if len(names := self.names(model_id)) > 1 and not force:
+                shown = ", ".join(map(repr, names[:8])) + (", ..." if len(names) > 8 else "")
+                raise ModelInUse(
+                    f"Model {model_id} has {len(names)} names ({shown}), which would all go with their histories: "
+                    "remove one alone with DELETE /names/{name}, or add ?force=true."
+                )
+            self._remove(model_id, names)
 
-    def _remove(self, model_id: str) -> None:
+    def _remove(self, model_id: str, names: list[str]) -> None:
         """Delete all of a model, names first, so that none outlives an interruption and returns with the bytes."""
-        self._remove_names(model_id)
+        self._remove_names(model_id, names)
         for key in self._keys(f"tuned/{model_id}"):
             self.objects.delete(f"tuned/{model_id}/{key}")
         # The record goes twice, since in a bucket another server's upload can bring it back before the blob is gone.
         for key in f"records/{model_id}.json", f"blobs/{model_id}", f"records/{model_id}.json":
             self.objects.delete(key)
         # A name that another server has moved here meanwhile would otherwise outlive the model.
-        self._remove_names(model_id)
+        self._remove_names(model_id, names)
         self.objects.delete(f"settings/{model_id}.json")
         self.objects.delete(f"uploading/{model_id}")
 
-    def _remove_names(self, model_id: str) -> None:
+    def _remove_names(self, model_id: str, names: list[str]) -> None:
+        """Remove `names`. Any other name that has come to the model since goes back to the one that it had."""
         for key in self._keys(f"aliases/{model_id}"):
             if not NAME.fullmatch(name := name_of(key)):
                 self.objects.delete(f"aliases/{model_id}/{key}")
                 continue
             with self.naming.changing(name) as history:
-                if history and history[0].model_id == model_id:
-                    self.naming.write(name, history, [])
-                else:
-                    self.objects.delete(f"aliases/{model_id}/{key}")
+                if holder(history) == model_id:
+                    self.naming.write(name, history, [] if name in names else history[1:])
+                self.objects.delete(f"aliases/{model_id}/{key}")
 
 
 def _changed(model_id: str) -> DamagedModel:

@@ -94,14 +94,16 @@ class Names:
         """Move the name to the first model of `after`, or remove it if that is empty."""
         key = name_key(name)
         if not after:
-            for folder in "names", "history", "upcoming", *(f"aliases/{entry.model_id}" for entry in before[:1]):
+            hints = (f"aliases/{entry.model_id}" for entry in before[:1])
+            for folder in "names", "history", "upcoming", "loads", *hints:
                 self.objects.delete(f"{folder}/{key}")
             return
         if before:
             sides = {"before": before, "after": after[:HISTORY_LENGTH]}
             self.objects.put(f"history/{key}", orjson.dumps(sides, default=Entry._asdict))
-        elif self.objects.has(f"history/{key}"):
-            self.objects.delete(f"history/{key}")
+        else:
+            for left_over in filter(self.objects.has, (f"history/{key}", f"loads/{key}")):
+                self.objects.delete(left_over)
         self.objects.put(f"aliases/{after[0].model_id}/{key}", b"")
         self.objects.put(f"names/{key}", after[0].model_id.encode())
 
@@ -114,6 +116,11 @@ class Names:
             self.objects.put(f"upcoming/{name_key(name)}", model_id.encode())
         else:
             self.objects.delete(f"upcoming/{name_key(name)}")
+
+
+def holder(history: list[Entry]) -> str:
+    """The id of the model that has the name now, or ""."""
+    return history[0].model_id if history else ""
 
 
 def moved_to(model_id: str, history: list[Entry]) -> list[Entry]:

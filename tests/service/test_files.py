@@ -131,9 +131,9 @@ def test_a_bundle_registers_each_model_in_it(api):
     models = ok(api.http.post("/models", files={"file": bundle}, data={"name": "kit"}))["models"]
     assert [(model["path"], model["names"]) for model in models] == [
         ("same.tflite", ["kit.same"]),
-        ("inner.task/../../same.tflite", ["kit.same-2"]),
+        ("inner.task/../../same.tflite", ["kit.inner.same"]),
     ]
-    assert api.answer("kit.same-2", {"x": [[1, 1]]}) == [[21, 21]]
+    assert api.answer("kit.inner.same", {"x": [[1, 1]]}) == [[21, 21]]
 
 
 def test_a_bundle_with_a_bad_model_registers_none(api):

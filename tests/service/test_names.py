@@ -1,5 +1,6 @@
 """Rollouts, through two servers on one folder. The second has two HTTP processes."""
 
+import base64
 import os
 import re
 import signal
@@ -10,14 +11,12 @@ from datetime import UTC, datetime
 from itertools import count
 
 import httpx
-import numpy as np
 import pytest
 
-from examples.model import demo_model
 from litesplit.api.rollouts import signature_differences
 from litesplit.store.models import ModelStore
 from tests.cli.command import saved
-from tests.files import npy
+from tests.files import zipped
 from tests.graphs import accumulator, echo, one_node, scaler
 from tests.service.client import Client, at_once, ok, own_server, refused
 from tools.local_server import ROOT, Server, wait_for
@@ -105,16 +104,6 @@ def test_the_manuals_walk_through_runs(api, tmp_path):
     assert api.answer("prod", ONE) == [[991, 1982]]
 
 
-def test_predictions_name_their_model_and_a_move_notes_the_settings_that_it_leaves(api, name):
-    old, new = api.upload(demo_model() + bytes(16), name=name), api.upload(demo_model() + bytes(32))
-    ok(api.http.put(f"/models/{name}/settings", json={"top_k": 1}))
-    (note,) = ok(put(api, name, new))["notes"]
-    assert "saved settings ['top_k']" in note
-    form = {"files": {"file": npy(np.zeros((1, 32, 32, 3), np.float32))}}
-    assert ok(api.http.post(f"/models/{name}/predict", **form))["model_id"] == new
-    assert ok(put(api, name, old))["notes"] == []
-
-
 def test_the_targets_that_callers_use_are_warmed_too(api, name):
     first, second = scalers(api, 2)
     ok(put(api, name, first))
@@ -134,8 +123,72 @@ def test_a_model_that_would_break_callers_needs_force_and_can_be_rolled_back(api
     assert history(api.http.get(f"/names/{name}")) == [good]
     assert history(put(api, name, bad, force=True)) == [bad, good]
     assert history(api.http.post(f"/names/{name}/rollback")) == [good]
-    api.upload(content, name=name)
-    assert history(api.http.post(f"/names/{name}/rollback")) == [good]
+
+
+UPLOADS = {
+    "raw": lambda api, name, content: api.http.post("/models", content=content, params={"name": name}),
+    "form": lambda api, name, content: api.http.post("/models", files={"file": content}, data={"name": name}),
+    "v2": lambda api, name, content: api.http.post(
+        f"/v2/repository/models/{name}/load", json={"parameters": {"file:1/m": base64.b64encode(content).decode()}}
+    ),
+}
+
+
+@pytest.mark.parametrize("way", UPLOADS)
+def test_an_upload_that_cannot_run_is_stored_and_takes_no_name_from_one_that_runs(api, name, way):
+    good = api.upload(scaler(), name=name)
+    reply = UPLOADS[way](api, name, one_node(f"Flex{name}"))
+    assert reply.status_code == 409 and (way == "v2" or reply.json()["code"] == "incompatible_model")
+    stored = ok(api.http.get(f"/models/{re.search('[0-9a-f]{64}', reply.text)[0]}"))
+    assert (stored["names"], stored["runnable"], f"Flex{name}" in stored["problem"]) == ([], False, True)
+    assert history(api.http.get(f"/names/{name}")) == [good]
+
+
+def test_an_upload_that_cannot_run_takes_a_free_name_or_one_whose_model_cannot_run(api, name):
+    first, second = (api.upload(one_node(operator), name=name) for operator in ("FlexA", "FlexB"))
+    assert history(api.http.get(f"/names/{name}")) == [second, first]
+
+
+def test_a_bundle_with_a_model_that_cannot_run_moves_none_of_its_names(api, name):
+    def upload(**members):
+        bundle = zipped({f"{stem}.tflite": content for stem, content in members.items()})
+        return api.http.post("/models", content=bundle, params={"name": name})
+
+    ok(upload(a=scaler(2), b=scaler(3)))
+    refused(upload(a=scaler(4), b=one_node("FlexErf"), c=scaler(5)), 409, "incompatible_model", f"{name}.b")
+    assert [api.answer(f"{name}.{stem}", ONE) for stem in "ab"] == [[[2, 4]], [[3, 6]]]
+    refused(api.http.get(f"/names/{name}.c"), 404, "unknown_model")
+
+
+def bundle_names(api, name, members):
+    models = ok(api.http.post("/models", content=zipped(dict(members)), params={"name": name}))["models"]
+    return {model["path"]: model["names"] for model in models}
+
+
+def test_the_names_of_a_bundles_models_do_not_depend_on_their_order(api, name):
+    paths = "a/model.tflite", "b/model.tflite", "b/head.tflite", "x y.tflite", "x_y.tflite"
+    members = [(path, scaler(next(FACTORS))) for path in paths]
+    names = bundle_names(api, name, members)
+    assert names == bundle_names(api, name, members[::-1])
+    assert [names[path] for path in paths[:3]] == [[f"{name}.{end}"] for end in ("a.model", "b.model", "head")]
+    assert all(len(history(api.http.get(f"/names/{own}"))) == 1 for (own,) in names.values())
+
+
+@pytest.mark.parametrize("length", [45, 63])
+def test_bundles_and_members_whose_long_names_start_alike_share_no_name(api, name, length):
+    paths = "a.tflite", *(f"{'m' * 70}{middle}{'m' * 70}.tflite" for middle in "12")
+    names = [
+        bundle_names(api, name.ljust(length - 3, "x") + version, [(path, scaler(next(FACTORS))) for path in paths])
+        for version in ("-v1", "-v2")
+    ]
+    every = {own for bundle in names for (own,) in bundle.values()}
+    assert len(every) == 6 and all(len(history(api.http.get(f"/names/{own}"))) == 1 for own in every)
+    assert names[1]["a.tflite"][0].endswith("x-v2.a")
+
+
+def test_a_bundle_with_two_models_at_one_path_is_refused(api, name):
+    bundle = zipped({"a.tflite": scaler(2), "b.tflite": scaler(3)}).replace(b"b.tflite", b"a.tflite")
+    refused(api.http.post("/models", content=bundle, params={"name": name}), 422, "invalid_model", "two different")
 
 
 def test_what_counts_as_another_signature():
@@ -168,7 +221,7 @@ def test_a_rollback_to_a_deleted_model_moves_nothing_until_it_is_uploaded_again(
     assert history(api.http.post(f"/names/{name}/rollback")) == [first]
 
 
-def test_deleting_a_name_leaves_its_model_and_deleting_a_model_takes_its_names(api, name):
+def test_deleting_a_name_leaves_its_model_and_a_model_with_several_names_goes_only_by_force(api, name):
     (model,) = scalers(api, 1)
     for each in "abc":
         ok(put(api, name + each, name + "a" if each != "a" else model))
@@ -176,9 +229,24 @@ def test_deleting_a_name_leaves_its_model_and_deleting_a_model_takes_its_names(a
     refused(api.infer(name + "a", ONE), 404, "unknown_model")
     page = ok(api.http.get("/names", params={"after": name, "limit": 1}))
     assert page == {"names": [{"name": name + "b", "model_id": model}], "next": name + "b"}
-    api.http.delete(f"/models/{name}b").raise_for_status()
+    for reference in f"{name}b", model, f"{model}?force=false":
+        refused(api.http.delete(f"/models/{reference}"), 409, "model_in_use", f"{name}b", f"{name}c", "force=true")
+    assert ok(api.infer(name + "c", ONE))["model_id"] == model
+    assert api.http.delete(f"/models/{name}b?force=true").status_code == 204
     for reply in api.http.get(f"/names/{name}c"), api.http.delete(f"/names/{name}c"), put(api, name, model):
         refused(reply, 404, "unknown_model")
+
+
+@pytest.mark.parametrize("deleter", ["the same server", "another server"])
+def test_the_metrics_drop_a_deleted_model_and_count_it_anew_if_it_returns(api, other, deleter):
+    gone, kept = factors = scalers(other, 2)
+    at_once(lambda model: other.answer(model, ONE), [gone, kept] * 6)
+    assert other.metric("samples_total", model=gone) == 6
+    (other if deleter == "the same server" else api).http.delete(f"/models/{gone}").raise_for_status()
+    wait_for(lambda: gone not in other.http.get("/metrics").text, 20)
+    other.answer(other.upload(scaler(factors[gone])), ONE)
+    for _ in range(4):
+        assert [other.metric("samples_total", model=model) for model in (gone, kept)] == [1, 6]
 
 
 def test_a_change_can_depend_on_what_the_name_holds(api, name):

@@ -11,7 +11,7 @@ from unittest.mock import Mock
 
 import pytest
 
-from litesplit.errors import BadConfiguration, DamagedModel, DiskFull, UnknownModel
+from litesplit.errors import BadConfiguration, DamagedModel, DiskFull, ModelInUse, UnknownModel
 from litesplit.store import objects
 from litesplit.store.models import ModelStore
 from litesplit.store.names import HISTORY_LENGTH, Entry, moved_to, rolled_back
@@ -31,7 +31,9 @@ def store(request, tmp_path, monkeypatch):
 
 def add(store, content, name=None):
     model_id = hashlib.sha256(content).hexdigest()
-    store.add({"id": model_id, "size_bytes": len(content)}, io.BytesIO(content), name)
+    store.add({"id": model_id, "size_bytes": len(content)}, io.BytesIO(content))
+    if name:
+        store.change_name(name, partial(moved_to, model_id))
     return model_id
 
 
@@ -138,6 +140,31 @@ def test_a_move_by_an_older_release_joins_the_history_and_a_damaged_history_harm
         store.objects.put("history/a", damaged)
         assert held(store) == [third]
     assert "history/a is damaged" in caplog.text
+
+
+def test_a_model_with_several_names_is_deleted_only_by_force(store):
+    earlier, model_id = add(store, b"0", "a"), add(store, b"1", "a")
+    add(store, b"1", "b")
+    before = keys(store)
+    with pytest.raises(ModelInUse, match="'a', 'b'"):
+        store.delete(model_id)
+    assert (keys(store), held(store)) == (before, [model_id, earlier])
+    store.delete(model_id, force=True)
+    assert (store.ids(), store.all_names("", 9)) == ([earlier], [])
+
+
+@pytest.mark.parametrize("store", ["bucket"], indirect=True)
+def test_a_name_that_comes_to_a_model_as_it_is_deleted_goes_back(store, monkeypatch):
+    first, second, names = add(store, b"1", "a"), add(store, b"2"), store.names
+
+    def read_and_move(model_id):
+        found = names(model_id)
+        ModelStore(store.location).change_name("a", partial(moved_to, second))
+        return found
+
+    monkeypatch.setattr(store, "names", read_and_move)
+    store.delete(second)
+    assert (held(store), store.ids()) == ([first], [first])
 
 
 def test_deleting_leaves_nothing(store):

@@ -29,7 +29,15 @@ class BundledModel(Model):
     )
 
 
-class Bundle(BaseModel):
+class Noted(BaseModel):
+    notes: list[str] = Field([], description="On the saved settings of a name's last model. Absent if there are none.")
+
+
+class UploadedModel(Noted, Model):
+    pass
+
+
+class Bundle(Noted):
     models: list[BundledModel]
 
 
@@ -43,9 +51,14 @@ class PageQuery(Closed):
     after: str = Field("", description="Models are listed by id, from the first after this one.")
 
 
+class DeleteQuery(Closed):
+    force: bool = Field(False, description="Deletes a model that has several names, with all of them.")
+
+
 class UploadQuery(Closed):
     name: str | None = Field(
         None,
-        description="Works wherever the id does. Giving it to other bytes moves it. A form may have it as a field.",
+        description="Works wherever the id does. Giving it to other bytes moves it, but never from a model that runs "
+        "to one that cannot. A form may have it as a field.",
         examples=["demo"],
     )

@@ -56,6 +56,8 @@ _ERRORS: dict[str, tuple[type[errors.LitesplitError], ...]] = {
     r"POST /models$|/load$": (errors.InvalidModel,),
     r"/predict$|PUT .*/settings$": (errors.UnknownTask, errors.InvalidSettings),
     r"(PUT|POST) /names": (errors.IncompatibleModel, errors.NameMoved, errors.NotRunnable),
+    r"POST /models$|/(fix|load)$": (errors.IncompatibleModel,),
+    r"DELETE /models": (errors.ModelInUse,),
     r"/rollback$": (errors.NoEarlierModel,),
     r"/compare$": (errors.TorchFailed,),
     r"/verify$": (errors.NoVulkan,),

@@ -25,7 +25,7 @@ export function addName(id, name) {
 }
 
 export const removeName = (name) => ask(`names/${name}`, { method: "DELETE" });
-export const removeModel = (id) => ask(`models/${id}`, { method: "DELETE" });
+export const removeModel = (id, force) => ask(`models/${id}?force=${force}`, { method: "DELETE" });
 
 function freeName(text) {
   const plain = text

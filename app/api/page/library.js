@@ -109,9 +109,11 @@ byId("download").addEventListener("click", () => {
 });
 byId("delete").addEventListener("click", () => {
   const model = openModel();
-  if (!confirm(`Delete ${modelLabel(model)} from the server, with its names and settings?`)) return;
+  const hasSeveral = model.names.length > 1;
+  const names = hasSeveral ? ` All its names go too, with their histories: ${model.names.join(", ")}.` : "";
+  if (!confirm(`Delete ${modelLabel(model)} from the server, with its settings?${names}`)) return;
   change(async () => {
-    await removeModel(model.id);
+    await removeModel(model.id, hasSeveral);
     goToModel("");
   });
 });

@@ -65,5 +65,6 @@ class _Snapshot(Collector):
 @router.get("/metrics", response_class=Response, summary="Metrics in Prometheus's text format")
 async def metrics(request: Request) -> Response:
     service, registry = service_of(request), CollectorRegistry()
+    await service.usage.forget_deleted(service.catalog.ids)
     registry.register(_Snapshot(service.usage.totals(), service.pool.workers))
     return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)

@@ -16,6 +16,7 @@ from litesplit.errors import MalformedRequest
 router = APIRouter(prefix="/models", tags=["models"])
 Reference = Annotated[str, Path(alias="id", description="A model's id or name.", examples=["demo"])]
 NoQuery = Annotated[schemas.Closed, Query(include_in_schema=False)]
+_Uploaded = model_schemas.UploadedModel | model_schemas.Bundle
 _MAX_NAME_BYTES = 1024
 _FILE = {"type": "string", "format": "binary"}
 _UPLOAD = {
@@ -67,10 +68,8 @@ async def _read_form(form: Form, file: IO[bytes]) -> str:
 @router.post(
     "",
     status_code=201,
-    response_model=model_schemas.Model | model_schemas.Bundle,
-    responses={
-        200: {"model": model_schemas.Model | model_schemas.Bundle, "description": "The same bytes were there already."}
-    },
+    response_model=_Uploaded,
+    responses={200: {"model": _Uploaded, "description": "The same bytes were there already."}},
     openapi_extra={"requestBody": _UPLOAD},
     summary="Upload a model, or a bundle of them",
 )
@@ -98,9 +97,10 @@ async def content(request: Request, reference: Reference, _: NoQuery) -> Respons
     return Response(model, headers=headers, media_type="application/octet-stream")
 
 
-@router.delete("/{id}", status_code=204, summary="Remove a model with all its names")
-async def delete(request: Request, reference: Reference, _: NoQuery) -> None:
-    await service_of(request).catalog.delete(reference)
+@router.delete("/{id}", status_code=204, summary="Remove a model with its name")
+async def delete(request: Request, reference: Reference, query: Annotated[model_schemas.DeleteQuery, Query()]) -> None:
+    service = service_of(request)
+    service.usage.forget({await service.catalog.delete(reference, query.force)})
 
 
 @router.get("/{id}/partitions", response_model=schemas.Report, summary="Split a model, and explain the split")

@@ -99,8 +99,11 @@ def bundled_models(
     # Another kind of container seems to be a zip if its last model has labels appended.
     if is_model(content) or not is_zip(content) or (not content.startswith(b"PK") and other_format(content)):
         return {}
+    models: dict[str, bytes] = {}
     try:
-        models = dict(walk(content, ""))
+        for path, model in walk(content, ""):
+            if models.setdefault(path, model) != model:
+                raise InvalidModel(f"The zip holds two different models as {path[-120:]!r}: zip it anew with one.")
     except ZIP_ERRORS as error:
         raise InvalidModel(f"The file is a zip that cannot be read ({str(error)[:200]}): download it again.") from error
     if not models and other_zip_format(_member_names(content)):

@@ -76,6 +76,18 @@ def test_a_model_is_named_downloaded_and_deleted(page, api):
     assert api.http.get("/models/new").status_code == 404
 
 
+def test_deleting_a_model_with_several_names_lists_them_first(page, api):
+    for name in "first-name", "second-name":
+        model = api.upload(scaler(68.0), name=name)
+    asked = []
+    page.on("dialog", lambda dialog: asked.append(dialog.message))
+    visit(page, api, model=model)
+    press(page, "Manage…")
+    press(page, "Delete…")
+    expect(page.locator("#welcome")).to_be_visible()
+    assert "first-name, second-name" in asked[0] and api.http.get(f"/models/{model}").status_code == 404
+
+
 def test_the_page_recovers_when_the_server_answers_again(page, api):
     visit(page, api, demo_model())
     page.context.set_offline(True)

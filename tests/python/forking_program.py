@@ -17,8 +17,12 @@ X = np.random.default_rng(0).random((1, 96, 96, 16), np.float32)
 
 def convolution():
     net = GraphBuilder()
-    weights, bias = net.constant(np.full((16, 3, 3, 16), 0.01)), net.constant(np.zeros(16))
+    weights, bias = net.constant(np.full((16, 3, 3, 16), 0.004)), net.constant(np.zeros(16))
     x = net.op("CONV_2D", net.input(X.shape), weights, bias, stride_h=1, stride_w=1)
+    # XNNPACK leaves a computed filter to LiteRT's own kernel, whose threads are another pool.
+    window = dict.fromkeys(["stride_h", "stride_w", "filter_height", "filter_width"], 32)
+    pooled = net.op("AVERAGE_POOL_2D", x, shape=(1, 3, 3, 16), **window)
+    x = net.op("DEPTHWISE_CONV_2D", x, pooled, bias, stride_h=1, stride_w=1, depth_multiplier=1)
     return packed(net.graph(net.op("TANH", x, name="y")))
 
 

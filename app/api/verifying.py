@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from litesplit.api.codec.verify_schemas import FixRequest, VerifyRequest
 from litesplit.api.service import Service
-from litesplit.api.uploads import check_name
+from litesplit.api.uploads import check_name, settle_fixed
 from litesplit.engine.dtypes import Array
 from litesplit.engine.precision import Precision
 from litesplit.engine.requests import Files
@@ -32,9 +32,10 @@ async def fix(
     job = Fix(_subject(service, record, inputs, fields), fields.target, shapes, fields.allow_io_changes, fields.verify)
     fixed: Fixed = await service.side_process.run(job)
     tail = (await service.upload_bytes(fixed.tail, None))[0]["id"] if fixed.tail else None
-    stored = (await service.upload_bytes(fixed.content, fields.name))[0]["id"]
+    stored = (await service.upload_bytes(fixed.content, None))[0]["id"]
+    notes = await settle_fixed(service.catalog, fixed_id=stored, original_id=record["id"], name=fields.name)
     ids = {"model_id": stored, "original_model_id": record["id"], "tail_model_id": tail}
-    return to_json(ids | json_fields(fixed.report))
+    return to_json(ids | json_fields(fixed.report) | {"notes": [*fixed.report.notes, *notes]})
 
 
 def _subject(

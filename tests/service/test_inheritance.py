@@ -7,7 +7,7 @@ import pytest
 
 from litesplit.engine.tflite.builder import GraphBuilder
 from tests.files import picture, zipped
-from tests.graphs import packed
+from tests.graphs import interrupted, packed
 from tests.service.client import ok
 from tests.task_models import channel_means, colours
 
@@ -62,6 +62,16 @@ def test_a_model_that_takes_over_a_name_inherits_its_saved_settings(api, name, t
     assert reply["model_id"] == api.upload(content)
     assert [each["label"] for each in reply["results"][0]["classes"]] == ["g"]
     assert settings(api, old) == settings(api, name) == SAVED
+
+
+@pytest.mark.parametrize("takes_name", [False, True])
+def test_a_fixed_model_inherits_from_its_original_and_not_from_the_names_last_model(api, name, takes_name):
+    original, saved = api.upload(interrupted(cheap_nodes=11 + takes_name)), {"task": "image", "mean": [3], "std": [5]}
+    ok(api.http.put(f"/models/{original}/settings", json=saved))
+    report = ok(api.http.post(f"/models/{original}/fix", json={"verify": False, "name": name if takes_name else None}))
+    assert report["model_id"] != original and settings(api, report["model_id"]) == saved
+    assert f"The model inherits the saved settings ['mean', 'std', 'task'] of model {original[:12]}." in report["notes"]
+    assert settings(api, name) == (saved if takes_name else SAVED)
 
 
 def test_a_model_keeps_settings_of_its_own_and_the_notes_say_what_they_lack(api, name):

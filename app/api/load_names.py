@@ -11,7 +11,7 @@ from litesplit.api.naming import LONGEST_NAME, file_name, member_names, plain
 from litesplit.store.loads import Load, Origin
 from litesplit.store.names import Entry, holder, timestamp
 
-# A store with no record of loads has so much of a bundle's name in its members' names.
+# In a store with no record of loads, a member's name starts with this many characters of its bundle's.
 _OLD_BUNDLE_NAME = 40
 
 
@@ -110,7 +110,7 @@ def _recorded_owners(claimants: Collection[Found], load: Load) -> list[Found]:
 
 
 def takes_name(found: Found, history: list[Entry], load: Load | None) -> bool:
-    """Whether the file is a later wish than the name's last move. Where that cannot be told, it is not."""
+    """Whether the model takes the name, which it does only if its file is known to be newer than the last move."""
     if not history:
         return True
     is_unmoved = bool(load and load.given == history[0])

@@ -55,7 +55,7 @@ async def preload(config: Config, specs: Sequence[WorkerSpec], counters: Counter
 
 
 async def _load(catalog: Catalog, paths: Sequence[Path]) -> list[str]:
-    """A bad file in a folder is skipped, but one that was named stops the server."""
+    """Store and name the files. A bad one in a folder is skipped, but one that was named stops the server."""
     with ExitStack() as opened:
         # All is read and decided before anything is stored, so that no file's fate depends on those before it.
         files = [

@@ -149,7 +149,7 @@ def test_two_named_files_that_would_share_a_name_stop_the_server(host):
     assert host.store.ids() == []
 
 
-@pytest.mark.parametrize("stems", [("猫", "犬"), ("x" * 70 + "1", "x" * 70 + "2"), ("\udcff", "\udcfe")], ids=ascii)
+@pytest.mark.parametrize("stems", [("犬", "猫"), ("x" * 70 + "1", "x" * 70 + "2"), ("\udcfe", "\udcff")], ids=ascii)
 def test_files_whose_names_cannot_be_kept_whole_share_none(host, stems):
     first = host.start({f"{stems[1]}.tflite": 0})
     both = host.start({f"{stems[0]}.tflite": 1})

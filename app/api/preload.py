@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import socket
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -23,6 +24,8 @@ from litesplit.workers.pool.link import LocalLink
 from litesplit.workers.pool.routing import Pool
 
 log = logging.getLogger(__name__)
+_START_SECONDS = 60
+_POLL_SECONDS = 0.005
 
 
 class _OwnName(NamedTuple):
@@ -49,9 +52,17 @@ async def preload(config: Config, specs: Sequence[WorkerSpec], counters: Counter
     """Store the files of `--load`, and return a name or id for each model to warm."""
     pool = Pool([LocalLink(spec) for spec in specs if spec.role == INSPECTION], config.limits)
     try:
+        await _wait_for_start(pool)
         return await _load(Catalog(config, pool, counters), config.load)
     finally:
         pool.close()
+
+
+async def _wait_for_start(pool: Pool) -> None:
+    """Wait for the worker, so that its start does not count against the first file's deadline."""
+    give_up = time.monotonic() + _START_SECONDS
+    while any(worker.state == "starting" for worker in pool.workers) and time.monotonic() < give_up:
+        await asyncio.sleep(_POLL_SECONDS)
 
 
 async def _load(catalog: Catalog, paths: Sequence[Path]) -> list[str]:

@@ -38,7 +38,7 @@ class Limits:
     max_image_pixels: int = _limit(120_000_000, "Pixels in one image")
     max_samples: int = _limit(65_536, "Samples in one request")
     max_queue: int = _limit(512, "Requests that one HTTP process has waiting for one worker")
-    max_sequences: int = _limit(10_000, "Open sequences in one worker")
+    max_sequences: int = _limit(10_000, "Open sequences of one API key in one worker")
     sequence_idle_seconds: int = _limit(300, "How long a sequence lives without a request")
     max_worker_deaths: int = _limit(3, "Workers that one model may end in a row before it is quarantined")
     worker_memory_bytes: int = _limit(8 * GIB, "What a worker may hold, above an idle one, before it unloads models")

@@ -19,7 +19,8 @@ from litesplit.engine.signatures import check_input_names, choose_signature
 from litesplit.errors import MalformedRequest, NotRunnable, NoWorker, Quarantined
 from litesplit.store.models import Record
 from litesplit.store.names import MODEL_ID
-from litesplit.workers.ipc.messages import Compare, Infer, Inferred, Report, Step, Tune
+from litesplit.workers.ipc.messages import Compare, Infer, Inferred, Report, SequenceId, Step, Tune
+from litesplit.workers.pool.delivery import Delivery
 from litesplit.workers.pool.routing import Pool
 from litesplit.workers.side_process import SideProcess
 
@@ -81,11 +82,12 @@ class Service:
         """The record of a model that can run. Raises if it is unknown, quarantined or not runnable."""
         return _if_runnable(await self.catalog.cached_record(reference))
 
-    async def model_for(self, reference: str, fields: StepFields) -> Record:
+    async def model_for(self, reference: str, fields: StepFields, caller: str) -> Record:
         """The model that runs a request. An open sequence stays on its own, wherever its name has moved since."""
         if fields.sequence_id is not None and not fields.sequence_start and not MODEL_ID.fullmatch(reference):
             named, deadline = await self.catalog.cached_record(reference), self.deadline(fields.timeout_ms)
-            own = await self.pool.model_of_sequence(reference, str(fields.sequence_id), named["id"], deadline)
+            sequence = SequenceId(caller, str(fields.sequence_id))
+            own = await self.pool.model_of_sequence(reference, sequence, named["id"], deadline)
             return _if_runnable(named) if own == named["id"] else await self.runnable(own)
         return await self.runnable(reference)
 
@@ -99,15 +101,22 @@ class Service:
         signature: Signature,
         inputs: Mapping[str, Array | Files],
         fields: StepFields,
+        delivery: Delivery,
         top_k: int = 0,
     ) -> Inferred:
-        """Run the model that `model_for` gave for the id or name `reference`."""
+        """Run the model that `model_for` gave for the id or name `reference`. The front end settles `delivery`."""
         check_runnable(signature)
         choice = fields.choice(self.config.target)
         step = None
         if fields.sequence_id is not None:
             name = "" if reference == record["id"] else reference
-            step = Step(str(fields.sequence_id), fields.sequence_start, fields.sequence_end, name)
+            step = Step(
+                sequence_id=str(fields.sequence_id),
+                starts=fields.sequence_start,
+                ends=fields.sequence_end,
+                name=name,
+                caller=delivery.caller,
+            )
         elif fields.sequence_start or fields.sequence_end:
             raise MalformedRequest("sequence_start and sequence_end need a sequence_id: add one.")
         job = Infer(
@@ -124,7 +133,7 @@ class Service:
         start, inferred = time.monotonic(), None
         self.usage.inference_began()
         try:
-            inferred = await self.pool.infer(job, self.deadline(fields.timeout_ms))
+            inferred = await self.pool.infer(job, self.deadline(fields.timeout_ms), delivery)
         finally:
             self.usage.inference_ended((inferred or job).model_id, time.monotonic() - start, inferred)
         return inferred

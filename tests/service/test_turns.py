@@ -15,7 +15,7 @@ from litesplit.engine.precision import Precision
 from litesplit.engine.requests import Choice, File, Files, RunOptions
 from litesplit.engine.tasks.ranking import top_of_request
 from litesplit.errors import DeadlineExceeded, TooLarge
-from litesplit.workers.ipc.messages import Call, Compare, Infer, Step
+from litesplit.workers.ipc.messages import Call, Compare, Infer, Step, StepOutcome, ticket_of
 from litesplit.workers.pool.routing import Pool
 from litesplit.workers.worker import inference, pace
 from litesplit.workers.worker.pace import Pace
@@ -40,6 +40,8 @@ class Worker:
         self.role = inference.InferenceWorker(Config("", limits=Limits(**limits)), spec, Mock())
         self.role.cache.trim = Mock()
         self.ids, self.replies = count(), {}
+        # What becomes of each reply to a step. None leaves it unsettled.
+        self.outcome = StepOutcome.SENT
 
     def ask(self, model, inputs, target="torch", seconds=600, signature="default", **fields):
         job = Infer(model, signature, inputs, Choice(target), Precision.EXACT, **fields)
@@ -48,7 +50,10 @@ class Worker:
 
     def turns(self, most):
         for _ in range(most):
-            self.replies |= {reply.call_id: reply for reply in self.role.advance()}
+            for reply in self.role.advance():
+                self.replies[reply.call_id] = reply
+                if self.outcome and (ticket := ticket_of(reply.result)) is not None:
+                    self.role.steps.settle(ticket, self.outcome)
 
     def reply(self, call_id):
         while call_id not in self.replies:
@@ -58,7 +63,7 @@ class Worker:
 
     def is_empty(self):
         role = self.role
-        return not (role.has_work or role.requests or role.half_done or role.held_back or role.later_steps)
+        return not (role.has_work or role.requests or role.half_done or role.held_back or role.steps.waiting)
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from grpc import StatusCode
-from grpc.aio import EOF
+from grpc.aio import EOF, AbortError, InternalError
 
 from litesplit.api.codec.offload import in_thread_if_large
 from litesplit.api.codec.replies import Buffer
@@ -18,6 +18,8 @@ from litesplit.api.http.errors import STATUSES, known_error
 from litesplit.api.service import Service
 from litesplit.errors import DeadlineExceeded, LitesplitError, MalformedRequest
 from litesplit.logs import begin_request
+from litesplit.workers.ipc.messages import StepOutcome
+from litesplit.workers.pool.delivery import Delivery
 
 log = logging.getLogger(__name__)
 # By the HTTP status of the same error, under which it is also counted and logged.
@@ -54,17 +56,20 @@ class Shared:
 class Call:
     """One call of a method, which for a stream holds many requests."""
 
-    __slots__ = ("context", "metadata", "method", "service", "shared")
+    __slots__ = ("context", "delivery", "metadata", "method", "service", "shared", "start")
 
     def __init__(self, shared: Shared, method: "Method", context: Any) -> None:
         self.shared, self.service, self.method, self.context = shared, shared.service, method, context
+        self.start = time.perf_counter()
+        # That of a unary call's one request.
+        self.delivery = Delivery("")
         self.metadata: dict[str, str] = dict(context.invocation_metadata())
         context.set_trailing_metadata((("x-request-id", begin_request(self.metadata.get("x-request-id", ""))),))
 
     def check_key(self) -> None:
         if not self.method.is_health:
             authorization = self.metadata.get("authorization", "").encode(errors="replace")
-            self.shared.access.check_key(authorization, self.method.needs_admin)
+            self.delivery.caller = self.shared.access.check_key(authorization, self.method.needs_admin)
 
     def new_share(self) -> Share:
         """A share of `max_buffered_bytes`. gRPC shows only whole messages, so it never waits, and is never dropped."""
@@ -75,6 +80,18 @@ class Call:
         if left is not None and left < _DEADLINE_SLACK_SECONDS:
             return DeadlineExceeded("The call's deadline passed.")
         return MalformedRequest("The client left before the request was answered.")
+
+    def check_time_for_reply(self) -> None:
+        """Raise if the client might give up while a step's reply is on its way, and then send the step again."""
+        left = self.context.time_remaining()
+        if left is not None and left < min(_DEADLINE_SLACK_SECONDS, time.perf_counter() - self.start):
+            raise DeadlineExceeded("Too little of the call's deadline was left to answer the step: allow more time.")
+
+    async def write(self, message: bytes) -> None:
+        try:
+            await self.context.write(message)
+        except InternalError as error:
+            raise self.cancellation() from error
 
     def count(self, start: float, error: LitesplitError | None) -> None:
         """Count and log one request, which began at that `perf_counter`."""
@@ -117,7 +134,7 @@ async def joined(pieces: list[Buffer], share: Share) -> bytes:
 
 async def answer_unary(shared: Shared, method: Method, answer: Answer, _: object, context: Any) -> bytes | None:
     """Answer a call of one request. It is registered as a stream, so that its key is checked before it is read."""
-    start, call = time.perf_counter(), Call(shared, method, context)
+    call = Call(shared, method, context)
     share, failure = call.new_share(), None
     # gRPC holds the response until the client has read it.
     context.add_done_callback(lambda _: share.release())
@@ -127,17 +144,38 @@ async def answer_unary(shared: Shared, method: Method, answer: Answer, _: object
         if not method.is_health:
             message = await _only_message(context, shared.service.config.timeout)
             share.add(len(message), is_complete=True)
-        return await joined(await answer(call, message), share)
+        response = await joined(await answer(call, message), share)
+        if not call.delivery.tell_worker:
+            return response
+        # gRPC does not say what became of a response that is returned to it.
+        call.check_time_for_reply()
+        await call.write(response)
     except asyncio.CancelledError:
         failure = call.cancellation()
+        call.delivery.settle(StepOutcome.NOT_SENT)
         share.release()
         raise
     except Exception as error:
         failure = known_error(error)
     finally:
-        call.count(start, failure)
-    await call.abort(failure)
+        call.count(call.start, failure)
+    if failure:
+        call.delivery.settle(StepOutcome.NOT_SENT)
+        await call.abort(failure)
+    await _end_step(call)
     return None
+
+
+async def _end_step(call: Call) -> None:
+    """Send the status after a step's response. `abort` alone does so with no further message, and raises when done."""
+    outcome = StepOutcome.IN_DOUBT
+    try:
+        await call.context.abort(StatusCode.OK, "", call.context.trailing_metadata())
+    except AbortError:
+        outcome = StepOutcome.SENT
+        raise
+    finally:
+        call.delivery.settle(outcome)
 
 
 async def _only_message(context: Any, seconds: float) -> bytes:

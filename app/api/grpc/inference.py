@@ -20,6 +20,7 @@ from litesplit.api.service import Service, Signature, input_types
 from litesplit.config import Limits
 from litesplit.engine.dtypes import Array, DType
 from litesplit.errors import InputMismatch, MalformedRequest, TooLarge
+from litesplit.workers.pool.delivery import Delivery
 
 _ID, _RAW_INPUT = ModelInferRequest.ID_FIELD_NUMBER, ModelInferRequest.RAW_INPUT_CONTENTS_FIELD_NUMBER
 _CACHED_HEAD_BYTES = 4096
@@ -103,7 +104,7 @@ _cached_head = lru_cache(256)(_parsed_head)
 
 
 async def infer(
-    service: Service, request: InferRequest, seconds: float | None, in_stream: bool = False
+    service: Service, request: InferRequest, delivery: Delivery, seconds: float | None, in_stream: bool = False
 ) -> list[Buffer]:
     """The pieces of the response. `seconds` is the time that the call has left."""
     name, limits = request.model_name, service.config.limits
@@ -111,7 +112,7 @@ async def infer(
     settings = open_inference.request_settings(request.head.parameters)
     if seconds is not None and seconds * 1000 < (settings.timeout_ms or service.config.timeout * 1000):
         settings = settings.model_copy(update={"timeout_ms": max(seconds * 1000, 0.001)})
-    record = await service.model_for(name, settings)
+    record = await service.model_for(name, settings, delivery.caller)
     signature = open_inference.v2_signature(record, settings.signature)
     wanted = open_inference.requested_outputs(request.head, signature)
     is_copied = not request.raw_inputs or "BYTES" in [tensor.datatype for tensor in request.head.inputs]
@@ -119,7 +120,7 @@ async def infer(
         _TYPED_COST * request.size * is_copied, lambda: _inputs(request, signature, limits)
     )
     top_k = max((output.classification for output in wanted.values()), default=0)
-    inferred = await service.infer(name, record, signature, inputs, settings, top_k)
+    inferred = await service.infer(name, record, signature, inputs, settings, delivery, top_k)
 
     def response() -> list[Buffer]:
         head = ModelInferResponse(model_name=name, model_version=open_inference.VERSION, id=request.id)

@@ -126,7 +126,7 @@ async def _unload(call: Call, request: Any) -> dict[str, Any]:
 
 async def _infer(call: Call, message: bytes) -> list[Buffer]:
     request = await parse_request(message, call.service.config.limits)
-    return await infer(call.service, request, call.context.time_remaining())
+    return await infer(call.service, request, call.delivery, call.context.time_remaining())
 
 
 METHODS[Method(f"/{INFERENCE.full_name}/ModelInfer", is_frequent=True)] = _infer

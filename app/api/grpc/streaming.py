@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from grpc.aio import EOF
@@ -14,9 +15,22 @@ from litesplit.api.http.buffers import Share
 from litesplit.api.http.errors import known_error
 from litesplit.api.open_inference import request_settings
 from litesplit.errors import LitesplitError, NoWorker
+from litesplit.workers.ipc.messages import StepOutcome
+from litesplit.workers.pool.delivery import Delivery
 
 # Past this many unanswered requests a stream is not read, and so flow control holds its client back.
 _MAX_UNANSWERED = 128
+
+
+@dataclass(slots=True, eq=False)
+class _Exchange:
+    """One request of a stream, from its reading until its response is written."""
+
+    share: Share
+    delivery: Delivery
+    sequence_id: str | None = None
+    # Made by the next step of its sequence, if that is read before this one is answered.
+    is_written: asyncio.Event | None = None
 
 
 class _Answer(NamedTuple):
@@ -29,10 +43,12 @@ class _Stream:
         self._call = call
         # In the order of their requests. None follows the last.
         self._answers: asyncio.Queue[asyncio.Task[_Answer] | None] = asyncio.Queue()
-        self._unanswered: dict[asyncio.Task[_Answer], Share] = {}
+        self._unanswered: dict[asyncio.Task[_Answer], _Exchange] = {}
         self._room = asyncio.Semaphore(_MAX_UNANSWERED)
-        # The latest step of each sequence that has one under way.
-        self._steps: dict[tuple[str, str], asyncio.Task[Any]] = {}
+        # The latest unanswered step of each sequence. One model has several names, so the id alone is the key.
+        self._steps: dict[str, _Exchange] = {}
+        # For each of those sequences, the last step that was answered while a later one had been read already.
+        self._sent_ahead: dict[str, Delivery] = {}
         # Held from a request's reading until it is parsed, so that steps find their order and none waits uncounted.
         self._parsing = asyncio.Lock()
 
@@ -46,71 +62,102 @@ class _Stream:
             while task := await self._answers.get():
                 message, error = await task
                 if error and ends_at_error:
+                    # The client reads every response before the status.
+                    self._sent_ahead.clear()
                     return error
-                await self._call.context.write(message)
-                self._unanswered.pop(task).release()
+                await self._write(message, self._unanswered[task])
+                del self._unanswered[task]
                 self._room.release()
             if reader.cancelled():
                 return NoWorker("The server is stopping: open another stream, and send what was not answered again.")
             reader.result()
             return None
+        except LitesplitError as error:
+            return error
         finally:
             for running in reader, stopping, *self._unanswered:
                 running.cancel()
-            for share in self._unanswered.values():
-                share.release()
+            for exchange in self._unanswered.values():
+                exchange.share.release()
+                exchange.delivery.settle(StepOutcome.NOT_SENT)
+            # A client that sends steps ahead may have left before it read the answers to earlier ones.
+            for delivery in self._sent_ahead.values():
+                delivery.settle(StepOutcome.IN_DOUBT)
+
+    async def _write(self, message: bytes, exchange: _Exchange) -> None:
+        if exchange.delivery.tell_worker:
+            self._call.check_time_for_reply()
+        await self._call.write(message)
+        exchange.share.release()
+        if exchange.sequence_id is None:
+            return
+        exchange.delivery.settle(StepOutcome.SENT)
+        if exchange.is_written is None:
+            del self._steps[exchange.sequence_id]
+            self._sent_ahead.pop(exchange.sequence_id, None)
+            return
+        exchange.is_written.set()
+        if exchange.delivery.is_sent:
+            self._sent_ahead[exchange.sequence_id] = exchange.delivery
 
     async def _read(self) -> None:
         while await self._room.acquire() and await self._parsing.acquire():
             if (message := await self._call.context.read()) is EOF:
                 return
-            share = self._call.new_share()
-            task = asyncio.create_task(self._answer(message, share))
-            self._unanswered[task] = share
+            exchange = _Exchange(self._call.new_share(), Delivery(self._call.delivery.caller))
+            task = asyncio.create_task(self._answer(message, exchange))
+            self._unanswered[task] = exchange
             self._answers.put_nowait(task)
             del message
 
-    async def _answer(self, message: bytes, share: Share) -> _Answer:
-        start, request, failure = time.perf_counter(), None, None
+    async def _answer(self, message: bytes, exchange: _Exchange) -> _Answer:
+        call, start, request, failure = self._call, time.perf_counter(), None, None
         try:
             try:
-                request = await parse_request(message, self._call.service.config.limits)
+                request = await parse_request(message, call.service.config.limits)
             finally:
                 self._parsing.release()
-            share.add(len(message), is_complete=True)
-            await self._wait_for_earlier_step(request)
-            pieces = await infer(self._call.service, request, self._call.context.time_remaining(), in_stream=True)
+            earlier = self._queue_step(request, exchange)
+            exchange.share.add(len(message), is_complete=True)
+            if earlier:
+                await earlier.wait()
+            pieces = await infer(
+                call.service, request, exchange.delivery, call.context.time_remaining(), in_stream=True
+            )
             response = wire.field(ModelStreamInferResponse.INFER_RESPONSE_FIELD_NUMBER, *pieces)
-            return _Answer(await joined(response, share), None)
+            return _Answer(await joined(response, exchange.share), None)
         except asyncio.CancelledError:
-            failure = self._call.cancellation()
+            failure = call.cancellation()
             raise
         except Exception as error:
             failure = known_error(error)
-            share.release()
+            exchange.share.release()
             about = {"id": request.id if request else "", "parameters": {"code": {"string_param": failure.code}}}
             refusal = ModelStreamInferResponse(error_message=detail(failure), infer_response=about)
             return _Answer(refusal.SerializeToString(), failure)
         finally:
-            self._call.count(start, failure)
+            if failure:
+                exchange.delivery.settle(StepOutcome.NOT_SENT)
+            call.count(start, failure)
 
-    async def _wait_for_earlier_step(self, request: InferRequest) -> None:
-        sequence_id, step = request_settings(request.head.parameters).sequence_id, asyncio.current_task()
-        if sequence_id is None or step is None:
-            return
-        key = request.model_name, str(sequence_id)
-        earlier, self._steps[key] = self._steps.get(key), step
-        step.add_done_callback(lambda _: self._steps.get(key) is step and self._steps.pop(key))
-        if earlier:
-            await asyncio.wait([earlier])
+    def _queue_step(self, request: InferRequest, exchange: _Exchange) -> asyncio.Event | None:
+        """Make the request, if it is a step, the last of its sequence. Returns what it must wait for, if anything."""
+        if (sequence_id := request_settings(request.head.parameters).sequence_id) is None:
+            return None
+        exchange.sequence_id = key = str(sequence_id)
+        earlier, self._steps[key] = self._steps.get(key), exchange
+        if earlier is None:
+            return None
+        earlier.is_written = asyncio.Event()
+        return earlier.is_written
 
 
 async def answer_stream(shared: Shared, method: Method, _: object, context: Any) -> None:
-    start, call = time.perf_counter(), Call(shared, method, context)
+    call = Call(shared, method, context)
     try:
         call.check_key()
     except LitesplitError as error:
-        call.count(start, error)
+        call.count(call.start, error)
         await call.abort(error)
     if failure := await _Stream(call).serve():
         await call.abort(failure)

@@ -5,6 +5,7 @@ import ipaddress
 import re
 from collections.abc import Mapping
 from functools import lru_cache
+from typing import NamedTuple
 from urllib.parse import urlsplit
 
 from litesplit.config import Config
@@ -26,31 +27,45 @@ def _digest(key: bytes) -> bytes:
     return hashlib.sha256(key).digest()
 
 
+class _KeyHolder(NamedTuple):
+    caller: str
+    is_admin: bool
+
+
+def _caller(key: str) -> str:
+    """What stands for a key outside this process. Every server derives the same, slowly, to hinder guessing."""
+    return hashlib.pbkdf2_hmac("sha256", key.encode(), b"litesplit caller", iterations=1000, dklen=16).hex()
+
+
 class AccessControl:
     def __init__(self, config: Config) -> None:
-        self._is_admin = {_digest(key.encode()): is_admin for key, is_admin in config.api_keys.items()}
+        self._holders = {
+            _digest(key.encode()): _KeyHolder(_caller(key), is_admin) for key, is_admin in config.api_keys.items()
+        }
         self._allowed_hosts = config.allowed_hosts
 
-    def check(self, method: str, path: str, headers: Mapping[bytes, bytes]) -> None:
+    def check(self, method: str, path: str, headers: Mapping[bytes, bytes]) -> str:
+        """Return the request's caller, which is empty where it needs no key. Raises if the request is not allowed."""
         reads = method in ("GET", "HEAD")
         if path in HEALTH_PATHS or (reads and _PAGES.fullmatch(path)):
-            return
-        if not self._is_admin:
+            return ""
+        if not self._holders:
             self._check_site(headers)
-            return
+            return ""
         is_for_any_key = (reads and not _DOWNLOADS.fullmatch(path)) or _READ_ONLY_POSTS.fullmatch(path)
-        self.check_key(headers.get(b"authorization", b""), needs_admin=not is_for_any_key)
+        return self.check_key(headers.get(b"authorization", b""), needs_admin=not is_for_any_key)
 
-    def check_key(self, authorization: bytes, needs_admin: bool) -> None:
-        """Raise unless the server has no keys, or this header has one that may do what is asked."""
-        if not self._is_admin:
-            return
+    def check_key(self, authorization: bytes, needs_admin: bool) -> str:
+        """Return the header's caller, or "" on a server without keys. Raises unless its key may do what is asked."""
+        if not self._holders:
+            return ""
         scheme, _, key = authorization.partition(b" ")
-        is_admin = self._is_admin.get(_digest(key.strip())) if scheme.lower() == b"bearer" else None
-        if is_admin is None:
+        holder = self._holders.get(_digest(key.strip())) if scheme.lower() == b"bearer" else None
+        if holder is None:
             raise Unauthorized("The request has no valid key: send the header 'Authorization: Bearer KEY'.")
-        if needs_admin and not is_admin:
+        if needs_admin and not holder.is_admin:
             raise Forbidden("This key is for inference only: use an admin key to change or download the models.")
+        return holder.caller
 
     def _check_site(self, headers: Mapping[bytes, bytes]) -> None:
         host = headers.get(b"host", b"localhost").decode("latin-1").lower()

@@ -5,16 +5,32 @@ from typing import Any
 
 from fastapi import Request
 from fastapi.routing import APIRoute
+from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
+
+from litesplit.workers.ipc.messages import StepOutcome
+from litesplit.workers.pool.delivery import Delivery
 
 
 class DirectRoute(APIRoute):
-    """Calls its endpoint with the request alone. The endpoint parses what it needs, and returns a `Response`."""
+    """Calls its endpoint with the request alone, sends the `Response` that it returns, and settles a step."""
 
     def __init__(self, path: str, endpoint: Callable[..., Any], **options: Any) -> None:
         super().__init__(path, endpoint, **options)
         self.app = self._call_endpoint
 
     async def _call_endpoint(self, scope: Scope, receive: Receive, send: Send) -> None:
-        response = await self.endpoint(Request(scope, receive))
-        await response(scope, receive, send)
+        state, outcome = scope["state"], StepOutcome.NOT_SENT
+        delivery = state["delivery"] = Delivery(state["caller"])
+        try:
+            response = await self.endpoint(Request(scope, receive))
+            if delivery.tell_worker and state["connection"].has_client_left():
+                raise ClientDisconnect
+            # From here the client may see a 200, whatever becomes of the rest.
+            outcome = StepOutcome.IN_DOUBT
+            await response(scope, receive, send)
+            if "is_cut_off" not in state:
+                outcome = StepOutcome.SENT
+        finally:
+            delivery.settle(outcome)
+            del state["delivery"]

@@ -56,7 +56,7 @@ class RequestMiddleware:
             await send(message)
 
         try:
-            self.access.check(method, path, headers)
+            state["caller"] = self.access.check(method, path, headers)
             await self.app(scope, receive, send_with_id)
         except Exception as error:
             reply = response_for(scope, error)

@@ -3,6 +3,7 @@
 import asyncio
 import fcntl
 import logging
+import select
 import sys
 import termios
 from contextlib import suppress
@@ -19,6 +20,7 @@ MIN_BYTES_A_SECOND = 500
 _HEAD_SECONDS = 10
 _MAX_HEAD_BYTES = 1 << 16
 _MAX_PIPELINED = 256
+_PEER_CLOSED = getattr(select, "POLLRDHUP", select.POLLHUP)
 
 
 class HttpProtocol(HttpToolsProtocol):
@@ -127,6 +129,14 @@ class HttpProtocol(HttpToolsProtocol):
     def on_response_complete(self) -> None:
         self._head_seconds = 0
         super().on_response_complete()
+
+    def has_client_left(self) -> bool:
+        """Whether the client has closed the connection. This asks the kernel, which knows before the event loop."""
+        if self.transport.is_closing():
+            return True
+        watcher = select.poll()
+        watcher.register(self.transport.get_extra_info("socket").fileno(), _PEER_CLOSED)
+        return bool(watcher.poll(0))
 
     def _falls_behind(self, moved: int) -> bool:
         self._credit = min(self._credit - self._interval + moved / MIN_BYTES_A_SECOND, self._timeout)

@@ -1,14 +1,20 @@
-"""What the lifespan and `RequestMiddleware` keep in a request's scope."""
+"""What the lifespan, `RequestMiddleware` and `DirectRoute` keep in a request's scope."""
 
 from fastapi import Request
 from starlette.types import Scope
 
 from litesplit.api.service import Service
+from litesplit.workers.pool.delivery import Delivery
 
 
 def service_of(request: Request) -> Service:
     service: Service = request.scope["state"]["service"]
     return service
+
+
+def delivery_of(request: Request) -> Delivery:
+    delivery: Delivery = request.scope["state"]["delivery"]
+    return delivery
 
 
 def route_path(scope: Scope) -> str:

@@ -28,11 +28,13 @@ class StreamedResponse(Response):
         connection.reply_bytes = self.held
         try:
             while part := await in_thread(partial(next_part, self.pieces)):
+                if not connection.transport.is_closing():
+                    await send({"type": "http.response.body", "body": part, "more_body": True})
                 if connection.transport.is_closing():
+                    self.state["is_cut_off"] = True
                     # uvicorn takes a return for a fault of ours until it has seen the connection end.
                     await asyncio.sleep(0)
                     break
-                await send({"type": "http.response.body", "body": part, "more_body": True})
             else:
                 await send({"type": "http.response.body"})
         finally:

@@ -10,7 +10,7 @@ from litesplit.api.codec.tensors import encode_output
 from litesplit.api.http.direct_route import DirectRoute
 from litesplit.api.http.disconnect import CancelOnDisconnect
 from litesplit.api.http.errors import ERROR_RESPONSES, json_response
-from litesplit.api.http.request_state import service_of
+from litesplit.api.http.request_state import delivery_of, service_of
 from litesplit.api.http.run_requests import documented_body, read_run_request
 from litesplit.api.http.streaming import StreamedResponse
 from litesplit.api.service import signature_of
@@ -27,12 +27,12 @@ router = APIRouter(tags=["inference"], responses=ERROR_RESPONSES, route_class=Di
 )
 async def infer(request: Request) -> Response:
     service, parsed = service_of(request), await read_run_request(request, schemas.InferRequest)
-    fields = parsed.fields
-    record = await service.model_for(fields.model_id, fields)
+    fields, delivery = parsed.fields, delivery_of(request)
+    record = await service.model_for(fields.model_id, fields, delivery.caller)
     signature = signature_of(record, fields.signature)
     inputs = await parsed.inputs(signature, service.config.limits)
     with CancelOnDisconnect(request):
-        inferred = await service.infer(fields.model_id, record, signature, inputs, fields, fields.top_k or 0)
+        inferred = await service.infer(fields.model_id, record, signature, inputs, fields, delivery, fields.top_k or 0)
 
     def reply(encode: Callable[[str, Array, str], Any]) -> dict[str, Any]:
         outputs = {name: encode(name, array, fields.output_encoding) for name, array in inferred.outputs.items()}

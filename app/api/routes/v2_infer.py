@@ -28,7 +28,7 @@ from litesplit.api.http.bodies import WINDOW_BITS, read_body
 from litesplit.api.http.direct_route import DirectRoute
 from litesplit.api.http.disconnect import CancelOnDisconnect
 from litesplit.api.http.errors import V2_ERROR_RESPONSES
-from litesplit.api.http.request_state import header, service_of
+from litesplit.api.http.request_state import delivery_of, header, service_of
 from litesplit.api.http.streaming import StreamedResponse
 from litesplit.api.open_inference import (
     DEFAULT_TENSOR_PARAMETERS,
@@ -77,7 +77,8 @@ async def infer(request: Request) -> Response:
     else:
         parsed = validated(V2Request, await read_json(body[:length], limits))
     settings = request_settings(parsed.parameters)
-    record = await service.model_for(name, settings)
+    delivery = delivery_of(request)
+    record = await service.model_for(name, settings, delivery.caller)
     signature = v2_signature(record, settings.signature)
     wanted = requested_outputs(parsed, signature)
     binary = memoryview(body)[length:] if length < len(body) else memoryview(b"")
@@ -89,7 +90,7 @@ async def infer(request: Request) -> Response:
     del body
     top_k = max((output.classification for output in wanted.values()), default=0)
     with CancelOnDisconnect(request):
-        inferred = await service.infer(name, record, signature, inputs, settings, top_k)
+        inferred = await service.infer(name, record, signature, inputs, settings, delivery, top_k)
 
     def reply(lists: Callable[[str, Array, None], Any]) -> tuple[dict[str, Any], list[Buffer]]:
         head = {"model_name": name, "model_version": VERSION} | ({} if parsed.id is None else {"id": parsed.id})

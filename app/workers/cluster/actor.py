@@ -21,7 +21,7 @@ from litesplit.workers.cluster.connection import ray
 from litesplit.workers.cluster.tcp_channel import Endpoint, TcpChannel, listen
 from litesplit.workers.cluster.wire import NeedsModel, RemoteCall, RemoteReply
 from litesplit.workers.internal_error import log_internal_error
-from litesplit.workers.ipc.messages import Forget, Status
+from litesplit.workers.ipc.messages import Forget, Settle, Status, StepOutcome, ticket_of
 from litesplit.workers.pool.link import LocalLink, WorkerEnded
 from litesplit.workers.pool.supervisor import Supervisor
 
@@ -81,14 +81,29 @@ class WorkerActor:
 
     async def _serve(self, channel: TcpChannel) -> None:
         calls: dict[int, asyncio.Task[None]] = {}
+        # By ticket, the calls of the steps that have been answered and that the server has yet to settle.
+        unsettled: dict[int, int] = {}
+
+        def settle(ticket: int, outcome: StepOutcome) -> None:
+            unsettled.pop(ticket, None)
+            self._local_link().settle(Settle(ticket, outcome))
+
+        def cancel(call_id: int) -> None:
+            if running := calls.pop(call_id, None):
+                running.cancel()
+            for ticket in [ticket for ticket, answered in unsettled.items() if answered == call_id]:
+                settle(ticket, StepOutcome.NOT_SENT)
 
         async def answer(call: RemoteCall) -> None:
             outcome = await self._run(call)
             del calls[call.call_id]
+            if (ticket := ticket_of(outcome)) is not None:
+                unsettled[ticket] = call.call_id
             reply = RemoteReply(call.call_id, outcome, self._local_link().status.pid)
             try:
                 channel.send(reply)
             except TypeError as error:
+                cancel(call.call_id)
                 channel.send(reply._replace(outcome=log_internal_error(error)))
 
         try:
@@ -97,11 +112,15 @@ class WorkerActor:
                     calls[message.call_id] = start_task(answer(message), "Answering a server's call")
                 elif isinstance(message, Forget):
                     await self._forget(message.model_id)
-                elif cancelled := calls.pop(message.call_id, None):
-                    cancelled.cancel()
+                elif isinstance(message, Settle):
+                    settle(*message)
+                else:
+                    cancel(message.call_id)
         finally:
             for abandoned in calls.values():
                 abandoned.cancel()
+            for ticket in list(unsettled):
+                settle(ticket, StepOutcome.IN_DOUBT)
 
     async def _run(self, call: RemoteCall) -> Any:
         request_id.set(call.request_id)

@@ -12,8 +12,8 @@ from litesplit.workers.background_tasks import start_task
 from litesplit.workers.cluster.connection import ray
 from litesplit.workers.cluster.tcp_channel import TcpChannel
 from litesplit.workers.cluster.wire import NeedsModel, RemoteCall
-from litesplit.workers.ipc.messages import Cancel, Forget, Job, Status
-from litesplit.workers.pool.link import WorkerEnded, deadline_exceeded
+from litesplit.workers.ipc.messages import Cancel, Forget, Job, Settle, Status
+from litesplit.workers.pool.link import WorkerEnded, deadline_exceeded, is_step
 
 
 class RayLink:
@@ -51,9 +51,11 @@ class RayLink:
         try:
             self.channel.send(RemoteCall(call_id, job, deadline - time.monotonic(), request_id.get()))
             return await answer
-        finally:
-            if self._waiting.pop(call_id, None):
+        except BaseException:
+            # A step's reply may have arrived in the same turn of the loop, and nothing else would settle it.
+            if self._waiting.pop(call_id, None) or is_step(job):
                 self.channel.send(Cancel(call_id))
+            raise
 
     async def _read(self) -> None:
         try:
@@ -78,6 +80,9 @@ class RayLink:
         if model_id not in self._sending:
             self._sending[model_id] = start_task(send(), f"Sending model {model_id} to the Ray worker {self.name}")
         await asyncio.shield(self._sending[model_id])
+
+    def settle(self, message: Settle) -> None:
+        self.channel.send(message)
 
     def forget(self, model_id: str) -> None:
         self.channel.send(Forget(model_id))

@@ -1,6 +1,7 @@
 """What passes between an HTTP process and a worker."""
 
 from collections.abc import Mapping, Sequence
+from enum import Enum, auto
 from typing import Any, NamedTuple
 
 from litesplit.engine.dtypes import Array
@@ -12,6 +13,13 @@ from litesplit.errors import LitesplitError
 INFERENCE, INSPECTION = "inference", "inspection"
 
 
+class SequenceId(NamedTuple):
+    """A sequence's id, which means something only to the caller that chose it."""
+
+    caller: str
+    id: str
+
+
 class Step(NamedTuple):
     """A request's position in a stateful sequence."""
 
@@ -20,13 +28,37 @@ class Step(NamedTuple):
     ends: bool
     # The model's name that the request gave, if it gave one.
     name: str = ""
+    # Stands for the request's API key, which no worker is given. Empty on a server without keys.
+    caller: str = ""
+
+    @property
+    def sequence(self) -> SequenceId:
+        return SequenceId(self.caller, self.sequence_id)
+
+
+class StepOutcome(Enum):
+    """What became of the reply to a step that has run."""
+
+    # The step counts.
+    SENT = auto()
+    # The state stays as it was before the step.
+    NOT_SENT = auto()
+    # The caller may or may not take the step as done, so the sequence is lost.
+    IN_DOUBT = auto()
+
+
+class Settle(NamedTuple):
+    """Follows the reply to each step that has run. A `Cancel` of its call stands for `NOT_SENT`."""
+
+    ticket: int
+    outcome: StepOutcome
 
 
 class FindSequence(NamedTuple):
     """Asks for the model on which a sequence is open under that name, if it is."""
 
     name: str
-    sequence_id: str
+    sequence: SequenceId
     model_id: str = ""
 
 
@@ -55,6 +87,13 @@ class Inferred(NamedTuple):
     samples: int
     top: dict[str, Any] | None = None
     model_id: str = ""
+    # For a step, what identifies it in its `Settle`.
+    ticket: int | None = None
+
+
+def ticket_of(result: object) -> int | None:
+    """The ticket of a reply's result, if it is that of a step."""
+    return result.ticket if type(result) is Inferred else None
 
 
 class Warm(NamedTuple):

@@ -12,7 +12,7 @@ from litesplit.errors import DeadlineExceeded
 from litesplit.logs import request_id
 from litesplit.workers.ipc.channel import Channel
 from litesplit.workers.ipc.heartbeat import Heartbeat
-from litesplit.workers.ipc.messages import Call, Cancel, Forget, Job, Reply, Status
+from litesplit.workers.ipc.messages import Call, Cancel, Forget, Infer, Job, Reply, Settle, Status
 from litesplit.workers.ipc.worker_spec import WorkerSpec
 
 # Unique among the processes that share a worker.
@@ -45,6 +45,8 @@ class Link(Protocol):
 
     async def call(self, job: Job, deadline: float, file: int | None = None) -> Any: ...
 
+    def settle(self, message: Settle) -> None: ...
+
     def forget(self, model_id: str) -> None: ...
 
     def close(self) -> None: ...
@@ -52,6 +54,10 @@ class Link(Protocol):
 
 def deadline_exceeded() -> DeadlineExceeded:
     return DeadlineExceeded("The deadline passed before a worker answered: raise timeout_ms or the server's --timeout.")
+
+
+def is_step(job: Job) -> bool:
+    return type(job) is Infer and job.step is not None
 
 
 class LocalLink:
@@ -96,6 +102,11 @@ class LocalLink:
         try:
             self._send(Call(call_id, job, now, deadline, request_id.get()), file)
             return await answer
+        except BaseException:
+            # A step's reply may have arrived in the same turn of the loop, and nothing else would settle it.
+            if is_step(job) and call_id not in self._pending:
+                self._send(Cancel(call_id))
+            raise
         finally:
             timer.cancel()
             if self._pending.pop(call_id, None):
@@ -107,6 +118,9 @@ class LocalLink:
     def _expire(answer: "asyncio.Future[Any]") -> None:
         if not answer.done():
             answer.set_exception(deadline_exceeded())
+
+    def settle(self, message: Settle) -> None:
+        self._send(message)
 
     def forget(self, model_id: str) -> None:
         self._send(Forget(model_id))

@@ -3,7 +3,7 @@
 import hashlib
 import logging
 import time
-from collections import Counter, OrderedDict
+from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
@@ -30,11 +30,16 @@ from litesplit.workers.ipc.messages import (
     Job,
     Predict,
     Predicted,
+    SequenceId,
     SequenceOnOtherModel,
+    Settle,
     Status,
+    StepOutcome,
     Warm,
 )
+from litesplit.workers.pool.delivery import Delivery
 from litesplit.workers.pool.link import Link, WorkerEnded
+from litesplit.workers.pool.sequence_owners import Owner, SequenceOwners
 
 log = logging.getLogger(__name__)
 # A request is retried when its worker ends: once if it was running, and up to this many tries if it only waited.
@@ -44,8 +49,6 @@ _STORE_FAILING_SECONDS = 30
 _STALLED_LOAD = 16
 _REMEMBERED_MODELS, _REMEMBERED_PLANS = 4096, 4
 Plan = tuple[Choice, Precision]
-# A worker's name and its process.
-_Owner = tuple[str, int | None]
 
 
 def _lost(sequence_id: str) -> SequenceLost:
@@ -73,8 +76,7 @@ class Pool:
         self._store_failing_until = 0.0
         for link in links:
             self.attach(link)
-        # For each open sequence, by its model and by its name, the process that held it at its last step, and when.
-        self._sequence_owners: OrderedDict[tuple[str, str], tuple[_Owner | None, float]] = OrderedDict()
+        self._owners = SequenceOwners(limits.sequence_idle_seconds)
 
     def attach(self, link: Link) -> None:
         self.links.append(link)
@@ -170,9 +172,10 @@ class Pool:
         """Run a job on the inspection worker."""
         return await self._call(INSPECTION, job, deadline, file)
 
-    async def infer(self, job: Infer, deadline: float) -> Inferred:
+    async def infer(self, job: Infer, deadline: float, delivery: Delivery) -> Inferred:
+        """A step counts only once the caller of this has settled its `delivery`."""
         inferred: Inferred = await (
-            self._infer_step(job, deadline) if job.step else self._call(INFERENCE, job, deadline)
+            self._infer_step(job, deadline, delivery) if job.step else self._call(INFERENCE, job, deadline)
         )
         self._note_success(job)
         return inferred
@@ -231,68 +234,62 @@ class Pool:
         if self.on_damage:
             await self.on_damage(model_id, str(error))
 
-    def _worker_of(self, sequence_id: str) -> Link:
+    def _worker_of(self, sequence: SequenceId) -> Link:
         """By rendezvous hashing, so that a sequence moves only when its worker leaves, or one with a higher hash joins.
 
         The model has no part in it, since a step that comes under a name may not know its model.
         """
         links = self.with_role(INFERENCE)
-        return max(links, key=lambda link: hashlib.sha256(repr((sequence_id, link.name)).encode()).digest())
+        return max(links, key=lambda link: hashlib.sha256(repr((*sequence, link.name)).encode()).digest())
 
-    async def model_of_sequence(self, name: str, sequence_id: str, named: str, deadline: float) -> str:
+    async def model_of_sequence(self, name: str, sequence: SequenceId, named: str, deadline: float) -> str:
         """The model that a sequence is open on under the name, or else `named`, which the name holds now."""
-        if (named, sequence_id) in self._sequence_owners:
+        if self._owners.find([(named, sequence)]):
             return named
-        link = self._unless_full(self._worker_of(sequence_id))
+        link = self._unless_full(self._worker_of(sequence))
         try:
-            return await link.call(FindSequence(name, sequence_id), deadline) or named
+            return await link.call(FindSequence(name, sequence), deadline) or named
         except WorkerEnded:
-            raise _lost(sequence_id) from None
+            raise _lost(sequence.id) from None
 
-    async def _infer_step(self, job: Infer, deadline: float) -> Inferred:
+    async def _infer_step(self, job: Infer, deadline: float, delivery: Delivery) -> Inferred:
         for _ in range(_MAX_ATTEMPTS):
             try:
-                return await self._try_step(job, deadline)
+                return await self._try_step(job, deadline, delivery)
             except SequenceOnOtherModel as other:
                 job = job._replace(model_id=other.args[0])
         raise SequenceLost("Other requests keep starting the sequence on other models: give each its own sequence_id.")
 
-    async def _try_step(self, job: Infer, deadline: float) -> Inferred:
+    async def _try_step(self, job: Infer, deadline: float, delivery: Delivery) -> Inferred:
         assert job.step
-        sequence_id = job.step.sequence_id
-        keys = [(reference, sequence_id) for reference in (job.model_id, job.step.name) if reference]
-        link, lost = self._worker_of(sequence_id), _lost(sequence_id)
+        sequence = job.step.sequence
+        keys = [(reference, sequence) for reference in (job.model_id, job.step.name) if reference]
+        link, owner = self._worker_of(sequence), self._owners.find(keys)
         self._check_quarantine(job.model_id)
-        self._expire_owners()
-        key = next((key for key in keys if key in self._sequence_owners), keys[0])
         # A worker that the sequence comes back to may still hold the state of an earlier start.
-        if not job.step.starts and (owner := self._sequence_owners.get(key, (None,))[0]) and owner[0] != link.name:
-            raise lost
+        if not job.step.starts and owner and owner.worker != link.name:
+            raise _lost(sequence.id)
         try:
             inferred: Inferred = await self._unless_full(link).call(job, deadline)
         except WorkerEnded:
-            self._set_owner(keys, None)
-            raise lost from None
+            self._owners.exchange(dict.fromkeys(keys, Owner(link.name, None)))
+            raise _lost(sequence.id) from None
         except DamagedModel as error:
             await self._report_damage(job.model_id, error)
             raise
         except UnknownSequence:
-            if key in self._sequence_owners and self._sequence_owners[key][0] != (link.name, link.status.pid):
-                raise lost from None
+            if (owner := self._owners.find(keys)) and owner != (link.name, link.status.pid):
+                raise _lost(sequence.id) from None
             raise
-        self._set_owner(keys, (link.name, link.status.pid))
-        if job.step.ends:
-            for key in keys:
-                del self._sequence_owners[key]
+        before = self._owners.exchange(
+            dict.fromkeys(keys, None if job.step.ends else Owner(link.name, link.status.pid))
+        )
+
+        def tell_worker(outcome: StepOutcome) -> None:
+            assert inferred.ticket is not None
+            link.settle(Settle(inferred.ticket, outcome))
+            if outcome is StepOutcome.NOT_SENT:
+                self._owners.exchange(before)
+
+        delivery.tell_worker = tell_worker
         return inferred
-
-    def _set_owner(self, keys: list[tuple[str, str]], owner: _Owner | None) -> None:
-        self._expire_owners()
-        for key in keys:
-            self._sequence_owners.pop(key, None)
-            self._sequence_owners[key] = owner, time.monotonic()
-
-    def _expire_owners(self) -> None:
-        oldest = time.monotonic() - self.limits.sequence_idle_seconds
-        while self._sequence_owners and next(iter(self._sequence_owners.values()))[1] < oldest:
-            self._sequence_owners.popitem(last=False)

@@ -7,7 +7,7 @@ import subprocess
 import sys
 import threading
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 from litesplit.config import Config
@@ -68,7 +68,8 @@ class _Worker:
 
 class Supervisor:
     def __init__(self, config: Config, devices: list[str], inspects: bool = True, cores: int = 0) -> None:
-        self.config = config
+        # Workers run strangers' files, and have no use for the keys.
+        self.config = replace(config, api_keys={})
         threads = config.threads or cores or default_threads(len(devices))
         roles = [(INFERENCE, device, threads) for device in devices] + [(INSPECTION, "cpu", 1)] * inspects
         self._workers = []
@@ -141,7 +142,7 @@ class Supervisor:
                     spec,
                     worker.accept_fd,
                     descriptors=(worker.accept_fd, spec.heartbeat_fd),
-                    env={**_ONEDNN_CACHES, **os.environ, **environment},
+                    env={**_ONEDNN_CACHES, **os.environ, **environment, "LITESPLIT_API_KEYS": ""},
                     # The worker logs to stdout, in lines that are already formatted.
                     stdout=sys.stderr.fileno(),
                     stderr=stderr,

@@ -12,14 +12,14 @@ from litesplit.config import Config
 from litesplit.engine.backends.batch_row import WAIT, Work
 from litesplit.engine.lru import Lru
 from litesplit.engine.requests import Kernels
-from litesplit.engine.runner import ModelRunner, Request
+from litesplit.engine.runner import ModelRunner, Request, SequenceState
 from litesplit.errors import DeadlineExceeded, LitesplitError
 from litesplit.logs import request_id
 from litesplit.store.models import ModelStore
 from litesplit.workers.compiler import ChildCompiler
 from litesplit.workers.internal_error import log_internal_error
 from litesplit.workers.ipc.heartbeat import Heartbeat
-from litesplit.workers.ipc.messages import Call, FindSequence, Infer, Inferred, Predict, Reply
+from litesplit.workers.ipc.messages import Call, FindSequence, Infer, Predict, Reply, StepOutcome
 from litesplit.workers.ipc.worker_spec import WorkerSpec
 from litesplit.workers.kernel_compiler import prepare_in_background
 from litesplit.workers.own_process import open_own_device
@@ -28,7 +28,8 @@ from litesplit.workers.worker.batcher import Batcher
 from litesplit.workers.worker.model_cache import ModelCache
 from litesplit.workers.worker.open_request import OpenRequest
 from litesplit.workers.worker.pace import Pace
-from litesplit.workers.worker.sequences import SequenceKey, Sequences, key_of
+from litesplit.workers.worker.sequences import Sequences
+from litesplit.workers.worker.steps import Steps
 from litesplit.workers.worker.warm_up import starting
 
 # One batch computes while the next is copied to the device.
@@ -80,6 +81,7 @@ class InferenceWorker:
         self.cache = ModelCache(ModelStore(config.store), config.limits, self.device, spec)
         self.needs_trim, self.memory_checked_at, self.preparing_seconds = False, 0.0, 0.0
         self.sequences = Sequences(config.limits)
+        self.steps = Steps(self.sequences, self._enqueue, self._refuse)
         # Requests and jobs are queued under their call's id, and paused batches under a negative one.
         self.batcher: Batcher[OpenRequest | _Batch | _BackgroundJob] = Batcher()
         self.paces: Lru[Hashable, Pace] = Lru(1024)
@@ -87,9 +89,6 @@ class InferenceWorker:
         # Requests that hold decoded files or outputs between turns, oldest first, and those that wait for room.
         self.half_done: dict[int, OpenRequest] = {}
         self.held_back: list[OpenRequest] = []
-        # For each sequence with a step under way, the steps that wait for it.
-        self.later_steps: dict[SequenceKey, deque[OpenRequest]] = {}
-        self.opening: set[SequenceKey] = set()
         self.in_flight: deque[_Batch] = deque()
         # Set by a turn that launched no second batch, since long work would otherwise keep the first waiting.
         self.is_collection_due = False
@@ -134,27 +133,9 @@ class InferenceWorker:
             return
         request = self.requests[call.call_id] = OpenRequest(call, call.job)
         if call.job.step:
-            if key_of(call.job) in self.later_steps:
-                self.later_steps[key_of(call.job)].append(request)
-                return
-            self.later_steps[key_of(call.job)] = deque()
-        if not self._admit(request):
-            self._release(request)
-
-    def _admit(self, request: OpenRequest) -> bool:
-        """Queue a request that has not run yet, or reply with why its sequence cannot take it."""
-        job = request.job
-        try:
-            if job.step:
-                request.sequence = self.sequences.resume(job, time.monotonic(), len(self.opening))
-                if key_of(job) not in self.sequences.open:
-                    self.opening.add(key_of(job))
-        except LitesplitError as error:
-            self.replies.append(Reply(request.call.call_id, error=error))
-            del self.requests[request.call.call_id]
-            return False
-        self._enqueue(request)
-        return True
+            self.steps.add(request)
+        else:
+            self._enqueue(request)
 
     def _enqueue(self, request: OpenRequest) -> None:
         """Queue the request for its next turn, if it needs one and has no place yet."""
@@ -166,17 +147,8 @@ class InferenceWorker:
             is_long = job.unbatched or (rows > 1 and rows > self.paces.get(kind, Pace).max_rows)
             self.batcher.add(call_id, job.model_id, _LONG_WORK if is_long else kind, request, rows)
 
-    def _release(self, request: OpenRequest) -> None:
-        """Lets the sequence's next step go ahead."""
-        if request.job.step:
-            key = key_of(request.job)
-            self.opening.discard(key)
-            while self.later_steps[key]:
-                if self._admit(self.later_steps[key].popleft()):
-                    return
-            del self.later_steps[key]
-
-    def _close(self, request: OpenRequest) -> None:
+    def _close(self, request: OpenRequest, state: SequenceState | None = None) -> None:
+        """`state` is what a step has computed."""
         call_id, request.is_over = request.call.call_id, True
         del self.requests[call_id]
         self.batcher.remove(call_id)
@@ -184,24 +156,28 @@ class InferenceWorker:
             waiting, self.held_back = self.held_back, []
             for other in waiting:
                 self._enqueue(other)
-        self._release(request)
+        if request.sequence:
+            self.steps.end(request, state)
 
-    def _reply(self, request: OpenRequest, result: Inferred | None = None, error: LitesplitError | None = None) -> None:
+    def _refuse(self, request: OpenRequest, error: LitesplitError) -> None:
         if not request.is_over:
-            self.replies.append(Reply(request.call.call_id, result, error))
+            self.replies.append(Reply(request.call.call_id, error=error))
             self._close(request)
 
     def cancel(self, call_id: int) -> None:
         request = self.requests.get(call_id)
         if request is None:
             self.batcher.remove(call_id)
-        elif request.job.step and request.sequence is None:
-            self.later_steps[key_of(request.job)].remove(request)
-            del self.requests[call_id]
-        # A step that is running goes on, since the next must not start beside it.
-        elif not (request.job.step and request.rows_started):
-            for row in request.checked.rows[request.rows_done : request.rows_started] if request.checked else ():
-                row.deadline = -inf
+            self.steps.settle(call_id, StepOutcome.NOT_SENT)
+            return
+        for row in request.checked.rows[request.rows_done : request.rows_started] if request.checked else ():
+            row.deadline = -inf
+        if request.job.step and request.sequence is None:
+            self.steps.remove(request)
+        if request.sequence and request.rows_started:
+            # A step that is running ends as one that is late, since the next must not start beside it.
+            request.call = request.call._replace(deadline=-inf)
+        else:
             self._close(request)
 
     def forget(self, model_id: str) -> None:
@@ -261,7 +237,7 @@ class InferenceWorker:
         now = time.monotonic()
         for request in requests:
             if request.call.deadline <= now:
-                self._reply(request, error=_past_deadline())
+                self._refuse(request, _past_deadline())
         requests = [request for request in requests if not request.is_over and self._has_room(request)]
         if not requests:
             return
@@ -364,7 +340,7 @@ class InferenceWorker:
             if (now := time.monotonic()) > turn_ends or pause is WAIT:
                 for request, _ in batch.slices:
                     if now > request.call.deadline:
-                        self._reply(request, error=_past_deadline())
+                        self._refuse(request, _past_deadline())
                 if not all(request.is_over for request, _ in batch.slices):
                     self.batcher.add(-id(batch), first.job.model_id, _LONG_WORK, batch, 1)
                 return False
@@ -392,16 +368,15 @@ class InferenceWorker:
         if not request.add_slice(part, runner, batch_size):
             return
         inferred, state = request.result(runner, now)
-        if request.sequence:
-            if now > request.call.deadline:
-                raise DeadlineExceeded("The deadline passed before the step ended: raise timeout_ms.")
-            self.sequences.commit(request.job, request.sequence, state, now)
-        self._reply(request, inferred)
+        if request.sequence and now > request.call.deadline:
+            raise DeadlineExceeded("The deadline passed before the step ended: raise timeout_ms.")
+        self.replies.append(Reply(request.call.call_id, inferred))
+        self._close(request, state)
 
     def _fail(self, requests: Sequence[OpenRequest], error: Exception) -> None:
         reported = self._reportable(error)
         for request in requests:
-            self._reply(request, error=reported)
+            self._refuse(request, reported)
 
     def _reportable(self, error: Exception) -> LitesplitError:
         """The error to reply with. Raises, which ends the worker, if memory ran out or the CUDA context is broken."""

@@ -7,14 +7,24 @@ import signal
 import socket
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Protocol
 
 from litesplit.config import Config
 from litesplit.logs import configure_logging
 from litesplit.workers.ipc.channel import Channel
 from litesplit.workers.ipc.heartbeat import Heartbeat
-from litesplit.workers.ipc.messages import INFERENCE, Call, Cancel, Forget, Reply, Status
+from litesplit.workers.ipc.messages import (
+    INFERENCE,
+    Call,
+    Cancel,
+    Forget,
+    Reply,
+    Settle,
+    Status,
+    StepOutcome,
+    ticket_of,
+)
 from litesplit.workers.ipc.worker_spec import WorkerSpec
 from litesplit.workers.worker.memory import limit_memory, resident_bytes
 
@@ -23,6 +33,7 @@ _IDLE_SECONDS = 1.0
 _IDLE_TIMEOUT_SECONDS = 5.0
 _MAX_READS_IN_A_ROW = 1024
 _REST_OF_MESSAGE_SECONDS = 0.005
+_Settle = Callable[[int, StepOutcome], None]
 
 
 class Role(Protocol):
@@ -61,21 +72,27 @@ def work(config: Config, spec: WorkerSpec, accept_fd: int) -> None:
         os.nice(5)
     heartbeat = Heartbeat(spec.heartbeat_fd)
     role: Role
+    settle: _Settle | None = None
     if spec.role == INFERENCE:
         from litesplit.workers.worker.inference import InferenceWorker
 
-        role = InferenceWorker(config, spec, heartbeat)
+        role = worker = InferenceWorker(config, spec, heartbeat)
+        settle = worker.steps.settle
     else:
         from litesplit.workers.worker.inspection import InspectionWorker
 
         role = InspectionWorker(config, heartbeat)
     # Else each full collection would walk through all of torch.
     gc.freeze()
-    _Loop(role, spec, heartbeat, socket.socket(fileno=accept_fd)).run()
+    _Loop(role=role, settle=settle, spec=spec, heartbeat=heartbeat, acceptor=socket.socket(fileno=accept_fd)).run()
 
 
 class _Loop:
-    def __init__(self, role: Role, spec: WorkerSpec, heartbeat: Heartbeat, acceptor: socket.socket) -> None:
+    def __init__(
+        self, role: Role, settle: _Settle | None, spec: WorkerSpec, heartbeat: Heartbeat, acceptor: socket.socket
+    ) -> None:
+        """`settle` is None for a role that has no sequences."""
+        self._settle = settle
         self.role, self.heartbeat, self.acceptor = role, heartbeat, acceptor
         self.status = Status(
             os.getpid(), socket.gethostname(), spec.device, spec.role, "ready", name=spec.name, threads=spec.threads
@@ -86,6 +103,8 @@ class _Loop:
         self.selector.register(acceptor, selectors.EVENT_READ)
         self.channels: set[Channel] = set()
         self.callers: dict[int, Channel] = {}
+        # By ticket, where the replies to steps have gone that are not settled yet.
+        self.unsettled: dict[int, Channel] = {}
 
     def run(self) -> None:
         while True:
@@ -108,6 +127,8 @@ class _Loop:
                 if (caller := self.callers.pop(reply.call_id, None)) is not None:
                     caller.send(reply)
                     to_flush.add(caller)
+                    if (ticket := ticket_of(reply.result)) is not None:
+                        self.unsettled[ticket] = caller
             for channel in to_flush:
                 self.flush(channel)
 
@@ -152,11 +173,19 @@ class _Loop:
                     self.role.accept(message, file)
                 elif isinstance(message, Cancel):
                     self.callers.pop(message.call_id, None)
+                    self.unsettled.pop(message.call_id, None)
                     self.role.cancel(message.call_id)
+                elif isinstance(message, Settle):
+                    self.settle(*message)
                 elif isinstance(message, Forget):
                     self.role.forget(message.model_id)
         except ConnectionError:
             self.drop(channel)
+
+    def settle(self, ticket: int, outcome: StepOutcome) -> None:
+        assert self._settle
+        self.unsettled.pop(ticket, None)
+        self._settle(ticket, outcome)
 
     def flush(self, channel: Channel) -> None:
         try:
@@ -172,3 +201,5 @@ class _Loop:
         for call_id in [call_id for call_id, caller in self.callers.items() if caller is channel]:
             del self.callers[call_id]
             self.role.cancel(call_id)
+        for ticket in [ticket for ticket, caller in self.unsettled.items() if caller is channel]:
+            self.settle(ticket, StepOutcome.IN_DOUBT)

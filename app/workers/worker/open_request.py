@@ -161,4 +161,12 @@ class OpenRequest:
             "partitions": [json_fields(partition) for partition in result.partitions],
         }
         top = self.top if self.job.top_k else None
-        return Inferred(result.outputs, execution, self.rows_done, top, self.job.model_id), result.state
+        inferred = Inferred(
+            outputs=result.outputs,
+            execution=execution,
+            samples=self.rows_done,
+            top=top,
+            model_id=self.job.model_id,
+            ticket=self.call.call_id if self.job.step else None,
+        )
+        return inferred, result.state

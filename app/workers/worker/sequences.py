@@ -1,57 +1,70 @@
 """The state of a worker's open sequences."""
 
-from collections import OrderedDict
-from dataclasses import dataclass
+from collections import Counter, OrderedDict
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from litesplit.config import Limits
 from litesplit.engine.precision import Precision
 from litesplit.engine.requests import Choice
 from litesplit.engine.runner import SequenceState
-from litesplit.errors import SequenceConflict, TooManySequences, UnknownSequence
-from litesplit.workers.ipc.messages import Infer, SequenceOnOtherModel
+from litesplit.errors import SequenceConflict, SequenceLost, TooManySequences, UnknownSequence
+from litesplit.workers.ipc.messages import Infer, SequenceId, SequenceOnOtherModel
 
-SequenceKey = tuple[str, str]
+
+class SequenceKey(NamedTuple):
+    model_id: str
+    sequence: SequenceId
 
 
 @dataclass(frozen=True, slots=True)
 class OpenSequence:
     choice: Choice
     precision: Precision
-    state: SequenceState
+    # None once it is unknown whether the caller got the reply to the last step.
+    state: SequenceState | None
     last_used: float
     # The model's names that its steps have come under.
     names: frozenset[str] = frozenset()
+    # That of its last step.
+    ticket: int | None = None
 
 
 def key_of(job: Infer) -> SequenceKey:
     assert job.step
-    return job.model_id, job.step.sequence_id
+    return SequenceKey(job.model_id, job.step.sequence)
 
 
 class Sequences:
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
         self.open: OrderedDict[SequenceKey, OpenSequence] = OrderedDict()
-        # For a name and a sequence's id, the model that the sequence is open on, which the name may have left.
-        self.models_by_name: dict[tuple[str, str], str] = {}
+        # For a name and a sequence, the model that the sequence is open on, which the name may have left.
+        self.models_by_name: dict[tuple[str, SequenceId], str] = {}
+        self._open_by_caller: Counter[str] = Counter()
+        # Those whose first step is under way.
+        self._opening: set[SequenceId] = set()
 
-    def resume(self, job: Infer, now: float, starting: int) -> OpenSequence:
-        """The sequence that the step runs on, unchanged until `commit`. `starting` counts those about to open."""
+    def resume(self, job: Infer, now: float) -> OpenSequence:
+        """The sequence that the step runs on, unchanged until `commit`. Call `release` when the step is over."""
         assert job.step
         self.expire(now)
         known = self.open.get(key_of(job))
         if job.step.starts:
-            if known is None and not job.step.ends and len(self.open) + starting >= self.limits.max_sequences:
-                raise TooManySequences(
-                    f"Open sequences have reached {self.limits.named('max_sequences')}: end some first."
-                )
+            if known is None and not job.step.ends:
+                self._reserve(job.step.sequence)
             return OpenSequence(job.choice, job.precision, SequenceState(), now)
-        if (model_id := self.models_by_name.get((job.step.name, job.step.sequence_id), job.model_id)) != job.model_id:
+        if (model_id := self.models_by_name.get((job.step.name, job.step.sequence), job.model_id)) != job.model_id:
             raise SequenceOnOtherModel(model_id)
         if known is None:
             raise UnknownSequence(
                 f"The sequence {job.step.sequence_id!r} was never started, has ended, or was idle for over "
                 f"{self.limits.sequence_idle_seconds} s: begin it with sequence_start."
+            )
+        if known.state is None:
+            raise SequenceLost(
+                f"The reply to a step of the sequence {job.step.sequence_id!r} broke off, so its state is in doubt: "
+                "start it again."
             )
         if (job.has_explicit_target and job.choice != known.choice) or (
             job.has_explicit_precision and job.precision != known.precision
@@ -62,25 +75,46 @@ class Sequences:
             )
         return known
 
-    def commit(self, job: Infer, before: OpenSequence, state: SequenceState, now: float) -> None:
+    def _reserve(self, sequence: SequenceId) -> None:
+        """Each caller has the limit to itself, so that none can use up another's or count another's sequences."""
+        opening = sum(other.caller == sequence.caller for other in self._opening)
+        if self._open_by_caller[sequence.caller] + opening >= self.limits.max_sequences:
+            raise TooManySequences(f"Open sequences have reached {self.limits.named('max_sequences')}: end some first.")
+        self._opening.add(sequence)
+
+    def release(self, sequence: SequenceId) -> None:
+        self._opening.discard(sequence)
+
+    def commit(self, job: Infer, before: OpenSequence, state: SequenceState | None, now: float, ticket: int) -> None:
+        """Apply a step. With no `state`, the sequence stays as one that is lost."""
         assert job.step
-        sequence_id, name = job.step.sequence_id, job.step.name
-        earlier_model = self.models_by_name.get((name, sequence_id), job.model_id)
+        key, sequence, name = key_of(job), job.step.sequence, job.step.name
+        earlier_model = self.models_by_name.get((name, sequence), job.model_id)
         if job.step.starts and earlier_model != job.model_id:
-            self._close((earlier_model, sequence_id))
-        names = self._close(key_of(job)) | ({name} if name else set())
-        if not job.step.ends:
-            self.open[key_of(job)] = OpenSequence(before.choice, before.precision, state, now, names)
-            for each in names:
-                self.models_by_name.setdefault((each, sequence_id), job.model_id)
+            self._close(SequenceKey(earlier_model, sequence))
+        names = self._close(key) | ({name} if name else set())
+        if job.step.ends and state:
+            return
+        self.open[key] = OpenSequence(
+            choice=before.choice, precision=before.precision, state=state, last_used=now, names=names, ticket=ticket
+        )
+        self._open_by_caller[sequence.caller] += 1
+        for each in names:
+            self.models_by_name.setdefault((each, sequence), job.model_id)
+
+    def lose(self, ticket: int) -> None:
+        """Drop the state of the sequence whose last step had this ticket, if there is one."""
+        if key := next((key for key in reversed(self.open) if self.open[key].ticket == ticket), None):
+            self.open[key] = replace(self.open[key], state=None)
 
     def _close(self, key: SequenceKey) -> frozenset[str]:
         """Drop the sequence if it is open, and return the names that led to it."""
-        (model_id, sequence_id), closed = key, self.open.pop(key, None)
-        names = closed.names if closed else ()
-        own = frozenset(name for name in names if self.models_by_name.get((name, sequence_id)) == model_id)
+        if (closed := self.open.pop(key, None)) is None:
+            return frozenset()
+        self._open_by_caller[key.sequence.caller] -= 1
+        own = frozenset(name for name in closed.names if self.models_by_name.get((name, key.sequence)) == key.model_id)
         for name in own:
-            del self.models_by_name[name, sequence_id]
+            del self.models_by_name[name, key.sequence]
         return own
 
     def expire(self, now: float) -> None:
@@ -88,5 +122,5 @@ class Sequences:
             self._close(next(iter(self.open)))
 
     def forget(self, model_id: str) -> None:
-        for key in [key for key in self.open if key[0] == model_id]:
+        for key in [key for key in self.open if key.model_id == model_id]:
             self._close(key)

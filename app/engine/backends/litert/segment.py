@@ -25,7 +25,7 @@ from litesplit.engine.passes.state import LIFTED_OPS
 from litesplit.engine.results import PartitionRun
 from litesplit.engine.tflite.custom_operators import NEED_XNNPACK
 from litesplit.engine.tflite.interpreter import LITERT_ERRORS, call_signature, open_interpreter
-from litesplit.errors import DeadlineExceeded, ExecutionFault
+from litesplit.errors import DeadlineExceeded, ExecutionFault, SequenceLost
 
 
 def needs_reference(model: Model, piece: Graph, floats_too: bool = False) -> bool:
@@ -53,7 +53,7 @@ class LiteRtSegment:
             try:
                 _check_deadline(row)
                 row.ran.append(self.compute(row))
-            except (ExecutionFault, DeadlineExceeded) as fault:
+            except (ExecutionFault, DeadlineExceeded, SequenceLost) as fault:
                 row.error = fault
 
     def compute(self, row: Row) -> PartitionRun:
@@ -155,8 +155,19 @@ class RewrittenSegment(LiteRtSegment):
             return self.ran
 
 
+@dataclass(slots=True)
+class _OwnInterpreter:
+    """An interpreter that holds a sequence's state, and has begun that many steps."""
+
+    interpreter: Any
+    steps: int = 0
+
+
 class StatefulSegment(LiteRtSegment):
-    """A whole model whose state cannot be lifted. Each sequence then has an interpreter to itself."""
+    """A whole model whose state cannot be lifted. Each sequence then has an interpreter to itself.
+
+    A step changes it in place, so one that fails or is thrown away cannot be undone, and the next is refused.
+    """
 
     def __init__(self, model: Model, signature: Signature, exact: bool, threads: int, why: str) -> None:
         self.piece, self.signature, self.threads = model.graphs[signature.subgraph], signature, threads
@@ -173,13 +184,18 @@ class StatefulSegment(LiteRtSegment):
     def compute(self, row: Row) -> PartitionRun:
         inputs, outputs = self.signature.inputs, self.signature.outputs
         arrays = {name: row.values[tensor] for name, tensor in inputs.items()}
+        steps, own = row.state["litert"] if row.state else (0, None)
+        if own and own.steps != steps:
+            raise SequenceLost(
+                "A step that failed or was not answered may have changed this model's state, which only LiteRT holds: "
+                "start the sequence again."
+            )
         try:
-            state: dict[Any, Any] = row.state or {
-                "litert": open_interpreter(self.content, self.reference, self.threads, self.xnnpack)
-            }
-            results = call_signature(state["litert"], self.signature, arrays)
+            own = own or _OwnInterpreter(open_interpreter(self.content, self.reference, self.threads, self.xnnpack))
+            own.steps += 1
+            results = call_signature(own.interpreter, self.signature, arrays)
         except LITERT_ERRORS as error:
             raise ExecutionFault(f"The inputs do not fit {explain(error, self.piece.nodes)}.") from error
         row.values.update(zip(outputs.values(), results.values(), strict=True))
-        row.state = state
+        row.state = {"litert": (own.steps, own)}
         return self.ran

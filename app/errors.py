@@ -33,6 +33,12 @@ class UnknownModel(LitesplitError):
     code = "unknown_model"
 
 
+class UnknownRoute(LitesplitError):
+    """The server has no such route or gRPC service."""
+
+    code = "unknown_route"
+
+
 class UnknownSignature(LitesplitError):
     """The model has no such signature, or has several and none is named."""
 

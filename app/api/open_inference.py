@@ -7,14 +7,16 @@ import numpy as np
 
 from litesplit import __version__
 from litesplit.api.codec.v2_schemas import TensorParameters, V2Parameters, V2Request, datatype
+from litesplit.api.load_requests import VERSION as VERSION
+from litesplit.api.load_requests import check_config
 from litesplit.api.service import Service, Signature, signature_of
 from litesplit.api.usage import ModelUsage
+from litesplit.config import Limits
 from litesplit.engine.dtypes import Array
-from litesplit.errors import InputMismatch, MalformedRequest, UnknownModel
+from litesplit.errors import InputMismatch, UnknownModel
 from litesplit.store.models import Record
 from litesplit.workers.ipc.messages import Inferred
 
-VERSION = "1"
 _EXTENSIONS = (
     "binary_tensor_data",
     "classification",
@@ -58,7 +60,10 @@ async def model_metadata(service: Service, name: str, signature_key: str | None)
 
 
 async def model_config(service: Service, name: str, signature_key: str | None) -> dict[str, Any]:
-    record, limits = await service.catalog.cached_record(name), service.config.limits
+    return _configuration(name, await service.catalog.cached_record(name), signature_key, service.config.limits)
+
+
+def _configuration(name: str, record: Record, signature_key: str | None, limits: Limits) -> dict[str, Any]:
     chosen = v2_signature(record, signature_key)
     batches = takes_batches(chosen)
 
@@ -128,16 +133,11 @@ async def repository_index(service: Service, only_ready: bool) -> list[dict[str,
     ]
 
 
-def files_to_load(parameters: Mapping[str, Any]) -> list[Any]:
-    """The files among a load request's parameters, as they were sent. Raises if there are several."""
-    files = [content for label, content in parameters.items() if label.startswith("file:")]
-    if len(files) > 1:
-        raise MalformedRequest(f"The request has {len(files)} files: send the .tflite alone.")
-    return files
-
-
-async def load(service: Service, name: str, content: bytes | None) -> None:
-    """Store `content`, if any, under the name, and check that the model of that name can run."""
+async def load(service: Service, name: str, content: bytes | None, config: Mapping[str, Any]) -> None:
+    """Store `content`, if any, under the name, and check that the model of that name can run and has that `config`."""
+    if config:
+        record = await (service.runnable(name) if content is None else service.describe_bytes(content))
+        check_config(config, _configuration(name, record, None, service.config.limits))
     if content is not None:
         uploaded, _ = await service.upload_bytes(content, name)
         # A bundle's models get names of their own.
@@ -147,12 +147,12 @@ async def load(service: Service, name: str, content: bytes | None) -> None:
 
 
 def request_settings(given: V2Parameters | None) -> V2Parameters:
-    """A request's parameters, with the protocol's `timeout` and its sequence id of 0 put in the service's terms."""
+    """A request's parameters, with the protocol's `timeout` and its empty sequence ids put in the service's terms."""
     if given is None:
         return _DEFAULT_PARAMETERS
     if given.timeout:
         given.timeout_ms = given.timeout / 1000
-    if given.sequence_id == 0:
+    if given.sequence_id in (0, ""):
         given.sequence_id = None
     return given
 

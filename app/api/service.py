@@ -61,6 +61,12 @@ class Service:
             await asyncio.to_thread(file.write, content)
             return await self.upload(file, name)
 
+    async def describe_bytes(self, content: bytes) -> Record:
+        """The record of a model, which is not stored. Raises unless it can run."""
+        with temporary_file() as file:
+            await asyncio.to_thread(file.write, content)
+            return _if_runnable(await self.catalog.describe_file(file))
+
     async def describe(self, reference: str) -> Record:
         return (await self.catalog.summaries(await self.catalog.record(reference)))[0]
 

@@ -16,6 +16,7 @@ from tests.cli.command import litesplit, saved
 from tests.files import npy, picture
 from tests.graphs import accumulator, scaler
 from tests.service.client import at_once, cluster_server, is_alive, ok, own_server, refused
+from tests.service.test_step_delivery import counter, step_with_unfit_output
 from tools.local_cluster import kill_tree, local_bucket, local_cluster
 from tools.local_server import wait_for
 
@@ -77,6 +78,13 @@ class TestTwoServers:
         for count in range(4):
             fields = {"signature": "add", "sequence_id": "s", "sequence_start": not count}
             assert servers[count % 2].answer(model, {"i": [0]}, **fields) == [101 + count]
+
+    def test_a_step_that_one_refuses_after_it_ran_does_not_count_through_the_other(self, servers):
+        model, place = servers[0].upload(counter()), {"sequence_id": "refused"}
+        inputs = {"size": [1], "text": ["a"]}
+        ok(servers[0].infer(model, inputs, sequence_start=True, **place))
+        assert "cannot be classified" in step_with_unfit_output(servers[0], model, place)
+        assert ok(servers[1].infer(model, inputs, **place))["outputs"]["total"]["data"] == [102]
 
     def test_a_sequence_ends_on_its_model_through_either_after_a_rollout(self, servers):
         old, new = servers[0].upload(accumulator(), name="total"), servers[0].upload(accumulator(start=200))

@@ -4,11 +4,14 @@ import queue
 import socket
 import threading
 from contextlib import ExitStack, contextmanager
+from functools import partial
 
 import grpc
 import numpy as np
+import psutil
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
 from tritonclient import http
 from tritonclient.grpc import InferenceServerClient, InferInput, InferRequestedOutput, service_pb2
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
@@ -42,7 +45,7 @@ def triton(api):
 def guarded():
     """A server with keys, small limits and two HTTP processes."""
     limits = {"max_request_bytes": MAX_REQUEST, "max_buffered_bytes": BUFFERED, "timeout": 20}
-    keys = "admin:boss,inference:user"
+    keys = "admin:boss,inference:user,inference:other"
     with own_server(grpc_port=0, http_workers=2, api_keys=keys, headers=ADMIN, target="cpu", **limits) as api:
         api.upload(scaler(), name="twice")
         yield api
@@ -95,6 +98,33 @@ def test_health_metadata_and_configuration(api, triton):
     assert config["output"] == [{"name": "y", "data_type": "TYPE_FP32", "dims": ["2"]}]
     assert config["max_batch_size"] > 1 and "dynamic_batching" in config and "sequence_batching" not in config
     assert triton.get_model_metadata(api.upload(accumulator()), headers={"signature": "peek"}).inputs[0].name == "x"
+
+
+def test_health_knows_only_the_services_that_there_are(api):
+    with grpc.insecure_channel(api.server.grpc_address) as channel:
+        health, status = health_pb2_grpc.HealthStub(channel), health_pb2.HealthCheckResponse
+        known, unknown = (health_pb2.HealthCheckRequest(service=x) for x in ("inference.GRPCInferenceService", "other"))
+        assert health.Check(known).status == next(health.Watch(known)).status == status.SERVING
+        assert next(health.Watch(unknown)).status == status.SERVICE_UNKNOWN
+        with failing("NOT_FOUND", "'other'"):
+            health.Check(unknown)
+
+
+def test_reflection_describes_every_service_to_those_with_a_key(api, guarded):
+    with grpc.insecure_channel(api.server.grpc_address) as channel:
+        reflected = ProtoReflectionDescriptorDatabase(channel)
+        files = {name: reflected.FindFileContainingSymbol(name) for name in reflected.get_services()}
+    assert "ModelInfer" in [method.name for method in files["inference.GRPCInferenceService"].service[0].method]
+    assert "grpc.health.v1.Health" in files
+    with grpc.insecure_channel(guarded.server.grpc_address) as channel, failing("UNAUTHENTICATED"):
+        ProtoReflectionDescriptorDatabase(channel).get_services()
+
+
+def test_an_empty_sequence_id_means_no_sequence(api, triton):
+    answer = service_pb2.ModelInferResponse.FromString(
+        call(api, message(raw=[X.tobytes()], parameters={"sequence_id": {"string_param": ""}}))
+    )
+    assert answer.raw_output_contents == [(2 * X).tobytes()]
 
 
 def test_a_stateful_models_configuration_has_sequence_batching_on_both_transports(api, triton):
@@ -327,6 +357,55 @@ def test_both_http_processes_serve_one_sequence_and_sum_their_metrics(guarded):
     assert guarded.metric("requests_total", method="gRPC", route=INFER, status="200") == before + len(totals)
 
 
+def stepper(api, protocol, reference, key):
+    """A function that takes a step, on a new connection and so through either process, and gives its total or code."""
+    headers = {"authorization": f"Bearer {key}"}
+
+    def over_http(**place):
+        closing = headers | {"connection": "close"}
+        if protocol == "infer":
+            body = {"model_id": reference, "inputs": {"i": [0]}, "signature": "add", **place}
+            reply = api.http.post("/infer", json=body, headers=closing)
+            return reply.json()["outputs"]["total"]["data"][0] if reply.is_success else reply.status_code
+        body = {"inputs": [{"name": "i", "datatype": "INT32", "shape": [1], "data": [0]}], "parameters": place}
+        reply = api.http.post(f"/v2/models/{reference}/infer", json=body, headers=closing)
+        return reply.json()["outputs"][0]["data"][0] if reply.is_success else reply.status_code
+
+    def over_grpc(**place):
+        inputs = given(np.int32([0]), "i")
+        with InferenceServerClient(api.server.grpc_address, channel_args=[("grpc.use_local_subchannel_pool", 1)]) as c:
+            try:
+                if protocol == "grpc":
+                    return c.infer(reference, inputs, headers=headers, **place).as_numpy("total").item()
+                with stream(c, headers=headers | {"triton_grpc_error": "true"}) as reply:
+                    c.async_stream_infer(reference, inputs, **place)
+                    if isinstance(result := reply(), Exception):
+                        raise result
+                return result.as_numpy("total").item()
+            except InferenceServerException as error:
+                return {"StatusCode.NOT_FOUND": 404, "StatusCode.FAILED_PRECONDITION": 409}[error.status()]
+
+    return over_http if protocol in ("infer", "v2") else over_grpc
+
+
+@pytest.mark.parametrize("protocol", ["infer", "v2", "grpc", "stream"])
+def test_a_sequence_belongs_to_the_key_that_started_it(guarded, protocol):
+    guarded.upload(accumulator(), name=protocol)
+    mine = partial(stepper(guarded, "infer", protocol, "user"), sequence_id=protocol)
+    theirs, admins, also_mine = (
+        partial(stepper(guarded, protocol, protocol, key), sequence_id=protocol) for key in ("other", "boss", "user")
+    )
+    assert [mine(sequence_start=True), theirs(), theirs(sequence_end=True), admins()] == [101, 404, 404, 404]
+    assert [also_mine(), theirs(sequence_start=True), mine(), theirs(sequence_end=True)] == [102, 101, 103, 102]
+    ok(guarded.http.put(f"/names/{protocol}", json={"model_id": guarded.upload(accumulator(start=200))}))
+    assert [theirs(), theirs(sequence_start=True), also_mine(), theirs()] == [404, 201, 104, 202]
+
+
+def test_no_worker_is_given_a_key(guarded):
+    for pid in *guarded.pids(), *guarded.pids("inspection"):
+        assert "boss" not in psutil.Process(pid).environ().get("LITESPLIT_API_KEYS", "")
+
+
 def test_no_two_servers_share_a_port(guarded):
     with socket.create_server(("127.0.0.1", 0)) as listener, reserve_port(listener, 0) as starting:
         taken = listener.getsockname()[1], starting.getsockname()[1], int(guarded.server.grpc_address.split(":")[1])
@@ -346,7 +425,11 @@ def test_sigterm_finishes_what_was_accepted_and_ends_idle_streams(guarded):
         slow = {"timeout": 2_000_000, "parameters": {"target": "torch"}, "headers": USER}
         client.async_infer(loop, looping(2**31 - 1), lambda result, error: (outcomes.append(error), done.set()), **slow)
         wait_for(lambda: guarded.metric("queue_depth"))
+        channel = stack.enter_context(grpc.insecure_channel(guarded.server.grpc_address))
+        watched = health_pb2_grpc.HealthStub(channel).Watch(health_pb2.HealthCheckRequest())
+        assert next(watched).status == health_pb2.HealthCheckResponse.SERVING
         guarded.server.process.terminate()
+        assert next(watched).status == health_pb2.HealthCheckResponse.NOT_SERVING
         assert "The server is stopping" in reply().message()
         assert done.wait(30) and "deadline passed before a worker answered" in outcomes[0].message()
     assert guarded.server.process.wait(15) == 0

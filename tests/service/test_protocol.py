@@ -1,7 +1,10 @@
 """The Open Inference Protocol, through NVIDIA's own client on its defaults."""
 
+import json
+
 import numpy as np
 import pytest
+from tritonclient import grpc
 from tritonclient.http import InferenceServerClient, InferInput, InferRequestedOutput
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
@@ -89,6 +92,47 @@ def test_the_repository_loads_lists_counts_and_unloads(triton):
     (counts,) = triton.get_inference_statistics("eleven")["model_stats"]
     assert (counts["inference_count"], counts["execution_count"]) == (4, 2)
     assert counts in triton.get_inference_statistics()["model_stats"]
+
+
+@pytest.mark.parametrize("sequence_id", [0, ""])
+def test_an_empty_sequence_id_means_no_sequence(api, sequence_id):
+    tensor, model = {"name": "i", "datatype": "INT32", "shape": [1], "data": [0]}, api.upload(accumulator())
+    request = {"inputs": [tensor], "parameters": {"sequence_id": sequence_id, "sequence_start": False}}
+    replies = [ok(api.http.post(f"/v2/models/{model}/infer", json=request)) for _ in range(2)]
+    assert [reply["outputs"][0]["data"] for reply in replies] == [[101], [101]]
+
+
+@pytest.fixture(params=["http", "grpc"])
+def either(request, api, triton):
+    with grpc.InferenceServerClient(api.server.grpc_address) as client:
+        yield client if request.param == "grpc" else triton
+
+
+def test_a_config_that_is_the_models_own_is_taken(either):
+    is_grpc = isinstance(either, grpc.InferenceServerClient)
+    own = either.get_model_config("twice", as_json=True)["config"] if is_grpc else either.get_model_config("twice")
+    either.load_model("twice", config=json.dumps(own))
+    short = {"backend": "tflite", "maxBatchSize": own["max_batch_size"], "input": [{"name": "x"}], "instance_group": []}
+    either.load_model("configured", config=json.dumps(short), files={"file:1/model.tflite": scaler(13.5)})
+    assert either.is_model_ready("configured")
+
+
+@pytest.mark.parametrize(
+    ("config", "label", "mentioned"),
+    [
+        ('{"max_batch_size": 8}', None, "'max_batch_size'"),
+        ('{"instance_group": [{"count": 2}]}', None, "'instance_group'"),
+        ('{"sequence_batching": {}}', None, "'sequence_batching'"),
+        ('{"input": [{"name": "x", "dims": [3]}]}', "file:1/model.tflite", "'input'"),
+        ("max_batch_size: 8", None, "JSON"),
+        ("{}", "file:2/model.tflite", "version 2"),
+    ],
+)
+def test_a_load_that_cannot_be_honoured_is_refused_and_stores_nothing(api, either, config, label, mentioned):
+    before = ok(api.http.get("/models/twice"))["id"], len(ok(api.http.post("/v2/repository/index")))
+    with pytest.raises(InferenceServerException, match=mentioned):
+        either.load_model("twice", config=config, files=label and {label: scaler(14.5)})
+    assert (ok(api.http.get("/models/twice"))["id"], len(ok(api.http.post("/v2/repository/index")))) == before
 
 
 def test_a_model_that_cannot_run_is_listed_with_its_reason(api, triton):

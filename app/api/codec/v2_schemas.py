@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictStr
 
-from litesplit.api.codec.schemas import Size, StepFields
+from litesplit.api.codec.schemas import Size, StepFields, Whole
 
 _DATATYPES = {"float16": "FP16", "float32": "FP32", "float64": "FP64", "bfloat16": "BF16", "string": "BYTES"}
 
@@ -36,6 +36,9 @@ class V2Output(BaseModel):
 class V2Parameters(StepFields):
     model_config = ConfigDict(extra="ignore")
 
+    sequence_id: Annotated[StrictStr, Field(max_length=256)] | Whole | None = Field(
+        None, description="0 and the empty string mean no sequence."
+    )
     binary_data_output: StrictBool = False
     timeout: Size = Field(0, description="In microseconds.")
 

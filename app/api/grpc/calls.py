@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from grpc import StatusCode
-from grpc.aio import EOF, AbortError, InternalError
+from grpc.aio import EOF, InternalError
 
 from litesplit.api.codec.offload import in_thread_if_large
 from litesplit.api.codec.replies import Buffer
@@ -41,6 +41,8 @@ STATUS_CODES = {
 _MAX_DETAIL_BYTES = 2048
 # A cancelled call's deadline has passed if it has less left than this, since the client's clock started first.
 _DEADLINE_SLACK_SECONDS = 0.02
+# HTTP/2 sends this much without waiting for the client.
+_FIRST_WINDOW_BYTES = 65_535
 
 
 @dataclass(slots=True)
@@ -87,6 +89,16 @@ class Call:
         if left is not None and left < min(_DEADLINE_SLACK_SECONDS, time.perf_counter() - self.start):
             raise DeadlineExceeded("Too little of the call's deadline was left to answer the step: allow more time.")
 
+    async def read_until_stopping(self) -> Any:
+        """The next message, or EOF after the last, or None once the server stops."""
+        reading, stopping = asyncio.ensure_future(self.context.read()), asyncio.create_task(self.shared.stopping.wait())
+        try:
+            await asyncio.wait([reading, stopping], return_when=asyncio.FIRST_COMPLETED)
+            return reading.result() if reading.done() else None
+        finally:
+            reading.cancel()
+            stopping.cancel()
+
     async def write(self, message: bytes) -> None:
         try:
             await self.context.write(message)
@@ -109,7 +121,7 @@ class Call:
 @dataclass(frozen=True, slots=True)
 class Method:
     path: str
-    # It needs no key, and so its request, which could be large, is never read.
+    # It needs no key, and so its request, which could be large, is not read for it.
     is_health: bool = False
     needs_admin: bool = False
     # Its successes are logged only with --access-log.
@@ -142,14 +154,12 @@ async def answer_unary(shared: Shared, method: Method, answer: Answer, _: object
         call.check_key()
         message = b""
         if not method.is_health:
-            message = await _only_message(context, shared.service.config.timeout)
+            message = await only_message(context, shared.service.config.timeout)
             share.add(len(message), is_complete=True)
         response = await joined(await answer(call, message), share)
-        if not call.delivery.tell_worker:
-            return response
-        # gRPC does not say what became of a response that is returned to it.
-        call.check_time_for_reply()
-        await call.write(response)
+        if call.delivery.tell_worker:
+            await _prepare_step_reply(call, len(response))
+        return response
     except asyncio.CancelledError:
         failure = call.cancellation()
         call.delivery.settle(StepOutcome.NOT_SENT)
@@ -159,26 +169,46 @@ async def answer_unary(shared: Shared, method: Method, answer: Answer, _: object
         failure = known_error(error)
     finally:
         call.count(call.start, failure)
-    if failure:
-        call.delivery.settle(StepOutcome.NOT_SENT)
-        await call.abort(failure)
-    await _end_step(call)
+    call.delivery.settle(StepOutcome.NOT_SENT)
+    await call.abort(failure)
     return None
 
 
-async def _end_step(call: Call) -> None:
-    """Send the status after a step's response. `abort` alone does so with no further message, and raises when done."""
-    outcome = StepOutcome.IN_DOUBT
+async def answer_counted_stream(
+    shared: Shared, method: Method, answer: Callable[[Call], Awaitable[None]], _: object, context: Any
+) -> None:
+    """Answer a stream that counts as one request. `answer` reads and writes its messages."""
+    call, failure = Call(shared, method, context), None
     try:
-        await call.context.abort(StatusCode.OK, "", call.context.trailing_metadata())
-    except AbortError:
-        outcome = StepOutcome.SENT
-        raise
+        call.check_key()
+        await answer(call)
+    except Exception as error:
+        failure = known_error(error)
     finally:
-        call.delivery.settle(outcome)
+        call.count(call.start, failure)
+    if failure:
+        await call.abort(failure)
 
 
-async def _only_message(context: Any, seconds: float) -> bytes:
+async def _prepare_step_reply(call: Call, size: int) -> None:
+    """Raise unless the client still waits, and settle the step. gRPC does not say what became of a unary response."""
+    try:
+        await call.context.send_initial_metadata(())
+    except InternalError as error:
+        raise call.cancellation() from error
+    call.check_time_for_reply()
+    if size <= _FIRST_WINDOW_BYTES:
+        call.delivery.settle(StepOutcome.SENT)
+        return
+
+    def settle(_: object) -> None:
+        is_late = isinstance(call.cancellation(), DeadlineExceeded)
+        call.delivery.settle(StepOutcome.IN_DOUBT if is_late else StepOutcome.SENT)
+
+    call.context.add_done_callback(settle)
+
+
+async def only_message(context: Any, seconds: float) -> bytes:
     try:
         async with asyncio.timeout(seconds):
             message: bytes = await context.read()

@@ -76,7 +76,7 @@ async def parse_request(message: bytes, limits: Limits) -> InferRequest:
         raise wire.not_a_message() from error
 
 
-def _parameters(given: Mapping[str, Any]) -> dict[str, Any]:
+def plain_parameters(given: Mapping[str, Any]) -> dict[str, Any]:
     choices = ((name, value, value.WhichOneof("parameter_choice")) for name, value in given.items())
     return {name: getattr(value, choice) for name, value, choice in choices if choice}
 
@@ -89,13 +89,13 @@ def _parsed_head(head: bytes) -> tuple[str, str, V2Request]:
             "datatype": tensor.datatype,
             # Enough for the schema to refuse a shape that is too long.
             "shape": tensor.shape[:64],
-            "parameters": _parameters(tensor.parameters),
+            "parameters": plain_parameters(tensor.parameters),
             "data": tensor.contents if tensor.contents.ListFields() else None,
         }
         for tensor in message.inputs
     ]
-    outputs = [{"name": tensor.name, "parameters": _parameters(tensor.parameters)} for tensor in message.outputs]
-    fields = {"inputs": inputs, "outputs": outputs, "parameters": _parameters(message.parameters)}
+    outputs = [{"name": tensor.name, "parameters": plain_parameters(tensor.parameters)} for tensor in message.outputs]
+    fields = {"inputs": inputs, "outputs": outputs, "parameters": plain_parameters(message.parameters)}
     return message.model_name, message.model_version, validated(V2Request, fields)
 
 

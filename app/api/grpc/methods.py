@@ -1,51 +1,45 @@
-"""The unary methods: the Open Inference Protocol's, with Triton's extensions, and gRPC's own health check."""
+"""The unary methods: the Open Inference Protocol's, with Triton's extensions."""
 
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any
 
 from google.protobuf.json_format import ParseDict
-from google.protobuf.message import DecodeError
 from google.protobuf.message_factory import GetMessageClass
-from grpc_health.v1 import health_pb2
 from tritonclient.grpc import service_pb2
 
-from litesplit.api import open_inference
+from litesplit.api import load_requests, open_inference
 from litesplit.api.codec.offload import in_thread_if_large
 from litesplit.api.codec.replies import Buffer
 from litesplit.api.grpc import wire
 from litesplit.api.grpc.calls import Answer, Call, Method
-from litesplit.api.grpc.inference import infer, parse_request
+from litesplit.api.grpc.inference import infer, parse_request, plain_parameters
 from litesplit.errors import LitesplitError, MalformedRequest
 
 INFERENCE = service_pb2.DESCRIPTOR.services_by_name["GRPCInferenceService"]
-_HEALTH = health_pb2.DESCRIPTOR.services_by_name["Health"]
 METHODS: dict[Method, Answer] = {}
 _Function = Callable[[Call, Any], Awaitable[dict[str, Any]]]
 
 
-def _method(name: str, service: Any = INFERENCE, **traits: bool) -> Callable[[_Function], None]:
+def _method(name: str, **traits: bool) -> Callable[[_Function], None]:
     """Register a function from a request's message to its response as plain data."""
-    described = service.methods_by_name[name]
+    described = INFERENCE.methods_by_name[name]
     request, response = GetMessageClass(described.input_type), GetMessageClass(described.output_type)
 
     def register(function: _Function) -> None:
         async def answer(call: Call, message: bytes) -> list[Buffer]:
             # Counts the fields before protobuf builds an object for each.
             list(wire.fields(memoryview(message), call.service.config.limits))
-            try:
-                parsed = await in_thread_if_large(len(message), lambda: request.FromString(message))
-            except DecodeError as error:
-                raise wire.not_a_message() from error
+            parsed = await in_thread_if_large(len(message), lambda: wire.parsed(request, message))
             # A type that the protocol lacks, such as complex64, becomes TYPE_INVALID.
             return [ParseDict(await function(call, parsed), response(), ignore_unknown_fields=True).SerializeToString()]
 
-        METHODS[Method(f"/{service.full_name}/{name}", **traits)] = answer
+        METHODS[Method(f"/{INFERENCE.full_name}/{name}", **traits)] = answer
 
     return register
 
 
-def _is_ready(call: Call) -> bool:
+def is_ready(call: Call) -> bool:
     with suppress(LitesplitError):
         call.service.check_ready()
         return True
@@ -57,11 +51,6 @@ def _model_name(request: Any) -> str:
     return str(request.name)
 
 
-@_method("Check", _HEALTH, is_health=True)
-async def _health(call: Call, request: Any) -> dict[str, Any]:
-    return {"status": "SERVING" if _is_ready(call) else "NOT_SERVING"}
-
-
 @_method("ServerLive", is_health=True)
 async def _live(call: Call, request: Any) -> dict[str, Any]:
     return {"live": True}
@@ -69,7 +58,7 @@ async def _live(call: Call, request: Any) -> dict[str, Any]:
 
 @_method("ServerReady", is_health=True)
 async def _ready(call: Call, request: Any) -> dict[str, Any]:
-    return {"ready": _is_ready(call)}
+    return {"ready": is_ready(call)}
 
 
 @_method("ServerMetadata")
@@ -111,10 +100,11 @@ async def _index(call: Call, request: Any) -> dict[str, Any]:
 
 @_method("RepositoryModelLoad", needs_admin=True)
 async def _load(call: Call, request: Any) -> dict[str, Any]:
-    files = open_inference.files_to_load(request.parameters)
-    if files and not files[0].HasField("bytes_param"):
+    label, given = load_requests.file_label(request.parameters), plain_parameters(request.parameters)
+    config = load_requests.parse_config(given.get("config"), call.service.config.limits)
+    if label and not isinstance(given.get(label), bytes):
         raise MalformedRequest("The file is not in bytes_param: send its bytes there, without base64.")
-    await open_inference.load(call.service, request.model_name, files[0].bytes_param if files else None)
+    await open_inference.load(call.service, request.model_name, given[label] if label else None, config)
     return {}
 
 

@@ -4,7 +4,8 @@ from functools import partial
 
 import grpc
 
-from litesplit.api.grpc.calls import Method, Shared, answer_unary
+from litesplit.api.grpc import health, reflection
+from litesplit.api.grpc.calls import Method, Shared, answer_counted_stream, answer_unary
 from litesplit.api.grpc.methods import INFERENCE, METHODS
 from litesplit.api.grpc.streaming import answer_stream
 from litesplit.api.http.access import AccessControl
@@ -13,6 +14,7 @@ from litesplit.api.service import Service
 
 _LARGEST_MESSAGE = 2**31 - 1
 _STREAM = Method(f"/{INFERENCE.full_name}/ModelStreamInfer", is_frequent=True)
+_COUNTED_STREAMS = {health.WATCH: health.watch, **dict.fromkeys(reflection.METHODS, reflection.reflect)}
 
 
 class GrpcServer:
@@ -31,8 +33,11 @@ class GrpcServer:
         self._server = grpc.aio.server(options=list(options.items()))
         handlers = {
             method.path: grpc.stream_unary_rpc_method_handler(partial(answer_unary, shared, method, answer))
-            for method, answer in METHODS.items()
+            for method, answer in (METHODS | {health.CHECK: health.check}).items()
         }
+        for method, streamed in _COUNTED_STREAMS.items():
+            answering = partial(answer_counted_stream, shared, method, streamed)
+            handlers[method.path] = grpc.stream_stream_rpc_method_handler(answering)
         handlers[_STREAM.path] = grpc.stream_stream_rpc_method_handler(partial(answer_stream, shared, _STREAM))
         self._server.add_generic_rpc_handlers([_Handlers(handlers)])
         self._server.add_insecure_port(address)

@@ -4,6 +4,9 @@ protobuf would copy a tensor twice on its way in and three times on its way out,
 """
 
 from collections.abc import Iterator
+from typing import Any
+
+from google.protobuf.message import DecodeError
 
 from litesplit.api.codec.replies import Buffer
 from litesplit.config import Limits
@@ -15,6 +18,14 @@ _FIXED_BYTES = {1: 8, 5: 4}
 
 def not_a_message() -> MalformedRequest:
     return MalformedRequest("The message is not the protobuf that this method takes: use the protocol's own stubs.")
+
+
+def parsed(kind: Any, message: bytes) -> Any:
+    """The whole message, as protobuf's class `kind` reads it."""
+    try:
+        return kind.FromString(message)
+    except DecodeError as error:
+        raise not_a_message() from error
 
 
 def _read_varint(message: memoryview, position: int) -> tuple[int, int]:

@@ -22,6 +22,7 @@ STATUSES: dict[type[LitesplitError], int] = {
     errors.Unauthorized: 401,
     errors.Forbidden: 403,
     errors.UnknownModel: 404,
+    errors.UnknownRoute: 404,
     errors.UnknownSequence: 404,
     errors.SequenceConflict: 409,
     errors.SequenceLost: 409,
@@ -52,7 +53,7 @@ STATUSES: dict[type[LitesplitError], int] = {
     errors.DiskFull: 507,
 }
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
-ROUTING_CODES = {404: "unknown_route", 405: "method_not_allowed"}
+ROUTING_CODES = {404: errors.UnknownRoute.code, 405: "method_not_allowed"}
 ERROR_RESPONSES: dict[int | str, dict[str, Any]] = {
     "4XX": {"model": schemas.Error, "description": "The request cannot be met."},
     "5XX": {"model": schemas.Error, "description": "The server cannot meet it now."},

@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, Path, Request, Response
 
-from litesplit.api import open_inference
+from litesplit.api import load_requests, open_inference
 from litesplit.api.codec.offload import in_thread
 from litesplit.api.codec.parsing import read_json, validated
 from litesplit.api.codec.tensors import from_base64
@@ -89,9 +89,11 @@ async def index(request: Request) -> Response:
 
 @router.post("/repository/models/{name}/load", summary="Upload a model, or check that a stored one can run")
 async def load(request: Request, name: Name) -> Response:
-    files = open_inference.files_to_load(validated(LoadRequest, await _json(request)).parameters or {})
-    content = await in_thread(lambda: from_base64(files.pop(), "The file")) if files else None
-    await open_inference.load(service_of(request), name, content)
+    service, parameters = service_of(request), validated(LoadRequest, await _json(request)).parameters or {}
+    label = load_requests.file_label(parameters)
+    config = load_requests.parse_config(parameters.get("config"), service.config.limits)
+    content = await in_thread(lambda: from_base64(parameters.pop(label), "The file")) if label else None
+    await open_inference.load(service, name, content, config)
     return json_response({})
 
 

@@ -93,7 +93,8 @@ def settled(model: Model, must_fit: bool = False) -> tuple[Model, list[set[int]]
     return model if tuple(graphs) == model.graphs else replace(model, graphs=tuple(graphs)), unsettled
 
 
-def _shape_operands(node: Node) -> list[int]:
+def shape_operands(node: Node) -> list[int]:
+    """The inputs whose values decide the shape of the node's result."""
     positions = _SHAPE_OPERANDS.get(node.op, ())
     return [node.inputs[i] for i in positions if i < len(node.inputs) and node.inputs[i] != ABSENT]
 
@@ -106,7 +107,7 @@ def _unsettled(graph: Graph, start: set[int]) -> set[int]:
         declares_dynamic = any(-1 in graph.tensors[x].declared_shape for x in node.outputs)
         if (
             not unsettled.isdisjoint(node.inputs)
-            or not computed.isdisjoint(_shape_operands(node))
+            or not computed.isdisjoint(shape_operands(node))
             or (has_state and declares_dynamic)
             or any(graph.tensors[x].dtype in OPAQUE for x in node.outputs if not has_state)
         ):
@@ -129,7 +130,7 @@ def _measured(model: Model, signature: Signature, unsettled: set[int]) -> Graph:
     needs_run = any(
         node.subgraphs
         or node.op == "READ_VARIABLE"
-        or not all(graph.tensors[x].is_constant for x in _shape_operands(node))
+        or not all(graph.tensors[x].is_constant for x in shape_operands(node))
         for node in graph.nodes
     )
     try:

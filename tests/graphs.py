@@ -206,3 +206,16 @@ def wrong_broadcast(net, x):
 def wrong_at_node_1():
     net = GraphBuilder()
     return packed(net.graph(net.op("ABS", wrong_broadcast(net, net.op("TANH", net.input((5, 8), name="x"))), name="y")))
+
+
+def past_the_drivers_limit():
+    """Its inner tensor has 144 MB, where Mesa's software driver binds at most 128 MiB."""
+    net, shape = GraphBuilder(), (1, 1, 9_000_000, 4)
+    large = net.op("RESIZE_BILINEAR", net.input((1, 1, 2, 4)), net.constant(shape[1:3], "int32"), shape=shape)
+    window = {"filter_height": 1, "filter_width": 2, "stride_h": 1, "stride_w": 4_500_000}
+    return packed(net.graph(net.op("MAX_POOL_2D", large, shape=(1, 1, 2, 4), **window)))
+
+
+def endless():
+    """Its loop never ends."""
+    return counting_loop(limit=1, step=0)

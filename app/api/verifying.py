@@ -6,6 +6,7 @@ from litesplit.api.codec.verify_schemas import FixRequest, VerifyRequest
 from litesplit.api.service import Service
 from litesplit.api.uploads import check_name, settle_fixed
 from litesplit.engine.dtypes import Array
+from litesplit.engine.fixing.options import FixOptions
 from litesplit.engine.precision import Precision
 from litesplit.engine.requests import Files
 from litesplit.engine.results import Fixed, json_fields, to_json
@@ -29,11 +30,16 @@ async def fix(
     if fields.name:
         check_name(fields.name)
     shapes = {name: tuple(shape) for name, shape in fields.shapes.items()}
-    job = Fix(_subject(service, record, inputs, fields), fields.target, shapes, fields.allow_io_changes, fields.verify)
-    fixed: Fixed = await service.side_process.run(job)
+    options = FixOptions(
+        target=fields.target, shapes=shapes, allow_io_changes=fields.allow_io_changes, on_accelerator=fields.verify
+    )
+    fixed: Fixed = await service.side_process.run(Fix(_subject(service, record, inputs, fields), options))
+    name = None if fixed.report.timed_out else fields.name
     tail = (await service.upload_bytes(fixed.tail, None))[0]["id"] if fixed.tail else None
     stored = (await service.upload_bytes(fixed.content, None))[0]["id"]
-    notes = await settle_fixed(service.catalog, fixed_id=stored, original_id=record["id"], name=fields.name)
+    notes = await settle_fixed(service.catalog, fixed_id=stored, original_id=record["id"], name=name)
+    if name != fields.name:
+        notes = [*notes, f"It did not get the name {fields.name!r}, since its checks did not end."]
     ids = {"model_id": stored, "original_model_id": record["id"], "tail_model_id": tail}
     return to_json(ids | json_fields(fixed.report) | {"notes": [*fixed.report.notes, *notes]})
 

@@ -1,15 +1,16 @@
 import re
-import tempfile
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from litesplit.cli import options
+from litesplit.cli.replacing import write_files
 from litesplit.config import Limits
 from litesplit.engine.dtypes import Shape
 from litesplit.engine.requests import FixTarget
 from litesplit.errors import MalformedRequest
+from litesplit.logs import printable
 
 _SHAPE = re.compile(r"(?P<name>.+?)\s*=\s*[\[(]?(?P<sizes>\s*\d+(\s*[,x]\s*\d+)*),?\s*[\])]?\s*")
 
@@ -35,7 +36,7 @@ def fix(
         bool, typer.Option("--allow-io-changes", help="Allow int32 for int64 ends, and a tail in a second file.")
     ] = False,
     verify: Annotated[bool, typer.Option(help="Run the result on the real accelerator, where Vulkan is.")] = True,
-    timeout: Annotated[float, typer.Option(min=0.001, help="Seconds for the accelerator's runs.")] = 600,
+    timeout: Annotated[float, typer.Option(min=0.001, help="Seconds for all of it.")] = 600,
     signature: Annotated[str | None, typer.Option(help="Needed with INPUT where the model has several.")] = None,
     mean: options.MeanOption = "",
     std: options.StdOption = "",
@@ -44,40 +45,41 @@ def fix(
 ) -> None:
     """Rewrite a .tflite or .task so that a phone's GPU takes all of it, and gets it right.
 
-    Exits with 1 unless the result is whole and right. It then still writes the best checked file that it reached.
+    Exits with 1 unless it is whole and right, and every check ended. It then still writes its best checked file.
     """
     from litesplit.cli.fix_view import show
     from litesplit.cli.verify import calls_from_file
-    from litesplit.engine.backends.targets import TARGETS
     from litesplit.engine.fixing.bundles import fix_bundle
+    from litesplit.engine.fixing.fix import deadline_in
     from litesplit.engine.fixing.fix import fix as fix_model
+    from litesplit.engine.fixing.options import FixOptions
     from litesplit.engine.results import json_fields, to_json
-    from litesplit.engine.rewrites.mending import Wishes
     from litesplit.engine.tflite.archives import bundled_models
     from litesplit.engine.tflite.external_weights import read_model_file
     from litesplit.engine.tflite.reader import read_model
 
-    wishes = Wishes(TARGETS[target], _shapes(shape or []), allow_io_changes)
+    asked = FixOptions(
+        target=target.value, shapes=_shapes(shape or []), allow_io_changes=allow_io_changes, on_accelerator=verify
+    )
     decoding, tail_path = options.decoding(mean, std, sample_rate), output.with_stem(f"{output.stem}.tail")
     for path in output, *[tail_path] * allow_io_changes:
         if any(path.exists() and given and given.exists() and path.samefile(given) for given in (model, sample)):
             raise typer.BadParameter(f"{path} is an input, which is never overwritten.", param_hint="--output")
     with options.exit_on_error(options.EXIT_BAD_FILE):
         limits = Limits.from_environment()
+        deadline = deadline_in(timeout)
         content = read_model_file(model, limits)
         if members := bundled_models(content, limits):
             if sample or allow_io_changes:
                 raise MalformedRequest("A bundle takes neither INPUT nor --allow-io-changes: unzip it for those.")
-            content, reports = fix_bundle(content, members, wishes, limits, on_accelerator=verify, seconds=timeout)
+            content, reports = fix_bundle(content, members, asked, limits=limits, deadline=deadline)
             tail = None
         else:
             read = read_model(content, limits)
             calls = calls_from_file(read, signature, sample, decoding, limits) or ()
-            fixed = fix_model(read, wishes, calls, limits=limits, on_accelerator=verify, seconds=timeout)
+            fixed = fix_model(read, asked, calls, limits=limits, deadline=deadline)
             content, tail, reports = fixed.content, fixed.tail, {model.name: fixed.report}
-        if tail:
-            _write(tail_path, tail)
-        _write(output, content)
+        _write({output: content} | ({tail_path: tail} if tail else {}))
     whole, right = (all(getattr(report, name) for report in reports.values()) for name in ("whole", "right"))
     files = {"output": str(output)} | ({"tail": str(tail_path)} if tail else {})
     if not as_json:
@@ -87,16 +89,18 @@ def fix(
         typer.echo(to_json({"whole": whole, "right": right, "models": models, **files}))
     else:
         typer.echo(to_json(json_fields(reports[model.name]) | files))
+    for name, report in reports.items():
+        if report.problem and as_json:
+            typer.echo(printable(f"litesplit: {name}: {report.problem}"), err=True)
     if not (whole and right):
         raise typer.Exit(options.EXIT_FAILED)
 
 
-def _write(path: Path, content: bytes) -> None:
-    """Write the whole file or none of it."""
+def _write(files: dict[Path, bytes]) -> None:
+    """Write the files whole, or none of them."""
+    first = next(iter(files))
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-            Path(folder, "model").write_bytes(content)
-            Path(folder, "model").replace(path)
+        first.parent.mkdir(parents=True, exist_ok=True)
+        write_files(files)
     except OSError as error:
-        raise typer.BadParameter(f"Cannot write {path}: {error.strerror}.", param_hint="--output") from error
+        raise typer.BadParameter(f"Cannot write {first}: {error.strerror}.", param_hint="--output") from error

@@ -6,17 +6,19 @@ from collections.abc import Mapping, Sequence
 from litesplit.cli.partition_view import ranges
 from litesplit.cli.tables import plain_console, table
 from litesplit.engine.precision import Precision
-from litesplit.engine.results import FixReport, Leftover, Summary, Verification
+from litesplit.engine.results import AcceleratorVerdict, FixReport, Leftover, Summary, Verification
 from litesplit.logs import printable
 
 
 def show(reports: Mapping[str, FixReport], files: Mapping[str, str]) -> None:
     console = plain_console()
     for name, report in reports.items():
-        verdict = ("whole" if report.whole else "not whole") + ("" if report.right else ", and gives WRONG numbers")
-        change = f"Before: {_split(report.before)}. After: {_split(report.after)}."
-        console.print(f"{printable(name)} on {report.target}: {verdict}.", style="bold")
-        console.print(change if report.rewrites else f"Unchanged: {_split(report.after)}.")
+        console.print(f"{printable(name)} on {report.target}: {_headline(report)}.", style="bold")
+        if report.problem:
+            console.print(printable(report.problem))
+        if report.before and report.after:
+            change = f"Before: {_split(report.before)}. After: {_split(report.after)}."
+            console.print(change if report.rewrites else f"Unchanged: {_split(report.after)}.")
         if report.rewrites:
             console.print(f"In LiteRT, its answers differ from the original's by {report.error:.2g}.")
         for verification in report.verifications:
@@ -34,6 +36,16 @@ def show(reports: Mapping[str, FixReport], files: Mapping[str, str]) -> None:
     console.print(printable(f"Wrote {' and '.join(files.values())}."))
 
 
+def _headline(report: FixReport) -> str:
+    if not report.after:
+        return "unchanged, and NOT VERIFIED"
+    placed = "whole" if report.whole else "not whole"
+    if report.right:
+        return placed
+    is_wrong = any(each.verdict is AcceleratorVerdict.WRONG for each in report.verifications[:1])
+    return f"{placed}, and {'NOT VERIFIED' if report.problem and not is_wrong else 'WRONG on the accelerator'}"
+
+
 def _split(summary: Summary) -> str:
     if not summary.delegate_applies:
         return "the delegate is refused"
@@ -42,8 +54,10 @@ def _split(summary: Summary) -> str:
 
 def _verdict(verification: Verification) -> str:
     start = f"On the accelerator in {'fp16' if verification.precision is Precision.FP16 else 'float32'}, it"
-    if not verification.outputs:
-        return f"{start} is not verified. {verification.problem}"
+    if verification.verdict is AcceleratorVerdict.UNVERIFIED:
+        return f"{start} is not verified."
+    if verification.verdict is AcceleratorVerdict.FAILS:
+        return f"{start} FAILS. {verification.problem}"
     error = "no finite amount" if verification.error is None else f"{verification.error:.2g}"
     return f"{start} {'agrees with' if verification.agrees else 'DIFFERS from'} the CPU, by {error}."
 

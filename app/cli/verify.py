@@ -13,7 +13,14 @@ from litesplit.logs import printable
 if TYPE_CHECKING:
     from litesplit.engine.accelerator.jobs import Call
     from litesplit.engine.graph import Model
-    from litesplit.engine.results import Verification
+    from litesplit.engine.results import OutputCheck, Verification
+
+_VERDICTS = {
+    "agrees": "agrees with the CPU",
+    "wrong": "gives WRONG numbers",
+    "fails": "FAILS",
+    "unverified": "is NOT VERIFIED",
+}
 
 
 class AcceleratorPrecision(StrEnum):
@@ -92,11 +99,13 @@ def _size(error: float | None) -> str:
 
 def _headline(result: "Verification") -> str:
     if not result.compiles:
-        return "gave no answer in time" if result.timed_out else "does not compile"
-    placed = "is whole" if result.whole else "is not whole"
-    is_wrong = not all(output.agrees for output in result.outputs)
-    verdict = "agrees with the CPU" if result.agrees else "gives WRONG numbers" if is_wrong else "is not verified"
-    return f"compiles, {placed}, and {verdict}"
+        unverified = "gave no answer in time" if result.timed_out else "is NOT VERIFIED"
+        return "does not compile" if result.verdict == "fails" else unverified
+    return f"compiles, {'is whole' if result.whole else 'is not whole'}, and {_VERDICTS[result.verdict]}"
+
+
+def _remark(output: "OutputCheck") -> str:
+    return "" if output.agrees else "not verified" if output.problem else "wrong"
 
 
 def _show(name: str, result: "Verification", searched: bool) -> None:
@@ -106,7 +115,7 @@ def _show(name: str, result: "Verification", searched: bool) -> None:
     console.print(f"On ML Drift in {kind}, {printable(name)} {_headline(result)}.\n", style="bold")
     if result.outputs:
         rows = [
-            [each.signature, each.name, _size(each.error), f"{each.tolerance:.2g}", "" if each.agrees else "wrong"]
+            [each.signature, each.name, _size(each.error), f"{each.tolerance:.2g}", _remark(each)]
             for each in sorted(result.outputs, key=lambda each: each.agrees)
         ]
         title = f"Outputs, at their worst in {result.samples} run{'s' * (result.samples != 1)}"
@@ -119,6 +128,6 @@ def _show(name: str, result: "Verification", searched: bool) -> None:
             others = ", ".join(map(str, node.reproduced_by[:-1]))
             found += f" It is right by itself, and wrong after {others}." if others else " It is wrong by itself too."
         paragraphs.insert(0, found)
-    elif searched and result.outputs and not result.agrees and not result.problem:
+    elif searched and result.verdict == "wrong" and not result.problem:
         paragraphs.insert(0, "No node was found wrong: the error may be rounding that later nodes magnify.")
     console.print("\n\n".join(printable(text) for text in paragraphs if text))

@@ -3,6 +3,7 @@
 from base64 import b64encode
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
+from enum import StrEnum
 from functools import cache
 from typing import Any, Literal, Self
 
@@ -357,19 +358,30 @@ class OutputCheck:
     error: float | None = field(metadata=described("On its worst sample. Null if it is not finite."))
     tolerance: float
     agrees: bool
+    problem: str | None = field(default=None, metadata=described("Why it is neither right nor wrong, but unverified."))
+
+
+class AcceleratorVerdict(StrEnum):
+    AGREES = "agrees"
+    WRONG = "wrong"
+    # It does not compile, or crashes, or WebGPU rejects some of its work.
+    FAILS = "fails"
+    # Nothing shows it to be right or wrong.
+    UNVERIFIED = "unverified"
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Verification:
     """What LiteRT's real GPU accelerator does with a model."""
 
+    verdict: AcceleratorVerdict = AcceleratorVerdict.UNVERIFIED
     compiles: bool = False
     whole: bool = field(default=False, metadata=described("It compiles with the CPU ruled out."))
     agrees: bool = field(default=False, metadata=described("Every output was compared with the CPU's, and agrees."))
     error: float | None = field(
         default=None, metadata=described("Of the worst output. Null if none was compared, or it is not finite.")
     )
-    problem: str | None = field(default=None, metadata=described("Why a step gave no answer."))
+    problem: str | None = field(default=None, metadata=described("Why it fails, or is unverified."))
     driver: str | None = field(default=None, metadata=described("The Vulkan device."))
     first_wrong_node: WrongNode | None = None
     precision: Precision
@@ -403,22 +415,30 @@ class Leftover:
     remedy: str | None
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class FixReport:
     target: str
-    whole: bool
-    right: bool = field(metadata=described("No node is known to be wrong, or was seen to be in float32."))
-    before: Summary
-    after: Summary
-    error: float = field(metadata=described("The largest relative error against the original, in LiteRT."))
-    verified_on_accelerator: bool | None = field(
-        metadata=described("It agrees with the CPU there, in float32 and fp16. Null if it was not run there.")
+    whole: bool = False
+    right: bool = field(
+        default=False,
+        metadata=described("Every check ended, and no node is known to be wrong, or was seen to be in float32."),
     )
-    rewrites: Sequence[AppliedRewrite]
-    left: Sequence[Leftover] = field(metadata=described("What keeps the result from being whole and right."))
-    left_out: Sequence[LeftOutRewrite]
-    verifications: Sequence[Verification] = field(metadata=described("In float32 and, if that agrees, in fp16."))
-    notes: Sequence[str]
+    problem: str | None = field(default=None, metadata=described("Why a check did not end, or showed nothing."))
+    timed_out: bool = False
+    before: Summary | None = field(default=None, metadata=described("Null if time ran out before it was known."))
+    after: Summary | None = None
+    error: float = field(default=0.0, metadata=described("The largest relative error against the original, in LiteRT."))
+    verified_on_accelerator: bool | None = field(
+        default=None,
+        metadata=described("It agrees with the CPU there, in float32 and fp16. Null if no run there ended."),
+    )
+    rewrites: Sequence[AppliedRewrite] = ()
+    left: Sequence[Leftover] = field(default=(), metadata=described("What keeps it from being whole and right."))
+    left_out: Sequence[LeftOutRewrite] = ()
+    verifications: Sequence[Verification] = field(
+        default=(), metadata=described("In float32 and, if that agrees, in fp16.")
+    )
+    notes: Sequence[str] = ()
 
 
 @dataclass(frozen=True, slots=True)

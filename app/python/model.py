@@ -151,11 +151,7 @@ class Model:
 
     def _named(self, inputs: object, signature: str | None) -> Mapping[str, Any]:
         self._analysis.description.check_runnable(signature)
-        if isinstance(inputs, Mapping):
-            return inputs
-        if len(names := list(self._runner.signature(signature).inputs)) != 1:
-            raise InputMismatch(f"The model takes the inputs {names}: give them as a dictionary, by name.")
-        return {names[0]: inputs}
+        return inputs if isinstance(inputs, Mapping) else _by_name(inputs, self._runner.signature(signature).inputs)
 
     def predict(
         self,
@@ -317,24 +313,29 @@ class Model:
     ) -> Fixed:
         """Rewrites the file so that a phone's GPU takes all of it, and gets it right. This model stays as it is.
 
-        The result is checked on random inputs and on those given. `timeout` bounds the accelerator's runs, in seconds.
+        The result is checked on random inputs and on those given. LiteRT runs in a child process, for at most
+        `timeout` seconds.
         """
-        from litesplit.engine.backends.targets import TARGETS
-        from litesplit.engine.fixing.fix import fix
-        from litesplit.engine.rewrites.mending import Wishes
+        from litesplit.engine.fixing.fix import deadline_in, fix
+        from litesplit.engine.fixing.options import FixOptions
 
         sizes = {name: tuple(map(operator.index, shape)) for name, shape in (shapes or {}).items()}
-        wishes = Wishes(TARGETS[member(FixTarget, "target", target)], sizes, allow_io_changes)
+        options = FixOptions(
+            target=member(FixTarget, "target", target),
+            shapes=sizes,
+            allow_io_changes=allow_io_changes,
+            on_accelerator=verify,
+        )
         calls = self._calls(inputs, signature) or ()
-        return fix(self._analysis.model, wishes, calls, limits=library_limits(), on_accelerator=verify, seconds=timeout)
+        return fix(self._analysis.model, options, calls, limits=library_limits(), deadline=deadline_in(timeout))
 
     def _calls(self, inputs: object, signature: str | None) -> "list[Call] | None":
-        from litesplit.engine.accelerator.samples import given_calls
+        from litesplit.engine.accelerator.samples import given_calls, signature_of
 
         if inputs is None:
             return None
         with self._lock:
-            named = inputs if isinstance(inputs, Mapping) else self._named(inputs, signature)
+            named = _by_name(inputs, signature_of(self._analysis.model, signature).inputs)
             if _has_tensors(named):
                 named = self._runner.host_inputs(named, signature)
         return given_calls(self._analysis.model, signature, named, library_limits())
@@ -376,6 +377,15 @@ class ModelSequence:
 
     def close(self) -> None:
         self._state = None
+
+
+def _by_name(inputs: object, names: Iterable[str]) -> Mapping[str, Any]:
+    """The inputs as a dictionary, where a model's only one is given by itself."""
+    if isinstance(inputs, Mapping):
+        return inputs
+    if len(listed := list(names)) != 1:
+        raise InputMismatch(f"The model takes the inputs {listed}: give them as a dictionary, by name.")
+    return {listed[0]: inputs}
 
 
 def _has_tensors(inputs: Mapping[str, Any]) -> bool:

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from litesplit.config import Limits
-from litesplit.engine.dtypes import Array, Shape
+from litesplit.engine.dtypes import Array
+from litesplit.engine.fixing.options import FixOptions
 from litesplit.engine.precision import Precision
 from litesplit.engine.requests import Files
 from litesplit.engine.results import Fixed, Verification
@@ -16,9 +17,8 @@ if TYPE_CHECKING:
     from litesplit.engine.accelerator.jobs import Call
     from litesplit.engine.graph import Model
 
-# The accelerator stops this long before the deadline, so that what is known by then still arrives.
+# LiteRT is stopped this long before the deadline, so that what is known by then still arrives.
 _REPLY_SECONDS = 0.5
-_FIXED_REPLY_SECONDS = 3.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,23 +83,16 @@ class Verify:
 @dataclass(frozen=True, slots=True)
 class Fix:
     subject: Subject
-    target: str
-    shapes: Mapping[str, Shape]
-    allow_io_changes: bool
-    on_accelerator: bool
+    options: FixOptions
     command = "fix"
 
     def run(self) -> Fixed:
-        from litesplit.engine.backends.targets import TARGETS
+        """A rewritten file that was checked only in part is still an answer, while the original is none."""
         from litesplit.engine.fixing.fix import fix
-        from litesplit.engine.rewrites.mending import Wishes
 
         model, calls = self.subject.read()
-        return fix(
-            model,
-            Wishes(TARGETS[self.target], self.shapes, self.allow_io_changes),
-            calls or (),
-            limits=self.subject.limits,
-            on_accelerator=self.on_accelerator,
-            seconds=self.subject.deadline - _FIXED_REPLY_SECONDS - time.monotonic(),
-        )
+        deadline = self.subject.deadline - _REPLY_SECONDS
+        fixed = fix(model, self.options, calls or (), limits=self.subject.limits, deadline=deadline)
+        if fixed.report.timed_out and not fixed.report.rewrites:
+            raise too_late(self.command)
+        return fixed

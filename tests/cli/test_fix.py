@@ -1,12 +1,16 @@
 import io
 import json
+import signal
+import subprocess
 import zipfile
 
 import pytest
 
 from litesplit import load
 from tests.cli.command import litesplit, saved
-from tests.graphs import interrupted, nonzero, scaler
+from tests.graphs import endless, interrupted, nonzero, scaler
+from tests.processes import assert_none_outlives, busy
+from tools.local_server import LITESPLIT, ROOT
 
 
 def zipped(members):
@@ -28,8 +32,38 @@ def test_it_writes_a_whole_model_and_says_what_it_did(tmp_path):
 
 def test_what_stays_split_exits_with_1_and_is_still_written(tmp_path):
     model, output = saved(tmp_path / "m.tflite", nonzero()), tmp_path / "out.tflite"
+    output.symlink_to(saved(tmp_path / "private", b""))
+    output.chmod(0o600)
     report = json.loads(litesplit("fix", model, "-o", output, "--json", status=1).stdout)
+    assert (output.is_symlink(), output.stat().st_mode & 0o777) == (True, 0o600)
     assert (report["whole"], report["left"][0]["op"], output.read_bytes()) == (False, "WHERE", nonzero())
+
+
+@pytest.mark.parametrize(("content", "seconds"), [(scaler(), 0.001), (endless(), 1)], ids=["whole", "endless"])
+def test_out_of_time_it_exits_with_1_and_writes_the_original(tmp_path, content, seconds):
+    model, output = saved(tmp_path / "m.tflite", content), tmp_path / "out.tflite"
+    done = litesplit("fix", model, "-o", output, "--timeout", seconds, "--json", status=1)
+    report = json.loads(done.stdout)
+    assert (report["right"], report["timed_out"], output.read_bytes()) == (False, True, content)
+    assert "did not end in time" in done.stderr
+
+
+def fixing_for_ever(folder):
+    command = [*LITESPLIT, "fix", saved(folder / "m.tflite", endless()), "-o", folder / "out.tflite"]
+    return subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+
+
+def test_a_crash_of_litert_is_reported(tmp_path):
+    with fixing_for_ever(tmp_path) as command:
+        busy(command.pid, "litesplit.engine.fixing.fix").send_signal(signal.SIGKILL)
+        printed = " ".join(command.communicate()[0].split())
+    assert command.returncode in (1, 3) and "LiteRT ended with signal SIGKILL" in printed
+
+
+def test_no_child_outlives_the_command(tmp_path):
+    with fixing_for_ever(tmp_path) as command:
+        busy(command.pid, "litesplit.engine.fixing.fix")
+        assert_none_outlives(command.pid)
 
 
 @pytest.mark.parametrize("shape", ["x=3,2", " x = [3, 2] ", "x=3x2"])

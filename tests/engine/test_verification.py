@@ -15,6 +15,7 @@ from litesplit.engine.accelerator.verification import verify
 from litesplit.engine.dtypes import DType
 from litesplit.engine.graph import Signature, Tensor
 from litesplit.engine.precision import Precision
+from litesplit.engine.results import to_plain
 from litesplit.engine.tflite.builder import GraphBuilder, affine
 from litesplit.engine.tflite.reader import read_model
 from litesplit.errors import ExecutionFault
@@ -61,7 +62,7 @@ def test_right_models_are_cleared(verified, name, whole):
 
 def test_only_a_model_that_needs_no_cpu_is_whole(verified):
     assert verified(graphs.scaler()).whole
-    split = graphs.one_node("L2_NORMALIZATION")
+    split = graphs.interrupted()
     assert (result := verified(split)).agrees and not result.whole
     assert not verified(split, gpu_only=True).compiles
 
@@ -110,6 +111,100 @@ def test_a_small_fault_does_not_pass_as_fp16_rounding(verified):
     assert result.error < 0.05 and place(result) == (0, 0, "ADD")
     assert verified(content, None, Precision.FP16, tolerance=0.05).agrees
     assert place(verified(content, bisect=False)) is None
+
+
+def after(*steps, wrong=False, shape=(5, 8)):
+    """A model of these steps, each an operator with its constant or none, behind a node that is wrong or right."""
+    net = GraphBuilder()
+    x = net.input(shape, name="x")
+    x = wrong_broadcast(net, x) if wrong else net.op("NEG", x)
+    for op, *constant in steps:
+        x = net.op(op, x, *map(net.constant, constant))
+    return packed(net.graph(x))
+
+
+NO_REFERENCE = {
+    "holds NaN": [("ABS",), ("SUB", 1e6), ("SQRT",)],
+    "is mostly infinite": [("ABS",), ("ADD", 100), ("EXP",)],
+    "hardly changes": [("TANH",), ("SUB", 2), ("RELU",)],
+}
+
+
+@pytest.mark.parametrize("precision", [Precision.EXACT, Precision.FP16])
+@pytest.mark.parametrize("cause", NO_REFERENCE)
+def test_nothing_is_verified_where_no_input_makes_the_cpu_a_reference(verified, cause, precision):
+    result = verified(after(*NO_REFERENCE[cause], wrong=True), None, precision)
+    assert (result.verdict, result.agrees, result.error, result.outputs[0].agrees) == ("unverified", False, None, False)
+    assert result.problem.startswith("Nothing was verified") and cause in result.problem
+
+
+@pytest.mark.parametrize("steps", [[("SUB", 20), ("RELU",)], [("MUL", 1e-9)], [("ADD", 1e5)]], ids=str)
+def test_a_fault_that_the_usual_inputs_hide_never_agrees_and_its_absence_does(verified, steps):
+    assert verified(after(*steps)).agrees
+    assert not verified(after(*steps, wrong=True), bisect=False).agrees
+
+
+def test_inputs_are_found_that_show_a_fault_behind_a_dead_activation(verified):
+    assert place(verified(after(("SUB", 20), ("RELU",), wrong=True))) == (0, 0, "ADD")
+
+
+def test_the_users_input_is_not_replaced_where_its_answer_shows_nothing(verified):
+    def verdict(content, value):
+        return verified(content, [Call("default", {"x": np.full((5, 8), value, np.float32)})]).verdict
+
+    assert [verdict(after(("SQRT",)), value) for value in (-4, 4, 0)] == ["agrees", "unverified", "unverified"]
+
+
+def test_the_tolerance_stops_growing_where_rounding_decides_the_answer(verified):
+    net = GraphBuilder()
+    x = net.input((1, 256), name="x")
+    noise = net.op("SUB", net.op("LOG", net.op("EXP", net.op("TANH", x))), net.op("TANH", x))
+    result = verified(packed(net.graph(net.op("MUL", noise, net.constant(1e7)))))
+    assert (result.verdict, result.outputs[0].tolerance) == ("unverified", 0.05)
+    assert "rounding alone" in result.problem
+
+
+@pytest.mark.parametrize("wrong", [False, True])
+def test_what_the_cpu_flattens_is_judged_where_the_accelerator_hands_it_over(verified, wrong):
+    result = verified(after(("ABS",), ("ADD", 1), ("RELU_0_TO_1",), wrong=wrong))
+    assert (result.verdict, place(result)) == (("wrong", (0, 0, "ADD")) if wrong else ("agrees", None))
+
+
+def test_a_dynamic_range_layer_is_held_against_floats_where_the_cpu_rounds_its_input_away(verified):
+    net, weights = GraphBuilder(), np.random.default_rng(0).integers(-127, 127, (8, 16))
+    weights[:, 0] = 0
+    x = net.op("MUL", net.input((1, 16), name="x"), net.constant([1e4] + [1] * 15))
+    stored = net.constant(weights, "int8", quantization=affine(0.01))
+    result = verified(packed(net.graph(net.op("FULLY_CONNECTED", x, stored, -1, shape=(1, 8)))))
+    assert result.agrees and result.error < 1e-5
+
+
+def test_nothing_is_verified_where_the_accelerator_takes_no_node(verified):
+    result = verified(graphs.one_node("L2_NORMALIZATION"))
+    assert (result.verdict, result.compiles, result.agrees) == ("unverified", True, False)
+    assert "takes no node" in result.problem
+
+
+@pytest.mark.parametrize(
+    "build", [graphs.past_the_drivers_limit, pytest.param(lambda: graphs.weighty(130), marks=pytest.mark.long)]
+)
+def test_a_model_that_passes_the_drivers_limit_is_neither_wrong_nor_right(verified, vulkan, build):
+    if "llvmpipe" not in vulkan.driver:
+        pytest.skip("the limit is the software driver's")
+    result = verified(build())
+    assert (result.verdict, result.first_wrong_node) == ("unverified", None)
+    assert "limit of this machine's Vulkan driver" in result.problem and "134217728" in result.problem
+
+
+@pytest.mark.parametrize(("op", "dtype"), [("GREATER", "bool"), ("ARG_MAX", "int32")])
+def test_the_verdict_on_labels_is_json(verified, op, dtype):
+    net = GraphBuilder()
+    x = net.input((6, 8), name="x")
+    if op == "GREATER":
+        y = net.op(op, x, net.constant(0.5), dtype=dtype)
+    else:
+        y = net.op(op, x, net.constant(1, "int32"), shape=(6,), dtype=dtype, output_type=2)
+    assert to_plain(verified(packed(net.graph(y))))["outputs"][0]["agrees"] is True
 
 
 def test_a_refusal_gives_its_reason_every_time(verified):

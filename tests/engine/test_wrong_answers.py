@@ -5,13 +5,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-import litesplit
 from litesplit.engine.analysis.model_analysis import ModelAnalysis
 from litesplit.engine.graph import Model, Signature
 from litesplit.engine.partition.delegates.drift.wrong_answers.detector import FAULTS, wrong_answers
 from litesplit.engine.requests import Choice, TargetName
 from litesplit.engine.tflite.reader import read_model
 from litesplit.engine.tflite.writer import write_model
+from tests.engine.rewrites import in_process
 from tests.engine.wrong_answer_cases import CASES, Net
 from tests.shared_models import content_of, each_model
 from tools.drift.graphs import SIGNATURE, Case
@@ -67,7 +67,7 @@ def test_the_accelerator_has_the_fault_and_is_right_on_its_neighbour_and_after_i
 @pytest.mark.parametrize("name", CASES)
 def test_fix_mends_the_fault(name, vulkan):
     wrong = built(name, 0)
-    fixed = litesplit.load(wrong.content).fix(verify=False)
+    fixed = in_process.fixed(wrong.content)
     assert (fixed.report.whole, fixed.report.right) == (True, True)
     assert not is_wrong(Case(0, fixed.content, read_model(fixed.content), wrong.inputs), vulkan, original=wrong)
 

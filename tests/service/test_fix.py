@@ -1,10 +1,13 @@
 import hashlib
+from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 from pydantic import TypeAdapter
 
 from litesplit.api.codec import verify_schemas
-from tests.graphs import interrupted, one_node
-from tests.service.client import ok, refused
+from tests.graphs import endless, interrupted, one_node, wrong_at_node_1
+from tests.processes import assert_none_outlives, busy
+from tests.service.client import ok, own_server, refused
 
 
 def test_the_fixed_model_is_stored_and_can_be_downloaded(api):
@@ -21,3 +24,37 @@ def test_bad_requests_are_refused(api):
     refused(api.http.post(route, json={"target": "torch"}), 400, "malformed_request", "target")
     refused(api.http.post(route, json={"shapes": {"z": [1]}}), 422, "input_mismatch", "no input 'z'")
     refused(api.http.post(f"/models/{api.upload(one_node('FlexErf'))}/fix"), 422, "model_not_runnable", "Flex")
+
+
+def test_an_endless_loop_ends_at_the_deadline_and_takes_no_name(api):
+    reply = api.http.post(f"/models/{api.upload(endless())}/fix", json={"timeout_ms": 1000, "name": "looping"})
+    refused(reply, 504, "deadline_exceeded")
+    assert api.http.get("/models/looping").status_code == 404
+
+
+@pytest.mark.long
+@pytest.mark.vulkan
+def test_waiting_in_the_queue_changes_no_verdict(api):
+    route = f"/models/{api.upload(wrong_at_node_1())}/fix"
+    alone = ok(api.http.post(route))
+    with ThreadPoolExecutor(24) as threads:
+        replies = list(threads.map(lambda _: api.http.post(route, json={"timeout_ms": 15_000}), range(24)))
+    assert {reply.status_code for reply in replies} <= {200, 504}
+    for report in (reply.json() for reply in replies if reply.is_success):
+        assert report["model_id"] == alone["model_id"]
+        assert report["right"] == bool(report["verified_on_accelerator"]) != report["timed_out"]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("route", "label"),
+    [
+        ("fix", "litesplit.engine.fixing.fix"),
+        pytest.param("verify", "litesplit.engine.accelerator.child", marks=pytest.mark.vulkan),
+    ],
+)
+def test_no_child_outlives_the_server(route, label):
+    with own_server() as api, ThreadPoolExecutor() as threads:
+        threads.submit(api.http.post, f"/models/{api.upload(endless())}/{route}")
+        busy(api.server.process.pid, label)
+        assert_none_outlives(api.server.process.pid)

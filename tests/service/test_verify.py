@@ -1,24 +1,16 @@
 from concurrent.futures import ThreadPoolExecutor
 
-import psutil
 import pytest
 from pydantic import TypeAdapter
 
 from litesplit.api.codec import verify_schemas
 from tests.files import npy
 from tests.graphs import counting_loop, overflowing, scaler
+from tests.processes import descendants, has_ended
 from tests.service.client import ok, refused
 from tools.local_server import wait_for
 
-
-def accelerator_processes(server):
-    found = []
-    for child in psutil.Process(server.process.pid).children(recursive=True):
-        try:
-            found += [child] * ("litesplit.engine.accelerator.child" in child.cmdline())
-        except psutil.Error:
-            continue
-    return found
+ACCELERATOR = "litesplit.engine.accelerator.child"
 
 
 @pytest.mark.vulkan
@@ -34,11 +26,11 @@ def test_a_hang_holds_up_nobody_and_ends_with_its_deadline(api, shared_server):
     route = f"/models/{api.upload(counting_loop(limit=1, step=0))}/verify"
     with ThreadPoolExecutor() as threads:
         hanging = threads.submit(api.http.post, route, json={"timeout_ms": 4000})
-        running = wait_for(lambda: accelerator_processes(shared_server) or hanging.done())
+        running = wait_for(lambda: descendants(shared_server.process.pid, ACCELERATOR) or hanging.done())
         ok(api.infer(api.upload(scaler(7.5)), {"x": [[1, 2]]}))
         refused(hanging.result(), 504, "deadline_exceeded")
     if running is not True:
-        wait_for(lambda: not running[0].is_running() or running[0].status() == psutil.STATUS_ZOMBIE, 3)
+        wait_for(lambda: has_ended(running[0]))
 
 
 def test_a_precision_that_the_accelerator_lacks_is_refused(api):

@@ -44,7 +44,7 @@ class Verification(results.Verification):
     model_id: str
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class FixReport(results.FixReport):
     model_id: str
     original_model_id: str

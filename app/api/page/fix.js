@@ -52,15 +52,16 @@ function shapes() {
   return Object.fromEntries(parsed);
 }
 
-function verdict({ whole, right, rewrites }) {
+function verdict({ whole, right, rewrites, problem }) {
   if (!rewrites.length) return whole && right ? "There is nothing to fix." : "Nothing was changed.";
   if (!whole) return "The fixed model is still not whole.";
-  return right ? "The fixed model is whole." : "The fixed model is whole, but gives wrong numbers on the accelerator.";
+  if (right) return "The fixed model is whole.";
+  return `The fixed model is whole, but ${problem ? "is not verified" : "gives wrong numbers on the accelerator"}.`;
 }
 
-function checks({ error, verified_on_accelerator: verified }) {
-  const accelerator =
-    verified === null ? "was not run" : verified ? "agrees with the CPU" : "does not agree with the CPU";
+function checks({ error, verified_on_accelerator: verified, verifications }) {
+  const differs = verifications.some(({ verdict }) => verdict === "wrong" || verdict === "fails");
+  const accelerator = verified ? "agrees with the CPU" : differs ? "does not agree with the CPU" : "was not verified";
   return note(
     `Its largest relative error against the original is ${number(error)}. It ${accelerator} on the accelerator.`,
   );
@@ -90,6 +91,7 @@ function described(report) {
   const list = (title, items) => items.length > 0 && folded(title, html("ul", {}, items));
   return [
     html("p", {}, html("b", { class: report.whole && report.right ? "good" : "bad" }, verdict(report))),
+    report.problem && warning(report.problem),
     rewrites.length > 0 && [
       comparison([column("Before", before), column("After", after)]),
       checks(report),

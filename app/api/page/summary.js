@@ -30,7 +30,7 @@ export function showHeadline(report) {
     summary.crossings > 0 && ` · ${compact(summary.boundary_bytes)} bytes are copied in and out on each run`;
   fill(
     byId("headline"),
-    html("h2", { class: summary.whole ? "good" : "bad" }, headline(report)),
+    html("h2", { class: summary.whole && !wrongNodes(report) ? "good" : "bad" }, headline(report)),
     wrongNodes(report) > 0 &&
       html("b", { class: "bad" }, `Known to give wrong numbers: ${counted(wrongNodes(report), "warning")}`),
     note(target, copied),

@@ -26,19 +26,22 @@ export function offerVerify(offered) {
   model = offered;
 }
 
-function verdict({ compiles, agrees, whole, outputs }) {
-  if (!compiles) return "It does not compile on the accelerator.";
-  if (agrees) return `It agrees with the CPU, and ${whole ? "runs whole on" : "runs only in part on"} the accelerator.`;
-  return outputs.length
-    ? "The accelerator gives wrong numbers."
-    : "It compiles, but its numbers could not be compared.";
+function headline({ verdict, compiles, whole }) {
+  if (verdict === "agrees")
+    return `It agrees with the CPU, and ${whole ? "runs whole on" : "runs only in part on"} the accelerator.`;
+  if (verdict === "wrong") return "The accelerator gives wrong numbers.";
+  if (verdict === "fails") return compiles ? "It fails on the accelerator." : "It does not compile on the accelerator.";
+  return "It is not verified: nothing shows it to be right or wrong.";
 }
 
 function described(verification) {
   const { agrees, first_wrong_node, problem, outputs, precision, samples } = verification;
-  const row = (output) => [output.name, number(output.error), number(output.tolerance), yesOrNo(output.agrees)];
+  const row = (output) =>
+    output.problem
+      ? [output.name, "", "", "not verified"]
+      : [output.name, number(output.error), number(output.tolerance), yesOrNo(output.agrees)];
   return [
-    html("p", {}, html("b", { class: agrees ? "good" : "bad" }, verdict(verification))),
+    html("p", {}, html("b", { class: agrees ? "good" : "bad" }, headline(verification))),
     first_wrong_node && html("p", {}, "The first wrong node is ", nodeLink(first_wrong_node)),
     problem && warning(problem),
     outputs.length > 0 && table(["Output", "Error", "Tolerance", "Agrees"], outputs.map(row)),

@@ -2,12 +2,13 @@
 
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from litesplit.engine.accelerator.jobs import Call, Hardware, Outcome
 from litesplit.engine.accelerator.process import Accelerator
+from litesplit.engine.accelerator.references import Doubt, is_unbounded, with_float_weights
 from litesplit.engine.accelerator.samples import input_tensors, signature_of
 from litesplit.engine.dtypes import Array
 from litesplit.engine.graph import Model, Tensor
@@ -19,8 +20,10 @@ from litesplit.engine.tolerances import QUANTIZED_TOLERANCE, TOLERANCES
 
 # How many times the CPU's own spread is put down to rounding.
 _SPREADS = 3
-# An output that needs a wider tolerance than this shows too little by agreeing.
-UNSTABLE = 0.25
+# A near tie flips on only some of the runs with moved inputs.
+_MOVED_RUNS = 3
+# The most that a tolerance grows to, in float32 and where values are rounded to fewer bits.
+_WIDEST_EXACT, _WIDEST_ROUNDED = 0.05, 0.25
 _FP16_MAX = float(np.finfo(np.float16).max)
 
 
@@ -36,10 +39,14 @@ class OutputError:
     name: str
     error: float
     tolerance: float
+    # The CPU's answer that it was held against. None where other tensors were compared in its place.
+    reference: Array | None = None
+    # Why that answer is no reference, if it is none.
+    doubt: Doubt | None = None
 
     @property
     def is_wrong(self) -> bool:
-        return self.error > self.tolerance
+        return self.error > self.tolerance and not self.doubt
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,6 +69,10 @@ class Trial:
         floats = TOLERANCES[Precision.FP16].litert if self.fp16 else TOLERANCES[Precision.EXACT].reference
         return max(floats, QUANTIZED_TOLERANCE) if self.is_quantized else floats
 
+    @property
+    def widest_tolerance(self) -> float:
+        return _WIDEST_ROUNDED if self.fp16 or self.is_quantized else _WIDEST_EXACT
+
     def seconds_left(self) -> float:
         return max(self.deadline - time.monotonic(), 0)
 
@@ -78,23 +89,49 @@ class Trial:
     def judge(self, model: Model, calls: Sequence[Call], got: Outcome, wanted: Outcome) -> list[OutputError]:
         """Every output's error. Before one is called wrong, the CPU shows how far rounding alone moves it.
 
-        It runs again for that on inputs moved by one rounding step, and then on LiteRT's reference kernels.
+        An output that it moves past the widest tolerance is in doubt, unless another of its answers is a reference.
         """
-        errors = _errors(model, calls, got, wanted)
-        tolerances = dict.fromkeys(errors, self.tolerance)
-        for hardware in (Hardware.CPU, Hardware.CPU_REFERENCE) if self.fixed_tolerance is None else ():
-            excess = [error for key, error in errors.items() if tolerances[key] < error < np.inf]
-            # The reference kernels are slow, and in floats lie too near XNNPACK to explain a large error.
-            if not excess or (hardware is Hardware.CPU_REFERENCE and not self.is_quantized and min(excess) > UNSTABLE):
-                break
-            inputs = [self._moved(model, call) for call in calls] if hardware is Hardware.CPU else calls
-            for key, spread in _errors(model, calls, self.run_in_time(model, inputs, hardware), wanted).items():
-                if key in errors and errors[key] > tolerances[key] and spread < np.inf:
-                    tolerances[key] = max(tolerances[key], _SPREADS * spread)
-        return [OutputError(*key, error, tolerances[key]) for key, error in errors.items()]
+        errors = self._against(model, calls, got, wanted)
+        if self.fixed_tolerance is not None:
+            return list(errors.values())
+        if self.is_quantized and _unsettled(errors) and (widened := with_float_weights(model)):
+            in_floats = self.run_in_time(widened, calls, Hardware.CPU)
+            if not in_floats.problem:
+                return self.judge(widened, calls, got, in_floats)
+        for seed in range(_MOVED_RUNS):
+            if keys := {key for key in _unsettled(errors) if not errors[key].doubt}:
+                again = self.run_in_time(model, [self._moved(model, call, seed) for call in calls], Hardware.CPU)
+                spreads = _errors(model, calls, again, wanted)
+                errors |= {key: self._widened(errors[key], spreads[key]) for key in keys & spreads.keys()}
+        keys = _unsettled(errors)
+        # The reference kernels are slow, and in floats lie too near XNNPACK to explain a large error.
+        if any(self.is_quantized or errors[key].error <= _WIDEST_ROUNDED for key in keys):
+            again = self.run_in_time(model, calls, Hardware.CPU_REFERENCE)
+            spreads, direct = _errors(model, calls, again, wanted), self._against(model, calls, got, again)
+            for key in keys & spreads.keys():
+                errors[key] = self._widened(errors[key], spreads[key]) if direct[key].is_wrong else direct[key]
+        return list(errors.values())
 
-    def _moved(self, model: Model, call: Call) -> Call:
-        rng, tensors = np.random.default_rng(0), input_tensors(model, signature_of(model, call.signature))
+    def _against(
+        self, model: Model, calls: Sequence[Call], got: Outcome, wanted: Outcome
+    ) -> dict[tuple[int, str], OutputError]:
+        return {
+            (call, name): OutputError(
+                call=call, name=name, error=error, tolerance=self.tolerance, reference=wanted.outputs[call][name]
+            )
+            for (call, name), error in _errors(model, calls, got, wanted).items()
+        }
+
+    def _widened(self, each: OutputError, spread: float) -> OutputError:
+        """The error, with the tolerance that this spread of the CPU's own answers explains."""
+        if (explained := _SPREADS * spread) == np.inf:
+            return each
+        tolerance = min(max(each.tolerance, explained), self.widest_tolerance)
+        is_unstable = explained > self.widest_tolerance and each.error <= explained
+        return replace(each, tolerance=tolerance, doubt=Doubt.UNSTABLE if is_unstable else each.doubt)
+
+    def _moved(self, model: Model, call: Call, seed: int) -> Call:
+        rng, tensors = np.random.default_rng(seed), input_tensors(model, signature_of(model, call.signature))
         step = np.finfo(np.float16 if self.fp16 else np.float32).eps
 
         def moved(values: Array, tensor: Tensor) -> Array:
@@ -105,6 +142,11 @@ class Trial:
             return np.asarray(values * (1 + float(step) * signs), values.dtype) if values.dtype.kind == "f" else values
 
         return Call(call.signature, {name: moved(values, tensors[name]) for name, values in call.inputs.items()})
+
+
+def _unsettled(errors: Mapping[tuple[int, str], OutputError]) -> set[tuple[int, str]]:
+    """The outputs that another run of the CPU could still clear."""
+    return {key for key, each in errors.items() if each.doubt or each.tolerance < each.error < np.inf}
 
 
 def rounds_to_integers(model: Model) -> bool:
@@ -118,7 +160,7 @@ def rounds_to_integers(model: Model) -> bool:
     )
 
 
-def _errors(model: Model, calls: Sequence[Call], got: Outcome, wanted: Outcome) -> Mapping[tuple[int, str], float]:
+def _errors(model: Model, calls: Sequence[Call], got: Outcome, wanted: Outcome) -> dict[tuple[int, str], float]:
     errors = {}
     for position, (call, ours, theirs) in enumerate(zip(calls, got.outputs, wanted.outputs, strict=False)):
         signature = signature_of(model, call.signature)
@@ -145,6 +187,5 @@ def distance(got: Array, wanted: Array, tensor: Tensor) -> float:
     if wanted.dtype.kind == "c":
         return relative_error(got, wanted)
     got, wanted = got.astype(float), wanted.astype(float)
-    unbounded = np.abs(wanted) >= np.finfo(np.float32).max
-    counts = ~(np.isnan(wanted) | (unbounded & (np.where(wanted < 0, -got, got) >= _FP16_MAX)))
+    counts = ~(np.isnan(wanted) | (is_unbounded(wanted) & (np.where(wanted < 0, -got, got) >= _FP16_MAX)))
     return relative_error(got[counts], wanted[counts])

@@ -14,8 +14,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from math import inf
 
-from litesplit.engine.accelerator.agreement import Trial
+from litesplit.engine.accelerator.agreement import OutOfTime, Trial
 from litesplit.engine.accelerator.jobs import Call, Hardware
+from litesplit.engine.accelerator.samples import signature_of
 from litesplit.engine.dtypes import OPAQUE, Array
 from litesplit.engine.graph import ABSENT, Graph, Model, Signature
 from litesplit.engine.partition.constants import constant_nodes
@@ -26,12 +27,38 @@ from litesplit.engine.tflite.writer import write_model
 _LONGEST_REPRODUCTION = 6
 
 
-def claimed_nodes(trial: Trial, model: Model, subgraph: int) -> list[int] | None:
-    """The nodes of one graph that the accelerator takes, or None where it does not tell."""
+def claimed_nodes(trial: Trial, model: Model, subgraph: int) -> list[list[int]]:
+    """The nodes that the accelerator takes of one graph, and then of those it calls. Empty where it does not tell."""
     graph = model.graphs[subgraph]
-    content = write_model(extract(model, graph)[0]) if subgraph or not model.source else model.source
-    rounds = trial.accelerator.claims(content, len(graph.nodes), trial.seconds_left())
-    return rounds[0] if rounds else None
+    is_alone = not subgraph and len(model.entry_points) == 1
+    content = model.source if model.source and is_alone else write_model(extract(model, graph)[0])
+    rounds = trial.accelerator.claims(content, max(len(each.nodes) for each in model.graphs), trial.seconds_left())
+    if not trial.seconds_left():
+        raise OutOfTime
+    return rounds
+
+
+def delegated_part(
+    trial: Trial, model: Model, calls: Sequence[Call], names: Iterable[str]
+) -> tuple[Model, list[Call], set[str]] | None:
+    """The nodes that the accelerator takes as a model of their own, and calls of it with the CPU's values.
+
+    The calls are of one signature. The set names the part's outputs that the outputs in `names` depend on.
+    It is None where those nodes cannot be told or cut out.
+    """
+    signature = signature_of(model, calls[0].signature)
+    search = _Search(trial, model, signature.subgraph, {}, [signature.outputs[name] for name in names])
+    called = (node for node in search.graph.nodes if node.subgraphs and not search.watched.isdisjoint(node.outputs))
+    if search.claimed is None or any(called):
+        return None
+    piece, probe_calls = search.piece(search.suspects), []
+    for call in calls:
+        search.values = {index: call.inputs[name] for name, index in signature.inputs.items()}
+        if not search.compute(piece.inputs):
+            return None
+        probe, made = search.runnable(piece)
+        probe_calls += made
+    return probe, probe_calls, {str(index) for index in piece.outputs if index in search.watched}
 
 
 def first_wrong_node(
@@ -50,7 +77,7 @@ class _Search:
         self.values, nodes = dict(inputs), self.graph.nodes
         # The accelerator reads weights through these, so each probe keeps those of its nodes.
         self.unpacking = [i for i in sorted(constant_nodes(self.graph)) if nodes[i].op in ("DEQUANTIZE", "DENSIFY")]
-        self.claimed = claimed_nodes(trial, model, subgraph)
+        self.claimed = next(iter(claimed_nodes(trial, model, subgraph)), None)
         taken = set(range(len(nodes)) if self.claimed is None else self.claimed)
         self.suspects = sorted(taken.difference(self.unpacking))
         read_outside = (index for i, node in enumerate(nodes) if i not in taken for index in node.inputs)
@@ -84,7 +111,7 @@ class _Search:
                 parameters = self.model.graphs[called].inputs
                 # IF and CASE start with an operand that only chooses the branch.
                 operands = node.inputs[len(node.inputs) - len(parameters) :]
-                if len(operands) != len(parameters) or not self._compute(operands):
+                if len(operands) != len(parameters) or not self.compute(operands):
                     continue
                 inputs = {parameter: self.values[x] for parameter, x in zip(parameters, operands, strict=True)}
                 if found := first_wrong_node(self.trial, self.model, called, inputs, self.model.graphs[called].outputs):
@@ -124,10 +151,10 @@ class _Search:
     def _wrong_tensors(self, positions: Sequence[int]) -> dict[int, float] | None:
         """The wrong outputs of a probe of these nodes, with their errors, or None if it cannot run."""
         if (key := tuple(positions)) not in self.probed:
-            self.probed[key] = self._probe(self._piece(positions))
+            self.probed[key] = self._probe(self.piece(positions))
         return self.probed[key]
 
-    def _piece(self, positions: Sequence[int]) -> Graph:
+    def piece(self, positions: Sequence[int]) -> Graph:
         graph, nodes = self.graph, [self.graph.nodes[position] for position in positions]
         read = {index for node in nodes for index in node.present_inputs}
         written = [index for node in nodes for index in node.outputs if index != ABSENT]
@@ -142,17 +169,17 @@ class _Search:
         return replace(graph, nodes=tuple(nodes), inputs=tuple(inputs), outputs=tuple(outputs))
 
     def _probe(self, piece: Graph) -> dict[int, float] | None:
-        if not self._compute(piece.inputs):
+        if not self.compute(piece.inputs):
             return None
-        probe, calls = self._runnable(piece)
+        probe, calls = self.runnable(piece)
         wanted = self.trial.run_in_time(probe, calls, Hardware.CPU)
         got = self.trial.run_in_time(probe, calls, Hardware.GPU_AND_CPU)
-        if wanted.problem or got.problem:
+        if wanted.problem or got.problem or got.passed_limit:
             return None
         errors = self.trial.judge(probe, calls, got, wanted)
         return {int(each.name): each.error for each in errors if each.is_wrong and int(each.name) in self.watched}
 
-    def _compute(self, tensors: Sequence[int]) -> bool:
+    def compute(self, tensors: Sequence[int]) -> bool:
         """Add the CPU's values of these tensors to `values`, and say whether it could compute them."""
         missing = tuple(index for index in dict.fromkeys(tensors) if index not in self.values)
         if not missing:
@@ -160,12 +187,12 @@ class _Search:
         if any(index == ABSENT or self.graph.tensors[index].dtype in OPAQUE for index in missing):
             return False
         outputs = tuple(dict.fromkeys((*self.graph.outputs, *missing)))
-        outcome = self.trial.run_in_time(*self._runnable(replace(self.graph, outputs=outputs)), Hardware.CPU)
+        outcome = self.trial.run_in_time(*self.runnable(replace(self.graph, outputs=outputs)), Hardware.CPU)
         for arrays in outcome.outputs:
             self.values.update({index: arrays[str(index)] for index in missing})
         return not outcome.problem
 
-    def _runnable(self, piece: Graph) -> tuple[Model, list[Call]]:
+    def runnable(self, piece: Graph) -> tuple[Model, list[Call]]:
         """The piece as a model whose inputs and outputs are named by their indices in the graph, and its call."""
         small, kept = extract(self.model, piece)
         inputs, outputs = ({str(index): kept[index] for index in each} for each in (piece.inputs, piece.outputs))

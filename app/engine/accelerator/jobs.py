@@ -7,6 +7,9 @@ from enum import Enum, auto
 
 from litesplit.engine.dtypes import Array
 
+# How LiteRT and WebGPU say that a buffer, a texture or a dispatch is more than the device takes.
+_LIMIT = re.compile(r"RESOURCE_EXHAUSTED: [^;]+|.*(?:larger than the max|exceeds? (?:the )?max|[Oo]ut of memory).*")
+
 
 class Hardware(Enum):
     # The accelerator takes what it can, and the CPU the rest.
@@ -53,3 +56,9 @@ class Outcome:
         """Why WebGPU first turned down a shader or a command. LiteRT only logs that, and leaves stale outputs."""
         found = re.search(r"Validation error: (.+)", self.log)
         return found[1].strip(" .")[:300] if found else None
+
+    @property
+    def passed_limit(self) -> str | None:
+        """The limit of this machine's driver that the model passes, in the driver's words."""
+        found = _LIMIT.search(self.problem or "") or _LIMIT.search(self.rejected_work or "")
+        return found[0].removeprefix("RESOURCE_EXHAUSTED: ").partition(". Shape")[0] if found else None

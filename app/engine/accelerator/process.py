@@ -30,6 +30,7 @@ class Accelerator:
     def __init__(self) -> None:
         # The Vulkan device, as the accelerator last named it.
         self.driver: str | None = None
+        self.has_crashed = False
         self._child: Child | None = None
         self._cleanup = ExitStack()
 
@@ -70,6 +71,7 @@ class Accelerator:
         problem = next((_cause(log, message) for kind, message in answers if kind == "failed"), None)
         timed_out = isinstance(crash, TimedOut)
         if crash:
+            self.has_crashed |= not timed_out
             problem = f"no answer in {seconds:.3g} s" if timed_out else _crash(crash, child, log)
         if crash or _LOGGED_ONCE in log:
             self.close()

@@ -1,18 +1,24 @@
 """The calls that a model is verified on: the user's inputs, or drawn ones."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from litesplit.config import Limits
 from litesplit.engine.accelerator.jobs import Call
-from litesplit.engine.dtypes import Array
+from litesplit.engine.dtypes import Array, Shape
 from litesplit.engine.graph import Graph, Model, Signature, Tensor
 from litesplit.engine.samples import converted, read_samples
 from litesplit.engine.signatures import check_input_names, choose_signature
 
 _KEEP_VALUES = {"CAST", "RESHAPE", "SQUEEZE", "EXPAND_DIMS", "TRANSPOSE", "SLICE", "STRIDED_SLICE"}
+# The ranges of floats and the highest plain integer for `further_calls`, from the mildest on.
+_FURTHER_RANGES = (
+    *((0, 1, 9), (-1, 1, 3), (0, 1, 99), (-3, 3, 1), (-1, 0, 9), (1, 2, 1), (0, 0.01, 3)),
+    *((-16, 16, 9), (0, 255, 255), (-255, 255, 99), (0, 10_000, 9999)),
+)
+_WAVES = 3
 
 
 def signature_of(model: Model, key: str | None) -> Signature:
@@ -22,6 +28,11 @@ def signature_of(model: Model, key: str | None) -> Signature:
 
 def input_tensors(model: Model, signature: Signature) -> dict[str, Tensor]:
     return {name: model.graphs[signature.subgraph].tensors[index] for name, index in signature.inputs.items()}
+
+
+def output_tensor(model: Model, key: str, name: str) -> Tensor:
+    signature = signature_of(model, key)
+    return model.graphs[signature.subgraph].tensors[signature.outputs[name]]
 
 
 def given_calls(model: Model, key: str | None, inputs: Mapping[str, Any], limits: Limits) -> list[Call]:
@@ -43,21 +54,56 @@ def drawn_calls(model: Model, signature: Signature, seed: int) -> list[Call]:
 
     def draw(index: int, lowest_float: int, integers: tuple[int, int]) -> Array:
         tensor = graph.tensors[index]
-        dtype, rows = tensor.dtype.numpy, _table_rows(graph, index)
+        dtype = tensor.dtype.numpy
         if dtype.kind == "O":
             return np.full(tensor.shape, b"a", object)
         if dtype.kind not in "iub":
             return np.asarray(rng.uniform(lowest_float, 1, tensor.shape)).astype(dtype)
-        if dtype.kind != "b" and rows and lowest_float:
-            integers = 0, min(rows - 1, np.iinfo(dtype).max)
-        elif dtype.kind != "b" and not rows and (tensor.quantization or dtype == np.uint8):
-            integers = np.iinfo(dtype).min, np.iinfo(dtype).max
+        if lowest_float or not _table_rows(graph, index):
+            integers = _integer_range(graph, index) or integers
         return np.asarray(rng.integers(*integers, tensor.shape, endpoint=True)).astype(dtype)
 
     return [
         Call(signature.key, {name: draw(index, *ranges) for name, index in signature.inputs.items()})
         for ranges in ((-1, (0, 1)), (0, (0, 1)), (0, (1, 1)), (0, (0, 0)))
     ]
+
+
+def further_calls(model: Model, signature: Signature, seed: int) -> Iterator[Call]:
+    """Calls for a model that answers noise badly: smooth patterns, as pictures and sounds are, in other ranges."""
+    graph, rng = model.graphs[signature.subgraph], np.random.default_rng((seed, 1))
+
+    def draw(index: int, low: float, high: float, highest_integer: int) -> Array:
+        tensor = graph.tensors[index]
+        dtype, pattern = tensor.dtype.numpy, _smooth_pattern(rng, tensor.shape)
+        if dtype.kind == "O":
+            return np.full(tensor.shape, str(rng.integers(highest_integer + 1)).encode(), object)
+        if dtype.kind == "b":
+            return np.asarray(pattern > 0.5)
+        if dtype.kind not in "iu":
+            return np.asarray(low + (high - low) * pattern).astype(dtype)
+        low, high = _integer_range(graph, index) or (0, min(highest_integer, np.iinfo(dtype).max))
+        return np.asarray(np.rint(low + (high - low) * pattern)).astype(dtype)
+
+    for ranges in _FURTHER_RANGES:
+        yield Call(signature.key, {name: draw(index, *ranges) for name, index in signature.inputs.items()})
+
+
+def _smooth_pattern(rng: np.random.Generator, shape: Shape) -> Array:
+    """Values from 0 to 1: a few slow waves, with a little noise."""
+    axes = np.ix_(*(np.arange(length) / max(length, 1) for length in shape))
+    waves = (sum((rng.uniform(-12, 12) * axis for axis in axes), rng.uniform(0, 2 * np.pi)) for _ in range(_WAVES))
+    return np.asarray(0.475 * (1 + sum(map(np.sin, waves)) / _WAVES) + rng.uniform(0, 0.05, shape))
+
+
+def _integer_range(graph: Graph, index: int) -> tuple[int, int] | None:
+    """The range of an index into a table, of a quantised value or of a pixel. None for any other integer."""
+    tensor = graph.tensors[index]
+    if (dtype := tensor.dtype.numpy).kind == "b":
+        return None
+    if rows := _table_rows(graph, index):
+        return 0, min(rows - 1, np.iinfo(dtype).max)
+    return (np.iinfo(dtype).min, np.iinfo(dtype).max) if tensor.quantization or dtype == np.uint8 else None
 
 
 def _table_rows(graph: Graph, index: int) -> int:

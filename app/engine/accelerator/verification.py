@@ -1,26 +1,33 @@
 """Whether a model compiles on LiteRT's real GPU accelerator, is whole there, and agrees with the CPU."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from math import inf
 
-import numpy as np
-
-from litesplit.engine.accelerator.agreement import UNSTABLE, OutOfTime, OutputError, Trial, rounds_to_integers
-from litesplit.engine.accelerator.bisection import first_wrong_node
+from litesplit.engine.accelerator.agreement import OutOfTime, OutputError, Trial, rounds_to_integers
+from litesplit.engine.accelerator.bisection import claimed_nodes, delegated_part, first_wrong_node
+from litesplit.engine.accelerator.evidence import (
+    Output,
+    answers_by_output,
+    decisive,
+    first_calls,
+    helpful_calls,
+    with_doubts,
+)
 from litesplit.engine.accelerator.jobs import Call, Hardware, Outcome
 from litesplit.engine.accelerator.process import Accelerator
-from litesplit.engine.accelerator.samples import drawn_calls, signature_of
+from litesplit.engine.accelerator.references import fixed_outputs
+from litesplit.engine.accelerator.samples import signature_of
 from litesplit.engine.graph import Model, Signature
 from litesplit.engine.precision import Precision
-from litesplit.engine.results import OutputCheck, Verification, WrongNode
+from litesplit.engine.results import AcceleratorVerdict, OutputCheck, Verification, WrongNode
 from litesplit.errors import ExecutionFault, MalformedRequest
+from litesplit.processes import LONGEST_SECONDS
 
 DEFAULT_SECONDS = 300.0
-_DRAWN_CALLS = 2
-_LONGEST_SECONDS = 10**6
+_TAKES_NOTHING = "No operations will run on the GPU"
 
 
 def verify(
@@ -43,146 +50,272 @@ def verify(
     """
     if precision is Precision.FAST:
         raise MalformedRequest("The accelerator computes in float32 or float16: set precision to exact or fp16.")
-    if seed < 0 or not (tolerance is None or tolerance >= 0) or not seconds > 0:
-        raise MalformedRequest("The seed and the tolerance must be 0 or more, and the timeout more than 0.")
+    if seed < 0 or not (tolerance is None or 0 <= tolerance < inf) or not seconds > 0:
+        raise MalformedRequest("The seed and the tolerance must be finite and 0 or more, and the timeout more than 0.")
     signatures = model.entry_points if signature is None else [signature_of(model, signature)]
-    deadline = time.monotonic() + min(seconds, _LONGEST_SECONDS)
+    deadline = time.monotonic() + min(seconds, LONGEST_SECONDS)
     with ExitStack() as stack:
         accelerator = accelerator or stack.enter_context(Accelerator())
         trial = Trial(accelerator, precision is Precision.FP16, deadline, rounds_to_integers(model), tolerance)
-        steps = _Steps(trial, model, precision)
+        steps = _Steps(trial, model, precision=precision, seed=seed, gpu_only=gpu_only)
         try:
-            steps.run(calls, signatures, seed, gpu_only, bisect)
+            steps.run(calls, signatures, bisect)
         except OutOfTime:
             problem = f"{steps.step} did not end in {seconds:.3g} s: allow more time, unless it hangs."
             steps.report(problem=problem, timed_out=True)
+        except _Stopped as stop:
+            steps.report(verdict=stop.verdict, problem=stop.problem)
         return steps.result
+
+
+class _Stopped(Exception):
+    """A step has given the verdict before any output could be judged."""
+
+    def __init__(self, problem: str, verdict: AcceleratorVerdict = AcceleratorVerdict.UNVERIFIED) -> None:
+        self.problem = problem
+        self.verdict = verdict
 
 
 class _Steps:
     """A verification under way. `result` holds what is known so far, which is the answer if time runs out."""
 
-    def __init__(self, trial: Trial, model: Model, precision: Precision) -> None:
-        self.trial, self.model, self.step = trial, model, "Starting the accelerator"
+    def __init__(self, trial: Trial, model: Model, *, precision: Precision, seed: int, gpu_only: bool) -> None:
+        self.trial = trial
+        # A fault that shows in float32 too is searched for there.
+        self.search_trial = trial
+        self.model = model
+        self.seed = seed
+        self.gpu_only = gpu_only
+        self.step = "Starting the accelerator"
         self.result = Verification(precision=precision, tolerance=trial.tolerance)
 
     def report(self, **known: object) -> None:
         self.result = replace(self.result, **known)  # type: ignore[arg-type]
 
-    def run(
-        self, given: Sequence[Call] | None, signatures: Sequence[Signature], seed: int, gpu_only: bool, bisect: bool
-    ) -> None:
+    def run(self, given: Sequence[Call] | None, signatures: Sequence[Signature], bisect: bool) -> None:
         trial, model = self.trial, self.model
         if not (driver := trial.accelerator.find_driver(trial.seconds_left())):
             raise OutOfTime
         self.report(driver=driver, note=_caveat(driver))
         self.step = "Running the model on the CPU"
-        calls = [call for each in signatures for call in self._draw(each, seed)] if given is None else given
-        wanted = trial.run_in_time(model, calls, Hardware.CPU)
-        got = self._accelerated(calls[: len(wanted.outputs)], gpu_only)
-        if got.problem:
-            failure = "failed while running the model" if got.compiles else "did not compile the model"
-            return self.report(problem=f"The accelerator {failure}: {got.problem}.")
-        if wanted.problem:
-            if given is not None and wanted.compiles:
-                raise ExecutionFault(f"LiteRT cannot run these inputs on the CPU: {wanted.problem}.")
-            advice = "" if given is not None or not wanted.compiles else " If it needs real inputs, give some."
-            return self.report(problem=f"LiteRT's CPU gives no answer to compare with: {wanted.problem}.{advice}")
-        self.step = "Comparing with the CPU"
-        errors = trial.judge(model, calls, got, wanted)
-        if trial.fp16 and trial.fixed_tolerance is None:
-            trial, errors = self._without_rounding(calls, wanted, errors)
+        is_drawn = given is None
+        calls = [x for each in signatures for x in first_calls(trial, model, each, self.seed)] if is_drawn else given
+        assert calls is not None
+        got, wanted = self._on_both(calls, is_drawn)
+        self._check_that_nodes_are_taken(calls, got)
+        errors = self._errors(model, calls, got, wanted)
+        cleared: list[OutputError] = []
+        if (doubted := _doubted(calls, errors)) and not got.rejected_work and not self.result.whole:
+            cleared = list(self._by_handed_over_tensors(calls, doubted, is_drawn))
+        if (doubted := _doubted(calls, [*errors, *cleared])) and not got.rejected_work:
+            calls, errors = self._with_other_inputs(calls, errors, doubted, (got, wanted), is_drawn)
+            settled = {(calls[each.call].signature, each.name) for each in cleared}
+            errors = [each for each in errors if (calls[each.call].signature, each.name) not in settled]
+        errors += cleared
+        self._report_errors(calls, errors, got.rejected_work, is_drawn)
         wrong = [each for each in errors if each.is_wrong]
-        if not wrong and (unstable := [each for each in errors if each.tolerance > max(UNSTABLE, trial.tolerance)]):
-            self.step = "Checking the tensors that the accelerator hands to the CPU"
-            if node := self._search(trial, calls, unstable):
-                errors = [replace(each, tolerance=trial.tolerance) if each in unstable else each for each in errors]
-                self.report(first_wrong_node=node)
-            else:
-                self._add_note(f"Rounding alone moves {unstable[0].name!r} far on this input, so try a typical one.")
-        self._report_errors(calls, errors)
-        if got.rejected_work:
-            self.report(
-                agrees=False, problem=f"WebGPU rejected some of the work, unknown to the app: {got.rejected_work}."
-            )
-        if wrong and (passed := _passed_through(model, calls[wrong[0].call].signature)):
-            self._add_note(f"The output {passed[0]!r} is also an input, which CompiledModel is known to get wrong.")
         if wrong and bisect:
             self.step = "The search for the first wrong node"
-            self.report(first_wrong_node=self._search(trial, calls, wrong))
-        return None
+            self.report(first_wrong_node=self._search(calls, wrong))
 
-    def _add_note(self, text: str) -> None:
-        self.report(note=f"{text} {self.result.note}")
+    def _on_both(self, calls: Sequence[Call], is_drawn: bool) -> tuple[Outcome, Outcome]:
+        """The accelerator's answers to all the calls, and the CPU's."""
+        wanted = self.trial.run_in_time(self.model, calls, Hardware.CPU)
+        got = self._accelerated(calls[: len(wanted.outputs)])
+        if limit := got.passed_limit:
+            raise _Stopped(
+                f"Nothing was verified, since the model passes a limit of this machine's Vulkan driver: {limit}. "
+                "That is no fault of the model, and a phone's limits differ. Verify it with another driver."
+            )
+        if got.problem:
+            failure = "failed while running the model" if got.compiles else "did not compile the model"
+            raise _Stopped(f"The accelerator {failure}: {got.problem}.", AcceleratorVerdict.FAILS)
+        if wanted.problem:
+            if not is_drawn and wanted.compiles and not wanted.crashed:
+                raise ExecutionFault(f"LiteRT cannot run these inputs on the CPU: {wanted.problem}.")
+            advice = " If it needs real inputs, give some." * (is_drawn and wanted.compiles)
+            raise _Stopped(f"LiteRT's CPU gives no answer to compare with: {wanted.problem}.{advice}")
+        return got, wanted
 
-    def _search(self, trial: Trial, calls: Sequence[Call], errors: Sequence[OutputError]) -> WrongNode | None:
-        """The first wrong node behind these outputs, on the call that has the largest error."""
-        position = max(errors, key=lambda each: each.error).call
-        signature = signature_of(self.model, calls[position].signature)
-        inputs = {index: calls[position].inputs[name] for name, index in signature.inputs.items()}
-        outputs = [signature.outputs[each.name] for each in errors if each.call == position]
-        return first_wrong_node(trial, self.model, signature.subgraph, inputs, outputs)
-
-    def _draw(self, signature: Signature, seed: int) -> list[Call]:
-        """The first drawn calls that the CPU answers, if possible with no NaN, since that would check nothing."""
-        drawn = drawn_calls(self.model, signature, seed)
-        valid: list[Call] = []
-        with_nan: list[Call] = []
-        for call in drawn:
-            outcome = self.trial.run_in_time(self.model, [call], Hardware.CPU)
-            for outputs in outcome.outputs:
-                has_nan = any(x.dtype.kind == "f" and np.isnan(x).any() for x in outputs.values())
-                (with_nan if has_nan else valid).append(call)
-            if len(valid) == _DRAWN_CALLS or not outcome.compiles:
-                break
-        return valid or with_nan[:_DRAWN_CALLS] or drawn[1:2]
-
-    def _accelerated(self, calls: Sequence[Call], gpu_only: bool) -> Outcome:
+    def _accelerated(self, calls: Sequence[Call]) -> Outcome:
         """The real run. Only a compile without the CPU proves a model whole, so that is tried first."""
         self.step = "Running the model on the accelerator"
         got = self.trial.run(self.model, calls, Hardware.GPU_ONLY)
         self.report(whole=got.compiles)
-        if not (got.compiles or got.timed_out or gpu_only):
+        if not (got.compiles or got.timed_out or self.gpu_only):
             got = self.trial.run(self.model, calls, Hardware.GPU_AND_CPU)
         self.report(compiles=got.compiles)
         if got.timed_out:
             raise OutOfTime
         return got
 
+    def _check_that_nodes_are_taken(self, calls: Sequence[Call], got: Outcome) -> None:
+        def takes_any(subgraph: int) -> bool:
+            if self.result.whole:
+                return bool(self.model.graphs[subgraph].nodes)
+            rounds = claimed_nodes(self.trial, self.model, subgraph)
+            return any(rounds) if rounds else _TAKES_NOTHING not in got.log
+
+        if not any(map(takes_any, {signature_of(self.model, call.signature).subgraph for call in calls})):
+            raise _Stopped(
+                "Nothing was verified, since the accelerator takes no node and the CPU ran them all. "
+                "`litesplit partition --target ml-drift` says why."
+            )
+
+    def _errors(self, model: Model, calls: Sequence[Call], got: Outcome, wanted: Outcome) -> list[OutputError]:
+        self.step = "Comparing with the CPU"
+        errors = self.trial.judge(model, calls, got, wanted)
+        if self.trial.fp16 and self.trial.fixed_tolerance is None:
+            errors = self._without_rounding(model, calls, wanted, errors)
+        return with_doubts(self.trial, model, calls, errors, got=got, others={})
+
     def _without_rounding(
-        self, calls: Sequence[Call], wanted: Outcome, errors: list[OutputError]
-    ) -> tuple[Trial, list[OutputError]]:
-        """The trial to search under, and the errors of fp16, held to float32's tolerance where float32 is as wrong.
+        self, model: Model, calls: Sequence[Call], wanted: Outcome, errors: list[OutputError]
+    ) -> list[OutputError]:
+        """The errors of fp16, held to float32's tolerance where float32 is as wrong.
 
         Otherwise the wide tolerance of fp16 would pass a small fault as rounding.
         """
         exact = replace(self.trial, fp16=False)
         if all(each.error <= exact.tolerance for each in errors):
-            return self.trial, errors
-        got = exact.run_in_time(self.model, calls, Hardware.GPU_AND_CPU)
+            return errors
+        got = exact.run_in_time(model, calls, Hardware.GPU_AND_CPU)
+        if got.passed_limit:
+            self._add_note("In float32 it passes a limit of the driver, so a small fault could pass as rounding.")
+            return errors
+        if got.problem:
+            raise _Stopped(f"The run in float32, which tells a small fault from rounding, failed: {got.problem}.")
         faults = {
-            (half.call, half.name): full.tolerance
-            for half, full in zip(errors, exact.judge(self.model, calls, got, wanted), strict=False)
+            (half.call, half.name): replace(half, tolerance=full.tolerance, doubt=None)
+            for half, full in zip(errors, exact.judge(model, calls, got, wanted), strict=True)
             if full.is_wrong and half.error > max(full.error / 2, full.tolerance)
         }
-        held = [replace(each, tolerance=faults.get((each.call, each.name), each.tolerance)) for each in errors]
-        return exact if faults else self.trial, held
+        if faults:
+            self.search_trial = exact
+        return [faults.get((each.call, each.name), each) for each in errors]
 
-    def _report_errors(self, calls: Sequence[Call], errors: Sequence[OutputError]) -> None:
-        ranked = sorted(errors, key=lambda each: (each.is_wrong, each.error))
-        worst = {(calls[each.call].signature, each.name): each for each in ranked}
+    def _with_other_inputs(
+        self,
+        calls: Sequence[Call],
+        errors: list[OutputError],
+        doubted: Sequence[Output],
+        outcomes: tuple[Outcome, Outcome],
+        is_drawn: bool,
+    ) -> tuple[Sequence[Call], list[OutputError]]:
+        """The calls and their errors, once other inputs have been tried for the outputs that are in doubt."""
+        self.step = "The search for inputs on which the CPU is a reference"
+        got, wanted = outcomes
+        more = helpful_calls(self.trial, self.model, doubted, answers_by_output(calls, wanted), self.seed)
+        if not more:
+            return calls, errors
+        if is_drawn:
+            calls = [*calls, *more]
+            return calls, self._errors(self.model, calls, *self._on_both(calls, is_drawn))
+        # The user's inputs are the ones to verify. The others only show that the answer depends on them.
+        others = answers_by_output(more, self.trial.run_in_time(self.model, more, Hardware.CPU))
+        return calls, with_doubts(self.trial, self.model, calls, errors, got=got, others=others)
+
+    def _by_handed_over_tensors(
+        self, calls: Sequence[Call], doubted: Sequence[Output], is_drawn: bool
+    ) -> Iterator[OutputError]:
+        """Errors for the doubted outputs that can be judged by the tensors that the accelerator computes for them."""
+        for key in dict.fromkeys(key for key, _ in doubted):
+            self.step = "Checking the tensors that the accelerator hands to the CPU"
+            names = [name for other, name in doubted if other == key]
+            positions = [position for position, call in enumerate(calls) if call.signature == key]
+            if worst := self._worst_handed_over([calls[position] for position in positions], names, is_drawn):
+                yield from (replace(worst, call=positions[worst.call], name=name) for name in names)
+                self._add_note(
+                    f"The CPU's answer in {names[0]!r} is no reference, so its error is that of the tensors that "
+                    "the accelerator computes for it."
+                )
+
+    def _worst_handed_over(self, calls: Sequence[Call], names: Sequence[str], is_drawn: bool) -> OutputError | None:
+        """The decisive error among the tensors that these outputs take from the accelerator, or None if in doubt."""
+        trial = self.trial
+        contrast = [] if is_drawn else first_calls(trial, self.model, signature_of(self.model, calls[0].signature), 0)
+        if not (found := delegated_part(trial, self.model, [*calls, *contrast], names)):
+            return None
+        part, every_call, watched = found
+        if not watched:
+            # The CPU computes these outputs by itself.
+            return OutputError(call=0, name="", error=0.0, tolerance=trial.tolerance)
+        own, wanted = every_call[: len(calls)], trial.run_in_time(part, every_call, Hardware.CPU)
+        got = trial.run_in_time(part, own, Hardware.GPU_AND_CPU)
+        if wanted.problem or got.problem or got.rejected_work:
+            return None
+        errors = self._errors(part, own, got, wanted)
+        others = answers_by_output(every_call, wanted)
+        errors = with_doubts(trial, part, own, errors, got=got, others=others)
+        judged = decisive(own, (each for each in errors if each.name in watched)).values()
+        worst = max(judged, key=lambda each: (each.is_wrong, bool(each.doubt), each.error))
+        return None if worst.doubt else worst
+
+    def _add_note(self, text: str) -> None:
+        if text not in self.result.note:
+            self.report(note=f"{text} {self.result.note}")
+
+    def _search(self, calls: Sequence[Call], errors: Sequence[OutputError]) -> WrongNode | None:
+        """The first wrong node behind these outputs, on the call that has the largest error."""
+        position = max(errors, key=lambda each: each.error).call
+        signature = signature_of(self.model, calls[position].signature)
+        inputs = {index: calls[position].inputs[name] for name, index in signature.inputs.items()}
+        outputs = [signature.outputs[each.name] for each in errors if each.call == position]
+        return first_wrong_node(self.search_trial, self.model, signature.subgraph, inputs, outputs)
+
+    def _report_errors(
+        self, calls: Sequence[Call], errors: Sequence[OutputError], rejected_work: str | None, is_drawn: bool
+    ) -> None:
+        judged = decisive(calls, errors)
         outputs = [
-            OutputCheck(*key, each.error if each.error < inf else None, each.tolerance, not each.is_wrong)
-            for key, each in sorted(worst.items())
+            OutputCheck(
+                signature=key,
+                name=name,
+                error=_finite(each.error),
+                tolerance=each.tolerance,
+                agrees=not (each.is_wrong or each.doubt),
+                problem=each.doubt and f"The CPU's answer {each.doubt}.",
+            )
+            for (key, name), each in judged.items()
         ]
-        self.report(agrees=all(output.agrees for output in outputs), outputs=outputs, samples=len(calls), error=0.0)
-        for each in ranked[-1:]:
-            self.report(error=each.error if each.error < inf else None, tolerance=each.tolerance)
+        self.report(outputs=outputs, samples=len(calls))
+        compared = [each for each in judged.values() if not each.doubt]
+        if worst := max(compared, key=lambda each: (each.is_wrong, each.error), default=None):
+            self.report(error=_finite(worst.error), tolerance=worst.tolerance)
+        if rejected_work:
+            problem = f"WebGPU rejected some of the work, unknown to the app: {rejected_work}."
+            self.report(verdict=AcceleratorVerdict.FAILS, problem=problem)
+        if worst and worst.is_wrong:
+            self.report(verdict=AcceleratorVerdict.WRONG)
+        elif not rejected_work:
+            lack = _lack_of_evidence(self.model, judged, is_drawn)
+            verdict = AcceleratorVerdict.UNVERIFIED if lack else AcceleratorVerdict.AGREES
+            self.report(verdict=verdict, agrees=not lack, problem=lack)
 
 
-def _passed_through(model: Model, key: str) -> list[str]:
-    signature = signature_of(model, key)
-    return [name for name, index in signature.outputs.items() if index in signature.inputs.values()]
+def _finite(error: float) -> float | None:
+    return error if error < inf else None
+
+
+def _doubted(calls: Sequence[Call], errors: Sequence[OutputError]) -> list[Output]:
+    """The outputs that no comparison has settled, or none if another output is wrong."""
+    if any(each.is_wrong for each in errors):
+        return []
+    return [output for output, each in decisive(calls, errors).items() if each.doubt]
+
+
+def _lack_of_evidence(model: Model, judged: Mapping[Output, OutputError], is_drawn: bool) -> str | None:
+    for (_, name), each in judged.items():
+        if each.doubt:
+            share = "Not all" if any(not other.doubt for other in judged.values()) else "Nothing"
+            inputs, remedy = ("every input that was tried", "a typical") if is_drawn else ("this input", "another")
+            return (
+                f"{share} was verified: on {inputs}, the CPU's answer in {name!r} {each.doubt}, so it is no "
+                f"reference. Give {remedy} input."
+            )
+    if all(name in fixed_outputs(model, signature_of(model, key)) for key, name in judged):
+        return "Nothing was verified, since no output depends on an input."
+    return None
 
 
 def _caveat(driver: str) -> str:

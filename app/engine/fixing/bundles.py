@@ -2,7 +2,6 @@
 
 import io
 import struct
-import time
 import zipfile
 from collections.abc import Mapping
 from copy import copy
@@ -10,8 +9,8 @@ from dataclasses import replace
 
 from litesplit.config import Limits
 from litesplit.engine.fixing.fix import fix
+from litesplit.engine.fixing.options import FixOptions
 from litesplit.engine.results import FixReport
-from litesplit.engine.rewrites.mending import Wishes
 from litesplit.engine.tflite.archives import read_member
 from litesplit.engine.tflite.reader import read_model
 from litesplit.errors import InputMismatch, LitesplitError
@@ -23,21 +22,18 @@ _PADDING_FIELD = 0xD935
 
 
 def fix_bundle(
-    content: bytes, members: Mapping[str, bytes], wishes: Wishes, limits: Limits, on_accelerator: bool, seconds: float
+    content: bytes, members: Mapping[str, bytes], options: FixOptions, *, limits: Limits, deadline: float
 ) -> tuple[bytes, dict[str, FixReport]]:
     """The bundle, and a report for each of its `members`. A shape is for every model that has an input of its name."""
-    models, deadline = (
-        {path: read_model(member, limits) for path, member in members.items()},
-        time.monotonic() + seconds,
-    )
+    models = {path: read_model(member, limits) for path, member in members.items()}
     inputs = {path: {name for each in model.entry_points for name in each.inputs} for path, model in models.items()}
-    if unknown := wishes.shapes.keys() - set().union(*inputs.values()):
+    if unknown := options.shapes.keys() - set().union(*inputs.values()):
         raise InputMismatch(f"No model in the bundle has an input {min(unknown)[:80]!r}: check the shape's name.")
     changed, reports = {}, {}
     for path, model in models.items():
-        own = replace(wishes, shapes={name: shape for name, shape in wishes.shapes.items() if name in inputs[path]})
+        own = replace(options, shapes={name: shape for name, shape in options.shapes.items() if name in inputs[path]})
         try:
-            fixed = fix(model, own, limits=limits, on_accelerator=on_accelerator, seconds=deadline - time.monotonic())
+            fixed = fix(model, own, limits=limits, deadline=deadline)
         except LitesplitError as error:
             raise type(error)(f"In the bundle's {path[-120:]!r}: {error}") from error
         reports[path] = fixed.report

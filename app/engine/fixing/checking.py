@@ -8,11 +8,12 @@ from math import inf
 import numpy as np
 
 from litesplit.engine.accelerator.jobs import Call
-from litesplit.engine.accelerator.samples import drawn_calls, signature_of
+from litesplit.engine.accelerator.references import Doubt, doubt_about, fixed_outputs
+from litesplit.engine.accelerator.samples import drawn_calls, further_calls, signature_of
 from litesplit.engine.backends.litert.function import explain, model_bytes, operators_of
 from litesplit.engine.backends.litert.segment import needs_reference
 from litesplit.engine.dtypes import Array, DType
-from litesplit.engine.graph import Model
+from litesplit.engine.graph import Model, Signature
 from litesplit.engine.measuring import relative_error
 from litesplit.engine.passes.detection_slots import with_cleared_slots
 from litesplit.engine.tflite.custom_operators import NEED_XNNPACK
@@ -45,23 +46,50 @@ class Original:
         is_small = len(model.source or b"") <= _MAX_XNNPACK_BYTES
         self.runner = partial(_Runner, reference=is_integer, xnnpack=needs_xnnpack or is_small)
         self.model, self.calls, self.answers = model, list[Call](), list[Outputs]()
+        self._failure: ExecutionFault | None = None
         run = self.runner(model)
         for call in given:
             self._add(call, run(call))
         for signature in shaped.entry_points:
-            wanted, failure = len(self.calls) + _DRAWN_CALLS, None
+            wanted = len(self.calls) + _DRAWN_CALLS
             drawn = [drawn_calls(shaped, signature, seed) for seed in range(2)]
             for call in (call for calls in zip(*drawn, strict=True) for call in calls):
-                try:
-                    if len(self.calls) < wanted:
-                        self._add(call, run(call))
-                except ExecutionFault as fault:
-                    failure = fault
-                    # The failed call may have changed the state.
-                    run = self.runner(model)
-                    self.answers = list(map(run, self.calls))
+                if len(self.calls) < wanted:
+                    run = self._try(run, call)
             if all(call.signature != signature.key for call in self.calls):
-                raise ExecutionFault(f"No drawn input runs, so nothing could be checked: give a real one. {failure}")
+                raise ExecutionFault(
+                    f"No drawn input runs, so nothing could be checked: give a real one. {self._failure}"
+                )
+            for call in further_calls(shaped, signature, 0):
+                if not self._doubt_about(signature):
+                    break
+                run = self._try(run, call)
+        # Why these answers could not show a rewritten model to be wrong, as a clause, or None.
+        self.doubt = next(filter(None, map(self._doubt_about, shaped.entry_points)), None)
+
+    def _doubt_about(self, signature: Signature) -> str | None:
+        own = [x for call, x in zip(self.calls, self.answers, strict=True) if call.signature == signature.key]
+        fixed, changes = fixed_outputs(self.model, signature), False
+        for name in signature.outputs:
+            doubts = [doubt_about(outputs[name]) for outputs in own]
+            if all(doubts) and Doubt.EMPTY not in doubts and name not in fixed:
+                return f"on every input that was tried, the original's {name!r} {doubts[0]}. Give a typical input"
+            usable = [outputs[name] for outputs, doubt in zip(own, doubts, strict=True) if not doubt]
+            changes |= any(relative_error(other, usable[0]) > FLOAT_TOLERANCE for other in usable)
+        if changes or fixed == signature.outputs.keys():
+            return None
+        return "the original gives the same answer to every input that was tried. Give a typical input"
+
+    def _try(self, run: "_Runner", call: Call) -> "_Runner":
+        """Add the call if the original answers it. Returns the runner to go on with."""
+        try:
+            self._add(call, run(call))
+        except ExecutionFault as fault:
+            self._failure = fault
+            # The failed call may have changed the state.
+            run = self.runner(self.model)
+            self.answers = list(map(run, self.calls))
+        return run
 
     def _add(self, call: Call, outputs: Outputs) -> None:
         self.calls.append(call)

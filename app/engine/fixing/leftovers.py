@@ -5,12 +5,13 @@ from collections.abc import Iterator, Sequence
 from litesplit.engine.dtypes import DType
 from litesplit.engine.graph import Model
 from litesplit.engine.partition.delegates.remedies import remedy_for
-from litesplit.engine.results import Leftover, Report, Verification
+from litesplit.engine.results import AcceleratorVerdict, Leftover, Report, Verification
 from litesplit.engine.rewrites.interface import cut_tail, int64_ends
 from litesplit.engine.rewrites.mending import Wishes
 from litesplit.engine.rewrites.obstacles import FAULTS, find_obstacles
 from litesplit.engine.rewrites.shapes import dynamic_inputs
 
+_NO_FAULT = (AcceleratorVerdict.AGREES, AcceleratorVerdict.UNVERIFIED)
 _ABOUT_RANKING = ("platform_tie", "largest_is_not_heaviest")
 
 
@@ -31,7 +32,7 @@ def leftovers(
             yield leftover(warning.subgraph, warning.node, warning.message, None if warning.code in FAULTS else shapes)
     if report.summary.whole and any(each.compiles and not each.whole for each in verifications):
         yield leftover(0, None, "The real accelerator leaves some node to the CPU, where litesplit predicts none.")
-    for verification in (each for each in verifications if not each.agrees):
+    for verification in (each for each in verifications if each.verdict not in _NO_FAULT):
         node, reason = verification.first_wrong_node, "The accelerator gives wrong numbers, for no cause that is known."
         yield leftover(node.subgraph if node else 0, node.index if node else None, verification.problem or reason)
     obstacles = {index: each.refusal for index, each in find_obstacles(model, wishes.target).items() if each.refusal}

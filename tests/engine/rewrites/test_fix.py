@@ -6,21 +6,21 @@ import numpy as np
 import pytest
 
 import litesplit
+from litesplit.engine.fixing import fixer
+from litesplit.engine.results import AcceleratorVerdict, Verification
 from litesplit.engine.rewrites import mending, search
 from litesplit.engine.rewrites.registry import rewrites_of
 from litesplit.engine.tflite.builder import GraphBuilder
 from litesplit.engine.tflite.metadata import read_metadata
 from litesplit.engine.tflite.reader import read_model
+from litesplit.errors import NoVulkan
 from tests import graphs
 from tests.engine.harness import assert_same, oracle_for
+from tests.engine.rewrites.in_process import fixed
 from tests.graphs import packed
 from tests.shared_models import content_of, each_model, named, needs_models
 
 TARGETS = pytest.mark.parametrize("target", ["ml-drift", "litert-gpu"])
-
-
-def fixed(content, **arguments):
-    return litesplit.load(content).fix(**{"verify": False} | arguments)
 
 
 def names(result):
@@ -118,7 +118,7 @@ def test_the_users_input_is_checked_too(monkeypatch):
     with_rewrite(monkeypatch, "L2_NORMALIZATION", clipped)
     content = graphs.one_node("L2_NORMALIZATION")
     assert names(fixed(content)) == ["faulty"]
-    assert names(fixed(content, inputs=[[100, 1]])) == ["spell_out_l2_normalization"]
+    assert names(fixed(content, inputs={"x": [[100, 1]]})) == ["spell_out_l2_normalization"]
 
 
 def test_a_rewrite_that_leads_to_another_obstacle_gives_way_to_the_next(monkeypatch):
@@ -164,6 +164,59 @@ def test_a_wrong_node_that_no_rule_knows_is_found_on_the_accelerator_and_worked_
     assert (report.right, report.verified_on_accelerator) == (True, True)
     assert [each.precision for each in report.verifications] == ["exact", "fp16"]
     assert "was seen to get such a node wrong" in report.rewrites[0].why
+
+
+@pytest.mark.vulkan
+def test_a_check_that_runs_out_of_time_is_no_pass():
+    result = fixed(graphs.interrupted(), verify=True, seconds=0)
+    report = result.report
+    assert (report.whole, report.right, report.timed_out, report.verified_on_accelerator) == (True, False, True, None)
+    assert result.content == fixed(graphs.interrupted()).content
+
+
+@pytest.mark.parametrize(
+    ("precision", "outcome"),
+    [
+        ("exact", {"verdict": AcceleratorVerdict.UNVERIFIED, "problem": "Nothing was verified."}),
+        ("exact", NoVulkan("It is gone.")),
+        ("fp16", {"timed_out": True}),
+        ("fp16", {"verdict": AcceleratorVerdict.FAILS, "problem": "It crashed."}),
+        ("fp16", NoVulkan("It is gone.")),
+    ],
+)
+def test_a_check_that_fails_or_shows_nothing_is_no_pass_and_costs_no_rewrite(monkeypatch, precision, outcome):
+    def verify(model, calls, asked, accelerator, **_):
+        accelerator.driver = "a device"
+        if asked != precision:
+            return Verification(precision=asked, tolerance=0, verdict=AcceleratorVerdict.AGREES, agrees=True)
+        if isinstance(outcome, Exception):
+            raise outcome
+        return Verification(precision=asked, tolerance=0, **outcome)
+
+    monkeypatch.setattr(fixer, "verify", verify)
+    report = (result := fixed(graphs.interrupted(), verify=True)).report
+    assert (report.right, bool(report.problem), names(result)) == (False, True, ["spell_out_l2_normalization"])
+    assert not report.verified_on_accelerator
+
+
+def test_a_file_that_the_accelerator_refuses_is_not_called_right():
+    report = fixed(graphs.nonzero(), verify=True).report
+    assert not report.right and "refuses the file" in report.problem
+
+
+@pytest.mark.parametrize(("op", "cause"), [("SQRT", "holds NaN"), ("RELU", "the same answer")])
+def test_rewrites_that_no_input_can_check_are_left_out(op, cause):
+    net = GraphBuilder()
+    content = packed(
+        net.graph(net.op(op, net.op("SUB", net.op("L2_NORMALIZATION", net.input((1, 4))), net.constant(2))))
+    )
+    result = fixed(content)
+    assert (result.content, result.report.right) == (content, False) and cause in result.report.problem
+
+
+def test_python_ends_an_endless_loop_at_its_timeout():
+    result = litesplit.load(graphs.endless()).fix([1, 2], timeout=1)
+    assert (result.content, result.report.right, result.report.timed_out) == (graphs.endless(), False, True)
 
 
 WHOLE = (

@@ -4,7 +4,17 @@ import pytest
 from playwright.sync_api import expect
 
 from examples.model import demo_model
-from tests.graphs import GraphBuilder, chain, counting_loop, echo, interrupted, nonzero, packed, wrong_at_node_1
+from tests.graphs import (
+    GraphBuilder,
+    chain,
+    counting_loop,
+    echo,
+    interrupted,
+    nonzero,
+    one_node,
+    packed,
+    wrong_at_node_1,
+)
 from tests.service.client import ok
 from tests.service.page.browser import MARKUP, downloaded, enter, press, rows, says, visit
 
@@ -124,6 +134,13 @@ def test_verify_marks_the_first_wrong_node(page, api):
     visit(page, api, nonzero())
     expect(page.locator("#verification")).to_be_empty()
     assert page.locator(".box.wrong").count() == 0
+
+
+@pytest.mark.vulkan
+def test_verify_says_where_nothing_was_verified(page, api):
+    visit(page, api, one_node("L2_NORMALIZATION"))
+    press(page, "Verify on ml-drift")
+    says(page, "#verification", "It is not verified", "takes no node")
 
 
 def test_fix_asks_for_the_shape_of_a_dynamic_input_and_takes_it(page, api):

@@ -4,7 +4,7 @@ import errno
 import json
 import os
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any, NamedTuple
@@ -14,7 +14,9 @@ import orjson
 from filelock import FileLock
 from numpy.lib.npyio import NpzFile
 
-from litesplit.cli.bulk_files import OWN_FOLDER, sha256
+from litesplit.cli.bulk_files import OWN_FOLDER, BulkFiles, Input, sha256
+from litesplit.cli.input_names import InputNames, Source
+from litesplit.cli.released_names import locate_sources
 from litesplit.cli.replacing import from_start, write_files
 from litesplit.engine.measuring import relative_error
 from litesplit.engine.precision import Precision
@@ -38,11 +40,21 @@ class Origin(NamedTuple):
     input_path: str
 
 
+class _Slot(NamedTuple):
+    """Where an input's result goes."""
+
+    name: str
+    # Of the result that is there.
+    found: Origin | None
+    # What the folder has recorded of this input.
+    own: Source | None
+
+
 class ConflictError(Exception):
     """Something else lies in a result's place."""
 
-    def __init__(self, path: Path, what: str) -> None:
-        super().__init__(f"{path} {what}, so it is kept: choose another -o, or replace it with --overwrite.")
+    def __init__(self, path: Path, what: str, remedy: str = "") -> None:
+        super().__init__(f"{path} {what}, so it is kept: {remedy}choose another -o, or replace it with --overwrite.")
 
 
 def write_problem(error: OSError) -> str:
@@ -71,7 +83,10 @@ class ResultFolder:
     def __init__(self, out: Path, settings: Mapping[str, Any], overwrite: bool = False) -> None:
         self.out, self.overwrite, self.has_ranking = out, overwrite, bool(settings["top_k"])
         self._manifest = orjson.dumps(settings, default=list, option=orjson.OPT_INDENT_2)
+        self._run_sha256 = sha256(self._manifest)
         self._lock = FileLock(out / OWN_FOLDER / "lock")
+        self._names_path = out / OWN_FOLDER / "results.names"
+        self._names = InputNames(self._names_path, self._has_arrays)
 
     def is_begun(self) -> bool:
         """Whether the folder's manifest has this run's model and settings."""
@@ -83,61 +98,132 @@ class ResultFolder:
         """Write the manifest. Raises if the folder already holds results of another model or other settings."""
         (self.out / OWN_FOLDER).mkdir(parents=True, exist_ok=True)
         with self._lock:
-            if self.is_begun():
-                return
-            if (self.out / _MANIFEST).exists() and any(self.out.rglob(f"*{_ARRAYS}")):
-                raise BadConfiguration(
-                    f"{self.out} holds the results of another model or other settings, which {_MANIFEST} lists: "
-                    "choose another -o."
-                )
-            write_files({self.out / _MANIFEST: self._manifest})
+            if not (was_begun := self.is_begun()):
+                if (self.out / _MANIFEST).exists() and any(self.out.rglob(f"*{_ARRAYS}")):
+                    raise BadConfiguration(
+                        f"{self.out} holds the results of another model or other settings, which {_MANIFEST} lists: "
+                        "choose another -o."
+                    )
+                write_files({self.out / _MANIFEST: self._manifest})
+            if not self._names_path.exists():
+                self._names.create(self._stored_sources() if was_begun else ())
+            self._names.refresh()
 
-    def origin(self, path: Path, content: bytes | Path) -> Origin:
-        return Origin(sha256(self._manifest), sha256(content), os.path.realpath(path))
+    def _stored_sources(self) -> Iterator[Source]:
+        for path in self.out.rglob(f"*{_ARRAYS}"):
+            name = path.relative_to(self.out).as_posix().removesuffix(_ARRAYS)
+            # The run itself reports a result that cannot be read.
+            with suppress(OSError):
+                if found := _stored_origin(path):
+                    is_there = os.path.exists(found.input_path)  # noqa: PTH110
+                    yield Source(name, found.input_path if is_there else "", found.input_sha256)
+                else:
+                    yield Source(name, "", "")
+
+    def locate_sources(self, files: BulkFiles, note: Callable[[str, str], None]) -> None:
+        """Find the inputs of an earlier release's results that have moved since."""
+        self._add(*locate_sources(self._names, files, self.out.parent, note, with_failed=False))
+
+    def _add(self, *sources: Source) -> None:
+        with self._lock:
+            self._names.refresh()
+            self._names.add(*sources)
+
+    def origin(self, file: Input, content: bytes | Path) -> Origin:
+        return Origin(self._run_sha256, digest := sha256(content), file.with_content(digest).real)
+
+    def _place(self, name: str, suffix: str) -> str:
+        return f"{self.out}/{result_name(name, self.has_ranking)}{suffix}"
 
     def _path(self, name: str, suffix: str) -> Path:
-        return self.out / f"{result_name(name, self.has_ranking)}{suffix}"
+        return Path(self._place(name, suffix))
 
-    def is_done(self, name: str, origin: Origin) -> bool:
-        """Whether these bytes are known to have their result. Raises if another input's is known to be there."""
-        path = self._path(name, _ARRAYS)
-        found = _stored_origin(path)
-        if found is None:
-            is_right = path.is_file() and self._mark(path, origin).exists()
+    def _has_arrays(self, name: str) -> bool:
+        return os.path.exists(self._place(name, _ARRAYS))  # noqa: PTH110
+
+    def _find(self, file: Input, origin: Origin) -> _Slot:
+        """The place of the input's earlier result, or else that of its name. Raises if another's result is there."""
+        own = self._names.own(file._replace(real=origin.input_path), origin.input_sha256)
+        found = _stored_origin(self._path(own.name, _ARRAYS)) if own else None
+        if own and found and found.input_sha256 not in (own.sha256, origin.input_sha256):
+            own = None
+        if own:
+            slot = _Slot(own.name, found, own)
         else:
-            self._check_replaceable(path, found, origin)
-            is_right = _is_same_work(found, origin)
-        return is_right and (not self.has_ranking or self._path(name, _RANKING).is_file())
+            slot = _Slot(file.name, _stored_origin(self._path(file.name, _ARRAYS)), None)
+        if slot.found and not self.overwrite:
+            self._check_replaceable(slot, slot.found, origin)
+        return slot
 
-    def save(self, name: str, origin: Origin, results: Mapping[str, bytes | IO[bytes]]) -> bool:
-        """Write an input's results. Returns False, and leaves the arrays, if equal ones with no origin are there."""
-        path = self._path(name, _ARRAYS)
-        files = {self._path(name, suffix): content for suffix, content in results.items()}
+    def _check_replaceable(self, slot: _Slot, found: Origin, origin: Origin) -> None:
+        """A result may be replaced by that of the same bytes, or of the same file after an edit."""
+        if found.run_sha256 != origin.run_sha256:
+            raise ConflictError(self._path(slot.name, _ARRAYS), "is the result of another model or other settings")
+        if slot.own or found.input_sha256 == origin.input_sha256:
+            return
+        known = self._names.get(slot.name)
+        owner = known.path if known and known.path and known.sha256 == found.input_sha256 else found.input_path
+        if owner != origin.input_path:
+            gone = "" if os.path.exists(owner) else ", or of this one before it was moved and edited"  # noqa: PTH110
+            raise ConflictError(
+                self._path(slot.name, _ARRAYS),
+                f"is the result of another file, {owner}{gone}",
+                "give a folder above the input, which lengthens its name, ",
+            )
+
+    def _claim(self, slot: _Slot, origin: Origin) -> None:
+        """Record that the name is this input's, unless it only shares the result of another file with equal bytes."""
+        source = Source(slot.name, origin.input_path, origin.input_sha256)
+        if source != slot.own:
+            known = None if slot.own else self._names.get(slot.name)
+            if not (known and known.path and known.sha256 == source.sha256):
+                self._add(source)
+
+    def done_as(self, file: Input, origin: Origin) -> str | None:
+        """The name under which these bytes are known to have their result. Raises if another's is in their place."""
+        slot = self._find(file, origin)
+        if slot.found:
+            is_right = _is_same_work(slot.found, origin)
+        else:
+            is_right = (path := self._path(slot.name, _ARRAYS)).is_file() and self._mark(path, origin).exists()
+        if not is_right or (self.has_ranking and not self._path(slot.name, _RANKING).is_file()):
+            return None
+        self._claim(slot, origin)
+        return slot.name
+
+    def save(self, file: Input, origin: Origin, results: Mapping[str, bytes | IO[bytes]]) -> tuple[str, bool]:
+        """Write an input's results. Returns their name, and False if equal arrays with no origin were left there."""
         with self._lock:
             # Another run may have begun with other settings, or written this result, since this one looked.
             self.begin()
-            path.parent.mkdir(parents=True, exist_ok=True)
-            if found := _stored_origin(path):
-                self._check_replaceable(path, found, origin)
-            elif path.is_file() and _are_equal_arrays(path, from_start(results[_ARRAYS])):
+            slot = self._find(file, origin)
+            equal = None if slot.found else self._equal_arrays(slot, file, results[_ARRAYS])
+            slot = slot._replace(name=equal or slot.name)
+            path = self._path(slot.name, _ARRAYS)
+            files = {self._path(slot.name, suffix): content for suffix, content in results.items()}
+            if equal:
                 write_files({target: content for target, content in files.items() if not target.exists()})
                 self._mark(path, origin).touch()
-                return False
-            elif not self.overwrite and not _is_vacant(path):
+                self._claim(slot, origin)
+                return slot.name, False
+            if not slot.found and not self.overwrite and not _is_vacant(path):
                 raise ConflictError(path, "does not say which input it came from, and is not this one's result")
             if self.has_ranking and not self.overwrite:
-                _check_is_ranking(self._path(name, _RANKING), from_start(results[_RANKING]).read())
+                _check_is_ranking(self._path(slot.name, _RANKING), from_start(results[_RANKING]).read())
+            path.parent.mkdir(parents=True, exist_ok=True)
+            # In this order a kill leaves no result that its input would not find.
+            if not slot.own:
+                self._claim(slot, origin)
             write_files(files | {path: _with_origin(from_start(results[_ARRAYS]), origin)})
-        return True
+            if slot.own:
+                self._claim(slot, origin)
+        return slot.name, True
 
-    def _check_replaceable(self, path: Path, found: Origin, origin: Origin) -> None:
-        """A result may be replaced by that of the same bytes, or of the same file after an edit."""
-        if self.overwrite:
-            return
-        if found.run_sha256 != origin.run_sha256:
-            raise ConflictError(path, "is the result of another model or other settings")
-        if found.input_sha256 != origin.input_sha256 and found.input_path != origin.input_path:
-            raise ConflictError(path, f"is the result of another file, {found.input_path}")
+    def _equal_arrays(self, slot: _Slot, file: Input, arrays: bytes | IO[bytes]) -> str | None:
+        """The name of a result with no origin that holds these arrays, and that may be this input's by that name."""
+        others = (source.name for source in self._names.named_like(file) if not source.sha256)
+        there = (name for name in (slot.name, *others) if os.path.isfile(self._place(name, _ARRAYS)))  # noqa: PTH113
+        return next((name for name in there if _are_equal_arrays(self._path(name, _ARRAYS), from_start(arrays))), None)
 
     def _mark(self, path: Path, origin: Origin) -> Path:
         """The file whose presence says that the arrays at `path` were found to be the result of this input."""

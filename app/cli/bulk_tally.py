@@ -17,11 +17,16 @@ class Fate(StrEnum):
     FAILED = "failed"
     OTHER_KIND = "of other kinds passed over"
     HIDDEN = "hidden ones passed over"
+    REPEATED = "repeated ones passed over"
+
+
+_INPUT_FATES = Fate.DONE, Fate.ALREADY_DONE, Fate.FAILED
 
 
 class Tally:
     def __init__(self) -> None:
         self.counts, self._notes, self._console = Counter[Fate](), Counter[str](), plain_console(stderr=True)
+        self._first_files: dict[str, str] = {}
         columns = (
             *Progress.get_default_columns()[1:],
             MofNCompleteColumn(),
@@ -39,7 +44,8 @@ class Tally:
         with self._progress:
             yield
         for note, files in self._notes.items():
-            self.say(f"For {files:,} file(s): {note}")
+            first = f" The first is {self._first_files[note]}." if note in self._first_files else ""
+            self.say(f"For {files:,} file(s): {note}{first}")
         shown = (f"{self.counts[fate]:,} {fate}" for fate in Fate if self.counts[fate] or fate is Fate.DONE)
         self.say(f"Files: {', '.join(shown)}.")
 
@@ -50,10 +56,15 @@ class Tally:
         """Put the text beside the bar, until the next file is counted."""
         self._progress.update(self._task, description=printable(text))
 
+    def note(self, name: str, note: str) -> None:
+        """Count a note for the end, where it names the first of its files."""
+        self._notes[note] += 1
+        self._first_files.setdefault(note, name)
+
     def count(self, name: str, fate: Fate, problem: str | None = None, notes: Iterable[str] = ()) -> None:
         self.counts[fate] += 1
         self._notes.update(set(notes))
-        self._progress.update(self._task, advance=fate not in (Fate.OTHER_KIND, Fate.HIDDEN), description="")
+        self._progress.update(self._task, advance=fate in _INPUT_FATES, description="")
         if problem:
             self.say(f"{name}: {problem}")
 

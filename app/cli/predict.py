@@ -78,7 +78,9 @@ def predict(
     kernels: options.KernelsOption = Kernels.AUTO,
     threads: options.ThreadsOption = None,
     ray_address: options.RayOption = None,
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Start the file of -o afresh.")] = False,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Start the file of -o afresh, and replace drawings of unknown origin.")
+    ] = False,
 ) -> None:
     """Print labels, boxes, masks or keypoints for many files, with no server. Exits with 1 if any input failed."""
     from litesplit.cli.local import runnable_model, signature_key
@@ -97,6 +99,7 @@ def predict(
         raise typer.BadParameter(str(error)) from error
     read, own_threads = runnable_model(model, signature), use_threads(threads)
     from litesplit.cli.bulk_files import sha256
+    from litesplit.cli.drawing_folder import DrawingFolder
     from litesplit.cli.predict_formats import Csv, JsonLines
     from litesplit.cli.predict_loop import PredictLoop
     from litesplit.engine.backends.torch.device import resolve_devices
@@ -136,7 +139,8 @@ def predict(
             **settings.given(),
         }
         with _output(out, manifest, form.header, overwrite) as output:
-            failed = loop.run(runner, form.encode, output, whole=bool(ray_address), show_bar=not is_shown)
+            drawings = DrawingFolder(draw, overwrite) if draw else None
+            failed = loop.run(runner, form.encode, output, drawings, whole=bool(ray_address), show_bar=not is_shown)
     if failed:
         raise typer.Exit(EXIT_FAILED)
 

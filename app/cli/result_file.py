@@ -1,10 +1,12 @@
 """The file of results that `predict` writes, with a journal beside it from which a later run resumes.
 
 The journal's first line is the run's model and settings. Each further one is an `Entry`, in the order of the file.
+Which file an entry's name stands for is in `InputNames`.
 """
 
 import json
 import os
+import shutil
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
@@ -13,7 +15,9 @@ from typing import IO, Any, NamedTuple
 
 from filelock import FileLock, Timeout
 
-from litesplit.cli.bulk_files import OWN_FOLDER, sha256
+from litesplit.cli.bulk_files import OWN_FOLDER, Input, sha256
+from litesplit.cli.input_names import InputNames, Source
+from litesplit.cli.replacing import from_start, replacing
 from litesplit.config import MIB
 from litesplit.errors import BadConfiguration
 
@@ -21,6 +25,8 @@ from litesplit.errors import BadConfiguration
 _CLOSED = b'"closed"\n'
 # The name of the entry for what comes before the results, which is no file's name and no text's.
 _HEADER = None
+# Before a text, this keeps its entry apart from that of a file with such a name.
+_TEXT = "\0"
 
 
 class Entry(NamedTuple):
@@ -36,10 +42,14 @@ class Entry(NamedTuple):
 class Printed:
     """Results that go to a stream, and cannot be resumed."""
 
-    remembers = False
+    has_unknown_sources = False
 
     def __init__(self, stream: IO[bytes], header: bytes) -> None:
         self._stream, self._header = stream, header
+        self.names = InputNames(None)
+
+    def key_of_text(self, text: str, input_sha256: str) -> str:
+        return text
 
     def is_done(self, name: str, input_sha256: str) -> bool:
         return False
@@ -56,13 +66,14 @@ class Printed:
 class ResultFile:
     """Results are appended. Those that a later one replaces are taken out when the run ends."""
 
-    remembers = True
-
     def __init__(self, path: Path, manifest: Mapping[str, Any], header: bytes, overwrite: bool = False) -> None:
         self.path, self._header, self._overwrite = path.resolve(), header, overwrite
         self._manifest = json.dumps(manifest, default=list).encode() + b"\n"
         self._own = self.path.parent / OWN_FOLDER / sha256(os.fsencode(self.path.name))[:16]
         self._journal_path = self._own.with_suffix(".journal")
+        self._names_path = self._own.with_suffix(".names")
+        self.names = InputNames(self._names_path)
+        self.has_unknown_sources = False
         self._done: dict[str | None, str] = {}
         self._size = self._crc32 = 0
 
@@ -78,13 +89,53 @@ class ResultFile:
             if self._overwrite or not self.path.exists() or not self.path.stat().st_size:
                 self.path.write_bytes(b"")
                 self._journal_path.write_bytes(self._manifest)
-            self._done = {entry.name: entry.input_sha256 for entry in self._tidy(closed=False)}
+                self._names_path.unlink(missing_ok=True)
+            entries = self._tidy(closed=False)
+            self._done = {entry.name: entry.input_sha256 for entry in entries}
+            self._read_names(entries)
+            failed = [entry.name for entry in entries if entry.size and not entry.input_sha256]
+            del entries
             with self.path.open("ab") as self._file, self._journal_path.open("ab") as self._journal:
                 if _HEADER not in self._done:
                     self.write(self._header)
                     self.finish(_HEADER, "")
                 yield self
+                self._clear_listed_folders(failed)
             self._tidy(closed=True)
+
+    def _read_names(self, entries: list[Entry]) -> None:
+        # The names tell as much as the results do, so they get the same permissions.
+        with replacing(self._names_path, like=self.path) as new, self._names_path.open("a+b") as old:
+            shutil.copyfileobj(from_start(old), new)
+        self.names.refresh()
+        files = {name: digest for name, digest, *_ in entries if name is not None and not name.startswith(_TEXT)}
+        unknown = files.keys() - self.names.all_names()
+        self.names.assume(Source(name, "", files[name]) for name in unknown)
+        self.has_unknown_sources = bool(unknown)
+
+    def _clear_listed_folders(self, failed: list[str | None]) -> None:
+        """Take out the error of a folder that was absent or closed, and can now be listed."""
+        for source in (self.names.get(name) for name in failed if name is not None):
+            if source and os.path.isdir(source.path) and os.access(source.path, os.R_OK):  # noqa: PTH112
+                self.finish(source.name, "")
+
+    def key_of_text(self, text: str, input_sha256: str) -> str:
+        """The name of a text's entry. Earlier releases used the text itself."""
+        source = self.names.get(text) if self.has_unknown_sources else None
+        return text if source and not source.path and source.sha256 in (input_sha256, "") else _TEXT + text
+
+    def has_good_results(self, name: str) -> bool:
+        return bool(self._done.get(name))
+
+    def may_have_good_results(self, file: Input) -> bool:
+        """Whether there may be results of a file that cannot be read, or of anything in such a folder."""
+        if self.names.inside(file):
+            return True
+        if known := self.names.at(file):
+            return self.has_good_results(known.name)
+        # What is absent may have been a link, which is known by its target.
+        is_absent = not os.path.exists(file.path)  # noqa: PTH110
+        return any(self.has_good_results(x.name) and (is_absent or not x.path) for x in self.names.named_like(file))
 
     def is_done(self, name: str, input_sha256: str) -> bool:
         return self._done.get(name) == input_sha256
@@ -98,6 +149,12 @@ class ResultFile:
         self._file.flush()
         self._journal.write(_line(Entry(name, input_sha256, self._size, self._crc32)))
         self._journal.flush()
+        self._size = self._crc32 = 0
+
+    def discard(self) -> None:
+        """Take back all that was written since the last input's results ended."""
+        self._file.flush()
+        self._file.truncate(os.fstat(self._file.fileno()).st_size - self._size)
         self._size = self._crc32 = 0
 
     def _refusal(self, what: str) -> BadConfiguration:
@@ -139,18 +196,16 @@ class ResultFile:
 
     def _tidy(self, closed: bool) -> list[Entry]:
         """Leave each input's last whole results, and nothing else, in the file and the journal."""
-        found, unfinished = self._find(*self._read_journal()), self._own.with_suffix(".unfinished")
+        found = self._find(*self._read_journal())
         size = sum(entry.size for entry in found)
         if all(offset + entry.size <= size for entry, offset in found.items()):
             os.truncate(self.path, size)
         else:
-            with self.path.open("rb") as old, unfinished.open("wb") as new:
+            with replacing(self.path) as new, self.path.open("rb") as old:
                 for entry, offset in found.items():
                     new.writelines(_blocks(old, offset, entry.size))
-            unfinished.replace(self.path)
-        with unfinished.open("wb") as journal:
+        with replacing(self._journal_path, like=self.path) as journal:
             journal.writelines([self._manifest, *map(_line, found), _CLOSED * closed])
-        unfinished.replace(self._journal_path)
         return list(found)
 
 

@@ -1,5 +1,5 @@
 import hashlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -117,8 +117,8 @@ def _run_files(
     whole: bool,
 ) -> int:
     """Run every file that has no result yet, showing progress, and return how many failed."""
-    from litesplit.cli.bulk_files import read_input
-    from litesplit.cli.bulk_results import ConflictError, Origin, write_problem
+    from litesplit.cli.bulk_files import Input, read_input
+    from litesplit.cli.bulk_results import ConflictError, Origin, result_name, write_problem
     from litesplit.cli.bulk_tally import Fate, Tally, read_problem
 
     tally = Tally()
@@ -129,33 +129,40 @@ def _run_files(
         _check_settings_apply(files, decoding)
     folder.begin()
     # The files that the runner holds, each with its origin and its notes.
-    running: dict[str, tuple[Origin, list[str]]] = {}
+    running: dict[str, tuple[Input, Origin, list[str]]] = {}
+
+    def count(file: Input, name: str, fate: Fate, notes: Iterable[str] = ()) -> None:
+        tally.count(file.name, fate, notes=notes)
+        if name not in (file.name, result_name(file.name, folder.has_ranking)):
+            tally.note(f"{file.name}, as {name}", "The result has the name that an earlier run gave it.")
 
     def pending_files() -> Iterator[InputFile]:
-        for name, path in files.walk():
+        for file in files.walk():
             try:
-                file = read_input(name, path, whole)
-                if folder.is_done(name, origin := folder.origin(path, file.content)):
-                    tally.count(name, Fate.ALREADY_DONE)
+                # Folders of different names can still give two files one name.
+                read = read_input(str(file.path) if file.name in running else file.name, file.path, whole)
+                if name := folder.done_as(file, origin := folder.origin(file, read.content)):
+                    count(file, name, Fate.ALREADY_DONE)
                 else:
-                    running[name] = origin, list(_input_notes(file, decoding, folder))
-                    yield file
+                    running[read.name] = file, origin, list(_input_notes(read, decoding, folder))
+                    yield read
             except ConflictError as conflict:
-                tally.count(name, Fate.FAILED, str(conflict))
+                tally.count(file.name, Fate.FAILED, str(conflict))
             except OSError as error:
-                tally.count(name, Fate.FAILED, read_problem(error, path))
+                tally.count(file.name, Fate.FAILED, read_problem(error, file.path))
 
     with tally.running(total):
+        folder.locate_sources(files, tally.note)
         for outcome in runner(pending_files()):
-            name, (origin, input_notes) = outcome.name, running.pop(outcome.name)
+            file, origin, input_notes = running.pop(outcome.name)
             if outcome.error:
-                tally.count(name, Fate.FAILED, outcome.error)
+                tally.count(file.name, Fate.FAILED, outcome.error)
                 continue
             try:
-                fate = Fate.DONE if folder.save(name, origin, outcome.results) else Fate.ALREADY_DONE
-                tally.count(name, fate, notes=(*outcome.notes, *input_notes))
+                name, is_new = folder.save(file, origin, outcome.results)
+                count(file, name, Fate.DONE if is_new else Fate.ALREADY_DONE, (*outcome.notes, *input_notes))
             except ConflictError as conflict:
-                tally.count(name, Fate.FAILED, str(conflict))
+                tally.count(file.name, Fate.FAILED, str(conflict))
             except OSError as error:
-                tally.count(name, Fate.FAILED, write_problem(error))
+                tally.count(file.name, Fate.FAILED, write_problem(error))
     return tally.counts[Fate.FAILED]

@@ -5,19 +5,16 @@ import os
 import pty
 import signal
 import subprocess
-from unittest import mock
 
 import numpy as np
 import pytest
 import soundfile
-import torch
 from PIL import Image
-from typer.testing import CliRunner
 
 from benchmarks.models import FOLDER
-from litesplit.cli.main import cli
 from litesplit.engine.tflite.builder import GraphBuilder
 from tests.cli.command import saved
+from tests.cli.in_process import in_process
 from tests.files import HEIC, npy, picture, recording
 from tests.graphs import packed, scaler
 from tests.shared_models import needs_models
@@ -41,6 +38,14 @@ def loudness_classifier():
     return packed(net.graph(net.op("MUL", mean, net.constant([[1.0, -1.0]]), shape=(1, 2))))
 
 
+def text_classifier():
+    """Class 0 is the text "good day", and class 1 "=bad"."""
+    net = GraphBuilder()
+    words = net.constant(np.array([b"good day", b"=bad"], object), "string")
+    equal = net.op("EQUAL", net.input((1,), "string"), words, shape=(2,), dtype="bool")
+    return packed(net.graph(net.op("CAST", equal, dtype="float32")))
+
+
 @pytest.fixture
 def photos(tmp_path):
     (tmp_path / "mes photos" / "deep").mkdir(parents=True)
@@ -48,16 +53,10 @@ def photos(tmp_path):
 
 
 @pytest.fixture
-def predict(tmp_path, monkeypatch):
-    """The command in this process, which saves importing torch each time. What it sets for its process is put back."""
-    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", Image.MAX_IMAGE_PIXELS)
-
+def predict(tmp_path):
     def call(content, *arguments, status=0):
-        model = saved(tmp_path / "m.tflite", content)
-        command = "predict", model, *arguments, "--device", "cpu", "--threads", torch.get_num_threads()
-        with mock.patch.dict(os.environ):
-            result = CliRunner().invoke(cli, list(map(str, command)), catch_exceptions=False)
-        assert result.exit_code == status and "For " not in result.stderr, result.stderr
+        result = in_process("predict", saved(tmp_path / "m.tflite", content), *arguments, status=status)
+        assert "For " not in result.stderr, result.stderr
         return result
 
     return call
@@ -196,10 +195,7 @@ def test_pictures_as_results_need_a_folder_beside_csv(predict, tmp_path):
 
 
 def test_texts_come_from_arguments_and_files(predict, tmp_path):
-    net = GraphBuilder()
-    words = net.constant(np.array([b"good day", b"=bad"], object), "string")
-    equal = net.op("EQUAL", net.input((1,), "string"), words, shape=(2,), dtype="bool")
-    model = packed(net.graph(net.op("CAST", equal, dtype="float32")))
+    model = text_classifier()
     inputs = saved(tmp_path / "review", "=bad".encode("utf-16")), "good day", "--text", "=bad", "--text", "=bad"
     results = lines(predict(model, *inputs, "--task", "classification").stdout)
     wanted = [("good day", 0), ("=bad", 1), ("=bad", 1), ("review", 1)]

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from litesplit.cli.bulk_files import Input
 from litesplit.cli.bulk_results import ConflictError, ResultFolder, result_name
 from litesplit.errors import BadConfiguration
 from tests.cli.command import litesplit, saved
@@ -27,11 +28,13 @@ def arrays(value):
 
 def save(folder, path, value, name="a", **more):
     """Save `value` as the result of an input that holds it."""
-    return folder.save(name, folder.origin(Path(path), b"%d" % value), more | {".npz": arrays(value)})
+    file = Input(name, Path("/nowhere", path), f"/nowhere/{path}")
+    return folder.save(file, folder.origin(file, b"%d" % value), more | {".npz": arrays(value)})[1]
 
 
 def is_done(folder, path, value):
-    return folder.is_done("a", folder.origin(Path(path), b"%d" % value))
+    file = Input("a", Path("/nowhere", path), f"/nowhere/{path}")
+    return folder.done_as(file, folder.origin(file, b"%d" % value)) == "a"
 
 
 def stored(out, name="a"):
@@ -52,7 +55,7 @@ def test_runs_at_once_keep_each_result_with_its_input(tmp_path):
 
 def test_the_bytes_decide_what_is_done_and_only_an_edit_replaces_a_result(tmp_path):
     save(folder := opened(tmp_path), "mv/a", 1)
-    assert is_done(folder, "moved/mv/a", 1) and not is_done(folder, "mv/a", 2)
+    assert is_done(folder, "moved/mv/a", 1) and is_done(folder, "mv/a", 1) and not is_done(folder, "mv/a", 2)
     for attempt in is_done, save:
         with pytest.raises(ConflictError, match=r"another file, .*mv.a"):
             attempt(folder, "new/mv/a", 2)

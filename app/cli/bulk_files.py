@@ -44,13 +44,13 @@ class Input(NamedTuple):
 
     def possible_names(self) -> list[str]:
         """Its name, and each other that it has when another folder above it is given, or the file itself."""
-        return list(dict.fromkeys([self.name, *_endings(self.real), *_endings(str(self.path))]))
+        return list(dict.fromkeys([self.name, *endings(self.real), *endings(str(self.path))]))
 
     def longer_names(self) -> Iterator[str]:
         """Its name, then that with ever more of the folders above, and then endlessly with a number before it."""
         yield self.name
         if not self.real.startswith(_PIPE):
-            yield from _endings(self.real)[self.name.count("/") :]
+            yield from endings(self.real)[self.name.count("/") :]
         yield from (f"{number}/{self.name}" for number in itertools.count(2))
 
     def with_content(self, digest: str) -> "Input":
@@ -189,7 +189,7 @@ def _absolute(path: Path) -> Path:
     return Path(os.path.realpath(Path(*parts[:after])), *parts[after:])
 
 
-def _endings(path: str) -> list[str]:
+def endings(path: str) -> list[str]:
     """The last part of an absolute path, its last two parts, and so on, each with slashes."""
     drive, rest = os.path.splitdrive(path)
     parts = [part for part in f"{drive.strip(':')}{rest}".split(os.sep) if part]  # noqa: PTH206
@@ -198,9 +198,9 @@ def _endings(path: str) -> list[str]:
 
 def _distinct_names(paths: Sequence[Path]) -> list[str]:
     """The last part of each path or, where that is another's too, as few of its last parts as tell it apart."""
-    endings = [_endings(str(path)) or [""] for path in paths]
-    uses = Counter(itertools.chain.from_iterable(endings))
-    return [next((name for name in names if uses[name] == 1), names[-1]) for names in endings]
+    choices = [endings(str(path)) or [""] for path in paths]
+    uses = Counter(itertools.chain.from_iterable(choices))
+    return [next((name for name in names if uses[name] == 1), names[-1]) for names in choices]
 
 
 def _is_own_pipe(path: Path) -> bool:

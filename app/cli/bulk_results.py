@@ -14,7 +14,7 @@ import orjson
 from filelock import FileLock
 from numpy.lib.npyio import NpzFile
 
-from litesplit.cli.bulk_files import OWN_FOLDER, BulkFiles, Input, sha256
+from litesplit.cli.bulk_files import OWN_FOLDER, BulkFiles, Input, endings, sha256
 from litesplit.cli.input_names import InputNames, Source
 from litesplit.cli.released_names import locate_sources
 from litesplit.cli.replacing import from_start, write_files
@@ -115,10 +115,19 @@ class ResultFolder:
             # The run itself reports a result that cannot be read.
             with suppress(OSError):
                 if found := _stored_origin(path):
-                    is_there = os.path.exists(found.input_path)  # noqa: PTH110
-                    yield Source(name, found.input_path if is_there else "", found.input_sha256)
+                    yield Source(
+                        name, "" if self._may_have_moved(found, name) else found.input_path, found.input_sha256
+                    )
                 else:
                     yield Source(name, "", "")
+
+    def _may_have_moved(self, found: Origin, name: str) -> bool:
+        """Whether the input is gone, or lies far from the results while what may be its copy lies beside them."""
+        path, beside = Path(found.input_path), self.out.parent
+        if not os.path.exists(path):  # noqa: PTH110
+            return True
+        copies = (f"{beside}/{ending}" for ending in endings(found.input_path)[name.count("/") :])
+        return not path.is_relative_to(beside) and any(map(os.path.exists, copies))
 
     def locate_sources(self, files: BulkFiles, note: Callable[[str, str], None]) -> None:
         """Find the inputs of an earlier release's results that have moved since."""

@@ -26,6 +26,15 @@ def test_they_resume_unchanged_by_any_spelling(inputs):
     assert rows() == drawings() == results() == RELEASED
 
 
+def test_a_copy_of_a_project_resumes_while_the_original_is_there(tmp_path, monkeypatch):
+    shutil.rmtree("out")
+    run("card/day1/DCIM")
+    # The release wrote the same, but for this record.
+    Path("out/.litesplit/results.names").unlink()
+    monkeypatch.chdir(shutil.copytree(".", tmp_path / "copy"))
+    assert "0 done, 3 already done" in run("card/day1")
+
+
 def test_another_file_of_a_name_is_kept_apart_and_the_doubt_is_named():
     assert "do not say where their files are" in predict("card/day2/DCIM")
     assert "before it was moved and edited" in run("card/day2/DCIM", status=1)
@@ -55,8 +64,8 @@ def test_rows_that_the_release_doubled_are_kept_and_named_and_its_error_of_a_fol
 
 
 def test_drawings_with_no_file_of_results_are_known_by_their_bytes():
-    predict("card/day1/DCIM", out=None)
+    # They are drawn anew, since another Pillow may encode them otherwise.
+    predict("card/day1/DCIM", "--overwrite", out=None)
     shutil.rmtree("drawn/.litesplit")
-    before = drawings()
     predict("card/day1", out=None)
-    assert drawings() == before
+    assert drawings() == RELEASED

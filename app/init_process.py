@@ -29,7 +29,8 @@ def accept_stop_signals(is_server: bool) -> None:
 
 def _run_as_init(child: int) -> int:
     """Pass stop signals on and reap orphans until the child ends. Returns its exit status, as a shell would."""
-    assert sys.platform == "linux"
+    if sys.platform != "linux":
+        raise NotImplementedError
     for early in signal.sigpending() & _STOP_SIGNALS:
         os.kill(child, early)
     while True:

@@ -36,8 +36,8 @@ _NAME_UNSURE = (
     "Both are kept, under different names: --overwrite starts afresh."
 )
 _PLACE_TAKEN = (
-    "The drawing has another name than the results: either it had that before, or its place holds a file of unknown "
-    "origin, such as an earlier release's drawing, which only --overwrite replaces."
+    "The drawing has another name than the results: it had that before, or its place holds another input's drawing or "
+    "a file of unknown origin, such as an earlier release's drawing, which only --overwrite replaces."
 )
 
 

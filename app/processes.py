@@ -214,25 +214,25 @@ def _pickled_outcome(function: Callable[[], object]) -> bytes:
         return pickle.dumps((None, Crashed(f"could not send back {outcome[1] or 'its result'!r}: {error!r}")))
 
 
-def isolated(function: Callable[[], T], seconds: float) -> T:
-    """What the function returns or raises in a child that has no standard error, or `Crashed`.
+def isolated(function: Callable[[], T], seconds: float, quiet: bool = True) -> T:
+    """What the function returns or raises in a child, or `Crashed`. A `quiet` child has no standard error.
 
     Unless `CAN_FORK`, the function must be picklable.
     """
-    return in_fork(function, seconds) if CAN_FORK else in_new_interpreter(function, seconds)
+    return (in_fork if CAN_FORK else in_new_interpreter)(function, seconds, quiet)
 
 
-def in_new_interpreter(function: Callable[[], T], seconds: float) -> T:
-    with Child("isolated", stderr=subprocess.DEVNULL) as child:
+def in_new_interpreter(function: Callable[[], T], seconds: float, quiet: bool = True) -> T:
+    with Child("isolated", stderr=subprocess.DEVNULL if quiet else None) as child:
         return child.result(function, seconds)
 
 
-def in_fork(function: Callable[[], T], seconds: float) -> T:
+def in_fork(function: Callable[[], T], seconds: float, quiet: bool = True) -> T:
     def silenced() -> T:
         os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
         return function()
 
-    fork, waiting = Fork(silenced), select.poll()
+    fork, waiting = Fork(silenced if quiet else function), select.poll()
     waiting.register(fork.descriptor, select.POLLIN)
     if not waiting.poll(min(max(seconds, 0), LONGEST_SECONDS) * 1000):
         fork.kill()

@@ -1,12 +1,13 @@
 """Small models that several test modules share."""
 
 import struct
+from dataclasses import replace
 
 import numpy as np
 from flatbuffers import flexbuffers
 
 from litesplit.engine.graph import ExternalBuffer, Model, Signature
-from litesplit.engine.tflite.builder import GraphBuilder
+from litesplit.engine.tflite.builder import GraphBuilder, affine
 from litesplit.engine.tflite.flatbuffer import Buffer
 from litesplit.engine.tflite.writer import write_model
 
@@ -219,3 +220,21 @@ def past_the_drivers_limit():
 def endless():
     """Its loop never ends."""
     return counting_loop(limit=1, step=0)
+
+
+def merging_rows(rows):
+    """A dynamic-range dense layer that flattens [1, rows, 8], as a transformer's do."""
+    net = GraphBuilder()
+    weights = net.constant(np.arange(32).reshape(4, 8), "int8", quantization=affine(0.01))
+    return packed(net.graph(net.op("FULLY_CONNECTED", net.input((1, rows, 8), name="x"), weights, -1, shape=(rows, 4))))
+
+
+def without_inner_shapes(model):
+    """The file as old converters write it, with no shape for any node's result."""
+
+    def stripped(graph):
+        written = {index for node in graph.nodes for index in node.outputs}
+        bare = (replace(x, shape=(), shape_signature=None) if i in written else x for i, x in enumerate(graph.tensors))
+        return replace(graph, tensors=tuple(bare))
+
+    return write_model(replace(model, graphs=tuple(map(stripped, model.graphs))))

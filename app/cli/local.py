@@ -1,16 +1,20 @@
 """A model in the command's own process."""
 
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from litesplit.cli.options import EXIT_BAD_FILE, exit_on_error, read_file
 from litesplit.config import Limits, tile_cache
 from litesplit.engine.graph import Model
-from litesplit.engine.requests import File, Files, Kernels
+from litesplit.engine.requests import Choice, File, Files, Kernels
+from litesplit.engine.results import Timing
 from litesplit.engine.signatures import choose_signature
 from litesplit.engine.tflite.external_weights import read_model_file
 from litesplit.engine.tflite.reader import read_model
-from litesplit.errors import UnknownSignature
+from litesplit.errors import DeadlineExceeded, NotRunnable, UnknownSignature
+from litesplit.processes import Crashed, TimedOut, isolated
 from litesplit.workers.isolated_analysis import IsolatedAnalysis
 from litesplit.workers.threads import use_threads
 
@@ -19,11 +23,12 @@ if TYPE_CHECKING:
     from litesplit.engine.runner import ModelRunner, Request
 
 PREPARE_SECONDS = 60
+TIMING_SECONDS = 600
 
 
-def analysis_of(path: Path) -> IsolatedAnalysis:
+def analysis_of(path: Path, seconds: float = PREPARE_SECONDS) -> IsolatedAnalysis:
     limits = Limits.from_environment()
-    return IsolatedAnalysis(read_model(read_model_file(path, limits), limits), PREPARE_SECONDS)
+    return IsolatedAnalysis(read_model(read_model_file(path, limits), limits), seconds)
 
 
 def runnable_model(path: Path, signature: str | None = None) -> Model:
@@ -42,15 +47,37 @@ def signature_key(model: Model, key: str | None) -> str:
 
 
 def strict_runner(model: Model, device: str, kernels: Kernels, threads: int | None) -> "ModelRunner":
+    with exit_on_error():
+        return open_strict_runner(model, device, kernels, threads)
+
+
+def open_strict_runner(model: Model, device: str, kernels: Kernels, threads: int | None) -> "ModelRunner":
     """A runner that never falls back to LiteRT, for the commands that measure and compare."""
     threads = use_threads(threads)
     from litesplit.engine.backends.torch.device import resolve_devices
     from litesplit.engine.runner import ModelRunner
     from litesplit.workers.own_process import open_own_device
 
-    with exit_on_error():
-        opened = open_own_device(resolve_devices(device)[0], threads, kernels, tile_cache())
+    opened = open_own_device(resolve_devices(device)[0], threads, kernels, tile_cache())
     return ModelRunner(model, opened, threads, Limits.from_environment(), strict=True)
+
+
+def isolated_timings(
+    model: Model, open_runner: Callable[[Model], "ModelRunner"], choice: Choice, seconds: float
+) -> Sequence[Timing]:
+    """What the target `auto` measures. That runs the model, so it is done in a child process."""
+    assert model.source
+    try:
+        return isolated(partial(_timings, model.source, open_runner, choice), seconds, quiet=False)
+    except TimedOut as late:
+        remedy = "allow more with --timeout, unless the model loops for ever"
+        raise DeadlineExceeded(f"Timing the model's plans {late}: {remedy}.") from None
+    except Crashed as crash:
+        raise NotRunnable(f"The process that timed the model's plans {crash}: the model may be damaged.") from None
+
+
+def _timings(content: bytes, open_runner: Callable[[Model], "ModelRunner"], choice: Choice) -> Sequence[Timing]:
+    return open_runner(read_model(content, Limits.from_environment())).timings(choice)
 
 
 def read_sample(

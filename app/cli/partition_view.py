@@ -46,7 +46,7 @@ def headline(report: Report) -> str:
 
 def _with_wrong_nodes(report: Report) -> str:
     wrong = sum(warning.code == "wrong_on_accelerator" for warning in report.warnings)
-    return headline(report) + f" Wrong numbers are known to come from {wrong} of its nodes." * bool(wrong)
+    return headline(report) + f" Wrong numbers are known to come from {wrong} of its nodes or outputs." * bool(wrong)
 
 
 def show(name: str, report: Report, advice: Advice, other: Report | None = None) -> None:

@@ -44,7 +44,7 @@ def test_the_commands_and_the_package_need_no_fork_resource_or_utf_8(tmp_path):
     saved(tmp_path / "猫.tflite", (tmp_path / "m.tflite").read_bytes())
     commands = (
         "partition 猫.tflite",
-        "partition m.tflite --json",
+        "partition m.tflite --target litert-gpu --json",
         "fix m.tflite -o 猫-fixed.tflite --target litert-gpu --no-verify",
         "predict m.tflite 猫.png --mean 0 --std 1 --task segmentation -o out.jsonl",
         "run m.tflite 猫.png --mean 0 --std 1 -o results",

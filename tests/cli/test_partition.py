@@ -4,7 +4,7 @@ import re
 import pytest
 
 from tests.cli.command import litesplit, saved
-from tests.graphs import interrupted, one_node
+from tests.graphs import endless, interrupted, merging_rows, one_node, wrong_at_node_1
 
 
 @pytest.fixture
@@ -15,8 +15,8 @@ def model(tmp_path):
 def test_prints_the_split_and_the_advice_without_torch(model):
     result = litesplit("partition", model, python=["-X", "importtime"])
     printed = " ".join(result.stdout.split())
-    assert "on litert-gpu: not whole. 4 of 6 nodes run on the GPU and 2 on the CPU, with 1 crossing." in printed
-    assert all(text in printed for text in ("On ml-drift, for apps that use CompiledModel", "L2_NORM", "Advice"))
+    assert "on ml-drift: not whole. 4 of 6 nodes run on the GPU and 2 on the CPU, with 1 crossing." in printed
+    assert all(text in printed for text in ("On litert-gpu, for apps that add GpuDelegate", "L2_NORM", "Advice"))
     assert re.search(r"\| +numpy$", result.stderr, re.MULTILINE)
     assert not re.search(r"\| +torch$", result.stderr, re.MULTILINE)
 
@@ -40,6 +40,24 @@ def test_json_holds_the_report_and_the_advice(model):
 )
 def test_the_gate(model, flags, status):
     assert bool(litesplit("partition", model, *flags.split(), status=status).stderr) == bool(status)
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (merging_rows(9), "fails_to_build: The accelerator claims node 0"),
+        (wrong_at_node_1(), "Node 1 (ADD) gives wrong"),
+    ],
+    ids=["does not compile", "wrong"],
+)
+def test_a_model_that_the_gpu_takes_and_fails_on_does_not_pass_as_whole(tmp_path, content, cause):
+    assert cause in litesplit("partition", saved(tmp_path / "m", content), "--whole", status=1).stderr
+
+
+@pytest.mark.long
+def test_timing_an_endless_loop_ends_at_the_timeout(tmp_path):
+    done = litesplit("partition", saved(tmp_path / "m", endless()), "--target", "auto", "--timeout", 2, status=1)
+    assert "did not finish in 2 s" in done.stderr
 
 
 def test_a_bad_or_missing_file_has_an_exit_code_of_its_own(tmp_path):

@@ -16,6 +16,7 @@ from litesplit.engine.requests import Choice
 from litesplit.engine.tflite.builder import GraphBuilder, affine, pack_custom_options
 from litesplit.engine.tflite.reader import read_model
 from litesplit.engine.tflite.writer import write_model
+from tests.graphs import merging_rows
 from tests.shared_models import content_of, each_model
 from tools.drift.compare import compare
 from tools.drift.graphs import Case, generate
@@ -118,6 +119,15 @@ def test_a_model_that_fails_to_build_is_not_whole(vulkan, build):
     assert held_against(vulkan, model, build=True) == ("failed to build", None)
     summary = report_on(model).summary
     assert (summary.whole, summary.cpu_nodes) == (False, 0)
+
+
+@pytest.mark.parametrize(("rows", "kind"), [(8, "whole"), (9, "failed to build")])
+def test_a_quantised_dense_layer_that_merges_many_rows_fails_to_build(vulkan, rows, kind):
+    assert held_against(vulkan, read_model(merging_rows(rows)), build=True) == (kind, None)
+
+
+def test_a_composite_that_crashes_the_accelerator_is_not_whole(vulkan):
+    assert held_against(vulkan, group_norm([3]), build=True) == ("failed to build", None)
 
 
 @pytest.mark.parametrize("count", [5, 23, 24, 25, 40, 60, 100, 129, 150])

@@ -1,10 +1,12 @@
 """The warning `wrong_on_accelerator`, against LiteRT's real GPU accelerator."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 
+from litesplit.engine.accelerator.verification import verify
 from litesplit.engine.analysis.model_analysis import ModelAnalysis
 from litesplit.engine.graph import Model, Signature
 from litesplit.engine.partition.delegates.drift.wrong_answers.detector import FAULTS, wrong_answers
@@ -13,6 +15,7 @@ from litesplit.engine.tflite.reader import read_model
 from litesplit.engine.tflite.writer import write_model
 from tests.engine.rewrites import in_process
 from tests.engine.wrong_answer_cases import CASES, Net
+from tests.graphs import packed, scaler, without_inner_shapes
 from tests.shared_models import content_of, each_model
 from tools.drift.graphs import SIGNATURE, Case
 from tools.drift.numbers import Result, case_of, compare, is_wrong, predicted
@@ -87,6 +90,25 @@ def test_the_warning_names_the_node_the_condition_and_the_remedy_for_this_target
         "padding is left out of each mean (pad_before_pool). Put a MUL by 1 between the two."
     )
     assert warnings_of(model, TargetName.LITERT_GPU) == []
+
+
+@pytest.mark.parametrize("name", ["output_is_input", "output_listed_twice"])
+def test_an_output_that_is_never_written_is_warned_of(name, vulkan):
+    net = Net()
+    y = net.op("TANH", x := net.input((1, 4)))
+    model = read_model(packed(net.graph(x if name == "output_is_input" else y, y)))
+    (warning,) = warnings_of(model)
+    assert name in warning.message and verify(model, accelerator=vulkan, bisect=False).verdict == "wrong"
+
+
+@pytest.mark.parametrize("name", [name for name in CASES if name.startswith(("pad_", "pointwise", "dense"))])
+def test_a_fault_is_found_and_mended_in_any_signature_of_a_file_without_inner_shapes(name):
+    wrong, first = built(name, 0).model, read_model(scaler())
+    signatures = *first.entry_points, replace(wrong.signatures[0], key="second", subgraph=1)
+    content = without_inner_shapes(Model((*first.graphs, *wrong.graphs), signatures))
+    found = [(each.subgraph, each.message) for each in warnings_of(read_model(content))]
+    assert found == [(1, each.message) for each in warnings_of(wrong)]
+    assert in_process.fixed(content).report.right
 
 
 def test_only_claimed_nodes_are_merged_and_what_the_cpu_reads_leaves_the_gpu():

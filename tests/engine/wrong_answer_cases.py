@@ -467,6 +467,13 @@ def resized_to_its_own_size(n):
 
 
 @case("output_merged_away")
+def mish(n):
+    x = n.input((1, 4, 4, 4))
+    gate = n.op("TANH", n.op("LOG", n.op("ADD", n.op("EXP", x), n.constant(1))))
+    return _given_out(n, gate, lambda gate: n.op("MUL", x, gate), lambda gate: n.op("ADD", x, gate))
+
+
+@case("output_merged_away")
 def normalization(n):
     x = n.input((1, 2, 3, 8))
 

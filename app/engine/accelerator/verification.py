@@ -159,7 +159,7 @@ class _Steps:
         if not any(map(takes_any, {signature_of(self.model, call.signature).subgraph for call in calls})):
             raise _Stopped(
                 "Nothing was verified, since the accelerator takes no node and the CPU ran them all. "
-                "`litesplit partition --target ml-drift` says why."
+                "`litesplit partition` says why."
             )
 
     def _errors(self, model: Model, calls: Sequence[Call], got: Outcome, wanted: Outcome) -> list[OutputError]:

@@ -80,11 +80,14 @@ def check_delegate(model: Model) -> DelegateCheck:
         interpreter.allocate_tensors()
     except LITERT_ERRORS as error:
         return unprepared(_why_unprepared(error, model.graphs[0]))
-    shapes = dict(_recomputed_shapes(interpreter, model.graphs[0]))
-    if delegate.is_applied_by(interpreter):
-        return DelegateCheck(shapes)
-    refused = delegable[min(delegate.prepare_calls, len(delegable) - 1)] if delegable else 0
-    return DelegateCheck(shapes, (_dynamic_tensor(model, refused, interpreter),))
+    shapes = dict(_recomputed_shapes(interpreter, model, 0))
+    refused = len(model.graphs)
+    if not delegate.is_applied_by(interpreter):
+        refused = delegable[min(delegate.prepare_calls, len(delegable) - 1)] if delegable else 0
+    # Only applying a delegate prepares the other subgraphs.
+    for index in (index for index in delegable if 0 < index < refused):
+        shapes.update(_recomputed_shapes(interpreter, model, index))
+    return DelegateCheck(shapes, (_dynamic_tensor(model, refused, interpreter),) if refused in every else ())
 
 
 def _why_unprepared(error: Exception, graph: Graph) -> str:
@@ -120,10 +123,11 @@ def unprepared(message: str, remedy: str = _FIX_SHAPES) -> DelegateCheck:
     return DelegateCheck(blockers=(Blocker("prepare_fails", f"{message} So the delegate is never asked.", remedy),))
 
 
-def _recomputed_shapes(interpreter: Any, graph: Graph) -> Iterator[tuple[tuple[int, int], Shape]]:
+def _recomputed_shapes(interpreter: Any, model: Model, subgraph: int) -> Iterator[tuple[tuple[int, int], Shape]]:
+    graph = model.graphs[subgraph]
     for tensor in (tensor for node in graph.nodes for tensor in node.outputs if tensor != ABSENT):
-        if (shape := prepared_shape(interpreter, 0, tensor)) != graph.tensors[tensor].shape:
-            yield (0, tensor), shape
+        if (shape := prepared_shape(interpreter, subgraph, tensor)) != graph.tensors[tensor].shape:
+            yield (subgraph, tensor), shape
 
 
 def _no_cpu_kernel(subgraph: int, node: Node) -> Blocker:

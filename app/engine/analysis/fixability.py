@@ -25,8 +25,9 @@ def unmended_nodes(model: Model, target: Target) -> set[NodeIndex] | None:
         return None
     if any(signature.problem for signature in describe(model).signatures):
         return None
-    mended = mend(model, Wishes(target), _SLOW_REWRITES).model
-    return {(graph, mended.graphs[graph].nodes[node].origin) for graph, node in find_obstacles(mended, target)}
+    mended = mend(model, Wishes(target), _SLOW_REWRITES)
+    left = find_obstacles(mended.model, target, mended.unsettled)
+    return {(graph, mended.model.graphs[graph].nodes[node].origin) for graph, node in left}
 
 
 def with_fixability(advice: Advice, blockers: Set[str], unmended: Set[NodeIndex]) -> Advice:

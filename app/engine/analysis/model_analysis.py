@@ -50,13 +50,17 @@ class ModelAnalysis:
     def unmended(self, target: Target) -> set[NodeIndex] | None:
         return unmended_nodes(self.model, target)
 
+    def judged_by(self, target: str) -> Model:
+        """The model as the target's rules see it."""
+        if target != TargetName.ML_DRIFT:
+            return self.model
+        # Many of its rules read the shapes of results, which old converters store wrongly or not at all.
+        return ML_DRIFT.adapt_check(self.model, self.delegate_check).as_prepared(self.model)
+
     def _explained(
         self, explain: Callable[[Model, Plan, DelegateCheck], R], choice: Choice, timings: Sequence[Timing]
     ) -> R:
-        judged = self.model
-        if choice.target == TargetName.ML_DRIFT:
-            # Many of its rules read the shapes of results, which old converters store wrongly or not at all.
-            judged = ML_DRIFT.adapt_check(self.model, self.delegate_check).as_prepared(self.model)
+        judged = self.judged_by(choice.target)
         plan = plan_for(judged, choice, {timing.subgraph: timing.ops_to_replace for timing in timings})
         result = explain(judged, plan, plan.target.adapt_check(self.model, self.delegate_check))
         return replace(result, timings=tuple(timings)) if choice.target == TargetName.AUTO else result

@@ -44,8 +44,12 @@ class Candidate:
         return bool(self.mended.applied)
 
     @cached_property
+    def analysis(self) -> ModelAnalysis:
+        return ModelAnalysis(self.model)
+
+    @cached_property
     def report(self) -> Report:
-        return ModelAnalysis(self.model).report(Choice(self.wishes.target.name))
+        return self.analysis.report(Choice(self.wishes.target.name))
 
     @property
     def wrong_nodes(self) -> int:

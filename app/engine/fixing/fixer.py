@@ -90,7 +90,7 @@ class Fixer:
         self._begin("Listing what is left")
         best, in_float32 = self.best, self.verifications[:1]
         is_right = not (best.wrong_nodes or self.problem) and all(each.agrees for each in in_float32)
-        left = tuple(leftovers(best.model, best.report, self.wishes, in_float32))
+        left = tuple(leftovers(best.analysis.judged_by(self.wishes.target.name), best.report, self.wishes, in_float32))
         self.send(Progress("Reporting", replace(self._report(), right=is_right, timed_out=timed_out, left=left), None))
 
     def _keep(self, best: Candidate, *verifications: Verification | None) -> None:

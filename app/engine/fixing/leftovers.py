@@ -8,8 +8,9 @@ from litesplit.engine.partition.delegates.remedies import remedy_for
 from litesplit.engine.results import AcceleratorVerdict, Leftover, Report, Verification
 from litesplit.engine.rewrites.interface import cut_tail, int64_ends
 from litesplit.engine.rewrites.mending import Wishes
-from litesplit.engine.rewrites.obstacles import FAULTS, find_obstacles
+from litesplit.engine.rewrites.obstacles import FAULTS, refusals
 from litesplit.engine.rewrites.shapes import dynamic_inputs
+from litesplit.engine.tflite.origins import numbered
 
 _NO_FAULT = (AcceleratorVerdict.AGREES, AcceleratorVerdict.UNVERIFIED)
 _ABOUT_RANKING = ("platform_tie", "largest_is_not_heaviest")
@@ -35,7 +36,7 @@ def leftovers(
     for verification in (each for each in verifications if each.verdict not in _NO_FAULT):
         node, reason = verification.first_wrong_node, "The accelerator gives wrong numbers, for no cause that is known."
         yield leftover(node.subgraph if node else 0, node.index if node else None, verification.problem or reason)
-    obstacles = {index: each.refusal for index, each in find_obstacles(model, wishes.target).items() if each.refusal}
+    obstacles = refusals(wishes.target.judge(numbered(model), wishes.target.defaults))
     cut = None if wishes.allow_io_changes else cut_tail(model, {node for subgraph, node in obstacles if not subgraph})
     in_tail, can_narrow = set(cut[2] if cut else ()), not wishes.allow_io_changes and int64_ends(model)
     for (subgraph, index), refusal in sorted(obstacles.items()):

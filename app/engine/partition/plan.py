@@ -11,13 +11,14 @@ from litesplit.engine.partition.delegates.drift.build_failures import BuildFailu
 from litesplit.engine.partition.delegates.drift.loading import check_compiled_model
 from litesplit.engine.partition.delegates.drift.picking import pick_drift
 from litesplit.engine.partition.delegates.drift.wrong_answers.detector import wrong_answers
+from litesplit.engine.partition.delegates.drift.wrong_answers.outputs import wrong_outputs
 from litesplit.engine.partition.delegates.judge import judge_graph
 from litesplit.engine.partition.delegates.operator_table import GPU_CLASSIC_RULES, LITERT_GPU_RULES
 from litesplit.engine.partition.delegates.rule_table import RuleTable
 from litesplit.engine.partition.grouping import Edge, Partition, group, to_partitions
 from litesplit.engine.partition.ordering import control_edges
 from litesplit.engine.partition.picking import Candidates, Rule, pick_classic, pick_mobile, pick_server, readers_of
-from litesplit.engine.partition.verdicts import Cause, Refusal, Settings, Verdict, WrongAnswer
+from litesplit.engine.partition.verdicts import Cause, Refusal, Settings, Verdict, WrongAnswer, WrongOutput
 from litesplit.engine.tflite.origins import numbered
 
 Verdicts = Sequence[Sequence[Verdict]]
@@ -39,6 +40,8 @@ class Target:
     build_failures: Callable[[Graph, Sequence[int]], Iterable[BuildFailure]] = lambda *_: ()
     # From a graph and its claimed nodes to those that the delegate is known to compute wrongly.
     wrong_answers: Callable[[Graph, Sequence[int]], Sequence[WrongAnswer]] = lambda _graph, _claimed: ()
+    # The outputs of a signature's graph that the runtime is known to get wrong.
+    wrong_outputs: Callable[[Graph], Iterable[WrongOutput]] = lambda _: ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -93,6 +96,7 @@ ML_DRIFT = Target(
     adapt_check=check_compiled_model,
     build_failures=build_failures,
     wrong_answers=wrong_answers,
+    wrong_outputs=wrong_outputs,
 )
 LITERT_GPU = mobile_target("litert-gpu", LITERT_GPU_RULES, pick_mobile, Settings(1, allow_quant_ops=True))
 GPU_CLASSIC = mobile_target("gpu-classic", GPU_CLASSIC_RULES, pick_classic, Settings(1, allow_quant_ops=False))

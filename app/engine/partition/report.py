@@ -178,6 +178,13 @@ def _wrong_answers(model: Model, plan: Plan, check: DelegateCheck) -> Iterator[P
                 f"{wrong.condition} ({wrong.slug}). {wrong.remedy}"
             )
             yield PlanWarning("wrong_on_accelerator", message, index, wrong.node)
+    for index in sorted({each.subgraph for each in model.entry_points if applies(plan, check, each.subgraph)}):
+        for output in plan.target.wrong_outputs(model.graphs[index]):
+            message = (
+                f"The output {model.graphs[index].tensors[output.tensor].name!r} gives wrong numbers on the "
+                f"accelerator: {output.condition}. Give out a MUL by 1 of it."
+            )
+            yield PlanWarning("wrong_on_accelerator", message, index, tensor=output.tensor)
 
 
 def _reasons(split: Split, plan: Plan) -> list[str | None]:

@@ -48,3 +48,11 @@ class WrongAnswer:
     slug: str
     condition: str
     remedy: str
+
+
+@dataclass(frozen=True, slots=True)
+class WrongOutput:
+    """An output of a graph that the runtime is known to leave unwritten."""
+
+    tensor: int
+    condition: str

@@ -1,6 +1,6 @@
 """From a model to the one that a target takes most of: shapes first, then the search, then the interface."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 
 from litesplit.engine.dtypes import Shape
@@ -35,13 +35,15 @@ class Mended:
     model: Model
     tail: Model | None
     applied: Sequence[Applied]
+    # The tensors of each subgraph whose shapes were not known to the search.
+    unsettled: Sequence[Set[int]] = ()
 
 
 def mend(model: Model, wishes: Wishes, left_out: Collection[str] = ()) -> Mended:
     """The rewritten model, unchecked. `left_out` names rewrites that must not be used."""
 
-    def obstacles(model: Model) -> dict[NodeIndex, Obstacle]:
-        found = find_obstacles(model, wishes.target).items()
+    def obstacles(model: Model, unsettled: Sequence[Set[int]]) -> dict[NodeIndex, Obstacle]:
+        found = find_obstacles(model, wishes.target, unsettled).items()
         return {index: obstacle for index, obstacle in found if not (wishes.only_wrong and obstacle.refusal)}
 
     model, shapes = with_input_shapes(normalize(model), wishes.shapes)
@@ -68,9 +70,9 @@ def mend(model: Model, wishes: Wishes, left_out: Collection[str] = ()) -> Mended
             if any(each.name in _BRING_NEW_SHAPES for each in found):
                 model, unsettled = settled(model)
     if wishes.allow_io_changes and CUT_TAIL not in left_out:
-        left = {position for subgraph, position in obstacles(model) if not subgraph}
+        left = {position for subgraph, position in obstacles(model, unsettled) if not subgraph}
         if cut := cut_tail(model, left):
             head, tail, origins = cut
             why = "These nodes can never be delegated, or follow such a node, so they are a second file for the CPU."
             return Mended(head, tail, [*applied, *(Applied(CUT_TAIL, why, 0, origin) for origin in origins)])
-    return Mended(model, None, applied)
+    return Mended(model, None, applied, unsettled)

@@ -18,7 +18,7 @@ from litesplit.engine.rewrites.pruning import without_dead_nodes
 from litesplit.engine.rewrites.registry import Cost, Rewrite, rewrites_of
 from litesplit.engine.rewrites.replacing import replace_node
 
-ObstacleFinder = Callable[[Model], Mapping[NodeIndex, Obstacle]]
+ObstacleFinder = Callable[[Model, Sequence[Set[int]]], Mapping[NodeIndex, Obstacle]]
 _MAX_RESTARTS = 40
 # How many rewrites may follow one another from one node of the file, in all and of those that add nodes.
 _MAX_STEPS, _MAX_COSTLY_STEPS = 10, 4
@@ -89,7 +89,7 @@ class _Attempt:
     def run(self) -> set[Choice]:
         """Rewrite until nothing changes, and return the choices that led to an obstacle."""
         while True:
-            obstacles, done = self.find_obstacles(self.model), len(self.applied)
+            obstacles, done = self.find_obstacles(self.model, self.unsettled), len(self.applied)
             graphs = list(self.model.graphs)
             for index in sorted(self._running() & {subgraph for subgraph, _ in obstacles}):
                 own = {position: obstacle for (subgraph, position), obstacle in obstacles.items() if subgraph == index}

@@ -75,9 +75,7 @@ def settled(model: Model, must_fit: bool = False) -> tuple[Model, list[set[int]]
     Where LiteRT fails on a drawn input no shape is known, which is an error if the inputs' shapes `must_fit`.
     """
     graphs = list(model.graphs)
-    unsettled = [
-        _unsettled(graph, {i for i, t in enumerate(graph.tensors) if -1 in t.declared_shape}) for graph in graphs
-    ]
+    unsettled = [_unsettled(graph, open_shapes(graph)) for graph in graphs]
     for signature in model.entry_points:
         graph, dynamic = graphs[signature.subgraph], dynamic_inputs(model, signature)
         if dynamic:
@@ -97,6 +95,15 @@ def shape_operands(node: Node) -> list[int]:
     """The inputs whose values decide the shape of the node's result."""
     positions = _SHAPE_OPERANDS.get(node.op, ())
     return [node.inputs[i] for i in positions if i < len(node.inputs) and node.inputs[i] != ABSENT]
+
+
+def open_shapes(graph: Graph) -> set[int]:
+    """The tensors whose shapes the file may leave open. Old converters store none for results, as for a scalar."""
+    found = {index for index, tensor in enumerate(graph.tensors) if -1 in tensor.declared_shape}
+    for node in graph.nodes:
+        if any(graph.tensors[index].shape for index in node.present_inputs) and not node.subgraphs:
+            found.update(index for index in node.outputs if index != ABSENT and not graph.tensors[index].shape)
+    return found
 
 
 def _unsettled(graph: Graph, start: set[int]) -> set[int]:

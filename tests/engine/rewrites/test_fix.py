@@ -242,6 +242,15 @@ def test_real_models_come_out_whole(case):
     assert report.error <= (0 if case["arithmetic"] == "integer" else 1e-6)
 
 
+@each_model(
+    lambda case: "arithmetic" in case and case["file"].endswith(".tflite"), one_in=1000, first="keras_lstm_while"
+)
+def test_a_file_without_inner_shapes_is_explained_and_fixed(case):
+    content = graphs.without_inner_shapes(read_model(content_of(case)))
+    assert litesplit.load(content).advice(target="ml-drift").summary.nodes
+    assert fixed(content).report.left_out == ()
+
+
 @needs_models
 @pytest.mark.vulkan
 def test_a_wrong_and_split_dinov2_is_whole_and_right_on_the_accelerator():

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from litesplit.engine.graph import ABSENT
 from litesplit.engine.rewrites.registry import Cost, rewrites
+from litesplit.engine.rewrites.shapes import open_shapes
 from litesplit.engine.rewrites.site import Site, require
 
 _MAX_UNROLLED_NODES = 4000
@@ -27,7 +28,7 @@ def _inlined(site: Site, subgraph: int, arguments: Sequence[int]) -> list[int]:
             scales, zero_points = moved([blocks.scales, blocks.zero_points])
             blocks = replace(blocks, scales=scales, zero_points=zero_points)
         site.draft.add(replace(tensor, blocks=blocks))
-    if not fits or any(-1 in tensor.declared_shape for tensor in graph.tensors):
+    if not fits or open_shapes(graph):
         site.draft.unsettled.update(placed[x] for node in graph.nodes for x in node.outputs if x != ABSENT)
     for node in graph.nodes:
         tensors = {side: moved(getattr(node, side)) for side in ("inputs", "outputs", "intermediates")}

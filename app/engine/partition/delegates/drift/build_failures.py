@@ -3,10 +3,15 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+from litesplit.engine.dtypes import DType
 from litesplit.engine.graph import Graph
 from litesplit.engine.partition.constants import fp16_weight_nodes, rewired
-from litesplit.engine.partition.delegates.conditions import FLOATS, MISSING, NodeView, TensorUses, described
+from litesplit.engine.partition.delegates.conditions import MISSING, NodeView, TensorUses, described
 from litesplit.engine.partition.delegates.drift.conditions import as_image, stored_values
+
+_NARROW = (DType.INT8, DType.INT4, DType.INT2)
+# With more rows than this, a dense layer is built as a convolution, whose result cannot take another shape.
+_MOST_DENSE_ROWS = 8
 
 
 class BuildFailure(NamedTuple):
@@ -60,11 +65,16 @@ def _axis_from_the_end(view: NodeView) -> object:
     return rank > 2 and min(axes, default=0) < -1 and f"its axis is {axes[0]}, on an input of rank {rank}"
 
 
-def _flattened_image(view: NodeView) -> object:
-    (batch, height, width, _), result = as_image(view.input(0).shape), view.output(0).shape
-    is_hybrid = view.input(1).is_constant and view.input(1).quantization and view.input(0).dtype in FLOATS
-    holds = is_hybrid and batch == 1 and min(height, width) > 1 and result[:-1] == (height * width,)
-    return holds and f"it has quantised weights, and flattens {described(view.input(0))} to {list(result)}"
+def _merged_rows(view: NodeView) -> object:
+    source, weights, result = view.input(0).shape, view.input(1), view.output(0).shape
+    batch, height, width, _ = as_image(source)
+    is_narrow = weights.is_constant and weights.dtype in _NARROW
+    holds = is_narrow and batch == 1 and height * width > _MOST_DENSE_ROWS and result[:-1] == (height * width,)
+    return holds and f"it has {weights.dtype} weights, and merges the leading axes of {list(source)} to {list(result)}"
+
+
+def _composite(view: NodeView) -> object:
+    return f"it is the composite {view.options['name']!r}, on which the WebGPU build crashes"
 
 
 def _multiplied_runtime_filter(view: NodeView) -> object:
@@ -104,11 +114,12 @@ _RULES = (
     _Rule(("DYNAMIC_UPDATE_SLICE",), _constant_input(0, 1), "Make that tensor an input of the model."),
     _Rule(("EMBEDDING_LOOKUP",), _table_rank, "Store the table at rank 2, and RESHAPE the result."),
     _Rule(("EMBEDDING_LOOKUP",), _blockwise_table, "Quantise the table with one scale for each row."),
-    _Rule(("FULLY_CONNECTED",), _flattened_image, "RESHAPE its input to rank 2 first."),
+    _Rule(("FULLY_CONNECTED",), _merged_rows, "RESHAPE its input to rank 2 first, or set keep_num_dims."),
     _Rule(("LSTM",), _runtime_cell_bias, "Store the bias as a constant."),
     _Rule(("PACK",), _repeated_input, "Write it as RESHAPE and CONCATENATION."),
     _Rule(("PRELU", "UNPACK"), _constant_input(0), _FOLD),
     _Rule(("SELECT_V2",), _batched_mask, "RESHAPE the condition to the rank of the result."),
+    _Rule(("STABLEHLO_COMPOSITE",), _composite, "Replace it with the operators inside it."),
     _Rule(("TOPK_V2",), _short_rows, "Pad the last axis to 4 values, with the lowest number."),
 )
 

@@ -121,7 +121,7 @@ def quantized_operands_of_two_ranks(graph: DelegatedGraph, node: Node) -> str | 
 @fault("POW", "Write the power with MUL, and with DIV for a negative exponent.")
 def power_of_negative_base(graph: DelegatedGraph, node: Node) -> str | None:
     base, exponent = node.inputs
-    if not graph.is_constant(exponent) or graph.is_quantized(exponent) or graph.tensors[exponent].size != 1:
+    if not graph.is_constant(exponent) or graph.is_quantized(exponent) or graph.values(exponent).size != 1:
         return None
     power = float(graph.values(exponent).item())
     if power.is_integer() and power not in (2, 3) and base not in graph.non_negative:

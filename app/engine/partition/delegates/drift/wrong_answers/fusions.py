@@ -205,6 +205,27 @@ def _averages_channels(graph: DelegatedGraph, node: Node) -> bool:
     return len(source) > 1 and graph.shape(node.outputs[0]) == [*source[:-1], 1]
 
 
+def _mish_steps(graph: DelegatedGraph, start: Node) -> list[Node]:
+    """The nodes of `x * tanh(log(exp(x) + 1))` from this EXP on, but for the last, or none."""
+    steps = [start]
+    for op in ("ADD", "LOG", "TANH", "MUL"):
+        if not (step := _merged_reader(graph, steps[-1])) or step.op != op:
+            return []
+        steps.append(step)
+    ones = [
+        index for index in steps[1].inputs if graph.is_constant(index) and graph.values(index).ravel().tolist() == [1]
+    ]
+    return steps[:-1] if ones and start.inputs[0] in steps[-1].inputs else []
+
+
+def _is_inside_mish(graph: DelegatedGraph, node: Node) -> bool:
+    start: Node | None = node
+    for op in ("TANH", "LOG", "ADD"):
+        if start and start.op == op:
+            start = next(filter(None, map(graph.writer, start.inputs)), None)
+    return start is not None and start.op == "EXP" and node in _mish_steps(graph, start)
+
+
 def _is_dropped(graph: DelegatedGraph, node: Node) -> bool:
     """Whether a node changes nothing, and is dropped by letting the node before it write its result."""
     if graph.shape(node.inputs[0]) != graph.shape(node.outputs[0]):
@@ -226,6 +247,7 @@ def output_merged_away(graph: DelegatedGraph, node: Node) -> str | None:
         return None
     if (
         _is_dropped(graph, reader)
+        or _is_inside_mish(graph, node)
         or any(pad is node for pad, _ in _merged_pads(graph, reader))
         or (_channelwise_input(graph, reader) is not None and _ends_layer(graph, node))
         or (_starts_layer(graph, node) and not _ends_layer(graph, node))

@@ -32,7 +32,9 @@ class Limits:
     max_strings: int = _limit(1_000_000, "Strings in one input")
     max_nodes: int = _limit(250_000, "Nodes in a model, which may have four times as many tensors")
     max_call_depth: int = _limit(32, "Subgraphs that call one another in a chain")
-    max_model_memory_bytes: int = _limit(8 * GIB, "What a model's constants and live tensors need at their peak")
+    max_model_memory_bytes: int = _limit(
+        8 * GIB, "A model's peak memory for one sample, at its stored shapes and at a request's"
+    )
     max_bundle_bytes: int = _limit(2 * GIB, "What a bundle expands to, nested ones included")
     max_bundle_files: int = _limit(256, "Files in a bundle, nested ones included")
     max_image_pixels: int = _limit(120_000_000, "Pixels in one image")

@@ -177,6 +177,10 @@ class TooLarge(LitesplitError):
     code = "too_large"
 
 
+class OutOfMemory(TooLarge):
+    """The request's shapes need more memory than a limit leaves."""
+
+
 class NoWorker(LitesplitError):
     """No worker is ready."""
 

@@ -1,6 +1,7 @@
 """The one way to run a model: its signature, input checks, rows, state, the target `auto`, and falling back."""
 
-from collections.abc import Callable, Mapping, Sequence
+import gc
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import chain
@@ -12,9 +13,9 @@ import torch
 
 from litesplit.config import DEFAULT_LIMITS, Limits
 from litesplit.engine import autotune
-from litesplit.engine.backends.batch_row import Row, State, Work, complete
+from litesplit.engine.backends.batch_row import PAUSE, Row, State, Work, complete
 from litesplit.engine.backends.device_tensors import device_input, device_outputs, run_on_device
-from litesplit.engine.backends.executable import Executable
+from litesplit.engine.backends.executable import Executable, with_note
 from litesplit.engine.backends.loaded_model import LoadedModel
 from litesplit.engine.backends.targets import plan_for
 from litesplit.engine.backends.torch.device import Device
@@ -22,6 +23,7 @@ from litesplit.engine.dtypes import Array, Shape
 from litesplit.engine.graph import Model, Signature, Tensor
 from litesplit.engine.lru import Lru
 from litesplit.engine.measuring import random_sample
+from litesplit.engine.memory_needs import MemoryNeeds, Need, Shapes
 from litesplit.engine.ops.torch_dtypes import to_numpy
 from litesplit.engine.precision import Precision
 from litesplit.engine.requests import Choice, RunOptions, TargetName
@@ -29,10 +31,14 @@ from litesplit.engine.results import PartitionRun, Timing
 from litesplit.engine.samples import Samples, converted, read_samples
 from litesplit.engine.signatures import check_input_names, choose_signature
 from litesplit.engine.tflite.metadata import Metadata, read_metadata
-from litesplit.errors import ExecutionFault, InputMismatch, LitesplitError
+from litesplit.errors import ExecutionFault, InputMismatch, LitesplitError, OutOfMemory
+from litesplit.memory import PROCESS_MEMORY
 
 _CACHED_PLANS = 8
+# However large its samples, torch runs a batch in calls of at least so many.
+_ROWS_AT_ONCE = 2
 _DEFAULTS = RunOptions()
+_NO_ROOM_FOR_AUTO = "The target auto took the plan that needs less memory, as it had no room to try both backends."
 # Called only if `auto` has to measure.
 SampleSource = Callable[[], Mapping[str, Array]]
 # Takes the conditions that a timing holds under and a way to measure it, and gives a remembered or a new one.
@@ -57,16 +63,19 @@ class Request:
     rows: list[Row]
     # Memory that the caller or the sequence still holds, and that no output may share.
     held: Sequence[Array]
+    need: Need
+    # Why `choice` is not what was asked for.
+    note: str | None = None
     # Set where `auto` could not be measured on this request.
     error: LitesplitError | None = None
 
     @property
     def partitions(self) -> Sequence[PartitionRun]:
         """What ran each partition. Where one sample fell back and others did not, it is what ran that sample."""
-        if len(self.rows) == 1:
+        if len(self.rows) == 1 and not self.note:
             return self.rows[0].ran
         each = zip(*(row.ran for row in self.rows), strict=True)
-        return [next((ran for ran in runs if ran.note), runs[0]) for runs in each]
+        return with_note([next((ran for ran in runs if ran.note), runs[0]) for runs in each], self.note)
 
     def sample_outputs(self) -> list[dict[str, Array]]:
         """Raises the error of the first sample that has one."""
@@ -106,6 +115,7 @@ class ModelRunner:
         self.model, self.device, self.limits, self.strict = model, device, limits, strict
         self.loaded, self._timing_store = LoadedModel(model, device, threads), timing_store
         self.signatures = self.loaded.signatures
+        self.memory = MemoryNeeds(model, device, limits)
         self.inputs: dict[str, dict[str, Tensor]] = {
             key: {name: model.graphs[each.subgraph].tensors[index] for name, index in each.inputs.items()}
             for key, each in self.signatures.items()
@@ -132,7 +142,7 @@ class ModelRunner:
     def request(
         self, inputs: Mapping[str, Any], options: RunOptions, state: SequenceState | None = None, deadline: float = inf
     ) -> Request:
-        """Checks the inputs' names, types and shapes. It computes nothing, so any thread may call it."""
+        """Checks the inputs' names, types, shapes and need for memory. It runs nothing, so any thread may call it."""
         signature = self.signature(options.signature)
         check_input_names(tensors := self.inputs[signature.key], inputs)
         arrays = {name: converted(name, inputs[name], tensor) for name, tensor in tensors.items()}
@@ -145,12 +155,69 @@ class ModelRunner:
         )
         rows = [Row({tensor: x[row, ...] for tensor, x in columns}, values, deadline) for row in range(samples.count)]
         held = [*arrays.values(), *(value for value in (values or {}).values() if isinstance(value, np.ndarray))]
+        precision = options.precision or options.choice.default_precision
+        choice, need = self.memory.admit(signature, sample_shapes(samples), options.choice, precision, samples.count)
         return Request(
-            signature, options.choice, options.precision or options.choice.default_precision, samples, rows, held
+            signature=signature,
+            choice=choice,
+            precision=precision,
+            samples=samples,
+            rows=rows,
+            held=held,
+            need=need,
+            note=None if choice is options.choice else _NO_ROOM_FOR_AUTO,
         )
 
     def start(self, requests: Sequence[Request], batch_size: int | None = None) -> Work:
         """Work that runs requests of one signature, target and precision together, in batches of at most that size."""
+        peak = held = 0
+        for request in requests:
+            peak, held = max(peak, request.need.peak), held + request.need.held * len(request.rows)
+            if request.note:
+                break
+        else:
+            if PROCESS_MEMORY.is_ample_for(_ROWS_AT_ONCE * peak + held):
+                return self._start(requests, batch_size)
+        alike: dict[tuple[Choice, Need], list[Request]] = {}
+        for request in requests:
+            alike.setdefault((request.choice, request.need), []).append(request)
+        return chain.from_iterable(self._run_within_memory(group, batch_size) for group in alike.values())
+
+    def fitting_rows(self, need: Need, rows: int) -> int:
+        """How many of so many rows can run as one batch now. Raises `OutOfMemory` if not even one can."""
+        if PROCESS_MEMORY.is_ample_for(_ROWS_AT_ONCE * need.peak + rows * need.held):
+            return rows
+        PROCESS_MEMORY.require(need.peak, "A sample of these shapes", self._dropping_plans)
+        spare = PROCESS_MEMORY.recent.now - _ROWS_AT_ONCE * need.peak
+        return min(max(spare // max(need.held, 1), 1), rows)
+
+    def _run_within_memory(self, requests: Sequence[Request], batch_size: int | None) -> Work:
+        """Run requests of one need in batches that fit at that moment, and fail the rows for which there is no room."""
+        need, rows = requests[0].need, [(request, row) for request in requests for row in request.rows]
+        while rows:
+            try:
+                size = self.fitting_rows(need, min(batch_size or len(rows), len(rows)))
+            except OutOfMemory as error:
+                for _, row in rows:
+                    row.error = error
+                return
+            batch, rows = rows[:size], rows[size:]
+            try:
+                yield from self.executable(batch[0][0]).run([row for _, row in batch])
+            except LitesplitError as error:
+                # `auto` is measured on this request's sample, so the next may do better.
+                batch[0][0].error = error
+                rows = [(request, row) for request, row in (*batch, *rows) if not request.error]
+            if rows:
+                yield PAUSE
+
+    def _dropping_plans(self) -> Iterator[None]:
+        """Free the interpreters, which keep the memory of the largest shapes that they have run."""
+        self.executables.entries.clear()
+        gc.collect()
+        yield
+
+    def _start(self, requests: Sequence[Request], batch_size: int | None) -> Work:
         for position, request in enumerate(requests):
             try:
                 executable = self.executable(request)
@@ -159,7 +226,8 @@ class ModelRunner:
                 request.error = error
                 continue
             rows = [row for each in requests[position:] for row in each.rows]
-            size = batch_size or len(rows)
+            if len(rows) <= (size := batch_size or len(rows)):
+                return executable.run(rows)
             return chain.from_iterable(
                 executable.run(rows[first : first + size]) for first in range(0, len(rows), size)
             )
@@ -191,10 +259,10 @@ class ModelRunner:
         placed = _on_device(inputs, tensors, place)
         samples = read_samples(placed, self._shapes[signature.key], self.limits)
         precision = options.precision or options.choice.default_precision
-        executable = self._executable(
-            signature, options.choice, precision, lambda: _on_host(samples.sample(0), tensors)
-        )
+        choice, _ = self.memory.admit(signature, sample_shapes(samples), options.choice, precision, samples.count)
+        executable = self._executable(signature, choice, precision, lambda: _on_host(samples.sample(0), tensors))
         stacked, partitions = run_on_device(executable, signature, samples.stacked, samples.count, place)
+        partitions = with_note(partitions, None if choice is options.choice else _NO_ROOM_FOR_AUTO)
         return Result({name: samples.as_requested(output) for name, output in stacked.items()}, partitions)
 
     def host_inputs(self, inputs: Mapping[str, Any], key: str | None) -> dict[str, Array]:
@@ -246,6 +314,8 @@ class ModelRunner:
         """What `auto` measured, now on the sample if need be. Raises if LiteRT fails on that."""
 
         def measure() -> Timing:
+            shapes = tuple(sample[name].shape for name in self.inputs[key])
+            self.memory.check_timing(self.signatures[key], shapes, choice, precision)
             with self.device.preparing():
                 return autotune.tune(self.loaded, key, choice, precision, sample)
 
@@ -267,6 +337,10 @@ class ModelRunner:
             return self.timing(key, choice, precision, random_sample(self.model, self.signatures[key]))
         except ExecutionFault as fault:
             return autotune.untimed(self.loaded, key, precision, fault)
+
+
+def sample_shapes(samples: Samples[Any]) -> Shapes:
+    return tuple([x.shape[1:] for x in samples.stacked.values()])
 
 
 def _declared_shapes(model: Model, signature: Signature) -> dict[str, Shape | None]:

@@ -102,6 +102,13 @@ def fits(shape: Shape, declared: Shape) -> bool:
 
 def read_samples(inputs: Mapping[str, T], shapes: Mapping[str, Shape | None], limits: Limits) -> Samples[T]:
     """The inputs as samples, by the first shape rule that fits. An input with no declared shape is taken whole."""
+    for name, x in inputs.items():
+        if x.shape != shapes.get(name):
+            return _by_shape_rules(inputs, shapes, limits)
+    return Samples(BatchAxis.NONE, 1, {name: x[None] for name, x in inputs.items()})
+
+
+def _by_shape_rules(inputs: Mapping[str, T], shapes: Mapping[str, Shape | None], limits: Limits) -> Samples[T]:
     declared = {name: tuple(x.shape) if (shape := shapes.get(name)) is None else shape for name, x in inputs.items()}
     pairs = [(inputs[name].shape, shape) for name, shape in declared.items()]
     if all(fits(*pair) for pair in pairs):

@@ -4,6 +4,8 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+from litesplit.cgroups import cgroup_folders
+
 # Turns that an idle OpenMP thread spins before it sleeps. On a busy host the default of 300,000 keeps the cores from
 # the very thread that the others wait for.
 _SPINS = 3000
@@ -16,20 +18,13 @@ def usable_cores(root: Path = Path("/")) -> int:
 
 
 def _quotas(root: Path) -> Iterator[int]:
-    """Of this process's control group and all above it. In a container its own group is the top one."""
-    groups = root / "proc/self/cgroup"
-    for line in groups.read_text().splitlines() if groups.exists() else ():
-        _, controllers, group = line.split(":", 2)
-        if controllers and "cpu" not in controllers.split(","):
-            continue
-        mount, names = ("cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"]) if controllers else ("", ["cpu.max"])
-        for folder in (own := Path(group.lstrip("/")), *own.parents):
-            files = [root / "sys/fs/cgroup" / mount / folder / name for name in names]
-            if os.access(files[0], os.R_OK):
-                quota, period = " ".join(file.read_text() for file in files).split()
-                # No limit is "max" in version 2, and -1 in version 1.
-                if quota.isdecimal():
-                    yield int(quota) // int(period)
+    for version, folder in cgroup_folders("cpu", root):
+        files = [folder / name for name in (["cpu.cfs_quota_us", "cpu.cfs_period_us"] if version == 1 else ["cpu.max"])]
+        if os.access(files[0], os.R_OK):
+            quota, period = " ".join(file.read_text() for file in files).split()
+            # No limit is "max" in version 2, and -1 in version 1.
+            if quota.isdecimal():
+                yield int(quota) // int(period)
 
 
 def default_threads(workers: int = 1) -> int:

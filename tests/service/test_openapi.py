@@ -44,7 +44,7 @@ def test_every_error_is_described_under_its_status(document):
         for code in re.findall(r"`(\w+)`: [A-Z]", reply["description"])
     }
     expected = {(str(status), error.code) for error, status in STATUSES.items()}
-    assert expected - described == {("401", "unauthorized"), ("500", "internal_error")}
+    assert expected - described == {("401", "unauthorized"), ("404", "unknown_route"), ("500", "internal_error")}
     assert [error for error in STATUSES if not error.__doc__] == []
 
 

@@ -32,6 +32,7 @@ STATUSES: dict[type[LitesplitError], int] = {
     errors.NameMoved: 409,
     errors.NoEarlierModel: 409,
     errors.TooLarge: 413,
+    errors.OutOfMemory: 413,
     errors.InvalidModel: 422,
     errors.NotRunnable: 422,
     errors.Quarantined: 422,

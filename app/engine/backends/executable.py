@@ -78,9 +78,7 @@ class Executable:
 
     def with_note(self, partitions: list[PartitionRun]) -> list[PartitionRun]:
         """The partitions, with the executable's own note on the first."""
-        if not (self.note and partitions):
-            return partitions
-        return [replace(partitions[0], note=partitions[0].note or self.note), *partitions[1:]]
+        return with_note(partitions, self.note)
 
     def uncomputed_output(self, index: int) -> Array:
         """The value of an output that no node writes, which must be a constant or empty."""
@@ -92,6 +90,13 @@ class Executable:
                 f"No node gives a value to the output {tensor.name!r}, of type {tensor.dtype}: export the model again."
             )
         return np.empty(tensor.shape, tensor.dtype.numpy)
+
+
+def with_note(partitions: list[PartitionRun], note: str | None) -> list[PartitionRun]:
+    """The partitions, with the note on the first unless that has its own."""
+    if not (note and partitions):
+        return partitions
+    return [replace(partitions[0], note=partitions[0].note or note), *partitions[1:]]
 
 
 def read_only(array: Array) -> Array:

@@ -11,6 +11,7 @@ from litesplit.config import Limits
 from litesplit.engine.dtypes import Array
 from litesplit.engine.tasks.kinds import format_of, readable, unknown_format
 from litesplit.errors import TooLarge, UnreadableFile
+from litesplit.memory import PROCESS_MEMORY
 
 # Some of Pillow's other formats start outside programs.
 _PILLOW_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "TIFF", "PPM", "AVIF")
@@ -20,6 +21,8 @@ _NEARLY_WHITE = 235
 _WHITES = (255, 1023, 4095, 65535)
 # The share of the range by which floats may pass black and white, as they do after filtering.
 _OVERSHOOT = 0.25
+# For each pixel: the picture, and copies that are turned and converted.
+_DECODING_BYTES = 12
 
 
 def read_picture(file_name: str, content: bytes, limits: Limits, keep_alpha: bool = False) -> Image.Image:
@@ -58,6 +61,7 @@ def plain_picture(image: Image.Image, keep_alpha: bool = False) -> Image.Image:
 def _check_size(width: int, height: int, limits: Limits) -> None:
     if width * height > limits.max_image_pixels:
         raise TooLarge(f"The image has {width} by {height} pixels, past {limits.named('max_image_pixels')}: shrink it.")
+    PROCESS_MEMORY.require(_DECODING_BYTES * width * height, f"Decoding an image of {width} by {height} pixels")
 
 
 def _read_heic(file_name: str, content: bytes, limits: Limits) -> Image.Image:

@@ -13,11 +13,14 @@ from litesplit.engine.tasks.resizing import Size, place, resized
 from litesplit.engine.tasks.values import is_quantized, stored_as
 from litesplit.engine.tflite.metadata import TensorMetadata
 from litesplit.errors import InputMismatch
+from litesplit.memory import PROCESS_MEMORY
 
 MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 LEVELS = np.arange(256, dtype=np.uint8)[:, None]
 # How far from the ends of a uint8 input's range black and white may land. ImageNet's channels differ by up to 20.
 _CODE_SLACK = 32
+# For each value of an input that is made from a picture: its pixel, and the copies that scaling it takes.
+_SCALING_BYTES = 16
 
 
 class ImageLayout(NamedTuple):
@@ -29,8 +32,13 @@ class ImageLayout(NamedTuple):
     rank: int
 
     def size_for(self, picture: Size) -> Size:
-        """The input's width and height for a picture of that size."""
-        return picture[0] if self.width == -1 else self.width, picture[1] if self.height == -1 else self.height
+        """The input's width and height for a picture of that size. Raises if there is no memory for such an input."""
+        width = picture[0] if self.width == -1 else self.width
+        height = picture[1] if self.height == -1 else self.height
+        PROCESS_MEMORY.require(
+            _SCALING_BYTES * width * height * self.channels, f"An input of {width} by {height} pixels"
+        )
+        return width, height
 
     def size_of(self, shape: Shape) -> Size:
         """The width and height of an array in this layout."""

@@ -79,6 +79,8 @@ class Predictor:
         # What ran the last batch, or an earlier one that fell back.
         self.partitions: Sequence[PartitionRun] = ()
         self.largest_batch = 0
+        # Errors of an input that are raised, and do not become its result.
+        self.fatal_errors: tuple[type[LitesplitError], ...] = ()
         if unknown := other_inputs.keys() - {port.name for port in self._model.ports.inputs}:
             names = [port.name for port in self._model.ports.inputs]
             raise InvalidSettings(f"The model has no input {min(unknown)[:80]!r}: name one of {names}.")
@@ -189,6 +191,8 @@ class Predictor:
     def read(self, computed: Computed) -> Prediction:
         given, ports = computed.prepared, self._model.ports.outputs
         if computed.error:
+            if isinstance(computed.error, self.fatal_errors):
+                raise computed.error
             return Prediction.failed(given.name, computed.error, given.start, given.end)
         # A model may give NaN or infinity, which readers rank last or drop.
         with np.errstate(all="ignore"):

@@ -31,4 +31,6 @@ def prepared_inputs(
         except (InvalidSettings, InvalidModel):
             raise
         except LitesplitError as error:
+            if isinstance(error, predictor.fatal_errors):
+                raise
             yield Prediction.failed(name, error)

@@ -1,5 +1,6 @@
 """A model's memory use and call depth, estimated from its stored shapes before anything is allocated."""
 
+from collections.abc import Sequence
 from graphlib import CycleError, TopologicalSorter
 
 from litesplit.config import Limits
@@ -9,7 +10,7 @@ from litesplit.errors import TooLarge
 
 def check_limits(model: Model, limits: Limits) -> None:
     if (needed := estimated_bytes(model)) > limits.max_model_memory_bytes:
-        largest = max((tensor for graph in model.graphs for tensor in graph.tensors), key=_bytes)
+        largest = max((tensor for graph in model.graphs for tensor in graph.tensors), key=tensor_bytes)
         raise TooLarge(
             f"The model's shapes need {needed:,} bytes, past {limits.named('max_model_memory_bytes')}, and its largest "
             f"tensor, {largest.name[:80]!r}, is {largest.dtype}{list(largest.shape)}: shrink it, or raise the limit."
@@ -21,18 +22,19 @@ def check_limits(model: Model, limits: Limits) -> None:
         )
 
 
-def _bytes(tensor: Tensor) -> int:
+def tensor_bytes(tensor: Tensor) -> int:
     """The tensor's size in memory. A string or other opaque element counts as one pointer."""
     return max(tensor.nbytes if tensor.dtype.bits else 8 * tensor.size, 0)
 
 
 def estimated_bytes(model: Model) -> int:
-    constants = {id(t.data): _bytes(t) for graph in model.graphs for t in graph.tensors if t.is_constant}
-    return sum(constants.values()) + max(map(_peak_bytes, model.graphs))
+    constants = {id(t.data): tensor_bytes(t) for graph in model.graphs for t in graph.tensors if t.is_constant}
+    return sum(constants.values()) + max(map(peak_bytes, model.graphs))
 
 
-def _peak_bytes(graph: Graph) -> int:
-    sizes = [0 if tensor.is_constant else _bytes(tensor) for tensor in graph.tensors]
+def peak_bytes(graph: Graph, scratch: Sequence[int] = ()) -> int:
+    """The most that the graph's tensors take at once, with each node's `scratch` bytes while it runs."""
+    sizes = [0 if tensor.is_constant else tensor_bytes(tensor) for tensor in graph.tensors]
     operands = [node.inputs + node.outputs for node in graph.nodes]
     last_use = {tensor: position for position, tensors in enumerate(operands) for tensor in tensors}
     always_live = {*graph.inputs, *graph.outputs, *(i for i, tensor in enumerate(graph.tensors) if tensor.is_variable)}
@@ -44,7 +46,7 @@ def _peak_bytes(graph: Graph) -> int:
             if tensor not in live and tensor not in always_live:
                 live.add(tensor)
                 live_bytes += sizes[tensor]
-        peak = max(peak, live_bytes)
+        peak = max(peak, live_bytes + (scratch[position] if scratch else 0))
         for tensor in tensors:
             if tensor in live and last_use[tensor] == position:
                 live.remove(tensor)

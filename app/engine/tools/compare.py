@@ -18,7 +18,7 @@ from litesplit.engine.pausing import run_to_end
 from litesplit.engine.precision import Precision
 from litesplit.engine.requests import RunOptions
 from litesplit.engine.results import Comparison, Difference, TensorDifference, json_fields
-from litesplit.engine.runner import ModelRunner, Request
+from litesplit.engine.runner import ModelRunner, Request, sample_shapes
 from litesplit.engine.tasks.values import dequantized
 from litesplit.engine.tolerances import TOLERANCES
 from litesplit.engine.tools.rounding import computed_from, rounded_floats, run_from_floats
@@ -43,6 +43,7 @@ def comparing(runner: ModelRunner, request: Request, tolerance: float | None) ->
     """`compare`, which pauses between its runs and within them."""
     signature, precision, (row,), loaded = request.signature, request.precision, request.rows, runner.loaded
     graph = runner.model.graphs[signature.subgraph]
+    runner.memory.check_comparison(signature, sample_shapes(request.samples), request.need)
     folded = constant_nodes(graph)
     writers = {
         tensor: (position, node.op)

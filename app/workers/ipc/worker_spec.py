@@ -14,6 +14,8 @@ class WorkerSpec:
     # To connect, send one end of a socket pair through this descriptor.
     connect_fd: int
     heartbeat_fd: int
+    # How many inference workers share the machine's memory.
+    workers_on_host: int = 1
 
     @property
     def descriptors(self) -> tuple[int, int]:

@@ -76,7 +76,14 @@ class Supervisor:
         for index, (role, device, count) in enumerate(roles):
             (connector, acceptor), heartbeat_fd = socket.socketpair(type=socket.SOCK_DGRAM), new_heartbeat_file()
             spec = WorkerSpec(
-                f"{role}-{index}", role, device, count, devices.count(device), connector.detach(), heartbeat_fd
+                name=f"{role}-{index}",
+                role=role,
+                device=device,
+                threads=count,
+                workers_on_device=devices.count(device),
+                connect_fd=connector.detach(),
+                heartbeat_fd=heartbeat_fd,
+                workers_on_host=len(devices),
             )
             self._workers.append(_Worker(spec, acceptor.detach(), Heartbeat(heartbeat_fd)))
         self._stopping = threading.Event()

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from math import inf
 from typing import Any
 
-from litesplit.config import Config
+from litesplit.config import Config, Limits
 from litesplit.engine.backends.batch_row import WAIT, Work
 from litesplit.engine.lru import Lru
 from litesplit.engine.requests import Kernels
 from litesplit.engine.runner import ModelRunner, Request, SequenceState
-from litesplit.errors import DeadlineExceeded, LitesplitError
+from litesplit.errors import DeadlineExceeded, LitesplitError, OutOfMemory, QueueFull
 from litesplit.logs import request_id
 from litesplit.store.models import ModelStore
 from litesplit.workers.compiler import ChildCompiler
@@ -75,6 +75,7 @@ class InferenceWorker:
         self.config, self.heartbeat = config, heartbeat
         self.device = open_own_device(spec.device, spec.threads, Kernels(config.kernels), config.tile_cache)
         self.device.preparing, self.device.progress = self._preparing, self._beat
+        self.device.sharers = spec.workers_on_device
         if config.compile_cache:
             self.device.compiler = ChildCompiler(config.compile_cache, config.limits.max_compile_cache_bytes)
         self.backlog = prepare_in_background(self.device, spec.threads)
@@ -264,7 +265,7 @@ class InferenceWorker:
         if call_id not in self.half_done or call_id == next(iter(self.half_done)):
             return True
         held = sum(other.decoded_bytes + other.reply_bytes for other in self.half_done.values())
-        if held <= _HALF_DONE_SHARE * self.config.limits.worker_memory_bytes:
+        if held <= _HALF_DONE_SHARE * self.cache.budget_bytes:
             return True
         self.held_back.append(request)
         return False
@@ -374,13 +375,20 @@ class InferenceWorker:
         self._close(request, state)
 
     def _fail(self, requests: Sequence[OpenRequest], error: Exception) -> None:
-        reported = self._reportable(error)
+        reported = self._reportable(error, is_shared=len(requests) > 1)
         for request in requests:
             self._refuse(request, reported)
 
-    def _reportable(self, error: Exception) -> LitesplitError:
-        """The error to reply with. Raises, which ends the worker, if memory ran out or the CUDA context is broken."""
-        if isinstance(error, MemoryError):
-            raise error
+    def _reportable(self, error: Exception, is_shared: bool = False) -> LitesplitError:
+        """The error to reply with, to one request or to several. Raises, which ends the worker, if CUDA is broken."""
         self.device.check_health()
-        return error if isinstance(error, LitesplitError) else log_internal_error(error)
+        if not isinstance(error, MemoryError):
+            # A traceback would keep the request's inputs until garbage is next collected.
+            return error.with_traceback(None) if isinstance(error, LitesplitError) else log_internal_error(error)
+        self.needs_trim = True
+        if is_shared:
+            return QueueFull("Memory ran out in a batch that this request shared with others: try again shortly.")
+        return OutOfMemory(
+            f"Memory ran out on {self.device}, whatever {Limits.variable('max_model_memory_bytes')} "
+            "allows: send less at once, or provide more memory."
+        )

@@ -8,10 +8,12 @@ import socket
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Protocol
 
 from litesplit.config import Config
 from litesplit.logs import configure_logging
+from litesplit.memory import PROCESS_MEMORY
 from litesplit.workers.ipc.channel import Channel
 from litesplit.workers.ipc.heartbeat import Heartbeat
 from litesplit.workers.ipc.messages import (
@@ -26,7 +28,7 @@ from litesplit.workers.ipc.messages import (
     ticket_of,
 )
 from litesplit.workers.ipc.worker_spec import WorkerSpec
-from litesplit.workers.worker.memory import limit_memory, resident_bytes
+from litesplit.workers.worker.memory import follow_free_memory, limit_memory, resident_bytes
 
 _IDLE_SECONDS = 1.0
 # An idle worker that is silent for this long has been stopped or is stuck.
@@ -78,13 +80,17 @@ def work(config: Config, spec: WorkerSpec, accept_fd: int) -> None:
 
         role = worker = InferenceWorker(config, spec, heartbeat)
         settle = worker.steps.settle
+        PROCESS_MEMORY.begin_serving(spec.workers_on_host, worker.cache.reclaiming)
     else:
         from litesplit.workers.worker.inspection import InspectionWorker
 
         role = InspectionWorker(config, heartbeat)
     # Else each full collection would walk through all of torch.
     gc.freeze()
-    _Loop(role=role, settle=settle, spec=spec, heartbeat=heartbeat, acceptor=socket.socket(fileno=accept_fd)).run()
+    loop = _Loop(role=role, settle=settle, spec=spec, heartbeat=heartbeat, acceptor=socket.socket(fileno=accept_fd))
+    if spec.role == INFERENCE and spec.device == "cpu":
+        loop.on_status = partial(follow_free_memory, config.limits)
+    loop.run()
 
 
 class _Loop:
@@ -93,6 +99,8 @@ class _Loop:
     ) -> None:
         """`settle` is None for a role that has no sequences."""
         self._settle = settle
+        # Called each time that the status is measured, which is about once a second.
+        self.on_status: Callable[[], None] = lambda: None
         self.role, self.heartbeat, self.acceptor = role, heartbeat, acceptor
         self.status = Status(
             os.getpid(), socket.gethostname(), spec.device, spec.role, "ready", name=spec.name, threads=spec.threads
@@ -120,6 +128,7 @@ class _Loop:
             )
             if has_changed or time.monotonic() > self.measured_at + _IDLE_SECONDS:
                 self.status, self.measured_at = self.current_status(), time.monotonic()
+                self.on_status()
                 to_flush |= self.channels
                 for channel in self.channels:
                     channel.send(self.status)

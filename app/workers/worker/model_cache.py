@@ -3,7 +3,7 @@
 import gc
 import time
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from functools import partial
 from typing import NamedTuple
@@ -16,6 +16,7 @@ from litesplit.engine.runner import ModelRunner
 from litesplit.engine.tflite.reader import read_model
 from litesplit.errors import DamagedModel, LitesplitError, StoreUnavailable
 from litesplit.heap import release_freed_memory
+from litesplit.memory import PROCESS_MEMORY
 from litesplit.store.models import ModelStore
 from litesplit.workers.ipc.worker_spec import WorkerSpec
 from litesplit.workers.worker.memory import resident_bytes
@@ -23,6 +24,8 @@ from litesplit.workers.worker.stored_timings import stored_timing
 
 # The rest of a GPU is for the batches.
 _GPU_SHARE = 0.7
+# The same, of what the machine or the container leaves to a worker.
+_HOST_SHARE = 0.7
 # The share of a worker's memory for what its models keep for each input shape.
 _SHAPES_SHARE = 0.125
 # After the store fails, requests fail at once for this long, so that queued ones do not each wait for its timeout.
@@ -107,6 +110,24 @@ class ModelCache:
         release_freed_memory()
         self.device.release_memory()
 
+    def reclaiming(self) -> Iterator[None]:
+        """Make room for a request in stages: freed memory, each model's interpreters and traces, and then models."""
+        self._release_memory()
+        yield
+        for runner in list(self.loaded.values()):
+            if runner.executables.entries:
+                runner.executables.entries.clear()
+                self._release_memory()
+                yield
+        while len(self.loaded) > 1:
+            self.forget(next(iter(self.loaded)))
+            yield
+
+    @property
+    def budget_bytes(self) -> int:
+        """What the worker may hold between requests, above an idle one."""
+        return min(self.limits.worker_memory_bytes, int(_HOST_SHARE * PROCESS_MEMORY.recent.at_most))
+
     def trim(self, only_if_over: bool = False) -> None:
         """Evicts traces by their size, and models by the process's resident memory, since LiteRT reports none.
 
@@ -124,7 +145,7 @@ class ModelCache:
             self.forget(next(iter(self.loaded)))
             if self._is_gpu_full():
                 self.device.release_memory(with_graphs=True)
-        if self.loaded and self._held_bytes > self.limits.worker_memory_bytes:
+        if self.loaded and self._held_bytes > self.budget_bytes:
             self._shrink_last_model()
 
     def _shrink_last_model(self) -> None:
@@ -142,7 +163,7 @@ class ModelCache:
 
     @property
     def _shapes_budget(self) -> int:
-        return int(_SHAPES_SHARE * self.limits.worker_memory_bytes)
+        return int(_SHAPES_SHARE * self.budget_bytes)
 
     def _is_gpu_full(self) -> bool:
         used, total = self.device.memory
@@ -154,4 +175,4 @@ class ModelCache:
         return resident_bytes() - self._idle_bytes + self.device.pinned_bytes
 
     def _is_over_budget(self) -> bool:
-        return self._is_gpu_full() or self._held_bytes > self.limits.worker_memory_bytes
+        return self._is_gpu_full() or self._held_bytes > self.budget_bytes

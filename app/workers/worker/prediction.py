@@ -12,7 +12,7 @@ from litesplit.engine.runner import ModelRunner
 from litesplit.engine.tasks.files import decoding_inputs
 from litesplit.engine.tasks.predictor import Predictor
 from litesplit.engine.tasks.preparing import prepared_inputs, text_name
-from litesplit.errors import TooLarge
+from litesplit.errors import OutOfMemory, TooLarge
 from litesplit.workers.ipc.messages import Call, Predict, Predicted
 
 
@@ -20,6 +20,8 @@ def predicting(call: Call, job: Predict, runner: ModelRunner) -> Generator[objec
     files = {name: Files([File(name, content.tobytes())]) for name, content in job.other_inputs.items()}
     others = yield from decoding_inputs(runner, runner.signature(job.signature), files)
     predictor = Predictor(runner, RunOptions(job.signature, job.choice, job.precision), job.settings, job.saved, others)
+    if len(job.inputs) == 1:
+        predictor.fatal_errors = (OutOfMemory,)
     inputs = ((text_name(x), x) if isinstance(x, str) else (x[0], x[1].data) for x in job.inputs)
     # One buffer, since orjson leaves kilobytes of spare room in each small result.
     results, limits, count, seconds, resumed = bytearray(), runner.limits, 0, 0.0, time.monotonic()

@@ -133,7 +133,9 @@ def _trial(
     """Run so many copies of the request's row, until their kernels are prepared. Returns the seconds of that run."""
     yield PAUSE
     values, deadline = request.rows[0].values, time.monotonic() + timeout
-    rows = [Row(dict(values), deadline=deadline, is_trial=True) for _ in range(count)]
+    rows = [
+        Row(dict(values), deadline=deadline, is_trial=True) for _ in range(runner.fitting_rows(request.need, count))
+    ]
     seconds = yield from _timed(executable.run(rows))
     if rows[0].error:
         raise rows[0].error

@@ -9,6 +9,7 @@ import subprocess  # noqa: F401
 import sys
 
 import filelock  # noqa: F401
+import psutil  # noqa: F401
 
 for module in "fcntl", "grp", "pty", "resource", "termios", "triton", "uvloop":
     sys.modules[module] = None

@@ -1,8 +1,10 @@
 """The device that a process computes on."""
 
+import sys
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 import torch
@@ -40,6 +42,8 @@ class Device:
     preparing: Callable[[], AbstractContextManager[None]] = nullcontext
     # Called on each turn of a loop that the host drives, so that a supervisor can tell a long run from a stuck one.
     progress: Callable[[], None] = lambda: None
+    # How many workers share its memory.
+    sharers: int = 1
 
     def __str__(self) -> str:
         return str(self.torch_device)
@@ -68,6 +72,11 @@ class Device:
     def memory(self) -> tuple[int, int]:
         """The bytes that this process holds on a GPU, and that the GPU has."""
         return self.graph_api.memory if self.graph_api else (0, 0)
+
+    @cached_property
+    def usable_bytes(self) -> int:
+        """This process's share of a GPU's memory, or no limit on any other device."""
+        return self.memory[1] // self.sharers or sys.maxsize
 
     @property
     def pinned_bytes(self) -> int:

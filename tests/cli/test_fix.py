@@ -53,6 +53,7 @@ def fixing_for_ever(folder):
     return subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
 
 
+@pytest.mark.long
 def test_a_crash_of_litert_is_reported(tmp_path):
     with fixing_for_ever(tmp_path) as command:
         busy(command.pid, "litesplit.engine.fixing.fix").send_signal(signal.SIGKILL)

@@ -18,7 +18,7 @@ from litesplit.engine.precision import Precision
 from litesplit.engine.results import to_plain
 from litesplit.engine.tflite.builder import GraphBuilder, affine
 from litesplit.engine.tflite.reader import read_model
-from litesplit.errors import ExecutionFault
+from litesplit.errors import ExecutionFault, NotRunnable, TooLarge
 from tests import graphs
 from tests.graphs import packed, wrong_broadcast
 from tests.shared_models import named, needs_models
@@ -230,6 +230,13 @@ def test_drawn_indices_span_their_table_and_stay_inside_it():
     looked_up = net.op("GATHER", net.constant(np.zeros(50)), net.input((999,), "int32", name="i"), shape=(999,))
     model = read_model(packed(net.graph(looked_up)))
     assert set(drawn_calls(model, model.entry_points[0], 0)[0].inputs["i"]) == set(range(50))
+
+
+@pytest.mark.parametrize(("length", "error"), [(-7, NotRunnable), (2**28, TooLarge)])
+def test_no_input_is_drawn_in_a_damaged_shape(length, error):
+    model = read_model(graphs.scaler(shape=(1, length)))
+    with pytest.raises(error, match="export the model"):
+        drawn_calls(model, model.entry_points[0], 0)
 
 
 def test_a_hang_is_ended_at_the_deadline_and_the_next_job_runs(verified):

@@ -93,6 +93,9 @@ def run_job(job: Job, send: Send) -> None:
             send(("outputs", run(call)))
     except LITERT_ERRORS as error:
         send(("failed", str(error)))
+    except (LookupError, TypeError) as error:
+        # LiteRT's bindings raise these for names and types that they do not expect.
+        send(("failed", repr(error)))
     finally:
         for name in job.variables:
             del os.environ[name]

@@ -11,6 +11,7 @@ from litesplit.engine.dtypes import Array, Shape
 from litesplit.engine.graph import Graph, Model, Signature, Tensor
 from litesplit.engine.samples import converted, read_samples
 from litesplit.engine.signatures import check_input_names, choose_signature
+from litesplit.errors import NotRunnable, TooLarge
 
 _KEEP_VALUES = {"CAST", "RESHAPE", "SQUEEZE", "EXPAND_DIMS", "TRANSPOSE", "SLICE", "STRIDED_SLICE"}
 # The ranges of floats and the highest plain integer for `further_calls`, from the mildest on.
@@ -19,6 +20,7 @@ _FURTHER_RANGES = (
     *((-16, 16, 9), (0, 255, 255), (-255, 255, 99), (0, 10_000, 9999)),
 )
 _WAVES = 3
+_MAX_DRAWN_VALUES = 1 << 27
 
 
 def signature_of(model: Model, key: str | None) -> Signature:
@@ -51,6 +53,14 @@ def drawn_calls(model: Model, signature: Signature, seed: int) -> list[Call]:
     mostly masks, sizes or divisors, so they are 0 or 1, then all 1, then all 0.
     """
     graph, rng = model.graphs[signature.subgraph], np.random.default_rng(seed)
+    for name, tensor in input_tensors(model, signature).items():
+        if min(tensor.shape, default=0) < 0:
+            raise NotRunnable(f"Input {name!r} is stored with the shape {list(tensor.shape)}: export the model again.")
+        if tensor.size > _MAX_DRAWN_VALUES:
+            raise TooLarge(
+                f"Input {name!r} has {tensor.size:,} values, and at most {_MAX_DRAWN_VALUES:,} are drawn at random: "
+                "export the model with a smaller input."
+            )
 
     def draw(index: int, lowest_float: int, integers: tuple[int, int]) -> Array:
         tensor = graph.tensors[index]

@@ -4,20 +4,23 @@ import asyncio
 import json
 import socket
 import time
+from itertools import count
 from types import SimpleNamespace
 from unittest.mock import Mock
 
 import numpy as np
 import pytest
+from grpc.aio import EOF
 from tritonclient.grpc import InferenceServerClient, InferRequestedOutput
 from tritonclient.utils import InferenceServerException
 
+from litesplit.api.grpc import streaming
 from litesplit.api.grpc.calls import Call
 from litesplit.config import Limits
 from litesplit.engine.graph import Signature
 from litesplit.engine.precision import Precision
 from litesplit.engine.requests import Choice
-from litesplit.errors import DeadlineExceeded, SequenceLost, TooManySequences, UnknownSequence
+from litesplit.errors import DeadlineExceeded, MalformedRequest, SequenceLost, TooManySequences, UnknownSequence
 from litesplit.workers.ipc.messages import Infer, Inferred, Step, StepOutcome
 from litesplit.workers.pool.delivery import Delivery
 from litesplit.workers.pool.link import WorkerEnded
@@ -25,7 +28,7 @@ from litesplit.workers.pool.routing import Pool
 from tests.graphs import GraphBuilder, accumulator, flexbuffer, handle, initializer, packed, read
 from tests.service import test_turns
 from tests.service.client import ok
-from tests.service.test_grpc import given, stream
+from tests.service.test_grpc import given, message, stream
 
 SENT, NOT_SENT, IN_DOUBT = StepOutcome
 
@@ -175,16 +178,16 @@ def tensors():
 def test_a_step_whose_reply_cannot_be_encoded_does_not_count(api, counted, protocol):
     place = {"sequence_id": counted.sequence_id, "sequence_end": True}
     if protocol == "http":
-        message = step_with_unfit_output(api, counted.model, place)
+        refusal = step_with_unfit_output(api, counted.model, place)
     else:
         with InferenceServerClient(api.server.grpc_address) as client, stream(client) as reply:
             asked = {"outputs": [InferRequestedOutput("text", 1)], **place}
             try:
                 (client.infer if protocol == "grpc" else client.async_stream_infer)(counted.model, tensors(), **asked)
-                message = reply().message()
+                refusal = reply().message()
             except InferenceServerException as error:
-                message = error.message()
-    assert "cannot be classified" in message
+                refusal = error.message()
+    assert "cannot be classified" in refusal
     assert counted.step() == 102
 
 
@@ -211,6 +214,40 @@ def test_a_step_whose_client_has_left_does_not_count(api, counted):
         while not read_so_far.endswith(b"\r\n0\r\n\r\n"):
             read_so_far = read_so_far[-8:] + slow.recv(1 << 20)
     assert counted.step() == 103
+
+
+@pytest.mark.parametrize(
+    ("answered", "outcomes"),
+    [(0, [(0, NOT_SENT)]), (1, [(0, SENT), (0, IN_DOUBT), (1, NOT_SENT)]), (2, [(0, SENT), (1, SENT)])],
+)
+def test_a_dropped_stream_loses_a_sequence_if_only_some_steps_sent_ahead_were_answered(monkeypatch, answered, outcomes):
+    settled, numbers = [], count()
+    sent = [message(parameters={"sequence_id": {"int64_param": 1}})] * 2
+    writes = iter(range(answered))
+
+    async def infer(service, request, delivery, *_, **__):
+        number = next(numbers)
+        delivery.tell_worker = lambda outcome: settled.append((number, outcome))
+        return []
+
+    async def read():
+        return sent.pop() if sent else EOF
+
+    async def write(_):
+        while sent:
+            await asyncio.sleep(0)
+        await asyncio.sleep(0)
+        if next(writes, None) is None:
+            raise MalformedRequest("The client left.")
+
+    async def serve():
+        call = Mock(metadata={}, write=write, **{"context.read": read, "service.config.limits": Limits()})
+        call.shared.stopping = asyncio.Event()
+        await streaming._Stream(call).serve()
+
+    monkeypatch.setattr(streaming, "infer", infer)
+    asyncio.run(serve())
+    assert settled == outcomes
 
 
 def test_steps_under_a_name_and_under_the_id_keep_their_order_in_a_stream(api):

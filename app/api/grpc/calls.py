@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -115,7 +116,9 @@ class Call:
 
     async def abort(self, error: LitesplitError) -> None:
         trailers = (*self.context.trailing_metadata(), ("litesplit-code", error.code))
-        await self.context.abort(STATUS_CODES[STATUSES[type(error)]], detail(error), trailers)
+        # That error says that the client has left, and the failure is logged already.
+        with suppress(InternalError):
+            await self.context.abort(STATUS_CODES[STATUSES[type(error)]], detail(error), trailers)
 
 
 @dataclass(frozen=True, slots=True)

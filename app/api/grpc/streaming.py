@@ -75,14 +75,15 @@ class _Stream:
         except LitesplitError as error:
             return error
         finally:
+            # A client that sends steps ahead may have left before it read the answers to earlier ones. This comes
+            # first, since settling the unanswered steps lets steps from other connections go ahead.
+            for delivery in self._sent_ahead.values():
+                delivery.settle(StepOutcome.IN_DOUBT)
             for running in reader, stopping, *self._unanswered:
                 running.cancel()
             for exchange in self._unanswered.values():
                 exchange.share.release()
                 exchange.delivery.settle(StepOutcome.NOT_SENT)
-            # A client that sends steps ahead may have left before it read the answers to earlier ones.
-            for delivery in self._sent_ahead.values():
-                delivery.settle(StepOutcome.IN_DOUBT)
 
     async def _write(self, message: bytes, exchange: _Exchange) -> None:
         if exchange.delivery.tell_worker:

@@ -6,6 +6,7 @@ from functools import cached_property
 import numpy as np
 import torch
 from ai_edge_litert.interpreter import OpResolverType
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -243,6 +244,15 @@ class CudaRules(TorchDispatchMode):
         return function(*args, **(kwargs or {}))
 
 
+class OldestTorchRules(TorchFunctionMode):
+    """Rejects what vmap has no rule for in the oldest torch that we support."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function is torch.Tensor.view and isinstance(args[-1], torch.dtype):
+            assert not torch._C._functorch.is_batchedtensor(args[0]), "torch 2.11 cannot map this: use bit_cast"
+        return function(*args, **(kwargs or {}))
+
+
 def run_on_meta(content, sample, precision=Precision.EXACT, key=None):
     """Traces and runs the model with no data at all, so that reading a value on the host raises."""
     engine = Engine(content, open_device("meta"), precision=precision, key=key)
@@ -253,7 +263,7 @@ def run_on_meta(content, sample, precision=Precision.EXACT, key=None):
     trace = segment.program.first_trace(tuple(example.shape for example in examples), lambda: examples)
     assert trace.resume_at is None, "the trace stops for the host"
     stage = trace.selector.torch_stage.load()
-    with CudaRules():
+    with CudaRules(), OldestTorchRules():
         for rows in 1, 3:
             results = stage.mapped(rows, *(example.expand(rows, *example.shape) for example in examples))
             assert all(result.is_meta and len(result) == rows for result in results)

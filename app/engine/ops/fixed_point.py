@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from litesplit.engine.dtypes import Array
+from litesplit.engine.ops.torch_dtypes import bit_cast
 
 INT32_MAX = (1 << 31) - 1
 Raw = Tensor | int
@@ -70,7 +71,7 @@ def bit_length(x: Tensor) -> Tensor:
 
     It comes from a double's exponent bits, because logarithms can round and `frexp` does not compile.
     """
-    return ((x.double().view(torch.int64) >> 52) - 1022).clamp(min=0)
+    return ((bit_cast(x.double(), torch.int64) >> 52) - 1022).clamp(min=0)
 
 
 def _constant(value: float, integer_bits: int, width: int) -> int:

@@ -90,7 +90,7 @@ def dequantized(op: Op, operand: Operand, symmetric: bool = False, half: bool = 
     shifted = not symmetric and bool(zero_point.any())
 
     def real(codes: torch.Tensor, scale: torch.Tensor, zero_point: torch.Tensor) -> torch.Tensor:
-        unscaled = (codes.view(torch.int8) if reinterpreted else codes).float()
+        unscaled = (codes.to(torch.int8) if reinterpreted else codes).float()
         values = (unscaled - zero_point if shifted else unscaled) * scale
         return values.half() if half else values
 

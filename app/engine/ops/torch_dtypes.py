@@ -1,6 +1,7 @@
 """The torch type that holds each TFLite type, and conversion between NumPy and torch."""
 
 import warnings
+from typing import Any
 
 import numpy as np
 import torch
@@ -60,6 +61,29 @@ def to_numpy(tensor: torch.Tensor, dtype: DType) -> Array:
     if dtype is DType.BFLOAT16:
         return tensor.view(torch.int16).numpy().view(dtype.numpy)
     return tensor.numpy().astype(dtype.numpy, copy=False)
+
+
+class _BitCast(torch.autograd.Function):
+    """`Tensor.view` of another type, with the rule for vmap that torch 2.11 lacks."""
+
+    @staticmethod
+    def forward(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        packed = x if x.itemsize == dtype.itemsize else x.clone(memory_format=torch.contiguous_format)
+        return packed.view(dtype)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
+        ctx.mark_non_differentiable(output)
+
+    @staticmethod
+    def vmap(_: object, axes: tuple[int, None], x: torch.Tensor, dtype: torch.dtype) -> tuple[torch.Tensor, int]:
+        return bit_cast(x.movedim(axes[0], 0), dtype), 0
+
+
+def bit_cast(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """The same bits as another type. If that has another width, the last axis changes its length."""
+    result: torch.Tensor = _BitCast.apply(x, dtype)
+    return result
 
 
 def bounds(dtype: DType) -> tuple[int, int]:

@@ -23,6 +23,7 @@ from litesplit.engine.ops.torch_dtypes import (
     REAL,
     TORCH_DTYPES,
     UNSIGNED,
+    bit_cast,
     bounds,
 )
 from litesplit.engine.precision import Precision
@@ -250,8 +251,8 @@ def bitcast(op: Op) -> Value:
         shape = (*shape, source.bits // target.bits) if source.bits > target.bits else shape[:-1]
 
     def reinterpret(x: torch.Tensor) -> torch.Tensor:
-        stored = x.to(signed.get(source, x.dtype)).reshape(-1).contiguous()
-        result = stored.view(signed.get(target, TORCH_DTYPES[target])).reshape(shape)
+        stored = x.to(signed.get(source, x.dtype)).reshape(-1)
+        result = bit_cast(stored, signed.get(target, TORCH_DTYPES[target])).reshape(shape)
         return result.to(TORCH_DTYPES[target]) & bounds(target)[1] if target in UNSIGNED else result
 
     return op.apply(reinterpret, op[0])

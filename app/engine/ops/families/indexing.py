@@ -80,7 +80,7 @@ def embedding_lookup(op: Op) -> Value:
         return torch.from_numpy(np.broadcast_to(along_axis(table.spec, 2)[0], (table.shape[0], 1)).copy())
 
     def real(rows: torch.Tensor, scales: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
-        codes = torch.unflatten(rows.view(torch.int8).flatten(1), 1, (scales.shape[1], -1))
+        codes = torch.unflatten(rows.to(torch.int8).flatten(1), 1, (scales.shape[1], -1))
         return (codes * take(scales, 0, indices)[..., None]).reshape(rows.shape).to(torch_dtype)
 
     require(table.spec.is_constant, "the quantised table is computed at run time")

@@ -11,6 +11,7 @@ from litesplit.engine.ops.context import Op, Value, require
 from litesplit.engine.ops.families.products import lowers_product, transposed_convolution, transposed_weights
 from litesplit.engine.ops.layers import Layer, Product
 from litesplit.engine.ops.registry import Half, lowers
+from litesplit.engine.ops.torch_dtypes import bit_cast
 from litesplit.engine.tflite.schema import Padding
 
 _FLOAT32 = frozenset({DType.FLOAT32})
@@ -72,7 +73,7 @@ def max_pool_with_argmax(op: Op) -> list[Value]:
         x = x if needs_no_padding else x.index_select(1, ys).index_select(2, xs)
         tiles = x.reshape(batch, rows, height, columns, width, channels).permute(0, 1, 3, 4, 2, 5).flatten(3, 4)
         values, indices = tiles.max(3)
-        return values, indices.int().view(torch.float32)
+        return values, bit_cast(indices.int(), torch.float32)
 
     return op.apply_many(pool, op[0], ys, xs)
 
@@ -82,7 +83,7 @@ def max_unpool(op: Op) -> Value:
     _, height, width = _tiles(op)
     batch, rows, columns, channels = op[0].shape
     places = op.constant(np.arange(height * width).reshape(width, height).T.reshape(height, 1, width, 1), DType.INT32)
-    indices = op.apply(lambda bits: bits.view(torch.int32)[:, :, None, :, None], op[1])
+    indices = op.apply(lambda bits: bit_cast(bits, torch.int32)[:, :, None, :, None], op[1])
 
     def unpool(x: torch.Tensor, indices: torch.Tensor, places: torch.Tensor) -> torch.Tensor:
         tiles = torch.where(indices == places, x[:, :, None, :, None], 0)

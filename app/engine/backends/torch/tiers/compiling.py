@@ -103,6 +103,8 @@ def _compile(job: CompileJob, device: torch.device, path: Path) -> None:
     exact = dict.fromkeys(set(_EAGER_ROUNDING) & set(list_options()), True)
     options: dict[str, Any] = exact if job.precision is Precision.EXACT else {}
     function, arguments = example_arguments(job, path.with_suffix(".py"))
+    # torch 2.11 has this off, and then lacks `aot_compile`.
+    torch._dynamo.config.enable_aot_compile = True
     compiled: Any = torch.compile(function, fullgraph=True, dynamic=False, options=options)
     ahead_of_time = compiled.aot_compile((arguments, {}))
     if device.type == "cuda" and "litesplit.launch" not in job.source:

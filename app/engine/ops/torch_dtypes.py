@@ -82,7 +82,7 @@ class _BitCast(torch.autograd.Function):
 
 def bit_cast(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """The same bits as another type. If that has another width, the last axis changes its length."""
-    result: torch.Tensor = _BitCast.apply(x, dtype)
+    result: torch.Tensor = _BitCast.apply(x, dtype)  # type: ignore[no-untyped-call]
     return result
 
 

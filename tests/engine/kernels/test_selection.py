@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from litesplit.engine.backends.batch_row import complete
+from litesplit.engine.backends.torch.agreement import largest_finite
 from litesplit.engine.backends.torch.device import open_device
 from litesplit.engine.backends.torch.fused import kernel_selection, own_kernels
 from litesplit.engine.backends.torch.fused.own_kernels import OwnKernels
@@ -64,6 +65,23 @@ def test_a_compiler_that_cannot_start_leaves_every_node_to_torch(on_card, monkey
     (row,) = Engine(BLOCK.content, on_card).rows(BLOCK.samples[:1])
     assert (row.ran[0].backend, row.ran[0].fused_nodes, on_card.kernels.dropped) == ("torch", 0, 3)
     assert "Failed to find C compiler" in row.ran[0].note
+
+
+def test_a_layer_that_the_gpu_has_no_room_to_check_is_left_to_torch(on_card):
+    on_card.usable_bytes = 1000
+    engine = Engine(BLOCK.content, on_card)
+    (row,) = engine.rows(BLOCK.samples[:1])
+    assert_same(engine.outputs(row), oracle_for(BLOCK.content)(BLOCK.samples[0]))
+    assert (row.ran[0].backend, row.ran[0].fused_nodes, row.ran[0].note) == ("torch", 0, None)
+
+
+@pytest.mark.cuda
+def test_finding_a_tolerances_scale_takes_little_memory():
+    x = torch.tensor([-3, 2, torch.inf, torch.nan], device="cuda").repeat(64, 64, 64, 4)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    assert largest_finite(x) == 3
+    assert torch.cuda.max_memory_allocated() - before < 3 * x.nbytes
 
 
 class Timer:

@@ -36,8 +36,8 @@ def agree_up_to_rounding(
 
 
 def largest_finite(tensor: torch.Tensor) -> float:
-    finite = tensor[tensor.isfinite()].abs()
-    return float(finite.max()) if finite.numel() else 0
+    # Picking by a mask would take eight bytes for each axis of each element.
+    return float(tensor.abs().nan_to_num(0, 0, 0).max()) if tensor.numel() else 0
 
 
 def _agrees(ours: torch.Tensor, theirs: torch.Tensor, tolerance: float, scale: float = 0) -> bool:

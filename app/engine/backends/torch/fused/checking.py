@@ -22,6 +22,10 @@ Tensors = Sequence[torch.Tensor]
 Tiles = Mapping[PlannedLaunch, Tile]
 # The rows of a batch that the torch steps compute again, from its first to its last.
 _COMPARED_ROWS = 4
+# A launch's check holds its tensors about this often: each pattern, both answers to it, and their differences.
+_COPIES_IN_A_CHECK = 6 * PATTERNS
+# The share of a GPU's memory that one check may take.
+_MEMORY_SHARE = 0.25
 
 
 class KernelChecker:
@@ -40,6 +44,11 @@ class KernelChecker:
             return stage.mapped(rows, *inputs)
         chunks = [stage.mapped(len(chunk[0]), *chunk) for chunk in zip(*(x.split(size) for x in inputs), strict=True)]
         return [torch.cat(results) for results in zip(*chunks, strict=True)]
+
+    def has_room_for(self, planned: PlannedLaunch) -> bool:
+        """Whether the GPU has the memory to check the launch, which takes many times that of running it."""
+        size = sum(self.recording.spec(slot).nbytes for slot in (*self._inputs_of(planned), planned.result))
+        return _COPIES_IN_A_CHECK * size <= _MEMORY_SHARE * self.device.usable_bytes
 
     def example_arguments(self, planned: PlannedLaunch, rows: int) -> list[torch.Tensor]:
         inputs = {slot: x[:1].expand(rows, *x.shape[1:]) for slot, x in self._patterns(planned).items()}
@@ -122,8 +131,9 @@ class KernelChecker:
 
     def _patterns(self, planned: PlannedLaunch) -> dict[int, torch.Tensor]:
         slots = self._inputs_of(planned)
-        stacks = patterns([self.recording.spec(slot) for slot in slots], not _gives_floats(planned))
-        return {slot: x.to(self.device.torch_device) for slot, x in zip(slots, stacks, strict=True)}
+        with self.device.torch_device:
+            stacks = patterns([self.recording.spec(slot) for slot in slots], not _gives_floats(planned))
+        return dict(zip(slots, stacks, strict=True))
 
     def _arguments(self, planned: PlannedLaunch, inputs: Mapping[int, torch.Tensor]) -> list[torch.Tensor]:
         weights, constants = self.recording.weights, self.recording.constants

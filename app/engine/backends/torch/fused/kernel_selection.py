@@ -41,8 +41,8 @@ class KernelSelector:
     def __init__(self, recording: Recording, device: Device, precision: Precision, runs_to_wait: int = 0) -> None:
         """`runs_to_wait` delays compiling, which is for one shape only, in case that shape does not come back."""
         self.recording, self.device, self.precision, self.runs_to_wait = recording, device, precision, runs_to_wait
-        self.planned = plan_launches(recording)
         self.checker = KernelChecker(recording, device, precision)
+        self.planned = list(filter(self.checker.has_room_for, plan_launches(recording)))
         self.dropped: dict[PlannedLaunch, str] = {}
         # By bucket.
         self.tiles: defaultdict[int, dict[PlannedLaunch, Tile]] = defaultdict(dict)

@@ -17,12 +17,13 @@ _EXPONENTS = -8, 8
 
 
 def patterns(specs: Sequence[Spec], will_be_quantized: bool = False, seed: int = 0) -> list[torch.Tensor]:
-    """For each tensor, `PATTERNS` rows on the host.
+    """For each tensor, `PATTERNS` rows on torch's default device.
 
     They hold random values from the whole range, from its bottom and from its top, the lowest value, the highest,
     and each of those two on a border around the other. Neighbouring tensors have opposite borders.
     """
-    generator, stacks = torch.Generator().manual_seed(seed), []
+    generator = torch.Generator(torch.get_default_device()).manual_seed(seed)
+    stacks = []
     for position, spec in enumerate(specs):
         ends = _ends(spec.dtype, will_be_quantized)
         lowest, highest = (torch.full(spec.shape, end, dtype=spec.dtype) for end in ends)

@@ -12,7 +12,7 @@ from tests.task_models import two_boxes
 from tools.generate_docs import OPERATORS, REWRITES, operators_page, rewrites_page
 from tools.local_server import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def test_the_operator_list_is_current():

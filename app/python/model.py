@@ -342,7 +342,7 @@ class Model:
 
 
 class ModelSequence:
-    """What `Model.sequence` gives. A step that fails leaves the state as it was."""
+    """What `Model.sequence` gives. A step that fails leaves the state as it was, or else the next one raises."""
 
     def __init__(self, model: Model) -> None:
         from litesplit.engine.runner import SequenceState

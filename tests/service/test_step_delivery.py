@@ -63,6 +63,20 @@ def test_a_step_waits_to_hear_what_became_of_the_one_before(worker, place, outco
     assert worker.is_empty()
 
 
+@pytest.mark.parametrize(("name", "waits"), [("", False), ("other", False), ("prod", True)])
+def test_a_step_on_another_model_waits_only_if_it_came_under_the_same_name(monkeypatch, name, waits):
+    worker = test_turns.Worker(monkeypatch)
+    unsettled, other = (
+        worker.ask(model, {"i": np.int32([0])}, signature="add", step=Step("1", True, False, name))
+        for model, name in (("total", "prod"), ("other total", name))
+    )
+    worker.outcome = None
+    worker.turns(50)
+    assert unsettled in worker.replies and (other not in worker.replies) == waits
+    worker.role.steps.settle(unsettled, SENT)
+    assert total(worker, other) == 1001
+
+
 @pytest.mark.parametrize("turns", range(4))
 def test_a_step_that_is_cancelled_at_any_moment_never_counts(worker, turns):
     total(worker, ask(worker, starts=True, target="litert-gpu"))

@@ -23,7 +23,7 @@ from tests.engine.stand_ins import HostGraphApi, replaying
 from tests.graphs import accumulator, counting_loop, interrupted, lookup, scaler
 
 MODELS = {"a": scaler(2), "b": scaler(3), "lookup": lookup(), "split": interrupted(), "loop": counting_loop()}
-MODELS["total"] = accumulator()
+MODELS |= {"total": accumulator(), "other total": accumulator(1000)}
 TARGETS = "torch", "cpu"
 
 
@@ -63,7 +63,7 @@ class Worker:
 
     def is_empty(self):
         role = self.role
-        return not (role.has_work or role.requests or role.half_done or role.held_back or role.steps.waiting)
+        return not (role.has_work or role.requests or role.half_done or role.held_back or role.steps.pending)
 
 
 @pytest.fixture

@@ -43,7 +43,7 @@ class Sequences:
         self.models_by_name: dict[tuple[str, SequenceId], str] = {}
         self._open_by_caller: Counter[str] = Counter()
         # Those whose first step is under way.
-        self._opening: set[SequenceId] = set()
+        self._opening: set[SequenceKey] = set()
 
     def resume(self, job: Infer, now: float) -> OpenSequence:
         """The sequence that the step runs on, unchanged until `commit`. Call `release` when the step is over."""
@@ -52,7 +52,7 @@ class Sequences:
         known = self.open.get(key_of(job))
         if job.step.starts:
             if known is None and not job.step.ends:
-                self._reserve(job.step.sequence)
+                self._reserve(key_of(job))
             return OpenSequence(job.choice, job.precision, SequenceState(), now)
         if (model_id := self.models_by_name.get((job.step.name, job.step.sequence), job.model_id)) != job.model_id:
             raise SequenceOnOtherModel(model_id)
@@ -75,15 +75,16 @@ class Sequences:
             )
         return known
 
-    def _reserve(self, sequence: SequenceId) -> None:
+    def _reserve(self, key: SequenceKey) -> None:
         """Each caller has the limit to itself, so that none can use up another's or count another's sequences."""
-        opening = sum(other.caller == sequence.caller for other in self._opening)
-        if self._open_by_caller[sequence.caller] + opening >= self.limits.max_sequences:
+        caller = key.sequence.caller
+        opening = sum(other.sequence.caller == caller for other in self._opening)
+        if self._open_by_caller[caller] + opening >= self.limits.max_sequences:
             raise TooManySequences(f"Open sequences have reached {self.limits.named('max_sequences')}: end some first.")
-        self._opening.add(sequence)
+        self._opening.add(key)
 
-    def release(self, sequence: SequenceId) -> None:
-        self._opening.discard(sequence)
+    def release(self, key: SequenceKey) -> None:
+        self._opening.discard(key)
 
     def commit(self, job: Infer, before: OpenSequence, state: SequenceState | None, now: float, ticket: int) -> None:
         """Apply a step. With no `state`, the sequence stays as one that is lost."""

@@ -3,7 +3,7 @@
 import os
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from math import inf
 from pathlib import Path
 from typing import NamedTuple
@@ -72,6 +72,20 @@ def _left_under_own_limits(process: psutil.Process) -> Iterator[tuple[int, str]]
 def _private_bytes(process: psutil.Process) -> int:
     used = process.memory_info()
     return int(used.rss - getattr(used, "shared", 0))
+
+
+def inputs_of(shapes: Sequence[Sequence[int]]) -> str:
+    """How a refusal names inputs of these shapes."""
+    return f"Inputs of the shapes {[list(shape) for shape in shapes[:8]]}"
+
+
+def check_sample_limit(needed: int, subject: str, limits: Limits) -> None:
+    """Raise `OutOfMemory` if one sample needs more than the limit that is set for it."""
+    if needed > limits.max_model_memory_bytes:
+        raise OutOfMemory(
+            f"{subject} would need about {needed:,} bytes, past {limits.named('max_model_memory_bytes')}: "
+            "send smaller ones, or raise the limit."
+        )
 
 
 class ProcessMemory:

@@ -15,7 +15,7 @@ from litesplit.engine.lru import Lru
 from litesplit.engine.precision import Precision
 from litesplit.engine.requests import Choice, TargetName
 from litesplit.errors import OutOfMemory
-from litesplit.memory import NEGLIGIBLE_BYTES, PROCESS_MEMORY
+from litesplit.memory import NEGLIGIBLE_BYTES, PROCESS_MEMORY, check_sample_limit, inputs_of
 
 # Those of one sample's inputs, in the order of its signature.
 Shapes = tuple[Shape, ...]
@@ -66,7 +66,7 @@ class MemoryNeeds:
         need = self._bounds.entries[key] = self.exact(signature, shapes, choice, precision)
         if choice.target == TargetName.AUTO and not self._is_comfortable(need, count):
             choice, need = self._leaner_plan(signature, shapes, choice, precision, count)
-        subject = f"Inputs of the shapes {[list(shape) for shape in shapes[:8]]}"
+        subject = inputs_of(shapes)
         self._check_limits(need, subject)
         many = f", for {count:,} samples," if count > 1 else ""
         PROCESS_MEMORY.require(need.of_samples(count), subject + many)
@@ -157,11 +157,7 @@ class MemoryNeeds:
         return min(needs, key=lambda each: (not self._is_within_limits(each[1]), each[1].peak))
 
     def _check_limits(self, need: Need, subject: str) -> None:
-        if need.peak > self._limits.max_model_memory_bytes:
-            raise OutOfMemory(
-                f"{subject} would need about {need.peak:,} bytes, past {self._limits.named('max_model_memory_bytes')}: "
-                "send smaller ones, or raise the limit."
-            )
+        check_sample_limit(need.peak, subject, self._limits)
         if not self._is_within_limits(need):
             raise OutOfMemory(
                 f"{subject} would need about {need.on_gpu:,} bytes, but the GPU's memory leaves "

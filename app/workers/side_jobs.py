@@ -6,16 +6,17 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from litesplit.config import Limits
-from litesplit.engine.dtypes import Array
+from litesplit.engine.dtypes import Array, Shape
 from litesplit.engine.fixing.options import FixOptions
 from litesplit.engine.precision import Precision
 from litesplit.engine.requests import Files
 from litesplit.engine.results import Fixed, Verification
 from litesplit.errors import DeadlineExceeded
+from litesplit.memory import PROCESS_MEMORY, check_sample_limit, inputs_of
 
 if TYPE_CHECKING:
     from litesplit.engine.accelerator.jobs import Call
-    from litesplit.engine.graph import Model
+    from litesplit.engine.graph import Model, Signature
 
 # LiteRT is stopped this long before the deadline, so that what is known by then still arrives.
 _REPLY_SECONDS = 0.5
@@ -35,13 +36,32 @@ class Subject:
 
     def read(self) -> tuple["Model", "list[Call] | None"]:
         from litesplit.engine.accelerator.files import decoded_calls
+        from litesplit.engine.accelerator.samples import signature_of
         from litesplit.engine.tflite.reader import read_model
         from litesplit.store.models import ModelStore
         from litesplit.workers.worker.memory import limit_memory
 
         limit_memory(self.limits, "cpu")
         model = read_model(ModelStore(self.store).content(self.model_id), self.limits)
-        return model, None if self.inputs is None else decoded_calls(model, self.signature, self.inputs, self.limits)
+        if self.inputs is None:
+            return model, None
+        calls = decoded_calls(model, self.signature, self.inputs, self.limits)
+        shapes = {name: array.shape for name, array in calls[0].inputs.items()}
+        self.check_memory(model, signature_of(model, self.signature), shapes)
+        return model, calls
+
+    def check_memory(self, model: "Model", signature: "Signature", shapes: Mapping[str, Shape]) -> None:
+        """Raise `OutOfMemory` unless LiteRT has room to run the signature where those inputs have these shapes."""
+        from litesplit.engine.analysis.footprint import footprint
+        from litesplit.engine.analysis.run_shapes import with_run_shapes
+
+        tensors = model.graphs[signature.subgraph].tensors
+        given = {index: shapes.get(name, tensors[index].shape) for name, index in signature.inputs.items()}
+        # The stored shapes were checked when the model was read.
+        if any(shape != tensors[index].shape for index, shape in given.items()):
+            needed = footprint(with_run_shapes(model, signature.subgraph, given)).litert
+            check_sample_limit(needed, subject := inputs_of(list(given.values())), self.limits)
+            PROCESS_MEMORY.require(needed, subject)
 
 
 def too_late(command: str) -> DeadlineExceeded:
@@ -89,8 +109,12 @@ class Fix:
     def run(self) -> Fixed:
         """A rewritten file that was checked only in part is still an answer, while the original is none."""
         from litesplit.engine.fixing.fix import fix
+        from litesplit.engine.rewrites.shapes import with_input_shapes
 
         model, calls = self.subject.read()
+        _, shapes = with_input_shapes(model, self.options.shapes)
+        for signature in model.entry_points if self.options.shapes else ():
+            self.subject.check_memory(model, signature, shapes)
         deadline = self.subject.deadline - _REPLY_SECONDS
         fixed = fix(model, self.options, calls or (), limits=self.subject.limits, deadline=deadline)
         if fixed.report.timed_out and not fixed.report.rewrites:

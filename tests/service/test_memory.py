@@ -55,6 +55,13 @@ def test_infer_and_compare_refuse(api, unharmed, target):
     refused(compared, 413, "too_large", LIMIT)
 
 
+@pytest.mark.parametrize(
+    ("route", "fields"), [("verify", {"inputs": {"x": [1] * HUGE}}), ("fix", {"shapes": {"x": [HUGE]}})]
+)
+def test_verify_and_fix_refuse(api, route, fields):
+    refused(api.http.post(f"/models/{api.upload(pairwise())}/{route}", json=fields), 413, "too_large", LIMIT)
+
+
 @pytest.mark.parametrize("module", [http, grpc], ids=["http", "grpc"])
 def test_the_open_protocol_refuses(api, unharmed, module):
     address = api.server.grpc_address if module is grpc else f"127.0.0.1:{api.server.port}"

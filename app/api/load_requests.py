@@ -35,7 +35,12 @@ def parse_config(text: object, limits: Limits) -> dict[str, Any]:
         return {}
     config = None
     if isinstance(text, str) and len(text) <= _MAX_CONFIG_CHARACTERS:
-        config = parse_json(text.encode(errors="replace"), limits)
+        try:
+            config = parse_json(text.encode(errors="replace"), limits)
+        except MalformedRequest as error:
+            raise MalformedRequest(
+                'The parameter config is not JSON: send an object in a string, such as "{}".'
+            ) from error
     if not isinstance(config, dict):
         raise MalformedRequest('The parameter config is not a JSON object in a string of up to 1 MiB: send "{}".')
     return config

@@ -124,7 +124,7 @@ def test_a_config_that_is_the_models_own_is_taken(either):
         ('{"instance_group": [{"count": 2}]}', None, "'instance_group'"),
         ('{"sequence_batching": {}}', None, "'sequence_batching'"),
         ('{"input": [{"name": "x", "dims": [3]}]}', "file:1/model.tflite", "'input'"),
-        ("max_batch_size: 8", None, "JSON"),
+        ("max_batch_size: 8", None, "config is not JSON"),
         ("{}", "file:2/model.tflite", "version 2"),
     ],
 )

@@ -50,6 +50,10 @@ def _without(settings: Record, names: tuple[str, ...]) -> Record:
     return {name: value for name, value in settings.items() if name not in names}
 
 
+def _input_types(record: Record) -> set[str]:
+    return {tensor["dtype"] for signature in record["signatures"] for tensor in signature["inputs"]}
+
+
 def _stated_anew(old: Record, new: Record, offered: Record) -> tuple[str, ...]:
     """The offered settings that would hide what the new file says of itself, and the old file did not."""
 
@@ -57,11 +61,16 @@ def _stated_anew(old: Record, new: Record, offered: Record) -> tuple[str, ...]:
         found = ((source or {}).get(name) for name in group)
         return [list(value) if isinstance(value, tuple) else value for value in found]
 
+    def stated_before(group: tuple[str, ...]) -> list[Any]:
+        # A scaling that gives a uint8 input its raw pixels would give a float one values far out of its range.
+        is_comparable = "mean" not in group or _input_types(old) == _input_types(new)
+        return values(old["metadata"] if is_comparable else None, group)
+
     return tuple(
         name
         for group in _GROUPS
         if any(stated := values(new["metadata"], group))
-        and stated not in (values(old["metadata"], group), values(offered, group))
+        and stated not in (stated_before(group), values(offered, group))
         for name in group
         if name in offered
     )

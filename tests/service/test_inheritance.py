@@ -9,7 +9,7 @@ from litesplit.engine.tflite.builder import GraphBuilder
 from tests.files import picture, zipped
 from tests.graphs import interrupted, packed
 from tests.service.client import ok
-from tests.task_models import channel_means, colours
+from tests.task_models import channel_means, colours, described, pixels
 
 GREEN = picture(np.full((6, 10, 3), [0, 255, 0]))
 SAVED = {"top_k": 1, "labels": ["r", "g", "b"], "mean": [0], "std": [255]}
@@ -90,12 +90,22 @@ def test_settings_that_do_not_fit_are_left_and_named(api, name):
 
 
 def test_inherited_settings_hide_only_metadata_that_they_hid_before(api, name):
-    described = [colours() + bytes([0, next(NUMBERS)]) for _ in range(2)]
-    _, left = uploaded(api, name, described[0])["notes"]
+    contents = [colours() + bytes([0, next(NUMBERS)]) for _ in range(2)]
+    _, left = uploaded(api, name, contents[0])["notes"]
     assert "['labels']" in left and "metadata" in left and "labels" not in settings(api, name)
     ok(api.http.put(f"/models/{name}/settings", json=SAVED))
-    uploaded(api, name, described[1])
+    uploaded(api, name, contents[1])
     assert settings(api, name) == SAVED
+
+
+def test_a_scaling_for_another_input_type_hides_no_metadata(api):
+    net = GraphBuilder()
+    floats = net.op("CAST", net.input((1, 4, 4, 3), "uint8", name="image"), dtype="float32")
+    means = net.op("MEAN", floats, net.constant([1, 2], "int32"), shape=(1, 3))
+    api.upload(described(net.graph(means), [pixels()], [{}]), name="retyped")
+    ok(api.http.put("/models/retyped/settings", json={"task": "classification", "mean": [0], "std": [1]}))
+    _, left = uploaded(api, "retyped", described(channel_means(), [pixels()], [{}]))["notes"]
+    assert "['mean', 'std']" in left and settings(api, "retyped") == {"task": "classification"}
 
 
 def test_a_move_that_is_refused_leaves_no_settings(api, name):

@@ -113,7 +113,27 @@ def select_by_row(net):
     )
 
 
-@pytest.mark.parametrize("build", [weights_only, select_by_row, lambda n: basic_lstm(n, constants=(0, 2))])
+def constant_lookup(net):
+    indices, table = net.constant([1, 0], "int32"), net.constant(np.eye(4))
+    return net.op("EMBEDDING_LOOKUP", indices, table, shape=(2, 4), dtype="float32")
+
+
+def runtime_table(net):
+    table = net.input((4, 4), "int8", quantization=affine(0.1))
+    return net.op("EMBEDDING_LOOKUP", net.input((2,), "int32"), table, shape=(2, 4), dtype="float32")
+
+
+def lone_constant(net):
+    return net.op("PACK", net.constant([1, 2]), shape=(1, 2), values_count=1)
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        *(weights_only, select_by_row, lambda n: basic_lstm(n, constants=(0, 2))),
+        *(constant_lookup, runtime_table, lone_constant),
+    ],
+)
 def test_a_model_that_fails_to_build_is_not_whole(vulkan, build):
     model = model_of(build)
     assert held_against(vulkan, model, build=True) == ("failed to build", None)
@@ -124,6 +144,12 @@ def test_a_model_that_fails_to_build_is_not_whole(vulkan, build):
 @pytest.mark.parametrize(("rows", "kind"), [(8, "whole"), (9, "failed to build")])
 def test_a_quantised_dense_layer_that_merges_many_rows_fails_to_build(vulkan, rows, kind):
     assert held_against(vulkan, read_model(merging_rows(rows)), build=True) == (kind, None)
+
+
+@pytest.mark.parametrize(("axis", "shape", "kind"), [(0, (2, 3), "whole"), (-1, (3, 2), "failed to build")])
+def test_packing_a_tensor_twice_fails_to_build_only_where_it_is_not_reshaped(vulkan, axis, shape, kind):
+    model = model_of(lambda net: net.op("PACK", x := net.input((3,)), x, shape=shape, axis=axis, values_count=2))
+    assert held_against(vulkan, model, build=True) == (kind, None)
 
 
 def test_a_composite_that_crashes_the_accelerator_is_not_whole(vulkan):

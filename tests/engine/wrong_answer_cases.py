@@ -266,6 +266,15 @@ def two_groups(n):
     return lambda: n.conv(x, weights), lambda: n.conv(x, n.weights(8, 1, 1, 4)), mended
 
 
+@case("table_with_one_scale")
+def embedding(n):
+    def looked_up(scales):
+        table = n.constant(random(5, 8) * 100, "int8", quantization=affine(scales))
+        return n.op("EMBEDDING_LOOKUP", n.input((6,), "int32"), table, shape=(6, 8), dtype="float32")
+
+    return tuple(lambda s=s: looked_up(s) for s in (0.01, np.linspace(0.01, 0.02, 5), [0.01] * 5))
+
+
 @case("quantized_pointwise_convolution")
 def shortcut(n):
     x = n.input((1, 6, 6, 8))

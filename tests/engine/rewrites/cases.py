@@ -453,6 +453,14 @@ def _(rng):
     return counting_loop(int(rng.integers(6)), step=int(rng.integers(1, 3)))
 
 
+@draws("scale_for_each_row")
+def _(rng):
+    net, shape = GraphBuilder(), (pick(rng, 6, 9), pick(rng, 2, 4))
+    table = net.constant(rng.integers(-7, 8, shape), pick(rng, "int8", "int4"), quantization=affine(rng.random()))
+    rows = net.op("EMBEDDING_LOOKUP", net.input((5,), "int32"), table, shape=(5, shape[1]), dtype="float32")
+    return packed(net.graph(rows))
+
+
 @draws("dequantize_at_rank_4", "look_up_quantized_rows")
 def _(rng):
     net, scales = GraphBuilder(), rng.uniform(0.1, 1, pick(rng, 1, 6))

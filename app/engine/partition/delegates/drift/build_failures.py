@@ -49,7 +49,19 @@ def _constant_input(*positions: int) -> Callable[[NodeView], object]:
 
 def _repeated_input(view: NodeView) -> object:
     runtime = [index for index in view.node.inputs if not view.uses.graph.tensors[index].is_constant]
-    return len(set(runtime)) < len(runtime) and f"it reads a tensor twice, among {runtime}"
+    shape = view.input(0).shape
+    axis = view.options["axis"] % (len(shape) + 1)
+    # Where the new axis moves the others, each part is reshaped into a tensor of its own first.
+    is_read_in_place = as_image(shape) == as_image((*shape[:axis], 1, *shape[axis:]))
+    return is_read_in_place and len(set(runtime)) < len(runtime) and f"it reads a tensor twice, among {runtime}"
+
+
+def _lone_constant(view: NodeView) -> object:
+    return len(view.node.inputs) == 1 and _constant_input(0)(view)
+
+
+def _runtime_table(view: NodeView) -> object:
+    return not view.input(1).is_constant and f"its table is {described(view.input(1))}"
 
 
 def _short_rows(view: NodeView) -> object:
@@ -112,12 +124,14 @@ _RULES = (
         "Quantise with dynamic range, so that layers read the integers themselves, or store the weights as float16.",
     ),
     _Rule(("DYNAMIC_UPDATE_SLICE",), _constant_input(0, 1), "Make that tensor an input of the model."),
+    _Rule(("EMBEDDING_LOOKUP",), _runtime_table, "Store the table as a constant, or DEQUANTIZE it and use GATHER."),
     _Rule(("EMBEDDING_LOOKUP",), _table_rank, "Store the table at rank 2, and RESHAPE the result."),
     _Rule(("EMBEDDING_LOOKUP",), _blockwise_table, "Quantise the table with one scale for each row."),
     _Rule(("FULLY_CONNECTED",), _merged_rows, "RESHAPE its input to rank 2 first, or set keep_num_dims."),
     _Rule(("LSTM",), _runtime_cell_bias, "Store the bias as a constant."),
     _Rule(("PACK",), _repeated_input, "Write it as RESHAPE and CONCATENATION."),
-    _Rule(("PRELU", "UNPACK"), _constant_input(0), _FOLD),
+    _Rule(("PACK",), _lone_constant, _FOLD),
+    _Rule(("EMBEDDING_LOOKUP", "PRELU", "UNPACK"), _constant_input(0), _FOLD),
     _Rule(("SELECT_V2",), _batched_mask, "RESHAPE the condition to the rank of the result."),
     _Rule(("STABLEHLO_COMPOSITE",), _composite, "Replace it with the operators inside it."),
     _Rule(("TOPK_V2",), _short_rows, "Pad the last axis to 4 values, with the lowest number."),

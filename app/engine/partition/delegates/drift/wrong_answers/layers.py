@@ -1,4 +1,4 @@
-"""Faults of convolutions and fully connected layers."""
+"""Faults of convolutions, fully connected layers and embeddings."""
 
 from math import prod
 
@@ -90,4 +90,13 @@ def transposed_convolution_padding(graph: DelegatedGraph, node: Node) -> str | N
         wanted, used = (max(window - 1 - (length - 1) % stride, 0) // 2 for length in (result, source))
         if used != wanted:
             return f"for SAME padding it crops {used} from the start of the {side}, where the CPU crops {wanted}"
+    return None
+
+
+@fault("EMBEDDING_LOOKUP", "Repeat the scale for each row.")
+def table_with_one_scale(graph: DelegatedGraph, node: Node) -> str | None:
+    table = graph.tensors[node.inputs[1]]
+    rows = prod(table.shape[:1])
+    if table.is_constant and table.quantization and len(table.quantization.scale) == 1 < rows:
+        return f"its {table.dtype} table has one scale for {rows} rows, and only the first row gets it"
     return None

@@ -89,9 +89,9 @@ def fix(
         typer.echo(to_json({"whole": whole, "right": right, "models": models, **files}))
     else:
         typer.echo(to_json(json_fields(reports[model.name]) | files))
-    for name, report in reports.items():
-        if report.problem and as_json:
-            typer.echo(printable(f"litesplit: {name}: {report.problem}"), err=True)
+    for name, report in reports.items() if as_json else ():
+        for text in filter(None, (report.problem, *report.notes)):
+            typer.echo(printable(f"litesplit: {name}: {text}"), err=True)
     if not (whole and right):
         raise typer.Exit(options.EXIT_FAILED)
 

@@ -41,7 +41,7 @@ def _headline(report: FixReport) -> str:
         return "unchanged, and NOT VERIFIED"
     placed = "whole" if report.whole else "not whole"
     if report.right:
-        return placed
+        return placed if report.verifications else f"{placed} by the target's rules, and NOT RUN there"
     is_wrong = any(each.verdict is AcceleratorVerdict.WRONG for each in report.verifications[:1])
     return f"{placed}, and {'NOT VERIFIED' if report.problem and not is_wrong else 'WRONG on the accelerator'}"
 

@@ -24,10 +24,20 @@ def zipped(members):
 def test_it_writes_a_whole_model_and_says_what_it_did(tmp_path):
     model, output = saved(tmp_path / "m.tflite", interrupted()), tmp_path / "new" / "fixed.tflite"
     printed = " ".join(litesplit("fix", model, "-o", output, "--no-verify").stdout.split())
-    assert "on ml-drift: whole. Before: 4 nodes on the GPU and 2 on the CPU." in printed
+    assert "whole by the target's rules, and NOT RUN there. Before: 4 nodes on the GPU and 2 on the CPU." in printed
     assert "spell_out_l2_normalization" in printed
     assert load(output).partitions(target="ml-drift").summary.whole
     assert model.read_bytes() == interrupted()
+
+
+@pytest.mark.parametrize("way", ["--no-verify", "--target=litert-gpu", "no driver"])
+def test_a_file_that_no_accelerator_ran_is_said_to_be_so(tmp_path, monkeypatch, way):
+    monkeypatch.setenv("VK_DRIVER_FILES", str(tmp_path / "absent.json"))
+    flags = [way] * way.startswith("--")
+    done = litesplit("fix", saved(tmp_path / "m.tflite", scaler()), "-o", tmp_path / "out.tflite", "--json", *flags)
+    report = json.loads(done.stdout)
+    (note,) = report["notes"]
+    assert (report["verified_on_accelerator"], "was not run on" in note, note in done.stderr) == (None, True, True)
 
 
 def test_what_stays_split_exits_with_1_and_is_still_written(tmp_path):

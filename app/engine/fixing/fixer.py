@@ -27,6 +27,8 @@ from litesplit.errors import NotRunnable, NoVulkan
 
 _MAX_WORKAROUNDS = 8
 _REFUSED = "The accelerator refuses the file, so it could not be run there."
+_NOT_ASKED = "The file was not run on the accelerator, as asked, so only known faults were looked for."
+_CANNOT_RUN = "The file was not run on this target, which only a phone has: it is judged by the target's rules."
 _FAULTY = (AcceleratorVerdict.WRONG, AcceleratorVerdict.FAILS)
 
 
@@ -61,7 +63,7 @@ class Fixer:
         self.shaped, self.shapes = with_input_shapes(model, wishes.shapes)
         self.unchanged = Candidate.unchanged(model, wishes)
         self.left_out: dict[str, str] = {}
-        self.notes: list[str] = []
+        self.notes = [] if self.accelerator else [_NOT_ASKED if wishes.target is ML_DRIFT else _CANNOT_RUN]
         # Why the result cannot be called right, though nothing shows it to be wrong.
         self.problem: str | None = None
         # The best candidate so far that gives the original's answers in LiteRT, and what the accelerator made of it.

@@ -28,7 +28,8 @@ as a StableHLO one, runs on LiteRT. The last column gives the highest version th
 _REWRITES_HEAD = """# Rewrites
 
 `make docs` writes this page from the registry. [`fix`](fix.md) tries a node's rewrites in this order, which starts with
-those that add least. Beside them it fixes input shapes and drops the nodes that nothing reads.
+those that add least. Beside them it fixes input shapes, copies outputs that share a tensor, and drops the nodes that
+nothing reads.
 
 | Name | For | Does |
 |---|---|---|

@@ -93,12 +93,18 @@ def test_the_warning_names_the_node_the_condition_and_the_remedy_for_this_target
 
 
 @pytest.mark.parametrize("name", ["output_is_input", "output_listed_twice"])
-def test_an_output_that_is_never_written_is_warned_of(name, vulkan):
+@pytest.mark.parametrize("has_signature", [False, True])
+def test_an_output_that_is_never_written_is_warned_of_and_mended(name, has_signature, vulkan):
     net = Net()
     y = net.op("TANH", x := net.input((1, 4)))
-    model = read_model(packed(net.graph(x if name == "output_is_input" else y, y)))
+    first = x if name == "output_is_input" else y
+    signatures = (Signature("main", 0, {"x": x}, {"a": first, "b": y}),) * has_signature
+    model = read_model(packed(net.graph(first, y), signatures=signatures))
     (warning,) = warnings_of(model)
     assert name in warning.message and verify(model, accelerator=vulkan, bisect=False).verdict == "wrong"
+    mended = read_model(in_process.fixed(model.source).content)
+    assert list(mended.entry_points[0].outputs) == list(model.entry_points[0].outputs)
+    assert (warnings_of(mended), verify(mended, accelerator=vulkan, bisect=False).verdict) == ([], "agrees")
 
 
 @pytest.mark.parametrize("name", [name for name in CASES if name.startswith(("pad_", "pointwise", "dense"))])

@@ -4,6 +4,7 @@ import ctypes
 import os
 from collections.abc import Callable, Mapping
 from functools import cache
+from itertools import cycle
 from typing import Any
 
 import numpy as np
@@ -62,10 +63,10 @@ def _compiled(job: Job) -> Run:
             # As bytes, since the bindings know only some types.
             buffer.write(np.frombuffer(call.inputs[name].tobytes(), np.uint8))
         compiled.run_by_index(index, sources, sinks)
-        return {
-            name: _read(buffer, tensors[signature.outputs[name]].dtype.numpy)
-            for name, buffer in zip(names["outputs"], sinks, strict=True)
-        }
+        # LiteRT keeps only one of a signature's names for a tensor, so they take that tensor's buffers in turn.
+        listed = list(zip((signature.outputs[name] for name in names["outputs"]), sinks, strict=True))
+        turns = {x: cycle([sink for other, sink in listed if other == x]) for x, _ in listed}
+        return {name: _read(next(turns[x]), tensors[x].dtype.numpy) for name, x in signature.outputs.items()}
 
     return run
 

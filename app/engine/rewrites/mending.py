@@ -9,11 +9,13 @@ from litesplit.engine.partition.plan import Target
 from litesplit.engine.passes.normalize import normalize
 from litesplit.engine.rewrites.interface import cut_tail, int64_ends, with_int32_ends
 from litesplit.engine.rewrites.obstacles import Obstacle, find_obstacles
+from litesplit.engine.rewrites.outputs import with_copied_outputs
 from litesplit.engine.rewrites.search import Applied, rewrite_obstacles
 from litesplit.engine.rewrites.shapes import settled, with_input_shapes
 from litesplit.engine.rewrites.workarounds import Workaround, worked_around
 
 FIX_SHAPES, NARROW_ENDS, CUT_TAIL = "fix_shapes", "narrow_inputs_and_outputs", "cut_tail"
+COPY_OUTPUTS = "copy_outputs"
 _BRING_NEW_SHAPES = ("inline_composite", "inline_branch", "unroll_loop")
 # A search starts with a clean slate, and so may find more in the last one's result.
 _MAX_SEARCHES = 4
@@ -58,6 +60,10 @@ def mend(model: Model, wishes: Wishes, left_out: Collection[str] = ()) -> Mended
         applied.append(
             Applied(NARROW_ENDS, f"A GPU holds no int64, so these are int32 now: {', '.join(names)}.", 0, None)
         )
+    if COPY_OUTPUTS not in left_out and (copied := with_copied_outputs(model, wishes.target)):
+        model, unsettled = settled(copied)
+        why = "An output that is an input too, or is listed twice, is given out as a MUL by 1, so that it is written."
+        applied.append(Applied(COPY_OUTPUTS, why, 0, None))
     for workaround in None, *wishes.workarounds:
         if workaround and workaround.rewrite.name not in left_out:
             model, found = worked_around(model, unsettled, workaround)

@@ -1,6 +1,7 @@
 """A request that would take too much memory is refused by every way in, and harms nobody else."""
 
 import resource
+import subprocess
 import sys
 
 import numpy as np
@@ -96,6 +97,21 @@ def test_a_workers_own_limit_counts(api, unharmed):
     finally:
         for worker, limits in zip(workers, before, strict=True):
             worker.rlimit(resource.RLIMIT_AS, limits)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only there does the limit follow free memory")
+def test_a_worker_never_raises_a_limit_that_it_is_given_while_it_runs():
+    program = f"""
+import resource
+from litesplit.config import Limits
+from litesplit.workers.worker.memory import follow_free_memory
+follow_free_memory(Limits())
+resource.setrlimit(resource.RLIMIT_DATA, ({GIB // 2}, resource.getrlimit(resource.RLIMIT_DATA)[1]))
+for _ in range(2):
+    follow_free_memory(Limits())
+print(resource.getrlimit(resource.RLIMIT_DATA)[0])
+"""
+    assert int(subprocess.check_output([sys.executable, "-c", program])) == GIB // 2
 
 
 def test_memory_that_runs_out_all_the_same_ends_the_request_and_not_the_worker(monkeypatch):

@@ -15,7 +15,6 @@ log = logging.getLogger(__name__)
 _OVERHEAD = 3 * GIB
 # How much more of such address space may be set aside in a second.
 _UNTOUCHED = 512 * MIB
-_INHERITED_DATA_LIMITS = resource.getrlimit(resource.RLIMIT_DATA)
 
 
 def resident_bytes() -> int:
@@ -36,24 +35,37 @@ def limit_memory(limits: Limits, device: str) -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     # CUDA maps far more than it uses.
     if device == "cpu":
-        _limit_data(_ceiling(limits))
+        _DATA_LIMIT.set(_ceiling(limits))
 
 
 def follow_free_memory(limits: Limits) -> None:
     """Have an allocation fail if no memory is left to back it, since the kernel would otherwise end a process."""
     if sys.platform == "linux":
         free = max(min(supply.free for supply in supplies()), 0)
-        _limit_data(min(psutil.Process().memory_info().data + free + _UNTOUCHED, _ceiling(limits)))
+        _DATA_LIMIT.set(min(psutil.Process().memory_info().data + free + _UNTOUCHED, _ceiling(limits)))
 
 
 def _ceiling(limits: Limits) -> int:
     return limits.worker_memory_bytes + limits.max_model_memory_bytes + _OVERHEAD
 
 
-def _limit_data(size: int) -> None:
-    """Set the limit on this process's data, but never above the one that it was started with."""
-    soft, hard = _INHERITED_DATA_LIMITS
-    try:
-        resource.setrlimit(resource.RLIMIT_DATA, (size if soft == resource.RLIM_INFINITY else min(size, soft), hard))
-    except (ValueError, OverflowError) as error:
-        log.warning("Cannot limit this worker's memory to %d bytes: %s", size, error)
+class _DataLimit:
+    """The limit on this process's data, which never passes one that it was started with or is given from outside."""
+
+    def __init__(self) -> None:
+        self._outer = resource.RLIM_INFINITY
+        self._last_set: int | None = None
+
+    def set(self, size: int) -> None:
+        soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
+        if soft != self._last_set:
+            self._outer = soft
+        size = min(each for each in (size, self._outer, hard) if each != resource.RLIM_INFINITY)
+        try:
+            resource.setrlimit(resource.RLIMIT_DATA, (size, hard))
+            self._last_set = size
+        except (ValueError, OverflowError) as error:
+            log.warning("Cannot limit this worker's memory to %d bytes: %s", size, error)
+
+
+_DATA_LIMIT = _DataLimit()

@@ -25,6 +25,8 @@ _USABLE_SHARE = 0.9
 # Of a limit that workers share, the rest is left to the HTTP processes and to uploads.
 _WORKERS_SHARE = 0.8
 _FRESH_SECONDS = 1.0
+# A large need is judged by a newer measurement, whose cost is small beside a run that takes so much.
+_LARGE_BYTES, _FRESH_SECONDS_IF_LARGE = 128 * MIB, 0.1
 # Frees memory in stages, the cheapest first, and yields after each.
 Reclaim = Callable[[], Iterable[object]]
 
@@ -118,11 +120,18 @@ class ProcessMemory:
 
     @property
     def recent(self) -> Room:
-        return self._room if time.monotonic() < self._measured_at + _FRESH_SECONDS else self.measure()
+        return self._no_older_than(_FRESH_SECONDS)
+
+    def _no_older_than(self, seconds: float) -> Room:
+        return self._room if time.monotonic() < self._measured_at + seconds else self.measure()
 
     def is_ample_for(self, needed: int) -> bool:
         """Whether so many bytes fit even if the last measurement is well off."""
-        return needed <= NEGLIGIBLE_BYTES or 4 * needed <= self.recent.now
+        if needed <= NEGLIGIBLE_BYTES:
+            return True
+        return (
+            4 * needed <= self._no_older_than(_FRESH_SECONDS if needed < _LARGE_BYTES else _FRESH_SECONDS_IF_LARGE).now
+        )
 
     def require(self, needed: int, subject: str, reclaim: Reclaim | None = None) -> None:
         """Raise `OutOfMemory` unless `subject` can have so many bytes.

@@ -1,6 +1,7 @@
 """What a run of a model needs in memory, from its inputs' shapes, and whether it can have that."""
 
 from collections import deque
+from contextlib import suppress
 from math import prod
 from typing import NamedTuple
 
@@ -64,9 +65,14 @@ class MemoryNeeds:
         if self._is_ample(need, count):
             return choice, need
         need = self._bounds.entries[key] = self.exact(signature, shapes, choice, precision)
-        if choice.target == TargetName.AUTO and not self._is_comfortable(need, count):
-            choice, need = self._leaner_plan(signature, shapes, choice, precision, count)
         subject = inputs_of(shapes)
+        if choice.target == TargetName.AUTO:
+            if self._is_comfortable(need, count):
+                # Less may be freed than was counted on.
+                with suppress(OutOfMemory):
+                    PROCESS_MEMORY.require(need.of_samples(count), subject)
+                    return choice, need
+            choice, need = self._leaner_plan(signature, shapes, choice, precision, count)
         self._check_limits(need, subject)
         many = f", for {count:,} samples," if count > 1 else ""
         PROCESS_MEMORY.require(need.of_samples(count), subject + many)

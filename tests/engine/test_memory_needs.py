@@ -21,7 +21,7 @@ from litesplit.engine.runner import ModelRunner
 from litesplit.engine.tflite.reader import read_model
 from litesplit.engine.tools.compare import compare
 from litesplit.errors import TooLarge
-from litesplit.memory import PROCESS_MEMORY, ProcessMemory, Room
+from litesplit.memory import PROCESS_MEMORY, ProcessMemory, Room, Supply
 from tests.engine.stand_ins import HostGraphApi, replaying
 from tests.graphs import GraphBuilder, packed
 from tests.shared_models import Oracle, content_of, each_model, named, needs_models, sample_for
@@ -105,6 +105,24 @@ def test_samples_that_fit_only_one_at_a_time_are_not_mapped(room):
         room(int(share * need.peak))
         result = runner.run(ones(3, 600))
         assert (result.outputs["y"].tolist(), result.partitions[0].mapped) == ([360_000] * 3, is_mapped)
+
+
+def test_a_large_need_is_not_judged_by_an_old_measurement(monkeypatch):
+    memory, clock = ProcessMemory(), Mock(return_value=0.0)
+    monkeypatch.setattr("litesplit.memory.time", Mock(monotonic=clock))
+    free = Mock(return_value=[Supply("a test's limit", 1000 * GIB, 1000 * GIB)])
+    monkeypatch.setattr("litesplit.memory.supplies", free)
+    assert memory.is_ample_for(GIB)
+    free.return_value, clock.return_value = [Supply("a test's limit", GIB, 0)], 0.5
+    assert memory.is_ample_for(2 * MIB) and not memory.is_ample_for(GIB)
+
+
+def test_auto_takes_one_backend_if_too_little_can_be_freed_for_both(room, monkeypatch):
+    runner = runner_of(pairwise())
+    both = runner.memory.exact(runner.signature(None), ((2000,),), Choice("auto"), Precision.FAST)
+    room(both.peak - 1, at_most=10 * both.peak)
+    monkeypatch.setattr(PROCESS_MEMORY, "reclaim", lambda: [None])
+    assert runner.request(ones(2000), on("auto")).choice.target == "cpu"
 
 
 def test_the_outputs_of_all_samples_count(room):

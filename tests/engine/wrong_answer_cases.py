@@ -434,6 +434,15 @@ def before_convolution(n):
     )
 
 
+@case("pad_before_broadcast")
+def added_to_each_pixel(n):
+    padded = n.pad(n.input((1, 3, 4, 8)), [[0, 0], [0, 0], [0, 0], [0, 4]])
+    return (
+        *(lambda s=s: n.binary("ADD", padded, n.input(s)) for s in [(1, 1, 1, 12), (1, 3, 4, 12)]),
+        lambda: n.binary("ADD", n.times_one(padded), n.input((1, 1, 1, 12))),
+    )
+
+
 @case("output_added_then_reduced")
 def residual(n):
     a, b = n.input((1, 4, 4, 4)), n.input((1, 4, 4, 4))

@@ -86,10 +86,8 @@ def _fill(graph: DelegatedGraph, pad: Node) -> float:
 
 def _merged_pads(graph: DelegatedGraph, node: Node) -> Iterator[tuple[Node, int]]:
     """Each padding node that is merged into this one, with the tensor that it pads."""
-    for index in node.inputs if node.op == "ADD" and _adds_two_tensors(graph, node) else ():
-        pad = _merged_writer(graph, index)
-        if pad and (source := _padded_input(graph, pad)) is not None and _appends_channels(graph, pad, source):
-            yield pad, source
+    if node.op == "ADD" and _adds_two_tensors(graph, node):
+        yield from _channel_pads(graph, node)
     index = node.inputs[0]
     while _takes_padding(graph, node) and (pad := _merged_writer(graph, index)):
         if (source := _padded_input(graph, pad)) is None:
@@ -99,6 +97,14 @@ def _merged_pads(graph: DelegatedGraph, node: Node) -> Iterator[tuple[Node, int]
             return
         yield pad, source
         index = source
+
+
+def _channel_pads(graph: DelegatedGraph, node: Node) -> Iterator[tuple[Node, int]]:
+    """Each node that appends channels to an operand of this one alone, with the tensor that it pads."""
+    for index in node.inputs:
+        pad = _merged_writer(graph, index)
+        if pad and (source := _padded_input(graph, pad)) is not None and _appends_channels(graph, pad, source):
+            yield pad, source
 
 
 def _appends_channels(graph: DelegatedGraph, pad: Node, source: int) -> bool:
@@ -137,6 +143,16 @@ def pad_fill_dropped(graph: DelegatedGraph, node: Node) -> str | None:
     for pad, _ in _merged_pads(graph, node):
         if fill := _fill(graph, pad):
             return f"{pad} is merged into it, so its fill of {fill:g} becomes 0"
+    return None
+
+
+@fault("ADD", _SEPARATE)
+def pad_before_broadcast(graph: DelegatedGraph, node: Node) -> str | None:
+    rank = len(graph.shape(node.outputs[0]))
+    left, right = ([1] * (rank - len(shape)) + shape for shape in map(graph.shape, node.inputs))
+    if left[1:] != right[1:] and all(map(graph.is_runtime, node.inputs)):
+        for pad, _ in _channel_pads(graph, node):
+            return f"{pad} is merged into it, so it does not broadcast {left} against {right}"
     return None
 
 

@@ -30,7 +30,9 @@ def test_it_writes_a_whole_model_and_says_what_it_did(tmp_path):
     assert model.read_bytes() == interrupted()
 
 
-@pytest.mark.parametrize("way", ["--no-verify", "--target=litert-gpu", "no driver"])
+@pytest.mark.parametrize(
+    "way", ["--no-verify", *(pytest.param(way, marks=pytest.mark.long) for way in ("--target=litert-gpu", "no driver"))]
+)
 def test_a_file_that_no_accelerator_ran_is_said_to_be_so(tmp_path, monkeypatch, way):
     monkeypatch.setenv("VK_DRIVER_FILES", str(tmp_path / "absent.json"))
     flags = [way] * way.startswith("--")

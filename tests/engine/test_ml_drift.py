@@ -131,7 +131,8 @@ def lone_constant(net):
     "build",
     [
         *(weights_only, select_by_row, lambda n: basic_lstm(n, constants=(0, 2))),
-        *(constant_lookup, runtime_table, lone_constant),
+        constant_lookup,
+        *(pytest.param(build, marks=pytest.mark.long) for build in (runtime_table, lone_constant)),
     ],
 )
 def test_a_model_that_fails_to_build_is_not_whole(vulkan, build):

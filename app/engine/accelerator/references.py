@@ -9,7 +9,8 @@ import numpy as np
 from litesplit.engine.dtypes import Array, DType
 from litesplit.engine.graph import ABSENT, Graph, Model, Signature, Tensor
 from litesplit.engine.tasks.values import dequantized, is_quantized
-from litesplit.engine.tflite.constants import decode, encode
+from litesplit.engine.tflite.builder import GraphEditor
+from litesplit.engine.tflite.constants import decode
 
 _LAYERS = ("FULLY_CONNECTED", "CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV", "BATCH_MATMUL")
 # A causal mask is half infinite, and is still an answer.
@@ -79,16 +80,15 @@ def with_float_weights(model: Model) -> Model | None:
 
 
 def _with_float_weights(graph: Graph) -> Graph:
-    tensors, nodes, widened = list(graph.tensors), list(graph.nodes), dict[int, int]()
+    editor = GraphEditor(graph)
+    widened: dict[int, int] = {}
     for position, node in enumerate(graph.nodes):
         if node.op not in _LAYERS or len(node.inputs) < 2 or not node.outputs or ABSENT in node.inputs[:2]:
             continue
-        stored, result = tensors[index := node.inputs[1]], tensors[node.outputs[0]]
+        stored, result = graph.tensors[index := node.inputs[1]], graph.tensors[node.outputs[0]]
         if result.dtype is not DType.FLOAT32 or not (stored.is_constant and is_quantized(stored)):
             continue
         if index not in widened:
-            widened[index] = len(tensors)
-            data = encode(dequantized(decode(stored), stored), DType.FLOAT32)
-            tensors.append(Tensor(stored.name, DType.FLOAT32, stored.shape, data=data))
-        nodes[position] = replace(node, inputs=(node.inputs[0], widened[index], *node.inputs[2:]))
-    return replace(graph, tensors=tuple(tensors), nodes=tuple(nodes)) if widened else graph
+            widened[index] = editor.constant(dequantized(decode(stored), stored), name=stored.name)
+        editor.nodes[position] = replace(node, inputs=(node.inputs[0], widened[index], *node.inputs[2:]))
+    return editor.graph() if widened else graph

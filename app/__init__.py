@@ -12,7 +12,10 @@ from litesplit.errors import LitesplitError as Error
 if TYPE_CHECKING:
     from ai_edge_litert.interpreter import OpResolverType, load_delegate
 
-    from litesplit.engine.predictions import (
+    from litesplit.engine.results.encoding import to_json
+    from litesplit.engine.results.mobile import Fixed, FixReport, Verification
+    from litesplit.engine.results.partitions import Advice, Report
+    from litesplit.engine.results.predictions import (
         Category,
         Detection,
         Keypoint,
@@ -22,18 +25,7 @@ if TYPE_CHECKING:
         Share,
         TaskInfo,
     )
-    from litesplit.engine.results import (
-        Advice,
-        Comparison,
-        Fixed,
-        FixReport,
-        PartitionRun,
-        Report,
-        SignatureInfo,
-        TensorInfo,
-        Verification,
-        to_json,
-    )
+    from litesplit.engine.results.runs import Comparison, PartitionRun, SignatureInfo, TensorInfo
     from litesplit.python.interpreter import Interpreter
     from litesplit.python.model import Model, ModelSequence, load
 
@@ -70,7 +62,7 @@ __all__ = [
 # These are imported on first use, so that importing the package costs next to nothing.
 _EXPORTS = {
     "ai_edge_litert.interpreter": ("OpResolverType", "load_delegate"),
-    "litesplit.engine.predictions": (
+    "litesplit.engine.results.predictions": (
         "Category",
         "Detection",
         "Keypoint",
@@ -80,18 +72,10 @@ _EXPORTS = {
         "Share",
         "TaskInfo",
     ),
-    "litesplit.engine.results": (
-        "Advice",
-        "Comparison",
-        "FixReport",
-        "Fixed",
-        "PartitionRun",
-        "Report",
-        "SignatureInfo",
-        "TensorInfo",
-        "Verification",
-        "to_json",
-    ),
+    "litesplit.engine.results.encoding": ("to_json",),
+    "litesplit.engine.results.mobile": ("FixReport", "Fixed", "Verification"),
+    "litesplit.engine.results.partitions": ("Advice", "Report"),
+    "litesplit.engine.results.runs": ("Comparison", "PartitionRun", "SignatureInfo", "TensorInfo"),
     "litesplit.python.interpreter": ("Interpreter",),
     "litesplit.python.model": ("Model", "ModelSequence", "load"),
 }

@@ -1,6 +1,6 @@
 import sys
 
-from litesplit.init_process import accept_stop_signals
+from litesplit.system.init_process import accept_stop_signals
 
 
 def main() -> None:

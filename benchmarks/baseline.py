@@ -11,7 +11,7 @@ import uvicorn
 from ai_edge_litert.interpreter import Interpreter
 from fastapi import FastAPI, Request, Response
 
-from litesplit.heap import keep_freed_memory
+from litesplit.system.heap import keep_freed_memory
 
 
 def main(path: str) -> None:

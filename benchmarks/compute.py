@@ -13,11 +13,11 @@ from benchmarks.models import benchmark_set
 from benchmarks.rivals import openvino_run
 from benchmarks.subject import Subject
 from benchmarks.table import Reaches, print_hardware, print_row, print_table
-from litesplit.engine.measuring import median_seconds, relative_error
-from litesplit.engine.precision import Precision
-from litesplit.engine.tools.bench import warm_up
-from litesplit.workers.compiler import ChildCompiler
-from litesplit.workers.own_process import open_own_device
+from litesplit.engine.options import Precision
+from litesplit.engine.runtime.measure.bench import warm_up
+from litesplit.engine.tensors.measuring import median_seconds, relative_error
+from litesplit.workers.compilers.inductor import ChildCompiler
+from litesplit.workers.process_setup import open_own_device
 from tests.files import npy
 from tests.service.client import ok, own_server
 

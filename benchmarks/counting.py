@@ -11,16 +11,15 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from litesplit.engine.backends.torch.device import Device
-from litesplit.engine.backends.torch.fused.kernel_selection import KernelSelector
-from litesplit.engine.backends.torch.fused.own_kernels import OwnKernels
-from litesplit.engine.backends.torch.tiers.compiling import example_arguments, export
-from litesplit.engine.backends.torch.tracing.stage import Stage
-from litesplit.engine.measuring import random_sample
-from litesplit.engine.ops.torch_dtypes import to_torch
-from litesplit.engine.precision import Precision
-from litesplit.engine.requests import RunOptions
-from litesplit.engine.runner import ModelRunner
+from litesplit.engine.options import Precision, RunOptions
+from litesplit.engine.runtime.backends.torch.device import Device
+from litesplit.engine.runtime.backends.torch.fused.kernel_selection import KernelSelector
+from litesplit.engine.runtime.backends.torch.fused.own_kernels import OwnKernels
+from litesplit.engine.runtime.backends.torch.tiers.compiling import example_arguments, export
+from litesplit.engine.runtime.backends.torch.tracing.stage import Stage
+from litesplit.engine.runtime.ops.torch_dtypes import to_torch
+from litesplit.engine.runtime.runner import ModelRunner
+from litesplit.engine.tensors.measuring import random_sample
 from litesplit.engine.tflite.reader import read_model
 
 _FREE = ("_unsafe_view", "empty", "empty_like", "new_empty")

@@ -11,9 +11,9 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-from litesplit.engine.kernels.launch import Launch
-from litesplit.engine.kernels.products import BatchMatmul, Convolution
-from litesplit.engine.kernels.spec import Tile
+from litesplit.engine.runtime.kernels.launch import Launch
+from litesplit.engine.runtime.kernels.products import BatchMatmul, Convolution
+from litesplit.engine.runtime.kernels.spec import Tile
 
 ARCHITECTURES = 80, 89, 90
 # What one block may have on sm_89, the least of the three.

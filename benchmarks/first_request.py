@@ -14,7 +14,7 @@ import orjson
 from benchmarks.models import benchmark_set
 from benchmarks.table import Reaches, print_hardware, print_row, print_table
 from litesplit.api.codec.tensors import encode_output
-from litesplit.engine.measuring import random_sample
+from litesplit.engine.tensors.measuring import random_sample
 from litesplit.engine.tflite.reader import read_model
 from tests.service.client import Client, ok, own_server
 from tools.local_server import wait_for

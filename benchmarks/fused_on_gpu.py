@@ -10,11 +10,11 @@ import torch
 
 from benchmarks.subject import Subject
 from benchmarks.table import Reaches, print_table
-from litesplit.engine.backends.torch.device import Device
-from litesplit.engine.backends.torch.fused.kernel_selection import KernelSelector
-from litesplit.engine.backends.torch.tiers.cuda_graph import CapturedGraph
-from litesplit.engine.measuring import median_seconds
-from litesplit.engine.precision import Precision
+from litesplit.engine.options import Precision
+from litesplit.engine.runtime.backends.torch.device import Device
+from litesplit.engine.runtime.backends.torch.fused.kernel_selection import KernelSelector
+from litesplit.engine.runtime.backends.torch.tiers.cuda_graph import CapturedGraph
+from litesplit.engine.tensors.measuring import median_seconds
 
 # Far more than the largest cache holds.
 _COPIED_BYTES = 1 << 28

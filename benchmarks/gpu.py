@@ -17,15 +17,14 @@ from benchmarks.passes import count_passes
 from benchmarks.rivals import litert_per_second, torch_twin, webgpu_latency
 from benchmarks.subject import Subject
 from benchmarks.table import Reaches, print_hardware, print_row, print_table
-from litesplit.engine.backends.executable import Executable
-from litesplit.engine.backends.torch.device import Device, resolve_devices
-from litesplit.engine.measuring import median_seconds
-from litesplit.engine.precision import Precision
-from litesplit.engine.requests import Kernels
-from litesplit.engine.tools.bench import stream, warm_up
-from litesplit.workers.compiler import ChildCompiler
-from litesplit.workers.own_process import open_own_device
-from litesplit.workers.threads import default_threads, usable_cores
+from litesplit.engine.options import Kernels, Precision
+from litesplit.engine.runtime.backends.executable import Executable
+from litesplit.engine.runtime.backends.torch.device import Device, resolve_devices
+from litesplit.engine.runtime.measure.bench import stream, warm_up
+from litesplit.engine.tensors.measuring import median_seconds
+from litesplit.system.threads import default_threads, usable_cores
+from litesplit.workers.compilers.inductor import ChildCompiler
+from litesplit.workers.process_setup import open_own_device
 
 COLUMNS = ["Model", "Precision", "Tier", "ms", "Samples/s", "At batch", "LiteRT, ms", "LiteRT, samples/s", "WebGPU, ms"]
 QUICK = "BlazeFace", "Hand landmark"

@@ -11,14 +11,14 @@ from benchmarks.counting import traced_with_kernels
 from benchmarks.cross_compiling import Binary, cross_compile
 from benchmarks.sass import executed
 from benchmarks.table import Reaches, print_row, print_table
-from litesplit.engine.backends.torch.fused.launch_planning import PlannedLaunch
-from litesplit.engine.graph import Model
-from litesplit.engine.kernels.vectors import Concatenate
-from litesplit.engine.kernels.windows import Depthwise
-from litesplit.engine.precision import Precision
+from litesplit.engine.options import Precision
+from litesplit.engine.runtime.backends.torch.fused.launch_planning import PlannedLaunch
+from litesplit.engine.runtime.kernels.vectors import Concatenate
+from litesplit.engine.runtime.kernels.windows import Depthwise
 from litesplit.engine.tflite.builder import GraphBuilder, affine
+from litesplit.engine.tflite.graph import TfliteModel
 from litesplit.engine.tflite.writer import write_model
-from litesplit.workers.threads import usable_cores
+from litesplit.system.threads import usable_cores
 
 ARCHITECTURE = 90
 ROWS = 128
@@ -72,7 +72,7 @@ def int8_layer(op: str) -> bytes:
     weights = net.constant(codes, "int8", quantization=affine(scales, 0, 3 * is_depthwise))
     bias = net.constant(rng.integers(-999, 999, 128), "int32", quantization=affine(0.05 * scales))
     y = net.op(op, x, weights, bias, quantization=affine(0.6, 5), stride_h=1, stride_w=1)
-    return write_model(Model((net.graph(y),)))
+    return write_model(TfliteModel((net.graph(y),)))
 
 
 def count_instructions(models: Iterable[tuple[str, bytes]], reaches: Reaches, lists_each: bool) -> None:
@@ -117,7 +117,7 @@ def _print_kernels(name: str, counts: Sequence[Count]) -> None:
 
 
 def _print_launches(counted: dict[str, list[Count]]) -> None:
-    print_table(["Model", "Nodes", "Output", "Registers", "Millions", "For each output", "Most of those"])
+    print_table(["TfliteModel", "Nodes", "Output", "Registers", "Millions", "For each output", "Most of those"])
     for name, counts in counted.items():
         for count in counts:
             frequent = (f"{opcode} {n / count.outputs:.1f}" for opcode, n in list(count.by_opcode.items())[:5])

@@ -9,9 +9,9 @@ from benchmarks.cross_compiling import ARCHITECTURES, MAX_SHARED_BYTES, cross_co
 from benchmarks.instructions import count_instructions
 from benchmarks.models import MOBILE, benchmark_set
 from benchmarks.table import Reaches, print_row, print_table
-from litesplit.engine.kernels.launch import Launch
-from litesplit.engine.precision import Precision
-from litesplit.workers.threads import usable_cores
+from litesplit.engine.options import Precision
+from litesplit.engine.runtime.kernels.launch import Launch
+from litesplit.system.threads import usable_cores
 
 MAX_LAUNCHES = {"MobileNetV1 uint8": 35, "MoveNet": 110, "BlazeFace": 50, "Hand landmark": 60}
 MAX_WRITTEN_MB = {"MoveNet": 20}

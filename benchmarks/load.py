@@ -13,7 +13,7 @@ from statistics import median
 import httpx
 
 from litesplit.api.codec.v2_schemas import datatype
-from litesplit.engine.dtypes import Array
+from litesplit.engine.tflite.dtypes import Array
 
 JSON_LENGTH = "Inference-Header-Content-Length"
 

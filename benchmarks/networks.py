@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from litesplit.engine.graph import Model
 from litesplit.engine.tflite.builder import GraphBuilder
+from litesplit.engine.tflite.graph import TfliteModel
 from litesplit.engine.tflite.schema import Activation, Padding
 from litesplit.engine.tflite.writer import write_model
 
@@ -168,4 +168,4 @@ def seeded(name: str) -> nn.Module:
 
 def exported(module: Any) -> bytes:
     net = Exporter()
-    return write_model(Model((net.graph(module.export(net)),)))
+    return write_model(TfliteModel((net.graph(module.export(net)),)))

@@ -8,11 +8,11 @@ from benchmarks.counting import graph_breaks, kernels_of
 from benchmarks.models import benchmark_set
 from benchmarks.subject import Subject
 from benchmarks.table import Reaches, print_row, print_table
-from litesplit.engine.backends.torch.program import Trace
-from litesplit.engine.ops.torch_dtypes import to_torch
-from litesplit.engine.precision import Precision
-from litesplit.engine.tools.bench import executable_for
-from litesplit.workers.own_process import open_own_device
+from litesplit.engine.options import Precision
+from litesplit.engine.runtime.backends.torch.program import Trace
+from litesplit.engine.runtime.measure.bench import executable_for
+from litesplit.engine.runtime.ops.torch_dtypes import to_torch
+from litesplit.workers.process_setup import open_own_device
 
 
 def _trace(content: bytes, precision: Precision, fuses: bool) -> Trace:

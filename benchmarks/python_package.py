@@ -9,8 +9,8 @@ from ai_edge_litert.interpreter import Interpreter
 import litesplit
 from benchmarks.models import PUBLIC, benchmark_set
 from benchmarks.table import Reaches, print_hardware, print_row, print_table
-from litesplit.engine.measuring import median_seconds, random_sample
-from litesplit.engine.tflite.interpreter import invoke
+from litesplit.engine.litert.interpreter import invoke
+from litesplit.engine.tensors.measuring import median_seconds, random_sample
 from litesplit.engine.tflite.reader import read_model
 
 

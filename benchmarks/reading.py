@@ -11,9 +11,9 @@ from pathlib import Path
 from benchmarks.models import PUBLIC, public
 from benchmarks.networks import exported, seeded
 from benchmarks.table import Reaches, print_hardware
-from litesplit.engine.backends.targets import plan_for
-from litesplit.engine.measuring import median_seconds
-from litesplit.engine.requests import Choice
+from litesplit.engine.options import TargetOptions
+from litesplit.engine.runtime.backends.targets import plan_for
+from litesplit.engine.tensors.measuring import median_seconds
 from litesplit.engine.tflite.builder import GraphBuilder
 from litesplit.engine.tflite.reader import read_model
 from tests.graphs import chain, packed, sharing_one_vector
@@ -25,7 +25,7 @@ TARGETS = "torch", "litert-gpu"
 
 def large_model(reaches: Reaches, path: Path) -> None:
     def split(target: str) -> None:
-        plan_for(read_model(path.read_bytes()), Choice(target))
+        plan_for(read_model(path.read_bytes()), TargetOptions(target))
 
     size = path.stat().st_size
     for target in TARGETS:
@@ -40,7 +40,7 @@ def large_model(reaches: Reaches, path: Path) -> None:
 def many_nodes(reaches: Reaches) -> None:
     models = [read_model(chain(count, ["TANH", "LOGISTIC", "L2_NORMALIZATION"])) for count in (10_000, 100_000)]
     for target in TARGETS:
-        few, many = median_seconds([partial(plan_for, model, Choice(target)) for model in models], 7, rounds=7)
+        few, many = median_seconds([partial(plan_for, model, TargetOptions(target)) for model in models], 7, rounds=7)
         reaches.add(f"Partition 10,000 nodes, `{target}`", few, "at most", 1, " s")
         reaches.add("100,000 nodes, over that", many / few, "at most", 15)
 

@@ -14,8 +14,8 @@ import torch
 
 from benchmarks.networks import seeded
 from benchmarks.subject import Subject
-from litesplit.engine.backends.torch.device import Device
-from litesplit.engine.measuring import relative_error
+from litesplit.engine.runtime.backends.torch.device import Device
+from litesplit.engine.tensors.measuring import relative_error
 
 
 def litert_per_second(subject: Subject, cores: int, seconds: float, reference: bool = False) -> float:

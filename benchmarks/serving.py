@@ -13,7 +13,7 @@ import numpy as np
 from benchmarks.load import Post, Spread, binary_outputs, binary_post, rates
 from benchmarks.models import PUBLIC, public
 from benchmarks.table import Reaches, print_hardware, print_row, print_table
-from litesplit.engine.measuring import random_sample, relative_error
+from litesplit.engine.tensors.measuring import random_sample, relative_error
 from litesplit.engine.tflite.reader import read_model
 from tests.service.client import Client
 from tools.local_server import local_server

@@ -18,8 +18,8 @@ import psutil
 from benchmarks.soak_clients import Answer, OverGrpc, OverHttp, Refusal, http_refusal
 from benchmarks.table import Reaches, print_hardware, print_table
 from examples.model import demo_model
-from litesplit.engine.dtypes import Array
-from litesplit.engine.measuring import random_sample, relative_error
+from litesplit.engine.tensors.measuring import random_sample, relative_error
+from litesplit.engine.tflite.dtypes import Array
 from litesplit.engine.tflite.reader import read_model
 from tests.graphs import accumulator, counting_loop, interrupted, scaler, weighty
 from tests.service.client import Client, ok

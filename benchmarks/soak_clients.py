@@ -12,7 +12,7 @@ from tritonclient.utils import np_to_triton_dtype
 from litesplit.api.codec.tensors import encode_output
 from litesplit.api.grpc.calls import STATUS_CODES
 from litesplit.api.http.errors import STATUSES
-from litesplit.engine.dtypes import Array
+from litesplit.engine.tflite.dtypes import Array
 from tools.local_server import Server
 
 _STATUS_OF_CODE = {error.code: status for error, status in STATUSES.items() if status != 500}

@@ -3,16 +3,15 @@
 from collections.abc import Callable
 from functools import partial
 
-from litesplit.engine.backends.executable import Executable
-from litesplit.engine.backends.torch.device import Device
-from litesplit.engine.measuring import random_sample, relative_error
-from litesplit.engine.precision import Precision
-from litesplit.engine.requests import RunOptions
-from litesplit.engine.runner import ModelRunner
-from litesplit.engine.tflite.interpreter import invoke, open_interpreter
+from litesplit.engine.litert.interpreter import invoke, open_interpreter
+from litesplit.engine.options import Precision, RunOptions
+from litesplit.engine.runtime.backends.executable import Executable
+from litesplit.engine.runtime.backends.torch.device import Device
+from litesplit.engine.runtime.measure.bench import executable_for
+from litesplit.engine.runtime.runner import ModelRunner
+from litesplit.engine.tensors.measuring import random_sample, relative_error
+from litesplit.engine.tensors.tolerances import QUANTIZED_TOLERANCE, TOLERANCES
 from litesplit.engine.tflite.reader import read_model
-from litesplit.engine.tolerances import QUANTIZED_TOLERANCE, TOLERANCES
-from litesplit.engine.tools.bench import executable_for
 
 
 class Subject:

@@ -5,8 +5,8 @@ import sys
 from ai_edge_litert.compiled_model import CompiledModel
 from ai_edge_litert.hardware_accelerator import HardwareAccelerator
 
-from litesplit.engine.measuring import median_seconds, random_sample, relative_error
-from litesplit.engine.tflite.interpreter import invoke, open_interpreter
+from litesplit.engine.litert.interpreter import invoke, open_interpreter
+from litesplit.engine.tensors.measuring import median_seconds, random_sample, relative_error
 from litesplit.engine.tflite.reader import read_model
 
 

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
-from litesplit.engine.graph import Model
 from litesplit.engine.tflite.builder import GraphBuilder
+from litesplit.engine.tflite.graph import TfliteModel
 from litesplit.engine.tflite.schema import Activation
 from litesplit.engine.tflite.writer import write_model
 
@@ -28,7 +28,7 @@ def demo_model() -> bytes:
     x = convolve(net.op("L2_NORMALIZATION", x), 32)
     x = net.op("MEAN", x, net.constant([1, 2], "int32"), shape=(1, 32))
     x = net.op("FULLY_CONNECTED", x, net.constant(rng.normal(0, 1, (4, 32))), shape=(1, 4))
-    return write_model(Model((net.graph(net.op("SOFTMAX", x, beta=1.0, name="scores")),)))
+    return write_model(TfliteModel((net.graph(net.op("SOFTMAX", x, beta=1.0, name="scores")),)))
 
 
 if __name__ == "__main__":

@@ -6,14 +6,14 @@ from dataclasses import replace
 import numpy as np
 from flatbuffers import flexbuffers
 
-from litesplit.engine.graph import ExternalBuffer, Model, Signature
 from litesplit.engine.tflite.builder import GraphBuilder, affine
 from litesplit.engine.tflite.flatbuffer import Buffer
+from litesplit.engine.tflite.graph import ExternalBuffer, Signature, TfliteModel
 from litesplit.engine.tflite.writer import write_model
 
 
 def packed(*graphs, **fields):
-    return write_model(Model(graphs, **fields))
+    return write_model(TfliteModel(graphs, **fields))
 
 
 def flexbuffer(**options):

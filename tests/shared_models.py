@@ -7,7 +7,7 @@ import pytest
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
 from benchmarks.models import FOLDER
-from litesplit.engine.tflite.interpreter import invoke, resize
+from litesplit.engine.litert.interpreter import invoke, resize
 from tests.slices import sliced
 
 TOLERANCE = {"float": 1e-4, "integer": 2e-2, "mixed": 2e-2, "hybrid": 5e-2}

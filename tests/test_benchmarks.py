@@ -5,9 +5,8 @@ import pytest
 
 from benchmarks.fused_on_gpu import FusedKernels
 from benchmarks.table import Reaches
-from litesplit.engine.backends.torch.device import open_device
-from litesplit.engine.precision import Precision
-from litesplit.engine.requests import Kernels
+from litesplit.engine.options import Kernels, Precision
+from litesplit.engine.runtime.backends.torch.device import open_device
 from tests.engine.kernels.harness import needs_interpreter
 from tests.engine.kernels.test_selection import BLOCK
 from tests.shared_models import needs_models

@@ -2,13 +2,13 @@
 
 from pathlib import Path
 
-from litesplit.engine.dtypes import DType
-from litesplit.engine.ops.registry import LEFT_TO_LITERT, LoweringVariant, variants
-from litesplit.engine.ops.torch_dtypes import ANY
+from litesplit.engine.mobile.fix.search.registry import Rewrite, all_rewrites
 from litesplit.engine.partition.delegates.operator_table import LITERT_GPU_RULES
 from litesplit.engine.partition.delegates.rule_table import ANY as ANY_VERSION
-from litesplit.engine.passes.state import LIFTED_OPS
-from litesplit.engine.rewrites.registry import Rewrite, all_rewrites
+from litesplit.engine.runtime.ops.registry import LEFT_TO_LITERT, LoweringVariant, variants
+from litesplit.engine.runtime.ops.torch_dtypes import ANY
+from litesplit.engine.runtime.passes.state import LIFTED_OPS
+from litesplit.engine.tflite.dtypes import DType
 
 OPERATORS = Path(__file__).parents[1] / "docs" / "operators.md"
 REWRITES = OPERATORS.with_name("rewrites.md")

@@ -7,20 +7,20 @@ from typing import TYPE_CHECKING
 
 from litesplit.cli.options import EXIT_BAD_FILE, exit_on_error, read_file
 from litesplit.config import Limits, tile_cache
-from litesplit.engine.graph import Model
-from litesplit.engine.requests import Choice, File, Files, Kernels
-from litesplit.engine.results import Timing
-from litesplit.engine.signatures import choose_signature
+from litesplit.engine.analysis import IsolatedAnalysis
+from litesplit.engine.options import File, Files, Kernels, TargetOptions
+from litesplit.engine.results.runs import Timing
+from litesplit.engine.tensors.samples import choose_signature
 from litesplit.engine.tflite.external_weights import read_model_file
+from litesplit.engine.tflite.graph import TfliteModel
 from litesplit.engine.tflite.reader import read_model
 from litesplit.errors import DeadlineExceeded, NotRunnable, UnknownSignature
-from litesplit.processes import Crashed, TimedOut, isolated
-from litesplit.workers.isolated_analysis import IsolatedAnalysis
-from litesplit.workers.threads import use_threads
+from litesplit.system.processes import Crashed, TimedOut, isolated
+from litesplit.system.threads import use_threads
 
 if TYPE_CHECKING:
-    from litesplit.engine.requests import RunOptions
-    from litesplit.engine.runner import ModelRunner, Request
+    from litesplit.engine.options import RunOptions
+    from litesplit.engine.runtime.runner import ModelRunner, Request
 
 PREPARE_SECONDS = 60
 TIMING_SECONDS = 600
@@ -31,14 +31,14 @@ def analysis_of(path: Path, seconds: float = PREPARE_SECONDS) -> IsolatedAnalysi
     return IsolatedAnalysis(read_model(read_model_file(path, limits), limits), seconds)
 
 
-def runnable_model(path: Path, signature: str | None = None) -> Model:
+def runnable_model(path: Path, signature: str | None = None) -> TfliteModel:
     with exit_on_error(EXIT_BAD_FILE):
         analysis = analysis_of(path)
         analysis.description.check_runnable(signature)
         return analysis.model
 
 
-def signature_key(model: Model, key: str | None) -> str:
+def signature_key(model: TfliteModel, key: str | None) -> str:
     keys = [signature.key for signature in model.entry_points]
     try:
         return choose_signature(keys, key)
@@ -46,29 +46,32 @@ def signature_key(model: Model, key: str | None) -> str:
         raise UnknownSignature(f"The model has the signatures {keys}: name one with --signature.") from None
 
 
-def strict_runner(model: Model, device: str, kernels: Kernels, threads: int | None) -> "ModelRunner":
+def strict_runner(model: TfliteModel, device: str, kernels: Kernels, threads: int | None) -> "ModelRunner":
     with exit_on_error():
         return open_strict_runner(model, device, kernels, threads)
 
 
-def open_strict_runner(model: Model, device: str, kernels: Kernels, threads: int | None) -> "ModelRunner":
+def open_strict_runner(model: TfliteModel, device: str, kernels: Kernels, threads: int | None) -> "ModelRunner":
     """A runner that never falls back to LiteRT, for the commands that measure and compare."""
     threads = use_threads(threads)
-    from litesplit.engine.backends.torch.device import resolve_devices
-    from litesplit.engine.runner import ModelRunner
-    from litesplit.workers.own_process import open_own_device
+    from litesplit.engine.runtime.backends.torch.device import resolve_devices
+    from litesplit.engine.runtime.runner import ModelRunner
+    from litesplit.workers.process_setup import open_own_device
 
     opened = open_own_device(resolve_devices(device)[0], threads, kernels, tile_cache())
     return ModelRunner(model, opened, threads, Limits.from_environment(), strict=True)
 
 
 def isolated_timings(
-    model: Model, open_runner: Callable[[Model], "ModelRunner"], choice: Choice, seconds: float
+    model: TfliteModel,
+    open_runner: Callable[[TfliteModel], "ModelRunner"],
+    target_options: TargetOptions,
+    seconds: float,
 ) -> Sequence[Timing]:
     """What the target `auto` measures. That runs the model, so it is done in a child process."""
     assert model.source
     try:
-        return isolated(partial(_timings, model.source, open_runner, choice), seconds, quiet=False)
+        return isolated(partial(_timings, model.source, open_runner, target_options), seconds, quiet=False)
     except TimedOut as late:
         remedy = "allow more with --timeout, unless the model loops for ever"
         raise DeadlineExceeded(f"Timing the model's plans {late}: {remedy}.") from None
@@ -76,15 +79,17 @@ def isolated_timings(
         raise NotRunnable(f"The process that timed the model's plans {crash}: the model may be damaged.") from None
 
 
-def _timings(content: bytes, open_runner: Callable[[Model], "ModelRunner"], choice: Choice) -> Sequence[Timing]:
-    return open_runner(read_model(content, Limits.from_environment())).timings(choice)
+def _timings(
+    content: bytes, open_runner: Callable[[TfliteModel], "ModelRunner"], target_options: TargetOptions
+) -> Sequence[Timing]:
+    return open_runner(read_model(content, Limits.from_environment())).timings(target_options)
 
 
 def read_sample(
     runner: "ModelRunner", options: "RunOptions", path: Path | None, decoding: Files, seed: int = 0
 ) -> "Request":
+    from litesplit.engine.runtime.measure.compare import one_sample
     from litesplit.engine.tasks.files import check_settings_apply, decode_inputs, files_by_input
-    from litesplit.engine.tools.compare import one_sample
 
     inputs = None
     if path:

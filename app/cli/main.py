@@ -5,15 +5,15 @@ import sys
 
 import typer
 
-from litesplit.cli.bench import bench
-from litesplit.cli.compare import compare
-from litesplit.cli.doctor import doctor
-from litesplit.cli.fix import fix
-from litesplit.cli.partition import partition
-from litesplit.cli.predict import predict
-from litesplit.cli.run import run
-from litesplit.cli.serve import serve
-from litesplit.cli.verify import verify
+from litesplit.cli.commands.bench import bench
+from litesplit.cli.commands.compare import compare
+from litesplit.cli.commands.doctor import doctor
+from litesplit.cli.commands.fix import fix
+from litesplit.cli.commands.partition import partition
+from litesplit.cli.commands.predict import predict
+from litesplit.cli.commands.run import run
+from litesplit.cli.commands.serve import serve
+from litesplit.cli.commands.verify import verify
 
 cli = typer.Typer(
     help="Split a TFLite model between a GPU delegate and the CPU, explain the split, and run it.",

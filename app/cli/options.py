@@ -10,8 +10,7 @@ from typing import Annotated
 import typer
 
 from litesplit.config import DEVICE_PATTERN
-from litesplit.engine.precision import Precision
-from litesplit.engine.requests import Files, Kernels, TargetName
+from litesplit.engine.options import Files, Kernels, Precision, TargetName
 from litesplit.errors import BadConfiguration, InvalidModel, LitesplitError, NoVulkan, TorchFailed
 from litesplit.logs import printable
 

@@ -7,11 +7,11 @@ from functools import partial
 from litesplit.doctor import installation
 from litesplit.doctor.check import Check
 from litesplit.doctor.trials import Mismatch, Outcome, trials
-from litesplit.engine.accelerator.process import Accelerator
-from litesplit.engine.backends.torch.device import resolve_devices
-from litesplit.engine.requests import Kernels
+from litesplit.engine.mobile.verify.process import Accelerator
+from litesplit.engine.options import Kernels
+from litesplit.engine.runtime.backends.torch.device import resolve_devices
 from litesplit.errors import BadConfiguration, NoVulkan
-from litesplit.processes import Crashed, isolated
+from litesplit.system.processes import Crashed, isolated
 
 _CHECK_SECONDS = 300
 

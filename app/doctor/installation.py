@@ -12,9 +12,9 @@ import torch
 
 from litesplit import __version__
 from litesplit.doctor.check import Check
-from litesplit.engine.backends.torch import cuda
-from litesplit.engine.backends.torch.fused import own_kernels
-from litesplit.workers.threads import usable_cores
+from litesplit.engine.runtime.backends.torch import cuda
+from litesplit.engine.runtime.backends.torch.fused import own_kernels
+from litesplit.system.threads import usable_cores
 
 # By CUDA's major version, the first Linux driver that runs it.
 _FIRST_DRIVER = {11: 450, 12: 525, 13: 580}

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from flatbuffers import flexbuffers
 
-from litesplit.engine.graph import Model
-from litesplit.engine.precision import Precision
+from litesplit.engine.options import Precision
 from litesplit.engine.tflite.builder import GraphBuilder, affine
 from litesplit.engine.tflite.custom_operators import DETECTION
+from litesplit.engine.tflite.graph import TfliteModel
 from litesplit.engine.tflite.reader import read_model
 from litesplit.engine.tflite.schema import Activation
 from litesplit.engine.tflite.writer import write_model
@@ -166,11 +166,11 @@ class Sample(NamedTuple):
     # The model has a branch for each. A float model needs only one.
     kinds: tuple[_Codes, ...] = _CODES[:1]
 
-    def model(self) -> Model:
+    def model(self) -> TfliteModel:
         net, outputs = _Network(), []
         for net.kind in self.kinds:
             outputs.append(self.build(net))
-        return read_model(write_model(Model((net.graph(*outputs),))))
+        return read_model(write_model(TfliteModel((net.graph(*outputs),))))
 
 
 _SIGNED = tuple(kind for kind in _CODES if kind.dtype == "int8")

@@ -14,23 +14,22 @@ from pathlib import Path
 import torch
 
 from litesplit.doctor.models import FLOAT, INTEGER, SAMPLES, Sample
-from litesplit.engine.backends.batch_row import complete
-from litesplit.engine.backends.loaded_model import LoadedModel
-from litesplit.engine.backends.torch.device import Device
-from litesplit.engine.backends.torch.fused import own_kernels
-from litesplit.engine.backends.torch.fused.patterns import PATTERNS, patterns
-from litesplit.engine.backends.torch.tiers.tiered_trace import RUNS_BEFORE_CAPTURE
-from litesplit.engine.backends.torch.tracing.stage import Spec
-from litesplit.engine.dtypes import Array
-from litesplit.engine.measuring import relative_error
-from litesplit.engine.ops.torch_dtypes import TORCH_DTYPES
+from litesplit.engine.options import Kernels, Precision, RunOptions
 from litesplit.engine.partition.constants import constant_nodes
-from litesplit.engine.precision import Precision
-from litesplit.engine.requests import Kernels, RunOptions
-from litesplit.engine.results import PartitionRun
-from litesplit.engine.runner import ModelRunner
+from litesplit.engine.results.runs import PartitionRun
+from litesplit.engine.runtime.backends.batch_row import complete
+from litesplit.engine.runtime.backends.loaded_model import LoadedModel
+from litesplit.engine.runtime.backends.torch.device import Device
+from litesplit.engine.runtime.backends.torch.fused import own_kernels
+from litesplit.engine.runtime.backends.torch.fused.patterns import PATTERNS, patterns
+from litesplit.engine.runtime.backends.torch.tiers.tiered_trace import RUNS_BEFORE_CAPTURE
+from litesplit.engine.runtime.backends.torch.tracing.stage import Spec
+from litesplit.engine.runtime.ops.torch_dtypes import TORCH_DTYPES
+from litesplit.engine.runtime.runner import ModelRunner
+from litesplit.engine.tensors.measuring import relative_error
+from litesplit.engine.tflite.dtypes import Array
 from litesplit.errors import LitesplitError
-from litesplit.workers.own_process import open_own_device
+from litesplit.workers.process_setup import open_own_device
 
 # Whether a check passed, or None if it cannot be tried, and a description.
 Outcome = tuple[bool | None, str]
@@ -154,7 +153,7 @@ def _check_compiled(open_device: Callable[[], Device]) -> Outcome:
         return None, "Only the server compiles, and that needs Linux."
     if not shutil.which("g++"):
         return None, "Only --compile needs it, and g++ is not installed."
-    from litesplit.workers.compiler import ChildCompiler
+    from litesplit.workers.compilers.inductor import ChildCompiler
 
     with tempfile.TemporaryDirectory() as cache:
         device = open_device()

@@ -10,8 +10,8 @@ from typing import Any
 
 from ai_edge_litert import interpreter as litert
 
-from litesplit.engine.requests import RunOptions, TargetName
-from litesplit.engine.results import PartitionRun
+from litesplit.engine.options import RunOptions, TargetName
+from litesplit.engine.results.runs import PartitionRun
 from litesplit.engine.tflite.external_weights import read_model_file
 from litesplit.engine.tflite.reader import names_external_buffers
 from litesplit.engine.tflite.weight_scales import with_channel_scales
@@ -104,6 +104,6 @@ def _has_gpu(device: str) -> bool:
         ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
     except OSError:
         return False
-    from litesplit.engine.backends.torch.device import current_device
+    from litesplit.engine.runtime.backends.torch.device import current_device
 
     return current_device(device) != "cpu"

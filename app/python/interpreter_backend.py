@@ -12,11 +12,11 @@ from typing import Any
 
 import numpy as np
 
-from litesplit.engine.dtypes import Array
-from litesplit.engine.graph import Model, Signature
-from litesplit.engine.requests import RunOptions
-from litesplit.engine.results import PartitionRun
-from litesplit.engine.runner import ModelRunner, SequenceState
+from litesplit.engine.options import RunOptions
+from litesplit.engine.results.runs import PartitionRun
+from litesplit.engine.runtime.runner import ModelRunner, SequenceState
+from litesplit.engine.tflite.dtypes import Array
+from litesplit.engine.tflite.graph import Signature, TfliteModel
 from litesplit.engine.tflite.reader import read_model
 from litesplit.errors import ExecutionFault, FallbackWarning
 from litesplit.python.forking import never_free, register_after_fork
@@ -117,7 +117,7 @@ class InterpreterBackend:
         return sys.getrefcount(self._native) > 2
 
 
-def _with_signature_per_subgraph(model: Model) -> Model:
+def _with_signature_per_subgraph(model: TfliteModel) -> TfliteModel:
     """An interpreter runs whole subgraphs, so each gets a signature with all its inputs and outputs."""
 
     def whole(subgraph: int) -> Signature:

@@ -12,33 +12,25 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from litesplit.engine.analysis.model_analysis import ModelAnalysis
-from litesplit.engine.precision import Precision
-from litesplit.engine.predictions import Predictions, Settings, TaskInfo
-from litesplit.engine.requests import Choice, FixTarget, RunOptions, TargetName
-from litesplit.engine.results import (
-    Advice,
-    Comparison,
-    Fixed,
-    PartitionRun,
-    Report,
-    SignatureInfo,
-    Timing,
-    Verification,
-)
+from litesplit.engine.analysis import ModelAnalysis
+from litesplit.engine.options import FixTarget, Precision, RunOptions, TargetName, TargetOptions
+from litesplit.engine.results.mobile import Fixed, Verification
+from litesplit.engine.results.partitions import Advice, Report
+from litesplit.engine.results.predictions import Predictions, Settings, TaskInfo
+from litesplit.engine.results.runs import Comparison, PartitionRun, SignatureInfo, Timing
 from litesplit.engine.tflite.external_weights import read_model_file
 from litesplit.engine.tflite.metadata import read_metadata
 from litesplit.engine.tflite.reader import read_model
 from litesplit.errors import InputMismatch, InvalidModel, MalformedRequest, SequenceLost, UnknownSequence
 from litesplit.python.forking import never_free, register_after_fork
 from litesplit.python.options import RunnerSettings, choice_of, library_limits, member, precision_of, warn_of_fallbacks
-from litesplit.workers.threads import default_threads
+from litesplit.system.threads import default_threads
 
 if TYPE_CHECKING:
     import torch
 
-    from litesplit.engine.accelerator.jobs import Call
-    from litesplit.engine.runner import ModelRunner, Result, SequenceState
+    from litesplit.engine.mobile.verify.jobs import SignatureCall
+    from litesplit.engine.runtime.runner import ModelRunner, Result, SequenceState
 
 
 def load(
@@ -60,9 +52,9 @@ def load(
     keeps the program's own number. Where torch fails and LiteRT can answer, a `strict` model raises, and any other
     gives LiteRT's answer with a `FallbackWarning`. The last three arguments are the GPU delegate's settings.
     """
-    choice = choice_of(target, max_delegated_partitions, allow_quant_ops, opencl)
+    target_options = choice_of(target, max_delegated_partitions, allow_quant_ops, opencl)
     settings = RunnerSettings.checked(device, kernels, default_threads() if threads is None else threads, strict)
-    return Model(_content(source), choice, precision_of(precision), settings)
+    return Model(_content(source), target_options, precision_of(precision), settings)
 
 
 def _content(source: object) -> bytes:
@@ -76,8 +68,10 @@ def _content(source: object) -> bytes:
 class Model:
     """What `load` gives. Threads may share one, and their calls take turns. A forked child prepares it anew."""
 
-    def __init__(self, content: bytes, choice: Choice, precision: Precision | None, settings: RunnerSettings) -> None:
-        self._content, self._choice, self._precision, self._settings = content, choice, precision, settings
+    def __init__(
+        self, content: bytes, target_options: TargetOptions, precision: Precision | None, settings: RunnerSettings
+    ) -> None:
+        self._content, self._choice, self._precision, self._settings = content, target_options, precision, settings
         self._analysis = ModelAnalysis(read_model(content, library_limits()))
         self._lock = threading.RLock()
         self.last_run: Sequence[PartitionRun] = ()
@@ -105,7 +99,7 @@ class Model:
     @cached_property
     def info(self) -> TaskInfo:
         """The task that the file points to, what it takes, and its metadata."""
-        from litesplit.engine.tasks.recognition import task_info
+        from litesplit.engine.tasks.task_detection import task_info
 
         return task_info(self._analysis.model, read_metadata(self._analysis.model))
 
@@ -232,19 +226,21 @@ class Model:
 
     def _plan(
         self, target: str | None, max_partitions: int | None, allow_quant_ops: bool | None, opencl: bool | None
-    ) -> tuple[Choice, Sequence[Timing]]:
+    ) -> tuple[TargetOptions, Sequence[Timing]]:
         base = self._choice_for(target)
-        choice = choice_of(
+        target_options = choice_of(
             base.target,
             base.max_delegated_partitions if max_partitions is None else max_partitions,
             base.allow_quant_ops if allow_quant_ops is None else allow_quant_ops,
             base.opencl if opencl is None else opencl,
         )
-        if choice.target != TargetName.AUTO or not self._analysis.description.runnable:
-            return choice, ()
-        return choice, self._runner.timings(choice, self._precision if choice == self._choice else None)
+        if target_options.target != TargetName.AUTO or not self._analysis.description.runnable:
+            return target_options, ()
+        return target_options, self._runner.timings(
+            target_options, self._precision if target_options == self._choice else None
+        )
 
-    def _choice_for(self, target: str | None) -> Choice:
+    def _choice_for(self, target: str | None) -> TargetOptions:
         return self._choice if target is None or target == self.target else choice_of(target, None, None, True)
 
     def compare(
@@ -258,18 +254,18 @@ class Model:
         seed: int = 0,
     ) -> Comparison:
         """Holds every tensor of one sample against LiteRT's reference kernels. With no inputs the sample is random."""
-        from litesplit.engine.tools.compare import compare, one_sample
+        from litesplit.engine.runtime.measure.compare import compare, one_sample
 
         if seed < 0 or not (tolerance is None or tolerance >= 0):
             raise MalformedRequest(f"seed is {seed} and tolerance is {tolerance}: neither may be under 0.")
-        choice = self._choice_for(target)
-        exactness = precision_of(precision) or (self._precision if choice == self._choice else None)
+        target_options = self._choice_for(target)
+        exactness = precision_of(precision) or (self._precision if target_options == self._choice else None)
         self._analysis.description.check_runnable(signature)
         with self._lock:
             named = None if inputs is None else self._named(inputs, signature)
             if named and _has_tensors(named):
                 named = self._runner.host_inputs(named, signature)
-            request = one_sample(self._runner, named, RunOptions(signature, choice, exactness), seed)
+            request = one_sample(self._runner, named, RunOptions(signature, target_options, exactness), seed)
             return compare(self._runner, request, tolerance)
 
     def verify(
@@ -287,7 +283,7 @@ class Model:
 
         With no inputs they are random, for every signature unless one is named. `timeout` is in seconds.
         """
-        from litesplit.engine.accelerator.verification import verify
+        from litesplit.engine.mobile.verify.verification import verify
 
         return verify(
             self._analysis.model,
@@ -316,8 +312,8 @@ class Model:
         The result is checked on random inputs and on those given. LiteRT runs in a child process, for at most
         `timeout` seconds.
         """
-        from litesplit.engine.fixing.fix import deadline_in, fix
-        from litesplit.engine.fixing.options import FixOptions
+        from litesplit.engine.mobile.fix.fix import deadline_in, fix
+        from litesplit.engine.mobile.fix.options import FixOptions
 
         sizes = {name: tuple(map(operator.index, shape)) for name, shape in (shapes or {}).items()}
         options = FixOptions(
@@ -329,8 +325,8 @@ class Model:
         calls = self._calls(inputs, signature) or ()
         return fix(self._analysis.model, options, calls, limits=library_limits(), deadline=deadline_in(timeout))
 
-    def _calls(self, inputs: object, signature: str | None) -> "list[Call] | None":
-        from litesplit.engine.accelerator.samples import given_calls, signature_of
+    def _calls(self, inputs: object, signature: str | None) -> "list[SignatureCall] | None":
+        from litesplit.engine.mobile.verify.samples import given_calls, signature_of
 
         if inputs is None:
             return None
@@ -345,7 +341,7 @@ class ModelSequence:
     """What `Model.sequence` gives. A step that fails leaves the state as it was, or else the next one raises."""
 
     def __init__(self, model: Model) -> None:
-        from litesplit.engine.runner import SequenceState
+        from litesplit.engine.runtime.runner import SequenceState
 
         self._model = model
         self._state: SequenceState | None = SequenceState()

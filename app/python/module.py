@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from litesplit.engine.graph import Signature
-from litesplit.engine.results import PartitionRun
+from litesplit.engine.results.runs import PartitionRun
+from litesplit.engine.tflite.graph import Signature
 from litesplit.errors import InputMismatch
 
 if TYPE_CHECKING:

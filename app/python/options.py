@@ -8,14 +8,13 @@ from enum import StrEnum
 from typing import TYPE_CHECKING, Self, TypeVar
 
 from litesplit.config import DEVICE_PATTERN, Limits, tile_cache
-from litesplit.engine.graph import Model
-from litesplit.engine.precision import Precision
-from litesplit.engine.requests import Choice, Kernels, TargetName
-from litesplit.engine.results import PartitionRun
+from litesplit.engine.options import Kernels, Precision, TargetName, TargetOptions
+from litesplit.engine.results.runs import PartitionRun
+from litesplit.engine.tflite.graph import TfliteModel
 from litesplit.errors import BadConfiguration, FallbackWarning, MalformedRequest
 
 if TYPE_CHECKING:
-    from litesplit.engine.runner import ModelRunner
+    from litesplit.engine.runtime.runner import ModelRunner
 
 E = TypeVar("E", bound=StrEnum)
 
@@ -26,12 +25,14 @@ def member(kind: type[E], argument: str, value: str) -> E:
     return kind(value)
 
 
-def choice_of(target: str, max_delegated_partitions: int | None, allow_quant_ops: bool | None, opencl: bool) -> Choice:
+def choice_of(
+    target: str, max_delegated_partitions: int | None, allow_quant_ops: bool | None, opencl: bool
+) -> TargetOptions:
     if not isinstance(max_delegated_partitions, int | None) or (max_delegated_partitions or 0) < 0:
         raise MalformedRequest(
             f"max_delegated_partitions is {max_delegated_partitions!r}: give a count, or 0 for no limit."
         )
-    return Choice(member(TargetName, "target", target).value, max_delegated_partitions, allow_quant_ops, opencl)
+    return TargetOptions(member(TargetName, "target", target).value, max_delegated_partitions, allow_quant_ops, opencl)
 
 
 def precision_of(precision: str | None) -> Precision | None:
@@ -61,10 +62,10 @@ class RunnerSettings:
             raise BadConfiguration(f"threads is {threads!r}: set it to 1 or more.")
         return cls(str(device), member(Kernels, "kernels", kernels), threads, strict)
 
-    def runner(self, model: Model) -> "ModelRunner":
+    def runner(self, model: TfliteModel) -> "ModelRunner":
         """Imports torch."""
-        from litesplit.engine.backends.torch.device import current_device, open_device
-        from litesplit.engine.runner import ModelRunner
+        from litesplit.engine.runtime.backends.torch.device import current_device, open_device
+        from litesplit.engine.runtime.runner import ModelRunner
 
         device = open_device(current_device(self.device), self.kernels, tile_cache())
         return ModelRunner(model, device, self.threads, library_limits(), self.strict)

@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from litesplit.engine.dtypes import Array
-from litesplit.engine.predictions import Prediction, Predictions
-from litesplit.engine.tasks.inputs import Decoded, Picture, Window
-from litesplit.engine.tasks.kinds import readable
-from litesplit.engine.tasks.pictures import plain_picture
+from litesplit.engine.media.audio import sample_windows
+from litesplit.engine.media.formats import readable
+from litesplit.engine.media.image import plain_picture
+from litesplit.engine.media.labels import read_labels
+from litesplit.engine.results.predictions import Prediction, Predictions
+from litesplit.engine.tasks.inputs import AudioWindow, Decoded, Picture
 from litesplit.engine.tasks.predictor import Predictor, Prepared
 from litesplit.engine.tasks.preparing import prepared_inputs, text_name
-from litesplit.engine.tasks.recordings import sample_windows
-from litesplit.engine.tflite.label_files import read_labels
+from litesplit.engine.tflite.dtypes import Array
 from litesplit.errors import InputMismatch, InvalidSettings, LitesplitError, MalformedRequest
 
 
@@ -103,6 +103,6 @@ def _from_array(predictor: Predictor, array: Array) -> Iterator[Decoded]:
         rate, channels, frames, _ = predictor.waveform
         blocks, size = iter([array.astype(np.float32).repeat(channels)]), frames and frames * channels
         for span in sample_windows(blocks, rate, channels, size, predictor.settings.hop or 0, predictor.runner.limits):
-            yield Window(span.samples.reshape(-1, channels), span.start, span.end)
+            yield AudioWindow(span.samples.reshape(-1, channels), span.start, span.end)
     else:
         yield array

@@ -4,13 +4,13 @@ import json
 import logging
 from typing import NamedTuple, Self
 
-from litesplit.store.names import Entry
+from litesplit.store.names import HistoryEntry
 
 log = logging.getLogger(__name__)
 _MOST_SEEN = 1000
 
 
-class Origin(NamedTuple):
+class LoadOrigin(NamedTuple):
     """Where a loaded model lies."""
 
     host: str
@@ -23,10 +23,10 @@ class Origin(NamedTuple):
 
 class Load(NamedTuple):
     # The file that the name belongs to, and the model that was last found in it.
-    origin: Origin
+    origin: LoadOrigin
     model_id: str
     # The entry of the name's history that `--load` last made, if any.
-    given: Entry | None
+    given: HistoryEntry | None
     # Every model that a start has found for this name, newest first.
     seen: list[str]
 
@@ -41,9 +41,9 @@ class Load(NamedTuple):
         try:
             fields = json.loads(stored)
             return cls(
-                origin=Origin(**fields["origin"]),
+                origin=LoadOrigin(**fields["origin"]),
                 model_id=fields["model_id"],
-                given=Entry(**fields["given"]) if fields["given"] else None,
+                given=HistoryEntry(**fields["given"]) if fields["given"] else None,
                 seen=list(map(str, fields["seen"])),
             )
         except (ValueError, TypeError, KeyError):

@@ -28,7 +28,7 @@ from obstore.exceptions import PermissionDeniedError
 
 from litesplit.errors import BadConfiguration, DamagedModel, DiskFull, ModelInUse, StoreUnavailable, UnknownModel
 from litesplit.store.loads import Load
-from litesplit.store.names import MODEL_ID, NAME, Entry, Names, holder, name_key, name_of
+from litesplit.store.names import MODEL_ID, NAME, HistoryEntry, Names, holder, name_key, name_of
 from litesplit.store.objects import Folder, open_objects
 
 log = logging.getLogger(__name__)
@@ -224,8 +224,8 @@ class ModelStore:
         return list(islice(filter(NAME.fullmatch, map(name_of, self.objects.keys("names", name_key(after)))), most))
 
     def change_name(
-        self, name: str, change: Callable[[list[Entry]], list[Entry]], inherited: Record | None = None
-    ) -> list[Entry]:
+        self, name: str, change: Callable[[list[HistoryEntry]], list[HistoryEntry]], inherited: Record | None = None
+    ) -> list[HistoryEntry]:
         """Replace the name's history with what `change` makes of it, and return that. An empty one removes the name.
 
         The name's new model first gets the `inherited` settings, so that no request finds it there without them.

@@ -17,7 +17,7 @@ NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,62}")
 HISTORY_LENGTH = 100
 
 
-class Entry(NamedTuple):
+class HistoryEntry(NamedTuple):
     """A model in a name's history, and when the name came to it."""
 
     model_id: str
@@ -59,7 +59,7 @@ class Names:
             log.warning("The store's %s holds no id: upload the model again under that name", key)
         return model_id
 
-    def history(self, name: str) -> list[Entry]:
+    def history(self, name: str) -> list[HistoryEntry]:
         """The name's model and its earlier ones, newest first. It is empty for an unknown name."""
         while model_id := self.holder(name):
             before, after = self._histories(name)
@@ -69,28 +69,30 @@ class Names:
             written = self.objects.written_at(f"names/{name_key(name)}")
             # Unless it has moved meanwhile, it is new, or was last moved by a release that keeps no history.
             if written and self.holder(name) == model_id:
-                return [Entry(model_id, timestamp(written)), *after]
+                return [HistoryEntry(model_id, timestamp(written)), *after]
         return []
 
-    def _histories(self, name: str) -> tuple[list[Entry], list[Entry]]:
+    def _histories(self, name: str) -> tuple[list[HistoryEntry], list[HistoryEntry]]:
         stored = self._get(key := f"history/{name_key(name)}")
         if stored is None:
             return [], []
         with suppress(ValueError, TypeError, KeyError):
             parsed = orjson.loads(stored.decode("utf-8-sig"))
-            before, after = ([Entry(e["model_id"], e["at"]) for e in parsed[side]] for side in ("before", "after"))
+            before, after = (
+                [HistoryEntry(e["model_id"], e["at"]) for e in parsed[side]] for side in ("before", "after")
+            )
             if all(MODEL_ID.fullmatch(model_id) and isinstance(at, str) for model_id, at in before + after):
                 return before, after
         log.warning("The store's %s is damaged, so the name's earlier models are forgotten", key)
         return [], []
 
     @contextmanager
-    def changing(self, name: str) -> Iterator[list[Entry]]:
+    def changing(self, name: str) -> Iterator[list[HistoryEntry]]:
         """The name's history, which no other server changes within the block. In a folder, hold `write_lock` too."""
         with self.objects.lock(name_key(name)):
             yield self.history(name)
 
-    def write(self, name: str, before: list[Entry], after: list[Entry]) -> None:
+    def write(self, name: str, before: list[HistoryEntry], after: list[HistoryEntry]) -> None:
         """Move the name to the first model of `after`, or remove it if that is empty."""
         key = name_key(name)
         if not after:
@@ -100,7 +102,7 @@ class Names:
             return
         if before:
             sides = {"before": before, "after": after[:HISTORY_LENGTH]}
-            self.objects.put(f"history/{key}", orjson.dumps(sides, default=Entry._asdict))
+            self.objects.put(f"history/{key}", orjson.dumps(sides, default=HistoryEntry._asdict))
         else:
             for left_over in filter(self.objects.has, (f"history/{key}", f"loads/{key}")):
                 self.objects.delete(left_over)
@@ -118,16 +120,16 @@ class Names:
             self.objects.delete(f"upcoming/{name_key(name)}")
 
 
-def holder(history: list[Entry]) -> str:
+def holder(history: list[HistoryEntry]) -> str:
     """The id of the model that has the name now, or ""."""
     return history[0].model_id if history else ""
 
 
-def moved_to(model_id: str, history: list[Entry]) -> list[Entry]:
+def moved_to(model_id: str, history: list[HistoryEntry]) -> list[HistoryEntry]:
     """The history once the name holds that model."""
-    return history if history and history[0].model_id == model_id else [Entry(model_id, timestamp()), *history]
+    return history if history and history[0].model_id == model_id else [HistoryEntry(model_id, timestamp()), *history]
 
 
-def rolled_back(history: list[Entry]) -> list[Entry]:
+def rolled_back(history: list[HistoryEntry]) -> list[HistoryEntry]:
     """The history without its newest model, so that a second rollback goes further back."""
-    return [Entry(history[1].model_id, timestamp()), *history[2:]]
+    return [HistoryEntry(history[1].model_id, timestamp()), *history[2:]]

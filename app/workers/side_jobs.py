@@ -6,17 +6,16 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from litesplit.config import Limits
-from litesplit.engine.dtypes import Array, Shape
-from litesplit.engine.fixing.options import FixOptions
-from litesplit.engine.precision import Precision
-from litesplit.engine.requests import Files
-from litesplit.engine.results import Fixed, Verification
+from litesplit.engine.mobile.fix.options import FixOptions
+from litesplit.engine.options import Files, Precision
+from litesplit.engine.results.mobile import Fixed, Verification
+from litesplit.engine.tflite.dtypes import Array, Shape
 from litesplit.errors import DeadlineExceeded
-from litesplit.memory import PROCESS_MEMORY, check_sample_limit, inputs_of
+from litesplit.system.memory import PROCESS_MEMORY, check_sample_limit, inputs_of
 
 if TYPE_CHECKING:
-    from litesplit.engine.accelerator.jobs import Call
-    from litesplit.engine.graph import Model, Signature
+    from litesplit.engine.mobile.verify.jobs import SignatureCall
+    from litesplit.engine.tflite.graph import Signature, TfliteModel
 
 # LiteRT is stopped this long before the deadline, so that what is known by then still arrives.
 _REPLY_SECONDS = 0.5
@@ -34,9 +33,9 @@ class Subject:
     # On the monotonic clock, which a machine's processes share.
     deadline: float
 
-    def read(self) -> tuple["Model", "list[Call] | None"]:
-        from litesplit.engine.accelerator.files import decoded_calls
-        from litesplit.engine.accelerator.samples import signature_of
+    def read(self) -> tuple["TfliteModel", "list[SignatureCall] | None"]:
+        from litesplit.engine.mobile.verify.files import decoded_calls
+        from litesplit.engine.mobile.verify.samples import signature_of
         from litesplit.engine.tflite.reader import read_model
         from litesplit.store.models import ModelStore
         from litesplit.workers.worker.memory import limit_memory
@@ -50,10 +49,10 @@ class Subject:
         self.check_memory(model, signature_of(model, self.signature), shapes)
         return model, calls
 
-    def check_memory(self, model: "Model", signature: "Signature", shapes: Mapping[str, Shape]) -> None:
+    def check_memory(self, model: "TfliteModel", signature: "Signature", shapes: Mapping[str, Shape]) -> None:
         """Raise `OutOfMemory` unless LiteRT has room to run the signature where those inputs have these shapes."""
-        from litesplit.engine.analysis.footprint import footprint
-        from litesplit.engine.analysis.run_shapes import with_run_shapes
+        from litesplit.engine.runtime.memory.footprint import footprint
+        from litesplit.engine.runtime.memory.run_shapes import with_run_shapes
 
         tensors = model.graphs[signature.subgraph].tensors
         given = {index: shapes.get(name, tensors[index].shape) for name, index in signature.inputs.items()}
@@ -80,7 +79,7 @@ class Verify:
     command = "verify"
 
     def run(self) -> Verification:
-        from litesplit.engine.accelerator.verification import verify
+        from litesplit.engine.mobile.verify.verification import verify
 
         model, calls = self.subject.read()
         if (seconds := self.subject.deadline - _REPLY_SECONDS - time.monotonic()) <= 0:
@@ -108,8 +107,8 @@ class Fix:
 
     def run(self) -> Fixed:
         """A rewritten file that was checked only in part is still an answer, while the original is none."""
-        from litesplit.engine.fixing.fix import fix
-        from litesplit.engine.rewrites.shapes import with_input_shapes
+        from litesplit.engine.litert.shapes import with_input_shapes
+        from litesplit.engine.mobile.fix.fix import fix
 
         model, calls = self.subject.read()
         _, shapes = with_input_shapes(model, self.options.shapes)

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from litesplit.errors import WorkerLost
-from litesplit.processes import Child, Crashed, TimedOut
+from litesplit.system.processes import Child, Crashed, TimedOut
 from litesplit.workers.side_jobs import Fix, Verify, too_late
 
 _NICENESS = 10

@@ -9,7 +9,7 @@ from tests.graphs import scaler
 
 BROKEN = """
 import runpy, sys
-from litesplit.engine.backends.torch.program import Program
+from litesplit.engine.runtime.backends.torch.program import Program
 Program.first_trace = lambda *_: None + 1
 del sys.argv[1:3]
 runpy.run_module("litesplit", run_name="__main__")

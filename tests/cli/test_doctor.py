@@ -7,8 +7,8 @@ from benchmarks.counting import traced_with_kernels
 from litesplit.doctor import diagnosis, installation, trials
 from litesplit.doctor.installation import Installation
 from litesplit.doctor.models import SAMPLES
-from litesplit.engine.kernels.launch import Launch
-from litesplit.engine.requests import Kernels
+from litesplit.engine.options import Kernels
+from litesplit.engine.runtime.kernels.launch import Launch
 from tests.cli.command import litesplit
 from tests.engine.cases.layers import SAME
 from tests.engine.kernels.harness import needs_interpreter

@@ -68,14 +68,14 @@ def fixing_for_ever(folder):
 @pytest.mark.long
 def test_a_crash_of_litert_is_reported(tmp_path):
     with fixing_for_ever(tmp_path) as command:
-        busy(command.pid, "litesplit.engine.fixing.fix").send_signal(signal.SIGKILL)
+        busy(command.pid, "litesplit.engine.mobile.fix.fix").send_signal(signal.SIGKILL)
         printed = " ".join(command.communicate()[0].split())
     assert command.returncode in (1, 3) and "LiteRT ended with signal SIGKILL" in printed
 
 
 def test_no_child_outlives_the_command(tmp_path):
     with fixing_for_ever(tmp_path) as command:
-        busy(command.pid, "litesplit.engine.fixing.fix")
+        busy(command.pid, "litesplit.engine.mobile.fix.fix")
         assert_none_outlives(command.pid)
 
 

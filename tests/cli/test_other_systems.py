@@ -14,7 +14,7 @@ from typer.testing import CliRunner
 
 from litesplit.cli.main import cli
 from litesplit.engine.tflite.builder import GraphBuilder
-from litesplit.processes import Crashed, in_new_interpreter
+from litesplit.system.processes import Crashed, in_new_interpreter
 from tests.cli.command import saved
 from tests.files import picture
 from tests.graphs import packed

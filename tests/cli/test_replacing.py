@@ -4,7 +4,7 @@ import struct
 
 import pytest
 
-from litesplit.cli.replacing import replacing, write_files
+from litesplit.bulk.replacing import replacing, write_files
 from tests.cli.command import saved
 
 

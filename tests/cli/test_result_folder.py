@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from litesplit.cli.bulk_files import Input
-from litesplit.cli.bulk_results import ConflictError, ResultFolder, result_name
+from litesplit.bulk.inputs import Input
+from litesplit.bulk.result_folder import ConflictError, ResultFolder, result_name
 from litesplit.errors import BadConfiguration
 from tests.cli.command import litesplit, saved
 from tests.files import npy

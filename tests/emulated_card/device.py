@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import torch
 
-from litesplit.engine.backends.torch.device import Device
-from litesplit.engine.backends.torch.fused import own_kernels
+from litesplit.engine.runtime.backends.torch.device import Device
+from litesplit.engine.runtime.backends.torch.fused import own_kernels
 from tests.emulated_card.driver import select_card
 
 

@@ -1,9 +1,9 @@
 import pytest
 import torch
 
-from litesplit.engine.backends.torch.device import open_device
-from litesplit.engine.backends.torch.fused.own_kernels import unavailable_reason
-from litesplit.engine.requests import Kernels
+from litesplit.engine.options import Kernels
+from litesplit.engine.runtime.backends.torch.device import open_device
+from litesplit.engine.runtime.backends.torch.fused.own_kernels import unavailable_reason
 
 
 def pytest_collection_modifyitems(items):

@@ -10,17 +10,17 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from litesplit.engine.backends.batch_row import Row, complete
-from litesplit.engine.backends.litert.function import has_reference_kernel, model_bytes
-from litesplit.engine.backends.torch.device import open_device
-from litesplit.engine.dtypes import DType
-from litesplit.engine.graph import ABSENT, Model
-from litesplit.engine.ops.torch_dtypes import to_torch
-from litesplit.engine.passes.detection_slots import with_cleared_slots
-from litesplit.engine.precision import Precision
-from litesplit.engine.requests import Choice
-from litesplit.engine.runner import ModelRunner
+from litesplit.engine.litert.detection_slots import with_cleared_slots
+from litesplit.engine.litert.interpreter import model_bytes
+from litesplit.engine.litert.kernel_sets import has_reference_kernel
+from litesplit.engine.options import Precision, TargetOptions
+from litesplit.engine.runtime.backends.batch_row import Row, complete
+from litesplit.engine.runtime.backends.torch.device import open_device
+from litesplit.engine.runtime.ops.torch_dtypes import to_torch
+from litesplit.engine.runtime.runner import ModelRunner
 from litesplit.engine.tflite.builder import GraphBuilder, affine
+from litesplit.engine.tflite.dtypes import DType
+from litesplit.engine.tflite.graph import ABSENT, TfliteModel
 from litesplit.engine.tflite.reader import read_model
 from litesplit.engine.tflite.writer import write_model
 from tests.shared_models import Oracle
@@ -136,7 +136,7 @@ class Case:
 
         inputs, outputs, options = [add(spec) for spec in self.inputs], written(self.outputs), dict(self.options)
         builder.node(self.op, inputs, outputs, intermediates=written(options.pop("intermediates", ())), **options)
-        return write_model(Model((builder.graph(*outputs),)))
+        return write_model(TfliteModel((builder.graph(*outputs),)))
 
     def sample(self, seed):
         rng = np.random.default_rng(seed + 1)
@@ -178,7 +178,7 @@ class Engine:
             self.runner.signature(key or next(iter(self.runner.signatures))),
         )
         if claimed is None:
-            self.executable = self.runner.assemble(self.signature, Choice(target), precision, dict, strict=True)
+            self.executable = self.runner.assemble(self.signature, TargetOptions(target), precision, dict, strict=True)
         else:
             self.executable = self.loaded.assemble(self.signature, claimed, precision)
 

@@ -11,7 +11,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from litesplit.engine.backends.torch.device import Device
+from litesplit.engine.runtime.backends.torch.device import Device
 
 
 class HostGraphApi:

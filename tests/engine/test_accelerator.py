@@ -3,15 +3,15 @@
 import numpy as np
 import pytest
 
-from litesplit.engine.accelerator.driver import install_command
-from litesplit.engine.accelerator.jobs import Call, Hardware
-from litesplit.engine.accelerator.process import Accelerator
+from litesplit.engine.mobile.verify.driver import install_command
+from litesplit.engine.mobile.verify.jobs import Hardware, SignatureCall
+from litesplit.engine.mobile.verify.process import Accelerator
 from litesplit.errors import NoVulkan
 from tests import graphs
 
 
 def call(**inputs):
-    return [Call("default", {name: np.asarray(values, np.float32) for name, values in inputs.items()})]
+    return [SignatureCall("default", {name: np.asarray(values, np.float32) for name, values in inputs.items()})]
 
 
 def test_float32_keeps_what_fp16_rounds(vulkan):

@@ -1,12 +1,12 @@
 import numpy as np
 import pytest
 
-from litesplit.engine.analysis.delegate_check import check_delegate
-from litesplit.engine.backends.targets import plan_for
+from litesplit.engine.litert.delegate_check import check_delegate
+from litesplit.engine.options import TargetOptions
 from litesplit.engine.partition.advice import advise
 from litesplit.engine.partition.report import report
-from litesplit.engine.requests import Choice
-from litesplit.engine.results import to_plain
+from litesplit.engine.results.encoding import to_plain
+from litesplit.engine.runtime.backends.targets import plan_for
 from litesplit.engine.tflite.builder import GraphBuilder
 from litesplit.engine.tflite.reader import read_model
 from tests.engine.harness import case, const, f32, i8, i32
@@ -15,7 +15,7 @@ from tests.graphs import accumulator, counting_loop, echo, interrupted, nonzero,
 
 def explained(content, explain=advise, target="litert-gpu", **settings):
     model = read_model(content)
-    return to_plain(explain(model, plan_for(model, Choice(target, **settings)), check_delegate(model)))
+    return to_plain(explain(model, plan_for(model, TargetOptions(target, **settings)), check_delegate(model)))
 
 
 def dense(net, x, outputs):

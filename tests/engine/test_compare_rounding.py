@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import litesplit
-from litesplit.engine.backends.executable import Executable
+from litesplit.engine.runtime.backends.executable import Executable
 from litesplit.engine.tflite.builder import affine
 from tests.graphs import GraphBuilder, packed
 

@@ -7,11 +7,11 @@ import pytest
 import torch
 
 from benchmarks.counting import graph_breaks
-from litesplit.engine.backends.torch.tiers import compiling
-from litesplit.engine.backends.torch.tiers.depthwise_sums import depthwise_as_sums
-from litesplit.engine.backends.torch.tiers.tiered_trace import RUNS_BEFORE_CAPTURE
 from litesplit.engine.lru import Lru
-from litesplit.engine.precision import Precision
+from litesplit.engine.options import Precision
+from litesplit.engine.runtime.backends.torch.tiers import compiling
+from litesplit.engine.runtime.backends.torch.tiers.depthwise_sums import depthwise_as_sums
+from litesplit.engine.runtime.backends.torch.tiers.tiered_trace import RUNS_BEFORE_CAPTURE
 from litesplit.engine.tflite.builder import GraphBuilder, affine
 from tests.engine.cases import CASES
 from tests.engine.harness import Engine, assert_matches_litert, assert_same, case, f32, oracle_for

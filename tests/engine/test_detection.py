@@ -9,10 +9,9 @@ import torch
 from PIL import Image
 
 import litesplit
-from litesplit.engine.backends.targets import plan_for
-from litesplit.engine.backends.torch.tiers.tiered_trace import RUNS_BEFORE_CAPTURE
-from litesplit.engine.precision import Precision
-from litesplit.engine.requests import Choice
+from litesplit.engine.options import Precision, TargetOptions
+from litesplit.engine.runtime.backends.targets import plan_for
+from litesplit.engine.runtime.backends.torch.tiers.tiered_trace import RUNS_BEFORE_CAPTURE
 from litesplit.engine.tflite.builder import GraphBuilder, affine
 from litesplit.engine.tflite.reader import read_model
 from tests import graphs
@@ -144,7 +143,7 @@ def test_ties_stay_on_torch_where_they_decide_nothing_or_their_order_is_free(pre
 
 @pytest.mark.parametrize("through_layer", [False, True])
 def test_nms_of_quantised_scores_stays_on_litert(through_layer):
-    (verdicts,) = plan_for(read_model(picking_network(True, through_layer)), Choice("torch")).verdicts
+    (verdicts,) = plan_for(read_model(picking_network(True, through_layer)), TargetOptions("torch")).verdicts
     assert ["often tie" in verdict.reason for verdict in verdicts if verdict] == [True] * (not through_layer)
 
 

@@ -5,10 +5,10 @@ import pytest
 import torch
 from PIL import Image
 
-from litesplit.engine.backends.torch.device import open_device
-from litesplit.engine.predictions import Settings, Task
-from litesplit.engine.requests import Kernels, Resize
-from litesplit.engine.runner import ModelRunner
+from litesplit.engine.options import Kernels, Resize
+from litesplit.engine.results.predictions import Settings, Task
+from litesplit.engine.runtime.backends.torch.device import open_device
+from litesplit.engine.runtime.runner import ModelRunner
 from litesplit.engine.tasks.device_pixels import resized_on_device
 from litesplit.engine.tasks.inputs import Picture
 from litesplit.engine.tasks.picture_input import Unresized

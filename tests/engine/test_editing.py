@@ -5,16 +5,16 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from litesplit.engine.analysis.delegate_check import check_delegate
-from litesplit.engine.backends.targets import plan_for
-from litesplit.engine.graph import NO_ORIGIN, Model
+from litesplit.engine.litert.delegate_check import check_delegate
+from litesplit.engine.litert.normalize import normalize
+from litesplit.engine.options import RunOptions, TargetOptions
 from litesplit.engine.partition.report import report
-from litesplit.engine.passes.normalize import normalize
-from litesplit.engine.requests import Choice, RunOptions
-from litesplit.engine.results import to_plain
-from litesplit.engine.runner import ModelRunner
+from litesplit.engine.results.encoding import to_plain
+from litesplit.engine.runtime.backends.targets import plan_for
+from litesplit.engine.runtime.runner import ModelRunner
 from litesplit.engine.tflite.builder import GraphBuilder, GraphEditor, make_node
 from litesplit.engine.tflite.control_dependencies import CONTROL_METADATA, encode_edges, stated_edges
+from litesplit.engine.tflite.graph import NO_ORIGIN, TfliteModel
 from litesplit.engine.tflite.origins import numbered
 from litesplit.engine.tflite.reader import read_model
 from litesplit.engine.tflite.writer import write_model
@@ -75,7 +75,9 @@ EDITS = [
 @pytest.mark.parametrize("target", ["torch", "litert-gpu"])
 @pytest.mark.parametrize(("change", "wanted", "mobile_backends"), EDITS)
 def test_an_edited_model_runs_where_its_plan_says(change, wanted, mobile_backends, target, device):
-    result = ModelRunner(edit(chain(), change), device, strict=True).run({"x": X}, RunOptions(choice=Choice(target)))
+    result = ModelRunner(edit(chain(), change), device, strict=True).run(
+        {"x": X}, RunOptions(target_options=TargetOptions(target))
+    )
     np.testing.assert_allclose(*result.outputs.values(), wanted, rtol=1e-5)
     assert [ran.backend for ran in result.partitions] == (["torch"] if target == "torch" else mobile_backends)
 
@@ -84,7 +86,7 @@ def test_an_edited_model_runs_where_its_plan_says(change, wanted, mobile_backend
 @pytest.mark.parametrize("change", [insert, remove, append, reorder])
 def test_an_edited_model_is_reported_as_its_file_is(change, target):
     def reported(model):
-        return to_plain(report(model, plan_for(model, Choice(target), {0: [1]}), check_delegate(model)))
+        return to_plain(report(model, plan_for(model, TargetOptions(target), {0: [1]}), check_delegate(model)))
 
     model = edit(chain(), change)
     assert reported(model) == reported(read_model(write_model(model)))
@@ -111,7 +113,7 @@ def test_normalizing_keeps_the_edited_positions_as_origins():
 def test_what_needs_no_numbering_stays_the_same_object():
     model = chain()
     assert numbered(model) is normalize(model) is model
-    assert plan_for(model, Choice("litert-gpu")).splits[0].nodes == model.graphs[0].nodes
+    assert plan_for(model, TargetOptions("litert-gpu")).splits[0].nodes == model.graphs[0].nodes
     assert numbered(edit(model, append)).graphs[0].nodes[:3] == model.graphs[0].nodes
 
 
@@ -126,4 +128,4 @@ def test_control_dependencies_follow_their_nodes(change, edges):
 
 def test_control_dependencies_decode_as_they_were_encoded():
     edges = [[(0, 64), (300, 70_000), (-1, -200)]]
-    assert stated_edges(Model(chain().graphs, metadata={CONTROL_METADATA: encode_edges(edges)})) == edges
+    assert stated_edges(TfliteModel(chain().graphs, metadata={CONTROL_METADATA: encode_edges(edges)})) == edges

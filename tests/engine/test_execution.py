@@ -7,9 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from litesplit.config import Limits
-from litesplit.engine.backends.torch.program import CACHED_TRACES
-from litesplit.engine.precision import Precision
-from litesplit.engine.samples import read_samples
+from litesplit.engine.options import Precision
+from litesplit.engine.runtime.backends.torch.program import CACHED_TRACES
+from litesplit.engine.tensors.samples import read_samples
 from litesplit.engine.tflite.builder import GraphBuilder, affine, pack_custom_options
 from litesplit.errors import ExecutionFault, InputMismatch, TooLarge
 from tests.engine.harness import Engine, assert_matches_litert, assert_same, case, const, f32, oracle_for, run_on_meta

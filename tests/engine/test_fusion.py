@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from benchmarks.counting import kernels_of
-from litesplit.engine.precision import Precision
+from litesplit.engine.options import Precision
 from litesplit.engine.tflite.builder import GraphBuilder, affine
 from tests.engine.harness import Engine, assert_matches_litert, assert_same, oracle_for, run_on_meta
 from tests.graphs import packed

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from litesplit.engine.backends.torch.cuda import CudaGraphApi
-from litesplit.engine.backends.torch.tiers.tiered_trace import RUNS_BEFORE_CAPTURE, RUNS_BEFORE_GROWING
+from litesplit.engine.runtime.backends.torch.cuda import CudaGraphApi
+from litesplit.engine.runtime.backends.torch.tiers.tiered_trace import RUNS_BEFORE_CAPTURE, RUNS_BEFORE_GROWING
 from tests.engine.cases.layers import sliding
 from tests.engine.cases.quantized import KINDS, layer
 from tests.engine.harness import Engine, assert_matches_litert

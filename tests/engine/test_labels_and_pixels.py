@@ -3,7 +3,7 @@ import json
 import pytest
 
 from litesplit.cli.local import read_sample
-from litesplit.engine.requests import Files, RunOptions
+from litesplit.engine.options import Files, RunOptions
 from litesplit.engine.tasks.pixels import pixel_scaling
 from litesplit.engine.tflite.builder import GraphBuilder, affine
 from litesplit.engine.tflite.metadata import TensorMetadata, read_metadata

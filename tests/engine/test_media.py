@@ -11,11 +11,11 @@ import tifffile
 from PIL import Image
 
 from litesplit.config import MIB, Limits
-from litesplit.engine.tasks import pictures
-from litesplit.engine.tasks.kinds import format_of
-from litesplit.engine.tasks.pictures import read_picture
-from litesplit.engine.tasks.recordings import recording_windows, sample_windows
-from litesplit.engine.tflite.label_files import check_label_count, read_labels
+from litesplit.engine.media import image as pictures
+from litesplit.engine.media.audio import recording_windows, sample_windows
+from litesplit.engine.media.formats import format_of
+from litesplit.engine.media.image import read_picture
+from litesplit.engine.media.labels import check_label_count, read_labels
 from litesplit.errors import InputMismatch, TooLarge, UnreadableFile
 from tests.files import HEIC, npy, picture, recording, zipped
 

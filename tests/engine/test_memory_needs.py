@@ -9,19 +9,18 @@ import numpy as np
 import psutil
 import pytest
 
-from litesplit import memory
 from litesplit.config import GIB, MIB, Limits
-from litesplit.engine import memory_needs
-from litesplit.engine.analysis.run_shapes import with_run_shapes
-from litesplit.engine.backends.batch_row import complete
-from litesplit.engine.backends.torch.device import open_device
-from litesplit.engine.precision import Precision
-from litesplit.engine.requests import Choice, RunOptions
-from litesplit.engine.runner import ModelRunner
+from litesplit.engine.options import Precision, RunOptions, TargetOptions
+from litesplit.engine.runtime.backends.batch_row import complete
+from litesplit.engine.runtime.backends.torch.device import open_device
+from litesplit.engine.runtime.measure.compare import compare
+from litesplit.engine.runtime.memory import needs as memory_needs
+from litesplit.engine.runtime.memory.run_shapes import with_run_shapes
+from litesplit.engine.runtime.runner import ModelRunner
 from litesplit.engine.tflite.reader import read_model
-from litesplit.engine.tools.compare import compare
 from litesplit.errors import TooLarge
-from litesplit.memory import PROCESS_MEMORY, ProcessMemory, Room, Supply
+from litesplit.system import memory
+from litesplit.system.memory import PROCESS_MEMORY, ProcessMemory, Room, Supply
 from tests.engine.stand_ins import HostGraphApi, replaying
 from tests.graphs import GraphBuilder, packed
 from tests.shared_models import Oracle, content_of, each_model, named, needs_models, sample_for
@@ -47,7 +46,7 @@ def runner_of(content, device=None, **limits):
 
 
 def on(target):
-    return RunOptions(choice=Choice(target))
+    return RunOptions(target_options=TargetOptions(target))
 
 
 @pytest.fixture
@@ -100,7 +99,7 @@ def test_small_shapes_and_known_ones_are_not_worked_out(monkeypatch, room):
 
 def test_samples_that_fit_only_one_at_a_time_are_not_mapped(room):
     runner = runner_of(pairwise())
-    need = runner.memory.exact(runner.signature(None), ((600,),), Choice(), Precision.EXACT)
+    need = runner.memory.exact(runner.signature(None), ((600,),), TargetOptions(), Precision.EXACT)
     for share, is_mapped in (10, True), (1.5, False):
         room(int(share * need.peak))
         result = runner.run(ones(3, 600))
@@ -109,9 +108,9 @@ def test_samples_that_fit_only_one_at_a_time_are_not_mapped(room):
 
 def test_a_large_need_is_not_judged_by_an_old_measurement(monkeypatch):
     memory, clock = ProcessMemory(), Mock(return_value=0.0)
-    monkeypatch.setattr("litesplit.memory.time", Mock(monotonic=clock))
+    monkeypatch.setattr("litesplit.system.memory.time", Mock(monotonic=clock))
     free = Mock(return_value=[Supply("a test's limit", 1000 * GIB, 1000 * GIB)])
-    monkeypatch.setattr("litesplit.memory.supplies", free)
+    monkeypatch.setattr("litesplit.system.memory.supplies", free)
     assert memory.is_ample_for(GIB)
     free.return_value, clock.return_value = [Supply("a test's limit", GIB, 0)], 0.5
     assert memory.is_ample_for(2 * MIB) and not memory.is_ample_for(GIB)
@@ -119,10 +118,10 @@ def test_a_large_need_is_not_judged_by_an_old_measurement(monkeypatch):
 
 def test_auto_takes_one_backend_if_too_little_can_be_freed_for_both(room, monkeypatch):
     runner = runner_of(pairwise())
-    both = runner.memory.exact(runner.signature(None), ((2000,),), Choice("auto"), Precision.FAST)
+    both = runner.memory.exact(runner.signature(None), ((2000,),), TargetOptions("auto"), Precision.FAST)
     room(both.peak - 1, at_most=10 * both.peak)
     monkeypatch.setattr(PROCESS_MEMORY, "reclaim", lambda: [None])
-    assert runner.request(ones(2000), on("auto")).choice.target == "cpu"
+    assert runner.request(ones(2000), on("auto")).target_options.target == "cpu"
 
 
 def test_the_outputs_of_all_samples_count(room):
@@ -145,11 +144,11 @@ def test_a_request_for_which_room_is_gone_when_it_runs_fails_alone(room):
 
 def test_auto_takes_one_backend_where_it_has_no_room_for_both(room):
     runner = runner_of(pairwise())
-    room(int(1.1 * runner.memory.exact(runner.signature(None), ((1000,),), Choice("cpu"), Precision.FAST).peak))
+    room(int(1.1 * runner.memory.exact(runner.signature(None), ((1000,),), TargetOptions("cpu"), Precision.FAST).peak))
     result = runner.run(ones(1000), on("auto"))
     assert result.outputs["y"] == 1_000_000
     assert "needs less memory" in result.partitions[0].note
-    assert not runner.is_timed("default", Choice("auto"), Precision.FAST)
+    assert not runner.is_timed("default", TargetOptions("auto"), Precision.FAST)
 
 
 def test_a_comparison_needs_room_for_every_tensor(room):
@@ -164,9 +163,11 @@ def test_a_gpu_s_memory_is_shared_between_its_workers(monkeypatch):
     device = replaying(HostGraphApi())
     device.torch_device, device.sharers = SimpleNamespace(type="cuda"), 2
     needs = memory_needs.MemoryNeeds(model := read_model(pairwise()), device, Limits())
-    assert needs.admit(model.entry_points[0], ((3000,),), Choice("auto"), Precision.FAST)[0] == Choice("cpu")
+    assert needs.admit(model.entry_points[0], ((3000,),), TargetOptions("auto"), Precision.FAST)[0] == TargetOptions(
+        "cpu"
+    )
     with pytest.raises(TooLarge, match="the GPU's memory leaves 104,857,600"):
-        needs.admit(model.entry_points[0], ((3000,),), Choice("torch"), Precision.FAST)
+        needs.admit(model.entry_points[0], ((3000,),), TargetOptions("torch"), Precision.FAST)
 
 
 V1 = {"memory/memory.limit_in_bytes": 4 * GIB, "memory/memory.usage_in_bytes": 3 * GIB}
@@ -200,10 +201,10 @@ def test_the_room_is_a_workers_share_of_the_tightest_limit(
 
 MEASURING = """
 import sys, numpy as np
-from litesplit.engine.requests import Choice, RunOptions
-from litesplit.engine.runner import ModelRunner
+from litesplit.engine.options import Choice, RunOptions
+from litesplit.engine.runtime.runner import ModelRunner
 from litesplit.engine.tflite.reader import read_model
-from litesplit.workers.own_process import open_own_device
+from litesplit.workers.process_setup import open_own_device
 def status(name):
     return 1024 * next(int(line.split()[1]) for line in open("/proc/self/status") if line.startswith(name))
 runner = ModelRunner(read_model(sys.stdin.buffer.read()), open_own_device("cpu", 1))

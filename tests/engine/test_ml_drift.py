@@ -7,13 +7,13 @@ import pytest
 from flatbuffers import flexbuffers
 
 from benchmarks.models import FOLDER
-from litesplit.engine.analysis.model_analysis import ModelAnalysis
-from litesplit.engine.backends.targets import plan_for
-from litesplit.engine.graph import Model
+from litesplit.engine.analysis import ModelAnalysis
+from litesplit.engine.options import TargetOptions
 from litesplit.engine.partition.delegates.drift.table import BUILTIN, COMPOSITE, CUSTOM
 from litesplit.engine.partition.verdicts import Cause
-from litesplit.engine.requests import Choice
+from litesplit.engine.runtime.backends.targets import plan_for
 from litesplit.engine.tflite.builder import GraphBuilder, affine, pack_custom_options
+from litesplit.engine.tflite.graph import TfliteModel
 from litesplit.engine.tflite.reader import read_model
 from litesplit.engine.tflite.writer import write_model
 from tests.graphs import merging_rows
@@ -22,12 +22,12 @@ from tools.drift.compare import compare
 from tools.drift.graphs import Case, generate
 from tools.drift.recipes import RECIPES
 
-DRIFT = Choice("ml-drift")
+DRIFT = TargetOptions("ml-drift")
 
 
 def model_of(build):
     net = GraphBuilder()
-    return Model((net.graph(build(net)),))
+    return TfliteModel((net.graph(build(net)),))
 
 
 def report_on(model):
@@ -81,7 +81,7 @@ def test_a_variable_refuses_the_file_only_in_compiled_model():
     report = report_on(model)
     assert not report.summary.delegate_applies
     assert [(warning.code, warning.node, warning.tensor) for warning in report.warnings] == [("variable_tensor", 0, 1)]
-    assert ModelAnalysis(model).report(Choice("litert-gpu")).summary.delegate_applies
+    assert ModelAnalysis(model).report(TargetOptions("litert-gpu")).summary.delegate_applies
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
@@ -234,7 +234,7 @@ def composite(name, operands, attributes):
     net.node(
         "STABLEHLO_COMPOSITE", inputs, [result], name=name, decomposition_subgraph_index=1, composite_attributes=stored
     )
-    return Model((net.graph(result), body.graph(body.op("ZEROS_LIKE", first))))
+    return TfliteModel((net.graph(result), body.graph(body.op("ZEROS_LIKE", first))))
 
 
 def group_norm(axes, **attributes):

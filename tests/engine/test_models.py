@@ -5,13 +5,12 @@ import json
 import numpy as np
 from ai_edge_litert.interpreter import OpResolverType
 
-from litesplit.engine.analysis.delegate_check import check_delegate
-from litesplit.engine.analysis.description import describe
-from litesplit.engine.backends.targets import plan_for
-from litesplit.engine.backends.torch.tiers.tiered_trace import RUNS_BEFORE_CAPTURE
+from litesplit.engine.litert.delegate_check import check_delegate
+from litesplit.engine.litert.description import describe
+from litesplit.engine.options import Precision, TargetOptions
 from litesplit.engine.partition.advice import advise
-from litesplit.engine.precision import Precision
-from litesplit.engine.requests import Choice
+from litesplit.engine.runtime.backends.targets import plan_for
+from litesplit.engine.runtime.backends.torch.tiers.tiered_trace import RUNS_BEFORE_CAPTURE
 from litesplit.engine.tflite.reader import read_model
 from litesplit.engine.tflite.writer import write_model
 from tests.engine.harness import Engine, assert_matches_litert, oracle_for, run_on_meta
@@ -54,7 +53,7 @@ def check(case, device, target, rows, steps=1):
 @each_model(runs)
 def test_runs_wholly_on_torch(case, device):
     model = read_model(content_of(case))
-    judged = zip(model.graphs, plan_for(model, Choice("torch")).verdicts, strict=True)
+    judged = zip(model.graphs, plan_for(model, TargetOptions("torch")).verdicts, strict=True)
     left = {
         node.op for graph, verdicts in judged for node, verdict in zip(graph.nodes, verdicts, strict=True) if verdict
     }
@@ -92,7 +91,7 @@ def test_half_precision_stays_close(case, device):
 def test_litert_gpu_claims_what_the_real_delegate_claimed(case):
     model = read_model(content_of(case))
     for run in json.loads((FOLDER / "placement.json").read_text())[case["name"]]:
-        plan = plan_for(model, Choice("litert-gpu", run["max_delegated_partitions"], run["allow_quant_ops"]))
+        plan = plan_for(model, TargetOptions("litert-gpu", run["max_delegated_partitions"], run["allow_quant_ops"]))
         for index, recorded in run["ops_to_replace"].items():
             assert sorted(plan.splits[int(index)].claimed) == sorted(recorded)
     if "delegate_applies" in case:
@@ -103,7 +102,8 @@ def test_litert_gpu_claims_what_the_real_delegate_claimed(case):
 def test_gpu_classic_claims_what_the_case_states(case):
     for run in case["classic"]:
         plan = plan_for(
-            read_model(content_of(case)), Choice("gpu-classic", run["max_delegated_partitions"], run["allow_quant_ops"])
+            read_model(content_of(case)),
+            TargetOptions("gpu-classic", run["max_delegated_partitions"], run["allow_quant_ops"]),
         )
         assert plan.splits[0].claimed == run["ops_to_replace"]["0"]
 

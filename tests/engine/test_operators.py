@@ -1,12 +1,11 @@
 import pytest
 import torch
 
-from litesplit.engine.backends.targets import plan_for
-from litesplit.engine.backends.torch.tiers.tiered_trace import RUNS_BEFORE_CAPTURE
-from litesplit.engine.ops.quantization import is_quantized
-from litesplit.engine.ops.registry import variants
-from litesplit.engine.precision import Precision
-from litesplit.engine.requests import Choice
+from litesplit.engine.options import Precision, TargetOptions
+from litesplit.engine.runtime.backends.targets import plan_for
+from litesplit.engine.runtime.backends.torch.tiers.tiered_trace import RUNS_BEFORE_CAPTURE
+from litesplit.engine.runtime.ops.quantization import is_quantized
+from litesplit.engine.runtime.ops.registry import variants
 from litesplit.engine.tflite.reader import read_model
 from litesplit.errors import ExecutionFault
 from tests.engine.cases import CASES
@@ -95,7 +94,7 @@ def test_fails_the_request_as_litert_does(case, device):
 
 @each([case for case in CASES if case.refused])
 def test_refusal_names_its_cause(case):
-    ((verdict,),) = plan_for(read_model(case.content), Choice("torch")).verdicts
+    ((verdict,),) = plan_for(read_model(case.content), TargetOptions("torch")).verdicts
     assert case.refused in verdict.reason
 
 

@@ -9,7 +9,7 @@ import tarfile
 import pytest
 
 from litesplit.config import Limits
-from litesplit.engine.analysis.description import describe
+from litesplit.engine.litert.description import describe
 from litesplit.engine.tflite.archives import bundled_models
 from litesplit.engine.tflite.reader import read_model
 from litesplit.errors import InvalidModel

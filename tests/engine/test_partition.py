@@ -5,9 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from litesplit.engine.backends.targets import plan_for
-from litesplit.engine.dtypes import DType
-from litesplit.engine.graph import Model, Node
+from litesplit.engine.options import PartitionSettings, TargetOptions
 from litesplit.engine.partition.delegate_check import DelegateCheck
 from litesplit.engine.partition.delegates.conditions import unary
 from litesplit.engine.partition.delegates.judge import bhwc, gpu_type
@@ -18,22 +16,24 @@ from litesplit.engine.partition.ordering import control_edges
 from litesplit.engine.partition.picking import pick_classic, pick_mobile
 from litesplit.engine.partition.plan import make_plan, mobile_target
 from litesplit.engine.partition.report import report
-from litesplit.engine.partition.verdicts import Cause, Settings
-from litesplit.engine.requests import Choice
-from litesplit.engine.results import to_plain
+from litesplit.engine.partition.verdicts import Cause
+from litesplit.engine.results.encoding import to_plain
+from litesplit.engine.runtime.backends.targets import plan_for
 from litesplit.engine.tflite.builder import GraphBuilder, affine
 from litesplit.engine.tflite.control_dependencies import CONTROL_METADATA
+from litesplit.engine.tflite.dtypes import DType
+from litesplit.engine.tflite.graph import Node, TfliteModel
 from litesplit.engine.tflite.reader import read_model
 from tests.engine.harness import case, const, f32, flags, i8, i32
 from tests.graphs import counting_loop, interrupted
 
 
 def split_of(graph, target, **settings):
-    return plan_for(Model((graph,)), Choice(target, **settings)).splits[0]
+    return plan_for(TfliteModel((graph,)), TargetOptions(target, **settings)).splits[0]
 
 
 def reported(model, target, **settings):
-    return to_plain(report(model, plan_for(model, Choice(target, **settings)), DelegateCheck()))
+    return to_plain(report(model, plan_for(model, TargetOptions(target, **settings)), DelegateCheck()))
 
 
 def widened(net, constant=True):
@@ -206,16 +206,16 @@ def parallel_branches():
     ],
 )
 def test_stated_control_edges(stated, claimed):
-    model = Model((parallel_branches(),), metadata={CONTROL_METADATA: memoryview(bytes(stated))})
-    assert plan_for(model, Choice("litert-gpu")).splits[0].claimed == claimed
+    model = TfliteModel((parallel_branches(),), metadata={CONTROL_METADATA: memoryview(bytes(stated))})
+    assert plan_for(model, TargetOptions("litert-gpu")).splits[0].claimed == claimed
     assert all(node["delegated"] or node["reason"] for node in reported(model, "litert-gpu")["subgraphs"][0]["nodes"])
 
 
 def test_stateful_nodes_wait_for_each_other_unless_the_metadata_says_otherwise():
     graph = parallel_branches()
     graph = replace(graph, nodes=tuple(replace(node, op="IF") if node.op == "TANH" else node for node in graph.nodes))
-    assert control_edges(Model((graph,))) == [[(0, 2)]]
-    assert control_edges(Model((graph,), metadata={CONTROL_METADATA: memoryview(bytes([1, 1, 0]))})) == [[]]
+    assert control_edges(TfliteModel((graph,))) == [[(0, 2)]]
+    assert control_edges(TfliteModel((graph,), metadata={CONTROL_METADATA: memoryview(bytes([1, 1, 0]))})) == [[]]
 
 
 @pytest.mark.parametrize(("islands", "warned"), [(16, False), (17, True)])
@@ -224,7 +224,7 @@ def test_a_tie_is_the_platforms_to_break_only_among_many_candidates(islands, war
     x = net.input((1,))
     for _ in range(islands):
         x = net.op("CEIL", net.op("TANH", x))
-    warnings = reported(Model((net.graph(x),)), "litert-gpu")["warnings"]
+    warnings = reported(TfliteModel((net.graph(x),)), "litert-gpu")["warnings"]
     assert [warning["code"] for warning in warnings] == ["platform_tie"] * warned
 
 
@@ -254,7 +254,7 @@ def test_torch_leaves_quantised_nodes_when_told_to():
 def test_a_loop_stays_on_litert_with_its_subgraphs_if_one_node_must():
     main, condition, body = read_model(counting_loop()).graphs
     body = replace(body, nodes=(body.nodes[0], replace(body.nodes[1], op="Mystery", is_custom=True)))
-    subgraphs = reported(Model((main, condition, body)), "torch")["subgraphs"]
+    subgraphs = reported(TfliteModel((main, condition, body)), "torch")["subgraphs"]
     assert "Mystery" in subgraphs[0]["nodes"][0]["reason"]
     assert "node 0 (WHILE)" in subgraphs[1]["nodes"][0]["reason"]
     assert not any(subgraph["ops_to_replace"] for subgraph in subgraphs)
@@ -315,8 +315,8 @@ def test_the_judge_follows_the_table_that_it_is_given():
         net.op("NEG", net.input((1,), "int8")): Cause.TYPE,
         net.op("NEG", net.input((1,), "int16")): Cause.QUANT_SETTING,
     }
-    target = mobile_target("small", rules, pick_mobile, Settings(0, allow_quant_ops=False))
-    (split,) = make_plan(Model((net.graph(*wanted),)), target, target.defaults).splits
+    target = mobile_target("small", rules, pick_mobile, PartitionSettings(0, allow_quant_ops=False))
+    (split,) = make_plan(TfliteModel((net.graph(*wanted),)), target, target.defaults).splits
     assert [verdict and verdict.cause for verdict in split.verdicts] == list(wanted.values())
     assert split.claimed == [0, 1, 2]
     with pytest.raises(TypeError):

@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 from ai_edge_litert import schema_py_generated as bindings
 
-from litesplit.engine.analysis.description import describe
-from litesplit.engine.dtypes import OPAQUE, DType
-from litesplit.engine.graph import Blocks, Model, Signature, SparseLevel, Sparsity, Tensor
-from litesplit.engine.results import to_plain
+from litesplit.engine.litert.description import describe
+from litesplit.engine.results.encoding import to_plain
 from litesplit.engine.tflite.builder import GraphBuilder, affine
 from litesplit.engine.tflite.constants import decode, encode
+from litesplit.engine.tflite.dtypes import OPAQUE, DType
+from litesplit.engine.tflite.graph import Blocks, Signature, SparseLevel, Sparsity, Tensor, TfliteModel
 from litesplit.engine.tflite.reader import read_model
 from litesplit.engine.tflite.schema import OPERATOR_CODES, TENSOR_TYPES, options_table
 from litesplit.errors import InvalidModel
@@ -212,4 +212,4 @@ def test_a_bias_with_its_filters_axis_is_mended():
 def test_nodes_out_of_order_are_run_in_order():
     net = GraphBuilder()
     graph = net.graph(net.op("NEG", net.op("EXP", net.input((2,)))))
-    assert describe(Model((replace(graph, nodes=graph.nodes[::-1]),))).runnable
+    assert describe(TfliteModel((replace(graph, nodes=graph.nodes[::-1]),))).runnable

@@ -11,7 +11,7 @@ from ai_edge_litert import schema_py_generated as bindings
 from ai_edge_litert.interpreter import Interpreter
 
 from litesplit.config import DEFAULT_LIMITS
-from litesplit.engine.analysis.delegate_check import check_delegate
+from litesplit.engine.litert.delegate_check import check_delegate
 from litesplit.engine.tflite.archives import bundled_models
 from litesplit.engine.tflite.metadata import read_metadata
 from litesplit.engine.tflite.reader import read_model

@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 import torch
 
-from litesplit.engine.backends.batch_row import Row
-from litesplit.engine.backends.torch.agreement import agree_up_to_rounding
-from litesplit.engine.backends.torch.device import resolve_devices
-from litesplit.engine.backends.torch.tiers.tiered_trace import MAX_ROWS, RUNS_BEFORE_CAPTURE
-from litesplit.engine.backends.torch.tracing.stage import bucket_for
 from litesplit.engine.lru import Lru
-from litesplit.engine.precision import Precision
+from litesplit.engine.options import Precision
+from litesplit.engine.runtime.backends.batch_row import Row
+from litesplit.engine.runtime.backends.torch.agreement import agree_up_to_rounding
+from litesplit.engine.runtime.backends.torch.device import resolve_devices
+from litesplit.engine.runtime.backends.torch.tiers.tiered_trace import MAX_ROWS, RUNS_BEFORE_CAPTURE
+from litesplit.engine.runtime.backends.torch.tracing.stage import bucket_for
 from litesplit.errors import BadConfiguration
 from tests.engine.cases import CASES
 from tests.engine.cases.layers import sliding

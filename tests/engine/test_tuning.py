@@ -2,24 +2,23 @@ import numpy as np
 import pytest
 
 import litesplit
-from litesplit.engine import autotune
-from litesplit.engine.backends.litert.function import LiteRtFunction
-from litesplit.engine.backends.targets import plan_for
-from litesplit.engine.backends.torch.segment import TorchSegment
-from litesplit.engine.backends.torch.tiers.tiered_trace import TieredTrace
-from litesplit.engine.measuring import random_sample
-from litesplit.engine.ops.registry import variants
+from litesplit.engine.options import Precision, TargetOptions
 from litesplit.engine.partition.delegate_check import DelegateCheck
 from litesplit.engine.partition.report import report
-from litesplit.engine.precision import Precision
-from litesplit.engine.requests import Choice
+from litesplit.engine.runtime import autotune
+from litesplit.engine.runtime.backends.litert.function import LiteRtFunction
+from litesplit.engine.runtime.backends.targets import plan_for
+from litesplit.engine.runtime.backends.torch.segment import TorchSegment
+from litesplit.engine.runtime.backends.torch.tiers.tiered_trace import TieredTrace
+from litesplit.engine.runtime.ops.registry import variants
+from litesplit.engine.tensors.measuring import random_sample
 from litesplit.engine.tflite.builder import GraphBuilder, affine
 from litesplit.errors import ExecutionFault
 from tests.engine.harness import Engine
 from tests.engine.stand_ins import replaying
 from tests.graphs import lookup, packed, scaler
 
-AUTO = Choice("auto")
+AUTO = TargetOptions("auto")
 
 
 @pytest.fixture

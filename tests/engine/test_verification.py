@@ -7,16 +7,16 @@ import numpy as np
 import pytest
 
 import litesplit
-from litesplit.engine.accelerator.agreement import distance
-from litesplit.engine.accelerator.jobs import Call, Hardware
-from litesplit.engine.accelerator.process import Accelerator
-from litesplit.engine.accelerator.samples import drawn_calls
-from litesplit.engine.accelerator.verification import verify
-from litesplit.engine.dtypes import DType
-from litesplit.engine.graph import Signature, Tensor
-from litesplit.engine.precision import Precision
-from litesplit.engine.results import to_plain
+from litesplit.engine.mobile.verify.agreement import distance
+from litesplit.engine.mobile.verify.jobs import Hardware, SignatureCall
+from litesplit.engine.mobile.verify.process import Accelerator
+from litesplit.engine.mobile.verify.samples import drawn_calls
+from litesplit.engine.mobile.verify.verification import verify
+from litesplit.engine.options import Precision
+from litesplit.engine.results.encoding import to_plain
 from litesplit.engine.tflite.builder import GraphBuilder, affine
+from litesplit.engine.tflite.dtypes import DType
+from litesplit.engine.tflite.graph import Signature, Tensor
 from litesplit.engine.tflite.reader import read_model
 from litesplit.errors import ExecutionFault, NotRunnable, TooLarge
 from tests import graphs
@@ -96,7 +96,7 @@ def test_a_wrong_node_is_found_in_a_called_graph(verified):
     y = net.op("IF", *operands, shape=(1, 5, 8), dtype="float32", then_subgraph_index=2, else_subgraph_index=1)
     content = packed(net.graph(y), right.graph(shaped), wrong.graph(wrong_broadcast(wrong, wrong.input((5, 8)))))
     x = np.random.default_rng(0).random((5, 8), np.float32)
-    assert place(verified(content, [Call("default", {"c": np.array([True]), "x": x})])) == (2, 0, "ADD")
+    assert place(verified(content, [SignatureCall("default", {"c": np.array([True]), "x": x})])) == (2, 0, "ADD")
 
 
 def test_an_overflow_in_fp16_is_named(verified):
@@ -150,7 +150,7 @@ def test_inputs_are_found_that_show_a_fault_behind_a_dead_activation(verified):
 
 def test_the_users_input_is_not_replaced_where_its_answer_shows_nothing(verified):
     def verdict(content, value):
-        return verified(content, [Call("default", {"x": np.full((5, 8), value, np.float32)})]).verdict
+        return verified(content, [SignatureCall("default", {"x": np.full((5, 8), value, np.float32)})]).verdict
 
     assert [verdict(after(("SQRT",)), value) for value in (-4, 4, 0)] == ["agrees", "unverified", "unverified"]
 
@@ -215,14 +215,14 @@ def test_a_refusal_gives_its_reason_every_time(verified):
 
 
 def test_state_is_carried_from_call_to_call(vulkan):
-    calls = [Call("add", {"i": np.array([2], np.int32)})] * 2
+    calls = [SignatureCall("add", {"i": np.array([2], np.int32)})] * 2
     totals = [outputs["total"].item() for outputs in vulkan.run(graphs.accumulator(), calls, Hardware.CPU).outputs]
     assert totals == [103, 106]
 
 
 def test_inputs_that_the_cpu_refuses_are_the_callers_fault(verified):
     with pytest.raises(ExecutionFault, match="cannot run these inputs"):
-        verified(graphs.lookup(), [Call("default", {"i": np.array([7], np.int32)})])
+        verified(graphs.lookup(), [SignatureCall("default", {"i": np.array([7], np.int32)})])
 
 
 def test_drawn_indices_span_their_table_and_stay_inside_it():
@@ -250,7 +250,7 @@ def test_a_crash_is_an_outcome():
     with Accelerator() as accelerator:
         assert accelerator.run(graphs.scaler(), hardware=Hardware.CPU).compiles
         threading.Timer(0.1, accelerator._child.process.terminate).start()
-        calls = [Call("default", {"x": np.ones(2, np.float32)})]
+        calls = [SignatureCall("default", {"x": np.ones(2, np.float32)})]
         outcome = accelerator.run(graphs.counting_loop(limit=1, step=0), calls, Hardware.CPU)
     assert "crashed" in outcome.problem and not outcome.timed_out
 

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 import litesplit
-from litesplit.engine.graph import Model
-from litesplit.engine.measuring import relative_error
+from litesplit.engine.litert.interpreter import invoke, open_interpreter
+from litesplit.engine.tensors.measuring import relative_error
 from litesplit.engine.tflite.builder import GraphBuilder, affine
-from litesplit.engine.tflite.interpreter import invoke, open_interpreter
+from litesplit.engine.tflite.graph import TfliteModel
 from litesplit.engine.tflite.weight_scales import with_channel_scales
 from litesplit.engine.tflite.writer import write_model
 from tests.graphs import packed
@@ -65,7 +65,7 @@ def in_a_called_subgraph(is_float=False):
     called = body.graph(convolved(body, "DEPTHWISE_CONV_2D", x, weights))
     x, y = main.input(X.shape), main.tensor(X.shape)
     main.node("IF", [main.constant([True], "bool"), x], [y], then_subgraph_index=1, else_subgraph_index=1)
-    return write_model(Model((main.graph(y), called)))
+    return write_model(TfliteModel((main.graph(y), called)))
 
 
 MODELS = {name: lambda is_float=False, row=row: layer(*row, is_float) for name, row in LAYERS.items()} | {

@@ -6,11 +6,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from litesplit.engine.accelerator.verification import verify
-from litesplit.engine.analysis.model_analysis import ModelAnalysis
-from litesplit.engine.graph import Model, Signature
+from litesplit.engine.analysis import ModelAnalysis
+from litesplit.engine.mobile.verify.verification import verify
+from litesplit.engine.options import TargetName, TargetOptions
 from litesplit.engine.partition.delegates.drift.wrong_answers.detector import FAULTS, wrong_answers
-from litesplit.engine.requests import Choice, TargetName
+from litesplit.engine.tflite.graph import Signature, TfliteModel
 from litesplit.engine.tflite.reader import read_model
 from litesplit.engine.tflite.writer import write_model
 from tests.engine.rewrites import in_process
@@ -44,13 +44,15 @@ def built(name, variant):
         high = {"bool": 2, "int32": 4}.get(tensor.dtype)
         drawn = rng.integers(0, high, tensor.shape) if high else rng.uniform(-1, 1, tensor.shape)
         values[key] = drawn.astype(tensor.dtype.numpy)
-    content = write_model(Model((graph,), (Signature(SIGNATURE, 0, inputs, outputs),)))
+    content = write_model(TfliteModel((graph,), (Signature(SIGNATURE, 0, inputs, outputs),)))
     return Case(0, content, read_model(content), values)
 
 
 def warnings_of(model, target=TargetName.ML_DRIFT):
     return [
-        each for each in ModelAnalysis(model).report(Choice(target)).warnings if each.code == "wrong_on_accelerator"
+        each
+        for each in ModelAnalysis(model).report(TargetOptions(target)).warnings
+        if each.code == "wrong_on_accelerator"
     ]
 
 
@@ -111,7 +113,7 @@ def test_an_output_that_is_never_written_is_warned_of_and_mended(name, has_signa
 def test_a_fault_is_found_and_mended_in_any_signature_of_a_file_without_inner_shapes(name):
     wrong, first = built(name, 0).model, read_model(scaler())
     signatures = *first.entry_points, replace(wrong.signatures[0], key="second", subgraph=1)
-    content = without_inner_shapes(Model((*first.graphs, *wrong.graphs), signatures))
+    content = without_inner_shapes(TfliteModel((*first.graphs, *wrong.graphs), signatures))
     found = [(each.subgraph, each.message) for each in warnings_of(read_model(content))]
     assert found == [(1, each.message) for each in warnings_of(wrong)]
     assert in_process.fixed(content).report.right

@@ -7,8 +7,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from litesplit.engine.graph import ABSENT, SparseLevel, Sparsity
 from litesplit.engine.tflite.builder import GraphBuilder, affine
+from litesplit.engine.tflite.graph import ABSENT, SparseLevel, Sparsity
 
 CASES = {}
 AROUND = [[0, 0], [1, 1], [1, 1], [0, 0]]

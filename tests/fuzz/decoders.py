@@ -5,16 +5,16 @@ from contextlib import suppress
 from litesplit.api.codec.parsing import parse_json
 from litesplit.api.codec.tensors import decode_input, from_bytes
 from litesplit.config import MIB, Limits
-from litesplit.engine.analysis.description import describe
-from litesplit.engine.backends.targets import plan_for
-from litesplit.engine.dtypes import OPAQUE, DType
-from litesplit.engine.graph import Tensor
+from litesplit.engine.litert.description import describe
+from litesplit.engine.options import File, Files, TargetOptions
 from litesplit.engine.partition.advice import advise
 from litesplit.engine.partition.delegate_check import DelegateCheck
 from litesplit.engine.partition.report import report
-from litesplit.engine.requests import Choice, File, Files
+from litesplit.engine.runtime.backends.targets import plan_for
 from litesplit.engine.tasks.files import decode_files, files_by_input
 from litesplit.engine.tflite.archives import bundled_models
+from litesplit.engine.tflite.dtypes import OPAQUE, DType
+from litesplit.engine.tflite.graph import Tensor
 from litesplit.engine.tflite.metadata import TensorMetadata, read_metadata
 from litesplit.engine.tflite.reader import read_model
 from litesplit.errors import LitesplitError
@@ -29,7 +29,7 @@ def model(content):
         describe(read, prepare=False)
         read_metadata(read)
         for target in "litert-gpu", "gpu-classic":
-            plan = plan_for(read, Choice(target))
+            plan = plan_for(read, TargetOptions(target))
             assert len(report(read, plan, DelegateCheck()).subgraphs) == len(read.graphs)
             advise(read, plan, DelegateCheck())
 

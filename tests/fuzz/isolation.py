@@ -12,14 +12,13 @@ import numpy as np
 import torch
 
 from benchmarks.models import FOLDER
-from litesplit.engine.backends.batch_row import complete
-from litesplit.engine.backends.torch.device import open_device
-from litesplit.engine.precision import Precision
-from litesplit.engine.requests import Choice, RunOptions
-from litesplit.engine.runner import ModelRunner, SequenceState
+from litesplit.engine.options import Precision, RunOptions, TargetOptions
+from litesplit.engine.runtime.backends.batch_row import complete
+from litesplit.engine.runtime.backends.torch.device import open_device
+from litesplit.engine.runtime.runner import ModelRunner, SequenceState
 from litesplit.engine.tflite.reader import read_model
 from litesplit.errors import LitesplitError
-from litesplit.processes import Crashed, isolated
+from litesplit.system.processes import Crashed, isolated
 from tests import graphs
 from tests.engine.cases import CASES
 from tests.shared_models import content_of, relative_error, sample_for
@@ -82,7 +81,7 @@ def _assert_same_reply(got, wanted, tolerance, when):
 def check(content, sample_of, seed, plans=PLANS):
     rng, model = np.random.default_rng(seed), read_model(content)
     for target, precision in plans:
-        options = RunOptions(model.entry_points[0].key, Choice(target), precision)
+        options = RunOptions(model.entry_points[0].key, TargetOptions(target), precision)
         own, *others = (sample_of(int(each)) for each in rng.integers(1 << 20, size=4))
         # Such values may keep a loop going for ever.
         if all(node.op != "WHILE" for graph in model.graphs for node in graph.nodes):

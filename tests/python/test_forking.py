@@ -4,7 +4,7 @@ import sys
 import pytest
 
 import litesplit
-from litesplit.engine.backends.torch import cuda
+from litesplit.engine.runtime.backends.torch import cuda
 from tests.graphs import scaler
 from tools.local_server import ROOT
 

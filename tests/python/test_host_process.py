@@ -36,8 +36,8 @@ def test_libraries_are_loaded_only_when_they_are_needed(tmp_path):
 def test_running_changes_no_setting(tmp_path):
     before, after, allocator_calls = printed(
         tmp_path,
-        "import logging, os, numpy, torch, litesplit.heap",
-        "calls = []; litesplit.heap.keep_freed_memory = lambda: calls.append(1)",
+        "import logging, os, numpy, torch, litesplit.system.heap",
+        "calls = []; litesplit.system.heap.keep_freed_memory = lambda: calls.append(1)",
         "torch.set_num_threads(3); torch.set_default_dtype(torch.float64); backends = torch.backends",
         "def settings(): print(torch.get_num_threads(), torch.get_default_dtype(), torch.is_grad_enabled(),"
         " backends.cudnn.allow_tf32, backends.cuda.matmul.allow_tf32, backends.cudnn.benchmark, logging.root.handlers,"

@@ -8,7 +8,7 @@ import torch
 from PIL import Image
 
 import litesplit
-from litesplit.engine.requests import Resize
+from litesplit.engine.options import Resize
 from litesplit.engine.tasks.device_pixels import resized_on_device
 from litesplit.engine.tasks.resizing import place, resized
 from tests.files import npy, picture, recording, zipped

@@ -14,14 +14,13 @@ import torch
 import triton
 
 from benchmarks.counting import traced_with_kernels
-from litesplit.engine.backends.torch.fused.own_kernels import OwnKernels
-from litesplit.engine.backends.torch.tiers.compiling import CompilingFailed
-from litesplit.engine.kernels.windows import Depthwise
-from litesplit.engine.precision import Precision
-from litesplit.engine.requests import Choice
-from litesplit.workers import kernel_compiler
+from litesplit.engine.options import Precision, TargetOptions
+from litesplit.engine.runtime.backends.torch.fused.own_kernels import OwnKernels
+from litesplit.engine.runtime.backends.torch.tiers.compiling import CompilingFailed
+from litesplit.engine.runtime.kernels.windows import Depthwise
+from litesplit.workers.compilers import triton_kernels as kernel_compiler
+from litesplit.workers.compilers.triton_kernels import KernelCompiler, compile_for
 from litesplit.workers.ipc.messages import Call, Compare, Tune, Warm
-from litesplit.workers.kernel_compiler import KernelCompiler, compile_for
 from litesplit.workers.worker import model_cache
 from tests.emulated_card.driver import select_card
 from tests.engine.harness import oracle_for
@@ -159,7 +158,7 @@ def test_a_model_that_is_unloaded_leaves_the_backlog(worker):
 
 @pytest.mark.parametrize("model", ["block", "host"])
 def test_a_warm_up_waits_for_the_compiler_while_requests_are_served_and_tunes_every_batch_size(model, worker):
-    warm_up = worker.start(Warm(model, ["default"], [(Choice(), Precision.EXACT)], 600))
+    warm_up = worker.start(Warm(model, ["default"], [(TargetOptions(), Precision.EXACT)], 600))
     worker.turns(10)
     assert worker.reply(worker.ask("other", PAIR)).result.outputs["y"].tolist() == [[2, 4]]
     assert worker.reply(worker.ask(model, SAMPLE)).result.execution["partitions"][0]["fused_nodes"] == 0
@@ -173,14 +172,14 @@ def test_a_warm_up_waits_for_the_compiler_while_requests_are_served_and_tunes_ev
 
 
 def test_a_comparison_waits_for_the_kernels_that_will_serve(worker):
-    comparison = worker.start(Compare("block", "default", SAMPLE, Choice(), Precision.EXACT))
+    comparison = worker.start(Compare("block", "default", SAMPLE, TargetOptions(), Precision.EXACT))
     worker.turns(20)
     worker.compiler.finish()
     assert orjson.loads(worker.reply(comparison).result)["partitions"][0]["fused_nodes"] == 4
 
 
 def test_the_timing_of_auto_gives_way_until_its_kernels_are_compiled(worker):
-    tuning = worker.start(Tune("block", Choice("auto")))
+    tuning = worker.start(Tune("block", TargetOptions("auto")))
     worker.turns(10)
     assert worker.compiler.jobs and tuning not in worker.replies
     assert worker.reply(worker.ask("other", PAIR)).error is None

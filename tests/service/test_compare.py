@@ -3,7 +3,7 @@ from pydantic import TypeAdapter
 
 from examples.model import demo_model
 from litesplit.api.codec import schemas
-from litesplit.engine.results import to_plain
+from litesplit.engine.results.encoding import to_plain
 from tests.files import npy
 from tests.graphs import GraphBuilder, overflowing, packed, scaler
 from tests.service.client import ok, refused

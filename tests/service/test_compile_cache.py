@@ -8,8 +8,9 @@ from unittest.mock import MagicMock
 
 import pytest
 
-from litesplit.workers import compile_cache, compiler
-from litesplit.workers.compile_cache import CompileCache
+from litesplit.workers.compilers import cache as compile_cache
+from litesplit.workers.compilers import inductor as compiler
+from litesplit.workers.compilers.cache import CompileCache
 from tools.local_server import wait_for
 
 

@@ -3,8 +3,8 @@ import os
 
 import pytest
 
-from litesplit.api import counters
-from litesplit.api.usage import Usage
+from litesplit.api.service import counters
+from litesplit.api.service.usage import Usage
 from litesplit.errors import StoreUnavailable
 
 IDS = [f"{number:02x}" * 32 for number in range(40)]

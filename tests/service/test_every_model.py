@@ -9,7 +9,7 @@ import numpy as np
 from benchmarks.models import FOLDER
 from litesplit.cli.main import cli
 from litesplit.config import Limits
-from litesplit.engine.requests import FixTarget, TargetName
+from litesplit.engine.options import FixTarget, TargetName
 from litesplit.engine.tflite.archives import bundled_models
 from litesplit.engine.tflite.reader import read_model
 from tests.files import picture

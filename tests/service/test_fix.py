@@ -49,8 +49,8 @@ def test_waiting_in_the_queue_changes_no_verdict(api):
 @pytest.mark.parametrize(
     ("route", "label"),
     [
-        ("fix", "litesplit.engine.fixing.fix"),
-        pytest.param("verify", "litesplit.engine.accelerator.child", marks=pytest.mark.vulkan),
+        ("fix", "litesplit.engine.mobile.fix.fix"),
+        pytest.param("verify", "litesplit.engine.mobile.verify.child", marks=pytest.mark.vulkan),
     ],
 )
 def test_no_child_outlives_the_server(route, label):

@@ -4,13 +4,12 @@ import pickletools
 import numpy as np
 import pytest
 
-from litesplit.engine.dtypes import DType
-from litesplit.engine.precision import Precision
-from litesplit.engine.requests import Choice, File, Files, TargetName
+from litesplit.engine.options import File, Files, Precision, TargetName, TargetOptions
+from litesplit.engine.tflite.dtypes import DType
 from litesplit.errors import QueueFull
 from litesplit.workers.ipc.channel import pickled
 from litesplit.workers.ipc.flat_messages import flattened, restored
-from litesplit.workers.ipc.messages import Call, Cancel, Infer, Inferred, Reply, Step, Tune
+from litesplit.workers.ipc.messages import Call, Cancel, Infer, Inferred, Reply, SequenceStep, Tune
 
 TYPES = ["bool", "uint8", "int64", "uint64", "float16", "float32", "complex64", "bfloat16", "float8_e5m2", "string"]
 
@@ -22,7 +21,7 @@ def crossed(message):
 
 def call(inputs, **fields):
     return Call(
-        7, Infer("id", "default", inputs, Choice(TargetName.AUTO, 3), Precision.FAST, **fields), 1.5, 2.5, "tag"
+        7, Infer("id", "default", inputs, TargetOptions(TargetName.AUTO, 3), Precision.FAST, **fields), 1.5, 2.5, "tag"
     )
 
 
@@ -35,15 +34,25 @@ def test_an_array_keeps_its_type_shape_and_values(dtype, part):
 
 
 def test_a_call_keeps_every_field():
-    sent = call({"x": Files([File("a", b"b")], [1], [2])}, step=Step("s", True, False), top_k=2, unbatched=True)
+    sent = call({"x": Files([File("a", b"b")], [1], [2])}, step=SequenceStep("s", True, False), top_k=2, unbatched=True)
     got = crossed(sent)
     assert got == sent and got.job.precision is Precision.FAST
-    assert [type(x) for x in (got, got.job, got.job.choice, got.job.inputs["x"])] == [Call, Infer, Choice, Files]
+    assert [type(x) for x in (got, got.job, got.job.target_options, got.job.inputs["x"])] == [
+        Call,
+        Infer,
+        TargetOptions,
+        Files,
+    ]
 
 
 @pytest.mark.parametrize(
     "sent",
-    [Reply(7, Inferred({}, {"a": 1}, 2, {"y": []})), Reply(7, b""), Cancel(7), Call(7, Tune("id", Choice()), 1, 2)],
+    [
+        Reply(7, Inferred({}, {"a": 1}, 2, {"y": []})),
+        Reply(7, b""),
+        Cancel(7),
+        Call(7, Tune("id", TargetOptions()), 1, 2),
+    ],
 )
 def test_other_messages_stay_as_they_are(sent):
     assert repr(crossed(sent)) == repr(sent)

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from litesplit.api.codec import schemas
-from litesplit.engine.graph import Signature
 from litesplit.engine.tflite.builder import GraphBuilder
+from litesplit.engine.tflite.graph import Signature
 from tests.graphs import accumulator, echo, handle, interrupted, lookup, packed, scaler
 from tests.service.client import at_once, ok, refused
 

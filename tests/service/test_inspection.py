@@ -8,7 +8,7 @@ from unittest.mock import Mock
 import pytest
 
 from litesplit.config import Config
-from litesplit.engine.analysis import description
+from litesplit.engine.litert import description
 from litesplit.engine.tflite.reader import read_model
 from litesplit.errors import DeadlineExceeded, WorkerLost
 from litesplit.workers.ipc.messages import Call, Describe, Reply

@@ -17,7 +17,7 @@ from litesplit.api.codec.json_arrays import JsonArray
 from litesplit.api.codec.parsing import parse_json
 from litesplit.api.codec.tensors import check_shape_early, decode_input, encode_output
 from litesplit.config import DEFAULT_LIMITS
-from litesplit.engine.dtypes import DType
+from litesplit.engine.tflite.dtypes import DType
 from litesplit.errors import InputMismatch, LitesplitError, MalformedRequest
 
 ODD = [True, None, "NaN", "],[", [], [1], {}, {"a": 1}, 1.0, 0.5, -1, 256, 1e39, 2**63, -(2**63) - 1, 10**30, np.nan]

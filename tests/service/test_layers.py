@@ -6,9 +6,10 @@ from tests.service.client import ok, refused
 
 IMPORTS = """
 import importlib, pkgutil, sys
-from litesplit.api import catalog, codec, counters, open_inference, preload, service, uploads, usage
-for module in pkgutil.iter_modules(codec.__path__, "litesplit.api.codec."):
-    importlib.import_module(module.name)
+from litesplit.api import codec, service
+for package in codec, service:
+    for module in pkgutil.iter_modules(package.__path__, f"{package.__name__}."):
+        importlib.import_module(module.name)
 print(sorted({"fastapi", "starlette", "uvicorn"} & sys.modules.keys()))
 """
 

@@ -7,11 +7,11 @@ from unittest.mock import Mock
 
 import pytest
 
-from litesplit.api import catalog
+from litesplit.api.service import catalog
 from litesplit.config import Config, Limits
 from litesplit.errors import StoreUnavailable
-from litesplit.processes import Crashed, isolated
 from litesplit.store.models import ModelStore, checksum
+from litesplit.system.processes import Crashed, isolated
 from litesplit.workers.background_tasks import start_task
 from litesplit.workers.cluster import membership
 from litesplit.workers.pool import supervisor

@@ -11,7 +11,7 @@ from tritonclient import grpc, http
 from tritonclient.utils import InferenceServerException
 
 from litesplit.config import GIB
-from litesplit.engine.runner import ModelRunner
+from litesplit.engine.runtime.runner import ModelRunner
 from litesplit.errors import TooLarge
 from tests.engine.test_memory_needs import ones, pairwise
 from tests.files import picture

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from litesplit.config import DEFAULT_LIMITS, Limits
-from litesplit.engine.backends.torch.device import open_device
-from litesplit.engine.backends.torch.tiers.tiered_trace import RUNS_BEFORE_CAPTURE
-from litesplit.engine.requests import Choice, RunOptions
+from litesplit.engine.options import RunOptions, TargetOptions
+from litesplit.engine.runtime.backends.torch.device import open_device
+from litesplit.engine.runtime.backends.torch.tiers.tiered_trace import RUNS_BEFORE_CAPTURE
 from litesplit.engine.tflite.builder import GraphBuilder
 from litesplit.errors import DamagedModel, StoreUnavailable
 from litesplit.workers.worker import model_cache
@@ -112,7 +112,7 @@ def test_a_lone_model_over_the_budget_loses_its_interpreters_once_for_each_growt
     monkeypatch.setattr(model_cache, "resident_bytes", lambda: memory.held)
     cache, kept = cache_of(Mock(**{"content.return_value": masked()}), Limits(worker_memory_bytes=800)), []
     for memory.held in 700, 900, 900, 1100:
-        cache.get("a").run({"x": np.ones(3, np.float32)}, RunOptions(choice=Choice("cpu")))
+        cache.get("a").run({"x": np.ones(3, np.float32)}, RunOptions(target_options=TargetOptions("cpu")))
         cache.trim()
         kept.append(len(cache.get("a").executables.entries))
     assert kept == [1, 0, 1, 0]

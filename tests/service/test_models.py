@@ -7,7 +7,7 @@ import pytest
 from pydantic import TypeAdapter
 
 from litesplit.api.codec import schemas
-from litesplit.engine.results import to_plain
+from litesplit.engine.results.encoding import to_plain
 from tests.graphs import EXTERNAL_WEIGHTS, beside, interrupted, one_node, scaler, with_external_weights
 from tests.service.client import ok, own_server, refused
 

@@ -11,8 +11,8 @@ from functools import partial
 
 import pytest
 
-from litesplit.api.counters import Counters, new_counters
-from litesplit.api.preload import preload
+from litesplit.api.service.counters import Counters, new_counters
+from litesplit.api.service.preload import preload
 from litesplit.config import Config
 from litesplit.errors import BadConfiguration
 from litesplit.store.models import ModelStore

@@ -18,7 +18,7 @@ from tritonclient import http as triton_http
 from typer.testing import CliRunner
 
 from litesplit.api import server
-from litesplit.cli.serve import serve
+from litesplit.cli.commands.serve import serve
 from tests.graphs import scaler
 from tests.service.client import ok, own_server, refused
 from tests.service.page.browser import chromium, drop, press, says, settled, watched_tab
@@ -169,7 +169,7 @@ def started(monkeypatch):
     configs, command = [], typer.Typer()
     command.command()(serve)
     monkeypatch.setattr(server, "run_server", configs.append)
-    monkeypatch.setattr("litesplit.cli.serve.configure_logging", lambda: None)
+    monkeypatch.setattr("litesplit.cli.commands.serve.configure_logging", lambda: None)
 
     def start(*flags, **variables):
         result = CliRunner().invoke(command, flags, env=variables)

@@ -3,7 +3,7 @@ from unittest.mock import Mock
 
 import pytest
 
-from litesplit.api import catalog
+from litesplit.api.service import catalog
 from litesplit.config import Config, Limits
 from litesplit.errors import StoreUnavailable
 from litesplit.workers.pool.routing import Pool

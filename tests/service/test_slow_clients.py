@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from litesplit.api.http import buffers
-from litesplit.api.http.buffers import Buffers, Share
+from litesplit.api.http.buffers import BodyAllowance, Buffers
 from litesplit.config import Limits
 from litesplit.errors import QueueFull
 from tests.graphs import GraphBuilder, packed, scaler
@@ -116,7 +116,7 @@ def test_a_reply_that_nobody_reads_is_dropped_and_one_that_is_read_slowly_is_not
 def test_only_a_slow_client_loses_its_share_to_a_body_that_is_still_arriving(monkeypatch, is_reply, pace, is_dropped):
     now, dropped, pool = 0.0, [], Buffers(Limits(max_buffered_bytes=10_000))
     monkeypatch.setattr(buffers, "monotonic", lambda: now)
-    holder = Share(pool, lambda: dropped.append(True), is_reply)
+    holder = BodyAllowance(pool, lambda: dropped.append(True), is_reply)
     holder.add(9000)
     for _ in range(20):
         holder.wait()
@@ -125,6 +125,6 @@ def test_only_a_slow_client_loses_its_share_to_a_body_that_is_still_arriving(mon
     holder.wait()
     now += 0.1
     with suppress(QueueFull):
-        Share(pool, pytest.fail).add(2000)
+        BodyAllowance(pool, pytest.fail).add(2000)
         assert pool.held == 2000
     assert bool(dropped) == is_dropped

@@ -15,13 +15,12 @@ from tritonclient.grpc import InferenceServerClient, InferRequestedOutput
 from tritonclient.utils import InferenceServerException
 
 from litesplit.api.grpc import streaming
-from litesplit.api.grpc.calls import Call
+from litesplit.api.grpc.calls import GrpcCall
 from litesplit.config import Limits
-from litesplit.engine.graph import Signature
-from litesplit.engine.precision import Precision
-from litesplit.engine.requests import Choice
+from litesplit.engine.options import Precision, TargetOptions
+from litesplit.engine.tflite.graph import Signature
 from litesplit.errors import DeadlineExceeded, MalformedRequest, SequenceLost, TooManySequences, UnknownSequence
-from litesplit.workers.ipc.messages import Infer, Inferred, Step, StepOutcome
+from litesplit.workers.ipc.messages import Infer, Inferred, SequenceStep, StepOutcome
 from litesplit.workers.pool.delivery import Delivery
 from litesplit.workers.pool.link import WorkerEnded
 from litesplit.workers.pool.routing import Pool
@@ -39,7 +38,7 @@ def worker(monkeypatch):
 
 
 def ask(worker, starts=False, ends=False, i=0, sequence="s", caller="", target="torch"):
-    step = Step(sequence, starts, ends, caller=caller)
+    step = SequenceStep(sequence, starts, ends, caller=caller)
     return worker.ask("total", {"i": np.int32([i])}, target, signature="add", step=step)
 
 
@@ -67,7 +66,7 @@ def test_a_step_waits_to_hear_what_became_of_the_one_before(worker, place, outco
 def test_a_step_on_another_model_waits_only_if_it_came_under_the_same_name(monkeypatch, name, waits):
     worker = test_turns.Worker(monkeypatch)
     unsettled, other = (
-        worker.ask(model, {"i": np.int32([0])}, signature="add", step=Step("1", True, False, name))
+        worker.ask(model, {"i": np.int32([0])}, signature="add", step=SequenceStep("1", True, False, name))
         for model, name in (("total", "prod"), ("other total", name))
     )
     worker.outcome = None
@@ -111,7 +110,7 @@ def test_state_that_litert_changes_in_place_is_lost_with_a_step_that_does_not_co
     def step(at, outcome=SENT):
         worker.outcome = outcome
         inputs = {"at": np.int64([at]), "key": np.ones((1, 1, 1, 1), np.float32)}
-        return worker.reply(worker.ask("cache", inputs, step=Step("s", at == 0, False)))
+        return worker.reply(worker.ask("cache", inputs, step=SequenceStep("s", at == 0, False)))
 
     step(0)
     step(1, NOT_SENT)
@@ -131,7 +130,7 @@ def test_only_its_caller_learns_that_a_sequence_was_lost():
 
         pool = Pool([Mock(load=0, call=call, status=Mock(role="inference"))], Limits())
         for caller, starts in ("a", True), ("a", False), ("b", False), ("a", False):
-            job = Infer("m", "k", {}, Choice(), Precision.EXACT, Step("s", starts, False, caller=caller))
+            job = Infer("m", "k", {}, TargetOptions(), Precision.EXACT, SequenceStep("s", starts, False, caller=caller))
             yield type(*await asyncio.gather(pool.infer(job, 0, Delivery(caller)), return_exceptions=True))
 
     async def listed():
@@ -144,9 +143,9 @@ def test_a_step_is_not_answered_in_the_last_moment_of_a_grpc_deadline():
     def call(left):
         return SimpleNamespace(start=time.perf_counter() - 1, context=Mock(time_remaining=lambda: left))
 
-    Call.check_time_for_reply(call(0.1))
+    GrpcCall.check_time_for_reply(call(0.1))
     with pytest.raises(DeadlineExceeded):
-        Call.check_time_for_reply(call(0.001))
+        GrpcCall.check_time_for_reply(call(0.001))
 
 
 def counter():

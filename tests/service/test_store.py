@@ -14,7 +14,7 @@ import pytest
 from litesplit.errors import BadConfiguration, DamagedModel, DiskFull, ModelInUse, UnknownModel
 from litesplit.store import objects
 from litesplit.store.models import ModelStore
-from litesplit.store.names import HISTORY_LENGTH, Entry, moved_to, rolled_back
+from litesplit.store.names import HISTORY_LENGTH, HistoryEntry, moved_to, rolled_back
 
 
 @pytest.fixture(params=["folder", "bucket"])
@@ -80,7 +80,7 @@ def test_a_history_grows_by_moves_shrinks_by_rollbacks_and_goes_with_its_name(st
 
 def test_a_history_is_bounded(store):
     model_id = add(store, b"1", "a")
-    store.change_name("a", lambda _: [Entry(model_id, "")] * (HISTORY_LENGTH + 1))
+    store.change_name("a", lambda _: [HistoryEntry(model_id, "")] * (HISTORY_LENGTH + 1))
     assert len(held(store)) == HISTORY_LENGTH
 
 

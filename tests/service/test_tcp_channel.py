@@ -8,12 +8,11 @@ import pytest
 import uvloop
 
 from litesplit import errors
-from litesplit.engine.dtypes import OPAQUE, DType
-from litesplit.engine.precision import Precision
-from litesplit.engine.predictions import Settings
-from litesplit.engine.requests import Choice, File, Files
+from litesplit.engine.options import File, Files, Precision, TargetOptions
+from litesplit.engine.results.predictions import Settings
+from litesplit.engine.tflite.dtypes import OPAQUE, DType
 from litesplit.workers.cluster import tcp_channel, wire
-from litesplit.workers.ipc.messages import Infer, Predict, Step, Warm
+from litesplit.workers.ipc.messages import Infer, Predict, SequenceStep, Warm
 from litesplit.workers.pool.link import WorkerEnded
 
 each_loop = pytest.mark.parametrize("run", [asyncio.run, uvloop.run], ids=["asyncio", "uvloop"])
@@ -64,10 +63,13 @@ def test_jobs_and_errors_arrive_as_they_were_sent():
     saved = Settings(task="detection", labels=["a"], mean=1, resize="crop")
     for sent in [
         wire.RemoteCall(
-            1, Infer("m", "k", inputs, Choice(), Precision.FP16, Step("s", True, False), top_k=2**70), 1, None
+            1,
+            Infer("m", "k", inputs, TargetOptions(), Precision.FP16, SequenceStep("s", True, False), top_k=2**70),
+            1,
+            None,
         ),
-        wire.RemoteCall(2, Warm("m", ["k"], [(Choice("auto"), Precision.FAST)], 60), float("inf"), "r"),
-        Predict("m", "k", ["a", ("b", np.uint8([1]))], {}, Choice(), Precision.EXACT, Settings(), saved),
+        wire.RemoteCall(2, Warm("m", ["k"], [(TargetOptions("auto"), Precision.FAST)], 60), float("inf"), "r"),
+        Predict("m", "k", ["a", ("b", np.uint8([1]))], {}, TargetOptions(), Precision.EXACT, Settings(), saved),
         *(wire.RemoteReply(3, error, 4) for error in (errors.TooLarge("why"), WorkerEnded(True), wire.NeedsModel())),
     ]:
         assert repr(crossed(sent)) == repr(sent).replace("<TargetName.TORCH: 'torch'>", "'torch'")
@@ -76,7 +78,7 @@ def test_jobs_and_errors_arrive_as_they_were_sent():
 @pytest.mark.parametrize(
     "body",
     [
-        pickle.dumps(Step("s", True, False)),
+        pickle.dumps(SequenceStep("s", True, False)),
         msgpack.packb([msgpack.ExtType(0, b"Path"), "x"]),
         msgpack.packb([msgpack.ExtType(0, b"array"), "object", [1], bytes(8)]),
         msgpack.packb([msgpack.ExtType(0, b"array"), "float32", [3], bytes(8)]),

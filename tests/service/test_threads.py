@@ -3,7 +3,7 @@ import os
 import psutil
 import pytest
 
-from litesplit.workers import threads
+from litesplit.system import threads
 from tests.service.client import own_server
 
 

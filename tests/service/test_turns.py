@@ -10,12 +10,11 @@ import numpy as np
 import pytest
 
 from litesplit.config import Config, Limits
-from litesplit.engine.backends.torch.device import open_device
-from litesplit.engine.precision import Precision
-from litesplit.engine.requests import Choice, File, Files, RunOptions
+from litesplit.engine.options import File, Files, Precision, RunOptions, TargetOptions
+from litesplit.engine.runtime.backends.torch.device import open_device
 from litesplit.engine.tasks.ranking import top_of_request
 from litesplit.errors import DeadlineExceeded, TooLarge
-from litesplit.workers.ipc.messages import Call, Compare, Infer, Step, StepOutcome, ticket_of
+from litesplit.workers.ipc.messages import Call, Compare, Infer, SequenceStep, StepOutcome, ticket_of
 from litesplit.workers.pool.routing import Pool
 from litesplit.workers.worker import inference, pace
 from litesplit.workers.worker.pace import Pace
@@ -44,7 +43,7 @@ class Worker:
         self.outcome = StepOutcome.SENT
 
     def ask(self, model, inputs, target="torch", seconds=600, signature="default", **fields):
-        job = Infer(model, signature, inputs, Choice(target), Precision.EXACT, **fields)
+        job = Infer(model, signature, inputs, TargetOptions(target), Precision.EXACT, **fields)
         self.role.accept(call := Call(next(self.ids), job, time.monotonic(), time.monotonic() + seconds), None)
         return call.call_id
 
@@ -107,7 +106,7 @@ def test_slices_give_what_the_whole_gives(monkeypatch, target, has_graphs):
     calls = [worker.ask("split", each, target, top_k=2) for each in inputs]
     for each, got in zip(inputs, [worker.reply(call_id).result for call_id in calls], strict=True):
         runner = worker.role.cache.get("split")
-        whole = runner.request(each, RunOptions(None, Choice(target), Precision.EXACT))
+        whole = runner.request(each, RunOptions(None, TargetOptions(target), Precision.EXACT))
         list(runner.start([whole]))
         ((name, wanted),) = runner.result(whole).outputs.items()
         np.testing.assert_allclose(got.outputs[name], wanted, rtol=1e-5)
@@ -140,7 +139,7 @@ def test_a_reply_that_is_too_large_is_refused_before_it_is_all_computed(monkeypa
 @pytest.mark.parametrize("has_left", [False, True], ids=["deadline", "hung up"])
 def test_work_that_nobody_waits_for_stops_and_harms_no_sequence(worker, monkeypatch, target, large, has_left):
     step = {"signature": "add", "seconds": 6000}
-    worker.reply(worker.ask("total", {"i": np.int32([0])}, step=Step("s", True, False), **step))
+    worker.reply(worker.ask("total", {"i": np.int32([0])}, step=SequenceStep("s", True, False), **step))
     call_id = worker.ask("a", large(400), target)
     worker.turns(3)
     if has_left:
@@ -151,7 +150,7 @@ def test_work_that_nobody_waits_for_stops_and_harms_no_sequence(worker, monkeypa
     worker.turns(2)
     assert worker.is_empty()
     assert call_id not in worker.replies if has_left else isinstance(worker.replies[call_id].error, DeadlineExceeded)
-    following = worker.ask("total", {"i": np.int32([1])}, step=Step("s", False, True), **step)
+    following = worker.ask("total", {"i": np.int32([1])}, step=SequenceStep("s", False, True), **step)
     assert worker.reply(following).result.outputs["total"] == [103]
 
 
@@ -223,7 +222,7 @@ def test_a_loop_on_torch_reports_each_turn_to_the_supervisor(worker):
 
 
 def test_a_comparison_takes_turns_and_stops_when_its_caller_leaves(worker):
-    job = Compare("split", "default", None, Choice(), Precision.EXACT)
+    job = Compare("split", "default", None, TargetOptions(), Precision.EXACT)
     for call_id in 100, 101:
         worker.role.accept(Call(call_id, job, time.monotonic(), time.monotonic() + 600), None)
     worker.turns(2)

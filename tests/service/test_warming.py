@@ -8,17 +8,16 @@ from unittest.mock import AsyncMock, Mock
 import numpy as np
 import pytest
 
-from litesplit.api import rollouts
 from litesplit.api.codec.name_schemas import MoveRequest
-from litesplit.api.warming import Warmer
+from litesplit.api.service import rollouts
+from litesplit.api.service.warming import Warmer
 from litesplit.config import Config, Limits
-from litesplit.engine.backends.torch.tiers.tiered_trace import TieredTrace
-from litesplit.engine.precision import Precision
-from litesplit.engine.predictions import Settings
-from litesplit.engine.requests import Choice
+from litesplit.engine.options import Precision, TargetOptions
+from litesplit.engine.results.predictions import Settings
+from litesplit.engine.runtime.backends.torch.tiers.tiered_trace import TieredTrace
 from litesplit.errors import IncompatibleModel
-from litesplit.store.names import Entry
-from litesplit.workers.ipc.messages import Call, SequenceOnOtherModel, Status, Step, Warm
+from litesplit.store.names import HistoryEntry
+from litesplit.workers.ipc.messages import Call, SequenceOnOtherModel, SequenceStep, Status, Warm
 from litesplit.workers.pool.link import WorkerEnded
 from litesplit.workers.pool.routing import Pool
 from litesplit.workers.worker import warm_up
@@ -26,7 +25,7 @@ from tests.engine.stand_ins import replaying
 from tests.graphs import accumulator, counting_loop, scaler
 from tests.service import test_turns
 
-PLANS = [(Choice(), Precision.EXACT)]
+PLANS = [(TargetOptions(), Precision.EXACT)]
 
 
 @pytest.fixture
@@ -110,7 +109,7 @@ def test_a_loop_that_an_input_may_count_is_not_run_on_random_inputs(worker):
 
 def test_a_step_under_a_name_that_has_moved_is_sent_to_its_starts_model(worker):
     def ask(model, starts=False, ends=False):
-        return worker.ask(model, {"i": np.int32([0])}, signature="add", step=Step("s", starts, ends, "prod"))
+        return worker.ask(model, {"i": np.int32([0])}, signature="add", step=SequenceStep("s", starts, ends, "prod"))
 
     worker.reply(ask("old", starts=True))
     astray, last = ask("new"), ask("old", ends=True)
@@ -161,7 +160,7 @@ def test_a_start_waits_for_every_worker_and_a_model_that_ends_one_is_not_tried_o
 def test_a_model_that_crashes_in_a_rollout_costs_one_worker_and_only_a_good_one_is_announced(monkeypatch):
     monkeypatch.setattr(rollouts, "FRESH_SECONDS", 0)
     catalog = AsyncMock(config=Config("s3://models"), record=AsyncMock(side_effect=record))
-    catalog.history.return_value = catalog.change_name.return_value = [Entry("old", "")]
+    catalog.history.return_value = catalog.change_name.return_value = [HistoryEntry("old", "")]
     catalog.settings.return_value = Settings()
 
     async def run():

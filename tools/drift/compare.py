@@ -11,10 +11,10 @@ from typing import Annotated
 
 import typer
 
-from litesplit.engine.accelerator.process import Accelerator
-from litesplit.engine.analysis.model_analysis import ModelAnalysis
-from litesplit.engine.requests import Choice, TargetName
-from litesplit.engine.results import Report
+from litesplit.engine.analysis import ModelAnalysis
+from litesplit.engine.mobile.verify.process import Accelerator
+from litesplit.engine.options import TargetName, TargetOptions
+from litesplit.engine.results.partitions import Report
 from tools.drift.graphs import Case, generate, sweep
 from tools.drift.recipes import RECIPES
 
@@ -32,7 +32,7 @@ class Comparison:
 
 def compare(case: Case, accelerator: Accelerator, build: bool = False) -> Comparison:
     """Whether the report names the nodes that the accelerator claims and, with `build`, whether those compile."""
-    report = ModelAnalysis(case.model).report(Choice(TargetName.ML_DRIFT))
+    report = ModelAnalysis(case.model).report(TargetOptions(TargetName.ML_DRIFT))
     most = max(len(graph.nodes) for graph in case.model.graphs)
     asked = accelerator.run(case.content, variables={_EXCLUDE: ",".join(map(str, range(most)))})
     rounds = asked.log.split(f"{_EXCLUDE} set to")[1:]

@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from litesplit.engine.dtypes import Array, DType, Shape
-from litesplit.engine.graph import Graph, Quantization
 from litesplit.engine.tflite.builder import GraphBuilder, affine
+from litesplit.engine.tflite.dtypes import Array, DType, Shape
+from litesplit.engine.tflite.graph import Graph, Quantization
 
 T = TypeVar("T")
 _QUANTIZED = ("int8", "uint8", "int16", "int4", "int2")

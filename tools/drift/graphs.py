@@ -4,10 +4,10 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from litesplit.engine.dtypes import Array
-from litesplit.engine.graph import ABSENT, Graph, Model, Node, Signature
+from litesplit.engine.litert.interpreter import LITERT_ERRORS, open_without_delegates, prepared_shape
 from litesplit.engine.tflite.constants import decode
-from litesplit.engine.tflite.interpreter import LITERT_ERRORS, open_without_delegates, prepared_shape
+from litesplit.engine.tflite.dtypes import Array
+from litesplit.engine.tflite.graph import ABSENT, Graph, Node, Signature, TfliteModel
 from litesplit.engine.tflite.reader import read_model
 from litesplit.engine.tflite.writer import write_model
 from tools.drift import fused_recipes  # noqa: F401
@@ -39,7 +39,7 @@ class Source:
 class Case:
     seed: int
     content: bytes
-    model: Model
+    model: TfliteModel
     # By their names in `SIGNATURE`.
     inputs: Mapping[str, Array]
 
@@ -134,7 +134,7 @@ def finish(net: Draft, seed: int, outputs: list[int]) -> Case:
     graph = net.graph(*outputs)
     require(not any(_aborts(graph, node) for node in graph.nodes))
     named = [{graph.tensors[index].name: index for index in side} for side in (graph.inputs, graph.outputs)]
-    content = write_model(Model((graph, *net.called), (Signature(SIGNATURE, 0, *named),)))
+    content = write_model(TfliteModel((graph, *net.called), (Signature(SIGNATURE, 0, *named),)))
     # LiteRT's interpreter lacks some custom operators that `CompiledModel` has.
     require(any(node.is_custom for node in graph.nodes) or _prepares(content, graph))
     return Case(seed, content, read_model(content), {name: net.values[index] for name, index in named[0].items()})

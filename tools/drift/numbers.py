@@ -12,14 +12,14 @@ from typing import Annotated
 import numpy as np
 import typer
 
-from litesplit.engine.accelerator.agreement import distance, rounds_to_integers
-from litesplit.engine.accelerator.jobs import Call, Hardware
-from litesplit.engine.accelerator.process import Accelerator
-from litesplit.engine.graph import Model
+from litesplit.engine.mobile.verify.agreement import distance, rounds_to_integers
+from litesplit.engine.mobile.verify.jobs import Hardware, SignatureCall
+from litesplit.engine.mobile.verify.process import Accelerator
+from litesplit.engine.options import Precision
 from litesplit.engine.partition.plan import ML_DRIFT, make_plan
 from litesplit.engine.partition.verdicts import WrongAnswer
-from litesplit.engine.precision import Precision
-from litesplit.engine.tolerances import QUANTIZED_TOLERANCE, TOLERANCES
+from litesplit.engine.tensors.tolerances import QUANTIZED_TOLERANCE, TOLERANCES
+from litesplit.engine.tflite.graph import TfliteModel
 from tools.drift.fusions import generate_fusible
 from tools.drift.graphs import SIGNATURE, Case, generate
 
@@ -33,7 +33,7 @@ class Result(StrEnum):
     NOT_RUN = "not claimed, refused or crashed"
 
 
-def predicted(model: Model) -> list[WrongAnswer] | None:
+def predicted(model: TfliteModel) -> list[WrongAnswer] | None:
     """The known faults of the main graph, or None if no node of it is claimed."""
     claimed = make_plan(model, ML_DRIFT, ML_DRIFT.defaults).splits[0].claimed
     return list(ML_DRIFT.wrong_answers(model.graphs[0], claimed)) if claimed else None
@@ -43,7 +43,8 @@ def is_wrong(case: Case, accelerator: Accelerator, original: Case | None = None)
     """Whether the accelerator differs from the CPU's answer to this or the original, or None if either fails."""
     runs = (case, Hardware.GPU_AND_CPU), (original or case, Hardware.CPU_REFERENCE)
     got, wanted = (
-        accelerator.run(each.content, [Call(SIGNATURE, each.inputs)], hardware, seconds=60) for each, hardware in runs
+        accelerator.run(each.content, [SignatureCall(SIGNATURE, each.inputs)], hardware, seconds=60)
+        for each, hardware in runs
     )
     if got.problem or wanted.problem:
         return None

@@ -6,9 +6,9 @@ from math import prod
 
 import numpy as np
 
-from litesplit.engine.dtypes import DType
-from litesplit.engine.graph import ABSENT
 from litesplit.engine.tflite.builder import affine
+from litesplit.engine.tflite.dtypes import DType
+from litesplit.engine.tflite.graph import ABSENT
 from tools.drift.draft import Draft, require
 
 Apply = Callable[[Draft, str, int], int]

@@ -14,7 +14,7 @@ import numpy as np
 import simdjson
 from pydantic_core import from_json
 
-from litesplit.engine.dtypes import Array
+from litesplit.engine.tflite.dtypes import Array
 from litesplit.errors import MalformedRequest
 
 PIECE_BYTES = 1 << 18
@@ -58,7 +58,7 @@ class JsonString:
                     raise not_json(error, start) from error
 
 
-class Piece(NamedTuple):
+class ListPart(NamedTuple):
     """The part of a list between two of its commas, and how many lists are open before and after it."""
 
     start: int
@@ -77,13 +77,13 @@ class JsonArray:
     """
 
     body: bytes
-    pieces: list[Piece]
+    pieces: list[ListPart]
     shape: tuple[int, ...] | None
 
     def __repr__(self) -> str:
         return "a list"
 
-    def _document(self, piece: Piece) -> bytes:
+    def _document(self, piece: ListPart) -> bytes:
         """The piece as JSON of its own, with a 0 in place of each part that was cut off."""
         start, end, before, after, _ = piece
         rank = len(self.shape) if self.shape else max(before, after)
@@ -91,13 +91,13 @@ class JsonArray:
         tail = b"," + b"[" * (rank - after) + b"0" + b"]" * rank if after else b""
         return b"".join((head, memoryview(self.body)[start:end], tail))
 
-    def parsed(self, piece: Piece) -> Any:
+    def parsed(self, piece: ListPart) -> Any:
         try:
             return piece.values if piece.values is not None else from_json(self._document(piece), cache_strings=False)
         except ValueError as error:
             raise not_json(error, piece.start) from error
 
-    def values(self, piece: Piece) -> list[Any]:
+    def values(self, piece: ListPart) -> list[Any]:
         """The values in a piece of a rectangle, as one flat list."""
         assert self.shape
         level: list[Any] = self.parsed(piece)
@@ -107,7 +107,7 @@ class JsonArray:
             level = reduce(iadd, level, [])
         return level[bool(piece.depth_before) : -1 if piece.depth_after else None]
 
-    def numbers(self, piece: Piece, dtype: np.dtype[Any]) -> Array | None:
+    def numbers(self, piece: ListPart, dtype: np.dtype[Any]) -> Array | None:
         """The values in a piece as 64-bit numbers, or None unless `dtype` plainly holds them all."""
         if piece.values is not None or dtype.kind not in "fiu":
             return None

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from pydantic_core import from_json
 
-from litesplit.api.codec.json_arrays import PIECE_BYTES, JsonArray, JsonString, Piece, not_json, rectangle
+from litesplit.api.codec.json_arrays import PIECE_BYTES, JsonArray, JsonString, ListPart, not_json, rectangle
 from litesplit.config import Limits
 from litesplit.errors import MalformedRequest, TooLarge
 
@@ -194,7 +194,7 @@ class Scanner:
             self._count_lists(opened)
             if after <= 0 and values is None:
                 self.position, marks = start + text.rfind(b"]", 0, cut) + 1, marks[: marks.rfind(b"]") + 1]
-            pieces.append(Piece(start, self.position, depth, max(after, 0), values))
+            pieces.append(ListPart(start, self.position, depth, max(after, 0), values))
             structure.write(marks)
             if after <= 0:
                 return self._with_shape(pieces, structure.getvalue())
@@ -214,7 +214,7 @@ class Scanner:
             closed += 1
         return b"[" * opened + b"]" * closed, values
 
-    def _with_shape(self, pieces: list[Piece], structure: bytes) -> JsonArray:
+    def _with_shape(self, pieces: list[ListPart], structure: bytes) -> JsonArray:
         if structure.startswith(b"[" * (self.limits.max_json_depth + 1)):
             raise too_deep(self.limits)
         return JsonArray(self.body, pieces, rectangle(structure, self.limits.max_json_depth))

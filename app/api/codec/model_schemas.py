@@ -6,24 +6,24 @@ from pydantic import (
 )
 
 from litesplit.api.codec.schemas import EXAMPLE_ID, Closed
-from litesplit.engine import predictions, results
+from litesplit.engine.results import predictions, runs
 
 
-class Model(BaseModel):
+class ModelReply(BaseModel):
     id: str = Field(description="The SHA-256 of the bytes.", examples=[EXAMPLE_ID])
     names: list[str] = Field(examples=[["demo"]])
     size_bytes: int
     runnable: bool
     problem: str | None = Field(description="Why the model cannot run.", examples=[None])
     quarantined: bool = Field(description="It kept ending workers, and runs again once it is uploaded again.")
-    signatures: list[results.SignatureInfo]
+    signatures: list[runs.SignatureInfo]
     task: predictions.Task | None = Field(description="Null where the file does not tell it.")
     tasks: list[predictions.Task] = Field(description="Every task that the outputs fit.")
     takes: predictions.InputKind | None = Field(description="Null for a model with several signatures.")
     metadata: predictions.ModelMetadata | None = Field(description="What the file says of itself.")
 
 
-class BundledModel(Model):
+class BundledModel(ModelReply):
     path: str = Field(
         description="Where it lies in the bundle.", examples=["hand_landmarker.task/hand_detector.tflite"]
     )
@@ -33,7 +33,7 @@ class Noted(BaseModel):
     notes: list[str] = Field([], description="On the saved settings of a name's last model. Absent if there are none.")
 
 
-class UploadedModel(Noted, Model):
+class UploadedModel(Noted, ModelReply):
     pass
 
 
@@ -42,7 +42,7 @@ class Bundle(Noted):
 
 
 class ModelPage(BaseModel):
-    models: list[Model]
+    models: list[ModelReply]
     next: str | None = Field(description="Pass it as `after` for the next page.", examples=[None])
 
 

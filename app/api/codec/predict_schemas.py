@@ -5,8 +5,8 @@ from typing import Annotated, Any
 from pydantic import BaseModel, BeforeValidator, Field, StrictBool, StrictFloat, StrictStr
 
 from litesplit.api.codec.schemas import EXAMPLE_ID, Closed, Execution, RunFields, Whole
-from litesplit.engine import predictions
-from litesplit.engine.predictions import Resize, Source, Task
+from litesplit.engine.results import predictions
+from litesplit.engine.results.predictions import Resize, Source, Task
 
 _MEANINGS = {name: each.metadata["description"] for name, each in predictions.Settings.__dataclass_fields__.items()}
 

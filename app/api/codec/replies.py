@@ -10,7 +10,7 @@ from typing import Any
 import orjson
 
 from litesplit.api.codec.tensors import to_bytes, to_lists, type_name
-from litesplit.engine.dtypes import Array
+from litesplit.engine.tflite.dtypes import Array
 
 _PIECE_VALUES = 1 << 15
 # A multiple of 3, so that no piece of base64 but the last is padded.

@@ -15,9 +15,9 @@ from pydantic import (
     StrictStr,
 )
 
-from litesplit.engine import results
-from litesplit.engine.precision import Precision
-from litesplit.engine.requests import Choice, Resize, TargetName
+from litesplit.engine.options import Precision, Resize, TargetName, TargetOptions
+from litesplit.engine.results.partitions import Advice, Report
+from litesplit.engine.results.runs import Comparison, PartitionRun
 
 EXAMPLE_ID = "9f86d081884c7d659a2feaa0c55ad015a3bf4f1b2b0b822cd15d6c15b0f00a08"
 Count = Annotated[int, Field(ge=0, le=2**31)]
@@ -73,18 +73,18 @@ class PlanFields(Closed):
     allow_quant_ops: bool | None = None
     opencl: bool = Field(True, description="False for a phone without OpenCL. Only `litert-gpu` reads it.")
 
-    def choice(self, default_target: str) -> Choice:
+    def target_options(self, default_target: str) -> TargetOptions:
         target = self.target.value if self.target else default_target
-        return Choice(target, self.max_delegated_partitions, self.allow_quant_ops, self.opencl)
+        return TargetOptions(target, self.max_delegated_partitions, self.allow_quant_ops, self.opencl)
 
 
 @dataclass(frozen=True)
-class Report(results.Report):
+class ReportReply(Report):
     model_id: str
 
 
 @dataclass(frozen=True)
-class Advice(results.Advice):
+class AdviceReply(Advice):
     model_id: str
 
 
@@ -144,7 +144,7 @@ class Execution(BaseModel):
     batch_size: int
     queue_ms: float
     compute_ms: float
-    partitions: list[results.PartitionRun]
+    partitions: list[PartitionRun]
 
 
 class Score(BaseModel):
@@ -163,5 +163,5 @@ class InferReply(BaseModel):
 
 
 @dataclass(frozen=True)
-class Comparison(results.Comparison):
+class ComparisonReply(Comparison):
     model_id: str

@@ -17,8 +17,8 @@ from litesplit.api.codec.json_scanner import too_deep
 from litesplit.api.codec.parsing import brief, validated
 from litesplit.api.codec.schemas import EncodedTensor
 from litesplit.config import DEFAULT_LIMITS, Limits
-from litesplit.engine.dtypes import Array, DType
-from litesplit.engine.samples import read_samples
+from litesplit.engine.tensors.samples import read_samples
+from litesplit.engine.tflite.dtypes import Array, DType
 from litesplit.errors import ExecutionFault, InputMismatch, MalformedRequest, TooLarge
 
 _NON_FINITE = {"NaN": nan, "Infinity": inf, "-Infinity": -inf}

@@ -10,8 +10,8 @@ from pydantic import (
 )
 
 from litesplit.api.codec.schemas import Closed, Count, Inputs
-from litesplit.engine import results
-from litesplit.engine.requests import FixTarget
+from litesplit.engine.options import FixTarget
+from litesplit.engine.results.mobile import FixReport, Verification
 
 
 class VerifyRequest(Closed):
@@ -40,12 +40,12 @@ class FixRequest(Closed):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Verification(results.Verification):
+class VerificationReply(Verification):
     model_id: str
 
 
 @dataclass(frozen=True, kw_only=True)
-class FixReport(results.FixReport):
+class FixReply(FixReport):
     model_id: str
     original_model_id: str
     tail_model_id: str | None

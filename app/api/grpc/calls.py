@@ -14,9 +14,9 @@ from grpc.aio import EOF, InternalError
 from litesplit.api.codec.offload import in_thread_if_large
 from litesplit.api.codec.replies import Buffer
 from litesplit.api.http.access import AccessControl
-from litesplit.api.http.buffers import Buffers, Share
+from litesplit.api.http.buffers import BodyAllowance, Buffers
 from litesplit.api.http.errors import STATUSES, known_error
-from litesplit.api.service import Service
+from litesplit.api.service.core import Service
 from litesplit.errors import DeadlineExceeded, LitesplitError, MalformedRequest
 from litesplit.logs import begin_request
 from litesplit.workers.ipc.messages import StepOutcome
@@ -56,7 +56,7 @@ class Shared:
     stopping: asyncio.Event = field(default_factory=asyncio.Event)
 
 
-class Call:
+class GrpcCall:
     """One call of a method, which for a stream holds many requests."""
 
     __slots__ = ("context", "delivery", "metadata", "method", "service", "shared", "start")
@@ -74,9 +74,9 @@ class Call:
             authorization = self.metadata.get("authorization", "").encode(errors="replace")
             self.delivery.caller = self.shared.access.check_key(authorization, self.method.needs_admin)
 
-    def new_share(self) -> Share:
+    def new_share(self) -> BodyAllowance:
         """A share of `max_buffered_bytes`. gRPC shows only whole messages, so it never waits, and is never dropped."""
-        return Share(self.shared.buffers, lambda: None)
+        return BodyAllowance(self.shared.buffers, lambda: None)
 
     def cancellation(self) -> LitesplitError:
         left = self.context.time_remaining()
@@ -132,14 +132,14 @@ class Method:
 
 
 # From a request's bytes to the pieces of its response's.
-Answer = Callable[[Call, bytes], Awaitable[list[Buffer]]]
+Answer = Callable[[GrpcCall, bytes], Awaitable[list[Buffer]]]
 
 
 def detail(error: LitesplitError) -> str:
     return str(error).encode(errors="backslashreplace")[:_MAX_DETAIL_BYTES].decode(errors="ignore")
 
 
-async def joined(pieces: list[Buffer], share: Share) -> bytes:
+async def joined(pieces: list[Buffer], share: BodyAllowance) -> bytes:
     """A response's bytes, which take the place of its request's in the share."""
     share.release()
     share.is_reply = True
@@ -149,7 +149,7 @@ async def joined(pieces: list[Buffer], share: Share) -> bytes:
 
 async def answer_unary(shared: Shared, method: Method, answer: Answer, _: object, context: Any) -> bytes | None:
     """Answer a call of one request. It is registered as a stream, so that its key is checked before it is read."""
-    call = Call(shared, method, context)
+    call = GrpcCall(shared, method, context)
     share, failure = call.new_share(), None
     # gRPC holds the response until the client has read it.
     context.add_done_callback(lambda _: share.release())
@@ -178,10 +178,10 @@ async def answer_unary(shared: Shared, method: Method, answer: Answer, _: object
 
 
 async def answer_counted_stream(
-    shared: Shared, method: Method, answer: Callable[[Call], Awaitable[None]], _: object, context: Any
+    shared: Shared, method: Method, answer: Callable[[GrpcCall], Awaitable[None]], _: object, context: Any
 ) -> None:
     """Answer a stream that counts as one request. `answer` reads and writes its messages."""
-    call, failure = Call(shared, method, context), None
+    call, failure = GrpcCall(shared, method, context), None
     try:
         call.check_key()
         await answer(call)
@@ -193,7 +193,7 @@ async def answer_counted_stream(
         await call.abort(failure)
 
 
-async def _prepare_step_reply(call: Call, size: int) -> None:
+async def _prepare_step_reply(call: GrpcCall, size: int) -> None:
     """Raise unless the client still waits, and settle the step. gRPC does not say what became of a unary response."""
     try:
         await call.context.send_initial_metadata(())

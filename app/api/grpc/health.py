@@ -8,7 +8,7 @@ from grpc_health.v1 import health_pb2
 
 from litesplit.api.codec.replies import Buffer
 from litesplit.api.grpc import wire
-from litesplit.api.grpc.calls import Call, Method, only_message
+from litesplit.api.grpc.calls import GrpcCall, Method, only_message
 from litesplit.api.grpc.methods import INFERENCE, is_ready
 from litesplit.errors import MalformedRequest, NoWorker, UnknownRoute
 
@@ -22,26 +22,26 @@ _MESSAGE_SECONDS, _MAX_MESSAGE_BYTES = 2, 1024
 _WATCH_SECONDS = 0.25
 
 
-async def _asked_service(call: Call) -> str:
+async def _asked_service(call: GrpcCall) -> str:
     message = await only_message(call.context, _MESSAGE_SECONDS)
     if len(message) > _MAX_MESSAGE_BYTES:
         raise MalformedRequest(f"The message has over {_MAX_MESSAGE_BYTES} bytes: send only a service's name.")
     return str(wire.parsed(health_pb2.HealthCheckRequest, message).service)
 
 
-def _status(call: Call, service: str) -> Any:
+def _status(call: GrpcCall, service: str) -> Any:
     if service not in _SERVICES:
         return _Response.SERVICE_UNKNOWN
     return _Response.SERVING if is_ready(call) and not call.shared.stopping.is_set() else _Response.NOT_SERVING
 
 
-async def check(call: Call, _: bytes) -> list[Buffer]:
+async def check(call: GrpcCall, _: bytes) -> list[Buffer]:
     if (service := await _asked_service(call)) not in _SERVICES:
         raise UnknownRoute(f"There is no service {service[:80]!r}: ask for {INFERENCE.full_name}, or for none.")
     return [_Response(status=_status(call, service)).SerializeToString()]
 
 
-async def watch(call: Call) -> None:
+async def watch(call: GrpcCall) -> None:
     """Send the service's status, and then each change of it, until the server stops."""
     service, sent, stopping = await _asked_service(call), None, call.shared.stopping
     while True:

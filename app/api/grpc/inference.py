@@ -9,16 +9,16 @@ import numpy as np
 from google.protobuf.message import DecodeError
 from tritonclient.grpc.service_pb2 import ModelInferRequest, ModelInferResponse
 
-from litesplit.api import open_inference
 from litesplit.api.codec.offload import in_thread_if_large
 from litesplit.api.codec.parsing import validated
 from litesplit.api.codec.replies import Buffer, encoded_size
 from litesplit.api.codec.tensors import check_type, from_bytes, to_bytes, type_name
 from litesplit.api.codec.v2_schemas import V2Input, V2Request, datatype
 from litesplit.api.grpc import wire
-from litesplit.api.service import Service, Signature, input_types
+from litesplit.api.service import open_inference
+from litesplit.api.service.core import Service, Signature, input_types
 from litesplit.config import Limits
-from litesplit.engine.dtypes import Array, DType
+from litesplit.engine.tflite.dtypes import Array, DType
 from litesplit.errors import InputMismatch, MalformedRequest, TooLarge
 from litesplit.workers.pool.delivery import Delivery
 
@@ -40,7 +40,7 @@ _CONTENTS: dict[str, tuple[str, type]] = {
 _PARAMETER_FIELDS = {bool: "bool_param", int: "int64_param", float: "double_param"}
 
 
-class InferRequest(NamedTuple):
+class GrpcInferRequest(NamedTuple):
     model_name: str
     model_version: str
     # An input's `data` is its `InferTensorContents`, if it has any.
@@ -50,7 +50,7 @@ class InferRequest(NamedTuple):
     size: int
 
 
-async def parse_request(message: bytes, limits: Limits) -> InferRequest:
+async def parse_request(message: bytes, limits: Limits) -> GrpcInferRequest:
     identifier, raw_inputs, others = memoryview(b""), [], []
     for number, content, whole in wire.fields(memoryview(message), limits):
         if number == _RAW_INPUT and content is not None:
@@ -71,14 +71,14 @@ async def parse_request(message: bytes, limits: Limits) -> InferRequest:
             parsed = _cached_head(head)
         else:
             parsed = await in_thread_if_large(cost, lambda: _parsed_head(head))
-        return InferRequest(*parsed, str(identifier, "utf-8"), raw_inputs, len(message))
+        return GrpcInferRequest(*parsed, str(identifier, "utf-8"), raw_inputs, len(message))
     except (DecodeError, UnicodeDecodeError) as error:
         raise wire.not_a_message() from error
 
 
 def plain_parameters(given: Mapping[str, Any]) -> dict[str, Any]:
     choices = ((name, value, value.WhichOneof("parameter_choice")) for name, value in given.items())
-    return {name: getattr(value, choice) for name, value, choice in choices if choice}
+    return {name: getattr(value, target_options) for name, value, target_options in choices if target_options}
 
 
 def _parsed_head(head: bytes) -> tuple[str, str, V2Request]:
@@ -104,7 +104,7 @@ _cached_head = lru_cache(256)(_parsed_head)
 
 
 async def infer(
-    service: Service, request: InferRequest, delivery: Delivery, seconds: float | None, in_stream: bool = False
+    service: Service, request: GrpcInferRequest, delivery: Delivery, seconds: float | None, in_stream: bool = False
 ) -> list[Buffer]:
     """The pieces of the response. `seconds` is the time that the call has left."""
     name, limits = request.model_name, service.config.limits
@@ -139,7 +139,7 @@ async def infer(
     return await in_thread_if_large(encoded_size(inferred.outputs.values()), response)
 
 
-def _inputs(request: InferRequest, signature: Signature, limits: Limits) -> dict[str, Array]:
+def _inputs(request: GrpcInferRequest, signature: Signature, limits: Limits) -> dict[str, Array]:
     given, raw = request.head.inputs, request.raw_inputs
     types = input_types(signature, [tensor.name for tensor in given])
     if raw and (len(raw) != len(given) or any(tensor.data is not None for tensor in given)):

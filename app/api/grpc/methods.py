@@ -8,17 +8,17 @@ from google.protobuf.json_format import ParseDict
 from google.protobuf.message_factory import GetMessageClass
 from tritonclient.grpc import service_pb2
 
-from litesplit.api import load_requests, open_inference
 from litesplit.api.codec.offload import in_thread_if_large
 from litesplit.api.codec.replies import Buffer
 from litesplit.api.grpc import wire
-from litesplit.api.grpc.calls import Answer, Call, Method
+from litesplit.api.grpc.calls import Answer, GrpcCall, Method
 from litesplit.api.grpc.inference import infer, parse_request, plain_parameters
+from litesplit.api.service import load_requests, open_inference
 from litesplit.errors import LitesplitError, MalformedRequest
 
 INFERENCE = service_pb2.DESCRIPTOR.services_by_name["GRPCInferenceService"]
 METHODS: dict[Method, Answer] = {}
-_Function = Callable[[Call, Any], Awaitable[dict[str, Any]]]
+_Function = Callable[[GrpcCall, Any], Awaitable[dict[str, Any]]]
 
 
 def _method(name: str, **traits: bool) -> Callable[[_Function], None]:
@@ -27,7 +27,7 @@ def _method(name: str, **traits: bool) -> Callable[[_Function], None]:
     request, response = GetMessageClass(described.input_type), GetMessageClass(described.output_type)
 
     def register(function: _Function) -> None:
-        async def answer(call: Call, message: bytes) -> list[Buffer]:
+        async def answer(call: GrpcCall, message: bytes) -> list[Buffer]:
             # Counts the fields before protobuf builds an object for each.
             list(wire.fields(memoryview(message), call.service.config.limits))
             parsed = await in_thread_if_large(len(message), lambda: wire.parsed(request, message))
@@ -39,7 +39,7 @@ def _method(name: str, **traits: bool) -> Callable[[_Function], None]:
     return register
 
 
-def is_ready(call: Call) -> bool:
+def is_ready(call: GrpcCall) -> bool:
     with suppress(LitesplitError):
         call.service.check_ready()
         return True
@@ -52,22 +52,22 @@ def _model_name(request: Any) -> str:
 
 
 @_method("ServerLive", is_health=True)
-async def _live(call: Call, request: Any) -> dict[str, Any]:
+async def _live(call: GrpcCall, request: Any) -> dict[str, Any]:
     return {"live": True}
 
 
 @_method("ServerReady", is_health=True)
-async def _ready(call: Call, request: Any) -> dict[str, Any]:
+async def _ready(call: GrpcCall, request: Any) -> dict[str, Any]:
     return {"ready": is_ready(call)}
 
 
 @_method("ServerMetadata")
-async def _server(call: Call, request: Any) -> dict[str, Any]:
+async def _server(call: GrpcCall, request: Any) -> dict[str, Any]:
     return open_inference.SERVER_METADATA
 
 
 @_method("ModelReady")
-async def _model_ready(call: Call, request: Any) -> dict[str, Any]:
+async def _model_ready(call: GrpcCall, request: Any) -> dict[str, Any]:
     """Clients raise on an error here, so whatever HTTP answers with one is only "not ready"."""
     with suppress(LitesplitError):
         await call.service.check_model_ready(_model_name(request))
@@ -76,30 +76,30 @@ async def _model_ready(call: Call, request: Any) -> dict[str, Any]:
 
 
 @_method("ModelMetadata")
-async def _metadata(call: Call, request: Any) -> dict[str, Any]:
+async def _metadata(call: GrpcCall, request: Any) -> dict[str, Any]:
     return await open_inference.model_metadata(call.service, _model_name(request), call.metadata.get("signature"))
 
 
 @_method("ModelConfig")
-async def _config(call: Call, request: Any) -> dict[str, Any]:
+async def _config(call: GrpcCall, request: Any) -> dict[str, Any]:
     name, signature = _model_name(request), call.metadata.get("signature")
     return {"config": await open_inference.model_config(call.service, name, signature)}
 
 
 @_method("ModelStatistics")
-async def _statistics(call: Call, request: Any) -> dict[str, Any]:
+async def _statistics(call: GrpcCall, request: Any) -> dict[str, Any]:
     if name := _model_name(request):
         return await open_inference.model_statistics(call.service, name)
     return await open_inference.all_statistics(call.service)
 
 
 @_method("RepositoryIndex")
-async def _index(call: Call, request: Any) -> dict[str, Any]:
+async def _index(call: GrpcCall, request: Any) -> dict[str, Any]:
     return {"models": await open_inference.repository_index(call.service, request.ready)}
 
 
 @_method("RepositoryModelLoad", needs_admin=True)
-async def _load(call: Call, request: Any) -> dict[str, Any]:
+async def _load(call: GrpcCall, request: Any) -> dict[str, Any]:
     label, given = load_requests.file_label(request.parameters), plain_parameters(request.parameters)
     config = load_requests.parse_config(given.get("config"), call.service.config.limits)
     if label and not isinstance(given.get(label), bytes):
@@ -109,12 +109,12 @@ async def _load(call: Call, request: Any) -> dict[str, Any]:
 
 
 @_method("RepositoryModelUnload", needs_admin=True)
-async def _unload(call: Call, request: Any) -> dict[str, Any]:
+async def _unload(call: GrpcCall, request: Any) -> dict[str, Any]:
     await call.service.unload(request.model_name)
     return {}
 
 
-async def _infer(call: Call, message: bytes) -> list[Buffer]:
+async def _infer(call: GrpcCall, message: bytes) -> list[Buffer]:
     request = await parse_request(message, call.service.config.limits)
     return await infer(call.service, request, call.delivery, call.context.time_remaining())
 

@@ -9,11 +9,11 @@ from grpc.aio import EOF
 from tritonclient.grpc.service_pb2 import ModelStreamInferResponse
 
 from litesplit.api.grpc import wire
-from litesplit.api.grpc.calls import Call, Method, Shared, detail, joined
-from litesplit.api.grpc.inference import InferRequest, infer, parse_request
-from litesplit.api.http.buffers import Share
+from litesplit.api.grpc.calls import GrpcCall, Method, Shared, detail, joined
+from litesplit.api.grpc.inference import GrpcInferRequest, infer, parse_request
+from litesplit.api.http.buffers import BodyAllowance
 from litesplit.api.http.errors import known_error
-from litesplit.api.open_inference import request_settings
+from litesplit.api.service.open_inference import request_settings
 from litesplit.errors import LitesplitError, NoWorker
 from litesplit.workers.ipc.messages import StepOutcome
 from litesplit.workers.pool.delivery import Delivery
@@ -26,7 +26,7 @@ _MAX_UNANSWERED = 128
 class _Exchange:
     """One request of a stream, from its reading until its response is written."""
 
-    share: Share
+    share: BodyAllowance
     delivery: Delivery
     sequence_id: str | None = None
     # Made by the next step of its sequence, if that is read before this one is answered.
@@ -39,7 +39,7 @@ class _Answer(NamedTuple):
 
 
 class _Stream:
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: GrpcCall) -> None:
         self._call = call
         # In the order of their requests. None follows the last.
         self._answers: asyncio.Queue[asyncio.Task[_Answer] | None] = asyncio.Queue()
@@ -141,7 +141,7 @@ class _Stream:
                 exchange.delivery.settle(StepOutcome.NOT_SENT)
             call.count(start, failure)
 
-    def _queue_step(self, request: InferRequest, exchange: _Exchange) -> asyncio.Event | None:
+    def _queue_step(self, request: GrpcInferRequest, exchange: _Exchange) -> asyncio.Event | None:
         """Make the request, if it is a step, the last of its sequence. Returns what it must wait for, if anything."""
         if (sequence_id := request_settings(request.head.parameters).sequence_id) is None:
             return None
@@ -154,7 +154,7 @@ class _Stream:
 
 
 async def answer_stream(shared: Shared, method: Method, _: object, context: Any) -> None:
-    call = Call(shared, method, context)
+    call = GrpcCall(shared, method, context)
     try:
         call.check_key()
     except LitesplitError as error:

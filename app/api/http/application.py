@@ -9,8 +9,6 @@ from fastapi import FastAPI
 from fastapi_offline import FastAPIOffline
 
 from litesplit import __version__
-from litesplit.api.catalog import Catalog
-from litesplit.api.counters import Counters
 from litesplit.api.http import errors, openapi
 from litesplit.api.http.buffers import Buffers
 from litesplit.api.http.middleware import RequestMiddleware
@@ -28,8 +26,10 @@ from litesplit.api.routes import (
     v2_infer,
     verify,
 )
-from litesplit.api.service import Service
-from litesplit.api.usage import Usage
+from litesplit.api.service.catalog import Catalog
+from litesplit.api.service.core import Service
+from litesplit.api.service.counters import Counters
+from litesplit.api.service.usage import Usage
 from litesplit.config import Config
 from litesplit.workers.background_tasks import start_task
 from litesplit.workers.ipc.worker_spec import WorkerSpec

@@ -10,7 +10,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Message, Receive
 
 from litesplit.api.codec.offload import in_thread
-from litesplit.api.http.buffers import Share
+from litesplit.api.http.buffers import BodyAllowance
 from litesplit.api.http.request_state import header, service_of
 from litesplit.config import MIB, Limits
 from litesplit.errors import MalformedRequest, TooLarge
@@ -32,7 +32,7 @@ def _limited_receive(request: Request, is_upload: bool) -> Receive:
     """
     limits, limit = service_of(request).config.limits, "max_upload_bytes" if is_upload else "max_request_bytes"
     most, size, state = getattr(limits, limit), 0, request.scope["state"]
-    share: Share = state["share"]
+    share: BodyAllowance = state["share"]
     if int(header(request, b"content-length") or 0) > most:
         raise too_large(limits, limit)
 
@@ -79,7 +79,7 @@ async def read_body(request: Request) -> bytes:
     return await _decompressed(body, encoding, request.scope["state"]["share"], service_of(request).config.limits)
 
 
-async def _decompressed(body: bytes, encoding: bytes, share: Share, limits: Limits) -> bytes:
+async def _decompressed(body: bytes, encoding: bytes, share: BodyAllowance, limits: Limits) -> bytes:
     """The body decompressed a step at a time, each counted against the limits before the next is taken."""
     if encoding not in WINDOW_BITS:
         raise MalformedRequest(

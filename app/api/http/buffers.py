@@ -15,9 +15,9 @@ class Buffers:
     def __init__(self, limits: Limits) -> None:
         self.limits, self.held = limits, 0
         # The shares that wait for their clients, longest first.
-        self.waiting: dict[Share, None] = {}
+        self.waiting: dict[BodyAllowance, None] = {}
 
-    def make_room(self, share: "Share", is_complete: bool) -> bool:
+    def make_room(self, share: "BodyAllowance", is_complete: bool) -> bool:
         """Drop slow clients until the bytes fit, and return whether they do. A share that is alone always fits.
 
         For a body that is complete, those that are still arriving give way too, slow or not.
@@ -36,7 +36,7 @@ class Buffers:
         return self.held <= most
 
 
-class Share:
+class BodyAllowance:
     """What one body holds. `drop` ends its transfer."""
 
     __slots__ = ("_buffers", "_credit", "drop", "due", "held", "is_reply")

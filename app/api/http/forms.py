@@ -38,7 +38,7 @@ def form_text(raw: bytes) -> str:
 
 
 @dataclass(slots=True)
-class Part:
+class FormPart:
     name: str
     # None for a field of text.
     filename: str | None
@@ -69,7 +69,7 @@ class Form:
         found, self._at = self._buffer[self._at : end], end + len(mark)
         return found
 
-    async def parts(self, max_texts: int = _MAX_TEXT_FIELDS) -> AsyncIterator[Part]:
+    async def parts(self, max_texts: int = _MAX_TEXT_FIELDS) -> AsyncIterator[FormPart]:
         await self._before(self._delimiter)
         texts = head_bytes = 0
         while True:
@@ -103,7 +103,7 @@ class Form:
             whole.write(chunk)
         return whole.getvalue()
 
-    async def text(self, part: Part, most: int) -> str:
+    async def text(self, part: FormPart, most: int) -> str:
         raw = b""
         async for chunk in self.content():
             if len(raw := raw + chunk) > most:
@@ -114,7 +114,7 @@ class Form:
         return form_text(raw)
 
 
-def _part(head: bytes) -> Part:
+def _part(head: bytes) -> FormPart:
     padding, *lines = head.split(b"\r\n", 16)
     if padding.strip():
         raise _unreadable("its boundary is also within a part")
@@ -124,5 +124,5 @@ def _part(head: bytes) -> Part:
             options = parse_options_header(value)[1]
             if b"name" in options:
                 filename = options.get(b"filename")
-                return Part(form_text(options[b"name"]), None if filename is None else form_text(filename))
+                return FormPart(form_text(options[b"name"]), None if filename is None else form_text(filename))
     raise _unreadable("a part has no Content-Disposition with a name")

@@ -7,10 +7,10 @@ import time
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from litesplit.api.http.access import HEALTH_PATHS, AccessControl
-from litesplit.api.http.buffers import Share
+from litesplit.api.http.buffers import BodyAllowance
 from litesplit.api.http.errors import response_for
 from litesplit.api.http.request_state import route_path
-from litesplit.api.service import Service
+from litesplit.api.service.core import Service
 from litesplit.config import Config
 from litesplit.logs import begin_request, printable
 
@@ -39,7 +39,7 @@ class RequestMiddleware:
         start, status, state = time.perf_counter(), 0, scope["state"]
         service: Service = state["service"]
         headers = state["headers"] = dict(scope["headers"])
-        share = state["share"] = Share(state["buffers"], state["connection"].drop_body)
+        share = state["share"] = BodyAllowance(state["buffers"], state["connection"].drop_body)
         identifier = begin_request(headers.get(b"x-request-id", b"").decode("latin-1")).encode()
         method, path = scope["method"], route_path(scope)
         if method == "HEAD":

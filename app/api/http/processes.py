@@ -11,14 +11,14 @@ from functools import partial
 
 import uvicorn
 
-from litesplit.api.counters import Counters
 from litesplit.api.grpc.startup import grpc_server_class, host_and_port
 from litesplit.api.http.application import create_app
 from litesplit.api.http.protocol import HttpProtocol
+from litesplit.api.service.counters import Counters
 from litesplit.config import Config
-from litesplit.heap import keep_freed_memory
 from litesplit.logs import configure_logging
-from litesplit.processes import describe_exit, spawn
+from litesplit.system.heap import keep_freed_memory
+from litesplit.system.processes import describe_exit, spawn
 from litesplit.workers.ipc.worker_spec import WorkerSpec
 
 log = logging.getLogger(__name__)

@@ -12,7 +12,7 @@ from typing import Any
 from uvicorn.protocols.http.flow_control import HIGH_WATER_LIMIT
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from litesplit.api.http.buffers import Share
+from litesplit.api.http.buffers import BodyAllowance
 from litesplit.errors import LitesplitError, MalformedRequest, QueueFull
 
 log = logging.getLogger(__name__)
@@ -40,7 +40,7 @@ class HttpProtocol(HttpToolsProtocol):
         # What a streamed reply keeps in memory until it has been sent.
         self.reply_bytes = 0
         self._head_bytes = self._moved = self._unsent = 0
-        self._unread_reply = Share(self.app_state["buffers"], self._drop_reply, is_reply=True)
+        self._unread_reply = BodyAllowance(self.app_state["buffers"], self._drop_reply, is_reply=True)
         self._timer = self.loop.call_later(self._interval, self._check)
 
     def connection_lost(self, exc: Exception | None) -> None:

@@ -15,10 +15,10 @@ from litesplit.api.codec.verify_schemas import FixRequest, VerifyRequest
 from litesplit.api.http.bodies import read_body
 from litesplit.api.http.forms import Form, is_multipart
 from litesplit.api.http.request_state import service_of
-from litesplit.api.service import Signature, input_types
+from litesplit.api.service.core import Signature, input_types
 from litesplit.config import Limits
-from litesplit.engine.dtypes import Array
-from litesplit.engine.requests import File, Files
+from litesplit.engine.options import File, Files
+from litesplit.engine.tflite.dtypes import Array
 from litesplit.errors import MalformedRequest, TooLarge
 
 R = TypeVar("R", InferRequest, CompareRequest, VerifyRequest, FixRequest)

@@ -6,14 +6,14 @@ from litesplit.api.http.errors import json_response
 from litesplit.api.http.request_state import service_of
 from litesplit.api.http.run_requests import documented_body, read_run_request
 from litesplit.api.routes.models import Reference
-from litesplit.api.service import signature_of
+from litesplit.api.service.core import signature_of
 
 router = APIRouter(tags=["inference"])
 
 
 @router.post(
     "/models/{id}/compare",
-    response_model=schemas.Comparison,
+    response_model=schemas.ComparisonReply,
     openapi_extra=documented_body(schemas.CompareRequest),
     summary="Compare a plan with LiteRT's reference kernels, tensor by tensor",
 )

@@ -13,8 +13,8 @@ from litesplit.api.http.errors import ERROR_RESPONSES, json_response
 from litesplit.api.http.request_state import delivery_of, service_of
 from litesplit.api.http.run_requests import documented_body, read_run_request
 from litesplit.api.http.streaming import StreamedResponse
-from litesplit.api.service import signature_of
-from litesplit.engine.dtypes import Array
+from litesplit.api.service.core import signature_of
+from litesplit.engine.tflite.dtypes import Array
 
 router = APIRouter(tags=["inference"], responses=ERROR_RESPONSES, route_class=DirectRoute)
 

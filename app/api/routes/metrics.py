@@ -7,7 +7,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 
 from litesplit.api.http.request_state import service_of
-from litesplit.api.usage import Totals
+from litesplit.api.service.usage import Totals
 from litesplit.workers.ipc.messages import Status
 
 router = APIRouter(tags=["health"])

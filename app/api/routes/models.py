@@ -10,7 +10,7 @@ from litesplit.api.http.bodies import chunks
 from litesplit.api.http.errors import json_response
 from litesplit.api.http.forms import Form, is_multipart
 from litesplit.api.http.request_state import service_of
-from litesplit.api.uploads import temporary_file
+from litesplit.api.service.uploads import temporary_file
 from litesplit.errors import MalformedRequest
 
 router = APIRouter(prefix="/models", tags=["models"])
@@ -85,7 +85,7 @@ async def listing(request: Request, query: Annotated[model_schemas.PageQuery, Qu
     return json_response({"models": models, "next": next_after})
 
 
-@router.get("/{id}", response_model=model_schemas.Model, summary="Read a model's description")
+@router.get("/{id}", response_model=model_schemas.ModelReply, summary="Read a model's description")
 async def read(request: Request, reference: Reference, _: NoQuery) -> Response:
     return json_response(await service_of(request).describe(reference))
 
@@ -103,11 +103,11 @@ async def delete(request: Request, reference: Reference, query: Annotated[model_
     service.usage.forget({await service.catalog.delete(reference, query.force)})
 
 
-@router.get("/{id}/partitions", response_model=schemas.Report, summary="Split a model, and explain the split")
+@router.get("/{id}/partitions", response_model=schemas.ReportReply, summary="Split a model, and explain the split")
 async def partitions(request: Request, reference: Reference, query: Annotated[schemas.PlanFields, Query()]) -> Response:
     return json_response(await service_of(request).explain(reference, query))
 
 
-@router.get("/{id}/advice", response_model=schemas.Advice, summary="What to change, ranked by what it would gain")
+@router.get("/{id}/advice", response_model=schemas.AdviceReply, summary="What to change, ranked by what it would gain")
 async def advice(request: Request, reference: Reference, query: Annotated[schemas.PlanFields, Query()]) -> Response:
     return json_response(await service_of(request).explain(reference, query, as_advice=True))

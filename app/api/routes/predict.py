@@ -14,10 +14,10 @@ from litesplit.api.http.forms import Form, is_multipart
 from litesplit.api.http.predict_requests import documented_form, read_predict_request
 from litesplit.api.http.request_state import service_of
 from litesplit.api.http.streaming import StreamedResponse
-from litesplit.api.predicting import predict, save_settings
 from litesplit.api.routes.models import NoQuery, Reference
-from litesplit.engine.predictions import Settings
-from litesplit.engine.tflite.label_files import read_labels
+from litesplit.api.service.predicting import predict, save_settings
+from litesplit.engine.media.labels import read_labels
+from litesplit.engine.results.predictions import Settings
 from litesplit.errors import MalformedRequest, TooLarge
 
 router = APIRouter(prefix="/models/{id}", tags=["predictions"])

@@ -4,7 +4,6 @@ from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, Path, Request, Response
 
-from litesplit.api import load_requests, open_inference
 from litesplit.api.codec.offload import in_thread
 from litesplit.api.codec.parsing import read_json, validated
 from litesplit.api.codec.tensors import from_base64
@@ -12,6 +11,7 @@ from litesplit.api.codec.v2_schemas import IndexRequest, LoadRequest
 from litesplit.api.http.bodies import read_body
 from litesplit.api.http.errors import V2_ERROR_RESPONSES, json_response
 from litesplit.api.http.request_state import service_of
+from litesplit.api.service import load_requests, open_inference
 
 router = APIRouter(prefix="/v2", tags=["open inference protocol"], responses=V2_ERROR_RESPONSES)
 

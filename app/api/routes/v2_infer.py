@@ -30,7 +30,9 @@ from litesplit.api.http.disconnect import CancelOnDisconnect
 from litesplit.api.http.errors import V2_ERROR_RESPONSES
 from litesplit.api.http.request_state import delivery_of, header, service_of
 from litesplit.api.http.streaming import StreamedResponse
-from litesplit.api.open_inference import (
+from litesplit.api.routes.v2 import model_name
+from litesplit.api.service.core import Signature, input_types
+from litesplit.api.service.open_inference import (
     DEFAULT_TENSOR_PARAMETERS,
     VERSION,
     execution_parameters,
@@ -40,10 +42,8 @@ from litesplit.api.open_inference import (
     takes_batches,
     v2_signature,
 )
-from litesplit.api.routes.v2 import model_name
-from litesplit.api.service import Signature, input_types
 from litesplit.config import DEFAULT_LIMITS, Limits
-from litesplit.engine.dtypes import Array, DType
+from litesplit.engine.tflite.dtypes import Array, DType
 from litesplit.errors import InputMismatch, MalformedRequest
 from litesplit.workers.ipc.messages import Inferred
 

@@ -1,20 +1,20 @@
 from fastapi import APIRouter, Request, Response
 
-from litesplit.api import verifying
 from litesplit.api.codec import verify_schemas
 from litesplit.api.http.disconnect import CancelOnDisconnect
 from litesplit.api.http.errors import json_response
 from litesplit.api.http.request_state import service_of
 from litesplit.api.http.run_requests import documented_body, read_run_request
 from litesplit.api.routes.models import Reference
-from litesplit.api.service import signature_of
+from litesplit.api.service import verifying
+from litesplit.api.service.core import signature_of
 
 router = APIRouter(tags=["inference"])
 
 
 @router.post(
     "/models/{id}/verify",
-    response_model=verify_schemas.Verification,
+    response_model=verify_schemas.VerificationReply,
     openapi_extra=documented_body(verify_schemas.VerifyRequest),
     summary="Run a model on LiteRT's real GPU accelerator, and compare it with the CPU",
 )

@@ -3,7 +3,6 @@
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import fields, replace
 
-from litesplit.engine.graph import Model, NodeIndex
 from litesplit.engine.partition.causes import RootCause, root_causes
 from litesplit.engine.partition.cost import model_cost
 from litesplit.engine.partition.delegate_check import Blocker, DelegateCheck
@@ -11,7 +10,9 @@ from litesplit.engine.partition.delegates.remedies import remedy_for
 from litesplit.engine.partition.plan import Plan, make_plan
 from litesplit.engine.partition.report import summary, warnings
 from litesplit.engine.partition.verdicts import Cause
-from litesplit.engine.results import Advice, AdviceItem, LimitOutcome, NodeReference, Outcome, Summary, json_fields
+from litesplit.engine.results.encoding import json_fields
+from litesplit.engine.results.partitions import Advice, AdviceItem, LimitShare, NodeReference, SplitShare, Summary
+from litesplit.engine.tflite.graph import NodeIndex, TfliteModel
 from litesplit.engine.tflite.npu_operators import npu_compiler
 
 # Bounds the nodes that are partitioned again for the table of limits.
@@ -21,27 +22,27 @@ _LIMIT_TABLE_NODES = 300_000
 class _WhatIf:
     """Partitions the model again under changed verdicts or limits, assuming that the delegate applies at all."""
 
-    def __init__(self, model: Model, plan: Plan, check: DelegateCheck) -> None:
+    def __init__(self, model: TfliteModel, plan: Plan, check: DelegateCheck) -> None:
         self.model, self.plan = model, plan
         self.costs, self.check = model_cost(model, check), replace(check, blockers=())
         self.now = self.outcome(plan)
 
-    def outcome(self, plan: Plan) -> Outcome:
+    def outcome(self, plan: Plan) -> SplitShare:
         totals = summary(self.model, plan, self.costs, self.check)
-        return Outcome(**{field.name: getattr(totals, field.name) for field in fields(Outcome)})
+        return SplitShare(**{field.name: getattr(totals, field.name) for field in fields(SplitShare)})
 
-    def supporting(self, indices: Collection[NodeIndex]) -> Outcome:
+    def supporting(self, indices: Collection[NodeIndex]) -> SplitShare:
         verdicts = [list(judged) for judged in self.plan.verdicts]
         for subgraph, node in indices:
             verdicts[subgraph][node] = None
         return self.outcome(make_plan(self.model, self.plan.target, self.plan.settings, verdicts))
 
-    def limited_to(self, limit: int) -> Outcome:
+    def limited_to(self, limit: int) -> SplitShare:
         settings = replace(self.plan.settings, max_delegated_partitions=limit)
         return self.outcome(make_plan(self.model, self.plan.target, settings, self.plan.verdicts))
 
 
-def advise(model: Model, plan: Plan, check: DelegateCheck) -> Advice:
+def advise(model: TfliteModel, plan: Plan, check: DelegateCheck) -> Advice:
     what_if = _WhatIf(model, plan, check)
     limits = {limit: what_if.limited_to(limit) for limit in _limits(plan)}
     totals, blockers = summary(model, plan, what_if.costs, check), check.blockers if plan.target.is_mobile else ()
@@ -55,7 +56,7 @@ def advise(model: Model, plan: Plan, check: DelegateCheck) -> Advice:
     # More partitions never make a model whole, so that comes last.
     items += _advise_on_limit(limits, what_if, so_far)
     by_limit = tuple(
-        LimitOutcome(**json_fields(after), max_delegated_partitions=limit) for limit, after in limits.items()
+        LimitShare(**json_fields(after), max_delegated_partitions=limit) for limit, after in limits.items()
     )
     return Advice(
         plan.target.name,
@@ -90,7 +91,7 @@ def _counted(nodes: int) -> str:
     return f"{nodes} node{'s' * (nodes != 1)}"
 
 
-def _describe_gain(after: Outcome, now: Outcome | Summary) -> str:
+def _describe_gain(after: SplitShare, now: SplitShare | Summary) -> str:
     if not after.cpu_nodes:
         return "the model is whole"
     nodes = f"the CPU keeps {_counted(after.cpu_nodes)}" + f", not {now.cpu_nodes}" * (after.cpu_nodes != now.cpu_nodes)
@@ -105,19 +106,19 @@ def _item(
     reason: str,
     remedy: str | None,
     nodes: Sequence[NodeReference],
-    after: Outcome,
-    now: Outcome | Summary,
-    so_far: Outcome,
+    after: SplitShare,
+    now: SplitShare | Summary,
+    so_far: SplitShare,
 ) -> AdviceItem:
     gain = round(after.work_percent - now.work_percent, 2)
     return AdviceItem(cause, message, reason, remedy, nodes, gain, after, so_far.work_percent, so_far.cpu_nodes)
 
 
-def _node_references(model: Model, indices: Sequence[NodeIndex]) -> Sequence[NodeReference]:
+def _node_references(model: TfliteModel, indices: Sequence[NodeIndex]) -> Sequence[NodeReference]:
     return tuple(NodeReference(graph, node, model.graphs[graph].nodes[node].op) for graph, node in indices)
 
 
-def _advise_on_nodes(model: Model, cause: RootCause, what_if: _WhatIf, so_far: Outcome) -> AdviceItem:
+def _advise_on_nodes(model: TfliteModel, cause: RootCause, what_if: _WhatIf, so_far: SplitShare) -> AdviceItem:
     """`so_far` is the outcome with this cause and those above it mended."""
     refusal, after, nodes = cause.refusal, what_if.supporting(cause.mended), _node_references(model, cause.nodes)
     ops = {node.op for node in nodes}
@@ -142,7 +143,7 @@ def _advise_on_nodes(model: Model, cause: RootCause, what_if: _WhatIf, so_far: O
     return _item(refusal.cause.value, message, refusal.reason, remedy or None, nodes, after, what_if.now, so_far)
 
 
-def _remedies(model: Model, cause: RootCause, plan: Plan) -> Iterator[str]:
+def _remedies(model: TfliteModel, cause: RootCause, plan: Plan) -> Iterator[str]:
     """The cause's remedy, and those for what else is against its nodes. A folded node needs no other."""
     verdicts = plan.verdicts
     own = [] if cause.refusal.cause is Cause.CONSTANT else [verdicts[graph][node] for graph, node in cause.nodes]
@@ -152,7 +153,7 @@ def _remedies(model: Model, cause: RootCause, plan: Plan) -> Iterator[str]:
             yield f"For {refusal.subject}: {remedy[0].lower()}{remedy[1:]}" if position else remedy
 
 
-def _advise_on_limit(limits: Mapping[int, Outcome], what_if: _WhatIf, so_far: Outcome) -> Iterator[AdviceItem]:
+def _advise_on_limit(limits: Mapping[int, SplitShare], what_if: _WhatIf, so_far: SplitShare) -> Iterator[AdviceItem]:
     """The lowest limit that comes within one percent of having none."""
     now, most = what_if.now, limits[max(limits)].work_percent
     limit, after = next(row for row in limits.items() if row[1].work_percent >= most - 1)
@@ -175,7 +176,7 @@ def _advise_on_limit(limits: Mapping[int, Outcome], what_if: _WhatIf, so_far: Ou
         )
 
 
-def _advise_on_blocker(model: Model, blocker: Blocker, what_if: _WhatIf, totals: Summary) -> AdviceItem:
+def _advise_on_blocker(model: TfliteModel, blocker: Blocker, what_if: _WhatIf, totals: Summary) -> AdviceItem:
     nodes = () if blocker.node is None else _node_references(model, [(blocker.subgraph, blocker.node)])
     message = f"{blocker.message} Once the delegate is let in, {_describe_gain(what_if.now, totals)}."
     # The file that went into an NPU's compiler has other nodes, so this one's figures say nothing of it.

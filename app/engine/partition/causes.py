@@ -3,12 +3,12 @@
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from litesplit.engine.graph import Model, NodeIndex
 from litesplit.engine.partition.constants import constant_nodes
 from litesplit.engine.partition.delegates.rule_table import MAX_RANK
 from litesplit.engine.partition.delegates.versions import version_raisers
 from litesplit.engine.partition.plan import Verdicts
 from litesplit.engine.partition.verdicts import Cause, Refusal
+from litesplit.engine.tflite.graph import NodeIndex, TfliteModel
 
 _NOT_THE_AUTHORS = (Cause.FP16_WEIGHT, Cause.TARGET)
 _SETTINGS = (Cause.QUANT_SETTING, Cause.NO_OPENCL)
@@ -29,7 +29,7 @@ class RootCause:
         return self.nodes + self.bystanders
 
 
-def root_causes(model: Model, verdicts: Verdicts, is_mobile: bool) -> list[RootCause]:
+def root_causes(model: TfliteModel, verdicts: Verdicts, is_mobile: bool) -> list[RootCause]:
     refusals = {
         (subgraph, node): refusal
         for subgraph, judged in enumerate(verdicts)
@@ -55,7 +55,7 @@ def root_causes(model: Model, verdicts: Verdicts, is_mobile: bool) -> list[RootC
     return list(causes.values())
 
 
-def _by_rank(model: Model, refusals: dict[NodeIndex, Refusal]) -> dict[NodeIndex, Refusal]:
+def _by_rank(model: TfliteModel, refusals: dict[NodeIndex, Refusal]) -> dict[NodeIndex, Refusal]:
     """A run of tensors with too many axes is lowered as one, so every refused node along it has that cause."""
     first = next((refusal for refusal in refusals.values() if refusal.cause is Cause.RANK), None)
     if first is None:
@@ -69,7 +69,7 @@ def _by_rank(model: Model, refusals: dict[NodeIndex, Refusal]) -> dict[NodeIndex
     return dict.fromkeys(found, first)
 
 
-def _by_constants(model: Model, refusals: dict[NodeIndex, Refusal]) -> dict[NodeIndex, Refusal]:
+def _by_constants(model: TfliteModel, refusals: dict[NodeIndex, Refusal]) -> dict[NodeIndex, Refusal]:
     """Whatever the delegate has against a node that reads only constants, the node need not be there."""
     constant = {subgraph: constant_nodes(model.graphs[subgraph]) for subgraph in {index[0] for index in refusals}}
     return {

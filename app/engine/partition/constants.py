@@ -3,8 +3,8 @@
 from collections.abc import Container, Mapping
 from dataclasses import replace
 
-from litesplit.engine.dtypes import DType
-from litesplit.engine.graph import ABSENT, Graph, Node
+from litesplit.engine.tflite.dtypes import DType
+from litesplit.engine.tflite.graph import ABSENT, Graph, Node
 
 RANDOM_OPS = {"RANDOM_UNIFORM", "RANDOM_STANDARD_NORMAL", "MULTINOMIAL", "STABLEHLO_RNG_BIT_GENERATOR"}
 

@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from math import prod
 
-from litesplit.engine.dtypes import Shape
-from litesplit.engine.graph import ABSENT, Model, Node
 from litesplit.engine.partition.constants import constant_nodes
 from litesplit.engine.partition.delegate_check import DelegateCheck
 from litesplit.engine.partition.grouping import Partition
+from litesplit.engine.tflite.dtypes import Shape
+from litesplit.engine.tflite.graph import ABSENT, Node, TfliteModel
 
 # Replies must stay within JSON's 64-bit integers, whatever shapes a file declares.
 _MAX_COUNT = 1 << 44
@@ -78,7 +78,7 @@ def total(values: Sequence[int], nodes: Iterable[int]) -> int:
     return sum(values[node] for node in nodes)
 
 
-def model_cost(model: Model, check: DelegateCheck) -> list[GraphCost]:
+def model_cost(model: TfliteModel, check: DelegateCheck) -> list[GraphCost]:
     measured = [_measure(model, index, check) for index in range(len(model.graphs))]
     has_macs = any(any(macs) for macs, _, _ in measured)
     return [
@@ -86,7 +86,7 @@ def model_cost(model: Model, check: DelegateCheck) -> list[GraphCost]:
     ]
 
 
-def _measure(model: Model, index: int, check: DelegateCheck) -> tuple[list[int], list[int], list[int]]:
+def _measure(model: TfliteModel, index: int, check: DelegateCheck) -> tuple[list[int], list[int], list[int]]:
     """Each node's multiply-accumulates and bytes, and each tensor's bytes at a boundary."""
     graph = model.graphs[index]
     shapes = [check.shapes.get((index, i), tensor.shape) for i, tensor in enumerate(graph.tensors)]

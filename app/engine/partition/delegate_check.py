@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from litesplit.engine.dtypes import Shape
-from litesplit.engine.graph import Model
+from litesplit.engine.tflite.dtypes import Shape
+from litesplit.engine.tflite.graph import TfliteModel
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,7 +27,7 @@ class DelegateCheck:
     # The check in `CompiledModel`, if that has placeholder kernels for custom nodes that the interpreter lacks.
     with_placeholders: "DelegateCheck | None" = None
 
-    def as_prepared(self, model: Model) -> Model:
+    def as_prepared(self, model: TfliteModel) -> TfliteModel:
         """The model with the shapes that LiteRT computes, which are those that a delegate sees."""
         if not self.shapes:
             return model

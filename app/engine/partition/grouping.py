@@ -5,7 +5,7 @@ from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass
 from heapq import heappop, heappush
 
-from litesplit.engine.graph import ABSENT, Node
+from litesplit.engine.tflite.graph import ABSENT, Node
 
 Edge = tuple[int, int]
 

@@ -2,15 +2,15 @@
 
 from itertools import pairwise
 
-from litesplit.engine.dtypes import DType
-from litesplit.engine.graph import Graph, Model
 from litesplit.engine.partition.grouping import Edge
 from litesplit.engine.tflite.control_dependencies import stated_edges
+from litesplit.engine.tflite.dtypes import DType
+from litesplit.engine.tflite.graph import Graph, TfliteModel
 
 _CONTROL_FLOW = {"IF", "WHILE", "CALL_ONCE"}
 
 
-def control_edges(model: Model) -> list[list[Edge]]:
+def control_edges(model: TfliteModel) -> list[list[Edge]]:
     """For each subgraph, the edges that the model's metadata states, or else those among its stateful nodes."""
     stated = stated_edges(model)
     return [stateful_edges(graph) for graph in model.graphs] if stated is None else stated

@@ -3,8 +3,8 @@
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
-from litesplit.engine.graph import Graph
 from litesplit.engine.partition.constants import constant_nodes, fp16_weight_nodes
+from litesplit.engine.tflite.graph import Graph
 
 Candidates = Sequence[Sequence[int]]
 Rule = Callable[[Graph, Candidates, int], list[int]]

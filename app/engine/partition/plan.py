@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from litesplit.engine.graph import Graph, Model, Node
+from litesplit.engine.options import PartitionSettings
 from litesplit.engine.partition.constants import constant_nodes, rewired
 from litesplit.engine.partition.delegate_check import DelegateCheck
 from litesplit.engine.partition.delegates.drift import judge as drift
@@ -18,7 +18,8 @@ from litesplit.engine.partition.delegates.rule_table import RuleTable
 from litesplit.engine.partition.grouping import Edge, Partition, group, to_partitions
 from litesplit.engine.partition.ordering import control_edges
 from litesplit.engine.partition.picking import Candidates, Rule, pick_classic, pick_mobile, pick_server, readers_of
-from litesplit.engine.partition.verdicts import Cause, Refusal, Settings, Verdict, WrongAnswer, WrongOutput
+from litesplit.engine.partition.verdicts import Cause, Refusal, Verdict, WrongAnswer, WrongOutput
+from litesplit.engine.tflite.graph import Graph, Node, TfliteModel
 from litesplit.engine.tflite.origins import numbered
 
 Verdicts = Sequence[Sequence[Verdict]]
@@ -27,15 +28,15 @@ Verdicts = Sequence[Sequence[Verdict]]
 @dataclass(frozen=True, slots=True)
 class Target:
     name: str
-    judge: Callable[[Model, Settings], Verdicts]
+    judge: Callable[[TfliteModel, PartitionSettings], Verdicts]
     pick: Rule
-    defaults: Settings
+    defaults: PartitionSettings
     # Whether the target predicts a phone's split, as opposed to choosing this server's.
     is_mobile: bool = False
     # Why a supported node is not picked, if that is not for the partition limit.
     unpicked_reason: str | None = None
     # From the check of a model in LiteRT's interpreter to the one that holds in this target's runtime.
-    adapt_check: Callable[[Model, DelegateCheck], DelegateCheck] = lambda _, check: check
+    adapt_check: Callable[[TfliteModel, DelegateCheck], DelegateCheck] = lambda _, check: check
     # The nodes, among those claimed in a graph, that the delegate is known not to build.
     build_failures: Callable[[Graph, Sequence[int]], Iterable[BuildFailure]] = lambda *_: ()
     # From a graph and its claimed nodes to those that the delegate is known to compute wrongly.
@@ -61,7 +62,7 @@ class Split:
 @dataclass(frozen=True, slots=True)
 class Plan:
     target: Target
-    settings: Settings
+    settings: PartitionSettings
     splits: Sequence[Split]
 
     @property
@@ -69,20 +70,20 @@ class Plan:
         return [split.verdicts for split in self.splits]
 
 
-def mobile_target(name: str, rules: RuleTable, pick: Rule, defaults: Settings) -> Target:
+def mobile_target(name: str, rules: RuleTable, pick: Rule, defaults: PartitionSettings) -> Target:
     """A target that predicts the split of a delegate with these rules."""
 
-    def judge(model: Model, settings: Settings) -> Verdicts:
+    def judge(model: TfliteModel, settings: PartitionSettings) -> Verdicts:
         return [judge_graph(graph, settings, rules) for graph in model.graphs]
 
     return Target(name, judge, pick, defaults, is_mobile=True)
 
 
-def _judge_for_drift(model: Model, settings: Settings) -> Verdicts:
+def _judge_for_drift(model: TfliteModel, settings: PartitionSettings) -> Verdicts:
     return [drift.judge_graph(graph, settings) for graph in model.graphs]
 
 
-def _judge_nothing(model: Model, _: Settings) -> Verdicts:
+def _judge_nothing(model: TfliteModel, _: PartitionSettings) -> Verdicts:
     refusal = Refusal(Cause.TARGET, "the target cpu leaves every node to LiteRT")
     return [[refusal] * len(graph.nodes) for graph in model.graphs]
 
@@ -91,19 +92,28 @@ ML_DRIFT = Target(
     "ml-drift",
     _judge_for_drift,
     pick_drift,
-    Settings(1, allow_quant_ops=True),
+    PartitionSettings(1, allow_quant_ops=True),
     is_mobile=True,
     adapt_check=check_compiled_model,
     build_failures=build_failures,
     wrong_answers=wrong_answers,
     wrong_outputs=wrong_outputs,
 )
-LITERT_GPU = mobile_target("litert-gpu", LITERT_GPU_RULES, pick_mobile, Settings(1, allow_quant_ops=True))
-GPU_CLASSIC = mobile_target("gpu-classic", GPU_CLASSIC_RULES, pick_classic, Settings(1, allow_quant_ops=False))
-CPU = Target("cpu", _judge_nothing, pick_server, Settings(0, allow_quant_ops=True))
+LITERT_GPU = mobile_target("litert-gpu", LITERT_GPU_RULES, pick_mobile, PartitionSettings(1, allow_quant_ops=True))
+GPU_CLASSIC = mobile_target("gpu-classic", GPU_CLASSIC_RULES, pick_classic, PartitionSettings(1, allow_quant_ops=False))
+CPU = Target("cpu", _judge_nothing, pick_server, PartitionSettings(0, allow_quant_ops=True))
+MOBILE_TARGETS = {target.name: target for target in (ML_DRIFT, LITERT_GPU, GPU_CLASSIC)}
 
 
-def make_plan(model: Model, target: Target, settings: Settings, verdicts: Verdicts | None = None) -> Plan:
+def judged_by(target: Target, model: TfliteModel, check: DelegateCheck) -> TfliteModel:
+    """The model as the target's rules see it."""
+    # Many of ML Drift's rules read the shapes of results, which old converters store wrongly or not at all.
+    return target.adapt_check(model, check).as_prepared(model) if target is ML_DRIFT else model
+
+
+def make_plan(
+    model: TfliteModel, target: Target, settings: PartitionSettings, verdicts: Verdicts | None = None
+) -> Plan:
     """The split of every subgraph. `verdicts`, if given, replace the target's own."""
     model = numbered(model)
     verdicts = target.judge(model, settings) if verdicts is None else verdicts
@@ -154,7 +164,7 @@ def _merge_constant_group(graph: Graph, groups: list[list[int]], chosen: set[int
     return [between, folded + computing, *rest]
 
 
-def _undelegate_callees(model: Model, splits: list[Split]) -> None:
+def _undelegate_callees(model: TfliteModel, splits: list[Split]) -> None:
     """Undelegate, in `splits`, each subgraph that only undelegated nodes call. LiteRT runs it as part of them."""
     entries = {signature.subgraph for signature in model.entry_points}
     decided = set(entries)

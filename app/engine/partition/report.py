@@ -5,7 +5,6 @@ from dataclasses import replace
 from functools import cache
 from itertools import pairwise
 
-from litesplit.engine.graph import Graph, Model, Node, NodeIndex
 from litesplit.engine.partition.cost import GraphCost, model_cost, total
 from litesplit.engine.partition.delegate_check import DelegateCheck
 from litesplit.engine.partition.delegates.judge import bhwc, gpu_type
@@ -13,7 +12,7 @@ from litesplit.engine.partition.delegates.versions import node_label, version_ra
 from litesplit.engine.partition.picking import largest
 from litesplit.engine.partition.plan import Plan, Split
 from litesplit.engine.partition.verdicts import Cause, Verdict
-from litesplit.engine.results import (
+from litesplit.engine.results.partitions import (
     NodeReport,
     PartitionReport,
     PlanWarning,
@@ -22,13 +21,14 @@ from litesplit.engine.results import (
     Summary,
     TensorReport,
 )
+from litesplit.engine.tflite.graph import Graph, Node, NodeIndex, TfliteModel
 from litesplit.engine.tflite.origins import numbered
 
 # Up to this many elements, the C++ library's unstable sort is an insertion sort, which keeps ties in order.
 _STABLY_SORTED = 16
 
 
-def report(model: Model, plan: Plan, check: DelegateCheck) -> Report:
+def report(model: TfliteModel, plan: Plan, check: DelegateCheck) -> Report:
     costs = model_cost(model, check)
     on_cpu, explained = cpu_nodes(model, plan, check), _with_version_raisers(model, plan)
     crossings = _crossings(model, plan, costs, check)
@@ -49,7 +49,7 @@ def applies(plan: Plan, check: DelegateCheck, subgraph: int) -> bool:
     return not plan.target.is_mobile or check.admits_delegate(subgraph)
 
 
-def _left_to_cpu(model: Model, plan: Plan, check: DelegateCheck) -> list[list[Node]]:
+def _left_to_cpu(model: TfliteModel, plan: Plan, check: DelegateCheck) -> list[list[Node]]:
     """The nodes of each subgraph that run on the CPU. One that is called runs only if its caller is among those."""
     left: list[list[Node]] = [[] for _ in model.graphs]
     running = sorted({signature.subgraph for signature in model.entry_points})
@@ -63,11 +63,11 @@ def _left_to_cpu(model: Model, plan: Plan, check: DelegateCheck) -> list[list[No
     return left
 
 
-def cpu_nodes(model: Model, plan: Plan, check: DelegateCheck) -> list[int]:
+def cpu_nodes(model: TfliteModel, plan: Plan, check: DelegateCheck) -> list[int]:
     return list(map(len, _left_to_cpu(model, plan, check)))
 
 
-def _crossings(model: Model, plan: Plan, costs: Sequence[GraphCost], check: DelegateCheck) -> list[int]:
+def _crossings(model: TfliteModel, plan: Plan, costs: Sequence[GraphCost], check: DelegateCheck) -> list[int]:
     """For each subgraph. A partition that only computes constants, such as float16 weights, runs once and is none."""
     counts = []
     called = {callee for nodes in _left_to_cpu(model, plan, check) for node in nodes for callee in node.subgraphs}
@@ -78,7 +78,7 @@ def _crossings(model: Model, plan: Plan, costs: Sequence[GraphCost], check: Dele
     return counts
 
 
-def summary(model: Model, plan: Plan, costs: Sequence[GraphCost], check: DelegateCheck) -> Summary:
+def summary(model: TfliteModel, plan: Plan, costs: Sequence[GraphCost], check: DelegateCheck) -> Summary:
     on_cpu = sum(cpu_nodes(model, plan, check))
     pairs = list(zip(plan.splits, costs, strict=True))
     delegated = [(part, cost) for split, cost in pairs for part in split.partitions if part.delegated]
@@ -105,7 +105,7 @@ def percent(work: int, costs: Sequence[GraphCost]) -> float:
     return work * 10_000 // max(sum(sum(cost.work) for cost in costs), 1) / 100
 
 
-def warnings(model: Model, plan: Plan, costs: Sequence[GraphCost], check: DelegateCheck) -> Iterator[PlanWarning]:
+def warnings(model: TfliteModel, plan: Plan, costs: Sequence[GraphCost], check: DelegateCheck) -> Iterator[PlanWarning]:
     yield from _build_failures(model, plan, check)
     yield from _wrong_answers(model, plan, check)
     if plan.target.is_mobile:
@@ -142,7 +142,7 @@ def warnings(model: Model, plan: Plan, costs: Sequence[GraphCost], check: Delega
             yield PlanWarning("largest_is_not_heaviest", message, index, costliest.origin)
 
 
-def _with_version_raisers(model: Model, plan: Plan) -> Plan:
+def _with_version_raisers(model: TfliteModel, plan: Plan) -> Plan:
     """The plan, where a node that is refused for a version that another forces on it names that other."""
     raisers = cache(lambda op: dict(version_raisers(model, op)))
 
@@ -160,7 +160,7 @@ def _with_version_raisers(model: Model, plan: Plan) -> Plan:
     return replace(plan, splits=splits)
 
 
-def _build_failures(model: Model, plan: Plan, check: DelegateCheck) -> Iterator[PlanWarning]:
+def _build_failures(model: TfliteModel, plan: Plan, check: DelegateCheck) -> Iterator[PlanWarning]:
     for index, (graph, split) in enumerate(zip(model.graphs, plan.splits, strict=True)):
         for failure in plan.target.build_failures(graph, split.claimed) if applies(plan, check, index) else ():
             message = (
@@ -170,7 +170,7 @@ def _build_failures(model: Model, plan: Plan, check: DelegateCheck) -> Iterator[
             yield PlanWarning("fails_to_build", message, index, failure.node)
 
 
-def _wrong_answers(model: Model, plan: Plan, check: DelegateCheck) -> Iterator[PlanWarning]:
+def _wrong_answers(model: TfliteModel, plan: Plan, check: DelegateCheck) -> Iterator[PlanWarning]:
     for index, (graph, split) in enumerate(zip(numbered(model).graphs, plan.splits, strict=True)):
         for wrong in plan.target.wrong_answers(graph, split.claimed) if applies(plan, check, index) else ():
             message = (

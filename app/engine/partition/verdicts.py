@@ -32,14 +32,6 @@ Verdict = Refusal | None
 
 
 @dataclass(frozen=True, slots=True)
-class Settings:
-    # 0 means no limit.
-    max_delegated_partitions: int
-    allow_quant_ops: bool
-    opencl: bool = True
-
-
-@dataclass(frozen=True, slots=True)
 class WrongAnswer:
     """A claimed node, by its position, that a delegate is known to compute wrongly."""
 

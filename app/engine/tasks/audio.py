@@ -5,10 +5,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from litesplit.config import Limits
-from litesplit.engine.graph import Tensor
-from litesplit.engine.requests import File, FileOnDisk
-from litesplit.engine.tasks.recordings import Span, recording_windows
+from litesplit.engine.media.audio import Span, recording_windows
+from litesplit.engine.options import File, FileOnDisk
 from litesplit.engine.tasks.waveforms import waveform_frames, waveform_input
+from litesplit.engine.tflite.graph import Tensor
 
 
 def audio_samples(

@@ -9,9 +9,9 @@ from itertools import chain
 from PIL import Image, ImageDraw, ImageFont
 
 from litesplit.config import Limits
-from litesplit.engine.predictions import Category, Detection, Keypoint, Prediction, Share
-from litesplit.engine.tasks.kinds import Kind, format_of
-from litesplit.engine.tasks.pictures import read_picture
+from litesplit.engine.media.formats import Kind, format_of
+from litesplit.engine.media.image import read_picture
+from litesplit.engine.results.predictions import Category, Detection, Keypoint, Prediction, Share
 
 Colour = tuple[int, int, int]
 MASK_SUFFIX, _JPEG, _PNG = ".mask.png", ".jpg", ".png"

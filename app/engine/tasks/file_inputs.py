@@ -7,14 +7,14 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from litesplit.config import Limits
-from litesplit.engine.dtypes import Array
-from litesplit.engine.requests import File
+from litesplit.engine.media.audio import Source, recording_windows
+from litesplit.engine.media.formats import START_BYTES, Kind, format_of, kind_of, readable
+from litesplit.engine.media.image import read_picture
+from litesplit.engine.options import File
 from litesplit.engine.tasks.files import files_by_input, read_npy
-from litesplit.engine.tasks.inputs import Decoded, Picture, Window
-from litesplit.engine.tasks.kinds import START_BYTES, Kind, format_of, kind_of, readable
-from litesplit.engine.tasks.pictures import read_picture
+from litesplit.engine.tasks.inputs import AudioWindow, Decoded, Picture
 from litesplit.engine.tasks.predictor import Predictor
-from litesplit.engine.tasks.recordings import Source, recording_windows
+from litesplit.engine.tflite.dtypes import Array
 
 
 def decoded(name: str, source: Source, predictor: Predictor, limits: Limits) -> Iterator[Decoded]:
@@ -27,7 +27,7 @@ def decoded(name: str, source: Source, predictor: Predictor, limits: Limits) -> 
         rate, channels, frames, _ = predictor.waveform
         size, hop = frames and frames * channels, predictor.settings.hop or 0
         for span in recording_windows(name, source, rate, channels, size, hop, limits):
-            yield Window(span.samples.reshape(-1, channels), span.start, span.end)
+            yield AudioWindow(span.samples.reshape(-1, channels), span.start, span.end)
     elif predictor.takes == "text" and not format_of(start):
         yield _text(name, _read(name, source))
     elif kind_of(start) is Kind.ARRAY:

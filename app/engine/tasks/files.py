@@ -10,22 +10,22 @@ import numpy as np
 from numpy.lib import format as npy
 
 from litesplit.config import Limits
-from litesplit.engine.dtypes import Array
-from litesplit.engine.graph import Signature, Tensor
+from litesplit.engine.media.audio import Span
+from litesplit.engine.media.formats import Kind, kind_of, readable
+from litesplit.engine.media.image import plain_picture, read_picture
+from litesplit.engine.options import File, FileOnDisk, Files, Resize
 from litesplit.engine.pausing import run_to_end
-from litesplit.engine.requests import File, FileOnDisk, Files, Resize
-from litesplit.engine.samples import converted
 from litesplit.engine.tasks.audio import audio_samples
-from litesplit.engine.tasks.kinds import Kind, kind_of, readable
-from litesplit.engine.tasks.pictures import plain_picture, read_picture
 from litesplit.engine.tasks.pixels import image_layout, image_sample
-from litesplit.engine.tasks.recordings import Span
+from litesplit.engine.tensors.samples import converted
 from litesplit.engine.tflite.archives import read_member
+from litesplit.engine.tflite.dtypes import Array
+from litesplit.engine.tflite.graph import Signature, Tensor
 from litesplit.engine.tflite.metadata import TensorMetadata
 from litesplit.errors import InputMismatch, TooLarge
 
 if TYPE_CHECKING:
-    from litesplit.engine.runner import ModelRunner
+    from litesplit.engine.runtime.runner import ModelRunner
 
 # Why a setting has no effect on other files than those of its kind, and what to do.
 IGNORED_BECAUSE = {

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from PIL import Image
 
-from litesplit.engine.dtypes import Array
+from litesplit.engine.tflite.dtypes import Array
 
 
 class Picture(NamedTuple):
@@ -15,7 +15,7 @@ class Picture(NamedTuple):
     size: tuple[int, int] | None = None
 
 
-class Window(NamedTuple):
+class AudioWindow(NamedTuple):
     # From -1 to 1 at the model's rate, as frames, or frames by channels.
     samples: Array
     start: float
@@ -23,4 +23,4 @@ class Window(NamedTuple):
 
 
 # An array, or arrays by name, are the model's own tensors.
-Decoded = Picture | Window | str | Array | Mapping[str, Array]
+Decoded = Picture | AudioWindow | str | Array | Mapping[str, Array]

@@ -7,15 +7,15 @@ import numpy as np
 import torch
 from PIL import Image
 
-from litesplit.engine.dtypes import Array
-from litesplit.engine.ops.torch_dtypes import to_numpy, to_torch
-from litesplit.engine.predictions import Settings
-from litesplit.engine.requests import Resize
+from litesplit.engine.options import Resize
+from litesplit.engine.results.predictions import Settings
+from litesplit.engine.runtime.ops.torch_dtypes import to_numpy, to_torch
 from litesplit.engine.tasks.device_pixels import normalized_on_device, resized_on_device
 from litesplit.engine.tasks.inputs import Picture
 from litesplit.engine.tasks.pixels import LEVELS, MODES, image_layout, level_table
 from litesplit.engine.tasks.ports import Port
 from litesplit.engine.tasks.resizing import Placement, place, resized
+from litesplit.engine.tflite.dtypes import Array
 from litesplit.errors import InputMismatch, InvalidSettings
 
 # A larger picture is shrunk on the host, since it would take hundreds of megabytes on the device.

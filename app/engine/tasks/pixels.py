@@ -6,14 +6,14 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from litesplit.engine.dtypes import Array, DType, Shape
-from litesplit.engine.graph import Tensor
-from litesplit.engine.requests import Files
+from litesplit.engine.options import Files
 from litesplit.engine.tasks.resizing import Size, place, resized
-from litesplit.engine.tasks.values import is_quantized, stored_as
+from litesplit.engine.tensors.quantization import is_quantized, stored_as
+from litesplit.engine.tflite.dtypes import Array, DType, Shape
+from litesplit.engine.tflite.graph import Tensor
 from litesplit.engine.tflite.metadata import TensorMetadata
 from litesplit.errors import InputMismatch
-from litesplit.memory import PROCESS_MEMORY
+from litesplit.system.memory import PROCESS_MEMORY
 
 MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 LEVELS = np.arange(256, dtype=np.uint8)[:, None]

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from litesplit.engine.dtypes import Shape
-from litesplit.engine.graph import Model, Node, Signature, Tensor
+from litesplit.engine.tflite.dtypes import Shape
+from litesplit.engine.tflite.graph import Node, Signature, Tensor, TfliteModel
 from litesplit.engine.tflite.metadata import Metadata, TensorMetadata
 
 # These hand on their first input's values.
@@ -47,7 +47,7 @@ class Ports:
     metadata: Metadata
 
 
-def ports_of(model: Model, signature: Signature, metadata: Metadata) -> Ports:
+def ports_of(model: TfliteModel, signature: Signature, metadata: Metadata) -> Ports:
     graph = model.graphs[signature.subgraph]
     producers = {tensor: node for node in graph.nodes for tensor in node.outputs}
     order = {index: position for position, index in enumerate((*graph.inputs, *graph.outputs))}

@@ -9,21 +9,21 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from litesplit.engine.dtypes import Array
+from litesplit.engine.options import RunOptions, TargetName
 from litesplit.engine.pausing import run_to_end
-from litesplit.engine.predictions import Prediction, Predictions, Settings, Task
-from litesplit.engine.requests import RunOptions, TargetName
-from litesplit.engine.results import PartitionRun
-from litesplit.engine.runner import ModelRunner, Request
-from litesplit.engine.tasks.inputs import Decoded, Picture, Window
+from litesplit.engine.results.predictions import Prediction, Predictions, Settings, Task
+from litesplit.engine.results.runs import PartitionRun
+from litesplit.engine.runtime.runner import ModelRunner, Request
+from litesplit.engine.tasks.inputs import AudioWindow, Decoded, Picture
 from litesplit.engine.tasks.picture_input import PictureInput, Unresized
 from litesplit.engine.tasks.pixels import image_layout
 from litesplit.engine.tasks.ports import Port
-from litesplit.engine.tasks.recognition import Recognition
 from litesplit.engine.tasks.resizing import Placement, place
 from litesplit.engine.tasks.resolving import resolve
-from litesplit.engine.tasks.values import dequantized
+from litesplit.engine.tasks.task_detection import Recognition
 from litesplit.engine.tasks.waveforms import Waveform, waveform_frames, waveform_input
+from litesplit.engine.tensors.quantization import dequantized
+from litesplit.engine.tflite.dtypes import Array
 from litesplit.errors import DeadlineExceeded, InputMismatch, InvalidSettings, LitesplitError, TorchFailed
 
 _CPU_BATCH, _GPU_BATCH, _BATCH_BYTES = 8, 32, 256 << 20
@@ -74,7 +74,7 @@ class Predictor:
         self._reader, self._settings, self.sources, self.unused = resolve(self._model, settings, saved)
         self.task, self.takes, self.labels = self._reader.task, self._model.takes, self._settings.labels
         self.settings = replace(self._settings, task=None, labels=None)
-        is_gpu = runner.device.torch_device.type == "cuda" and options.choice.target != TargetName.CPU
+        is_gpu = runner.device.torch_device.type == "cuda" and options.target_options.target != TargetName.CPU
         self.resizes_on_device, self.batch_size = is_gpu, _GPU_BATCH if is_gpu else _CPU_BATCH
         # What ran the last batch, or an earlier one that fell back.
         self.partitions: Sequence[PartitionRun] = ()
@@ -124,7 +124,7 @@ class Predictor:
         if isinstance(given, Picture):
             value, placement = self._pictures.prepare(given, self.resizes_on_device)
             return Prepared(name, self._completed({self._pictures.port.name: value}), placement)
-        if isinstance(given, Window):
+        if isinstance(given, AudioWindow):
             port = self._waveform_port
             samples = waveform_input(port.name, given.samples, port.tensor, self.waveform.channels)
             return Prepared(name, self._completed({port.name: samples}), None, given.start, given.end)

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable, Iterator
 
-from litesplit.engine.predictions import Prediction
+from litesplit.engine.media.audio import Source
+from litesplit.engine.results.predictions import Prediction
 from litesplit.engine.tasks.file_inputs import decoded
 from litesplit.engine.tasks.inputs import Decoded
 from litesplit.engine.tasks.predictor import Predictor, Prepared
-from litesplit.engine.tasks.recordings import Source
 from litesplit.errors import InvalidModel, InvalidSettings, LitesplitError
 
 _MAX_NAME = 200

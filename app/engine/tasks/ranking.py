@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from litesplit.engine.dtypes import Array, Shape
-from litesplit.engine.graph import Tensor
-from litesplit.engine.runner import ModelRunner, Request
-from litesplit.engine.tasks.values import dequantized
+from litesplit.engine.runtime.runner import ModelRunner, Request
+from litesplit.engine.tensors.quantization import dequantized
+from litesplit.engine.tflite.dtypes import Array, Shape
+from litesplit.engine.tflite.graph import Tensor
 from litesplit.engine.tflite.metadata import Metadata
 
 Ranking = list[dict[str, Any]]

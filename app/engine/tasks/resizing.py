@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from litesplit.engine.dtypes import Array
-from litesplit.engine.requests import Resize
+from litesplit.engine.options import Resize
+from litesplit.engine.tflite.dtypes import Array
 
 # Width and height.
 Size = tuple[int, int]

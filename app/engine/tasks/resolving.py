@@ -3,13 +3,13 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from litesplit.engine.graph import Model
-from litesplit.engine.predictions import MAX_SAMPLE_RATE, Settings, Source
-from litesplit.engine.requests import Resize
+from litesplit.engine.media.labels import check_label_count
+from litesplit.engine.options import Resize
+from litesplit.engine.results.predictions import MAX_SAMPLE_RATE, Settings, Source
 from litesplit.engine.tasks.pixels import image_layout, stated_scaling
-from litesplit.engine.tasks.readers.reader import Reader
-from litesplit.engine.tasks.recognition import Recognition
-from litesplit.engine.tflite.label_files import check_label_count
+from litesplit.engine.tasks.postprocess.reader import Reader
+from litesplit.engine.tasks.task_detection import Recognition
+from litesplit.engine.tflite.graph import TfliteModel
 from litesplit.engine.tflite.metadata import Metadata
 from litesplit.errors import InputMismatch, InvalidSettings, LitesplitError, UnknownTask
 
@@ -57,7 +57,7 @@ def resolve(model: Recognition, request: Settings, saved: Settings) -> Resolved:
     return Resolved(reader, settings, sources, [name for name in chosen if name not in applying])
 
 
-def check_fit(model: Model, metadata: Metadata, settings: Settings) -> None:
+def check_fit(model: TfliteModel, metadata: Metadata, settings: Settings) -> None:
     """Raise unless the settings fit one of the signatures. They may leave an untold task to each request."""
     problems: list[LitesplitError] = []
     for signature in model.entry_points:

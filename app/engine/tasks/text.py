@@ -7,8 +7,8 @@ import numpy as np
 import re2
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
 
-from litesplit.engine.dtypes import Array, DType
 from litesplit.engine.tasks.ports import Port, Ports
+from litesplit.engine.tflite.dtypes import Array, DType
 from litesplit.engine.tflite.metadata import TokenizerMetadata
 from litesplit.errors import InputMismatch, InvalidModel
 

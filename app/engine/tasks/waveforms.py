@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from litesplit.engine.dtypes import Array, DType
-from litesplit.engine.graph import Tensor
-from litesplit.engine.tasks.values import is_quantized, stored_as
+from litesplit.engine.tensors.quantization import is_quantized, stored_as
+from litesplit.engine.tflite.dtypes import Array, DType
+from litesplit.engine.tflite.graph import Tensor
 from litesplit.errors import InputMismatch
 
 

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from litesplit.engine.dtypes import DType
-from litesplit.engine.graph import NO_ORIGIN, Graph, Node, Quantization, Tensor
 from litesplit.engine.tflite.constants import encode
+from litesplit.engine.tflite.dtypes import DType
+from litesplit.engine.tflite.graph import NO_ORIGIN, Graph, Node, Quantization, Tensor
 from litesplit.engine.tflite.schema import OPERATOR_CODES, options_table
 
 

@@ -5,8 +5,8 @@ from math import prod
 
 import numpy as np
 
-from litesplit.engine.dtypes import PACKED, Array, DType
-from litesplit.engine.graph import Sparsity, Tensor
+from litesplit.engine.tflite.dtypes import PACKED, Array, DType
+from litesplit.engine.tflite.graph import Sparsity, Tensor
 from litesplit.errors import InvalidModel
 
 

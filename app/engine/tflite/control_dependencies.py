@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 
-from litesplit.engine.graph import Model
+from litesplit.engine.tflite.graph import TfliteModel
 
 CONTROL_METADATA = "model_control_dependencies"
 _VERSION = 1
 
 
-def stated_edges(model: Model) -> list[list[tuple[int, int]]] | None:
+def stated_edges(model: TfliteModel) -> list[list[tuple[int, int]]] | None:
     """For each subgraph, its (earlier, later) pairs of node origins. None if the entry is absent or malformed."""
     data, subgraphs = model.metadata.get(CONTROL_METADATA), len(model.graphs)
     if not data or data[-1] & 0x80:

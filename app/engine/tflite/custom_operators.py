@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from flatbuffers import flexbuffers
 
-from litesplit.engine.graph import Node
+from litesplit.engine.tflite.graph import Node
 
 DETECTION = "TFLite_Detection_PostProcess"
 HADAMARD = "aeq.hadamard_rotation"

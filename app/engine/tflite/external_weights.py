@@ -5,8 +5,8 @@ from functools import cache
 from pathlib import Path
 
 from litesplit.config import Limits
-from litesplit.engine.graph import ExternalBuffer, Tensor
 from litesplit.engine.tflite.archives import FileSource, bundled_models
+from litesplit.engine.tflite.graph import ExternalBuffer, Tensor
 from litesplit.engine.tflite.reader import names_external_buffers, read_model
 from litesplit.engine.tflite.writer import write_model
 from litesplit.errors import InvalidModel

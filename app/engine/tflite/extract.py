@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from litesplit.engine.graph import ABSENT, Graph, Model, Node, Tensor, names_subgraphs
+from litesplit.engine.tflite.graph import ABSENT, Graph, Node, Tensor, TfliteModel, names_subgraphs
 
 
-def extract(model: Model, piece: Graph) -> tuple[Model, dict[int, int]]:
+def extract(model: TfliteModel, piece: Graph) -> tuple[TfliteModel, dict[int, int]]:
     """A model whose main graph is `piece`, with only the tensors and subgraphs that it uses.
 
     Also gives the new index of each tensor that was kept.
@@ -15,7 +15,7 @@ def extract(model: Model, piece: Graph) -> tuple[Model, dict[int, int]]:
     main, kept = without_unused_tensors(Graph(piece.tensors, piece.nodes, piece.inputs, piece.outputs))
     called = {old: new for new, old in enumerate(model.reachable(piece.nodes), 1)}
     graphs = [main, *(model.graphs[index] for index in called)]
-    small = Model(
+    small = TfliteModel(
         tuple(replace(g, nodes=tuple(with_callees(node, called) for node in g.nodes)) for g in graphs),
         external_buffers=model.external_buffers,
         external_buffer_groups=model.external_buffer_groups,

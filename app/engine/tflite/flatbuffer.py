@@ -8,7 +8,7 @@ from struct import Struct
 
 import numpy as np
 
-from litesplit.engine.dtypes import Array
+from litesplit.engine.tflite.dtypes import Array
 from litesplit.errors import InvalidModel
 
 BYTE, INT, UINT, ULONG = Struct("<b"), Struct("<i"), Struct("<I"), Struct("<Q")

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from graphlib import CycleError, TopologicalSorter
 
 from litesplit.config import Limits
-from litesplit.engine.graph import ABSENT, Graph, Model, Tensor
+from litesplit.engine.tflite.graph import ABSENT, Graph, Tensor, TfliteModel
 from litesplit.errors import TooLarge
 
 
-def check_limits(model: Model, limits: Limits) -> None:
+def check_limits(model: TfliteModel, limits: Limits) -> None:
     if (needed := estimated_bytes(model)) > limits.max_model_memory_bytes:
         largest = max((tensor for graph in model.graphs for tensor in graph.tensors), key=tensor_bytes)
         raise TooLarge(
@@ -27,7 +27,7 @@ def tensor_bytes(tensor: Tensor) -> int:
     return max(tensor.nbytes if tensor.dtype.bits else 8 * tensor.size, 0)
 
 
-def estimated_bytes(model: Model) -> int:
+def estimated_bytes(model: TfliteModel) -> int:
     constants = {id(t.data): tensor_bytes(t) for graph in model.graphs for t in graph.tensors if t.is_constant}
     return sum(constants.values()) + max(map(peak_bytes, model.graphs))
 
@@ -54,7 +54,7 @@ def peak_bytes(graph: Graph, scratch: Sequence[int] = ()) -> int:
     return max(peak, max(sizes, default=0))
 
 
-def call_depth(model: Model) -> int:
+def call_depth(model: TfliteModel) -> int:
     """The length of the longest chain of subgraph calls.
 
     It is 0 if a subgraph calls itself, since such a model is described but never run.

@@ -10,10 +10,10 @@ from itertools import islice
 from math import inf
 from typing import NamedTuple
 
-from litesplit.engine.graph import Model
 from litesplit.engine.tflite.archives import ZIP_ERRORS, read_member
 from litesplit.engine.tflite.class_names import ClassNames, read_class_names
 from litesplit.engine.tflite.flatbuffer import BYTE, FLOAT, UINT, Buffer, Table
+from litesplit.engine.tflite.graph import TfliteModel
 from litesplit.errors import InvalidModel
 
 # The schema's kinds of content, of process unit and of associated file.
@@ -92,7 +92,7 @@ class Metadata:
         return self.tensors.get(tensor, TensorMetadata()) if subgraph == 0 else TensorMetadata()
 
 
-def read_metadata(model: Model) -> Metadata:
+def read_metadata(model: TfliteModel) -> Metadata:
     files, exported, main = {}, ClassNames(), model.graphs[0]
     for name, content in _appended_files(model.appended_zip or b"").items():
         # Ultralytics declares its dictionary as a file of labels, which it is not.

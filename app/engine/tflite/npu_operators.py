@@ -1,6 +1,6 @@
 """The custom operators in which a vendor's compiler leaves code for one accelerator, in place of a model's nodes."""
 
-from litesplit.engine.graph import Model, Node
+from litesplit.engine.tflite.graph import Node, TfliteModel
 
 # By the start of the operator's name: the hardware, and the tool that compiles for it.
 _COMPILERS = {
@@ -17,7 +17,7 @@ def npu_compiler(op: str) -> tuple[str, str] | None:
     return next((found for start, found in _COMPILERS.items() if op.startswith(start)), None)
 
 
-def npu_node(model: Model) -> tuple[int, Node, str, str] | None:
+def npu_node(model: TfliteModel) -> tuple[int, Node, str, str] | None:
     """The first node that is compiled for an accelerator: its subgraph, itself, the hardware and the compiler."""
     for index, graph in enumerate(model.graphs):
         for node in graph.nodes:

@@ -4,17 +4,17 @@ from collections.abc import Mapping
 from dataclasses import replace
 from itertools import pairwise
 
-from litesplit.engine.graph import NO_ORIGIN, Graph, Model
 from litesplit.engine.tflite.control_dependencies import CONTROL_METADATA, encode_edges, stated_edges
+from litesplit.engine.tflite.graph import NO_ORIGIN, Graph, TfliteModel
 
 
-def numbered(model: Model) -> Model:
+def numbered(model: TfliteModel) -> TfliteModel:
     """The model with each node's origin set to its position, or the same object if that is so already."""
     graphs = tuple(graph.numbered() for graph in model.graphs)
     return model if graphs == model.graphs else replace(model, graphs=graphs, metadata=metadata_by_position(model))
 
 
-def metadata_by_position(model: Model) -> Mapping[str, memoryview]:
+def metadata_by_position(model: TfliteModel) -> Mapping[str, memoryview]:
     """The model's metadata, with control dependencies that name nodes by position in place of origin."""
     stated = stated_edges(model)
     if stated is None or all(graph.is_numbered for graph in model.graphs):

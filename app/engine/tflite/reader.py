@@ -1,4 +1,4 @@
-"""From a `.tflite` file to a `Model`, with every index, offset and size checked."""
+"""From a `.tflite` file to a `TfliteModel`, with every index, offset and size checked."""
 
 import struct
 from collections.abc import Container, Iterable, Mapping
@@ -9,26 +9,26 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as bindings
 
 from litesplit.config import DEFAULT_LIMITS, Limits
-from litesplit.engine.dtypes import Array, DType
-from litesplit.engine.graph import (
+from litesplit.engine.tflite.archives import is_zip, not_a_model
+from litesplit.engine.tflite.constants import check_constant
+from litesplit.engine.tflite.dtypes import Array, DType
+from litesplit.engine.tflite.flatbuffer import BYTE, INT, UINT, ULONG, Buffer, Table
+from litesplit.engine.tflite.graph import (
     ABSENT,
     Blocks,
     ExternalBuffer,
     Graph,
-    Model,
     Node,
     Quantization,
     Signature,
     SparseLevel,
     Sparsity,
     Tensor,
+    TfliteModel,
     UnusedOptions,
     ValueRange,
     VariantType,
 )
-from litesplit.engine.tflite.archives import is_zip, not_a_model
-from litesplit.engine.tflite.constants import check_constant
-from litesplit.engine.tflite.flatbuffer import BYTE, INT, UINT, ULONG, Buffer, Table
 from litesplit.engine.tflite.memory_estimate import check_limits
 from litesplit.engine.tflite.schema import (
     FILE_IDENTIFIER,
@@ -47,7 +47,7 @@ _NO_BYTES = memoryview(b"")
 MAX_AXES = 64
 
 
-def read_model(data: bytes, limits: Limits = DEFAULT_LIMITS) -> Model:
+def read_model(data: bytes, limits: Limits = DEFAULT_LIMITS) -> TfliteModel:
     if data[4:8] != FILE_IDENTIFIER:
         raise not_a_model(data)
     model = _Reader(data, limits).model()
@@ -101,7 +101,7 @@ class _Reader:
         self.codes = [_operator_code(table) for table in self.root.tables(1)]
         self.options_cache: dict[tuple[str, tuple[int, ...], bytes], Mapping[str, Any]] = {}
 
-    def model(self) -> Model:
+    def model(self) -> TfliteModel:
         if not self.subgraphs:
             raise InvalidModel("The model has no subgraph 0 to start from: export it again.")
         graphs = tuple(self.graph(table, index) for index, table in enumerate(self.subgraphs))
@@ -111,7 +111,7 @@ class _Reader:
             name, buffer = entry.text(0), entry.number(1, UINT)
             _check_indices([buffer], len(self.buffers), f"Metadata {name!r}", "buffer")
             metadata[name] = self.buffers[buffer] or _NO_BYTES
-        model = Model(
+        model = TfliteModel(
             graphs,
             signatures,
             metadata,

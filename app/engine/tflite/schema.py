@@ -8,7 +8,7 @@ from typing import Any
 
 from ai_edge_litert import schema_py_generated as bindings
 
-from litesplit.engine.dtypes import DType
+from litesplit.engine.tflite.dtypes import DType
 
 FILE_IDENTIFIER = b"TFL3"
 TENSOR_TYPES: list[DType] = [dtype for dtype in DType if dtype is not DType.UNKNOWN]

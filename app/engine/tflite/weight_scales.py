@@ -10,9 +10,9 @@ from dataclasses import replace
 import numpy as np
 
 from litesplit.config import Limits
-from litesplit.engine.dtypes import DType
-from litesplit.engine.graph import ABSENT, Graph, Node
 from litesplit.engine.tflite.builder import GraphEditor, affine
+from litesplit.engine.tflite.dtypes import DType
+from litesplit.engine.tflite.graph import ABSENT, Graph, Node
 from litesplit.engine.tflite.reader import has_dynamic_range_layer, read_model
 from litesplit.engine.tflite.writer import write_model
 

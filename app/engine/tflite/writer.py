@@ -1,4 +1,4 @@
-"""From a `Model` to the bytes of a `.tflite` file."""
+"""From a `TfliteModel` to the bytes of a `.tflite` file."""
 
 import struct
 from collections.abc import Mapping
@@ -9,9 +9,9 @@ import flatbuffers
 import numpy as np
 from ai_edge_litert import schema_py_generated as bindings
 
-from litesplit.engine.dtypes import Array, DType
-from litesplit.engine.graph import Graph, Model, Node, Signature, SparseLevel, Sparsity, Tensor
 from litesplit.engine.tflite.archives import append_zip
+from litesplit.engine.tflite.dtypes import Array, DType
+from litesplit.engine.tflite.graph import Graph, Node, Signature, SparseLevel, Sparsity, Tensor, TfliteModel
 from litesplit.engine.tflite.origins import metadata_by_position
 from litesplit.engine.tflite.schema import (
     FILE_IDENTIFIER,
@@ -31,7 +31,7 @@ _TRAILING_BYTES = 64
 MAX_INLINE_BYTES = 2_000_000_000
 
 
-def write_model(model: Model) -> bytes:
+def write_model(model: TfliteModel) -> bytes:
     """The model as a file, with its metadata and its appended zip.
 
     Reading a file and writing it again changes how it is stored. Buffers and operator codes are numbered anew and
@@ -72,7 +72,7 @@ class _Writer:
         self.buffer_indices: dict[int, int] = {}
         self.codes: dict[tuple[str, int, bool], int] = {}
 
-    def write(self, model: Model) -> bytes:
+    def write(self, model: TfliteModel) -> bytes:
         root = bindings.ModelT(version=model.schema_version, description=model.description)
         root.subgraphs = [self.graph(graph) for graph in model.graphs]
         constants = [buffer for buffer in self.buffers if buffer.data]

@@ -13,9 +13,9 @@ from typing import Any
 
 from litesplit.config import Config
 from litesplit.errors import LitesplitError
-from litesplit.heap import keep_freed_memory
 from litesplit.logs import configure_logging, request_id
 from litesplit.store.models import ModelStore
+from litesplit.system.heap import keep_freed_memory
 from litesplit.workers.background_tasks import start_task
 from litesplit.workers.cluster.connection import ray
 from litesplit.workers.cluster.tcp_channel import Endpoint, TcpChannel, listen

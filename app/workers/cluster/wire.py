@@ -12,7 +12,7 @@ import msgpack  # type: ignore[import-untyped]
 import numpy as np
 
 from litesplit import errors
-from litesplit.engine.dtypes import Array, DType
+from litesplit.engine.tflite.dtypes import Array, DType
 from litesplit.workers.ipc import messages
 from litesplit.workers.ipc.messages import Job
 from litesplit.workers.pool.link import WorkerEnded

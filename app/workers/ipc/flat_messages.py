@@ -10,8 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from litesplit.engine.precision import Precision
-from litesplit.engine.requests import Choice, File, Files
+from litesplit.engine.options import File, Files, Precision, TargetOptions
 from litesplit.workers.ipc.messages import Call, Infer, Inferred, Reply
 
 _OTHER, _CALL, _REPLY = range(3)
@@ -32,8 +31,8 @@ def flattened(message: Any) -> Flat:
 
 def restored(flat: Flat) -> Any:
     if flat[0] == _CALL:
-        model_id, signature, inputs, choice, precision, *rest = flat[2]
-        job = Infer(model_id, signature, _arrays(inputs), Choice(*choice), Precision(precision), *rest)
+        model_id, signature, inputs, target_options, precision, *rest = flat[2]
+        job = Infer(model_id, signature, _arrays(inputs), TargetOptions(*target_options), Precision(precision), *rest)
         return Call(flat[1], job, *flat[3:])
     if flat[0] == _REPLY:
         return Reply(flat[1], Inferred(_arrays(flat[2]), *flat[3:]))

@@ -4,10 +4,9 @@ from collections.abc import Mapping, Sequence
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
-from litesplit.engine.dtypes import Array
-from litesplit.engine.precision import Precision
-from litesplit.engine.predictions import Settings
-from litesplit.engine.requests import Choice, Files
+from litesplit.engine.options import Files, Precision, TargetOptions
+from litesplit.engine.results.predictions import Settings
+from litesplit.engine.tflite.dtypes import Array
 from litesplit.errors import LitesplitError
 
 INFERENCE, INSPECTION = "inference", "inspection"
@@ -20,7 +19,7 @@ class SequenceId(NamedTuple):
     id: str
 
 
-class Step(NamedTuple):
+class SequenceStep(NamedTuple):
     """A request's position in a stateful sequence."""
 
     sequence_id: str
@@ -70,9 +69,9 @@ class Infer(NamedTuple):
     model_id: str
     signature: str
     inputs: Mapping[str, Array | Files]
-    choice: Choice
+    target_options: TargetOptions
     precision: Precision
-    step: Step | None = None
+    step: SequenceStep | None = None
     # False where the request left them to the defaults, which within a sequence are those of its start.
     has_explicit_target: bool = True
     has_explicit_precision: bool = True
@@ -101,7 +100,7 @@ class Warm(NamedTuple):
 
     model_id: str
     signatures: Sequence[str]
-    plans: Sequence[tuple[Choice, Precision]]
+    plans: Sequence[tuple[TargetOptions, Precision]]
     # Seconds for each run.
     timeout: float
 
@@ -116,7 +115,7 @@ class Predict(NamedTuple):
     inputs: Sequence[PredictInput]
     # The bytes of a file for each further input of the model.
     other_inputs: Mapping[str, Array]
-    choice: Choice
+    target_options: TargetOptions
     precision: Precision
     settings: Settings
     saved: Settings
@@ -140,7 +139,7 @@ class Tune(NamedTuple):
     """Asks for the timings of the target `auto`, which are measured now if they are not stored."""
 
     model_id: str
-    choice: Choice
+    target_options: TargetOptions
 
 
 class Compare(NamedTuple):
@@ -148,7 +147,7 @@ class Compare(NamedTuple):
     signature: str
     # None for a random sample.
     inputs: Mapping[str, Array | Files] | None
-    choice: Choice
+    target_options: TargetOptions
     precision: Precision
     tolerance: float | None = None
     seed: int = 0
@@ -166,17 +165,17 @@ class Describe(NamedTuple):
     model_id: str
 
 
-class Report(NamedTuple):
+class Explain(NamedTuple):
     """Asks for the report on a model's split, or for the advice on it."""
 
     model_id: str
-    choice: Choice
+    target_options: TargetOptions
     as_advice: bool = False
     # For the target `auto`, what `Tune` gave.
     timings: Sequence[dict[str, Any]] = ()
 
 
-Job = Infer | FindSequence | Warm | Predict | CheckSettings | Tune | Compare | Describe | Report | Unpack
+Job = Infer | FindSequence | Warm | Predict | CheckSettings | Tune | Compare | Describe | Explain | Unpack
 
 
 class Call(NamedTuple):

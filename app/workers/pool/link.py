@@ -27,7 +27,7 @@ class WorkerEnded(Exception):
         self.was_running = was_running
 
 
-class Link(Protocol):
+class WorkerLink(Protocol):
     """The pool's interface to one worker, local or remote."""
 
     name: str

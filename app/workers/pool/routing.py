@@ -9,8 +9,7 @@ from typing import Any
 
 from litesplit.config import Limits
 from litesplit.engine.lru import Lru
-from litesplit.engine.precision import Precision
-from litesplit.engine.requests import Choice
+from litesplit.engine.options import Precision, TargetOptions
 from litesplit.errors import (
     DamagedModel,
     NoWorker,
@@ -38,7 +37,7 @@ from litesplit.workers.ipc.messages import (
     Warm,
 )
 from litesplit.workers.pool.delivery import Delivery
-from litesplit.workers.pool.link import Link, WorkerEnded
+from litesplit.workers.pool.link import WorkerEnded, WorkerLink
 from litesplit.workers.pool.sequence_owners import Owner, SequenceOwners
 
 log = logging.getLogger(__name__)
@@ -48,7 +47,7 @@ _STORE_FAILING_SECONDS = 30
 # The waiting requests that a stalled worker counts as.
 _STALLED_LOAD = 16
 _REMEMBERED_MODELS, _REMEMBERED_PLANS = 4096, 4
-Plan = tuple[Choice, Precision]
+Plan = tuple[TargetOptions, Precision]
 
 
 def _lost(sequence_id: str) -> SequenceLost:
@@ -59,14 +58,14 @@ def _lost(sequence_id: str) -> SequenceLost:
 
 
 class Pool:
-    def __init__(self, links: Sequence[Link], limits: Limits) -> None:
-        self.links: list[Link] = []
+    def __init__(self, links: Sequence[WorkerLink], limits: Limits) -> None:
+        self.links: list[WorkerLink] = []
         self.limits = limits
         # Called with a model and the reason. Until `reset_deaths`, the pool itself keeps it from the workers.
         self.on_quarantine: Callable[[str, str], None] = lambda *_: None
         # Awaited with a model whose stored bytes a worker could not use, and the reason.
         self.on_damage: Callable[[str, str], Awaitable[None]] | None = None
-        self.on_status: Callable[[Link], None] = lambda _: None
+        self.on_status: Callable[[WorkerLink], None] = lambda _: None
         # Workers that Ray has not started, and the names of those that have started and are not warm yet.
         self.pending: dict[str, Status] = {}
         self.warming: set[str] = set()
@@ -78,13 +77,13 @@ class Pool:
             self.attach(link)
         self._owners = SequenceOwners(limits.sequence_idle_seconds)
 
-    def attach(self, link: Link) -> None:
+    def attach(self, link: WorkerLink) -> None:
         self.links.append(link)
         link.on_status = lambda: self.on_status(link)
         if link.status.role == INFERENCE:
             link.on_death = self._count_death
 
-    def detach(self, link: Link) -> None:
+    def detach(self, link: WorkerLink) -> None:
         self.links.remove(link)
         link.close()
 
@@ -111,7 +110,7 @@ class Pool:
     def workers(self) -> list[Status]:
         return [*map(self._status, self.links), *self.pending.values()]
 
-    def _status(self, link: Link) -> Status:
+    def _status(self, link: WorkerLink) -> Status:
         is_warming = link.name in self.warming and link.status.state == "ready"
         return link.status._replace(state="warming") if is_warming else link.status
 
@@ -143,7 +142,7 @@ class Pool:
             log.warning("Until the store recovers, models are served from the workers that have them. %s", problem)
         self._store_failing_until = time.monotonic() + _STORE_FAILING_SECONDS
 
-    def with_role(self, role: str) -> list[Link]:
+    def with_role(self, role: str) -> list[WorkerLink]:
         links = [link for link in self.links if link.status.role == role]
         if not links:
             if role == INFERENCE and self.pending:
@@ -151,16 +150,16 @@ class Pool:
             raise NoWorker(f"No {role} worker is attached: try again shortly, and see /workers.")
         return links
 
-    def _unless_full(self, link: Link) -> Link:
+    def _unless_full(self, link: WorkerLink) -> WorkerLink:
         if link.load >= self.limits.max_queue:
             raise QueueFull(f"The waiting requests have reached {self.limits.named('max_queue')}: try again shortly.")
         return link
 
-    def _least_busy(self, role: str, model_id: str) -> Link:
+    def _least_busy(self, role: str, model_id: str) -> WorkerLink:
         """The best worker for a job: one that has the model, unless its queue costs more than another's loading."""
         loading = 1.5 if time.monotonic() > self._store_failing_until else self.limits.max_queue + 1
 
-        def cost(link: Link) -> tuple[bool, bool, float]:
+        def cost(link: WorkerLink) -> tuple[bool, bool, float]:
             # A stalled worker's load says little: its one call may take a minute, or have been given up.
             waiting = link.load + _STALLED_LOAD * bool(link.is_stalled or self._warm_ups[link.name])
             is_down, is_cold = link.status.state != "ready", link.name in self.warming
@@ -186,7 +185,7 @@ class Pool:
         return predicted
 
     def _note_success(self, job: Infer | Predict) -> None:
-        self._note_plan(job.model_id, (job.choice, job.precision))
+        self._note_plan(job.model_id, (job.target_options, job.precision))
         if self._deaths.get(job.model_id, 0) < self.limits.max_worker_deaths:
             self.reset_deaths(job.model_id)
 
@@ -194,7 +193,7 @@ class Pool:
         """Run a job other than inference, such as timing or comparing, on an inference worker."""
         return await self._call(INFERENCE, job, deadline)
 
-    async def warm(self, link: Link, job: Warm, deadline: float) -> list[str]:
+    async def warm(self, link: WorkerLink, job: Warm, deadline: float) -> list[str]:
         """Warm a model on one worker, which gets fewer requests meanwhile. Returns the worker's notes."""
         self._check_quarantine(job.model_id)
         self._warm_ups[link.name] += 1
@@ -234,7 +233,7 @@ class Pool:
         if self.on_damage:
             await self.on_damage(model_id, str(error))
 
-    def _worker_of(self, sequence: SequenceId) -> Link:
+    def _worker_of(self, sequence: SequenceId) -> WorkerLink:
         """By rendezvous hashing, so that a sequence moves only when its worker leaves, or one with a higher hash joins.
 
         The model has no part in it, since a step that comes under a name may not know its model.

@@ -11,13 +11,13 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from litesplit.config import Config
-from litesplit.engine.requests import Kernels
+from litesplit.engine.options import Kernels
 from litesplit.logs import log_pipe
-from litesplit.processes import describe_exit, in_fork, spawn
+from litesplit.system.processes import describe_exit, in_fork, spawn
+from litesplit.system.threads import default_threads, thread_environment, usable_cores
 from litesplit.workers.ipc.heartbeat import Heartbeat, new_heartbeat_file
 from litesplit.workers.ipc.messages import INFERENCE, INSPECTION
 from litesplit.workers.ipc.worker_spec import WorkerSpec
-from litesplit.workers.threads import default_threads, thread_environment, usable_cores
 
 log = logging.getLogger(__name__)
 START_SECONDS = 300
@@ -34,7 +34,7 @@ def find_devices(name: str, kernels: Kernels) -> list[str]:
     """The devices that `name` stands for. A fork asks torch, so that this process loads neither it nor CUDA."""
 
     def ask_torch() -> list[str]:
-        from litesplit.engine.backends.torch.device import resolve_devices
+        from litesplit.engine.runtime.backends.torch.device import resolve_devices
 
         return resolve_devices(name, kernels)
 

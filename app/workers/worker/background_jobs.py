@@ -4,12 +4,12 @@ import time
 from collections.abc import Generator
 from typing import Any
 
-from litesplit.engine.backends.batch_row import PAUSE
-from litesplit.engine.requests import RunOptions
-from litesplit.engine.results import json_fields, to_json, to_plain
-from litesplit.engine.runner import ModelRunner
+from litesplit.engine.options import RunOptions
+from litesplit.engine.results.encoding import json_fields, to_json, to_plain
+from litesplit.engine.runtime.backends.batch_row import PAUSE
+from litesplit.engine.runtime.measure.compare import comparing, one_sample
+from litesplit.engine.runtime.runner import ModelRunner
 from litesplit.engine.tasks.files import decoding_inputs
-from litesplit.engine.tools.compare import comparing, one_sample
 from litesplit.workers.ipc.messages import Call, Compare, Predict, Tune, Warm
 from litesplit.workers.worker.prediction import predicting
 from litesplit.workers.worker.warm_up import preparing_for_timing, warming
@@ -19,7 +19,7 @@ def background_job(call: Call, runner: ModelRunner) -> Generator[object, None, A
     """Work that yields wherever it may be paused or given up, and returns the call's result."""
     job = call.job
     if isinstance(job, Predict | Compare):
-        options = RunOptions(job.signature, job.choice, job.precision)
+        options = RunOptions(job.signature, job.target_options, job.precision)
         yield from preparing_for_timing(runner, options, call.deadline - time.monotonic())
     if isinstance(job, Predict):
         return (yield from predicting(call, job, runner))
@@ -28,8 +28,10 @@ def background_job(call: Call, runner: ModelRunner) -> Generator[object, None, A
     if isinstance(job, Tune):
         timings = []
         for key in runner.signatures:
-            yield from preparing_for_timing(runner, RunOptions(key, job.choice), call.deadline - time.monotonic())
-            timings.append(runner.random_timing(key, job.choice, job.choice.default_precision))
+            yield from preparing_for_timing(
+                runner, RunOptions(key, job.target_options), call.deadline - time.monotonic()
+            )
+            timings.append(runner.random_timing(key, job.target_options, job.target_options.default_precision))
             yield PAUSE
         return to_plain(timings)
     assert isinstance(job, Compare)

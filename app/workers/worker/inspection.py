@@ -13,11 +13,11 @@ from functools import partial
 
 from litesplit.config import Config
 from litesplit.engine.lru import Lru
-from litesplit.engine.requests import TargetName
+from litesplit.engine.options import TargetName
 from litesplit.errors import DeadlineExceeded, WorkerLost
-from litesplit.processes import Crashed, Fork
+from litesplit.system.processes import Crashed, Fork
 from litesplit.workers.ipc.heartbeat import Heartbeat
-from litesplit.workers.ipc.messages import Call, Describe, Reply, Report
+from litesplit.workers.ipc.messages import Call, Describe, Explain, Reply
 from litesplit.workers.worker.inspection_jobs import Findings, inspect
 
 log = logging.getLogger(__name__)
@@ -128,7 +128,7 @@ class InspectionWorker:
         asked = job.call.job
         if isinstance(asked, Describe):
             self.forget(asked.model_id)
-        elif isinstance(asked, Report) and asked.choice.target in (TargetName.TORCH, TargetName.AUTO):
+        elif isinstance(asked, Explain) and asked.target_options.target in (TargetName.TORCH, TargetName.AUTO):
             _import_lowerings()
         known = self.findings.entries.get(asked.model_id)
         job.started, job.fork = time.monotonic(), Fork(partial(inspect, self.config, job.call, job.file, known))
@@ -151,8 +151,8 @@ class InspectionWorker:
 
 def _import_lowerings() -> None:
     """Import torch and the operators once, here, where each fork would take seconds over them."""
-    from litesplit.engine.backends.torch import support  # noqa: F401
-    from litesplit.engine.ops.registry import variants
+    from litesplit.engine.runtime.backends.torch import support  # noqa: F401
+    from litesplit.engine.runtime.ops.registry import variants
 
     variants()
 

@@ -6,20 +6,21 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from litesplit.config import MIB, Config
-from litesplit.engine.graph import Model
+from litesplit.engine.analysis import IsolatedAnalysis
 from litesplit.engine.partition.delegate_check import DelegateCheck
-from litesplit.engine.results import Timing, json_fields, to_json, to_plain
-from litesplit.engine.tasks.recognition import task_info
+from litesplit.engine.results.encoding import json_fields, to_json, to_plain
+from litesplit.engine.results.runs import Timing
 from litesplit.engine.tasks.resolving import check_fit
+from litesplit.engine.tasks.task_detection import task_info
 from litesplit.engine.tflite.external_weights import read_bundle
+from litesplit.engine.tflite.graph import TfliteModel
 from litesplit.engine.tflite.metadata import read_metadata
 from litesplit.engine.tflite.reader import read_model
 from litesplit.errors import LitesplitError
 from litesplit.logs import request_id
 from litesplit.store.models import ModelStore
 from litesplit.workers.internal_error import log_internal_error
-from litesplit.workers.ipc.messages import Call, CheckSettings, Describe, Reply, Report, Unpack
-from litesplit.workers.isolated_analysis import IsolatedAnalysis
+from litesplit.workers.ipc.messages import Call, CheckSettings, Describe, Explain, Reply, Unpack
 
 _MAX_KEPT_BYTES = 256 * MIB
 _MAX_METADATA_BYTES = MIB // 2
@@ -64,18 +65,18 @@ def _answer(config: Config, call: Call, file: int | None, known: Findings | None
     analysis = IsolatedAnalysis(model, config.timeout / 2)
     if isinstance(job, Describe):
         return {"size_bytes": len(content), **to_plain(analysis.description), **_task_fields(model)}, None
-    assert isinstance(job, Report)
+    assert isinstance(job, Explain)
     if known:
         analysis.delegate_check = known.delegate_check
     timings = [Timing.from_plain(timing) for timing in job.timings]
-    explained = (analysis.advice if job.as_advice else analysis.report)(job.choice, timings)
+    explained = (analysis.advice if job.as_advice else analysis.report)(job.target_options, timings)
     findings = (
         None if known else Findings(content if len(content) <= _MAX_KEPT_BYTES else None, analysis.delegate_check)
     )
     return to_json({"model_id": job.model_id, **json_fields(explained)}), findings
 
 
-def _task_fields(model: Model) -> dict[str, Any]:
+def _task_fields(model: TfliteModel) -> dict[str, Any]:
     """The task and the metadata, kept short, since the server reads and checks a model's record all the time."""
     found: dict[str, Any] = to_plain(task_info(model, read_metadata(model)))
     for name, value in (found["metadata"] or {}).items():

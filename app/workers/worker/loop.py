@@ -13,7 +13,7 @@ from typing import Protocol
 
 from litesplit.config import Config
 from litesplit.logs import configure_logging
-from litesplit.memory import PROCESS_MEMORY
+from litesplit.system.memory import PROCESS_MEMORY
 from litesplit.workers.ipc.channel import Channel
 from litesplit.workers.ipc.heartbeat import Heartbeat
 from litesplit.workers.ipc.messages import (

@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 
 from litesplit.config import GIB, MIB, Limits
-from litesplit.memory import supplies
+from litesplit.system.memory import supplies
 
 log = logging.getLogger(__name__)
 # Libraries, and address space that thread stacks and allocators set aside but do not touch.

@@ -9,15 +9,15 @@ from functools import partial
 from typing import NamedTuple
 
 from litesplit.config import Limits
-from litesplit.engine.backends.shape_caches import trim_traces
-from litesplit.engine.backends.torch.device import Device
 from litesplit.engine.lru import Lru
-from litesplit.engine.runner import ModelRunner
+from litesplit.engine.runtime.backends.shape_caches import trim_traces
+from litesplit.engine.runtime.backends.torch.device import Device
+from litesplit.engine.runtime.runner import ModelRunner
 from litesplit.engine.tflite.reader import read_model
 from litesplit.errors import DamagedModel, LitesplitError, StoreUnavailable
-from litesplit.heap import release_freed_memory
-from litesplit.memory import PROCESS_MEMORY
 from litesplit.store.models import ModelStore
+from litesplit.system.heap import release_freed_memory
+from litesplit.system.memory import PROCESS_MEMORY
 from litesplit.workers.ipc.worker_spec import WorkerSpec
 from litesplit.workers.worker.memory import resident_bytes
 from litesplit.workers.worker.stored_timings import stored_timing

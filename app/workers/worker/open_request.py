@@ -4,14 +4,13 @@ from collections.abc import Generator, Hashable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from litesplit.engine.backends.batch_row import Row
-from litesplit.engine.dtypes import Array
-from litesplit.engine.precision import Precision
-from litesplit.engine.requests import Choice, Files, RunOptions
-from litesplit.engine.results import json_fields
-from litesplit.engine.runner import ModelRunner, Request, SequenceState
+from litesplit.engine.options import Files, Precision, RunOptions, TargetOptions
+from litesplit.engine.results.encoding import json_fields
+from litesplit.engine.runtime.backends.batch_row import Row
+from litesplit.engine.runtime.runner import ModelRunner, Request, SequenceState
 from litesplit.engine.tasks.files import decoding_inputs
 from litesplit.engine.tasks.ranking import ranked_entries, top_of_request
+from litesplit.engine.tflite.dtypes import Array
 from litesplit.errors import TooLarge
 from litesplit.workers.ipc.messages import Call, Infer, Inferred
 from litesplit.workers.worker.sequences import OpenSequence
@@ -46,9 +45,9 @@ class OpenRequest:
     is_over: bool = False
 
     @property
-    def plan(self) -> tuple[Choice, Precision]:
+    def plan(self) -> tuple[TargetOptions, Precision]:
         chooser = self.sequence or self.job
-        return chooser.choice, chooser.precision
+        return chooser.target_options, chooser.precision
 
     @property
     def kind(self) -> Hashable:
@@ -153,7 +152,7 @@ class OpenRequest:
         assert self.checked
         result = runner.result(self.checked)
         execution = {
-            "target": self.checked.choice.target,
+            "target": self.checked.target_options.target,
             "precision": self.checked.precision.value,
             "batch_size": self.batch_size,
             "queue_ms": round(1000 * (now - self.call.sent - self.compute_seconds), 3),

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from math import inf
 
-from litesplit.engine.backends.torch.tiers.tiered_trace import MAX_ROWS
+from litesplit.engine.runtime.backends.torch.tiers.tiered_trace import MAX_ROWS
 
 # How long a batch should take. Rows that run one by one gain only shared overhead from being in one.
 _MAPPED_SECONDS, _LOOPED_SECONDS = 0.1, 0.01

@@ -6,9 +6,9 @@ from collections.abc import Generator
 import numpy as np
 import orjson
 
-from litesplit.engine.requests import File, Files, RunOptions
-from litesplit.engine.results import json_fields, to_json
-from litesplit.engine.runner import ModelRunner
+from litesplit.engine.options import File, Files, RunOptions
+from litesplit.engine.results.encoding import json_fields, to_json
+from litesplit.engine.runtime.runner import ModelRunner
 from litesplit.engine.tasks.files import decoding_inputs
 from litesplit.engine.tasks.predictor import Predictor
 from litesplit.engine.tasks.preparing import prepared_inputs, text_name
@@ -19,7 +19,9 @@ from litesplit.workers.ipc.messages import Call, Predict, Predicted
 def predicting(call: Call, job: Predict, runner: ModelRunner) -> Generator[object, None, Predicted]:
     files = {name: Files([File(name, content.tobytes())]) for name, content in job.other_inputs.items()}
     others = yield from decoding_inputs(runner, runner.signature(job.signature), files)
-    predictor = Predictor(runner, RunOptions(job.signature, job.choice, job.precision), job.settings, job.saved, others)
+    predictor = Predictor(
+        runner, RunOptions(job.signature, job.target_options, job.precision), job.settings, job.saved, others
+    )
     if len(job.inputs) == 1:
         predictor.fatal_errors = (OutOfMemory,)
     inputs = ((text_name(x), x) if isinstance(x, str) else (x[0], x[1].data) for x in job.inputs)
@@ -37,7 +39,7 @@ def predicting(call: Call, job: Predict, runner: ModelRunner) -> Generator[objec
         resumed = time.monotonic()
     reply = json_fields(predictor.summary(()))
     execution = {
-        "target": job.choice.target,
+        "target": job.target_options.target,
         "precision": job.precision.value,
         "batch_size": predictor.largest_batch,
         "queue_ms": round(1000 * (time.monotonic() - call.sent - seconds), 3),

@@ -5,9 +5,8 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from litesplit.config import Limits
-from litesplit.engine.precision import Precision
-from litesplit.engine.requests import Choice
-from litesplit.engine.runner import SequenceState
+from litesplit.engine.options import Precision, TargetOptions
+from litesplit.engine.runtime.runner import SequenceState
 from litesplit.errors import SequenceConflict, SequenceLost, TooManySequences, UnknownSequence
 from litesplit.workers.ipc.messages import Infer, SequenceId, SequenceOnOtherModel
 
@@ -19,7 +18,7 @@ class SequenceKey(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class OpenSequence:
-    choice: Choice
+    target_options: TargetOptions
     precision: Precision
     # None once it is unknown whether the caller got the reply to the last step.
     state: SequenceState | None
@@ -53,7 +52,7 @@ class Sequences:
         if job.step.starts:
             if known is None and not job.step.ends:
                 self._reserve(key_of(job))
-            return OpenSequence(job.choice, job.precision, SequenceState(), now)
+            return OpenSequence(job.target_options, job.precision, SequenceState(), now)
         if (model_id := self.models_by_name.get((job.step.name, job.step.sequence), job.model_id)) != job.model_id:
             raise SequenceOnOtherModel(model_id)
         if known is None:
@@ -66,11 +65,11 @@ class Sequences:
                 f"The reply to a step of the sequence {job.step.sequence_id!r} broke off, so its state is in doubt: "
                 "start it again."
             )
-        if (job.has_explicit_target and job.choice != known.choice) or (
+        if (job.has_explicit_target and job.target_options != known.target_options) or (
             job.has_explicit_precision and job.precision != known.precision
         ):
             raise SequenceConflict(
-                f"The sequence {job.step.sequence_id!r} started with the target {known.choice.target} and the "
+                f"The sequence {job.step.sequence_id!r} started with the target {known.target_options.target} and the "
                 f"precision {known.precision}: keep those and its partition settings, or start it again."
             )
         return known
@@ -97,7 +96,12 @@ class Sequences:
         if job.step.ends and state:
             return
         self.open[key] = OpenSequence(
-            choice=before.choice, precision=before.precision, state=state, last_used=now, names=names, ticket=ticket
+            target_options=before.target_options,
+            precision=before.precision,
+            state=state,
+            last_used=now,
+            names=names,
+            ticket=ticket,
         )
         self._open_by_caller[sequence.caller] += 1
         for each in names:

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 
-from litesplit.engine.runner import SequenceState
+from litesplit.engine.runtime.runner import SequenceState
 from litesplit.errors import LitesplitError
 from litesplit.workers.ipc.messages import SequenceId, StepOutcome
 from litesplit.workers.worker.open_request import OpenRequest

@@ -8,7 +8,8 @@ from importlib.metadata import version
 import torch
 
 from litesplit import __version__
-from litesplit.engine.results import Timing, to_plain
+from litesplit.engine.results.encoding import to_plain
+from litesplit.engine.results.runs import Timing
 from litesplit.errors import DiskFull, StoreUnavailable
 from litesplit.store.models import ModelStore
 

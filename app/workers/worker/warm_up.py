@@ -6,15 +6,15 @@ import time
 from collections.abc import Generator, Sequence
 from weakref import WeakKeyDictionary
 
-from litesplit.engine.autotune import BATCH_ROWS
-from litesplit.engine.backends.batch_row import PAUSE, Pause, Row, Work
-from litesplit.engine.backends.executable import Executable
-from litesplit.engine.backends.torch.segment import TorchSegment
-from litesplit.engine.backends.torch.tiers.tiered_trace import RUNS_BEFORE_CAPTURE
-from litesplit.engine.graph import Model, Signature
-from litesplit.engine.measuring import random_sample
-from litesplit.engine.requests import RunOptions, TargetName
-from litesplit.engine.runner import ModelRunner, Request
+from litesplit.engine.options import RunOptions, TargetName
+from litesplit.engine.runtime.autotune import BATCH_ROWS
+from litesplit.engine.runtime.backends.batch_row import PAUSE, Pause, Row, Work
+from litesplit.engine.runtime.backends.executable import Executable
+from litesplit.engine.runtime.backends.torch.segment import TorchSegment
+from litesplit.engine.runtime.backends.torch.tiers.tiered_trace import RUNS_BEFORE_CAPTURE
+from litesplit.engine.runtime.runner import ModelRunner, Request
+from litesplit.engine.tensors.measuring import random_sample
+from litesplit.engine.tflite.graph import Signature, TfliteModel
 from litesplit.errors import DeadlineExceeded, ExecutionFault, InputMismatch, TooLarge
 from litesplit.workers.ipc.messages import Warm
 
@@ -41,15 +41,17 @@ def warming(job: Warm, runner: ModelRunner) -> Generator[object, None, list[str]
         if _may_loop_on_an_input(runner.model, runner.signature(key)):
             notes.append(f"The signature {key!r} is not warm, as a random integer might keep its loop from ending.")
             continue
-        for choice, precision in job.plans:
+        for target_options, precision in job.plans:
             try:
-                yield from _warming_one(runner, RunOptions(key, choice, precision), job.timeout)
+                yield from _warming_one(runner, RunOptions(key, target_options, precision), job.timeout)
             except _UNSUITED as error:
-                notes.append(f"The signature {key!r} is not warm on {choice.target}, as random inputs failed: {error}")
+                notes.append(
+                    f"The signature {key!r} is not warm on {target_options.target}, as random inputs failed: {error}"
+                )
     return notes
 
 
-def _may_loop_on_an_input(model: Model, signature: Signature) -> bool:
+def _may_loop_on_an_input(model: TfliteModel, signature: Signature) -> bool:
     """An endless loop would keep the worker from serving until the timeout, and in LiteRT would end it."""
     graph = model.graphs[signature.subgraph]
     inputs = (graph.tensors[index] for index in signature.inputs.values())
@@ -78,11 +80,11 @@ def _warming_one(runner: ModelRunner, options: RunOptions, timeout: float) -> Ge
 def starting(runner: ModelRunner, requests: Sequence[Request]) -> Work:
     """`runner.start`, after `preparing_for_timing` if these are the first requests for `auto`."""
     first = requests[0]
-    if first.choice.target != TargetName.AUTO or runner.device.backlog is None:
+    if first.target_options.target != TargetName.AUTO or runner.device.backlog is None:
         return runner.start(requests)
 
     def work() -> Work:
-        options = RunOptions(first.signature.key, first.choice, first.precision)
+        options = RunOptions(first.signature.key, first.target_options, first.precision)
         yield from preparing_for_timing(runner, options, first.rows[0].deadline - time.monotonic())
         yield from runner.start(requests)
 
@@ -91,17 +93,17 @@ def starting(runner: ModelRunner, requests: Sequence[Request]) -> Work:
 
 def preparing_for_timing(runner: ModelRunner, options: RunOptions, timeout: float) -> Work:
     """Compile and tune the kernels that `auto` will time. It cannot pause, so it would hold the worker for that."""
-    signature, choice = runner.signature(options.signature), options.choice
-    if choice.target != TargetName.AUTO or runner.device.backlog is None:
+    signature, target_options = runner.signature(options.signature), options.target_options
+    if target_options.target != TargetName.AUTO or runner.device.backlog is None:
         return
-    if runner.is_timed(signature.key, choice, options.precision or choice.default_precision):
+    if runner.is_timed(signature.key, target_options, options.precision or target_options.default_precision):
         return
     if _may_loop_on_an_input(runner.model, signature):
         return
     sample = random_sample(runner.model, signature)
     try:
         request = runner.request(sample, options)
-        on_torch = choice._replace(target=TargetName.TORCH)
+        on_torch = target_options._replace(target=TargetName.TORCH)
         executable = runner.assemble(signature, on_torch, request.precision, lambda: sample, strict=False)
         for rows in 1, BATCH_ROWS:
             yield from _trial(runner, executable, request, rows, timeout)

@@ -4,9 +4,9 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from litesplit.engine.graph import Blocks
-from litesplit.engine.precision import Precision
+from litesplit.engine.options import Precision
 from litesplit.engine.tflite.builder import affine
+from litesplit.engine.tflite.graph import Blocks
 from tests.engine.cases import CASES
 from tests.engine.cases.detection import CODES, FLOATS, post_process
 from tests.engine.cases.layers import CONVENTIONS, SAME, VALID, pool, sliding

@@ -9,7 +9,7 @@ import torch
 
 from benchmarks.counting import traced_with_kernels
 from benchmarks.cross_compiling import ARCHITECTURES
-from litesplit.engine.precision import Precision
+from litesplit.engine.options import Precision
 from tests.emulated_card.device import OneTile, emulated_device, launching
 from tests.emulated_card.driver import select_card
 from tests.engine.harness import Engine, assert_same, oracle_for

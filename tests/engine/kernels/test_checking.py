@@ -8,16 +8,16 @@ import torch
 
 import litesplit
 from litesplit.doctor.models import SAMPLES
-from litesplit.engine.backends.batch_row import complete
-from litesplit.engine.backends.torch.fused.checking import KernelChecker
-from litesplit.engine.backends.torch.fused.patterns import PATTERNS, patterns
-from litesplit.engine.backends.torch.tiers.tiered_trace import RUNS_BEFORE_CAPTURE
-from litesplit.engine.backends.torch.tracing.stage import Spec
-from litesplit.engine.kernels.boxes import Suppress
-from litesplit.engine.kernels.launch import Launch
-from litesplit.engine.kernels.windows import Depthwise, FloatDepthwise
-from litesplit.engine.measuring import random_sample
-from litesplit.engine.precision import Precision
+from litesplit.engine.options import Precision
+from litesplit.engine.runtime.backends.batch_row import complete
+from litesplit.engine.runtime.backends.torch.fused.checking import KernelChecker
+from litesplit.engine.runtime.backends.torch.fused.patterns import PATTERNS, patterns
+from litesplit.engine.runtime.backends.torch.tiers.tiered_trace import RUNS_BEFORE_CAPTURE
+from litesplit.engine.runtime.backends.torch.tracing.stage import Spec
+from litesplit.engine.runtime.kernels.boxes import Suppress
+from litesplit.engine.runtime.kernels.launch import Launch
+from litesplit.engine.runtime.kernels.windows import Depthwise, FloatDepthwise
+from litesplit.engine.tensors.measuring import random_sample
 from tests.engine.cases.layers import sliding
 from tests.engine.harness import Engine, assert_same, oracle_for
 from tests.engine.kernels.cases import IMAGE, QuantizedNet, of_graph

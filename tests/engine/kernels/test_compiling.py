@@ -6,9 +6,9 @@ from itertools import cycle
 import pytest
 
 from benchmarks.cross_compiling import ARCHITECTURES, MAX_SHARED_BYTES, cross_compile, is_integer_product
-from litesplit.engine.kernels import boxes, products, vectors, windows
-from litesplit.engine.kernels.epilogue import Function
-from litesplit.engine.kernels.spec import KernelSpec
+from litesplit.engine.runtime.kernels import boxes, products, vectors, windows
+from litesplit.engine.runtime.kernels.epilogue import Function
+from litesplit.engine.runtime.kernels.spec import KernelSpec
 from tests.engine.kernels.cases import KERNEL_CASES
 from tests.engine.kernels.harness import planned_launches
 

@@ -7,11 +7,11 @@ from dataclasses import replace
 
 import pytest
 
-from litesplit.engine.backends.torch.fused import crash_marks, own_kernels
-from litesplit.engine.backends.torch.fused.crash_marks import CrashMarks
-from litesplit.engine.kernels.launch import Launch
-from litesplit.engine.kernels.windows import Depthwise
-from litesplit.processes import Crashed, in_fork
+from litesplit.engine.runtime.backends.torch.fused import crash_marks, own_kernels
+from litesplit.engine.runtime.backends.torch.fused.crash_marks import CrashMarks
+from litesplit.engine.runtime.kernels.launch import Launch
+from litesplit.engine.runtime.kernels.windows import Depthwise
+from litesplit.system.processes import Crashed, in_fork
 from tests.engine.harness import Engine, assert_same, oracle_for
 from tests.engine.kernels.test_selection import BLOCK, RUN, timed
 from tests.engine.stand_ins import HostGraphApi

@@ -7,8 +7,8 @@ from concurrent.futures import ProcessPoolExecutor
 import pytest
 import torch
 
-from litesplit.engine.backends.torch.device import open_device
-from litesplit.engine.requests import Kernels
+from litesplit.engine.options import Kernels
+from litesplit.engine.runtime.backends.torch.device import open_device
 from tests.engine.kernels.cases import KERNEL_CASES
 from tests.engine.kernels.harness import check
 from tests.engine.kernels.padded_cases import PADDED

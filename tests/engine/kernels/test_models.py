@@ -11,10 +11,10 @@ import litesplit
 from benchmarks.cross_compiling import ARCHITECTURES
 from litesplit.doctor.models import SAMPLES
 from litesplit.doctor.trials import trials
-from litesplit.engine.backends.torch.tiers.tiered_trace import RUNS_BEFORE_CAPTURE
-from litesplit.engine.measuring import random_sample
-from litesplit.engine.passes.normalize import normalize
-from litesplit.engine.requests import Kernels
+from litesplit.engine.litert.normalize import normalize
+from litesplit.engine.options import Kernels
+from litesplit.engine.runtime.backends.torch.tiers.tiered_trace import RUNS_BEFORE_CAPTURE
+from litesplit.engine.tensors.measuring import random_sample
 from litesplit.engine.tflite.reader import read_model
 from litesplit.engine.tflite.writer import write_model
 from tests.emulated_card.device import emulated_device, launching

@@ -13,8 +13,8 @@ from benchmarks.counting import kernels_of, traced_with_kernels
 from benchmarks.cross_compiling import ARCHITECTURES
 from benchmarks.kernels import MAX_BINARIES, MAX_LAUNCHES, MAX_WRITTEN_MB, count_binaries
 from benchmarks.models import MOBILE
-from litesplit.engine.backends.torch.tiers.tiered_trace import RUNS_BEFORE_CAPTURE
-from litesplit.engine.precision import Precision
+from litesplit.engine.options import Precision
+from litesplit.engine.runtime.backends.torch.tiers.tiered_trace import RUNS_BEFORE_CAPTURE
 from tests.engine.cases import CASES
 from tests.engine.cases.layers import sliding
 from tests.engine.cases.quantized import layer

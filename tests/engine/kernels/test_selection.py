@@ -8,15 +8,15 @@ import numpy as np
 import pytest
 import torch
 
-from litesplit.engine.backends.batch_row import complete
-from litesplit.engine.backends.torch.agreement import largest_finite
-from litesplit.engine.backends.torch.device import open_device
-from litesplit.engine.backends.torch.fused import kernel_selection, own_kernels
-from litesplit.engine.backends.torch.fused.own_kernels import OwnKernels
-from litesplit.engine.backends.torch.tiers.tiered_trace import RUNS_BEFORE_CAPTURE
-from litesplit.engine.kernels.launch import Launch
-from litesplit.engine.kernels.windows import Depthwise
-from litesplit.engine.requests import Kernels
+from litesplit.engine.options import Kernels
+from litesplit.engine.runtime.backends.batch_row import complete
+from litesplit.engine.runtime.backends.torch.agreement import largest_finite
+from litesplit.engine.runtime.backends.torch.device import open_device
+from litesplit.engine.runtime.backends.torch.fused import kernel_selection, own_kernels
+from litesplit.engine.runtime.backends.torch.fused.own_kernels import OwnKernels
+from litesplit.engine.runtime.backends.torch.tiers.tiered_trace import RUNS_BEFORE_CAPTURE
+from litesplit.engine.runtime.kernels.launch import Launch
+from litesplit.engine.runtime.kernels.windows import Depthwise
 from litesplit.errors import BadConfiguration
 from tests.engine.harness import Engine, assert_matches_litert, assert_same, oracle_for
 from tests.engine.kernels.cases import QuantizedNet, inverted_residual, of_graph
@@ -189,7 +189,10 @@ def test_the_compiled_tier_calls_our_kernels(with_kernels, tmp_path):
 
 
 def test_auto_takes_them_on_a_gpu_alone():
-    assert [open_device("cpu", kernels=choice).kernels for choice in (Kernels.AUTO, Kernels.TORCH)] == [None, None]
+    assert [open_device("cpu", kernels=target_options).kernels for target_options in (Kernels.AUTO, Kernels.TORCH)] == [
+        None,
+        None,
+    ]
 
 
 @pytest.mark.parametrize(("capability", "is_used"), [((7, 5), False), ((8, 0), True), ((12, 0), True)])

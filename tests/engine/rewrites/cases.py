@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from litesplit.engine.graph import SparseLevel, Sparsity
 from litesplit.engine.tflite.builder import GraphBuilder, affine, make_node
+from litesplit.engine.tflite.graph import SparseLevel, Sparsity
 from tests.engine.cases.layers import pool, sliding
 from tests.engine.harness import case, const, f32, flags, i8, i32, i64
 from tests.graphs import counting_loop, packed

@@ -3,11 +3,11 @@
 import time
 
 from litesplit.config import Limits
-from litesplit.engine.accelerator.samples import given_calls
-from litesplit.engine.backends.targets import TARGETS
-from litesplit.engine.fixing.fixer import Fixer
-from litesplit.engine.results import Fixed
-from litesplit.engine.rewrites.mending import Wishes
+from litesplit.engine.mobile.fix.fixer import Fixer
+from litesplit.engine.mobile.fix.search.mending import Wishes
+from litesplit.engine.mobile.verify.samples import given_calls
+from litesplit.engine.results.mobile import Fixed
+from litesplit.engine.runtime.backends.targets import TARGETS
 from litesplit.engine.tflite.reader import read_model
 
 

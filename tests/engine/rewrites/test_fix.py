@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 import litesplit
-from litesplit.engine.fixing import fixer
-from litesplit.engine.results import AcceleratorVerdict, Verification
-from litesplit.engine.rewrites import mending, search
-from litesplit.engine.rewrites.registry import rewrites_of
+from litesplit.engine.mobile.fix import fixer
+from litesplit.engine.mobile.fix.search import mending, search
+from litesplit.engine.mobile.fix.search.registry import rewrites_of
+from litesplit.engine.results.mobile import AcceleratorVerdict, Verification
 from litesplit.engine.tflite.builder import GraphBuilder
 from litesplit.engine.tflite.metadata import read_metadata
 from litesplit.engine.tflite.reader import read_model

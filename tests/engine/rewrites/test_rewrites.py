@@ -5,13 +5,13 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from litesplit.engine.fixing.checking import Original
-from litesplit.engine.rewrites.draft import Draft
-from litesplit.engine.rewrites.evaluation import Evaluator
-from litesplit.engine.rewrites.pruning import compacted
-from litesplit.engine.rewrites.registry import all_rewrites
-from litesplit.engine.rewrites.replacing import replace_nodes
-from litesplit.engine.rewrites.shapes import settled
+from litesplit.engine.litert.evaluation import Evaluator
+from litesplit.engine.litert.shapes import settled
+from litesplit.engine.mobile.fix.checking import Original
+from litesplit.engine.mobile.fix.search.draft import Draft
+from litesplit.engine.mobile.fix.search.pruning import compacted
+from litesplit.engine.mobile.fix.search.registry import all_rewrites
+from litesplit.engine.mobile.fix.search.replacing import replace_nodes
 from litesplit.engine.tflite.reader import read_model
 from litesplit.engine.tflite.writer import write_model
 from tests.engine.rewrites.cases import MODELS

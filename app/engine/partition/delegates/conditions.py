@@ -8,9 +8,9 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import cached_property
 
-from litesplit.engine.dtypes import DType
-from litesplit.engine.graph import ABSENT, Graph, Node, Tensor
 from litesplit.engine.partition.delegates.preparation import computed_while_preparing
+from litesplit.engine.tflite.dtypes import DType
+from litesplit.engine.tflite.graph import ABSENT, Graph, Node, Tensor
 from litesplit.engine.tflite.schema import Activation, LstmKernel, MirrorMode
 
 FLOATS = (DType.FLOAT32, DType.FLOAT16)

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable
 
-from litesplit.engine.dtypes import DType, Shape
-from litesplit.engine.graph import ABSENT, Graph, Node, Tensor
+from litesplit.engine.options import PartitionSettings
 from litesplit.engine.partition.constants import fp16_weight_nodes, rewire
 from litesplit.engine.partition.delegates.conditions import NodeView, TensorUses
-from litesplit.engine.partition.delegates.rule_table import MAX_RANK, Row, RuleTable
-from litesplit.engine.partition.verdicts import Cause, Refusal, Settings, Verdict
+from litesplit.engine.partition.delegates.rule_table import MAX_RANK, OperatorRule, RuleTable
+from litesplit.engine.partition.verdicts import Cause, Refusal, Verdict
+from litesplit.engine.tflite.dtypes import DType, Shape
+from litesplit.engine.tflite.graph import ABSENT, Graph, Node, Tensor
 
 _UNCHECKED_TYPES = (DType.STRING, DType.RESOURCE, DType.VARIANT)
 _KEPT_TYPES = (DType.FLOAT32, DType.INT32, DType.INT64, DType.INT8, DType.UINT8, DType.BOOL)
@@ -17,7 +18,7 @@ _FP16_WEIGHT = Refusal(
 _VALIDATION = Refusal(Cause.TARGET, "the delegate skips a subgraph whose name begins with VALIDATION:")
 
 
-def judge_graph(graph: Graph, settings: Settings, rules: RuleTable) -> list[Verdict]:
+def judge_graph(graph: Graph, settings: PartitionSettings, rules: RuleTable) -> list[Verdict]:
     """The verdict on each node of the graph, under these rules."""
     return judge_nodes(graph, lambda node, uses: _verdict(node, uses, settings, rules))
 
@@ -50,7 +51,7 @@ def gpu_type(dtype: DType) -> DType:
     return dtype if dtype in _KEPT_TYPES else DType.UNKNOWN
 
 
-def _verdict(node: Node, uses: TensorUses, settings: Settings, rules: RuleTable) -> Verdict:
+def _verdict(node: Node, uses: TensorUses, settings: PartitionSettings, rules: RuleTable) -> Verdict:
     """The node's first refusal, or None. The most basic checks come first, as they are the ones to mend."""
     row = rules.row_for(node)
     if row is None:
@@ -87,7 +88,7 @@ def check_ranks(node: Node, graph: Graph, max_rank: int) -> Verdict:
     return None
 
 
-def _check_types(node: Node, graph: Graph, row: Row, rules: RuleTable) -> Verdict:
+def _check_types(node: Node, graph: Graph, row: OperatorRule, rules: RuleTable) -> Verdict:
     for verb, indices, extra in (
         ("reads", node.inputs, row.extra_input_types),
         ("writes", node.outputs, row.extra_output_types),
@@ -103,7 +104,7 @@ def _check_types(node: Node, graph: Graph, row: Row, rules: RuleTable) -> Verdic
     return None
 
 
-def _check_quantization(view: NodeView, row: Row, rules: RuleTable) -> Verdict:
+def _check_quantization(view: NodeView, row: OperatorRule, rules: RuleTable) -> Verdict:
     node, graph = view.node, view.uses.graph
     for index in node.inputs + node.outputs:
         if (

@@ -1,6 +1,5 @@
 """The operators that the mobile GPU delegate knows: the highest version of each, and its conditions."""
 
-from litesplit.engine.dtypes import DType
 from litesplit.engine.partition.delegates.conditions import (
     at_least,
     binary,
@@ -38,6 +37,7 @@ from litesplit.engine.partition.delegates.conditions import (
     window,
 )
 from litesplit.engine.partition.delegates.rule_table import ANY, RuleTable, row
+from litesplit.engine.tflite.dtypes import DType
 
 BOOL, INT32 = frozenset({DType.BOOL}), frozenset({DType.INT32})
 

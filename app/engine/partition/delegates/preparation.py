@@ -1,6 +1,6 @@
 """Which tensors LiteRT's CPU kernels compute while they are prepared, before any delegate is asked."""
 
-from litesplit.engine.graph import ABSENT, Graph
+from litesplit.engine.tflite.graph import ABSENT, Graph
 
 _FROM_SHAPES = ("SHAPE", "RANK")
 _FROM_KNOWN_INPUTS = (

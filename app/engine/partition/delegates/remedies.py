@@ -1,8 +1,8 @@
 """What a model's author can do about each cause."""
 
-from litesplit.engine.graph import Model
 from litesplit.engine.partition.delegates.versions import version_remedy
 from litesplit.engine.partition.verdicts import Cause, Refusal
+from litesplit.engine.tflite.graph import TfliteModel
 from litesplit.engine.tflite.npu_operators import npu_compiler, npu_remedy
 
 _POSTPROCESS_IN_APP = "Cut it off the end of the model and do it in the app, so that the rest stays in one partition."
@@ -86,7 +86,7 @@ _FOR_CAUSE = {
 }
 
 
-def remedy_for(refusal: Refusal, model: Model) -> str | None:
+def remedy_for(refusal: Refusal, model: TfliteModel) -> str | None:
     if refusal.cause is Cause.VERSION:
         return version_remedy(model, refusal.subject)
     if refusal.cause is Cause.OPERATOR and (compiled := npu_compiler(refusal.subject)):

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import Any
 
-from litesplit.engine.dtypes import DType
-from litesplit.engine.graph import Node
 from litesplit.engine.partition.delegates.conditions import FLOATS, Condition, all_of
+from litesplit.engine.tflite.dtypes import DType
+from litesplit.engine.tflite.graph import Node
 
 # A `max_version` that admits every version.
 ANY = 1 << 31
@@ -15,7 +15,7 @@ MAX_RANK = 4
 
 
 @dataclass(frozen=True, slots=True)
-class Row:
+class OperatorRule:
     """The rules for one operator."""
 
     max_version: int
@@ -27,16 +27,16 @@ class Row:
     needs_opencl: bool = False
 
 
-def row(max_version: int, *conditions: Condition, **fields: Any) -> Row:
-    return Row(max_version, all_of(*conditions), **fields)
+def row(max_version: int, *conditions: Condition, **fields: Any) -> OperatorRule:
+    return OperatorRule(max_version, all_of(*conditions), **fields)
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class RuleTable:
     """What one delegate accepts: a row for each operator, and the ranks and types that hold for all of them."""
 
-    builtin: Mapping[str, Row]
-    custom: Mapping[str, Row] = field(default_factory=dict)
+    builtin: Mapping[str, OperatorRule]
+    custom: Mapping[str, OperatorRule] = field(default_factory=dict)
     max_rank: int = MAX_RANK
     types: frozenset[DType] = frozenset(FLOATS)
     # Accepted only with `allow_quant_ops`.
@@ -46,5 +46,5 @@ class RuleTable:
         for name in "builtin", "custom":
             object.__setattr__(self, name, MappingProxyType(dict(getattr(self, name))))
 
-    def row_for(self, node: Node) -> Row | None:
+    def row_for(self, node: Node) -> OperatorRule | None:
         return (self.custom if node.is_custom else self.builtin).get(node.op)

@@ -7,8 +7,8 @@ node to change is often not the one that is refused. The causes follow LiteRT's 
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from litesplit.engine.dtypes import DType
-from litesplit.engine.graph import ABSENT, Graph, Model, Node, NodeIndex, Tensor
+from litesplit.engine.tflite.dtypes import DType
+from litesplit.engine.tflite.graph import ABSENT, Graph, Node, NodeIndex, Tensor, TfliteModel
 
 _NAMED_NODES = 3
 
@@ -118,14 +118,14 @@ _FEATURES: dict[str, tuple[_Feature, ...]] = {
 }
 
 
-def _nodes_with(feature: _Feature, model: Model, op: str) -> Iterator[NodeIndex]:
+def _nodes_with(feature: _Feature, model: TfliteModel, op: str) -> Iterator[NodeIndex]:
     for index, graph in enumerate(model.graphs):
         for position, node in enumerate(graph.nodes):
             if node.op == op and feature.is_in(node, _operands(graph, node)):
                 yield index, position
 
 
-def version_raisers(model: Model, op: str) -> list[tuple[NodeIndex, str]]:
+def version_raisers(model: TfliteModel, op: str) -> list[tuple[NodeIndex, str]]:
     """The nodes that are known to raise the operator's version, each with what does so."""
     return [(index, feature.name) for feature in _FEATURES.get(op, ()) for index in _nodes_with(feature, model, op)]
 
@@ -138,7 +138,7 @@ def _operands(graph: Graph, node: Node) -> list[Tensor]:
     return [graph.tensors[index] for index in node.inputs + node.outputs if index != ABSENT]
 
 
-def version_remedy(model: Model, op: str) -> str:
+def version_remedy(model: TfliteModel, op: str) -> str:
     """What to change so that the converter gives `op` a lower version, with the nodes that raise it."""
     changes = []
     for feature in _FEATURES.get(op, ()):

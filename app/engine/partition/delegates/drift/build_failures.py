@@ -3,11 +3,11 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from litesplit.engine.dtypes import DType
-from litesplit.engine.graph import Graph
 from litesplit.engine.partition.constants import fp16_weight_nodes, rewired
 from litesplit.engine.partition.delegates.conditions import MISSING, NodeView, TensorUses, described
 from litesplit.engine.partition.delegates.drift.conditions import as_image, stored_values
+from litesplit.engine.tflite.dtypes import DType
+from litesplit.engine.tflite.graph import Graph
 
 _NARROW = (DType.INT8, DType.INT4, DType.INT2)
 # With more rows than this, a dense layer is built as a convolution, whose result cannot take another shape.

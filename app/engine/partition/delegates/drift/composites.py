@@ -7,12 +7,12 @@ from typing import Any
 
 from flatbuffers import flexbuffers
 
-from litesplit.engine.dtypes import DType
-from litesplit.engine.graph import Node
 from litesplit.engine.partition.delegates.conditions import FLOATS, Condition, NodeView, all_of, counts, described, need
 from litesplit.engine.partition.delegates.drift.conditions import as_image, reads, stored_vector
 from litesplit.engine.partition.delegates.rule_table import MAX_RANK
 from litesplit.engine.tflite.custom_operators import flexbuffer_options
+from litesplit.engine.tflite.dtypes import DType
+from litesplit.engine.tflite.graph import Node
 
 
 def composite_name(node: Node) -> str:

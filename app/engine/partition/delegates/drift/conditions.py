@@ -2,8 +2,6 @@
 
 from collections.abc import Callable
 
-from litesplit.engine.dtypes import DType, Shape
-from litesplit.engine.graph import Tensor
 from litesplit.engine.partition.delegates.conditions import (
     FLOATS,
     MISSING,
@@ -16,6 +14,8 @@ from litesplit.engine.partition.delegates.conditions import (
     option_is,
 )
 from litesplit.engine.tflite.constants import decode
+from litesplit.engine.tflite.dtypes import DType, Shape
+from litesplit.engine.tflite.graph import Tensor
 from litesplit.engine.tflite.schema import Activation, LstmKernel
 
 _BYTES = (DType.INT8, DType.UINT8)

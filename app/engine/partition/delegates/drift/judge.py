@@ -2,25 +2,26 @@
 
 from collections.abc import Iterator
 
-from litesplit.engine.dtypes import DType
-from litesplit.engine.graph import ABSENT, Graph, Node
+from litesplit.engine.options import PartitionSettings
 from litesplit.engine.partition.delegates.conditions import NodeView, TensorUses
 from litesplit.engine.partition.delegates.drift.composites import composite_name
-from litesplit.engine.partition.delegates.drift.table import BUILTIN, COMPOSITE, CUSTOM, Row
+from litesplit.engine.partition.delegates.drift.table import BUILTIN, COMPOSITE, CUSTOM, DriftRule
 from litesplit.engine.partition.delegates.judge import check_ranks, judge_nodes, tensor_label
 from litesplit.engine.partition.delegates.rule_table import MAX_RANK
-from litesplit.engine.partition.verdicts import Cause, Refusal, Settings, Verdict
+from litesplit.engine.partition.verdicts import Cause, Refusal, Verdict
+from litesplit.engine.tflite.dtypes import DType
+from litesplit.engine.tflite.graph import ABSENT, Graph, Node
 
 _NEVER_CHECKED = (DType.STRING, DType.RESOURCE, DType.VARIANT)
 _QUANTIZED = (DType.INT8, DType.UINT8, DType.INT4, DType.INT2)
 
 
-def judge_graph(graph: Graph, settings: Settings) -> list[Verdict]:
+def judge_graph(graph: Graph, settings: PartitionSettings) -> list[Verdict]:
     """The verdict on each node of the graph."""
     return judge_nodes(graph, lambda node, uses: _verdict(node, uses, settings))
 
 
-def _verdict(node: Node, uses: TensorUses, settings: Settings) -> Verdict:
+def _verdict(node: Node, uses: TensorUses, settings: PartitionSettings) -> Verdict:
     """The node's first refusal, or None. The most basic checks come first, as they are the ones to mend."""
     name, rows = node.op, CUSTOM if node.is_custom else BUILTIN
     if node.op == "STABLEHLO_COMPOSITE" and not node.is_custom:
@@ -47,7 +48,7 @@ def _held_at_run_time(indices: tuple[int, ...], uses: TensorUses) -> Iterator[in
                 yield index
 
 
-def _check_types(node: Node, uses: TensorUses, row: Row) -> Verdict:
+def _check_types(node: Node, uses: TensorUses, row: DriftRule) -> Verdict:
     for verb, indices, allowed in ("reads", node.inputs, row.types.inputs), ("writes", node.outputs, row.types.outputs):
         for index in _held_at_run_time(indices, uses):
             if (dtype := uses.graph.tensors[index].dtype) not in allowed:

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import islice
 
-from litesplit.engine.graph import Graph, Model, Node
 from litesplit.engine.partition.delegate_check import Blocker, DelegateCheck
 from litesplit.engine.partition.delegates.drift.table import CUSTOM
+from litesplit.engine.tflite.graph import Graph, Node, TfliteModel
 from litesplit.engine.tflite.schema import OPERATOR_CODES
 
 _NEWEST_OPERATOR = OPERATOR_CODES["STABLEHLO_COMPOSITE"]
@@ -21,7 +21,7 @@ def has_placeholder_kernel(node: Node) -> bool:
     return node.is_custom and node.version == 1 and (node.op in CUSTOM or node.op == "moe")
 
 
-def check_compiled_model(model: Model, check: DelegateCheck) -> DelegateCheck:
+def check_compiled_model(model: TfliteModel, check: DelegateCheck) -> DelegateCheck:
     """The interpreter's check, as it holds for `CompiledModel`, which has a loader and custom operators of its own."""
     check = check.with_placeholders or check
     faults = (blocker for index, graph in enumerate(model.graphs) for blocker in _unloadable(graph, index))

@@ -6,8 +6,8 @@ as far as they decide which element comes first.
 
 from collections.abc import Sequence
 
-from litesplit.engine.graph import Graph
 from litesplit.engine.partition.picking import Candidates, pick_mobile
+from litesplit.engine.tflite.graph import Graph
 
 # Shorter runs are sorted by insertion, which keeps equals in order.
 _SHORT = 24

@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
-from litesplit.engine.dtypes import DType
 from litesplit.engine.partition.delegates import conditions as shared
 from litesplit.engine.partition.delegates.conditions import Condition, all_of, at_least, counts, option_is
 from litesplit.engine.partition.delegates.drift import composites, conditions
 from litesplit.engine.partition.delegates.drift.conditions import reads, runtime, stored_integers, writes
 from litesplit.engine.partition.delegates.rule_table import ANY
+from litesplit.engine.tflite.dtypes import DType
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,7 +22,7 @@ class Types:
 
 
 @dataclass(frozen=True, slots=True)
-class Row:
+class DriftRule:
     max_version: int
     types: Types
     condition: Condition
@@ -44,19 +44,19 @@ COMPARED = FLOAT | _types("int16 int32 uint16 uint32", "bool")
 LOGICAL = _types("bool int8 int16 int32")
 
 
-def _row(max_version: int, types: Types, *checks: Condition) -> Row:
-    return Row(max_version, types, all_of(*checks, writes))
+def _row(max_version: int, types: Types, *checks: Condition) -> DriftRule:
+    return DriftRule(max_version, types, all_of(*checks, writes))
 
 
-def _unary(types: Types, max_version: int = 2) -> Row:
+def _unary(types: Types, max_version: int = 2) -> DriftRule:
     return _row(max_version, types, shared.unary, reads(0))
 
 
-def _binary(types: Types, max_version: int = 2, *checks: Condition) -> Row:
+def _binary(types: Types, max_version: int = 2, *checks: Condition) -> DriftRule:
     return _row(max_version, types, conditions.elementwise, *checks)
 
 
-def _reduction(types: Types) -> Row:
+def _reduction(types: Types) -> DriftRule:
     return _row(ANY, types, shared.reduce, reads(0), conditions.axes_within(0, 1))
 
 

@@ -3,10 +3,10 @@
 The accelerator stores a tensor's first axis as the batch, whatever its rank, where broadcasting aligns last axes.
 """
 
-from litesplit.engine.dtypes import DType
-from litesplit.engine.graph import Node
 from litesplit.engine.partition.delegates.drift.wrong_answers.delegated_graph import DelegatedGraph
 from litesplit.engine.partition.delegates.drift.wrong_answers.fault import fault
+from litesplit.engine.tflite.dtypes import DType
+from litesplit.engine.tflite.graph import Node
 
 _BINARY = (
     "ADD ADD_N ATAN2 DIV EQUAL FLOOR_DIV FLOOR_MOD GREATER GREATER_EQUAL LESS LESS_EQUAL LOGICAL_AND LOGICAL_OR "

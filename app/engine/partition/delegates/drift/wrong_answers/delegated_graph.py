@@ -4,11 +4,11 @@ from collections import defaultdict
 from collections.abc import Iterable
 from functools import cached_property
 
-from litesplit.engine.dtypes import Array, DType
-from litesplit.engine.graph import ABSENT, Graph, Node
 from litesplit.engine.partition.constants import fp16_weight_nodes
 from litesplit.engine.partition.delegates.drift.wrong_answers.signs import non_negative_tensors
 from litesplit.engine.tflite.constants import decode
+from litesplit.engine.tflite.dtypes import Array, DType
+from litesplit.engine.tflite.graph import ABSENT, Graph, Node
 
 
 class DelegatedGraph:

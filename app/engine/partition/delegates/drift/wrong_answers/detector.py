@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable
 
-from litesplit.engine.graph import Graph
 from litesplit.engine.partition.delegates.drift.wrong_answers import axes, broadcasts, fusions, layers
 from litesplit.engine.partition.delegates.drift.wrong_answers.delegated_graph import DelegatedGraph
 from litesplit.engine.partition.delegates.drift.wrong_answers.fault import Fault
 from litesplit.engine.partition.verdicts import WrongAnswer
+from litesplit.engine.tflite.graph import Graph
 
 FAULTS = tuple(
     each for module in (broadcasts, layers, axes, fusions) for each in vars(module).values() if isinstance(each, Fault)

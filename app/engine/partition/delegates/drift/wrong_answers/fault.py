@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from litesplit.engine.graph import Node
 from litesplit.engine.partition.delegates.drift.wrong_answers.delegated_graph import DelegatedGraph
+from litesplit.engine.tflite.graph import Node
 
 # Says in words how a claimed node meets the condition, or gives None.
 Condition = Callable[[DelegatedGraph, Node], str | None]

@@ -6,10 +6,10 @@ The accelerator merges two nodes where the tensor between them has one claimed r
 from collections.abc import Iterator
 from math import prod
 
-from litesplit.engine.graph import Node
 from litesplit.engine.partition.delegates.drift.wrong_answers.delegated_graph import DelegatedGraph
 from litesplit.engine.partition.delegates.drift.wrong_answers.fault import fault
 from litesplit.engine.partition.delegates.drift.wrong_answers.signs import RECTIFIERS
+from litesplit.engine.tflite.graph import Node
 
 _POOLS = ("AVERAGE_POOL_2D", "MAX_POOL_2D")
 _LAYERS = ("CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV", "FULLY_CONNECTED")

@@ -2,10 +2,10 @@
 
 from math import prod
 
-from litesplit.engine.dtypes import DType
-from litesplit.engine.graph import Node
 from litesplit.engine.partition.delegates.drift.wrong_answers.delegated_graph import DelegatedGraph
 from litesplit.engine.partition.delegates.drift.wrong_answers.fault import fault
+from litesplit.engine.tflite.dtypes import DType
+from litesplit.engine.tflite.graph import Node
 
 _SAME = 0
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from litesplit.engine.graph import Graph
 from litesplit.engine.partition.verdicts import WrongOutput
+from litesplit.engine.tflite.graph import Graph
 
 
 def wrong_outputs(graph: Graph) -> Iterator[WrongOutput]:

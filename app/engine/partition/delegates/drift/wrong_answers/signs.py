@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from litesplit.engine.dtypes import DType
-from litesplit.engine.graph import ABSENT, Graph, Tensor
 from litesplit.engine.tflite.constants import decode
+from litesplit.engine.tflite.dtypes import DType
+from litesplit.engine.tflite.graph import ABSENT, Graph, Tensor
 
 # The fused activations RELU and RELU6.
 RECTIFIERS = (1, 3)

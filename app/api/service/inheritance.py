@@ -1,0 +1,100 @@
+"""The saved settings that a model takes from the one that it replaces, or that it was made from."""
+
+import time
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from litesplit.api.service.catalog import MODEL_FAULTS, Catalog
+from litesplit.engine.results.predictions import Settings
+from litesplit.errors import InvalidSettings, UnknownModel, UnknownTask
+from litesplit.store.models import Record
+from litesplit.workers.ipc.messages import CheckSettings
+
+# Each of these fits a model or not as a whole. The task comes first, since it decides what the others mean.
+_GROUPS = ("task",), ("labels",), ("mean", "std"), ("sample_rate",)
+
+
+class Inheritance(NamedTuple):
+    # What to save with the new model, and what to tell the user.
+    settings: Record
+    notes: list[str]
+
+
+async def inheritance(catalog: Catalog, old_id: str, new: Record) -> Inheritance:
+    """The saved settings of model `old_id` that fit `new`, unless that has some of its own. Nothing is saved yet."""
+    if old_id in ("", new["id"]):
+        return Inheritance({}, [])
+    whose = f"of model {old_id[:12]}"
+    try:
+        if not (offered := (await catalog.settings(old_id)).given()):
+            return Inheritance({}, [])
+        if own := (await catalog.settings(new["id"])).given():
+            lacking = sorted(offered.keys() - own.keys())
+            note = f"The model keeps its own saved settings, which lack {lacking} {whose}."
+            return Inheritance({}, [note] if lacking else [])
+        overruled = _stated_anew(await catalog.record(old_id), new, offered)
+        fitting, reasons = await _fitting(catalog, new["id"], _without(offered, overruled))
+    except (UnknownModel, *MODEL_FAULTS) as error:
+        return Inheritance({}, [f"The model inherits no saved settings {whose}. {error}"])
+    if overruled:
+        reasons[overruled] = "The model's own metadata gives other values."
+    notes = [f"The model inherits the saved settings {sorted(fitting)} {whose}."] if fitting else []
+    notes += [
+        f"The saved settings {sorted(names)} {whose} do not fit, and are not inherited. {reason}"
+        for names, reason in reasons.items()
+    ]
+    return Inheritance(fitting, notes)
+
+
+def _without(settings: Record, names: tuple[str, ...]) -> Record:
+    return {name: value for name, value in settings.items() if name not in names}
+
+
+def _input_types(record: Record) -> set[str]:
+    return {tensor["dtype"] for signature in record["signatures"] for tensor in signature["inputs"]}
+
+
+def _stated_anew(old: Record, new: Record, offered: Record) -> tuple[str, ...]:
+    """The offered settings that would hide what the new file says of itself, and the old file did not."""
+
+    def values(source: Mapping[str, Any] | None, group: tuple[str, ...]) -> list[Any]:
+        found = ((source or {}).get(name) for name in group)
+        return [list(value) if isinstance(value, tuple) else value for value in found]
+
+    def stated_before(group: tuple[str, ...]) -> list[Any]:
+        # A scaling that gives a uint8 input its raw pixels would give a float one values far out of its range.
+        is_comparable = "mean" not in group or _input_types(old) == _input_types(new)
+        return values(old["metadata"] if is_comparable else None, group)
+
+    return tuple(
+        name
+        for group in _GROUPS
+        if any(stated := values(new["metadata"], group))
+        and stated not in (stated_before(group), values(offered, group))
+        for name in group
+        if name in offered
+    )
+
+
+async def _fitting(catalog: Catalog, model_id: str, offered: Record) -> tuple[Record, dict[tuple[str, ...], str]]:
+    """Those of the settings that could be saved with the model, and why each group of the others could not."""
+
+    async def problem(settings: Record) -> str:
+        deadline = time.monotonic() + catalog.config.timeout
+        try:
+            await catalog.pool.inspect(CheckSettings(model_id, Settings(**settings)), deadline)
+        except (InvalidSettings, UnknownTask) as error:
+            return str(error)
+        return ""
+
+    if not offered or not await problem(offered):
+        return offered, {}
+    fitting: Record = {}
+    reasons = {}
+    for group in *_GROUPS, tuple(_without(offered, sum(_GROUPS, ()))):
+        if tried := {name: offered[name] for name in group if name in offered}:
+            if reason := await problem(fitting | tried):
+                reasons[tuple(tried)] = reason
+            else:
+                fitting |= tried
+    return fitting, reasons

@@ -1,0 +1,198 @@
+"""The Open Inference Protocol's operations, as plain data that either of its transports, HTTP or gRPC, can send."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from litesplit import __version__
+from litesplit.api.codec.v2_schemas import TensorParameters, V2Parameters, V2Request, datatype
+from litesplit.api.service.core import Service, Signature, signature_of
+from litesplit.api.service.load_requests import VERSION as VERSION
+from litesplit.api.service.load_requests import check_config
+from litesplit.api.service.usage import ModelUsage
+from litesplit.config import Limits
+from litesplit.engine.tflite.dtypes import Array
+from litesplit.errors import InputMismatch, UnknownModel
+from litesplit.store.models import Record
+from litesplit.workers.ipc.messages import Inferred
+
+_EXTENSIONS = (
+    "binary_tensor_data",
+    "classification",
+    "model_configuration",
+    "model_repository",
+    "parameters",
+    "sequence",
+    "statistics",
+)
+SERVER_METADATA = {"name": "litesplit", "version": __version__, "extensions": _EXTENSIONS}
+DEFAULT_TENSOR_PARAMETERS = TensorParameters.model_validate({})
+_DEFAULT_PARAMETERS = V2Parameters.model_validate({})
+
+
+def check_version(version: str | None) -> None:
+    if version not in (None, VERSION):
+        raise UnknownModel(f"Every model has one version, which is {VERSION}: ask for that, or for none.")
+
+
+def v2_signature(record: Record, key: str | None) -> Signature:
+    """The named signature, or else the first, since the protocol's clients cannot name one for metadata."""
+    return signature_of(record, record["signatures"][0]["key"] if key is None else key)
+
+
+def takes_batches(signature: Signature) -> bool:
+    tensors = signature["inputs"] + signature["outputs"]
+    return bool(signature["inputs"]) and all(tensor["shape"][:1] in ([1], [-1]) for tensor in tensors)
+
+
+async def model_metadata(service: Service, name: str, signature_key: str | None) -> dict[str, Any]:
+    chosen = v2_signature(await service.catalog.cached_record(name), signature_key)
+    lead = [-1] if takes_batches(chosen) else []
+    tensors = {
+        side: [
+            {"name": t["name"], "datatype": datatype(t["dtype"]), "shape": lead + t["shape"][len(lead) :]}
+            for t in chosen[side]
+        ]
+        for side in ("inputs", "outputs")
+    }
+    return {"name": name, "versions": [VERSION], "platform": "tflite", **tensors}
+
+
+async def model_config(service: Service, name: str, signature_key: str | None) -> dict[str, Any]:
+    return _configuration(name, await service.catalog.cached_record(name), signature_key, service.config.limits)
+
+
+def _configuration(name: str, record: Record, signature_key: str | None, limits: Limits) -> dict[str, Any]:
+    chosen = v2_signature(record, signature_key)
+    batches = takes_batches(chosen)
+
+    def entry(tensor: dict[str, Any]) -> dict[str, Any]:
+        kind = datatype(tensor["dtype"]).replace("BYTES", "STRING")
+        return {"name": tensor["name"], "data_type": f"TYPE_{kind}", "dims": tensor["shape"][batches:]}
+
+    tensors = {side: [entry(tensor) for tensor in chosen[f"{side}s"]] for side in ("input", "output")}
+    batching: dict[str, Any] = {"max_batch_size": limits.max_samples if batches else 0}
+    # A configuration has one scheduler at most.
+    if record.get("stateful"):
+        batching["sequence_batching"] = {"max_sequence_idle_microseconds": limits.sequence_idle_seconds * 1_000_000}
+    elif batches:
+        batching["dynamic_batching"] = {}
+    return {"name": name, "platform": "tflite", **tensors, **batching}
+
+
+def _statistics(name: str, use: ModelUsage) -> dict[str, Any]:
+    def spent(count: float = 0, seconds: float = 0) -> dict[str, int]:
+        return {"count": round(count), "ns": round(max(seconds, 0) * 1e9)}
+
+    return {
+        "name": name,
+        "version": VERSION,
+        "last_inference": round(use.last_used * 1000),
+        "inference_count": round(use.samples),
+        "execution_count": round(use.executions),
+        "inference_stats": {
+            "success": spent(use.successes, use.success_seconds),
+            "fail": spent(use.failures, use.failure_seconds),
+            "queue": spent(use.successes, use.queue_seconds),
+            "compute_input": spent(use.successes),
+            "compute_infer": spent(use.successes, use.compute_seconds),
+            "compute_output": spent(use.successes),
+            "cache_hit": spent(),
+            "cache_miss": spent(),
+        },
+        "batch_stats": [],
+    }
+
+
+async def model_statistics(service: Service, name: str) -> dict[str, Any]:
+    model_id = (await service.catalog.cached_record(name))["id"]
+    return {"model_stats": [_statistics(name, service.usage.totals().models.get(model_id, ModelUsage()))]}
+
+
+async def all_statistics(service: Service) -> dict[str, Any]:
+    named, used = await _models_by_name(service), service.usage.totals().models
+    return {"model_stats": [_statistics(name, used.get(model["id"], ModelUsage())) for name, model in named]}
+
+
+async def _models_by_name(service: Service) -> list[tuple[str, Record]]:
+    """Each model once for each of its names, or under its id if it has none."""
+    return [(name, model) for model in await service.catalog.list_all() for name in model["names"] or [model["id"]]]
+
+
+async def repository_index(service: Service, only_ready: bool) -> list[dict[str, str]]:
+    named, totals = await _models_by_name(service), service.usage.totals()
+    reasons = [
+        (name, model["problem"] or ("unloaded" if totals.is_unloaded(model["id"], name) else ""))
+        for name, model in named
+    ]
+    return [
+        {"name": name, "version": VERSION, "state": "UNAVAILABLE" if reason else "READY", "reason": reason}
+        for name, reason in reasons
+        if not (reason and only_ready)
+    ]
+
+
+async def load(service: Service, name: str, content: bytes | None, config: Mapping[str, Any]) -> None:
+    """Store `content`, if any, under the name, and check that the model of that name can run and has that `config`."""
+    if config:
+        record = await (service.runnable(name) if content is None else service.describe_bytes(content))
+        check_config(config, _configuration(name, record, None, service.config.limits))
+    if content is not None:
+        uploaded, _ = await service.upload_bytes(content, name)
+        # A bundle's models get names of their own.
+        if "id" not in uploaded:
+            return
+    service.usage.note_loaded((await service.runnable(name))["id"])
+
+
+def request_settings(given: V2Parameters | None) -> V2Parameters:
+    """A request's parameters, with the protocol's `timeout` and its empty sequence ids put in the service's terms."""
+    if given is None:
+        return _DEFAULT_PARAMETERS
+    if given.timeout:
+        given.timeout_ms = given.timeout / 1000
+    if given.sequence_id in (0, ""):
+        given.sequence_id = None
+    return given
+
+
+def requested_outputs(request: V2Request, signature: Signature) -> dict[str, TensorParameters]:
+    offered = {tensor["name"]: DEFAULT_TENSOR_PARAMETERS for tensor in signature["outputs"]}
+    wanted = {output.name: output.parameters or DEFAULT_TENSOR_PARAMETERS for output in request.outputs or ()}
+    if unknown := wanted.keys() - offered.keys():
+        raise InputMismatch(f"The model has the outputs {list(offered)}, and {min(unknown)[:80]!r} is not among them.")
+    return wanted or offered
+
+
+def output_array(name: str, inferred: Inferred, parameters: TensorParameters, is_batching: bool) -> Array:
+    """An output's values or, under the classification extension, its best classes as "score:index:label"."""
+    if parameters.classification:
+        return _classes(name, inferred, parameters.classification, is_batching)
+    return inferred.outputs[name]
+
+
+def _classes(name: str, inferred: Inferred, count: int, is_batching: bool) -> Array:
+    ranked = (inferred.top or {}).get(name)
+    if ranked is None:
+        raise InputMismatch(f"Output {name!r} holds no real numbers, so it cannot be classified.")
+    is_batch = bool(ranked) and isinstance(ranked[0], list)
+    texts = [
+        [
+            f"{entry['score']:f}:{entry['index']}{'' if entry['label'] is None else ':' + entry['label']}".encode()
+            for entry in sample[:count]
+        ]
+        for sample in (ranked if is_batch else [ranked])
+    ]
+    return np.array(texts if is_batch or is_batching else texts[0], object)
+
+
+def execution_parameters(inferred: Inferred) -> dict[str, Any]:
+    """The reply's `execution` as flat parameters, since a parameter's value cannot be a list."""
+    flat, parts = inferred.execution.copy(), inferred.execution["partitions"]
+    flat["partitions"] = ",".join([f"{part['backend']}/{part['device']}/{part['tier']}" for part in parts])
+    flat["model_id"] = inferred.model_id
+    flat["fused_nodes"] = sum([part["fused_nodes"] for part in parts])
+    if notes := [part["note"] for part in parts if "note" in part]:
+        flat["note"] = " ".join(notes)
+    return flat

@@ -1,0 +1,147 @@
+"""Storing an uploaded file, which is one model or a bundle of them, and giving its models their names."""
+
+import asyncio
+import logging
+import tempfile
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from typing import IO, NamedTuple
+
+from litesplit.api.service.catalog import MODEL_FAULTS, Catalog
+from litesplit.api.service.inheritance import inheritance
+from litesplit.api.service.naming import member_names
+from litesplit.engine.tflite.archives import is_model
+from litesplit.errors import (
+    DiskFull,
+    IncompatibleModel,
+    InvalidModel,
+    MalformedRequest,
+    NameMoved,
+    TooLarge,
+    UnknownModel,
+)
+from litesplit.store.models import Record
+from litesplit.store.names import NAME, HistoryEntry, holder, moved_to
+from litesplit.store.objects import storage_errors
+from litesplit.workers.ipc.messages import Unpack
+
+log = logging.getLogger(__name__)
+TEMPORARY_FOLDER = "The server's folder for temporary files"
+
+
+class Described(NamedTuple):
+    """A model that has been read, and is not stored yet."""
+
+    record: Record
+    file: IO[bytes]
+
+
+@contextmanager
+def temporary_file() -> Iterator[IO[bytes]]:
+    """A file for an upload. It has no name, so no crash leaves it behind."""
+    with storage_errors(TEMPORARY_FOLDER), tempfile.TemporaryFile() as file:
+        yield file
+
+
+def check_name(name: str) -> None:
+    if not NAME.fullmatch(name) or name == "stats":
+        raise MalformedRequest(
+            f"{name[:80]!r} cannot be a name: use up to 63 letters, digits, dots, dashes and underscores, "
+            "starting with a letter or a digit, and not 'stats'."
+        )
+
+
+async def models_in(catalog: Catalog, file: IO[bytes], files: ExitStack) -> dict[str, Described]:
+    """A bundle's models by their paths, in temporary files that `files` closes. A lone model's path is empty."""
+    file.seek(0)
+    deadline = time.monotonic() + catalog.config.timeout
+    members = {} if is_model(file.read(8)) else await catalog.pool.inspect(Unpack(), deadline, file.fileno())
+    if not members:
+        return {"": Described(await catalog.describe_file(file), file)}
+    models = {}
+    for path, content in members.items():
+        member = files.enter_context(temporary_file())
+        await asyncio.to_thread(member.write, content)
+        try:
+            models[path] = Described(await catalog.describe_file(member), member)
+        except (InvalidModel, TooLarge) as error:
+            raise type(error)(f"In the bundle's {path[-120:]!r}: {error}") from error
+    return models
+
+
+async def add_file(catalog: Catalog, file: IO[bytes], name: str | None) -> tuple[Record, bool]:
+    """Store a model or a bundle. Returns its description, and whether any of its bytes are new."""
+    if name:
+        check_name(name)
+    with ExitStack() as files:
+        models = await models_in(catalog, file, files)
+        names = member_names(name, models) if name else {}
+        new_ids = [model.record["id"] for model in models.values() if await catalog.add(*model)]
+    try:
+        notes = await _give_names(catalog, {names[path]: models[path].record for path in names})
+    except DiskFull:
+        for model_id in new_ids:
+            await catalog.delete_if_unnamed(model_id)
+        raise
+    summaries = await catalog.summaries(*(model.record for model in models.values()))
+    members = [model | {"path": path} for model, path in zip(summaries, models, strict=True)]
+    reply = summaries[0] if "" in models else {"models": members}
+    return reply | ({"notes": notes} if notes else {}), bool(new_ids)
+
+
+async def settle_fixed(catalog: Catalog, fixed_id: str, original_id: str, name: str | None) -> list[str]:
+    """Give a stored model that `fix` made its original's saved settings, and then the name. Returns notes on both."""
+    record = await catalog.record(fixed_id)
+    settings, notes = await inheritance(catalog, original_id, record)
+    await catalog.inherit_settings(fixed_id, settings)
+    return list(dict.fromkeys(notes + await _give_names(catalog, {name: record} if name else {})))
+
+
+async def _give_names(catalog: Catalog, records: Mapping[str, Record]) -> list[str]:
+    """Move each name to its model, and return notes on that. If one of them is refused, none moves."""
+    for name, record in records.items():
+        if not record["runnable"]:
+            await check_takeover(catalog, name, await catalog.history(name), record)
+    notes = []
+    for name, record in records.items():
+        # Another request may move the name meanwhile, and the model is then checked against that one's.
+        while True:
+            with suppress(NameMoved):
+                own = await take_name(catalog, name, await catalog.history(name), record)
+                notes += [f"{name}: {note}" if len(records) > 1 else note for note in own]
+                break
+    return notes
+
+
+async def check_takeover(catalog: Catalog, name: str, history: list[HistoryEntry], record: Record) -> None:
+    """Raise `IncompatibleModel` if the model cannot run, and the one that has the name can."""
+    if record["runnable"] or not history:
+        return
+    try:
+        await catalog.check_runs(await catalog.record(holder(history)))
+    except (UnknownModel, *MODEL_FAULTS):
+        return
+    raise IncompatibleModel(
+        f"Model {record['id']} is stored but cannot run, so the name {name!r} stays on the model that does: "
+        f'give it another name, or PUT /names/{name} with "force": true. {record["problem"]}'
+    )
+
+
+async def take_name(catalog: Catalog, name: str, history: list[HistoryEntry], record: Record) -> list[str]:
+    """Move the name to a model that was just stored. Returns notes on the settings that it inherits.
+
+    Raises `NameMoved` unless the name is still as in `history`, or has come to this model.
+    """
+
+    def moved(latest: list[HistoryEntry]) -> list[HistoryEntry]:
+        if latest[:1] != history[:1] and holder(latest) != record["id"]:
+            raise NameMoved(f"The name {name!r} has been moved meanwhile, and stays there.")
+        return moved_to(record["id"], latest)
+
+    await check_takeover(catalog, name, history, record)
+    settings, notes = await inheritance(catalog, holder(history), record)
+    await catalog.change_name(name, moved, settings)
+    for note in notes:
+        log.info("%s: %s", name, note)
+    return notes

@@ -1,0 +1,163 @@
+"""Running many files through one model with no server: decoded in threads, and run in batches."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict, dataclass, field
+from itertools import chain, islice
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+import orjson
+
+from litesplit.bulk.read_ahead import InputFile, Piece, ReadAhead
+from litesplit.bulk.sinks.npz import GrowingNpz, npz
+from litesplit.config import Limits
+from litesplit.engine.media.formats import Kind, kind_of
+from litesplit.engine.options import File, Files, Kernels, Precision, RunOptions, TargetOptions
+from litesplit.engine.runtime.backends.batch_row import complete
+from litesplit.engine.runtime.runner import ModelRunner, Request
+from litesplit.engine.tasks.files import decode_inputs, files_by_input, recording_samples
+from litesplit.engine.tasks.ranking import top_of_request
+from litesplit.engine.tflite.reader import read_model
+from litesplit.errors import LitesplitError
+from litesplit.workers.process_setup import open_own_device
+
+_OWN_RATE = "The model states no sample rate, so each recording was taken at its own: give --sample-rate to resample."
+
+
+@dataclass(frozen=True)
+class BulkSettings:
+    """All that the results depend on, apart from the model."""
+
+    signature: str
+    target_options: TargetOptions
+    precision: Precision
+    # Its files are left empty.
+    decoding: Files
+    top_k: int
+
+    def recorded(self) -> dict[str, Any]:
+        """The settings for a folder's manifest. Those that the first release lacked are there only where set."""
+        decoding, defaults = self.decoding._asdict(), Files._field_defaults
+        later = {name: value for name in Files._fields[4:] if (value := decoding[name]) != defaults[name]}
+        return asdict(self) | {"decoding": self.decoding[:4]} | later
+
+
+class Outcome(NamedTuple):
+    name: str
+    # What to write, by the suffix that it gets. The .npz comes last.
+    results: Mapping[str, bytes | IO[bytes]] = {}
+    error: str | None = None
+    # Why a partition did not run as planned.
+    notes: tuple[str, ...] = ()
+
+
+@dataclass
+class _Gathered:
+    """The results of one file so far."""
+
+    windows: GrowingNpz = field(default_factory=GrowingNpz)
+    # Those of a file that is one request.
+    arrays: bytes | None = None
+    top: dict[str, Any] = field(default_factory=dict)
+    notes: set[str] = field(default_factory=set)
+    error: LitesplitError | None = None
+
+
+class BulkRunner:
+    def __init__(
+        self,
+        content: bytes,
+        settings: BulkSettings,
+        limits: Limits,
+        batch_size: int,
+        device: str,
+        threads: int,
+        kernels: Kernels,
+        tile_cache: Path | None = None,
+    ) -> None:
+        self.settings, self.limits, self.batch_size = settings, limits, batch_size
+        opened = open_own_device(device, threads, kernels, tile_cache)
+        self.runner = ModelRunner(read_model(content, limits), opened, threads, limits)
+        self._options = RunOptions(settings.signature, settings.target_options, settings.precision)
+        self._ahead = ReadAhead(self._decode, _measure, ThreadPoolExecutor(threads), batch_size)
+
+    def run(self, files: Iterable[InputFile]) -> Iterator[Outcome]:
+        gathered, is_first = _Gathered(), True
+        for batch in self._ahead.batches(files):
+            complete(self.runner.start([request for piece in batch for request in piece.items], self.batch_size))
+            for piece in batch:
+                try:
+                    self._gather(gathered, piece, is_whole=is_first and not piece.rest and len(piece.items) == 1)
+                except LitesplitError as error:
+                    gathered.error = gathered.error or error
+                if is_first := not piece.rest:
+                    yield self._outcome(piece.file, gathered)
+                    gathered = _Gathered()
+
+    def run_all(self, files: Iterable[File]) -> list[Outcome]:
+        """The outcomes with their results as bytes, which can be sent to another process."""
+        return [
+            each._replace(results={key: x if isinstance(x, bytes) else x.read() for key, x in each.results.items()})
+            for each in self.run(files)
+        ]
+
+    @staticmethod
+    def lost(name: str, problem: str) -> Outcome:
+        return Outcome(name, error=problem)
+
+    def _decode(self, file: InputFile) -> Iterator[Request]:
+        """One request, or one for each window of a recording that has several."""
+        signature, given = self.runner.signature(self.settings.signature), self.settings.decoding
+        if len(signature.inputs) == 1 and _is_recording(file):
+            ((name, index),) = signature.inputs.items()
+            tensor, metadata = (
+                self.runner.inputs[signature.key][name],
+                self.runner.metadata.of(signature.subgraph, index),
+            )
+            windows = (span.samples for span in recording_samples(name, file, given, tensor, metadata, self.limits))
+            first = list(islice(windows, 2))
+            for samples in chain(first, windows):
+                yield self.runner.request({name: samples[None] if len(first) > 1 else samples}, self._options)
+            return
+        # Only a recording is left on disk, and it fits no model with several inputs whatever it holds.
+        parts = files_by_input(file if isinstance(file, File) else File(file.name, b""), signature.inputs, self.limits)
+        inputs = {name: given._replace(files=[part]) for name, part in parts.items()}
+        # The settings are for a whole folder, so the command checks them against all of its files.
+        yield self.runner.request(decode_inputs(self.runner, signature, inputs, check_settings=False), self._options)
+
+    def _gather(self, gathered: _Gathered, piece: Piece[Request], is_whole: bool) -> None:
+        if piece.error:
+            raise piece.error
+        results, top_k = [self.runner.result(request) for request in piece.items], self.settings.top_k
+        gathered.notes |= {partition.note for result in results for partition in result.partitions if partition.note}
+        if is_whole:
+            gathered.arrays = npz(results[0].outputs)
+            gathered.top = top_of_request(self.runner, piece.items[0], top_k) if top_k else {}
+            return
+        for request, result in zip(piece.items, results, strict=True):
+            gathered.windows.extend(result.outputs)
+            for name, ranked in top_of_request(self.runner, request, top_k).items() if top_k else ():
+                gathered.top.setdefault(name, []).extend(ranked)
+
+    def _outcome(self, file: InputFile, gathered: _Gathered) -> Outcome:
+        if gathered.error:
+            return Outcome(file.name, error=str(gathered.error))
+        if _is_recording(file) and not self._knows_rate():
+            gathered.notes.add(_OWN_RATE)
+        results: dict[str, bytes | IO[bytes]] = {".json": orjson.dumps(gathered.top)} if self.settings.top_k else {}
+        results[".npz"] = gathered.arrays or gathered.windows.finish()
+        return Outcome(file.name, results, notes=tuple(gathered.notes))
+
+    def _knows_rate(self) -> bool:
+        signature = self.runner.signature(self.settings.signature)
+        stated = (self.runner.metadata.of(signature.subgraph, index).sample_rate for index in signature.inputs.values())
+        return bool(self.settings.decoding.sample_rate or any(stated))
+
+
+def _is_recording(file: InputFile) -> bool:
+    return not isinstance(file, File) or kind_of(file.content) is Kind.RECORDING
+
+
+def _measure(request: Request) -> tuple[int, int]:
+    return len(request.rows), sum(array.nbytes for array in request.held)

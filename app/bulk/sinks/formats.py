@@ -1,0 +1,59 @@
+"""Results as JSON lines, or as CSV that is safe to open in a spreadsheet."""
+
+import csv
+import io
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from litesplit.engine.results.encoding import to_json, to_plain
+from litesplit.engine.results.predictions import Prediction, Task
+from litesplit.logs import printable
+
+_BOX = ("x", "y", "width", "height")
+_COLUMNS = {
+    Task.CLASSIFICATION: ("index", "label", "score", "head"),
+    Task.DETECTION: ("index", "label", "score", *_BOX, "keypoints"),
+    Task.SEGMENTATION: ("index", "label", "share"),
+    Task.KEYPOINTS: ("name", "x", "y", "score"),
+    Task.EMBEDDING: ("embedding",),
+    Task.IMAGE: (),
+}
+# A spreadsheet computes a cell that starts with one of these.
+_FORMULA_STARTS = ("=", "+", "-", "@")
+
+
+class JsonLines:
+    header = b""
+
+    def encode(self, results: Iterable[Prediction]) -> bytes:
+        return b"".join(to_json(result) + b"\n" for result in results)
+
+
+class Csv:
+    """A row for each class, box or keypoint. A result with none still has one row."""
+
+    def __init__(self, task: Task, has_times: bool, is_terminal: bool = False) -> None:
+        self._columns = ("input", *(("start", "end") if has_times else ()), *_COLUMNS[task], "error")
+        self._is_terminal = is_terminal
+        self.header = self._lines([self._columns])
+
+    def encode(self, results: Iterable[Prediction]) -> bytes:
+        rows = (row for result in results for row in _rows(to_plain(result)))
+        return self._lines([self._cell(row.get(column)) for column in self._columns] for row in rows)
+
+    def _lines(self, rows: Iterable[Sequence[object]]) -> bytes:
+        csv.writer(text := io.StringIO()).writerows(rows)
+        return text.getvalue().encode()
+
+    def _cell(self, value: object) -> object:
+        if isinstance(value, list):
+            return to_json(value).decode()
+        if not isinstance(value, str):
+            return value
+        is_formula = value.lstrip().startswith(_FORMULA_STARTS) or value.startswith(("\t", "\r"))
+        return "'" * is_formula + (printable(value) if self._is_terminal else value)
+
+
+def _rows(result: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+    for entry in result.get("classes") or result.get("detections") or result.get("keypoints") or [{}]:
+        yield {**result, **entry, **dict(zip(_BOX, entry.get("box", ()), strict=False))}

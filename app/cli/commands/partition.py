@@ -1,0 +1,106 @@
+from collections.abc import Iterator
+from functools import partial
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from litesplit.cli.options import (
+    EXIT_BAD_FILE,
+    EXIT_FAILED,
+    DeviceOption,
+    KernelsOption,
+    ModelArgument,
+    ThreadsOption,
+    exit_on_error,
+)
+from litesplit.engine.options import Kernels, TargetName, TargetOptions
+from litesplit.logs import printable
+
+if TYPE_CHECKING:
+    from litesplit.engine.results.partitions import Report
+
+_OTHER_PHONE_TARGET = {TargetName.LITERT_GPU: TargetName.ML_DRIFT, TargetName.ML_DRIFT: TargetName.LITERT_GPU}
+
+
+def partition(
+    model: ModelArgument,
+    target: Annotated[TargetName, typer.Option(help="Whose split to show.")] = TargetName.ML_DRIFT,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the report and the advice as JSON.")] = False,
+    max_delegated_partitions: Annotated[
+        int | None, typer.Option(min=0, help="The delegate's own limit, or 0 for none.", show_default="the target's")
+    ] = None,
+    allow_quant_ops: Annotated[bool | None, typer.Option(show_default="the target's")] = None,
+    opencl: Annotated[bool, typer.Option(help="Whether the phone has OpenCL.")] = True,
+    whole: Annotated[
+        bool, typer.Option("--whole", help="Exit with 1 unless the GPU takes every node, and none is known to fail.")
+    ] = False,
+    fail_under: Annotated[
+        float | None,
+        typer.Option(min=0, max=100, metavar="PERCENT", help="Exit with 1 if less of the work is delegated."),
+    ] = None,
+    max_partitions: Annotated[
+        int | None,
+        typer.Option(min=0, metavar="N", help="Exit with 1 if the supported nodes fall into more partitions."),
+    ] = None,
+    timeout: Annotated[
+        float | None,
+        typer.Option(
+            min=0.001, help="Seconds for each step that runs LiteRT.", show_default="60, and 600 to time auto"
+        ),
+    ] = None,
+    device: DeviceOption = "auto",
+    kernels: KernelsOption = Kernels.AUTO,
+    threads: ThreadsOption = None,
+) -> None:
+    """Show how a model splits between the GPU and the CPU, and what to change. A bad file exits with 3."""
+    from litesplit.cli.local import PREPARE_SECONDS, TIMING_SECONDS, analysis_of, isolated_timings, open_strict_runner
+    from litesplit.cli.views.partition import show
+    from litesplit.engine.results.encoding import json_fields, to_json
+
+    target_options = TargetOptions(target.value, max_delegated_partitions, allow_quant_ops, opencl)
+    with exit_on_error(EXIT_BAD_FILE):
+        analysis = analysis_of(model, timeout or PREPARE_SECONDS)
+        is_timed = target is TargetName.AUTO and analysis.description.runnable
+        # LiteRT is asked in a fork, which must come before the target `torch` starts its threads.
+        analysis.delegate_check  # noqa: B018
+    with exit_on_error():
+        opening = partial(open_strict_runner, device=device, kernels=kernels, threads=threads)
+        timings = (
+            isolated_timings(analysis.model, opening, target_options, timeout or TIMING_SECONDS) if is_timed else []
+        )
+        report, advice = analysis.report(target_options, timings), analysis.advice(target_options, timings)
+    failures = _gate_failures(report, whole, fail_under, max_partitions)
+    if as_json:
+        typer.echo(to_json(json_fields(report) | json_fields(advice) | {"gate_failures": failures}))
+    else:
+        other = _OTHER_PHONE_TARGET.get(target)
+        show(model.name, report, advice, analysis.report(TargetOptions(other.value)) if other else None)
+    for failure in failures:
+        typer.echo(f"litesplit: {printable(failure)}", err=True)
+    if failures:
+        raise typer.Exit(EXIT_FAILED)
+
+
+def _why_not_whole(report: "Report") -> Iterator[str]:
+    from litesplit.engine.mobile.fix.search.obstacles import FAULTS
+
+    if not report.summary.delegate_applies:
+        yield "The delegate is refused, so the GPU takes no node."
+    elif report.summary.cpu_nodes:
+        yield f"The CPU keeps {report.summary.cpu_nodes} of the nodes, where --whole allows none."
+    for code in reversed(FAULTS):
+        if found := [warning.message for warning in report.warnings if warning.code == code]:
+            yield f"{code}: {found[0]}" + f" There are {len(found)} such warnings." * (len(found) > 1)
+
+
+def _gate_failures(report: "Report", whole: bool, fail_under: float | None, max_partitions: int | None) -> list[str]:
+    failures = list(_why_not_whole(report)) if whole else []
+    share = report.summary.work_percent
+    if fail_under is not None and share < fail_under:
+        failures.append(f"{share:g}% of the work is delegated, which is under --fail-under {fail_under:g}.")
+    pieces = max(subgraph.supported_partitions for subgraph in report.subgraphs)
+    if max_partitions is not None and pieces > max_partitions:
+        failures.append(
+            f"The supported nodes fall into {pieces} partitions, which is over --max-partitions {max_partitions}."
+        )
+    return failures

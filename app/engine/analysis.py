@@ -1,0 +1,115 @@
+"""All that can be said of a model without running it."""
+
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import TypeVar
+
+from litesplit.config import Limits
+from litesplit.engine.litert.delegate_check import check_delegate, unprepared
+from litesplit.engine.litert.description import describe
+from litesplit.engine.mobile.fix.fixability import unmended_nodes, with_fixability
+from litesplit.engine.options import FixTarget, TargetName, TargetOptions
+from litesplit.engine.partition.advice import advise
+from litesplit.engine.partition.delegate_check import DelegateCheck
+from litesplit.engine.partition.plan import MOBILE_TARGETS, Plan, Target, judged_by
+from litesplit.engine.partition.report import report
+from litesplit.engine.results.partitions import Advice, Report
+from litesplit.engine.results.runs import Description, Timing
+from litesplit.engine.runtime.backends.targets import TARGETS, plan_for
+from litesplit.engine.tflite.graph import NodeIndex, TfliteModel
+from litesplit.engine.tflite.reader import read_model
+from litesplit.system.processes import CAN_FORK, Crashed, isolated
+
+R = TypeVar("R", Report, Advice)
+
+
+@dataclass(eq=False)
+class ModelAnalysis:
+    """`description`, `delegate_check` and `unmended` run LiteRT's native code on the model, in this process."""
+
+    model: TfliteModel
+
+    @cached_property
+    def description(self) -> Description:
+        return describe(self.model)
+
+    @cached_property
+    def delegate_check(self) -> DelegateCheck:
+        return check_delegate(self.model)
+
+    def report(self, target_options: TargetOptions, timings: Sequence[Timing] = ()) -> Report:
+        """For the target `auto`, `timings` are the runner's."""
+        return self._explained(report, target_options, timings)
+
+    def advice(self, target_options: TargetOptions, timings: Sequence[Timing] = ()) -> Advice:
+        advice = self._explained(advise, target_options, timings)
+        if target_options.target not in list(FixTarget) or not advice.advice:
+            return advice
+        target = TARGETS[target_options.target]
+        blockers = {blocker.code for blocker in target.adapt_check(self.model, self.delegate_check).blockers}
+        unmended = self.unmended(target)
+        return advice if unmended is None else with_fixability(advice, blockers, unmended)
+
+    def unmended(self, target: Target) -> set[NodeIndex] | None:
+        return unmended_nodes(self.model, target)
+
+    def _explained(
+        self,
+        explain: Callable[[TfliteModel, Plan, DelegateCheck], R],
+        target_options: TargetOptions,
+        timings: Sequence[Timing],
+    ) -> R:
+        mobile = MOBILE_TARGETS.get(target_options.target)
+        judged = judged_by(mobile, self.model, self.delegate_check) if mobile else self.model
+        plan = plan_for(judged, target_options, {timing.subgraph: timing.ops_to_replace for timing in timings})
+        result = explain(judged, plan, plan.target.adapt_check(self.model, self.delegate_check))
+        return replace(result, timings=tuple(timings)) if target_options.target == TargetName.AUTO else result
+
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+
+@dataclass(eq=False)
+class IsolatedAnalysis(ModelAnalysis):
+    # How long LiteRT may take over the model.
+    seconds: float
+
+    @cached_property
+    def description(self) -> Description:
+        try:
+            return self._isolated(describe)
+        except Crashed as crash:
+            problem = f"LiteRT {crash} while preparing the model: export it again."
+            return replace(describe(self.model, prepare=False), runnable=False, problem=problem)
+
+    @cached_property
+    def delegate_check(self) -> DelegateCheck:
+        try:
+            return self._isolated(check_delegate)
+        except Crashed as crash:
+            return unprepared(f"LiteRT {crash} while preparing the model.")
+
+    def unmended(self, target: Target) -> set[NodeIndex] | None:
+        try:
+            return self._isolated(partial(_unmended_on, target.name))
+        except Crashed as crash:
+            log.warning("The advice does not say what fix can mend, because LiteRT %s", crash)
+            return None
+
+    def _isolated(self, function: Callable[[TfliteModel], T]) -> T:
+        if CAN_FORK:
+            return isolated(partial(function, self.model), self.seconds)
+        # A model is made of views of its file, which cannot be pickled.
+        assert self.model.source
+        return isolated(partial(_on_file, function, self.model.source), self.seconds)
+
+
+def _on_file(function: Callable[[TfliteModel], T], content: bytes) -> T:
+    return function(read_model(content, Limits.from_environment()))
+
+
+def _unmended_on(target: str, model: TfliteModel) -> set[NodeIndex] | None:
+    return unmended_nodes(model, TARGETS[target])

@@ -1,0 +1,61 @@
+"""Which of LiteRT's kernel sets can run a graph, and which one defines its answer."""
+
+from functools import cache
+
+from litesplit.engine.litert.interpreter import (
+    LITERT_ERRORS,
+    open_interpreter,
+)
+from litesplit.engine.tflite.custom_operators import IN_REFERENCE_KERNELS
+from litesplit.engine.tflite.dtypes import DType
+from litesplit.engine.tflite.graph import Graph, Node, TfliteModel
+from litesplit.engine.tflite.writer import write_model
+
+_QUANTIZED = (DType.INT8, DType.UINT8, DType.INT16)
+
+
+def is_integer_op(node: Node, graph: Graph) -> bool:
+    return any(t.dtype in _QUANTIZED and t.quantization and not t.is_constant for t in graph.operands(node))
+
+
+def has_reference_kernel(node: Node, graph: Graph) -> bool:
+    if node.is_custom:
+        return node.op in IN_REFERENCE_KERNELS
+    return not any(tensor.blocks for tensor in graph.operands(node)) and _is_registered(node.op, node.version)
+
+
+@cache
+def _is_registered(op: str, version: int) -> bool:
+    """Whether the reference kernels have this operator and version. They lack a few, and the newest of some."""
+    single_node = Graph((), (Node(0, op, (), (), has_options=False, version=version),), (), ())
+    try:
+        open_interpreter(write_model(TfliteModel((single_node,))), reference=True)
+    except LITERT_ERRORS as error:
+        return "find op" not in str(error)
+    return True
+
+
+def with_callees(model: TfliteModel, piece: Graph) -> list[Graph]:
+    """The piece and the subgraphs that it calls."""
+    return [piece, *(model.graphs[index] for index in model.reachable(piece.nodes))]
+
+
+def operators_of(model: TfliteModel, piece: Graph) -> set[str]:
+    return {node.op for graph in with_callees(model, piece) for node in graph.nodes}
+
+
+def has_reference_kernels(model: TfliteModel, piece: Graph) -> bool:
+    return all(has_reference_kernel(node, graph) for graph in with_callees(model, piece) for node in graph.nodes)
+
+
+def lacks_depthwise_bias(model: TfliteModel, piece: Graph) -> bool:
+    """Only the reference kernel allows that. XNNPACK and the optimised one crash."""
+    nodes = (node for graph in with_callees(model, piece) for node in graph.nodes)
+    return any(node.op == "DEPTHWISE_CONV_2D" and len(node.inputs) < 3 for node in nodes)
+
+
+def needs_reference(model: TfliteModel, piece: Graph, floats_too: bool = False) -> bool:
+    """Whether `exact` runs the piece on the reference kernels, which are too slow for one without integer operators."""
+    graphs = with_callees(model, piece)
+    is_wanted = floats_too or any(is_integer_op(node, graph) for graph in graphs for node in graph.nodes)
+    return is_wanted and has_reference_kernels(model, piece)

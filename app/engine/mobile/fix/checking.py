@@ -1,0 +1,156 @@
+"""Holding a rewritten model against its original, in LiteRT."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from math import inf
+
+import numpy as np
+
+from litesplit.engine.litert.detection_slots import with_cleared_slots
+from litesplit.engine.litert.interpreter import (
+    LITERT_ERRORS,
+    call_signature,
+    explain,
+    is_from_xnnpack,
+    model_bytes,
+    open_interpreter,
+)
+from litesplit.engine.litert.kernel_sets import needs_reference, operators_of
+from litesplit.engine.mobile.verify.jobs import SignatureCall
+from litesplit.engine.mobile.verify.references import Doubt, doubt_about, fixed_outputs
+from litesplit.engine.mobile.verify.samples import drawn_calls, further_calls, signature_of
+from litesplit.engine.tensors.measuring import relative_error
+from litesplit.engine.tflite.custom_operators import NEED_XNNPACK
+from litesplit.engine.tflite.dtypes import Array, DType
+from litesplit.engine.tflite.graph import Signature, TfliteModel
+from litesplit.errors import ExecutionFault
+
+FLOAT_TOLERANCE = 1e-4
+_DRAWN_CALLS = 3
+# XNNPACK copies the weights, so a larger file is checked on LiteRT's own kernels.
+_MAX_XNNPACK_BYTES = 32 << 20
+Outputs = dict[str, Array]
+
+
+@dataclass(frozen=True, slots=True)
+class Deviation:
+    # The largest relative error of any output.
+    error: float
+    # None if every output is within its tolerance.
+    problem: str | None
+
+
+class Original:
+    """The original's answers on seeded inputs and on the user's."""
+
+    def __init__(self, model: TfliteModel, shaped: TfliteModel, given: Sequence[SignatureCall]) -> None:
+        """`shaped` is the model with the input shapes that the rewritten one will have."""
+        graphs = [model.graphs[each.subgraph] for each in model.entry_points]
+        is_integer = any(needs_reference(model, graph) for graph in graphs)
+        needs_xnnpack = any(not NEED_XNNPACK.isdisjoint(operators_of(model, graph)) for graph in graphs)
+        is_small = len(model.source or b"") <= _MAX_XNNPACK_BYTES
+        self.runner = partial(_Runner, reference=is_integer, xnnpack=needs_xnnpack or is_small)
+        self.model, self.calls, self.answers = model, list[SignatureCall](), list[Outputs]()
+        self._failure: ExecutionFault | None = None
+        run = self.runner(model)
+        for call in given:
+            self._add(call, run(call))
+        for signature in shaped.entry_points:
+            wanted = len(self.calls) + _DRAWN_CALLS
+            drawn = [drawn_calls(shaped, signature, seed) for seed in range(2)]
+            for call in (call for calls in zip(*drawn, strict=True) for call in calls):
+                if len(self.calls) < wanted:
+                    run = self._try(run, call)
+            if all(call.signature != signature.key for call in self.calls):
+                raise ExecutionFault(
+                    f"No drawn input runs, so nothing could be checked: give a real one. {self._failure}"
+                )
+            for call in further_calls(shaped, signature, 0):
+                if not self._doubt_about(signature):
+                    break
+                run = self._try(run, call)
+        # Why these answers could not show a rewritten model to be wrong, as a clause, or None.
+        self.doubt = next(filter(None, map(self._doubt_about, shaped.entry_points)), None)
+
+    def _doubt_about(self, signature: Signature) -> str | None:
+        own = [x for call, x in zip(self.calls, self.answers, strict=True) if call.signature == signature.key]
+        fixed, changes = fixed_outputs(self.model, signature), False
+        for name in signature.outputs:
+            doubts = [doubt_about(outputs[name]) for outputs in own]
+            if all(doubts) and Doubt.EMPTY not in doubts and name not in fixed:
+                return f"on every input that was tried, the original's {name!r} {doubts[0]}. Give a typical input"
+            usable = [outputs[name] for outputs, doubt in zip(own, doubts, strict=True) if not doubt]
+            changes |= any(relative_error(other, usable[0]) > FLOAT_TOLERANCE for other in usable)
+        if changes or fixed == signature.outputs.keys():
+            return None
+        return "the original gives the same answer to every input that was tried. Give a typical input"
+
+    def _try(self, run: "_Runner", call: SignatureCall) -> "_Runner":
+        """Add the call if the original answers it. Returns the runner to go on with."""
+        try:
+            self._add(call, run(call))
+        except ExecutionFault as fault:
+            self._failure = fault
+            # The failed call may have changed the state.
+            run = self.runner(self.model)
+            self.answers = list(map(run, self.calls))
+        return run
+
+    def _add(self, call: SignatureCall, outputs: Outputs) -> None:
+        self.calls.append(call)
+        self.answers.append(outputs)
+
+    def difference(self, model: TfliteModel, tail: TfliteModel | None = None) -> Deviation:
+        """Integers must be equal, as must floats that are only dequantised, and other floats close."""
+        try:
+            runners, worst = [self.runner(each) for each in (model, tail) if each], 0.0
+            for call, wanted in zip(self.calls, self.answers, strict=True):
+                values = dict(call.inputs)
+                for run in runners:
+                    values |= run(SignatureCall(call.signature, values))
+                for name, right in wanted.items():
+                    worst = max(worst, error := relative_error(values[name], right))
+                    if error > (0 if self._is_exact(call.signature, name, right) else FLOAT_TOLERANCE):
+                        return Deviation(worst, f"the output {name!r} then differs by {error:.2g} in LiteRT")
+        except ExecutionFault as fault:
+            return Deviation(inf, f"LiteRT then fails: {fault}".rstrip("."))
+        return Deviation(worst, None)
+
+    def _is_exact(self, key: str, name: str, right: Array) -> bool:
+        signature = signature_of(self.model, key)
+        graph, output = self.model.graphs[signature.subgraph], signature.outputs[name]
+        writer = next((node for node in graph.nodes if output in node.outputs), None)
+        is_widened = writer and writer.op == "DEQUANTIZE" and graph.tensors[writer.inputs[0]].dtype is not DType.FLOAT16
+        return right.dtype.kind in "iubO" or bool(is_widened)
+
+
+def fitted(model: TfliteModel, call: SignatureCall) -> SignatureCall:
+    """The call with just the signature's inputs, in its types. They are narrower where int64 was given up."""
+    signature = signature_of(model, call.signature)
+    tensors = model.graphs[signature.subgraph].tensors
+    inputs: Mapping[str, Array] = {
+        name: np.asarray(call.inputs[name], tensors[index].dtype.numpy) for name, index in signature.inputs.items()
+    }
+    return SignatureCall(call.signature, inputs)
+
+
+class _Runner:
+    """One interpreter, which keeps its state from call to call."""
+
+    def __init__(self, model: TfliteModel, reference: bool, xnnpack: bool) -> None:
+        self.model, self.reference, self.xnnpack = model, reference, xnnpack
+        self.content = model_bytes(with_cleared_slots(model))
+        self.interpreter = None
+
+    def __call__(self, call: SignatureCall) -> Outputs:
+        signature = signature_of(self.model, call.signature)
+        try:
+            self.interpreter = self.interpreter or open_interpreter(self.content, self.reference, xnnpack=self.xnnpack)
+            return call_signature(self.interpreter, signature, fitted(self.model, call).inputs)
+        except LITERT_ERRORS as error:
+            if self.xnnpack and is_from_xnnpack(error):
+                self.interpreter, self.xnnpack = None, False
+                return self(call)
+            where = explain(error, self.model.graphs[signature.subgraph].nodes)
+            raise ExecutionFault(f"The inputs do not fit {where}.") from error

@@ -1,0 +1,84 @@
+"""`fix`: a model in, and the best rewritten one that passes its checks out. LiteRT runs only in child processes."""
+
+import subprocess
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+from litesplit.config import Limits
+from litesplit.engine.mobile.fix.options import FixOptions
+from litesplit.engine.mobile.fix.progress import Progress, out_of_time
+from litesplit.engine.mobile.verify.jobs import SignatureCall
+from litesplit.engine.results.mobile import Fixed, FixReport
+from litesplit.engine.tflite.graph import TfliteModel
+from litesplit.engine.tflite.reader import read_model
+from litesplit.engine.tflite.writer import write_model
+from litesplit.errors import MalformedRequest, NotRunnable
+from litesplit.system.processes import LONGEST_SECONDS, Child, Crashed, Send, TimedOut
+
+# The child stops its own child this long before the deadline, so that it can still tell what that one found.
+_REPORT_SECONDS = 0.3
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class _FixJob:
+    content: bytes
+    options: FixOptions
+    calls: Sequence[SignatureCall]
+    limits: Limits
+    # On the monotonic clock, which a machine's processes share.
+    deadline: float
+
+
+def deadline_in(seconds: float) -> float:
+    """That time on the monotonic clock."""
+    if not seconds > 0:
+        raise MalformedRequest("The timeout must be more than 0.")
+    return time.monotonic() + min(seconds, LONGEST_SECONDS)
+
+
+def fix(
+    model: TfliteModel, options: FixOptions, calls: Sequence[SignatureCall] = (), *, limits: Limits, deadline: float
+) -> Fixed:
+    """The best file that was checked by the deadline, or by a crash. `calls` are the user's inputs."""
+    content = model.source or write_model(model)
+    job = _FixJob(content=content, options=options, calls=calls, limits=limits, deadline=deadline)
+    step = "Preparing the model in LiteRT"
+    fixed = Fixed(content, None, FixReport(target=options.target))
+    progress: Progress
+    try:
+        with Child(__name__, stderr=subprocess.DEVNULL) as child:
+            for progress in child.answers(partial(_run, job), deadline - time.monotonic()):
+                content, tail = progress.files or (fixed.content, fixed.tail)
+                step = progress.step
+                fixed = Fixed(content, tail, progress.report)
+    except TimedOut:
+        return _unfinished(fixed, problem=out_of_time(step), timed_out=True)
+    except Crashed as crash:
+        if fixed.report.before is None:
+            raise NotRunnable(f"LiteRT {crash} while preparing the model: export it again.") from None
+        return _unfinished(fixed, problem=f"{step} failed, since LiteRT {crash}: the model may be damaged.")
+    return fixed
+
+
+def _unfinished(fixed: Fixed, problem: str, timed_out: bool = False) -> Fixed:
+    return replace(fixed, report=replace(fixed.report, right=False, problem=problem, timed_out=timed_out))
+
+
+def _run(job: _FixJob, send: Send) -> None:
+    # Only the child needs LiteRT and the rewrites.
+    from litesplit.engine.mobile.fix.fixer import Fixer
+    from litesplit.engine.mobile.fix.search.mending import Wishes
+    from litesplit.engine.partition.plan import MOBILE_TARGETS
+
+    options = job.options
+    Fixer(
+        read_model(job.content, job.limits),
+        Wishes(MOBILE_TARGETS[options.target], options.shapes, options.allow_io_changes),
+        job.calls,
+        limits=job.limits,
+        on_accelerator=options.on_accelerator,
+        deadline=job.deadline - _REPORT_SECONDS,
+        send=send,
+    ).run()

@@ -1,0 +1,47 @@
+"""Which causes in a model's advice `fix` mends, found by rewriting the model without writing or checking it."""
+
+from collections.abc import Set
+from dataclasses import replace
+
+from litesplit.engine.litert.description import describe
+from litesplit.engine.litert.shapes import dynamic_inputs, with_input_shapes
+from litesplit.engine.mobile.fix.search.mending import Wishes, mend
+from litesplit.engine.mobile.fix.search.obstacles import find_obstacles
+from litesplit.engine.partition.plan import Target
+from litesplit.engine.results.partitions import Advice, AdviceItem
+from litesplit.engine.tflite.graph import NodeIndex, TfliteModel
+
+# Advice must come at once, so a larger model is not tried, and no loop is written out.
+_MAX_NODES, _SLOW_REWRITES = 5000, ("unroll_loop",)
+# What a static shape can end. Any other refusal of the delegate stays, and `fix` then changes nothing.
+_SHAPE_BLOCKERS = ("dynamic_tensor", "prepare_fails")
+
+
+def unmended_nodes(model: TfliteModel, target: Target) -> set[NodeIndex] | None:
+    """The file's nodes that stay in the target's way after `fix` with no flags. None if that is not found out."""
+    shaped, _ = with_input_shapes(model, {})
+    is_dynamic = any(dynamic_inputs(shaped, signature) for signature in shaped.entry_points)
+    if is_dynamic or sum(len(graph.nodes) for graph in model.graphs) > _MAX_NODES:
+        return None
+    if any(signature.problem for signature in describe(model).signatures):
+        return None
+    mended = mend(model, Wishes(target), _SLOW_REWRITES)
+    left = find_obstacles(mended.model, target, mended.unsettled)
+    return {(graph, mended.model.graphs[graph].nodes[node].origin) for graph, node in left}
+
+
+def with_fixability(advice: Advice, blockers: Set[str], unmended: Set[NodeIndex]) -> Advice:
+    """`blockers` are the codes under which the delegate is refused."""
+
+    def is_mended(item: AdviceItem) -> bool:
+        return unmended.isdisjoint((node.subgraph, node.index) for node in item.nodes)
+
+    stay = (item for item in advice.advice if item.cause in blockers)
+    applies = all(item.cause in _SHAPE_BLOCKERS and is_mended(item) for item in stay)
+    items = (
+        replace(item, fixable=applies and is_mended(item))
+        if item.nodes and all(node.op != "WHILE" for node in item.nodes)
+        else item
+        for item in advice.advice
+    )
+    return replace(advice, advice=tuple(items))

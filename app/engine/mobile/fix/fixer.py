@@ -1,0 +1,280 @@
+"""The search for the best rewritten model that passes its checks. It runs LiteRT in the process that it is in."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
+
+from litesplit.config import Limits
+from litesplit.engine.litert.description import describe
+from litesplit.engine.litert.shapes import with_input_shapes
+from litesplit.engine.mobile.fix.candidates import Candidate
+from litesplit.engine.mobile.fix.checking import Deviation, Original, fitted
+from litesplit.engine.mobile.fix.leftovers import leftovers
+from litesplit.engine.mobile.fix.progress import Progress, out_of_time
+from litesplit.engine.mobile.fix.search.mending import FIX_SHAPES, FixResult, Wishes
+from litesplit.engine.mobile.fix.search.registry import all_rewrites, rewrites_of
+from litesplit.engine.mobile.fix.search.workarounds import Workaround, kind_of
+from litesplit.engine.mobile.verify.jobs import SignatureCall
+from litesplit.engine.mobile.verify.process import Accelerator
+from litesplit.engine.mobile.verify.verification import verify
+from litesplit.engine.options import Precision
+from litesplit.engine.partition.plan import ML_DRIFT
+from litesplit.engine.results.mobile import AcceleratorVerdict, AppliedRewrite, FixReport, LeftOutRewrite, Verification
+from litesplit.engine.tflite.graph import TfliteModel
+from litesplit.errors import NotRunnable, NoVulkan
+
+_MAX_WORKAROUNDS = 8
+_REFUSED = "The accelerator refuses the file, so it could not be run there."
+_NOT_ASKED = "The file was not run on the accelerator, as asked, so only known faults were looked for."
+_CANNOT_RUN = "The file was not run on this target, which only a phone has: it is judged by the target's rules."
+_FAULTY = (AcceleratorVerdict.WRONG, AcceleratorVerdict.FAILS)
+
+
+class _Unfinished(Exception):
+    """A check on the accelerator did not end."""
+
+    def __init__(self, problem: str, timed_out: bool = False) -> None:
+        self.problem = problem
+        self.timed_out = timed_out
+
+
+class Fixer:
+    def __init__(
+        self,
+        model: TfliteModel,
+        wishes: Wishes,
+        calls: Sequence[SignatureCall],
+        *,
+        limits: Limits,
+        on_accelerator: bool,
+        deadline: float,
+        send: Callable[[Progress], None],
+    ) -> None:
+        """`model` must have been read from a file. `deadline` bounds only the accelerator."""
+        self.model = model
+        self.wishes = wishes
+        self.given = calls
+        self.limits = limits
+        self.deadline = deadline
+        self.send = send
+        self.accelerator = Accelerator() if on_accelerator and wishes.target is ML_DRIFT else None
+        self.shaped, self.shapes = with_input_shapes(model, wishes.shapes)
+        self.unchanged = Candidate.unchanged(model, wishes)
+        self.left_out: dict[str, str] = {}
+        self.notes = [] if self.accelerator else [_NOT_ASKED if wishes.target is ML_DRIFT else _CANNOT_RUN]
+        # Why the result cannot be called right, though nothing shows it to be wrong.
+        self.problem: str | None = None
+        # The best candidate so far that gives the original's answers in LiteRT, and what the accelerator made of it.
+        self.best = self.unchanged
+        self.verifications: list[Verification] = []
+        self._sent = self.unchanged
+
+    @cached_property
+    def original(self) -> Original:
+        return Original(self.model, self.shaped, self.given)
+
+    def run(self) -> None:
+        """Send the progress before each step, and then the result."""
+        for signature in describe(self.model).signatures:
+            if signature.problem:
+                raise NotRunnable(f"A rewritten model could not be checked. {signature.problem}")
+        self._begin("Rewriting the model and running it in LiteRT")
+        self._keep(self._best_on_cpu())
+        timed_out = False
+        if self.accelerator:
+            try:
+                with self.accelerator:
+                    self._check_on_accelerator()
+            except _Unfinished as stop:
+                self.problem, timed_out = stop.problem, stop.timed_out
+        self._begin("Listing what is left")
+        best, in_float32 = self.best, self.verifications[:1]
+        is_right = not (best.wrong_nodes or self.problem) and all(each.agrees for each in in_float32)
+        left = tuple(leftovers(best.judged, best.report, self.wishes, in_float32))
+        self.send(Progress("Reporting", replace(self._report(), right=is_right, timed_out=timed_out, left=left), None))
+
+    def _keep(self, best: Candidate, *verifications: Verification | None) -> None:
+        self.best = best
+        self.verifications = [each for each in verifications if each]
+
+    def _begin(self, step: str) -> None:
+        best, files = self.best, None
+        if best is not self._sent:
+            assert best.model.source
+            files = best.model.source, best.tail.source if best.tail else None
+        self._sent = best
+        self.send(Progress(step, self._report(), files))
+
+    def _report(self) -> FixReport:
+        """The report on the best candidate so far, which is not called right."""
+        best, verifications = self.best, self.verifications
+        agrees = len(verifications) == 2 and all(each.agrees for each in verifications)
+        return FixReport(
+            target=self.wishes.target.name,
+            whole=best.report.summary.whole and all(each.whole for each in verifications if each.compiles),
+            problem=self.problem,
+            before=self.unchanged.report.summary,
+            after=best.report.summary,
+            error=self._difference(best).error,
+            verified_on_accelerator=agrees if verifications else None,
+            rewrites=tuple(_rewrites(best.mended)),
+            left_out=tuple(LeftOutRewrite(*item) for item in self.left_out.items()),
+            verifications=tuple(verifications),
+            notes=tuple(self.notes),
+        )
+
+    def _check_on_accelerator(self) -> None:
+        self._begin("The check on the accelerator")
+        self._keep(self.best, self._verify(self.best, Precision.EXACT))
+        if self.verifications and self.verifications[0].verdict in _FAULTY:
+            self._begin("The search for a way around the accelerator's fault")
+            self._keep(*self._best_on_accelerator(self.best, self.verifications[0]))
+        if not self.verifications:
+            self.problem = self.problem or (_REFUSED if self.accelerator else None)
+            return
+        if (exact := self.verifications[0]).verdict is AcceleratorVerdict.UNVERIFIED:
+            self.problem = exact.problem
+        elif exact.agrees:
+            self._begin("The check on the accelerator in fp16")
+            self._keep(self.best, exact, halved := self._verify(self.best, Precision.FP16))
+            if halved and (halved.verdict is AcceleratorVerdict.FAILS or not halved.outputs):
+                self.problem = f"The check in fp16 failed. {halved.problem}"
+
+    def _candidate(self, wishes: Wishes, left_out: Sequence[str] = ()) -> Candidate:
+        return Candidate.of(self.model, wishes, {*self.left_out, *left_out}, self.limits)
+
+    def _difference(self, candidate: Candidate) -> Deviation:
+        if candidate.is_changed and candidate.difference is None:
+            candidate.difference = self.original.difference(candidate.model, candidate.tail)
+        return candidate.difference or Deviation(0.0, None)
+
+    def _best_on_cpu(self) -> Candidate:
+        """The candidate that gains on the original and gives its answers, or else the original."""
+        before, has_shapes = self.unchanged, bool(self.shapes.keys() & self.wishes.shapes.keys())
+        if before.report.summary.whole and not before.wrong_nodes and not has_shapes:
+            return before
+        # The delegate keeps the partition with most nodes, so more nodes for it can mean less work. Then only the
+        # wrong ones are mended.
+        for wishes in self.wishes, replace(self.wishes, only_wrong=True):
+            while (candidate := self._candidate(wishes)).is_changed:
+                if not (candidate.gains_on(before) or (has_shapes and not candidate.loses_to(before))):
+                    break
+                if self.original.doubt:
+                    self.problem = f"The rewrites are left out, since they could not be checked: {self.original.doubt}."
+                    return before
+                if not self._difference(candidate).problem:
+                    return candidate
+                if not self._leave_out_culprit(candidate, lambda each: self._difference(each).problem):
+                    return before
+        return before
+
+    def _leave_out_culprit(self, failing: Candidate, problem_of: Callable[[Candidate], str | None]) -> bool:
+        """Find the first rewrite with which, after those before it, the check fails. False if it fails with none."""
+        names = failing.optional_rewrites
+        others = [rewrite.name for rewrite in all_rewrites() if rewrite.name not in names]
+        for count, culprit in enumerate([None, *names]):
+            if problem := problem_of(self._candidate(failing.wishes, [*names[count:], *others])):
+                self.left_out[culprit or FIX_SHAPES] = f"It is left out, because {problem}."
+                return culprit is not None
+        return False
+
+    def _verify(self, candidate: Candidate, precision: Precision) -> Verification | None:
+        """What the accelerator does with the candidate, on drawn inputs and the user's. None if it cannot be asked."""
+        if not self.accelerator or not candidate.report.summary.delegate_applies:
+            return None
+
+        accelerator = self.accelerator
+
+        def on(calls: Sequence[SignatureCall] | None) -> Verification:
+            found = verify(
+                candidate.model,
+                calls,
+                precision,
+                bisect=precision is Precision.EXACT,
+                seconds=max(self.deadline - time.monotonic(), 1e-3),
+                accelerator=accelerator,
+            )
+            if found.timed_out:
+                if candidate is self.best and precision is Precision.EXACT and found.outputs:
+                    self._keep(candidate, found)
+                raise _Unfinished(out_of_time("The check on the accelerator"), timed_out=True)
+            return found
+
+        try:
+            if (drawn := on(None)).verdict in _FAULTY or not self.given:
+                return drawn
+            own = on([fitted(candidate.model, call) for call in self.given])
+            # The user's inputs are of one signature, so they make up for no other's.
+            unverified = {each.key for each in candidate.model.entry_points}
+            if drawn.outputs:
+                unverified = {each.signature for each in drawn.outputs if not each.agrees}
+            return drawn if own.agrees and unverified - {self.given[0].signature} else own
+        except NoVulkan as missing:
+            if accelerator.driver or accelerator.has_crashed:
+                raise _Unfinished(f"The check on the accelerator did not end. {missing}") from None
+            self.accelerator = None
+            self.notes.append(f"The file was not run on the accelerator. {missing}")
+            return None
+
+    def _best_on_accelerator(self, best: Candidate, failure: Verification) -> tuple[Candidate, Verification | None]:
+        """Work around each wrong node. Failing that, leave out the rewrites that bring the fault, if any do."""
+        step: tuple[Candidate, Verification] | None = best, failure
+        while step and step[1].verdict in _FAULTY:
+            step = self._worked_around(*step)
+        if step:
+            return step
+
+        def problem_of(candidate: Candidate) -> str | None:
+            found = self._verify(candidate, Precision.EXACT)
+            return None if not found or found.verdict not in _FAULTY else _accelerator_problem(found)
+
+        if not best.is_changed or problem_of(self.unchanged):
+            return best, failure
+        while best.is_changed:
+            best = self._best_on_cpu() if self._leave_out_culprit(best, problem_of) else self.unchanged
+            if not (found := self._verify(best, Precision.EXACT)) or found.verdict not in _FAULTY:
+                break
+        return best, found
+
+    def _worked_around(self, wrong: Candidate, failure: Verification) -> tuple[Candidate, Verification] | None:
+        """The first rewrite of the first wrong node after which the model is right, or is wrong only later on."""
+        if not (place := failure.first_wrong_node) or len(wrong.wishes.workarounds) == _MAX_WORKAROUNDS:
+            return None
+        graph = wrong.model.graphs[place.subgraph]
+        for rewrite in rewrites_of(place.op):
+            workaround = Workaround(kind_of(graph.nodes[place.index], graph), rewrite)
+            candidate = self._candidate(replace(wrong.wishes, workarounds=(*wrong.wishes.workarounds, workaround)))
+            is_new = len(candidate.mended.applied) > len(wrong.mended.applied)
+            if (
+                not is_new
+                or self.original.doubt
+                or candidate.loses_to(wrong)
+                or wrong.gains_on(candidate)
+                or self._difference(candidate).problem
+            ):
+                continue
+            found = self._verify(candidate, Precision.EXACT)
+            if found and (found.agrees or _origin(candidate, found) > _origin(wrong, failure)):
+                return candidate, found
+        return None
+
+
+def _origin(candidate: Candidate, verification: Verification) -> int:
+    """The place in the original file of the first wrong node, or -1 if none was found."""
+    node = verification.first_wrong_node
+    # Other subgraphs may have moved, as the file leaves out those that nothing calls.
+    return candidate.mended.model.graphs[0].nodes[node.index].origin if node and not node.subgraph else -1
+
+
+def _accelerator_problem(verification: Verification) -> str:
+    return f"the accelerator then fails: {verification.problem or 'its numbers are wrong'}".rstrip(".")
+
+
+def _rewrites(mended: FixResult) -> Iterator[AppliedRewrite]:
+    origins: defaultdict[tuple[str, str, int], set[int | None]] = defaultdict(set)
+    for each in mended.applied:
+        origins[each.name, each.why, each.subgraph].add(each.origin)
+    for (name, why, subgraph), nodes in origins.items():
+        yield AppliedRewrite(name, subgraph, tuple(sorted(node for node in nodes if node is not None)), why)

@@ -1,0 +1,51 @@
+"""What still keeps a fixed model from being whole and right, and what the user can do about it."""
+
+from collections.abc import Iterator, Sequence
+
+from litesplit.engine.litert.shapes import dynamic_inputs
+from litesplit.engine.mobile.fix.search.interface import cut_tail, int64_ends
+from litesplit.engine.mobile.fix.search.mending import Wishes
+from litesplit.engine.mobile.fix.search.obstacles import FAULTS, refusals
+from litesplit.engine.partition.delegates.remedies import remedy_for
+from litesplit.engine.results.mobile import AcceleratorVerdict, Leftover, Verification
+from litesplit.engine.results.partitions import Report
+from litesplit.engine.tflite.dtypes import DType
+from litesplit.engine.tflite.graph import TfliteModel
+from litesplit.engine.tflite.origins import numbered
+
+_NO_FAULT = (AcceleratorVerdict.AGREES, AcceleratorVerdict.UNVERIFIED)
+_ABOUT_RANKING = ("platform_tie", "largest_is_not_heaviest")
+
+
+def leftovers(
+    model: TfliteModel, report: Report, wishes: Wishes, verifications: Sequence[Verification]
+) -> Iterator[Leftover]:
+    """Nodes are named by their places in `model`, which is the fixed file."""
+
+    def leftover(subgraph: int, index: int | None, reason: str, remedy: str | None = None) -> Leftover:
+        return Leftover(
+            subgraph, index, None if index is None else model.graphs[subgraph].nodes[index].op, reason, remedy
+        )
+
+    dynamic = [name for signature in model.entry_points for name in dynamic_inputs(model, signature)]
+    shapes = f"Give a shape for {', '.join(map(repr, dynamic))}, with --shape." if dynamic else None
+    for warning in report.warnings:
+        if warning.code not in _ABOUT_RANKING:
+            yield leftover(warning.subgraph, warning.node, warning.message, None if warning.code in FAULTS else shapes)
+    if report.summary.whole and any(each.compiles and not each.whole for each in verifications):
+        yield leftover(0, None, "The real accelerator leaves some node to the CPU, where litesplit predicts none.")
+    for verification in (each for each in verifications if each.verdict not in _NO_FAULT):
+        node, reason = verification.first_wrong_node, "The accelerator gives wrong numbers, for no cause that is known."
+        yield leftover(node.subgraph if node else 0, node.index if node else None, verification.problem or reason)
+    obstacles = refusals(wishes.target.judge(numbered(model), wishes.target.defaults))
+    cut = None if wishes.allow_io_changes else cut_tail(model, {node for subgraph, node in obstacles if not subgraph})
+    in_tail, can_narrow = set(cut[2] if cut else ()), not wishes.allow_io_changes and int64_ends(model)
+    for (subgraph, index), refusal in sorted(obstacles.items()):
+        if not report.subgraphs[subgraph].cpu_nodes:
+            continue
+        graph, remedy = model.graphs[subgraph], shapes or remedy_for(refusal, model)
+        if can_narrow and any(tensor.dtype is DType.INT64 for tensor in graph.operands(graph.nodes[index])):
+            remedy = "Pass --allow-io-changes, which makes int64 inputs and outputs int32."
+        elif not subgraph and index in in_tail and not shapes:
+            remedy = "Pass --allow-io-changes, which moves this tail into a second file."
+        yield leftover(subgraph, index, refusal.reason, remedy)

@@ -1,0 +1,56 @@
+"""What keeps a model from being whole and right on a target, node by node."""
+
+from collections.abc import Sequence, Set
+from dataclasses import dataclass, replace
+
+from litesplit.engine.partition.cost import model_cost
+from litesplit.engine.partition.delegate_check import DelegateCheck
+from litesplit.engine.partition.plan import Split, Target, Verdicts, make_plan
+from litesplit.engine.partition.report import warnings
+from litesplit.engine.partition.verdicts import Cause, Refusal
+from litesplit.engine.tflite.graph import Graph, NodeIndex, TfliteModel
+
+# The codes of the warnings about a node that the target claims, and then gets wrong or cannot build.
+FAULTS = ("wrong_on_accelerator", "fails_to_build")
+
+
+@dataclass(frozen=True, slots=True)
+class Obstacle:
+    reason: str
+    # None for a node that the target claims, and then gets wrong or cannot build.
+    refusal: Refusal | None = None
+
+
+def find_obstacles(model: TfliteModel, target: Target, unsettled: Sequence[Set[int]]) -> dict[NodeIndex, Obstacle]:
+    """The obstacles by position. Every supported node counts as claimed, since it will be once the others are gone.
+
+    `unsettled` are each subgraph's tensors of unknown shape.
+    """
+    plan = make_plan(model, target, replace(target.defaults, max_delegated_partitions=0))
+    splits = zip(plan.splits, model.graphs, unsettled, strict=True)
+    judged = replace(plan, splits=[_of_known_ranks(*each) for each in splits])
+    check = target.adapt_check(model, DelegateCheck())
+    codes = {*FAULTS, *(blocker.code for blocker in check.blockers)}
+    found = {
+        (warning.subgraph, warning.node): Obstacle(warning.message)
+        for warning in warnings(model, judged, model_cost(model, check), check)
+        if warning.code in codes and warning.node is not None
+    }
+    return found | {index: Obstacle(refusal.reason, refusal) for index, refusal in refusals(plan.verdicts).items()}
+
+
+def refusals(verdicts: Verdicts) -> dict[NodeIndex, Refusal]:
+    """The refusals that a change to the model could end."""
+    return {
+        (subgraph, position): refusal
+        for subgraph, judged in enumerate(verdicts)
+        for position, refusal in enumerate(judged)
+        if refusal and refusal.cause not in (Cause.FP16_WEIGHT, Cause.TARGET)
+    }
+
+
+def _of_known_ranks(split: Split, graph: Graph, unsettled: Set[int]) -> Split:
+    """The split without the nodes that have a tensor with no shape at all, since no fault can be told of those."""
+    unknown = {index for index in unsettled if index < len(graph.tensors) and not graph.tensors[index].shape}
+    known = (i for i in split.claimed if unknown.isdisjoint((*graph.nodes[i].inputs, *graph.nodes[i].outputs)))
+    return replace(split, claimed=list(known)) if unknown else split

@@ -1,0 +1,64 @@
+"""Which functions rewrite which operator. A new rewrite needs only its function, in a module under `families`."""
+
+import importlib
+import inspect
+import pkgutil
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+from functools import cache
+
+from litesplit.engine.mobile.fix import rewrites as families
+from litesplit.engine.mobile.fix.search.site import Site
+
+# Gives the tensors that stand for the node's outputs, in any shape of the same size, or raises `Declined`.
+Function = Callable[[Site], int | Sequence[int]]
+
+
+class Cost(IntEnum):
+    """What a rewrite adds to the model. The cheapest that matches is tried first."""
+
+    # Such a rewrite must give its results in their true shapes, as it also runs where those are not known.
+    NOTHING = 0
+    RESHAPES = 1
+    NODES = 2
+    MANY_NODES = 3
+
+
+@dataclass(frozen=True, slots=True)
+class Rewrite:
+    name: str
+    why: str
+    # Empty for a rewrite of any operator.
+    ops: frozenset[str]
+    cost: Cost
+    function: Function
+    # Whether it is only for a node that the target claims and gets wrong.
+    only_if_wrong: bool
+
+
+_REWRITES: list[Rewrite] = []
+
+
+def rewrites(*ops: str, cost: Cost = Cost.NODES, only_if_wrong: bool = False) -> Callable[[Function], Function]:
+    """Register the decorated function. Reports quote its name, and the first paragraph of its docstring."""
+
+    def register(function: Function) -> Function:
+        why = " ".join((inspect.getdoc(function) or "").partition("\n\n")[0].split())
+        _REWRITES.append(Rewrite(function.__name__, why, frozenset(ops), cost, function, only_if_wrong))
+        return function
+
+    return register
+
+
+@cache
+def all_rewrites() -> Sequence[Rewrite]:
+    for module in pkgutil.walk_packages(families.__path__, f"{families.__name__}."):
+        importlib.import_module(module.name)
+    # The module breaks ties, since the order of imports depends on the caller.
+    return sorted(_REWRITES, key=lambda rewrite: (rewrite.cost, rewrite.function.__module__))
+
+
+@cache
+def rewrites_of(op: str) -> Sequence[Rewrite]:
+    return [rewrite for rewrite in all_rewrites() if not rewrite.ops or op in rewrite.ops]

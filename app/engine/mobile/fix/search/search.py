@@ -1,0 +1,177 @@
+"""Applying rewrites to the nodes that stand in a target's way, until none applies.
+
+A rewrite may give nodes that are obstacles in their turn, and those are rewritten next. If one is there at the end, the
+rewrite that made it is ruled out for that node and the search starts over, so that the next one gets its try.
+"""
+
+from collections.abc import Callable, Collection, Mapping, Sequence, Set
+from dataclasses import dataclass, replace
+
+from litesplit.engine.litert.evaluation import Evaluator
+from litesplit.engine.mobile.fix.rewrites.constants import fold_constants
+from litesplit.engine.mobile.fix.search.draft import Draft
+from litesplit.engine.mobile.fix.search.obstacles import Obstacle
+from litesplit.engine.mobile.fix.search.pruning import without_dead_nodes
+from litesplit.engine.mobile.fix.search.registry import Cost, Rewrite, rewrites_of
+from litesplit.engine.mobile.fix.search.replacing import replace_node
+from litesplit.engine.partition.verdicts import Cause
+from litesplit.engine.tflite.dtypes import DType
+from litesplit.engine.tflite.graph import Graph, Node, NodeIndex, TfliteModel
+
+ObstacleFinder = Callable[[TfliteModel, Sequence[Set[int]]], Mapping[NodeIndex, Obstacle]]
+_MAX_RESTARTS = 40
+# How many rewrites may follow one another from one node of the file, in all and of those that add nodes.
+_MAX_STEPS, _MAX_COSTLY_STEPS = 10, 4
+
+
+@dataclass(frozen=True, slots=True)
+class Lineage:
+    """How a node came about: the node that the search began with, and each rewrite with the place among its nodes."""
+
+    root: Node
+    steps: tuple[tuple[Rewrite, int], ...] = ()
+
+    def admits(self, rewrite: Rewrite) -> bool:
+        costly = [step for step, _ in self.steps if step.cost is not Cost.NOTHING]
+        has_room = rewrite.cost is Cost.NOTHING or (rewrite not in costly and len(costly) < _MAX_COSTLY_STEPS)
+        return has_room and len(self.steps) < _MAX_STEPS
+
+    def last_choice(self) -> "Choice | None":
+        """The last rewrite that added nodes. One that costs nothing is worth having whatever comes of it."""
+        for position, (rewrite, _) in reversed(list(enumerate(self.steps))):
+            if rewrite.cost is not Cost.NOTHING:
+                return replace(self, steps=self.steps[:position]), rewrite
+        return None
+
+
+Choice = tuple[Lineage, Rewrite]
+
+
+@dataclass(frozen=True, slots=True)
+class Applied:
+    name: str
+    why: str
+    subgraph: int
+    # Of the node in the file, or None for a change to the model as a whole.
+    origin: int | None
+
+
+def rewrite_obstacles(
+    model: TfliteModel, find_obstacles: ObstacleFinder, unsettled: Sequence[Set[int]], left_out: Collection[str] = ()
+) -> tuple[TfliteModel, list[Applied]]:
+    """The rewritten model, and what was done. `unsettled` are each subgraph's tensors of unknown shape."""
+    ruled_out: set[Choice] = set()
+    evaluator = Evaluator()
+    for _ in range(_MAX_RESTARTS):
+        attempt = _Attempt(model, find_obstacles, unsettled, evaluator, ruled_out, left_out)
+        if not (failed := attempt.run() - ruled_out):
+            break
+        ruled_out |= failed
+    return attempt.model, attempt.applied
+
+
+class _Attempt:
+    def __init__(
+        self,
+        model: TfliteModel,
+        find_obstacles: ObstacleFinder,
+        unsettled: Sequence[Set[int]],
+        evaluator: Evaluator,
+        ruled_out: Set[Choice],
+        left_out: Collection[str],
+    ) -> None:
+        self.model, self.find_obstacles, self.evaluator = model, find_obstacles, evaluator
+        self.unsettled, self.ruled_out, self.left_out = [set(each) for each in unsettled], ruled_out, left_out
+        self.lineages: dict[Node, Lineage] = {}
+        self.masks: list[set[int]] = [set() for _ in model.graphs]
+        self.applied: list[Applied] = []
+
+    def run(self) -> set[Choice]:
+        """Rewrite until nothing changes, and return the choices that led to an obstacle."""
+        while True:
+            obstacles, done = self.find_obstacles(self.model, self.unsettled), len(self.applied)
+            graphs = list(self.model.graphs)
+            for index in sorted(self._running() & {subgraph for subgraph, _ in obstacles}):
+                own = {position: obstacle for (subgraph, position), obstacle in obstacles.items() if subgraph == index}
+                graphs[index] = self._rewritten(index, own)
+            if len(self.applied) == done:
+                break
+            self.model = replace(self.model, graphs=tuple(graphs))
+        failed = set()
+        for (index, position), obstacle in obstacles.items():
+            graph = self.model.graphs[index]
+            lineage = self.lineages.get(node := graph.nodes[position])
+            if lineage and not _is_border(node, graph, obstacle) and (target_options := lineage.last_choice()):
+                failed.add(target_options)
+        return failed
+
+    def _running(self) -> set[int]:
+        entries = {signature.subgraph for signature in self.model.entry_points}
+        return entries.union(self.model.reachable(node for index in entries for node in self.model.graphs[index].nodes))
+
+    def _rewritten(self, index: int, obstacles: Mapping[int, Obstacle]) -> Graph:
+        graph = self.model.graphs[index]
+        draft = Draft(self.model, index, self.unsettled[index], self.masks[index], self.evaluator)
+        live = set(without_dead_nodes(graph, draft.outputs).nodes)
+        for position, original in enumerate(graph.nodes):
+            lineage = self.lineages.get(original, Lineage(original))
+            if original not in live:
+                if position in obstacles:
+                    self.applied.append(Applied("drop_dead_nodes", "Nothing reads the node.", index, original.origin))
+                continue
+            node = draft.rewired(original)
+            # A node with new operands is judged again first, but a chain of constants is folded at once.
+            rewrite = None
+            if position in obstacles and (node is original or _folds(node, draft)):
+                rewrite = self._try_rewrites(draft, node, lineage, obstacles[position])
+            elif node is not original and _folds(node, draft):
+                rewrite = self._fold_onwards(draft, node)
+            if rewrite:
+                self.applied.append(Applied(rewrite.name, rewrite.why, index, node.origin))
+            else:
+                self.lineages[node] = lineage
+                draft.append(node)
+        return draft.finished()
+
+    def _fold_onwards(self, draft: Draft, node: Node) -> Rewrite | None:
+        """Fold a node that reads what was just folded, or else the file would store every term of a sum."""
+        (fold,) = (rewrite for rewrite in rewrites_of(node.op) if rewrite.function is fold_constants)
+        before, after = (sum(draft.tensors[x].nbytes for x in side) for side in (node.present_inputs, node.outputs))
+        may_fold = after <= before and not node.is_custom and fold.name not in self.left_out
+        return fold if may_fold and replace_node(draft, node, fold) is not None else None
+
+    def _try_rewrites(self, draft: Draft, node: Node, lineage: Lineage, obstacle: Obstacle) -> Rewrite | None:
+        for rewrite in rewrites_of(node.op) if not node.is_custom else ():
+            is_barred = rewrite.name in self.left_out or (lineage, rewrite) in self.ruled_out
+            if is_barred or not lineage.admits(rewrite) or (rewrite.only_if_wrong and obstacle.refusal):
+                continue
+            added = replace_node(draft, node, rewrite, lambda new: not _repeats(new, node, draft, obstacle))
+            if added is not None:
+                steps = ((*lineage.steps, (rewrite, place)) for place in range(len(added)))
+                self.lineages.update((new, Lineage(lineage.root, each)) for new, each in zip(added, steps, strict=True))
+                return rewrite
+        return None
+
+
+def _folds(node: Node, draft: Draft) -> bool:
+    return node.op != "DEQUANTIZE" and all(draft.tensors[x].is_constant for x in node.present_inputs)
+
+
+def _repeats(new: Node, old: Node, draft: Draft, obstacle: Obstacle) -> bool:
+    """Whether the new node is sure to be refused just as the old one was."""
+    refusal = obstacle.refusal
+    if new.op != old.op or not refusal or new.subgraphs:
+        return False
+
+    def types(node: Node) -> list[DType]:
+        tensors = (draft.tensors[x] for x in (*node.present_inputs, *node.outputs))
+        return [tensor.dtype for tensor in tensors if not tensor.is_constant]
+
+    return refusal.cause is Cause.OPERATOR or (refusal.cause is Cause.TYPE and types(new) == types(old))
+
+
+def _is_border(node: Node, graph: Graph, obstacle: Obstacle) -> bool:
+    """Whether the node only converts to or from a tensor that must stay as it is, such as an input of rank 5."""
+    if node.op == "CAST":
+        return any(tensor.dtype is DType.INT64 for tensor in graph.operands(node))
+    return node.op == "RESHAPE" and obstacle.refusal is not None and obstacle.refusal.cause is Cause.RANK

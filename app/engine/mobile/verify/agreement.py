@@ -1,0 +1,197 @@
+"""Running one model on the accelerator and on the CPU, and judging whether the answers agree."""
+
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from litesplit.engine.mobile.verify.jobs import AcceleratorRun, Hardware, SignatureCall
+from litesplit.engine.mobile.verify.process import Accelerator
+from litesplit.engine.mobile.verify.references import Doubt, is_unbounded, with_float_weights
+from litesplit.engine.mobile.verify.samples import input_tensors, signature_of
+from litesplit.engine.options import Precision
+from litesplit.engine.tensors.measuring import relative_error
+from litesplit.engine.tensors.quantization import dequantized, is_quantized
+from litesplit.engine.tensors.tolerances import QUANTIZED_TOLERANCE, TOLERANCES
+from litesplit.engine.tflite.dtypes import Array
+from litesplit.engine.tflite.graph import Tensor, TfliteModel
+from litesplit.engine.tflite.writer import write_model
+
+# How many times the CPU's own spread is put down to rounding.
+_SPREADS = 3
+# A near tie flips on only some of the runs with moved inputs.
+_MOVED_RUNS = 3
+# The most that a tolerance grows to, in float32 and where values are rounded to fewer bits.
+_WIDEST_EXACT, _WIDEST_ROUNDED = 0.05, 0.25
+_FP16_MAX = float(np.finfo(np.float16).max)
+
+
+class OutOfTime(Exception):
+    """The deadline has passed."""
+
+
+@dataclass(frozen=True, slots=True)
+class OutputError:
+    """How far one output of one call lies from the CPU's."""
+
+    call: int
+    name: str
+    error: float
+    tolerance: float
+    # The CPU's answer that it was held against. None where other tensors were compared in its place.
+    reference: Array | None = None
+    # Why that answer is no reference, if it is none.
+    doubt: Doubt | None = None
+
+    @property
+    def is_wrong(self) -> bool:
+        return self.error > self.tolerance and not self.doubt
+
+
+@dataclass(frozen=True, slots=True)
+class Trial:
+    """The conditions that all runs of one verification share."""
+
+    accelerator: Accelerator
+    fp16: bool
+    # On the monotonic clock.
+    deadline: float
+    # Whether the model rounds to integers, which the accelerator imitates in floats.
+    is_quantized: bool
+    # The user's, which is never widened.
+    fixed_tolerance: float | None = None
+
+    @property
+    def tolerance(self) -> float:
+        if self.fixed_tolerance is not None:
+            return self.fixed_tolerance
+        floats = TOLERANCES[Precision.FP16].litert if self.fp16 else TOLERANCES[Precision.EXACT].reference
+        return max(floats, QUANTIZED_TOLERANCE) if self.is_quantized else floats
+
+    @property
+    def widest_tolerance(self) -> float:
+        return _WIDEST_ROUNDED if self.fp16 or self.is_quantized else _WIDEST_EXACT
+
+    def seconds_left(self) -> float:
+        return max(self.deadline - time.monotonic(), 0)
+
+    def run(self, model: TfliteModel, calls: Sequence[SignatureCall], hardware: Hardware) -> AcceleratorRun:
+        content = model.source or write_model(model)
+        return self.accelerator.run(content, calls, hardware, fp16=self.fp16, seconds=self.seconds_left())
+
+    def run_in_time(self, model: TfliteModel, calls: Sequence[SignatureCall], hardware: Hardware) -> AcceleratorRun:
+        outcome = self.run(model, calls, hardware)
+        if outcome.timed_out:
+            raise OutOfTime
+        return outcome
+
+    def judge(
+        self, model: TfliteModel, calls: Sequence[SignatureCall], got: AcceleratorRun, wanted: AcceleratorRun
+    ) -> list[OutputError]:
+        """Every output's error. Before one is called wrong, the CPU shows how far rounding alone moves it.
+
+        An output that it moves past the widest tolerance is in doubt, unless another of its answers is a reference.
+        """
+        errors = self._against(model, calls, got, wanted)
+        if self.fixed_tolerance is not None:
+            return list(errors.values())
+        if self.is_quantized and _unsettled(errors) and (widened := with_float_weights(model)):
+            in_floats = self.run_in_time(widened, calls, Hardware.CPU)
+            if not in_floats.problem:
+                return self.judge(widened, calls, got, in_floats)
+        for seed in range(_MOVED_RUNS):
+            if keys := {key for key in _unsettled(errors) if not errors[key].doubt}:
+                again = self.run_in_time(model, [self._moved(model, call, seed) for call in calls], Hardware.CPU)
+                spreads = _errors(model, calls, again, wanted)
+                errors |= {key: self._widened(errors[key], spreads[key]) for key in keys & spreads.keys()}
+        keys = _unsettled(errors)
+        # The reference kernels are slow, and in floats lie too near XNNPACK to explain a large error.
+        if any(self.is_quantized or errors[key].error <= _WIDEST_ROUNDED for key in keys):
+            again = self.run_in_time(model, calls, Hardware.CPU_REFERENCE)
+            spreads, direct = _errors(model, calls, again, wanted), self._against(model, calls, got, again)
+            for key in keys & spreads.keys():
+                errors[key] = self._widened(errors[key], spreads[key]) if direct[key].is_wrong else direct[key]
+        return list(errors.values())
+
+    def _against(
+        self, model: TfliteModel, calls: Sequence[SignatureCall], got: AcceleratorRun, wanted: AcceleratorRun
+    ) -> dict[tuple[int, str], OutputError]:
+        return {
+            (call, name): OutputError(
+                call=call, name=name, error=error, tolerance=self.tolerance, reference=wanted.outputs[call][name]
+            )
+            for (call, name), error in _errors(model, calls, got, wanted).items()
+        }
+
+    def _widened(self, each: OutputError, spread: float) -> OutputError:
+        """The error, with the tolerance that this spread of the CPU's own answers explains."""
+        if (explained := _SPREADS * spread) == np.inf:
+            return each
+        tolerance = min(max(each.tolerance, explained), self.widest_tolerance)
+        is_unstable = explained > self.widest_tolerance and each.error <= explained
+        return replace(each, tolerance=tolerance, doubt=Doubt.UNSTABLE if is_unstable else each.doubt)
+
+    def _moved(self, model: TfliteModel, call: SignatureCall, seed: int) -> SignatureCall:
+        rng, tensors = np.random.default_rng(seed), input_tensors(model, signature_of(model, call.signature))
+        step = np.finfo(np.float16 if self.fp16 else np.float32).eps
+
+        def moved(values: Array, tensor: Tensor) -> Array:
+            signs = rng.integers(-1, 1, values.shape, endpoint=True)
+            if is_quantized(tensor):
+                limits = np.iinfo(values.dtype)
+                return np.asarray(np.clip(values + signs, limits.min, limits.max), values.dtype)
+            return np.asarray(values * (1 + float(step) * signs), values.dtype) if values.dtype.kind == "f" else values
+
+        return SignatureCall(
+            call.signature, {name: moved(values, tensors[name]) for name, values in call.inputs.items()}
+        )
+
+
+def _unsettled(errors: Mapping[tuple[int, str], OutputError]) -> set[tuple[int, str]]:
+    """The outputs that another run of the CPU could still clear."""
+    return {key for key, each in errors.items() if each.doubt or each.tolerance < each.error < np.inf}
+
+
+def rounds_to_integers(model: TfliteModel) -> bool:
+    """Whether a node other than DEQUANTIZE has a quantised operand. Weights that are only stored so round nothing."""
+    return any(
+        is_quantized(tensor) or tensor.blocks
+        for graph in model.graphs
+        for node in graph.nodes
+        if node.op not in ("DEQUANTIZE", "EMBEDDING_LOOKUP")
+        for tensor in graph.operands(node)
+    )
+
+
+def _errors(
+    model: TfliteModel, calls: Sequence[SignatureCall], got: AcceleratorRun, wanted: AcceleratorRun
+) -> dict[tuple[int, str], float]:
+    errors = {}
+    for position, (call, ours, theirs) in enumerate(zip(calls, got.outputs, wanted.outputs, strict=False)):
+        signature = signature_of(model, call.signature)
+        for name, index in signature.outputs.items():
+            tensor = model.graphs[signature.subgraph].tensors[index]
+            errors[position, name] = distance(ours[name], theirs[name], tensor)
+    return errors
+
+
+def distance(got: Array, wanted: Array, tensor: Tensor) -> float:
+    """The relative error of real values, and for plain integers and booleans the share that differ.
+
+    A quantised value may be one step off. GPUs promise neither NaN nor infinity, so where the CPU has NaN anything
+    counts as equal, and where it has an infinity or the largest float, any huge value of that sign does.
+    """
+    if got.size != wanted.size:
+        return np.inf
+    got = got.reshape(wanted.shape)
+    if is_quantized(tensor):
+        got = np.where(np.abs(got.astype(np.int64) - wanted) <= 1, wanted, got)
+        return relative_error(dequantized(got, tensor), dequantized(wanted, tensor))
+    if wanted.dtype.kind in "iubOS":
+        return int(np.count_nonzero(got != wanted)) / max(wanted.size, 1)
+    if wanted.dtype.kind == "c":
+        return relative_error(got, wanted)
+    got, wanted = got.astype(float), wanted.astype(float)
+    counts = ~(np.isnan(wanted) | (is_unbounded(wanted) & (np.where(wanted < 0, -got, got) >= _FP16_MAX)))
+    return relative_error(got[counts], wanted[counts])

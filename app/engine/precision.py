@@ -1,7 +1,0 @@
-from enum import StrEnum
-
-
-class Precision(StrEnum):
-    EXACT = "exact"
-    FAST = "fast"
-    FP16 = "fp16"

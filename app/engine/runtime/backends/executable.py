@@ -1,0 +1,106 @@
+"""One entry graph under one plan and precision: its segments in running order."""
+
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+
+from litesplit.engine.pausing import run_to_end
+from litesplit.engine.results.runs import PartitionRun
+from litesplit.engine.runtime.backends.batch_row import PAUSE, Row, Segment, State, Work
+from litesplit.engine.runtime.passes.state import StateSlot
+from litesplit.engine.tflite.constants import decode
+from litesplit.engine.tflite.dtypes import Array
+from litesplit.engine.tflite.graph import Graph
+from litesplit.errors import ExecutionFault
+
+
+class Executable:
+    def __init__(
+        self, graph: Graph, segments: Sequence[Segment], slots: Sequence[StateSlot], initial_state: Callable[[], State]
+    ) -> None:
+        self.graph, self.segments, self.slots, self.initial_state = graph, segments, slots, initial_state
+        # Why this is not the plan that was asked for.
+        self.note: str | None = None
+        last_reader = {tensor: index for index, segment in enumerate(segments) for tensor in segment.piece.inputs}
+        # For each segment, the tensors that no later segment reads.
+        self.last_uses: list[list[int]] = [[] for _ in segments]
+        for tensor, index in last_reader.items():
+            if tensor not in graph.outputs:
+                self.last_uses[index].append(tensor)
+
+    @cached_property
+    def constant_outputs(self) -> dict[int, Array]:
+        tensors = self.graph.tensors
+        return {index: read_only(decode(tensors[index])) for index in self.graph.outputs if tensors[index].is_constant}
+
+    def run_one(self, row: Row) -> Row:
+        """Run a copy of the row and return it, or raise its error."""
+        return run_to_end(self.running_one(row))
+
+    def running_one(self, row: Row) -> Generator[object, None, Row]:
+        """`run_one`, with the pauses of `run`."""
+        copy = Row(dict(row.values), row.state, row.deadline, is_trial=row.is_trial)
+        yield from self.run([copy])
+        if copy.error:
+            raise copy.error
+        return copy
+
+    def run(self, rows: Sequence[Row]) -> Work:
+        """Each row ends with the graph's outputs among its values and with its next state, or with an error."""
+        for row in rows if self.slots else ():
+            row.state = state = self._with_initial_values(row.state)
+            row.values.update((slot.before, state[slot.key]) for slot in self.slots)
+        for segment, last_uses in zip(self.segments, self.last_uses, strict=True):
+            if segment is not self.segments[0]:
+                yield PAUSE
+            yield from segment.run(rows)
+            rows = [row for row in rows if row.error is None]
+            for row in rows:
+                for tensor in last_uses:
+                    row.values.pop(tensor, None)
+        for row in rows:
+            row.values.update(self.constant_outputs)
+            row.ran = self.with_note(row.ran)
+            try:
+                row.values.update({i: self.uncomputed_output(i) for i in self.graph.outputs if i not in row.values})
+            except ExecutionFault as fault:
+                row.error = fault
+            if self.slots and not row.error:
+                # A copy, since a view would keep the whole batch alive for as long as the sequence.
+                after = {slot.key: row.values[slot.after].copy() for slot in self.slots}
+                row.state = (row.state or {}) | after
+
+    def _with_initial_values(self, state: State | None) -> State:
+        """The state, with the initial value of each slot that no step has set yet."""
+        return self.initial_state() | state if state else self.initial_state()
+
+    def with_note(self, partitions: list[PartitionRun]) -> list[PartitionRun]:
+        """The partitions, with the executable's own note on the first."""
+        return with_note(partitions, self.note)
+
+    def uncomputed_output(self, index: int) -> Array:
+        """The value of an output that no node writes, which must be a constant or empty."""
+        tensor = self.graph.tensors[index]
+        if tensor.is_constant:
+            return self.constant_outputs[index]
+        if tensor.size:
+            raise ExecutionFault(
+                f"No node gives a value to the output {tensor.name!r}, of type {tensor.dtype}: export the model again."
+            )
+        return np.empty(tensor.shape, tensor.dtype.numpy)
+
+
+def with_note(partitions: list[PartitionRun], note: str | None) -> list[PartitionRun]:
+    """The partitions, with the note on the first unless that has its own."""
+    if not (note and partitions):
+        return partitions
+    return [replace(partitions[0], note=partitions[0].note or note), *partitions[1:]]
+
+
+def read_only(array: Array) -> Array:
+    """A read-only view, for an array that later runs reuse."""
+    view = array.view()
+    view.flags.writeable = False
+    return view

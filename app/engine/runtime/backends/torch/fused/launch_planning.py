@@ -1,0 +1,174 @@
+"""Joining a recording's kernel options into launches: a kernel, and the elementwise nodes that alone read it."""
+
+from collections import Counter
+from dataclasses import dataclass
+from math import prod
+
+import torch
+
+from litesplit.engine.runtime.backends.torch.fused.chain import Chain, EpilogueLink
+from litesplit.engine.runtime.backends.torch.fused.lookup_tables import tabulated
+from litesplit.engine.runtime.backends.torch.tracing.recording import RecordedOption, Recording, is_view
+from litesplit.engine.runtime.backends.torch.tracing.stage import Step
+from litesplit.engine.runtime.kernels.epilogue import (
+    Broadcast,
+    ChannelPadding,
+    EpilogueStep,
+    Function,
+    Strides,
+    broadcast_strides,
+    splits_into,
+)
+from litesplit.engine.runtime.kernels.launch import MAX_ELEMENTS, Launch, tiled
+from litesplit.engine.runtime.kernels.spec import KernelSpec, Tile
+from litesplit.engine.runtime.kernels.vectors import Copy
+from litesplit.engine.tflite.graph import Node
+
+
+@dataclass(frozen=True, eq=False)
+class PlannedLaunch:
+    launch: Launch
+    reads: tuple[int, ...]
+    result: int
+    nodes: tuple[Node, ...]
+    # The elements in one row of its largest tensor that grows with the batch.
+    elements: int
+
+    def step(self, tile: Tile) -> Step:
+        nbytes = prod(self.launch.shape) * self.launch.dtype.itemsize
+        return Step(tiled(self.launch, tile), self.reads, (self.result,), nbytes, nbytes, self.nodes)
+
+    def __str__(self) -> str:
+        return ", ".join(map(str, self.nodes))
+
+
+def plan_launches(recording: Recording) -> list[PlannedLaunch]:
+    return _Planner(recording).plan() if recording.offers else []
+
+
+class _Planner:
+    def __init__(self, recording: Recording) -> None:
+        self.recording = recording
+        # By the slot that each ends in.
+        self.chains: dict[int, Chain] = {}
+        self.readers = Counter(recording.results)
+        self.wanted: list[tuple[int, RecordedOption]] = []
+        for step in reversed(recording.steps):
+            if any(self.readers[slot] for slot in step.writes):
+                offer = recording.offers.get(step.writes[0])
+                self.readers.update({*(offer or step).reads})
+                self.wanted += [(step.writes[0], offer)] if offer else []
+
+    def plan(self) -> list[PlannedLaunch]:
+        for slot, offer in reversed(self.wanted):
+            if isinstance(offer.form, KernelSpec):
+                self.chains[slot] = chain = Chain(offer.form, offer.reads, slot, [offer.node])
+                if offer.activation:
+                    chain.links.append(EpilogueLink(offer.activation, slot, slot))
+            elif isinstance(offer.form, Function):
+                self._append(slot, offer, offer.form)
+        planned = (self._launch(chain) for chain in self.chains.values() if chain.is_worthwhile)
+        return [launch for launch in planned if 2 * launch.elements <= MAX_ELEMENTS]
+
+    def _size(self, slot: int) -> int:
+        return prod(self.recording.spec(slot).shape)
+
+    def _stored(self, slot: int) -> tuple[int, Strides]:
+        """The tensor in which a slot's elements lie, and where. Reading a view in place saves copying it."""
+        recording, base = self.recording, slot
+        while base in recording.views and self.readers[base] == 1:
+            base = recording.views[base]
+        if base != slot:
+            whole = torch.empty(recording.spec(base).shape, dtype=recording.spec(base).dtype)
+            (view,) = recording.part([base], slot)(whole)
+            if is_view(view, whole):
+                strides = tuple(stride * (size > 1) for size, stride in zip(view.shape, view.stride(), strict=True))
+                return base, Strides(strides, int(view.storage_offset()), whole.numel())
+        return slot, self._contiguous(slot)
+
+    def _contiguous(self, slot: int) -> Strides:
+        shape = self.recording.spec(slot).shape
+        return Strides(broadcast_strides(shape, len(shape)), 0, prod(shape) * (slot not in self.recording.constants))
+
+    def _extendable(self, read: int, result: int, function: Function) -> Chain | None:
+        """The chain that gives `read`, perhaps in another shape, if the function can join it."""
+        base, layout = self._stored(read)
+        chain = self.chains.get(base)
+        is_whole = layout == self._contiguous(read) and self._size(read) == self._size(result)
+        if not (chain and is_whole and self.readers[base] == 1 and chain.can_append(function)):
+            return None
+        return chain if splits_into(self.recording.spec(result).shape or (1,), chain.kernel.output_channels) else None
+
+    def _append(self, slot: int, offer: RecordedOption, function: Function) -> None:
+        extendable = {read: chain for read in offer.reads if (chain := self._extendable(read, slot, function))}
+        if extendable:
+            running = max(extendable, key=lambda read: (extendable[read].is_worthwhile, read))
+            chain = self.chains.pop(extendable[running].result)
+        else:
+            running = next(read for read in offer.reads if read not in self.recording.constants)
+            base, source = self._broadcast(running, slot, 1)
+            chain = Chain(Copy(self._size(slot), 1, source), tensors=(base,), result=slot, nodes=[])
+        other, broadcast = None, None
+        for read in {*offer.reads} - {running}:
+            other, broadcast = self._operand(chain, read, slot)
+        link = EpilogueLink(
+            function=function,
+            source=running,
+            result=slot,
+            other=other,
+            broadcast=broadcast,
+            is_swapped=running != offer.reads[0],
+            table=offer.table,
+        )
+        chain.links.append(link)
+        chain.nodes.append(offer.node)
+        chain.result, self.chains[slot] = slot, chain
+
+    def _operand(self, chain: Chain, read: int, result: int) -> tuple[int, Broadcast]:
+        """The tensor that the chain reads for an operand, from before any padding of its channels, and how."""
+        padded, padding, channels = self.recording.offers.get(read), None, (chain.kernel.output_channels,)
+        is_aligned = self.recording.spec(read).shape[-1:] == self.recording.spec(result).shape[-1:] == channels
+        if padded and isinstance(padded.form, ChannelPadding) and is_aligned and self.readers[read] == 1:
+            (read,), padding = padded.reads, padded.form
+            chain.nodes.append(padded.node)
+        return self._broadcast(read, result, *channels, padding)
+
+    def _broadcast(
+        self, read: int, result: int, channels: int, padding: ChannelPadding | None = None
+    ) -> tuple[int, Broadcast]:
+        base, layout = (read, self._contiguous(read)) if padding else self._stored(read)
+        return base, Broadcast.of(layout, self.recording.spec(result).shape or (1,), channels, padding)
+
+    def _launch(self, chain: Chain) -> PlannedLaunch:
+        recording = self.recording
+        operands: list[int] = []
+        steps = []
+
+        def place_of(slot: int | None) -> int | None:
+            if slot is None:
+                return None
+            operands.append(slot)
+            return len(operands) - 1
+
+        for link in tabulated(recording, chain.links):
+            step = EpilogueStep(
+                function=link.function,
+                other=link.broadcast,
+                operand=place_of(link.other),
+                is_swapped=link.is_swapped,
+                table=place_of(link.table),
+                rounds_to_half=recording.spec(link.result).dtype is torch.float16,
+            )
+            steps.append(step)
+        reads, result = (*chain.tensors, *operands), recording.spec(chain.result)
+        launch = Launch(
+            kernel=chain.kernel,
+            steps=tuple(steps),
+            own_tensors=len(chain.tensors),
+            dtypes=tuple(recording.spec(slot).dtype for slot in reads),
+            per_row=tuple(slot not in recording.constants for slot in reads),
+            shape=result.shape,
+            dtype=result.dtype,
+        )
+        elements = max(self._size(slot) for slot in (*reads, chain.result) if slot not in recording.constants)
+        return PlannedLaunch(launch, reads, chain.result, tuple(dict.fromkeys(chain.nodes)), elements)

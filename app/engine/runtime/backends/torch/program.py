@@ -1,0 +1,187 @@
+"""A graph on torch, for any input shapes: a cache of traces, split wherever the host must read a value."""
+
+import time
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from copy import copy
+from dataclasses import dataclass, field
+from functools import partial
+
+import torch
+
+from litesplit.engine.lru import Lru
+from litesplit.engine.options import Precision
+from litesplit.engine.runtime.backends.torch.device import Device
+from litesplit.engine.runtime.backends.torch.fused.kernel_selection import KernelSelector, Selection
+from litesplit.engine.runtime.backends.torch.tracing.recording import Recording
+from litesplit.engine.runtime.backends.torch.tracing.tracer import Scope, Tracer
+from litesplit.engine.runtime.backends.torch.tracing.weights import Weights
+from litesplit.engine.runtime.ops.context import Kernel, NeedsHost, NeedsValue, Value
+from litesplit.engine.runtime.ops.torch_dtypes import TORCH_DTYPES
+from litesplit.engine.tflite.dtypes import Shape
+from litesplit.engine.tflite.graph import Graph, TfliteModel
+from litesplit.errors import DeadlineExceeded
+
+CACHED_TRACES = 64
+# Kernels are compiled at once for a graph's first traces. A later trace must first run a few times.
+_TRACES_COMPILED_AT_ONCE, _RUNS_BEFORE_COMPILING = 4, 3
+Live = dict[int, torch.Tensor]
+
+
+class RowsDiverge(Exception):
+    """The rows of a batch take different paths through the graph, and must run one by one."""
+
+
+@dataclass(eq=False)
+class Trace:
+    """A recording with the stages that run it, and what comes after it."""
+
+    recording: Recording
+    selector: KernelSelector
+    # The node that the next trace starts at. None after the last, whose stage gives the graph's outputs.
+    resume_at: int | None = None
+    # The tensors that the stage passes to the next trace, and those that are known on the host.
+    live: Sequence[int] = ()
+    known: Mapping[int, Value] = field(default_factory=dict)
+    # Before resuming, either read these tensors on the host or run the node there.
+    host_reads: Sequence[int] = ()
+    host_kernel: Kernel | None = None
+
+
+class Program:
+    def __init__(
+        self,
+        model: TfliteModel,
+        graph: Graph,
+        precision: Precision,
+        device: Device,
+        weights: Weights,
+        callees: dict[int, "Program"] | None = None,
+    ) -> None:
+        self.model, self.graph, self.precision, self.weights = model, graph, precision, weights
+        self.device = device
+        self.is_callee = callees is not None
+        self.callees = {} if callees is None else callees
+        self.traces: Lru[Hashable, Trace] = Lru(CACHED_TRACES)
+        self.last_use = {tensor: position for position, node in enumerate(graph.nodes) for tensor in node.inputs}
+        self.last_use.update(dict.fromkeys(graph.outputs, len(graph.nodes)))
+
+    def first_trace(self, shapes: tuple[Shape, ...], examples: Callable[[], Sequence[torch.Tensor]]) -> Trace:
+        return self.traces.get(
+            shapes, lambda: self._trace(0, dict(zip(self.graph.inputs, examples(), strict=True)), {})
+        )
+
+    def run(
+        self, inputs: Sequence[torch.Tensor], rows: int, deadline: float, used: set[Selection], is_trial: bool = False
+    ) -> Sequence[torch.Tensor]:
+        """Inputs and outputs have a leading axis of `rows`. Adds the stages that ran to `used`."""
+        live = dict(zip(self.graph.inputs, inputs, strict=True))
+        trace = (
+            self._next_trace(None, 0, live, {})
+            if self.is_callee
+            else self.first_trace(_shapes(inputs), lambda: [x[0] for x in inputs])
+        )
+        while True:
+            self.device.progress()
+            if time.monotonic() > deadline:
+                raise DeadlineExceeded("The deadline passed while the model was still running: raise timeout_ms.")
+            if rows > trace.selector.max_rows:
+                raise RowsDiverge
+            # Our own kernels have no derivatives.
+            needs_gradients = torch.is_grad_enabled() and any(x.requires_grad for x in live.values())
+            selection = (
+                Selection(trace.selector.torch_stage) if needs_gradients else trace.selector.select(rows, deadline)
+            )
+            selection, results = trace.selector.run(selection, rows, list(live.values()), is_trial)
+            used.add(selection)
+            if faults := trace.recording.faults:
+                *results, flags = results
+                if not flags.is_meta and flags.any():
+                    raise RowsDiverge if rows > 1 else copy(faults[int(flags[0].byte().argmax())])
+            if trace.resume_at is None:
+                return results
+            live = dict(zip(trace.live, results, strict=True))
+            host_values = {tensor: _common_value(live.pop(tensor)) for tensor in trace.host_reads}
+            if trace.host_kernel:
+                self._run_on_host(trace, live, rows, partial(self._call, deadline, used, is_trial))
+            trace = self._next_trace(trace, trace.resume_at + bool(trace.host_kernel), live, host_values)
+
+    def _run_on_host(self, trace: Trace, live: Live, rows: int, call: Kernel) -> None:
+        assert trace.host_kernel and trace.resume_at is not None
+        if rows > 1:
+            raise RowsDiverge
+        node = self.graph.nodes[trace.resume_at]
+        inputs = [
+            live[tensor][0] if tensor in live else self.weights.keep_on_device(trace.known[tensor])
+            for tensor in node.inputs
+        ]
+        results = trace.host_kernel(call, *inputs)
+        outputs = [results] if isinstance(results, torch.Tensor) else results
+        live.update((tensor, output[None]) for tensor, output in zip(node.outputs, outputs, strict=True))
+
+    def _call(
+        self, deadline: float, used: set[Selection], is_trial: bool, subgraph: int, inputs: Sequence[torch.Tensor]
+    ) -> list[torch.Tensor]:
+        if subgraph not in self.callees:
+            graph = self.model.graphs[subgraph]
+            self.callees[subgraph] = Program(self.model, graph, self.precision, self.device, self.weights, self.callees)
+        outputs = self.callees[subgraph].run([x[None] for x in inputs], 1, deadline, used, is_trial)
+        return [output[0] for output in outputs]
+
+    def _next_trace(self, previous: Trace | None, start: int, live: Live, host_values: Live) -> Trace:
+        values = tuple((x.shape, _bytes_of(x)) for x in host_values.values())
+        key = (previous, values, *((x.shape[1:], x.dtype) for x in live.values()))
+        known = {**(previous.known if previous else {}), **{tensor: Value(x) for tensor, x in host_values.items()}}
+        return self.traces.get(key, lambda: self._trace(start, {tensor: x[0] for tensor, x in live.items()}, known))
+
+    def _trace(self, start: int, examples: Live, known: Scope) -> Trace:
+        tracer = Tracer(self.model, self.precision, self.weights, self.device.kernels is not None)
+        scope = {**known, **{tensor: tracer.input(example.detach()) for tensor, example in examples.items()}}
+        for position, node in enumerate(self.graph.nodes[start:], start):
+            try:
+                tracer.run(node, self.graph, scope)
+            except NeedsValue as needed:
+                wanted = [t for t in node.inputs if t in scope and scope[t].slot == needed.value.slot]
+                unknown = [t for t in node.inputs if t in scope and not scope[t].known]
+                return self._partial_trace(tracer, scope, position, list(dict.fromkeys(wanted or unknown)), None)
+            except NeedsHost as needed:
+                scope.update((tensor, tracer.read(self.graph, scope, tensor)) for tensor in node.inputs)
+                return self._partial_trace(tracer, scope, position, (), needed.kernel)
+            for tensor in node.inputs + node.outputs:
+                if self.last_use.get(tensor, position) <= position:
+                    scope.pop(tensor, None)
+        outputs = [tracer.read(self.graph, scope, tensor) for tensor in self.graph.outputs]
+        return Trace(*self._finish(tracer, outputs if self.is_callee else self._cast_to_declared(tracer, outputs)))
+
+    def _finish(self, tracer: Tracer, results: Sequence[Value]) -> tuple[Recording, KernelSelector]:
+        recording, kernels = tracer.finish(results), self.device.kernels
+        waits = kernels and kernels.timer and len(self.traces.entries) >= _TRACES_COMPILED_AT_ONCE
+        return recording, KernelSelector(recording, self.device, self.precision, _RUNS_BEFORE_COMPILING if waits else 0)
+
+    def _cast_to_declared(self, tracer: Tracer, outputs: Sequence[Value]) -> list[Value]:
+        torch_dtypes = (TORCH_DTYPES[self.graph.tensors[tensor].dtype] for tensor in self.graph.outputs)
+        return [
+            value if value.tensor.dtype is torch_dtype else tracer.apply(torch.Tensor.float, [value])[0]
+            for value, torch_dtype in zip(outputs, torch_dtypes, strict=True)
+        ]
+
+    def _partial_trace(
+        self, tracer: Tracer, scope: Scope, position: int, host_reads: Sequence[int], host_kernel: Kernel | None
+    ) -> Trace:
+        live = {tensor: value for tensor, value in scope.items() if not value.known}
+        known = {tensor: value for tensor, value in scope.items() if value.known}
+        return Trace(*self._finish(tracer, list(live.values())), position, list(live), known, host_reads, host_kernel)
+
+
+def _shapes(inputs: Sequence[torch.Tensor]) -> tuple[Shape, ...]:
+    return tuple(tuple(x.shape[1:]) for x in inputs)
+
+
+def _bytes_of(x: torch.Tensor) -> bytes:
+    return x.contiguous().reshape(-1).view(torch.uint8).numpy().tobytes() if x.numel() else b""
+
+
+def _common_value(rows: torch.Tensor) -> torch.Tensor:
+    on_host = rows.detach().cpu()
+    if len(on_host) > 1 and (on_host != on_host[0]).any():
+        raise RowsDiverge
+    return on_host[0].clone()

@@ -1,0 +1,128 @@
+"""A stage as one function for `torch.compile`, in a form that another process can compile without the weights."""
+
+import hashlib
+import runpy
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+import torch
+
+from litesplit.engine.options import Precision
+from litesplit.engine.runtime.backends.torch import cuda
+from litesplit.engine.runtime.backends.torch.tiers.cuda_graph import Function
+from litesplit.engine.runtime.backends.torch.tiers.depthwise_sums import depthwise_as_sums
+from litesplit.engine.runtime.backends.torch.tracing.stage import Stage
+
+_PRELUDE = """from math import inf, nan
+import torch
+from torch import device
+import litesplit.engine.runtime.kernels.launch
+import litesplit.engine.runtime.ops.linear
+import litesplit.engine.runtime.passes.fusion.attention
+"""
+# Without these, fused kernels round differently from eager ones, and an integer cast from a float can be off by one.
+_EAGER_ROUNDING = ("emulate_precision_casts", "emulate_divison_rounding", "eager_numerics.division_rounding")
+
+
+class Argument(NamedTuple):
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+
+    def zeros(self) -> torch.Tensor:
+        blank = torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.device)
+        blank.as_strided((blank.untyped_storage().nbytes() // blank.itemsize,), (1,)).zero_()
+        return blank
+
+
+@dataclass(frozen=True)
+class CompileJob:
+    """All that the compiled code depends on."""
+
+    # Calls into ATen, with numbers for arguments. No text of the model's gets here.
+    source: str
+    arguments: tuple[Argument, ...]
+    precision: Precision
+    threads: int
+    hardware: str
+
+    @cached_property
+    def key(self) -> str:
+        return hashlib.sha256(f"{torch.__version__} {self!r}".encode()).hexdigest()
+
+
+class CompilingFailed(Exception):
+    pass
+
+
+class Compiler(Protocol):
+    def poll(self, job: CompileJob) -> Path | None:
+        """The compiled function's file, or None while it is being made. May raise `CompilingFailed`."""
+
+
+def export(
+    stage: Stage, inputs: Sequence[torch.Tensor], precision: Precision, hardware: str
+) -> tuple[CompileJob, list[torch.Tensor]]:
+    """The mapped stage, unrolled into a function of its constants and then its inputs. Also gives those constants."""
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    decompositions: dict[Any, Any] = {torch.ops.aten.convolution.default: depthwise_as_sums} if inputs[0].is_cpu else {}
+    module = make_fx(lambda tensors: stage.mapped(len(tensors[0]), *tensors), decompositions)(list(inputs))
+    graph = torch.fx.Graph()
+    constants: list[torch.Tensor] = []
+    copies: dict[torch.fx.Node, torch.fx.Node] = {}
+    for node in module.graph.find_nodes(op="get_attr"):
+        copies[node] = graph.placeholder(f"constant_{len(constants)}")
+        constants.append(getattr(module, node.target))
+    graph.output(graph.graph_copy(module.graph, copies))
+    source = _PRELUDE + graph.python_code("self").src.replace("(self, ", "(", 1)
+    arguments = tuple(Argument(tuple(x.shape), x.stride(), x.dtype, x.device) for x in (*constants, *inputs))
+    return CompileJob(source, arguments, precision, torch.get_num_threads(), hardware), constants
+
+
+def example_arguments(job: CompileJob, source_file: Path) -> tuple[Callable[..., Any], tuple[torch.Tensor, ...]]:
+    source_file.write_text(job.source)
+    return runpy.run_path(str(source_file))["forward"], tuple(argument.zeros() for argument in job.arguments)
+
+
+def compile_to(job: CompileJob, path: Path) -> None:
+    """Compiles for the threads that torch has in this process, which must be the job's."""
+    device = job.arguments[-1].device
+    with cuda.settings(device, job.precision is not Precision.EXACT) if device.type == "cuda" else nullcontext():
+        _compile(job, device, path)
+
+
+def _compile(job: CompileJob, device: torch.device, path: Path) -> None:
+    from torch._inductor import list_options
+
+    exact = dict.fromkeys(set(_EAGER_ROUNDING) & set(list_options()), True)
+    options: dict[str, Any] = exact if job.precision is Precision.EXACT else {}
+    function, arguments = example_arguments(job, path.with_suffix(".py"))
+    # torch 2.11 has this off, and then lacks `aot_compile`.
+    torch._dynamo.config.enable_aot_compile = True
+    compiled: Any = torch.compile(function, fullgraph=True, dynamic=False, options=options)
+    ahead_of_time = compiled.aot_compile((arguments, {}))
+    if device.type == "cuda" and "litesplit.launch" not in job.source:
+        # Running it tunes its kernels, and leaves their choice in the cache. A CPU would trap on a divisor of zero,
+        # and only the process that serves knows our own kernels by their keys.
+        ahead_of_time(*arguments)
+    ahead_of_time.save_compiled_function(str(path))
+
+
+def load(path: Path, constants: Sequence[torch.Tensor]) -> Function:
+    with path.open("rb") as file:
+        function: Any = torch.compiler.load_compiled_function(file, f_globals={"torch": torch})
+    # The job's key already holds all that its guards would check on each call.
+    function.disable_guard_check()
+    return partial(function, *constants)
+
+
+def import_compiler() -> None:
+    """Imports torch's compiler, which takes seconds that are better spent before the first request."""
+    import torch._dynamo.aot_compile
+    import torch._inductor.compile_fx  # noqa: F401

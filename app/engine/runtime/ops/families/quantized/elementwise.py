@@ -1,0 +1,171 @@
+"""Integer arithmetic, comparisons and conversions."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from litesplit.engine.options import Precision
+from litesplit.engine.runtime.kernels.epilogue import IntegerArithmetic
+from litesplit.engine.runtime.ops import fixed_point
+from litesplit.engine.runtime.ops.common import Unary
+from litesplit.engine.runtime.ops.context import Op, Operand, Value, require
+from litesplit.engine.runtime.ops.families.elementwise import COMPARISONS
+from litesplit.engine.runtime.ops.families.movement import concatenated
+from litesplit.engine.runtime.ops.offers import MAX_LEFT_SHIFT, are_bytes
+from litesplit.engine.runtime.ops.quantization import quantized, round_half_away, scale_of, zero_point_of
+from litesplit.engine.runtime.ops.registry import Half, lowers
+from litesplit.engine.runtime.ops.requantization import elementwise, minus_zero_point, output_range, rescaler, to_codes
+from litesplit.engine.runtime.ops.torch_dtypes import BYTES, FLOAT, NARROW
+from litesplit.engine.tflite.dtypes import DType
+
+
+def _scales(op: Op) -> tuple[float, float, float]:
+    scales = scale_of(op[0].spec), scale_of(op[1].spec), scale_of(op.output)
+    require(min(scales) > 0, f"a scale is {min(scales)}")
+    return scales
+
+
+def _onto_common_scale(op: Op, headroom: int) -> tuple[Unary, Unary, float]:
+    """Functions that bring each operand to twice the larger scale, with `headroom` more bits, and that scale."""
+    first, second, _ = _scales(op)
+    common = 2 * max(first, second)
+
+    def converter(operand: Operand, scale: float) -> Unary:
+        centre, rescale = minus_zero_point(operand), rescaler(scale / common)
+        return lambda x: rescale(centre(x) << headroom)
+
+    return converter(op[0], first), converter(op[1], second), common
+
+
+def _power_of_two(scale: float) -> int | None:
+    exponent = round(np.log2(scale))
+    return exponent if abs(np.log2(scale) - exponent) < 1e-3 else None
+
+
+@lowers("ADD", "SUB", on=NARROW, quantized=True)
+def add(op: Op) -> Value:
+    combine, finish, scales = torch.add if op.node.op == "ADD" else torch.sub, to_codes(op), _scales(op)
+    is_16_bit, exponents = op[0].dtype is DType.INT16, [_power_of_two(scale) for scale in scales]
+    if is_16_bit and op.precision is not Precision.EXACT:
+        first, second = (minus_zero_point(op[position], torch.float32) for position in (0, 1))
+        a, b = (scale / scales[2] for scale in scales[:2])
+        return op.apply(lambda x, y: finish(combine(first(x) * a, second(y), alpha=b).round()), op[0], op[1])
+    if is_16_bit and op.options["pot_scale_int16"] and None not in exponents:
+        x_shift, y_shift = ((exponents[2] or 0) - (exponent or 0) for exponent in exponents[:2])
+        require(min(x_shift, y_shift) == 0, f"the power-of-two scales {exponents} need a shift to the left")
+        shift = fixed_point.shift_right
+        return op.apply(lambda x, y: finish(combine(shift(x.long(), x_shift), shift(y.long(), y_shift))), op[0], op[1])
+    headroom = 15 if is_16_bit else 20
+    first, second, common = _onto_common_scale(op, headroom)
+    rescale = rescaler(real := common / ((1 << headroom) * scales[2]))
+    formula = _formula(op, real, (scales[0] / common, scales[1] / common), headroom)
+    return elementwise(op, lambda x, y: finish(rescale(combine(first(x), second(y)))), op[0], op[1], formula=formula)
+
+
+def _formula(op: Op, result: float, terms: tuple[float, ...] = (), headroom: int = 0) -> IntegerArithmetic | None:
+    """The arithmetic as our kernels compute it, which is faster than a lookup in 64 KiB. None if they cannot."""
+    multiplier, zeros = fixed_point.scalar_multiplier(result), (zero_point_of(op[0].spec), zero_point_of(op[1].spec))
+    if multiplier[1] > MAX_LEFT_SHIFT or not are_bytes(op[0].spec, op[1].spec, op.output):
+        return None
+    multipliers = tuple(map(fixed_point.scalar_multiplier, terms))
+    how = zero_point_of(op.output), *output_range(op)
+    return IntegerArithmetic(op.node.op, zeros, multipliers, headroom, multiplier, *how)
+
+
+@lowers("SQUARED_DIFFERENCE", on=frozenset({DType.INT8}), quantized=True)
+def squared_difference(op: Op) -> Value:
+    first, second, common = _onto_common_scale(op, 7)
+    finish, rescale = to_codes(op), rescaler(common * common / ((1 << 14) * scale_of(op.output)))
+    return elementwise(op, lambda x, y: finish(rescale((first(x) - second(y)).square())), op[0], op[1])
+
+
+@lowers("MUL", on=NARROW, quantized=True)
+def multiply(op: Op) -> Value:
+    (a, b, result), finish = _scales(op), to_codes(op)
+    if op.output.dtype is not op[0].dtype:
+        # 16 bits to 8, as inside an old LSTM: both are taken for fractions, whatever their scales.
+        def fractions(x: Tensor, y: Tensor) -> Tensor:
+            return finish(fixed_point.shift_right(fixed_point.high_mul(x.long(), y.long(), 16).clamp(max=0x7FFF), 8))
+
+        return op.apply(fractions, op[0], op[1])
+    first, second, rescale = minus_zero_point(op[0]), minus_zero_point(op[1]), rescaler(a * b / result)
+    formula = _formula(op, a * b / result)
+    return elementwise(op, lambda x, y: finish(rescale(first(x) * second(y))), op[0], op[1], formula=formula)
+
+
+@lowers("DIV", on=NARROW, quantized=True)
+def divide(op: Op) -> Value:
+    (a, b, result), finish, first, second = _scales(op), to_codes(op), minus_zero_point(op[0]), minus_zero_point(op[1])
+    multiplier, shift = fixed_point.scalar_multiplier(a / (b * result))
+    zero = zero_point_of(op[1].spec)
+    op.guard(lambda y: y == zero, op[1], message="a divisor is zero")
+
+    def quotient(x: Tensor, y: Tensor) -> Tensor:
+        divisor = second(y)
+        dividend = first(x) * divisor.sign()
+        inverse, inverse_shift = fixed_point.reciprocal(divisor.abs().clamp(min=1), 31)
+        headroom = 31 - fixed_point.bit_length(dividend ^ dividend >> 63)
+        unscaled = fixed_point.high_mul(fixed_point.wrap(dividend << headroom), inverse)
+        scaled, count = fixed_point.high_mul(unscaled, multiplier), (inverse_shift + headroom - shift).clamp(min=0)
+        # For a tiny quotient LiteRT shifts an int32 by 32 or more, which x86 and ARM alike take modulo 32.
+        overshifted = (scaled >> (count & 31)) + (scaled >= 0)
+        return finish(torch.where(count < 32, fixed_point.shift_right(scaled, count & 31), overshifted))
+
+    return elementwise(op, quotient, op[0], op[1])
+
+
+@lowers("PRELU", on=NARROW, quantized=True)
+def prelu(op: Op) -> Value:
+    (a, slope, result), finish, first, second = (
+        _scales(op),
+        to_codes(op),
+        minus_zero_point(op[0]),
+        minus_zero_point(op[1]),
+    )
+    above, below = rescaler(a / result), rescaler(a * slope / result)
+
+    def rectify(x: Tensor, slopes: Tensor) -> Tensor:
+        centred = first(x)
+        return finish(torch.where(centred >= 0, above(centred), below(centred * second(slopes))))
+
+    return elementwise(op, rectify, op[0], op[1])
+
+
+@lowers(*COMPARISONS, on=BYTES, quantized=True)
+def compare(op: Op) -> Value:
+    def comparable(operand: Operand) -> Value:
+        centre, rescale = minus_zero_point(operand), rescaler(scale_of(operand.spec))
+        return op.apply(lambda x: rescale(centre(x) << 8), operand)
+
+    return op.apply(COMPARISONS[op.node.op], comparable(op[0]), comparable(op[1]))
+
+
+@lowers("QUANTIZE", on=FLOAT, half=Half.NEVER)
+def quantize(op: Op) -> Value:
+    require(
+        op.output.quantization and op.output.dtype in NARROW, f"no lowering gives {op.output.dtype} without a scale"
+    )
+    return quantized(op, op[0], op.output)
+
+
+@lowers("QUANTIZE", on=NARROW | {DType.INT32}, quantized=True)
+def requantize(op: Op) -> Value:
+    centre, finish = minus_zero_point(op[0]), to_codes(op)
+    require(scale_of(op.output) > 0, f"the scale is {scale_of(op.output)}")
+    rescale = rescaler(scale_of(op[0].spec) / scale_of(op.output))
+    return elementwise(op, lambda x: finish(rescale(centre(x))), op[0])
+
+
+@lowers("CONCATENATION", on=BYTES - {DType.INT8}, quantized=True)
+def concatenate(op: Op) -> Value:
+    """CONCATENATION of uint8, the only type whose parts may have scales of their own."""
+    scale, zero, finish = scale_of(op.output), zero_point_of(op.output), to_codes(op, fused=False)
+
+    def on_output_scale(part: Operand) -> Operand | Value:
+        if (scale_of(part.spec), zero_point_of(part.spec)) == (scale, zero):
+            return part
+        ratio = np.float32(scale_of(part.spec)) * (1 / np.float32(scale))
+        factor, offset = float(ratio), float(np.float32(-zero_point_of(part.spec)) * ratio)
+        return elementwise(op, lambda x: finish(round_half_away(x.float() * factor + offset)), part)
+
+    return concatenated(op, [on_output_scale(part) for part in op.inputs])

@@ -1,0 +1,91 @@
+"""Resizing images, under each of TensorFlow's three conventions for where a pixel lies."""
+
+from math import prod
+
+import numpy as np
+import torch
+from torch.nn import functional
+
+from litesplit.engine.runtime.kernels.spec import Sliding
+from litesplit.engine.runtime.kernels.windows import ResizeMethod, Resizing
+from litesplit.engine.runtime.ops.common import channels_first, channels_last
+from litesplit.engine.runtime.ops.context import KernelOption, Op, Value, require
+from litesplit.engine.runtime.ops.registry import Half, lowers
+from litesplit.engine.runtime.ops.torch_dtypes import BYTES, FLOAT
+from litesplit.engine.tflite.dtypes import Array
+
+_HALF = np.float32(0.5)
+
+
+def resized_axes(op: Op) -> list[tuple[int, int]]:
+    """The height and the width, each as its size before and after resizing."""
+    sizes = op[1].ints()
+    op.check(len(sizes) == 2 and min(sizes) > 0, f"the new size is {sizes}")
+    return list(zip(op[0].shape[1:3], sizes, strict=True))
+
+
+def step_ratio(op: Op, before: int, after: int) -> tuple[int, int]:
+    return (before - 1, after - 1) if op.options["align_corners"] and after > 1 else (before, after)
+
+
+def _sources(op: Op, before: int, after: int) -> Array:
+    """The position in the input of each new pixel. It is float32, whose rounding decides which pixel is nearest."""
+    numerator, denominator = step_ratio(op, before, after)
+    targets = np.arange(after, dtype=np.float32) + _HALF * bool(op.options["half_pixel_centers"])
+    return targets * (np.float32(numerator) / np.float32(denominator))
+
+
+def neighbours(op: Op, before: int, after: int) -> tuple[Array, Array, Array]:
+    """For each new pixel, the old ones on either side and the weight of the second."""
+    require(not (op.options["align_corners"] and op.options["half_pixel_centers"]), "two conventions are set at once")
+    sources = _sources(op, before, after) - _HALF * bool(op.options["half_pixel_centers"])
+    low, high = (np.clip(side(sources), 0, before - 1) for side in (np.floor, np.ceil))
+    return low.astype(np.int64), high.astype(np.int64), sources - low
+
+
+@lowers("RESIZE_NEAREST_NEIGHBOR")
+def resize_nearest(op: Op) -> Value:
+    def nearest(before: int, after: int) -> Value:
+        sources = _sources(op, before, after).astype(np.float64) + 0.5 * bool(op.options["align_corners"])
+        return op.constant(np.minimum(sources.astype(np.int64), before - 1))
+
+    rows, columns = (nearest(*sizes) for sizes in resized_axes(op))
+    result = op.apply(lambda x, rows, columns: x.index_select(2, columns).index_select(1, rows), op[0], rows, columns)
+    return offer_resize(op, result, "nearest", rows, columns)
+
+
+def offer_resize(op: Op, result: Value, method: ResizeMethod, *tables: Value) -> Value:
+    def describe() -> KernelOption | None:
+        if op[0].dtype not in BYTES or len(result.shape) != 4:
+            return None
+        sizes = *op[0].shape[1:], *result.shape[1:3]
+        window = Sliding(*sizes)
+        return KernelOption(Resizing(prod(result.shape[:-1]), result.shape[-1], window, method), [op[0], *tables])
+
+    return op.offer(result, describe)
+
+
+@lowers("RESIZE_BILINEAR", on=FLOAT, half=Half.FOLLOWS)
+def resize_bilinear(op: Op) -> Value:
+    corners, axes = bool(op.options["align_corners"]), resized_axes(op)
+    op.leave_nan_to_litert(op[0])
+    if corners != bool(op.options["half_pixel_centers"]):
+        size = [after for _, after in axes]
+        return op.apply(
+            lambda x: channels_last(
+                functional.interpolate(channels_first(x), size, mode="bilinear", align_corners=corners)
+            ),
+            op[0],
+        )
+    resized = op[0].value
+    for axis in 2, 1:
+        resized = _blend(op, resized, axis, *neighbours(op, *axes[axis - 1]))
+    return resized
+
+
+def _blend(op: Op, x: Value, axis: int, low: Array, high: Array, weights: Array) -> Value:
+    def blend(x: torch.Tensor, low: torch.Tensor, high: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+        return x.index_select(axis, low).lerp(x.index_select(axis, high), weights)
+
+    shaped = op.apply(lambda w: w.reshape(-1, *[1] * (3 - axis)).to(x.tensor.dtype), op.constant(weights))
+    return op.apply(blend, x, op.constant(low), op.constant(high), shaped)

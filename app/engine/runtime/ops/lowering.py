@@ -1,0 +1,123 @@
+"""Lowering one node: the checks that all operators share, the choice of variant, and the float type to compute in."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+
+from litesplit.engine.options import Precision
+from litesplit.engine.runtime.ops.context import Op, Operand, Refused, Value, require
+from litesplit.engine.runtime.ops.fake_quant import fake_quantized, real_values
+from litesplit.engine.runtime.ops.quantization import Codes, check_parameters, dequantized, is_quantized
+from litesplit.engine.runtime.ops.registry import LEFT_TO_LITERT, Half, LoweringVariant, variants
+from litesplit.engine.runtime.ops.torch_dtypes import TORCH_DTYPES
+from litesplit.engine.tflite.dtypes import PACKED, DType
+from litesplit.engine.tflite.graph import ABSENT, Tensor
+
+_HALF = torch.finfo(torch.float16)
+
+
+def lower(op: Op) -> list[Value]:
+    variant = _select_variant(op)
+    if variant.quantized and op.precision is Precision.FP16 and (real := _float_variant(op)):
+        return _lower_in_floats(op, real)
+    return _run(op, variant)
+
+
+def _select_variant(op: Op) -> LoweringVariant:
+    name = op.node.op
+    candidates = variants().get(name) if op.node.is_custom != name.isupper() else None
+    if not candidates:
+        raise Refused(LEFT_TO_LITERT.get(name, "no lowering to torch exists"))
+    require(ABSENT not in op.node.outputs, "an output is missing")
+    for tensor in op.graph.operands(op.node):
+        if tensor.dtype not in TORCH_DTYPES:
+            raise Refused(f"torch holds no {tensor.dtype} tensors")
+        if tensor.dtype in PACKED and not tensor.is_constant:
+            raise Refused(f"{tensor.dtype} is lowered only for weights")
+        if tensor.is_external:
+            raise Refused(f"the weights {tensor.name!r} are in another file")
+        if tensor.quantization or tensor.blocks:
+            check_parameters(tensor, op.graph)
+    for variant in candidates:
+        if variant.by is None or (
+            op[variant.by].dtype in variant.types and is_quantized(op[variant.by].spec) >= variant.quantized
+        ):
+            return variant
+    data = op[candidates[0].by or 0].spec
+    raise Refused(f"no lowering takes {'quantised ' if is_quantized(data) else ''}{data.dtype}")
+
+
+def _float_variant(op: Op) -> LoweringVariant | None:
+    """The float variant that can stand in for a quantised one. Recurrent layers keep their integer state."""
+    if any(operand.spec.is_variable for operand in op.operands if operand):
+        return None
+    if not all(is_quantized(output) for output in op.outputs):
+        return None
+    return next(
+        (variant for variant in variants()[op.node.op] if DType.FLOAT32 in variant.types and variant.computes), None
+    )
+
+
+def _as_float(tensor: Tensor) -> Tensor:
+    return replace(tensor, dtype=DType.FLOAT32, quantization=None, blocks=None)
+
+
+def _dequantize_operands(op: Op, symmetric: bool) -> None:
+    narrow = op.precision is Precision.FP16 and not symmetric
+    for position, operand in enumerate(op.operands):
+        if operand and is_quantized(operand.spec):
+            value = operand.bound and (real_values(op, operand) if narrow else dequantized(op, operand, symmetric))
+            op.operands[position] = Operand(_as_float(operand.spec), value)
+
+
+def _lower_in_floats(op: Op, variant: LoweringVariant) -> list[Value]:
+    """Lower a quantised node as a phone's GPU runs it: compute in floats, and round to the output's quantisation."""
+    outputs = op.outputs
+    op.outputs = [_as_float(output) for output in outputs]
+    _dequantize_operands(op, symmetric=False)
+    return [fake_quantized(op, value, output) for value, output in zip(_run(op, variant), outputs, strict=True)]
+
+
+def _run(op: Op, variant: LoweringVariant) -> list[Value]:
+    if variant.computes and op[variant.by or 0].dtype is DType.FLOAT32:
+        _dequantize_operands(op, symmetric=True)
+    wide = op.precision is Precision.FP16 and _cast_operands(op, variant.half)
+    result = variant.lowering(op)
+    results = [result] if isinstance(result, Value) else list(result)
+    require(len(results) == len(op.outputs), f"it has {len(op.outputs)} outputs, where {len(results)} are computed")
+    if wide:
+        return [value if value.known else replace(value, needs_float32=True) for value in results]
+    return results
+
+
+def _cast_operands(op: Op, half: Half) -> bool:
+    """Cast the float32 operands to one type, and return whether the results must stay float32."""
+    floats = [operand for operand in op.operands if operand and operand.dtype is DType.FLOAT32]
+    if half is Half.NEVER or op.node.subgraphs or all(operand.known for operand in op.operands if operand):
+        return False
+    if half is Half.MOVES and len({operand.value.tensor.dtype for operand in floats}) <= 1:
+        return any(operand.value.needs_float32 for operand in floats)
+    wide = half is Half.WIDENS or (half is not Half.ALWAYS and _needs_float32(op, floats))
+    dtype = torch.float32 if wide else torch.float16
+    for operand in floats:
+        if operand.value.tensor.dtype is not dtype:
+            codes = operand.value.facts.get(Codes)
+            operand.bound = op.prepare(torch.Tensor.float if wide else torch.Tensor.half, operand)
+            if codes:
+                operand.bound.facts[Codes] = codes
+    return wide
+
+
+def _needs_float32(op: Op, floats: Sequence[Operand]) -> bool:
+    is_square = op.node.op == "MUL" and len(set(op.node.inputs)) == 1
+    return is_square or any(
+        operand.value.needs_float32 or (operand.known and _is_outside_half_range(operand)) for operand in floats
+    )
+
+
+def _is_outside_half_range(operand: Operand) -> bool:
+    """Whether a constant lies outside the range of half precision, as a mask of -1e9 or an epsilon of 1e-12 does."""
+    sizes = operand.value.tensor.float().abs().nan_to_num(0, 0)
+    largest = float(sizes.max()) if sizes.numel() else 0
+    return largest > _HALF.max or 0 < largest < _HALF.tiny

@@ -1,0 +1,154 @@
+"""Conversion between quantised integers and the real numbers that they stand for."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from litesplit.engine.runtime.kernels.epilogue import Dequantize, Quantize
+from litesplit.engine.runtime.ops.context import KernelOption, Op, Operand, Refused, Value, require, value_of
+from litesplit.engine.runtime.ops.offers import KERNEL_FLOATS, are_bytes
+from litesplit.engine.runtime.ops.torch_dtypes import TORCH_DTYPES, bounds
+from litesplit.engine.tflite.constants import decode
+from litesplit.engine.tflite.dtypes import Array, DType
+from litesplit.engine.tflite.graph import ABSENT, Graph, Tensor
+
+
+@dataclass(frozen=True, slots=True)
+class Codes:
+    """A fact about dequantised weights: their codes, scales and zero points, for a kernel that keeps them packed."""
+
+    codes: Value
+    bits: int
+    is_unsigned: bool
+    # Shaped to broadcast against the codes, or with a last axis of blocks.
+    scales: torch.Tensor
+    zeros: torch.Tensor
+    block: int = 0
+
+
+def is_quantized(tensor: Tensor) -> bool:
+    return bool(tensor.quantization or tensor.blocks) and tensor.dtype.numpy.kind in "iu"
+
+
+def check_parameters(tensor: Tensor, graph: Graph) -> None:
+    if blocks := tensor.blocks:
+        require(blocks.axes is None and blocks.shape is None, "blocks along several axes are not lowered")
+        divides = blocks.size > 0 and tensor.shape and tensor.shape[-1] % blocks.size == 0
+        require(divides, f"blocks of {blocks.size} do not divide the rows of {list(tensor.shape)}")
+        tables = [graph.tensors[index] for index in (blocks.scales, blocks.zero_points) if index != ABSENT]
+        require(tensor.is_constant and tables[0].is_constant, "blockwise weights and their scales must be constant")
+        require(tables[0].size * blocks.size == tensor.size, f"{tables[0].size} scales do not fit {list(tensor.shape)}")
+    elif tensor.quantization and is_quantized(tensor):
+        scale, zero_point = tensor.quantization.scale, tensor.quantization.zero_point
+        require(
+            len(scale) == len(zero_point), f"{tensor.name!r} has {len(scale)} scales, {len(zero_point)} zero points"
+        )
+
+
+def scale_of(tensor: Tensor) -> float:
+    if not tensor.quantization:
+        raise Refused(f"{tensor.dtype} tensor {tensor.name!r} has no scale")
+    require(len(tensor.quantization.scale) == 1, f"{tensor.name!r} has a scale for each channel")
+    return float(tensor.quantization.scale[0])
+
+
+def zero_point_of(tensor: Tensor) -> int:
+    return int(tensor.quantization.zero_point[0]) if tensor.quantization else 0
+
+
+def along_axis(tensor: Tensor, rank: int) -> tuple[Array, Array]:
+    """Scales and zero points, shaped to broadcast against the tensor."""
+    if not tensor.quantization:
+        raise Refused(f"{tensor.dtype} tensor {tensor.name!r} has no scale")
+    scale, zero_point, axis = tensor.quantization.scale, tensor.quantization.zero_point, tensor.quantization.axis
+    shape = () if len(scale) == 1 else (-1, *[1] * (rank - 1 - min(axis, rank - 1)))
+    return scale.reshape(shape), zero_point.reshape(shape)
+
+
+def block_tables(tensor: Tensor, graph: Graph) -> tuple[Array, Array]:
+    """The scale and zero point of each block, with the tensor's leading axes."""
+    assert tensor.blocks
+    scales = decode(graph.tensors[tensor.blocks.scales]).astype(np.float32).reshape(*tensor.shape[:-1], -1)
+    zero_points = graph.tensors[tensor.blocks.zero_points]
+    if tensor.blocks.zero_points == ABSENT or not zero_points.is_constant or zero_points.size != scales.size:
+        return scales, np.zeros((), np.float32)
+    return scales, decode(zero_points).astype(np.float32).reshape(scales.shape)
+
+
+def dequantized(op: Op, operand: Operand, symmetric: bool = False, half: bool = False) -> Value:
+    """The operand as floats.
+
+    `symmetric` reads it as dynamic-range kernels read weights: signed whatever the file says, with no zero point.
+    """
+    spec, rank = operand.spec, len(operand.shape)
+    if spec.blocks:
+        return _dequantized_blocks(op, operand, spec.blocks.size)
+
+    scale, zero_point = along_axis(spec, rank)
+    reinterpreted = symmetric and spec.dtype is DType.UINT8
+    shifted = not symmetric and bool(zero_point.any())
+
+    def real(codes: torch.Tensor, scale: torch.Tensor, zero_point: torch.Tensor) -> torch.Tensor:
+        unscaled = (codes.to(torch.int8) if reinterpreted else codes).float()
+        values = (unscaled - zero_point if shifted else unscaled) * scale
+        return values.half() if half else values
+
+    scales, zero_points = op.constant(scale), op.constant(zero_point * shifted, DType.FLOAT32)
+    if operand.value.is_static:
+        weights = op.prepare(lambda codes: real(codes, scales.tensor, zero_points.tensor), operand)
+        is_unsigned = spec.dtype.numpy.kind == "u" and not reinterpreted
+        weights.facts[Codes] = Codes(operand.value, spec.dtype.bits, is_unsigned, scales.tensor, zero_points.tensor)
+        return weights
+
+    def describe() -> KernelOption | None:
+        if scale.size > 1 or symmetric or not are_bytes(spec):
+            return None
+        return KernelOption(Dequantize(float(scale), int(zero_point)), [operand])
+
+    return op.offer(op.apply(real, operand, scales, zero_points), describe)
+
+
+def _dequantized_blocks(op: Op, operand: Operand, size: int) -> Value:
+    spec = operand.spec
+    scales = op.prepare(lambda _: torch.from_numpy(block_tables(spec, op.graph)[0]), operand).tensor
+    zeros = op.prepare(lambda _: torch.from_numpy(block_tables(spec, op.graph)[1]), operand).tensor
+
+    def by_block(codes: torch.Tensor) -> torch.Tensor:
+        return ((torch.unflatten(codes, -1, (-1, size)) - zeros[..., None]) * scales[..., None]).flatten(-2)
+
+    weights = op.prepare(by_block, operand)
+    weights.facts[Codes] = Codes(operand.value, spec.dtype.bits, spec.dtype.numpy.kind == "u", scales, zeros, size)
+    return weights
+
+
+def packed_nibbles(codes: torch.Tensor) -> torch.Tensor:
+    """Two int4 codes of the last axis in each int8, the first in its low bits."""
+    return codes[..., ::2] & 15 | codes[..., 1::2] << 4
+
+
+def round_half_away(x: torch.Tensor) -> torch.Tensor:
+    """C's `round`. Adding a half first would round up the last float below a half."""
+    whole = x.trunc()
+    return whole + ((x - whole) * 2).trunc()
+
+
+def quantized(op: Op, real: Operand | Value, output: Tensor) -> Value:
+    """The codes of `real` in `output`'s quantisation."""
+    scale, zero_point = along_axis(output, len(real.shape))
+    (lowest, highest), torch_dtype = bounds(output.dtype), TORCH_DTYPES[output.dtype]
+    limit = 1 << 20
+    # On x86, LiteRT casts NaN to the lowest int32, which a negative zero point wraps round to the highest.
+    for_nan = limit if (zero_point < 0).all() else -limit
+
+    # The scale is a tensor because CUDA divides by a plain number through its reciprocal.
+    def codes(x: torch.Tensor, scale: torch.Tensor, zero_point: torch.Tensor) -> torch.Tensor:
+        unscaled = round_half_away((x.float() / scale).nan_to_num(for_nan).clamp(-limit, limit))
+        return (unscaled + zero_point).clamp(lowest, highest).to(torch_dtype)
+
+    def describe() -> KernelOption | None:
+        if scale.size > 1 or not are_bytes(output) or value_of(real).tensor.dtype not in KERNEL_FLOATS:
+            return None
+        return KernelOption(Quantize(float(scale), int(zero_point), lowest, highest), [real])
+
+    return op.offer(op.apply(codes, real, op.constant(scale), op.constant(zero_point, DType.FLOAT32)), describe)

@@ -1,0 +1,196 @@
+"""Recognising layer norm, RMS norm, GELU and SiLU, by following arithmetic as polynomials in earlier tensors."""
+
+import operator
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import reduce
+from math import pi, prod, sqrt
+
+import numpy as np
+import torch
+from torch.nn import functional
+
+from litesplit.engine.options import Precision
+from litesplit.engine.runtime.kernels.epilogue import Real
+from litesplit.engine.runtime.ops.context import Op, Value
+from litesplit.engine.runtime.ops.offers import offer_real
+from litesplit.engine.runtime.passes.fusion.lowered_node import (
+    RESHAPES,
+    LoweredNode,
+    Rule,
+    add_fact,
+    get_fact,
+    is_per_channel,
+    is_scalar,
+    without_facts,
+)
+from litesplit.engine.runtime.passes.fusion.polynomial import ONE, Gate, Inexpressible, Polynomial, Powers, X, constant
+from litesplit.engine.tflite.dtypes import Shape
+from litesplit.engine.tflite.schema import Activation
+
+_MAX_BASES = 6
+_GATE, _GATED_X, _GATED_MEAN = Powers(gate=1), Powers(x=1, gate=1), Powers(mean=1, gate=1)
+_VARIANCES = {"layer_norm": {Powers(mean_square=1): 1, Powers(mean=2): -1}, "rms_norm": {Powers(mean_square=1): 1}}
+_GELU_TANH_ARGUMENT = {X: sqrt(2 / pi), Powers(x=3): 0.044715 * sqrt(2 / pi)}
+# Past this, a normalised value times its weight could leave half precision.
+_LARGEST_HALF_WEIGHT = 256
+
+
+@dataclass(frozen=True, slots=True)
+class Formulas:
+    """A fact: the value as a polynomial in each of some earlier values, its bases, keyed by their slots.
+
+    The value has one element for each of the base's, or one for each of its rows, in the same order.
+    """
+
+    by_base: dict[int | None, tuple[Value, Polynomial]]
+
+
+def _formulas(value: Value) -> dict[int | None, tuple[Value, Polynomial]]:
+    if value.known:
+        return {}
+    earlier = get_fact(value, Formulas)
+    return {**(earlier.by_base if earlier else {}), value.slot: (value, Polynomial({X: 1.0}))}
+
+
+def _operand(value: Value, base: Value, result: Shape) -> Polynomial:
+    """The operand as a polynomial in `base`. Raises `Inexpressible` unless broadcasting aligns it as assumed."""
+    has_base_shape = prod(result) == prod(base.shape) and result[-1:] == base.shape[-1:]
+    if is_scalar(value):
+        return constant(value.tensor.item())
+    if has_base_shape and is_per_channel(value, result):
+        return constant(value.tensor.double().numpy().reshape(-1))
+    by_row = has_base_shape and (1,) * (len(result) - len(value.shape)) + value.shape == (*result[:-1], 1)
+    found = _formulas(value).get(base.slot)
+    if found is None or not (prod(value.shape) == prod(result) or by_row):
+        raise Inexpressible
+    return found[1]
+
+
+def _root(p: Polynomial, power: int) -> Polynomial:
+    epsilon = p.terms.get(ONE, 0.0)
+    for function, variance in _VARIANCES.items():
+        if p.matches(variance, ignoring=ONE) and not np.ndim(epsilon) and epsilon > 0:
+            return Polynomial({Powers(gate=power): 1.0}, Gate(function, float(epsilon)))
+    raise Inexpressible
+
+
+def _power(p: Polynomial, exponent: Polynomial) -> Polynomial:
+    for count in 2, 3:
+        if exponent.matches({ONE: count}):
+            return reduce(operator.mul, [p] * count)
+    for power in 1, -1:
+        if exponent.matches({ONE: -power / 2}):
+            return _root(p, power)
+    raise Inexpressible
+
+
+def _gate_of(function: str, argument: dict[Powers, float]) -> Callable[[Polynomial], Polynomial]:
+    def gate(p: Polynomial) -> Polynomial:
+        if not p.matches(argument):
+            raise Inexpressible
+        return Polynomial({_GATE: 1.0}, Gate(function))
+
+    return gate
+
+
+_UNARY: dict[str, Callable[[Polynomial], Polynomial]] = {
+    **dict.fromkeys(RESHAPES, lambda p: p),
+    "NEG": operator.neg,
+    "SQUARE": lambda p: p * p,
+    "RSQRT": lambda p: _root(p, 1),
+    "SQRT": lambda p: _root(p, -1),
+    "TANH": _gate_of("gelu", _GELU_TANH_ARGUMENT),
+    "LOGISTIC": _gate_of("silu", {X: 1}),
+}
+_BINARY: dict[str, Callable[[Polynomial, Polynomial], Polynomial]] = {
+    "ADD": operator.add,
+    "SUB": operator.sub,
+    "MUL": operator.mul,
+    "DIV": operator.truediv,
+    "POW": _power,
+    "SQUARED_DIFFERENCE": lambda p, q: (p - q) * (p - q),
+}
+
+
+def _reduced(lowered: LoweredNode, base: Value) -> Polynomial:
+    shape = lowered[0].shape
+    axes = {axis % len(shape) for axis in lowered.op[1].ints() if shape and shape[axis] > 1}
+    if axes != {len(shape) - 1} or prod(shape) != prod(base.shape) or shape[-1] != base.shape[-1]:
+        raise Inexpressible
+    mean = _formulas(lowered[0])[base.slot][1].averaged()
+    return mean if lowered.op.node.op == "MEAN" else mean * constant(shape[-1])
+
+
+def _evaluated(lowered: LoweredNode, values: Sequence[Value], base: Value) -> Polynomial:
+    name = lowered.op.node.op
+    if name in ("MEAN", "SUM"):
+        return _reduced(lowered, base)
+    operands = [_operand(value, base, lowered.result.shape) for value in values]
+    p = _UNARY[name](*operands) if name in _UNARY else _BINARY[name](*operands)
+    # Keras clips a variance at 0.
+    if lowered.activation and not (lowered.activation == Activation.RELU and p.matches(_VARIANCES["layer_norm"])):
+        raise Inexpressible
+    return p
+
+
+def _track_formulas(lowered: LoweredNode) -> Value | None:
+    """Record the result's formulas, and return a fused value if one of them is a known function."""
+    values = [lowered[0], lowered[1]] if lowered.op.node.op in _BINARY else [lowered[0]]
+    bases = {slot or 0: base for value in values for slot, (base, _) in _formulas(value).items()}
+    formulas: dict[int | None, tuple[Value, Polynomial]] = {}
+    for slot in sorted(bases)[-_MAX_BASES:]:
+        with suppress(Inexpressible):
+            formulas[slot] = without_facts(bases[slot]), _evaluated(lowered, values, bases[slot])
+    finished = () if lowered.op.node.op in RESHAPES else formulas.values()
+    fused = next(filter(None, (_fused(lowered.op, base, p, lowered.result.shape) for base, p in finished)), None)
+    add_fact(fused or lowered.result, Formulas(formulas))
+    return fused
+
+
+def _fused(op: Op, x: Value, p: Polynomial, shape: Shape) -> Value | None:
+    if not p.gate or _GATED_X not in p.terms or prod(shape) != prod(x.shape) or not prod(shape):
+        return None
+    weight = p.terms[_GATED_X]
+    match p.gate.function:
+        case "gelu" if p.matches({X: 0.5, _GATED_X: 0.5}):
+            activated = op.apply(lambda x: functional.gelu(x, approximate="tanh").reshape(shape), x)
+        case "silu" if p.matches({_GATED_X: 1}):
+            activated = op.apply(lambda x: functional.silu(x).reshape(shape), x)
+            if shape == x.shape:
+                offer_real(op, activated, Real("SILU"), x)
+        case "layer_norm" if p.matches({_GATED_X: weight, _GATED_MEAN: -weight}, ignoring=ONE):
+            return _normalized(op, x, p, shape)
+        case "rms_norm" if p.matches({_GATED_X: weight}):
+            return _normalized(op, x, p, shape)
+        case _:
+            return None
+    activated.needs_float32 = x.needs_float32
+    return activated
+
+
+def _normalized(op: Op, x: Value, p: Polynomial, shape: Shape) -> Value | None:
+    """One layer norm or RMS norm step for `p`, or None if its weights are too large for half precision.
+
+    Half-precision inputs are safe, as torch takes their statistics in float32.
+    """
+    assert p.gate
+    channels, (function, epsilon), dtype = x.shape[-1:], p.gate, x.tensor.dtype
+    coefficients = [np.broadcast_to(p.terms.get(powers, 0), channels) for powers in (_GATED_X, ONE)]
+    is_half = op.precision is Precision.FP16
+    if is_half and np.abs(coefficients).max() > _LARGEST_HALF_WEIGHT:
+        return None
+    weight, bias = (Value(torch.tensor(coefficient, dtype=dtype)) for coefficient in coefficients)
+    result = torch.float16 if is_half else dtype
+
+    def layer_norm(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
+        return functional.layer_norm(x, channels, weight, bias, epsilon).reshape(shape).to(result)
+
+    def rms_norm(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+        return functional.rms_norm(x, channels, weight, epsilon).reshape(shape).to(result)
+
+    return op.apply(layer_norm, x, weight, bias) if function == "layer_norm" else op.apply(rms_norm, x, weight)
+
+
+RULES: dict[str, Rule] = dict.fromkeys((*_UNARY, *_BINARY, "MEAN", "SUM"), _track_formulas)

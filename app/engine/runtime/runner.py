@@ -1,0 +1,378 @@
+"""The one way to run a model: its signature, input checks, rows, state, the target `auto`, and falling back."""
+
+import gc
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from itertools import chain
+from math import inf
+from typing import Any
+
+import numpy as np
+import torch
+
+from litesplit.config import DEFAULT_LIMITS, Limits
+from litesplit.engine.lru import Lru
+from litesplit.engine.options import Precision, RunOptions, TargetName, TargetOptions
+from litesplit.engine.results.runs import PartitionRun, Timing
+from litesplit.engine.runtime import autotune
+from litesplit.engine.runtime.backends.batch_row import PAUSE, Row, State, Work, complete
+from litesplit.engine.runtime.backends.device_tensors import device_input, device_outputs, run_on_device
+from litesplit.engine.runtime.backends.executable import Executable, with_note
+from litesplit.engine.runtime.backends.loaded_model import LoadedModel
+from litesplit.engine.runtime.backends.targets import plan_for
+from litesplit.engine.runtime.backends.torch.device import Device
+from litesplit.engine.runtime.memory.needs import MemoryNeeds, Need, Shapes
+from litesplit.engine.runtime.ops.torch_dtypes import to_numpy
+from litesplit.engine.tensors.measuring import random_sample
+from litesplit.engine.tensors.samples import Samples, check_input_names, choose_signature, converted, read_samples
+from litesplit.engine.tflite.dtypes import Array, Shape
+from litesplit.engine.tflite.graph import Signature, Tensor, TfliteModel
+from litesplit.engine.tflite.metadata import Metadata, read_metadata
+from litesplit.errors import ExecutionFault, InputMismatch, LitesplitError, OutOfMemory
+from litesplit.system.memory import PROCESS_MEMORY
+
+_CACHED_PLANS = 8
+# However large its samples, torch runs a batch in calls of at least so many.
+_ROWS_AT_ONCE = 2
+_DEFAULTS = RunOptions()
+_NO_ROOM_FOR_AUTO = "The target auto took the plan that needs less memory, as it had no room to try both backends."
+# Called only if `auto` has to measure.
+SampleSource = Callable[[], Mapping[str, Array]]
+# Takes the conditions that a timing holds under and a way to measure it, and gives a remembered or a new one.
+TimingStore = Callable[[tuple[object, ...], Callable[[], Timing]], Timing]
+
+
+@dataclass(frozen=True, slots=True)
+class SequenceState:
+    """What a sequence carries from one step to the next. It starts as the model's initial state."""
+
+    values: State | None = None
+
+
+@dataclass(slots=True, eq=False)
+class Request:
+    """Checked inputs, as a row for each sample. Once it has run, `ModelRunner.result` reads it."""
+
+    signature: Signature
+    target_options: TargetOptions
+    precision: Precision
+    samples: Samples[Array]
+    rows: list[Row]
+    # Memory that the caller or the sequence still holds, and that no output may share.
+    held: Sequence[Array]
+    need: Need
+    # Why `target_options` is not what was asked for.
+    note: str | None = None
+    # Set where `auto` could not be measured on this request.
+    error: LitesplitError | None = None
+
+    @property
+    def partitions(self) -> Sequence[PartitionRun]:
+        """What ran each partition. Where one sample fell back and others did not, it is what ran that sample."""
+        if len(self.rows) == 1 and not self.note:
+            return self.rows[0].ran
+        each = zip(*(row.ran for row in self.rows), strict=True)
+        return with_note([next((ran for ran in runs if ran.note), runs[0]) for runs in each], self.note)
+
+    def sample_outputs(self) -> list[dict[str, Array]]:
+        """Raises the error of the first sample that has one."""
+        if self.error:
+            raise self.error
+        for position, row in enumerate(self.rows):
+            if row.error:
+                raise type(row.error)(f"Sample {position}: {row.error}") if self.samples.is_batch else row.error
+        return [{name: row.values[tensor] for name, tensor in self.signature.outputs.items()} for row in self.rows]
+
+
+@dataclass(frozen=True, slots=True)
+class Result:
+    # NumPy arrays, or torch tensors from `run_tensors`. They share memory with nothing else.
+    outputs: dict[str, Any]
+    partitions: Sequence[PartitionRun]
+    state: SequenceState = SequenceState()
+
+
+class ModelRunner:
+    """`run` does it all for one caller. A server shares batches through `request`, `start` and `result`.
+
+    Where torch fails on inputs that LiteRT runs, LiteRT answers and the partition has a note. A `strict` runner raises
+    `TorchFailed` instead.
+    """
+
+    def __init__(
+        self,
+        model: TfliteModel,
+        device: Device,
+        threads: int = 1,
+        limits: Limits = DEFAULT_LIMITS,
+        strict: bool = False,
+        timing_store: TimingStore = lambda _, measure: measure(),
+    ) -> None:
+        """`threads` are LiteRT's."""
+        self.model, self.device, self.limits, self.strict = model, device, limits, strict
+        self.loaded, self._timing_store = LoadedModel(model, device, threads), timing_store
+        self.signatures = self.loaded.signatures
+        self.memory = MemoryNeeds(model, device, limits)
+        self.inputs: dict[str, dict[str, Tensor]] = {
+            key: {name: model.graphs[each.subgraph].tensors[index] for name, index in each.inputs.items()}
+            for key, each in self.signatures.items()
+        }
+        self._shapes = {key: _declared_shapes(model, each) for key, each in self.signatures.items()}
+        self.executables: Lru[tuple[str, TargetOptions, Precision], Executable] = Lru(
+            _CACHED_PLANS * len(self.signatures)
+        )
+        self._timings: Lru[tuple[str, TargetOptions, Precision], Timing] = Lru(self.executables.capacity)
+
+    @cached_property
+    def metadata(self) -> Metadata:
+        return read_metadata(self.model)
+
+    def signature(self, key: str | None) -> Signature:
+        return self.signatures[choose_signature(self.signatures, key)]
+
+    def run(
+        self, inputs: Mapping[str, Any], options: RunOptions = _DEFAULTS, state: SequenceState | None = None
+    ) -> Result:
+        """With a `state` this is a step of a sequence, and the result has the state for the next."""
+        request = self.request(inputs, options, state)
+        complete(self.start([request]))
+        return self.result(request)
+
+    def request(
+        self, inputs: Mapping[str, Any], options: RunOptions, state: SequenceState | None = None, deadline: float = inf
+    ) -> Request:
+        """Checks the inputs' names, types, shapes and need for memory. It runs nothing, so any thread may call it."""
+        signature = self.signature(options.signature)
+        check_input_names(tensors := self.inputs[signature.key], inputs)
+        arrays = {name: converted(name, inputs[name], tensor) for name, tensor in tensors.items()}
+        samples = read_samples(arrays, {} if options.any_shape else self._shapes[signature.key], self.limits)
+        if state and samples.is_batch:
+            raise InputMismatch("A step of a sequence takes one sample, in the declared shapes: send them one by one.")
+        values, columns = (
+            state.values if state else None,
+            [(signature.inputs[n], x) for n, x in samples.stacked.items()],
+        )
+        rows = [Row({tensor: x[row, ...] for tensor, x in columns}, values, deadline) for row in range(samples.count)]
+        held = [*arrays.values(), *(value for value in (values or {}).values() if isinstance(value, np.ndarray))]
+        precision = options.precision or options.target_options.default_precision
+        target_options, need = self.memory.admit(
+            signature, sample_shapes(samples), options.target_options, precision, samples.count
+        )
+        return Request(
+            signature=signature,
+            target_options=target_options,
+            precision=precision,
+            samples=samples,
+            rows=rows,
+            held=held,
+            need=need,
+            note=None if target_options is options.target_options else _NO_ROOM_FOR_AUTO,
+        )
+
+    def start(self, requests: Sequence[Request], batch_size: int | None = None) -> Work:
+        """Work that runs requests of one signature, target and precision together, in batches of at most that size."""
+        peak = held = 0
+        for request in requests:
+            peak, held = max(peak, request.need.peak), held + request.need.held * len(request.rows)
+            if request.note:
+                break
+        else:
+            if PROCESS_MEMORY.is_ample_for(_ROWS_AT_ONCE * peak + held):
+                return self._start(requests, batch_size)
+        alike: dict[tuple[TargetOptions, Need], list[Request]] = {}
+        for request in requests:
+            alike.setdefault((request.target_options, request.need), []).append(request)
+        return chain.from_iterable(self._run_within_memory(group, batch_size) for group in alike.values())
+
+    def fitting_rows(self, need: Need, rows: int) -> int:
+        """How many of so many rows can run as one batch now. Raises `OutOfMemory` if not even one can."""
+        if PROCESS_MEMORY.is_ample_for(_ROWS_AT_ONCE * need.peak + rows * need.held):
+            return rows
+        PROCESS_MEMORY.require(need.peak, "A sample of these shapes", self._dropping_plans)
+        spare = PROCESS_MEMORY.recent.now - _ROWS_AT_ONCE * need.peak
+        return min(max(spare // max(need.held, 1), 1), rows)
+
+    def _run_within_memory(self, requests: Sequence[Request], batch_size: int | None) -> Work:
+        """Run requests of one need in batches that fit at that moment, and fail the rows for which there is no room."""
+        need, rows = requests[0].need, [(request, row) for request in requests for row in request.rows]
+        while rows:
+            try:
+                size = self.fitting_rows(need, min(batch_size or len(rows), len(rows)))
+            except OutOfMemory as error:
+                for _, row in rows:
+                    row.error = error
+                return
+            batch, rows = rows[:size], rows[size:]
+            try:
+                yield from self.executable(batch[0][0]).run([row for _, row in batch])
+            except LitesplitError as error:
+                # `auto` is measured on this request's sample, so the next may do better.
+                batch[0][0].error = error
+                rows = [(request, row) for request, row in (*batch, *rows) if not request.error]
+            if rows:
+                yield PAUSE
+
+    def _dropping_plans(self) -> Iterator[None]:
+        """Free the interpreters, which keep the memory of the largest shapes that they have run."""
+        self.executables.entries.clear()
+        gc.collect()
+        yield
+
+    def _start(self, requests: Sequence[Request], batch_size: int | None) -> Work:
+        for position, request in enumerate(requests):
+            try:
+                executable = self.executable(request)
+            except LitesplitError as error:
+                # `auto` is measured on this request's sample, so the next may do better.
+                request.error = error
+                continue
+            rows = [row for each in requests[position:] for row in each.rows]
+            if len(rows) <= (size := batch_size or len(rows)):
+                return executable.run(rows)
+            return chain.from_iterable(
+                executable.run(rows[first : first + size]) for first in range(0, len(rows), size)
+            )
+        return iter(())
+
+    def result(self, request: Request) -> Result:
+        """Raises the request's error, if it has one."""
+        each, outputs, held = request.sample_outputs(), {}, list(request.held)
+        for name in request.signature.outputs:
+            output = request.samples.join(name, [sample[name] for sample in each])
+            if not output.flags.carray or any(np.may_share_memory(output, other) for other in held):
+                output = output.copy()
+            held.append(output)
+            outputs[name] = output
+        return Result(outputs, request.partitions, SequenceState(request.rows[0].state))
+
+    def run_tensors(
+        self, inputs: Mapping[str, Any], options: RunOptions = _DEFAULTS, state: SequenceState | None = None
+    ) -> Result:
+        """`run` for torch tensors, which stay on the device through every torch partition and keep their gradients.
+
+        A sequence's state is kept on the host, so its steps go through there.
+        """
+        signature, place = self.signature(options.signature), self.device.torch_device
+        if state:
+            result = self.run(self.host_inputs(inputs, signature.key), options, state)
+            return replace(result, outputs=device_outputs(self.model, signature, result.outputs, place))
+        tensors = self.inputs[signature.key]
+        placed = _on_device(inputs, tensors, place)
+        samples = read_samples(placed, self._shapes[signature.key], self.limits)
+        precision = options.precision or options.target_options.default_precision
+        target_options, _ = self.memory.admit(
+            signature, sample_shapes(samples), options.target_options, precision, samples.count
+        )
+        executable = self._executable(
+            signature, target_options, precision, lambda: _on_host(samples.sample(0), tensors)
+        )
+        stacked, partitions = run_on_device(executable, signature, samples.stacked, samples.count, place)
+        partitions = with_note(partitions, None if target_options is options.target_options else _NO_ROOM_FOR_AUTO)
+        return Result({name: samples.as_requested(output) for name, output in stacked.items()}, partitions)
+
+    def host_inputs(self, inputs: Mapping[str, Any], key: str | None) -> dict[str, Array]:
+        """torch tensors as arrays of the inputs' types."""
+        tensors = self.inputs[self.signature(key).key]
+        return _on_host(_on_device(inputs, tensors, torch.device("cpu")), tensors)
+
+    def variable_tensors(self, signature: Signature) -> list[tuple[int, int]]:
+        """The keys, by subgraph and tensor, under which a state holds the signature's variable tensors."""
+        slots = self.loaded.lifted.slots.get(signature.subgraph, ())
+        return [key for slot in slots if slot.key == (key := (signature.subgraph, slot.before))]
+
+    def with_variables(self, state: SequenceState, values: Mapping[Any, Array]) -> SequenceState:
+        """The state, with these values for its variable tensors."""
+        return SequenceState({**(state.values or self.loaded.initial_state), **values}) if values else state
+
+    def executable(self, request: Request) -> Executable:
+        """The segments that run the request, which are built on first use."""
+        return self._executable(
+            request.signature, request.target_options, request.precision, partial(request.samples.sample, 0)
+        )
+
+    def _executable(
+        self, signature: Signature, target_options: TargetOptions, precision: Precision, sample: SampleSource
+    ) -> Executable:
+        def build() -> Executable:
+            with self.device.preparing():
+                return self.assemble(signature, target_options, precision, sample, self.strict)
+
+        return self.executables.get((signature.key, target_options, precision), build)
+
+    def assemble(
+        self,
+        signature: Signature,
+        target_options: TargetOptions,
+        precision: Precision,
+        sample: SampleSource,
+        strict: bool,
+    ) -> Executable:
+        """New segments for a signature with any tensors as outputs. `auto` is measured on the sample if need be."""
+        if target_options.target != TargetName.AUTO:
+            claimed = plan_for(self.model, target_options).splits[signature.subgraph].claimed
+            return self.loaded.assemble(signature, claimed, precision, strict)
+        timing = self.timing(signature.key, target_options, precision, sample(), strict)
+        executable = self.loaded.assemble(
+            signature, timing.ops_to_replace, precision, strict, precision is not Precision.EXACT
+        )
+        executable.note = timing.note
+        return executable
+
+    def timing(
+        self,
+        key: str,
+        target_options: TargetOptions,
+        precision: Precision,
+        sample: Mapping[str, Array],
+        strict: bool = False,
+    ) -> Timing:
+        """What `auto` measured, now on the sample if need be. Raises if LiteRT fails on that."""
+
+        def measure() -> Timing:
+            shapes = tuple(sample[name].shape for name in self.inputs[key])
+            self.memory.check_timing(self.signatures[key], shapes, target_options, precision)
+            with self.device.preparing():
+                return autotune.tune(self.loaded, key, target_options, precision, sample)
+
+        conditions = autotune.conditions(self.loaded, key, target_options, precision)
+        timing = self._timings.get((key, target_options, precision), lambda: self._timing_store(conditions, measure))
+        autotune.check(timing, strict or self.strict)
+        return timing
+
+    def is_timed(self, key: str, target_options: TargetOptions, precision: Precision) -> bool:
+        return (key, target_options, precision) in self._timings.entries
+
+    def timings(self, target_options: TargetOptions, precision: Precision | None = None) -> list[Timing]:
+        """`timing` for every signature, on random samples."""
+        return [
+            self.random_timing(key, target_options, precision or target_options.default_precision)
+            for key in self.signatures
+        ]
+
+    def random_timing(self, key: str, target_options: TargetOptions, precision: Precision) -> Timing:
+        """`timing` on a random sample, or one that says why LiteRT failed on that."""
+        try:
+            return self.timing(key, target_options, precision, random_sample(self.model, self.signatures[key]))
+        except ExecutionFault as fault:
+            return autotune.untimed(self.loaded, key, precision, fault)
+
+
+def sample_shapes(samples: Samples[Any]) -> Shapes:
+    return tuple([x.shape[1:] for x in samples.stacked.values()])
+
+
+def _declared_shapes(model: TfliteModel, signature: Signature) -> dict[str, Shape | None]:
+    tensors, unranked = model.graphs[signature.subgraph].tensors, model.unranked_inputs(signature)
+    return {name: None if name in unranked else tensors[i].declared_shape for name, i in signature.inputs.items()}
+
+
+def _on_device(
+    inputs: Mapping[str, Any], tensors: Mapping[str, Tensor], place: torch.device
+) -> dict[str, torch.Tensor]:
+    check_input_names(tensors, inputs)
+    return {name: device_input(name, inputs[name], tensor, place) for name, tensor in tensors.items()}
+
+
+def _on_host(sample: Mapping[str, torch.Tensor], tensors: Mapping[str, Tensor]) -> dict[str, Array]:
+    return {name: to_numpy(x.detach().cpu(), tensors[name].dtype) for name, x in sample.items()}

@@ -1,0 +1,51 @@
+"""Score calibration: a sigmoid for each class, as the metadata's schema defines it."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from litesplit.engine.tasks.postprocess.reader import sigmoid
+from litesplit.engine.tflite.dtypes import Array
+from litesplit.engine.tflite.metadata import Calibration
+from litesplit.errors import InvalidModel
+
+_LOG, _INVERSE_LOGISTIC = 1, 2
+_SMALLEST = 1e-16
+
+
+def calibrator(calibration: Calibration | None) -> Callable[[Array, Array], Array]:
+    """A function from scores and their classes to calibrated scores. It raises if the parameters are damaged."""
+    if calibration is None:
+        return lambda scores, _: scores
+    table = _parameters(calibration.parameters)
+
+    def calibrated(scores: Array, classes: Array) -> Array:
+        if table is None:
+            raise InvalidModel(
+                "The model's score calibration is missing, or has a line that is not 0, 3 or 4 numbers: "
+                "write its metadata again."
+            )
+        scale, slope, offset, least = table[np.where((classes >= 0) & (classes < len(table)), classes, -1)].T
+        x = scores.astype(np.float64)
+        if calibration.transformation in (_LOG, _INVERSE_LOGISTIC):
+            x = _log(x) - (_log(1 - x) if calibration.transformation == _INVERSE_LOGISTIC else 0)
+        fitted = scale * sigmoid(slope * x + offset)
+        return np.where(scores >= least, fitted, calibration.default_score).astype(np.float32)
+
+    return calibrated
+
+
+def _parameters(text: bytes) -> Array | None:
+    """Each class's scale, slope, offset and least score, and a last row for other classes. NaN means the default."""
+    try:
+        rows = [[float(cell) for cell in line.split(b",")] if line.strip() else [] for line in text.splitlines()]
+    except ValueError:
+        return None
+    if not rows or any(len(row) not in (0, 3, 4) for row in rows):
+        return None
+    return np.array([[*row, -np.inf][:4] if row else [np.nan] * 4 for row in [*rows, []]], np.float32)
+
+
+def _log(x: Array) -> Array:
+    """The logarithm, mirrored below a tiny value so that it stays finite and keeps the order."""
+    return np.where(x < _SMALLEST, 2 * np.log(_SMALLEST) - np.log(2 * _SMALLEST - x), np.log(x))

@@ -1,0 +1,24 @@
+"""Embedding: one vector for each input."""
+
+from litesplit.engine.results.predictions import Settings, Task
+from litesplit.engine.tasks.ports import Port, Ports
+from litesplit.engine.tasks.postprocess.reader import Fields, Outputs, Reader
+from litesplit.engine.tasks.resizing import Placement
+
+_FEATURES = "L2_NORMALIZATION", "MEAN", "AVERAGE_POOL_2D"
+
+
+def recognize(ports: Ports, _: Port | None) -> Reader | None:
+    vectors = [
+        port for port in ports.outputs if port.vector_length and (len(port.shape) < 3 or len(ports.outputs) == 1)
+    ]
+    if not vectors:
+        return None
+    port = next((each for each in vectors if not each.metadata.axis_labels), vectors[0])
+
+    def read(outputs: Outputs, _: Placement, __: Settings) -> Fields:
+        return {"embedding": outputs[port.name].astype(float).reshape(-1, port.vector_length).mean(0).tolist()}
+
+    # A classifier's metadata has labels, so one without them describes an embedder.
+    is_sure = len(vectors) == len(ports.outputs) and (port.op in _FEATURES or bool(ports.metadata.tensors))
+    return Reader(Task.EMBEDDING, read, is_sure and port.vector_length > 1)

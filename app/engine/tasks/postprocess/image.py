@@ -1,0 +1,54 @@
+"""Image to image, such as style transfer and super-resolution."""
+
+import numpy as np
+
+from litesplit.engine.results.predictions import Settings, Task
+from litesplit.engine.tasks.ports import Port, Ports
+from litesplit.engine.tasks.postprocess.maps import pixel_map, png
+from litesplit.engine.tasks.postprocess.reader import Fields, Outputs, Reader
+from litesplit.engine.tasks.resizing import Placement
+from litesplit.engine.tensors.quantization import dequantized, is_quantized
+from litesplit.engine.tflite.dtypes import Array, DType
+
+_RANGES = {"LOGISTIC": (0, 1), "TANH": (-1, 1)}
+
+
+def recognize(ports: Ports, picture: Port | None) -> Reader | None:
+    maps = [found for port in ports.outputs if picture and (found := pixel_map(port, picture))]
+    if len(maps) != 1 or maps[0].channels not in (1, 3, 4):
+        return None
+    found, port = maps[0], maps[0].port
+
+    def read(outputs: Outputs, placement: Placement, settings: Settings) -> Fields:
+        black, white = _black_and_white(port, found.channels, settings)
+        levels = (found.values(outputs[port.name]) - black) / (white - black) * 255
+        pixels = np.nan_to_num(levels).round().clip(0, 255).astype(np.uint8)
+        return {"image": png(pixels[..., 0] if found.channels == 1 else pixels), "extent": placement.extent}
+
+    is_picture = found.magnification > 1 or (found.channels == 3 and found.magnification == 1)
+    return Reader(Task.IMAGE, read, is_sure=port.metadata.is_rgb or (is_picture and len(ports.outputs) == 1))
+
+
+def _black_and_white(port: Port, channels: int, settings: Settings) -> Array:
+    """The output's values for black and white: by its metadata, its last operator, the input's scaling or its type."""
+
+    def from_scaling(mean: object, std: object) -> Array | None:
+        means, stds = np.array(mean or (), float), np.array(std or (), float)
+        fits = {len(means), len(stds)} <= {1, channels} and stds.all()
+        if not fits:
+            return None
+        levels = np.array([[0], [255]])
+        # Some files describe the step from the output to a pixel, and not the reverse, with a std such as 1/255.
+        return np.asarray(levels * stds + means if (abs(stds) < 1).all() else (levels - means) / stds)
+
+    described, dtype = port.metadata, port.tensor.dtype
+    if (scaled := from_scaling(described.mean, described.std)) is not None:
+        return scaled
+    if stated := described.value_range or _RANGES.get(port.op):
+        return np.array(stated, float)
+    if dtype is DType.UINT8 and not is_quantized(port.tensor):
+        return np.array([0.0, 255])
+    if (scaled := from_scaling(settings.mean, settings.std)) is not None:
+        return scaled
+    codes = np.array([-128.0, 127] if dtype is DType.INT8 else [0.0, 255])
+    return dequantized(codes, port.tensor)

@@ -1,0 +1,62 @@
+"""What a task's module gives for a model that it recognises."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from math import isfinite
+from typing import Any
+
+import numpy as np
+
+from litesplit.engine.results.predictions import Settings, Task
+from litesplit.engine.tasks.ports import Port, Ports
+from litesplit.engine.tasks.resizing import Placement
+from litesplit.engine.tflite.dtypes import Array
+
+# One sample's outputs by name, as real numbers.
+Outputs = Mapping[str, Array]
+# The fields of a `Prediction` that belong to the task.
+Fields = dict[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class Reader:
+    task: Task
+    read: Callable[[Outputs, Placement, Settings], Fields]
+    # False where the outputs fit the task, and nothing says that it is the model's.
+    is_sure: bool = True
+    # How many labels it takes: 0 for any number, and None for none.
+    classes: int | None = None
+    # The settings that `read` looks at, beside the labels.
+    uses: Collection[str] = ()
+    # What the metadata says, and what the maker's own code assumes where it says nothing.
+    stated: Settings = Settings()  # noqa: RUF009
+    defaults: Settings = Settings()  # noqa: RUF009
+    # The level of the pixels around a letterboxed picture.
+    padding: int = 0
+
+
+def stated_settings(labels: Sequence[str], threshold: float | None = None) -> Settings:
+    return Settings(labels=labels or None, threshold=threshold if threshold is None or isfinite(threshold) else None)
+
+
+def labels_of(ports: Ports, port: Port, count: int) -> Sequence[str]:
+    """The output's own labels, or else the file's only list, if there is one for each class."""
+    for labels in port.metadata.axis_labels, ports.metadata.loose_labels:
+        if len(labels) >= count and not any(labels[count:]):
+            return labels[:count]
+    return ()
+
+
+def label_at(labels: Sequence[str] | None, index: int) -> str | None:
+    return labels[index] or None if labels and 0 <= index < len(labels) else None
+
+
+def best_first(scores: Array, threshold: float | None) -> Array:
+    """The positions of the scores that reach the threshold. Equal scores keep their order, and NaN is dropped."""
+    kept = np.flatnonzero(scores >= np.float32(-np.inf if threshold is None else threshold))
+    return kept[np.argsort(-scores[kept], kind="stable")]
+
+
+def sigmoid(values: Array) -> Array:
+    result: Array = 1 / (1 + np.exp(-values))
+    return result

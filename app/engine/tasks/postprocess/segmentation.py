@@ -1,0 +1,82 @@
+"""Segmentation: for each pixel a score for each class, one confidence, or the class itself."""
+
+import numpy as np
+
+from litesplit.engine.results.predictions import Settings, Share, Task
+from litesplit.engine.tasks.ports import Port, Ports
+from litesplit.engine.tasks.postprocess.maps import pixel_map, png
+from litesplit.engine.tasks.postprocess.reader import (
+    Fields,
+    Outputs,
+    Reader,
+    label_at,
+    labels_of,
+    sigmoid,
+    stated_settings,
+)
+from litesplit.engine.tasks.resizing import Placement
+from litesplit.engine.tensors.quantization import is_quantized
+from litesplit.engine.tflite.dtypes import Array
+from litesplit.engine.tflite.flatbuffer import BYTE, Buffer
+from litesplit.errors import InvalidModel
+
+_MAX_CLASSES, _SIGMOID = 256, 1
+
+
+def recognize(ports: Ports, picture: Port | None) -> Reader | None:
+    maps = [found for port in ports.outputs if picture and (found := pixel_map(port, picture))]
+    if len(maps) != 1 or maps[0].channels > _MAX_CLASSES:
+        return None
+    found, port, options = maps[0], maps[0].port, ports.metadata.custom.get("SEGMENTER_METADATA")
+    is_integer = port.tensor.dtype.numpy.kind in "biu" and not is_quantized(port.tensor)
+    has_indices = found.channels == 1 and (is_integer or port.op == "ARG_MAX")
+    is_confidence, has_logits = found.channels == 1 and not has_indices, _activation(options) == _SIGMOID
+    count = 0 if has_indices else max(found.channels, 2)
+    labels = labels_of(ports, port, count) if count else port.metadata.value_labels or port.metadata.axis_labels
+    if is_confidence and not labels and (own := labels_of(ports, port, 1)):
+        labels = ("background", *own)
+
+    def read(outputs: Outputs, placement: Placement, settings: Settings) -> Fields:
+        values = found.values(outputs[port.name])
+        if is_confidence:
+            mask = (sigmoid(values[..., 0]) if has_logits else values[..., 0]) > settings.threshold
+        else:
+            mask = values[..., 0] if has_indices else values.argmax(-1)
+        if not 0 <= mask.min() <= mask.max() < _MAX_CLASSES:
+            raise ValueError(f"its classes run from {mask.min()} to {mask.max()}, past a mask's 8 bits")
+        mask = mask.astype(np.uint8)
+        return {"mask": png(mask), "classes": _shares(mask, placement, settings), "extent": placement.extent}
+
+    # Three channels may be a picture, one a depth, and a small grid features.
+    has_class_channels = found.channels not in (1, 3) and found.magnification == 1 and -1 not in port.shape[1:]
+    ends_in_scores = port.op in ("SOFTMAX", "ARG_MAX") or (is_confidence and port.op == "LOGISTIC")
+    is_sure = (
+        bool(labels) or options is not None or ((has_class_channels or ends_in_scores) and not port.metadata.is_rgb)
+    )
+    return Reader(
+        Task.SEGMENTATION,
+        read,
+        is_sure=is_sure and (len(ports.outputs) == 1 or bool(labels)),
+        classes=count,
+        uses=("threshold",) if is_confidence else (),
+        stated=stated_settings(labels, port.metadata.threshold),
+        defaults=Settings(threshold=0.5, labels=("background", "foreground") if is_confidence else None),
+    )
+
+
+def _activation(options: bytes | None) -> int:
+    """What MediaPipe's ImageSegmenterOptions say must still be applied to the output."""
+    try:
+        return Buffer(options or b"").table(0).number(0, BYTE)
+    except InvalidModel:
+        return 0
+
+
+def _shares(mask: Array, placement: Placement, settings: Settings) -> list[Share]:
+    """The classes that occur outside a letterbox's padding, the largest first."""
+    scale = np.array(mask.shape[::-1]) / placement.input
+    left, top = (placement.target[:2] * scale).astype(int)
+    width, height = np.ceil(placement.target[2:] * scale).astype(int)
+    counts = np.bincount(mask[top : top + height, left : left + width].reshape(-1))
+    present = [index for index in np.argsort(-counts, kind="stable").tolist() if counts[index]]
+    return [Share(index, label_at(settings.labels, index), float(counts[index] / counts.sum())) for index in present]

@@ -1,0 +1,145 @@
+"""Compiling our own kernels in child processes, into Triton's cache on disk, where the worker then finds them.
+
+Threads would not do: Triton's front end is Python, and beside it each of torch's calls would wait for the GIL.
+"""
+
+import socket
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from functools import partial
+from multiprocessing.connection import Connection
+from queue import SimpleQueue
+
+from litesplit.engine.runtime.backends.torch import cuda
+from litesplit.engine.runtime.backends.torch.device import Device
+from litesplit.engine.runtime.backends.torch.fused.backlog import Backlog
+from litesplit.engine.runtime.backends.torch.fused.own_kernels import settle_cache_keys
+from litesplit.engine.runtime.backends.torch.tiers.compiling import CompilingFailed
+from litesplit.engine.runtime.kernels.launch import Launch
+from litesplit.engine.runtime.kernels.spec import Tile
+from litesplit.system.processes import describe_exit, spawn
+
+# Each has torch and Triton in memory.
+_MAX_CHILDREN = 4
+_IDLE_SECONDS = 30
+_COMPILE_SECONDS = 300
+Compile = Callable[[Launch, Tile], None]
+
+
+def prepare_in_background(device: Device, cores: int) -> Backlog:
+    """Have no request wait for the device's own kernels, and return the backlog that the caller must then work off.
+
+    Triton's interpreter compiles nothing, so there the backlog stays empty.
+    """
+    backlog = Backlog()
+    if (kernels := device.kernels) and kernels.timer:
+        device.backlog = backlog
+        if not kernels.compiler:
+            kernels.compiler = KernelCompiler(partial(compile_for, cuda.capability(device.torch_device)), cores)
+    return backlog
+
+
+def compile_for(capability: tuple[int, int], launch: Launch, tile: Tile) -> None:
+    """Compile for a card of that capability without starting CUDA, whose context would take some of its memory."""
+    import triton
+    from triton.backends.nvidia.driver import CudaDriver
+
+    settle_cache_keys()
+    driver = CudaDriver()
+    driver.get_current_device = lambda: 0
+    driver.get_current_stream = lambda _: 0
+    driver.get_device_capability = lambda _: capability
+    triton.runtime.driver.set_active(driver)
+    binary = launch.compile(tile)
+    # Triton 3.6 builds a launcher for each signature with the C compiler, and caches that too.
+    driver.launcher_cls(binary.src, binary.metadata)
+
+
+def _serve(descriptor: int, compile_one: Compile, idle_seconds: float) -> None:
+    import triton
+
+    connection = Connection(descriptor)
+    while connection.poll(idle_seconds):
+        try:
+            triton.knobs.cache.dir, launch, tile = connection.recv()
+        except (EOFError, ConnectionError):
+            # The worker has ended.
+            return
+        try:
+            compile_one(launch, tile)
+        except Exception as error:
+            connection.send(str(error) or repr(error))
+        else:
+            connection.send(None)
+
+
+class _Child:
+    def __init__(self, compile_one: Compile) -> None:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            self.process = spawn(_serve, theirs.fileno(), compile_one, _IDLE_SECONDS, descriptors=[theirs.fileno()])
+        self.connection = Connection(ours.detach())
+
+    def compile(self, cache: str, launch: Launch, tile: Tile) -> None:
+        self.connection.send((cache, launch, tile))
+        if not self.connection.poll(_COMPILE_SECONDS):
+            raise TimeoutError
+        if error := self.connection.recv():
+            raise CompilingFailed(error)
+
+    def end(self) -> str:
+        with self.process, self.connection:
+            self.process.kill()
+        return describe_exit(self.process.returncode)
+
+
+class KernelCompiler:
+    """Each of its threads has a child, which starts on demand and ends by itself once it has been idle for a while."""
+
+    def __init__(self, compile_one: Compile, cores: int) -> None:
+        from triton.runtime.cache import triton_key
+
+        # Hashes all of Triton, which would otherwise hold up the requests behind the first launch.
+        triton_key()
+        # Otherwise this process might look for a binary under another key than the child's.
+        settle_cache_keys()
+        self.compile_one = compile_one
+        self._jobs: SimpleQueue[tuple[Future[None], str, Launch, Tile]] = SimpleQueue()
+        self._children: dict[int, _Child] = {}
+        # One core is left for serving. An executor's threads would keep a failing worker alive until all is compiled.
+        for number in range(min(max(cores - 1, 1), _MAX_CHILDREN)):
+            threading.Thread(target=self._work, args=[number], name="kernel-compiler", daemon=True).start()
+
+    def __call__(self, launch: Launch, tile: Tile) -> Future[None]:
+        import triton
+
+        future: Future[None] = Future()
+        # torch's compiler may move the cache at any time.
+        self._jobs.put((future, triton.knobs.cache.dir, launch, tile))
+        return future
+
+    def _work(self, number: int) -> None:
+        while True:
+            future, cache, launch, tile = self._jobs.get()
+            try:
+                self._compile(number, cache, launch, tile)
+            except Exception as error:
+                future.set_exception(error)
+            else:
+                future.set_result(None)
+
+    def _compile(self, number: int, cache: str, launch: Launch, tile: Tile) -> None:
+        while True:
+            if is_new := number not in self._children:
+                self._children[number] = _Child(self.compile_one)
+            try:
+                return self._children[number].compile(cache, launch, tile)
+            except TimeoutError:
+                self._children.pop(number).end()
+                raise CompilingFailed(f"the compiler did not finish in {_COMPILE_SECONDS} s") from None
+            except (EOFError, ConnectionError):
+                ending = self._children.pop(number).end()
+                # An older child may only have been idle.
+                if is_new:
+                    raise CompilingFailed(f"the compiler ended with {ending}") from None

@@ -1,0 +1,23 @@
+"""Settings for a process that is litesplit's alone: a worker, a command or a benchmark. The library sets none."""
+
+import warnings
+from pathlib import Path
+
+import torch
+from PIL import Image
+
+from litesplit.engine.options import Kernels
+from litesplit.engine.runtime.backends.torch.device import Device, open_device
+from litesplit.system.heap import keep_freed_memory
+
+
+def open_own_device(name: str, threads: int, kernels: Kernels = Kernels.AUTO, tile_cache: Path | None = None) -> Device:
+    """Also sets torch's thread count, the current GPU, how malloc keeps memory, and Pillow's limit."""
+    # `Limits.max_image_pixels` takes its place.
+    Image.MAX_IMAGE_PIXELS = None
+    warnings.filterwarnings("ignore", module=r"PIL\.")
+    keep_freed_memory()
+    torch.set_num_threads(threads)
+    if (place := torch.device(name)).type == "cuda":
+        torch.cuda.set_device(place)
+    return open_device(name, kernels, tile_cache)

@@ -15,7 +15,8 @@ if TYPE_CHECKING:
     from litesplit.engine.results.encoding import to_json
     from litesplit.engine.results.mobile import Fixed, FixReport, Verification
     from litesplit.engine.results.partitions import Advice, Report
-    from litesplit.engine.results.predictions import (
+    from litesplit.engine.results.runs import Comparison, PartitionRun, SignatureInfo, TensorInfo
+    from litesplit.engine.tasks.predictions import (
         Category,
         Detection,
         Keypoint,
@@ -25,7 +26,6 @@ if TYPE_CHECKING:
         Share,
         TaskInfo,
     )
-    from litesplit.engine.results.runs import Comparison, PartitionRun, SignatureInfo, TensorInfo
     from litesplit.python.interpreter import Interpreter
     from litesplit.python.model import Model, ModelSequence, load
 
@@ -62,7 +62,7 @@ __all__ = [
 # These are imported on first use, so that importing the package costs next to nothing.
 _EXPORTS = {
     "ai_edge_litert.interpreter": ("OpResolverType", "load_delegate"),
-    "litesplit.engine.results.predictions": (
+    "litesplit.engine.tasks.predictions": (
         "Category",
         "Detection",
         "Keypoint",

@@ -7,9 +7,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from math import inf
 from typing import Any, Generic, Protocol, TypeVar
 
-from litesplit.bulk.read_ahead import InputFile
 from litesplit.config import MIB, Limits
-from litesplit.engine.options import File, Kernels
+from litesplit.engine.media.formats import File
+from litesplit.engine.options import Kernels
 from litesplit.errors import NoWorker
 from litesplit.workers.cluster.connection import ActorSpec, actor_specs, ray, why_pending
 
@@ -30,12 +30,12 @@ class ChunkRunner(Protocol[T]):
         """The outcome of a file that no worker lived to answer for."""
 
 
-def _chunks(files: Iterable[InputFile], count: int) -> Iterator[list[File]]:
+def _chunks(files: Iterable[File], count: int) -> Iterator[list[File]]:
     chunk: list[File] = []
     for file in files:
-        assert isinstance(file, File), "the nodes may share no disk"
+        assert isinstance(file.content, bytes), "the nodes may share no disk"
         chunk.append(file)
-        if len(chunk) >= count or sum(len(file.content) for file in chunk) > _CHUNK_BYTES:
+        if len(chunk) >= count or sum(len(file.read()) for file in chunk) > _CHUNK_BYTES:
             yield chunk
             chunk = []
     if chunk:
@@ -91,7 +91,7 @@ class ClusterRunner(Generic[T]):
                 del self.calls[call]
                 waiting.extend([(chunk, attempt)] if chunk else [])
 
-    def run(self, files: Iterable[InputFile]) -> Iterator[T]:
+    def run(self, files: Iterable[File]) -> Iterator[T]:
         chunks, next_search, last_heard = _chunks(files, self.arguments[-1]), 0.0, time.monotonic()
         waiting: deque[tuple[list[File], int]] = deque()
         while True:

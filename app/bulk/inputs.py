@@ -11,11 +11,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from litesplit.bulk.read_ahead import InputFile
 from litesplit.cli.views.progress import Fate
 from litesplit.config import MIB
-from litesplit.engine.media.formats import START_BYTES, Kind, format_of, kind_of
-from litesplit.engine.options import File, FileOnDisk
+from litesplit.engine.media.formats import START_BYTES, File, Kind, format_of, kind_of
 from litesplit.errors import BadConfiguration
 
 # Takes the name of what is skipped, how it counts, and why.
@@ -217,19 +215,19 @@ def _read(path: Path, size: int = -1) -> bytes:
         return file.read(size)
 
 
-def read_input(name: str, path: Path, whole: bool = False) -> InputFile:
+def read_input(name: str, path: Path, whole: bool = False) -> File:
     """The input with its bytes. Unless it is wanted `whole`, a long recording stays on disk, to be read in blocks."""
     if path.is_file() and path.stat().st_size > _STREAMED_BYTES and (found := format_of(_read(path, START_BYTES))):
         if found.remedy:
             # Its start is enough to refuse it by, and a video may be larger than memory.
             return File(name, _read(path, START_BYTES))
         if found.kind is Kind.RECORDING and not whole:
-            return FileOnDisk(name, path)
+            return File(name, path)
     return File(name, _read(path))
 
 
-def sha256(content: bytes | Path) -> str:
-    if isinstance(content, bytes):
+def sha256(content: bytes | memoryview | Path) -> str:
+    if not isinstance(content, Path):
         return hashlib.sha256(content).hexdigest()
     with content.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()

@@ -10,16 +10,15 @@ from typing import NamedTuple
 from litesplit.bulk.input_names import Source
 from litesplit.bulk.inputs import BulkFiles, Input, read_input, sha256
 from litesplit.bulk.predictor import Predicted, Unread
-from litesplit.bulk.read_ahead import InputFile
 from litesplit.bulk.released_names import NO_PATH, locate_sources
 from litesplit.bulk.result_file import Printed, ResultFile
 from litesplit.bulk.result_folder import write_problem
 from litesplit.bulk.sinks.drawings import DrawingFolder
 from litesplit.cli.views.progress import Fate, Tally, read_problem
-from litesplit.engine.media.formats import Kind, kind_of
-from litesplit.engine.options import File
-from litesplit.engine.results.predictions import Prediction, Task
+from litesplit.engine.media.formats import File, Kind
+from litesplit.engine.tasks.predictions import Prediction
 from litesplit.engine.tasks.predictor import Predictor
+from litesplit.engine.tasks.settings import Task
 from litesplit.errors import BadConfiguration, InputMismatch
 
 # What to look for in folders, by what the model takes. One that takes an array may well take a waveform.
@@ -76,7 +75,7 @@ class PredictLoop:
 
     def run(
         self,
-        runner: Callable[[Iterator[InputFile]], Iterator[Predicted]],
+        runner: Callable[[Iterator[File]], Iterator[Predicted]],
         encode: Callable[[Iterable[Prediction]], bytes],
         output: Printed | ResultFile,
         drawings: DrawingFolder | None,
@@ -124,7 +123,7 @@ class PredictLoop:
             output.finish(running.key, running.sha256 if is_good else "")
         self._tally.count(part.name, Fate.FAILED if problem else Fate.DONE, problem, part.notes)
 
-    def _pending_texts(self, output: Printed | ResultFile) -> Iterator[InputFile]:
+    def _pending_texts(self, output: Printed | ResultFile) -> Iterator[File]:
         for text in self._texts:
             # The mark keeps a text that starts like some format from being taken for it.
             digest = sha256(content := text.encode("utf-8-sig", "replace"))
@@ -134,7 +133,7 @@ class PredictLoop:
                 self._running[text] = _Running(key, digest)
                 yield File(text, content)
 
-    def _pending_files(self, output: Printed | ResultFile, whole: bool) -> Iterator[InputFile]:
+    def _pending_files(self, output: Printed | ResultFile, whole: bool) -> Iterator[File]:
         remembers = isinstance(output, ResultFile) or bool(self._drawings)
         for file in self._files.walk():
             try:
@@ -153,7 +152,7 @@ class PredictLoop:
                 yield read
                 continue
             name = self._name(file := file.with_content(digest), digest, output)
-            kind = kind_of(read.content) if self._drawings and isinstance(read, File) else None
+            kind = read.kind if self._drawings else None
             needs_drawing = kind in self._drawn_kinds
             if output.is_done(name, digest) and not (
                 self._drawings and needs_drawing and not self._drawings.is_drawn(file, digest, kind is Kind.IMAGE)

@@ -7,14 +7,16 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-from litesplit.bulk.read_ahead import InputFile, Piece, ReadAhead
+from litesplit.bulk.read_ahead import Piece, ReadAhead
 from litesplit.config import Limits
-from litesplit.engine.options import File, Kernels, RunOptions
-from litesplit.engine.results.predictions import Prediction, Settings
+from litesplit.engine.media.formats import File
+from litesplit.engine.options import Kernels, RunOptions
 from litesplit.engine.runtime.runner import ModelRunner
-from litesplit.engine.tasks.drawing import drawings
-from litesplit.engine.tasks.file_inputs import decoded
-from litesplit.engine.tasks.predictor import Computed, Predictor, Prepared
+from litesplit.engine.tasks.postprocess.drawing import drawings
+from litesplit.engine.tasks.predictions import Prediction
+from litesplit.engine.tasks.predictor import Computed, Predictor
+from litesplit.engine.tasks.preprocess.preprocessor import Prepared
+from litesplit.engine.tasks.settings import Settings
 from litesplit.engine.tflite.dtypes import Array
 from litesplit.engine.tflite.reader import read_model
 from litesplit.errors import InvalidSettings, LitesplitError, UnreadableFile, WorkerLost
@@ -68,7 +70,7 @@ class BulkPredictor:
         self._batch_size = batch_size or self.predictor.batch_size
         self._ahead = ReadAhead(self._prepare, lambda item: (1, item.nbytes), self._pool, self._batch_size)
 
-    def run(self, files: Iterable[InputFile]) -> Iterator[Predicted]:
+    def run(self, files: Iterable[File]) -> Iterator[Predicted]:
         """The results, in the files' order. Raises an error that is no fault of any one file."""
         reading: list[Future[Predicted]] = []
         for batch in self._ahead.batches(files):
@@ -93,12 +95,11 @@ class BulkPredictor:
     def lost(name: str, problem: str) -> Predicted:
         return Predicted(name, [Prediction.failed(shown_name(name), WorkerLost(problem))])
 
-    def _prepare(self, file: InputFile) -> Iterator[Prepared]:
+    def _prepare(self, file: File) -> Iterator[Prepared]:
         name = shown_name(file.name)
         if isinstance(file, Unread):
-            raise UnreadableFile(f"The file {name[-120:]!r} cannot be read: {file.content.decode()}")
-        for given in decoded(name, file.content, self.predictor, self._limits):
-            yield self.predictor.prepare(name, given)
+            raise UnreadableFile(f"The file {name[-120:]!r} cannot be read: {file.read().decode()}")
+        yield from self.predictor.prepare(name, File(name, file.content))
 
     def _compute(self, items: Sequence[Prepared]) -> Iterator[Computed]:
         for first in range(0, len(items), self._batch_size):
@@ -109,7 +110,7 @@ class BulkPredictor:
         if piece.error:
             results.append(Prediction.failed(shown_name(file.name), piece.error))
         drawn = {}
-        if self._job.draw and isinstance(file, File) and len(results) == 1 and not results[0].error:
+        if self._job.draw and isinstance(file.content, bytes) and len(results) == 1 and not results[0].error:
             drawn = drawings(file.content, results[0], self._limits)
         notes = {partition.note for each in computed for partition in each.partitions if partition.note}
         return Predicted(file.name, results, not piece.rest, drawn, tuple(notes))

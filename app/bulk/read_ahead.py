@@ -7,11 +7,10 @@ from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
 from litesplit.config import MIB
-from litesplit.engine.options import File, FileOnDisk
+from litesplit.engine.media.formats import File
 from litesplit.errors import LitesplitError
 
 T = TypeVar("T")
-InputFile = File | FileOnDisk
 _BYTES_AHEAD, _BATCH_BYTES, _PIECE_BYTES = 64 * MIB, 64 * MIB, 4 * MIB
 
 
@@ -19,7 +18,7 @@ _BYTES_AHEAD, _BATCH_BYTES, _PIECE_BYTES = 64 * MIB, 64 * MIB, 4 * MIB
 class Piece(Generic[T]):
     """Some of what a file decodes to. A picture is one piece with one item, and a long recording many pieces."""
 
-    file: InputFile
+    file: File
     items: list[T] = field(default_factory=list)
     rows: int = 0
     # Of the items, and of the file if it is in memory.
@@ -33,13 +32,13 @@ class Piece(Generic[T]):
 @dataclass(frozen=True)
 class ReadAhead(Generic[T]):
     # A generator function, so that none of its work is done in the caller's thread.
-    decode: Callable[[InputFile], Iterator[T]]
+    decode: Callable[[File], Iterator[T]]
     # An item's rows and bytes.
     measure: Callable[[T], tuple[int, int]]
     pool: Executor
     batch_size: int
 
-    def batches(self, files: Iterable[InputFile]) -> Iterator[list[Piece[T]]]:
+    def batches(self, files: Iterable[File]) -> Iterator[list[Piece[T]]]:
         """The files' pieces, in lists of `batch_size` rows or more, or fewer where those are large."""
         batch: list[Piece[T]] = []
         rows = nbytes = 0
@@ -52,7 +51,7 @@ class ReadAhead(Generic[T]):
         if batch:
             yield batch
 
-    def _pieces(self, files: Iterable[InputFile]) -> Iterator[Piece[T]]:
+    def _pieces(self, files: Iterable[File]) -> Iterator[Piece[T]]:
         # Each piece that is being decoded, with the bytes of its file.
         ahead: deque[tuple[Future[Piece[T]], int]] = deque()
         # What a file will unfold to is not known, so it is taken to be as much as the largest of late.
@@ -72,7 +71,7 @@ class ReadAhead(Generic[T]):
                 ahead.appendleft((self.pool.submit(self._next_piece, piece.file, piece.rest), 0))
             yield piece
 
-    def _next_piece(self, file: InputFile, items: Iterator[T]) -> Piece[T]:
+    def _next_piece(self, file: File, items: Iterator[T]) -> Piece[T]:
         piece = Piece[T](file)
         try:
             for item in items:
@@ -88,5 +87,5 @@ class ReadAhead(Generic[T]):
         return piece
 
 
-def _held_bytes(file: InputFile) -> int:
+def _held_bytes(file: File) -> int:
     return len(file.content) if isinstance(file.content, bytes) else 0

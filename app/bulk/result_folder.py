@@ -138,7 +138,7 @@ class ResultFolder:
             self._names.refresh()
             self._names.add(*sources)
 
-    def origin(self, file: Input, content: bytes | Path) -> Origin:
+    def origin(self, file: Input, content: bytes | memoryview | Path) -> Origin:
         return Origin(self._run_sha256, digest := sha256(content), file.with_content(digest).real)
 
     def _place(self, name: str, suffix: str) -> str:

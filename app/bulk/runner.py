@@ -2,22 +2,25 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from itertools import chain, islice
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 import orjson
 
-from litesplit.bulk.read_ahead import InputFile, Piece, ReadAhead
+from litesplit.bulk.read_ahead import Piece, ReadAhead
 from litesplit.bulk.sinks.npz import GrowingNpz, npz
 from litesplit.config import Limits
-from litesplit.engine.media.formats import Kind, kind_of
-from litesplit.engine.options import File, Files, Kernels, Precision, RunOptions, TargetOptions
+from litesplit.engine.media.arrays import read_arrays
+from litesplit.engine.media.formats import File, Kind
+from litesplit.engine.options import Kernels, Precision, RunOptions, TargetOptions
 from litesplit.engine.runtime.backends.batch_row import complete
 from litesplit.engine.runtime.runner import ModelRunner, Request
-from litesplit.engine.tasks.files import decode_inputs, files_by_input, recording_samples
-from litesplit.engine.tasks.ranking import top_of_request
+from litesplit.engine.tasks.postprocess.ranking import top_of_request
+from litesplit.engine.tasks.predictor import detect_task
+from litesplit.engine.tasks.preprocess.preprocessor import Preprocessor
+from litesplit.engine.tasks.settings import Settings
 from litesplit.engine.tflite.reader import read_model
 from litesplit.errors import LitesplitError
 from litesplit.workers.process_setup import open_own_device
@@ -32,15 +35,20 @@ class BulkSettings:
     signature: str
     target_options: TargetOptions
     precision: Precision
-    # Its files are left empty.
-    decoding: Files
+    decoding: Settings
     top_k: int
 
     def recorded(self) -> dict[str, Any]:
-        """The settings for a folder's manifest. Those that the first release lacked are there only where set."""
-        decoding, defaults = self.decoding._asdict(), Files._field_defaults
-        later = {name: value for name in Files._fields[4:] if (value := decoding[name]) != defaults[name]}
-        return asdict(self) | {"decoding": self.decoding[:4]} | later
+        """The settings for a folder's manifest."""
+        given = self.decoding
+        later = {"hop": given.hop, "resize": given.resize, "half_pixel": given.half_pixel}
+        return {
+            "signature": self.signature,
+            "choice": self.target_options,
+            "precision": self.precision,
+            "decoding": [(), given.mean or (), given.std or (), given.sample_rate or 0],
+            "top_k": self.top_k,
+        } | {name: value for name, value in later.items() if value is not None}
 
 
 class Outcome(NamedTuple):
@@ -80,9 +88,11 @@ class BulkRunner:
         opened = open_own_device(device, threads, kernels, tile_cache)
         self.runner = ModelRunner(read_model(content, limits), opened, threads, limits)
         self._options = RunOptions(settings.signature, settings.target_options, settings.precision)
+        self._model = detect_task(self.runner, settings.signature)
+        self._preprocessor = Preprocessor(self._model, limits, settings.decoding)
         self._ahead = ReadAhead(self._decode, _measure, ThreadPoolExecutor(threads), batch_size)
 
-    def run(self, files: Iterable[InputFile]) -> Iterator[Outcome]:
+    def run(self, files: Iterable[File]) -> Iterator[Outcome]:
         gathered, is_first = _Gathered(), True
         for batch in self._ahead.batches(files):
             complete(self.runner.start([request for piece in batch for request in piece.items], self.batch_size))
@@ -106,25 +116,16 @@ class BulkRunner:
     def lost(name: str, problem: str) -> Outcome:
         return Outcome(name, error=problem)
 
-    def _decode(self, file: InputFile) -> Iterator[Request]:
+    def _decode(self, file: File) -> Iterator[Request]:
         """One request, or one for each window of a recording that has several."""
-        signature, given = self.runner.signature(self.settings.signature), self.settings.decoding
-        if len(signature.inputs) == 1 and _is_recording(file):
-            ((name, index),) = signature.inputs.items()
-            tensor, metadata = (
-                self.runner.inputs[signature.key][name],
-                self.runner.metadata.of(signature.subgraph, index),
-            )
-            windows = (span.samples for span in recording_samples(name, file, given, tensor, metadata, self.limits))
-            first = list(islice(windows, 2))
-            for samples in chain(first, windows):
-                yield self.runner.request({name: samples[None] if len(first) > 1 else samples}, self._options)
+        names = [port.name for port in self._model.ports.inputs]
+        if len(names) > 1:
+            yield self.runner.request(read_arrays(file, names, self.limits), self._options)
             return
-        # Only a recording is left on disk, and it fits no model with several inputs whatever it holds.
-        parts = files_by_input(file if isinstance(file, File) else File(file.name, b""), signature.inputs, self.limits)
-        inputs = {name: given._replace(files=[part]) for name, part in parts.items()}
-        # The settings are for a whole folder, so the command checks them against all of its files.
-        yield self.runner.request(decode_inputs(self.runner, signature, inputs, check_settings=False), self._options)
+        samples = (each.inputs for each in self._preprocessor.for_input(names[0], file))
+        first = list(islice(samples, 2))
+        for inputs in chain(first, samples):
+            yield self.runner.request({name: x[None] if first[1:] else x for name, x in inputs.items()}, self._options)
 
     def _gather(self, gathered: _Gathered, piece: Piece[Request], is_whole: bool) -> None:
         if piece.error:
@@ -140,23 +141,17 @@ class BulkRunner:
             for name, ranked in top_of_request(self.runner, request, top_k).items() if top_k else ():
                 gathered.top.setdefault(name, []).extend(ranked)
 
-    def _outcome(self, file: InputFile, gathered: _Gathered) -> Outcome:
+    def _outcome(self, file: File, gathered: _Gathered) -> Outcome:
         if gathered.error:
             return Outcome(file.name, error=str(gathered.error))
-        if _is_recording(file) and not self._knows_rate():
+        if file.kind is Kind.RECORDING and not self._knows_rate():
             gathered.notes.add(_OWN_RATE)
         results: dict[str, bytes | IO[bytes]] = {".json": orjson.dumps(gathered.top)} if self.settings.top_k else {}
         results[".npz"] = gathered.arrays or gathered.windows.finish()
         return Outcome(file.name, results, notes=tuple(gathered.notes))
 
     def _knows_rate(self) -> bool:
-        signature = self.runner.signature(self.settings.signature)
-        stated = (self.runner.metadata.of(signature.subgraph, index).sample_rate for index in signature.inputs.values())
-        return bool(self.settings.decoding.sample_rate or any(stated))
-
-
-def _is_recording(file: InputFile) -> bool:
-    return not isinstance(file, File) or kind_of(file.content) is Kind.RECORDING
+        return any(self._preprocessor.sound_settings(port).sample_rate for port in self._model.ports.inputs)
 
 
 def _measure(request: Request) -> tuple[int, int]:

@@ -8,8 +8,10 @@ from typing import TYPE_CHECKING
 from litesplit.cli.options import EXIT_BAD_FILE, exit_on_error, read_file
 from litesplit.config import Limits, tile_cache
 from litesplit.engine.analysis import IsolatedAnalysis
-from litesplit.engine.options import File, Files, Kernels, TargetOptions
+from litesplit.engine.media.formats import File
+from litesplit.engine.options import Kernels, TargetOptions
 from litesplit.engine.results.runs import Timing
+from litesplit.engine.tasks.settings import Files, Settings
 from litesplit.engine.tensors.samples import choose_signature
 from litesplit.engine.tflite.external_weights import read_model_file
 from litesplit.engine.tflite.graph import TfliteModel
@@ -86,16 +88,17 @@ def _timings(
 
 
 def read_sample(
-    runner: "ModelRunner", options: "RunOptions", path: Path | None, decoding: Files, seed: int = 0
+    runner: "ModelRunner", options: "RunOptions", path: Path | None, settings: Settings, seed: int = 0
 ) -> "Request":
     from litesplit.engine.runtime.measure.compare import one_sample
-    from litesplit.engine.tasks.files import check_settings_apply, decode_inputs, files_by_input
+    from litesplit.engine.tasks.predictor import detect_task
+    from litesplit.engine.tasks.preprocess.files import as_all_inputs, check_settings_apply, decode_inputs
 
     inputs = None
     if path:
         signature = runner.signature(options.signature)
-        parts = files_by_input(File(path.name, read_file(path)), signature.inputs, runner.limits)
-        inputs = decode_inputs(runner, signature, {name: decoding._replace(files=[x]) for name, x in parts.items()})
+        files = as_all_inputs(File(path.name, read_file(path)), signature.inputs, settings)
+        inputs = decode_inputs(detect_task(runner, signature.key), files, runner.limits)
     else:
-        check_settings_apply([decoding])
+        check_settings_apply([Files((), settings)])
     return one_sample(runner, inputs, options, seed)

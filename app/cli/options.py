@@ -5,13 +5,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from math import isfinite
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from litesplit.config import DEVICE_PATTERN
-from litesplit.engine.options import Files, Kernels, Precision, TargetName
-from litesplit.errors import BadConfiguration, InvalidModel, LitesplitError, NoVulkan, TorchFailed
+from litesplit.engine.options import Kernels, Precision, TargetName
+from litesplit.engine.tasks.settings import Settings
+from litesplit.errors import BadConfiguration, InvalidModel, LitesplitError, MalformedRequest, NoVulkan, TorchFailed
 from litesplit.logs import printable
 
 # 2 is for a command line that cannot be understood.
@@ -109,14 +110,18 @@ HopOption = Annotated[
 ]
 
 
-def decoding(mean: str, std: str, sample_rate: int) -> Files:
+def settings_of(mean: str, std: str, sample_rate: int, **others: Any) -> Settings:
+    """The settings that the flags give. One that is out of range is an error of the command line."""
     try:
         means, stds = ([float(number) for number in text.replace(",", " ").split()] for text in (mean, std))
     except ValueError as error:
         raise typer.BadParameter("--mean and --std take numbers, with commas between them.") from error
-    if bool(means) != bool(stds) or not all(map(isfinite, means + stds)):
-        raise typer.BadParameter("Give both --mean and --std, as finite numbers.")
-    return Files((), means, stds, sample_rate)
+    if bool(means) != bool(stds):
+        raise typer.BadParameter("Give both --mean and --std.")
+    try:
+        return Settings(mean=means or None, std=stds or None, sample_rate=sample_rate or None, **others)
+    except MalformedRequest as error:
+        raise typer.BadParameter(str(error)) from error
 
 
 @contextmanager

@@ -1,9 +1,7 @@
 """What a caller chooses about a run. Plain data, which crosses between processes."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
-from pathlib import Path
 from typing import NamedTuple
 
 
@@ -35,14 +33,6 @@ class Kernels(StrEnum):
     TRITON = "triton"
 
 
-class Resize(StrEnum):
-    """How a picture is fitted to an input of other proportions: distorted, padded, or cut to its centre."""
-
-    STRETCH = "stretch"
-    LETTERBOX = "letterbox"
-    CROP = "crop"
-
-
 class TargetOptions(NamedTuple):
     """A target and its settings. None takes the target's default."""
 
@@ -65,32 +55,6 @@ class RunOptions:
     precision: Precision | None = None
     # The inputs are one sample whatever their shapes, as after LiteRT's `resize_tensor_input`.
     any_shape: bool = False
-
-
-class File(NamedTuple):
-    name: str
-    content: bytes
-
-
-class FileOnDisk(NamedTuple):
-    """A file that is read as it is decoded, since it may be larger than memory."""
-
-    name: str
-    content: Path
-
-
-class Files(NamedTuple):
-    """One input, as files that are still to be decoded. Each gives one sample or more."""
-
-    files: Sequence[File]
-    # In place of the model's metadata: a pixel p, from 0 to 255, becomes (p - mean) / std.
-    mean: Sequence[float] = ()
-    std: Sequence[float] = ()
-    sample_rate: int = 0
-    # Seconds from the start of one window of a recording to that of the next. With 0, each starts where one ends.
-    hop: float = 0
-    resize: Resize = Resize.STRETCH
-    antialias: bool = True
 
 
 @dataclass(frozen=True, slots=True)

@@ -16,8 +16,9 @@ from litesplit.engine.analysis import ModelAnalysis
 from litesplit.engine.options import FixTarget, Precision, RunOptions, TargetName, TargetOptions
 from litesplit.engine.results.mobile import Fixed, Verification
 from litesplit.engine.results.partitions import Advice, Report
-from litesplit.engine.results.predictions import Predictions, Settings, TaskInfo
 from litesplit.engine.results.runs import Comparison, PartitionRun, SignatureInfo, Timing
+from litesplit.engine.tasks.predictions import Predictions, TaskInfo
+from litesplit.engine.tasks.settings import Settings
 from litesplit.engine.tflite.external_weights import read_model_file
 from litesplit.engine.tflite.metadata import read_metadata
 from litesplit.engine.tflite.reader import read_model
@@ -71,7 +72,12 @@ class Model:
     def __init__(
         self, content: bytes, target_options: TargetOptions, precision: Precision | None, settings: RunnerSettings
     ) -> None:
-        self._content, self._choice, self._precision, self._settings = content, target_options, precision, settings
+        self._content, self._target_options, self._precision, self._settings = (
+            content,
+            target_options,
+            precision,
+            settings,
+        )
         self._analysis = ModelAnalysis(read_model(content, library_limits()))
         self._lock = threading.RLock()
         self.last_run: Sequence[PartitionRun] = ()
@@ -82,7 +88,7 @@ class Model:
             self.device  # noqa: B018
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Model, (self._content, self._choice, self._precision, self._settings)
+        return Model, (self._content, self._target_options, self._precision, self._settings)
 
     def _after_fork(self) -> None:
         self._lock = threading.RLock()
@@ -105,11 +111,11 @@ class Model:
 
     @property
     def target(self) -> str:
-        return self._choice.target
+        return self._target_options.target
 
     @property
     def precision(self) -> str:
-        return (self._precision or self._choice.default_precision).value
+        return (self._precision or self._target_options.default_precision).value
 
     @property
     def device(self) -> "torch.device":
@@ -124,7 +130,7 @@ class Model:
         """The same model on that device."""
         if device == self.device:
             return self
-        return Model(self._content, self._choice, self._precision, replace(self._settings, device=str(device)))
+        return Model(self._content, self._target_options, self._precision, replace(self._settings, device=str(device)))
 
     def run(self, inputs: Mapping[str, Any] | Any, signature: str | None = None) -> dict[str, Any]:
         """Runs one sample or a batch, from the model's initial state, and gives the outputs by name.
@@ -136,7 +142,10 @@ class Model:
 
     def _run(self, inputs: object, signature: str | None, state: "SequenceState | None" = None) -> "Result":
         with self._lock:
-            options, named = RunOptions(signature, self._choice, self._precision), self._named(inputs, signature)
+            options, named = (
+                RunOptions(signature, self._target_options, self._precision),
+                self._named(inputs, signature),
+            )
             run = self._runner.run_tensors if _has_tensors(named) else self._runner.run
             result = run(named, options, state)
             self.last_run = tuple(result.partitions)
@@ -176,12 +185,25 @@ class Model:
         from litesplit.engine.tasks.predictor import Predictor
         from litesplit.python.predicting import arrays_in, labels_in, predictions
 
-        fitting = mean, std, resize, antialias
-        given: list[Any] = [task, top_k, threshold, iou, labels_in(labels), *fitting, sample_rate, hop, half_pixel]
-        settings = Settings(*given)
+        # `Settings` checks each, and converts it to its own type.
+        given: dict[str, Any] = {
+            "task": task,
+            "top_k": top_k,
+            "threshold": threshold,
+            "iou": iou,
+            "labels": labels_in(labels),
+            "mean": mean,
+            "std": std,
+            "resize": resize,
+            "antialias": antialias,
+            "half_pixel": half_pixel,
+            "sample_rate": sample_rate,
+            "hop": hop,
+        }
+        settings = Settings(**given)
         self._analysis.description.check_runnable(signature)
         with self._lock:
-            options = RunOptions(signature, self._choice, self._precision)
+            options = RunOptions(signature, self._target_options, self._precision)
             predictor = Predictor(self._runner, options, settings, other_inputs=arrays_in(other_inputs or {}))
             found = predictions(predictor, inputs, text)
             self.last_run = tuple(found.partitions)
@@ -237,11 +259,11 @@ class Model:
         if target_options.target != TargetName.AUTO or not self._analysis.description.runnable:
             return target_options, ()
         return target_options, self._runner.timings(
-            target_options, self._precision if target_options == self._choice else None
+            target_options, self._precision if target_options == self._target_options else None
         )
 
     def _choice_for(self, target: str | None) -> TargetOptions:
-        return self._choice if target is None or target == self.target else choice_of(target, None, None, True)
+        return self._target_options if target is None or target == self.target else choice_of(target, None, None, True)
 
     def compare(
         self,
@@ -259,7 +281,7 @@ class Model:
         if seed < 0 or not (tolerance is None or tolerance >= 0):
             raise MalformedRequest(f"seed is {seed} and tolerance is {tolerance}: neither may be under 0.")
         target_options = self._choice_for(target)
-        exactness = precision_of(precision) or (self._precision if target_options == self._choice else None)
+        exactness = precision_of(precision) or (self._precision if target_options == self._target_options else None)
         self._analysis.description.check_runnable(signature)
         with self._lock:
             named = None if inputs is None else self._named(inputs, signature)

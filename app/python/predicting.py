@@ -8,16 +8,15 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from litesplit.engine.media.audio import sample_windows
-from litesplit.engine.media.formats import readable
+from litesplit.engine.media.formats import File, readable
 from litesplit.engine.media.image import plain_picture
-from litesplit.engine.media.labels import read_labels
-from litesplit.engine.results.predictions import Prediction, Predictions
-from litesplit.engine.tasks.inputs import AudioWindow, Decoded, Picture
-from litesplit.engine.tasks.predictor import Predictor, Prepared
-from litesplit.engine.tasks.preparing import prepared_inputs, text_name
+from litesplit.engine.media.text import read_labels
+from litesplit.engine.tasks.predictions import InputKind, Prediction, Predictions
+from litesplit.engine.tasks.predictor import Predictor, text_name
+from litesplit.engine.tasks.preprocess.audio import Sound
+from litesplit.engine.tasks.preprocess.preprocessor import Given, Prepared
 from litesplit.engine.tflite.dtypes import Array
-from litesplit.errors import InputMismatch, InvalidSettings, LitesplitError, MalformedRequest
+from litesplit.errors import InputMismatch, LitesplitError, MalformedRequest
 
 
 def labels_in(labels: Any) -> Any:
@@ -59,50 +58,45 @@ def _each(given: object) -> Iterable[object]:
 
 
 def _prepared(predictor: Predictor, position: int, given: object, is_text: bool) -> Iterator[Prepared | Prediction]:
-    if is_text and not isinstance(given, str):
-        error = InputMismatch(f"The text is a {type(given).__name__}: give a str.")
+    try:
+        named = _named_input(predictor.takes, str(position), given, is_text)
+    except LitesplitError as error:
         yield Prediction.failed(str(position), error)
-    elif isinstance(given, str) and (is_text or predictor.takes == "text"):
-        yield from prepared_inputs(predictor, [(text_name(given), given)])
-    elif isinstance(given, str | os.PathLike):
-        name = os.fsdecode(given).encode(errors="replace").decode()
-        yield from prepared_inputs(predictor, [(name, Path(given).expanduser())])
     else:
-        try:
-            yield from prepared_inputs(predictor, ((str(position), each) for each in _in_memory(predictor, given)))
-        except InvalidSettings:
-            raise
-        except LitesplitError as error:
-            yield Prediction.failed(str(position), error)
+        yield from predictor.prepare_all([named])
 
 
-def _in_memory(predictor: Predictor, given: Any) -> Iterator[bytes | Decoded]:
+def _named_input(takes: InputKind, position: str, given: Any, is_text: bool) -> tuple[str, Given]:
+    """The input's name in its result, and the input. One in memory is named by its position."""
+    if is_text and not isinstance(given, str):
+        raise InputMismatch(f"The text is a {type(given).__name__}: give a str.")
+    if isinstance(given, str) and (is_text or takes == "text"):
+        return text_name(given), given
+    if isinstance(given, str | os.PathLike):
+        name = os.fsdecode(given).encode(errors="replace").decode()
+        return name, File(name, Path(given).expanduser())
     given = given.read() if hasattr(given, "read") else given
     if isinstance(given, bytes | bytearray | memoryview):
-        yield bytes(given)
-    elif isinstance(given, str):
-        yield given
-    elif isinstance(given, Mapping):
-        yield arrays_in(given)
-    elif isinstance(given, Image.Image):
+        return position, File(position, bytes(given))
+    if isinstance(given, str):
+        return position, given
+    if isinstance(given, Mapping):
+        return position, arrays_in(given)
+    if isinstance(given, Image.Image):
         with readable(getattr(given, "filename", "") or "image"):
             given.load()
-            yield Picture(plain_picture(given, predictor.takes_alpha))
-    elif hasattr(given, "__array__"):
-        yield from _from_array(predictor, _as_array(given))
-    else:
-        raise InputMismatch(f"The input is a {type(given).__name__}: give a path, bytes, a PIL image or an array.")
+            return position, plain_picture(given, keep_alpha=True)
+    if hasattr(given, "__array__"):
+        return position, _from_array(takes, _as_array(given))
+    raise InputMismatch(f"The input is a {type(given).__name__}: give a path, bytes, a PIL image or an array.")
 
 
-def _from_array(predictor: Predictor, array: Array) -> Iterator[Decoded]:
+def _from_array(takes: InputKind, array: Array) -> Given:
     """Pixels in uint8 are a picture, and floats for a model of sound a recording. Any other is the input itself."""
-    if predictor.takes == "image" and array.dtype == np.uint8 and array.ndim in (2, 3):
-        has_alpha = array.shape[2:] == (4,) and array.size
-        yield Picture(plain_picture(Image.fromarray(array), predictor.takes_alpha) if has_alpha else array)
-    elif predictor.takes == "audio" and array.dtype.kind == "f" and array.ndim == 1:
-        rate, channels, frames, _ = predictor.waveform
-        blocks, size = iter([array.astype(np.float32).repeat(channels)]), frames and frames * channels
-        for span in sample_windows(blocks, rate, channels, size, predictor.settings.hop or 0, predictor.runner.limits):
-            yield AudioWindow(span.samples.reshape(-1, channels), span.start, span.end)
-    else:
-        yield array
+    if takes == "audio" and array.dtype.kind == "f" and array.ndim == 1:
+        return Sound(array)
+    if takes != "image" or array.dtype != np.uint8 or array.ndim not in (2, 3):
+        return array
+    if array.shape[2:] not in ((), (1,), (3,), (4,)):
+        raise InputMismatch(f"The picture is uint8{list(array.shape)}: give it as height by width by channels.")
+    return Image.fromarray(array[..., 0] if array.shape[2:] == (1,) else array)

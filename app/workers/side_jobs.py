@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING
 
 from litesplit.config import Limits
 from litesplit.engine.mobile.fix.options import FixOptions
-from litesplit.engine.options import Files, Precision
+from litesplit.engine.options import Precision
 from litesplit.engine.results.mobile import Fixed, Verification
+from litesplit.engine.tasks.settings import Files
 from litesplit.engine.tflite.dtypes import Array, Shape
 from litesplit.errors import DeadlineExceeded
 from litesplit.system.memory import PROCESS_MEMORY, check_sample_limit, inputs_of

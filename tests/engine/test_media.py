@@ -13,9 +13,9 @@ from PIL import Image
 from litesplit.config import MIB, Limits
 from litesplit.engine.media import image as pictures
 from litesplit.engine.media.audio import recording_windows, sample_windows
-from litesplit.engine.media.formats import format_of
+from litesplit.engine.media.formats import File, format_of
 from litesplit.engine.media.image import read_picture
-from litesplit.engine.media.labels import check_label_count, read_labels
+from litesplit.engine.media.text import check_label_count, read_labels
 from litesplit.errors import InputMismatch, TooLarge, UnreadableFile
 from tests.files import HEIC, npy, picture, recording, zipped
 
@@ -66,23 +66,23 @@ PICTURES = {
 
 @pytest.mark.parametrize(("content", "wanted"), PICTURES.values(), ids=PICTURES)
 def test_a_picture_keeps_what_it_shows(content, wanted):
-    got = np.asarray(read_picture("f", content, LIMITS).convert("RGB"))
+    got = np.asarray(read_picture(File("f", content), LIMITS).convert("RGB"))
     assert np.array_equal(got, np.broadcast_to(np.atleast_3d(wanted), got.shape))
 
 
 def test_alpha_is_kept_for_a_model_that_takes_it():
-    assert np.array_equal(np.asarray(read_picture("f", drawing(0), LIMITS, keep_alpha=True))[..., 3], INK)
+    assert np.array_equal(np.asarray(read_picture(File("f", drawing(0)), LIMITS, keep_alpha=True))[..., 3], INK)
 
 
 def test_heic_is_read_upright_or_names_its_extra(monkeypatch):
-    got = np.asarray(read_picture("f", HEIC, LIMITS))
+    got = np.asarray(read_picture(File("f", HEIC), LIMITS))
     assert got.shape == (32, 16, 3)
     np.testing.assert_allclose(got[[4, 28], 8], [[255, 0, 0], [0, 0, 255]], atol=12)
     with pytest.raises(TooLarge):
-        read_picture("f", HEIC, Limits(max_image_pixels=100))
+        read_picture(File("f", HEIC), Limits(max_image_pixels=100))
     monkeypatch.setattr(pictures, "find_spec", lambda _: None)
     with pytest.raises(UnreadableFile, match=r"litesplit\[heic\]"):
-        read_picture("f", HEIC, LIMITS)
+        read_picture(File("f", HEIC), LIMITS)
 
 
 @pytest.mark.parametrize(
@@ -99,7 +99,7 @@ def test_heic_is_read_upright_or_names_its_extra(monkeypatch):
 )
 def test_a_picture_that_cannot_be_read_says_why(content, mentioned):
     with pytest.raises(UnreadableFile, match=mentioned):
-        read_picture("f", content, LIMITS)
+        read_picture(File("f", content), LIMITS)
 
 
 def test_text_and_documents_are_not_taken_for_media():
@@ -114,7 +114,7 @@ def encoded(samples, kind, subtype=None, rate=16000):
 
 
 def heard(source, rate=16000, size=1000):
-    return np.concatenate([span.samples for span in recording_windows("f", source, rate, 1, size, 0, LIMITS)])
+    return np.concatenate([span.samples for span in recording_windows(File("f", source), rate, 1, size, 0, LIMITS)])
 
 
 @pytest.mark.parametrize(
@@ -190,16 +190,16 @@ def test_each_window_has_the_samples_of_its_times(block, size, hop, wanted):
 
 def test_a_hop_or_a_whole_recording_past_what_is_possible_is_refused():
     with pytest.raises(InputMismatch, match="less than one sample"):
-        list(recording_windows("f", WAV, 0, 1, 4, 1e-6, LIMITS))
+        list(recording_windows(File("f", WAV), 0, 1, 4, 1e-6, LIMITS))
     with pytest.raises(TooLarge, match="give hop"):
-        list(recording_windows("f", WAV, 0, 1, None, 0, Limits(max_request_bytes=99)))
+        list(recording_windows(File("f", WAV), 0, 1, None, 0, Limits(max_request_bytes=99)))
 
 
 @pytest.mark.parametrize("hop", [0.5, 300])
 def test_a_long_recording_is_never_held(tmp_path, hop):
     soundfile.write(tmp_path / "f.wav", np.zeros(600 * 8000, np.int16), 8000)
     tracemalloc.start()
-    count = sum(1 for _ in recording_windows("f", tmp_path / "f.wav", 16000, 1, 16000, hop, LIMITS))
+    count = sum(1 for _ in recording_windows(File("f", tmp_path / "f.wav"), 16000, 1, 16000, hop, LIMITS))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert count == {0.5: 1199, 300: 2}[hop] and peak < 4 * MIB

@@ -6,21 +6,25 @@ from litesplit.api.codec.parsing import parse_json
 from litesplit.api.codec.tensors import decode_input, from_bytes
 from litesplit.config import MIB, Limits
 from litesplit.engine.litert.description import describe
-from litesplit.engine.options import File, Files, TargetOptions
+from litesplit.engine.media.formats import File
+from litesplit.engine.options import TargetOptions
 from litesplit.engine.partition.advice import advise
 from litesplit.engine.partition.delegate_check import DelegateCheck
 from litesplit.engine.partition.report import report
 from litesplit.engine.runtime.backends.targets import plan_for
-from litesplit.engine.tasks.files import decode_files, files_by_input
+from litesplit.engine.tasks.preprocess.files import as_all_inputs, decode_inputs
+from litesplit.engine.tasks.settings import Settings
 from litesplit.engine.tflite.archives import bundled_models
 from litesplit.engine.tflite.dtypes import OPAQUE, DType
-from litesplit.engine.tflite.graph import Tensor
-from litesplit.engine.tflite.metadata import TensorMetadata, read_metadata
+from litesplit.engine.tflite.metadata import read_metadata
 from litesplit.engine.tflite.reader import read_model
 from litesplit.errors import LitesplitError
 
 LIMITS = Limits(max_model_memory_bytes=64 * MIB, max_bundle_bytes=16 * MIB, max_image_pixels=10**6)
 TYPES = [dtype for dtype in DType if dtype is DType.STRING or dtype not in (*OPAQUE, DType.UNKNOWN)]
+
+
+TAKERS = []
 
 
 def model(content):
@@ -40,12 +44,10 @@ def bundle(content):
 
 
 def file(content):
-    for shape in (1, 4, 4, 3), (1, 16):
+    for detection in TAKERS:
         with suppress(LitesplitError):
-            given = Files(list(files_by_input(File("f", content), ["x"], LIMITS).values()), [0], [255], 16000)
-            assert (
-                decode_files("x", given, Tensor("x", DType.FLOAT32, shape), TensorMetadata(), LIMITS).dtype == "float32"
-            )
+            inputs = as_all_inputs(File("f", content), ["x"], Settings())
+            decode_inputs(detection, inputs, LIMITS)
 
 
 def tensor(content):

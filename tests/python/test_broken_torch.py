@@ -7,8 +7,10 @@ import torch
 import litesplit
 from litesplit.bulk import runner as bulk
 from litesplit.config import Limits
-from litesplit.engine.options import File, Files, Kernels, Precision, TargetOptions
+from litesplit.engine.media.formats import File
+from litesplit.engine.options import Kernels, Precision, TargetOptions
 from litesplit.engine.runtime.backends.torch.program import Program
+from litesplit.engine.tasks.settings import Settings
 from tests.files import npy
 from tests.graphs import scaler
 
@@ -47,7 +49,7 @@ def test_the_interpreter_warns():
 
 @pytest.mark.parametrize("target", ["torch", "auto"])
 def test_a_bulk_run_carries_the_note(target):
-    settings = bulk.BulkSettings("default", TargetOptions(target), Precision.EXACT, Files(()), 0)
+    settings = bulk.BulkSettings("default", TargetOptions(target), Precision.EXACT, Settings(), 0)
     runner = bulk.BulkRunner(scaler(), settings, Limits(), 4, "cpu", 1, Kernels.TORCH)
     (outcome,) = runner.run([File("x.npy", npy(X))])
     assert (outcome.error, list(outcome.results), "TypeError" in outcome.notes[0]) == (None, [".npz"], True)

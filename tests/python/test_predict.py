@@ -8,9 +8,6 @@ import torch
 from PIL import Image
 
 import litesplit
-from litesplit.engine.options import Resize
-from litesplit.engine.tasks.device_pixels import resized_on_device
-from litesplit.engine.tasks.resizing import place, resized
 from tests.files import npy, picture, recording, zipped
 from tests.graphs import packed, scaler
 from tests.shared_models import named, needs_models, photo
@@ -228,15 +225,6 @@ def test_an_array_is_the_input_itself():
 def test_a_picture_is_sampled_at_the_centres_or_the_corners(half_pixel, wanted):
     ramp, model = np.array([[0, 40, 80, 120]] * 4, np.uint8), packed(passing((1, 2, 2, 1)))
     assert opened(only(model, ramp, task="image", half_pixel=half_pixel, **UNIT_RANGE).image).tolist() == [wanted] * 2
-
-
-@pytest.mark.parametrize("antialias", [False, True])
-@pytest.mark.parametrize("resize", Resize)
-def test_the_device_resizes_as_the_host_does(resize, antialias):
-    given = np.random.default_rng(0).integers(0, 256, (37, 90, 3), np.uint8)
-    placement = place((90, 37), (24, 48), resize)
-    on_device = resized_on_device(torch.from_numpy(given), placement, antialias, 114).numpy().astype(int)
-    assert np.abs(on_device - resized(Image.fromarray(given), placement, antialias, 114)).max() <= 1
 
 
 @needs_models

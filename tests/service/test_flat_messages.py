@@ -4,7 +4,9 @@ import pickletools
 import numpy as np
 import pytest
 
-from litesplit.engine.options import File, Files, Precision, TargetName, TargetOptions
+from litesplit.engine.media.formats import File
+from litesplit.engine.options import Precision, TargetName, TargetOptions
+from litesplit.engine.tasks.settings import Files, Settings
 from litesplit.engine.tflite.dtypes import DType
 from litesplit.errors import QueueFull
 from litesplit.workers.ipc.channel import pickled
@@ -34,7 +36,12 @@ def test_an_array_keeps_its_type_shape_and_values(dtype, part):
 
 
 def test_a_call_keeps_every_field():
-    sent = call({"x": Files([File("a", b"b")], [1], [2])}, step=SequenceStep("s", True, False), top_k=2, unbatched=True)
+    sent = call(
+        {"x": Files([File("a", b"b")], Settings(mean=1, std=2))},
+        step=SequenceStep("s", True, False),
+        top_k=2,
+        unbatched=True,
+    )
     got = crossed(sent)
     assert got == sent and got.job.precision is Precision.FAST
     assert [type(x) for x in (got, got.job, got.job.target_options, got.job.inputs["x"])] == [

@@ -8,8 +8,9 @@ import pytest
 import uvloop
 
 from litesplit import errors
-from litesplit.engine.options import File, Files, Precision, TargetOptions
-from litesplit.engine.results.predictions import Settings
+from litesplit.engine.media.formats import File
+from litesplit.engine.options import Precision, TargetOptions
+from litesplit.engine.tasks.settings import Files, Settings
 from litesplit.engine.tflite.dtypes import OPAQUE, DType
 from litesplit.workers.cluster import tcp_channel, wire
 from litesplit.workers.ipc.messages import Infer, Predict, SequenceStep, Warm
@@ -59,7 +60,7 @@ def test_an_array_keeps_its_type_shape_and_values(dtype):
 
 
 def test_jobs_and_errors_arrive_as_they_were_sent():
-    inputs = {"f": Files([File("\udcff é", b"1")], (0.5,)), "s": np.array([[b"a\0"], [b""]], object)}
+    inputs = {"f": Files([File("\udcff é", b"1")], Settings(mean=0.5)), "s": np.array([[b"a\0"], [b""]], object)}
     saved = Settings(task="detection", labels=["a"], mean=1, resize="crop")
     for sent in [
         wire.RemoteCall(

@@ -10,9 +10,11 @@ import numpy as np
 import pytest
 
 from litesplit.config import Config, Limits
-from litesplit.engine.options import File, Files, Precision, RunOptions, TargetOptions
+from litesplit.engine.media.formats import File
+from litesplit.engine.options import Precision, RunOptions, TargetOptions
 from litesplit.engine.runtime.backends.torch.device import open_device
-from litesplit.engine.tasks.ranking import top_of_request
+from litesplit.engine.tasks.postprocess.ranking import top_of_request
+from litesplit.engine.tasks.settings import Files
 from litesplit.errors import DeadlineExceeded, TooLarge
 from litesplit.workers.ipc.messages import Call, Compare, Infer, SequenceStep, StepOutcome, ticket_of
 from litesplit.workers.pool.routing import Pool

@@ -13,8 +13,8 @@ from litesplit.api.service import rollouts
 from litesplit.api.service.warming import Warmer
 from litesplit.config import Config, Limits
 from litesplit.engine.options import Precision, TargetOptions
-from litesplit.engine.results.predictions import Settings
 from litesplit.engine.runtime.backends.torch.tiers.tiered_trace import TieredTrace
+from litesplit.engine.tasks.settings import Settings
 from litesplit.errors import IncompatibleModel
 from litesplit.store.names import HistoryEntry
 from litesplit.workers.ipc.messages import Call, SequenceOnOtherModel, SequenceStep, Status, Warm

@@ -6,7 +6,9 @@ from pydantic import (
 )
 
 from litesplit.api.codec.schemas import EXAMPLE_ID, Closed
-from litesplit.engine.results import predictions, runs
+from litesplit.engine.results import runs
+from litesplit.engine.tasks import predictions
+from litesplit.engine.tasks.settings import Task
 
 
 class ModelReply(BaseModel):
@@ -17,8 +19,8 @@ class ModelReply(BaseModel):
     problem: str | None = Field(description="Why the model cannot run.", examples=[None])
     quarantined: bool = Field(description="It kept ending workers, and runs again once it is uploaded again.")
     signatures: list[runs.SignatureInfo]
-    task: predictions.Task | None = Field(description="Null where the file does not tell it.")
-    tasks: list[predictions.Task] = Field(description="Every task that the outputs fit.")
+    task: Task | None = Field(description="Null where the file does not tell it.")
+    tasks: list[Task] = Field(description="Every task that the outputs fit.")
     takes: predictions.InputKind | None = Field(description="Null for a model with several signatures.")
     metadata: predictions.ModelMetadata | None = Field(description="What the file says of itself.")
 

@@ -5,10 +5,10 @@ from typing import Annotated, Any
 from pydantic import BaseModel, BeforeValidator, Field, StrictBool, StrictFloat, StrictStr
 
 from litesplit.api.codec.schemas import EXAMPLE_ID, Closed, Execution, RunFields, Whole
-from litesplit.engine.results import predictions
-from litesplit.engine.results.predictions import Resize, Source, Task
+from litesplit.engine.tasks import predictions
+from litesplit.engine.tasks.settings import Resize, Settings, SettingSource, Task
 
-_MEANINGS = {name: each.metadata["description"] for name, each in predictions.Settings.__dataclass_fields__.items()}
+_MEANINGS = {name: each.metadata["description"] for name, each in Settings.__dataclass_fields__.items()}
 
 
 def _listed(value: Any) -> Any:
@@ -38,8 +38,8 @@ class SettingsBody(Closed):
     sample_rate: Whole | None = _setting("sample_rate")
     hop: StrictFloat | None = _setting("hop")
 
-    def settings(self) -> predictions.Settings:
-        return predictions.Settings(**{name: getattr(self, name) for name in _MEANINGS})
+    def settings(self) -> Settings:
+        return Settings(**{name: getattr(self, name) for name in _MEANINGS})
 
 
 class PredictFields(RunFields, SettingsBody):
@@ -49,8 +49,8 @@ class PredictFields(RunFields, SettingsBody):
 class PredictReply(BaseModel):
     model_id: str = Field(examples=[EXAMPLE_ID])
     task: Task
-    settings: predictions.Settings = Field(description="Those that were used, less the task and the labels.")
-    sources: dict[str, Source] = Field(description="Where each came from, the task and the labels included.")
+    settings: Settings = Field(description="Those that were used, less the task and the labels.")
+    sources: dict[str, SettingSource] = Field(description="Where each came from, the task and the labels included.")
     unused: list[str] = Field(description="Settings that were given, and mean nothing for this model.")
     results: list[predictions.Prediction]
     execution: Execution

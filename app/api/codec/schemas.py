@@ -15,9 +15,10 @@ from pydantic import (
     StrictStr,
 )
 
-from litesplit.engine.options import Precision, Resize, TargetName, TargetOptions
+from litesplit.engine.options import Precision, TargetName, TargetOptions
 from litesplit.engine.results.partitions import Advice, Report
 from litesplit.engine.results.runs import Comparison, PartitionRun
+from litesplit.engine.tasks.settings import Resize
 
 EXAMPLE_ID = "9f86d081884c7d659a2feaa0c55ad015a3bf4f1b2b0b822cd15d6c15b0f00a08"
 Count = Annotated[int, Field(ge=0, le=2**31)]
@@ -132,8 +133,9 @@ class FileFields(Closed):
 
     mean: list[FiniteFloat] = Field([], description="A pixel p, from 0 to 255, becomes (p - mean) / std.")
     std: list[FiniteFloat] = Field([], description="Like `mean`, one number or one for each channel, with commas.")
-    resize: Resize = Field(Resize.STRETCH, description="How a picture is fitted: `stretch`, `letterbox` or `crop`.")
-    antialias: bool = Field(True, description="Smooth a picture as it is shrunk.")
+    resize: Resize | None = Field(None, description="How a picture is fitted: `stretch`, `letterbox` or `crop`.")
+    antialias: bool | None = Field(None, description="Smooth a picture as it is shrunk.")
+    half_pixel: bool | None = Field(None, description="False resizes from the pixels' corners.")
     sample_rate: int = Field(0, ge=0, le=10**6, description="What a recording is resampled to, in Hz.")
     hop: FiniteFloat = Field(0, ge=0, description="Seconds from the start of one window of a recording to the next.")
 

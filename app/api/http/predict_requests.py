@@ -12,7 +12,7 @@ from litesplit.api.codec.parsing import validated
 from litesplit.api.codec.predict_schemas import PredictFields
 from litesplit.api.http.forms import Form, form_text, is_multipart
 from litesplit.api.http.request_state import service_of
-from litesplit.engine.media.labels import read_labels
+from litesplit.engine.media.text import read_labels
 from litesplit.engine.tflite.dtypes import Array
 from litesplit.errors import MalformedRequest, TooLarge
 from litesplit.workers.ipc.messages import PredictInput

@@ -17,12 +17,14 @@ from litesplit.api.http.forms import Form, is_multipart
 from litesplit.api.http.request_state import service_of
 from litesplit.api.service.core import Signature, input_types
 from litesplit.config import Limits
-from litesplit.engine.options import File, Files
+from litesplit.engine.media.formats import File
+from litesplit.engine.tasks.settings import Files, Settings
 from litesplit.engine.tflite.dtypes import Array
 from litesplit.errors import MalformedRequest, TooLarge
 
 R = TypeVar("R", InferRequest, CompareRequest, VerifyRequest, FixRequest)
 _MAX_FIELD_BYTES = 1 << 16
+_ZERO_IS_UNSET = "mean", "std", "sample_rate", "hop"
 
 
 def documented_body(schema: type[R]) -> dict[str, Any]:
@@ -70,7 +72,7 @@ class RunRequest(Generic[R]):
 def _with_archives_shared(files: dict[str, Files], missing: list[str]) -> dict[str, Files]:
     """An .npz has an array for each input by name, so under any name it is for all those that are still missing."""
     (only,) = files.values()
-    are_archives = all(file.content.startswith(b"PK") for file in only.files)
+    are_archives = all(file.read(2) == b"PK" for file in only.files)
     return dict.fromkeys(missing, only) if missing and are_archives else files
 
 
@@ -115,7 +117,9 @@ async def _read_parts(request: Request, schema: type[R], limits: Limits) -> RunR
     options = validated(
         FileFields, {name: texts.pop(name) for name in FileFields.model_fields if name in texts} | scaling
     )
-    settings = Files((), **dict(options))
+    settings = Files(
+        (), Settings(**{name: value or None if name in _ZERO_IS_UNSET else value for name, value in options})
+    )
     if not files and (changed := options.model_dump(exclude_defaults=True)):
         raise MalformedRequest(f"The settings {list(changed)} apply to files, and the form has none: leave them out.")
     texts["inputs"] = await read_json(inputs or b"{}", limits)

@@ -16,8 +16,8 @@ from litesplit.api.http.request_state import service_of
 from litesplit.api.http.streaming import StreamedResponse
 from litesplit.api.routes.models import NoQuery, Reference
 from litesplit.api.service.predicting import predict, save_settings
-from litesplit.engine.media.labels import read_labels
-from litesplit.engine.results.predictions import Settings
+from litesplit.engine.media.text import read_labels
+from litesplit.engine.tasks.settings import Settings
 from litesplit.errors import MalformedRequest, TooLarge
 
 router = APIRouter(prefix="/models/{id}", tags=["predictions"])

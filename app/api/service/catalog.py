@@ -16,8 +16,9 @@ from litesplit import __version__
 from litesplit.api.service.counters import Counters
 from litesplit.config import Config
 from litesplit.engine.lru import Lru
-from litesplit.engine.results.predictions import Settings, TaskInfo
 from litesplit.engine.results.runs import Description
+from litesplit.engine.tasks.predictions import TaskInfo
+from litesplit.engine.tasks.settings import Settings
 from litesplit.errors import (
     DamagedModel,
     DiskFull,

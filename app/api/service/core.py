@@ -13,7 +13,8 @@ from litesplit.api.service.uploads import add_file, temporary_file
 from litesplit.api.service.usage import Usage
 from litesplit.api.service.warming import Warmer
 from litesplit.config import Config
-from litesplit.engine.options import Files, TargetName
+from litesplit.engine.options import TargetName
+from litesplit.engine.tasks.settings import Files
 from litesplit.engine.tensors.samples import check_input_names, choose_signature
 from litesplit.engine.tflite.dtypes import Array, DType
 from litesplit.errors import MalformedRequest, NotRunnable, NoWorker, Quarantined

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from litesplit.api.service.catalog import MODEL_FAULTS, Catalog
-from litesplit.engine.results.predictions import Settings
+from litesplit.engine.tasks.settings import Settings
 from litesplit.errors import InvalidSettings, UnknownModel, UnknownTask
 from litesplit.store.models import Record
 from litesplit.workers.ipc.messages import CheckSettings

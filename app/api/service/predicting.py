@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from litesplit.api.codec.predict_schemas import PredictFields
 from litesplit.api.service.core import Service, check_runnable, signature_of
-from litesplit.engine.results.predictions import Settings
+from litesplit.engine.tasks.settings import Settings
 from litesplit.engine.tflite.dtypes import Array
 from litesplit.errors import MalformedRequest
 from litesplit.workers.ipc.messages import CheckSettings, Inferred, Predict, PredictInput

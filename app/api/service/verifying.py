@@ -6,9 +6,10 @@ from litesplit.api.codec.verify_schemas import FixRequest, VerifyRequest
 from litesplit.api.service.core import Service
 from litesplit.api.service.uploads import check_name, settle_fixed
 from litesplit.engine.mobile.fix.options import FixOptions
-from litesplit.engine.options import Files, Precision
+from litesplit.engine.options import Precision
 from litesplit.engine.results.encoding import json_fields, to_json
 from litesplit.engine.results.mobile import Fixed
+from litesplit.engine.tasks.settings import Files
 from litesplit.engine.tflite.dtypes import Array
 from litesplit.store.models import Record
 from litesplit.workers.side_jobs import Fix, Subject, Verify

@@ -11,7 +11,7 @@ from litesplit.bulk.input_names import InputNames, Source
 from litesplit.bulk.inputs import OWN_FOLDER, Input
 from litesplit.bulk.replacing import write_files
 from litesplit.bulk.result_folder import name_before
-from litesplit.engine.tasks.drawing import MASK_SUFFIX, SUFFIXES
+from litesplit.engine.tasks.postprocess.drawing import MASK_SUFFIX, SUFFIXES
 
 _ALL_SUFFIXES = (*SUFFIXES, MASK_SUFFIX)
 # The mask of `a` would lie where the drawing of `a.mask` does.

@@ -6,7 +6,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from litesplit.engine.results.encoding import to_json, to_plain
-from litesplit.engine.results.predictions import Prediction, Task
+from litesplit.engine.tasks.predictions import Prediction
+from litesplit.engine.tasks.settings import Task
 from litesplit.logs import printable
 
 _BOX = ("x", "y", "width", "height")

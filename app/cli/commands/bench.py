@@ -33,12 +33,12 @@ def bench(
     from litesplit.cli.local import read_sample, runnable_model, signature_key, strict_runner
     from litesplit.engine.results.encoding import to_json
 
-    decoding, read = options.decoding(mean, std, sample_rate), runnable_model(model, signature)
+    settings, read = options.settings_of(mean, std, sample_rate), runnable_model(model, signature)
     runner = strict_runner(read, device, kernels, threads)
     from litesplit.engine.runtime.measure.bench import measure_plans
 
     with exit_on_error(options.EXIT_BAD_FILE):
-        request = read_sample(runner, RunOptions(signature_key(read, signature)), sample, decoding)
+        request = read_sample(runner, RunOptions(signature_key(read, signature)), sample, settings)
         has_gpu = runner.device.graph_api is not None
         # A CPU only imitates half precision, and slowly.
         precisions = list(Precision) if has_gpu else [Precision.EXACT, Precision.FAST]

@@ -33,13 +33,13 @@ def compare(
     from litesplit.cli.local import read_sample, runnable_model, signature_key, strict_runner
     from litesplit.engine.results.encoding import to_json
 
-    decoding, read = options.decoding(mean, std, sample_rate), runnable_model(model)
+    settings, read = options.settings_of(mean, std, sample_rate), runnable_model(model)
     runner = strict_runner(read, device, kernels, threads)
     from litesplit.engine.runtime.measure.compare import compare as compare_plan
 
     with exit_on_error(options.EXIT_BAD_FILE):
         plan = RunOptions(signature_key(read, signature), TargetOptions(target.value), precision)
-        result = compare_plan(runner, read_sample(runner, plan, sample, decoding, seed), tolerance)
+        result = compare_plan(runner, read_sample(runner, plan, sample, settings, seed), tolerance)
     if as_json:
         typer.echo(to_json(result))
     else:

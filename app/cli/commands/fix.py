@@ -61,7 +61,7 @@ def fix(
     asked = FixOptions(
         target=target.value, shapes=_shapes(shape or []), allow_io_changes=allow_io_changes, on_accelerator=verify
     )
-    decoding, tail_path = options.decoding(mean, std, sample_rate), output.with_stem(f"{output.stem}.tail")
+    settings, tail_path = options.settings_of(mean, std, sample_rate), output.with_stem(f"{output.stem}.tail")
     for path in output, *[tail_path] * allow_io_changes:
         if any(path.exists() and given and given.exists() and path.samefile(given) for given in (model, sample)):
             raise typer.BadParameter(f"{path} is an input, which is never overwritten.", param_hint="--output")
@@ -76,7 +76,7 @@ def fix(
             tail = None
         else:
             read = read_model(content, limits)
-            calls = calls_from_file(read, signature, sample, decoding, limits) or ()
+            calls = calls_from_file(read, signature, sample, settings, limits) or ()
             fixed = fix_model(read, asked, calls, limits=limits, deadline=deadline)
             content, tail, reports = fixed.content, fixed.tail, {model.name: fixed.report}
         _write({output: content} | ({tail_path: tail} if tail else {}))

@@ -1,7 +1,7 @@
 import sys
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import asdict, replace
+from dataclasses import replace
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -11,9 +11,9 @@ import typer
 from litesplit.cli import options
 from litesplit.cli.options import EXIT_FAILED, exit_on_error, exit_on_write_error, read_file
 from litesplit.config import Limits, tile_cache
-from litesplit.engine.options import Kernels, Resize, RunOptions, TargetName, TargetOptions
-from litesplit.engine.results.predictions import Settings, Task
-from litesplit.errors import BadConfiguration, MalformedRequest
+from litesplit.engine.options import Kernels, RunOptions, TargetName, TargetOptions
+from litesplit.engine.tasks.settings import Resize, Task
+from litesplit.errors import BadConfiguration
 
 if TYPE_CHECKING:
     from litesplit.bulk.result_file import Printed, ResultFile
@@ -84,19 +84,28 @@ def predict(
 ) -> None:
     """Print labels, boxes, masks or keypoints for many files, with no server. Exits with 1 if any input failed."""
     from litesplit.cli.local import runnable_model, signature_key
-    from litesplit.engine.media.labels import read_labels
+    from litesplit.engine.media.text import read_labels
     from litesplit.system.threads import use_threads
 
     if not inputs and not text:
         raise typer.BadParameter("Give files, folders or --text.", param_hint="INPUTS")
-    scaling, target_options = options.decoding(mean, std, sample_rate), TargetOptions(target.value)
+    target_options = TargetOptions(target.value)
     with exit_on_error():
         listed, other_inputs = read_labels(read_file(labels)) if labels else None, _read_arrays(array or ())
-    try:
-        fitting = scaling.mean or None, scaling.std or None, resize, antialias
-        settings = Settings(task, top_k, threshold, iou, listed, *fitting, sample_rate or None, hop, half_pixel)
-    except MalformedRequest as error:
-        raise typer.BadParameter(str(error)) from error
+    settings = options.settings_of(
+        mean,
+        std,
+        sample_rate,
+        task=task,
+        top_k=top_k,
+        threshold=threshold,
+        iou=iou,
+        labels=listed,
+        resize=resize,
+        antialias=antialias,
+        half_pixel=half_pixel,
+        hop=hop,
+    )
     read, own_threads = runnable_model(model, signature), use_threads(threads)
     from litesplit.bulk.inputs import sha256
     from litesplit.bulk.predict_loop import PredictLoop
@@ -137,7 +146,10 @@ def predict(
             "model_id": sha256(content),
             "format": "csv" if is_csv else "jsonl",
             "arrays": {name: sha256(value.tobytes()) for name, value in other_inputs.items()},
-            **asdict(run_options),
+            "signature": run_options.signature,
+            "choice": run_options.target_options,
+            "precision": run_options.precision,
+            "any_shape": False,
             **settings.given(),
         }
         with _output(out, manifest, form.header, overwrite) as output:
@@ -157,13 +169,12 @@ def _is_drawable(predictor: "Predictor") -> bool:
 def _read_arrays(arguments: Sequence[str]) -> dict[str, "Array"]:
     arrays = {}
     for name, _, path in (argument.partition("=") for argument in arguments):
-        from litesplit.engine.media.formats import readable
-        from litesplit.engine.tasks.files import read_npy
+        from litesplit.engine.media.arrays import read_npy
+        from litesplit.engine.media.formats import File
 
         if not path:
             raise typer.BadParameter("It takes an input's name and a file, as NAME=FILE.npy.", param_hint="--array")
-        with readable(path):
-            arrays[name] = read_npy(Path(path).read_bytes())
+        arrays[name] = read_npy(File(path, Path(path)))
     return arrays
 
 

@@ -6,11 +6,12 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from litesplit.bulk.read_ahead import InputFile
 from litesplit.cli import options
 from litesplit.cli.options import EXIT_FAILED, exit_on_error, exit_on_write_error
 from litesplit.config import Limits, tile_cache
-from litesplit.engine.options import File, Files, Kernels, Resize, TargetName, TargetOptions
+from litesplit.engine.media.formats import File
+from litesplit.engine.options import Kernels, TargetName, TargetOptions
+from litesplit.engine.tasks.settings import Resize, Settings
 from litesplit.errors import BadConfiguration
 
 if TYPE_CHECKING:
@@ -34,8 +35,9 @@ def run(
     top_k: Annotated[int, typer.Option(min=0, help="Also write a .json with the highest scores and their labels.")] = 0,
     mean: options.MeanOption = "",
     std: options.StdOption = "",
-    resize: Annotated[Resize, typer.Option(help=options.RESIZE_HELP)] = Resize.STRETCH,
-    antialias: Annotated[bool, typer.Option(help=options.ANTIALIAS_HELP)] = True,
+    resize: Annotated[Resize | None, typer.Option(help=options.RESIZE_HELP)] = None,
+    antialias: Annotated[bool | None, typer.Option(help=options.ANTIALIAS_HELP)] = None,
+    half_pixel: Annotated[bool | None, typer.Option(help="Sample pixels at their centres.")] = None,
     sample_rate: options.SampleRateOption = 0,
     hop: options.HopOption = None,
     batch_size: Annotated[int, typer.Option(min=1, max=4096)] = 32,
@@ -53,9 +55,9 @@ def run(
     from litesplit.cli.local import runnable_model, signature_key
     from litesplit.system.threads import use_threads
 
-    target_options, decoding, read = (
+    target_options, input_settings, read = (
         TargetOptions(target.value),
-        options.decoding(mean, std, sample_rate)._replace(hop=hop or 0, resize=resize, antialias=antialias),
+        options.settings_of(mean, std, sample_rate, hop=hop, resize=resize, antialias=antialias, half_pixel=half_pixel),
         runnable_model(model, signature),
     )
     own_threads = use_threads(threads)
@@ -70,13 +72,13 @@ def run(
             signature_key(read, signature),
             target_options,
             precision or target_options.default_precision,
-            decoding,
+            input_settings,
             top_k,
         )
         folder = ResultFolder(
             out.resolve(), {"model_id": hashlib.sha256(content).hexdigest(), **settings.recorded()}, overwrite
         )
-        runner: Callable[[Iterator[InputFile]], Iterator[Outcome]]
+        runner: Callable[[Iterator[File]], Iterator[Outcome]]
         if ray_address:
             from litesplit.bulk.cluster import ClusterRunner
             from litesplit.workers.cluster.connection import connect
@@ -87,26 +89,25 @@ def run(
             place = resolve_devices(device)[0], own_threads, kernels, tile_cache()
             runner = BulkRunner(content, settings, limits, batch_size, *place).run
         with exit_on_write_error(out):
-            failed = _run_files(files, folder, decoding, runner, whole=bool(ray_address))
+            failed = _run_files(files, folder, input_settings, runner, whole=bool(ray_address))
     if failed:
         raise typer.Exit(EXIT_FAILED)
 
 
-def _check_settings_apply(files: "BulkFiles", decoding: Files) -> None:
-    from litesplit.engine.tasks.files import IGNORED_BECAUSE, kinds_with_settings
+def _check_settings_apply(files: "BulkFiles", input_settings: Settings) -> None:
+    from litesplit.engine.tasks.preprocess.files import IGNORED_BECAUSE, kinds_with_settings
 
-    for kind in kinds_with_settings(decoding):
+    for kind in kinds_with_settings(input_settings):
         if not files.holds(kind):
             raise BadConfiguration(f"No input is {kind}, and {IGNORED_BECAUSE[kind]}.")
 
 
-def _input_notes(file: InputFile, decoding: Files, folder: "ResultFolder") -> Iterator[str]:
+def _input_notes(file: File, input_settings: Settings, folder: "ResultFolder") -> Iterator[str]:
     from litesplit.bulk.result_folder import result_name
-    from litesplit.engine.media.formats import Kind, kind_of
-    from litesplit.engine.tasks.files import IGNORED_BECAUSE, kinds_with_settings
+    from litesplit.engine.tasks.preprocess.files import IGNORED_BECAUSE, kinds_with_settings
 
-    found = kind_of(file.content) if isinstance(file, File) else Kind.RECORDING
-    for kind in kinds_with_settings(decoding):
+    found = file.kind
+    for kind in kinds_with_settings(input_settings):
         if kind is not found:
             yield f"Each is {found}, and {IGNORED_BECAUSE[kind].partition(':')[0]}."
     if (short := result_name(file.name, folder.has_ranking)) != file.name:
@@ -116,8 +117,8 @@ def _input_notes(file: InputFile, decoding: Files, folder: "ResultFolder") -> It
 def _run_files(
     files: "BulkFiles",
     folder: "ResultFolder",
-    decoding: Files,
-    runner: Callable[[Iterator[InputFile]], Iterator["Outcome"]],
+    input_settings: Settings,
+    runner: Callable[[Iterator[File]], Iterator["Outcome"]],
     whole: bool,
 ) -> int:
     """Run every file that has no result yet, showing progress, and return how many failed."""
@@ -130,7 +131,7 @@ def _run_files(
         raise BadConfiguration("The inputs hold no image, recording, .npy or .npz file.")
     # A run that was begun with such settings can be resumed with no others.
     if not folder.is_begun():
-        _check_settings_apply(files, decoding)
+        _check_settings_apply(files, input_settings)
     folder.begin()
     # The files that the runner holds, each with its origin and its notes.
     running: dict[str, tuple[Input, Origin, list[str]]] = {}
@@ -140,7 +141,7 @@ def _run_files(
         if name not in (file.name, result_name(file.name, folder.has_ranking)):
             tally.note(f"{file.name}, as {name}", "The result has the name that an earlier run gave it.")
 
-    def pending_files() -> Iterator[InputFile]:
+    def pending_files() -> Iterator[File]:
         for file in files.walk():
             try:
                 # Folders of different names can still give two files one name.
@@ -148,7 +149,7 @@ def _run_files(
                 if name := folder.done_as(file, origin := folder.origin(file, read.content)):
                     count(file, name, Fate.ALREADY_DONE)
                 else:
-                    running[read.name] = file, origin, list(_input_notes(read, decoding, folder))
+                    running[read.name] = file, origin, list(_input_notes(read, input_settings, folder))
                     yield read
             except ConflictError as conflict:
                 tally.count(file.name, Fate.FAILED, str(conflict))

@@ -6,7 +6,9 @@ import typer
 
 from litesplit.cli import options
 from litesplit.config import Limits
-from litesplit.engine.options import File, Files, Precision
+from litesplit.engine.media.formats import File
+from litesplit.engine.options import Precision
+from litesplit.engine.tasks.settings import Files, Settings
 from litesplit.logs import printable
 
 if TYPE_CHECKING:
@@ -56,13 +58,13 @@ def verify(
     from litesplit.engine.tflite.external_weights import read_model_file
     from litesplit.engine.tflite.reader import read_model
 
-    decoding = options.decoding(mean, std, sample_rate)
+    settings = options.settings_of(mean, std, sample_rate)
     with options.exit_on_error(options.EXIT_BAD_FILE):
         limits = Limits.from_environment()
         read = read_model(read_model_file(model, limits), limits)
         result = verify_model(
             read,
-            calls_from_file(read, signature, sample, decoding, limits),
+            calls_from_file(read, signature, sample, settings, limits),
             Precision(precision),
             signature=signature,
             bisect=bisect,
@@ -79,17 +81,17 @@ def verify(
 
 
 def calls_from_file(
-    model: "TfliteModel", key: str | None, path: Path | None, decoding: Files, limits: Limits
+    model: "TfliteModel", key: str | None, path: Path | None, settings: Settings, limits: Limits
 ) -> "list[SignatureCall] | None":
     from litesplit.engine.mobile.verify.files import decoded_calls
     from litesplit.engine.mobile.verify.samples import signature_of
-    from litesplit.engine.tasks.files import check_settings_apply, files_by_input
+    from litesplit.engine.tasks.preprocess.files import as_all_inputs, check_settings_apply
 
     if path is None:
-        check_settings_apply([decoding])
+        check_settings_apply([Files((), settings)])
         return None
-    parts = files_by_input(File(path.name, options.read_file(path)), signature_of(model, key).inputs, limits)
-    return decoded_calls(model, key, {name: decoding._replace(files=[x]) for name, x in parts.items()}, limits)
+    inputs = as_all_inputs(File(path.name, options.read_file(path)), signature_of(model, key).inputs, settings)
+    return decoded_calls(model, key, inputs, limits)
 
 
 def _size(error: float | None) -> str:

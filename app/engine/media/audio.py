@@ -12,18 +12,16 @@ import soundfile
 import soxr
 
 from litesplit.config import Limits
-from litesplit.engine.media.formats import readable
+from litesplit.engine.media.formats import File, readable
 from litesplit.engine.tflite.dtypes import Array
 from litesplit.errors import InputMismatch, TooLarge
 
 _BLOCK_SAMPLES = 1 << 16
 _MAX_CHUNKS = 256
 _UNKNOWN_SIZE = b"\xff" * 4
-# A file's content, or where it lies.
-Source = bytes | memoryview | Path
 
 
-class Span(NamedTuple):
+class SoundWindow(NamedTuple):
     """A window of a recording. The last one ends with the recording."""
 
     # In seconds.
@@ -33,17 +31,17 @@ class Span(NamedTuple):
 
 
 def recording_windows(
-    file_name: str, source: Source, rate: int, channels: int, size: int | None, hop: float, limits: Limits
-) -> Iterator[Span]:
+    file: File, rate: int, channels: int, size: int | None, hop: float, limits: Limits
+) -> Iterator[SoundWindow]:
     """The file's `sample_windows`, decoded as they are asked for. A `rate` of 0 keeps the recording's own."""
-    blocks = _sample_blocks(file_name, source, rate, channels)
+    blocks = _sample_blocks(file, rate, channels)
     first, rate = next(blocks)
     return sample_windows(chain([first], (block for block, _ in blocks)), rate, channels, size, hop, limits)
 
 
 def sample_windows(
     blocks: Iterator[Array], rate: int, channels: int, size: int | None, hop: float, limits: Limits
-) -> Iterator[Span]:
+) -> Iterator[SoundWindow]:
     """Windows of `size` interleaved samples, or fewer in the last. One starts every `hop` seconds, or where one ends.
 
     With no `size`, there is one window of the whole recording, or pieces of `hop` seconds.
@@ -60,7 +58,7 @@ def sample_windows(
                 "The model takes a recording whole, and this one unfolds past four times "
                 f"{limits.named('max_request_bytes')}: give hop, to cut it into pieces of so many seconds."
             )
-        yield Span(start / channels / rate, (start + len(values)) / channels / rate, values)
+        yield SoundWindow(start / channels / rate, (start + len(values)) / channels / rate, values)
     if start is None:
         raise InputMismatch("The recording is empty: send another.")
 
@@ -159,12 +157,13 @@ def _finalised(file: BinaryIO) -> Any:
     return file if offset is None else _Patched(file, offset, _UNKNOWN_SIZE)
 
 
-def _sample_blocks(file_name: str, source: Source, rate: int, channels: int) -> Iterator[tuple[Array, int]]:
+def _sample_blocks(file: File, rate: int, channels: int) -> Iterator[tuple[Array, int]]:
     """Blocks of interleaved floats from -1 to 1, each with its rate."""
+    source = file.content
     with (
-        readable(file_name),
-        source.open("rb") if isinstance(source, Path) else io.BufferedReader(_InMemory(source)) as file,
-        _Sequential(_finalised(file)) as sound,
+        readable(file.name),
+        source.open("rb") if isinstance(source, Path) else io.BufferedReader(_InMemory(source)) as stream,
+        _Sequential(_finalised(stream)) as sound,
     ):
         recorded, rate = sound.samplerate, rate or sound.samplerate
         resampler = soxr.ResampleStream(recorded, rate, channels) if rate != recorded else None

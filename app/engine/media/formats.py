@@ -1,10 +1,11 @@
-"""Telling what a file holds from its first bytes, never from its name."""
+"""Input files and their formats. What a file holds is told from its first bytes, never from its name."""
 
 import re
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import StrEnum
+from pathlib import Path
 from tokenize import TokenError
 from typing import NamedTuple
 
@@ -105,3 +106,20 @@ def readable(file_name: str) -> Iterator[None]:
         # libsndfile's and the system's full messages quote Python objects and whole paths.
         cause = getattr(error, "error_string", None) or getattr(error, "strerror", None) or str(error)
         raise UnreadableFile(f"The file {file_name[-120:]!r} cannot be read: {cause[:200].rstrip('.')}.") from error
+
+
+class File(NamedTuple):
+    name: str
+    # A path is read only as it is decoded, since a recording may be larger than memory.
+    content: bytes | memoryview | Path
+
+    def read(self, size: int | None = None) -> bytes:
+        """The file's bytes, or its first `size`."""
+        if not isinstance(self.content, Path):
+            return bytes(self.content[:size])
+        with readable(self.name), self.content.open("rb") as file:
+            return file.read(size)
+
+    @property
+    def kind(self) -> Kind:
+        return kind_of(self.read(START_BYTES))

@@ -8,7 +8,7 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps, ImageStat, UnidentifiedImageError
 
 from litesplit.config import Limits
-from litesplit.engine.media.formats import format_of, readable, unknown_format
+from litesplit.engine.media.formats import File, format_of, readable, unknown_format
 from litesplit.engine.tflite.dtypes import Array
 from litesplit.errors import TooLarge, UnreadableFile
 from litesplit.system.memory import PROCESS_MEMORY
@@ -25,19 +25,20 @@ _OVERSHOOT = 0.25
 _DECODING_BYTES = 12
 
 
-def read_picture(file_name: str, content: bytes, limits: Limits, keep_alpha: bool = False) -> Image.Image:
+def read_picture(file: File, limits: Limits, keep_alpha: bool = False) -> Image.Image:
     """The file's first picture, as `plain_picture` gives it."""
+    content = file.read()
     found = format_of(content)
-    with readable(file_name):
+    with readable(file.name):
         if found and found.name == "HEIC":
-            return plain_picture(_read_heic(file_name, content, limits), keep_alpha)
+            return plain_picture(_read_heic(file.name, content, limits), keep_alpha)
         try:
             image = Image.open(io.BytesIO(content), formats=_PILLOW_FORMATS)
         except Image.DecompressionBombError as error:
             raise TooLarge(f"The image is past PIL.Image.MAX_IMAGE_PIXELS: shrink it. {error}") from error
         except UnidentifiedImageError as error:
             if not found or found.name != "TIFF":
-                raise unknown_format(file_name, content) from error
+                raise unknown_format(file.name, content) from error
             return plain_picture(_read_deep_tiff(content, limits), keep_alpha)
         _check_size(*image.size, limits)
         is_deep_tiff = image.format == "TIFF" and image.getexif().get(ExifTags.Base.BitsPerSample) == (16, 16, 16)

@@ -2,10 +2,17 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from math import prod
+from typing import NamedTuple
 
-from litesplit.engine.tflite.dtypes import Shape
+import numpy as np
+
+from litesplit.engine.tasks.resizing import Size
+from litesplit.engine.tflite.dtypes import Array, Shape
 from litesplit.engine.tflite.graph import Node, Signature, Tensor, TfliteModel
 from litesplit.engine.tflite.metadata import Metadata, TensorMetadata
+from litesplit.errors import InputMismatch
+from litesplit.system.memory import PROCESS_MEMORY
 
 # These hand on their first input's values.
 _PASSING = frozenset({"RESHAPE", "SQUEEZE", "EXPAND_DIMS", "TRANSPOSE", "QUANTIZE", "DEQUANTIZE", "CAST"})
@@ -24,9 +31,17 @@ class Port:
     def shape(self) -> Shape:
         return self.tensor.declared_shape
 
+    def __str__(self) -> str:
+        return f"{self.tensor.dtype}{list(self.shape)}"
+
     @property
     def op(self) -> str:
         return self.producer.op if self.producer else ""
+
+    @property
+    def channels(self) -> int:
+        """The channels of the sound that it takes."""
+        return self.metadata.channels or 1
 
     @property
     def is_numeric(self) -> bool:
@@ -58,10 +73,74 @@ def ports_of(model: TfliteModel, signature: Signature, metadata: Metadata) -> Po
             seen.add(source)
             source = node.inputs[0]
         slot = node.outputs.index(source) if node else 0
-        return Port(name, graph.tensors[index], metadata.of(signature.subgraph, index), node, slot)
+        return Port(name, graph.tensors[index], metadata.of(signature.subgraph, index), producer=node, slot=slot)
 
     inputs, outputs = (
         [port(name, index) for name, index in sorted(side.items(), key=lambda item: order.get(item[1], 0))]
         for side in (signature.inputs, signature.outputs)
     )
     return Ports(inputs, outputs, metadata if signature.subgraph == 0 else Metadata())
+
+
+MODES = {1: "L", 3: "RGB", 4: "RGBA"}
+# For each value of an input that is made from a picture: its pixel, and the copies that scaling it takes.
+_SCALING_BYTES = 16
+
+
+class ImageLayout(NamedTuple):
+    # -1 where the input takes any.
+    height: int
+    width: int
+    channels: int
+    channels_first: bool
+    rank: int
+
+    def size_for(self, picture: Size) -> Size:
+        """The input's width and height for a picture of that size. Raises if there is no memory for such an input."""
+        width = picture[0] if self.width == -1 else self.width
+        height = picture[1] if self.height == -1 else self.height
+        PROCESS_MEMORY.require(
+            _SCALING_BYTES * width * height * self.channels, f"An input of {width} by {height} pixels"
+        )
+        return width, height
+
+    def size_of(self, shape: Shape) -> Size:
+        """The width and height of an array in this layout."""
+        height, width = shape[-2:] if self.channels_first or self.rank == 2 else shape[-3:-1]
+        return width, height
+
+    def arranged(self, values: Array) -> Array:
+        """The input, from values as height by width by channels."""
+        values = values.transpose(2, 0, 1) if self.channels_first else values
+        return np.ascontiguousarray(values[None] if self.rank == 4 else values[..., 0] if self.rank == 2 else values)
+
+
+def image_layout(port: Port) -> ImageLayout:
+    """How the input holds a picture. Raises `InputMismatch` if it cannot."""
+    shape = port.shape
+    has_batch = shape[:1] in ((1,), (-1,))
+    if len(shape) == 2 and not has_batch:
+        return ImageLayout(*shape, 1, False, 2)
+    if len(shape) == 3 or (len(shape) == 4 and has_batch):
+        first, second, last = shape[-3:]
+        if last in MODES:
+            return ImageLayout(first, second, last, False, len(shape))
+        if first in MODES or (len(shape) == 3 and has_batch):
+            return ImageLayout(second, last, abs(first), True, len(shape))
+    raise InputMismatch(
+        f"Input {port.name!r} has the shape {list(shape)}, which is not that of one image with 1, 3 or 4 channels: "
+        "send it as .npy."
+    )
+
+
+def waveform_frames(port: Port) -> int | None:
+    """How many frames of sound the input holds, or None for any number. Raises `InputMismatch` if it holds none."""
+    shape, dtype, channels = port.shape, port.tensor.dtype, port.channels
+    without_batch = shape[1:] if len(shape) > 1 and shape[0] == -1 and max(map(abs, shape[1:])) > 1 else shape
+    long_axes = [size for size in without_batch if size != 1]
+    long_axes = long_axes[-1:] if set(long_axes) == {-1} else long_axes
+    if not long_axes or long_axes[1:] not in ([], [channels]) or dtype.numpy.kind not in "if" or 0 in shape:
+        raise InputMismatch(
+            f"Input {port.name!r} is {dtype}{list(shape)}, which is no waveform: send its features as .npy."
+        )
+    return None if long_axes[0] == -1 else max(prod(map(abs, shape)) // channels, 1)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from litesplit.engine.options import Resize
+from litesplit.engine.tasks.settings import Resize
 from litesplit.engine.tflite.dtypes import Array
 
 # Width and height.

@@ -1,37 +1,25 @@
 """Telling what a model takes and does, from its metadata or else its structure."""
 
-from collections.abc import Sequence
 from contextlib import suppress
-from functools import cached_property
 
-from litesplit.engine.results.predictions import InputKind, ModelMetadata, Settings, Task, TaskInfo
-from litesplit.engine.tasks.pixels import image_layout
-from litesplit.engine.tasks.ports import Port, ports_of
-from litesplit.engine.tasks.postprocess import (
-    anchors,
-    classification,
-    embedding,
-    image,
-    keypoints,
-    post_process,
-    segmentation,
-    ultralytics,
-)
-from litesplit.engine.tasks.postprocess.reader import Reader
-from litesplit.engine.tasks.text import Encoder, text_encoder
-from litesplit.engine.tasks.waveforms import waveform_frames
+from litesplit.engine.tasks.ports import Port, image_layout, ports_of, waveform_frames
+from litesplit.engine.tasks.postprocess import classification, embedding, image, keypoints, segmentation
+from litesplit.engine.tasks.postprocess.detection import anchors, picked_boxes, ultralytics
+from litesplit.engine.tasks.postprocess.postprocessor import Postprocessor
+from litesplit.engine.tasks.predictions import InputKind, ModelMetadata, TaskInfo
+from litesplit.engine.tasks.settings import NO_SETTINGS, Settings, Task
 from litesplit.engine.tflite.dtypes import DType
 from litesplit.engine.tflite.graph import Signature, TfliteModel
 from litesplit.engine.tflite.metadata import Metadata
 from litesplit.errors import InputMismatch, UnknownTask
 
 # Where several are sure of a model, the first wins.
-_MODULES = post_process, anchors, ultralytics, keypoints, segmentation, image, classification, embedding
+_POSTPROCESSORS = picked_boxes, anchors, ultralytics, keypoints, segmentation, image, classification, embedding
 # Without metadata, a shorter vector is more likely features than sound, and a smaller grid than a picture.
 _MIN_WAVEFORM_FRAMES, _MIN_PICTURE_SIDE = 2000, 4
 
 
-class Recognition:
+class TaskDetection:
     """What one signature takes, and the ways in which its outputs can be read."""
 
     def __init__(self, model: TfliteModel, signature: Signature, metadata: Metadata) -> None:
@@ -40,8 +28,8 @@ class Recognition:
         self.picture = max(pictures, key=lambda port: (port.metadata.is_image, port.tensor.size), default=None)
         waveforms = [port for port in ports.inputs if _holds_waveform(port)]
         self.waveform = max(waveforms, key=lambda port: (port.metadata.sample_rate, port.tensor.size), default=None)
-        found = (module.recognize(ports, self.picture) for module in _MODULES if ports.inputs and ports.outputs)
-        self.readers = [reader for reader in found if reader]
+        found = (module.match(ports, self.picture) for module in _POSTPROCESSORS if ports.inputs and ports.outputs)
+        self.postprocessors = [each for each in found if each]
 
     @property
     def takes(self) -> InputKind:
@@ -57,34 +45,31 @@ class Recognition:
 
     @property
     def tasks(self) -> list[Task]:
-        return list(dict.fromkeys(reader.task for reader in self.readers))
+        return list(dict.fromkeys(each.task for each in self.postprocessors))
 
-    @cached_property
-    def encoder(self) -> Encoder:
-        return text_encoder(self.ports)
-
-    def told(self, labels: Sequence[str] | None = None) -> Reader | None:
-        """The reader that the file points to or, failing that, the only one that has a use for the labels."""
-        labelled = [reader for reader in self.readers if labels and reader.classes is not None]
-        sure = next((reader for reader in self.readers if reader.is_sure), None)
+    def postprocessor(self, settings: Settings = NO_SETTINGS, saved: Settings = NO_SETTINGS) -> Postprocessor | None:
+        """That of the task that is set, or else that the file points to, or else the only one that takes the labels."""
+        if task := settings.task or saved.task:
+            return next((each for each in self.postprocessors if each.task is task), None)
+        has_labels = bool(settings.labels or saved.labels)
+        labelled = [each for each in self.postprocessors if has_labels and each.classes is not None]
+        sure = next((each for each in self.postprocessors if each.is_sure), None)
         return sure or (labelled[0] if len(labelled) == 1 else None)
 
-    def reader(self, settings: Settings) -> Reader:
-        task = settings.task
-        if found := next((r for r in self.readers if r.task is task), None) if task else self.told(settings.labels):
-            return found
-        outputs = ", ".join(f"{port.tensor.dtype}{list(port.shape)}" for port in self.ports.outputs[:8])
-        if not self.readers:
-            raise UnknownTask(
+    def unknown_task(self, task: Task | None) -> UnknownTask:
+        """The error for a task that does not fit the outputs or, with None, for outputs that tell none."""
+        outputs = ", ".join(map(str, self.ports.outputs[:8]))
+        if not self.postprocessors:
+            return UnknownTask(
                 f"The model's outputs ({outputs}) fit none of the tasks {', '.join(Task)}: run it for its raw tensors."
             )
         cause = f"do not fit the task {task}" if task else "do not tell its task"
-        raise UnknownTask(f"The model's outputs ({outputs}) {cause}: set task to {' or '.join(self.tasks)}.")
+        return UnknownTask(f"The model's outputs ({outputs}) {cause}: set task to {' or '.join(self.tasks)}.")
 
 
 def _holds_picture(port: Port) -> bool:
     with suppress(InputMismatch):
-        layout = image_layout(port.name, port.tensor)
+        layout = image_layout(port)
         least = 2 if layout.rank == 4 else _MIN_PICTURE_SIDE
         is_grid = all(side == -1 or side >= least for side in (layout.width, layout.height))
         # Such as [-1, 16000, 1], whose first axis is a batch and not a height.
@@ -96,7 +81,7 @@ def _holds_picture(port: Port) -> bool:
 
 def _holds_waveform(port: Port) -> bool:
     with suppress(InputMismatch):
-        waveform_frames(port.name, port.tensor, port.metadata.channels or 1)
+        waveform_frames(port)
         return True
     return False
 
@@ -104,9 +89,10 @@ def _holds_waveform(port: Port) -> bool:
 def task_info(model: TfliteModel, metadata: Metadata) -> TaskInfo:
     """A model with several signatures has no one task."""
     signatures = model.entry_points
-    found = Recognition(model, signatures[0], metadata)
-    reader, inputs = found.told(), [port.metadata for port in found.ports.inputs]
-    labels = reader.stated.labels if reader else next((r.stated.labels for r in found.readers), None)
+    found = TaskDetection(model, signatures[0], metadata)
+    detected = found.postprocessor()
+    inputs = [port.metadata for port in found.ports.inputs]
+    labels = detected.stated.labels if detected else next((each.stated.labels for each in found.postprocessors), None)
     scaling = next((each for each in inputs if each.mean), None)
     stated = ModelMetadata(
         **{name: text or None for name, text in metadata.about._asdict().items()},
@@ -117,5 +103,5 @@ def task_info(model: TfliteModel, metadata: Metadata) -> TaskInfo:
     )
     described = stated if metadata.tensors or any(metadata.about) or labels else None
     if len(signatures) > 1:
-        return TaskInfo(None, (), None, described)
-    return TaskInfo(reader.task if reader else None, found.tasks, found.takes, described)
+        return TaskInfo(task=None, tasks=(), takes=None, metadata=described)
+    return TaskInfo(task=detected.task if detected else None, tasks=found.tasks, takes=found.takes, metadata=described)

@@ -10,7 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from litesplit.engine.options import File, Files, Precision, TargetOptions
+from litesplit.engine.media.formats import File
+from litesplit.engine.options import Precision, TargetOptions
+from litesplit.engine.tasks.settings import Files
 from litesplit.workers.ipc.messages import Call, Infer, Inferred, Reply
 
 _OTHER, _CALL, _REPLY = range(3)

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
-from litesplit.engine.options import Files, Precision, TargetOptions
-from litesplit.engine.results.predictions import Settings
+from litesplit.engine.options import Precision, TargetOptions
+from litesplit.engine.tasks.settings import Files, Settings
 from litesplit.engine.tflite.dtypes import Array
 from litesplit.errors import LitesplitError
 

@@ -9,7 +9,8 @@ from litesplit.engine.results.encoding import json_fields, to_json, to_plain
 from litesplit.engine.runtime.backends.batch_row import PAUSE
 from litesplit.engine.runtime.measure.compare import comparing, one_sample
 from litesplit.engine.runtime.runner import ModelRunner
-from litesplit.engine.tasks.files import decoding_inputs
+from litesplit.engine.tasks.predictor import detect_task
+from litesplit.engine.tasks.preprocess.files import decoding_inputs
 from litesplit.workers.ipc.messages import Call, Compare, Predict, Tune, Warm
 from litesplit.workers.worker.prediction import predicting
 from litesplit.workers.worker.warm_up import preparing_for_timing, warming
@@ -35,7 +36,7 @@ def background_job(call: Call, runner: ModelRunner) -> Generator[object, None, A
             yield PAUSE
         return to_plain(timings)
     assert isinstance(job, Compare)
-    inputs = job.inputs and (yield from decoding_inputs(runner, runner.signature(job.signature), job.inputs))
+    inputs = job.inputs and (yield from decoding_inputs(detect_task(runner, job.signature), job.inputs, runner.limits))
     request = one_sample(runner, inputs, options, job.seed)
     request.rows[0].deadline = call.deadline
     request.rows[0].is_trial = True

@@ -10,7 +10,7 @@ from litesplit.engine.analysis import IsolatedAnalysis
 from litesplit.engine.partition.delegate_check import DelegateCheck
 from litesplit.engine.results.encoding import json_fields, to_json, to_plain
 from litesplit.engine.results.runs import Timing
-from litesplit.engine.tasks.resolving import check_fit
+from litesplit.engine.tasks.resolve import check_fit
 from litesplit.engine.tasks.task_detection import task_info
 from litesplit.engine.tflite.external_weights import read_bundle
 from litesplit.engine.tflite.graph import TfliteModel

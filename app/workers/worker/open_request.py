@@ -4,12 +4,14 @@ from collections.abc import Generator, Hashable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from litesplit.engine.options import Files, Precision, RunOptions, TargetOptions
+from litesplit.engine.options import Precision, RunOptions, TargetOptions
 from litesplit.engine.results.encoding import json_fields
 from litesplit.engine.runtime.backends.batch_row import Row
 from litesplit.engine.runtime.runner import ModelRunner, Request, SequenceState
-from litesplit.engine.tasks.files import decoding_inputs
-from litesplit.engine.tasks.ranking import ranked_entries, top_of_request
+from litesplit.engine.tasks.postprocess.ranking import ranked_entries, top_of_request
+from litesplit.engine.tasks.predictor import detect_task
+from litesplit.engine.tasks.preprocess.files import decoding_inputs
+from litesplit.engine.tasks.settings import Files
 from litesplit.engine.tflite.dtypes import Array
 from litesplit.errors import TooLarge
 from litesplit.workers.ipc.messages import Call, Infer, Inferred
@@ -78,7 +80,7 @@ class OpenRequest:
         job = self.job
         inputs = job.inputs
         if self.decoding is None and Files in map(type, inputs.values()):
-            self.decoding = decoding_inputs(runner, runner.signature(job.signature), inputs)
+            self.decoding = decoding_inputs(detect_task(runner, job.signature), inputs, runner.limits)
         if self.decoding:
             try:
                 self.decoded_bytes += next(self.decoding)

@@ -2,32 +2,36 @@
 
 import time
 from collections.abc import Generator
+from dataclasses import replace
 
 import numpy as np
 import orjson
 
-from litesplit.engine.options import File, Files, RunOptions
+from litesplit.engine.media.formats import File
+from litesplit.engine.options import RunOptions
 from litesplit.engine.results.encoding import json_fields, to_json
 from litesplit.engine.runtime.runner import ModelRunner
-from litesplit.engine.tasks.files import decoding_inputs
-from litesplit.engine.tasks.predictor import Predictor
-from litesplit.engine.tasks.preparing import prepared_inputs, text_name
+from litesplit.engine.tasks.predictor import Predictor, detect_task, text_name
+from litesplit.engine.tasks.preprocess.files import decoding_inputs
+from litesplit.engine.tasks.settings import Files
 from litesplit.errors import OutOfMemory, TooLarge
 from litesplit.workers.ipc.messages import Call, Predict, Predicted
 
 
 def predicting(call: Call, job: Predict, runner: ModelRunner) -> Generator[object, None, Predicted]:
-    files = {name: Files([File(name, content.tobytes())]) for name, content in job.other_inputs.items()}
-    others = yield from decoding_inputs(runner, runner.signature(job.signature), files)
+    # They count as saved ones, which are not refused where they do not apply to a further input.
+    settings = replace(job.saved, **job.settings.given()) if job.other_inputs else job.saved
+    files = {name: Files([File(name, content.tobytes())], saved=settings) for name, content in job.other_inputs.items()}
+    others = yield from decoding_inputs(detect_task(runner, job.signature), files, runner.limits)
     predictor = Predictor(
         runner, RunOptions(job.signature, job.target_options, job.precision), job.settings, job.saved, others
     )
     if len(job.inputs) == 1:
         predictor.fatal_errors = (OutOfMemory,)
-    inputs = ((text_name(x), x) if isinstance(x, str) else (x[0], x[1].data) for x in job.inputs)
+    inputs = ((text_name(x), x) if isinstance(x, str) else (x[0], File(x[0], x[1].data)) for x in job.inputs)
     # One buffer, since orjson leaves kilobytes of spare room in each small result.
     results, limits, count, seconds, resumed = bytearray(), runner.limits, 0, 0.0, time.monotonic()
-    for result in predictor.predicting(prepared_inputs(predictor, inputs), call.deadline):
+    for result in predictor.predicting(predictor.prepare_all(inputs), call.deadline):
         if result:
             results += b"," * bool(results) + to_json(result)
             if len(results) > limits.max_reply_bytes:

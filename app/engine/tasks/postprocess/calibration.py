@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from litesplit.engine.tasks.postprocess.reader import sigmoid
+from litesplit.engine.tasks.postprocess.postprocessor import sigmoid
 from litesplit.engine.tflite.dtypes import Array
 from litesplit.engine.tflite.metadata import Calibration
 from litesplit.errors import InvalidModel

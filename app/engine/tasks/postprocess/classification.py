@@ -2,25 +2,28 @@
 
 import numpy as np
 
-from litesplit.engine.results.predictions import Category, Settings, Task
 from litesplit.engine.tasks.ports import Port, Ports
 from litesplit.engine.tasks.postprocess.calibration import calibrator
-from litesplit.engine.tasks.postprocess.reader import (
+from litesplit.engine.tasks.postprocess.postprocessor import (
     Fields,
     Outputs,
-    Reader,
+    Postprocessor,
     best_first,
     label_at,
     labels_of,
     stated_settings,
 )
-from litesplit.engine.tasks.postprocess.ultralytics import CLASSIFIER_DEFAULTS
+from litesplit.engine.tasks.predictions import Category
 from litesplit.engine.tasks.resizing import Placement
+from litesplit.engine.tasks.settings import Resize, Settings, Task
+
+_ULTRALYTICS_DEFAULTS = Settings(top_k=5, mean=(0,), std=(255,), resize=Resize.CROP, antialias=True)
+
 
 _PROBABILITIES = "SOFTMAX", "LOGISTIC", "LOG_SOFTMAX"
 
 
-def recognize(ports: Ports, _: Port | None) -> Reader | None:
+def match(ports: Ports, _: Port | None) -> Postprocessor | None:
     vectors = [port for port in ports.outputs if port.vector_length]
     labelled = [port for port in vectors if port.metadata.axis_labels or labels_of(ports, port, port.vector_length)]
     scored = [port for port in vectors if port.op in _PROBABILITIES]
@@ -44,12 +47,12 @@ def recognize(ports: Ports, _: Port | None) -> Reader | None:
         return {"classes": sorted(classes, key=lambda each: -each.score)}
 
     is_ultralytics = ports.metadata.exported.task == "classify"
-    return Reader(
+    return Postprocessor(
         Task.CLASSIFICATION,
         read,
         is_sure=bool(labelled) or len(scored) == len(ports.outputs),
         classes=heads[0].vector_length if is_single else None,
         uses=("top_k", "threshold"),
         stated=stated_settings(labels[0], heads[0].metadata.threshold) if is_single else Settings(),
-        defaults=CLASSIFIER_DEFAULTS if is_ultralytics else Settings(top_k=5),
+        defaults=_ULTRALYTICS_DEFAULTS if is_ultralytics else Settings(top_k=5),
     )

@@ -1,14 +1,14 @@
 """Embedding: one vector for each input."""
 
-from litesplit.engine.results.predictions import Settings, Task
 from litesplit.engine.tasks.ports import Port, Ports
-from litesplit.engine.tasks.postprocess.reader import Fields, Outputs, Reader
+from litesplit.engine.tasks.postprocess.postprocessor import Fields, Outputs, Postprocessor
 from litesplit.engine.tasks.resizing import Placement
+from litesplit.engine.tasks.settings import Settings, Task
 
 _FEATURES = "L2_NORMALIZATION", "MEAN", "AVERAGE_POOL_2D"
 
 
-def recognize(ports: Ports, _: Port | None) -> Reader | None:
+def match(ports: Ports, _: Port | None) -> Postprocessor | None:
     vectors = [
         port for port in ports.outputs if port.vector_length and (len(port.shape) < 3 or len(ports.outputs) == 1)
     ]
@@ -21,4 +21,4 @@ def recognize(ports: Ports, _: Port | None) -> Reader | None:
 
     # A classifier's metadata has labels, so one without them describes an embedder.
     is_sure = len(vectors) == len(ports.outputs) and (port.op in _FEATURES or bool(ports.metadata.tensors))
-    return Reader(Task.EMBEDDING, read, is_sure and port.vector_length > 1)
+    return Postprocessor(Task.EMBEDDING, read, is_sure and port.vector_length > 1)

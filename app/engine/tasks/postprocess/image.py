@@ -2,18 +2,18 @@
 
 import numpy as np
 
-from litesplit.engine.results.predictions import Settings, Task
 from litesplit.engine.tasks.ports import Port, Ports
-from litesplit.engine.tasks.postprocess.maps import pixel_map, png
-from litesplit.engine.tasks.postprocess.reader import Fields, Outputs, Reader
+from litesplit.engine.tasks.postprocess.pixel_maps import pixel_map, png
+from litesplit.engine.tasks.postprocess.postprocessor import Fields, Outputs, Postprocessor
 from litesplit.engine.tasks.resizing import Placement
+from litesplit.engine.tasks.settings import Settings, Task
 from litesplit.engine.tensors.quantization import dequantized, is_quantized
 from litesplit.engine.tflite.dtypes import Array, DType
 
 _RANGES = {"LOGISTIC": (0, 1), "TANH": (-1, 1)}
 
 
-def recognize(ports: Ports, picture: Port | None) -> Reader | None:
+def match(ports: Ports, picture: Port | None) -> Postprocessor | None:
     maps = [found for port in ports.outputs if picture and (found := pixel_map(port, picture))]
     if len(maps) != 1 or maps[0].channels not in (1, 3, 4):
         return None
@@ -26,7 +26,7 @@ def recognize(ports: Ports, picture: Port | None) -> Reader | None:
         return {"image": png(pixels[..., 0] if found.channels == 1 else pixels), "extent": placement.extent}
 
     is_picture = found.magnification > 1 or (found.channels == 3 and found.magnification == 1)
-    return Reader(Task.IMAGE, read, is_sure=port.metadata.is_rgb or (is_picture and len(ports.outputs) == 1))
+    return Postprocessor(Task.IMAGE, read, is_sure=port.metadata.is_rgb or (is_picture and len(ports.outputs) == 1))
 
 
 def _black_and_white(port: Port, channels: int, settings: Settings) -> Array:

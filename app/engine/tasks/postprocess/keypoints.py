@@ -1,18 +1,27 @@
 """Keypoints in MoveNet's layout: y, x and a score for each, as fractions of the input."""
 
-from litesplit.engine.options import Resize
-from litesplit.engine.results.predictions import Settings, Task
+from collections.abc import Sequence
+
 from litesplit.engine.tasks.ports import Port, Ports
-from litesplit.engine.tasks.postprocess.boxes import keypoints_of
-from litesplit.engine.tasks.postprocess.reader import Fields, Outputs, Reader, labels_of, stated_settings
+from litesplit.engine.tasks.postprocess.postprocessor import (
+    Fields,
+    Outputs,
+    Postprocessor,
+    label_at,
+    labels_of,
+    stated_settings,
+)
+from litesplit.engine.tasks.predictions import Keypoint
 from litesplit.engine.tasks.resizing import Placement
+from litesplit.engine.tasks.settings import Resize, Settings, Task
 from litesplit.engine.tensors.quantization import is_quantized
+from litesplit.engine.tflite.dtypes import Array
 
 _PAIRS = "eye", "ear", "shoulder", "elbow", "wrist", "hip", "knee", "ankle"
 COCO_KEYPOINTS = ("nose", *(f"{side}_{part}" for part in _PAIRS for side in ("left", "right")))
 
 
-def recognize(ports: Ports, picture: Port | None) -> Reader | None:
+def match(ports: Ports, picture: Port | None) -> Postprocessor | None:
     port = ports.outputs[0]
     *leading, count, values = (0, 0, *port.shape)[-max(len(port.shape), 3) :]
     if not picture or len(ports.outputs) > 1 or {*leading} - {1, -1} or count < 1 or values != 3:
@@ -26,7 +35,7 @@ def recognize(ports: Ports, picture: Port | None) -> Reader | None:
     # MoveNet takes pixels from 0 to 255, in whatever type.
     mean, std = (None, None) if is_quantized(picture.tensor) else ((0,), (1,))
     is_coco = count == len(COCO_KEYPOINTS)
-    return Reader(
+    return Postprocessor(
         Task.KEYPOINTS,
         read,
         is_sure=is_coco or (len(leading) == 2 and count > 1),
@@ -35,3 +44,12 @@ def recognize(ports: Ports, picture: Port | None) -> Reader | None:
         stated=stated_settings(labels_of(ports, port, count)),
         defaults=Settings(labels=COCO_KEYPOINTS if is_coco else None, mean=mean, std=std, resize=Resize.LETTERBOX),
     )
+
+
+def keypoints_of(points: Array, placement: Placement, names: Sequence[str] | None) -> list[Keypoint]:
+    """From rows of x and y in fractions of the input, and perhaps a score."""
+    scores = points[:, 2].tolist() if points.shape[1] > 2 else [None] * len(points)
+    places = placement.to_picture(points[:, :2]).round(2).tolist()
+    return [
+        Keypoint(label_at(names, i), x, y, score) for i, ((x, y), score) in enumerate(zip(places, scores, strict=True))
+    ]

@@ -2,19 +2,20 @@
 
 import numpy as np
 
-from litesplit.engine.results.predictions import Settings, Share, Task
 from litesplit.engine.tasks.ports import Port, Ports
-from litesplit.engine.tasks.postprocess.maps import pixel_map, png
-from litesplit.engine.tasks.postprocess.reader import (
+from litesplit.engine.tasks.postprocess.pixel_maps import pixel_map, png
+from litesplit.engine.tasks.postprocess.postprocessor import (
     Fields,
     Outputs,
-    Reader,
+    Postprocessor,
     label_at,
     labels_of,
     sigmoid,
     stated_settings,
 )
+from litesplit.engine.tasks.predictions import Share
 from litesplit.engine.tasks.resizing import Placement
+from litesplit.engine.tasks.settings import Settings, Task
 from litesplit.engine.tensors.quantization import is_quantized
 from litesplit.engine.tflite.dtypes import Array
 from litesplit.engine.tflite.flatbuffer import BYTE, Buffer
@@ -23,7 +24,7 @@ from litesplit.errors import InvalidModel
 _MAX_CLASSES, _SIGMOID = 256, 1
 
 
-def recognize(ports: Ports, picture: Port | None) -> Reader | None:
+def match(ports: Ports, picture: Port | None) -> Postprocessor | None:
     maps = [found for port in ports.outputs if picture and (found := pixel_map(port, picture))]
     if len(maps) != 1 or maps[0].channels > _MAX_CLASSES:
         return None
@@ -53,7 +54,7 @@ def recognize(ports: Ports, picture: Port | None) -> Reader | None:
     is_sure = (
         bool(labels) or options is not None or ((has_class_channels or ends_in_scores) and not port.metadata.is_rgb)
     )
-    return Reader(
+    return Postprocessor(
         Task.SEGMENTATION,
         read,
         is_sure=is_sure and (len(ports.outputs) == 1 or bool(labels)),

@@ -4,18 +4,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from litesplit.engine.options import Resize
-from litesplit.engine.results.predictions import Settings, Task
-from litesplit.engine.tasks.pixels import image_layout
-from litesplit.engine.tasks.ports import Port, Ports
-from litesplit.engine.tasks.postprocess.boxes import corners_of, detections, in_pixels, keypoints_of, ranked, suppressed
-from litesplit.engine.tasks.postprocess.keypoints import COCO_KEYPOINTS
-from litesplit.engine.tasks.postprocess.reader import Fields, Outputs, Reader, stated_settings
+from litesplit.engine.tasks.ports import Port, Ports, image_layout
+from litesplit.engine.tasks.postprocess.detection.boxes import corners_of, detections, in_pixels, ranked, suppressed
+from litesplit.engine.tasks.postprocess.keypoints import COCO_KEYPOINTS, keypoints_of
+from litesplit.engine.tasks.postprocess.postprocessor import Fields, Outputs, Postprocessor, stated_settings
 from litesplit.engine.tasks.resizing import Placement
+from litesplit.engine.tasks.settings import Resize, Settings, Task
 from litesplit.engine.tflite.class_names import ClassNames
 from litesplit.engine.tflite.dtypes import Array
 
-CLASSIFIER_DEFAULTS = Settings(top_k=5, mean=(0,), std=(255,), resize=Resize.CROP, antialias=True)
 _DEFAULTS = Settings(top_k=300, threshold=0.25, iou=0.7, mean=(0,), std=(255,), resize=Resize.LETTERBOX)
 _GREY, _MASK_COEFFICIENTS = 114, 32
 _STRIDES = (8, 16, 32), (8, 16, 32, 64), (4, 8, 16, 32)
@@ -35,7 +32,7 @@ class _Head(NamedTuple):
     is_final: bool = False
 
 
-def recognize(ports: Ports, picture: Port | None) -> Reader | None:
+def match(ports: Ports, picture: Port | None) -> Postprocessor | None:
     exported, candidates = ports.metadata.exported, [port for port in ports.outputs if len(port.shape) == 3]
     if not picture or len(candidates) != 1 or exported.task not in ("", "detect", "segment", "pose"):
         return None
@@ -63,7 +60,7 @@ def recognize(ports: Ports, picture: Port | None) -> Reader | None:
         pixels = in_pixels(corners[best], placement).clip(0, placement.picture * 2).round()
         return {"detections": detections(pixels, classes[best], scores[best], settings, found)}
 
-    return Reader(
+    return Postprocessor(
         Task.DETECTION,
         read,
         classes=head.classes,
@@ -77,7 +74,7 @@ def recognize(ports: Ports, picture: Port | None) -> Reader | None:
 def _head(port: Port, picture: Port, exported: ClassNames, extra: int) -> _Head | None:
     """The layout, by the number of class names or else by the number of cells in the input's grids."""
     (_, first, second), named = port.shape, len(exported.names)
-    layout = image_layout(picture.name, picture.tensor)
+    layout = image_layout(picture)
     cells = {sum((layout.width // step) * (layout.height // step) for step in strides) for strides in _STRIDES}
     cells = cells - {0} if min(layout.width, layout.height) > 0 else set()
     is_five = first / 3 in cells

@@ -9,9 +9,9 @@ from itertools import chain
 from PIL import Image, ImageDraw, ImageFont
 
 from litesplit.config import Limits
-from litesplit.engine.media.formats import Kind, format_of
+from litesplit.engine.media.formats import File, Kind, format_of
 from litesplit.engine.media.image import read_picture
-from litesplit.engine.results.predictions import Category, Detection, Keypoint, Prediction, Share
+from litesplit.engine.tasks.predictions import Category, Detection, Keypoint, Prediction, Share
 
 Colour = tuple[int, int, int]
 MASK_SUFFIX, _JPEG, _PNG = ".mask.png", ".jpg", ".png"
@@ -50,7 +50,7 @@ def drawings(content: bytes, result: Prediction, limits: Limits) -> dict[str, by
         mask.putpalette([0, 0, 0, *chain.from_iterable(map(_colour, range(1, 256)))])
     if not found or found.kind is not Kind.IMAGE:
         return {MASK_SUFFIX: _saved(mask, _PNG)} if mask else {}
-    canvas, files = _Canvas(read_picture(result.input, content, limits).convert("RGB")), {}
+    canvas, files = _Canvas(read_picture(File(result.input, content), limits).convert("RGB")), {}
     if mask:
         mask = _on_picture(mask, canvas.image.size, result.extent)
         files[MASK_SUFFIX] = _saved(mask, _PNG)

@@ -1,9 +1,10 @@
-"""Files of labels: one a line, or each after its index."""
+"""Files of text, and of labels: one a line, or each after its index."""
 
 import csv
-import json
 import re
 from collections.abc import Sequence
+
+import webencodings
 
 from litesplit.engine.tflite.class_names import read_class_names
 from litesplit.errors import InputMismatch, UnreadableFile
@@ -12,17 +13,25 @@ from litesplit.errors import InputMismatch, UnreadableFile
 _INDEXED = re.compile(r"([0-9]{1,6})(?:(?:\s*[:,;]\s*|\s+)(.*))?")
 
 
+def read_text(content: bytes, what: str) -> str:
+    """The text, in UTF-8 or as its byte-order mark says. `what` names it in the error."""
+    try:
+        text: str = webencodings.decode(content, "utf-8", "strict")[0]
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise UnreadableFile(f"Line {line} of {what} is not in UTF-8: save the file in that encoding.") from error
+    if "\0" in text:
+        raise UnreadableFile(f"There is no text in UTF-8 in {what}: save the file in that encoding.")
+    return text
+
+
 def read_labels(content: bytes) -> list[str]:
     """The label of each index, which is empty where the file has none."""
-    try:
-        text = content.decode(json.detect_encoding(content))
-    except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-        raise UnreadableFile(f"Line {line} of the labels is not in UTF-8: save the file in that encoding.") from error
+    text = read_text(content, "the labels")
     if (exported := read_class_names(text.encode())) and exported.names:
         return list(exported.names)
     lines = [line.strip() for line in re.split(r"\r*\n|\r", text.rstrip())]
-    if not any(lines) or "\0" in text:
+    if not any(lines):
         raise UnreadableFile("The file of labels holds no text: give one with a label on each line.")
     entries = [_INDEXED.fullmatch(line) for line in lines if line]
     indexed = [(int(entry[1]), entry[2] or "") for entry in entries if entry]

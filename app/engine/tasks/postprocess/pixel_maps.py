@@ -6,8 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from litesplit.engine.tasks.pixels import image_layout
-from litesplit.engine.tasks.ports import Port
+from litesplit.engine.tasks.ports import Port, image_layout
 from litesplit.engine.tflite.dtypes import Array
 
 
@@ -27,7 +26,7 @@ class PixelMap(NamedTuple):
 
 def pixel_map(port: Port, picture: Port) -> PixelMap | None:
     """The output as a map of the picture, or None unless it has the input's proportions."""
-    layout, shape = image_layout(picture.name, picture.tensor), port.shape
+    layout, shape = image_layout(picture), port.shape
     if len(shape) not in (3, 4) or shape[0] not in (1, -1) or not port.is_numeric:
         return None
     readings = [(*shape[1:], 1, False)] if len(shape) == 3 else [(*shape[1:], False), (*shape[2:], shape[1], True)]

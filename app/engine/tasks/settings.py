@@ -1,19 +1,26 @@
-"""The settings of a prediction and its results, as frozen data that crosses between processes."""
+"""How inputs become tensors and tensors results, as frozen data that crosses between processes."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from enum import StrEnum
 from math import isfinite
 from numbers import Integral, Real
-from typing import Any, Literal, Self
+from typing import Any, Literal, NamedTuple
 
-from litesplit.engine.options import Resize as Resize
-from litesplit.engine.results.encoding import described, optional
-from litesplit.engine.results.runs import PartitionRun
-from litesplit.errors import LitesplitError, MalformedRequest
+from litesplit.engine.media.formats import File
+from litesplit.engine.results.encoding import optional
+from litesplit.errors import MalformedRequest
 
-Source = Literal["request", "saved", "metadata", "default"]
-InputKind = Literal["image", "audio", "text", "array"]
+
+class Resize(StrEnum):
+    """How a picture is fitted to an input of other proportions: distorted, padded, or cut to its centre."""
+
+    STRETCH = "stretch"
+    LETTERBOX = "letterbox"
+    CROP = "crop"
+
+
+SettingSource = Literal["request", "saved", "metadata", "default"]
 MAX_SAMPLE_RATE = 768_000
 
 
@@ -26,7 +33,7 @@ class Task(StrEnum):
     IMAGE = "image"
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Settings:
     """How inputs become tensors, and tensors results. None leaves a setting to the model."""
 
@@ -110,94 +117,38 @@ _RULES: Mapping[str, tuple[Any, str]] = {
 }
 
 
-@dataclass(frozen=True, slots=True)
-class Category:
-    index: int
-    label: str | None
-    score: float
-    head: str | None = field(default=None, metadata=optional("Its output, where the model has several."))
+NO_SETTINGS = Settings()
+PICTURE_SETTINGS = "mean", "std", "resize", "antialias", "half_pixel"
+SOUND_SETTINGS = "sample_rate", "hop"
+# Those that turn a file into a tensor, and so hold for every way in.
+INPUT_SETTINGS = *PICTURE_SETTINGS, *SOUND_SETTINGS
+DEFAULTS = Settings(resize=Resize.STRETCH, antialias=False)
 
 
-@dataclass(frozen=True, slots=True)
-class Share:
-    index: int
-    label: str | None
-    share: float = field(metadata=described("Of the mask's pixels that lie on the picture, from 0 to 1."))
+def setting_layers(
+    request: Settings, saved: Settings, stated: Mapping[str, Any], defaults: Settings
+) -> dict[SettingSource, Mapping[str, Any]]:
+    """The settings from each source. A later one overrules an earlier. `defaults` are those of the model's task."""
+    return {
+        "default": DEFAULTS.given() | defaults.given(),
+        "metadata": stated,
+        "saved": saved.given(),
+        "request": request.given(),
+    }
 
 
-@dataclass(frozen=True, slots=True)
-class Keypoint:
-    name: str | None
-    x: float
-    y: float
-    score: float | None
+def merged(
+    layers: Mapping[SettingSource, Mapping[str, Any]], names: Collection[str]
+) -> tuple[Settings, dict[str, SettingSource]]:
+    """The settings of these names, and the source of each."""
+    sources = {name: source for source, layer in layers.items() for name in layer if name in names}
+    return Settings(**{name: layers[source][name] for name, source in sources.items()}), sources
 
 
-@dataclass(frozen=True, slots=True)
-class Detection:
-    index: int
-    label: str | None
-    score: float
-    box: Sequence[int] = field(metadata=described("x, y, width and height, in the picture's pixels."))
-    keypoints: Sequence[Keypoint] | None = field(default=None, metadata=optional("Where the model gives them."))
+class Files(NamedTuple):
+    """One input, as files that are still to be decoded. Each gives one sample or more."""
 
-
-@dataclass(frozen=True, slots=True)
-class Prediction:
-    """The result for one picture, text or window of a recording. It has the fields of its task, or an error."""
-
-    input: str
-    start: float | None = field(default=None, metadata=optional("Of a window, in seconds."))
-    end: float | None = field(default=None, metadata=optional("Of a window, in seconds."))
-    classes: Sequence[Category] | Sequence[Share] | None = field(default=None, metadata=optional("Best first."))
-    detections: Sequence[Detection] | None = field(default=None, metadata=optional("Best first."))
-    keypoints: Sequence[Keypoint] | None = field(default=None, metadata=optional("In the picture's pixels."))
-    embedding: Sequence[float] | None = field(default=None, metadata=optional("As the model gives it."))
-    mask: bytes | None = field(default=None, repr=False, metadata=optional("A PNG of class indices, in base64."))
-    image: bytes | None = field(default=None, repr=False, metadata=optional("A PNG, in base64."))
-    extent: Sequence[float] | None = field(
-        default=None, metadata=optional("The box of the picture that the mask or image covers.")
-    )
-    error: str | None = field(default=None, metadata=optional("Why this input has no result."))
-    code: str | None = field(default=None, metadata=optional("The error's code."))
-
-    @classmethod
-    def failed(cls, name: str, error: LitesplitError, start: float | None = None, end: float | None = None) -> Self:
-        return cls(name, start, end, error=str(error), code=error.code)
-
-
-@dataclass(frozen=True, slots=True)
-class Predictions:
-    """The results for some inputs, in their order, and the settings that gave them."""
-
-    task: Task
-    settings: Settings = field(metadata=described("Those that were used, less the task and the labels."))
-    sources: Mapping[str, Source] = field(metadata=described("Where each came from, the task and labels included."))
-    unused: Sequence[str] = field(metadata=described("Settings that were given, and mean nothing for this model."))
-    results: Sequence[Prediction]
-    partitions: Sequence[PartitionRun] = field(metadata=described("What ran the model."))
-
-
-@dataclass(frozen=True, slots=True)
-class ModelMetadata:
-    """What a file says of itself."""
-
-    name: str | None
-    description: str | None
-    version: str | None
-    author: str | None
-    license: str | None
-    mean: Sequence[float] | None
-    std: Sequence[float] | None
-    sample_rate: int | None
-    labels: Sequence[str] | None
-
-
-@dataclass(frozen=True, slots=True)
-class TaskInfo:
-    """What a model does, as far as its file tells."""
-
-    task: Task | None = field(metadata=described("Null where the file does not tell it."))
-    tasks: Sequence[Task] = field(metadata=described("Every task that the outputs fit."))
-    takes: InputKind | None = field(metadata=described("Null for a model with several signatures."))
-    metadata: ModelMetadata | None
+    files: Sequence[File]
+    settings: Settings = NO_SETTINGS
+    # Those that are kept with the model, which `settings` overrule.
+    saved: Settings = NO_SETTINGS

@@ -1,4 +1,4 @@
-"""What a task's module gives for a model that it recognises."""
+"""What a task's module gives for a model whose outputs fit it, and what the tasks share."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from litesplit.engine.results.predictions import Settings, Task
 from litesplit.engine.tasks.ports import Port, Ports
 from litesplit.engine.tasks.resizing import Placement
+from litesplit.engine.tasks.settings import Settings, Task
 from litesplit.engine.tflite.dtypes import Array
 
 # One sample's outputs by name, as real numbers.
@@ -19,7 +19,7 @@ Fields = dict[str, Any]
 
 
 @dataclass(frozen=True, slots=True)
-class Reader:
+class Postprocessor:
     task: Task
     read: Callable[[Outputs, Placement, Settings], Fields]
     # False where the outputs fit the task, and nothing says that it is the model's.

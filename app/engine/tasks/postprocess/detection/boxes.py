@@ -4,9 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from litesplit.engine.results.predictions import Detection, Keypoint, Settings
-from litesplit.engine.tasks.postprocess.reader import best_first, label_at
+from litesplit.engine.tasks.postprocess.postprocessor import best_first, label_at
+from litesplit.engine.tasks.predictions import Detection, Keypoint
 from litesplit.engine.tasks.resizing import Placement
+from litesplit.engine.tasks.settings import Settings
 from litesplit.engine.tflite.dtypes import Array
 
 _MAX_COORDINATE = 2**31
@@ -42,15 +43,6 @@ def suppressed(corners: Array, order: Array, settings: Settings, classes: Array 
 def in_pixels(corners: Array, placement: Placement) -> Array:
     """Left, top, right and bottom, from fractions of the input to pixels of the picture."""
     return placement.to_picture(corners.reshape(-1, 2, 2)).reshape(-1, 4)
-
-
-def keypoints_of(points: Array, placement: Placement, names: Sequence[str] | None) -> list[Keypoint]:
-    """From rows of x and y in fractions of the input, and perhaps a score."""
-    scores = points[:, 2].tolist() if points.shape[1] > 2 else [None] * len(points)
-    places = placement.to_picture(points[:, :2]).round(2).tolist()
-    return [
-        Keypoint(label_at(names, i), x, y, score) for i, ((x, y), score) in enumerate(zip(places, scores, strict=True))
-    ]
 
 
 def detections(

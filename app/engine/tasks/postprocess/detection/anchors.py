@@ -4,12 +4,20 @@ from typing import NamedTuple
 
 import numpy as np
 
-from litesplit.engine.results.predictions import Settings, Task
 from litesplit.engine.tasks.ports import Port, Ports
-from litesplit.engine.tasks.postprocess.boxes import corners_of, detections, in_pixels, keypoints_of, ranked, suppressed
 from litesplit.engine.tasks.postprocess.calibration import calibrator
-from litesplit.engine.tasks.postprocess.reader import Fields, Outputs, Reader, labels_of, sigmoid, stated_settings
+from litesplit.engine.tasks.postprocess.detection.boxes import corners_of, detections, in_pixels, ranked, suppressed
+from litesplit.engine.tasks.postprocess.keypoints import keypoints_of
+from litesplit.engine.tasks.postprocess.postprocessor import (
+    Fields,
+    Outputs,
+    Postprocessor,
+    labels_of,
+    sigmoid,
+    stated_settings,
+)
 from litesplit.engine.tasks.resizing import Placement
+from litesplit.engine.tasks.settings import Settings, Task
 from litesplit.engine.tflite.dtypes import Array
 from litesplit.engine.tflite.flatbuffer import BYTE, FLOAT, INT, Buffer
 from litesplit.errors import InvalidModel
@@ -27,7 +35,7 @@ class _Decoding(NamedTuple):
     has_logits: bool
 
 
-def recognize(ports: Ports, picture: Port | None) -> Reader | None:
+def match(ports: Ports, picture: Port | None) -> Postprocessor | None:
     decoding = _decoding(ports.metadata.custom.get("DETECTOR_METADATA", b""))
     if not picture or not decoding or len(ports.outputs) != 2:
         return None
@@ -54,7 +62,7 @@ def recognize(ports: Ports, picture: Port | None) -> Reader | None:
         return {"detections": detections(pixels, classes[best], values[best], settings, points)}
 
     labels = labels_of(ports, scores, decoding.classes) or scores.metadata.axis_labels or scores.metadata.value_labels
-    return Reader(
+    return Postprocessor(
         Task.DETECTION,
         read,
         classes=decoding.classes,

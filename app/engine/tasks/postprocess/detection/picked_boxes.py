@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from litesplit.engine.results.predictions import Settings, Task
 from litesplit.engine.tasks.ports import Port, Ports
-from litesplit.engine.tasks.postprocess.boxes import corners_of, detections, in_pixels, ranked
 from litesplit.engine.tasks.postprocess.calibration import calibrator
-from litesplit.engine.tasks.postprocess.reader import Fields, Outputs, Reader, stated_settings
+from litesplit.engine.tasks.postprocess.detection.boxes import corners_of, detections, in_pixels, ranked
+from litesplit.engine.tasks.postprocess.postprocessor import Fields, Outputs, Postprocessor, stated_settings
 from litesplit.engine.tasks.resizing import Placement
+from litesplit.engine.tasks.settings import Settings, Task
 from litesplit.engine.tflite.custom_operators import DETECTION, detection_options
 from litesplit.engine.tflite.metadata import BoxFormat
 
@@ -17,7 +17,7 @@ _OPERATOR_FORMAT = BoxFormat((1, 0, 3, 2))
 _UPPER_LEFT, _CENTRE = 2, 3
 
 
-def recognize(ports: Ports, picture: Port | None) -> Reader | None:
+def match(ports: Ports, picture: Port | None) -> Postprocessor | None:
     if not picture or not (roles := _by_operator(ports) or _by_metadata(ports)):
         return None
     boxes, classes, scores, count = roles
@@ -43,7 +43,7 @@ def recognize(ports: Ports, picture: Port | None) -> Reader | None:
         return {"detections": detections(in_pixels(corners[best], placement), indices[best], values[best], settings)}
 
     options = detection_options(boxes.producer) if boxes.producer and boxes.op == DETECTION else None
-    return Reader(
+    return Postprocessor(
         Task.DETECTION,
         read,
         classes=options.classes if options else 0,

@@ -1,0 +1,1 @@
+"""Object detection, with a module for each layout of the outputs."""

@@ -1,0 +1,1 @@
+"""From a picture, a recording, a text or arrays to a model's inputs. It needs no torch."""

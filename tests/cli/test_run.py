@@ -44,7 +44,10 @@ def test_results_mirror_the_inputs_and_a_bad_file_stops_no_other(inputs):
         and "[2J.jpg" in errors
         and "\x1b" not in errors
     )
-    assert "For 2 file(s): Each is an array, and resize, antialias, mean and std apply only to images." in errors
+    assert (
+        "For 2 file(s): Each is an array, and resize, antialias, half_pixel, mean and std apply only to images."
+        in errors
+    )
     assert np.load(result(inputs, "été 1.PNG.npz"))["y"].ravel().tolist() == pytest.approx([0, 2, 16])
     assert json.loads(result(inputs, "été 1.PNG.json").read_text())["y"][0]["index"] == 2
     assert np.load(result(inputs, "deep/one.npy.npz"))["y"].tolist() == [[[[2, 4, 6]]]]

@@ -102,7 +102,7 @@ def test_a_recording_is_resampled(api):
     [
         (picture(PIXELS), {}, 422, "input_mismatch", "give mean and std"),
         (picture(PIXELS), {"mean": 0}, 400, "malformed_request", "send both"),
-        (picture(PIXELS), {"mean": 0.5, "std": 0.2}, 422, "input_mismatch", "multiply mean and std by 255"),
+        (picture(PIXELS), {"mean": 0.5, "std": 0.2}, 400, "malformed_request", "pixels run from 0 to 255"),
         (picture(PIXELS), {"topk": 3}, 400, "malformed_request", "'topk'"),
         (picture(PIXELS)[:-30], {}, 422, "unreadable_file", "mon été 1.bin"),
         (npy(np.array([{}]), allow_pickle=True), {}, 422, "unreadable_file", "pickled"),
@@ -215,10 +215,11 @@ def test_a_detectors_classes_are_its_rows_after_the_box(api):
 @pytest.mark.parametrize(
     ("fields", "wanted"),
     [
-        ({"antialias": "false"}, [[0, 100]] * 2),
-        ({}, [[39, 94]] * 2),
-        ({"antialias": "false", "resize": "letterbox"}, [[0, 100], [0, 0]]),
-        ({"antialias": "false", "resize": "crop"}, [[40, 150]] * 2),
+        ({}, [[0, 100]] * 2),
+        ({"antialias": "true"}, [[39, 94]] * 2),
+        ({"half_pixel": "false"}, [[0, 200]] * 2),
+        ({"resize": "letterbox"}, [[0, 100], [0, 0]]),
+        ({"resize": "crop"}, [[40, 150]] * 2),
     ],
 )
 def test_a_picture_is_fitted_as_asked(api, fields, wanted):

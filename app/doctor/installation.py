@@ -2,8 +2,8 @@
 
 import os
 import platform
+import re
 import shutil
-import subprocess
 from dataclasses import dataclass
 from importlib.metadata import version
 from importlib.util import find_spec
@@ -14,10 +14,13 @@ from litesplit import __version__
 from litesplit.doctor.check import Check
 from litesplit.engine.runtime.backends.torch import cuda
 from litesplit.engine.runtime.backends.torch.fused import own_kernels
+from litesplit.system.processes import TimedOut, run_program
 from litesplit.system.threads import usable_cores
 
 # By CUDA's major version, the first Linux driver that runs it.
 _FIRST_DRIVER = {11: 450, 12: 525, 13: 580}
+# With a card that has failed, nvidia-smi may never answer.
+_DRIVER_SECONDS = 60
 _NO_GPU = "No NVIDIA GPU is in use."
 
 
@@ -43,15 +46,15 @@ def examine(device: str) -> Installation:
     cards, driver, driver_error = _ask_driver()
     place = torch.device(device)
     return Installation(
-        cards,
-        driver,
-        driver_error,
-        str(torch.__version__),
-        torch.version.cuda,
-        (cuda.name(place), cuda.capability(place)) if place.type == "cuda" else None,
-        cuda.start_error() if torch.version.cuda else None,
-        own_kernels.triton_version() if find_spec("triton") else None,
-        any(map(shutil.which, (os.environ.get("CC", "gcc"), "clang"))),
+        cards=cards,
+        driver=driver,
+        driver_error=driver_error,
+        torch_version=str(torch.__version__),
+        cuda_version=torch.version.cuda,
+        gpu=(cuda.name(place), cuda.capability(place)) if place.type == "cuda" else None,
+        cuda_error=cuda.start_error() if torch.version.cuda else None,
+        triton_version=own_kernels.triton_version() if find_spec("triton") else None,
+        has_c_compiler=any(map(shutil.which, (os.environ.get("CC", "gcc"), "clang"))),
     )
 
 
@@ -59,11 +62,15 @@ def _ask_driver() -> tuple[tuple[str, ...], str | None, str | None]:
     if not shutil.which("nvidia-smi"):
         return (), None, None
     command = ["nvidia-smi", "--query-gpu=driver_version,name,memory.total", "--format=csv,noheader"]
-    answer = subprocess.run(command, capture_output=True, text=True, check=False)
-    rows = [line.partition(", ") for line in answer.stdout.splitlines() if line]
-    if answer.returncode or not rows:
-        return (), None, " ".join(f"{answer.stdout} {answer.stderr}".split()) or "it lists no GPU"
-    return tuple(card for _, _, card in rows), rows[0][0], None
+    try:
+        status, output = run_program(command, _DRIVER_SECONDS)
+    except TimedOut as late:
+        return (), None, f"it {late}"
+    # Warnings come among the rows.
+    rows = re.findall(r"^([\d.]+), (.+)", output, re.MULTILINE)
+    if status or not rows:
+        return (), None, " ".join(output.split()) or "it lists no GPU"
+    return tuple(card for _, card in rows), rows[0][0], None
 
 
 def checks(found: Installation, threads: int, wants_gpu: bool, wants_kernels: bool) -> list[Check]:

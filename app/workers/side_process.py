@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from litesplit.errors import WorkerLost
-from litesplit.system.processes import Child, Crashed, TimedOut
+from litesplit.system.processes import ChildProcess, Crashed, TimedOut
 from litesplit.workers.side_jobs import Fix, Verify, too_late
 
 _NICENESS = 10
@@ -20,27 +20,16 @@ class SideProcess:
         self._turn = asyncio.Lock()
 
     async def run(self, job: Verify | Fix) -> Any:
+        child, deadline = ChildProcess(__name__), job.subject.deadline
         try:
-            async with asyncio.timeout(job.subject.deadline - time.monotonic()), self._turn:
-                return await _in_new_process(job)
+            async with asyncio.timeout(deadline - time.monotonic()), self._turn:
+                return await asyncio.to_thread(child.run, partial(_at_low_priority, job), deadline - time.monotonic())
         except (TimeoutError, TimedOut):
             raise too_late(job.command) from None
         except Crashed as crash:
             raise WorkerLost(f"The process for {job.command} {crash}: see the log.") from None
-
-
-async def _in_new_process(job: Verify | Fix) -> Any:
-    # It is started from the event loop's thread, which lives as long as the server.
-    child = Child(__name__)
-
-    def wait() -> Any:
-        with child:
-            return child.result(partial(_at_low_priority, job), job.subject.deadline - time.monotonic())
-
-    try:
-        return await asyncio.to_thread(wait)
-    finally:
-        child.process.kill()
+        finally:
+            child.cancel()
 
 
 def _at_low_priority(job: Verify | Fix) -> Any:

@@ -62,6 +62,23 @@ def test_a_driver_is_named_and_a_torch_that_cannot_use_it_fails(monkeypatch, tmp
 
 
 @pytest.mark.parametrize(
+    ("script", "driver", "error"),
+    [
+        ("echo 'WARNING: infoROM is corrupted, see' >&2; echo '550.54.15, NVIDIA L4, 23034 MiB'", "550.54.15", None),
+        ("echo 'Driver/library version mismatch' >&2; exit 18", None, "Driver/library version mismatch"),
+        ("exec /bin/sleep 600", None, "it did not finish in 3 s"),
+    ],
+)
+def test_an_nvidia_smi_that_warns_fails_or_hangs_is_understood(script, driver, error, monkeypatch, tmp_path):
+    (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\n{script}")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setattr(installation, "_DRIVER_SECONDS", 3)
+    found = installation.examine("cpu")
+    assert (found.driver, found.driver_error) == (driver, error)
+
+
+@pytest.mark.parametrize(
     ("changes", "name", "ok", "words"),
     [
         ({}, "gpu", True, "H100, compute capability 9.0"),

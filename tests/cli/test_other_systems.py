@@ -4,8 +4,6 @@ import json
 import os
 import subprocess
 import sys
-import time
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +12,6 @@ from typer.testing import CliRunner
 
 from litesplit.cli.main import cli
 from litesplit.engine.tflite.builder import GraphBuilder
-from litesplit.system.processes import Crashed, in_new_interpreter
 from tests.cli.command import saved
 from tests.files import picture
 from tests.graphs import packed
@@ -60,23 +57,6 @@ def test_the_commands_and_the_package_need_no_fork_resource_or_utf_8(tmp_path):
     predicted = json.loads((tmp_path / "out.jsonl").read_bytes())
     assert (predicted["input"], predicted["classes"]) == ("猫.png", [{"index": 0, "label": None, "share": 1}])
     assert np.load(tmp_path / "results" / "猫.png.npz")["猫"].ravel().tolist() == [16, 4, 1] * 4
-
-
-@pytest.mark.parametrize(
-    ("function", "seconds", "error", "message"),
-    [
-        (partial(int, "x"), 60, ValueError, "invalid literal"),
-        (partial(os._exit, 7), 60, Crashed, "exit status 7"),
-        (partial(time.sleep, 60), 1, Crashed, "did not finish in 1 s"),
-    ],
-)
-def test_without_fork_a_child_that_fails_crashes_or_hangs_is_reported(function, seconds, error, message):
-    with pytest.raises(error, match=message):
-        in_new_interpreter(function, seconds)
-
-
-def test_what_the_child_prints_does_not_spoil_its_answer():
-    assert in_new_interpreter(partial(os.write, 1, b"noise"), 60) == 5
 
 
 @pytest.mark.parametrize("platform", ["darwin", "win32"])

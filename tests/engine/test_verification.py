@@ -249,7 +249,7 @@ def test_a_hang_is_ended_at_the_deadline_and_the_next_job_runs(verified):
 def test_a_crash_is_an_outcome():
     with Accelerator() as accelerator:
         assert accelerator.run(graphs.scaler(), hardware=Hardware.CPU).compiles
-        threading.Timer(0.1, accelerator._child.process.terminate).start()
+        threading.Timer(0.1, accelerator._child.terminate).start()
         calls = [SignatureCall("default", {"x": np.ones(2, np.float32)})]
         outcome = accelerator.run(graphs.counting_loop(limit=1, step=0), calls, Hardware.CPU)
     assert "crashed" in outcome.problem and not outcome.timed_out

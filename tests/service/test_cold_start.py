@@ -30,6 +30,8 @@ from tests.engine.kernels.test_selection import BLOCK, Timer
 from tests.engine.stand_ins import replaying
 from tests.graphs import packed, scaler
 from tests.service import test_turns
+from tests.service.client import is_alive
+from tools.local_server import wait_for
 
 SAMPLE = BLOCK.samples[0]
 (RIGHT,) = oracle_for(BLOCK.content)(SAMPLE).values()
@@ -230,8 +232,15 @@ def test_a_child_that_fails_is_reported_and_one_that_has_left_is_replaced(tmp_pa
         compiler("raise", None).result()
     with pytest.raises(CompilingFailed, match="ended with signal SIGKILL"):
         compiler("crash", None).result()
+    compiler("nothing", None).result()
     first, same, replacement = pids.read_text().split()
     assert first == same != replacement
+
+
+def test_an_idle_child_is_ended(tmp_path, monkeypatch):
+    monkeypatch.setattr(kernel_compiler, "_IDLE_SECONDS", 0.1)
+    KernelCompiler(partial(obey, pids := tmp_path / "pids"), 1)("nothing", None).result()
+    wait_for(lambda: not is_alive(int(pids.read_text())))
 
 
 def test_a_child_that_never_answers_is_ended(tmp_path, monkeypatch):

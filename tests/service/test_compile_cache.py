@@ -3,8 +3,8 @@
 import os
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from types import SimpleNamespace
-from unittest.mock import MagicMock
 
 import pytest
 
@@ -82,12 +82,37 @@ def test_nothing_is_removed_under_another_workers_compile(tmp_path):
     assert left(tmp_path) == {"a.compiled", "b.compiled"}
 
 
-def test_only_the_latest_failures_are_remembered(tmp_path, monkeypatch, no_compiler):
+def failure(child, key):
+    with pytest.raises(compiler.CompilingFailed) as raised:
+        wait_for(lambda: child.poll(SimpleNamespace(key=key)))
+    return str(raised.value)
+
+
+def obey(job, _):
+    if job.key == "raise":
+        raise SyntaxError("no such thing")
+    if job.key == "hang":
+        time.sleep(600)
+    os._exit(1)
+
+
+@pytest.fixture
+def obeying(monkeypatch, no_compiler):
+    monkeypatch.setattr(compiler, "_compile", obey)
+    monkeypatch.setattr(compiler, "ChildProcess", partial(compiler.ChildProcess, fork=True))
+
+
+def test_only_the_latest_failures_are_remembered(tmp_path, monkeypatch, obeying):
     monkeypatch.setattr(compiler, "_REMEMBERED_FAILURES", 2)
-    monkeypatch.setattr(compiler, "spawn", lambda *_: MagicMock(returncode=1))
     child = compiler.ChildCompiler(tmp_path)
     for key in "abc":
         assert child.poll(SimpleNamespace(key=key)) is None
-        with pytest.raises(compiler.CompilingFailed, match="exit status 1"):
-            child.poll(SimpleNamespace(key=key))
-    assert list(child.failures.entries) == ["b", "c"]
+        assert failure(child, key) == "the compiler ended with exit status 1"
+    assert list(child.failures) == ["b", "c"]
+
+
+def test_a_compiler_that_raises_or_hangs_fails_its_job(tmp_path, monkeypatch, obeying, caplog):
+    child = compiler.ChildCompiler(tmp_path)
+    assert failure(child, "raise") == "the compiler raised SyntaxError" and "no such thing" in caplog.text
+    monkeypatch.setattr(compiler, "_COMPILE_SECONDS", 0.1)
+    assert failure(child, "hang") == "the compiler did not finish in 0.1 s"

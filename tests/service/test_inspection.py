@@ -10,13 +10,14 @@ import pytest
 from litesplit.config import Config
 from litesplit.engine.litert import description
 from litesplit.engine.tflite.reader import read_model
-from litesplit.errors import DeadlineExceeded, WorkerLost
+from litesplit.errors import DeadlineExceeded, InvalidModel, WorkerLost
 from litesplit.workers.ipc.messages import Call, Describe, Reply
 from litesplit.workers.worker import inspection
 from tests.graphs import chain
 from tests.service.client import is_alive
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+RAISED = {"invalid": InvalidModel("It is no model."), "bug": KeyError("the cause")}
 
 
 def pretend(config, call, file, known):
@@ -24,7 +25,9 @@ def pretend(config, call, file, known):
         time.sleep(600)
     if call.job.model_id == "crash":
         os.kill(os.getpid(), signal.SIGKILL)
-    return Reply(call.call_id, call.job.model_id), None
+    if call.job.model_id in RAISED:
+        raise RAISED[call.job.model_id]
+    return call.job.model_id, None
 
 
 @pytest.fixture
@@ -74,6 +77,14 @@ def test_a_crash_costs_only_its_own_job(worker):
     assert isinstance(error := next_reply(worker).error, WorkerLost) and "SIGKILL" in str(error)
     ask(worker, 1, "quick")
     assert next_reply(worker) == Reply(1, "quick")
+
+
+def test_a_refusal_reaches_the_caller_and_a_bug_only_the_log(worker, caplog):
+    ask(worker, 0, "invalid")
+    assert isinstance(error := next_reply(worker).error, InvalidModel) and str(error) == "It is no model."
+    ask(worker, 1, "bug")
+    assert (error := next_reply(worker).error).code == "internal_error" and "the cause" not in str(error)
+    assert "the cause" in caplog.text and "in pretend" in caplog.text
 
 
 def test_a_model_of_many_nodes_is_described_without_xnnpacks_partitioning(monkeypatch):

@@ -5,13 +5,10 @@ import resource
 import threading
 from unittest.mock import Mock
 
-import pytest
-
 from litesplit.api.service import catalog
 from litesplit.config import Config, Limits
 from litesplit.errors import StoreUnavailable
 from litesplit.store.models import ModelStore, checksum
-from litesplit.system.processes import Crashed, isolated
 from litesplit.workers.background_tasks import start_task
 from litesplit.workers.cluster import membership
 from litesplit.workers.pool import supervisor
@@ -66,11 +63,11 @@ def test_the_cluster_is_still_followed_after_an_unexpected_error(tmp_path, monke
 def test_the_supervisor_outlives_an_unexpected_error(tmp_path, monkeypatch, caplog):
     attempts = threading.Semaphore(0)
 
-    def spawn(*_, **__):
+    def serve(*_):
         attempts.release()
         raise RuntimeError("can't start new thread")
 
-    monkeypatch.setattr(supervisor, "spawn", spawn)
+    monkeypatch.setattr(supervisor.ChildProcess, "serve", serve)
     with supervisor.Supervisor(Config(str(tmp_path)), []):
         assert attempts.acquire(timeout=30) and attempts.acquire(timeout=30)
     assert "can't start new thread" in caplog.text
@@ -103,11 +100,3 @@ def test_a_memory_limit_that_cannot_be_set_is_logged(monkeypatch, caplog):
     monkeypatch.setattr(resource, "setrlimit", Mock(side_effect=[None, ValueError("not allowed")]))
     memory.limit_memory(Limits(), "cpu")
     assert "not allowed" in caplog.text
-
-
-def test_an_error_that_cannot_be_pickled_still_leaves_its_fork():
-    def fail():
-        raise ValueError("the cause", threading.Lock())
-
-    with pytest.raises(Crashed, match="the cause"):
-        isolated(fail, 30)

@@ -4,7 +4,6 @@ import asyncio
 import logging
 import signal
 import socket
-import subprocess
 import time
 from collections.abc import Sequence
 from functools import partial
@@ -18,7 +17,7 @@ from litesplit.api.service.counters import Counters
 from litesplit.config import Config
 from litesplit.logs import configure_logging
 from litesplit.system.heap import keep_freed_memory
-from litesplit.system.processes import describe_exit, spawn
+from litesplit.system.processes import ChildProcess, describe_exit
 from litesplit.workers.ipc.worker_spec import WorkerSpec
 
 log = logging.getLogger(__name__)
@@ -37,17 +36,17 @@ def serve_http(config: Config, specs: Sequence[WorkerSpec], listener: socket.soc
         signal.signal(stop, lambda number, _: received.append(number))
     descriptors = listener.fileno(), counters, *(descriptor for spec in specs for descriptor in spec.descriptors)
 
-    def start(index: int) -> "subprocess.Popen[bytes]":
-        return spawn(_child, config, specs, listener.fileno(), counters, index, descriptors=descriptors)
+    def start(index: int) -> ChildProcess:
+        child = ChildProcess(f"http-{index}", descriptors=descriptors)
+        child.serve(partial(_child, config, specs, listener.fileno(), counters, index))
+        return child
 
     children = [start(index) for index in range(config.http_workers)]
     while not received:
         for index, child in enumerate(children):
-            if child.poll() is not None:
-                log.warning(
-                    "Replacing the HTTP process %d, which ended with %s", child.pid, describe_exit(child.returncode)
-                )
-                child.communicate()
+            if (status := child.exit_status()) is not None:
+                log.warning("Replacing the HTTP process %d, which ended with %s", child.pid, describe_exit(status))
+                child.close()
                 children[index] = start(index)
         time.sleep(_POLL_SECONDS)
     # While any process has it open, the kernel would go on accepting connections that nobody answers.
@@ -55,7 +54,8 @@ def serve_http(config: Config, specs: Sequence[WorkerSpec], listener: socket.soc
     for child in children:
         child.terminate()
     for child in children:
-        child.communicate()
+        with child:
+            child.exit_status(wait=True)
 
 
 def _child(config: Config, specs: Sequence[WorkerSpec], listener: int, counters: int, index: int) -> None:

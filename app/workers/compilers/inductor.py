@@ -2,24 +2,26 @@
 
 import logging
 import os
-import subprocess
+from functools import partial
 from pathlib import Path
 
 import torch
+from cachetools import LRUCache
 
 from litesplit.config import DEFAULT_LIMITS
-from litesplit.engine.lru import Lru
 from litesplit.engine.runtime.backends.torch.tiers.compiling import (
     CompileJob,
     CompilingFailed,
     compile_to,
     import_compiler,
 )
-from litesplit.system.processes import describe_exit, spawn
+from litesplit.system.processes import ChildProcess, Crashed, finished
 from litesplit.workers.compilers.cache import CompileCache
 
 log = logging.getLogger(__name__)
 _REMEMBERED_FAILURES = 1024
+# Generous, since the compiler gets only the time that serving leaves.
+_COMPILE_SECONDS = 3600
 
 
 def _compile(job: CompileJob, cache: CompileCache) -> None:
@@ -39,21 +41,27 @@ class ChildCompiler:
         # With more threads, inductor starts a pool of processes that would outlive a killed worker.
         os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
         import_compiler()
-        self.child: tuple[str, subprocess.Popen[bytes]] | None = None
-        self.failures: Lru[str, str] = Lru(_REMEMBERED_FAILURES)
+        self.child = ChildProcess(__name__)
+        self.running_key: str | None = None
+        self.failures: LRUCache[str, str] = LRUCache(_REMEMBERED_FAILURES)
 
     def poll(self, job: CompileJob) -> Path | None:
         """The compiled function's file, or None while it is being made. Raises `CompilingFailed` if it cannot be."""
-        if self.child and self.child[1].poll() is not None:
-            (key, process), self.child = self.child, None
-            with process:
-                if process.returncode:
-                    self.failures.get(key, lambda: f"the compiler ended with {describe_exit(process.returncode)}")
+        if self.running_key and finished([self.child]):
+            key, self.running_key = self.running_key, None
+            try:
+                self.child.result()
+            except Crashed as crash:
+                self.failures[key] = f"the compiler {crash}"
+            except Exception as error:
+                log.warning("The compiler failed", exc_info=error)
+                self.failures[key] = f"the compiler raised {type(error).__name__}"
         if path := self.cache.find(job.key):
             return path
-        if failure := self.failures.entries.get(job.key):
+        if failure := self.failures.get(job.key):
             raise CompilingFailed(failure)
-        if self.child is None:
+        if self.running_key is None:
             log.info("Compiling a partition into %s", self.cache.path(job.key))
-            self.child = job.key, spawn(_compile, job, self.cache)
+            self.child.start(partial(_compile, job, self.cache), _COMPILE_SECONDS)
+            self.running_key = job.key
         return None

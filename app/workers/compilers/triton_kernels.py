@@ -3,13 +3,11 @@
 Threads would not do: Triton's front end is Python, and beside it each of torch's calls would wait for the GIL.
 """
 
-import socket
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
-from multiprocessing.connection import Connection
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 
 from litesplit.engine.runtime.backends.torch import cuda
 from litesplit.engine.runtime.backends.torch.device import Device
@@ -18,7 +16,7 @@ from litesplit.engine.runtime.backends.torch.fused.own_kernels import settle_cac
 from litesplit.engine.runtime.backends.torch.tiers.compiling import CompilingFailed
 from litesplit.engine.runtime.kernels.launch import Launch
 from litesplit.engine.runtime.kernels.spec import Tile
-from litesplit.system.processes import describe_exit, spawn
+from litesplit.system.processes import ChildProcess, Crashed
 
 # Each has torch and Triton in memory.
 _MAX_CHILDREN = 4
@@ -56,46 +54,19 @@ def compile_for(capability: tuple[int, int], launch: Launch, tile: Tile) -> None
     driver.launcher_cls(binary.src, binary.metadata)
 
 
-def _serve(descriptor: int, compile_one: Compile, idle_seconds: float) -> None:
+def _compile_into(cache: str, compile_one: Compile, launch: Launch, tile: Tile) -> None:
     import triton
 
-    connection = Connection(descriptor)
-    while connection.poll(idle_seconds):
-        try:
-            triton.knobs.cache.dir, launch, tile = connection.recv()
-        except (EOFError, ConnectionError):
-            # The worker has ended.
-            return
-        try:
-            compile_one(launch, tile)
-        except Exception as error:
-            connection.send(str(error) or repr(error))
-        else:
-            connection.send(None)
-
-
-class _Child:
-    def __init__(self, compile_one: Compile) -> None:
-        ours, theirs = socket.socketpair()
-        with theirs:
-            self.process = spawn(_serve, theirs.fileno(), compile_one, _IDLE_SECONDS, descriptors=[theirs.fileno()])
-        self.connection = Connection(ours.detach())
-
-    def compile(self, cache: str, launch: Launch, tile: Tile) -> None:
-        self.connection.send((cache, launch, tile))
-        if not self.connection.poll(_COMPILE_SECONDS):
-            raise TimeoutError
-        if error := self.connection.recv():
-            raise CompilingFailed(error)
-
-    def end(self) -> str:
-        with self.process, self.connection:
-            self.process.kill()
-        return describe_exit(self.process.returncode)
+    triton.knobs.cache.dir = cache
+    try:
+        compile_one(launch, tile)
+    except Exception as error:
+        # Not all of Triton's errors survive pickling.
+        raise CompilingFailed(str(error) or repr(error)) from None
 
 
 class KernelCompiler:
-    """Each of its threads has a child, which starts on demand and ends by itself once it has been idle for a while."""
+    """Each of its threads has a child, which starts on demand and is ended once it has been idle for a while."""
 
     def __init__(self, compile_one: Compile, cores: int) -> None:
         from triton.runtime.cache import triton_key
@@ -105,41 +76,30 @@ class KernelCompiler:
         # Otherwise this process might look for a binary under another key than the child's.
         settle_cache_keys()
         self.compile_one = compile_one
-        self._jobs: SimpleQueue[tuple[Future[None], str, Launch, Tile]] = SimpleQueue()
-        self._children: dict[int, _Child] = {}
+        self._jobs: SimpleQueue[tuple[Future[None], Callable[[], None]]] = SimpleQueue()
         # One core is left for serving. An executor's threads would keep a failing worker alive until all is compiled.
-        for number in range(min(max(cores - 1, 1), _MAX_CHILDREN)):
-            threading.Thread(target=self._work, args=[number], name="kernel-compiler", daemon=True).start()
+        for _ in range(min(max(cores - 1, 1), _MAX_CHILDREN)):
+            threading.Thread(target=self._work, name="kernel-compiler", daemon=True).start()
 
     def __call__(self, launch: Launch, tile: Tile) -> Future[None]:
         import triton
 
         future: Future[None] = Future()
         # torch's compiler may move the cache at any time.
-        self._jobs.put((future, triton.knobs.cache.dir, launch, tile))
+        self._jobs.put((future, partial(_compile_into, triton.knobs.cache.dir, self.compile_one, launch, tile)))
         return future
 
-    def _work(self, number: int) -> None:
+    def _work(self) -> None:
+        child = ChildProcess(__name__, reuse=True)
         while True:
-            future, cache, launch, tile = self._jobs.get()
             try:
-                self._compile(number, cache, launch, tile)
+                future, job = self._jobs.get(timeout=_IDLE_SECONDS)
+            except Empty:
+                child.close()
+                continue
+            try:
+                future.set_result(child.run(job, _COMPILE_SECONDS))
+            except Crashed as crash:
+                future.set_exception(CompilingFailed(f"the compiler {crash}"))
             except Exception as error:
                 future.set_exception(error)
-            else:
-                future.set_result(None)
-
-    def _compile(self, number: int, cache: str, launch: Launch, tile: Tile) -> None:
-        while True:
-            if is_new := number not in self._children:
-                self._children[number] = _Child(self.compile_one)
-            try:
-                return self._children[number].compile(cache, launch, tile)
-            except TimeoutError:
-                self._children.pop(number).end()
-                raise CompilingFailed(f"the compiler did not finish in {_COMPILE_SECONDS} s") from None
-            except (EOFError, ConnectionError):
-                ending = self._children.pop(number).end()
-                # An older child may only have been idle.
-                if is_new:
-                    raise CompilingFailed(f"the compiler ended with {ending}") from None

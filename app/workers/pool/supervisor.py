@@ -3,17 +3,17 @@
 import logging
 import os
 import socket
-import subprocess
 import sys
 import threading
 import time
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Self
 
 from litesplit.config import Config
 from litesplit.engine.options import Kernels
-from litesplit.logs import log_pipe
-from litesplit.system.processes import describe_exit, in_fork, spawn
+from litesplit.logs import configure_logging, log_pipe
+from litesplit.system.processes import ChildProcess, describe_exit, isolated
 from litesplit.system.threads import default_threads, thread_environment, usable_cores
 from litesplit.workers.ipc.heartbeat import Heartbeat, new_heartbeat_file
 from litesplit.workers.ipc.messages import INFERENCE, INSPECTION
@@ -38,7 +38,7 @@ def find_devices(name: str, kernels: Kernels) -> list[str]:
 
         return resolve_devices(name, kernels)
 
-    return ["cpu"] if name == "cpu" and kernels is not Kernels.TRITON else in_fork(ask_torch, START_SECONDS)
+    return ["cpu"] if name == "cpu" and kernels is not Kernels.TRITON else isolated(ask_torch, START_SECONDS)
 
 
 def worker_devices(config: Config) -> list[str]:
@@ -49,9 +49,10 @@ def worker_devices(config: Config) -> list[str]:
     return [devices[index % len(devices)] for index in range(config.workers or usual)]
 
 
-def _work(config: Config, spec: WorkerSpec, accept_fd: int) -> None:
+def _work(config: Config, spec: WorkerSpec, accept_fd: int, log_fd: int) -> None:
     from litesplit.workers.worker.loop import work
 
+    configure_logging(os.fdopen(log_fd, "w", encoding="utf-8"))
     work(config, spec, accept_fd)
 
 
@@ -61,7 +62,7 @@ class _Worker:
     # The other end of `spec.connect_fd`. Connections made while no worker runs wait in it for the next one.
     accept_fd: int
     heartbeat: Heartbeat
-    process: "subprocess.Popen[bytes] | None" = None
+    process: ChildProcess | None = None
     start_at: float = 0
     backoff: float = 0
 
@@ -116,7 +117,7 @@ class Supervisor:
             self._stopping.wait(_POLL_SECONDS)
         for worker in self._workers:
             if worker.process:
-                _kill(worker.process)
+                worker.process.close()
 
     def _check(self, worker: _Worker) -> None:
         now, process = time.monotonic(), worker.process
@@ -124,42 +125,38 @@ class Supervisor:
             if now >= worker.start_at:
                 self._start(worker)
             return
-        if process.poll() is None and not worker.heartbeat.is_overdue:
+        status = process.exit_status()
+        if status is None and not worker.heartbeat.is_overdue:
             return
-        cause = "is stuck" if process.poll() is None else f"ended with {describe_exit(process.returncode)}"
+        cause = "is stuck" if status is None else f"ended with {describe_exit(status)}"
         log.warning("Replacing the %s worker %d, which %s", worker.spec.role, process.pid, cause)
-        _kill(process)
+        # To kill a worker without warning is safe, since all that lasts is in the store.
+        process.close()
         # One that fails by itself, and not over a request, would fail again at once.
-        failed_while_idle = process.returncode > 0 and not worker.heartbeat.call_ids
+        failed_while_idle = (status or 0) > 0 and not worker.heartbeat.call_ids
         worker.backoff = min(2 * worker.backoff + 0.25, _LONGEST_BACKOFF) if failed_while_idle else 0
-        worker.process, worker.start_at = None, now + worker.backoff
+        worker.process = None
+        worker.start_at = now + worker.backoff
 
     def _start(self, worker: _Worker) -> None:
         spec = worker.spec
-        environment = thread_environment(spec.threads)
+        environment = {**_ONEDNN_CACHES, **os.environ, **thread_environment(spec.threads), "LITESPLIT_API_KEYS": ""}
         if spec.device == "cpu":
             environment["CUDA_VISIBLE_DEVICES"] = ""
         worker.heartbeat.count_start()
         worker.heartbeat.beat(START_SECONDS)
         try:
-            with os.fdopen(log_pipe(spec.name), "wb") as stderr:
-                worker.process = spawn(
-                    _work,
-                    self.config,
-                    spec,
-                    worker.accept_fd,
-                    descriptors=(worker.accept_fd, spec.heartbeat_fd),
-                    env={**_ONEDNN_CACHES, **os.environ, **environment, "LITESPLIT_API_KEYS": ""},
-                    # The worker logs to stdout, in lines that are already formatted.
-                    stdout=sys.stderr.fileno(),
-                    stderr=stderr,
+            # What the worker logs is formatted already, unlike what it prints.
+            with (
+                os.fdopen(log_pipe(spec.name), "wb") as printed,
+                os.fdopen(os.dup(sys.stderr.fileno()), "wb") as logged,
+            ):
+                descriptors = worker.accept_fd, spec.heartbeat_fd, logged.fileno()
+                process = ChildProcess(
+                    spec.name, stderr=printed.fileno(), environment=environment, descriptors=descriptors
                 )
+                process.serve(partial(_work, self.config, spec, worker.accept_fd, logged.fileno()))
+                worker.process = process
         except OSError as error:
             log.error("Cannot start the %s worker: %s", spec.role, error)
             worker.start_at = time.monotonic() + _LONGEST_BACKOFF
-
-
-def _kill(process: "subprocess.Popen[bytes]") -> None:
-    """Kill a worker without warning, which is safe since all that lasts is in the store."""
-    with process:
-        process.kill()

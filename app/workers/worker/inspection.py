@@ -5,17 +5,19 @@ It only forks: several jobs run at once, and a slow one can be ended without har
 
 import logging
 import os
-import select
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
+from cachetools import LRUCache
+
 from litesplit.config import Config
-from litesplit.engine.lru import Lru
 from litesplit.engine.options import TargetName
-from litesplit.errors import DeadlineExceeded, WorkerLost
-from litesplit.system.processes import Crashed, Fork
+from litesplit.errors import DeadlineExceeded, LitesplitError, WorkerLost
+from litesplit.logs import request_id
+from litesplit.system.processes import ChildProcess, Crashed, TimedOut, finished
+from litesplit.workers.internal_error import log_internal_error
 from litesplit.workers.ipc.heartbeat import Heartbeat
 from litesplit.workers.ipc.messages import Call, Describe, Explain, Reply
 from litesplit.workers.worker.inspection_jobs import Findings, inspect
@@ -27,7 +29,7 @@ MAX_RUNNING, MAX_SLOW = 4, 2
 QUICK_SECONDS = 1.0
 # A file waits as if it had come a second later for each so many bytes, which lets small ones pass but starves none.
 _BYTES_A_SECOND, _LONGEST_HANDICAP_SECONDS = 200_000, 15
-_POLL_MILLISECONDS = 5
+_POLL_SECONDS = 0.005
 
 
 @dataclass(slots=True, eq=False)
@@ -37,15 +39,15 @@ class _Job:
     due: float
     is_slow: bool = False
     started: float = 0
-    fork: "Fork[tuple[Reply, Findings | None]] | None" = None
+    fork: ChildProcess | None = None
 
 
 class InspectionWorker:
     def __init__(self, config: Config, heartbeat: Heartbeat) -> None:
         self.config, self.heartbeat = config, heartbeat
-        self.findings: Lru[str, Findings] = Lru(_CACHED_MODELS)
+        self.findings: LRUCache[str, Findings] = LRUCache(_CACHED_MODELS)
         # The kinds of job, with their models, that have been slow before.
-        self.slow: Lru[tuple[type, str], None] = Lru(1024)
+        self.slow: LRUCache[tuple[type, str], None] = LRUCache(1024)
         self.jobs: dict[int, _Job] = {}
 
     @property
@@ -71,37 +73,33 @@ class InspectionWorker:
     def cancel(self, call_id: int) -> None:
         if job := self.jobs.pop(call_id, None):
             if job.fork:
-                job.fork.kill()
+                job.fork.close()
             if job.file is not None:
                 os.close(job.file)
 
     def forget(self, model_id: str) -> None:
-        self.findings.entries.pop(model_id, None)
+        self.findings.pop(model_id, None)
 
     def advance(self) -> Iterator[Reply]:
         self.heartbeat.beat(self.config.timeout)
         now = time.monotonic()
         for job in list(self.jobs.values()):
-            if now > job.call.deadline:
-                self.cancel(job.call.call_id)
-                error = DeadlineExceeded("The deadline passed while the model was read: raise the server's --timeout.")
-                yield Reply(job.call.call_id, error=error)
-            elif job.fork:
+            if job.fork:
                 job.is_slow |= now > job.started + QUICK_SECONDS
+            elif now > job.call.deadline:
+                self.cancel(job.call.call_id)
+                yield _too_late(job)
         self._start_next()
-        if running := {job.fork.descriptor: job for job in self.jobs.values() if job.fork}:
-            ending = select.poll()
-            for descriptor in running:
-                ending.register(descriptor, select.POLLIN)
-            for descriptor, _ in ending.poll(_POLL_MILLISECONDS):
-                yield self._collect(running[descriptor])
+        if running := {job.fork: job for job in self.jobs.values() if job.fork}:
+            for fork in finished(list(running), _POLL_SECONDS):
+                yield self._collect(running[fork])
 
     def _start_next(self) -> None:
         """Start the first waiting job that has a place. Slow jobs never take the last places from the others."""
         running = [job for job in self.jobs.values() if job.fork]
         slow = [job for job in running if job.is_slow]
         for job in sorted((job for job in self.jobs.values() if not job.fork), key=lambda job: job.due):
-            job.is_slow |= _subject(job) in self.slow.entries
+            job.is_slow |= _subject(job) in self.slow
             if job.is_slow and len(slow) >= MAX_SLOW:
                 continue
             if len(running) >= MAX_RUNNING:
@@ -114,15 +112,15 @@ class InspectionWorker:
     def _put_back(self, job: _Job) -> None:
         """End a slow job, which starts again when one of the places for slow jobs is free."""
         assert job.fork
-        job.fork.kill()
+        job.fork.close()
         job.fork = None
         self._note_speed(job)
 
     def _note_speed(self, job: _Job) -> None:
         if job.call.job.model_id and time.monotonic() > job.started + QUICK_SECONDS:
-            self.slow.get(_subject(job), lambda: None)
+            self.slow[_subject(job)] = None
         else:
-            self.slow.entries.pop(_subject(job), None)
+            self.slow.pop(_subject(job), None)
 
     def _start(self, job: _Job) -> None:
         asked = job.call.job
@@ -130,23 +128,40 @@ class InspectionWorker:
             self.forget(asked.model_id)
         elif isinstance(asked, Explain) and asked.target_options.target in (TargetName.TORCH, TargetName.AUTO):
             _import_lowerings()
-        known = self.findings.entries.get(asked.model_id)
-        job.started, job.fork = time.monotonic(), Fork(partial(inspect, self.config, job.call, job.file, known))
+        known = self.findings.get(asked.model_id)
+        job.started = time.monotonic()
+        job.fork = ChildProcess(__name__, fork=True)
+        job.fork.start(partial(inspect, self.config, job.call, job.file, known), job.call.deadline - job.started)
 
     def _collect(self, job: _Job) -> Reply:
         assert job.fork
-        fork, job.fork = job.fork, None
+        call = job.call
         self._note_speed(job)
-        self.cancel(job.call.call_id)
+        # The log lines below name the request.
+        request_id.set(call.request_id)
         try:
-            reply, findings = fork.result()
+            result, findings = job.fork.result()
+        except TimedOut:
+            return _too_late(job)
         except Crashed as crash:
-            log.warning("The process that read the model %s %s", job.call.job.model_id, crash)
-            error = WorkerLost(f"The process that read the model {crash}: try again, or give the server more memory.")
-            return Reply(job.call.call_id, error=error)
+            log.warning("The process that read the model %s %s", call.job.model_id, crash)
+            lost = WorkerLost(f"The process that read the model {crash}: try again, or give the server more memory.")
+            return Reply(call.call_id, error=lost)
+        except LitesplitError as error:
+            return Reply(call.call_id, error=error)
+        except Exception as error:
+            return Reply(call.call_id, error=log_internal_error(error))
+        finally:
+            request_id.set(None)
+            self.cancel(call.call_id)
         if findings:
-            self.findings.get(job.call.job.model_id, lambda: findings)
-        return reply
+            self.findings[call.job.model_id] = findings
+        return Reply(call.call_id, result)
+
+
+def _too_late(job: _Job) -> Reply:
+    error = DeadlineExceeded("The deadline passed while the model was read: raise the server's --timeout.")
+    return Reply(job.call.call_id, error=error)
 
 
 def _import_lowerings() -> None:

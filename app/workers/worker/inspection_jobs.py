@@ -16,11 +16,9 @@ from litesplit.engine.tflite.external_weights import read_bundle
 from litesplit.engine.tflite.graph import TfliteModel
 from litesplit.engine.tflite.metadata import read_metadata
 from litesplit.engine.tflite.reader import read_model
-from litesplit.errors import LitesplitError
 from litesplit.logs import request_id
 from litesplit.store.models import ModelStore
-from litesplit.workers.internal_error import log_internal_error
-from litesplit.workers.ipc.messages import Call, CheckSettings, Describe, Explain, Reply, Unpack
+from litesplit.workers.ipc.messages import Call, CheckSettings, Describe, Explain, Unpack
 
 _MAX_KEPT_BYTES = 256 * MIB
 _MAX_METADATA_BYTES = MIB // 2
@@ -34,21 +32,9 @@ class Findings(NamedTuple):
     delegate_check: DelegateCheck
 
 
-def inspect(config: Config, call: Call, file: int | None, known: Findings | None) -> tuple[Reply, Findings | None]:
-    """The reply to the call, and any new findings about its model."""
+def inspect(config: Config, call: Call, file: int | None, known: Findings | None) -> tuple[Any, Findings | None]:
+    """The call's result, and any new findings about its model."""
     request_id.set(call.request_id)
-    try:
-        result, findings = _answer(config, call, file, known)
-    except LitesplitError as error:
-        return Reply(call.call_id, error=error), None
-    except MemoryError:
-        raise
-    except Exception as error:
-        return Reply(call.call_id, error=log_internal_error(error)), None
-    return Reply(call.call_id, result), findings
-
-
-def _answer(config: Config, call: Call, file: int | None, known: Findings | None) -> tuple[Any, Findings | None]:
     job = call.job
     if file is not None:
         content = _read_all(file)

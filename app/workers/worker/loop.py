@@ -5,14 +5,12 @@ import os
 import selectors
 import signal
 import socket
-import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Protocol
 
 from litesplit.config import Config
-from litesplit.logs import configure_logging
 from litesplit.system.memory import PROCESS_MEMORY
 from litesplit.workers.ipc.channel import Channel
 from litesplit.workers.ipc.heartbeat import Heartbeat
@@ -67,7 +65,6 @@ def work(config: Config, spec: WorkerSpec, accept_fd: int) -> None:
     # A service manager signals every process of the service, and the parent needs its workers to finish up.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    configure_logging(sys.stdout)
     limit_memory(config.limits, spec.device)
     if spec.device == "cpu":
         # The HTTP processes feed every worker and answer health checks, so on shared cores they go first.

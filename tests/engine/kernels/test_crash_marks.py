@@ -11,7 +11,7 @@ from litesplit.engine.runtime.backends.torch.fused import crash_marks, own_kerne
 from litesplit.engine.runtime.backends.torch.fused.crash_marks import CrashMarks
 from litesplit.engine.runtime.kernels.launch import Launch
 from litesplit.engine.runtime.kernels.windows import Depthwise
-from litesplit.system.processes import Crashed, in_fork
+from litesplit.system.processes import Crashed, isolated
 from tests.engine.harness import Engine, assert_same, oracle_for
 from tests.engine.kernels.test_selection import BLOCK, RUN, timed
 from tests.engine.stand_ins import HostGraphApi
@@ -63,7 +63,7 @@ def kill_while_trying(folder, once_it_says=b"started"):
             os.kill(os.getpid(), signal.SIGKILL)
 
     with pytest.raises(Crashed, match="SIGKILL"):
-        in_fork(run, 60)
+        isolated(run, 60)
 
 
 @pytest.fixture

@@ -1,6 +1,5 @@
 """`fix`: a model in, and the best rewritten one that passes its checks out. LiteRT runs only in child processes."""
 
-import subprocess
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -15,7 +14,7 @@ from litesplit.engine.tflite.graph import TfliteModel
 from litesplit.engine.tflite.reader import read_model
 from litesplit.engine.tflite.writer import write_model
 from litesplit.errors import MalformedRequest, NotRunnable
-from litesplit.system.processes import LONGEST_SECONDS, Child, Crashed, Send, TimedOut
+from litesplit.system.processes import DISCARD, LONGEST_SECONDS, ChildProcess, Crashed, Send, TimedOut
 
 # The child stops its own child this long before the deadline, so that it can still tell what that one found.
 _REPORT_SECONDS = 0.3
@@ -32,7 +31,7 @@ class _FixJob:
 
 
 def deadline_in(seconds: float) -> float:
-    """That time on the monotonic clock."""
+    """The time on the monotonic clock that is so many seconds from now."""
     if not seconds > 0:
         raise MalformedRequest("The timeout must be more than 0.")
     return time.monotonic() + min(seconds, LONGEST_SECONDS)
@@ -48,7 +47,7 @@ def fix(
     fixed = Fixed(content, None, FixReport(target=options.target))
     progress: Progress
     try:
-        with Child(__name__, stderr=subprocess.DEVNULL) as child:
+        with ChildProcess(__name__, stderr=DISCARD) as child:
             for progress in child.answers(partial(_run, job), deadline - time.monotonic()):
                 content, tail = progress.files or (fixed.content, fixed.tail)
                 step = progress.step

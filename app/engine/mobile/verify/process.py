@@ -13,7 +13,7 @@ from litesplit.engine.mobile.verify.jobs import AcceleratorRun, Hardware, Job, S
 from litesplit.engine.tflite.builder import GraphBuilder
 from litesplit.engine.tflite.graph import TfliteModel
 from litesplit.engine.tflite.writer import write_model
-from litesplit.system.processes import Child, Crashed, Send, TimedOut
+from litesplit.system.processes import ChildProcess, Crashed, Send, TimedOut
 
 _ADAPTER = re.compile(r"Selected adapter: (.+?), arch=")
 _NO_ADAPTER = "Failed to initialize WebGPU environment"
@@ -31,7 +31,7 @@ class Accelerator:
         # The Vulkan device, as the accelerator last named it.
         self.driver: str | None = None
         self.has_crashed = False
-        self._child: Child | None = None
+        self._child: ChildProcess | None = None
         self._cleanup = ExitStack()
 
     def __enter__(self) -> Self:
@@ -72,7 +72,7 @@ class Accelerator:
         timed_out = isinstance(crash, TimedOut)
         if crash:
             self.has_crashed |= not timed_out
-            problem = f"no answer in {seconds:.3g} s" if timed_out else _crash(crash, child, log)
+            problem = f"no answer in {seconds:.3g} s" if timed_out else _crash(crash, log)
         if crash or _LOGGED_ONCE in log:
             self.close()
         if adapter := _ADAPTER.search(log):
@@ -117,13 +117,15 @@ class Accelerator:
         self._log.truncate()
         return log.decode(errors="replace")
 
-    def _start(self) -> Child:
+    def _start(self) -> ChildProcess:
         self._log = self._cleanup.enter_context(tempfile.TemporaryFile(buffering=0))  # noqa: SIM115
         # Mesa complains without a runtime folder.
         environment = {"XDG_RUNTIME_DIR": tempfile.gettempdir(), **os.environ, **driver_variables()}
         environment = {name: value for name, value in environment.items() if not name.startswith("LITERT_GPU_DEBUG")}
         environment["OPENBLAS_NUM_THREADS"] = "1"
-        child = Child("litesplit.engine.mobile.verify.child", stderr=self._log, env=environment)
+        child = ChildProcess(
+            "litesplit.engine.mobile.verify.child", reuse=True, stderr=self._log.fileno(), environment=environment
+        )
         self._child = self._cleanup.enter_context(child)
         return child
 
@@ -142,6 +144,6 @@ def _cause(log: str, message: str) -> str:
     return "; ".join(list(causes)[:3])[:500] or "LiteRT gives no reason"
 
 
-def _crash(crash: Crashed, child: Child, log: str) -> str:
+def _crash(crash: Crashed, log: str) -> str:
     last_line = log.strip().rpartition("\n")[2][:300]
-    return f"it crashed, and {crash}" + f" ({last_line})" * ((child.process.returncode or 0) > 0)
+    return f"it crashed, and {crash}" + f" ({last_line})" * ((crash.exit_status or 0) > 0)

@@ -249,7 +249,7 @@ class Model:
     def _plan(
         self, target: str | None, max_partitions: int | None, allow_quant_ops: bool | None, opencl: bool | None
     ) -> tuple[TargetOptions, Sequence[Timing]]:
-        base = self._choice_for(target)
+        base = self._options_for(target)
         target_options = choice_of(
             base.target,
             base.max_delegated_partitions if max_partitions is None else max_partitions,
@@ -262,7 +262,7 @@ class Model:
             target_options, self._precision if target_options == self._target_options else None
         )
 
-    def _choice_for(self, target: str | None) -> TargetOptions:
+    def _options_for(self, target: str | None) -> TargetOptions:
         return self._target_options if target is None or target == self.target else choice_of(target, None, None, True)
 
     def compare(
@@ -280,7 +280,7 @@ class Model:
 
         if seed < 0 or not (tolerance is None or tolerance >= 0):
             raise MalformedRequest(f"seed is {seed} and tolerance is {tolerance}: neither may be under 0.")
-        target_options = self._choice_for(target)
+        target_options = self._options_for(target)
         exactness = precision_of(precision) or (self._precision if target_options == self._target_options else None)
         self._analysis.description.check_runnable(signature)
         with self._lock:

@@ -74,13 +74,12 @@ class Predictor:
         """`settings` overrule the `saved` ones. `other_inputs` are the same for every picture, window or text."""
         self.runner = runner
         self.options = options
-        self.other_inputs = other_inputs
+        self._other_inputs = other_inputs
         self._model = detect_task(runner, options.signature)
         self._postprocessor, self._settings, self.sources, self.unused = resolve(self._model, settings, saved)
         self._preprocessor = Preprocessor(self._model, runner.limits, settings, saved)
         self.task = self._postprocessor.task
         self.takes = self._model.takes
-        self.labels = self._settings.labels
         self.settings = replace(self._settings, task=None, labels=None)
         is_gpu = runner.device.torch_device.type == "cuda" and options.target_options.target != TargetName.CPU
         self.batch_size = _GPU_BATCH if is_gpu else _CPU_BATCH
@@ -94,20 +93,8 @@ class Predictor:
             raise InvalidSettings(f"The model has no input {min(unknown)[:80]!r}: name one of {names}.")
 
     def prepare(self, name: str, given: Given) -> Iterator[Prepared]:
-        """The model's inputs: once, or for each window of a recording as it is asked for.
-
-        Raises `InvalidSettings` for a fault that every such input would meet, and other errors for this one's, in a
-        damaged recording after some of its windows.
-        """
-        for prepared in self._preprocessor.for_task(name, given, self.other_inputs):
-            inputs = {**self.other_inputs, **prepared.inputs}
-            missing = next((port for port in self._model.ports.inputs if port.name not in inputs), None)
-            # The runner names what is wrong with arrays, which are a fault of their own file.
-            if missing and not prepared.is_raw:
-                raise InvalidSettings(
-                    f"The model also takes the input {missing.name!r}, {missing}: give an array under that name."
-                )
-            yield replace(prepared, inputs=inputs)
+        """The model's inputs: once, or for each window of a recording as it is asked for."""
+        return self._preprocessor.for_task(name, given, self._other_inputs)
 
     def prepare_all(self, inputs: Iterable[tuple[str, Given]]) -> Iterator[Prepared | Prediction]:
         """`prepare` for each name and input. One that is bad becomes a failed result, and the others go on."""

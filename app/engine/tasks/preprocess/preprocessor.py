@@ -1,7 +1,7 @@
 """The one way from what a user gives to a model's inputs."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from weakref import WeakKeyDictionary
 
 from PIL import Image
@@ -38,8 +38,6 @@ class Prepared:
     # Of a window, in seconds.
     start: float | None = None
     end: float | None = None
-    # Whether the inputs were given as arrays.
-    is_raw: bool = False
 
     @property
     def nbytes(self) -> int:
@@ -66,27 +64,46 @@ class Preprocessor:
         if file.kind is Kind.RECORDING:
             yield from self._windows(file.name, port, file)
         elif file.kind is Kind.ARRAY:
-            yield Prepared(file.name, read_arrays(file, [name], self._limits), is_raw=True)
+            yield Prepared(file.name, read_arrays(file, [name], self._limits))
         else:
             yield self._picture(file.name, port, read_picture(file, self._limits, keep_alpha=True))
 
-    def for_task(self, name: str, given: Given, filled: Mapping[str, Array]) -> Iterator[Prepared]:
-        """What is given, as the inputs that take its kind. Only arrays go to those that are `filled` already.
+    def for_task(self, name: str, given: Given, others: Mapping[str, Array]) -> Iterator[Prepared]:
+        """All inputs: what is given, for those that take its kind, and the `others`, which arrays may replace.
 
-        Raises `InvalidSettings` for a fault that every such input would meet, and other errors for this one's.
+        Raises `InvalidSettings` for a fault that every such input would meet, and other errors for this one's, in a
+        damaged recording after some of its windows.
         """
-        model, free = self._model, [each for each in self._ports if each not in filled]
+        free = [each for each in self._ports if each not in others]
         if isinstance(given, File) and given.kind is not Kind.RECORDING:
             given = self._decoded(given, free)
-        if isinstance(given, File | Sound):
-            if not model.waveform or model.takes == "text":
-                raise self._takes_no("recording")
-            if not self.sound_settings(model.waveform).sample_rate:
+        if not isinstance(given, File | Sound | Image.Image | str):
+            arrays = given if isinstance(given, Mapping) else dict.fromkeys(free[:1], given)
+            named = dict(zip(free, arrays.values(), strict=True)) if len(arrays) == len(free) == 1 else arrays
+            yield Prepared(name, {**others, **named})
+            return
+        for prepared in self._by_kind(name, given):
+            if missing := next((self._ports[each] for each in free if each not in prepared.inputs), None):
                 raise InvalidSettings(
-                    "The model does not say at what rate it takes sound: set sample_rate, such as 16000."
+                    f"The model also takes the input {missing.name!r}, {missing}: give an array under that name."
                 )
-            yield from self._windows(name, model.waveform, given)
-        elif isinstance(given, Image.Image):
+            yield replace(prepared, inputs={**others, **prepared.inputs})
+
+    def sound_settings(self, port: Port) -> Settings:
+        return self._settings(stated_rate(port))
+
+    def _decoded(self, file: File, free: list[str]) -> Given:
+        if self._model.takes == "text" and not format_of(file.read(START_BYTES)):
+            return read_text(file.read(), repr(file.name[-120:]))
+        if file.kind is not Kind.ARRAY:
+            return read_picture(file, self._limits, keep_alpha=True)
+        others = self._ports.keys() - free
+        return read_arrays(file, free, self._limits, optional=others) if is_npz(file) else read_npy(file)
+
+    def _by_kind(self, name: str, given: File | Sound | Image.Image | str) -> Iterator[Prepared]:
+        """A picture, a text or a recording, as the inputs that take such."""
+        model = self._model
+        if isinstance(given, Image.Image):
             if not model.picture or model.takes != "image":
                 raise self._takes_no("picture")
             try:
@@ -100,21 +117,12 @@ class Preprocessor:
             if model not in _encoders:
                 _encoders[model] = text_encoder(model.ports)
             yield Prepared(name, _encoders[model](given.encode(errors="replace").decode()))
+        elif not model.waveform or model.takes in ("text", "image"):
+            raise self._takes_no("recording")
+        elif not self.sound_settings(model.waveform).sample_rate:
+            raise InvalidSettings("The model does not say at what rate it takes sound: set sample_rate, such as 16000.")
         else:
-            arrays = given if isinstance(given, Mapping) else dict.fromkeys(free[:1], given)
-            is_only = len(arrays) == len(free) == 1
-            yield Prepared(name, dict(zip(free, arrays.values(), strict=True)) if is_only else arrays, is_raw=True)
-
-    def sound_settings(self, port: Port) -> Settings:
-        return self._settings(stated_rate(port))
-
-    def _decoded(self, file: File, free: list[str]) -> Given:
-        if self._model.takes == "text" and not format_of(file.read(START_BYTES)):
-            return read_text(file.read(), repr(file.name[-120:]))
-        if file.kind is not Kind.ARRAY:
-            return read_picture(file, self._limits, keep_alpha=True)
-        others = self._ports.keys() - free
-        return read_arrays(file, free, self._limits, optional=others) if is_npz(file) else read_npy(file)
+            yield from self._windows(name, model.waveform, given)
 
     def _settings(self, stated: Mapping[str, object]) -> Settings:
         defaults = self._postprocessor.defaults if self._postprocessor else NO_SETTINGS

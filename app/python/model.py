@@ -55,7 +55,9 @@ def load(
     """
     target_options = choice_of(target, max_delegated_partitions, allow_quant_ops, opencl)
     settings = RunnerSettings.checked(device, kernels, default_threads() if threads is None else threads, strict)
-    return Model(_content(source), target_options, precision_of(precision), settings)
+    return Model(
+        content=_content(source), target_options=target_options, precision=precision_of(precision), settings=settings
+    )
 
 
 def _content(source: object) -> bytes:
@@ -72,12 +74,10 @@ class Model:
     def __init__(
         self, content: bytes, target_options: TargetOptions, precision: Precision | None, settings: RunnerSettings
     ) -> None:
-        self._content, self._target_options, self._precision, self._settings = (
-            content,
-            target_options,
-            precision,
-            settings,
-        )
+        self._content = content
+        self._target_options = target_options
+        self._precision = precision
+        self._settings = settings
         self._analysis = ModelAnalysis(read_model(content, library_limits()))
         self._lock = threading.RLock()
         self.last_run: Sequence[PartitionRun] = ()
@@ -130,7 +130,12 @@ class Model:
         """The same model on that device."""
         if device == self.device:
             return self
-        return Model(self._content, self._target_options, self._precision, replace(self._settings, device=str(device)))
+        return Model(
+            content=self._content,
+            target_options=self._target_options,
+            precision=self._precision,
+            settings=replace(self._settings, device=str(device)),
+        )
 
     def run(self, inputs: Mapping[str, Any] | Any, signature: str | None = None) -> dict[str, Any]:
         """Runs one sample or a batch, from the model's initial state, and gives the outputs by name.
@@ -142,10 +147,8 @@ class Model:
 
     def _run(self, inputs: object, signature: str | None, state: "SequenceState | None" = None) -> "Result":
         with self._lock:
-            options, named = (
-                RunOptions(signature, self._target_options, self._precision),
-                self._named(inputs, signature),
-            )
+            options = RunOptions(signature, self._target_options, self._precision)
+            named = self._named(inputs, signature)
             run = self._runner.run_tensors if _has_tensors(named) else self._runner.run
             result = run(named, options, state)
             self.last_run = tuple(result.partitions)

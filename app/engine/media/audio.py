@@ -49,7 +49,9 @@ def sample_windows(
     if 0 < hop * rate < 1:
         raise InputMismatch(f"A hop of {hop:g} s is less than one sample at {rate} Hz: give a longer one.")
     # No recording is as long as this, and a longer hop could overflow.
-    step, most, start = min(hop * rate, 2.0**53), limits.max_request_bytes, None
+    step = min(hop * rate, 2.0**53)
+    most = limits.max_request_bytes
+    start = None
     length = size or min(round(step) * channels or most + 1, most + 1)
     starts = (round(n * step) * channels for n in count()) if hop and size else count(0, length)
     for start, values in _cut(blocks, starts, length):
@@ -92,7 +94,8 @@ class _InMemory(io.RawIOBase):
     """A buffer as a file. `BytesIO` would copy a view, which for an uploaded hour is over 100 MB."""
 
     def __init__(self, content: bytes | memoryview) -> None:
-        self._content, self._position = memoryview(content), 0
+        self._content = memoryview(content)
+        self._position = 0
 
     def readable(self) -> bool:
         return True
@@ -115,11 +118,13 @@ class _Patched:
     """A file that reads as if it had other bytes at one place."""
 
     def __init__(self, file: BinaryIO, offset: int, patch: bytes) -> None:
-        self._file, self._patch = file, dict(enumerate(patch, offset))
+        self._file = file
+        self._patch = dict(enumerate(patch, offset))
         self.seek, self.tell = file.seek, file.tell
 
     def read(self, size: int) -> bytes:
-        start, content = self._file.tell(), bytearray(self._file.read(size))
+        start = self._file.tell()
+        content = bytearray(self._file.read(size))
         for position, byte in self._patch.items():
             if 0 <= position - start < len(content):
                 content[position - start] = byte
@@ -128,7 +133,8 @@ class _Patched:
 
 def _stale_size_offset(file: BinaryIO) -> int | None:
     """Where a WAV states too few bytes of samples, as it does if the recorder stopped before finishing the header."""
-    length, position = file.seek(0, io.SEEK_END), 12
+    length = file.seek(0, io.SEEK_END)
+    position = 12
 
     def chunk_at(offset: int) -> tuple[bytes, int]:
         file.seek(offset)

@@ -99,7 +99,9 @@ def _eight_bits(values: Array) -> Array:
     """The values from 0 to 255. No file states its white, so that is the least of the usual ones that holds them."""
     is_float = values.dtype.kind == "f"
     finite = values[np.isfinite(values)] if is_float else values
-    low, high, slack = float(finite.min(initial=0)), float(finite.max(initial=0)), _OVERSHOOT * is_float
+    low = float(finite.min(initial=0))
+    high = float(finite.max(initial=0))
+    slack = _OVERSHOOT * is_float
     white = next((each for each in ((1, *_WHITES) if is_float else _WHITES) if high <= each * (1 + slack)), None)
     if white is None or low < -slack * min(white, high):
         raise ValueError(

@@ -68,7 +68,8 @@ def ports_of(model: TfliteModel, signature: Signature, metadata: Metadata) -> Po
     order = {index: position for position, index in enumerate((*graph.inputs, *graph.outputs))}
 
     def port(name: str, index: int) -> Port:
-        source, seen = index, set()
+        source = index
+        seen = set()
         while (node := producers.get(source)) and node.op in _PASSING and node.inputs and source not in seen:
             seen.add(source)
             source = node.inputs[0]
@@ -120,13 +121,13 @@ def image_layout(port: Port) -> ImageLayout:
     shape = port.shape
     has_batch = shape[:1] in ((1,), (-1,))
     if len(shape) == 2 and not has_batch:
-        return ImageLayout(*shape, 1, False, 2)
+        return ImageLayout(height=shape[0], width=shape[1], channels=1, channels_first=False, rank=2)
     if len(shape) == 3 or (len(shape) == 4 and has_batch):
         first, second, last = shape[-3:]
         if last in MODES:
-            return ImageLayout(first, second, last, False, len(shape))
+            return ImageLayout(height=first, width=second, channels=last, channels_first=False, rank=len(shape))
         if first in MODES or (len(shape) == 3 and has_batch):
-            return ImageLayout(second, last, abs(first), True, len(shape))
+            return ImageLayout(height=second, width=last, channels=abs(first), channels_first=True, rank=len(shape))
     raise InputMismatch(
         f"Input {port.name!r} has the shape {list(shape)}, which is not that of one image with 1, 3 or 4 channels: "
         "send it as .npy."
@@ -135,7 +136,9 @@ def image_layout(port: Port) -> ImageLayout:
 
 def waveform_frames(port: Port) -> int | None:
     """How many frames of sound the input holds, or None for any number. Raises `InputMismatch` if it holds none."""
-    shape, dtype, channels = port.shape, port.tensor.dtype, port.channels
+    shape = port.shape
+    dtype = port.tensor.dtype
+    channels = port.channels
     without_batch = shape[1:] if len(shape) > 1 and shape[0] == -1 and max(map(abs, shape[1:])) > 1 else shape
     long_axes = [size for size in without_batch if size != 1]
     long_axes = long_axes[-1:] if set(long_axes) == {-1} else long_axes

@@ -40,7 +40,8 @@ _detections: WeakKeyDictionary[ModelRunner, dict[str, TaskDetection]] = WeakKeyD
 
 def detect_task(runner: ModelRunner, key: str | None) -> TaskDetection:
     """What the signature of this key takes and does."""
-    signature, known = runner.signature(key), _detections.setdefault(runner, {})
+    signature = runner.signature(key)
+    known = _detections.setdefault(runner, {})
     if signature.key not in known:
         known[signature.key] = TaskDetection(runner.model, signature, runner.metadata)
     return known[signature.key]
@@ -77,7 +78,7 @@ class Predictor:
         self._other_inputs = other_inputs
         self._model = detect_task(runner, options.signature)
         self._postprocessor, self._settings, self.sources, self.unused = resolve(self._model, settings, saved)
-        self._preprocessor = Preprocessor(self._model, runner.limits, settings, saved)
+        self._preprocessor = Preprocessor(model=self._model, limits=runner.limits, settings=settings, saved=saved)
         self.task = self._postprocessor.task
         self.takes = self._model.takes
         self.settings = replace(self._settings, task=None, labels=None)
@@ -143,7 +144,8 @@ class Predictor:
         return Computed(bare, request.sample_outputs()[0], request.partitions)
 
     def read(self, computed: Computed) -> Prediction:
-        given, ports = computed.prepared, self._model.ports.outputs
+        given = computed.prepared
+        ports = self._model.ports.outputs
         if computed.error:
             if isinstance(computed.error, self.fatal_errors):
                 raise computed.error

@@ -48,7 +48,7 @@ class Placement(NamedTuple):
 def place(picture: Size, size: Size, resize: Resize = Resize.STRETCH) -> Placement:
     source = _largest_within(picture, size) if resize == Resize.CROP else Rectangle(0, 0, *picture)
     target = _largest_within(size, picture) if resize == Resize.LETTERBOX else Rectangle(0, 0, *size)
-    return Placement(picture, size, source, target)
+    return Placement(picture=picture, input=size, source=source, target=target)
 
 
 def _largest_within(outer: Size, proportions: Size) -> Rectangle:

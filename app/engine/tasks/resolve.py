@@ -35,7 +35,8 @@ def resolve(model: TaskDetection, request: Settings, saved: Settings) -> Resolve
     chosen = saved.given() | request.given()
     if not (found := model.postprocessor(request, saved)):
         raise model.unknown_task(chosen.get("task"))
-    stated, applying = found.stated.given(), {"task", *found.uses}
+    stated = found.stated.given()
+    applying = {"task", *found.uses}
     if found.classes is not None:
         applying.add("labels")
     if model.takes == "image" and model.picture:

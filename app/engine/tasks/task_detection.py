@@ -16,7 +16,8 @@ from litesplit.errors import InputMismatch, UnknownTask
 # Where several are sure of a model, the first wins.
 _POSTPROCESSORS = picked_boxes, anchors, ultralytics, keypoints, segmentation, image, classification, embedding
 # Without metadata, a shorter vector is more likely features than sound, and a smaller grid than a picture.
-_MIN_WAVEFORM_FRAMES, _MIN_PICTURE_SIDE = 2000, 4
+_MIN_WAVEFORM_FRAMES = 2000
+_MIN_PICTURE_SIDE = 4
 
 
 class TaskDetection:

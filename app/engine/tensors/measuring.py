@@ -14,7 +14,8 @@ _TRIAL_LENGTH = 32
 
 def random_sample(model: TfliteModel, signature: Signature, seed: int = 0) -> dict[str, Array]:
     """Random inputs for the signature. Unquantised integers but uint8 are mostly indices or masks, so are 0 or 1."""
-    rng, sample = np.random.default_rng(seed), {}
+    rng = np.random.default_rng(seed)
+    sample = {}
     for name, index in signature.inputs.items():
         tensor = model.graphs[signature.subgraph].tensors[index]
         dtype = tensor.dtype.numpy

@@ -13,11 +13,9 @@ def is_quantized(tensor: Tensor) -> bool:
 def _scale_and_zero(tensor: Tensor, shape: tuple[int, ...]) -> tuple[Array, Array]:
     """The scale and zero point, shaped to broadcast over `shape`, which may have extra leading axes."""
     assert tensor.quantization
-    scale, zero, from_end = (
-        tensor.quantization.scale,
-        tensor.quantization.zero_point,
-        len(tensor.shape) - tensor.quantization.axis,
-    )
+    scale = tensor.quantization.scale
+    zero = tensor.quantization.zero_point
+    from_end = len(tensor.shape) - tensor.quantization.axis
     zero = zero if len(zero) == len(scale) else np.zeros(len(scale))
     if not 0 < from_end <= len(shape) or len(scale) != shape[-from_end]:
         return scale[0], zero[0]

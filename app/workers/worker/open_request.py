@@ -101,7 +101,8 @@ class OpenRequest:
     def trial_sample(self) -> Request:
         """A copy of its first row, to be run only to see how long that takes."""
         assert self.checked
-        self.has_timed_a_sample, first = True, self.checked.rows[0]
+        self.has_timed_a_sample = True
+        first = self.checked.rows[0]
         return replace(self.checked, rows=[Row(dict(first.values), first.state, first.deadline)])
 
     def add_slice(self, done: Request, runner: ModelRunner, batch_size: int) -> bool:

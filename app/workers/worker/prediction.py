@@ -24,13 +24,21 @@ def predicting(call: Call, job: Predict, runner: ModelRunner) -> Generator[objec
     files = {name: Files([File(name, content.tobytes())], saved=settings) for name, content in job.other_inputs.items()}
     others = yield from decoding_inputs(detect_task(runner, job.signature), files, runner.limits)
     predictor = Predictor(
-        runner, RunOptions(job.signature, job.target_options, job.precision), job.settings, job.saved, others
+        runner=runner,
+        options=RunOptions(job.signature, job.target_options, job.precision),
+        settings=job.settings,
+        saved=job.saved,
+        other_inputs=others,
     )
     if len(job.inputs) == 1:
         predictor.fatal_errors = (OutOfMemory,)
     inputs = ((text_name(x), x) if isinstance(x, str) else (x[0], File(x[0], x[1].data)) for x in job.inputs)
     # One buffer, since orjson leaves kilobytes of spare room in each small result.
-    results, limits, count, seconds, resumed = bytearray(), runner.limits, 0, 0.0, time.monotonic()
+    results = bytearray()
+    limits = runner.limits
+    count = 0
+    seconds = 0.0
+    resumed = time.monotonic()
     for result in predictor.predicting(predictor.prepare_all(inputs), call.deadline):
         if result:
             results += b"," * bool(results) + to_json(result)

@@ -43,7 +43,10 @@ def match(ports: Ports, _: Port | None) -> Postprocessor | None:
             threshold = head.metadata.threshold if settings.threshold is None else settings.threshold
             names, name = (settings.labels, None) if is_single else (own_labels, head.metadata.name or head.name)
             best = best_first(scores, threshold)[: settings.top_k].tolist()
-            classes += [Category(index, label_at(names, index), float(scores[index]), name) for index in best]
+            classes += [
+                Category(index=index, label=label_at(names, index), score=float(scores[index]), head=name)
+                for index in best
+            ]
         return {"classes": sorted(classes, key=lambda each: -each.score)}
 
     is_ultralytics = ports.metadata.exported.task == "classify"

@@ -50,7 +50,8 @@ def drawings(content: bytes, result: Prediction, limits: Limits) -> dict[str, by
         mask.putpalette([0, 0, 0, *chain.from_iterable(map(_colour, range(1, 256)))])
     if not found or found.kind is not Kind.IMAGE:
         return {MASK_SUFFIX: _saved(mask, _PNG)} if mask else {}
-    canvas, files = _Canvas(read_picture(File(result.input, content), limits).convert("RGB")), {}
+    canvas = _Canvas(read_picture(File(result.input, content), limits).convert("RGB"))
+    files = {}
     if mask:
         mask = _on_picture(mask, canvas.image.size, result.extent)
         files[MASK_SUFFIX] = _saved(mask, _PNG)
@@ -86,7 +87,8 @@ def _colour(index: int) -> Colour:
 
 class _Canvas:
     def __init__(self, image: Image.Image) -> None:
-        self.image, self._draw = image, ImageDraw.Draw(image)
+        self.image = image
+        self._draw = ImageDraw.Draw(image)
         self._stroke = max(round(max(image.size) / 400), 1)
         self._line_height = 6 * self._stroke + 10
         self._font = ImageFont.load_default(self._line_height - 4)
@@ -96,7 +98,8 @@ class _Canvas:
         self.image.paste(mask.convert("RGB"), mask=opacity)
 
     def box(self, detection: Detection) -> None:
-        (x, y, width, height), colour = detection.box, _colour(detection.index)
+        x, y, width, height = detection.box
+        colour = _colour(detection.index)
         (left, top), (right, bottom) = self._near(x, y), self._near(x + max(width, 0), y + max(height, 0))
         self._draw.rectangle((left, top, right, bottom), outline=colour, width=self._stroke)
         self._caption(detection, f"{detection.score:.2f}", left, top - self._line_height)

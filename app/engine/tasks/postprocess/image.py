@@ -41,7 +41,8 @@ def _black_and_white(port: Port, channels: int, settings: Settings) -> Array:
         # Some files describe the step from the output to a pixel, and not the reverse, with a std such as 1/255.
         return np.asarray(levels * stds + means if (abs(stds) < 1).all() else (levels - means) / stds)
 
-    described, dtype = port.metadata, port.tensor.dtype
+    described = port.metadata
+    dtype = port.tensor.dtype
     if (scaled := from_scaling(described.mean, described.std)) is not None:
         return scaled
     if stated := described.value_range or _RANGES.get(port.op):

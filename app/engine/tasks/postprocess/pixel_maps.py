@@ -26,7 +26,8 @@ class PixelMap(NamedTuple):
 
 def pixel_map(port: Port, picture: Port) -> PixelMap | None:
     """The output as a map of the picture, or None unless it has the input's proportions."""
-    layout, shape = image_layout(picture), port.shape
+    layout = image_layout(picture)
+    shape = port.shape
     if len(shape) not in (3, 4) or shape[0] not in (1, -1) or not port.is_numeric:
         return None
     readings = [(*shape[1:], 1, False)] if len(shape) == 3 else [(*shape[1:], False), (*shape[2:], shape[1], True)]
@@ -34,9 +35,11 @@ def pixel_map(port: Port, picture: Port) -> PixelMap | None:
         if channels < 1 or 1 in (height, width) or 0 in (height, width):
             continue
         if -1 in (height, width, layout.height, layout.width):
-            return PixelMap(port, channels, bool(channels_first), 1)
+            return PixelMap(port=port, channels=channels, channels_first=bool(channels_first), magnification=1)
         if abs(height - width * layout.height / layout.width) <= 1:
-            return PixelMap(port, channels, bool(channels_first), width / layout.width)
+            return PixelMap(
+                port=port, channels=channels, channels_first=bool(channels_first), magnification=width / layout.width
+            )
     return None
 
 

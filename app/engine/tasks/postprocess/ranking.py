@@ -55,7 +55,8 @@ def _rank_sample(
     runner: ModelRunner, request: Request, outputs: Mapping[str, Array], count: int
 ) -> dict[str, list[Ranking]]:
     """A ranking for each row of each output of one sample. An index counts through the whole row."""
-    metadata, signature = runner.metadata, request.signature
+    metadata = runner.metadata
+    signature = request.signature
     described = {name: metadata.of(signature.subgraph, index) for name, index in signature.outputs.items()}
     # A detector lists its boxes' classes in one output and their scores in another.
     classes = next((name for name in outputs if described[name].value_labels), None)

@@ -21,17 +21,21 @@ from litesplit.engine.tflite.dtypes import Array
 from litesplit.engine.tflite.flatbuffer import BYTE, Buffer
 from litesplit.errors import InvalidModel
 
-_MAX_CLASSES, _SIGMOID = 256, 1
+_MAX_CLASSES = 256
+_SIGMOID = 1
 
 
 def match(ports: Ports, picture: Port | None) -> Postprocessor | None:
     maps = [found for port in ports.outputs if picture and (found := pixel_map(port, picture))]
     if len(maps) != 1 or maps[0].channels > _MAX_CLASSES:
         return None
-    found, port, options = maps[0], maps[0].port, ports.metadata.custom.get("SEGMENTER_METADATA")
+    found = maps[0]
+    port = maps[0].port
+    options = ports.metadata.custom.get("SEGMENTER_METADATA")
     is_integer = port.tensor.dtype.numpy.kind in "biu" and not is_quantized(port.tensor)
     has_indices = found.channels == 1 and (is_integer or port.op == "ARG_MAX")
-    is_confidence, has_logits = found.channels == 1 and not has_indices, _activation(options) == _SIGMOID
+    is_confidence = found.channels == 1 and not has_indices
+    has_logits = _activation(options) == _SIGMOID
     count = 0 if has_indices else max(found.channels, 2)
     labels = labels_of(ports, port, count) if count else port.metadata.value_labels or port.metadata.axis_labels
     if is_confidence and not labels and (own := labels_of(ports, port, 1)):

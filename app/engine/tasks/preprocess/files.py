@@ -64,7 +64,7 @@ def decoding_inputs(
     shared: dict[File, dict[str, Array]] = {}
     arrays = {}
     for name, given in files.items():
-        preprocessor = Preprocessor(model, limits, given.settings, given.saved)
+        preprocessor = Preprocessor(model=model, limits=limits, settings=given.settings, saved=given.saved)
         sharing = [other for other in files if files[other].files == given.files]
         decoded, size = [], 0
         for file in given.files:
@@ -86,7 +86,8 @@ def decoding_inputs(
 
 def _stacked(windows: Iterator[Array], limits: Limits) -> Array:
     """The only array, or a recording's windows along a new axis, in one buffer that grows in place."""
-    first, content = next(windows), bytearray()
+    first = next(windows)
+    content = bytearray()
     for count, samples in enumerate(windows, 2):
         if count > limits.max_samples:
             raise TooLarge(f"The recording has more windows than {limits.named('max_samples')}: cut it up.")

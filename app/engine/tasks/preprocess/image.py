@@ -37,7 +37,8 @@ class PictureInput:
         """The input, and where the picture lies in it."""
         if 0 in image.size:
             raise InputMismatch("The picture has no pixels: send another.")
-        settings, mode = self._settings, MODES[self._layout.channels]
+        settings = self._settings
+        mode = MODES[self._layout.channels]
         image = plain_picture(image, self._keeps_alpha)
         image = image if image.mode == mode else image.convert(mode)
         placement = place(image.size, self._layout.size_for(image.size), settings.resize or Resize.STRETCH)
@@ -78,7 +79,8 @@ def check_scaling(port: Port, mean: Sequence[float], std: Sequence[float]) -> No
 
 def _level_table(port: Port, mean: Sequence[float], std: Sequence[float]) -> Array:
     """The input's value for each level of a pixel, with a column for each channel."""
-    tensor, levels = port.tensor, _LEVELS.repeat(image_layout(port).channels, 1)
+    tensor = port.tensor
+    levels = _LEVELS.repeat(image_layout(port).channels, 1)
     if tensor.dtype.numpy.kind not in "iufV":
         raise InputMismatch(
             f"Input {port.name!r} has the type {tensor.dtype}, which cannot hold pixels: send it as .npy."

@@ -88,4 +88,12 @@ def _decoding(content: bytes) -> _Decoding | None:
     if not anchors or classes < 1 or coordinates < 4:
         return None
     places = range(max(first, 0), min(first + keypoints * step, coordinates - 1), max(step, 2))
-    return _Decoding(np.array(anchors, np.float32), classes, coordinates, places, scales, has_log_sizes, has_logits)
+    return _Decoding(
+        anchors=np.array(anchors, np.float32),
+        classes=classes,
+        coordinates=coordinates,
+        keypoints=places,
+        scales=scales,
+        has_log_sizes=has_log_sizes,
+        has_logits=has_logits,
+    )

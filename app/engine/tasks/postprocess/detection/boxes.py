@@ -28,7 +28,8 @@ def ranked(corners: Array, scores: Array, settings: Settings) -> Array:
 def suppressed(corners: Array, order: Array, settings: Settings, classes: Array | None = None) -> Array:
     """`order`, less each box that overlaps a better one. With `classes`, only boxes of one class compete."""
     left, top, right, bottom = np.ascontiguousarray(corners[order].T)
-    areas, is_open = (right - left) * (bottom - top), np.ones(len(order), bool)
+    areas = (right - left) * (bottom - top)
+    is_open = np.ones(len(order), bool)
     kept: list[int] = []
     groups = np.zeros(len(order), np.int8) if classes is None else classes[order]
     while len(kept) != settings.top_k and is_open.any():
@@ -52,6 +53,12 @@ def detections(
     # Truncated as on a phone, once float32's error is rounded away.
     rows = zip(classes.astype(int).tolist(), scores.tolist(), boxes.round(3).astype(int).tolist(), strict=True)
     return [
-        Detection(index, label_at(settings.labels, index), score, tuple(box), points[i] if points else None)
+        Detection(
+            index=index,
+            label=label_at(settings.labels, index),
+            score=score,
+            box=tuple(box),
+            keypoints=points[i] if points else None,
+        )
         for i, (index, score, box) in enumerate(rows)
     ]

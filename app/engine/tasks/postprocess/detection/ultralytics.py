@@ -14,7 +14,8 @@ from litesplit.engine.tflite.class_names import ClassNames
 from litesplit.engine.tflite.dtypes import Array
 
 _DEFAULTS = Settings(top_k=300, threshold=0.25, iou=0.7, mean=(0,), std=(255,), resize=Resize.LETTERBOX)
-_GREY, _MASK_COEFFICIENTS = 114, 32
+_GREY = 114
+_MASK_COEFFICIENTS = 32
 _STRIDES = (8, 16, 32), (8, 16, 32, 64), (4, 8, 16, 32)
 # Exports give coordinates as fractions of the input or as its pixels, and do not say which.
 _MAX_FRACTION = 4
@@ -33,10 +34,12 @@ class _Head(NamedTuple):
 
 
 def match(ports: Ports, picture: Port | None) -> Postprocessor | None:
-    exported, candidates = ports.metadata.exported, [port for port in ports.outputs if len(port.shape) == 3]
+    exported = ports.metadata.exported
+    candidates = [port for port in ports.outputs if len(port.shape) == 3]
     if not picture or len(candidates) != 1 or exported.task not in ("", "detect", "segment", "pose"):
         return None
-    port, (points, point_values) = candidates[0], exported.keypoint_shape
+    port = candidates[0]
+    points, point_values = exported.keypoint_shape
     has_masks = len(ports.outputs) == 2 and any(len(each.shape) == 4 for each in ports.outputs)
     extra = points * point_values + _MASK_COEFFICIENTS * has_masks
     if len(ports.outputs) != 1 + has_masks or not (head := _head(port, picture, exported, extra)):
@@ -73,7 +76,8 @@ def match(ports: Ports, picture: Port | None) -> Postprocessor | None:
 
 def _head(port: Port, picture: Port, exported: ClassNames, extra: int) -> _Head | None:
     """The layout, by the number of class names or else by the number of cells in the input's grids."""
-    (_, first, second), named = port.shape, len(exported.names)
+    _, first, second = port.shape
+    named = len(exported.names)
     layout = image_layout(picture)
     cells = {sum((layout.width // step) * (layout.height // step) for step in strides) for strides in _STRIDES}
     cells = cells - {0} if min(layout.width, layout.height) > 0 else set()

@@ -36,7 +36,7 @@ class FusedKernels:
 
     def _selector(self, content: bytes, device: Device, precision: Precision) -> KernelSelector:
         (segment,) = Subject(content, device, 1).checked("torch", precision).segments
-        (trace,) = segment.program.traces.entries.values()
+        (trace,) = segment.program.traces.values()
         return trace.selector
 
     def _seconds_a_sample(self, selector: KernelSelector, rows: int) -> float:

@@ -30,7 +30,7 @@ class Subject:
         return partial(invoke, interpreter, list(self.row.values), list(self.row.values.values()), self.outputs)
 
     def is_compiling(self) -> bool:
-        segments = (segment for plan in self.runner.executables.entries.values() for segment in plan.segments)
+        segments = (segment for plan in self.runner.executables.values() for segment in plan.segments)
         return any(tiers.compiling for segment in segments for tiers in getattr(segment, "tiers", {}).values())
 
     def checked(self, target: str, precision: Precision) -> Executable:

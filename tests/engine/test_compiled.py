@@ -5,9 +5,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from cachetools import LRUCache
 
 from benchmarks.counting import graph_breaks
-from litesplit.engine.lru import Lru
 from litesplit.engine.options import Precision
 from litesplit.engine.runtime.backends.torch.tiers import compiling
 from litesplit.engine.runtime.backends.torch.tiers.depthwise_sums import depthwise_as_sums
@@ -33,12 +33,12 @@ class Compiler:
 
 def test_a_whole_partition_is_compiled_then_captured(device, tmp_path):
     content, samples = built(lambda net, x: attention(net, torch_layer_norm(net, net.conv(x))))
-    device = replace(device if device.graph_api else replaying(), compiler=Compiler(tmp_path), graphs=Lru(8))
+    device = replace(device if device.graph_api else replaying(), compiler=Compiler(tmp_path), graphs=LRUCache(8))
     engine = Engine(content, device)
     for _ in range(RUNS_BEFORE_CAPTURE + 1):
         for row, sample in zip(rows := engine.rows(samples), samples, strict=True):
             assert_same(engine.on_torch(row), oracle_for(content)(sample), 1e-4)
-    assert (rows[0].ran[0].tier, len(device.graphs.entries)) == ("compiled", 1)
+    assert (rows[0].ran[0].tier, len(device.graphs)) == ("compiled", 1)
 
 
 @pytest.mark.parametrize("taps", [(3, 3), (1, 5), (2, 1)])
@@ -55,7 +55,7 @@ def test_a_mobile_layer_is_compiled_for_the_cpu_with_no_call_to_a_convolution():
     layer = case("DEPTHWISE_CONV_2D", f32(1, 6, 6, 4), f32(1, 3, 3, 4).const, f32(4).const, stride_h=2, stride_w=2)
     engine = Engine(layer.content)
     engine.rows([layer.sample(0)])
-    (trace,) = engine.executable.segments[0].program.traces.entries.values()
+    (trace,) = engine.executable.segments[0].program.traces.values()
     job, _ = compiling.export(trace.selector.torch_stage, [torch.zeros(2, 1, 6, 6, 4)], Precision.EXACT, "")
     assert "aten.convolution" not in job.source
     assert "aten.mul" in job.source
@@ -116,5 +116,5 @@ def test_the_tier_below_serves_until_the_compiled_one_has_proved_itself(
 def test_no_operator_breaks_the_graph(case):
     engine = Engine(case.content)
     engine.on_torch(engine.rows([case.sample(0)])[0])
-    ((_, trace),) = engine.executable.segments[0].program.traces.entries.items()
+    ((_, trace),) = engine.executable.segments[0].program.traces.items()
     assert graph_breaks(trace.selector.torch_stage, Precision.EXACT, torch.device("cpu")) == 0

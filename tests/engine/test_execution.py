@@ -160,7 +160,7 @@ def test_ever_new_shapes_free_old_traces_and_share_the_weights():
     weights = net.op("DEQUANTIZE", net.constant(floats(4, 4), "float16"), dtype="float32")
     engine = Engine(packed(net.graph(net.op("FULLY_CONNECTED", net.input((-1, 4), name="x"), weights))))
     engine.rows([{"x": floats(1, 4)}])
-    traces, remembered = engine.executable.segments[0].program.traces.entries, len(engine.loaded.weights.cache)
+    traces, remembered = engine.executable.segments[0].program.traces, len(engine.loaded.weights.cache)
     first = weakref.ref(next(iter(traces.values())).recording)
     engine.rows([{"x": floats(length, 4)} for length in range(2, CACHED_TRACES + 9)])
     gc.collect()

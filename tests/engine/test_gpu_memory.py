@@ -97,10 +97,10 @@ def test_rows_that_need_the_host_run_in_halves_too():
 def test_one_row_that_does_not_fit_costs_the_graphs_first_and_only_then_the_process():
     device = replaying()
     other = warmed(scaler(), device, numbered(1))
-    assert len(device.graphs.entries) == 1
+    assert len(device.graphs) == 1
     with SmallMemory(ROW_BYTES - 1), pytest.raises(MemoryError, match="CUDA out of memory"):
         Engine(scaler(shape=(1, WIDTH)), device).rows(numbered(1, width=WIDTH))
-    assert (len(device.graphs.entries), device.graph_api.pools) == (0, 2)
+    assert (len(device.graphs), device.graph_api.pools) == (0, 2)
     assert doubled(other, other.rows(numbered(1, start=5))) == [5]
 
 

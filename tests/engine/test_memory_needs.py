@@ -84,7 +84,7 @@ def test_a_sample_past_the_limit_is_refused_before_anything_is_built(target):
     runner = runner_of(pairwise(), max_model_memory_bytes=100 * MIB)
     with pytest.raises(TooLarge, match=r"\[\[4000\]\].*104,857,600 \(LITESPLIT_MAX_MODEL_MEMORY_BYTES\)"):
         runner.run(ones(4000), on(target))
-    assert not runner.executables.entries
+    assert not runner.executables
     assert runner.run(ones(500), on(target)).outputs["y"] == 250_000
 
 

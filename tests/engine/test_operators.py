@@ -72,7 +72,7 @@ def test_captured_equals_litert(case, rows, gpu):
 def test_never_waits_for_the_device(case, gpu):
     engine = Engine(case.content, gpu)
     engine.on_torch(engine.rows([case.sample(0)])[0])
-    (trace,) = engine.executable.segments[0].program.traces.entries.values()
+    (trace,) = engine.executable.segments[0].program.traces.values()
     inputs = [torch.zeros(2, *spec.shape, dtype=spec.dtype, device="cuda") for spec in trace.recording.inputs]
     torch.cuda.set_sync_debug_mode("error")
     try:

@@ -1,10 +1,12 @@
 """All around CUDA graphs, with a stand-in for the few calls that need a GPU."""
 
+import gc
+
 import numpy as np
 import pytest
 import torch
+from cachetools import LRUCache
 
-from litesplit.engine.lru import Lru
 from litesplit.engine.options import Precision
 from litesplit.engine.runtime.backends.batch_row import Row
 from litesplit.engine.runtime.backends.torch.agreement import agree_up_to_rounding
@@ -144,12 +146,39 @@ def test_ever_new_shapes_capture_nothing():
 
 
 def test_graphs_are_bounded_and_an_evicted_one_must_earn_its_place_again():
-    device = replaying(graphs=Lru(2))
+    device = replaying(graphs=LRUCache(2))
     engine = Engine(scaler(shape=(1, -1)), device)
     for width in sorted([1, 2, 3] * RUNS_BEFORE_CAPTURE):
         engine.rows(numbered(1, width=width))
-    assert (device.graph_api.captures, len(device.graphs.entries)) == (3, 2)
+    assert (device.graph_api.captures, len(device.graphs)) == (3, 2)
     assert engine.rows(numbered(1, width=1))[0].ran[0].tier == "eager"
+
+
+def test_the_least_recently_used_graph_goes_first_however_often_their_memory_is_counted():
+    device = replaying(graphs=LRUCache(2))
+    engine = Engine(scaler(shape=(1, -1)), device)
+
+    def tier(width):
+        ran = engine.rows(numbered(1, width=width))[0].ran[0]
+        assert device.pinned_bytes or not device.graphs
+        return ran.tier
+
+    for width in *sorted([1, 2] * RUNS_BEFORE_CAPTURE), 1, *[3] * RUNS_BEFORE_CAPTURE:
+        tier(width)
+    assert [tier(width) for width in (1, 2, 3)] == ["graph", "eager", "graph"]
+
+
+def test_a_graph_whose_model_is_gone_evicts_no_other_and_leaves_the_cache_only_between_updates():
+    device = replaying(graphs=LRUCache(2))
+    kept = warmed(scaler(), device, numbered(1))
+    warmed(scaler(), device, numbered(1))
+    gc.collect()
+    assert len(device.graphs) == 2
+    newest = warmed(scaler(), device, numbered(1))
+    assert [engine.rows(numbered(1))[0].ran[0].tier for engine in (kept, newest)] == ["graph", "graph"]
+    del kept, newest
+    gc.collect()
+    assert (device.pinned_bytes, len(device.graphs)) == (0, 0)
 
 
 def test_a_long_batch_goes_in_chunks_that_overlap(capturing, monkeypatch):

@@ -57,10 +57,10 @@ class PoolHolder(HostGraphApi):
 def test_a_pool_that_fills_the_gpu_costs_one_model_and_is_then_given_back():
     cache = cache_with_graphs(graph_api := PoolHolder(), Limits())
     cache.trim()
-    assert (cache.ids, len(cache.device.graphs.entries)) == (("a", "b", "c"), 3)
+    assert (cache.ids, len(cache.device.graphs)) == (("a", "b", "c"), 3)
     graph_api.share = 0.9
     cache.trim()
-    assert (cache.ids, len(cache.device.graphs.entries), graph_api.share) == (("b", "c"), 0, 0)
+    assert (cache.ids, len(cache.device.graphs), graph_api.share) == (("b", "c"), 0, 0)
 
 
 def test_pinned_buffers_count_towards_a_workers_memory(monkeypatch):
@@ -103,8 +103,29 @@ def test_traces_are_bounded_in_bytes_and_the_latest_stays(monkeypatch):
     for size in *range(490, 500), 1000:
         assert (cache.get("a").run({"x": np.ones(size, np.float32)}).outputs["y"] == size).all()
         cache.trim()
-    (executable,) = cache.get("a").executables.entries.values()
-    assert list(executable.segments[0].program.traces.entries) == [((size,),) for size in (497, 498, 499, 1000)]
+    (executable,) = cache.get("a").executables.values()
+    assert list(executable.segments[0].program.traces) == [((size,),) for size in (497, 498, 499, 1000)]
+
+
+def test_the_least_recently_used_trace_goes_first(monkeypatch):
+    monkeypatch.setattr(model_cache, "resident_bytes", lambda: 0)
+    cache = cache_of(Mock(**{"content.return_value": masked()}), Limits(worker_memory_bytes=8 * (3 << 20)))
+    for size in 490, 491, 492, 493, 490, 494:
+        cache.get("a").run({"x": np.ones(size, np.float32)})
+        cache.trim()
+    (executable,) = cache.get("a").executables.values()
+    assert set(executable.segments[0].program.traces) == {((size,),) for size in (490, 492, 493, 494)}
+
+
+def test_trimming_counts_as_no_use_of_a_plan_or_of_a_trace():
+    cache = cache_of(Mock(**{"content.return_value": masked()}))
+    runner = cache.get("a")
+    for target, size in ("torch", 1), ("torch", 2), ("cpu", 1), ("torch", 1):
+        runner.run({"x": np.ones(size, np.float32)}, RunOptions(target_options=TargetOptions(target)))
+    cache.trim()
+    (_, oldest, _), _ = runner.executables.popitem()
+    (on_torch,) = runner.executables.values()
+    assert (oldest.target, on_torch.segments[0].program.traces.popitem()[0]) == ("cpu", ((2,),))
 
 
 def test_a_lone_model_over_the_budget_loses_its_interpreters_once_for_each_growth(monkeypatch):
@@ -114,5 +135,5 @@ def test_a_lone_model_over_the_budget_loses_its_interpreters_once_for_each_growt
     for memory.held in 700, 900, 900, 1100:
         cache.get("a").run({"x": np.ones(3, np.float32)}, RunOptions(target_options=TargetOptions("cpu")))
         cache.trim()
-        kept.append(len(cache.get("a").executables.entries))
+        kept.append(len(cache.get("a").executables))
     assert kept == [1, 0, 1, 0]

@@ -7,6 +7,7 @@ from unittest.mock import AsyncMock, Mock
 
 import numpy as np
 import pytest
+from cachetools import LRUCache
 
 from litesplit.api.codec.name_schemas import MoveRequest
 from litesplit.api.service import rollouts
@@ -51,7 +52,7 @@ def test_the_first_request_after_a_warm_up_replays_a_graph_and_prepares_nothing(
 
 
 def captured_buckets(worker):
-    return sorted(bucket for _, bucket in worker.role.device.graphs.entries)
+    return sorted(bucket for _, bucket in worker.role.device.graphs)
 
 
 @pytest.fixture
@@ -62,7 +63,7 @@ def stopped_clock(monkeypatch):
 
 @pytest.mark.parametrize(("room", "buckets"), [(128, [1, 2, 4, 8, 16, 32, 64, 128, 256]), (3, [1, 2, 4])])
 def test_a_gpu_captures_every_batch_size_that_evicts_no_other(room, buckets, worker, stopped_clock):
-    worker.role.device.graphs.capacity = room
+    worker.role.device.graphs = LRUCache(room)
     assert (warmed(worker, "double"), captured_buckets(worker)) == ([], buckets)
 
 

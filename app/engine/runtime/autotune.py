@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 from functools import partial
 from math import sqrt
 
+from cachetools import LRUCache
+
 from litesplit.engine.litert.kernel_sets import is_integer_op
-from litesplit.engine.lru import Lru
 from litesplit.engine.options import Precision, TargetName, TargetOptions
 from litesplit.engine.partition.constants import constant_nodes
 from litesplit.engine.partition.cost import model_cost, total
@@ -67,7 +68,8 @@ def tune(
 ) -> Timing:
     """Times each plan strictly, so that none wins through LiteRT's answer. Raises if LiteRT fails on the sample."""
     # A model and a cache of graphs of its own, so that the losers' weights go with them.
-    trial = LoadedModel(loaded.file, replace(loaded.device, compiler=None, graphs=Lru(CACHED_GRAPHS)), loaded.threads)
+    device = replace(loaded.device, compiler=None, graphs=LRUCache(CACHED_GRAPHS))
+    trial = LoadedModel(loaded.file, device, loaded.threads)
     signature, row, has_gpu = trial.signatures[key], trial.row(key, sample), trial.device.graph_api is not None
     plans = candidates(loaded.file, signature.subgraph, target_options)
     executables = {name: trial.assemble(signature, claimed, precision, strict=True) for name, claimed in plans.items()}

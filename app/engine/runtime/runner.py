@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 import torch
+from cachetools import LRUCache
 
 from litesplit.config import DEFAULT_LIMITS, Limits
-from litesplit.engine.lru import Lru
 from litesplit.engine.options import Precision, RunOptions, TargetName, TargetOptions
 from litesplit.engine.results.runs import PartitionRun, Timing
 from litesplit.engine.runtime import autotune
@@ -37,6 +37,8 @@ _CACHED_PLANS = 8
 _ROWS_AT_ONCE = 2
 _DEFAULTS = RunOptions()
 _NO_ROOM_FOR_AUTO = "The target auto took the plan that needs less memory, as it had no room to try both backends."
+# A signature's key, with the target and the precision that it runs under.
+_PlanKey = tuple[str, TargetOptions, Precision]
 # Called only if `auto` has to measure.
 SampleSource = Callable[[], Mapping[str, Array]]
 # Takes the conditions that a timing holds under and a way to measure it, and gives a remembered or a new one.
@@ -119,10 +121,8 @@ class ModelRunner:
             for key, each in self.signatures.items()
         }
         self._shapes = {key: _declared_shapes(model, each) for key, each in self.signatures.items()}
-        self.executables: Lru[tuple[str, TargetOptions, Precision], Executable] = Lru(
-            _CACHED_PLANS * len(self.signatures)
-        )
-        self._timings: Lru[tuple[str, TargetOptions, Precision], Timing] = Lru(self.executables.capacity)
+        self.executables: LRUCache[_PlanKey, Executable] = LRUCache(_CACHED_PLANS * len(self.signatures))
+        self._timings: LRUCache[_PlanKey, Timing] = LRUCache(self.executables.maxsize)
 
     @cached_property
     def metadata(self) -> Metadata:
@@ -215,8 +215,9 @@ class ModelRunner:
 
     def _dropping_plans(self) -> Iterator[None]:
         """Free the interpreters, which keep the memory of the largest shapes that they have run."""
-        self.executables.entries.clear()
+        self.executables.clear()
         gc.collect()
+        self.device.drop_orphaned_graphs()
         yield
 
     def _start(self, requests: Sequence[Request], batch_size: int | None) -> Work:
@@ -294,11 +295,11 @@ class ModelRunner:
     def _executable(
         self, signature: Signature, target_options: TargetOptions, precision: Precision, sample: SampleSource
     ) -> Executable:
-        def build() -> Executable:
+        key = signature.key, target_options, precision
+        if key not in self.executables:
             with self.device.preparing():
-                return self.assemble(signature, target_options, precision, sample, self.strict)
-
-        return self.executables.get((signature.key, target_options, precision), build)
+                self.executables[key] = self.assemble(signature, target_options, precision, sample, self.strict)
+        return self.executables[key]
 
     def assemble(
         self,
@@ -335,13 +336,14 @@ class ModelRunner:
             with self.device.preparing():
                 return autotune.tune(self.loaded, key, target_options, precision, sample)
 
-        conditions = autotune.conditions(self.loaded, key, target_options, precision)
-        timing = self._timings.get((key, target_options, precision), lambda: self._timing_store(conditions, measure))
+        if not (timing := self._timings.get((key, target_options, precision))):
+            conditions = autotune.conditions(self.loaded, key, target_options, precision)
+            timing = self._timings[key, target_options, precision] = self._timing_store(conditions, measure)
         autotune.check(timing, strict or self.strict)
         return timing
 
     def is_timed(self, key: str, target_options: TargetOptions, precision: Precision) -> bool:
-        return (key, target_options, precision) in self._timings.entries
+        return (key, target_options, precision) in self._timings
 
     def timings(self, target_options: TargetOptions, precision: Precision | None = None) -> list[Timing]:
         """`timing` for every signature, on random samples."""

@@ -7,8 +7,9 @@ from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
+from cachetools import Cache, LRUCache
+
 from litesplit.config import Limits
-from litesplit.engine.lru import Lru
 from litesplit.engine.options import Precision, TargetOptions
 from litesplit.errors import (
     DamagedModel,
@@ -70,7 +71,7 @@ class Pool:
         self.pending: dict[str, Status] = {}
         self.warming: set[str] = set()
         self._warm_ups: Counter[str] = Counter()
-        self._plans: Lru[str, dict[Plan, None]] = Lru(_REMEMBERED_MODELS)
+        self._plans: LRUCache[str, dict[Plan, None]] = LRUCache(_REMEMBERED_MODELS)
         self._deaths: dict[str, int] = {}
         self._store_failing_until = 0.0
         for link in links:
@@ -116,10 +117,11 @@ class Pool:
 
     def plans_used(self, model_id: str) -> list[Plan]:
         """The latest plans under which this process has had the model run."""
-        return list(self._plans.entries.get(model_id, ()))
+        # Asking about a model, as a restart does about all of them, is no use of it.
+        return list(Cache.__getitem__(self._plans, model_id)) if model_id in self._plans else []
 
     def _note_plan(self, model_id: str, plan: Plan) -> None:
-        plans = self._plans.get(model_id, dict)
+        plans = self._plans.setdefault(model_id, {})
         plans[plan] = plans.pop(plan, None)
         if len(plans) > _REMEMBERED_PLANS:
             del plans[next(iter(plans))]

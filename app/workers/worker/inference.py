@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from math import inf
 from typing import Any
 
+from cachetools import LRUCache
+
 from litesplit.config import Config, Limits
-from litesplit.engine.lru import Lru
 from litesplit.engine.options import Kernels
 from litesplit.engine.runtime.backends.batch_row import WAIT, Work
 from litesplit.engine.runtime.runner import ModelRunner, Request, SequenceState
@@ -41,6 +42,7 @@ _LONG_WORK = None
 # The share of a worker's memory that half-done requests may hold, before the later ones wait for the oldest.
 _HALF_DONE_SHARE = 0.25
 _MEMORY_CHECK_SECONDS = 1.0
+_REMEMBERED_PACES = 1024
 
 
 @dataclass(slots=True, eq=False)
@@ -85,7 +87,7 @@ class InferenceWorker:
         self.steps = Steps(self.sequences, self._enqueue, self._refuse)
         # Requests and jobs are queued under their call's id, and paused batches under a negative one.
         self.batcher: Batcher[OpenRequest | _Batch | _BackgroundJob] = Batcher()
-        self.paces: Lru[Hashable, Pace] = Lru(1024)
+        self.paces: LRUCache[Hashable, Pace] = LRUCache(_REMEMBERED_PACES)
         self.requests: dict[int, OpenRequest] = {}
         # Requests that hold decoded files or outputs between turns, oldest first, and those that wait for room.
         self.half_done: dict[int, OpenRequest] = {}
@@ -145,8 +147,11 @@ class InferenceWorker:
             return
         if rows := request.rows_left(self.cache.loaded.get(job.model_id)):
             kind = request.kind
-            is_long = job.unbatched or (rows > 1 and rows > self.paces.get(kind, Pace).max_rows)
+            is_long = job.unbatched or (rows > 1 and rows > self._pace(kind).max_rows)
             self.batcher.add(call_id, job.model_id, _LONG_WORK if is_long else kind, request, rows)
+
+    def _pace(self, kind: Hashable) -> Pace:
+        return self.paces.get(kind) or self.paces.setdefault(kind, Pace())
 
     def _close(self, request: OpenRequest, state: SequenceState | None = None) -> None:
         """`state` is what a step has computed."""
@@ -189,7 +194,7 @@ class InferenceWorker:
         self.sequences.expire(now := time.monotonic())
         self.backlog.take_turn(is_idle=not (self.batcher or self.in_flight or self.replies))
         if self.batcher and (flying := len(self.in_flight)) < _BATCHES_IN_FLIGHT and not self.is_collection_due:
-            taken = self.batcher.take(lambda kind: 1 if kind is _LONG_WORK else self.paces.get(kind, Pace).max_rows)
+            taken = self.batcher.take(lambda kind: 1 if kind is _LONG_WORK else self._pace(kind).max_rows)
             if isinstance(taken[0], _BackgroundJob):
                 self._run_background_job(taken[0])
             elif isinstance(taken[0], _Batch):
@@ -278,7 +283,7 @@ class InferenceWorker:
 
     def _batch(self, requests: list[OpenRequest], runner: ModelRunner, turn_ends: float) -> _Batch | None:
         """A batch of the requests that are ready within this turn and fit, or of a slice of one that is too large."""
-        pace, slices, rows, is_trial = self.paces.get(requests[0].kind, Pace), [], 0, False
+        pace, slices, rows, is_trial = self._pace(requests[0].kind), [], 0, False
         for request in requests:
             if not self._check(request, runner, turn_ends if request is requests[0] else turn_ends + TURN_SECONDS):
                 if request.is_over:

@@ -8,8 +8,9 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from functools import partial
 from typing import NamedTuple
 
+from cachetools import LRUCache
+
 from litesplit.config import Limits
-from litesplit.engine.lru import Lru
 from litesplit.engine.runtime.backends.shape_caches import trim_traces
 from litesplit.engine.runtime.backends.torch.device import Device
 from litesplit.engine.runtime.runner import ModelRunner
@@ -33,6 +34,7 @@ STORE_BACKOFF_SECONDS = 1.0
 # A model that failed slowly is left alone for so many times as long, so that asking for it cannot hold the worker.
 _BACKOFF_FACTOR = 10
 _PROBE_SECONDS = 1.0
+_REMEMBERED_FAILURES = 1024
 
 
 class _Failure(NamedTuple):
@@ -51,13 +53,13 @@ class ModelCache:
         # What the worker held when it last dropped the interpreters and traces of a model that alone is over budget.
         self._floor_bytes: int | None = None
         # By model, or under None for the whole store.
-        self._failures: Lru[str | None, _Failure] = Lru(1024)
+        self._failures: LRUCache[str | None, _Failure] = LRUCache(_REMEMBERED_FAILURES)
         self._prober = ThreadPoolExecutor(1, "store")
 
     def _content(self, model_id: str) -> bytes:
         start = time.monotonic()
         for key in None, model_id:
-            failure = self._failures.entries.get(key)
+            failure = self._failures.get(key)
             if not failure or start >= failure.retry_at:
                 continue
             if failure.version is None or failure.version == self.store.check_blob(model_id):
@@ -76,9 +78,8 @@ class ModelCache:
             raise
 
     def _note_failure(self, key: str | None, error: LitesplitError, pause: float, version: str | None = None) -> None:
-        self._failures.entries.pop(key, None)
         # A copy, since the error's traceback holds the bytes.
-        self._failures.get(key, lambda: _Failure(type(error)(str(error)), time.monotonic() + pause, version))
+        self._failures[key] = _Failure(type(error)(str(error)), time.monotonic() + pause, version)
 
     def _store_answers(self) -> bool:
         """Whether the rest of the store can be read. A silent one is not waited for a second time."""
@@ -100,7 +101,7 @@ class ModelCache:
         return self.loaded[model_id]
 
     def forget(self, model_id: str) -> None:
-        self._failures.entries.pop(model_id, None)
+        self._failures.pop(model_id, None)
         if self.loaded.pop(model_id, None):
             self.ids = tuple(sorted(self.loaded))
             self._release_memory()
@@ -115,8 +116,8 @@ class ModelCache:
         self._release_memory()
         yield
         for runner in list(self.loaded.values()):
-            if runner.executables.entries:
-                runner.executables.entries.clear()
+            if runner.executables:
+                runner.executables.clear()
                 self._release_memory()
                 yield
         while len(self.loaded) > 1:
@@ -133,8 +134,7 @@ class ModelCache:
 
         The latest model always stays. `only_if_over` leaves freed memory with the allocator while the budget holds.
         """
-        executables = (each for runner in self.loaded.values() for each in runner.executables.entries.values())
-        if trim_traces(executables, self._shapes_budget):
+        if trim_traces((runner.executables for runner in self.loaded.values()), self._shapes_budget):
             self._release_memory()
         if only_if_over and not self._is_over_budget():
             return
@@ -154,11 +154,11 @@ class ModelCache:
         A model that needs as much again when it next runs is left alone, until it has grown by its shapes' share.
         """
         (runner,) = self.loaded.values()
-        if not runner.executables.entries:
+        if not runner.executables:
             return
         if self._floor_bytes is None or self._held_bytes > self._floor_bytes + self._shapes_budget:
             self._floor_bytes = self._held_bytes
-            runner.executables.entries.clear()
+            runner.executables.clear()
             self._release_memory()
 
     @property

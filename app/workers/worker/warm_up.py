@@ -124,8 +124,9 @@ def _torch_segments(executable: Executable) -> Sequence[TorchSegment]:
 
 def _has_room_for_graphs(runner: ModelRunner, executable: Executable) -> bool:
     """Whether another bucket can be captured without evicting a graph, or a model."""
+    runner.device.drop_orphaned_graphs()
     graphs = runner.device.graphs
-    fits = len(graphs.entries) + len(_torch_segments(executable)) <= graphs.capacity
+    fits = len(graphs) + len(_torch_segments(executable)) <= graphs.maxsize
     return fits and runner.device.pinned_bytes <= _PINNED_SHARE * runner.limits.worker_memory_bytes
 
 

@@ -25,7 +25,7 @@ def with_tile(device, position):
 
 
 def selector_of(engine):
-    (trace,) = engine.executable.segments[0].program.traces.entries.values()
+    (trace,) = engine.executable.segments[0].program.traces.values()
     return trace.selector
 
 

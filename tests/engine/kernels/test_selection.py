@@ -110,7 +110,7 @@ def timed(device, folder=None, conditions="a card", graph_api=None):
 
 
 def tiles_of(engine, rows):
-    (trace,) = engine.executable.segments[0].program.traces.entries.values()
+    (trace,) = engine.executable.segments[0].program.traces.values()
     return [(planned.launch.kernel.tiles(), tile) for planned, tile in trace.selector.tiles[rows].items()]
 
 

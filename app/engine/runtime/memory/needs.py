@@ -1,12 +1,15 @@
 """What a run of a model needs in memory, from its inputs' shapes, and whether it can have that."""
 
+import threading
 from collections import deque
 from contextlib import suppress
+from functools import lru_cache, partial
 from math import prod
 from typing import NamedTuple
 
+from cachetools import LRUCache
+
 from litesplit.config import Limits
-from litesplit.engine.lru import Lru
 from litesplit.engine.options import Precision, TargetName, TargetOptions
 from litesplit.engine.runtime.backends.targets import plan_for
 from litesplit.engine.runtime.backends.torch.device import Device
@@ -44,11 +47,13 @@ class MemoryNeeds:
     def __init__(self, model: TfliteModel, device: Device, limits: Limits) -> None:
         self._model, self._device, self._limits = model, device, limits
         self._is_on_host = device.torch_device.type == "cpu"
-        self._bounds: Lru[tuple[str, Shapes, TargetOptions, Precision], Need] = Lru(_CACHED_SHAPES)
-        self._footprints: Lru[tuple[str, Shapes], Footprint] = Lru(_CACHED_SHAPES)
+        # Any thread may admit a request, and even a lookup changes these caches.
+        self._lock = threading.Lock()
+        self._bounds: LRUCache[tuple[str, Shapes, TargetOptions, Precision], Need] = LRUCache(_CACHED_SHAPES)
+        self._footprints: LRUCache[tuple[str, Shapes], Footprint] = LRUCache(_CACHED_SHAPES)
         # For each signature, the footprints that were last worked out, from which those of other shapes are bounded.
         self._known: dict[str, deque[tuple[Shapes, Footprint]]] = {}
-        self._delegated_shares: Lru[tuple[int, TargetOptions], float] = Lru(_CACHED_SHAPES)
+        self._delegated_share = lru_cache(_CACHED_SHAPES)(partial(_delegated_share, model))
 
     def admit(
         self, signature: Signature, shapes: Shapes, target_options: TargetOptions, precision: Precision, count: int = 1
@@ -58,12 +63,14 @@ class MemoryNeeds:
         The plan is `target_options`, unless that is `auto` and there is no room to hold both backends' memory.
         """
         key = signature.key, shapes, target_options, precision
-        need = self._bounds.entries.get(key) or self._bounds.get(
-            key, lambda: self._need(self._bound(signature, shapes), target_options, precision, None)
-        )
+        with self._lock:
+            if (need := self._bounds.get(key)) is None:
+                need = self._bounds[key] = self._need(self._bound(signature, shapes), target_options, precision, None)
         if self._is_ample(need, count):
             return target_options, need
-        need = self._bounds.entries[key] = self.exact(signature, shapes, target_options, precision)
+        need = self.exact(signature, shapes, target_options, precision)
+        with self._lock:
+            self._bounds[key] = need
         subject = inputs_of(shapes)
         if target_options.target == TargetName.AUTO:
             if self._is_comfortable(need, count):
@@ -96,15 +103,16 @@ class MemoryNeeds:
         return self._need(self.footprint(signature, shapes), target_options, precision, signature.subgraph)
 
     def footprint(self, signature: Signature, shapes: Shapes) -> Footprint:
-        def work_out() -> Footprint:
-            with self._device.preparing():
-                given = dict(zip(signature.inputs.values(), shapes, strict=True))
-                found = footprint(with_run_shapes(self._model, signature.subgraph, given, self._device.progress))
-            known.append((shapes, found))
-            return found
-
-        known = self._known_footprints(signature)
-        return self._footprints.get((signature.key, shapes), work_out)
+        with self._lock:
+            if found := self._footprints.get((signature.key, shapes)):
+                return found
+        with self._device.preparing():
+            given = dict(zip(signature.inputs.values(), shapes, strict=True))
+            found = footprint(with_run_shapes(self._model, signature.subgraph, given, self._device.progress))
+        with self._lock:
+            self._footprints[signature.key, shapes] = found
+            self._known_footprints(signature).append((shapes, found))
+        return found
 
     def _known_footprints(self, signature: Signature) -> deque[tuple[Shapes, Footprint]]:
         if signature.key not in self._known:
@@ -128,9 +136,7 @@ class MemoryNeeds:
         elif subgraph is None or target_options.target == TargetName.AUTO:
             uses_litert = uses_torch = True
         else:
-            share = self._delegated_shares.get(
-                (subgraph, target_options), lambda: self._delegated_share(subgraph, target_options)
-            )
+            share = self._delegated_share(subgraph, target_options)
             uses_litert, uses_torch = share < 1, share > 0
         on_torch = uses_torch * (found.torch_exact if precision is Precision.EXACT else found.torch_fast)
         # An output is copied to whoever asked, and from a GPU through a buffer.
@@ -141,10 +147,6 @@ class MemoryNeeds:
             outputs=found.outputs,
             on_gpu=0 if self._is_on_host else on_torch,
         )
-
-    def _delegated_share(self, subgraph: int, target_options: TargetOptions) -> float:
-        claimed = plan_for(self._model, target_options).splits[subgraph].claimed
-        return len(claimed) / max(len(self._model.graphs[subgraph].nodes), 1)
 
     def _is_ample(self, need: Need, count: int) -> bool:
         needed = need.peak if count == 1 else need.of_samples(count)
@@ -175,6 +177,11 @@ class MemoryNeeds:
                 f"{self._device.usable_bytes:,} for this process, whatever "
                 f"{self._limits.variable('max_model_memory_bytes')} allows: send smaller ones, or use the target cpu."
             )
+
+
+def _delegated_share(model: TfliteModel, subgraph: int, target_options: TargetOptions) -> float:
+    claimed = plan_for(model, target_options).splits[subgraph].claimed
+    return len(claimed) / max(len(model.graphs[subgraph].nodes), 1)
 
 
 def _growth(before: Shape, shape: Shape) -> float:

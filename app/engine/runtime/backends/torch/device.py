@@ -1,15 +1,16 @@
 """The device that a process computes on."""
 
 import sys
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
+from weakref import ref
 
 import torch
+from cachetools import Cache, LRUCache
 
-from litesplit.engine.lru import Lru
 from litesplit.engine.options import Kernels, Precision
 from litesplit.engine.runtime.backends.torch import cuda
 from litesplit.engine.runtime.backends.torch.fused import own_kernels
@@ -31,7 +32,10 @@ class Device:
     # How much the intermediates of one mapped call may take.
     batch_bytes: int = _CPU_BATCH_BYTES
     description: str = _CPU
-    graphs: Lru[tuple[Hashable, int], CapturedGraph | None] = field(default_factory=lambda: Lru(CACHED_GRAPHS))
+    # By the trace that owns each, and its batch bucket. None where capturing failed.
+    graphs: LRUCache[tuple[ref[object], int], CapturedGraph | None] = field(
+        default_factory=lambda: LRUCache(CACHED_GRAPHS)
+    )
     compiler: Compiler | None = None
     # None where only torch's kernels run.
     kernels: own_kernels.OwnKernels | None = None
@@ -79,14 +83,25 @@ class Device:
 
     @property
     def pinned_bytes(self) -> int:
-        return sum(graph.pinned_bytes for graph in self.graphs.entries.values() if graph)
+        self.drop_orphaned_graphs()
+        # `values` would count as a use of each graph.
+        return sum(graph.pinned_bytes for key in self.graphs if (graph := Cache.__getitem__(self.graphs, key)))
+
+    def drop_orphaned_graphs(self) -> None:
+        """Drop the graphs whose trace is gone, and with them its weights.
+
+        A finaliser cannot do this, as it could run in the middle of an update of the cache.
+        """
+        for key in [key for key in self.graphs if key[0]() is None]:
+            del self.graphs[key]
 
     def release_memory(self, with_graphs: bool = False) -> None:
         """Free cached memory. The graphs' shared pool shrinks only `with_graphs`, which drops all of them."""
         if self.graph_api:
+            self.drop_orphaned_graphs()
             if with_graphs:
                 self.graph_api.synchronize()
-                self.graphs.entries.clear()
+                self.graphs.clear()
                 self.graph_api.release_memory()
                 self.graph_api.renew_pool()
             self.graph_api.release_memory()

@@ -5,10 +5,11 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import count
 
 import torch
+from cachetools import LRUCache
 
-from litesplit.engine.lru import Lru
 from litesplit.engine.options import Precision
 from litesplit.engine.runtime.backends.torch.device import Device
 from litesplit.engine.runtime.backends.torch.fused.kernel_selection import KernelSelector, Selection
@@ -24,6 +25,7 @@ from litesplit.errors import DeadlineExceeded
 CACHED_TRACES = 64
 # Kernels are compiled at once for a graph's first traces. A later trace must first run a few times.
 _TRACES_COMPILED_AT_ONCE, _RUNS_BEFORE_COMPILING = 4, 3
+_USES = count()
 Live = dict[int, torch.Tensor]
 
 
@@ -45,6 +47,8 @@ class Trace:
     # Before resuming, either read these tensors on the host or run the node there.
     host_reads: Sequence[int] = ()
     host_kernel: Kernel | None = None
+    # Orders the traces of all programs by their latest use.
+    last_used: int = 0
 
 
 class Program:
@@ -61,14 +65,12 @@ class Program:
         self.device = device
         self.is_callee = callees is not None
         self.callees = {} if callees is None else callees
-        self.traces: Lru[Hashable, Trace] = Lru(CACHED_TRACES)
+        self.traces: LRUCache[Hashable, Trace] = LRUCache(CACHED_TRACES)
         self.last_use = {tensor: position for position, node in enumerate(graph.nodes) for tensor in node.inputs}
         self.last_use.update(dict.fromkeys(graph.outputs, len(graph.nodes)))
 
     def first_trace(self, shapes: tuple[Shape, ...], examples: Callable[[], Sequence[torch.Tensor]]) -> Trace:
-        return self.traces.get(
-            shapes, lambda: self._trace(0, dict(zip(self.graph.inputs, examples(), strict=True)), {})
-        )
+        return self._cached(shapes, lambda: self._trace(0, dict(zip(self.graph.inputs, examples(), strict=True)), {}))
 
     def run(
         self, inputs: Sequence[torch.Tensor], rows: int, deadline: float, used: set[Selection], is_trial: bool = False
@@ -131,7 +133,13 @@ class Program:
         values = tuple((x.shape, _bytes_of(x)) for x in host_values.values())
         key = (previous, values, *((x.shape[1:], x.dtype) for x in live.values()))
         known = {**(previous.known if previous else {}), **{tensor: Value(x) for tensor, x in host_values.items()}}
-        return self.traces.get(key, lambda: self._trace(start, {tensor: x[0] for tensor, x in live.items()}, known))
+        return self._cached(key, lambda: self._trace(start, {tensor: x[0] for tensor, x in live.items()}, known))
+
+    def _cached(self, key: Hashable, make: Callable[[], Trace]) -> Trace:
+        if (trace := self.traces.get(key)) is None:
+            trace = self.traces[key] = make()
+        trace.last_used = next(_USES)
+        return trace
 
     def _trace(self, start: int, examples: Live, known: Scope) -> Trace:
         tracer = Tracer(self.model, self.precision, self.weights, self.device.kernels is not None)
@@ -154,7 +162,7 @@ class Program:
 
     def _finish(self, tracer: Tracer, results: Sequence[Value]) -> tuple[Recording, KernelSelector]:
         recording, kernels = tracer.finish(results), self.device.kernels
-        waits = kernels and kernels.timer and len(self.traces.entries) >= _TRACES_COMPILED_AT_ONCE
+        waits = kernels and kernels.timer and len(self.traces) >= _TRACES_COMPILED_AT_ONCE
         return recording, KernelSelector(recording, self.device, self.precision, _RUNS_BEFORE_COMPILING if waits else 0)
 
     def _cast_to_declared(self, tracer: Tracer, outputs: Sequence[Value]) -> list[Value]:

@@ -74,7 +74,7 @@ class TorchSegment:
             except torch.OutOfMemoryError as error:
                 # The traceback holds the batch's tensors, which must be freed before the next attempt.
                 oom_message = str(error)
-            trace = self.program.traces.entries.get(shapes)
+            trace = self.program.traces.get(shapes)
             tiers = self.tiers.get(trace) if trace else None
             rows = min(len(waiting), tiers.max_rows) if tiers else 1
             if rows == 1 and has_dropped_graphs:
@@ -123,7 +123,7 @@ class TorchSegment:
     def _first_trace(self, shapes: tuple[Shape, ...], row: Row) -> Trace:
         """The trace for inputs like the row's, which also gets its tiers."""
         with ExitStack() as tracing:
-            if shapes not in self.program.traces.entries:
+            if shapes not in self.program.traces:
                 tracing.enter_context(self.device.computing(self.precision))
                 tracing.enter_context(self.device.preparing())
             trace = self.program.first_trace(

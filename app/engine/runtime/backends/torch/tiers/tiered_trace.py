@@ -57,9 +57,8 @@ class TieredTrace:
         # By bucket. None where compiling failed.
         self.compiled: dict[int, Function | None] = {}
         self.compiling: dict[int, tuple[compiling.CompileJob, list[torch.Tensor]]] = {}
-        # A graph holds the stage's weights, so it must leave the device's cache when the stage goes.
-        self.token = object()
-        weakref.finalize(self, _drop_graphs, device, self.token)
+        # Its part of the key of each of its graphs in the device's cache.
+        self._owner: weakref.ref[object] = weakref.ref(self)
 
     def shrink(self, rows: int) -> None:
         """Halve the batch limit, after memory ran out at `rows`."""
@@ -72,13 +71,13 @@ class TieredTrace:
             self.max_rows, self._runs_since_shrinking = min(2 * self.max_rows, self._estimated_rows), 0
         bucket, device = bucket_for(count), self.device
         selection = self.selector.best_so_far(count)
-        stage, key = selection.stage, (self.token, bucket)
+        stage, key = selection.stage, (self._owner, bucket)
         if self.stages.get(bucket) is not stage:
             self._start_over(bucket, stage)
         self.runs[bucket] += selection.is_final
         if self.selector.needs_check(selection, count, is_trial):
             return self._run_eagerly(selection, columns, count, is_trial)
-        is_hot = len(stage) and (key in device.graphs.entries or self.runs[bucket] >= RUNS_BEFORE_CAPTURE)
+        is_hot = len(stage) and (key in device.graphs or self.runs[bucket] >= RUNS_BEFORE_CAPTURE)
         if is_hot and device.compiler and bucket not in self.compiled:
             self._advance_compiling(device.compiler, stage, bucket, columns)
         compiled = self.compiled.get(bucket)
@@ -102,7 +101,7 @@ class TieredTrace:
         self.runs[bucket] = 0
         self.compiled.pop(bucket, None)
         self.compiling.pop(bucket, None)
-        self.device.graphs.entries.pop((self.token, bucket), None)
+        self.device.graphs.pop((self._owner, bucket), None)
 
     def _padded_inputs(self, columns: Columns, bucket: int) -> list[torch.Tensor]:
         """The inputs, padded to the bucket and contiguous, since compiled code does not check strides."""
@@ -135,7 +134,7 @@ class TieredTrace:
                 compiled = self.compiled[bucket] = compiling.load(path, constants)
                 if not self._agree(compiled(*inputs), stage.mapped(bucket, *inputs), bucket):
                     raise compiling.CompilingFailed("it gave other results")
-            self.device.graphs.entries.pop((self.token, bucket), None)
+            self.device.graphs.pop((self._owner, bucket), None)
         except torch.OutOfMemoryError:
             self.compiled.pop(bucket, None)
             raise
@@ -146,8 +145,12 @@ class TieredTrace:
         self.compiling.pop(bucket, None)
 
     def _graph(self, stage: Stage, bucket: int, columns: Columns, count: int) -> CapturedGraph | None:
+        graphs, key = self.device.graphs, (self._owner, bucket)
         try:
-            return self.device.graphs.get((self.token, bucket), lambda: self._capture(stage, bucket, columns, count))
+            if key not in graphs:
+                self.device.drop_orphaned_graphs()
+                graphs[key] = self._capture(stage, bucket, columns, count)
+            return graphs[key]
         except torch.OutOfMemoryError:
             log.warning("A partition is not captured at batch size %d for now, as the GPU's memory ran out", bucket)
         self.device.release_memory()
@@ -173,8 +176,3 @@ class TieredTrace:
             log.warning("A partition is not captured at batch size %d, as its graph gave other results", bucket)
             return None
         return captured
-
-
-def _drop_graphs(device: Device, token: object) -> None:
-    for bucket in range(MAX_ROWS.bit_length()):
-        device.graphs.entries.pop((token, 1 << bucket), None)

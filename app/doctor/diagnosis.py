@@ -1,12 +1,12 @@
 """All of the doctor's checks. Each has its own process, so one that crashes or hangs is reported like any other."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 
 from litesplit.doctor import installation
-from litesplit.doctor.check import Check
-from litesplit.doctor.trials import Mismatch, Outcome, trials
+from litesplit.doctor.installation import Check
+from litesplit.doctor.trials import Mismatch, trials
 from litesplit.engine.mobile.verify.process import Accelerator
 from litesplit.engine.options import Kernels
 from litesplit.engine.runtime.backends.torch.device import resolve_devices
@@ -32,13 +32,13 @@ def diagnose(device: str, kernels: Kernels, threads: int) -> Iterator[Check]:
     yield vulkan_check()
     for name, trial in trials(place, kernels, threads).items():
         try:
-            yield Check(name, *isolated(partial(_outcome, trial), _CHECK_SECONDS))
-        except Crashed as error:
+            yield Check(name, *isolated(trial, _CHECK_SECONDS))
+        except Exception as error:
             yield Check(name, False, _error_text(error))
 
 
 def vulkan_check() -> Check:
-    """Only `litesplit verify` needs a Vulkan driver, so to have none is no failure."""
+    """Whether LiteRT's GPU accelerator works. Only `verify` needs a Vulkan driver, so to have none is no failure."""
     try:
         with Accelerator() as accelerator:
             driver = accelerator.find_driver(_CHECK_SECONDS)
@@ -47,14 +47,6 @@ def vulkan_check() -> Check:
     if driver is None:
         return Check("vulkan", False, f"LiteRT's GPU accelerator compiled nothing in {_CHECK_SECONDS} s.")
     return Check("vulkan", True, f"LiteRT's GPU accelerator compiles on {driver}")
-
-
-def _outcome(trial: Callable[[], Outcome]) -> Outcome:
-    """Run the trial, and return any exception as text, since not every library's exception survives pickling."""
-    try:
-        return trial()
-    except Exception as error:
-        return False, _error_text(error)
 
 
 def _error_text(error: Exception) -> str:

@@ -11,7 +11,6 @@ from importlib.util import find_spec
 import torch
 
 from litesplit import __version__
-from litesplit.doctor.check import Check
 from litesplit.engine.runtime.backends.torch import cuda
 from litesplit.engine.runtime.backends.torch.fused import own_kernels
 from litesplit.system.processes import TimedOut, run_program
@@ -22,6 +21,16 @@ _FIRST_DRIVER = {11: 450, 12: 525, 13: 580}
 # With a card that has failed, nvidia-smi may never answer.
 _DRIVER_SECONDS = 60
 _NO_GPU = "No NVIDIA GPU is in use."
+
+
+@dataclass(frozen=True, slots=True)
+class Check:
+    """One line of the doctor's report."""
+
+    name: str
+    # None where it cannot be tried on this machine.
+    ok: bool | None
+    detail: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,7 +51,7 @@ class Installation:
 
 
 def examine(device: str) -> Installation:
-    """Starts CUDA. `device` is the one in use, or `cpu`."""
+    """What is installed. This starts CUDA. `device` is the one in use, or `cpu`."""
     cards, driver, driver_error = _ask_driver()
     place = torch.device(device)
     return Installation(

@@ -41,7 +41,7 @@ _CODES = (
 
 
 class _Network(GraphBuilder):
-    """Every window is padded, as SAME is the default."""
+    """A graph builder with random weights. Every window is padded, as SAME is the default."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -65,7 +65,8 @@ class _Network(GraphBuilder):
 
     def integer_weights(self, *shape: int, axis: int = 0) -> tuple[int, int]:
         """Add random quantised weights and their bias."""
-        is_unsigned, channels = self.kind.dtype == "uint8", shape[axis]
+        is_unsigned = self.kind.dtype == "uint8"
+        channels = shape[axis]
         scales = self.rng.uniform(0.005, 0.02, 1 if is_unsigned else channels)
         codes = self.rng.integers(-127, 128, shape) + 128 * is_unsigned
         weights = self.constant(codes, self.kind.dtype, quantization=affine(scales, 120 * is_unsigned, axis))
@@ -76,7 +77,8 @@ class _Network(GraphBuilder):
 
 
 def _convolutions(net: _Network) -> int:
-    x, channels = net.codes(), net.kind.channels
+    x = net.codes()
+    channels = net.kind.channels
     y = net.quantized("CONV_2D", x, *net.integer_weights(channels, 3, 3, channels), **_STRIDES)
     return net.quantized("ADD", x, y, fused_activation_function=Activation.RELU)
 
@@ -92,7 +94,8 @@ def _depthwise(net: _Network) -> int:
 
 
 def _transposed(net: _Network) -> int:
-    (weights, bias), size = net.integer_weights(10, 3, 3, net.kind.channels), net.constant([1, 18, 14, 10], "int32")
+    weights, bias = net.integer_weights(10, 3, 3, net.kind.channels)
+    size = net.constant([1, 18, 14, 10], "int32")
     x = net.codes()
     return net.quantized("TRANSPOSE_CONV", size, weights, x, bias, dtype=net.kind.dtype, stride_h=2, stride_w=2)
 
@@ -121,7 +124,8 @@ def _pools(net: _Network) -> int:
 
 
 def _resizes(net: _Network) -> int:
-    x, size = net.codes(), net.constant([13, 11], "int32")
+    x = net.codes()
+    size = net.constant([13, 11], "int32")
     return net.op(
         "CONCATENATION", net.op("RESIZE_BILINEAR", x, size), net.op("RESIZE_NEAREST_NEIGHBOR", x, size), axis=3
     )
@@ -133,7 +137,8 @@ def _lookup(net: _Network) -> int:
 
 
 def _detector(net: _Network) -> int:
-    anchors, outputs = net.constant(net.rng.uniform(0.1, 0.6, (40, 4))), [net.tensor() for _ in range(4)]
+    anchors = net.constant(net.rng.uniform(0.1, 0.6, (40, 4)))
+    outputs = [net.tensor() for _ in range(4)]
     counts = {"max_detections": 5, "max_classes_per_detection": 1, "num_classes": 2}
     reals = {"nms_score_threshold": 0.25, "nms_iou_threshold": 0.25} | {f"{axis}_scale": 8.0 for axis in "yxhw"}
     inputs = net.input((1, 40, 4)), net.input((1, 40, 3)), anchors
@@ -142,7 +147,8 @@ def _detector(net: _Network) -> int:
 
 
 def _separable(net: _Network) -> int:
-    x, bias = net.input(_IMAGE), net.floats(_CHANNELS)
+    x = net.input(_IMAGE)
+    bias = net.floats(_CHANNELS)
     y = net.op("DEPTHWISE_CONV_2D", x, net.floats(1, 3, 3, _CHANNELS), bias, depth_multiplier=1, **_STRIDES)
     return net.op(
         "RELU", net.op("ADD", x, net.op("CONV_2D", y, net.floats(_CHANNELS, 1, 1, _CHANNELS), bias, **_STRIDES))
@@ -167,14 +173,16 @@ class Sample(NamedTuple):
     kinds: tuple[_Codes, ...] = _CODES[:1]
 
     def model(self) -> TfliteModel:
-        net, outputs = _Network(), []
+        net = _Network()
+        outputs = []
         for net.kind in self.kinds:
             outputs.append(self.build(net))
         return read_model(write_model(TfliteModel((net.graph(*outputs),))))
 
 
 _SIGNED = tuple(kind for kind in _CODES if kind.dtype == "int8")
-INTEGER, FLOAT = Sample(_convolutions), Sample(_separable, tolerance=1e-5)
+INTEGER = Sample(_convolutions)
+FLOAT = Sample(_separable, tolerance=1e-5)
 SAMPLES = {
     "8-bit convolution with a residual": Sample(_convolutions, kinds=_CODES),
     "8-bit grouped convolution": Sample(_grouped, kinds=_CODES),

@@ -32,25 +32,27 @@ from litesplit.errors import LitesplitError
 from litesplit.workers.process_setup import open_own_device
 
 # Whether a check passed, or None if it cannot be tried, and a description.
-Outcome = tuple[bool | None, str]
+TrialResult = tuple[bool | None, str]
 
 
 class Mismatch(Exception):
-    pass
+    """A built-in model did not run on torch, or did not give LiteRT's answers."""
 
 
 class _CheckedRunner:
     """One model on one device. Each run takes a fresh batch, and raises unless torch gave LiteRT's answers."""
 
     def __init__(self, sample: Sample, device: Device) -> None:
-        self.sample, self.seed, self.error = sample, 0, 0.0
+        self.sample = sample
+        self.seed = 0
+        self.error = 0.0
         self.runner = ModelRunner(sample.model(), device, strict=True)
         self.signature = self.runner.signature(None)
         reference = LoadedModel(self.runner.model, device, floats_on_reference=True)
         self.oracle = reference.assemble(self.signature, (), Precision.EXACT)
 
     def _samples(self, count: int) -> list[dict[str, Array]]:
-        """The first so many of the inputs that bring out a kernel's faults, with fresh random values."""
+        """`count` inputs in the patterns that bring out a kernel's faults, with fresh random values."""
         self.seed += 1
         tensors = self.runner.inputs[self.signature.key]
         specs = [Spec(tensor.shape, TORCH_DTYPES[tensor.dtype]) for tensor in tensors.values()]
@@ -78,7 +80,7 @@ class _CheckedRunner:
         return self.runner.result(requests[0]).partitions[0]
 
 
-def trials(device: str, kernels: Kernels, threads: int) -> dict[str, Callable[[], Outcome]]:
+def trials(device: str, kernels: Kernels, threads: int) -> dict[str, Callable[[], TrialResult]]:
     """The checks by name. Each may raise, and needs its own process, since a bad kernel poisons CUDA's context."""
     open_device = partial(open_own_device, device, threads)
     return {
@@ -92,7 +94,7 @@ def trials(device: str, kernels: Kernels, threads: int) -> dict[str, Callable[[]
     }
 
 
-def _check_eager(open_device: Callable[[Kernels], Device]) -> Outcome:
+def _check_eager(open_device: Callable[[Kernels], Device]) -> TrialResult:
     device = open_device(Kernels.TORCH)
     for name, sample in SAMPLES.items():
         try:
@@ -104,17 +106,15 @@ def _check_eager(open_device: Callable[[Kernels], Device]) -> Outcome:
 
 def _check_own_kernels(
     sample: Sample, open_device: Callable[[Kernels], Device], device: str, kernels: Kernels
-) -> Outcome:
+) -> TrialResult:
     if kernels is Kernels.TORCH:
         return None, "Not tried under --kernels torch."
     if reason := own_kernels.unavailable_reason(torch.device(device)):
         return False if kernels is Kernels.TRITON else None, f"Not tried, because {reason}."
     runs = _CheckedRunner(sample, open_device(Kernels.TRITON))
     graph = runs.runner.model.graphs[0]
-    computing, fused = (
-        len(graph.nodes) - len(constant_nodes(graph)),
-        min(runs(rows).fused_nodes for rows in (1, PATTERNS)),
-    )
+    computing = len(graph.nodes) - len(constant_nodes(graph))
+    fused = min(runs(rows).fused_nodes for rows in (1, PATTERNS))
     verdict = f"within {runs.error:.1g} of" if runs.error else "equal to"
     return fused == computing, f"{fused} of {computing} node(s) fused, {verdict} LiteRT's reference kernels"
 
@@ -122,7 +122,8 @@ def _check_own_kernels(
 @contextmanager
 def _warnings() -> Iterator[Sequence[logging.LogRecord]]:
     """Collect logged warnings, since a tier that is dropped says why only in the log."""
-    logger, handler = logging.getLogger(own_kernels.log.name.partition(".")[0]), BufferingHandler(1000)
+    logger = logging.getLogger(own_kernels.log.name.partition(".")[0])
+    handler = BufferingHandler(1000)
     handler.setLevel(logging.WARNING)
     logger.addHandler(handler)
     try:
@@ -131,7 +132,7 @@ def _warnings() -> Iterator[Sequence[logging.LogRecord]]:
         logger.removeHandler(handler)
 
 
-def _check_tier(tier: str, device: Device, samples: Sequence[Sample]) -> Outcome:
+def _check_tier(tier: str, device: Device, samples: Sequence[Sample]) -> TrialResult:
     with _warnings() as warnings:
         for runs in (_CheckedRunner(sample, device) for sample in samples):
             ran = [runs() for _ in range(RUNS_BEFORE_CAPTURE + 1)][-1]
@@ -143,12 +144,12 @@ def _check_tier(tier: str, device: Device, samples: Sequence[Sample]) -> Outcome
     return True, f"It took over on {device}, and agrees with LiteRT"
 
 
-def _check_graph(open_device: Callable[[], Device]) -> Outcome:
+def _check_graph(open_device: Callable[[], Device]) -> TrialResult:
     device = open_device()
     return _check_tier("graph", device, [INTEGER, FLOAT]) if device.graph_api else (None, "CUDA graphs need a GPU.")
 
 
-def _check_compiled(open_device: Callable[[], Device]) -> Outcome:
+def _check_compiled(open_device: Callable[[], Device]) -> TrialResult:
     if sys.platform != "linux":
         return None, "Only the server compiles, and that needs Linux."
     if not shutil.which("g++"):

@@ -22,12 +22,14 @@ from litesplit.engine.tflite.graph import NodeIndex, TfliteModel
 from litesplit.engine.tflite.reader import read_model
 from litesplit.system.processes import CAN_FORK, Crashed, isolated
 
+log = logging.getLogger(__name__)
+T = TypeVar("T")
 R = TypeVar("R", Report, Advice)
 
 
 @dataclass(eq=False)
 class ModelAnalysis:
-    """`description`, `delegate_check` and `unmended` run LiteRT's native code on the model, in this process."""
+    """A model's description, reports and advice. LiteRT's native code prepares the model in this process."""
 
     model: TfliteModel
 
@@ -40,7 +42,7 @@ class ModelAnalysis:
         return check_delegate(self.model)
 
     def report(self, target_options: TargetOptions, timings: Sequence[Timing] = ()) -> Report:
-        """For the target `auto`, `timings` are the runner's."""
+        """How the target splits the model. For the target `auto`, `timings` are the runner's."""
         return self._explained(report, target_options, timings)
 
     def advice(self, target_options: TargetOptions, timings: Sequence[Timing] = ()) -> Advice:
@@ -68,12 +70,10 @@ class ModelAnalysis:
         return replace(result, timings=tuple(timings)) if target_options.target == TargetName.AUTO else result
 
 
-log = logging.getLogger(__name__)
-T = TypeVar("T")
-
-
 @dataclass(eq=False)
 class IsolatedAnalysis(ModelAnalysis):
+    """An analysis that asks LiteRT only in child processes, so that a crash or a hang becomes a finding."""
+
     # How long LiteRT may take over the model.
     seconds: float
 

@@ -1,6 +1,5 @@
 """How much more memory this process may take, under the machine's, its container's and its own limits."""
 
-import os
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -12,27 +11,23 @@ import psutil
 
 from litesplit.config import MIB, Limits
 from litesplit.errors import OutOfMemory
-from litesplit.system.cgroups import cgroup_folders
+from litesplit.system.cgroups import memory_limits
 
 # Needs up to this are never refused, and cost no measuring.
 NEGLIGIBLE_BYTES = MIB
-# By cgroup version: the files of the limit and of the usage, and the parts of the usage that the kernel can drop.
-_CGROUP_FILES = {
-    1: ("memory.limit_in_bytes", "memory.usage_in_bytes", ("total_active_file", "total_inactive_file")),
-    2: ("memory.max", "memory.current", ("active_file", "inactive_file", "slab_reclaimable")),
-}
 _USABLE_SHARE = 0.9
 # Of a limit that workers share, the rest is left to the HTTP processes and to uploads.
 _WORKERS_SHARE = 0.8
 _FRESH_SECONDS = 1.0
 # A large need is judged by a newer measurement, whose cost is small beside a run that takes so much.
-_LARGE_BYTES, _FRESH_SECONDS_IF_LARGE = 128 * MIB, 0.1
+_LARGE_BYTES = 128 * MIB
+_FRESH_SECONDS_IF_LARGE = 0.1
 # Frees memory in stages, the cheapest first, and yields after each.
 Reclaim = Callable[[], Iterable[object]]
 
 
 class Supply(NamedTuple):
-    """A limit that this process shares with others."""
+    """Memory that this process shares with others: the machine's, or a container's."""
 
     name: str
     total: int
@@ -51,16 +46,8 @@ class Room(NamedTuple):
 def supplies(root: Path = Path("/")) -> Iterator[Supply]:
     machine = psutil.virtual_memory()
     yield Supply("the machine's memory", machine.total, machine.available)
-    for version, folder in cgroup_folders("memory", root):
-        limit_file, usage_file, droppable = _CGROUP_FILES[version]
-        if not all(os.access(folder / name, os.R_OK) for name in (limit_file, usage_file)):
-            continue
-        # No limit is "max" in version 2, and a huge number in version 1.
-        if (limit := (folder / limit_file).read_text().strip()).isdecimal() and int(limit) < machine.total:
-            lines = stat.read_text().splitlines() if os.access(stat := folder / "memory.stat", os.R_OK) else []
-            cached = sum(int(value) for name, value in map(str.split, lines) if name in droppable)
-            used = int((folder / usage_file).read_text()) - cached
-            yield Supply(f"the container's memory limit (cgroup {limit_file})", int(limit), int(limit) - used)
+    for file, limit, used in memory_limits(root, below=machine.total):
+        yield Supply(f"the container's memory limit (cgroup {file})", limit, limit - used)
 
 
 def _left_under_own_limits(process: psutil.Process) -> Iterator[tuple[int, str]]:
@@ -77,7 +64,7 @@ def _private_bytes(process: psutil.Process) -> int:
 
 
 def inputs_of(shapes: Sequence[Sequence[int]]) -> str:
-    """How a refusal names inputs of these shapes."""
+    """The words with which an error names inputs of these shapes."""
     return f"Inputs of the shapes {[list(shape) for shape in shapes[:8]]}"
 
 
@@ -96,11 +83,13 @@ class ProcessMemory:
         self.workers = 1
         self.reclaim: Reclaim | None = None
         self._idle_bytes = inf
-        self._room, self._measured_at = Room(0, 0, ""), -inf
+        self._room = Room(0, 0, "")
+        self._measured_at = -inf
 
     def begin_serving(self, workers: int, reclaim: Reclaim) -> None:
-        """Take this for one of so many workers, which is idle now, and whose one thread may `reclaim` at any time."""
-        self.workers, self.reclaim = workers, reclaim
+        """Share memory between so many workers from now on. Call it while idle. `reclaim` may run at any time."""
+        self.workers = workers
+        self.reclaim = reclaim
         self.measure()
 
     def measure(self) -> Room:
@@ -110,7 +99,8 @@ class ProcessMemory:
         left = [(self._share_of(supply, own), supply.name) for supply in supplies(self.root)]
         free, limit = min([*left, *_left_under_own_limits(process)])
         now = max(int(_USABLE_SHARE * free), 0)
-        self._room, self._measured_at = Room(now, now + own - int(self._idle_bytes), limit), time.monotonic()
+        self._room = Room(now, now + own - int(self._idle_bytes), limit)
+        self._measured_at = time.monotonic()
         return self._room
 
     def _share_of(self, supply: Supply, own: int) -> int:
@@ -140,7 +130,8 @@ class ProcessMemory:
         """
         if self.is_ample_for(needed):
             return
-        room, reclaim = self.measure(), self.reclaim or reclaim
+        room = self.measure()
+        reclaim = self.reclaim or reclaim
         if needed <= room.now or (needed <= room.at_most and not reclaim):
             return
         left = room.at_most

@@ -182,7 +182,8 @@ class ChildProcess:
                 pipe.close()
 
     def _receive(self) -> Iterator[Any]:
-        process, is_idle = self._process, False
+        process = self._process
+        is_idle = False
         assert process and process.stdout
         try:
             while (message := pickle.load(process.stdout))[0] == "answer":

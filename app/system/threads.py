@@ -1,10 +1,9 @@
 """How many threads a process computes with, and how they wait."""
 
 import os
-from collections.abc import Iterator
 from pathlib import Path
 
-from litesplit.system.cgroups import cgroup_folders
+from litesplit.system.cgroups import core_limits
 
 # Turns that an idle OpenMP thread spins before it sleeps. On a busy host the default of 300,000 keeps the cores from
 # the very thread that the others wait for.
@@ -12,19 +11,9 @@ _SPINS = 3000
 
 
 def usable_cores(root: Path = Path("/")) -> int:
-    """Those of the affinity mask, or as many whole ones as a container's CPU quota pays for."""
+    """How many cores this process may use, under its affinity mask and its container's CPU quota."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(min([cores, *_quotas(root)]), 1)
-
-
-def _quotas(root: Path) -> Iterator[int]:
-    for version, folder in cgroup_folders("cpu", root):
-        files = [folder / name for name in (["cpu.cfs_quota_us", "cpu.cfs_period_us"] if version == 1 else ["cpu.max"])]
-        if os.access(files[0], os.R_OK):
-            quota, period = " ".join(file.read_text() for file in files).split()
-            # No limit is "max" in version 2, and -1 in version 1.
-            if quota.isdecimal():
-                yield int(quota) // int(period)
+    return max(min([cores, *core_limits(root)]), 1)
 
 
 def default_threads(workers: int = 1) -> int:
@@ -43,7 +32,7 @@ def thread_environment(threads: int) -> dict[str, str]:
 
 
 def use_threads(threads: int | None) -> int:
-    """For a command that computes in its own process, before it imports torch. Gives the number in use."""
+    """Set and return the thread count of a command that computes in its own process. Call it before importing torch."""
     threads = threads or default_threads()
     os.environ.update(thread_environment(threads))
     return threads

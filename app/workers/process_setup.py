@@ -12,7 +12,7 @@ from litesplit.system.heap import keep_freed_memory
 
 
 def open_own_device(name: str, threads: int, kernels: Kernels = Kernels.AUTO, tile_cache: Path | None = None) -> Device:
-    """Also sets torch's thread count, the current GPU, how malloc keeps memory, and Pillow's limit."""
+    """Open the device, and set torch's thread count, the current GPU, how malloc keeps memory, and Pillow's limit."""
     # `Limits.max_image_pixels` takes its place.
     Image.MAX_IMAGE_PIXELS = None
     warnings.filterwarnings("ignore", module=r"PIL\.")

@@ -24,7 +24,7 @@ _REPLY_SECONDS = 0.5
 
 @dataclass(frozen=True, slots=True)
 class Subject:
-    """A stored model, with the request's inputs and deadline."""
+    """The stored model that a job is about, with the request's inputs and deadline."""
 
     store: str
     limits: Limits
@@ -107,7 +107,7 @@ class Fix:
     command = "fix"
 
     def run(self) -> Fixed:
-        """A rewritten file that was checked only in part is still an answer, while the original is none."""
+        """The best file that was found. Past the deadline, one that was checked only in part is still returned."""
         from litesplit.engine.litert.shapes import with_input_shapes
         from litesplit.engine.mobile.fix.fix import fix
 

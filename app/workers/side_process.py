@@ -14,13 +14,14 @@ _NICENESS = 10
 
 
 class SideProcess:
-    """Runs one job at a time, as a software driver takes every core that it can get."""
+    """Runs each job in a process of its own, one at a time, as a software driver takes every core that it can get."""
 
     def __init__(self) -> None:
         self._turn = asyncio.Lock()
 
     async def run(self, job: Verify | Fix) -> Any:
-        child, deadline = ChildProcess(__name__), job.subject.deadline
+        child = ChildProcess(__name__)
+        deadline = job.subject.deadline
         try:
             async with asyncio.timeout(deadline - time.monotonic()), self._turn:
                 return await asyncio.to_thread(child.run, partial(_at_low_priority, job), deadline - time.monotonic())

@@ -58,18 +58,22 @@ def actor_specs(device: str, workers: int | None, is_bulk: bool = False) -> Iter
     if device.startswith("cuda") or (device == "auto" and gpus):
         serving = ray.util.list_named_actors() if is_bulk else ()
         for node, gpu in gpus[:workers]:
-            name, threads = f"{node[:12]}-gpu-{gpu}", max(cores.get(node, 1) // int(nodes[node]["GPU"]), 1)
+            name = f"{node[:12]}-gpu-{gpu}"
+            threads = max(cores.get(node, 1) // int(nodes[node]["GPU"]), 1)
             # Ray packs fractions onto one GPU, so a bulk actor asks for no less than all that is left of one.
             share = 1 - _SERVER_GPU_SHARE * (name in serving) if is_bulk else _SERVER_GPU_SHARE
-            yield ActorSpec(name, "cuda:0", threads, {"num_cpus": 0, "num_gpus": share, **on(node)})
+            yield ActorSpec(
+                name=name, device="cuda:0", cores=threads, options={"num_cpus": 0, "num_gpus": share, **on(node)}
+            )
     elif workers:
         for index in range(workers):
-            yield ActorSpec(f"cpu-{index}", "cpu", 1, {"num_cpus": cpu_share, "scheduling_strategy": "SPREAD"})
+            anywhere = {"num_cpus": cpu_share, "scheduling_strategy": "SPREAD"}
+            yield ActorSpec(name=f"cpu-{index}", device="cpu", cores=1, options=anywhere)
     else:
         for node, count in cores.items():
             # Ray takes a fraction of a core only below one.
             share = int(cpu_share * count) or cpu_share * count
-            yield ActorSpec(f"{node[:12]}-cpu", "cpu", count, {"num_cpus": share, **on(node)})
+            yield ActorSpec(name=f"{node[:12]}-cpu", device="cpu", cores=count, options={"num_cpus": share, **on(node)})
 
 
 def why_pending(spec: ActorSpec) -> str:

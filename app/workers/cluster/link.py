@@ -18,10 +18,17 @@ from litesplit.workers.pool.link import WorkerEnded, deadline_exceeded, is_step
 
 class RayLink:
     def __init__(self, name: str, actor: Any, channel: TcpChannel, status: Status, store: ModelStore) -> None:
-        self.name, self.actor, self.channel, self.status, self.store = name, actor, channel, status, store
+        self.name = name
+        self.actor = actor
+        self.channel = channel
+        self.status = status
+        self.store = store
         self.on_death: Callable[[str], None] = lambda _: None
         self.on_status: Callable[[], None] = lambda: None
-        self.load, self.is_stalled, self.is_open, self._call_ids = 0, False, True, count()
+        self.load = 0
+        self.is_stalled = False
+        self.is_open = True
+        self._call_ids = count()
         self._sending: dict[str, asyncio.Task[None]] = {}
         self._waiting: dict[int, asyncio.Future[Any]] = {}
         self._reading = start_task(self._read(), f"Reading from the Ray worker {name}")
@@ -49,7 +56,8 @@ class RayLink:
         call_id = next(self._call_ids)
         answer = self._waiting[call_id] = asyncio.get_running_loop().create_future()
         try:
-            self.channel.send(RemoteCall(call_id, job, deadline - time.monotonic(), request_id.get()))
+            seconds = deadline - time.monotonic()
+            self.channel.send(RemoteCall(call_id=call_id, job=job, seconds=seconds, request_id=request_id.get()))
             return await answer
         except BaseException:
             # A step's reply may have arrived in the same turn of the loop, and nothing else would settle it.
@@ -89,7 +97,8 @@ class RayLink:
 
     def close(self) -> None:
         # Until it is detached, other workers are preferred.
-        self.is_open, self.status = False, self.status._replace(state="starting")
+        self.is_open = False
+        self.status = self.status._replace(state="starting")
         self.channel.close()
         for answer in self._waiting.values():
             if not answer.done():

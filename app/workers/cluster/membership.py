@@ -23,7 +23,9 @@ _STATUS_TIMEOUT_SECONDS = 5.0
 
 class Membership:
     def __init__(self, config: Config, pool: Pool) -> None:
-        self.config, self.pool, self.store = config, pool, ModelStore(config.store)
+        self.config = config
+        self.pool = pool
+        self.store = ModelStore(config.store)
         self._monitors: dict[str, asyncio.Task[None]] = {}
 
     async def follow(self) -> None:
@@ -66,8 +68,15 @@ class Membership:
                 problem = await asyncio.to_thread(why_pending, spec)
                 if spec.name not in self.pool.pending:
                     log.warning("%s", problem)
-                status = Status(None, "", spec.device, INFERENCE, "pending", name=spec.name, problem=problem)
-                self.pool.pending[spec.name] = status
+                self.pool.pending[spec.name] = Status(
+                    pid=None,
+                    host="",
+                    device=spec.device,
+                    role=INFERENCE,
+                    state="pending",
+                    name=spec.name,
+                    problem=problem,
+                )
             await started
         finally:
             self.pool.pending.pop(spec.name, None)
@@ -88,9 +97,11 @@ class Membership:
                     self.pool.detach(link)
                     link = None
                 if link is None:
-                    link = RayLink(name, actor, await open_channel(await actor.endpoint.remote()), status, self.store)
+                    channel = await open_channel(await actor.endpoint.remote())
+                    link = RayLink(name=name, actor=actor, channel=channel, status=status, store=self.store)
                     self.pool.attach(link)
-                link.status, link.is_stalled = status._replace(name=name), is_stalled
+                link.status = status._replace(name=name)
+                link.is_stalled = is_stalled
                 link.on_status()
                 for model_id in crashed_models:
                     link.on_death(model_id)

@@ -31,9 +31,11 @@ class TcpChannel(asyncio.BufferedProtocol):
     """Messages over TCP. With a `secret`, the peer must send that first, and then `on_authenticated` runs."""
 
     def __init__(self, secret: bytes = b"", on_authenticated: Callable[["TcpChannel"], None] = lambda _: None) -> None:
-        self._secret, self._on_authenticated = secret, on_authenticated
+        self._secret = secret
+        self._on_authenticated = on_authenticated
         self._arrived: asyncio.Queue[tuple[bytearray, list[bytearray]] | None] = asyncio.Queue()
-        self._scratch, self._unfilled = memoryview(bytearray(_DIRECT_BYTES)), memoryview(b"")
+        self._scratch = memoryview(bytearray(_DIRECT_BYTES))
+        self._unfilled = memoryview(b"")
         self._parts = self._expected_parts()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:

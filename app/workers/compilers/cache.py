@@ -121,5 +121,6 @@ def _entry(files: list[Path]) -> _Entry:
         # Compiles rename and remove their temporary files at any time.
         with suppress(FileNotFoundError):
             status = file.lstat()
-            last_used, size = max(last_used, status.st_atime, status.st_mtime), size + status.st_size
+            last_used = max(last_used, status.st_atime, status.st_mtime)
+            size += status.st_size
     return _Entry(last_used, size, files)

@@ -66,7 +66,7 @@ def _compile_into(cache: str, compile_one: Compile, launch: Launch, tile: Tile) 
 
 
 class KernelCompiler:
-    """Each of its threads has a child, which starts on demand and is ended once it has been idle for a while."""
+    """Compiles launches in the background. Each thread has a child, which starts on demand and is ended when idle."""
 
     def __init__(self, compile_one: Compile, cores: int) -> None:
         from triton.runtime.cache import triton_key

@@ -35,7 +35,8 @@ class Heartbeat:
         """Record the calls that the worker is running, which tell the pool what it was doing if it dies."""
         call_ids = call_ids[:_MAX_CALL_IDS]
         struct.pack_into(f"<{len(call_ids)}Q", self._memory, 32, *call_ids)
-        self._turn_began[0], self._words[0] = time.monotonic(), len(call_ids)
+        self._turn_began[0] = time.monotonic()
+        self._words[0] = len(call_ids)
 
     def count_start(self) -> None:
         self._starts[0] += 1

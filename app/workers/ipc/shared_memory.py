@@ -34,7 +34,9 @@ def write_to_memory_file(memory: int, buffers: Sequence[memoryview]) -> Iterator
                 copied = 0
                 yield True
             written = os.pwrite(memory, buffer[:STEP_BYTES], offset)
-            buffer, offset, copied = buffer[written:], offset + written, copied + written
+            buffer = buffer[written:]
+            offset += written
+            copied += written
 
 
 def map_memory_file(memory: int, sizes: Sequence[int]) -> list[memoryview]:
@@ -52,7 +54,8 @@ class Ring:
     def __init__(self, descriptor: int) -> None:
         whole = memoryview(mmap.mmap(descriptor, 0))
         # How far the reader has come. Like every position here, it counts on past the end of the ring.
-        self._freed, self._data = whole[:8].cast("Q"), whole[_ALIGNMENT:]
+        self._freed = whole[:8].cast("Q")
+        self._data = whole[_ALIGNMENT:]
         self._written = self._restarted = 0
 
     @staticmethod
@@ -61,7 +64,9 @@ class Ring:
 
     def put(self, buffers: Sequence[memoryview]) -> int | None:
         """Copy the buffers into the ring and return their position, or None if it is full."""
-        size, start, freed = sum(map(len, buffers)), self._written, self._freed[0]
+        size = sum(map(len, buffers))
+        start = self._written
+        freed = self._freed[0]
         # An empty ring starts over, in memory that the caches still hold.
         if freed == start or start % _RING_BYTES + size > _RING_BYTES:
             start += -start % _RING_BYTES
@@ -69,7 +74,8 @@ class Ring:
             self._restarted = start
         if start + size - max(freed, self._restarted) > _RING_BYTES:
             return None
-        self._written, at = start + size, start % _RING_BYTES
+        self._written = start + size
+        at = start % _RING_BYTES
         for buffer in buffers:
             self._data[at : at + len(buffer)] = buffer
             at += len(buffer)

@@ -44,7 +44,8 @@ def find_devices(name: str, kernels: Kernels) -> list[str]:
 def worker_devices(config: Config) -> list[str]:
     if config.ray_address:
         return []
-    devices, cores = find_devices(config.device, Kernels(config.kernels)), usable_cores()
+    devices = find_devices(config.device, Kernels(config.kernels))
+    cores = usable_cores()
     usual = len(devices) if devices != ["cpu"] else max(min(cores, 2), cores // _CORES_PER_WORKER)
     return [devices[index % len(devices)] for index in range(config.workers or usual)]
 
@@ -75,7 +76,8 @@ class Supervisor:
         roles = [(INFERENCE, device, threads) for device in devices] + [(INSPECTION, "cpu", 1)] * inspects
         self._workers = []
         for index, (role, device, count) in enumerate(roles):
-            (connector, acceptor), heartbeat_fd = socket.socketpair(type=socket.SOCK_DGRAM), new_heartbeat_file()
+            connector, acceptor = socket.socketpair(type=socket.SOCK_DGRAM)
+            heartbeat_fd = new_heartbeat_file()
             spec = WorkerSpec(
                 name=f"{role}-{index}",
                 role=role,
@@ -120,7 +122,8 @@ class Supervisor:
                 worker.process.close()
 
     def _check(self, worker: _Worker) -> None:
-        now, process = time.monotonic(), worker.process
+        now = time.monotonic()
+        process = worker.process
         if process is None:
             if now >= worker.start_at:
                 self._start(worker)

@@ -6,7 +6,7 @@ It only forks: several jobs run at once, and a slow one can be ended without har
 import logging
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 
@@ -43,24 +43,17 @@ class _Job:
 
 
 class InspectionWorker:
+    # For its status: it keeps no model loaded, and has no device.
+    models = ()
+    dropped_kernels = gpu_memory_bytes = 0
+
     def __init__(self, config: Config, heartbeat: Heartbeat) -> None:
-        self.config, self.heartbeat = config, heartbeat
+        self.config = config
+        self.heartbeat = heartbeat
         self.findings: LRUCache[str, Findings] = LRUCache(_CACHED_MODELS)
         # The kinds of job, with their models, that have been slow before.
         self.slow: LRUCache[tuple[type, str], None] = LRUCache(1024)
         self.jobs: dict[int, _Job] = {}
-
-    @property
-    def models(self) -> Sequence[str]:
-        return ()
-
-    @property
-    def dropped_kernels(self) -> int:
-        return 0
-
-    @property
-    def gpu_memory_bytes(self) -> int:
-        return 0
 
     @property
     def has_work(self) -> bool:

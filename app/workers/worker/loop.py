@@ -7,10 +7,10 @@ import signal
 import socket
 import time
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from dataclasses import dataclass
 from typing import Protocol
 
-from litesplit.config import Config
+from litesplit.config import Config, Limits
 from litesplit.system.memory import PROCESS_MEMORY
 from litesplit.workers.ipc.channel import Channel
 from litesplit.workers.ipc.heartbeat import Heartbeat
@@ -84,28 +84,25 @@ def work(config: Config, spec: WorkerSpec, accept_fd: int) -> None:
         role = InspectionWorker(config, heartbeat)
     # Else each full collection would walk through all of torch.
     gc.freeze()
-    loop = _Loop(role=role, settle=settle, spec=spec, heartbeat=heartbeat, acceptor=socket.socket(fileno=accept_fd))
-    if spec.role == INFERENCE and spec.device == "cpu":
-        loop.on_status = partial(follow_free_memory, config.limits)
-    loop.run()
+    acceptor = socket.socket(fileno=accept_fd)
+    _Loop(role=role, settle=settle, spec=spec, limits=config.limits, heartbeat=heartbeat, acceptor=acceptor).run()
 
 
+@dataclass(eq=False, kw_only=True)
 class _Loop:
-    def __init__(
-        self, role: Role, settle: _Settle | None, spec: WorkerSpec, heartbeat: Heartbeat, acceptor: socket.socket
-    ) -> None:
-        """`settle` is None for a role that has no sequences."""
-        self._settle = settle
-        # Called each time that the status is measured, which is about once a second.
-        self.on_status: Callable[[], None] = lambda: None
-        self.role, self.heartbeat, self.acceptor = role, heartbeat, acceptor
-        self.status = Status(
-            os.getpid(), socket.gethostname(), spec.device, spec.role, "ready", name=spec.name, threads=spec.threads
-        )
-        self.status = self.current_status()._replace(restarts=heartbeat.restarts)
+    role: Role
+    # None for a role that has no sequences.
+    settle: _Settle | None
+    spec: WorkerSpec
+    limits: Limits
+    heartbeat: Heartbeat
+    acceptor: socket.socket
+
+    def __post_init__(self) -> None:
+        self.status = self.measure_status()
         self.measured_at = time.monotonic()
         self.selector = selectors.DefaultSelector()
-        self.selector.register(acceptor, selectors.EVENT_READ)
+        self.selector.register(self.acceptor, selectors.EVENT_READ)
         self.channels: set[Channel] = set()
         self.callers: dict[int, Channel] = {}
         # By ticket, where the replies to steps have gone that are not settled yet.
@@ -118,31 +115,47 @@ class _Loop:
             replies = list(self.role.advance())
             self.heartbeat.set_running(())
             self.heartbeat.beat(_IDLE_TIMEOUT_SECONDS)
-            to_flush = set()
-            has_changed = (self.role.models, self.role.dropped_kernels) != (
-                self.status.models,
-                self.status.dropped_kernels,
-            )
-            if has_changed or time.monotonic() > self.measured_at + _IDLE_SECONDS:
-                self.status, self.measured_at = self.current_status(), time.monotonic()
-                self.on_status()
-                to_flush |= self.channels
-                for channel in self.channels:
-                    channel.send(self.status)
-            for reply in replies:
-                if (caller := self.callers.pop(reply.call_id, None)) is not None:
-                    caller.send(reply)
-                    to_flush.add(caller)
-                    if (ticket := ticket_of(reply.result)) is not None:
-                        self.unsettled[ticket] = caller
-            for channel in to_flush:
+            for channel in self.send_status() | self.send_replies(replies):
                 self.flush(channel)
 
-    def current_status(self) -> Status:
-        return self.status._replace(
+    def send_status(self) -> set[Channel]:
+        """Queue the status on every channel if it has changed or is a second old, and return those channels."""
+        role, status = self.role, self.status
+        has_changed = role.models != status.models or role.dropped_kernels != status.dropped_kernels
+        if not has_changed and time.monotonic() <= self.measured_at + _IDLE_SECONDS:
+            return set()
+        self.status = self.measure_status()
+        self.measured_at = time.monotonic()
+        if self.spec.role == INFERENCE and self.spec.device == "cpu":
+            follow_free_memory(self.limits)
+        for channel in self.channels:
+            channel.send(self.status)
+        return self.channels
+
+    def send_replies(self, replies: Sequence[Reply]) -> set[Channel]:
+        """Queue each reply that is still awaited, and return the channels that got one."""
+        used = set()
+        for reply in replies:
+            if (caller := self.callers.pop(reply.call_id, None)) is not None:
+                caller.send(reply)
+                used.add(caller)
+                if (ticket := ticket_of(reply.result)) is not None:
+                    self.unsettled[ticket] = caller
+        return used
+
+    def measure_status(self) -> Status:
+        return Status(
+            pid=os.getpid(),
+            host=socket.gethostname(),
+            device=self.spec.device,
+            role=self.spec.role,
+            state="ready",
             models=self.role.models,
+            restarts=self.heartbeat.restarts,
             memory_bytes=resident_bytes(),
             gpu_memory_bytes=self.role.gpu_memory_bytes,
+            name=self.spec.name,
+            threads=self.spec.threads,
             dropped_kernels=self.role.dropped_kernels,
         )
 
@@ -182,16 +195,16 @@ class _Loop:
                     self.unsettled.pop(message.call_id, None)
                     self.role.cancel(message.call_id)
                 elif isinstance(message, Settle):
-                    self.settle(*message)
+                    self.settle_step(*message)
                 elif isinstance(message, Forget):
                     self.role.forget(message.model_id)
         except ConnectionError:
             self.drop(channel)
 
-    def settle(self, ticket: int, outcome: StepOutcome) -> None:
-        assert self._settle
+    def settle_step(self, ticket: int, outcome: StepOutcome) -> None:
+        assert self.settle
         self.unsettled.pop(ticket, None)
-        self._settle(ticket, outcome)
+        self.settle(ticket, outcome)
 
     def flush(self, channel: Channel) -> None:
         try:
@@ -208,4 +221,4 @@ class _Loop:
             del self.callers[call_id]
             self.role.cancel(call_id)
         for ticket in [ticket for ticket, caller in self.unsettled.items() if caller is channel]:
-            self.settle(ticket, StepOutcome.IN_DOUBT)
+            self.settle_step(ticket, StepOutcome.IN_DOUBT)

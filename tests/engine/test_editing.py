@@ -13,9 +13,8 @@ from litesplit.engine.results.encoding import to_plain
 from litesplit.engine.runtime.backends.targets import plan_for
 from litesplit.engine.runtime.runner import ModelRunner
 from litesplit.engine.tflite.builder import GraphBuilder, GraphEditor, make_node
-from litesplit.engine.tflite.control_dependencies import CONTROL_METADATA, encode_edges, stated_edges
 from litesplit.engine.tflite.graph import NO_ORIGIN, TfliteModel
-from litesplit.engine.tflite.origins import numbered
+from litesplit.engine.tflite.origins import CONTROL_METADATA, encode_edges, numbered, stated_edges
 from litesplit.engine.tflite.reader import read_model
 from litesplit.engine.tflite.writer import write_model
 from tests.graphs import nonzero, packed

@@ -10,7 +10,7 @@ from litesplit.engine.partition.delegate_check import DelegateCheck
 from litesplit.engine.partition.delegates.conditions import unary
 from litesplit.engine.partition.delegates.judge import bhwc, gpu_type
 from litesplit.engine.partition.delegates.operator_table import GPU_CLASSIC_RULES, LITERT_GPU_RULES
-from litesplit.engine.partition.delegates.rule_table import RuleTable, row
+from litesplit.engine.partition.delegates.rule_table import RuleTable, row, types
 from litesplit.engine.partition.grouping import group, to_partitions
 from litesplit.engine.partition.ordering import control_edges
 from litesplit.engine.partition.picking import pick_classic, pick_mobile
@@ -20,9 +20,9 @@ from litesplit.engine.partition.verdicts import Cause
 from litesplit.engine.results.encoding import to_plain
 from litesplit.engine.runtime.backends.targets import plan_for
 from litesplit.engine.tflite.builder import GraphBuilder, affine
-from litesplit.engine.tflite.control_dependencies import CONTROL_METADATA
 from litesplit.engine.tflite.dtypes import DType
 from litesplit.engine.tflite.graph import Node, TfliteModel
+from litesplit.engine.tflite.origins import CONTROL_METADATA
 from litesplit.engine.tflite.reader import read_model
 from tests.engine.harness import case, const, f32, flags, i8, i32
 from tests.graphs import counting_loop, interrupted
@@ -296,14 +296,12 @@ def test_grouping_equals_the_runtimes_sweeps(seed, count, shuffled):
 
 def test_the_judge_follows_the_table_that_it_is_given():
     rules = RuleTable(
-        {"ROUND": row(1, unary), "NEG": row(1)},
+        {"ROUND": row(1, unary), "NEG": row(1, types=types("float32 int64 int16"))},
         {"Mystery": row(1)},
-        max_rank=5,
-        types=frozenset({DType.FLOAT32, DType.INT64}),
         quantized_types=frozenset({DType.INT16}),
     )
     net = GraphBuilder()
-    x = net.input((1,) * 5)
+    x = net.input((1,) * 4)
     wanted = {
         net.op("ROUND", x): None,
         net.op("Mystery", x): None,
@@ -311,7 +309,7 @@ def test_the_judge_follows_the_table_that_it_is_given():
         net.op("ABS", x): Cause.OPERATOR,
         net.op("ROUND", x, version=2): Cause.VERSION,
         net.op("ROUND", x, x): Cause.OPERANDS,
-        net.op("NEG", net.input((1,) * 6)): Cause.RANK,
+        net.op("NEG", net.input((1,) * 5)): Cause.RANK,
         net.op("NEG", net.input((1,), "int8")): Cause.TYPE,
         net.op("NEG", net.input((1,), "int16")): Cause.QUANT_SETTING,
     }

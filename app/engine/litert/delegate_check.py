@@ -17,11 +17,10 @@ from litesplit.engine.litert.interpreter import (
 from litesplit.engine.partition.delegate_check import Blocker, DelegateCheck
 from litesplit.engine.partition.delegates.drift.loading import has_placeholder_kernel
 from litesplit.engine.tflite.builder import GraphEditor, make_node
-from litesplit.engine.tflite.custom_operators import GENERATIVE, MEDIAPIPE
+from litesplit.engine.tflite.custom_operators import GENERATIVE, MEDIAPIPE, npu_node, npu_remedy
 from litesplit.engine.tflite.dtypes import DType, Shape
 from litesplit.engine.tflite.extract import extract
 from litesplit.engine.tflite.graph import ABSENT, Graph, Node, TfliteModel
-from litesplit.engine.tflite.npu_operators import npu_node, npu_remedy
 from litesplit.engine.tflite.origins import numbered
 
 _FIX_SHAPES = "Export the model again with fixed input shapes, or resize its inputs before you add the delegate."
@@ -71,7 +70,7 @@ def check_delegate(model: TfliteModel) -> DelegateCheck:
         message = f"The model is compiled for {hardware}, and nothing else runs {node}, so the delegate is never asked."
         return DelegateCheck(blockers=(Blocker("no_cpu_kernel", message, npu_remedy(compiler), index, node.origin),))
     if problem := next(static_problems(model, every), None):
-        # Each of these ends in its own remedy, and fixed shapes would mend none.
+        # Each of these ends in its own remedy, and fixed shapes would help none.
         remedy = problem.rpartition(": ")[2]
         return unprepared(problem, remedy[:1].upper() + remedy[1:])
     if missing := tuple(_no_cpu_kernel(index, node) for index, node in unresolved(model, every)):
@@ -79,7 +78,7 @@ def check_delegate(model: TfliteModel) -> DelegateCheck:
         stood_in = check_delegate(_with_placeholders(model)) if has_placeholders else None
         return DelegateCheck(blockers=missing, with_placeholders=stood_in)
     delegate = _StaticOnlyDelegate()
-    delegable = [index for index, graph in enumerate(model.graphs) if not graph.name.startswith("VALIDATION:")]
+    delegable = [index for index, graph in enumerate(model.graphs) if not graph.is_for_validation]
     try:
         interpreter = open_without_delegates(model_bytes(model))
         interpreter.allocate_tensors()

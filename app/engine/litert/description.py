@@ -8,21 +8,19 @@ from typing import Any
 
 from litesplit.engine.litert.interpreter import (
     LITERT_ERRORS,
+    as_main_graph,
     explain,
     is_from_xnnpack,
     open_interpreter,
     prepared_shape,
 )
-from litesplit.engine.litert.kernel_sets import operators_of
+from litesplit.engine.litert.kernel_sets import needs_xnnpack
 from litesplit.engine.litert.normalize import normalize
 from litesplit.engine.results.runs import Description, QuantizationInfo, SignatureInfo, TensorInfo
-from litesplit.engine.tflite.custom_operators import IN_BUILTIN_KERNELS, NEED_XNNPACK, OWN_KV_CACHE, RUNNABLE
+from litesplit.engine.tflite.custom_operators import IN_BUILTIN_KERNELS, OWN_KV_CACHE, RUNNABLE, npu_node
 from litesplit.engine.tflite.dtypes import OPAQUE, DType, Shape
-from litesplit.engine.tflite.extract import extract
-from litesplit.engine.tflite.graph import ABSENT, Graph, Node, Signature, Tensor, TfliteModel
-from litesplit.engine.tflite.npu_operators import npu_node
+from litesplit.engine.tflite.graph import ABSENT, Graph, Node, Quantization, Signature, Tensor, TfliteModel
 from litesplit.engine.tflite.schema import OPERATOR_CODES
-from litesplit.engine.tflite.writer import write_model
 
 # Dynamic dimensions are stored as 1, where many models fail. One of these lengths suits nearly every other.
 _TRIAL_LENGTHS = (1, 32, 64, 224, 256, 3)
@@ -108,18 +106,15 @@ def _prepare(model: TfliteModel, signature: Signature) -> tuple[dict[int, Shape]
     # No rank can be guessed, so only a request shows whether such a signature runs.
     if model.unranked_inputs(signature):
         return {}, None
-    needs_xnnpack = not NEED_XNNPACK.isdisjoint(operators_of(model, graph))
-    if model.source and signature.subgraph == 0 and model.is_only_entry(0):
-        content, new_index = model.source, {index: index for index in range(len(graph.tensors))}
-    else:
-        small, new_index = extract(model, replace(graph, outputs=(*graph.outputs, *signature.outputs.values())))
-        content = write_model(small)
+    piece = replace(graph, outputs=(*graph.outputs, *signature.outputs.values()))
+    content, new_index = as_main_graph(model, signature.subgraph, piece)
+    only_xnnpack = needs_xnnpack(model, graph)
     found: list[dict[int, Shape]] = []
     failures: list[str] = []
     for length in _TRIAL_LENGTHS if dynamic else (1,):
         shapes = {new_index[index]: _trial_shape(graph.tensors[index], length) for index in dynamic}
         try:
-            interpreter = _quickly_allocated(content, shapes, needs_xnnpack, sum(len(g.nodes) for g in model.graphs))
+            interpreter = _quickly_allocated(content, shapes, only_xnnpack, sum(len(g.nodes) for g in model.graphs))
         except LITERT_ERRORS as error:
             failures.append(explain(error, graph.nodes))
             continue
@@ -137,16 +132,16 @@ def _prepare(model: TfliteModel, signature: Signature) -> tuple[dict[int, Shape]
     return {i: _mark_dynamic(shape, found[-1].get(i, shape), graph.tensors[i]) for i, shape in found[0].items()}, None
 
 
-def _quickly_allocated(content: bytes, shapes: dict[int, list[int]], needs_xnnpack: bool, nodes: int) -> Any:
-    """A large model is tried without XNNPACK first, which goes through every tensor for each of its partitions."""
-    if nodes > _MANY_NODES and not needs_xnnpack:
+def _quickly_allocated(content: bytes, shapes: dict[int, list[int]], only_xnnpack: bool, nodes: int) -> Any:
+    """A prepared interpreter, if possible without XNNPACK for a large model: it scans all tensors in each partition."""
+    if nodes > _MANY_NODES and not only_xnnpack:
         # Some operands suit only XNNPACK, so the usual way has the last word on a failure.
         with suppress(*LITERT_ERRORS):
-            return _allocated(content, shapes, needs_xnnpack, xnnpack=False)
-    return _allocated(content, shapes, needs_xnnpack)
+            return _allocated(content, shapes, only_xnnpack, xnnpack=False)
+    return _allocated(content, shapes, only_xnnpack)
 
 
-def _allocated(content: bytes, shapes: dict[int, list[int]], needs_xnnpack: bool, xnnpack: bool = True) -> Any:
+def _allocated(content: bytes, shapes: dict[int, list[int]], only_xnnpack: bool, xnnpack: bool = True) -> Any:
     """A prepared interpreter. As in a run, LiteRT's own kernels take what XNNPACK refuses."""
     try:
         interpreter = open_interpreter(content, xnnpack=xnnpack)
@@ -154,9 +149,9 @@ def _allocated(content: bytes, shapes: dict[int, list[int]], needs_xnnpack: bool
             interpreter.resize_tensor_input(index, shape)
         interpreter.allocate_tensors()
     except LITERT_ERRORS as error:
-        if needs_xnnpack or not xnnpack or not is_from_xnnpack(error):
+        if only_xnnpack or not xnnpack or not is_from_xnnpack(error):
             raise
-        return _allocated(content, shapes, needs_xnnpack, xnnpack=False)
+        return _allocated(content, shapes, only_xnnpack, xnnpack=False)
     return interpreter
 
 
@@ -173,7 +168,7 @@ def _mark_dynamic(first: Shape, second: Shape, tensor: Tensor) -> Shape:
 
 
 def is_allocated(interpreter: Any, tensor: Tensor, subgraph: int, index: int) -> bool:
-    """False for a tensor whose size preparing could not settle, and for all that come after it."""
+    """Whether the tensor has memory. One whose size preparing could not settle has none, nor have those after it."""
     # Reading one of these before it is written would crash.
     if tensor.dtype in OPAQUE:
         return tensor.dtype is DType.RESOURCE
@@ -190,13 +185,13 @@ def _signature(
     tensors = model.graphs[signature.subgraph].tensors
 
     def info(name: str, index: int) -> TensorInfo:
-        tensor, affine = tensors[index], tensors[index].quantization
-        quantization = None
-        if affine:
-            quantization = QuantizationInfo(
-                tuple(affine.scale.tolist()), tuple(affine.zero_point.tolist()), affine.axis
-            )
-        return TensorInfo(name, tensor.dtype.value, prepared.get(index, tensor.declared_shape), quantization)
+        tensor = tensors[index]
+        return TensorInfo(
+            name=name,
+            dtype=tensor.dtype.value,
+            shape=prepared.get(index, tensor.declared_shape),
+            quantization=_quantization_info(tensor.quantization) if tensor.quantization else None,
+        )
 
     inputs, outputs = (tuple(starmap(info, side.items())) for side in (signature.inputs, signature.outputs))
     unranked = model.unranked_inputs(signature)
@@ -204,9 +199,13 @@ def _signature(
     return SignatureInfo(signature.key, signature.subgraph, inputs, outputs, problem)
 
 
+def _quantization_info(affine: Quantization) -> QuantizationInfo:
+    return QuantizationInfo(tuple(affine.scale.tolist()), tuple(affine.zero_point.tolist()), affine.axis)
+
+
 def is_stateful(model: TfliteModel) -> bool:
     """Whether a run can change the model's state. Variables that only an initialiser writes are just weights."""
-    entries = {signature.subgraph for signature in model.entry_points}
+    entries = model.entry_subgraphs
     called = model.reachable(node for entry in entries for node in model.graphs[entry].nodes if node.op != "CALL_ONCE")
     return any(
         variable_tensors(graph) or any(n.op == "ASSIGN_VARIABLE" or hides_state(n, graph) for n in graph.nodes)
@@ -215,7 +214,7 @@ def is_stateful(model: TfliteModel) -> bool:
 
 
 def hides_state(node: Node, graph: Graph) -> bool:
-    """A hash table keeps what it was first filled with, which is state unless that is a constant."""
+    """Whether the node keeps state that is in no tensor, as a hash table does unless it is filled with constants."""
     if node.op == "HASHTABLE_IMPORT":
         return not all(graph.tensors[tensor].is_constant for tensor in node.present_inputs[1:])
     return node.op == OWN_KV_CACHE

@@ -18,8 +18,7 @@ _MAX_SLOTS = 1 << 24
 
 def with_cleared_slots(model: TfliteModel) -> TfliteModel:
     """The model with zeros in every slot past a detector's count, or the same object if it has no detector."""
-    graphs = tuple(map(cleared, model.graphs))
-    return model if graphs == model.graphs else replace(model, graphs=graphs)
+    return model.with_graphs(map(cleared, model.graphs))
 
 
 def cleared(graph: Graph) -> Graph:

@@ -12,7 +12,7 @@ from litesplit.engine.tflite.writer import write_model
 
 
 class Evaluator:
-    """Remembers its results, since a search folds the same nodes again each time that it starts over."""
+    """Folds nodes into constants. It keeps its results, since a search folds the same nodes after each restart."""
 
     def __init__(self) -> None:
         self._results: dict[Hashable, Sequence[Tensor] | None] = {}

@@ -9,7 +9,8 @@ from ai_edge_litert.interpreter import Interpreter, InterpreterWithCustomOps, Op
 from ai_edge_litert.pywrap_genai_ops import GenAIOpsRegisterer
 
 from litesplit.engine.tflite.dtypes import Array, Shape
-from litesplit.engine.tflite.graph import Node, Signature, TfliteModel
+from litesplit.engine.tflite.extract import extract
+from litesplit.engine.tflite.graph import Graph, Node, Signature, TfliteModel
 from litesplit.engine.tflite.weight_scales import with_channel_scales
 from litesplit.engine.tflite.writer import write_model
 
@@ -17,7 +18,7 @@ LITERT_ERRORS = (RuntimeError, ValueError)
 
 
 def open_interpreter(content: bytes, reference: bool = False, threads: int = 1, xnnpack: bool = True) -> Any:
-    """An interpreter that also has the kernels of LiteRT's generative operators, on the file with its scales mended."""
+    """An interpreter that also has the kernels of LiteRT's generative operators. See `with_channel_scales` too."""
     optimized = OpResolverType.AUTO if xnnpack else OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
     return InterpreterWithCustomOps(
         [GenAIOpsRegisterer],
@@ -58,9 +59,8 @@ def call_signature(interpreter: Any, signature: Signature, inputs: Mapping[str, 
         return {name: check_strings(np.asarray(named[name])) for name in signature.outputs}
     indices, arrays = list(signature.inputs.values()), [inputs[name] for name in signature.inputs]
     resize(interpreter, indices, arrays)
-    return dict(
-        zip(signature.outputs, invoke(interpreter, indices, arrays, [*signature.outputs.values()]), strict=True)
-    )
+    outputs = invoke(interpreter, indices, arrays, list(signature.outputs.values()))
+    return dict(zip(signature.outputs, outputs, strict=True))
 
 
 def check_strings(array: Array) -> Array:
@@ -91,6 +91,14 @@ def prepared_shape(interpreter: Any, subgraph: int, index: int) -> Shape:
 
 def model_bytes(model: TfliteModel) -> bytes:
     return model.source or write_model(model)
+
+
+def as_main_graph(model: TfliteModel, subgraph: int, piece: Graph) -> tuple[bytes, dict[int, int]]:
+    """A file whose main graph is `piece`, a form of that subgraph, and the index that each tensor has there."""
+    if model.source and subgraph == 0 and model.is_only_entry(0):
+        return model.source, {index: index for index in range(len(piece.tensors))}
+    small, places = extract(model, piece)
+    return write_model(small), places
 
 
 def explain(error: Exception, nodes: Sequence[Node]) -> str:

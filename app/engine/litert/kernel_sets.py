@@ -2,11 +2,8 @@
 
 from functools import cache
 
-from litesplit.engine.litert.interpreter import (
-    LITERT_ERRORS,
-    open_interpreter,
-)
-from litesplit.engine.tflite.custom_operators import IN_REFERENCE_KERNELS
+from litesplit.engine.litert.interpreter import LITERT_ERRORS, open_interpreter
+from litesplit.engine.tflite.custom_operators import IN_REFERENCE_KERNELS, NEED_XNNPACK
 from litesplit.engine.tflite.dtypes import DType
 from litesplit.engine.tflite.graph import Graph, Node, TfliteModel
 from litesplit.engine.tflite.writer import write_model
@@ -27,7 +24,8 @@ def has_reference_kernel(node: Node, graph: Graph) -> bool:
 @cache
 def _is_registered(op: str, version: int) -> bool:
     """Whether the reference kernels have this operator and version. They lack a few, and the newest of some."""
-    single_node = Graph((), (Node(0, op, (), (), has_options=False, version=version),), (), ())
+    node = Node(origin=0, op=op, inputs=(), outputs=(), has_options=False, version=version)
+    single_node = Graph(tensors=(), nodes=(node,), inputs=(), outputs=())
     try:
         open_interpreter(write_model(TfliteModel((single_node,))), reference=True)
     except LITERT_ERRORS as error:
@@ -35,27 +33,31 @@ def _is_registered(op: str, version: int) -> bool:
     return True
 
 
-def with_callees(model: TfliteModel, piece: Graph) -> list[Graph]:
+def _graphs_of(model: TfliteModel, piece: Graph) -> list[Graph]:
     """The piece and the subgraphs that it calls."""
     return [piece, *(model.graphs[index] for index in model.reachable(piece.nodes))]
 
 
 def operators_of(model: TfliteModel, piece: Graph) -> set[str]:
-    return {node.op for graph in with_callees(model, piece) for node in graph.nodes}
+    return {node.op for graph in _graphs_of(model, piece) for node in graph.nodes}
+
+
+def needs_xnnpack(model: TfliteModel, piece: Graph) -> bool:
+    return not NEED_XNNPACK.isdisjoint(operators_of(model, piece))
 
 
 def has_reference_kernels(model: TfliteModel, piece: Graph) -> bool:
-    return all(has_reference_kernel(node, graph) for graph in with_callees(model, piece) for node in graph.nodes)
+    return all(has_reference_kernel(node, graph) for graph in _graphs_of(model, piece) for node in graph.nodes)
 
 
 def lacks_depthwise_bias(model: TfliteModel, piece: Graph) -> bool:
-    """Only the reference kernel allows that. XNNPACK and the optimised one crash."""
-    nodes = (node for graph in with_callees(model, piece) for node in graph.nodes)
+    """Whether a DEPTHWISE_CONV_2D has no bias, on which XNNPACK and the optimised kernel crash."""
+    nodes = (node for graph in _graphs_of(model, piece) for node in graph.nodes)
     return any(node.op == "DEPTHWISE_CONV_2D" and len(node.inputs) < 3 for node in nodes)
 
 
 def needs_reference(model: TfliteModel, piece: Graph, floats_too: bool = False) -> bool:
     """Whether `exact` runs the piece on the reference kernels, which are too slow for one without integer operators."""
-    graphs = with_callees(model, piece)
+    graphs = _graphs_of(model, piece)
     is_wanted = floats_too or any(is_integer_op(node, graph) for graph in graphs for node in graph.nodes)
     return is_wanted and has_reference_kernels(model, piece)

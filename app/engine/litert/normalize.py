@@ -22,8 +22,7 @@ def normalize(model: TfliteModel) -> TfliteModel:
     Each node's origin is its position in the given model.
     """
     model = numbered(model)
-    graphs = tuple(_normalized(graph) for graph in model.graphs)
-    return model if graphs == model.graphs else replace(model, graphs=graphs)
+    return model.with_graphs(map(_normalized, model.graphs))
 
 
 def _normalized(graph: Graph) -> Graph:

@@ -3,16 +3,21 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from litesplit.engine.litert.interpreter import LITERT_ERRORS, explain, invoke, open_interpreter, prepared_shape, resize
-from litesplit.engine.litert.kernel_sets import operators_of
+from litesplit.engine.litert.interpreter import (
+    LITERT_ERRORS,
+    as_main_graph,
+    explain,
+    invoke,
+    open_interpreter,
+    prepared_shape,
+    resize,
+)
+from litesplit.engine.litert.kernel_sets import needs_xnnpack
 from litesplit.engine.partition.constants import RANDOM_OPS
 from litesplit.engine.tensors.measuring import random_sample
 from litesplit.engine.tensors.samples import fits
-from litesplit.engine.tflite.custom_operators import NEED_XNNPACK
 from litesplit.engine.tflite.dtypes import OPAQUE, Shape
-from litesplit.engine.tflite.extract import extract
 from litesplit.engine.tflite.graph import ABSENT, Graph, Node, Signature, Tensor, TfliteModel
-from litesplit.engine.tflite.writer import write_model
 from litesplit.errors import InputMismatch
 
 # The inputs whose values decide the shape of an operator's result.
@@ -61,7 +66,7 @@ def with_input_shapes(model: TfliteModel, given: Mapping[str, Shape]) -> tuple[T
                 chosen[name], tensors[index] = shape, _with_shape(tensors[index], shape)
         if tuple(tensors) != graphs[signature.subgraph].tensors:
             graphs[signature.subgraph] = replace(graphs[signature.subgraph], tensors=tuple(tensors))
-    return replace(model, graphs=tuple(graphs)) if chosen else model, chosen
+    return model.with_graphs(graphs), chosen
 
 
 def dynamic_inputs(model: TfliteModel, signature: Signature) -> list[str]:
@@ -80,7 +85,7 @@ def settled(model: TfliteModel, must_fit: bool = False) -> tuple[TfliteModel, li
         graph, dynamic = graphs[signature.subgraph], dynamic_inputs(model, signature)
         if dynamic:
             unsettled[signature.subgraph] |= _unsettled(graph, {signature.inputs[name] for name in dynamic})
-        elif NEED_XNNPACK.isdisjoint(operators_of(model, graph)):
+        elif not needs_xnnpack(model, graph):
             unsettled[signature.subgraph] = _unsettled(graph, set())
             try:
                 graphs[signature.subgraph] = _measured(model, signature, unsettled[signature.subgraph])
@@ -88,7 +93,7 @@ def settled(model: TfliteModel, must_fit: bool = False) -> tuple[TfliteModel, li
                 if must_fit:
                     raise
                 unsettled[signature.subgraph] = {tensor for node in graph.nodes for tensor in node.outputs}
-    return model if tuple(graphs) == model.graphs else replace(model, graphs=tuple(graphs)), unsettled
+    return model.with_graphs(graphs), unsettled
 
 
 def shape_operands(node: Node) -> list[int]:
@@ -127,11 +132,7 @@ def _unsettled(graph: Graph, start: set[int]) -> set[int]:
 
 def _measured(model: TfliteModel, signature: Signature, unsettled: set[int]) -> Graph:
     graph = model.graphs[signature.subgraph]
-    if model.source and signature.subgraph == 0 and model.is_only_entry(0):
-        content, place = model.source, {index: index for index in range(len(graph.tensors))}
-    else:
-        small, place = extract(model, graph)
-        content = write_model(small)
+    content, place = as_main_graph(model, signature.subgraph, graph)
     sample, inputs = random_sample(model, signature), [place[index] for index in signature.inputs.values()]
     # Preparing stops at the first shape that is computed, and at control flow.
     needs_run = any(

@@ -12,8 +12,8 @@ from litesplit.engine.partition.report import summary, warnings
 from litesplit.engine.partition.verdicts import Cause
 from litesplit.engine.results.encoding import json_fields
 from litesplit.engine.results.partitions import Advice, AdviceItem, LimitShare, NodeReference, SplitShare, Summary
+from litesplit.engine.tflite.custom_operators import npu_compiler
 from litesplit.engine.tflite.graph import NodeIndex, TfliteModel
-from litesplit.engine.tflite.npu_operators import npu_compiler
 
 # Bounds the nodes that are partitioned again for the table of limits.
 _LIMIT_TABLE_NODES = 300_000
@@ -47,11 +47,11 @@ def advise(model: TfliteModel, plan: Plan, check: DelegateCheck) -> Advice:
     limits = {limit: what_if.limited_to(limit) for limit in _limits(plan)}
     totals, blockers = summary(model, plan, what_if.costs, check), check.blockers if plan.target.is_mobile else ()
     items = [_advise_on_blocker(model, blocker, what_if, totals) for blocker in blockers]
-    mended: list[NodeIndex] = []
+    freed: list[NodeIndex] = []
     so_far = what_if.now
     for cause in _ranked(root_causes(model, plan.verdicts, plan.target.is_mobile), what_if):
-        mended += cause.mended
-        so_far = what_if.supporting(mended)
+        freed += cause.freed
+        so_far = what_if.supporting(freed)
         items.append(_advise_on_nodes(model, cause, what_if, so_far))
     # More partitions never make a model whole, so that comes last.
     items += _advise_on_limit(limits, what_if, so_far)
@@ -77,11 +77,11 @@ def _limits(plan: Plan) -> list[int]:
 def _ranked(causes: Sequence[RootCause], what_if: _WhatIf) -> list[RootCause]:
     """The causes, by how much each keeps on the CPU when it is the only one left.
 
-    What mending one alone would gain is no guide, since causes that interleave gain nothing until all are mended.
+    What removing one alone would gain is no guide, since causes that interleave gain nothing until all are gone.
     """
 
     def damage(cause: RootCause) -> tuple[float, int]:
-        left = what_if.supporting([index for other in causes if other is not cause for index in other.mended])
+        left = what_if.supporting([index for other in causes if other is not cause for index in other.freed])
         return left.work_percent, -left.cpu_nodes
 
     return sorted(causes, key=damage) if len(causes) > 1 else list(causes)
@@ -119,8 +119,8 @@ def _node_references(model: TfliteModel, indices: Sequence[NodeIndex]) -> Sequen
 
 
 def _advise_on_nodes(model: TfliteModel, cause: RootCause, what_if: _WhatIf, so_far: SplitShare) -> AdviceItem:
-    """`so_far` is the outcome with this cause and those above it mended."""
-    refusal, after, nodes = cause.refusal, what_if.supporting(cause.mended), _node_references(model, cause.nodes)
+    """The advice on one cause. `so_far` is the outcome without this cause and those above it."""
+    refusal, after, nodes = cause.refusal, what_if.supporting(cause.freed), _node_references(model, cause.nodes)
     ops = {node.op for node in nodes}
     kind = f"{min(ops)} node" if len(ops) == 1 else "node"
     traits = {Cause.RANK: " of rank 5 or more", Cause.TYPE: f" on {refusal.subject}"}
@@ -164,16 +164,8 @@ def _advise_on_limit(limits: Mapping[int, SplitShare], what_if: _WhatIf, so_far:
             f"{after.boundary_bytes:,} bytes then cross "
             f"between CPU and GPU on each run, where {now.boundary_bytes:,} do now."
         )
-        yield _item(
-            "partition_limit",
-            f"With a limit of {limit}, {_describe_gain(after, now)}.",
-            reason,
-            remedy,
-            (),
-            after,
-            now,
-            so_far,
-        )
+        message = f"With a limit of {limit}, {_describe_gain(after, now)}."
+        yield _item("partition_limit", message, reason, remedy, (), after, now, so_far)
 
 
 def _advise_on_blocker(model: TfliteModel, blocker: Blocker, what_if: _WhatIf, totals: Summary) -> AdviceItem:

@@ -3,39 +3,42 @@
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from litesplit.engine.partition.constants import constant_nodes
+from litesplit.engine.partition.constants import UNPACKING_OPS, constant_nodes
 from litesplit.engine.partition.delegates.rule_table import MAX_RANK
 from litesplit.engine.partition.delegates.versions import version_raisers
 from litesplit.engine.partition.plan import Verdicts
 from litesplit.engine.partition.verdicts import Cause, Refusal
 from litesplit.engine.tflite.graph import NodeIndex, TfliteModel
 
-_NOT_THE_AUTHORS = (Cause.FP16_WEIGHT, Cause.TARGET)
 _SETTINGS = (Cause.QUANT_SETTING, Cause.NO_OPENCL)
-# These unpack weights that are stored small, which folding would undo.
-_UNPACKING = ("DEQUANTIZE", "DENSIFY")
 
 
 @dataclass(slots=True)
 class RootCause:
-    # That of the first node, under the cause that they all share.
+    # The first node's, under the cause that all the nodes share.
     refusal: Refusal
     nodes: list[NodeIndex] = field(default_factory=list)
     # Nodes that need no change. They are refused for a version that `nodes` force on their operator.
     bystanders: list[NodeIndex] = field(default_factory=list)
 
     @property
-    def mended(self) -> list[NodeIndex]:
+    def freed(self) -> list[NodeIndex]:
+        """The nodes that are supported once the cause is removed."""
         return self.nodes + self.bystanders
 
 
-def root_causes(model: TfliteModel, verdicts: Verdicts, is_mobile: bool) -> list[RootCause]:
-    refusals = {
+def model_refusals(verdicts: Verdicts) -> dict[NodeIndex, Refusal]:
+    """The refusals that a change to the model could end."""
+    return {
         (subgraph, node): refusal
         for subgraph, judged in enumerate(verdicts)
         for node, refusal in enumerate(judged)
-        if refusal and refusal.cause not in _NOT_THE_AUTHORS
+        if refusal and refusal.cause not in (Cause.FP16_WEIGHT, Cause.TARGET)
     }
+
+
+def root_causes(model: TfliteModel, verdicts: Verdicts, is_mobile: bool) -> list[RootCause]:
+    refusals = model_refusals(verdicts)
     if is_mobile:
         refusals |= _by_rank(model, refusals) | _by_constants(model, refusals)
     by_version = defaultdict(list)
@@ -56,7 +59,7 @@ def root_causes(model: TfliteModel, verdicts: Verdicts, is_mobile: bool) -> list
 
 
 def _by_rank(model: TfliteModel, refusals: dict[NodeIndex, Refusal]) -> dict[NodeIndex, Refusal]:
-    """A run of tensors with too many axes is lowered as one, so every refused node along it has that cause."""
+    """One refusal for all refused nodes with too many axes, since a run of such tensors is lowered as one."""
     first = next((refusal for refusal in refusals.values() if refusal.cause is Cause.RANK), None)
     if first is None:
         return {}
@@ -70,12 +73,12 @@ def _by_rank(model: TfliteModel, refusals: dict[NodeIndex, Refusal]) -> dict[Nod
 
 
 def _by_constants(model: TfliteModel, refusals: dict[NodeIndex, Refusal]) -> dict[NodeIndex, Refusal]:
-    """Whatever the delegate has against a node that reads only constants, the node need not be there."""
+    """The cause CONSTANT for each refused node that reads only constants, since folding it removes it."""
     constant = {subgraph: constant_nodes(model.graphs[subgraph]) for subgraph in {index[0] for index in refusals}}
     return {
         (subgraph, node): Refusal(Cause.CONSTANT, refusal.reason)
         for (subgraph, node), refusal in refusals.items()
         if node in constant[subgraph]
         and refusal.cause not in _SETTINGS
-        and model.graphs[subgraph].nodes[node].op not in _UNPACKING
+        and model.graphs[subgraph].nodes[node].op not in UNPACKING_OPS
     }

@@ -7,6 +7,8 @@ from litesplit.engine.tflite.dtypes import DType
 from litesplit.engine.tflite.graph import ABSENT, Graph, Node
 
 RANDOM_OPS = {"RANDOM_UNIFORM", "RANDOM_STANDARD_NORMAL", "MULTINOMIAL", "STABLEHLO_RNG_BIT_GENERATOR"}
+# These unpack weights that are stored small, which folding would undo.
+UNPACKING_OPS = ("DEQUANTIZE", "DENSIFY")
 
 
 def fp16_weight_nodes(graph: Graph) -> dict[int, Node]:

@@ -1,4 +1,4 @@
-"""What preparing a model's CPU kernels reveals about delegation. `analysis.delegate_check` computes it."""
+"""What preparing a model's CPU kernels reveals about delegation. `check_delegate` computes it."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace

@@ -3,9 +3,9 @@
 from itertools import pairwise
 
 from litesplit.engine.partition.grouping import Edge
-from litesplit.engine.tflite.control_dependencies import stated_edges
 from litesplit.engine.tflite.dtypes import DType
 from litesplit.engine.tflite.graph import Graph, TfliteModel
+from litesplit.engine.tflite.origins import stated_edges
 
 _CONTROL_FLOW = {"IF", "WHILE", "CALL_ONCE"}
 

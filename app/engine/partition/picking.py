@@ -1,6 +1,5 @@
 """Choosing among candidates: the groups of supported nodes. Each rule gives the claimed nodes in order."""
 
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 from litesplit.engine.partition.constants import constant_nodes, fp16_weight_nodes
@@ -27,7 +26,7 @@ def pick_classic(graph: Graph, candidates: Candidates, limit: int) -> list[int]:
     if not candidates:
         return []
     first, *others = largest(candidates, limit)
-    inside, readers = set(first), readers_of(graph)
+    inside, readers = set(first), graph.readers()
     weights = [
         position
         for position, node in fp16_weight_nodes(graph).items()
@@ -44,16 +43,8 @@ def pick_server(graph: Graph, candidates: Candidates, limit: int) -> list[int]:
     folded = constant_nodes(graph) & set().union(*candidates)
     computing = [rest for candidate in candidates if (rest := [node for node in candidate if node not in folded])]
     claimed: set[int] = set().union(*largest(computing, limit))
-    readers = readers_of(graph)
+    readers = graph.readers()
     for position in sorted(folded, reverse=True):
         if not limit or all(claimed.issuperset(readers[tensor]) for tensor in graph.nodes[position].outputs):
             claimed.add(position)
     return sorted(claimed)
-
-
-def readers_of(graph: Graph) -> defaultdict[int, list[int]]:
-    readers = defaultdict(list)
-    for position, node in enumerate(graph.nodes):
-        for tensor in node.inputs:
-            readers[tensor].append(position)
-    return readers

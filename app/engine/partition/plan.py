@@ -6,18 +6,17 @@ from dataclasses import dataclass, replace
 from litesplit.engine.options import PartitionSettings
 from litesplit.engine.partition.constants import constant_nodes, rewired
 from litesplit.engine.partition.delegate_check import DelegateCheck
-from litesplit.engine.partition.delegates.drift import judge as drift
 from litesplit.engine.partition.delegates.drift.build_failures import BuildFailure, build_failures
 from litesplit.engine.partition.delegates.drift.loading import check_compiled_model
 from litesplit.engine.partition.delegates.drift.picking import pick_drift
-from litesplit.engine.partition.delegates.drift.wrong_answers.detector import wrong_answers
-from litesplit.engine.partition.delegates.drift.wrong_answers.outputs import wrong_outputs
+from litesplit.engine.partition.delegates.drift.table import ML_DRIFT_RULES
+from litesplit.engine.partition.delegates.drift.wrong_answers.detector import wrong_answers, wrong_outputs
 from litesplit.engine.partition.delegates.judge import judge_graph
 from litesplit.engine.partition.delegates.operator_table import GPU_CLASSIC_RULES, LITERT_GPU_RULES
 from litesplit.engine.partition.delegates.rule_table import RuleTable
 from litesplit.engine.partition.grouping import Edge, Partition, group, to_partitions
 from litesplit.engine.partition.ordering import control_edges
-from litesplit.engine.partition.picking import Candidates, Rule, pick_classic, pick_mobile, pick_server, readers_of
+from litesplit.engine.partition.picking import Candidates, Rule, pick_classic, pick_mobile, pick_server
 from litesplit.engine.partition.verdicts import Cause, Refusal, Verdict, WrongAnswer, WrongOutput
 from litesplit.engine.tflite.graph import Graph, Node, TfliteModel
 from litesplit.engine.tflite.origins import numbered
@@ -79,21 +78,13 @@ def mobile_target(name: str, rules: RuleTable, pick: Rule, defaults: PartitionSe
     return Target(name, judge, pick, defaults, is_mobile=True)
 
 
-def _judge_for_drift(model: TfliteModel, settings: PartitionSettings) -> Verdicts:
-    return [drift.judge_graph(graph, settings) for graph in model.graphs]
-
-
 def _judge_nothing(model: TfliteModel, _: PartitionSettings) -> Verdicts:
     refusal = Refusal(Cause.TARGET, "the target cpu leaves every node to LiteRT")
     return [[refusal] * len(graph.nodes) for graph in model.graphs]
 
 
-ML_DRIFT = Target(
-    "ml-drift",
-    _judge_for_drift,
-    pick_drift,
-    PartitionSettings(1, allow_quant_ops=True),
-    is_mobile=True,
+ML_DRIFT = replace(
+    mobile_target("ml-drift", ML_DRIFT_RULES, pick_drift, PartitionSettings(1, allow_quant_ops=True)),
     adapt_check=check_compiled_model,
     build_failures=build_failures,
     wrong_answers=wrong_answers,
@@ -135,7 +126,7 @@ def _split(graph: Graph, verdicts: Sequence[Verdict], edges: Sequence[Edge], tar
     if groups is None:
         return Split(verdicts, None, [], graph.nodes, _undelegated(graph))
     candidates = [members for members in groups if members[0] in supported]
-    skipped = graph.name.startswith("VALIDATION:") and target.is_mobile
+    skipped = graph.is_for_validation and target.is_mobile
     claimed = [] if skipped else target.pick(graph, candidates, limit)
     chosen = set(claimed)
     nodes = rewired(graph, chosen)
@@ -158,7 +149,7 @@ def _merge_constant_group(graph: Graph, groups: list[list[int]], chosen: set[int
     if len(groups) < 3 or groups[0][0] not in chosen or not constant_nodes(graph).issuperset(groups[0]):
         return groups
     folded, between, computing, *rest = groups
-    readers, between_nodes = readers_of(graph), set(between)
+    readers, between_nodes = graph.readers(), set(between)
     if any(not between_nodes.isdisjoint(readers[tensor]) for node in folded for tensor in graph.nodes[node].outputs):
         return groups
     return [between, folded + computing, *rest]
@@ -166,19 +157,14 @@ def _merge_constant_group(graph: Graph, groups: list[list[int]], chosen: set[int
 
 def _undelegate_callees(model: TfliteModel, splits: list[Split]) -> None:
     """Undelegate, in `splits`, each subgraph that only undelegated nodes call. LiteRT runs it as part of them."""
-    entries = {signature.subgraph for signature in model.entry_points}
+    entries = model.entry_subgraphs
     decided = set(entries)
     for entry in entries:
         decided.update(model.reachable(model.graphs[entry].nodes[node] for node in splits[entry].claimed))
-    for entry in sorted(entries):
+    for entry in entries:
         for caller in (node for node in model.graphs[entry].nodes if node.subgraphs):
             for index in set(model.reachable([caller])) - decided:
-                graph, litert_caller = model.graphs[index], f"{caller} of subgraph {entry}"
-                splits[index] = replace(
-                    splits[index],
-                    claimed=[],
-                    nodes=graph.nodes,
-                    partitions=_undelegated(graph),
-                    litert_caller=litert_caller,
-                )
+                graph = model.graphs[index]
+                split = replace(splits[index], claimed=[], nodes=graph.nodes, partitions=_undelegated(graph))
+                splits[index] = replace(split, litert_caller=f"{caller} of subgraph {entry}")
                 decided.add(index)

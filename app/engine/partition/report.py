@@ -30,10 +30,10 @@ _STABLY_SORTED = 16
 
 def report(model: TfliteModel, plan: Plan, check: DelegateCheck) -> Report:
     costs = model_cost(model, check)
-    on_cpu, explained = cpu_nodes(model, plan, check), _with_version_raisers(model, plan)
+    on_cpu, explained = _cpu_nodes(model, plan, check), _with_version_raisers(model, plan)
     crossings = _crossings(model, plan, costs, check)
     subgraphs = tuple(
-        _subgraph(index, graph, explained, costs[index], applies(plan, check, index), on_cpu[index], crossings[index])
+        _subgraph(index, graph, explained, costs[index], _applies(plan, check, index), on_cpu[index], crossings[index])
         for index, graph in enumerate(model.graphs)
     )
     return Report(
@@ -45,17 +45,17 @@ def report(model: TfliteModel, plan: Plan, check: DelegateCheck) -> Report:
     )
 
 
-def applies(plan: Plan, check: DelegateCheck, subgraph: int) -> bool:
+def _applies(plan: Plan, check: DelegateCheck, subgraph: int) -> bool:
     return not plan.target.is_mobile or check.admits_delegate(subgraph)
 
 
 def _left_to_cpu(model: TfliteModel, plan: Plan, check: DelegateCheck) -> list[list[Node]]:
     """The nodes of each subgraph that run on the CPU. One that is called runs only if its caller is among those."""
     left: list[list[Node]] = [[] for _ in model.graphs]
-    running = sorted({signature.subgraph for signature in model.entry_points})
+    running = model.entry_subgraphs
     seen = set(running)
     for index in running:
-        claimed = set(plan.splits[index].claimed if applies(plan, check, index) else ())
+        claimed = set(plan.splits[index].claimed if _applies(plan, check, index) else ())
         left[index] = [node for position, node in enumerate(model.graphs[index].nodes) if position not in claimed]
         called = {callee for node in left[index] for callee in node.subgraphs} - seen
         seen |= called
@@ -63,44 +63,44 @@ def _left_to_cpu(model: TfliteModel, plan: Plan, check: DelegateCheck) -> list[l
     return left
 
 
-def cpu_nodes(model: TfliteModel, plan: Plan, check: DelegateCheck) -> list[int]:
+def _cpu_nodes(model: TfliteModel, plan: Plan, check: DelegateCheck) -> list[int]:
     return list(map(len, _left_to_cpu(model, plan, check)))
 
 
 def _crossings(model: TfliteModel, plan: Plan, costs: Sequence[GraphCost], check: DelegateCheck) -> list[int]:
-    """For each subgraph. A partition that only computes constants, such as float16 weights, runs once and is none."""
+    """How often each subgraph's run changes device. A partition that only computes constants does not count."""
     counts = []
     called = {callee for nodes in _left_to_cpu(model, plan, check) for node in nodes for callee in node.subgraphs}
     for index, (split, cost) in enumerate(zip(plan.splits, costs, strict=True)):
         sides = [part.delegated for part in split.partitions if any(cost.bytes[node] for node in part.nodes)]
         sides = [False, *sides, False] if index in called else sides
-        counts.append(sum(before != after for before, after in pairwise(sides)) * applies(plan, check, index))
+        counts.append(sum(before != after for before, after in pairwise(sides)) * _applies(plan, check, index))
     return counts
 
 
 def summary(model: TfliteModel, plan: Plan, costs: Sequence[GraphCost], check: DelegateCheck) -> Summary:
-    on_cpu = sum(cpu_nodes(model, plan, check))
+    on_cpu = sum(_cpu_nodes(model, plan, check))
     pairs = list(zip(plan.splits, costs, strict=True))
     delegated = [(part, cost) for split, cost in pairs for part in split.partitions if part.delegated]
     return Summary(
-        delegate_applies=applies(plan, check, 0),
+        delegate_applies=_applies(plan, check, 0),
         nodes=sum(len(split.nodes) for split in plan.splits),
         delegated_nodes=sum(len(split.claimed) for split in plan.splits),
         delegated_partitions=len(delegated),
         macs=sum(sum(cost.macs) for cost in costs),
         delegated_macs=sum(total(cost.macs, split.claimed) for split, cost in pairs),
         boundary_bytes=sum(cost.boundary_bytes(part) for part, cost in delegated),
-        work_percent=percent(
-            sum(total(cost.work, split.claimed) for i, (split, cost) in enumerate(pairs) if applies(plan, check, i)),
+        work_percent=_percent(
+            sum(total(cost.work, split.claimed) for i, (split, cost) in enumerate(pairs) if _applies(plan, check, i)),
             costs,
         ),
-        whole=applies(plan, check, 0) and not on_cpu and not any(_build_failures(model, plan, check)),
+        whole=_applies(plan, check, 0) and not on_cpu and not any(_build_failures(model, plan, check)),
         cpu_nodes=on_cpu,
         crossings=sum(_crossings(model, plan, costs, check)),
     )
 
 
-def percent(work: int, costs: Sequence[GraphCost]) -> float:
+def _percent(work: int, costs: Sequence[GraphCost]) -> float:
     """That share of all work, rounded down so that 100 means all of it."""
     return work * 10_000 // max(sum(sum(cost.work) for cost in costs), 1) / 100
 
@@ -136,8 +136,8 @@ def warnings(model: TfliteModel, plan: Plan, costs: Sequence[GraphCost], check: 
             costliest = split.nodes[max(heaviest, key=cost.work.__getitem__)]
             message = (
                 f"The partition with most nodes is not the one with most work: {len(lightest)} nodes with "
-                f"{percent(total(cost.work, lightest), costs):g}% of the work are delegated, while the partition that "
-                f"holds {costliest}, with {percent(total(cost.work, heaviest), costs):g}%, is left out."
+                f"{_percent(total(cost.work, lightest), costs):g}% of the work are delegated, while the partition that "
+                f"holds {costliest}, with {_percent(total(cost.work, heaviest), costs):g}%, is left out."
             )
             yield PlanWarning("largest_is_not_heaviest", message, index, costliest.origin)
 
@@ -162,7 +162,7 @@ def _with_version_raisers(model: TfliteModel, plan: Plan) -> Plan:
 
 def _build_failures(model: TfliteModel, plan: Plan, check: DelegateCheck) -> Iterator[PlanWarning]:
     for index, (graph, split) in enumerate(zip(model.graphs, plan.splits, strict=True)):
-        for failure in plan.target.build_failures(graph, split.claimed) if applies(plan, check, index) else ():
+        for failure in plan.target.build_failures(graph, split.claimed) if _applies(plan, check, index) else ():
             message = (
                 f"The accelerator claims node {failure.node} ({graph.nodes[failure.node].op}), and then fails to "
                 f"build the model: {failure.condition}. {failure.remedy}"
@@ -172,14 +172,14 @@ def _build_failures(model: TfliteModel, plan: Plan, check: DelegateCheck) -> Ite
 
 def _wrong_answers(model: TfliteModel, plan: Plan, check: DelegateCheck) -> Iterator[PlanWarning]:
     for index, (graph, split) in enumerate(zip(numbered(model).graphs, plan.splits, strict=True)):
-        for wrong in plan.target.wrong_answers(graph, split.claimed) if applies(plan, check, index) else ():
+        for wrong in plan.target.wrong_answers(graph, split.claimed) if _applies(plan, check, index) else ():
             message = (
                 f"Node {wrong.node} ({graph.nodes[wrong.node].op}) gives wrong numbers on the accelerator: "
                 f"{wrong.condition} ({wrong.slug}). {wrong.remedy}"
             )
             yield PlanWarning("wrong_on_accelerator", message, index, wrong.node)
-    for index in sorted({each.subgraph for each in model.entry_points if applies(plan, check, each.subgraph)}):
-        for output in plan.target.wrong_outputs(model.graphs[index]):
+    for index in model.entry_subgraphs:
+        for output in plan.target.wrong_outputs(model.graphs[index]) if _applies(plan, check, index) else ():
             message = (
                 f"The output {model.graphs[index].tensors[output.tensor].name!r} gives wrong numbers on the "
                 f"accelerator: {output.condition}. Give out a MUL by 1 of it."

@@ -1,4 +1,4 @@
-"""A target's verdict on a node, and the settings that it depends on."""
+"""A target's verdict on a node, and its known faults."""
 
 from dataclasses import dataclass
 from enum import StrEnum
@@ -23,7 +23,7 @@ class Refusal:
     cause: Cause
     # One sentence that quotes the offending value.
     reason: str
-    # The operator, type or condition at fault. Advice groups refusals by it, as one change mends them all.
+    # The operator, type or condition at fault. Advice groups refusals by it, as one change ends them all.
     subject: str = ""
 
 

@@ -1,4 +1,4 @@
-"""The custom operators that LiteRT's Python package can run, by the kernels that have them."""
+"""Custom operators: which of LiteRT's kernel sets have each, their options, and those that only an NPU runs."""
 
 import struct
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from flatbuffers import flexbuffers
 
-from litesplit.engine.tflite.graph import Node
+from litesplit.engine.tflite.graph import Node, TfliteModel
 
 DETECTION = "TFLite_Detection_PostProcess"
 HADAMARD = "aeq.hadamard_rotation"
@@ -23,6 +23,15 @@ MEDIAPIPE = frozenset({"Convolution2DTransposeBias", "MaxPoolingWithArgmax2D", "
 GENERATIVE = frozenset({ATTENTION, KV_CACHE, OWN_KV_CACHE})
 NEED_XNNPACK = MEDIAPIPE | {ATTENTION}
 RUNNABLE = IN_BUILTIN_KERNELS | MEDIAPIPE | GENERATIVE
+# A vendor's compiler leaves one of these in place of a model's nodes.
+# By the start of the operator's name: the hardware, and the tool that compiles for it.
+_NPU_COMPILERS = {
+    "edgetpu": ("an Edge TPU", "edgetpu_compiler"),
+    "ethos-u": ("an Arm Ethos-U NPU", "Vela"),
+    "NeutronGraph": ("an NXP Neutron NPU", "neutron-converter"),
+    "vsi-npu": ("a VeriSilicon NPU", "its compiler"),
+    "DISPATCH_OP": ("one vendor's NPU", "LiteRT's ahead-of-time compiler"),
+}
 # Options are a few numbers. Decoding a long FlexBuffer can take far longer than its size suggests.
 _MAX_ENTRIES = 256
 
@@ -77,3 +86,21 @@ def detection_options(node: Node) -> DetectionOptions | None:
         iou_threshold=single("nms_iou_threshold"),
         scales=tuple(single(f"{axis}_scale") for axis in "yxhw"),
     )
+
+
+def npu_compiler(op: str) -> tuple[str, str] | None:
+    """The hardware that alone runs this operator, and the tool that wrote it. None for any other operator."""
+    return next((found for start, found in _NPU_COMPILERS.items() if op.startswith(start)), None)
+
+
+def npu_node(model: TfliteModel) -> tuple[int, Node, str, str] | None:
+    """The first node that is compiled for an accelerator: its subgraph, itself, the hardware and the compiler."""
+    for index, graph in enumerate(model.graphs):
+        for node in graph.nodes:
+            if node.is_custom and (found := npu_compiler(node.op)):
+                return index, node, *found
+    return None
+
+
+def npu_remedy(compiler: str) -> str:
+    return f"Use the .tflite that went into {compiler}, since the compiled file no longer holds those operators."

@@ -34,11 +34,9 @@ def with_weights_inside(content: bytes, source: FileSource, limits: Limits) -> b
     if not names_external_buffers(content):
         return content
     model = read_model(content, limits)
-    buffers, groups, file = (
-        {each.id: each for each in model.external_buffers},
-        model.external_buffer_groups,
-        cache(source),
-    )
+    buffers = {each.id: each for each in model.external_buffers}
+    groups = model.external_buffer_groups
+    file = cache(source)
 
     @cache
     def data(buffer: ExternalBuffer) -> memoryview | None:
@@ -52,9 +50,8 @@ def with_weights_inside(content: bytes, source: FileSource, limits: Limits) -> b
         return memoryview(whole)[buffer.offset : end]
 
     def inside(tensor: Tensor) -> Tensor:
-        found = (
-            data(buffers[tensor.external_buffer]) if tensor.is_external and tensor.external_buffer in buffers else None
-        )
+        buffer = buffers.get(tensor.external_buffer) if tensor.is_external else None
+        found = data(buffer) if buffer else None
         return tensor if found is None else replace(tensor, data=found, external_buffer=0)
 
     graphs = tuple(replace(graph, tensors=tuple(map(inside, graph.tensors))) for graph in model.graphs)

@@ -1,6 +1,6 @@
 """A model as frozen data. Constants are views of the file."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from math import prod
@@ -100,6 +100,10 @@ class Tensor:
         return self.data is not None
 
     @property
+    def has_channel_scales(self) -> bool:
+        return self.quantization is not None and len(self.quantization.scale) > 1
+
+    @property
     def size(self) -> int:
         return prod(self.shape)
 
@@ -182,6 +186,11 @@ class Graph:
         """Whether every node's origin is its position, and no node has been removed."""
         return len(self.nodes) >= self.origin_count and all(node.origin == i for i, node in enumerate(self.nodes))
 
+    @property
+    def is_for_validation(self) -> bool:
+        """Whether the graph's name tells every delegate to skip it."""
+        return self.name.startswith("VALIDATION:")
+
     def numbered(self) -> "Graph":
         """The graph with each node's origin set to its position. What is already so stays the same object."""
         if self.is_numbered:
@@ -192,6 +201,14 @@ class Graph:
     def operands(self, node: Node) -> list[Tensor]:
         """Every tensor that the node reads or writes."""
         return [self.tensors[index] for index in (*node.inputs, *node.outputs) if index != ABSENT]
+
+    def readers(self) -> defaultdict[int, list[int]]:
+        """For each tensor, the positions of the nodes that read it, once for each operand that names it."""
+        readers = defaultdict(list)
+        for position, node in enumerate(self.nodes):
+            for tensor in node.inputs:
+                readers[tensor].append(position)
+        return readers
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -235,11 +252,23 @@ class TfliteModel:
         if self.signatures:
             return self.signatures
         main = self.graphs[0]
-        return (
-            Signature(
-                "default", 0, _by_unique_name(main, main.inputs, "input"), _by_unique_name(main, main.outputs, "output")
-            ),
-        )
+        inputs, outputs = _by_unique_name(main, main.inputs, "input"), _by_unique_name(main, main.outputs, "output")
+        return (Signature(key="default", subgraph=0, inputs=inputs, outputs=outputs),)
+
+    @property
+    def entry_subgraphs(self) -> list[int]:
+        return sorted({signature.subgraph for signature in self.entry_points})
+
+    @property
+    def running_subgraphs(self) -> set[int]:
+        """The entry points' subgraphs, and those that they call at any depth."""
+        entries = self.entry_subgraphs
+        return {*entries, *self.reachable(node for index in entries for node in self.graphs[index].nodes)}
+
+    def with_graphs(self, graphs: Iterable[Graph]) -> "TfliteModel":
+        """The model with these graphs. If they are its own, it is the same object, and so keeps its `source`."""
+        graphs = tuple(graphs)
+        return self if graphs == self.graphs else replace(self, graphs=graphs)
 
     def is_only_entry(self, index: int) -> bool:
         """Whether every other subgraph is one that this one calls."""

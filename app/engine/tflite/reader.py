@@ -9,7 +9,7 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as bindings
 
 from litesplit.config import DEFAULT_LIMITS, Limits
-from litesplit.engine.tflite.archives import is_zip, not_a_model
+from litesplit.engine.tflite.archives import is_model, is_zip, not_a_model
 from litesplit.engine.tflite.constants import check_constant
 from litesplit.engine.tflite.dtypes import Array, DType
 from litesplit.engine.tflite.flatbuffer import BYTE, INT, UINT, ULONG, Buffer, Table
@@ -31,7 +31,6 @@ from litesplit.engine.tflite.graph import (
 )
 from litesplit.engine.tflite.memory_estimate import check_limits
 from litesplit.engine.tflite.schema import (
-    FILE_IDENTIFIER,
     OPERATOR_NAMES,
     TENSOR_TYPES,
     UNKNOWN_OPERATOR,
@@ -48,7 +47,7 @@ MAX_AXES = 64
 
 
 def read_model(data: bytes, limits: Limits = DEFAULT_LIMITS) -> TfliteModel:
-    if data[4:8] != FILE_IDENTIFIER:
+    if not is_model(data):
         raise not_a_model(data)
     model = _Reader(data, limits).model()
     check_limits(model, limits)
@@ -57,7 +56,7 @@ def read_model(data: bytes, limits: Limits = DEFAULT_LIMITS) -> TfliteModel:
 
 def names_external_buffers(data: bytes) -> bool:
     """Whether the bytes are a model that keeps weights in other files. It reads only the root table."""
-    return data[4:8] == FILE_IDENTIFIER and Buffer(data).table(0).count(9) > 0
+    return is_model(data) and Buffer(data).table(0).count(9) > 0
 
 
 def has_dynamic_range_layer(data: bytes, operators: Container[str]) -> bool:

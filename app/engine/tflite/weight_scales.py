@@ -36,7 +36,7 @@ def _with_channel_scales(graph: Graph) -> Graph:
     editor.nodes.clear()
     for node in graph.nodes:
         if _lacks_scales(node, graph):
-            node = replace(node, inputs=(node.inputs[0], _mended_weights(editor, node), *node.inputs[2:]))
+            node = replace(node, inputs=(node.inputs[0], _scaled_weights(editor, node), *node.inputs[2:]))
         editor.nodes.append(node)
     return graph if tuple(editor.nodes) == graph.nodes else editor.graph()
 
@@ -56,8 +56,8 @@ def _lacks_scales(node: Node, graph: Graph) -> bool:
     return node.op == "DEPTHWISE_CONV_2D" or weights.quantization.axis != 0
 
 
-def _mended_weights(editor: GraphEditor, node: Node) -> int:
-    """A new tensor, since other nodes may read or write the node's own."""
+def _scaled_weights(editor: GraphEditor, node: Node) -> int:
+    """Add weights that LiteRT reads rightly. They are a new tensor, since other nodes may use the node's own."""
     weights, axis = editor.tensors[node.inputs[1]], _CHANNEL_AXES[node.op]
     if not weights.is_constant:
         return editor.op("DEQUANTIZE", node.inputs[1], dtype="float32")

@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 from litesplit.engine.litert.shapes import dynamic_inputs
 from litesplit.engine.mobile.fix.search.interface import cut_tail, int64_ends
 from litesplit.engine.mobile.fix.search.mending import Wishes
-from litesplit.engine.mobile.fix.search.obstacles import FAULTS, refusals
+from litesplit.engine.mobile.fix.search.obstacles import FAULTS
+from litesplit.engine.partition.causes import model_refusals
 from litesplit.engine.partition.delegates.remedies import remedy_for
 from litesplit.engine.results.mobile import AcceleratorVerdict, Leftover, Verification
 from litesplit.engine.results.partitions import Report
@@ -37,7 +38,7 @@ def leftovers(
     for verification in (each for each in verifications if each.verdict not in _NO_FAULT):
         node, reason = verification.first_wrong_node, "The accelerator gives wrong numbers, for no cause that is known."
         yield leftover(node.subgraph if node else 0, node.index if node else None, verification.problem or reason)
-    obstacles = refusals(wishes.target.judge(numbered(model), wishes.target.defaults))
+    obstacles = model_refusals(wishes.target.judge(numbered(model), wishes.target.defaults))
     cut = None if wishes.allow_io_changes else cut_tail(model, {node for subgraph, node in obstacles if not subgraph})
     in_tail, can_narrow = set(cut[2] if cut else ()), not wishes.allow_io_changes and int64_ends(model)
     for (subgraph, index), refusal in sorted(obstacles.items()):

@@ -8,11 +8,15 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import cached_property
 
-from litesplit.engine.partition.delegates.preparation import computed_while_preparing
-from litesplit.engine.tflite.dtypes import DType
+from litesplit.engine.tflite.dtypes import DType, Shape
 from litesplit.engine.tflite.graph import ABSENT, Graph, Node, Tensor
 from litesplit.engine.tflite.schema import Activation, LstmKernel, MirrorMode
 
+_FROM_SHAPES = ("SHAPE", "RANK")
+_FROM_KNOWN_INPUTS = (
+    *("BROADCAST_ARGS", "CONCATENATION", "GATHER", "MUL", "RANGE"),
+    *("REDUCE_PROD", "RESHAPE", "STRIDED_SLICE", "TILE"),
+)
 FLOATS = (DType.FLOAT32, DType.FLOAT16)
 COMPARISONS = ("EQUAL", "NOT_EQUAL", "GREATER", "GREATER_EQUAL", "LESS", "LESS_EQUAL")
 MISSING = Tensor("", DType.UNKNOWN, ())
@@ -33,7 +37,13 @@ class TensorUses:
 
     @cached_property
     def prepared(self) -> set[int]:
-        return computed_while_preparing(self.graph)
+        """The tensors that LiteRT's CPU kernels compute while they are prepared, before any delegate is asked."""
+        computed: set[int] = set()
+        for node in self.graph.nodes:
+            known = (index in computed or self.graph.tensors[index].is_constant for index in node.present_inputs)
+            if node.op in _FROM_SHAPES or (node.op in _FROM_KNOWN_INPUTS and all(known)):
+                computed.update(node.outputs)
+        return computed
 
     def tensor(self, indices: Sequence[int], position: int) -> Tensor:
         present = position < len(indices) and indices[position] != ABSENT
@@ -69,6 +79,11 @@ Condition = Callable[[NodeView], str | None]
 def need(holds: object, wanted: str, found: object) -> str | None:
     """None if `holds`, or else the reason for refusing."""
     return None if holds else f"needs {wanted}, but has {found}"
+
+
+def as_image(shape: Shape) -> Shape:
+    """The batch, height, width and channels under which a delegate holds a tensor."""
+    return (*(shape[:1] or (1,)), *[1] * (4 - max(len(shape), 1)), *shape[1:4])
 
 
 def described(tensor: Tensor) -> str:
@@ -180,6 +195,12 @@ def not_int16(view: NodeView) -> str | None:
     return need(view.input(0).dtype is not DType.INT16, "an 8-bit or float16 input", described(view.input(0)))
 
 
+def needs_quant_ops(view: NodeView) -> str:
+    source = view.input(0)
+    kind = "a constant" if source.is_constant else "not a constant"
+    return f"needs allow_quant_ops, because its {source.dtype} input is {kind}"
+
+
 def one_resize_mode(view: NodeView) -> str | None:
     both = view.options["align_corners"] and view.options["half_pixel_centers"]
     return need(not both, "at most one of align_corners and half_pixel_centers", "both")
@@ -248,17 +269,21 @@ def lstm(view: NodeView) -> str | None:
     return basic(view) or need(not scratch or scratch[-1] % 4 == 0, "gates in a multiple of 4", list(scratch))
 
 
+def one_hot_axis(view: NodeView) -> str | None:
+    axis = view.options["axis"]
+    # A delegate compares the axis with the last dimension's length, not with its position.
+    return need(axis == -1 or (axis,) == view.input(0).shape[-1:], "the axis -1", axis)
+
+
 def one_hot(view: NodeView) -> str | None:
-    indices, axis = view.input(0), view.options["axis"]
+    indices = view.input(0)
     shape = indices.shape
-    # The delegate compares the axis with the last dimension's length, not with its position.
-    last_axis = axis == -1 or (shape and axis == shape[-1])
     leading = shape[1:-1] if len(shape) >= 4 else shape[:-1]
     values = view.input(2), view.input(3)
     scalars = all(value.is_constant and value.dtype is DType.FLOAT32 and _is_scalar(value) for value in values)
     return (
         need(indices.dtype is DType.INT32, "int32 indices", described(indices))
-        or need(last_axis, "the axis -1", axis)
+        or one_hot_axis(view)
         or need(set(leading) <= {1}, "indices whose leading dimensions are 1", list(shape))
         or need(scalars, "constant float32 scalars as on and off values", " and ".join(map(described, values)))
     )

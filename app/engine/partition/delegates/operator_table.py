@@ -19,6 +19,7 @@ from litesplit.engine.partition.delegates.conditions import (
     index_vector,
     keeps_float,
     lstm,
+    needs_quant_ops,
     no_rank_changing_masks,
     not_int16,
     one_hot,
@@ -36,11 +37,11 @@ from litesplit.engine.partition.delegates.conditions import (
     unary,
     window,
 )
-from litesplit.engine.partition.delegates.rule_table import ANY, RuleTable, row
-from litesplit.engine.tflite.dtypes import DType
+from litesplit.engine.partition.delegates.rule_table import ANY, REAL, RuleTable, row, types
 
-BOOL, INT32 = frozenset({DType.BOOL}), frozenset({DType.INT32})
-
+_READS_BOOL = REAL | types("bool", "")
+_WRITES_BOOL = REAL | types("", "bool")
+_READS_INT32 = REAL | types("int32", "")
 
 default_weights = option_is("weights_format", 0)
 
@@ -50,7 +51,7 @@ _BUILTIN = {
     "ADD_N": row(2, counts(inputs=2)),
     "AVERAGE_POOL_2D": row(2, one_runtime_input, window, strides, supported_activation),
     "BATCH_MATMUL": row(ANY, counts(inputs=2, outputs=1)),
-    "CAST": row(ANY, cast, extra_input_types=BOOL | INT32, extra_output_types=BOOL | INT32),
+    "CAST": row(ANY, cast, types=REAL | types("bool int32")),
     "CONCATENATION": row(2),
     "CONV_2D": row(6, conv, strides, dilations, supported_activation),
     "COS": row(2, unary),
@@ -58,25 +59,25 @@ _BUILTIN = {
     "DENSIFY": row(1, counts(runtime_inputs=0, outputs=1)),
     "DEPTH_TO_SPACE": row(ANY, one_runtime_input, block_size),
     "DEPTHWISE_CONV_2D": row(6, conv, strides, dilations, supported_activation, depthwise),
-    "DEQUANTIZE": row(3, counts(inputs=1, outputs=1), not_int16, needs_quant_ops=True),
+    "DEQUANTIZE": row(3, counts(inputs=1, outputs=1), not_int16, without_quant_ops=needs_quant_ops),
     "DIV": row(2, binary, supported_activation),
     "ELU": row(2, unary),
-    "EQUAL": row(2, compare, extra_output_types=BOOL),
+    "EQUAL": row(2, compare, types=_WRITES_BOOL),
     "EXP": row(2, unary),
     "FLOOR": row(2, unary),
     "FLOOR_DIV": row(2, binary),
     "FLOOR_MOD": row(2, binary),
     "FULLY_CONNECTED": row(9, counts(inputs=at_least(1), runtime_inputs=(0, 1, 2)), default_weights, dense_layer),
-    "GATHER": row(1, binary, index_vector, extra_input_types=INT32),
+    "GATHER": row(1, binary, index_vector, types=_READS_INT32),
     "GELU": row(2, unary),
-    "GREATER": row(2, compare, extra_output_types=BOOL),
-    "GREATER_EQUAL": row(2, compare, extra_output_types=BOOL),
+    "GREATER": row(2, compare, types=_WRITES_BOOL),
+    "GREATER_EQUAL": row(2, compare, types=_WRITES_BOOL),
     "HARD_SWISH": row(ANY, one_runtime_input),
     "LEAKY_RELU": row(2),
-    "LESS": row(2, compare, extra_output_types=BOOL),
-    "LESS_EQUAL": row(2, compare, extra_output_types=BOOL),
+    "LESS": row(2, compare, types=_WRITES_BOOL),
+    "LESS_EQUAL": row(2, compare, types=_WRITES_BOOL),
     "LOG": row(2, unary),
-    "LOGICAL_AND": row(2, binary, extra_input_types=BOOL, extra_output_types=BOOL),
+    "LOGICAL_AND": row(2, binary, types=_READS_BOOL | _WRITES_BOOL),
     "LOGISTIC": row(2, unary),
     "LSTM": row(4, lstm),
     "MAX_POOL_2D": row(2, one_runtime_input, window, strides, supported_activation),
@@ -86,14 +87,14 @@ _BUILTIN = {
     "MIRROR_PAD": row(2, reflects, pad),
     "MUL": row(3, counts(inputs=2), broadcast, supported_activation),
     "NEG": row(2, unary),
-    "NOT_EQUAL": row(2, compare, extra_output_types=BOOL),
-    "ONE_HOT": row(1, counts(inputs=4, outputs=1), one_hot, extra_input_types=INT32),
+    "NOT_EQUAL": row(2, compare, types=_WRITES_BOOL),
+    "ONE_HOT": row(1, counts(inputs=4, outputs=1), one_hot, types=_READS_INT32),
     "PACK": row(ANY),
     "PAD": row(2, pad),
     "PADV2": row(2, pad),
     "POW": row(2, binary),
     "PRELU": row(1),
-    "QUANTIZE": row(2, one_runtime_input, needs_quant_ops=True),
+    "QUANTIZE": row(2, one_runtime_input, without_quant_ops=needs_quant_ops),
     "REDUCE_MAX": row(ANY, reduce),
     "REDUCE_MIN": row(ANY, reduce),
     "REDUCE_PROD": row(ANY, reduce),
@@ -105,8 +106,8 @@ _BUILTIN = {
     "RESIZE_BILINEAR": row(3, one_runtime_input, one_resize_mode),
     "RESIZE_NEAREST_NEIGHBOR": row(3, one_runtime_input),
     "RSQRT": row(2, unary),
-    "SELECT": row(1, counts(inputs=3, outputs=1), select, extra_input_types=BOOL),
-    "SELECT_V2": row(1, counts(inputs=3, outputs=1), select, extra_input_types=BOOL),
+    "SELECT": row(1, counts(inputs=3, outputs=1), select, types=_READS_BOOL),
+    "SELECT_V2": row(1, counts(inputs=3, outputs=1), select, types=_READS_BOOL),
     "SIGN": row(2, unary),
     "SIN": row(2, unary),
     "SLICE": row(2, counts(inputs=at_least(3)), rank_3_or_4),

@@ -2,8 +2,8 @@
 
 from litesplit.engine.partition.delegates.versions import version_remedy
 from litesplit.engine.partition.verdicts import Cause, Refusal
+from litesplit.engine.tflite.custom_operators import npu_compiler, npu_remedy
 from litesplit.engine.tflite.graph import TfliteModel
-from litesplit.engine.tflite.npu_operators import npu_compiler, npu_remedy
 
 _POSTPROCESS_IN_APP = "Cut it off the end of the model and do it in the app, so that the rest stays in one partition."
 _PREPROCESS_IN_APP = "Cut it off the front of the model and do it in the app, or move it ahead of all other work."

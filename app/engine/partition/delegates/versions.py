@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from litesplit.engine.tflite.dtypes import DType
-from litesplit.engine.tflite.graph import ABSENT, Graph, Node, NodeIndex, Tensor, TfliteModel
+from litesplit.engine.tflite.graph import Node, NodeIndex, Tensor, TfliteModel
 
 _NAMED_NODES = 3
 
@@ -42,7 +42,7 @@ def _rank(highest: int) -> _Feature:
 
 
 def _has_channel_scales(_: Node, tensors: list[Tensor]) -> bool:
-    return any(tensor.quantization and len(tensor.quantization.scale) > 1 for tensor in tensors)
+    return any(tensor.has_channel_scales for tensor in tensors)
 
 
 _IN_FLOAT = "compute those in float32"
@@ -121,7 +121,7 @@ _FEATURES: dict[str, tuple[_Feature, ...]] = {
 def _nodes_with(feature: _Feature, model: TfliteModel, op: str) -> Iterator[NodeIndex]:
     for index, graph in enumerate(model.graphs):
         for position, node in enumerate(graph.nodes):
-            if node.op == op and feature.is_in(node, _operands(graph, node)):
+            if node.op == op and feature.is_in(node, graph.operands(node)):
                 yield index, position
 
 
@@ -132,10 +132,6 @@ def version_raisers(model: TfliteModel, op: str) -> list[tuple[NodeIndex, str]]:
 
 def node_label(index: NodeIndex) -> str:
     return f"{index[1]} of subgraph {index[0]}" if index[0] else str(index[1])
-
-
-def _operands(graph: Graph, node: Node) -> list[Tensor]:
-    return [graph.tensors[index] for index in node.inputs + node.outputs if index != ABSENT]
 
 
 def version_remedy(model: TfliteModel, op: str) -> str:

@@ -3,11 +3,12 @@
 from collections.abc import Sequence, Set
 from dataclasses import dataclass, replace
 
+from litesplit.engine.partition.causes import model_refusals
 from litesplit.engine.partition.cost import model_cost
 from litesplit.engine.partition.delegate_check import DelegateCheck
-from litesplit.engine.partition.plan import Split, Target, Verdicts, make_plan
+from litesplit.engine.partition.plan import Split, Target, make_plan
 from litesplit.engine.partition.report import warnings
-from litesplit.engine.partition.verdicts import Cause, Refusal
+from litesplit.engine.partition.verdicts import Refusal
 from litesplit.engine.tflite.graph import Graph, NodeIndex, TfliteModel
 
 # The codes of the warnings about a node that the target claims, and then gets wrong or cannot build.
@@ -36,17 +37,7 @@ def find_obstacles(model: TfliteModel, target: Target, unsettled: Sequence[Set[i
         for warning in warnings(model, judged, model_cost(model, check), check)
         if warning.code in codes and warning.node is not None
     }
-    return found | {index: Obstacle(refusal.reason, refusal) for index, refusal in refusals(plan.verdicts).items()}
-
-
-def refusals(verdicts: Verdicts) -> dict[NodeIndex, Refusal]:
-    """The refusals that a change to the model could end."""
-    return {
-        (subgraph, position): refusal
-        for subgraph, judged in enumerate(verdicts)
-        for position, refusal in enumerate(judged)
-        if refusal and refusal.cause not in (Cause.FP16_WEIGHT, Cause.TARGET)
-    }
+    return found | {index: Obstacle(each.reason, each) for index, each in model_refusals(plan.verdicts).items()}
 
 
 def _of_known_ranks(split: Split, graph: Graph, unsettled: Set[int]) -> Split:

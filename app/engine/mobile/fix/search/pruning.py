@@ -3,10 +3,9 @@
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 
-from litesplit.engine.tflite.control_dependencies import CONTROL_METADATA, encode_edges, stated_edges
 from litesplit.engine.tflite.extract import with_callees, without_unused_tensors
 from litesplit.engine.tflite.graph import ABSENT, Graph, Node, TfliteModel
-from litesplit.engine.tflite.origins import numbered
+from litesplit.engine.tflite.origins import CONTROL_METADATA, encode_edges, numbered, stated_edges
 
 
 def without_dead_nodes(graph: Graph, outputs: Collection[int]) -> Graph:

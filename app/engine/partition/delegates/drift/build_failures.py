@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from litesplit.engine.partition.constants import fp16_weight_nodes, rewired
-from litesplit.engine.partition.delegates.conditions import MISSING, NodeView, TensorUses, described
-from litesplit.engine.partition.delegates.drift.conditions import as_image, stored_values
+from litesplit.engine.partition.delegates.conditions import MISSING, NodeView, TensorUses, as_image, described
+from litesplit.engine.partition.delegates.drift.conditions import stored_values
 from litesplit.engine.tflite.dtypes import DType
 from litesplit.engine.tflite.graph import Graph
 

@@ -7,17 +7,20 @@ from typing import Any
 
 from flatbuffers import flexbuffers
 
-from litesplit.engine.partition.delegates.conditions import FLOATS, Condition, NodeView, all_of, counts, described, need
-from litesplit.engine.partition.delegates.drift.conditions import as_image, reads, stored_vector
+from litesplit.engine.partition.delegates.conditions import (
+    FLOATS,
+    Condition,
+    NodeView,
+    all_of,
+    as_image,
+    counts,
+    described,
+    need,
+)
+from litesplit.engine.partition.delegates.drift.conditions import reads, stored_vector
 from litesplit.engine.partition.delegates.rule_table import MAX_RANK
 from litesplit.engine.tflite.custom_operators import flexbuffer_options
 from litesplit.engine.tflite.dtypes import DType
-from litesplit.engine.tflite.graph import Node
-
-
-def composite_name(node: Node) -> str:
-    name = node.options["name"] or ""
-    return name.decode(errors="replace") if isinstance(name, bytes) else name
 
 
 def _attributes(view: NodeView) -> Mapping[str, Any]:
@@ -49,7 +52,7 @@ def has_attributes(*names: str) -> Condition:
 
 
 def group_norm(view: NodeView) -> str | None:
-    """This composite stands for layer normalisation too, and its attributes tell which is meant."""
+    """Holds if the operands and axes fit. The composite stands for layer normalisation too, as its attributes tell."""
     attributes, shape = _attributes(view), view.input(0).shape
     for position in range(1, min(len(view.node.inputs), 3)):
         if (operand := view.input(position)).shape != shape[-1:] or not shape:

@@ -8,6 +8,7 @@ from litesplit.engine.partition.delegates.conditions import (
     Condition,
     NodeView,
     all_of,
+    as_image,
     counts,
     described,
     need,
@@ -31,12 +32,8 @@ def is_vector(shape: Shape) -> bool:
     return bool(shape) and set(shape[:-1]) <= {1}
 
 
-def _has_channel_scales(tensor: Tensor) -> bool:
-    return tensor.dtype in _BYTES and tensor.quantization is not None and len(tensor.quantization.scale) > 1
-
-
 def _one_scale(tensor: Tensor, role: str) -> str | None:
-    if tensor.quantization is None or not _has_channel_scales(tensor):
+    if tensor.dtype not in _BYTES or not tensor.quantization or not tensor.has_channel_scales:
         return None
     return need(False, f"one scale for {role}", f"{len(tensor.quantization.scale)} for {described(tensor)}")
 
@@ -177,7 +174,7 @@ def filter_weights(view: NodeView) -> str | None:
 
 
 def hybrid_transposed_weights(view: NodeView) -> str | None:
-    """The CPU kernel gives hybrid weights a scale for each channel, and a runtime tensor may have only one."""
+    """Holds unless hybrid weights are computed: the CPU gives them a scale for each channel, and they may have one."""
     weights = view.input(1)
     is_hybrid = view.input(2).dtype is DType.FLOAT32 and weights.dtype is DType.INT8
     holds = weights.is_constant or not is_hybrid or weights.shape[:1] == (1,)
@@ -230,23 +227,12 @@ def same_type(view: NodeView) -> str | None:
     return need(source is result, "one type in and out", f"{source} and {result}")
 
 
-def one_hot(view: NodeView) -> str | None:
-    shape, axis = view.input(0).shape, view.options["axis"]
-    # The accelerator compares the axis with the last dimension's length, not with its position.
-    return need(axis == -1 or (shape and axis == shape[-1]), "the axis -1", axis)
-
-
 def prelu_slopes(view: NodeView) -> str | None:
     source, slopes = view.input(0).shape, view.input(1).shape
     _, *image = as_image(source)
     fits = slopes[-1] == image[-1] if is_vector(slopes) else list(slopes) in (image, [1, *image])
     wanted = f"for each of {image[-1]} channels, or of the shape {image}"
     return stored(1, "slopes", wanted, lambda _: fits)(view)
-
-
-def as_image(shape: Shape) -> Shape:
-    """The batch, height, width and channels under which the accelerator holds a tensor."""
-    return (*(shape[:1] or (1,)), *[1] * (4 - max(len(shape), 1)), *shape[1:4])
 
 
 def pad_operands(view: NodeView) -> str | None:
@@ -308,7 +294,7 @@ def permutation(view: NodeView) -> str | None:
 
 
 def _two_constants(view: NodeView) -> str | None:
-    """The CPU kernel makes a constant state a runtime tensor, but not a float16 one behind a DEQUANTIZE."""
+    # The CPU kernel makes a constant state a runtime tensor, but not a float16 one behind a DEQUANTIZE.
     halves = [state for state in (view.input(1), view.input(4)) if state.dtype is not view.output(0).dtype]
     count = sum(tensor.is_constant for tensor in (view.input(0), view.input(2), view.input(3), *halves))
     return need(count == 2, "two constant inputs, such as its weights and its bias", count)
@@ -325,5 +311,5 @@ _basic_cell = all_of(
 
 
 def lstm(view: NodeView) -> str | None:
-    """The full kernel keeps its state in variable tensors, for which the whole file is refused."""
+    # The full kernel keeps its state in variable tensors, for which the whole file is refused.
     return _basic_cell(view) if view.options["kernel_type"] == LstmKernel.BASIC else counts(inputs=(20, 24))(view)

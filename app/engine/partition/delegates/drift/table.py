@@ -1,63 +1,43 @@
 """The operators that ML Drift knows: the highest version of each, the types that it takes, and its conditions."""
 
-from dataclasses import dataclass
+from dataclasses import replace
 
 from litesplit.engine.partition.delegates import conditions as shared
 from litesplit.engine.partition.delegates.conditions import Condition, all_of, at_least, counts, option_is
 from litesplit.engine.partition.delegates.drift import composites, conditions
 from litesplit.engine.partition.delegates.drift.conditions import reads, runtime, stored_integers, writes
-from litesplit.engine.partition.delegates.rule_table import ANY
+from litesplit.engine.partition.delegates.rule_table import ANY, REAL, OperatorRule, RuleTable, Types, row, types
 from litesplit.engine.tflite.dtypes import DType
 
-
-@dataclass(frozen=True, slots=True)
-class Types:
-    """The types that an operator's runtime tensors may have."""
-
-    inputs: frozenset[DType]
-    outputs: frozenset[DType]
-
-    def __or__(self, other: "Types") -> "Types":
-        return Types(self.inputs | other.inputs, self.outputs | other.outputs)
-
-
-@dataclass(frozen=True, slots=True)
-class DriftRule:
-    max_version: int
-    types: Types
-    condition: Condition
-
-
-def _types(inputs: str, outputs: str | None = None) -> Types:
-    sides = (inputs, inputs if outputs is None else outputs)
-    return Types(*(frozenset(map(DType, names.split())) for names in sides))
-
-
-FLOAT = _types("float32 float16 int8 uint8") | _types("bool int4 int2", "")
-BFLOAT = FLOAT | _types("bfloat16")
-SIGNED = FLOAT | _types("int16 int32")
+FLOAT = REAL | types("bool int4 int2", "")
+BFLOAT = FLOAT | types("bfloat16")
+SIGNED = FLOAT | types("int16 int32")
 NUMERIC = BFLOAT | SIGNED
-EVERY = NUMERIC | _types("bool uint16 uint32")
-INDEXED = FLOAT | _types("int32", "")
-COUNTING = FLOAT | _types("int32")
-COMPARED = FLOAT | _types("int16 int32 uint16 uint32", "bool")
-LOGICAL = _types("bool int8 int16 int32")
+EVERY = NUMERIC | types("bool uint16 uint32")
+INDEXED = FLOAT | types("int32", "")
+COUNTING = FLOAT | types("int32")
+COMPARED = FLOAT | types("int16 int32 uint16 uint32", "bool")
+LOGICAL = types("bool int8 int16 int32")
 
 
-def _row(max_version: int, types: Types, *checks: Condition) -> DriftRule:
-    return DriftRule(max_version, types, all_of(*checks, writes))
+def _row(max_version: int, allowed: Types, *checks: Condition) -> OperatorRule:
+    return row(max_version, *checks, writes, types=allowed)
 
 
-def _unary(types: Types, max_version: int = 2) -> DriftRule:
-    return _row(max_version, types, shared.unary, reads(0))
+def _quantizing(max_version: int, *checks: Condition) -> OperatorRule:
+    return replace(_row(max_version, FLOAT, *checks), without_quant_ops=lambda _: "needs allow_quant_ops")
 
 
-def _binary(types: Types, max_version: int = 2, *checks: Condition) -> DriftRule:
-    return _row(max_version, types, conditions.elementwise, *checks)
+def _unary(allowed: Types, max_version: int = 2) -> OperatorRule:
+    return _row(max_version, allowed, shared.unary, reads(0))
 
 
-def _reduction(types: Types) -> DriftRule:
-    return _row(ANY, types, shared.reduce, reads(0), conditions.axes_within(0, 1))
+def _binary(allowed: Types, max_version: int = 2, *checks: Condition) -> OperatorRule:
+    return _row(max_version, allowed, conditions.elementwise, *checks)
+
+
+def _reduction(allowed: Types) -> OperatorRule:
+    return _row(ANY, allowed, shared.reduce, reads(0), conditions.axes_within(0, 1))
 
 
 _source = all_of(shared.one_runtime_input, reads(0))
@@ -86,7 +66,7 @@ BUILTIN = {
     "CUMSUM": _row(1, FLOAT, counts(inputs=2, outputs=1), shared.keeps_float, shared.constant_axes),
     "DEPTH_TO_SPACE": _row(ANY, FLOAT, _source, shared.block_size),
     "DEPTHWISE_CONV_2D": _row(6, FLOAT, _convolution, shared.depthwise, conditions.filter_weights),
-    "DEQUANTIZE": _row(6, FLOAT, counts(inputs=1, outputs=1), shared.not_int16, conditions.dequantize),
+    "DEQUANTIZE": _quantizing(6, counts(inputs=1, outputs=1), shared.not_int16, conditions.dequantize),
     "DIV": _binary(NUMERIC, 2, _activation),
     "DYNAMIC_UPDATE_SLICE": _row(ANY, EVERY, counts(inputs=3), reads(), conditions.update_slice),
     "ELU": _unary(FLOAT),
@@ -128,15 +108,15 @@ BUILTIN = {
     "MUL": _binary(NUMERIC, 8, _activation),
     "NEG": _unary(NUMERIC),
     "NOT_EQUAL": _binary(COMPARED),
-    "ONE_HOT": _row(1, INDEXED, counts(inputs=at_least(4), outputs=1), conditions.one_hot),
+    "ONE_HOT": _row(1, INDEXED, counts(inputs=at_least(4), outputs=1), shared.one_hot_axis),
     "PACK": _row(ANY, EVERY, reads()),
     "PAD": _row(5, EVERY, _pad),
     "PADV2": _row(5, EVERY, _pad),
     "POW": _binary(BFLOAT),
     "PRELU": _row(1, FLOAT, reads(0), conditions.prelu_slopes),
-    "QUANTIZE": _row(4, FLOAT, _source, conditions.quantized_result),
-    "REDUCE_ALL": _reduction(_types("bool")),
-    "REDUCE_ANY": _reduction(_types("bool")),
+    "QUANTIZE": _quantizing(4, _source, conditions.quantized_result),
+    "REDUCE_ALL": _reduction(types("bool")),
+    "REDUCE_ANY": _reduction(types("bool")),
     "REDUCE_MAX": _reduction(SIGNED),
     "REDUCE_MIN": _reduction(SIGNED),
     "REDUCE_PROD": _reduction(SIGNED),
@@ -183,7 +163,7 @@ BUILTIN = {
     "SUM": _reduction(SIGNED),
     "TANH": _unary(BFLOAT),
     "TILE": _row(ANY, SIGNED, _source),
-    "TOPK_V2": _row(1, FLOAT | _types("", "int32"), counts(runtime_inputs=1, outputs=2), runtime(0, "first input")),
+    "TOPK_V2": _row(1, FLOAT | types("", "int32"), counts(runtime_inputs=1, outputs=2), runtime(0, "first input")),
     "TRANSPOSE": _row(9, EVERY, _source, stored_integers(1, "axes"), conditions.permutation),
     "TRANSPOSE_CONV": _row(
         3,
@@ -238,3 +218,13 @@ COMPOSITE = {
     "odml.sdpa_transposed": _row(ANY, COUNTING, composites.transposed_attention),
     "odml.swiglu": _row(ANY, COUNTING, counts(inputs=(1, 2), outputs=1)),
 }
+
+ML_DRIFT_RULES = RuleTable(
+    builtin=BUILTIN,
+    custom=CUSTOM,
+    composite=COMPOSITE,
+    noun="accelerator",
+    # For `allow_quant_ops=false`, though `CompiledModel` itself always allows them.
+    quantized_types=frozenset({DType.INT8, DType.UINT8, DType.INT4, DType.INT2}),
+    checks_prepared=False,
+)

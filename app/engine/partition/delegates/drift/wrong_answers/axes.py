@@ -3,8 +3,7 @@
 The accelerator stores a tensor's first axis as the batch, and its last in groups of four values.
 """
 
-from litesplit.engine.partition.delegates.drift.wrong_answers.delegated_graph import DelegatedGraph
-from litesplit.engine.partition.delegates.drift.wrong_answers.fault import fault
+from litesplit.engine.partition.delegates.drift.wrong_answers.fault import DelegatedGraph, fault
 from litesplit.engine.tflite.graph import Node
 
 # A longer axis is wrong in the same way, but all its values are seldom negative.

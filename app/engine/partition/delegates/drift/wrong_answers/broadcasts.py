@@ -3,8 +3,7 @@
 The accelerator stores a tensor's first axis as the batch, whatever its rank, where broadcasting aligns last axes.
 """
 
-from litesplit.engine.partition.delegates.drift.wrong_answers.delegated_graph import DelegatedGraph
-from litesplit.engine.partition.delegates.drift.wrong_answers.fault import fault
+from litesplit.engine.partition.delegates.drift.wrong_answers.fault import DelegatedGraph, fault
 from litesplit.engine.tflite.dtypes import DType
 from litesplit.engine.tflite.graph import Node
 

@@ -1,11 +1,10 @@
-"""Finding the nodes of a graph that ML Drift is known to compute wrongly."""
+"""Finding the nodes that ML Drift is known to compute wrongly, and the outputs that it leaves unwritten."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from litesplit.engine.partition.delegates.drift.wrong_answers import axes, broadcasts, fusions, layers
-from litesplit.engine.partition.delegates.drift.wrong_answers.delegated_graph import DelegatedGraph
-from litesplit.engine.partition.delegates.drift.wrong_answers.fault import Fault
-from litesplit.engine.partition.verdicts import WrongAnswer
+from litesplit.engine.partition.delegates.drift.wrong_answers.fault import DelegatedGraph, Fault
+from litesplit.engine.partition.verdicts import WrongAnswer, WrongOutput
 from litesplit.engine.tflite.graph import Graph
 
 FAULTS = tuple(
@@ -22,3 +21,12 @@ def wrong_answers(graph: Graph, claimed: Iterable[int]) -> list[WrongAnswer]:
         for fault in FAULTS
         if (node.op in fault.ops or not fault.ops) and (condition := fault.condition(delegated, node))
     ]
+
+
+def wrong_outputs(graph: Graph) -> Iterator[WrongOutput]:
+    """The graph's outputs that `CompiledModel` never writes, whichever nodes the accelerator takes."""
+    for index in dict.fromkeys(graph.outputs):
+        if index in graph.inputs:
+            yield WrongOutput(index, "it is an input too (output_is_input)")
+        elif graph.outputs.count(index) > 1:
+            yield WrongOutput(index, "it is listed twice (output_listed_twice)")

@@ -6,10 +6,10 @@ The accelerator merges two nodes where the tensor between them has one claimed r
 from collections.abc import Iterator
 from math import prod
 
-from litesplit.engine.partition.delegates.drift.wrong_answers.delegated_graph import DelegatedGraph
-from litesplit.engine.partition.delegates.drift.wrong_answers.fault import fault
+from litesplit.engine.partition.delegates.drift.wrong_answers.fault import DelegatedGraph, fault
 from litesplit.engine.partition.delegates.drift.wrong_answers.signs import RECTIFIERS
 from litesplit.engine.tflite.graph import Node
+from litesplit.engine.tflite.schema import Padding
 
 _POOLS = ("AVERAGE_POOL_2D", "MAX_POOL_2D")
 _LAYERS = ("CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV", "FULLY_CONNECTED")
@@ -17,7 +17,6 @@ _REDUCTIONS = ("MEAN", "SUM", "REDUCE_MAX", "REDUCE_MIN", "REDUCE_PROD")
 _SEPARATE = "Put a MUL by 1 between the two."
 # A fill this low is taken to stand for minus infinity.
 _LOW_FILL = -1e4
-_VALID = 1
 
 
 def _has_activation(node: Node) -> bool:
@@ -194,7 +193,7 @@ def _starts_layer(graph: DelegatedGraph, node: Node) -> bool:
         if _is_float_layer(graph, reader):
             is_pointwise = prod(graph.shape(reader.inputs[1])[1:-1]) == 1
             return not adds or (
-                _is_convolution(graph, reader) and (is_pointwise or reader.options["padding"] == _VALID)
+                _is_convolution(graph, reader) and (is_pointwise or reader.options["padding"] == Padding.VALID)
             )
         current = reader
     return False

@@ -2,12 +2,10 @@
 
 from math import prod
 
-from litesplit.engine.partition.delegates.drift.wrong_answers.delegated_graph import DelegatedGraph
-from litesplit.engine.partition.delegates.drift.wrong_answers.fault import fault
+from litesplit.engine.partition.delegates.drift.wrong_answers.fault import DelegatedGraph, fault
 from litesplit.engine.tflite.dtypes import DType
 from litesplit.engine.tflite.graph import Node
-
-_SAME = 0
+from litesplit.engine.tflite.schema import Padding
 
 
 @fault("", "Store the weights dense.")
@@ -81,7 +79,7 @@ def transposed_convolution_activation(_: DelegatedGraph, node: Node) -> str | No
 
 @fault("TRANSPOSE_CONV", "Use VALID padding, and SLICE the result.")
 def transposed_convolution_padding(graph: DelegatedGraph, node: Node) -> str | None:
-    if node.options["padding"] != _SAME:
+    if node.options["padding"] != Padding.SAME:
         return None
     sides = (graph.shape(index)[1:3] for index in (node.inputs[2], node.inputs[1], node.outputs[0]))
     strides = node.options["stride_h"], node.options["stride_w"]

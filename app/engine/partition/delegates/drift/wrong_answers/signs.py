@@ -5,60 +5,21 @@ import numpy as np
 from litesplit.engine.tflite.constants import decode
 from litesplit.engine.tflite.dtypes import DType
 from litesplit.engine.tflite.graph import ABSENT, Graph, Tensor
+from litesplit.engine.tflite.schema import Activation
 
-# The fused activations RELU and RELU6.
-RECTIFIERS = (1, 3)
-_NEVER_NEGATIVE = frozenset(
-    [
-        "ABS",
-        "EXP",
-        "LOGISTIC",
-        "RELU",
-        "RELU6",
-        "RELU_0_TO_1",
-        "RSQRT",
-        "SOFTMAX",
-        "SQRT",
-        "SQUARE",
-        "SQUARED_DIFFERENCE",
-    ]
-)
-_FOLLOWS_FIRST_INPUT = frozenset(
-    [
-        "AVERAGE_POOL_2D",
-        "CAST",
-        "DEPTH_TO_SPACE",
-        "DEQUANTIZE",
-        "EXPAND_DIMS",
-        "GATHER",
-        "GELU",
-        "HARD_SWISH",
-        "LEAKY_RELU",
-        "LOCAL_RESPONSE_NORMALIZATION",
-        "MAX_POOL_2D",
-        "MEAN",
-        "MIRROR_PAD",
-        "PAD",
-        "POW",
-        "QUANTIZE",
-        "REDUCE_MAX",
-        "REDUCE_MIN",
-        "RESHAPE",
-        "RESIZE_BILINEAR",
-        "RESIZE_NEAREST_NEIGHBOR",
-        "SLICE",
-        "SPACE_TO_DEPTH",
-        "SPLIT_V",
-        "SQUEEZE",
-        "STRIDED_SLICE",
-        "SUM",
-        "TANH",
-        "TILE",
-        "TRANSPOSE",
-        "UNPACK",
-    ]
-)
-_FOLLOWS_ALL_INPUTS = frozenset(["ADD", "CONCATENATION", "DIV", "MINIMUM", "MUL", "PACK"])
+RECTIFIERS = (Activation.RELU, Activation.RELU6)
+_NEVER_NEGATIVE = {
+    *("ABS", "EXP", "RSQRT", "SQRT", "SQUARE", "SQUARED_DIFFERENCE"),
+    *("LOGISTIC", "RELU", "RELU6", "RELU_0_TO_1", "SOFTMAX"),
+}
+_FOLLOWS_FIRST_INPUT = {
+    *("CAST", "DEQUANTIZE", "QUANTIZE", "GELU", "HARD_SWISH", "LEAKY_RELU", "POW", "TANH"),
+    *("AVERAGE_POOL_2D", "MAX_POOL_2D", "LOCAL_RESPONSE_NORMALIZATION", "MEAN", "REDUCE_MAX", "REDUCE_MIN", "SUM"),
+    *("DEPTH_TO_SPACE", "SPACE_TO_DEPTH", "EXPAND_DIMS", "RESHAPE", "SQUEEZE", "TRANSPOSE"),
+    *("GATHER", "SLICE", "SPLIT_V", "STRIDED_SLICE", "UNPACK"),
+    *("MIRROR_PAD", "PAD", "RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR", "TILE"),
+}
+_FOLLOWS_ALL_INPUTS = {"ADD", "CONCATENATION", "DIV", "MINIMUM", "MUL", "PACK"}
 
 
 def non_negative_tensors(graph: Graph) -> set[int]:

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from litesplit.engine.mobile.fix.search.registry import Rewrite, all_rewrites
+from litesplit.engine.mobile.fix.rewrites.registry import Rewrite, all_rewrites
 from litesplit.engine.partition.delegates.operator_table import LITERT_GPU_RULES
 from litesplit.engine.partition.delegates.rule_table import ANY as ANY_VERSION
 from litesplit.engine.runtime.ops.registry import LEFT_TO_LITERT, LoweringVariant, variants

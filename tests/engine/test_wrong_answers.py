@@ -64,8 +64,8 @@ def test_a_fault_is_found_and_neither_in_its_neighbour_nor_after_its_remedy(name
 
 @pytest.mark.parametrize("name", CASES)
 def test_the_accelerator_has_the_fault_and_is_right_on_its_neighbour_and_after_its_remedy(name, vulkan):
-    wrong, neighbour, mended = (built(name, variant) for variant in range(3))
-    seen = is_wrong(wrong, vulkan), is_wrong(neighbour, vulkan), is_wrong(mended, vulkan, original=wrong)
+    wrong, neighbour, remedied = (built(name, variant) for variant in range(3))
+    seen = is_wrong(wrong, vulkan), is_wrong(neighbour, vulkan), is_wrong(remedied, vulkan, original=wrong)
     assert seen == (True, False, False)
 
 
@@ -104,9 +104,9 @@ def test_an_output_that_is_never_written_is_warned_of_and_mended(name, has_signa
     model = read_model(packed(net.graph(first, y), signatures=signatures))
     (warning,) = warnings_of(model)
     assert name in warning.message and verify(model, accelerator=vulkan, bisect=False).verdict == "wrong"
-    mended = read_model(in_process.fixed(model.source).content)
-    assert list(mended.entry_points[0].outputs) == list(model.entry_points[0].outputs)
-    assert (warnings_of(mended), verify(mended, accelerator=vulkan, bisect=False).verdict) == ([], "agrees")
+    remedied = read_model(in_process.fixed(model.source).content)
+    assert list(remedied.entry_points[0].outputs) == list(model.entry_points[0].outputs)
+    assert (warnings_of(remedied), verify(remedied, accelerator=vulkan, bisect=False).verdict) == ([], "agrees")
 
 
 @pytest.mark.parametrize("name", [name for name in CASES if name.startswith(("pad_", "pointwise", "dense"))])

@@ -98,10 +98,10 @@ class Net(GraphBuilder):
 
 @case("constant_of_higher_rank")
 def layer_scale(n):
-    def mended():
+    def remedied():
         return n.reshape(n.op("MUL", n.reshape(n.input((5, 6)), 1, 1, 5, 6), n.weights(1, 1, 6)), 1, 5, 6)
 
-    return *(lambda s=s: n.binary("MUL", n.input(s), n.weights(1, 1, 6)) for s in [(5, 6), (1, 5, 6)]), mended
+    return *(lambda s=s: n.binary("MUL", n.input(s), n.weights(1, 1, 6)) for s in [(5, 6), (1, 5, 6)]), remedied
 
 
 @case("constant_of_higher_rank")
@@ -118,11 +118,11 @@ def booleans(n):
 
 @case("constant_along_first_axis")
 def equal_shapes(n):
-    def mended():
+    def remedied():
         rows = n.constant(random(5, 6)[None, None])
         return n.reshape(n.op("ADD", n.reshape(n.input((5, 6)), 1, 1, 5, 6), rows), 5, 6)
 
-    return *(lambda s=s: n.op("ADD", n.input((5, 6)), n.weights(*s)) for s in [(5, 6), (1, 6)]), mended
+    return *(lambda s=s: n.op("ADD", n.input((5, 6)), n.weights(*s)) for s in [(5, 6), (1, 6)]), remedied
 
 
 @case("constant_along_first_axis")
@@ -256,14 +256,14 @@ def dropped(n):
 def two_groups(n):
     x, weights = n.input((1, 4, 4, 8)), n.input((8, 1, 1, 4))
 
-    def mended():
+    def remedied():
         parts = [
             n.conv(n.slice(x, [0, 0, 0, at], [1, 4, 4, 4]), n.slice(weights, [at, 0, 0, 0], [4, 1, 1, 4]))
             for at in (0, 4)
         ]
         return n.op("CONCATENATION", *parts, shape=(1, 4, 4, 8), axis=3)
 
-    return lambda: n.conv(x, weights), lambda: n.conv(x, n.weights(8, 1, 1, 4)), mended
+    return lambda: n.conv(x, weights), lambda: n.conv(x, n.weights(8, 1, 1, 4)), remedied
 
 
 @case("table_with_one_scale")
@@ -374,11 +374,11 @@ def two_classes(n):
 
 @case("top_k_of_last_axis")
 def six(n):
-    def mended():
+    def remedied():
         padded = n.pad(n.reshape(n.input((8, 6)), 1, 8, 6), [[0, 0], [0, 0], [0, 2]], fill=-1e30)
         return n.top_2(n.reshape(padded, 8, 8))
 
-    return *(lambda last=last: n.top_2(n.input((8, last))) for last in (6, 8)), mended
+    return *(lambda last=last: n.top_2(n.input((8, last))) for last in (6, 8)), remedied
 
 
 @case("one_hot_of_rank_3")

@@ -12,11 +12,11 @@ from tests.service.client import ok, own_server, refused
 
 def test_the_fixed_model_is_stored_and_can_be_downloaded(api):
     original = api.upload(interrupted())
-    reply = api.http.post(f"/models/{original}/fix", json={"verify": False, "name": "mended"})
+    reply = api.http.post(f"/models/{original}/fix", json={"verify": False, "name": "repaired"})
     report = TypeAdapter(verify_schemas.FixReport).validate_python(ok(reply))
     assert (report.whole, report.original_model_id, report.tail_model_id) == (True, original, None)
-    assert ok(api.http.get("/models/mended/partitions?target=ml-drift"))["summary"]["whole"]
-    assert hashlib.sha256(api.http.get("/models/mended/content").content).hexdigest() == report.model_id != original
+    assert ok(api.http.get("/models/repaired/partitions?target=ml-drift"))["summary"]["whole"]
+    assert hashlib.sha256(api.http.get("/models/repaired/content").content).hexdigest() == report.model_id != original
 
 
 def test_bad_requests_are_refused(api):

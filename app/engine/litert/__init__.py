@@ -1,0 +1,1 @@
+"""LiteRT's own interpreter, and what it can tell of a model."""

@@ -1,0 +1,1 @@
+"""Splitting a model between a delegate and the CPU, and explaining the split."""

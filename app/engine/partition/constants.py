@@ -1,9 +1,9 @@
 """Finding the nodes that compute only from constants, and bypassing the DEQUANTIZE of float16 weights."""
 
-from collections.abc import Container, Mapping
-from dataclasses import replace
+from collections.abc import Container
 
 from litesplit.engine.tflite.dtypes import DType
+from litesplit.engine.tflite.extract import rewire
 from litesplit.engine.tflite.graph import ABSENT, Graph, Node
 
 RANDOM_OPS = {"RANDOM_UNIFORM", "RANDOM_STANDARD_NORMAL", "MULTINOMIAL", "STABLEHLO_RNG_BIT_GENERATOR"}
@@ -29,13 +29,6 @@ def rewired(graph: Graph, claimed: Container[int]) -> tuple[Node, ...]:
     """The graph's nodes, where each claimed one reads float16 constants in place of their float32 copies."""
     constants = {node.outputs[0]: node.inputs[0] for node in fp16_weight_nodes(graph).values()}
     return tuple(rewire(node, constants) if position in claimed else node for position, node in enumerate(graph.nodes))
-
-
-def rewire(node: Node, constants: Mapping[int, int]) -> Node:
-    """The node with its inputs mapped through `constants`."""
-    if constants.keys().isdisjoint(node.inputs):
-        return node
-    return replace(node, inputs=tuple(constants.get(tensor, tensor) for tensor in node.inputs))
 
 
 def constant_nodes(graph: Graph) -> set[int]:

@@ -1,0 +1,1 @@
+"""The `.tflite` format: the frozen graph, reading and writing it, its metadata, and bundles."""

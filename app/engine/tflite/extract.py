@@ -48,6 +48,11 @@ def remapped_node(node: Node, places: Mapping[int, int]) -> Node:
     return replace(node, inputs=inputs, outputs=outputs, intermediates=intermediates)
 
 
+def rewire(node: Node, places: Mapping[int, int]) -> Node:
+    """The node with only its inputs mapped through `places`, or the same object if that changes none."""
+    return node if places.keys().isdisjoint(node.inputs) else replace(node, inputs=remapped(node.inputs, places))
+
+
 def remapped_tensor(tensor: Tensor, places: Mapping[int, int]) -> Tensor:
     if not tensor.blocks:
         return tensor

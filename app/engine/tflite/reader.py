@@ -1,6 +1,7 @@
 """From a `.tflite` file to a `TfliteModel`, with every index, offset and size checked."""
 
 import struct
+import sys
 from collections.abc import Container, Iterable, Mapping
 from graphlib import CycleError, TopologicalSorter
 from typing import Any
@@ -44,6 +45,8 @@ _SPARSE_INDEX_TYPES = {1: "<i4", 2: "<u2", 3: "u1"}
 _NO_BYTES = memoryview(b"")
 # NumPy's limit on an array's rank.
 MAX_AXES = 64
+# For reading a file again, once it has been held to the user's own limits.
+NO_LIMITS = Limits(max_nodes=sys.maxsize, max_call_depth=sys.maxsize, max_model_memory_bytes=sys.maxsize)
 
 
 def read_model(data: bytes, limits: Limits = DEFAULT_LIMITS) -> TfliteModel:

@@ -4,29 +4,25 @@ The depthwise kernel reads a scale for each channel whatever the file holds, so 
 returns garbage. The transposed one does so if the file names another axis than the channels'. The grouped one refuses.
 """
 
-import sys
 from dataclasses import replace
 
 import numpy as np
 
-from litesplit.config import Limits
 from litesplit.engine.tflite.builder import GraphEditor, affine
 from litesplit.engine.tflite.dtypes import DType
 from litesplit.engine.tflite.graph import ABSENT, Graph, Node
-from litesplit.engine.tflite.reader import has_dynamic_range_layer, read_model
+from litesplit.engine.tflite.reader import NO_LIMITS, has_dynamic_range_layer, read_model
 from litesplit.engine.tflite.writer import write_model
 
 # The axis of each operator's filter that holds the output's channels.
 _CHANNEL_AXES = {"CONV_2D": 0, "DEPTHWISE_CONV_2D": 3, "TRANSPOSE_CONV": 0}
-# Whoever runs a file has held it to their own limits already.
-_ANY_SIZE = Limits(max_nodes=sys.maxsize, max_call_depth=sys.maxsize, max_model_memory_bytes=sys.maxsize)
 
 
 def with_channel_scales(content: bytes) -> bytes:
     """The file with such a single scale repeated, or the same object if it has none. Tensors keep their indices."""
     if not has_dynamic_range_layer(content, _CHANNEL_AXES):
         return content
-    model = read_model(content, _ANY_SIZE)
+    model = read_model(content, NO_LIMITS)
     graphs = tuple(map(_with_channel_scales, model.graphs))
     return content if graphs == model.graphs else write_model(replace(model, graphs=graphs, appended_zip=None))
 

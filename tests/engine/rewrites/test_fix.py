@@ -7,8 +7,8 @@ import pytest
 
 import litesplit
 from litesplit.engine.mobile.fix import fixer
-from litesplit.engine.mobile.fix.search import mending, search
-from litesplit.engine.mobile.fix.search.registry import rewrites_of
+from litesplit.engine.mobile.fix.rewrites.registry import rewrites_of
+from litesplit.engine.mobile.fix.search import backtracking, pipeline
 from litesplit.engine.results.mobile import AcceleratorVerdict, Verification
 from litesplit.engine.tflite.builder import GraphBuilder
 from litesplit.engine.tflite.metadata import read_metadata
@@ -99,7 +99,7 @@ def with_rewrite(monkeypatch, op, function):
     (good,) = (each for each in rewrites_of(op) if each.name == "spell_out_l2_normalization")
     bad = replace(good, name="faulty", function=function)
     monkeypatch.setattr(
-        search, "rewrites_of", lambda name: [bad, *rewrites_of(name)] if name == op else rewrites_of(name)
+        backtracking, "rewrites_of", lambda name: [bad, *rewrites_of(name)] if name == op else rewrites_of(name)
     )
 
 
@@ -147,7 +147,7 @@ def test_a_model_that_cannot_run_is_refused():
         fixed(graphs.one_node("FlexErf"))
 
 
-def test_advice_says_which_causes_fix_mends():
+def test_advice_says_which_causes_fix_removes():
     net = GraphBuilder()
     content = packed(net.graph(net.op("MATRIX_DIAG", net.op("L2_NORMALIZATION", net.input((1, 2))), shape=(1, 2, 2))))
     advice = litesplit.load(content).advice(target="ml-drift").advice
@@ -156,8 +156,8 @@ def test_advice_says_which_causes_fix_mends():
 
 @pytest.mark.vulkan
 def test_a_wrong_node_that_no_rule_knows_is_found_on_the_accelerator_and_worked_around(monkeypatch):
-    find = mending.find_obstacles
-    monkeypatch.setattr(mending, "find_obstacles", lambda *given: {i: o for i, o in find(*given).items() if o.refusal})
+    find = pipeline.find_obstacles
+    monkeypatch.setattr(pipeline, "find_obstacles", lambda *given: {i: o for i, o in find(*given).items() if o.refusal})
     net = GraphBuilder()
     padded = net.op("PAD", net.input((2, 3, 4)), net.constant([[0, 0], [2, 0], [0, 0]], "int32"), shape=(2, 5, 4))
     report = fixed(packed(net.graph(padded)), verify=True).report

@@ -7,10 +7,10 @@ import pytest
 
 from litesplit.engine.litert.evaluation import Evaluator
 from litesplit.engine.litert.shapes import settled
-from litesplit.engine.mobile.fix.checking import Original
-from litesplit.engine.mobile.fix.search.draft import Draft
-from litesplit.engine.mobile.fix.search.pruning import compacted
-from litesplit.engine.mobile.fix.search.registry import all_rewrites
+from litesplit.engine.mobile.fix.editing.draft import Draft
+from litesplit.engine.mobile.fix.editing.pruning import compacted
+from litesplit.engine.mobile.fix.equivalence import Original
+from litesplit.engine.mobile.fix.rewrites.registry import all_rewrites
 from litesplit.engine.mobile.fix.search.replacing import replace_nodes
 from litesplit.engine.tflite.reader import read_model
 from litesplit.engine.tflite.writer import write_model
@@ -22,8 +22,8 @@ MATCHES, MAX_DRAWS = 8, 150
 def rewritten(model, rewrite):
     """The model with the rewrite applied wherever it matches, or None if that is nowhere."""
     model, unsettled = settled(model, must_fit=True)
-    draft = Draft(model, 0, unsettled[0], set(), Evaluator())
-    matches = replace_nodes(draft, rewrite, lambda _: True)
+    draft = Draft(model, 0, unsettled=unsettled[0], masks=set(), evaluator=Evaluator())
+    matches = replace_nodes(draft, rewrite, model.graphs[0].nodes)
     edited = replace(model, graphs=(draft.finished(), *model.graphs[1:]))
     return read_model(write_model(compacted(edited, model))) if matches else None
 

@@ -2,32 +2,20 @@
 
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 
 from litesplit.config import Limits
-from litesplit.engine.mobile.fix.options import FixOptions
-from litesplit.engine.mobile.fix.progress import Progress, out_of_time
+from litesplit.engine.mobile.fix.options import FixJob, FixOptions, Progress, out_of_time
 from litesplit.engine.mobile.verify.jobs import SignatureCall
 from litesplit.engine.results.mobile import Fixed, FixReport
 from litesplit.engine.tflite.graph import TfliteModel
-from litesplit.engine.tflite.reader import read_model
 from litesplit.engine.tflite.writer import write_model
 from litesplit.errors import MalformedRequest, NotRunnable
 from litesplit.system.processes import DISCARD, LONGEST_SECONDS, ChildProcess, Crashed, Send, TimedOut
 
 # The child stops its own child this long before the deadline, so that it can still tell what that one found.
 _REPORT_SECONDS = 0.3
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class _FixJob:
-    content: bytes
-    options: FixOptions
-    calls: Sequence[SignatureCall]
-    limits: Limits
-    # On the monotonic clock, which a machine's processes share.
-    deadline: float
 
 
 def deadline_in(seconds: float) -> float:
@@ -42,7 +30,7 @@ def fix(
 ) -> Fixed:
     """The best file that was checked by the deadline, or by a crash. `calls` are the user's inputs."""
     content = model.source or write_model(model)
-    job = _FixJob(content=content, options=options, calls=calls, limits=limits, deadline=deadline)
+    job = FixJob(content=content, options=options, calls=calls, limits=limits, deadline=deadline - _REPORT_SECONDS)
     step = "Preparing the model in LiteRT"
     fixed = Fixed(content, None, FixReport(target=options.target))
     progress: Progress
@@ -65,19 +53,8 @@ def _unfinished(fixed: Fixed, problem: str, timed_out: bool = False) -> Fixed:
     return replace(fixed, report=replace(fixed.report, right=False, problem=problem, timed_out=timed_out))
 
 
-def _run(job: _FixJob, send: Send) -> None:
+def _run(job: FixJob, send: Send) -> None:
     # Only the child needs LiteRT and the rewrites.
     from litesplit.engine.mobile.fix.fixer import Fixer
-    from litesplit.engine.mobile.fix.search.mending import Wishes
-    from litesplit.engine.partition.plan import MOBILE_TARGETS
 
-    options = job.options
-    Fixer(
-        read_model(job.content, job.limits),
-        Wishes(MOBILE_TARGETS[options.target], options.shapes, options.allow_io_changes),
-        job.calls,
-        limits=job.limits,
-        on_accelerator=options.on_accelerator,
-        deadline=job.deadline - _REPORT_SECONDS,
-        send=send,
-    ).run()
+    Fixer(job, send).run()

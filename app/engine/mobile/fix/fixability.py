@@ -1,12 +1,13 @@
-"""Which causes in a model's advice `fix` mends, found by rewriting the model without writing or checking it."""
+"""Which causes in a model's advice `fix` removes, found by rewriting the model without writing or checking it."""
 
 from collections.abc import Set
 from dataclasses import replace
 
 from litesplit.engine.litert.description import describe
 from litesplit.engine.litert.shapes import dynamic_inputs, with_input_shapes
-from litesplit.engine.mobile.fix.search.mending import Wishes, mend
+from litesplit.engine.mobile.fix.options import FixOptions
 from litesplit.engine.mobile.fix.search.obstacles import find_obstacles
+from litesplit.engine.mobile.fix.search.pipeline import Strategy, rewrite_model
 from litesplit.engine.partition.plan import Target
 from litesplit.engine.results.partitions import Advice, AdviceItem
 from litesplit.engine.tflite.graph import NodeIndex, TfliteModel
@@ -25,21 +26,21 @@ def unmended_nodes(model: TfliteModel, target: Target) -> set[NodeIndex] | None:
         return None
     if any(signature.problem for signature in describe(model).signatures):
         return None
-    mended = mend(model, Wishes(target), _SLOW_REWRITES)
-    left = find_obstacles(mended.model, target, mended.unsettled)
-    return {(graph, mended.model.graphs[graph].nodes[node].origin) for graph, node in left}
+    rewritten = rewrite_model(model, FixOptions(target=target.name), Strategy(), _SLOW_REWRITES)
+    left = find_obstacles(rewritten.model, target, rewritten.unsettled)
+    return {(graph, rewritten.model.graphs[graph].nodes[node].origin) for graph, node in left}
 
 
-def with_fixability(advice: Advice, blockers: Set[str], unmended: Set[NodeIndex]) -> Advice:
-    """`blockers` are the codes under which the delegate is refused."""
+def with_fixability(advice: Advice, blockers: Set[str], unfixed: Set[NodeIndex]) -> Advice:
+    """The advice, with each cause marked as fixable or not. `blockers` are the codes that refuse the delegate."""
 
-    def is_mended(item: AdviceItem) -> bool:
-        return unmended.isdisjoint((node.subgraph, node.index) for node in item.nodes)
+    def is_fixed(item: AdviceItem) -> bool:
+        return unfixed.isdisjoint((node.subgraph, node.index) for node in item.nodes)
 
     stay = (item for item in advice.advice if item.cause in blockers)
-    applies = all(item.cause in _SHAPE_BLOCKERS and is_mended(item) for item in stay)
+    applies = all(item.cause in _SHAPE_BLOCKERS and is_fixed(item) for item in stay)
     items = (
-        replace(item, fixable=applies and is_mended(item))
+        replace(item, fixable=applies and is_fixed(item))
         if item.nodes and all(node.op != "WHILE" for node in item.nodes)
         else item
         for item in advice.advice

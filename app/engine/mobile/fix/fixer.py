@@ -6,23 +6,30 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 
-from litesplit.config import Limits
 from litesplit.engine.litert.description import describe
 from litesplit.engine.litert.shapes import with_input_shapes
 from litesplit.engine.mobile.fix.candidates import Candidate
-from litesplit.engine.mobile.fix.checking import Deviation, Original, fitted
+from litesplit.engine.mobile.fix.editing.pruning import compacted
+from litesplit.engine.mobile.fix.equivalence import Deviation, Original, fitted
 from litesplit.engine.mobile.fix.leftovers import leftovers
-from litesplit.engine.mobile.fix.progress import Progress, out_of_time
-from litesplit.engine.mobile.fix.search.mending import FIX_SHAPES, FixResult, Wishes
-from litesplit.engine.mobile.fix.search.registry import all_rewrites, rewrites_of
-from litesplit.engine.mobile.fix.search.workarounds import Workaround, kind_of
+from litesplit.engine.mobile.fix.options import FixJob, Progress, out_of_time
+from litesplit.engine.mobile.fix.rewrites.registry import all_rewrites, rewrites_of
+from litesplit.engine.mobile.fix.search.pipeline import (
+    FIX_SHAPES,
+    RewrittenModel,
+    Strategy,
+    Workaround,
+    kind_of,
+    rewrite_model,
+)
 from litesplit.engine.mobile.verify.jobs import SignatureCall
 from litesplit.engine.mobile.verify.process import Accelerator
 from litesplit.engine.mobile.verify.verification import verify
 from litesplit.engine.options import Precision
-from litesplit.engine.partition.plan import ML_DRIFT
+from litesplit.engine.partition.plan import ML_DRIFT, MOBILE_TARGETS
 from litesplit.engine.results.mobile import AcceleratorVerdict, AppliedRewrite, FixReport, LeftOutRewrite, Verification
-from litesplit.engine.tflite.graph import TfliteModel
+from litesplit.engine.tflite.reader import read_model
+from litesplit.engine.tflite.writer import write_model
 from litesplit.errors import NotRunnable, NoVulkan
 
 _MAX_WORKAROUNDS = 8
@@ -41,29 +48,16 @@ class _Unfinished(Exception):
 
 
 class Fixer:
-    def __init__(
-        self,
-        model: TfliteModel,
-        wishes: Wishes,
-        calls: Sequence[SignatureCall],
-        *,
-        limits: Limits,
-        on_accelerator: bool,
-        deadline: float,
-        send: Callable[[Progress], None],
-    ) -> None:
-        """`model` must have been read from a file. `deadline` bounds only the accelerator."""
-        self.model = model
-        self.wishes = wishes
-        self.given = calls
-        self.limits = limits
-        self.deadline = deadline
+    def __init__(self, job: FixJob, send: Callable[[Progress], None]) -> None:
+        self.job = job
         self.send = send
-        self.accelerator = Accelerator() if on_accelerator and wishes.target is ML_DRIFT else None
-        self.shaped, self.shapes = with_input_shapes(model, wishes.shapes)
-        self.unchanged = Candidate.unchanged(model, wishes)
+        self.model = model = read_model(job.content, job.limits)
+        self.target = target = MOBILE_TARGETS[job.options.target]
+        self.accelerator = Accelerator() if job.options.on_accelerator and target is ML_DRIFT else None
+        self.shaped, self.shapes = with_input_shapes(model, job.options.shapes)
+        self.unchanged = Candidate(target=target, strategy=Strategy(), rewritten=RewrittenModel(model), model=model)
         self.left_out: dict[str, str] = {}
-        self.notes = [] if self.accelerator else [_NOT_ASKED if wishes.target is ML_DRIFT else _CANNOT_RUN]
+        self.notes = [] if self.accelerator else [_NOT_ASKED if target is ML_DRIFT else _CANNOT_RUN]
         # Why the result cannot be called right, though nothing shows it to be wrong.
         self.problem: str | None = None
         # The best candidate so far that gives the original's answers in LiteRT, and what the accelerator made of it.
@@ -73,7 +67,7 @@ class Fixer:
 
     @cached_property
     def original(self) -> Original:
-        return Original(self.model, self.shaped, self.given)
+        return Original(self.model, self.shaped, self.job.calls)
 
     def run(self) -> None:
         """Send the progress before each step, and then the result."""
@@ -92,7 +86,7 @@ class Fixer:
         self._begin("Listing what is left")
         best, in_float32 = self.best, self.verifications[:1]
         is_right = not (best.wrong_nodes or self.problem) and all(each.agrees for each in in_float32)
-        left = tuple(leftovers(best.judged, best.report, self.wishes, in_float32))
+        left = tuple(leftovers(best.judged, best.report, self.job.options, in_float32))
         self.send(Progress("Reporting", replace(self._report(), right=is_right, timed_out=timed_out, left=left), None))
 
     def _keep(self, best: Candidate, *verifications: Verification | None) -> None:
@@ -112,14 +106,14 @@ class Fixer:
         best, verifications = self.best, self.verifications
         agrees = len(verifications) == 2 and all(each.agrees for each in verifications)
         return FixReport(
-            target=self.wishes.target.name,
+            target=self.target.name,
             whole=best.report.summary.whole and all(each.whole for each in verifications if each.compiles),
             problem=self.problem,
             before=self.unchanged.report.summary,
             after=best.report.summary,
             error=self._difference(best).error,
             verified_on_accelerator=agrees if verifications else None,
-            rewrites=tuple(_rewrites(best.mended)),
+            rewrites=tuple(_rewrites(best.rewritten)),
             left_out=tuple(LeftOutRewrite(*item) for item in self.left_out.items()),
             verifications=tuple(verifications),
             notes=tuple(self.notes),
@@ -142,8 +136,13 @@ class Fixer:
             if halved and (halved.verdict is AcceleratorVerdict.FAILS or not halved.outputs):
                 self.problem = f"The check in fp16 failed. {halved.problem}"
 
-    def _candidate(self, wishes: Wishes, left_out: Sequence[str] = ()) -> Candidate:
-        return Candidate.of(self.model, wishes, {*self.left_out, *left_out}, self.limits)
+    def _candidate(self, strategy: Strategy, left_out: Sequence[str] = ()) -> Candidate:
+        rewritten = rewrite_model(self.model, self.job.options, strategy, {*self.left_out, *left_out})
+        if not rewritten.changes:
+            return replace(self.unchanged, strategy=strategy)
+        model = read_model(write_model(compacted(rewritten.model, self.model)), self.job.limits)
+        tail = read_model(write_model(rewritten.tail), self.job.limits) if rewritten.tail else None
+        return Candidate(target=self.target, strategy=strategy, rewritten=rewritten, model=model, tail=tail)
 
     def _difference(self, candidate: Candidate) -> Deviation:
         if candidate.is_changed and candidate.difference is None:
@@ -152,13 +151,13 @@ class Fixer:
 
     def _best_on_cpu(self) -> Candidate:
         """The candidate that gains on the original and gives its answers, or else the original."""
-        before, has_shapes = self.unchanged, bool(self.shapes.keys() & self.wishes.shapes.keys())
+        before, has_shapes = self.unchanged, bool(self.shapes.keys() & self.job.options.shapes.keys())
         if before.report.summary.whole and not before.wrong_nodes and not has_shapes:
             return before
         # The delegate keeps the partition with most nodes, so more nodes for it can mean less work. Then only the
-        # wrong ones are mended.
-        for wishes in self.wishes, replace(self.wishes, only_wrong=True):
-            while (candidate := self._candidate(wishes)).is_changed:
+        # wrong ones are rewritten.
+        for strategy in Strategy(), Strategy(only_wrong=True):
+            while (candidate := self._candidate(strategy)).is_changed:
                 if not (candidate.gains_on(before) or (has_shapes and not candidate.loses_to(before))):
                     break
                 if self.original.doubt:
@@ -175,7 +174,7 @@ class Fixer:
         names = failing.optional_rewrites
         others = [rewrite.name for rewrite in all_rewrites() if rewrite.name not in names]
         for count, culprit in enumerate([None, *names]):
-            if problem := problem_of(self._candidate(failing.wishes, [*names[count:], *others])):
+            if problem := problem_of(self._candidate(failing.strategy, [*names[count:], *others])):
                 self.left_out[culprit or FIX_SHAPES] = f"It is left out, because {problem}."
                 return culprit is not None
         return False
@@ -193,7 +192,7 @@ class Fixer:
                 calls,
                 precision,
                 bisect=precision is Precision.EXACT,
-                seconds=max(self.deadline - time.monotonic(), 1e-3),
+                seconds=max(self.job.deadline - time.monotonic(), 1e-3),
                 accelerator=accelerator,
             )
             if found.timed_out:
@@ -203,14 +202,14 @@ class Fixer:
             return found
 
         try:
-            if (drawn := on(None)).verdict in _FAULTY or not self.given:
+            if (drawn := on(None)).verdict in _FAULTY or not self.job.calls:
                 return drawn
-            own = on([fitted(candidate.model, call) for call in self.given])
+            own = on([fitted(candidate.model, call) for call in self.job.calls])
             # The user's inputs are of one signature, so they make up for no other's.
             unverified = {each.key for each in candidate.model.entry_points}
             if drawn.outputs:
                 unverified = {each.signature for each in drawn.outputs if not each.agrees}
-            return drawn if own.agrees and unverified - {self.given[0].signature} else own
+            return drawn if own.agrees and unverified - {self.job.calls[0].signature} else own
         except NoVulkan as missing:
             if accelerator.driver or accelerator.has_crashed:
                 raise _Unfinished(f"The check on the accelerator did not end. {missing}") from None
@@ -240,13 +239,14 @@ class Fixer:
 
     def _worked_around(self, wrong: Candidate, failure: Verification) -> tuple[Candidate, Verification] | None:
         """The first rewrite of the first wrong node after which the model is right, or is wrong only later on."""
-        if not (place := failure.first_wrong_node) or len(wrong.wishes.workarounds) == _MAX_WORKAROUNDS:
+        if not (place := failure.first_wrong_node) or len(wrong.strategy.workarounds) == _MAX_WORKAROUNDS:
             return None
         graph = wrong.model.graphs[place.subgraph]
         for rewrite in rewrites_of(place.op):
             workaround = Workaround(kind_of(graph.nodes[place.index], graph), rewrite)
-            candidate = self._candidate(replace(wrong.wishes, workarounds=(*wrong.wishes.workarounds, workaround)))
-            is_new = len(candidate.mended.applied) > len(wrong.mended.applied)
+            strategy = replace(wrong.strategy, workarounds=(*wrong.strategy.workarounds, workaround))
+            candidate = self._candidate(strategy)
+            is_new = len(candidate.rewritten.changes) > len(wrong.rewritten.changes)
             if (
                 not is_new
                 or self.original.doubt
@@ -265,16 +265,17 @@ def _origin(candidate: Candidate, verification: Verification) -> int:
     """The place in the original file of the first wrong node, or -1 if none was found."""
     node = verification.first_wrong_node
     # Other subgraphs may have moved, as the file leaves out those that nothing calls.
-    return candidate.mended.model.graphs[0].nodes[node.index].origin if node and not node.subgraph else -1
+    return candidate.rewritten.model.graphs[0].nodes[node.index].origin if node and not node.subgraph else -1
 
 
 def _accelerator_problem(verification: Verification) -> str:
     return f"the accelerator then fails: {verification.problem or 'its numbers are wrong'}".rstrip(".")
 
 
-def _rewrites(mended: FixResult) -> Iterator[AppliedRewrite]:
+def _rewrites(rewritten: RewrittenModel) -> Iterator[AppliedRewrite]:
     origins: defaultdict[tuple[str, str, int], set[int | None]] = defaultdict(set)
-    for each in mended.applied:
+    for each in rewritten.changes:
         origins[each.name, each.why, each.subgraph].add(each.origin)
     for (name, why, subgraph), nodes in origins.items():
-        yield AppliedRewrite(name, subgraph, tuple(sorted(node for node in nodes if node is not None)), why)
+        listed = tuple(sorted(node for node in nodes if node is not None))
+        yield AppliedRewrite(name=name, subgraph=subgraph, nodes=listed, why=why)

@@ -3,11 +3,13 @@
 from collections.abc import Iterator, Sequence
 
 from litesplit.engine.litert.shapes import dynamic_inputs
-from litesplit.engine.mobile.fix.search.interface import cut_tail, int64_ends
-from litesplit.engine.mobile.fix.search.mending import Wishes
+from litesplit.engine.mobile.fix.model_rewrites.interface import int64_ends
+from litesplit.engine.mobile.fix.model_rewrites.tail import cut_tail
+from litesplit.engine.mobile.fix.options import FixOptions
 from litesplit.engine.mobile.fix.search.obstacles import FAULTS
 from litesplit.engine.partition.causes import model_refusals
 from litesplit.engine.partition.delegates.remedies import remedy_for
+from litesplit.engine.partition.plan import MOBILE_TARGETS
 from litesplit.engine.results.mobile import AcceleratorVerdict, Leftover, Verification
 from litesplit.engine.results.partitions import Report
 from litesplit.engine.tflite.dtypes import DType
@@ -19,14 +21,13 @@ _ABOUT_RANKING = ("platform_tie", "largest_is_not_heaviest")
 
 
 def leftovers(
-    model: TfliteModel, report: Report, wishes: Wishes, verifications: Sequence[Verification]
+    model: TfliteModel, report: Report, options: FixOptions, verifications: Sequence[Verification]
 ) -> Iterator[Leftover]:
-    """Nodes are named by their places in `model`, which is the fixed file."""
+    """The report's warnings, the accelerator's faults and the refused nodes, by their places in the fixed `model`."""
 
     def leftover(subgraph: int, index: int | None, reason: str, remedy: str | None = None) -> Leftover:
-        return Leftover(
-            subgraph, index, None if index is None else model.graphs[subgraph].nodes[index].op, reason, remedy
-        )
+        op = None if index is None else model.graphs[subgraph].nodes[index].op
+        return Leftover(subgraph=subgraph, index=index, op=op, reason=reason, remedy=remedy)
 
     dynamic = [name for signature in model.entry_points for name in dynamic_inputs(model, signature)]
     shapes = f"Give a shape for {', '.join(map(repr, dynamic))}, with --shape." if dynamic else None
@@ -38,9 +39,10 @@ def leftovers(
     for verification in (each for each in verifications if each.verdict not in _NO_FAULT):
         node, reason = verification.first_wrong_node, "The accelerator gives wrong numbers, for no cause that is known."
         yield leftover(node.subgraph if node else 0, node.index if node else None, verification.problem or reason)
-    obstacles = model_refusals(wishes.target.judge(numbered(model), wishes.target.defaults))
-    cut = None if wishes.allow_io_changes else cut_tail(model, {node for subgraph, node in obstacles if not subgraph})
-    in_tail, can_narrow = set(cut[2] if cut else ()), not wishes.allow_io_changes and int64_ends(model)
+    target = MOBILE_TARGETS[options.target]
+    obstacles = model_refusals(target.judge(numbered(model), target.defaults))
+    cut = None if options.allow_io_changes else cut_tail(model, obstacles)
+    in_tail, can_narrow = set(cut[2] if cut else ()), not options.allow_io_changes and int64_ends(model)
     for (subgraph, index), refusal in sorted(obstacles.items()):
         if not report.subgraphs[subgraph].cpu_nodes:
             continue

@@ -1,0 +1,1 @@
+"""Running a model on LiteRT's real GPU accelerator, and holding its answers against the CPU's."""

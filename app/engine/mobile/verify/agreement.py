@@ -96,7 +96,7 @@ class Trial:
         errors = self._against(model, calls, got, wanted)
         if self.fixed_tolerance is not None:
             return list(errors.values())
-        if self.is_quantized and _unsettled(errors) and (widened := with_float_weights(model)):
+        if self.is_quantized and _unsettled(errors) and (widened := with_float_weights(model)) is not model:
             in_floats = self.run_in_time(widened, calls, Hardware.CPU)
             if not in_floats.problem:
                 return self.judge(widened, calls, got, in_floats)

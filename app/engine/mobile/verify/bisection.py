@@ -17,7 +17,7 @@ from math import inf
 from litesplit.engine.mobile.verify.agreement import OutOfTime, Trial
 from litesplit.engine.mobile.verify.jobs import Hardware, SignatureCall
 from litesplit.engine.mobile.verify.samples import signature_of
-from litesplit.engine.partition.constants import constant_nodes
+from litesplit.engine.partition.constants import UNPACKING_OPS, constant_nodes
 from litesplit.engine.results.mobile import WrongNode
 from litesplit.engine.tflite.dtypes import OPAQUE, Array
 from litesplit.engine.tflite.extract import extract
@@ -47,7 +47,7 @@ def delegated_part(
     It is None where those nodes cannot be told or cut out.
     """
     signature = signature_of(model, calls[0].signature)
-    search = _Search(trial, model, signature.subgraph, {}, [signature.outputs[name] for name in names])
+    search = _Search(trial, model, signature.subgraph, inputs={}, outputs=[signature.outputs[name] for name in names])
     called = (node for node in search.graph.nodes if node.subgraphs and not search.watched.isdisjoint(node.outputs))
     if search.claimed is None or any(called):
         return None
@@ -65,18 +65,18 @@ def first_wrong_node(
     trial: Trial, model: TfliteModel, subgraph: int, inputs: Mapping[int, Array], outputs: Iterable[int]
 ) -> WrongNode | None:
     """The first wrong node that these outputs depend on, in a graph or else in those it calls. Raises `OutOfTime`."""
-    search = _Search(trial, model, subgraph, inputs, outputs)
+    search = _Search(trial, model, subgraph, inputs=inputs, outputs=outputs)
     return search.among_own_nodes() or search.among_called_graphs()
 
 
 class _Search:
     def __init__(
-        self, trial: Trial, model: TfliteModel, subgraph: int, inputs: Mapping[int, Array], outputs: Iterable[int]
+        self, trial: Trial, model: TfliteModel, subgraph: int, *, inputs: Mapping[int, Array], outputs: Iterable[int]
     ) -> None:
         self.trial, self.model, self.subgraph, self.graph = trial, model, subgraph, model.graphs[subgraph]
         self.values, nodes = dict(inputs), self.graph.nodes
         # The accelerator reads weights through these, so each probe keeps those of its nodes.
-        self.unpacking = [i for i in sorted(constant_nodes(self.graph)) if nodes[i].op in ("DEQUANTIZE", "DENSIFY")]
+        self.unpacking = [i for i in sorted(constant_nodes(self.graph)) if nodes[i].op in UNPACKING_OPS]
         self.claimed = next(iter(claimed_nodes(trial, model, subgraph)), None)
         taken = set(range(len(nodes)) if self.claimed is None else self.claimed)
         self.suspects = sorted(taken.difference(self.unpacking))
@@ -103,7 +103,7 @@ class _Search:
                 return WrongNode(self.subgraph, index, self.graph.nodes[index].op, error, self._reproduction(count))
 
     def among_called_graphs(self) -> WrongNode | None:
-        """A loop's body is tried on its first turn, and both branches of a condition on the same operands."""
+        """The first wrong node in a loop's body, on its first turn, or in either branch of a condition."""
         for position, node in enumerate(self.graph.nodes):
             if position in (self.claimed or ()) or self.watched.isdisjoint(node.outputs):
                 continue

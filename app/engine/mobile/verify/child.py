@@ -13,32 +13,24 @@ from ai_edge_litert.gpu_options import GpuOptions
 from ai_edge_litert.hardware_accelerator import HardwareAccelerator
 from ai_edge_litert.options import Options
 
-from litesplit.engine.litert.interpreter import LITERT_ERRORS, invoke, open_interpreter, resize
+from litesplit.engine.litert.interpreter import LITERT_ERRORS, call_signature, open_interpreter
 from litesplit.engine.mobile.verify.driver import driver_folder
 from litesplit.engine.mobile.verify.jobs import Hardware, Job, SignatureCall
 from litesplit.engine.tflite.dtypes import Array
-from litesplit.engine.tflite.reader import read_model
+from litesplit.engine.tflite.graph import TfliteModel
+from litesplit.engine.tflite.reader import NO_LIMITS, read_model
 from litesplit.system.processes import Send
 
 Run = Callable[[SignatureCall], Mapping[str, Array]]
 
 
-def _interpreted(job: Job) -> Run:
+def _interpreted(job: Job, model: TfliteModel) -> Run:
     interpreter = open_interpreter(job.content, reference=job.hardware is Hardware.CPU_REFERENCE)
-
-    def run(call: SignatureCall) -> Mapping[str, Array]:
-        if interpreter.get_signature_list():
-            return dict(interpreter.get_signature_runner(call.signature)(**call.inputs))
-        (signature,) = read_model(job.content).entry_points
-        inputs, arrays = list(signature.inputs.values()), [call.inputs[name] for name in signature.inputs]
-        resize(interpreter, inputs, arrays)
-        outputs = invoke(interpreter, inputs, arrays, list(signature.outputs.values()))
-        return dict(zip(signature.outputs, outputs, strict=True))
-
-    return run
+    signatures = {signature.key: signature for signature in model.entry_points}
+    return lambda call: call_signature(interpreter, signatures[call.signature], call.inputs)
 
 
-def _compiled(job: Job) -> Run:
+def _compiled(job: Job, model: TfliteModel) -> Run:
     hardware = HardwareAccelerator.GPU
     if job.hardware is Hardware.GPU_AND_CPU:
         hardware |= HardwareAccelerator.CPU
@@ -46,7 +38,6 @@ def _compiled(job: Job) -> Run:
     compiled = CompiledModel.from_buffer(job.content, options=options)
 
     def run(call: SignatureCall) -> Mapping[str, Array]:
-        model = read_model(job.content)
         index, signature = next((i, s) for i, s in enumerate(model.entry_points) if s.key == call.signature)
         tensors = model.graphs[signature.subgraph].tensors
         # Without signatures the buffers follow the graph's order, and names may be empty or repeated.
@@ -78,7 +69,7 @@ def _read(buffer: Any, dtype: np.dtype[Any]) -> Array:
 
 @cache
 def _load_vulkan() -> None:
-    """The accelerator asks for Vulkan's loader by name, and is given one that is loaded already."""
+    """Load the installed Vulkan loader, which the accelerator then finds when it asks for one by name."""
     for loader in driver_folder().glob("lib/libvulkan.so.1"):
         ctypes.CDLL(str(loader))
 
@@ -88,7 +79,8 @@ def run_job(job: Job, send: Send) -> None:
     _load_vulkan()
     os.environ.update(job.variables)
     try:
-        run = _interpreted(job) if job.hardware in (Hardware.CPU, Hardware.CPU_REFERENCE) else _compiled(job)
+        prepare = _interpreted if job.hardware in (Hardware.CPU, Hardware.CPU_REFERENCE) else _compiled
+        run = prepare(job, read_model(job.content, NO_LIMITS))
         send(("compiled", None))
         for call in job.calls:
             send(("outputs", run(call)))

@@ -7,7 +7,7 @@ from functools import partial
 
 from litesplit.engine.mobile.verify.agreement import OutputError, Trial
 from litesplit.engine.mobile.verify.jobs import AcceleratorRun, Hardware, SignatureCall
-from litesplit.engine.mobile.verify.references import Doubt, doubt_about, fixed_outputs, gap, variation
+from litesplit.engine.mobile.verify.references import Doubt, doubt_about, fixed_outputs, gap
 from litesplit.engine.mobile.verify.samples import drawn_calls, further_calls, output_tensor, signature_of
 from litesplit.engine.tflite.dtypes import Array
 from litesplit.engine.tflite.graph import Signature, TfliteModel
@@ -92,7 +92,8 @@ def with_doubts(
         tensor = output_tensor(model, key, name)
         # A buffer that was never written holds zeros too, so those count only beside an answer that was compared.
         is_blank = theirs[0].dtype.kind == "f" and not theirs[0].any()
-        spread = variation(theirs[0], [*theirs, *(() if is_blank else others.get((key, name), ()))], tensor)
+        contrasts = [*theirs, *(() if is_blank else others.get((key, name), ()))]
+        spread = max(gap(theirs[0], other, tensor) for other in contrasts)
         error = max(map(partial(gap, tensor=tensor), ours, theirs)) if trial.fixed_tolerance is None else 0
         if (key, name) not in fixed and not spread > _NEARER * error:
             doubts |= {(position, name): Doubt.CONSTANT for position in references}

@@ -1,4 +1,4 @@
-"""What the child process is asked, and what it answers."""
+"""What the accelerator's child process is asked, and what it answers."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -23,7 +23,7 @@ class Hardware(Enum):
 
 @dataclass(frozen=True, slots=True)
 class SignatureCall:
-    """One run of a signature, by the key and names of `Model.entry_points`. Arrays have the inputs' own types."""
+    """One run of a signature, by the key and names of `TfliteModel.entry_points`. Arrays have the inputs' own types."""
 
     signature: str
     inputs: Mapping[str, Array]

@@ -1,6 +1,5 @@
 """Whether an answer of the CPU can show another answer to be right."""
 
-from collections.abc import Iterable
 from dataclasses import replace
 from enum import StrEnum
 
@@ -55,11 +54,6 @@ def gap(one: Array, other: Array, tensor: Tensor) -> float:
     return float(np.linalg.norm(one[finite] - other[finite]))
 
 
-def variation(answer: Array, others: Iterable[Array], tensor: Tensor) -> float:
-    """The largest `gap` between an answer and those to other inputs."""
-    return max((gap(answer, other, tensor) for other in others), default=0)
-
-
 def fixed_outputs(model: TfliteModel, signature: Signature) -> set[str]:
     """The outputs that follow from constants and shapes alone, so that no input could change them."""
     graph = model.graphs[signature.subgraph]
@@ -70,13 +64,12 @@ def fixed_outputs(model: TfliteModel, signature: Signature) -> set[str]:
     return {name for name, index in signature.outputs.items() if index not in varying}
 
 
-def with_float_weights(model: TfliteModel) -> TfliteModel | None:
-    """The model with the weights of its dynamic-range layers widened, or None if it has no such layer.
+def with_float_weights(model: TfliteModel) -> TfliteModel:
+    """The model with the weights of its dynamic-range layers widened, or the same object if it has no such layer.
 
     That is what the accelerator computes, while the CPU rounds the input of each such layer to 8 bits.
     """
-    graphs = tuple(map(_with_float_weights, model.graphs))
-    return None if all(a is b for a, b in zip(graphs, model.graphs, strict=True)) else replace(model, graphs=graphs)
+    return model.with_graphs(map(_with_float_weights, model.graphs))
 
 
 def _with_float_weights(graph: Graph) -> Graph:

@@ -138,7 +138,7 @@ class _Steps:
         return got, wanted
 
     def _accelerated(self, calls: Sequence[SignatureCall]) -> AcceleratorRun:
-        """The real run. Only a compile without the CPU proves a model whole, so that is tried first."""
+        """The accelerator's answers. Only a compile without the CPU proves a model whole, so that is tried first."""
         self.step = "Running the model on the accelerator"
         got = self.trial.run(self.model, calls, Hardware.GPU_ONLY)
         self.report(whole=got.compiles)

@@ -3,11 +3,12 @@
 from collections.abc import Iterator, Sequence
 
 from litesplit.engine.options import PartitionSettings
-from litesplit.engine.partition.constants import fp16_weight_nodes, rewire
+from litesplit.engine.partition.constants import fp16_weight_nodes
 from litesplit.engine.partition.delegates.conditions import NodeView, TensorUses, as_image
 from litesplit.engine.partition.delegates.rule_table import MAX_RANK, OperatorRule, RuleTable
 from litesplit.engine.partition.verdicts import Cause, Refusal, Verdict
 from litesplit.engine.tflite.dtypes import DType, Shape
+from litesplit.engine.tflite.extract import rewire
 from litesplit.engine.tflite.graph import ABSENT, Graph, Node, Tensor
 
 _UNCHECKED_TYPES = (DType.STRING, DType.RESOURCE, DType.VARIANT)

@@ -2,9 +2,9 @@
 
 from functools import partial, reduce
 
+from litesplit.engine.mobile.fix.editing.site import Site, require
 from litesplit.engine.mobile.fix.rewrites.rank import BROADCASTING
-from litesplit.engine.mobile.fix.search.registry import Cost, rewrites
-from litesplit.engine.mobile.fix.search.site import Site, require
+from litesplit.engine.mobile.fix.rewrites.registry import Cost, rewrites
 
 _RANGES = {"RELU_0_TO_1": (0.0, 1.0), "RELU_N1_TO_1": (-1.0, 1.0)}
 

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from litesplit.engine.litert.shapes import open_shapes
-from litesplit.engine.mobile.fix.search.registry import Cost, rewrites
-from litesplit.engine.mobile.fix.search.site import Site, require
+from litesplit.engine.mobile.fix.editing.site import Site, require
+from litesplit.engine.mobile.fix.rewrites.registry import Cost, rewrites
+from litesplit.engine.tflite.extract import remapped_node, remapped_tensor
 from litesplit.engine.tflite.graph import ABSENT
 
 _MAX_UNROLLED_NODES = 4000
@@ -19,21 +20,13 @@ def _inlined(site: Site, subgraph: int, arguments: Sequence[int]) -> list[int]:
     fits = all(x not in site.draft.unsettled and site.shape(x) == own.declared_shape for own, x in pairs)
     first = len(site.draft.tensors)
     placed = {own: first + own for own in range(len(graph.tensors))} | dict(zip(graph.inputs, arguments, strict=True))
-
-    def moved(indices: Sequence[int]) -> tuple[int, ...]:
-        return tuple(placed.get(index, ABSENT) for index in indices)
-
     for tensor in graph.tensors:
-        if blocks := tensor.blocks:
-            scales, zero_points = moved([blocks.scales, blocks.zero_points])
-            blocks = replace(blocks, scales=scales, zero_points=zero_points)
-        site.draft.add(replace(tensor, blocks=blocks))
+        site.draft.add(remapped_tensor(tensor, placed))
     if not fits or open_shapes(graph):
         site.draft.unsettled.update(placed[x] for node in graph.nodes for x in node.outputs if x != ABSENT)
     for node in graph.nodes:
-        tensors = {side: moved(getattr(node, side)) for side in ("inputs", "outputs", "intermediates")}
-        site.draft.append(replace(node, origin=site.node.origin, **tensors))  # type: ignore[arg-type]
-    return list(moved(graph.outputs))
+        site.draft.append(replace(remapped_node(node, placed), origin=site.node.origin))
+    return [placed[x] for x in graph.outputs]
 
 
 @rewrites("STABLEHLO_COMPOSITE", cost=Cost.NOTHING)

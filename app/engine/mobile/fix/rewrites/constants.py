@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from litesplit.engine.mobile.fix.search.registry import Cost, rewrites
-from litesplit.engine.mobile.fix.search.site import Declined, Site, require
-from litesplit.engine.mobile.fix.search.versions import lowest_version
+from litesplit.engine.mobile.fix.editing.site import Declined, Site, require
+from litesplit.engine.mobile.fix.editing.versions import lowest_version
+from litesplit.engine.mobile.fix.rewrites.registry import Cost, rewrites
 from litesplit.engine.tflite.constants import decode
 from litesplit.engine.tflite.dtypes import DType
 from litesplit.engine.tflite.graph import ABSENT, Tensor
@@ -59,7 +59,7 @@ def _results(site: Site) -> list[Tensor]:
 
 def _compacted(site: Site, output: int, constant: Tensor) -> Tensor:
     """The constant without the repeats that its readers would broadcast anyway, such as those of a mask."""
-    readers = [site.draft.rewired(node) for node in site.draft.readers[output]]
+    readers = [site.draft.rewired(site.draft.original.nodes[position]) for position in site.draft.readers[output]]
     others = [x for reader in readers for x in reader.inputs if x != output]
     can_broadcast = all(node.op in _BROADCASTING and len(set(node.inputs)) == 2 for node in readers)
     if not can_broadcast or not constant.size or not site.draft.unsettled.isdisjoint(others):

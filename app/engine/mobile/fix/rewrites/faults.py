@@ -6,8 +6,8 @@ from math import prod
 
 import numpy as np
 
-from litesplit.engine.mobile.fix.search.registry import Cost, rewrites
-from litesplit.engine.mobile.fix.search.site import Site, require, resized
+from litesplit.engine.mobile.fix.editing.site import Site, require, resized
+from litesplit.engine.mobile.fix.rewrites.registry import Cost, rewrites
 from litesplit.engine.tflite.dtypes import DType
 from litesplit.engine.tflite.schema import Activation, Padding
 

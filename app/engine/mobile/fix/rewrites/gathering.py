@@ -4,10 +4,10 @@ from math import prod
 
 import numpy as np
 
+from litesplit.engine.mobile.fix.editing.site import Site, require, resized
 from litesplit.engine.mobile.fix.rewrites.integers import narrowed
+from litesplit.engine.mobile.fix.rewrites.registry import Cost, rewrites
 from litesplit.engine.mobile.fix.rewrites.slicing import take
-from litesplit.engine.mobile.fix.search.registry import Cost, rewrites
-from litesplit.engine.mobile.fix.search.site import Site, require, resized
 from litesplit.engine.partition.delegates.rule_table import MAX_RANK
 from litesplit.engine.tflite.dtypes import DType
 

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from litesplit.engine.mobile.fix.search.registry import Cost, rewrites
-from litesplit.engine.mobile.fix.search.site import Declined, Site, require, resized
+from litesplit.engine.mobile.fix.editing.site import Declined, Site, require, resized
+from litesplit.engine.mobile.fix.rewrites.registry import Cost, rewrites
 from litesplit.engine.partition.delegates.conditions import COMPARISONS
 from litesplit.engine.tflite.dtypes import DType
 from litesplit.engine.tflite.schema import TENSOR_TYPES

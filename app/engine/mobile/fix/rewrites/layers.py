@@ -5,9 +5,9 @@ from math import prod
 
 import numpy as np
 
+from litesplit.engine.mobile.fix.editing.site import Site, require
+from litesplit.engine.mobile.fix.rewrites.registry import Cost, rewrites
 from litesplit.engine.mobile.fix.rewrites.slicing import take
-from litesplit.engine.mobile.fix.search.registry import Cost, rewrites
-from litesplit.engine.mobile.fix.search.site import Site, require
 from litesplit.engine.partition.delegates.rule_table import MAX_RANK
 from litesplit.engine.tflite.graph import ABSENT
 from litesplit.engine.tflite.schema import Activation, Padding

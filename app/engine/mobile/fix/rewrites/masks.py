@@ -1,7 +1,7 @@
 """Boolean tensors as floats of 0 and 1, where a delegate takes an operator only on floats."""
 
-from litesplit.engine.mobile.fix.search.registry import Cost, rewrites
-from litesplit.engine.mobile.fix.search.site import Site, require
+from litesplit.engine.mobile.fix.editing.site import Site, require
+from litesplit.engine.mobile.fix.rewrites.registry import Cost, rewrites
 from litesplit.engine.tflite.dtypes import DType
 
 _MOVING = ("TILE", "GATHER", "PAD", "PADV2", "SLICE", "STRIDED_SLICE", "TRANSPOSE", "RESHAPE", "CONCATENATION")
@@ -23,7 +23,7 @@ def _as_mask(site: Site, x: int) -> int:
     return site.cast(x, DType.BOOL)
 
 
-@rewrites(*_MOVING, cost=Cost.NODES)
+@rewrites(*_MOVING)
 def move_mask_as_floats(site: Site) -> int:
     """The mask is moved as floats of 0 and 1."""
     require(site.dtype(site[0]) is DType.BOOL)

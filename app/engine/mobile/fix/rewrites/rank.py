@@ -4,13 +4,13 @@ from collections.abc import Hashable, Sequence
 from itertools import groupby
 from math import prod
 
-from litesplit.engine.mobile.fix.search.registry import Cost, rewrites
-from litesplit.engine.mobile.fix.search.site import Site, require, resized
+from litesplit.engine.mobile.fix.editing.site import RESHAPING, Site, require, resized
+from litesplit.engine.mobile.fix.rewrites.registry import Cost, rewrites
 from litesplit.engine.partition.delegates.conditions import COMPARISONS
 from litesplit.engine.partition.delegates.rule_table import MAX_RANK
 from litesplit.engine.tflite.dtypes import Shape
 
-UNARY = (
+_UNARY = (
     *("ABS", "CAST", "CEIL", "COS", "DEQUANTIZE", "ELU", "EXP", "FLOOR", "GELU", "HARD_SWISH", "LEAKY_RELU", "LOG"),
     *("LOGICAL_NOT", "LOGISTIC", "NEG", "QUANTIZE", "RELU", "RELU6", "RELU_0_TO_1", "RELU_N1_TO_1", "ROUND", "RSQRT"),
     *("SIGN", "SIN", "SQRT", "SQUARE", "TANH"),
@@ -19,7 +19,7 @@ BROADCASTING = (
     *("ADD", "SUB", "MUL", "DIV", "POW", "MAXIMUM", "MINIMUM", "SQUARED_DIFFERENCE", "FLOOR_DIV", "FLOOR_MOD", "ATAN2"),
     *("LOGICAL_AND", "LOGICAL_OR", "RIGHT_SHIFT", "PRELU", "SELECT_V2", *COMPARISONS),
 )
-REDUCTIONS = ("SUM", "MEAN", "REDUCE_MAX", "REDUCE_MIN", "REDUCE_PROD", "REDUCE_ANY", "REDUCE_ALL")
+_REDUCTIONS = ("SUM", "MEAN", "REDUCE_MAX", "REDUCE_MIN", "REDUCE_PROD", "REDUCE_ANY", "REDUCE_ALL")
 
 
 def at_rank_4(shape: Sequence[int], fill: int = 1) -> Shape:
@@ -27,7 +27,7 @@ def at_rank_4(shape: Sequence[int], fill: int = 1) -> Shape:
     return (*[fill] * (MAX_RANK - len(shape)), *shape)
 
 
-def runs(shape: Shape, kinds: Sequence[Hashable]) -> list[list[int]]:
+def _runs(shape: Shape, kinds: Sequence[Hashable]) -> list[list[int]]:
     """The axes that are longer than 1, with neighbours of one kind together."""
     return [list(run) for _, run in groupby((axis for axis, n in enumerate(shape) if n != 1), kinds.__getitem__)]
 
@@ -44,12 +44,12 @@ def _split_up(groups: list[list[int]]) -> list[list[int]]:
     return groups
 
 
-@rewrites("RESHAPE", "SQUEEZE", "EXPAND_DIMS", cost=Cost.NOTHING)
+@rewrites(*RESHAPING, cost=Cost.NOTHING)
 def plain_reshape(site: Site) -> int:
     """Any run of nodes that only change a shape is one RESHAPE to a constant shape."""
     is_plain = site.node.op == "RESHAPE" and all(site.tensor(x).is_constant for x in site.node.present_inputs[1:])
     is_idle = site.shape(site[0]) == site.shape(site.result)
-    require(not is_plain or is_idle or site.source(site[0], "RESHAPE", "SQUEEZE", "EXPAND_DIMS") is not None)
+    require(not is_plain or is_idle or site.source(site[0], *RESHAPING) is not None)
     return site.reshape(site[0], site.shape(site.result))
 
 
@@ -62,15 +62,15 @@ def equal_ranks(site: Site) -> int:
     return site.again(*operands)
 
 
-@rewrites(*UNARY, *BROADCASTING, cost=Cost.RESHAPES)
+@rewrites(*_UNARY, *BROADCASTING, cost=Cost.RESHAPES)
 def elementwise_at_rank_4(site: Site) -> int:
     """Neighbouring axes that every operand treats alike are merged, into a tensor of rank 4."""
     shape, operands = site.shape(site.result), site.node.present_inputs
     shapes = [(1,) * (len(shape) - site.rank(x)) + site.shape(x) for x in operands]
-    groups = _split_up(runs(shape, list(zip(*([n == 1 for n in each] for each in shapes), strict=True))))
+    groups = _split_up(_runs(shape, list(zip(*([n == 1 for n in each] for each in shapes), strict=True))))
     require(len(shape) != MAX_RANK or at_rank_4(_merged(shape, groups)) != shape)
     reshaped = [
-        x if not site.shape(x) and site.stored(x) is not None else site.reshape(x, at_rank_4(_merged(own, groups)))
+        x if site.is_stored_scalar(x) else site.reshape(x, at_rank_4(_merged(own, groups)))
         for x, own in zip(operands, shapes, strict=True)
     ]
     return site.again(*reshaped, shape=at_rank_4(_merged(shape, groups)))
@@ -83,9 +83,7 @@ def expand_operands(site: Site) -> int:
     # A condition broadcasts on every delegate.
     kept = site.node.inputs[: site.node.op == "SELECT_V2" and len(shape) <= MAX_RANK]
     operands = tuple(
-        site.with_rank(x, len(shape))
-        if x in kept or (not site.shape(x) and site.stored(x) is not None)
-        else site.tile(x, shape)
+        site.with_rank(x, len(shape)) if x in kept or site.is_stored_scalar(x) else site.tile(x, shape)
         for x in site.node.present_inputs
     )
     require(operands != site.node.inputs)
@@ -118,22 +116,22 @@ def transpose_at_rank_4(site: Site) -> int:
     return x
 
 
-@rewrites(*REDUCTIONS, cost=Cost.RESHAPES)
+@rewrites(*_REDUCTIONS, cost=Cost.RESHAPES)
 def reduce_at_rank_4(site: Site) -> int:
     """Neighbouring axes that are all reduced or all kept are merged, into a tensor of rank 4."""
     shape = site.shape(site[0])
     axes = {site.axis(site[0], axis) for axis in site.ints(site[1])}
-    groups = _split_up(runs(shape, [axis in axes for axis in range(len(shape))]))
+    groups = _split_up(_runs(shape, [axis in axes for axis in range(len(shape))]))
     merged = at_rank_4(_merged(shape, groups))
-    reduced = [MAX_RANK - len(groups) + i for i, group in enumerate(groups) if group[0] in axes] or [0] * (
-        merged[0] == 1
-    )
+    reduced = [MAX_RANK - len(groups) + i for i, group in enumerate(groups) if group[0] in axes]
+    if not reduced and merged[0] == 1:
+        reduced = [0]
     require(reduced and (merged != shape or not site.options["keep_dims"] or reduced != site.ints(site[1])))
     result = [1 if axis in reduced else n for axis, n in enumerate(merged)]
     return site.again(site.reshape(site[0], merged), site.integers(reduced), shape=result, keep_dims=True)
 
 
-@rewrites(*REDUCTIONS)
+@rewrites(*_REDUCTIONS)
 def reduce_axis_by_axis(site: Site) -> int:
     """Axes that lie apart are reduced one after another."""
     x, shape = site[0], site.shape(site[0])

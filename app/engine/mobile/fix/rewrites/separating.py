@@ -1,7 +1,7 @@
 """Keeping apart nodes that the accelerator merges wrongly. A MUL by 1 changes no value, and joins a kernel for free."""
 
-from litesplit.engine.mobile.fix.search.registry import Cost, rewrites
-from litesplit.engine.mobile.fix.search.site import Site, require
+from litesplit.engine.mobile.fix.editing.site import Site, require
+from litesplit.engine.mobile.fix.rewrites.registry import Cost, rewrites
 
 
 @rewrites(cost=Cost.MANY_NODES, only_if_wrong=True)

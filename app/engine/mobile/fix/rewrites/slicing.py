@@ -5,9 +5,9 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 
+from litesplit.engine.mobile.fix.editing.site import Site, require, resized
 from litesplit.engine.mobile.fix.rewrites.rank import at_rank_4
-from litesplit.engine.mobile.fix.search.registry import Cost, rewrites
-from litesplit.engine.mobile.fix.search.site import Site, require, resized
+from litesplit.engine.mobile.fix.rewrites.registry import Cost, rewrites
 from litesplit.engine.partition.delegates.rule_table import MAX_RANK
 from litesplit.engine.tflite.schema import MirrorMode
 

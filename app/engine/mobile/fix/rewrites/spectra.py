@@ -4,8 +4,8 @@ from math import prod
 
 import numpy as np
 
-from litesplit.engine.mobile.fix.search.registry import Cost, rewrites
-from litesplit.engine.mobile.fix.search.site import Declined, Site, require
+from litesplit.engine.mobile.fix.editing.site import RESHAPING, Declined, Site, require
+from litesplit.engine.mobile.fix.rewrites.registry import Cost, rewrites
 from litesplit.engine.tflite.graph import ABSENT
 
 # The two matrices of this length take 17 MB.
@@ -16,7 +16,7 @@ _MAX_LENGTH = 2048
 def spectrum_as_dense_layers(site: Site) -> int:
     """The real and imaginary parts of an RFFT2D over one axis are products with the transform's matrices."""
     spectrum = site[0]
-    while (source := site.source(spectrum, "RESHAPE", "SQUEEZE", "EXPAND_DIMS")) is not None:
+    while (source := site.source(spectrum, *RESHAPING)) is not None:
         spectrum = source
     if (frames := site.source(spectrum, "RFFT2D")) is None:
         raise Declined

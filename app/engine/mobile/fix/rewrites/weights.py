@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
+from litesplit.engine.mobile.fix.editing.site import Declined, Site, require
 from litesplit.engine.mobile.fix.rewrites.rank import at_rank_4
-from litesplit.engine.mobile.fix.search.registry import Cost, rewrites
-from litesplit.engine.mobile.fix.search.site import Declined, Site, require
+from litesplit.engine.mobile.fix.rewrites.registry import Cost, rewrites
 from litesplit.engine.partition.delegates.rule_table import MAX_RANK
 from litesplit.engine.tflite.builder import affine
 
@@ -24,11 +24,8 @@ def dequantize_at_rank_4(site: Site) -> int:
 @rewrites("EMBEDDING_LOOKUP", cost=Cost.NOTHING)
 def look_up_quantized_rows(site: Site) -> int:
     """The rows are looked up in the stored table, and only those are widened."""
-    if (
-        (stored := site.stored(site[1])) is None
-        or stored == site[1]
-        or not (scaling := site.tensor(stored).quantization)
-    ):
+    stored = site.stored(site[1])
+    if stored is None or stored == site[1] or not (scaling := site.tensor(stored).quantization):
         raise Declined
     require(not scaling.zero_point.any() and (scaling.axis == 0 or len(scaling.scale) == 1) and site.rank(stored) == 2)
     require(site.dtype(stored).numpy.kind == "i" and site.dtype(stored).bits <= 8)

@@ -1,11 +1,11 @@
 """Running one rewrite on a node, and connecting what it gives to the node's readers."""
 
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Container
 
-from litesplit.engine.mobile.fix.search.draft import Draft
-from litesplit.engine.mobile.fix.search.registry import Cost, Rewrite
-from litesplit.engine.mobile.fix.search.site import Declined, Site, require, same_quantization
+from litesplit.engine.mobile.fix.editing.draft import Draft
+from litesplit.engine.mobile.fix.editing.site import Declined, Site, require, same_quantization
+from litesplit.engine.mobile.fix.rewrites.registry import Cost, Rewrite
+from litesplit.engine.tflite.extract import remapped_node
 from litesplit.engine.tflite.graph import ABSENT, Node
 
 
@@ -36,7 +36,7 @@ def replace_node(
     except Declined:
         draft.truncate(first_node, first_tensor)
         return None
-    added = [_with_renamed(new, renamed) for new in draft.nodes[first_node:]]
+    added = [remapped_node(new, renamed) for new in draft.nodes[first_node:]]
     draft.truncate(first_node, len(draft.tensors))
     for new in added:
         draft.append(new)
@@ -45,18 +45,13 @@ def replace_node(
     return added
 
 
-def replace_nodes(draft: Draft, rewrite: Rewrite, is_chosen: Callable[[Node], bool]) -> list[Node]:
+def replace_nodes(draft: Draft, rewrite: Rewrite, chosen: Container[Node]) -> list[Node]:
     """Copy the whole graph into the draft, with the rewrite applied to the chosen nodes. Returns those it matched."""
     matched = []
     for node in draft.original.nodes:
-        is_due = is_chosen(node) and (not rewrite.ops or node.op in rewrite.ops)
+        is_due = node in chosen and (not rewrite.ops or node.op in rewrite.ops)
         if is_due and replace_node(draft, draft.rewired(node), rewrite) is not None:
             matched.append(node)
         else:
             draft.append(draft.rewired(node))
     return matched
-
-
-def _with_renamed(node: Node, renamed: dict[int, int]) -> Node:
-    inputs, outputs = (tuple(renamed.get(x, x) for x in side) for side in (node.inputs, node.outputs))
-    return replace(node, inputs=inputs, outputs=outputs)

@@ -1,19 +1,19 @@
 """A graph while one pass of rewrites copies it, node by node."""
 
-from collections import defaultdict
 from dataclasses import replace
 
 from litesplit.engine.litert.evaluation import Evaluator
-from litesplit.engine.mobile.fix.search.pruning import without_dead_nodes
+from litesplit.engine.mobile.fix.editing.pruning import without_dead_nodes
 from litesplit.engine.tflite.builder import GraphBuilder
+from litesplit.engine.tflite.extract import rewire
 from litesplit.engine.tflite.graph import ABSENT, Graph, Node, TfliteModel
 
 
 class Draft(GraphBuilder):
-    """It only ever adds tensors, so an index means the same before and after."""
+    """The copy of a subgraph. Tensors are only ever added, so an index means the same in it as in the original."""
 
     def __init__(
-        self, model: TfliteModel, subgraph: int, unsettled: set[int], masks: set[int], evaluator: Evaluator
+        self, model: TfliteModel, subgraph: int, *, unsettled: set[int], masks: set[int], evaluator: Evaluator
     ) -> None:
         """`unsettled` tensors have shapes that only a run tells, and `masks` are floats that hold only 0 and 1."""
         super().__init__((graph := model.graphs[subgraph]).tensors)
@@ -24,22 +24,17 @@ class Draft(GraphBuilder):
         self.writers: dict[int, Node] = {}
         # Tensors that no node writes any more, with those that hold their values.
         self.substitutes: dict[int, int] = {}
-        self.readers: defaultdict[int, list[Node]] = defaultdict(list)
-        for node in graph.nodes:
-            for tensor in node.inputs:
-                self.readers[tensor].append(node)
+        self.readers = graph.readers()
 
     def rewired(self, node: Node) -> Node:
-        if self.substitutes.keys().isdisjoint(node.inputs):
-            return node
-        return replace(node, inputs=tuple(self.substitutes.get(tensor, tensor) for tensor in node.inputs))
+        return rewire(node, self.substitutes)
 
     def append(self, node: Node) -> None:
         self.nodes.append(node)
         self.writers.update((tensor, node) for tensor in node.outputs if tensor != ABSENT)
 
     def truncate(self, nodes: int, tensors: int) -> None:
-        """Take back all that was added since there were that many."""
+        """Remove the latest nodes and tensors, so that these many of each remain."""
         for tensor in (tensor for node in self.nodes[nodes:] for tensor in node.outputs):
             self.writers.pop(tensor, None)
         for marked in self.masks, self.unsettled:

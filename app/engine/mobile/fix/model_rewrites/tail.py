@@ -1,60 +1,20 @@
-"""The changes that an app would notice: narrower inputs and outputs, and a tail in a file of its own."""
+"""Moving the nodes at a model's end that no delegate takes into a file of their own."""
 
 from collections.abc import Collection
 from dataclasses import replace
 
-from litesplit.engine.mobile.fix.search.pruning import without_dead_nodes
+from litesplit.engine.mobile.fix.editing.pruning import without_dead_nodes
 from litesplit.engine.partition.constants import constant_nodes
 from litesplit.engine.partition.cost import model_cost
 from litesplit.engine.partition.delegate_check import DelegateCheck
-from litesplit.engine.tflite.builder import GraphEditor, make_node
-from litesplit.engine.tflite.dtypes import DType
 from litesplit.engine.tflite.extract import extract
-from litesplit.engine.tflite.graph import ABSENT, NO_ORIGIN, Graph, Signature, TfliteModel
-from litesplit.engine.tflite.schema import TENSOR_TYPES
+from litesplit.engine.tflite.graph import ABSENT, NO_ORIGIN, Graph, NodeIndex, Signature, TfliteModel
 
 
-def int64_ends(model: TfliteModel) -> list[str]:
-    """The names of the inputs and outputs that are int64."""
-    return [
-        name
-        for each in model.entry_points
-        for name, index in (*each.inputs.items(), *each.outputs.items())
-        if model.graphs[each.subgraph].tensors[index].dtype is DType.INT64
-    ]
-
-
-def with_int32_ends(model: TfliteModel) -> TfliteModel:
-    """The model with int32 for each int64 input and output, and a CAST between that and the nodes."""
-    graphs, signatures = list(model.graphs), list(model.signatures)
-    for index in {each.subgraph for each in model.entry_points}:
-        editor, narrow = GraphEditor(graphs[index]), dict[int, int]()
-        for end in dict.fromkeys((*editor.inputs, *editor.outputs)):
-            if (tensor := editor.tensors[end]).dtype is DType.INT64:
-                narrow[end], editor.tensors[end] = (
-                    editor.add(replace(tensor, dtype=DType.INT32)),
-                    replace(tensor, name=""),
-                )
-                is_input = end in editor.inputs
-                source, result = (narrow[end], end) if is_input else (end, narrow[end])
-                types = (TENSOR_TYPES.index(editor.tensors[x].dtype) for x in (source, result))
-                cast = make_node("CAST", [source], [result], in_data_type=next(types), out_data_type=next(types))
-                editor.nodes.insert(0 if is_input else len(editor.nodes), cast)
-        editor.inputs, editor.outputs = ([narrow.get(x, x) for x in side] for side in (editor.inputs, editor.outputs))
-        graphs[index] = editor.graph()
-        for position, each in enumerate(signatures):
-            if each.subgraph == index:
-                inputs, outputs = (
-                    {n: narrow.get(x, x) for n, x in side.items()} for side in (each.inputs, each.outputs)
-                )
-                signatures[position] = replace(each, inputs=inputs, outputs=outputs)
-    return replace(model, graphs=tuple(graphs), signatures=tuple(signatures))
-
-
-def cut_tail(model: TfliteModel, obstacles: Collection[int]) -> tuple[TfliteModel, TfliteModel, list[int]] | None:
+def cut_tail(model: TfliteModel, obstacles: Collection[NodeIndex]) -> tuple[TfliteModel, TfliteModel, list[int]] | None:
     """The model without its tail, the tail, and the origins of its nodes. None if it has none.
 
-    The tail is those obstacles, by position in the only signature's graph, that lead to no convolution or matrix
+    The tail is those obstacles in the only signature's graph that lead to no convolution or matrix
     product, with all that follows them. Its inputs are the first file's outputs and inputs, under the same names.
     """
     if len(model.entry_points) > 1 or (signature := model.entry_points[0]).subgraph:
@@ -91,7 +51,7 @@ def cut_tail(model: TfliteModel, obstacles: Collection[int]) -> tuple[TfliteMode
     return first, replace(second, signatures=(Signature(signature.key, 0, *ends),)), origins
 
 
-def _tail(graph: Graph, obstacles: Collection[int], is_heavy: list[bool]) -> set[int]:
+def _tail(graph: Graph, obstacles: Collection[NodeIndex], is_heavy: list[bool]) -> set[int]:
     feeds_heavy: set[int] = set()
     leads_to_heavy = set()
     for position, node in reversed(list(enumerate(graph.nodes))):
@@ -100,7 +60,9 @@ def _tail(graph: Graph, obstacles: Collection[int], is_heavy: list[bool]) -> set
             feeds_heavy.update(node.present_inputs)
     found, written = set(), set[int]()
     for position, node in enumerate(graph.nodes):
-        if (position in obstacles and position not in leads_to_heavy) or not written.isdisjoint(node.present_inputs):
+        if ((0, position) in obstacles and position not in leads_to_heavy) or not written.isdisjoint(
+            node.present_inputs
+        ):
             found.add(position)
             written.update(node.outputs)
     return found

@@ -1,9 +1,9 @@
 """Dropping the nodes, tensors and subgraphs that rewrites have left unused."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from dataclasses import replace
 
-from litesplit.engine.tflite.extract import with_callees, without_unused_tensors
+from litesplit.engine.tflite.extract import remapped_signature, with_callees, without_unused_tensors
 from litesplit.engine.tflite.graph import ABSENT, Graph, Node, TfliteModel
 from litesplit.engine.tflite.origins import CONTROL_METADATA, encode_edges, numbered, stated_edges
 
@@ -27,7 +27,8 @@ def _may_have_effects(node: Node, graph: Graph) -> bool:
 
 def compacted(model: TfliteModel, original: TfliteModel) -> TfliteModel:
     """The model as a file would hold it: numbered, without unused tensors or the subgraphs that it no longer calls."""
-    model, orphans = numbered(model), _called(original) - _called(model) - {s.subgraph for s in model.entry_points}
+    model = numbered(model)
+    orphans = original.running_subgraphs - model.running_subgraphs
     kept = {old: new for new, old in enumerate(i for i in range(len(model.graphs)) if i not in orphans)}
     graphs, moved = [], {}
     for index in kept:
@@ -35,24 +36,10 @@ def compacted(model: TfliteModel, original: TfliteModel) -> TfliteModel:
         graph, moved[index] = without_unused_tensors(model.graphs[index], named)
         graphs.append(replace(graph, nodes=tuple(with_callees(node, kept) for node in graph.nodes)))
     signatures = tuple(
-        replace(
-            each,
-            subgraph=kept[each.subgraph],
-            inputs=_moved(each.inputs, moved[each.subgraph]),
-            outputs=_moved(each.outputs, moved[each.subgraph]),
-        )
+        replace(remapped_signature(each, moved[each.subgraph]), subgraph=kept[each.subgraph])
         for each in model.signatures
     )
     metadata = dict(model.metadata)
     if orphans and (edges := stated_edges(model)):
         metadata[CONTROL_METADATA] = encode_edges([edges[index] for index in kept])
     return replace(model, graphs=tuple(graphs), signatures=signatures, metadata=metadata)
-
-
-def _called(model: TfliteModel) -> set[int]:
-    """The subgraphs that an entry point calls, at any depth."""
-    return set(model.reachable(node for each in model.entry_points for node in model.graphs[each.subgraph].nodes))
-
-
-def _moved(tensors: Mapping[str, int], places: Mapping[int, int]) -> dict[str, int]:
-    return {name: places[index] for name, index in tensors.items()}

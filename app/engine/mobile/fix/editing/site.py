@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from litesplit.engine.mobile.fix.search.draft import Draft
-from litesplit.engine.mobile.fix.search.versions import lowest_version
+from litesplit.engine.mobile.fix.editing.draft import Draft
+from litesplit.engine.mobile.fix.editing.versions import lowest_version
 from litesplit.engine.partition.delegates.conditions import COMPARISONS
 from litesplit.engine.tflite.builder import make_node
 from litesplit.engine.tflite.constants import decode
@@ -16,6 +16,7 @@ from litesplit.engine.tflite.dtypes import Array, DType, Shape
 from litesplit.engine.tflite.graph import ABSENT, Node, Tensor
 from litesplit.engine.tflite.schema import TENSOR_TYPES
 
+RESHAPING = ("RESHAPE", "SQUEEZE", "EXPAND_DIMS")
 # How many nodes in a row are followed back to constants.
 _MAX_FOLD_DEPTH = 200
 
@@ -37,7 +38,7 @@ def same_quantization(first: Tensor, second: Tensor) -> bool:
 
 
 class Site:
-    """Tensors are indices. A method that needs what is not known before a run declines the rewrite."""
+    """The node that a rewrite replaces. Tensors are indices, and a method declines what only a run could tell."""
 
     def __init__(self, draft: Draft, node: Node) -> None:
         self.draft, self.node, self.options = draft, node, node.options
@@ -78,14 +79,16 @@ class Site:
     def source(self, x: int, *ops: str) -> int | None:
         """The first input of the node that writes `x`, if that is one of these operators."""
         writer = self.draft.writers.get(x)
-        return (
-            writer.inputs[0] if writer and writer.op in ops and writer.inputs and writer.inputs[0] != ABSENT else None
-        )
+        first = writer.inputs[0] if writer and writer.op in ops and writer.inputs else ABSENT
+        return None if first == ABSENT else first
 
     def stored(self, x: int) -> int | None:
         """The constant that holds `x` in the file, which is smaller if a DEQUANTIZE widens it."""
         source = self.source(x, "DEQUANTIZE")
         return next((t for t in (x, source) if t is not None and self.tensor(t).is_constant), None)
+
+    def is_stored_scalar(self, x: int) -> bool:
+        return not self.shape(x) and self.stored(x) is not None
 
     def as_constant(self, x: int, depth: int = 0) -> Tensor | None:
         """`x` with its data, if it is a constant or is computed from constants alone."""
@@ -156,15 +159,13 @@ class Site:
 
     def with_rank(self, x: int, rank: int) -> int:
         """`x` with leading axes of 1. A constant scalar broadcasts as it is."""
-        if not self.shape(x) and self.stored(x) is not None:
-            return x
-        return self.reshape(x, (1,) * (rank - self.rank(x)) + self.shape(x))
+        return x if self.is_stored_scalar(x) else self.reshape(x, (1,) * (rank - self.rank(x)) + self.shape(x))
 
     def reshape(self, x: int, shape: Sequence[int]) -> int:
         """`x` in that shape. A constant is stored anew in its own type, and a RESHAPE of a RESHAPE is one."""
         shape = tuple(shape)
         require(prod(shape) == prod(self.shape(x)))
-        while self.shape(x) != shape and (source := self.source(x, "RESHAPE", "SQUEEZE", "EXPAND_DIMS")) is not None:
+        while self.shape(x) != shape and (source := self.source(x, *RESHAPING)) is not None:
             if source in self.draft.unsettled or not same_quantization(self.tensor(source), self.tensor(x)):
                 break
             x = source
@@ -172,11 +173,7 @@ class Site:
             return x
         stored = self.stored(x)
         tensor = self.tensor(x if stored is None else stored)
-        require(
-            not tensor.sparsity
-            and not tensor.blocks
-            and (not tensor.quantization or len(tensor.quantization.scale) == 1)
-        )
+        require(not (tensor.sparsity or tensor.blocks or tensor.has_channel_scales))
         if stored is None:
             return self.emit("RESHAPE", x, self.integers(shape), shape=shape, has_options=False)
         reshaped = self.draft.add(

@@ -5,14 +5,14 @@ rewrite that made it is ruled out for that node and the search starts over, so t
 """
 
 from collections.abc import Callable, Collection, Mapping, Sequence, Set
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from litesplit.engine.litert.evaluation import Evaluator
+from litesplit.engine.mobile.fix.editing.draft import Draft
+from litesplit.engine.mobile.fix.editing.pruning import without_dead_nodes
 from litesplit.engine.mobile.fix.rewrites.constants import fold_constants
-from litesplit.engine.mobile.fix.search.draft import Draft
+from litesplit.engine.mobile.fix.rewrites.registry import Cost, Rewrite, rewrites_of
 from litesplit.engine.mobile.fix.search.obstacles import Obstacle
-from litesplit.engine.mobile.fix.search.pruning import without_dead_nodes
-from litesplit.engine.mobile.fix.search.registry import Cost, Rewrite, rewrites_of
 from litesplit.engine.mobile.fix.search.replacing import replace_node
 from litesplit.engine.partition.verdicts import Cause
 from litesplit.engine.tflite.dtypes import DType
@@ -48,76 +48,81 @@ Choice = tuple[Lineage, Rewrite]
 
 
 @dataclass(frozen=True, slots=True)
-class Applied:
+class Change:
+    """One use of a rewrite."""
+
     name: str
     why: str
-    subgraph: int
+    subgraph: int = 0
     # Of the node in the file, or None for a change to the model as a whole.
-    origin: int | None
+    origin: int | None = None
+
+
+_DROP = Change("drop_dead_nodes", "Nothing reads the node.")
 
 
 def rewrite_obstacles(
     model: TfliteModel, find_obstacles: ObstacleFinder, unsettled: Sequence[Set[int]], left_out: Collection[str] = ()
-) -> tuple[TfliteModel, list[Applied]]:
+) -> tuple[TfliteModel, list[Change]]:
     """The rewritten model, and what was done. `unsettled` are each subgraph's tensors of unknown shape."""
     ruled_out: set[Choice] = set()
     evaluator = Evaluator()
     for _ in range(_MAX_RESTARTS):
-        attempt = _Attempt(model, find_obstacles, unsettled, evaluator, ruled_out, left_out)
+        attempt = _Attempt(
+            model=model,
+            find_obstacles=find_obstacles,
+            unsettled=[set(each) for each in unsettled],
+            evaluator=evaluator,
+            ruled_out=ruled_out,
+            left_out=left_out,
+        )
         if not (failed := attempt.run() - ruled_out):
             break
         ruled_out |= failed
-    return attempt.model, attempt.applied
+    return attempt.model, attempt.changes
 
 
+@dataclass(kw_only=True)
 class _Attempt:
-    def __init__(
-        self,
-        model: TfliteModel,
-        find_obstacles: ObstacleFinder,
-        unsettled: Sequence[Set[int]],
-        evaluator: Evaluator,
-        ruled_out: Set[Choice],
-        left_out: Collection[str],
-    ) -> None:
-        self.model, self.find_obstacles, self.evaluator = model, find_obstacles, evaluator
-        self.unsettled, self.ruled_out, self.left_out = [set(each) for each in unsettled], ruled_out, left_out
-        self.lineages: dict[Node, Lineage] = {}
-        self.masks: list[set[int]] = [set() for _ in model.graphs]
-        self.applied: list[Applied] = []
+    model: TfliteModel
+    find_obstacles: ObstacleFinder
+    unsettled: list[set[int]]
+    evaluator: Evaluator
+    ruled_out: Set[Choice]
+    left_out: Collection[str]
+    lineages: dict[Node, Lineage] = field(default_factory=dict)
+    masks: dict[int, set[int]] = field(default_factory=dict)
+    changes: list[Change] = field(default_factory=list)
 
     def run(self) -> set[Choice]:
         """Rewrite until nothing changes, and return the choices that led to an obstacle."""
         while True:
-            obstacles, done = self.find_obstacles(self.model, self.unsettled), len(self.applied)
+            obstacles, done = self.find_obstacles(self.model, self.unsettled), len(self.changes)
             graphs = list(self.model.graphs)
-            for index in sorted(self._running() & {subgraph for subgraph, _ in obstacles}):
+            for index in sorted(self.model.running_subgraphs & {subgraph for subgraph, _ in obstacles}):
                 own = {position: obstacle for (subgraph, position), obstacle in obstacles.items() if subgraph == index}
                 graphs[index] = self._rewritten(index, own)
-            if len(self.applied) == done:
+            if len(self.changes) == done:
                 break
             self.model = replace(self.model, graphs=tuple(graphs))
         failed = set()
         for (index, position), obstacle in obstacles.items():
             graph = self.model.graphs[index]
             lineage = self.lineages.get(node := graph.nodes[position])
-            if lineage and not _is_border(node, graph, obstacle) and (target_options := lineage.last_choice()):
-                failed.add(target_options)
+            if lineage and not _is_border(node, graph, obstacle) and (choice := lineage.last_choice()):
+                failed.add(choice)
         return failed
-
-    def _running(self) -> set[int]:
-        entries = {signature.subgraph for signature in self.model.entry_points}
-        return entries.union(self.model.reachable(node for index in entries for node in self.model.graphs[index].nodes))
 
     def _rewritten(self, index: int, obstacles: Mapping[int, Obstacle]) -> Graph:
         graph = self.model.graphs[index]
-        draft = Draft(self.model, index, self.unsettled[index], self.masks[index], self.evaluator)
+        masks = self.masks.setdefault(index, set())
+        draft = Draft(self.model, index, unsettled=self.unsettled[index], masks=masks, evaluator=self.evaluator)
         live = set(without_dead_nodes(graph, draft.outputs).nodes)
         for position, original in enumerate(graph.nodes):
             lineage = self.lineages.get(original, Lineage(original))
             if original not in live:
                 if position in obstacles:
-                    self.applied.append(Applied("drop_dead_nodes", "Nothing reads the node.", index, original.origin))
+                    self.changes.append(replace(_DROP, subgraph=index, origin=original.origin))
                 continue
             node = draft.rewired(original)
             # A node with new operands is judged again first, but a chain of constants is folded at once.
@@ -127,7 +132,7 @@ class _Attempt:
             elif node is not original and _folds(node, draft):
                 rewrite = self._fold_onwards(draft, node)
             if rewrite:
-                self.applied.append(Applied(rewrite.name, rewrite.why, index, node.origin))
+                self.changes.append(Change(rewrite.name, rewrite.why, subgraph=index, origin=node.origin))
             else:
                 self.lineages[node] = lineage
                 draft.append(node)

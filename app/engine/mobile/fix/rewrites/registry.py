@@ -1,4 +1,4 @@
-"""Which functions rewrite which operator. A new rewrite needs only its function, in a module under `families`."""
+"""Which functions rewrite which operator. A new rewrite needs only its function, in a module beside this one."""
 
 import importlib
 import inspect
@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import cache
+from pathlib import Path
 
-from litesplit.engine.mobile.fix import rewrites as families
-from litesplit.engine.mobile.fix.search.site import Site
+from litesplit.engine.mobile.fix.editing.site import Site
 
 # Gives the tensors that stand for the node's outputs, in any shape of the same size, or raises `Declined`.
 Function = Callable[[Site], int | Sequence[int]]
@@ -53,7 +53,7 @@ def rewrites(*ops: str, cost: Cost = Cost.NODES, only_if_wrong: bool = False) ->
 
 @cache
 def all_rewrites() -> Sequence[Rewrite]:
-    for module in pkgutil.walk_packages(families.__path__, f"{families.__name__}."):
+    for module in pkgutil.iter_modules([str(Path(__file__).parent)], f"{__package__}."):
         importlib.import_module(module.name)
     # The module breaks ties, since the order of imports depends on the caller.
     return sorted(_REWRITES, key=lambda rewrite: (rewrite.cost, rewrite.function.__module__))

@@ -35,9 +35,8 @@ _LATER_OPTIONS = ("batch_dims", "ellipsis_mask", "new_axis_mask", "offset", "asy
 
 
 def lowest_version(node: Node, tensors: Sequence[Tensor]) -> int | None:
-    """None where it is not known."""
+    """The lowest version of its operator that the node needs, or None where that is not known."""
     operands = [tensors[index] for index in (*node.inputs, *node.outputs) if index != ABSENT]
-    has_scales = any(tensor.quantization and len(tensor.quantization.scale) > 1 for tensor in operands)
     if len(operands) < 2 or any(len(t.shape) > 4 for t in operands) or any(map(node.options.get, _LATER_OPTIONS)):
         return None
     dtype = operands[node.op in ("SELECT", "TRANSPOSE_CONV")].dtype
@@ -46,7 +45,7 @@ def lowest_version(node: Node, tensors: Sequence[Tensor]) -> int | None:
         return 3 if is_float or operands[-1].dtype is DType.INT8 else None
     if node.op == "FULLY_CONNECTED" and is_float:
         return 6 if len(node.inputs) == 2 else 5 if node.options["keep_num_dims"] else 1
-    if has_scales:
+    if any(tensor.has_channel_scales for tensor in operands):
         return None
     if node.op in _INT8_IN_2 and (dtype is DType.INT8 or dtype in _FIRST_TYPES):
         return 1 + (dtype is DType.INT8)

@@ -1,6 +1,6 @@
-"""Holding a rewritten model against its original, in LiteRT."""
+"""Checking in LiteRT that a rewritten model gives its original's answers."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from math import inf
@@ -16,12 +16,11 @@ from litesplit.engine.litert.interpreter import (
     model_bytes,
     open_interpreter,
 )
-from litesplit.engine.litert.kernel_sets import needs_reference, operators_of
+from litesplit.engine.litert.kernel_sets import needs_reference, needs_xnnpack
 from litesplit.engine.mobile.verify.jobs import SignatureCall
 from litesplit.engine.mobile.verify.references import Doubt, doubt_about, fixed_outputs
-from litesplit.engine.mobile.verify.samples import drawn_calls, further_calls, signature_of
+from litesplit.engine.mobile.verify.samples import drawn_calls, further_calls, input_tensors, signature_of
 from litesplit.engine.tensors.measuring import relative_error
-from litesplit.engine.tflite.custom_operators import NEED_XNNPACK
 from litesplit.engine.tflite.dtypes import Array, DType
 from litesplit.engine.tflite.graph import Signature, TfliteModel
 from litesplit.errors import ExecutionFault
@@ -48,10 +47,12 @@ class Original:
         """`shaped` is the model with the input shapes that the rewritten one will have."""
         graphs = [model.graphs[each.subgraph] for each in model.entry_points]
         is_integer = any(needs_reference(model, graph) for graph in graphs)
-        needs_xnnpack = any(not NEED_XNNPACK.isdisjoint(operators_of(model, graph)) for graph in graphs)
         is_small = len(model.source or b"") <= _MAX_XNNPACK_BYTES
-        self.runner = partial(_Runner, reference=is_integer, xnnpack=needs_xnnpack or is_small)
-        self.model, self.calls, self.answers = model, list[SignatureCall](), list[Outputs]()
+        xnnpack = is_small or any(needs_xnnpack(model, graph) for graph in graphs)
+        self.runner = partial(_Runner, reference=is_integer, xnnpack=xnnpack)
+        self.model = model
+        self.calls: list[SignatureCall] = []
+        self.answers: list[Outputs] = []
         self._failure: ExecutionFault | None = None
         run = self.runner(model)
         for call in given:
@@ -102,7 +103,7 @@ class Original:
         self.answers.append(outputs)
 
     def difference(self, model: TfliteModel, tail: TfliteModel | None = None) -> Deviation:
-        """Integers must be equal, as must floats that are only dequantised, and other floats close."""
+        """How far the model's answers lie from these. Integers must be equal, as must floats only dequantised."""
         try:
             runners, worst = [self.runner(each) for each in (model, tail) if each], 0.0
             for call, wanted in zip(self.calls, self.answers, strict=True):
@@ -127,11 +128,8 @@ class Original:
 
 def fitted(model: TfliteModel, call: SignatureCall) -> SignatureCall:
     """The call with just the signature's inputs, in its types. They are narrower where int64 was given up."""
-    signature = signature_of(model, call.signature)
-    tensors = model.graphs[signature.subgraph].tensors
-    inputs: Mapping[str, Array] = {
-        name: np.asarray(call.inputs[name], tensors[index].dtype.numpy) for name, index in signature.inputs.items()
-    }
+    tensors = input_tensors(model, signature_of(model, call.signature))
+    inputs = {name: np.asarray(call.inputs[name], tensor.dtype.numpy) for name, tensor in tensors.items()}
     return SignatureCall(call.signature, inputs)
 
 

@@ -12,10 +12,11 @@ from dataclasses import dataclass, fields
 from importlib.metadata import version
 from typing import IO, Any, NamedTuple, TypeVar
 
+from cachetools import LRUCache
+
 from litesplit import __version__
 from litesplit.api.service.counters import Counters
 from litesplit.config import Config
-from litesplit.engine.lru import Lru
 from litesplit.engine.results.runs import Description
 from litesplit.engine.tasks.predictions import TaskInfo
 from litesplit.engine.tasks.settings import Settings
@@ -94,15 +95,16 @@ class Catalog:
     def __init__(self, config: Config, pool: Pool, counters: Counters) -> None:
         self.config, self.pool, self._counters = config, pool, counters
         self.store = ModelStore(config.store)
-        self._cache: Lru[str, _CacheEntry] = Lru(_CACHED_RECORDS)
-        self._settings: Lru[str, _CachedSettings] = Lru(_CACHED_SETTINGS)
+        # Entries do not expire, since a stale one serves while the store is down.
+        self._cache: LRUCache[str, _CacheEntry] = LRUCache(_CACHED_RECORDS)
+        self._settings: LRUCache[str, _CachedSettings] = LRUCache(_CACHED_SETTINGS)
         # Not the event loop's default threads, since a store that hangs would use them all up.
         self._threads = ThreadPoolExecutor(_STORE_THREADS, "store")
         self._renewing: dict[str, asyncio.Task[Record]] = {}
         # Records that were derived again, and that the store would not take.
-        self._unstored: Lru[str, Record] = Lru(_CACHED_RECORDS)
+        self._unstored: LRUCache[str, Record] = LRUCache(_CACHED_RECORDS)
         # For each model whose bytes failed their hash in a worker, their version then and the error.
-        self._damaged: Lru[str, tuple[str, str]] = Lru(_CACHED_RECORDS)
+        self._damaged: LRUCache[str, tuple[str, str]] = LRUCache(_CACHED_RECORDS)
         # Called with a name that inference has read again, the model that it held before, and the one that it holds.
         self.on_name_read: Callable[[str, str, str], None] = lambda *_: None
         pool.on_quarantine, pool.on_damage = self._begin_quarantine, self._note_damage
@@ -126,7 +128,7 @@ class Catalog:
 
         It is for inference, which cannot wait for the store on every request.
         """
-        cached = self._cache.entries.get(reference)
+        cached = self._cache.get(reference)
         if cached is None:
             return await self._refresh(reference)
         if cached.generation != self._counters.generation:
@@ -146,16 +148,14 @@ class Catalog:
             record = await self.record(reference)
         except BaseException as error:
             if not (cached and isinstance(error, StoreUnavailable)):
-                self._cache.entries.pop(reference, None)
+                self._cache.pop(reference, None)
                 raise
             record = cached.record
         else:
             if cached and reference != record["id"]:
                 self.on_name_read(reference, cached.record["id"], record["id"])
-        self._cache.entries.pop(reference, None)
-        return self._cache.get(
-            reference, lambda: _CacheEntry(record, time.monotonic() + FRESH_SECONDS, generation)
-        ).record
+        self._cache[reference] = _CacheEntry(record, time.monotonic() + FRESH_SECONDS, generation)
+        return record
 
     async def _resolve(self, reference: str) -> Record:
         record = await self._call_store(self.store.resolve, reference)
@@ -172,7 +172,7 @@ class Catalog:
         record, model_id = _with_quarantine_as_text(record), record["id"]
         if record.get("described_by") == DESCRIBED_BY and record.get("checksum") == _checksum(record):
             return record
-        if derived := self._unstored.entries.get(model_id):
+        if derived := self._unstored.get(model_id):
             return record | derived
         if model_id not in self._renewing:
             self._renewing[model_id] = start_task(self._renew(model_id), f"Renewing the record of model {model_id}")
@@ -185,7 +185,7 @@ class Catalog:
                 await self._call_store(self.store.update, model_id, derived)
             except (StoreUnavailable, DiskFull) as error:
                 log.warning("The renewed record of model %s is kept in this process alone: %s", model_id, error)
-                self._unstored.get(model_id, lambda: derived)
+                self._unstored[model_id] = derived
             return derived
         finally:
             del self._renewing[model_id]
@@ -198,7 +198,7 @@ class Catalog:
     async def check_blob(self, record: Record) -> None:
         """Raise `DamagedModel` if the model's bytes are missing, cut short or unreadable, or have failed their hash."""
         version = await self._call_store(self.store.check_blob, record["id"], record["size_bytes"])
-        damaged_version, problem = self._damaged.entries.get(record["id"], (None, ""))
+        damaged_version, problem = self._damaged.get(record["id"], (None, ""))
         if version == damaged_version:
             raise DamagedModel(problem)
 
@@ -219,8 +219,7 @@ class Catalog:
         """Remember what a worker found, until the bytes change. What `check_blob` sees by itself needs no note."""
         with suppress(LitesplitError):
             version = await self._call_store(self.store.check_blob, model_id)
-            self._damaged.entries.pop(model_id, None)
-            self._damaged.get(model_id, lambda: (version, problem))
+            self._damaged[model_id] = version, problem
 
     async def _with_damage(self, record: Record) -> Record:
         """The record, which says so if the model cannot be loaded from the store."""
@@ -284,7 +283,7 @@ class Catalog:
         """Store the model, lift any quarantine, and return whether it is new."""
         is_new = await self._change_store(self.store.add, record, file)
         self.pool.reset_deaths(record["id"])
-        self._damaged.entries.pop(record["id"], None)
+        self._damaged.pop(record["id"], None)
         return is_new
 
     async def content(self, reference: str) -> tuple[str, bytes]:
@@ -298,7 +297,7 @@ class Catalog:
 
     async def cached_settings(self, model_id: str) -> Settings:
         """`settings`, from the cache if that is fresh or if the store is slow or down."""
-        cached, generation = self._settings.entries.get(model_id), self._counters.generation
+        cached, generation = self._settings.get(model_id), self._counters.generation
         is_unchanged = cached is not None and cached.generation == generation
         if cached and is_unchanged and time.monotonic() < cached.fresh_until:
             return cached.settings
@@ -309,8 +308,7 @@ class Catalog:
                 raise
             self.pool.note_store_failure(str(error) or f"The store took over {_STORE_WAIT_SECONDS} s to answer.")
             settings = cached.settings
-        self._settings.entries.pop(model_id, None)
-        self._settings.get(model_id, lambda: _CachedSettings(settings, time.monotonic() + FRESH_SECONDS, generation))
+        self._settings[model_id] = _CachedSettings(settings, time.monotonic() + FRESH_SECONDS, generation)
         return settings
 
     async def save_settings(self, model_id: str, settings: Settings) -> None:

@@ -7,9 +7,10 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
+from cachetools import LRUCache
+
 from litesplit.api.service.catalog import Catalog
 from litesplit.config import Config
-from litesplit.engine.lru import Lru
 from litesplit.engine.options import TargetOptions
 from litesplit.errors import LitesplitError, NoWorker, StoreUnavailable, UnknownModel, WorkerLost
 from litesplit.store.models import Record
@@ -46,7 +47,7 @@ class Warmer:
         self.kept_warm = dict.fromkeys(config.warm)
         self._workers: dict[str, _WorkerState] = {}
         # For each name, the model that was last warmed for it.
-        self._warmed_for: Lru[str, str] = Lru(_REMEMBERED_NAMES)
+        self._warmed_for: LRUCache[str, str] = LRUCache(_REMEMBERED_NAMES)
         self._has_started, self._start_ends = not config.warm, time.monotonic() + _START_SECONDS
         pool.on_status, catalog.on_name_read = self._note_status, self._note_name
 
@@ -75,8 +76,7 @@ class Warmer:
         One worker goes first and alone, so that a model which crashes ends only that one, and the others find its
         timings stored. They follow half at a time, while the other half serves.
         """
-        self._warmed_for.entries.pop(name, None)
-        self._warmed_for.get(name, lambda: record["id"])
+        self._warmed_for[name] = record["id"]
         job, deadline = self._job(record, like), self._deadline()
         first, notes = await self._warm_first(job, deadline)
         others = [link for link in self.pool.with_role(INFERENCE) if link is not first]
@@ -157,7 +157,7 @@ class Warmer:
             # A store that is away is reported by the reading of the name itself.
             with suppress(StoreUnavailable):
                 model_id = await self.catalog.upcoming(name) or now
-        if model_id not in (before, self._warmed_for.entries.get(name)):
+        if model_id not in (before, self._warmed_for.get(name)):
             # The announcement of a server that died may outlast its model.
             with suppress(UnknownModel):
                 record = await self.catalog.cached_record(model_id)

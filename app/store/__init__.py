@@ -1,0 +1,1 @@
+"""Models, names and settings, in a folder or a bucket."""

@@ -21,7 +21,6 @@ from obstore.exceptions import BaseError
 from obstore.store import LocalStore, ObjectStore, S3Store
 
 from litesplit.errors import BadConfiguration, DiskFull, StoreUnavailable
-from litesplit.store.aws_profile import profile_settings
 
 log = logging.getLogger(__name__)
 _TEMPORARY_FOLDER = "staging"
@@ -32,6 +31,12 @@ _PARTS_AT_ONCE = 4
 # A lock in a bucket that is older than this was left by a server that died.
 LOCK_LEASE = timedelta(seconds=10)
 _LOCK_WAIT_SECONDS = 60
+# boto3 hands out keys with as little as ten minutes left, which obstore by default would keep for thirty.
+_KEYS_LAST = timedelta(minutes=10)
+# obstore reads these by itself.
+_ENDPOINT_VARIABLES = "AWS_ENDPOINT", "AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3"
+# As obstore reads a switch.
+_TRUE = "1", "true", "on", "yes", "y"
 
 
 def _cause(error: BaseException) -> str:
@@ -262,6 +267,38 @@ class Folder(Objects):
         yield
 
 
+def _aws_settings() -> dict[str, Any]:
+    """The arguments that give obstore the keys that AWS's own tools would find, and a profile's region and endpoint."""
+    from botocore.exceptions import BotoCoreError, ClientError  # type: ignore[import-untyped]
+    from botocore.session import Session  # type: ignore[import-untyped]
+    from obstore.auth.boto3 import Boto3CredentialProvider
+
+    variable = os.environ.get
+    if variable("AWS_ACCESS_KEY_ID") and not variable("AWS_SECRET_ACCESS_KEY", "").strip():
+        raise BadConfiguration("AWS_ACCESS_KEY_ID is set, but AWS_SECRET_ACCESS_KEY is empty: set both, or neither.")
+    session = Session()
+    try:
+        profile = session.get_scoped_config()
+        region = variable("AWS_REGION") or variable("AWS_DEFAULT_REGION") or profile.get("region") or "us-east-1"
+        # boto3 needs a region to assume a role, and does not read AWS_REGION.
+        session.set_config_variable("region", region)
+        settings = {"region": region}
+        if profile.get("endpoint_url") and not any(map(variable, _ENDPOINT_VARIABLES)):
+            settings["endpoint"] = profile["endpoint_url"]
+        if variable("AWS_SKIP_SIGNATURE", "").lower() in _TRUE:
+            return settings
+        if variable("AWS_EC2_METADATA_DISABLED", "").lower() != "false":
+            session.get_component("credential_provider").remove("iam-role")
+        if session.get_credentials() is None:
+            raise BadConfiguration(
+                "There are no AWS keys for the store: set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE, "
+                "or AWS_EC2_METADATA_DISABLED=false to use this machine's role."
+            )
+    except (BotoCoreError, ClientError) as error:
+        raise StoreUnavailable(f"AWS's settings cannot be read: {error}") from error
+    return settings | {"credential_provider": Boto3CredentialProvider(session, ttl=_KEYS_LAST)}
+
+
 def open_objects(location: str) -> Objects:
     if "://" not in location:
         return Folder(location)
@@ -269,7 +306,7 @@ def open_objects(location: str) -> Objects:
         raise BadConfiguration(f"--store {location} is neither a folder nor s3://bucket/prefix.")
     if re.match("s3://[^/]+--x-s3(/|$)", location):
         raise BadConfiguration(f"--store {location} is a directory bucket, which lists in no order: use a general one.")
-    settings: Any = profile_settings()
+    aws = _aws_settings()
 
     def client(retry_seconds: int, **timeouts: str) -> S3Store:
         options: Any = {"allow_http": True, "connect_timeout": "2s", **timeouts}
@@ -278,7 +315,7 @@ def open_objects(location: str) -> Objects:
             "retry_timeout": timedelta(seconds=retry_seconds),
             "backoff": {"init_backoff": timedelta(seconds=0.1), "max_backoff": timedelta(seconds=2), "base": 2},
         }
-        return S3Store.from_url(location, config=settings, client_options=options, retry_config=retries)
+        return S3Store.from_url(location, client_options=options, retry_config=retries, **aws)
 
     # obstore's defaults would retry for three minutes, and cut off any transfer after 30 s. Its read timeout also runs
     # while a request is being sent, so writes have a client without one.

@@ -1,8 +1,13 @@
+import os
+
 import pytest
 
 from tests.service.client import Client
 from tools.local_cluster import local_bucket
 from tools.local_server import local_server
+
+# Whatever a test or its server makes of the keys, no cloud's metadata address is asked for them.
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 
 
 @pytest.fixture(scope="session")

@@ -5,14 +5,17 @@ import os
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from unittest.mock import Mock
 
 import pytest
+from botocore.utils import InstanceMetadataFetcher
 from obstore.store import S3Store
 
 from litesplit.errors import BadConfiguration, StoreUnavailable
-from litesplit.store.aws_profile import profile_settings
 from litesplit.store.models import ModelStore
 from litesplit.store.objects import open_objects
+
+NO_METADATA = "AWS_EC2_METADATA_DISABLED"
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -33,8 +36,8 @@ class Handler(BaseHTTPRequestHandler):
 
 @pytest.fixture
 def aws(tmp_path, monkeypatch):
-    """An empty `~/.aws`, and no variables."""
-    for name in [name for name in os.environ if name.startswith("AWS_")]:
+    """An empty `~/.aws`, and no variables but the one that keeps boto3 from a cloud's metadata address."""
+    for name in [name for name in os.environ if name.startswith("AWS_") and name != NO_METADATA]:
         monkeypatch.delenv(name)
     monkeypatch.setenv("HOME", str(tmp_path))
     (tmp_path / ".aws").mkdir()
@@ -92,30 +95,63 @@ def test_a_missing_key_is_no_failure_nor_a_bucket_that_its_first_write_makes(s3)
     store.prepare()
 
 
-def test_a_profile_signs_the_requests_and_variables_come_first(s3, aws, monkeypatch):
-    def credential():
-        open_objects("s3://models").get("a")
-        key, _, region, *_ = s3.signatures[-1].partition("Credential=")[2].split("/")
-        return key, region
+def credential(s3):
+    """The key and the region with which a store that is opened now signs a request."""
+    open_objects("s3://models").get("a")
+    key, _, region, *_ = s3.signatures[-1].partition("Credential=")[2].split("/")
+    return key, region
 
+
+def test_a_profile_signs_the_requests_and_variables_come_first(s3, aws, monkeypatch):
     other = "[profile b]\r\naws_access_key_id=other\r\naws_secret_access_key=x\r\nregion=eu-north-1\r\n"
-    (aws / "config").write_text(f"[default]\r\nregion = eu-west-3\r\ns3 =\r\n  a = 1\r\n{other}", "utf-8-sig")
-    assert credential() == ("mine", "eu-west-3")
+    (aws / "config").write_text(f"[default]\r\nregion = eu-west-3\r\ns3 =\r\n  a = 1\r\n{other}")
+    assert credential(s3) == ("mine", "eu-west-3")
     monkeypatch.setenv("AWS_PROFILE", "b")
-    assert credential() == ("other", "eu-north-1")
+    assert credential(s3) == ("other", "eu-north-1")
     for name, value in {"ACCESS_KEY_ID": "set", "SECRET_ACCESS_KEY": "x", "DEFAULT_REGION": "us-west-2"}.items():
         monkeypatch.setenv(f"AWS_{name}", value)
-    assert credential() == ("set", "us-west-2")
+    assert credential(s3) == ("set", "us-west-2")
 
 
-def test_a_profile_that_cannot_be_followed_is_named(aws, monkeypatch, caplog):
-    (aws / "config").write_text("[default]\nsso_session=a\nendpoint_url=http://127.0.0.1:1\n[profile b]\nrole_arn=r")
-    assert profile_settings() == {"endpoint": "http://127.0.0.1:1"} and "sso_session" in caplog.text
-    for name, cause in ("b", "role_arn"), ("c", "no such profile"):
+def test_a_profile_may_name_the_endpoint_and_a_program_that_gives_its_keys(s3, aws, monkeypatch):
+    (aws / "keys").write_text('{"Version": 1, "AccessKeyId": "printed", "SecretAccessKey": "x"}')
+    endpoint = os.environ["AWS_ENDPOINT_URL"]
+    (aws / "config").write_text(f"[profile b]\ncredential_process = cat {aws}/keys\nendpoint_url = {endpoint}\n")
+    monkeypatch.setenv("AWS_PROFILE", "b")
+    monkeypatch.delenv("AWS_ENDPOINT_URL")
+    # Checked before any request, which would otherwise go to AWS.
+    assert open_objects("s3://models").backend.config["endpoint"] == endpoint
+    assert credential(s3)[0] == "printed"
+
+
+def test_a_profile_that_cannot_be_followed_is_named(s3, aws, monkeypatch):
+    # The stand-in for AWS refuses the role.
+    s3.outcome = lambda method: (403, "AccessDenied")
+    (aws / "config").write_text("[profile b]\nrole_arn = arn:aws:iam::123456789012:role/r\nsource_profile = default")
+    for name, cause in ("b", "AssumeRole"), ("c", r"profile \(c\) could not be found"):
         monkeypatch.setenv("AWS_PROFILE", name)
-        with pytest.raises(BadConfiguration, match=cause):
-            profile_settings()
+        with pytest.raises(StoreUnavailable, match=cause):
+            open_objects("s3://models").get("a")
     (aws / "credentials").write_text("aws_secret_access_key = hidden")
-    with pytest.raises(BadConfiguration, match="credentials is not an INI") as raised:
-        profile_settings()
+    with pytest.raises(StoreUnavailable, match=r"parse .*credentials") as raised:
+        open_objects("s3://models")
     assert "hidden" not in str(raised.value)
+
+
+def test_the_machines_role_is_used_only_when_it_is_asked_for(s3, aws, monkeypatch):
+    keys = {"access_key": "machine", "secret_key": "x", "token": "t", "expiry_time": "2999-01-01T00:00:00Z"}
+    fetch = Mock(return_value=keys | {"role_name": "r"})
+    monkeypatch.setattr(InstanceMetadataFetcher, "retrieve_iam_role_credentials", fetch)
+    (aws / "credentials").unlink()
+    monkeypatch.delenv(NO_METADATA)
+    with pytest.raises(BadConfiguration, match=f"{NO_METADATA}=false"):
+        open_objects("s3://models")
+    assert not fetch.called
+    monkeypatch.setenv(NO_METADATA, "false")
+    assert credential(s3)[0] == "machine"
+
+
+def test_a_public_bucket_needs_no_keys(s3, aws, monkeypatch):
+    (aws / "credentials").unlink()
+    monkeypatch.setenv("AWS_SKIP_SIGNATURE", "true")
+    assert (open_objects("s3://models").get("a"), s3.signatures) == (b"1", [None])

@@ -1,7 +1,7 @@
 import pytest
 
 from litesplit.errors import BadConfiguration
-from litesplit.store.aws_profile import profile_settings
+from litesplit.store.objects import open_objects
 
 
 @pytest.mark.parametrize("secret", ["", " \n"])
@@ -21,4 +21,4 @@ def test_an_empty_key_for_the_bucket_is_refused(monkeypatch, tmp_path, secret):
     monkeypatch.setenv("AWS_ACCESS_KEY_ID", "litesplit")
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", secret)
     with pytest.raises(BadConfiguration, match="AWS_SECRET_ACCESS_KEY is empty"):
-        profile_settings()
+        open_objects("s3://models")

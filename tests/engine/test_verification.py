@@ -64,7 +64,6 @@ def test_only_a_model_that_needs_no_cpu_is_whole(verified):
     assert verified(graphs.scaler()).whole
     split = graphs.interrupted()
     assert (result := verified(split)).agrees and not result.whole
-    assert not verified(split, gpu_only=True).compiles
 
 
 def test_a_tensor_that_a_cut_would_make_an_output_is_not_blamed(verified):

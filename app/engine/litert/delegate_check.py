@@ -64,11 +64,13 @@ class _StaticOnlyDelegate:
 
 def check_delegate(model: TfliteModel) -> DelegateCheck:
     """What keeps LiteRT from applying a GPU delegate to the model, and the shapes that differ from the stored ones."""
-    model, every = numbered(model), range(len(model.graphs))
+    model = numbered(model)
+    every = range(len(model.graphs))
     if compiled := npu_node(model):
         index, node, hardware, compiler = compiled
         message = f"The model is compiled for {hardware}, and nothing else runs {node}, so the delegate is never asked."
-        return DelegateCheck(blockers=(Blocker("no_cpu_kernel", message, npu_remedy(compiler), index, node.origin),))
+        blocker = Blocker("no_cpu_kernel", message, npu_remedy(compiler), subgraph=index, node=node.origin)
+        return DelegateCheck(blockers=(blocker,))
     if problem := next(static_problems(model, every), None):
         # Each of these ends in its own remedy, and fixed shapes would help none.
         remedy = problem.rpartition(": ")[2]
@@ -146,7 +148,7 @@ def _no_cpu_kernel(subgraph: int, node: Node) -> Blocker:
     else:
         remedy = "Register a CPU kernel for it in the app's resolver, or rebuild it from built-in operators."
     message = f"LiteRT has no CPU kernel for {node}, so preparing fails and the delegate is never asked."
-    return Blocker("no_cpu_kernel", message, remedy, subgraph, node.origin)
+    return Blocker(code="no_cpu_kernel", message=message, remedy=remedy, subgraph=subgraph, node=node.origin)
 
 
 def _dynamic_tensor(model: TfliteModel, index: int, interpreter: Any) -> Blocker:
@@ -165,7 +167,7 @@ def _dynamic_tensor(model: TfliteModel, index: int, interpreter: Any) -> Blocker
     found = next(unallocated, written[-1] if written else None)
     if found is None:
         message = f"An output of subgraph {index} has a size that is known only at run time, {refusal}."
-        return Blocker("dynamic_tensor", message, "Export the model with fixed shapes.", index)
+        return Blocker("dynamic_tensor", message, "Export the model with fixed shapes.", subgraph=index)
     node, tensor = found
     before = graph.nodes[max(node.origin - 1, 0)]
     if before.op == "RESHAPE" and _is_dynamic_reshape(model, graph, before):
@@ -174,7 +176,8 @@ def _dynamic_tensor(model: TfliteModel, index: int, interpreter: Any) -> Blocker
         f"Tensor {tensor} ({graph.tensors[tensor].name!r}), which {node} writes, has a size that is known only at "
         f"run time, {refusal}."
     )
-    return Blocker("dynamic_tensor", message, _dynamic_remedy(graph, node, tensor), index, node.origin, tensor)
+    remedy = _dynamic_remedy(graph, node, tensor)
+    return Blocker("dynamic_tensor", message, remedy, subgraph=index, node=node.origin, tensor=tensor)
 
 
 def _is_dynamic_reshape(model: TfliteModel, graph: Graph, reshape: Node) -> bool:
@@ -183,14 +186,17 @@ def _is_dynamic_reshape(model: TfliteModel, graph: Graph, reshape: Node) -> bool
     Unlike other operators, RESHAPE stops the preparation and still gets memory. So the node and its shape arithmetic
     are extracted and tried by themselves.
     """
-    needed, nodes = set(reshape.inputs[1:]), [reshape]
+    needed = set(reshape.inputs[1:])
+    nodes = [reshape]
     for node in reversed(graph.nodes[: reshape.origin]):
         if not needed.isdisjoint(node.outputs):
             nodes.insert(0, node)
             needed.update(() if node.op in ("SHAPE", "RANK") else node.inputs)
     written = {ABSENT, *(tensor for node in nodes for tensor in node.outputs)}
     inputs = {t for node in nodes for t in node.inputs if t not in written and not graph.tensors[t].is_constant}
-    arithmetic, _ = extract(model, Graph(graph.tensors, tuple(nodes), tuple(inputs), reshape.outputs))
+    arithmetic, _ = extract(
+        model, Graph(tensors=graph.tensors, nodes=tuple(nodes), inputs=tuple(inputs), outputs=reshape.outputs)
+    )
     try:
         interpreter = open_without_delegates(model_bytes(arithmetic))
         interpreter.allocate_tensors()

@@ -29,7 +29,8 @@ _MANY_NODES = 2000
 
 def describe(model: TfliteModel, prepare: bool = True) -> Description:
     """The model's signatures, and what keeps each from running. Only `prepare` runs native code on it."""
-    model, signatures = normalize(model), []
+    model = normalize(model)
+    signatures = []
     for signature in model.entry_points:
         used = sorted({signature.subgraph, *model.reachable(model.graphs[signature.subgraph].nodes)})
         problem = next(static_problems(model, used), None)
@@ -40,7 +41,7 @@ def describe(model: TfliteModel, prepare: bool = True) -> Description:
         signatures.append(_signature(model, signature, shapes, problem))
     is_runnable = not all(signature.problem for signature in signatures)
     problem = None if is_runnable else signatures[0].problem
-    return Description(is_runnable, problem, tuple(signatures), is_stateful(model))
+    return Description(runnable=is_runnable, problem=problem, signatures=tuple(signatures), stateful=is_stateful(model))
 
 
 def static_problems(model: TfliteModel, subgraphs: Sequence[int]) -> Iterator[str]:
@@ -196,7 +197,9 @@ def _signature(
     inputs, outputs = (tuple(starmap(info, side.items())) for side in (signature.inputs, signature.outputs))
     unranked = model.unranked_inputs(signature)
     inputs = tuple(replace(each, any_rank=True) if each.name in unranked else each for each in inputs)
-    return SignatureInfo(signature.key, signature.subgraph, inputs, outputs, problem)
+    return SignatureInfo(
+        key=signature.key, subgraph=signature.subgraph, inputs=inputs, outputs=outputs, problem=problem
+    )
 
 
 def _quantization_info(affine: Quantization) -> QuantizationInfo:

@@ -39,7 +39,8 @@ def _evaluate(node: Node, inputs: Sequence[Tensor | None], outputs: Sequence[Ten
     positions = iter(range(len(present)))
     reads = tuple(next(positions) if tensor else ABSENT for tensor in inputs)
     writes = tuple(range(len(present), len(present) + len(outputs)))
-    graph = Graph((*present, *outputs), (replace(node, inputs=reads, outputs=writes),), (), writes)
+    alone = replace(node, inputs=reads, outputs=writes)
+    graph = Graph(tensors=(*present, *outputs), nodes=(alone,), inputs=(), outputs=writes)
     content = write_model(TfliteModel((graph,)))
     # The reference kernels define integers, but lack a few operators.
     for reference in True, False:

@@ -45,13 +45,15 @@ _SHAPE_OPERANDS = {
 
 def with_input_shapes(model: TfliteModel, given: Mapping[str, Shape]) -> tuple[TfliteModel, dict[str, Shape]]:
     """The model with these inputs' shapes fixed, and a batch of 1 where only that is dynamic. Also the shapes set."""
-    graphs, chosen = list(model.graphs), {}
+    graphs = list(model.graphs)
+    chosen = {}
     if unknown := given.keys() - (names := [name for each in model.entry_points for name in each.inputs]):
         raise InputMismatch(
             f"The model has no input {min(unknown)[:80]!r}: give a shape for one of {sorted(set(names))}."
         )
     for signature in model.entry_points:
-        tensors, unranked = list(graphs[signature.subgraph].tensors), model.unranked_inputs(signature)
+        tensors = list(graphs[signature.subgraph].tensors)
+        unranked = model.unranked_inputs(signature)
         for name, index in signature.inputs.items():
             declared = tensors[index].declared_shape
             shape = given.get(
@@ -63,14 +65,16 @@ def with_input_shapes(model: TfliteModel, given: Mapping[str, Shape]) -> tuple[T
                     "so give a length above 0 for each -1, and keep the others."
                 )
             if shape != declared:
-                chosen[name], tensors[index] = shape, _with_shape(tensors[index], shape)
+                chosen[name] = shape
+                tensors[index] = _with_shape(tensors[index], shape)
         if tuple(tensors) != graphs[signature.subgraph].tensors:
             graphs[signature.subgraph] = replace(graphs[signature.subgraph], tensors=tuple(tensors))
     return model.with_graphs(graphs), chosen
 
 
 def dynamic_inputs(model: TfliteModel, signature: Signature) -> list[str]:
-    tensors, unranked = model.graphs[signature.subgraph].tensors, model.unranked_inputs(signature)
+    tensors = model.graphs[signature.subgraph].tensors
+    unranked = model.unranked_inputs(signature)
     return [name for name, i in signature.inputs.items() if name in unranked or -1 in tensors[i].declared_shape]
 
 
@@ -82,7 +86,8 @@ def settled(model: TfliteModel, must_fit: bool = False) -> tuple[TfliteModel, li
     graphs = list(model.graphs)
     unsettled = [_unsettled(graph, open_shapes(graph)) for graph in graphs]
     for signature in model.entry_points:
-        graph, dynamic = graphs[signature.subgraph], dynamic_inputs(model, signature)
+        graph = graphs[signature.subgraph]
+        dynamic = dynamic_inputs(model, signature)
         if dynamic:
             unsettled[signature.subgraph] |= _unsettled(graph, {signature.inputs[name] for name in dynamic})
         elif not needs_xnnpack(model, graph):
@@ -113,7 +118,8 @@ def open_shapes(graph: Graph) -> set[int]:
 
 def _unsettled(graph: Graph, start: set[int]) -> set[int]:
     """The tensors whose shapes depend on those of `start`, or on the values of a run."""
-    unsettled, computed = set(start), {*graph.inputs, *(i for i, t in enumerate(graph.tensors) if t.is_variable)}
+    unsettled = set(start)
+    computed = {*graph.inputs, *(i for i, t in enumerate(graph.tensors) if t.is_variable)}
     for node in graph.nodes:
         has_state = node.op in ("WHILE", "IF", "READ_VARIABLE", "VAR_HANDLE", "HASHTABLE")
         declares_dynamic = any(-1 in graph.tensors[x].declared_shape for x in node.outputs)
@@ -133,7 +139,8 @@ def _unsettled(graph: Graph, start: set[int]) -> set[int]:
 def _measured(model: TfliteModel, signature: Signature, unsettled: set[int]) -> Graph:
     graph = model.graphs[signature.subgraph]
     content, place = as_main_graph(model, signature.subgraph, graph)
-    sample, inputs = random_sample(model, signature), [place[index] for index in signature.inputs.values()]
+    sample = random_sample(model, signature)
+    inputs = [place[index] for index in signature.inputs.values()]
     # Preparing stops at the first shape that is computed, and at control flow.
     needs_run = any(
         node.subgraphs

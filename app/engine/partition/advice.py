@@ -23,8 +23,10 @@ class _WhatIf:
     """Partitions the model again under changed verdicts or limits, assuming that the delegate applies at all."""
 
     def __init__(self, model: TfliteModel, plan: Plan, check: DelegateCheck) -> None:
-        self.model, self.plan = model, plan
-        self.costs, self.check = model_cost(model, check), replace(check, blockers=())
+        self.model = model
+        self.plan = plan
+        self.costs = model_cost(model, check)
+        self.check = replace(check, blockers=())
         self.now = self.outcome(plan)
 
     def outcome(self, plan: Plan) -> SplitShare:
@@ -45,7 +47,8 @@ class _WhatIf:
 def advise(model: TfliteModel, plan: Plan, check: DelegateCheck) -> Advice:
     what_if = _WhatIf(model, plan, check)
     limits = {limit: what_if.limited_to(limit) for limit in _limits(plan)}
-    totals, blockers = summary(model, plan, what_if.costs, check), check.blockers if plan.target.is_mobile else ()
+    totals = summary(model, plan, what_if.costs, check)
+    blockers = check.blockers if plan.target.is_mobile else ()
     items = [_advise_on_blocker(model, blocker, what_if, totals) for blocker in blockers]
     freed: list[NodeIndex] = []
     so_far = what_if.now
@@ -59,12 +62,12 @@ def advise(model: TfliteModel, plan: Plan, check: DelegateCheck) -> Advice:
         LimitShare(**json_fields(after), max_delegated_partitions=limit) for limit, after in limits.items()
     )
     return Advice(
-        plan.target.name,
-        plan.settings,
-        tuple(warnings(model, plan, what_if.costs, check)),
-        totals,
-        tuple(items),
-        by_limit,
+        target=plan.target.name,
+        settings=plan.settings,
+        warnings=tuple(warnings(model, plan, what_if.costs, check)),
+        summary=totals,
+        advice=tuple(items),
+        limits=by_limit,
     )
 
 
@@ -111,7 +114,17 @@ def _item(
     so_far: SplitShare,
 ) -> AdviceItem:
     gain = round(after.work_percent - now.work_percent, 2)
-    return AdviceItem(cause, message, reason, remedy, nodes, gain, after, so_far.work_percent, so_far.cpu_nodes)
+    return AdviceItem(
+        cause=cause,
+        message=message,
+        reason=reason,
+        remedy=remedy,
+        nodes=nodes,
+        gain_percent=gain,
+        after=after,
+        work_percent_with_those_above=so_far.work_percent,
+        cpu_nodes_with_those_above=so_far.cpu_nodes,
+    )
 
 
 def _node_references(model: TfliteModel, indices: Sequence[NodeIndex]) -> Sequence[NodeReference]:
@@ -120,7 +133,9 @@ def _node_references(model: TfliteModel, indices: Sequence[NodeIndex]) -> Sequen
 
 def _advise_on_nodes(model: TfliteModel, cause: RootCause, what_if: _WhatIf, so_far: SplitShare) -> AdviceItem:
     """The advice on one cause. `so_far` is the outcome without this cause and those above it."""
-    refusal, after, nodes = cause.refusal, what_if.supporting(cause.freed), _node_references(model, cause.nodes)
+    refusal = cause.refusal
+    after = what_if.supporting(cause.freed)
+    nodes = _node_references(model, cause.nodes)
     ops = {node.op for node in nodes}
     kind = f"{min(ops)} node" if len(ops) == 1 else "node"
     traits = {Cause.RANK: " of rank 5 or more", Cause.TYPE: f" on {refusal.subject}"}
@@ -155,7 +170,8 @@ def _remedies(model: TfliteModel, cause: RootCause, plan: Plan) -> Iterator[str]
 
 def _advise_on_limit(limits: Mapping[int, SplitShare], what_if: _WhatIf, so_far: SplitShare) -> Iterator[AdviceItem]:
     """The lowest limit that comes within one percent of having none."""
-    now, most = what_if.now, limits[max(limits)].work_percent
+    now = what_if.now
+    most = limits[max(limits)].work_percent
     limit, after = next(row for row in limits.items() if row[1].work_percent >= most - 1)
     if after.work_percent > now.work_percent:
         reason = f"max_delegated_partitions is {what_if.plan.settings.max_delegated_partitions}"

@@ -1,7 +1,7 @@
 """What each node costs: its multiply-accumulates, and the bytes that it reads and writes."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 
 from litesplit.engine.partition.constants import constant_nodes
@@ -79,15 +79,11 @@ def total(values: Sequence[int], nodes: Iterable[int]) -> int:
 
 
 def model_cost(model: TfliteModel, check: DelegateCheck) -> list[GraphCost]:
-    measured = [_measure(model, index, check) for index in range(len(model.graphs))]
-    has_macs = any(any(macs) for macs, _, _ in measured)
-    return [
-        GraphCost(macs, moved, macs if has_macs else moved, transfer_bytes) for macs, moved, transfer_bytes in measured
-    ]
+    costs = [_graph_cost(model, index, check) for index in range(len(model.graphs))]
+    return costs if any(any(cost.macs) for cost in costs) else [replace(cost, work=cost.bytes) for cost in costs]
 
 
-def _measure(model: TfliteModel, index: int, check: DelegateCheck) -> tuple[list[int], list[int], list[int]]:
-    """Each node's multiply-accumulates and bytes, and each tensor's bytes at a boundary."""
+def _graph_cost(model: TfliteModel, index: int, check: DelegateCheck) -> GraphCost:
     graph = model.graphs[index]
     shapes = [check.shapes.get((index, i), tensor.shape) for i, tensor in enumerate(graph.tensors)]
     sizes = [_clamped((prod(shape) * t.dtype.bits + 7) // 8) for t, shape in zip(graph.tensors, shapes, strict=True)]
@@ -102,7 +98,7 @@ def _measure(model: TfliteModel, index: int, check: DelegateCheck) -> tuple[list
         if node.op in _MACS and node.is_custom != node.op.isupper():
             macs[position] = _clamped(_MACS[node.op](_Shapes(node, shapes)))
         moved[position] = _clamped(sum(sizes[tensor] for tensor in node.inputs + node.outputs if tensor != ABSENT))
-    return macs, moved, transfer_bytes
+    return GraphCost(macs=macs, bytes=moved, work=macs, transfer_bytes=transfer_bytes)
 
 
 def _clamped(count: int) -> int:

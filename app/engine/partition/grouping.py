@@ -74,6 +74,11 @@ def to_partitions(
     ]
     wanted = set(outputs).union(*reads)
     return [
-        Partition(members[0] in chosen, tuple(members), tuple(sorted(read)), tuple(sorted(own & wanted)))
+        Partition(
+            delegated=members[0] in chosen,
+            nodes=tuple(members),
+            inputs=tuple(sorted(read)),
+            outputs=tuple(sorted(own & wanted)),
+        )
         for members, read, own in zip(groups, reads, writes, strict=True)
     ]

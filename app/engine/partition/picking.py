@@ -26,7 +26,8 @@ def pick_classic(graph: Graph, candidates: Candidates, limit: int) -> list[int]:
     if not candidates:
         return []
     first, *others = largest(candidates, limit)
-    inside, readers = set(first), graph.readers()
+    inside = set(first)
+    readers = graph.readers()
     weights = [
         position
         for position, node in fp16_weight_nodes(graph).items()

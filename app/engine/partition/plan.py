@@ -75,7 +75,7 @@ def mobile_target(name: str, rules: RuleTable, pick: Rule, defaults: PartitionSe
     def judge(model: TfliteModel, settings: PartitionSettings) -> Verdicts:
         return [judge_graph(graph, settings, rules) for graph in model.graphs]
 
-    return Target(name, judge, pick, defaults, is_mobile=True)
+    return Target(name=name, judge=judge, pick=pick, defaults=defaults, is_mobile=True)
 
 
 def _judge_nothing(model: TfliteModel, _: PartitionSettings) -> Verdicts:
@@ -92,7 +92,7 @@ ML_DRIFT = replace(
 )
 LITERT_GPU = mobile_target("litert-gpu", LITERT_GPU_RULES, pick_mobile, PartitionSettings(1, allow_quant_ops=True))
 GPU_CLASSIC = mobile_target("gpu-classic", GPU_CLASSIC_RULES, pick_classic, PartitionSettings(1, allow_quant_ops=False))
-CPU = Target("cpu", _judge_nothing, pick_server, PartitionSettings(0, allow_quant_ops=True))
+CPU = Target(name="cpu", judge=_judge_nothing, pick=pick_server, defaults=PartitionSettings(0, allow_quant_ops=True))
 MOBILE_TARGETS = {target.name: target for target in (ML_DRIFT, LITERT_GPU, GPU_CLASSIC)}
 
 
@@ -124,7 +124,7 @@ def _split(graph: Graph, verdicts: Sequence[Verdict], edges: Sequence[Edge], tar
         # Only a delegate fails on control edges that cannot be met. LiteRT runs such a model, so they are ignored.
         edges, groups = (), group(graph.nodes, supported)
     if groups is None:
-        return Split(verdicts, None, [], graph.nodes, _undelegated(graph))
+        return Split(verdicts=verdicts, candidates=None, claimed=[], nodes=graph.nodes, partitions=_undelegated(graph))
     candidates = [members for members in groups if members[0] in supported]
     skipped = graph.is_for_validation and target.is_mobile
     claimed = [] if skipped else target.pick(graph, candidates, limit)
@@ -134,7 +134,8 @@ def _split(graph: Graph, verdicts: Sequence[Verdict], edges: Sequence[Edge], tar
         groups = group(nodes, chosen, edges) or []
     if not target.is_mobile:
         groups = _merge_constant_group(graph, groups, chosen)
-    return Split(verdicts, candidates, claimed, nodes, to_partitions(nodes, groups, chosen, graph.outputs))
+    partitions = to_partitions(nodes, groups, chosen, graph.outputs)
+    return Split(verdicts=verdicts, candidates=candidates, claimed=claimed, nodes=nodes, partitions=partitions)
 
 
 def _undelegated(graph: Graph) -> list[Partition]:
@@ -149,7 +150,8 @@ def _merge_constant_group(graph: Graph, groups: list[list[int]], chosen: set[int
     if len(groups) < 3 or groups[0][0] not in chosen or not constant_nodes(graph).issuperset(groups[0]):
         return groups
     folded, between, computing, *rest = groups
-    readers, between_nodes = graph.readers(), set(between)
+    readers = graph.readers()
+    between_nodes = set(between)
     if any(not between_nodes.isdisjoint(readers[tensor]) for node in folded for tensor in graph.nodes[node].outputs):
         return groups
     return [between, folded + computing, *rest]

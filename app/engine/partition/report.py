@@ -30,18 +30,19 @@ _STABLY_SORTED = 16
 
 def report(model: TfliteModel, plan: Plan, check: DelegateCheck) -> Report:
     costs = model_cost(model, check)
-    on_cpu, explained = _cpu_nodes(model, plan, check), _with_version_raisers(model, plan)
+    on_cpu = _cpu_nodes(model, plan, check)
+    explained = _with_version_raisers(model, plan)
     crossings = _crossings(model, plan, costs, check)
     subgraphs = tuple(
         _subgraph(index, graph, explained, costs[index], _applies(plan, check, index), on_cpu[index], crossings[index])
         for index, graph in enumerate(model.graphs)
     )
     return Report(
-        plan.target.name,
-        plan.settings,
-        tuple(warnings(model, plan, costs, check)),
-        summary(model, plan, costs, check),
-        subgraphs,
+        target=plan.target.name,
+        settings=plan.settings,
+        warnings=tuple(warnings(model, plan, costs, check)),
+        summary=summary(model, plan, costs, check),
+        subgraphs=subgraphs,
     )
 
 
@@ -110,7 +111,13 @@ def warnings(model: TfliteModel, plan: Plan, costs: Sequence[GraphCost], check: 
     yield from _wrong_answers(model, plan, check)
     if plan.target.is_mobile:
         for blocker in check.blockers:
-            yield PlanWarning(blocker.code, blocker.message, blocker.subgraph, blocker.node, blocker.tensor)
+            yield PlanWarning(
+                code=blocker.code,
+                message=blocker.message,
+                subgraph=blocker.subgraph,
+                node=blocker.node,
+                tensor=blocker.tensor,
+            )
     limit = plan.settings.max_delegated_partitions
     for index, (split, cost) in enumerate(zip(plan.splits, costs, strict=True)):
         if split.candidates is None:
@@ -129,7 +136,7 @@ def warnings(model: TfliteModel, plan: Plan, costs: Sequence[GraphCost], check: 
                 f"{len(dropped[0])}, and among {len(ranked)} candidates the platform's sort decides "
                 f"which the limit of {limit} keeps."
             )
-            yield PlanWarning("platform_tie", message, index, dropped[0][0])
+            yield PlanWarning(code="platform_tie", message=message, subgraph=index, node=dropped[0][0])
         heaviest = max(dropped, key=lambda nodes: total(cost.work, nodes))
         lightest = min(kept, key=lambda nodes: total(cost.work, nodes))
         if total(cost.work, heaviest) > total(cost.work, lightest):
@@ -139,7 +146,7 @@ def warnings(model: TfliteModel, plan: Plan, costs: Sequence[GraphCost], check: 
                 f"{_percent(total(cost.work, lightest), costs):g}% of the work are delegated, while the partition that "
                 f"holds {costliest}, with {_percent(total(cost.work, heaviest), costs):g}%, is left out."
             )
-            yield PlanWarning("largest_is_not_heaviest", message, index, costliest.origin)
+            yield PlanWarning(code="largest_is_not_heaviest", message=message, subgraph=index, node=costliest.origin)
 
 
 def _with_version_raisers(model: TfliteModel, plan: Plan) -> Plan:
@@ -167,7 +174,7 @@ def _build_failures(model: TfliteModel, plan: Plan, check: DelegateCheck) -> Ite
                 f"The accelerator claims node {failure.node} ({graph.nodes[failure.node].op}), and then fails to "
                 f"build the model: {failure.condition}. {failure.remedy}"
             )
-            yield PlanWarning("fails_to_build", message, index, failure.node)
+            yield PlanWarning(code="fails_to_build", message=message, subgraph=index, node=failure.node)
 
 
 def _wrong_answers(model: TfliteModel, plan: Plan, check: DelegateCheck) -> Iterator[PlanWarning]:
@@ -177,7 +184,7 @@ def _wrong_answers(model: TfliteModel, plan: Plan, check: DelegateCheck) -> Iter
                 f"Node {wrong.node} ({graph.nodes[wrong.node].op}) gives wrong numbers on the accelerator: "
                 f"{wrong.condition} ({wrong.slug}). {wrong.remedy}"
             )
-            yield PlanWarning("wrong_on_accelerator", message, index, wrong.node)
+            yield PlanWarning(code="wrong_on_accelerator", message=message, subgraph=index, node=wrong.node)
     for index in model.entry_subgraphs:
         for output in plan.target.wrong_outputs(model.graphs[index]) if _applies(plan, check, index) else ():
             message = (

@@ -115,7 +115,8 @@ def bundled_models(
 
 def _beside(archive: zipfile.ZipFile, model: zipfile.ZipInfo, name: str) -> bytes | None:
     """The member that a model names: at that path from the model, or else under that name in the model's folder."""
-    folder, name = posixpath.dirname(model.filename), name.replace("\\", "/")
+    folder = posixpath.dirname(model.filename)
+    name = name.replace("\\", "/")
     paths = (posixpath.normpath(posixpath.join(folder, path)) for path in (name, posixpath.basename(name)))
     return next((read_member(archive, archive.getinfo(path)) for path in paths if path in archive.NameToInfo), None)
 

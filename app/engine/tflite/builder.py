@@ -31,7 +31,8 @@ def make_node(op: str, inputs: Sequence[int], outputs: Sequence[int], **options:
     if table and (unknown := options.keys() - defaults.keys()):
         raise TypeError(f"{op} has no option {sorted(unknown)}")
     fields.setdefault("is_custom", op not in OPERATOR_CODES)
-    return Node(fields.pop("origin", NO_ORIGIN), op, tuple(inputs), tuple(outputs), defaults | options, **fields)
+    fields.setdefault("origin", NO_ORIGIN)
+    return Node(op=op, inputs=tuple(inputs), outputs=tuple(outputs), options=defaults | options, **fields)
 
 
 class GraphBuilder:
@@ -73,7 +74,9 @@ class GraphBuilder:
 
     def graph(self, *outputs: int, name: str = "") -> Graph:
         """The graph so far. If no node came from another graph, each one's origin is its position."""
-        graph = Graph(tuple(self.tensors), tuple(self.nodes), tuple(self.inputs), outputs, name)
+        graph = Graph(
+            tensors=tuple(self.tensors), nodes=tuple(self.nodes), inputs=tuple(self.inputs), outputs=outputs, name=name
+        )
         return graph.numbered() if all(node.origin == NO_ORIGIN for node in self.nodes) else graph
 
 

@@ -36,10 +36,10 @@ def read_class_names(content: bytes) -> ClassNames | None:
     shape = fields.get("kpt_shape")
     is_shape = isinstance(shape, list) and len(shape) == 2 and type(shape[0]) is int and shape[1] in (2, 3)
     return ClassNames(
-        [_text(str(name)) for name in names],
-        _text(task),
-        (max(shape[0], 0), int(shape[1])) if shape and is_shape else (0, 0),
-        tuple(_text(fields.get(key)) for key in ("description", "version", "author", "license")),
+        names=[_text(str(name)) for name in names],
+        task=_text(task),
+        keypoint_shape=(max(shape[0], 0), int(shape[1])) if shape and is_shape else (0, 0),
+        about=tuple(_text(fields.get(key)) for key in ("description", "version", "author", "license")),
     )
 
 

@@ -21,7 +21,8 @@ _IMAGE, _BOX, _AUDIO = 2, 3, 4
 _NORMALIZATION, _CALIBRATION, _THRESHOLD, _BERT, _REGEX = 1, 2, 3, 4, 6
 _AXIS_LABELS, _VALUE_LABELS, _CALIBRATION_FILE = 2, 3, 4
 _RGB = 1
-_MAX_LABEL_BYTES, _MAX_CUSTOM = 16 << 20, 8
+_MAX_LABEL_BYTES = 16 << 20
+_MAX_CUSTOM = 8
 
 
 class BoxFormat(NamedTuple):
@@ -93,7 +94,9 @@ class Metadata:
 
 
 def read_metadata(model: TfliteModel) -> Metadata:
-    files, exported, main = {}, ClassNames(), model.graphs[0]
+    files = {}
+    exported = ClassNames()
+    main = model.graphs[0]
     for name, content in _appended_files(model.appended_zip or b"").items():
         # Ultralytics declares its dictionary as a file of labels, which it is not.
         if found := read_class_names(content):
@@ -101,7 +104,9 @@ def read_metadata(model: TfliteModel) -> Metadata:
         else:
             files[name] = content
     tensors: dict[int, TensorMetadata] = {}
-    about, tokenizer, custom = About("", *exported.about), None, {}
+    about = About("", *exported.about)
+    tokenizer = None
+    custom = {}
     labels = cache(lambda name: _lines(files.get(name, b"")))
     with suppress(InvalidModel, StopIteration):
         root = Buffer(bytes(model.metadata.get("TFLITE_METADATA", b""))).table(0)
@@ -126,7 +131,8 @@ def _lines(content: bytes) -> list[str]:
 
 def _appended_files(content: bytes) -> dict[str, bytes]:
     """As many of the zip's files as fit the limit on bytes."""
-    files, bytes_left = {}, _MAX_LABEL_BYTES
+    files = {}
+    bytes_left = _MAX_LABEL_BYTES
     with suppress(*ZIP_ERRORS), zipfile.ZipFile(io.BytesIO(content)) as archive:
         for member in archive.infolist():
             if member.file_size <= bytes_left:
@@ -163,7 +169,8 @@ def _value_range(stats: Table | None) -> tuple[float, float] | None:
 
 
 def _tensor(table: Table, files: Mapping[str, bytes], labels: Callable[[str], Sequence[str]]) -> TensorMetadata:
-    content, units = table.table(3), _units(table, 4)
+    content = table.table(3)
+    units = _units(table, 4)
     properties = {content.number(0, BYTE): content.table(1)} if content else {}
     image, box, audio = map(properties.get, (_IMAGE, _BOX, _AUDIO))
     scaling, fit, cut = map(units.get, (_NORMALIZATION, _CALIBRATION, _THRESHOLD))

@@ -13,7 +13,8 @@ _VERSION = 1
 
 def stated_edges(model: TfliteModel) -> list[list[tuple[int, int]]] | None:
     """For each subgraph, its (earlier, later) pairs of node origins. None if the entry is absent or malformed."""
-    data, subgraphs = model.metadata.get(CONTROL_METADATA), len(model.graphs)
+    data = model.metadata.get(CONTROL_METADATA)
+    subgraphs = len(model.graphs)
     if not data or data[-1] & 0x80:
         return None
     numbers = _varints(data)

@@ -3,6 +3,7 @@
 import struct
 import sys
 from collections.abc import Container, Iterable, Mapping
+from dataclasses import replace
 from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
@@ -140,7 +141,13 @@ class _Reader:
         tensors = tuple(self.tensor(entry, f"Tensor {i} {where}") for i, entry in enumerate(table.tables(0)))
         nodes = tuple(self.node(entry, i, f"Node {i} {where}", len(tensors)) for i, entry in enumerate(table.tables(3)))
         graph = Graph(
-            tensors, nodes, table.ints(1), table.ints(2), table.text(4), table.number(5, INT, ABSENT), len(nodes)
+            tensors=tensors,
+            nodes=nodes,
+            inputs=table.ints(1),
+            outputs=table.ints(2),
+            name=table.text(4),
+            debug_metadata_index=table.number(5, INT, ABSENT),
+            origin_count=len(nodes),
         )
         _check_indices(graph.inputs + graph.outputs, len(tensors), f"Subgraph {index}", "tensor")
         for i, tensor in enumerate(tensors):
@@ -153,7 +160,8 @@ class _Reader:
     def tensor(self, table: Table, label: str) -> Tensor:
         if (rank := table.count(0)) > MAX_AXES:
             raise TooLarge(f"{label} has {rank:,} axes, past the limit of {MAX_AXES}: export the model again.")
-        shape, buffer = table.ints(0), table.number(2, UINT)
+        shape = table.ints(0)
+        buffer = table.number(2, UINT)
         if buffer:
             _check_indices([buffer], len(self.buffers), label, "buffer")
         data = self.buffers[buffer] if buffer else None
@@ -261,7 +269,9 @@ def _variant_type(table: Table) -> VariantType:
 
 def _external_buffer(table: Table) -> ExternalBuffer:
     identifier, group = table.number(0, UINT), table.number(1, UINT)
-    return ExternalBuffer(identifier, group, table.number(2, ULONG), table.number(3, ULONG), table.text(4))
+    return ExternalBuffer(
+        id=identifier, group=group, offset=table.number(2, ULONG), length=table.number(3, ULONG), packing=table.text(4)
+    )
 
 
 def _quantization_fields(table: Table) -> dict[str, Any]:
@@ -288,9 +298,8 @@ def _blocks(table: Table) -> Blocks | None:
     if details is None or not (multi_axis or kind == bindings.QuantizationDetails.BlockwiseQuantization):
         return None
     scales, zero_points, size = (details.number(slot, INT) for slot in range(3))
-    if multi_axis:
-        return Blocks(scales, zero_points, size, table.number(6, INT), axes=details.ints(3))
-    return Blocks(scales, zero_points, size, table.number(6, INT), shape=details.ints(3) or None)
+    blocks = Blocks(scales, zero_points, size, axis=table.number(6, INT))
+    return replace(blocks, axes=details.ints(3)) if multi_axis else replace(blocks, shape=details.ints(3) or None)
 
 
 def _sparsity(table: Table) -> Sparsity:
@@ -312,7 +321,7 @@ def _signature(table: Table, graphs: tuple[Graph, ...]) -> Signature:
     _check_indices([subgraph], len(graphs), f"Signature {key!r}", "subgraph")
     inputs, outputs = ({entry.text(0): entry.number(1, UINT) for entry in table.tables(slot)} for slot in (0, 1))
     _check_indices([*inputs.values(), *outputs.values()], len(graphs[subgraph].tensors), f"Signature {key!r}", "tensor")
-    return Signature(key, subgraph, inputs, outputs)
+    return Signature(key=key, subgraph=subgraph, inputs=inputs, outputs=outputs)
 
 
 def _check_acyclic(graph: Graph, index: int) -> None:

@@ -98,4 +98,6 @@ def table_named(name: str) -> OptionsTable:
     fields = vars(binding())
     attributes = {re.sub("([A-Z])", r"_\1", attribute).lower(): attribute for attribute in fields}
     defaults = {ours: fields[theirs] for ours, theirs in attributes.items()}
-    return OptionsTable(name, binding, in_second_union, tag, attributes, defaults)
+    return OptionsTable(
+        name=name, binding=binding, in_second_union=in_second_union, tag=tag, attributes=attributes, defaults=defaults
+    )

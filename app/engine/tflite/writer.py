@@ -153,7 +153,8 @@ def _with_data(tables: memoryview, buffers: list[_TrailingBuffer]) -> bytes:
     # A pointer reaches only 2 GB, so inline data comes first.
     for buffer in sorted(buffers, key=lambda buffer: not buffer.is_inline):
         if buffer.data is not None:
-            start, field = end + 4 + -(end + 4) % _DATA_ALIGNMENT, len(tables) - buffer.field
+            start = end + 4 + -(end + 4) % _DATA_ALIGNMENT
+            field = len(tables) - buffer.field
             if buffer.is_inline:
                 struct.pack_into("<I", tables, field, start - 4 - field)
             else:

@@ -29,7 +29,8 @@ def fix_bundle(
     inputs = {path: {name for each in model.entry_points for name in each.inputs} for path, model in models.items()}
     if unknown := options.shapes.keys() - set().union(*inputs.values()):
         raise InputMismatch(f"No model in the bundle has an input {min(unknown)[:80]!r}: check the shape's name.")
-    changed, reports = {}, {}
+    changed = {}
+    reports = {}
     for path, model in models.items():
         own = replace(options, shapes={name: shape for name, shape in options.shapes.items() if name in inputs[path]})
         try:
@@ -53,7 +54,8 @@ def _with_members(content: bytes, changed: Mapping[str, bytes]) -> bytes:
     with zipfile.ZipFile(io.BytesIO(content)) as old, zipfile.ZipFile(file, "w") as new:
         new.comment = old.comment
         for member in old.infolist():
-            prefix, entry = f"{member.filename}/", copy(member)
+            prefix = f"{member.filename}/"
+            entry = copy(member)
             inner = {path.removeprefix(prefix): model for path, model in changed.items() if path.startswith(prefix)}
             padding = -(file.tell() + _LOCAL_HEADER_BYTES + len(member.filename.encode()) + 6) % _ALIGNMENT
             entry.extra = struct.pack("<3H", _PADDING_FIELD, padding + 2, _ALIGNMENT) + bytes(padding)

@@ -76,7 +76,8 @@ class Original:
 
     def _doubt_about(self, signature: Signature) -> str | None:
         own = [x for call, x in zip(self.calls, self.answers, strict=True) if call.signature == signature.key]
-        fixed, changes = fixed_outputs(self.model, signature), False
+        fixed = fixed_outputs(self.model, signature)
+        changes = False
         for name in signature.outputs:
             doubts = [doubt_about(outputs[name]) for outputs in own]
             if all(doubts) and Doubt.EMPTY not in doubts and name not in fixed:
@@ -105,7 +106,8 @@ class Original:
     def difference(self, model: TfliteModel, tail: TfliteModel | None = None) -> Deviation:
         """How far the model's answers lie from these. Integers must be equal, as must floats only dequantised."""
         try:
-            runners, worst = [self.runner(each) for each in (model, tail) if each], 0.0
+            runners = [self.runner(each) for each in (model, tail) if each]
+            worst = 0.0
             for call, wanted in zip(self.calls, self.answers, strict=True):
                 values = dict(call.inputs)
                 for run in runners:
@@ -137,7 +139,9 @@ class _Runner:
     """One interpreter, which keeps its state from call to call."""
 
     def __init__(self, model: TfliteModel, reference: bool, xnnpack: bool) -> None:
-        self.model, self.reference, self.xnnpack = model, reference, xnnpack
+        self.model = model
+        self.reference = reference
+        self.xnnpack = xnnpack
         self.content = model_bytes(with_cleared_slots(model))
         self.interpreter = None
 
@@ -148,7 +152,8 @@ class _Runner:
             return call_signature(self.interpreter, signature, fitted(self.model, call).inputs)
         except LITERT_ERRORS as error:
             if self.xnnpack and is_from_xnnpack(error):
-                self.interpreter, self.xnnpack = None, False
+                self.interpreter = None
+                self.xnnpack = False
                 return self(call)
             where = explain(error, self.model.graphs[signature.subgraph].nodes)
             raise ExecutionFault(f"The inputs do not fit {where}.") from error

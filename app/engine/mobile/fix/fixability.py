@@ -13,7 +13,8 @@ from litesplit.engine.results.partitions import Advice, AdviceItem
 from litesplit.engine.tflite.graph import NodeIndex, TfliteModel
 
 # Advice must come at once, so a larger model is not tried, and no loop is written out.
-_MAX_NODES, _SLOW_REWRITES = 5000, ("unroll_loop",)
+_MAX_NODES = 5000
+_SLOW_REWRITES = ("unroll_loop",)
 # What a static shape can end. Any other refusal of the delegate stays, and `fix` then changes nothing.
 _SHAPE_BLOCKERS = ("dynamic_tensor", "prepare_fails")
 

@@ -84,7 +84,8 @@ class Fixer:
             except _Unfinished as stop:
                 self.problem, timed_out = stop.problem, stop.timed_out
         self._begin("Listing what is left")
-        best, in_float32 = self.best, self.verifications[:1]
+        best = self.best
+        in_float32 = self.verifications[:1]
         is_right = not (best.wrong_nodes or self.problem) and all(each.agrees for each in in_float32)
         left = tuple(leftovers(best.judged, best.report, self.job.options, in_float32))
         self.send(Progress("Reporting", replace(self._report(), right=is_right, timed_out=timed_out, left=left), None))
@@ -94,7 +95,8 @@ class Fixer:
         self.verifications = [each for each in verifications if each]
 
     def _begin(self, step: str) -> None:
-        best, files = self.best, None
+        best = self.best
+        files = None
         if best is not self._sent:
             assert best.model.source
             files = best.model.source, best.tail.source if best.tail else None
@@ -151,7 +153,8 @@ class Fixer:
 
     def _best_on_cpu(self) -> Candidate:
         """The candidate that gains on the original and gives its answers, or else the original."""
-        before, has_shapes = self.unchanged, bool(self.shapes.keys() & self.job.options.shapes.keys())
+        before = self.unchanged
+        has_shapes = bool(self.shapes.keys() & self.job.options.shapes.keys())
         if before.report.summary.whole and not before.wrong_nodes and not has_shapes:
             return before
         # The delegate keeps the partition with most nodes, so more nodes for it can mean less work. Then only the

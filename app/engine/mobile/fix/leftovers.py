@@ -37,16 +37,19 @@ def leftovers(
     if report.summary.whole and any(each.compiles and not each.whole for each in verifications):
         yield leftover(0, None, "The real accelerator leaves some node to the CPU, where litesplit predicts none.")
     for verification in (each for each in verifications if each.verdict not in _NO_FAULT):
-        node, reason = verification.first_wrong_node, "The accelerator gives wrong numbers, for no cause that is known."
+        node = verification.first_wrong_node
+        reason = "The accelerator gives wrong numbers, for no cause that is known."
         yield leftover(node.subgraph if node else 0, node.index if node else None, verification.problem or reason)
     target = MOBILE_TARGETS[options.target]
     obstacles = model_refusals(target.judge(numbered(model), target.defaults))
     cut = None if options.allow_io_changes else cut_tail(model, obstacles)
-    in_tail, can_narrow = set(cut[2] if cut else ()), not options.allow_io_changes and int64_ends(model)
+    in_tail = set(cut[2] if cut else ())
+    can_narrow = not options.allow_io_changes and int64_ends(model)
     for (subgraph, index), refusal in sorted(obstacles.items()):
         if not report.subgraphs[subgraph].cpu_nodes:
             continue
-        graph, remedy = model.graphs[subgraph], shapes or remedy_for(refusal, model)
+        graph = model.graphs[subgraph]
+        remedy = shapes or remedy_for(refusal, model)
         if can_narrow and any(tensor.dtype is DType.INT64 for tensor in graph.operands(graph.nodes[index])):
             remedy = "Pass --allow-io-changes, which makes int64 inputs and outputs int32."
         elif not subgraph and index in in_tail and not shapes:

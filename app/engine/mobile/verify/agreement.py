@@ -109,7 +109,8 @@ class Trial:
         # The reference kernels are slow, and in floats lie too near XNNPACK to explain a large error.
         if any(self.is_quantized or errors[key].error <= _WIDEST_ROUNDED for key in keys):
             again = self.run_in_time(model, calls, Hardware.CPU_REFERENCE)
-            spreads, direct = _errors(model, calls, again, wanted), self._against(model, calls, got, again)
+            spreads = _errors(model, calls, again, wanted)
+            direct = self._against(model, calls, got, again)
             for key in keys & spreads.keys():
                 errors[key] = self._widened(errors[key], spreads[key]) if direct[key].is_wrong else direct[key]
         return list(errors.values())
@@ -133,7 +134,8 @@ class Trial:
         return replace(each, tolerance=tolerance, doubt=Doubt.UNSTABLE if is_unstable else each.doubt)
 
     def _moved(self, model: TfliteModel, call: SignatureCall, seed: int) -> SignatureCall:
-        rng, tensors = np.random.default_rng(seed), input_tensors(model, signature_of(model, call.signature))
+        rng = np.random.default_rng(seed)
+        tensors = input_tensors(model, signature_of(model, call.signature))
         step = np.finfo(np.float16 if self.fp16 else np.float32).eps
 
         def moved(values: Array, tensor: Tensor) -> Array:

@@ -51,7 +51,8 @@ def delegated_part(
     called = (node for node in search.graph.nodes if node.subgraphs and not search.watched.isdisjoint(node.outputs))
     if search.claimed is None or any(called):
         return None
-    piece, probe_calls = search.piece(search.suspects), []
+    piece = search.piece(search.suspects)
+    probe_calls = []
     for call in calls:
         search.values = {index: call.inputs[name] for name, index in signature.inputs.items()}
         if not search.compute(piece.inputs):
@@ -73,8 +74,12 @@ class _Search:
     def __init__(
         self, trial: Trial, model: TfliteModel, subgraph: int, *, inputs: Mapping[int, Array], outputs: Iterable[int]
     ) -> None:
-        self.trial, self.model, self.subgraph, self.graph = trial, model, subgraph, model.graphs[subgraph]
-        self.values, nodes = dict(inputs), self.graph.nodes
+        self.trial = trial
+        self.model = model
+        self.subgraph = subgraph
+        self.graph = model.graphs[subgraph]
+        self.values = dict(inputs)
+        nodes = self.graph.nodes
         # The accelerator reads weights through these, so each probe keeps those of its nodes.
         self.unpacking = [i for i in sorted(constant_nodes(self.graph)) if nodes[i].op in UNPACKING_OPS]
         self.claimed = next(iter(claimed_nodes(trial, model, subgraph)), None)
@@ -100,7 +105,13 @@ class _Search:
             if self._wrong_tensors(self.suspects[:right]) != {}:
                 index = self.suspects[count - 1]
                 error = largest if (largest := max(wrong.values())) < inf else None
-                return WrongNode(self.subgraph, index, self.graph.nodes[index].op, error, self._reproduction(count))
+                return WrongNode(
+                    subgraph=self.subgraph,
+                    index=index,
+                    op=self.graph.nodes[index].op,
+                    error=error,
+                    reproduced_by=self._reproduction(count),
+                )
 
     def among_called_graphs(self) -> WrongNode | None:
         """The first wrong node in a loop's body, on its first turn, or in either branch of a condition."""
@@ -139,7 +150,8 @@ class _Search:
     def _reproduction(self, count: int) -> list[int] | None:
         """The wrong node and the fewest of those before it that are wrong by themselves, if a few are enough."""
         *earlier, last = self.suspects[:count]
-        chosen, needed = [last], set(self.graph.nodes[last].present_inputs)
+        chosen = [last]
+        needed = set(self.graph.nodes[last].present_inputs)
         while not self._wrong_tensors(chosen):
             writer = next((i for i in earlier[::-1] if i < chosen[0] and needed & {*self.graph.nodes[i].outputs}), None)
             if writer is None or len(chosen) == _LONGEST_REPRODUCTION:
@@ -155,7 +167,8 @@ class _Search:
         return self.probed[key]
 
     def piece(self, positions: Sequence[int]) -> Graph:
-        graph, nodes = self.graph, [self.graph.nodes[position] for position in positions]
+        graph = self.graph
+        nodes = [self.graph.nodes[position] for position in positions]
         read = {index for node in nodes for index in node.present_inputs}
         written = [index for node in nodes for index in node.outputs if index != ABSENT]
         outputs = [index for index in written if index in self.real_outputs or index not in read]
@@ -197,4 +210,4 @@ class _Search:
         small, kept = extract(self.model, piece)
         inputs, outputs = ({str(index): kept[index] for index in each} for each in (piece.inputs, piece.outputs))
         call = SignatureCall("probe", {str(index): self.values[index] for index in piece.inputs})
-        return replace(small, signatures=(Signature("probe", 0, inputs, outputs),)), [call]
+        return replace(small, signatures=(Signature(key="probe", subgraph=0, inputs=inputs, outputs=outputs),)), [call]

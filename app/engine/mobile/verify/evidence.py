@@ -47,7 +47,8 @@ def helpful_calls(
 ) -> list[SignatureCall]:
     """Further drawn calls to which the CPU gives new and usable answers in these outputs."""
     known = {output: [x for x in answers[output] if not doubt_about(x)] for output in doubted}
-    missing, chosen = dict.fromkeys(known, _DRAWN_CALLS), []
+    missing = dict.fromkeys(known, _DRAWN_CALLS)
+    chosen = []
     for key in dict.fromkeys(key for key, _ in known):
         for call in further_calls(model, signature_of(model, key), seed):
             if not (wanted := [output for output, count in missing.items() if count and output[0] == key]):

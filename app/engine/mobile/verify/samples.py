@@ -51,7 +51,8 @@ def drawn_calls(model: TfliteModel, signature: Signature, seed: int) -> list[Sig
     Floats lie in [-1, 1) and then in [0, 1). An index into a table first spans the table. Other plain integers are
     mostly masks, sizes or divisors, so they are 0 or 1, then all 1, then all 0.
     """
-    graph, rng = model.graphs[signature.subgraph], np.random.default_rng(seed)
+    graph = model.graphs[signature.subgraph]
+    rng = np.random.default_rng(seed)
     for name, tensor in input_tensors(model, signature).items():
         if min(tensor.shape, default=0) < 0:
             raise NotRunnable(f"Input {name!r} is stored with the shape {list(tensor.shape)}: export the model again.")
@@ -80,11 +81,13 @@ def drawn_calls(model: TfliteModel, signature: Signature, seed: int) -> list[Sig
 
 def further_calls(model: TfliteModel, signature: Signature, seed: int) -> Iterator[SignatureCall]:
     """Calls for a model that answers noise badly: smooth patterns, as pictures and sounds are, in other ranges."""
-    graph, rng = model.graphs[signature.subgraph], np.random.default_rng((seed, 1))
+    graph = model.graphs[signature.subgraph]
+    rng = np.random.default_rng((seed, 1))
 
     def draw(index: int, low: float, high: float, highest_integer: int) -> Array:
         tensor = graph.tensors[index]
-        dtype, pattern = tensor.dtype.numpy, _smooth_pattern(rng, tensor.shape)
+        dtype = tensor.dtype.numpy
+        pattern = _smooth_pattern(rng, tensor.shape)
         if dtype.kind == "O":
             return np.full(tensor.shape, str(rng.integers(highest_integer + 1)).encode(), object)
         if dtype.kind == "b":

@@ -36,7 +36,6 @@ def verify(
     precision: Precision = Precision.EXACT,
     *,
     signature: str | None = None,
-    gpu_only: bool = False,
     bisect: bool = True,
     tolerance: float | None = None,
     seed: int = 0,
@@ -45,8 +44,7 @@ def verify(
 ) -> Verification:
     """Make the calls in order on the accelerator and on the CPU, within `seconds` in all. Raises `NoVulkan`.
 
-    Without `calls`, inputs are drawn for `signature`, or for every one. With `gpu_only`, a model that is not whole
-    does not compile. No native code runs in this process.
+    Without `calls`, inputs are drawn for `signature`, or for every one. No native code runs in this process.
     """
     if precision is Precision.FAST:
         raise MalformedRequest("The accelerator computes in float32 or float16: set precision to exact or fp16.")
@@ -56,8 +54,14 @@ def verify(
     deadline = time.monotonic() + min(seconds, LONGEST_SECONDS)
     with ExitStack() as stack:
         accelerator = accelerator or stack.enter_context(Accelerator())
-        trial = Trial(accelerator, precision is Precision.FP16, deadline, rounds_to_integers(model), tolerance)
-        steps = _Steps(trial, model, precision=precision, seed=seed, gpu_only=gpu_only)
+        trial = Trial(
+            accelerator=accelerator,
+            fp16=precision is Precision.FP16,
+            deadline=deadline,
+            is_quantized=rounds_to_integers(model),
+            fixed_tolerance=tolerance,
+        )
+        steps = _Steps(trial, model, precision=precision, seed=seed)
         try:
             steps.run(calls, signatures, bisect)
         except OutOfTime:
@@ -79,13 +83,12 @@ class _Stopped(Exception):
 class _Steps:
     """A verification under way. `result` holds what is known so far, which is the answer if time runs out."""
 
-    def __init__(self, trial: Trial, model: TfliteModel, *, precision: Precision, seed: int, gpu_only: bool) -> None:
+    def __init__(self, trial: Trial, model: TfliteModel, *, precision: Precision, seed: int) -> None:
         self.trial = trial
         # A fault that shows in float32 too is searched for there.
         self.search_trial = trial
         self.model = model
         self.seed = seed
-        self.gpu_only = gpu_only
         self.step = "Starting the accelerator"
         self.result = Verification(precision=precision, tolerance=trial.tolerance)
 
@@ -142,7 +145,7 @@ class _Steps:
         self.step = "Running the model on the accelerator"
         got = self.trial.run(self.model, calls, Hardware.GPU_ONLY)
         self.report(whole=got.compiles)
-        if not (got.compiles or got.timed_out or self.gpu_only):
+        if not (got.compiles or got.timed_out):
             got = self.trial.run(self.model, calls, Hardware.GPU_AND_CPU)
         self.report(compiles=got.compiles)
         if got.timed_out:
@@ -244,7 +247,8 @@ class _Steps:
         if not watched:
             # The CPU computes these outputs by itself.
             return OutputError(call=0, name="", error=0.0, tolerance=trial.tolerance)
-        own, wanted = every_call[: len(calls)], trial.run_in_time(part, every_call, Hardware.CPU)
+        own = every_call[: len(calls)]
+        wanted = trial.run_in_time(part, every_call, Hardware.CPU)
         got = trial.run_in_time(part, own, Hardware.GPU_AND_CPU)
         if wanted.problem or got.problem or got.rejected_work:
             return None

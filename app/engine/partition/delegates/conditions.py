@@ -228,7 +228,8 @@ def dense_layer(view: NodeView) -> str | None:
 def cast(view: NodeView) -> str | None:
     source, result = view.input(0).dtype, view.output(0).dtype
     if source is DType.BOOL and result in FLOATS:
-        uses, mask = view.uses, view.node.inputs[0]
+        uses = view.uses
+        mask = view.node.inputs[0]
         found = len(uses.writers[mask]), len(uses.readers[mask]), len(uses.readers[view.node.outputs[0]])
         if found != (1, 1, 1):
             wanted = "one writer and one reader of its bool input, and one reader of its result"
@@ -244,7 +245,9 @@ def depthwise(view: NodeView) -> str | None:
     source, weights, result = view.input(0).shape, view.input(1).shape, view.output(0).shape
     if not len(source) == len(weights) == len(result) == 4:
         return need(False, "input, filter and output of rank 4", f"{list(source)}, {list(weights)} and {list(result)}")
-    channels, multiplier, bias = result[3], view.options["depth_multiplier"], view.input(2)
+    channels = result[3]
+    multiplier = view.options["depth_multiplier"]
+    bias = view.input(2)
     return (
         need(source[0] == result[0], "one batch size in and out", f"{source[0]} and {result[0]}")
         or need(weights[3] == channels, f"a filter of {channels} channels", weights[3])

@@ -23,7 +23,8 @@ def judge_graph(graph: Graph, settings: PartitionSettings, rules: RuleTable) -> 
     """The verdict on each node, which is judged as it reads float16 constants in place of their widened copies."""
     if graph.is_for_validation:
         return [_VALIDATION] * len(graph.nodes)
-    uses, weight_nodes = TensorUses(graph), fp16_weight_nodes(graph)
+    uses = TensorUses(graph)
+    weight_nodes = fp16_weight_nodes(graph)
     constants: dict[int, int] = {}
     verdicts: list[Verdict] = []
     for position, node in enumerate(graph.nodes):

@@ -17,8 +17,11 @@ class Draft(GraphBuilder):
     ) -> None:
         """`unsettled` tensors have shapes that only a run tells, and `masks` are floats that hold only 0 and 1."""
         super().__init__((graph := model.graphs[subgraph]).tensors)
-        self.model, self.original, self.evaluator = model, graph, evaluator
-        self.unsettled, self.masks = unsettled, masks
+        self.model = model
+        self.original = graph
+        self.evaluator = evaluator
+        self.unsettled = unsettled
+        self.masks = masks
         named = (t for each in model.signatures if each.subgraph == subgraph for t in each.outputs.values())
         self.outputs = {*graph.outputs, *named}
         self.writers: dict[int, Node] = {}

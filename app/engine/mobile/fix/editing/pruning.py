@@ -10,7 +10,8 @@ from litesplit.engine.tflite.origins import CONTROL_METADATA, encode_edges, numb
 
 def without_dead_nodes(graph: Graph, outputs: Collection[int]) -> Graph:
     """The graph without the nodes that have no effect, and whose results reach none of these tensors."""
-    needed, kept = set(outputs), []
+    needed = set(outputs)
+    kept = []
     for node in reversed(graph.nodes):
         if _may_have_effects(node, graph) or not needed.isdisjoint(node.outputs):
             kept.append(node)
@@ -30,7 +31,8 @@ def compacted(model: TfliteModel, original: TfliteModel) -> TfliteModel:
     model = numbered(model)
     orphans = original.running_subgraphs - model.running_subgraphs
     kept = {old: new for new, old in enumerate(i for i in range(len(model.graphs)) if i not in orphans)}
-    graphs, moved = [], {}
+    graphs = []
+    moved = {}
     for index in kept:
         named = [t for s in model.signatures if s.subgraph == index for t in (*s.inputs.values(), *s.outputs.values())]
         graph, moved[index] = without_unused_tensors(model.graphs[index], named)

@@ -41,7 +41,9 @@ class Site:
     """The node that a rewrite replaces. Tensors are indices, and a method declines what only a run could tell."""
 
     def __init__(self, draft: Draft, node: Node) -> None:
-        self.draft, self.node, self.options = draft, node, node.options
+        self.draft = draft
+        self.node = node
+        self.options = node.options
         # Outputs of the node, with the tensors that later nodes read in their place.
         self.for_readers: dict[int, int] = {}
         self._values: dict[int, Tensor | None] = {}

@@ -58,7 +58,8 @@ def _tail(graph: Graph, obstacles: Collection[NodeIndex], is_heavy: list[bool]) 
         if is_heavy[position] or not node.outputs or not feeds_heavy.isdisjoint(node.outputs):
             leads_to_heavy.add(position)
             feeds_heavy.update(node.present_inputs)
-    found, written = set(), set[int]()
+    found = set()
+    written = set[int]()
     for position, node in enumerate(graph.nodes):
         if ((0, position) in obstacles and position not in leads_to_heavy) or not written.isdisjoint(
             node.present_inputs

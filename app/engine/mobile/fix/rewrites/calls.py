@@ -45,7 +45,8 @@ def inline_branch(site: Site) -> list[int]:
 @rewrites("WHILE", cost=Cost.NOTHING)
 def unroll_loop(site: Site) -> list[int]:
     """The loop's condition follows from constants, so its turns are written out."""
-    carried, start = list(site.node.inputs), len(site.draft.nodes)
+    carried = list(site.node.inputs)
+    start = len(site.draft.nodes)
     while site.array(_inlined(site, site.options["cond_subgraph_index"], carried)[0]).any():
         carried = _inlined(site, site.options["body_subgraph_index"], carried)
         require(len(site.draft.nodes) - start <= _MAX_UNROLLED_NODES)

@@ -12,7 +12,8 @@ from litesplit.engine.tflite.dtypes import DType
 from litesplit.engine.tflite.schema import Activation, Padding
 
 _INTEGER_RANGES = {Activation.RELU: (0, None), Activation.RELU_N1_TO_1: (-1, 1), Activation.RELU6: (0, 6)}
-_MAX_POWER, _MAX_GROUPS = 16, 32
+_MAX_POWER = 16
+_MAX_GROUPS = 32
 # The accelerator holds channels in slices of this many.
 _SLICE = 4
 
@@ -22,7 +23,8 @@ def crop_transposed_convolution(site: Site) -> int:
     """The convolution is computed with no padding, and its result is sliced."""
     require(site.options["padding"] == Padding.SAME)
     wanted, source, window = site.shape(site.result), site.shape(site[2]), site.shape(site[1])
-    full, starts = list(wanted), {}
+    full = list(wanted)
+    starts = {}
     for axis, stride in (1, site.options["stride_h"]), (2, site.options["stride_w"]):
         starts[axis] = max(window[axis] - 1 - (wanted[axis] - 1) % stride, 0) // 2
         full[axis] = max((source[axis] - 1) * stride + window[axis], starts[axis] + wanted[axis])
@@ -60,7 +62,8 @@ def convolution_for_each_group(site: Site) -> int:
     filters, *_, depth = site.shape(site[1])
     groups = site.shape(site[0])[3] // depth
     require(1 < groups <= _MAX_GROUPS)
-    width, parts = filters // groups, []
+    width = filters // groups
+    parts = []
     for group in range(groups):
         x = site.slice(site[0], 3, group * depth, (group + 1) * depth)
         weights, bias = (site.slice(each, 0, group * width, (group + 1) * width) for each in (site[1], site[2]))

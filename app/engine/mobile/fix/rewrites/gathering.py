@@ -51,7 +51,8 @@ def gather_across_batches(site: Site) -> int:
     shape, axis = site.shape(site[0]), site.axis(site[0], site.options["axis"])
     batch_dims = site.options["batch_dims"]
     require(batch_dims and axis == (batch_dims if batch_dims > 0 else batch_dims + site.rank(site[1])))
-    indices, batches = _rows(site, narrowed(site, site[1]), axis), prod(shape[:axis])
+    indices = _rows(site, narrowed(site, site[1]), axis)
+    batches = prod(shape[:axis])
     if batches > 1:
         indices = site.apply("ADD", indices, site.integers(np.arange(batches)[:, None] * shape[axis]))
     return _gather(site, _rows(site, site[0], axis + 1), 0, indices)
@@ -80,7 +81,8 @@ def gather_as_embedding_lookup(site: Site) -> int:
     """Rows of a stored table are looked up by EMBEDDING_LOOKUP."""
     require(site.stored(site[0]) is not None and site.is_float(site[0]) and not site.options["batch_dims"])
     require(site.axis(site[0], site.options["axis"]) == 0)
-    table, count = _rows(site, site[0], 1), prod(site.shape(site[1]))
+    table = _rows(site, site[0], 1)
+    count = prod(site.shape(site[1]))
     indices = site.reshape(narrowed(site, site[1]), (count,))
     return site.emit("EMBEDDING_LOOKUP", indices, table, shape=(count, site.shape(table)[1]), like=table)
 

@@ -60,7 +60,8 @@ def running_sum_by_doubling(site: Site) -> int:
     """The tensor is added to itself shifted by 1, 2, 4 and so on, which keeps integers exact."""
     require(site.dtype(site[0]) in (DType.INT32, DType.FLOAT32))
     x, axis = site.around(site[0], site.axis(site[0], site.ints(site[1])[0]))
-    shape, backwards = site.shape(x), site.options["reverse"]
+    shape = site.shape(x)
+    backwards = site.options["reverse"]
 
     def shifted(x: int, by: int) -> int:
         kept = site.slice(x, axis, by * backwards, shape[axis] - by * (not backwards))

@@ -112,8 +112,11 @@ def conv_3d_as_conv_2d(site: Site) -> int:
     """Each step of the filter's depth is a CONV_2D over the frames that it meets, and their results are added."""
     require(site.is_float(site[0]) and site.tensor(site[1]).is_constant)
     (batch, frames, *image), (_, depth, *result) = site.shape(site[0]), site.shape(site.result)
-    filters, stride, dilation = site.array(site[1]), site.options["stride_d"], site.options["dilation_d_factor"]
-    x, reach = site.reshape(site[0], (1, batch, frames, prod(image))), (depth - 1) * stride + 1
+    filters = site.array(site[1])
+    stride = site.options["stride_d"]
+    dilation = site.options["dilation_d_factor"]
+    x = site.reshape(site[0], (1, batch, frames, prod(image)))
+    reach = (depth - 1) * stride + 1
     missing = max(reach + (len(filters) - 1) * dilation - frames, 0) if site.options["padding"] == Padding.SAME else 0
     if missing:
         amounts = site.integers([[0, 0], [0, 0], [missing // 2, missing - missing // 2], [0, 0]])

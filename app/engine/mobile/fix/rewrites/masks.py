@@ -34,7 +34,8 @@ def move_mask_as_floats(site: Site) -> int:
 @rewrites(*_ON_FLOATS, "LOGICAL_NOT", cost=Cost.MANY_NODES)
 def logic_in_floats(site: Site) -> int:
     """Logic is arithmetic on floats of 0 and 1."""
-    x, op = _as_float(site, site[0]), site.node.op
+    x = _as_float(site, site[0])
+    op = site.node.op
     if op == "LOGICAL_NOT":
         return _as_mask(site, site.apply("ADD", site.apply("NEG", x), 1.0))
     if op.startswith("LOGICAL"):

@@ -45,7 +45,16 @@ def rewrites(*ops: str, cost: Cost = Cost.NODES, only_if_wrong: bool = False) ->
 
     def register(function: Function) -> Function:
         why = " ".join((inspect.getdoc(function) or "").partition("\n\n")[0].split())
-        _REWRITES.append(Rewrite(function.__name__, why, frozenset(ops), cost, function, only_if_wrong))
+        _REWRITES.append(
+            Rewrite(
+                name=function.__name__,
+                why=why,
+                ops=frozenset(ops),
+                cost=cost,
+                function=function,
+                only_if_wrong=only_if_wrong,
+            )
+        )
         return function
 
     return register

@@ -42,7 +42,9 @@ def _forward(site: Site, x: int, ranges: Sequence[range]) -> int:
 
 def _strided_ranges(site: Site) -> list[range]:
     """What a STRIDED_SLICE takes of each axis of its input."""
-    shape, options, ranges = site.shape(site[0]), site.options, list[range]()
+    shape = site.shape(site[0])
+    options = site.options
+    ranges = list[range]()
     bounds = list(zip(site.ints(site[1]), site.ints(site[2]), site.ints(site[3]), strict=True))
     require(not options["offset"])
 
@@ -173,7 +175,9 @@ def space_to_batch_as_transpose(site: Site) -> int:
 def batch_to_space_as_transpose(site: Site) -> int:
     """The blocks are moved by a TRANSPOSE, and the tensor is cropped."""
     blocks, crops = site.ints(site[1]), site.array(site[2]).reshape(-1, 2).tolist()
-    (_, *sizes, channels), batch, count = site.shape(site[0]), site.shape(site.result)[0], len(blocks)
+    _, *sizes, channels = site.shape(site[0])
+    batch = site.shape(site.result)[0]
+    count = len(blocks)
     require(len(sizes) == count)
     order = [count, *(axis for i in range(count) for axis in (count + 1 + i, i)), 2 * count + 1]
     x = site.transpose(site.reshape(site[0], (*blocks, batch, *sizes, channels)), order)

@@ -23,7 +23,8 @@ def spectrum_as_dense_layers(site: Site) -> int:
     height, length = site.ints(site.draft.writers[spectrum].inputs[1])
     *leading, width = site.shape(frames)
     require(height == leading[-1] == 1 and length <= _MAX_LENGTH and site.is_float(frames))
-    rows, matrix = site.reshape(frames, (prod(leading), width)), np.fft.rfft(np.eye(width), length).T
+    rows = site.reshape(frames, (prod(leading), width))
+    matrix = np.fft.rfft(np.eye(width), length).T
 
     def product(weights: np.ndarray) -> int:
         return site.emit("FULLY_CONNECTED", rows, site.constant(weights), ABSENT, shape=(prod(leading), len(matrix)))

@@ -97,7 +97,8 @@ class _Attempt:
     def run(self) -> set[Choice]:
         """Rewrite until nothing changes, and return the choices that led to an obstacle."""
         while True:
-            obstacles, done = self.find_obstacles(self.model, self.unsettled), len(self.changes)
+            obstacles = self.find_obstacles(self.model, self.unsettled)
+            done = len(self.changes)
             graphs = list(self.model.graphs)
             for index in sorted(self.model.running_subgraphs & {subgraph for subgraph, _ in obstacles}):
                 own = {position: obstacle for (subgraph, position), obstacle in obstacles.items() if subgraph == index}

@@ -13,7 +13,9 @@ def replace_node(
     draft: Draft, node: Node, rewrite: Rewrite, is_useful: Callable[[Node], bool] = lambda _: True
 ) -> list[Node] | None:
     """Add the nodes that stand for `node` and return them, or leave the draft as it was and return None."""
-    first_node, first_tensor, site = len(draft.nodes), len(draft.tensors), Site(draft, node)
+    first_node = len(draft.nodes)
+    first_tensor = len(draft.tensors)
+    site = Site(draft, node)
     try:
         require(ABSENT not in node.outputs)
         require(rewrite.cost is Cost.NOTHING or draft.unsettled.isdisjoint(node.outputs))

@@ -140,7 +140,8 @@ _RULES = (
 
 def build_failures(graph: Graph, claimed: Sequence[int]) -> Iterator[BuildFailure]:
     """The claimed nodes that are known to fail, in order."""
-    uses, built = TensorUses(graph), set(claimed).difference(fp16_weight_nodes(graph))
+    uses = TensorUses(graph)
+    built = set(claimed).difference(fp16_weight_nodes(graph))
     for position, node in enumerate(rewired(graph, built)):
         for rule in _RULES if position in built else ():
             if node.op in rule.ops and (condition := rule.find(NodeView(node, uses))):

@@ -53,11 +53,13 @@ def has_attributes(*names: str) -> Condition:
 
 def group_norm(view: NodeView) -> str | None:
     """Holds if the operands and axes fit. The composite stands for layer normalisation too, as its attributes tell."""
-    attributes, shape = _attributes(view), view.input(0).shape
+    attributes = _attributes(view)
+    shape = view.input(0).shape
     for position in range(1, min(len(view.node.inputs), 3)):
         if (operand := view.input(position)).shape != shape[-1:] or not shape:
             return need(False, f"a scale and a bias of the shape {list(shape[-1:])}", described(operand))
-    last, axes = len(shape) - 1, _reduction_axes(view)
+    last = len(shape) - 1
+    axes = _reduction_axes(view)
     by_groups = attributes["sub_type"] == 0 if "sub_type" in attributes else axes is not None
     if axes is not None:
         of_groups, of_layers = list(range(1, len(shape))), [last]

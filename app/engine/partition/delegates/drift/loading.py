@@ -32,7 +32,11 @@ def _unloadable(graph: Graph, subgraph: int) -> Iterator[Blocker]:
     def blocker(code: str, fault: str, remedy: str, node: int | None, tensor: int | None = None) -> Blocker:
         # The whole file is refused, so the blocker belongs to the first subgraph wherever the fault lies.
         message = f"CompiledModel refuses the file, because {f'in subgraph {subgraph} ' if subgraph else ''}{fault}."
-        return Blocker(code, message, remedy) if subgraph else Blocker(code, message, remedy, 0, node, tensor)
+        return (
+            Blocker(code, message, remedy)
+            if subgraph
+            else Blocker(code=code, message=message, remedy=remedy, subgraph=0, node=node, tensor=tensor)
+        )
 
     for index, tensor in enumerate(graph.tensors):
         if tensor.is_variable or tensor.variant_types:

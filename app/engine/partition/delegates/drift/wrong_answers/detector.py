@@ -16,7 +16,7 @@ def wrong_answers(graph: Graph, claimed: Iterable[int]) -> list[WrongAnswer]:
     """The known faults of the nodes at the `claimed` positions, in the graph's order."""
     delegated = DelegatedGraph(graph, claimed)
     return [
-        WrongAnswer(position, fault.slug, condition, fault.remedy)
+        WrongAnswer(node=position, slug=fault.slug, condition=condition, remedy=fault.remedy)
         for position, node in delegated.nodes.items()
         for fault in FAULTS
         if (node.op in fault.ops or not fault.ops) and (condition := fault.condition(delegated, node))

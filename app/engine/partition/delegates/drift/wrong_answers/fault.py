@@ -17,7 +17,8 @@ class DelegatedGraph:
 
     def __init__(self, graph: Graph, claimed: Iterable[int]) -> None:
         unpacking = fp16_weight_nodes(graph)
-        self.graph, self.tensors = graph, graph.tensors
+        self.graph = graph
+        self.tensors = graph.tensors
         self.nodes = {position: graph.nodes[position] for position in sorted(claimed) if position not in unpacking}
         self._stored = {node.outputs[0]: node.inputs[0] for node in unpacking.values()}
         self._claimed = set(self.nodes.values())
@@ -89,4 +90,4 @@ class Fault:
 
 def fault(ops: str, remedy: str) -> Callable[[Condition], Fault]:
     """Make a fault of a condition, whose name becomes the slug. Slugs are public, so the name must not change."""
-    return lambda condition: Fault(condition.__name__, frozenset(ops.split()), condition, remedy)
+    return lambda check: Fault(slug=check.__name__, ops=frozenset(ops.split()), condition=check, remedy=remedy)

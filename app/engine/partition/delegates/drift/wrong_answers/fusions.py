@@ -187,7 +187,8 @@ def _ends_layer(graph: DelegatedGraph, node: Node | None) -> bool:
 
 def _starts_layer(graph: DelegatedGraph, node: Node) -> bool:
     """Whether a node is a scale or an offset that is folded into the layer after it."""
-    adds, current = False, node
+    adds = False
+    current = node
     while _channelwise_input(graph, current) is not None and (reader := _merged_reader(graph, current)):
         adds |= current.op == "ADD" and len(set(current.inputs)) == 2
         if _is_float_layer(graph, reader):

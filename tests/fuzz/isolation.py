@@ -64,6 +64,11 @@ def _replies(runner, options, samples):
     return [next((str(row.error) for row in each.rows if row.error), None) or runner.result(each) for each in requests]
 
 
+def _parts(values):
+    """The values as real numbers, of which a complex one is two."""
+    return np.stack([values.real, values.imag]) if values.dtype.kind == "c" else values
+
+
 def _assert_same_reply(got, wanted, tolerance, when):
     if isinstance(got, str) or isinstance(wanted, str):
         assert got == wanted, when
@@ -73,7 +78,7 @@ def _assert_same_reply(got, wanted, tolerance, when):
         ours = got.outputs[name]
         assert (ours.dtype, ours.shape) == (right.dtype, right.shape), when
         if tolerance and right.dtype.kind in "fcV":
-            assert relative_error(abs(ours), abs(right)) <= max(tolerance, 1e-2 * (right.itemsize == 2)), when
+            assert relative_error(_parts(ours), _parts(right)) <= max(tolerance, 1e-2 * (right.itemsize == 2)), when
         else:
             np.testing.assert_array_equal(ours, right, when)
 

@@ -13,7 +13,7 @@ from tests.service.client import ok, own_server, refused
 def test_the_fixed_model_is_stored_and_can_be_downloaded(api):
     original = api.upload(interrupted())
     reply = api.http.post(f"/models/{original}/fix", json={"verify": False, "name": "repaired"})
-    report = TypeAdapter(verify_schemas.FixReport).validate_python(ok(reply))
+    report = TypeAdapter(verify_schemas.FixReply).validate_python(ok(reply))
     assert (report.whole, report.original_model_id, report.tail_model_id) == (True, original, None)
     assert ok(api.http.get("/models/repaired/partitions?target=ml-drift"))["summary"]["whole"]
     assert hashlib.sha256(api.http.get("/models/repaired/content").content).hexdigest() == report.model_id != original
@@ -39,7 +39,7 @@ def test_waiting_in_the_queue_changes_no_verdict(api):
     alone = ok(api.http.post(route))
     with ThreadPoolExecutor(24) as threads:
         replies = list(threads.map(lambda _: api.http.post(route, json={"timeout_ms": 15_000}), range(24)))
-    assert {reply.status_code for reply in replies} <= {200, 504}
+    assert {reply.status_code for reply in replies} - {504} == {200}
     for report in (reply.json() for reply in replies if reply.is_success):
         assert report["model_id"] == alone["model_id"]
         assert report["right"] == bool(report["verified_on_accelerator"]) != report["timed_out"]
@@ -54,7 +54,8 @@ def test_waiting_in_the_queue_changes_no_verdict(api):
     ],
 )
 def test_no_child_outlives_the_server(route, label):
-    with own_server() as api, ThreadPoolExecutor() as threads:
+    # A child ends itself soon after its deadline, so that must lie beyond the wait for its end.
+    with own_server("--timeout", "600") as api, ThreadPoolExecutor() as threads:
         threads.submit(api.http.post, f"/models/{api.upload(endless())}/{route}")
         busy(api.server.process.pid, label)
         assert_none_outlives(api.server.process.pid)

@@ -196,7 +196,7 @@ def _(rng):
 @draws("gather_as_slice", "flat_gather", "gather_as_embedding_lookup")
 def _(rng):
     x = f32(*sizes(rng, highest=4, shortest=3))
-    indices = pick(rng, i32(*sizes(rng, 0, 2)), const([0, 2]), const([[2, 0]], "int64"), const(1))
+    indices = pick(rng, i32(*sizes(rng, 0, 2)).between(0, 2), const([0, 2]), const([[2, 0]], "int64"), const(1))
     axis = pick(rng, 0, int(rng.integers(len(x.shape))))
     return case("GATHER", x if indices.constant else pick(rng, x, x.const), indices, axis=axis)
 
@@ -205,7 +205,7 @@ def _(rng):
 def _(rng):
     batch = sizes(rng, 1, 2)
     x = f32(*batch, 3, *sizes(rng, 0, 2))
-    return case("GATHER", x, i32(*batch, *sizes(rng, 0, 2)), axis=len(batch), batch_dims=len(batch))
+    return case("GATHER", x, i32(*batch, *sizes(rng, 0, 2)).between(0, 2), axis=len(batch), batch_dims=len(batch))
 
 
 @draws("gather_nd_as_gather")
@@ -217,12 +217,13 @@ def _(rng):
 
 @draws("embedding_lookup_as_gather", "flat_embedding_table")
 def _(rng):
-    return case("EMBEDDING_LOOKUP", i32(5), f32(*sizes(rng, 2, 3, shortest=2)).const, out=f32())
+    return case("EMBEDDING_LOOKUP", i32(5).between(0, 1), f32(*sizes(rng, 2, 3, shortest=2)).const, out=f32())
 
 
 @draws("one_hot_as_comparison")
 def _(rng):
-    indices, (on, off) = i32(*sizes(rng, highest=3)), (const(value, "float32") for value in (2, -1))
+    indices = i32(*sizes(rng, highest=3)).between(-1, 3)
+    on, off = (const(value, "float32") for value in (2, -1))
     return case("ONE_HOT", indices, const(3), on, off, out=f32(), axis=int(rng.integers(-1, len(indices.shape))))
 
 

@@ -65,7 +65,7 @@ class FusedKernels:
         bandwidth = 2 * _COPIED_BYTES / self._seconds(partial(torch.empty_like(source).copy_, source))
         by_kernel = defaultdict(list)
         for planned, tile in selector.tiles[max(selector.tiles)].items():
-            run = partial(planned.launch.run, tile, rows, tensors := selector.example_arguments(planned, rows))
+            run = partial(planned.launch.run, tile, rows, tensors := selector.checker.example_arguments(planned, rows))
             moved = sum(tensor.nbytes for tensor in (run(), *tensors))
             by_kernel[type(planned.launch.kernel).__name__].append((self._seconds(run), moved, planned))
         for kernel, launches in by_kernel.items():

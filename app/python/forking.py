@@ -22,12 +22,12 @@ def register_after_fork(holder: ForkAware) -> None:
 
 
 def never_free(inherited: object) -> None:
-    """Freeing it in the child would wait for threads that are not there, or call into the parent's CUDA context."""
+    """Leak the object. Freeing it in a child would wait for absent threads, or call the parent's CUDA context."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(inherited))
 
 
 def _end_openmp_threads() -> None:
-    """A child would wait for torch's idle threads for ever. Once they are ended, each process starts its own."""
+    """End torch's idle threads, for which a child would wait for ever. Each process then starts its own."""
     extension = getattr(sys.modules.get("torch._C"), "__file__", None)
     if extension and (pause := getattr(ctypes.CDLL(extension), "omp_pause_resource_all", None)):
         pause(_OMP_PAUSE_SOFT)

@@ -42,8 +42,8 @@ class Interpreter(litert.Interpreter):  # type: ignore[misc]
         strict: bool = False,
         **named: Any,
     ) -> None:
-        if bool(model_path) != bool(model_content) and (mended := _mended(model_content or Path(model_path or ""))):
-            model_path, model_content = None, mended
+        if bool(model_path) != bool(model_content) and (repaired := _repaired(model_content or Path(model_path or ""))):
+            model_path, model_content = None, repaired
         super().__init__(
             model_path,
             model_content,
@@ -70,7 +70,7 @@ class Interpreter(litert.Interpreter):  # type: ignore[misc]
         self._interpreter: Any = InterpreterBackend(self._interpreter, bytes(content), settings, options)
 
     def _safe_to_run(self) -> bool:
-        """LiteRT counts the references to `_interpreter`, and a traceback can hold one to our backend."""
+        """Whether no array views the tensors. LiteRT's own count of references would include a traceback's."""
         return not self._interpreter.has_views() if self._has_backend else bool(super()._safe_to_run())
 
     @property
@@ -79,12 +79,12 @@ class Interpreter(litert.Interpreter):  # type: ignore[misc]
         return self._interpreter.last_run if self._has_backend else ()
 
 
-def _mended(source: Path | bytes) -> bytes | None:
-    """The model with its weights inside and its scales mended, or None if LiteRT's interpreter can take it as it is."""
+def _repaired(source: Path | bytes) -> bytes | None:
+    """The model with its weights inside and its scales repaired, or None if LiteRT can take it as it is."""
     try:
         given = _mapped(source) if isinstance(source, Path) else source
         if not (isinstance(source, Path) and names_external_buffers(given)):
-            return None if (mended := with_channel_scales(given)) is given else mended
+            return None if (repaired := with_channel_scales(given)) is given else repaired
     except (OSError, ValueError, InvalidModel):
         # LiteRT says what is wrong with such a file, as a script expects.
         return None
@@ -97,7 +97,7 @@ def _mapped(path: Path) -> Any:
 
 
 def _has_gpu(device: str) -> bool:
-    """Asks the driver first, so that a machine without one never pays for importing torch."""
+    """Whether the device is a GPU. It asks the driver first, so that a machine without one never imports torch."""
     if device != "auto":
         return device != "cpu"
     try:

@@ -113,12 +113,12 @@ class InterpreterBackend:
         return self._native.tensor(self._native, index, subgraph) if value is None else value
 
     def has_views(self) -> bool:
-        """Each array from `tensor` holds a reference to the native object, beside ours and this call's."""
+        """Whether an array from `tensor` is alive. Each refers to the native object, as do we and this call."""
         return sys.getrefcount(self._native) > 2
 
 
 def _with_signature_per_subgraph(model: TfliteModel) -> TfliteModel:
-    """An interpreter runs whole subgraphs, so each gets a signature with all its inputs and outputs."""
+    """The model with a signature for each entry subgraph, of all its inputs and outputs, as interpreters run it."""
 
     def whole(subgraph: int) -> Signature:
         graph = model.graphs[subgraph]

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 class ModelModule(torch.nn.Module):
-    """It has no parameters: the file's weights are constants, and gradients flow to the inputs alone."""
+    """A module with no parameters: the file's weights are constants, and gradients flow to the inputs alone."""
 
     _place: torch.Tensor
 

@@ -10,7 +10,7 @@ from cachetools import LRUCache
 from benchmarks.counting import graph_breaks
 from litesplit.engine.options import Precision
 from litesplit.engine.runtime.backends.torch.tiers import compiling
-from litesplit.engine.runtime.backends.torch.tiers.depthwise_sums import depthwise_as_sums
+from litesplit.engine.runtime.backends.torch.tiers.compiling import depthwise_as_sums
 from litesplit.engine.runtime.backends.torch.tiers.tiered_trace import RUNS_BEFORE_CAPTURE
 from litesplit.engine.tflite.builder import GraphBuilder, affine
 from tests.engine.cases import CASES

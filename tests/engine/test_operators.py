@@ -4,8 +4,8 @@ import torch
 from litesplit.engine.options import Precision, TargetOptions
 from litesplit.engine.runtime.backends.targets import plan_for
 from litesplit.engine.runtime.backends.torch.tiers.tiered_trace import RUNS_BEFORE_CAPTURE
-from litesplit.engine.runtime.ops.quantization import is_quantized
 from litesplit.engine.runtime.ops.registry import variants
+from litesplit.engine.runtime.ops.routines.quantization import is_quantized
 from litesplit.engine.tflite.reader import read_model
 from litesplit.errors import ExecutionFault
 from tests.engine.cases import CASES

@@ -1,0 +1,1 @@
+"""What runs a model on this machine: the runner, over backends, passes, operators and kernels."""

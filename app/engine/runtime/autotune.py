@@ -66,7 +66,7 @@ def candidates(model: TfliteModel, subgraph: int, target_options: TargetOptions)
 def tune(
     loaded: LoadedModel, key: str, target_options: TargetOptions, precision: Precision, sample: Mapping[str, Array]
 ) -> Timing:
-    """Times each plan strictly, so that none wins through LiteRT's answer. Raises if LiteRT fails on the sample."""
+    """Time each plan, strictly so that none wins through LiteRT's answer. Raises if LiteRT fails on the sample."""
     # A model and a cache of graphs of its own, so that the losers' weights go with them.
     device = replace(loaded.device, compiler=None, graphs=LRUCache(CACHED_GRAPHS))
     trial = LoadedModel(loaded.file, device, loaded.threads)
@@ -97,7 +97,7 @@ def tune(
     batched = dict(seconds)
     for name in sound if has_gpu else ():
         if name != LITERT and seconds[name] < _LONGEST_BATCHED_SECONDS:
-            batched[name] = _seconds_a_row(executables[name], row)
+            batched[name] = _seconds_per_row(executables[name], row)
     # By the geometric mean, since a server's batches may have any size.
     best = min(sound, key=lambda name: sqrt(seconds[name] * batched[name]) * (_MARGIN if name == LITERT else 1))
 
@@ -118,7 +118,7 @@ def tune(
 
 
 def check(timing: Timing, strict: bool) -> None:
-    """A strict caller does not go on past a plan on which torch failed."""
+    """Raise `TorchFailed` for a strict caller if torch failed on one of the timed plans."""
     if strict and timing.torch_failure:
         raise TorchFailed(timing.torch_failure)
 
@@ -126,7 +126,9 @@ def check(timing: Timing, strict: bool) -> None:
 def untimed(loaded: LoadedModel, key: str, precision: Precision, fault: ExecutionFault) -> Timing:
     """The timing of a model on whose random sample LiteRT itself fails. It stays on LiteRT."""
     problem = f"Nothing was timed, as a random input failed, so a real request will decide. {fault}"
-    return _timing(loaded, key, precision, [], [TimedPlan(LITERT, 0, None, True, problem)])
+    return _timing(
+        loaded, key, precision, [], [TimedPlan(LITERT, delegated_nodes=0, ms=None, chosen=True, problem=problem)]
+    )
 
 
 @dataclass(frozen=True, slots=True)
@@ -174,7 +176,7 @@ def _reference(loaded: LoadedModel, signature: Signature, row: Row) -> Row | Non
         return None
 
 
-def _seconds_a_row(executable: Executable, row: Row) -> float:
+def _seconds_per_row(executable: Executable, row: Row) -> float:
     def run() -> None:
         complete(executable.run([Row(dict(row.values)) for _ in range(BATCH_ROWS)]))
 

@@ -39,7 +39,7 @@ _DEFAULTS = RunOptions()
 _NO_ROOM_FOR_AUTO = "The target auto took the plan that needs less memory, as it had no room to try both backends."
 # A signature's key, with the target and the precision that it runs under.
 _PlanKey = tuple[str, TargetOptions, Precision]
-# Called only if `auto` has to measure.
+# Gives a sample's inputs. It is called only if `auto` has to measure.
 SampleSource = Callable[[], Mapping[str, Array]]
 # Takes the conditions that a timing holds under and a way to measure it, and gives a remembered or a new one.
 TimingStore = Callable[[tuple[object, ...], Callable[[], Timing]], Timing]
@@ -78,7 +78,7 @@ class Request:
         return with_note([next((ran for ran in runs if ran.note), runs[0]) for runs in each], self.note)
 
     def sample_outputs(self) -> list[dict[str, Array]]:
-        """Raises the error of the first sample that has one."""
+        """Each sample's outputs by name. Raises the error of the first sample that has one."""
         if self.error:
             raise self.error
         for position, row in enumerate(self.rows):
@@ -96,7 +96,7 @@ class Result:
 
 
 class ModelRunner:
-    """`run` does it all for one caller. A server shares batches through `request`, `start` and `result`.
+    """Runs one model on one device. One caller uses `run`, and a server batches by `request`, `start` and `result`.
 
     Where torch fails on inputs that LiteRT runs, LiteRT answers and the partition has a note. A `strict` runner raises
     `TorchFailed` instead.
@@ -111,7 +111,7 @@ class ModelRunner:
         strict: bool = False,
         timing_store: TimingStore = lambda _, measure: measure(),
     ) -> None:
-        """`threads` are LiteRT's."""
+        """`threads` is the number of threads that LiteRT runs on."""
         self.model, self.device, self.limits, self.strict = model, device, limits, strict
         self.loaded, self._timing_store = LoadedModel(model, device, threads), timing_store
         self.signatures = self.loaded.signatures
@@ -134,7 +134,7 @@ class ModelRunner:
     def run(
         self, inputs: Mapping[str, Any], options: RunOptions = _DEFAULTS, state: SequenceState | None = None
     ) -> Result:
-        """With a `state` this is a step of a sequence, and the result has the state for the next."""
+        """Run the inputs. With a `state` this is a step of a sequence, and the result has the state for the next."""
         request = self.request(inputs, options, state)
         complete(self.start([request]))
         return self.result(request)
@@ -237,10 +237,10 @@ class ModelRunner:
         return iter(())
 
     def result(self, request: Request) -> Result:
-        """Raises the request's error, if it has one."""
-        each, outputs, held = request.sample_outputs(), {}, list(request.held)
+        """The outputs of a request that has run. Raises its error, if it has one."""
+        by_sample, outputs, held = request.sample_outputs(), {}, list(request.held)
         for name in request.signature.outputs:
-            output = request.samples.join(name, [sample[name] for sample in each])
+            output = request.samples.join(name, [sample[name] for sample in by_sample])
             if not output.flags.carray or any(np.may_share_memory(output, other) for other in held):
                 output = output.copy()
             held.append(output)

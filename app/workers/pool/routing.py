@@ -3,9 +3,9 @@
 import hashlib
 import logging
 import time
-from collections import Counter
-from collections.abc import Awaitable, Callable, Sequence
-from typing import Any
+from collections import Counter, OrderedDict
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from cachetools import Cache, LRUCache
 
@@ -39,7 +39,37 @@ from litesplit.workers.ipc.messages import (
 )
 from litesplit.workers.pool.delivery import Delivery
 from litesplit.workers.pool.link import WorkerEnded, WorkerLink
-from litesplit.workers.pool.sequence_owners import Owner, SequenceOwners
+
+# A model's id or name, and a sequence on it.
+OwnerKey = tuple[str, SequenceId]
+
+
+class Owner(NamedTuple):
+    worker: str
+    # None where the process is known to have ended.
+    pid: int | None
+
+
+class SequenceOwners:
+    """The worker that held each open sequence at its last step, so that a lost one can be told from an unknown one."""
+
+    def __init__(self, idle_seconds: float) -> None:
+        self._idle_seconds = idle_seconds
+        self._entries: OrderedDict[OwnerKey, tuple[Owner, float]] = OrderedDict()
+
+    def find(self, keys: Iterable[OwnerKey]) -> Owner | None:
+        """The owner under the first of the keys that has one."""
+        oldest = time.monotonic() - self._idle_seconds
+        while self._entries and next(iter(self._entries.values()))[1] < oldest:
+            self._entries.popitem(last=False)
+        return next((self._entries[key][0] for key in keys if key in self._entries), None)
+
+    def exchange(self, owners: Mapping[OwnerKey, Owner | None]) -> dict[OwnerKey, Owner | None]:
+        """Set these owners, where None removes one, and return those that were there."""
+        before = {key: self._entries.pop(key, (None,))[0] for key in owners}
+        self._entries.update((key, (owner, time.monotonic())) for key, owner in owners.items() if owner)
+        return before
+
 
 log = logging.getLogger(__name__)
 # A request is retried when its worker ends: once if it was running, and up to this many tries if it only waited.
@@ -174,7 +204,7 @@ class Pool:
         return await self._call(INSPECTION, job, deadline, file)
 
     async def infer(self, job: Infer, deadline: float, delivery: Delivery) -> Inferred:
-        """A step counts only once the caller of this has settled its `delivery`."""
+        """Run inference. A step of a sequence takes effect only once the caller has settled its `delivery`."""
         inferred: Inferred = await (
             self._infer_step(job, deadline, delivery) if job.step else self._call(INFERENCE, job, deadline)
         )
@@ -236,7 +266,7 @@ class Pool:
             await self.on_damage(model_id, str(error))
 
     def _worker_of(self, sequence: SequenceId) -> WorkerLink:
-        """By rendezvous hashing, so that a sequence moves only when its worker leaves, or one with a higher hash joins.
+        """The sequence's worker, by rendezvous hashing: it changes only if it leaves, or one with a higher hash joins.
 
         The model has no part in it, since a step that comes under a name may not know its model.
         """

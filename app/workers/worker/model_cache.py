@@ -1,31 +1,37 @@
-"""The models that a worker holds."""
+"""The models that a worker holds, and their timings for the target `auto`, which it shares through the store."""
 
 import gc
+import hashlib
+import logging
 import time
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from functools import partial
+from importlib.metadata import version
 from typing import NamedTuple
 
+import torch
 from cachetools import LRUCache
 
+from litesplit import __version__
 from litesplit.config import Limits
-from litesplit.engine.runtime.backends.shape_caches import trim_traces
+from litesplit.engine.results.encoding import to_plain
+from litesplit.engine.results.runs import Timing
 from litesplit.engine.runtime.backends.torch.device import Device
+from litesplit.engine.runtime.backends.trace_trimming import trim_traces
 from litesplit.engine.runtime.runner import ModelRunner
 from litesplit.engine.tflite.reader import read_model
-from litesplit.errors import DamagedModel, LitesplitError, StoreUnavailable
+from litesplit.errors import DamagedModel, DiskFull, LitesplitError, StoreUnavailable
 from litesplit.store.models import ModelStore
 from litesplit.system.heap import release_freed_memory
 from litesplit.system.memory import PROCESS_MEMORY
 from litesplit.workers.ipc.worker_spec import WorkerSpec
 from litesplit.workers.worker.memory import resident_bytes
-from litesplit.workers.worker.stored_timings import stored_timing
 
-# The rest of a GPU is for the batches.
+# The share of a GPU's memory that models may hold. The rest is for the batches.
 _GPU_SHARE = 0.7
-# The same, of what the machine or the container leaves to a worker.
+# The share that models may hold of what the machine or the container leaves to a worker.
 _HOST_SHARE = 0.7
 # The share of a worker's memory for what its models keep for each input shape.
 _SHAPES_SHARE = 0.125
@@ -40,7 +46,7 @@ _REMEMBERED_FAILURES = 1024
 class _Failure(NamedTuple):
     error: LitesplitError
     retry_at: float
-    # That of the bytes which failed their hash. Others are tried at once.
+    # The version of the stored bytes that failed their hash. Any other version is tried at once.
     version: str | None
 
 
@@ -176,3 +182,29 @@ class ModelCache:
 
     def _is_over_budget(self) -> bool:
         return self._is_gpu_full() or self._held_bytes > self.budget_bytes
+
+
+log = logging.getLogger(__name__)
+_VERSIONS = __version__, torch.__version__, version("ai-edge-litert")
+
+
+def stored_timing(
+    store: ModelStore, model_id: str, conditions: tuple[object, ...], measure: Callable[[], Timing]
+) -> Timing:
+    """The timing in the store, or else a new one, which is stored unless the store is away or full."""
+    key = hashlib.sha256(repr((_VERSIONS, *conditions)).encode()).hexdigest()
+    try:
+        if known := store.tuned(model_id, key):
+            return Timing.from_plain(known)
+    except StoreUnavailable as error:
+        log.warning("The stored timings of %s cannot be read, so they are measured again: %s", model_id, error)
+    measured = measure()
+    try:
+        # Another worker may have finished first, and all should run the plan that is shown.
+        if known := store.tuned(model_id, key):
+            return Timing.from_plain(known)
+        if not measured.torch_failure:
+            store.remember_tuned(model_id, key, to_plain(measured))
+    except (StoreUnavailable, DiskFull) as error:
+        log.warning("The timings of %s cannot be stored: %s", model_id, error)
+    return measured

@@ -25,7 +25,7 @@ class OpenSequence:
     last_used: float
     # The model's names that its steps have come under.
     names: frozenset[str] = frozenset()
-    # That of its last step.
+    # The ticket of its last step.
     ticket: int | None = None
 
 
@@ -41,7 +41,7 @@ class Sequences:
         # For a name and a sequence, the model that the sequence is open on, which the name may have left.
         self.models_by_name: dict[tuple[str, SequenceId], str] = {}
         self._open_by_caller: Counter[str] = Counter()
-        # Those whose first step is under way.
+        # The sequences whose first step is under way.
         self._opening: set[SequenceKey] = set()
 
     def resume(self, job: Infer, now: float) -> OpenSequence:
@@ -75,7 +75,7 @@ class Sequences:
         return known
 
     def _reserve(self, key: SequenceKey) -> None:
-        """Each caller has the limit to itself, so that none can use up another's or count another's sequences."""
+        """Count a new sequence against its caller's own limit, so that no caller can use up or observe another's."""
         caller = key.sequence.caller
         opening = sum(other.sequence.caller == caller for other in self._opening)
         if self._open_by_caller[caller] + opening >= self.limits.max_sequences:

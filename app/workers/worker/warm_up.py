@@ -29,7 +29,7 @@ _LONGEST_BATCH_SECONDS = 0.25
 # The share of a worker's memory that graphs may have pinned, before larger buckets are left to the requests.
 _PINNED_SHARE = 0.25
 # What random inputs may raise on a model that is sound.
-_UNSUITED = ExecutionFault, InputMismatch, DeadlineExceeded, TooLarge
+_RANDOM_INPUT_ERRORS = ExecutionFault, InputMismatch, DeadlineExceeded, TooLarge
 # Each HTTP process asks for itself, and they share the runs.
 _runs_done: WeakKeyDictionary[Executable, int] = WeakKeyDictionary()
 
@@ -44,7 +44,7 @@ def warming(job: Warm, runner: ModelRunner) -> Generator[object, None, list[str]
         for target_options, precision in job.plans:
             try:
                 yield from _warming_one(runner, RunOptions(key, target_options, precision), job.timeout)
-            except _UNSUITED as error:
+            except _RANDOM_INPUT_ERRORS as error:
                 notes.append(
                     f"The signature {key!r} is not warm on {target_options.target}, as random inputs failed: {error}"
                 )
@@ -52,7 +52,7 @@ def warming(job: Warm, runner: ModelRunner) -> Generator[object, None, list[str]
 
 
 def _may_loop_on_an_input(model: TfliteModel, signature: Signature) -> bool:
-    """An endless loop would keep the worker from serving until the timeout, and in LiteRT would end it."""
+    """Whether a random integer could keep a loop from ending, which would hold the worker, and in LiteRT end it."""
     graph = model.graphs[signature.subgraph]
     inputs = (graph.tensors[index] for index in signature.inputs.values())
     if not any(tensor.dtype.numpy.kind in "ib" and not tensor.quantization for tensor in inputs):
@@ -92,7 +92,7 @@ def starting(runner: ModelRunner, requests: Sequence[Request]) -> Work:
 
 
 def preparing_for_timing(runner: ModelRunner, options: RunOptions, timeout: float) -> Work:
-    """Compile and tune the kernels that `auto` will time. It cannot pause, so it would hold the worker for that."""
+    """Compile and tune the kernels that `auto` will time, as timing cannot pause and would hold the worker."""
     signature, target_options = runner.signature(options.signature), options.target_options
     if target_options.target != TargetName.AUTO or runner.device.backlog is None:
         return
@@ -107,7 +107,7 @@ def preparing_for_timing(runner: ModelRunner, options: RunOptions, timeout: floa
         executable = runner.assemble(signature, on_torch, request.precision, lambda: sample, strict=False)
         for rows in 1, BATCH_ROWS:
             yield from _trial(runner, executable, request, rows, timeout)
-    except _UNSUITED as error:
+    except _RANDOM_INPUT_ERRORS as error:
         log.info("No kernels are compiled ahead of timing %r, as random inputs failed: %s", signature.key, error)
 
 

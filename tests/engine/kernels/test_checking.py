@@ -14,8 +14,8 @@ from litesplit.engine.runtime.backends.torch.fused.checking import KernelChecker
 from litesplit.engine.runtime.backends.torch.fused.patterns import PATTERNS, patterns
 from litesplit.engine.runtime.backends.torch.tiers.tiered_trace import RUNS_BEFORE_CAPTURE
 from litesplit.engine.runtime.backends.torch.tracing.stage import Spec
-from litesplit.engine.runtime.kernels.boxes import Suppress
 from litesplit.engine.runtime.kernels.launch import Launch
+from litesplit.engine.runtime.kernels.vectors import Suppress
 from litesplit.engine.runtime.kernels.windows import Depthwise, FloatDepthwise
 from litesplit.engine.tensors.measuring import random_sample
 from tests.engine.cases.layers import sliding

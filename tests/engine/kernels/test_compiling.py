@@ -6,7 +6,7 @@ from itertools import cycle
 import pytest
 
 from benchmarks.cross_compiling import ARCHITECTURES, MAX_SHARED_BYTES, cross_compile, is_integer_product
-from litesplit.engine.runtime.kernels import boxes, products, vectors, windows
+from litesplit.engine.runtime.kernels import products, vectors, windows
 from litesplit.engine.runtime.kernels.epilogue import Function
 from litesplit.engine.runtime.kernels.spec import KernelSpec
 from tests.engine.kernels.cases import KERNEL_CASES
@@ -15,7 +15,7 @@ from tests.engine.kernels.harness import planned_launches
 pytestmark = pytest.mark.xdist_group("compiling")
 KERNEL_KINDS = {
     kind
-    for module in (boxes, products, vectors, windows)
+    for module in (products, vectors, windows)
     for kind in vars(module).values()
     if isinstance(kind, type) and issubclass(kind, KernelSpec) and hasattr(kind, "function")
 }

@@ -1,0 +1,1 @@
+"""Cutting a plan into segments, and running those on LiteRT and on torch."""

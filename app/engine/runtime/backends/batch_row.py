@@ -1,4 +1,4 @@
-"""One sample of a batch, with its own tensors, state, deadline and error, and the segments that run it."""
+"""`Row`, one sample of a batch; `Segment`, which runs rows; and `Work`, the generator through which a run pauses."""
 
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field

@@ -6,7 +6,7 @@ import torch
 
 from litesplit.engine.results.runs import PartitionRun
 from litesplit.engine.runtime.backends.batch_row import Row, Segment, complete
-from litesplit.engine.runtime.backends.executable import Executable
+from litesplit.engine.runtime.backends.executable import Executable, with_note
 from litesplit.engine.runtime.backends.torch.segment import TORCH_ERRORS, TorchSegment
 from litesplit.engine.runtime.ops.torch_dtypes import TORCH_DTYPES, UNSIGNED, bounds, to_numpy, to_torch
 from litesplit.engine.tensors.samples import cannot_hold, check_stackable, converted
@@ -74,7 +74,7 @@ def run_on_device(
         outputs[name] = as_output(values[index], graph.tensors[index].dtype).clone(
             memory_format=torch.contiguous_format
         )
-    return outputs, executable.with_note(partitions)
+    return outputs, with_note(partitions, executable.note)
 
 
 def _run_segment(segment: Segment, graph: Graph, values: Values, rows: int, device: torch.device) -> PartitionRun:

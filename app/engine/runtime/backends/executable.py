@@ -18,7 +18,11 @@ from litesplit.errors import ExecutionFault
 
 class Executable:
     def __init__(
-        self, graph: Graph, segments: Sequence[Segment], slots: Sequence[StateSlot], initial_state: Callable[[], State]
+        self,
+        graph: Graph,
+        segments: Sequence[Segment],
+        slots: Sequence[StateSlot] = (),
+        initial_state: Callable[[], State] = dict,
     ) -> None:
         self.graph, self.segments, self.slots, self.initial_state = graph, segments, slots, initial_state
         # Why this is not the plan that was asked for.
@@ -48,7 +52,7 @@ class Executable:
         return copy
 
     def run(self, rows: Sequence[Row]) -> Work:
-        """Each row ends with the graph's outputs among its values and with its next state, or with an error."""
+        """Work that gives each row the graph's outputs and its next state, or an error."""
         for row in rows if self.slots else ():
             row.state = state = self._with_initial_values(row.state)
             row.values.update((slot.before, state[slot.key]) for slot in self.slots)
@@ -62,7 +66,7 @@ class Executable:
                     row.values.pop(tensor, None)
         for row in rows:
             row.values.update(self.constant_outputs)
-            row.ran = self.with_note(row.ran)
+            row.ran = with_note(row.ran, self.note)
             try:
                 row.values.update({i: self.uncomputed_output(i) for i in self.graph.outputs if i not in row.values})
             except ExecutionFault as fault:
@@ -75,10 +79,6 @@ class Executable:
     def _with_initial_values(self, state: State | None) -> State:
         """The state, with the initial value of each slot that no step has set yet."""
         return self.initial_state() | state if state else self.initial_state()
-
-    def with_note(self, partitions: list[PartitionRun]) -> list[PartitionRun]:
-        """The partitions, with the executable's own note on the first."""
-        return with_note(partitions, self.note)
 
     def uncomputed_output(self, index: int) -> Array:
         """The value of an output that no node writes, which must be a constant or empty."""

@@ -12,6 +12,7 @@ from litesplit.engine.litert.normalize import normalize
 from litesplit.engine.options import Precision
 from litesplit.engine.partition.constants import RANDOM_OPS
 from litesplit.engine.runtime.backends.batch_row import Row, Segment, State
+from litesplit.engine.runtime.backends.cutting import SegmentPlan, cut
 from litesplit.engine.runtime.backends.executable import Executable, read_only
 from litesplit.engine.runtime.backends.litert.segment import (
     ExactFloatSegment,
@@ -20,10 +21,9 @@ from litesplit.engine.runtime.backends.litert.segment import (
     RewrittenSegment,
     StatefulSegment,
 )
-from litesplit.engine.runtime.backends.segments import SegmentPlan, cut
-from litesplit.engine.runtime.backends.suppression_segment import SuppressionSegment
 from litesplit.engine.runtime.backends.torch.device import Device
-from litesplit.engine.runtime.backends.torch.segment import TorchSegment
+from litesplit.engine.runtime.backends.torch.program import Program
+from litesplit.engine.runtime.backends.torch.segment import SuppressionSegment, TorchSegment
 from litesplit.engine.runtime.backends.torch.support import Support
 from litesplit.engine.runtime.backends.torch.tracing.weights import Weights
 from litesplit.engine.runtime.ops.families.suppression import SUPPRESSIONS
@@ -70,7 +70,7 @@ class LoadedModel:
                 self.unliftable_because,
             )
             graph = replace(model.graphs[index], outputs=tuple(signature.outputs.values()))
-            return Executable(graph, [segment], (), dict)
+            return Executable(graph, [segment])
         graph = self._entry_graph(index, tuple(signature.inputs.values()), tuple(signature.outputs.values()))
         wanted = set(claimed)
         verdicts = self.support.of_graph(index) if wanted else []
@@ -106,11 +106,11 @@ class LoadedModel:
     ) -> Segment:
         model, graph = self.lifted.model, piece.graph
         if piece.on_torch:
-            arguments = model, graph, precision, self.device, self.weights, strict
+            program = Program(model, graph, precision, self.device, self.weights)
             if SUPPRESSIONS.isdisjoint(operators_of(model, graph)):
-                return TorchSegment(*arguments)
+                return TorchSegment(program, strict)
             return SuppressionSegment(
-                *arguments, partial(self._around_suppressions, subgraph, graph, precision, strict)
+                program, strict, partial(self._split_at_suppressions, subgraph, graph, precision, strict)
             )
         # Outputs that no node writes are filled in by the executable, since LiteRT may not allocate them.
         written = {tensor for node in graph.nodes for tensor in node.outputs}
@@ -125,7 +125,7 @@ class LoadedModel:
         kind = RewrittenSegment if rewrites else LiteRtSegment
         return kind(model, graph, reference, self.threads, piece.note)
 
-    def _around_suppressions(self, subgraph: int, graph: Graph, precision: Precision, strict: bool) -> Executable:
+    def _split_at_suppressions(self, subgraph: int, graph: Graph, precision: Precision, strict: bool) -> Executable:
         """A torch partition with its NMS operators, and the nodes that call one, cut out for LiteRT."""
         on_torch = {
             position
@@ -133,7 +133,7 @@ class LoadedModel:
             if SUPPRESSIONS.isdisjoint(operators_of(self.lifted.model, replace(graph, nodes=(node,))))
         }
         pieces = cut(graph, on_torch, on_torch, precision is Precision.EXACT)
-        return Executable(graph, [self._segment(subgraph, piece, precision, strict) for piece in pieces], (), dict)
+        return Executable(graph, [self._segment(subgraph, piece, precision, strict) for piece in pieces])
 
     @cached_property
     def initial_state(self) -> State:
@@ -146,7 +146,7 @@ class LoadedModel:
         for index in self.lifted.initializers:
             graph, row = self._entry_graph(index, (), ()), Row({}, state)
             segments = [self._segment(index, SegmentPlan(False, graph), Precision.EXACT)] if graph.nodes else []
-            state = Executable(graph, segments, self.lifted.slots[index], dict).run_one(row).state or state
+            state = Executable(graph, segments, self.lifted.slots[index]).run_one(row).state or state
         return {key: read_only(value) for key, value in state.items()}
 
 

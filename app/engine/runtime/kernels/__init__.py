@@ -1,0 +1,1 @@
+"""Our own GPU kernels: their specs and launches, with their Triton functions in `source`."""

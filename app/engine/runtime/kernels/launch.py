@@ -5,6 +5,7 @@ import importlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -33,7 +34,7 @@ class Epilogue:
     saturates: bool
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Launch:
     """All that is compiled, apart from the tile. Its tensors are the kernel's own, and then the epilogue's operands."""
 
@@ -46,7 +47,7 @@ class Launch:
     shape: Shape
     dtype: torch.dtype
 
-    @property
+    @cached_property
     def epilogue(self) -> Epilogue:
         *limits, (lowest, highest) = self.kernel.limits, *(step.function.limits for step in self.steps)
         saturates = lowest is not None and self.dtype in (torch.int8, torch.uint8)
@@ -92,7 +93,7 @@ class Launch:
 
 @contextmanager
 def _interpreting() -> Iterator[None]:
-    """The interpreter computes masked lanes too, and spends half its time on overflow checks that it never reports."""
+    """Silence Triton's interpreter on masked lanes, and skip its overflow checks, which take half its time."""
     from triton.runtime.interpreter import interpreter_builder as builder
 
     options, builder.options = builder.options, replace(builder.options, sanitize_overflow=False)

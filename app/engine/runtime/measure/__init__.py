@@ -1,0 +1,1 @@
+"""Timing a model's plans, and comparing its tensors with LiteRT's."""

@@ -99,6 +99,15 @@ def measure_plans(
             rates[rows] = 2 * rows / median_seconds([partial(stream, executable, row, rows, 2)], seconds, rounds=1)[0]
         best = max(rates, key=rates.__getitem__)
         error = max((relative_error(got.values[t], wanted.values[t]) for t in outputs), default=0)
-        times = 1000 * latency, latency / latencies[0], rates[best], best, partition_times(executable, row, seconds)
-        results.append(PlanSpeed(target, precision, error, *times))
+        speed = PlanSpeed(
+            target,
+            precision,
+            error,
+            1000 * latency,
+            latency / latencies[0],
+            rates[best],
+            best,
+            partition_times(executable, row, seconds),
+        )
+        results.append(speed)
     return results

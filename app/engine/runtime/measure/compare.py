@@ -1,6 +1,10 @@
-"""One sample through a target and through LiteRT's reference kernels, tensor by tensor."""
+"""One sample through a target and through LiteRT's reference kernels, tensor by tensor.
 
-from collections.abc import Collection, Generator, Mapping
+Two right kernels may differ in a float's last bit. Next to a rounding boundary that changes an integer, and with it
+all that follows. So the integers after such a place can be held to equality only from the same floats.
+"""
+
+from collections.abc import Collection, Generator, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -16,13 +20,13 @@ from litesplit.engine.results.runs import Comparison, OutputDifference, TensorDi
 from litesplit.engine.runtime.backends.batch_row import PAUSE, Row
 from litesplit.engine.runtime.backends.litert.segment import LiteRtSegment
 from litesplit.engine.runtime.backends.loaded_model import LoadedModel
-from litesplit.engine.runtime.measure.rounding import computed_from, rounded_floats, run_from_floats
 from litesplit.engine.runtime.runner import ModelRunner, Request, sample_shapes
 from litesplit.engine.tensors.measuring import random_sample, relative_error
 from litesplit.engine.tensors.quantization import dequantized
 from litesplit.engine.tensors.tolerances import TOLERANCES
+from litesplit.engine.tflite.builder import GraphEditor
 from litesplit.engine.tflite.dtypes import OPAQUE, PACKED, Array
-from litesplit.engine.tflite.graph import ABSENT, Signature, Tensor
+from litesplit.engine.tflite.graph import ABSENT, Graph, Node, Signature, Tensor
 from litesplit.errors import InputMismatch
 
 
@@ -36,7 +40,7 @@ def one_sample(runner: ModelRunner, inputs: Mapping[str, Any] | None, options: R
 
 
 def compare(runner: ModelRunner, request: Request, tolerance: float | None = None) -> Comparison:
-    """Runs strictly. The outputs come from the plan as it serves, and the inner tensors from a second, unfused run."""
+    """Compare strictly: the outputs from the plan as it serves, and the inner tensors from a second, unfused run."""
     return run_to_end(comparing(runner, request, tolerance))
 
 
@@ -59,7 +63,7 @@ def comparing(runner: ModelRunner, request: Request, tolerance: float | None) ->
     limit = TOLERANCES[precision].reference if tolerance is None else tolerance
 
     integers_must_equal = precision is Precision.EXACT and tolerance is None
-    floats = rounded_floats(graph, writers) if integers_must_equal else []
+    floats = _rounded_floats(graph, writers) if integers_must_equal else []
     excused: set[int] = set()
 
     def running(asked: Signature) -> Generator[object, None, Row]:
@@ -76,14 +80,14 @@ def comparing(runner: ModelRunner, request: Request, tolerance: float | None) ->
         return _difference(got[index], right[index], tensor, 0 if must_equal else limit)
 
     def differences(got: Mapping[int, Array], indices: Collection[int]) -> dict[int, OutputDifference]:
-        """A tensor does not diverge if it agrees once LiteRT rounds our floats, and those agree with its own."""
+        """Each tensor's difference. One is excused if our floats agree, and LiteRT gives it too from those."""
         found = {index: difference(got, wanted, index) for index in indices}
-        suspects = {index for index in computed_from(graph, floats) if index in found and found[index].diverges}
+        suspects = {index for index in _computed_from(graph, floats) if index in found and found[index].diverges}
         if suspects:
             ours = got if got.keys() >= set(floats) else run_to_end(running(_with_outputs(signature, floats))).values
-            again = run_from_floats(reference, opened, row, {index: ours[index] for index in floats})
+            again = _run_from_floats(reference, opened, row, {index: ours[index] for index in floats})
             wrong = [index for index in floats if difference(ours, again, index).diverges]
-            for index in suspects - computed_from(graph, wrong):
+            for index in suspects - _computed_from(graph, wrong):
                 if not difference(got, again, index).diverges:
                     found[index] = replace(found[index], diverges=False)
                     excused.add(index)
@@ -128,7 +132,7 @@ def _rounding_note(node: int, op: str) -> str:
 
 
 def _unclamped(values: Array) -> Array:
-    """With the largest floats as infinities. The reference kernels clamp an attention mask, and XNNPACK does not."""
+    """The values with the largest floats as infinities, as only the reference kernels clamp an attention mask."""
     if values.dtype != np.float32:
         return values
     return np.where(np.abs(values) == np.finfo(np.float32).max, np.copysign(np.inf, values), values)
@@ -149,3 +153,44 @@ def _difference(got: Array, wanted: Array, tensor: Tensor, limit: float) -> Outp
         max_abs_error=largest if np.isfinite(largest) else None if error else 0,
         diverges=bool(error > limit),
     )
+
+
+def _writes_integers(graph: Graph, node: Node) -> bool:
+    return any(graph.tensors[index].dtype.numpy.kind in "iub" for index in node.outputs if index != ABSENT)
+
+
+def _rounded_floats(graph: Graph, computed: Collection[int]) -> list[int]:
+    """The floats among the `computed` tensors from which a node makes integers."""
+    read = (index for node in graph.nodes if _writes_integers(graph, node) for index in node.inputs)
+    return sorted({index for index in read if index in computed and graph.tensors[index].dtype.numpy.kind == "f"})
+
+
+def _computed_from(graph: Graph, sources: Iterable[int]) -> set[int]:
+    """These tensors, and all that depend on them."""
+    reached = set(sources)
+    for node in graph.nodes:
+        if not reached.isdisjoint(node.present_inputs):
+            reached.update(node.outputs)
+    return reached
+
+
+def _run_from_floats(
+    reference: LoadedModel, signature: Signature, row: Row, floats: Mapping[int, Array]
+) -> dict[int, Array]:
+    """LiteRT's outputs where the nodes that make integers read these floats. It still computes its own beside them."""
+    graphs = list(reference.file.graphs)
+    graph = graphs[signature.subgraph]
+    editor = GraphEditor(graph)
+    given = {index: editor.input(values.shape, graph.tensors[index].dtype) for index, values in floats.items()}
+    editor.nodes = [
+        replace(node, inputs=tuple(given.get(index, index) for index in node.inputs))
+        if _writes_integers(graph, node)
+        else node
+        for node in graph.nodes
+    ]
+    graphs[signature.subgraph] = editor.graph()
+    model = replace(reference.file, graphs=tuple(graphs))
+    inputs = {str(index): index for index in (*signature.inputs.values(), *given.values())}
+    edited = LoadedModel(model, reference.device, reference.threads, floats_on_reference=True)
+    values = row.values | {given[index]: array for index, array in floats.items()}
+    return edited.assemble(replace(signature, inputs=inputs), (), Precision.EXACT).run_one(Row(values)).values

@@ -20,7 +20,7 @@ _KEPT_SHARE, _MOST_KEPT_BYTES, _MOST_KEPT_TIMES_LIVE = 0.5, 350 << 20, 3
 
 
 class Footprint(NamedTuple):
-    """Bytes at the peak, unless said otherwise."""
+    """The bytes that one sample takes, at their peak unless a field says otherwise."""
 
     litert: int
     torch_exact: int
@@ -37,11 +37,11 @@ class Footprint(NamedTuple):
 
 
 def footprint(graphs: Sequence[Graph]) -> Footprint:
-    """That of the first graph, which calls the others."""
+    """The footprint of the first graph, which calls the others."""
     main, *callees = map(_of_graph, graphs)
 
     def in_callees(peak: Callable[[Footprint], int]) -> int:
-        """A callee's inputs and outputs are tensors of its caller."""
+        """The largest peak of a callee, less its inputs and outputs, which are tensors of its caller."""
         return max([0, *(peak(each) - each.inputs - each.outputs for each in callees)])
 
     return main._replace(
@@ -72,7 +72,7 @@ def _of_graph(graph: Graph) -> Footprint:
 
 
 def _unshared_bytes(graph: Graph, sizes: Sequence[int]) -> int:
-    """The tensors from the first node on that LiteRT sizes late."""
+    """The bytes of all tensors that are written from the first node on that LiteRT sizes only as it runs."""
     written = {tensor for node in graph.nodes for tensor in node.outputs}
     for position, node in enumerate(graph.nodes):
         if node.op in _SIZED_LATE and not written.isdisjoint(shape_operands(node)):
@@ -97,7 +97,7 @@ def _windows(node: Node, graph: Graph) -> _Windows:
 
 
 def _litert_scratch(graph: Graph) -> int:
-    """LiteRT transforms in doubles and copies a 3-D convolution's windows. XNNPACK lists a large filter's taps."""
+    """LiteRT's working bytes: transforms in doubles, a 3-D convolution's windows, and XNNPACK's lists of taps."""
     own = listed = 0
     for node in graph.nodes:
         places, taps, channels = _windows(node, graph)

@@ -20,7 +20,7 @@ from litesplit.engine.tflite.graph import Signature, TfliteModel
 from litesplit.errors import OutOfMemory
 from litesplit.system.memory import NEGLIGIBLE_BYTES, PROCESS_MEMORY, check_sample_limit, inputs_of
 
-# Those of one sample's inputs, in the order of its signature.
+# The shapes of one sample's inputs, in the order of its signature.
 Shapes = tuple[Shape, ...]
 _CACHED_SHAPES, _KEPT_FOOTPRINTS = 1024, 8
 # An output is held for its sample, then joined with the others, and then copied to whoever asked.
@@ -39,7 +39,7 @@ class Need(NamedTuple):
     on_gpu: int
 
     def of_samples(self, count: int) -> int:
-        """The least that so many take on the host, which is when they run one by one."""
+        """The least that so many samples take on the host, which is when they run one by one."""
         return self.peak + _OUTPUT_COPIES * self.outputs * (count - 1)
 
 
@@ -73,7 +73,7 @@ class MemoryNeeds:
             self._bounds[key] = need
         subject = inputs_of(shapes)
         if target_options.target == TargetName.AUTO:
-            if self._is_comfortable(need, count):
+            if self._fits_twice(need, count):
                 # Less may be freed than was counted on.
                 with suppress(OutOfMemory):
                     PROCESS_MEMORY.require(need.of_samples(count), subject)
@@ -123,14 +123,14 @@ class MemoryNeeds:
         return self._known[signature.key]
 
     def _bound(self, signature: Signature, shapes: Shapes) -> Footprint:
-        """A footprint that is too large if anything, and costs next to nothing. Attention grows with the square."""
+        """A cheap upper bound: a known footprint times the square of the inputs' growth, as attention grows."""
         known = list(self._known_footprints(signature))
         return min(found.times(max(map(_growth, before, shapes), default=1) ** 2) for before, found in known)
 
     def _need(
         self, found: Footprint, target_options: TargetOptions, precision: Precision, subgraph: int | None
     ) -> Need:
-        """Without a `subgraph`, the plan is not looked at, and is taken to use both backends."""
+        """The need under that plan. Without a `subgraph`, a plan with torch is taken to use both backends."""
         if target_options.target == TargetName.CPU:
             uses_litert, uses_torch = True, False
         elif subgraph is None or target_options.target == TargetName.AUTO:
@@ -152,7 +152,7 @@ class MemoryNeeds:
         needed = need.peak if count == 1 else need.of_samples(count)
         return self._is_within_limits(need) and PROCESS_MEMORY.is_ample_for(needed)
 
-    def _is_comfortable(self, need: Need, count: int) -> bool:
+    def _fits_twice(self, need: Need, count: int) -> bool:
         return self._is_within_limits(need) and 2 * need.of_samples(count) <= PROCESS_MEMORY.recent.at_most
 
     def _is_within_limits(self, need: Need) -> bool:
@@ -165,7 +165,7 @@ class MemoryNeeds:
         """LiteRT alone if it has room to spare, and else the backend that needs less."""
         plans = [target_options._replace(target=target) for target in (TargetName.CPU, TargetName.TORCH)]
         needs = [(plan, self.exact(signature, shapes, plan, precision)) for plan in plans]
-        if self._is_comfortable(needs[0][1], count):
+        if self._fits_twice(needs[0][1], count):
             return needs[0]
         return min(needs, key=lambda each: (not self._is_within_limits(each[1]), each[1].peak))
 

@@ -34,16 +34,16 @@ def with_run_shapes(
 ) -> list[Graph]:
     """The subgraph for inputs of these shapes, and then the subgraphs that it calls, as they are called."""
     tensors = model.graphs[subgraph].tensors
-    finder = _Finder(model, progress)
-    finder.shaped(subgraph, {index: _variable(tensors[index], shape) for index, shape in shapes.items()})
-    return finder.graphs[::-1]
+    inference = _ShapeInference(model, progress)
+    inference.shaped(subgraph, {index: _with_shape(tensors[index], shape) for index, shape in shapes.items()})
+    return inference.graphs[::-1]
 
 
-def _variable(tensor: Tensor, shape: Shape) -> Tensor:
+def _with_shape(tensor: Tensor, shape: Shape) -> Tensor:
     return replace(tensor, shape=shape, shape_signature=None, data=None, has_rank=True)
 
 
-class _Finder:
+class _ShapeInference:
     def __init__(self, model: TfliteModel, progress: Callable[[], None]) -> None:
         self.model = model
         self._progress = progress
@@ -66,11 +66,11 @@ class _Finder:
         inputs, declared = [tensors[i] for i in node.present_inputs], [tensors[i] for i in node.outputs]
         if node.op in ("SHAPE", "RANK") and inputs and len(declared) == 1:
             value = np.array(inputs[0].shape if node.op == "SHAPE" else len(inputs[0].shape), np.int64)
-            return [replace(_variable(declared[0], value.shape), data=encode(value, declared[0].dtype))]
-        shapes = self._call(node, inputs) if node.subgraphs else _prepared(node, stored, tensors)
+            return [replace(_with_shape(declared[0], value.shape), data=encode(value, declared[0].dtype))]
+        shapes = self._call(node, inputs) if node.subgraphs else _prepared_shapes(node, stored, tensors)
         if shapes is None or len(shapes) != len(declared):
-            return [_variable(tensor, _like(tensor, inputs)) for tensor in declared]
-        outputs = [_variable(tensor, shape) for tensor, shape in zip(declared, shapes, strict=True)]
+            return [_with_shape(tensor, _guessed_shape(tensor, inputs)) for tensor in declared]
+        outputs = [_with_shape(tensor, shape) for tensor, shape in zip(declared, shapes, strict=True)]
         if all(t.is_constant for t in inputs) and all(t.size <= _MAX_FOLDED_ELEMENTS for t in (*inputs, *outputs)):
             return self._evaluate(node, [None if i == ABSENT else tensors[i] for i in node.inputs], outputs) or outputs
         return outputs
@@ -88,19 +88,19 @@ class _Finder:
             # What a subgraph that calls itself finds.
             self._called[key] = ()
             given = zip(callee.inputs, arguments, strict=True)
-            graph = self.shaped(subgraph, {index: _variable(callee.tensors[index], x.shape) for index, x in given})
+            graph = self.shaped(subgraph, {index: _with_shape(callee.tensors[index], x.shape) for index, x in given})
             self._called[key] = [graph.tensors[index] for index in graph.outputs]
         return self._called.get(key, ())
 
 
-def _like(tensor: Tensor, inputs: Sequence[Tensor]) -> Shape:
+def _guessed_shape(tensor: Tensor, inputs: Sequence[Tensor]) -> Shape:
     """The tensor's stored shape, with each dynamic dimension as long as the first input's, if their ranks match."""
     if not inputs or len(inputs[0].shape) != len(tensor.shape):
         return tensor.shape
     return tuple(given if own == -1 else own for own, given in zip(tensor.declared_shape, inputs[0].shape, strict=True))
 
 
-def _prepared(node: Node, stored: Graph, tensors: Sequence[Tensor]) -> list[Shape] | None:
+def _prepared_shapes(node: Node, stored: Graph, tensors: Sequence[Tensor]) -> list[Shape] | None:
     """The shapes that LiteRT gives the node's outputs, or None if it cannot tell them."""
     sizing = shape_operands(node)
     if node.is_custom or not all(tensors[index].is_constant for index in sizing):
@@ -114,7 +114,7 @@ def _prepared(node: Node, stored: Graph, tensors: Sequence[Tensor]) -> list[Shap
         tensor = tensors[index]
         is_heavy = node.op in _LAYERS and tensor.nbytes > _MAX_COPIED_BYTES and not tensor.blocks
         if tensor.is_constant and not tensor.sparsity and (folds or is_heavy):
-            own[place[index]] = _variable(tensor, tensor.shape)
+            own[place[index]] = _with_shape(tensor, tensor.shape)
     content = write_model(TfliteModel((replace(graph, tensors=tuple(own)),)))
     try:
         interpreter = open_interpreter(content, has_reference_kernel(node, stored), xnnpack=False)

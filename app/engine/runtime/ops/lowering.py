@@ -1,16 +1,26 @@
-"""Lowering one node: the checks that all operators share, the choice of variant, and the float type to compute in."""
+"""Lowering one node: the checks that all operators share, the choice of variant, and the float type to compute in.
+
+Under `fp16`, as on a phone's GPU, quantised tensors stay floats that are rounded to the quantisation step. Each also
+has its integer codes, which cost nothing unless something reads them: a stage drops unread steps.
+"""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import torch
+from torch.nn.functional import hardtanh_
 
 from litesplit.engine.options import Precision
 from litesplit.engine.runtime.ops.context import Op, Operand, Refused, Value, require
-from litesplit.engine.runtime.ops.fake_quant import fake_quantized, real_values
-from litesplit.engine.runtime.ops.quantization import Codes, check_parameters, dequantized, is_quantized
 from litesplit.engine.runtime.ops.registry import LEFT_TO_LITERT, Half, LoweringVariant, variants
-from litesplit.engine.runtime.ops.torch_dtypes import TORCH_DTYPES
+from litesplit.engine.runtime.ops.routines.quantization import (
+    Codes,
+    check_parameters,
+    dequantized,
+    is_quantized,
+    quantized,
+)
+from litesplit.engine.runtime.ops.torch_dtypes import TORCH_DTYPES, bounds
 from litesplit.engine.tflite.dtypes import PACKED, DType
 from litesplit.engine.tflite.graph import ABSENT, Tensor
 
@@ -67,7 +77,7 @@ def _dequantize_operands(op: Op, symmetric: bool) -> None:
     narrow = op.precision is Precision.FP16 and not symmetric
     for position, operand in enumerate(op.operands):
         if operand and is_quantized(operand.spec):
-            value = operand.bound and (real_values(op, operand) if narrow else dequantized(op, operand, symmetric))
+            value = operand.bound and (_real_values(op, operand) if narrow else dequantized(op, operand, symmetric))
             op.operands[position] = Operand(_as_float(operand.spec), value)
 
 
@@ -76,7 +86,7 @@ def _lower_in_floats(op: Op, variant: LoweringVariant) -> list[Value]:
     outputs = op.outputs
     op.outputs = [_as_float(output) for output in outputs]
     _dequantize_operands(op, symmetric=False)
-    return [fake_quantized(op, value, output) for value, output in zip(_run(op, variant), outputs, strict=True)]
+    return [_fake_quantized(op, value, output) for value, output in zip(_run(op, variant), outputs, strict=True)]
 
 
 def _run(op: Op, variant: LoweringVariant) -> list[Value]:
@@ -121,3 +131,43 @@ def _is_outside_half_range(operand: Operand) -> bool:
     sizes = operand.value.tensor.float().abs().nan_to_num(0, 0)
     largest = float(sizes.max()) if sizes.numel() else 0
     return largest > _HALF.max or 0 < largest < _HALF.tiny
+
+
+@dataclass(frozen=True, slots=True)
+class _RoundedFloats:
+    """A fact about integer codes: the floats that they stand for."""
+
+    value: Value
+    # Checked on reading, as an operator that only moves codes may write them to a tensor of another scale.
+    scale_and_zero: tuple[float, int]
+
+
+def _scale_and_zero(tensor: Tensor) -> tuple[float, int] | None:
+    """The scale and zero point of a per-tensor 8-bit quantisation, or None. Half precision holds all 8-bit codes."""
+    affine = tensor.quantization
+    if not affine or len(affine.scale) != 1 or tensor.dtype.bits != 8 or not affine.scale[0] > 0:
+        return None
+    return float(affine.scale[0]), int(affine.zero_point[0])
+
+
+def _fake_quantized(op: Op, real: Value, output: Tensor) -> Value:
+    """The codes of `real` in `output`'s quantisation, with the rounded floats attached as a fact."""
+    if real.known or not (scale_and_zero := _scale_and_zero(output)):
+        return quantized(op, real, output)
+    (scale, zero), (lowest, highest), torch_dtype = scale_and_zero, bounds(output.dtype), TORCH_DTYPES[output.dtype]
+    rounded = op.apply(lambda x: hardtanh_(x * (1 / scale), lowest - zero, highest - zero).round_(), real)
+    codes = op.apply(lambda rounded: (rounded.nan_to_num(0) + zero).to(torch_dtype), rounded)
+    codes.facts[_RoundedFloats] = _RoundedFloats(
+        op.apply(lambda rounded: (rounded * scale).to(torch.float16), rounded), scale_and_zero
+    )
+    return codes
+
+
+def _real_values(op: Op, operand: Operand) -> Value:
+    """A quantised operand as floats: those attached to it if their scale fits, or else its codes dequantised."""
+    real: _RoundedFloats | None = operand.value.facts.get(_RoundedFloats)
+    return (
+        real.value
+        if real and real.scale_and_zero == _scale_and_zero(operand.spec)
+        else dequantized(op, operand, half=not operand.known)
+    )

@@ -91,3 +91,6 @@ def bounds(dtype: DType) -> tuple[int, int]:
     if dtype.numpy.kind == "u":
         return 0, (1 << dtype.bits) - 1
     return -(1 << dtype.bits - 1), (1 << dtype.bits - 1) - 1
+
+
+KERNEL_FLOATS = frozenset({torch.float32, torch.float16})

@@ -1,0 +1,1 @@
+"""Segments that run on LiteRT's own CPU kernels."""

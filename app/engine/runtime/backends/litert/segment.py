@@ -25,6 +25,11 @@ from litesplit.engine.tflite.graph import Graph, Signature, TfliteModel
 from litesplit.errors import DeadlineExceeded, ExecutionFault, SequenceLost
 
 
+def litert_run(piece: Graph, note: str | None) -> PartitionRun:
+    """The record of LiteRT having run that piece."""
+    return PartitionRun(backend="litert", device="cpu", tier="eager", mapped=False, nodes=node_count(piece), note=note)
+
+
 def _has_nan(arrays: Iterable[Array]) -> bool:
     # A maximum is NaN if any element is, and needs no temporary array.
     return any(array.dtype.kind == "f" and array.size and np.isnan(array.max()) for array in arrays)
@@ -36,7 +41,7 @@ class LiteRtSegment:
     ) -> None:
         self.piece = piece
         self.function = LiteRtFunction(model, piece, reference, threads)
-        self.ran = PartitionRun("litert", "cpu", "eager", False, node_count(piece), note)
+        self.ran = litert_run(piece, note)
 
     def run(self, rows: Sequence[Row]) -> Work:
         for position, row in enumerate(rows):
@@ -65,7 +70,7 @@ class ExactFloatSegment(LiteRtSegment):
     """Floats under `exact`: on XNNPACK, and on the reference kernels for a sample in which a NaN shows."""
 
     def __init__(self, model: TfliteModel, piece: Graph, threads: int, note: str | None = None) -> None:
-        super().__init__(model, piece, False, threads, note)
+        super().__init__(model, piece, reference=False, threads=threads, note=note)
         self.on_reference = self.function.restarted()
         self.on_reference.reference = True
 
@@ -81,7 +86,7 @@ class ExactFloatSegment(LiteRtSegment):
 
 
 @dataclass(slots=True)
-class _Generator:
+class _RandomState:
     """An interpreter whose random operators have drawn for that many steps."""
 
     function: LiteRtFunction
@@ -104,7 +109,7 @@ class RandomSegment(LiteRtSegment):
     def compute(self, row: Row) -> PartitionRun:
         state = row.state or {}
         steps, generator = state.get(self.key, (0, None))
-        generator = generator or _Generator(self.function.restarted())
+        generator = generator or _RandomState(self.function.restarted())
         if generator.steps > steps or generator.function.interpreter is None:
             generator.function, generator.steps = self.function.restarted(), 0
         while generator.steps < steps:
@@ -150,7 +155,7 @@ class RewrittenSegment(LiteRtSegment):
 
 
 @dataclass(slots=True)
-class _OwnInterpreter:
+class _SequenceInterpreter:
     """An interpreter that holds a sequence's state, and has begun that many steps."""
 
     interpreter: Any
@@ -173,7 +178,7 @@ class StatefulSegment(LiteRtSegment):
         # XNNPACK reads leftover memory for a variable that nothing has assigned, where LiteRT's own kernels refuse.
         self.xnnpack = LIFTED_OPS.isdisjoint(operators) or not NEED_XNNPACK.isdisjoint(operators)
         note = f"The whole model ran on LiteRT, whatever the plan, because {why}."
-        self.ran = PartitionRun("litert", "cpu", "eager", False, node_count(self.piece), note)
+        self.ran = litert_run(self.piece, note)
 
     def compute(self, row: Row) -> PartitionRun:
         inputs, outputs = self.signature.inputs, self.signature.outputs
@@ -185,7 +190,9 @@ class StatefulSegment(LiteRtSegment):
                 "start the sequence again."
             )
         try:
-            own = own or _OwnInterpreter(open_interpreter(self.content, self.reference, self.threads, self.xnnpack))
+            own = own or _SequenceInterpreter(
+                open_interpreter(self.content, self.reference, self.threads, self.xnnpack)
+            )
             own.steps += 1
             results = call_signature(own.interpreter, self.signature, arrays)
         except LITERT_ERRORS as error:

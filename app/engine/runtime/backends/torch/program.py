@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from copy import copy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import count
 
@@ -35,7 +35,7 @@ class RowsDiverge(Exception):
 
 @dataclass(eq=False)
 class Trace:
-    """A recording with the stages that run it, and what comes after it."""
+    """A recording, the selector of the stages that run it, and what comes after it."""
 
     recording: Recording
     selector: KernelSelector
@@ -75,7 +75,7 @@ class Program:
     def run(
         self, inputs: Sequence[torch.Tensor], rows: int, deadline: float, used: set[Selection], is_trial: bool = False
     ) -> Sequence[torch.Tensor]:
-        """Inputs and outputs have a leading axis of `rows`. Adds the stages that ran to `used`."""
+        """Run on inputs that have a leading axis of `rows`, as the outputs do. Adds the stages that ran to `used`."""
         live = dict(zip(self.graph.inputs, inputs, strict=True))
         trace = (
             self._next_trace(None, 0, live, {})
@@ -158,12 +158,13 @@ class Program:
                 if self.last_use.get(tensor, position) <= position:
                     scope.pop(tensor, None)
         outputs = [tracer.read(self.graph, scope, tensor) for tensor in self.graph.outputs]
-        return Trace(*self._finish(tracer, outputs if self.is_callee else self._cast_to_declared(tracer, outputs)))
+        return self._finish(tracer, outputs if self.is_callee else self._cast_to_declared(tracer, outputs))
 
-    def _finish(self, tracer: Tracer, results: Sequence[Value]) -> tuple[Recording, KernelSelector]:
-        recording, kernels = tracer.finish(results), self.device.kernels
-        waits = kernels and kernels.timer and len(self.traces) >= _TRACES_COMPILED_AT_ONCE
-        return recording, KernelSelector(recording, self.device, self.precision, _RUNS_BEFORE_COMPILING if waits else 0)
+    def _finish(self, tracer: Tracer, results: Sequence[Value]) -> Trace:
+        recording = tracer.finish(results)
+        waits = (kernels := self.device.kernels) and kernels.timer and len(self.traces) >= _TRACES_COMPILED_AT_ONCE
+        runs = _RUNS_BEFORE_COMPILING if waits else 0
+        return Trace(recording, KernelSelector(recording, self.device, self.precision, runs_to_wait=runs))
 
     def _cast_to_declared(self, tracer: Tracer, outputs: Sequence[Value]) -> list[Value]:
         torch_dtypes = (TORCH_DTYPES[self.graph.tensors[tensor].dtype] for tensor in self.graph.outputs)
@@ -177,7 +178,10 @@ class Program:
     ) -> Trace:
         live = {tensor: value for tensor, value in scope.items() if not value.known}
         known = {tensor: value for tensor, value in scope.items() if value.known}
-        return Trace(*self._finish(tracer, list(live.values())), position, list(live), known, host_reads, host_kernel)
+        trace = self._finish(tracer, list(live.values()))
+        return replace(
+            trace, resume_at=position, live=list(live), known=known, host_reads=host_reads, host_kernel=host_kernel
+        )
 
 
 def _shapes(inputs: Sequence[torch.Tensor]) -> tuple[Shape, ...]:

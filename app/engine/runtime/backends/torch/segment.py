@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack
 from copy import copy
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from itertools import islice
 from math import inf
 from weakref import WeakKeyDictionary
@@ -17,17 +17,16 @@ from litesplit.engine.litert.kernel_sets import is_integer_op, needs_reference
 from litesplit.engine.options import Precision
 from litesplit.engine.results.runs import PartitionRun
 from litesplit.engine.runtime.backends.batch_row import PAUSE, Row, Work, complete, node_count
-from litesplit.engine.runtime.backends.litert.segment import LiteRtSegment
-from litesplit.engine.runtime.backends.torch.device import Device
+from litesplit.engine.runtime.backends.executable import Executable
+from litesplit.engine.runtime.backends.litert.segment import LiteRtSegment, litert_run
 from litesplit.engine.runtime.backends.torch.fused.kernel_selection import Selection
 from litesplit.engine.runtime.backends.torch.program import Program, RowsDiverge, Trace
 from litesplit.engine.runtime.backends.torch.tiers.tiered_trace import Columns, Launched, TieredTrace, stacked
-from litesplit.engine.runtime.backends.torch.tracing.weights import Weights
 from litesplit.engine.runtime.ops.context import MetNan, Refused
+from litesplit.engine.runtime.ops.families.suppression import QueueDecides
 from litesplit.engine.runtime.ops.torch_dtypes import to_numpy, to_torch
 from litesplit.engine.tensors.samples import check_stackable
 from litesplit.engine.tflite.dtypes import Shape
-from litesplit.engine.tflite.graph import Graph, TfliteModel
 from litesplit.errors import LitesplitError, TorchFailed
 
 log = logging.getLogger(__name__)
@@ -36,12 +35,12 @@ TORCH_ERRORS = (Refused, RuntimeError, ValueError, TypeError, LookupError, Arith
 
 
 class TorchSegment:
-    def __init__(
-        self, model: TfliteModel, piece: Graph, precision: Precision, device: Device, weights: Weights, strict: bool
-    ) -> None:
+    def __init__(self, program: Program, strict: bool) -> None:
+        self.program = program
         self.strict = strict
-        self.model, self.piece, self.precision, self.device = model, piece, precision, device
-        self.program = Program(model, piece, precision, device, weights)
+        self.piece = piece = program.graph
+        self.device = device = program.device
+        self.precision = program.precision
         self.tiers: WeakKeyDictionary[Trace, TieredTrace] = WeakKeyDictionary()
         self.nodes, self.device_name = node_count(piece), str(device)
         self.output_types = [piece.tensors[tensor].dtype for tensor in piece.outputs]
@@ -130,7 +129,7 @@ class TorchSegment:
                 shapes, lambda: [x[0] for x in stacked(self._columns([row]), self.device.torch_device)]
             )
         if trace not in self.tiers:
-            self.tiers[trace] = TieredTrace(trace.selector, self.device, self.precision, self.is_quantized)
+            self.tiers[trace] = TieredTrace(trace.selector, self.is_quantized)
         return trace
 
     def _launch(
@@ -181,7 +180,10 @@ class TorchSegment:
 
     @cached_property
     def on_reference(self) -> LiteRtSegment:
-        return LiteRtSegment(self.model, self.piece, needs_reference(self.model, self.piece, floats_too=True), 1)
+        model = self.program.model
+        return LiteRtSegment(
+            model, self.piece, reference=needs_reference(model, self.piece, floats_too=True), threads=1
+        )
 
     def _partition_run(self, tier: str, rows: int, used: Collection[Selection]) -> PartitionRun:
         fused = frozenset().union(*(selection.stage.fused for selection in used))
@@ -213,8 +215,8 @@ class TorchSegment:
     def _fall_back(self, rows: Sequence[Row], error: Exception) -> Work:
         """Run on LiteRT the rows on which torch failed. Usually their shapes do not fit, and LiteRT names the node."""
         if self.fallback is None:
-            reference = self.precision is Precision.EXACT and needs_reference(self.model, self.piece)
-            self.fallback = LiteRtSegment(self.model, self.piece, reference, torch.get_num_threads())
+            reference = self.precision is Precision.EXACT and needs_reference(self.program.model, self.piece)
+            self.fallback = LiteRtSegment(self.program.model, self.piece, reference, torch.get_num_threads())
         is_bug, cause = not isinstance(error, Refused), str(error).partition("\n")[0]
         cause = f"{type(error).__name__}: {cause}" if is_bug else cause
         # A copy, since other rows may fall back for another cause during a pause.
@@ -229,3 +231,32 @@ class TorchSegment:
                 row.error.__cause__ = error
         elif is_bug and answered:
             log.error("torch failed on inputs that LiteRT runs, which is a bug in litesplit", exc_info=error)
+
+
+class SuppressionSegment(TorchSegment):
+    """A partition with an NMS operator. A sample whose boxes LiteRT must pick runs again with only that operator there.
+
+    Ties are too common to give LiteRT the whole network.
+    """
+
+    def __init__(self, program: Program, strict: bool, split: Callable[[], Executable]) -> None:
+        """`split` assembles the partition with its NMS operators on LiteRT."""
+        super().__init__(program, strict)
+        self.split = cache(split)
+
+    def run(self, rows: Sequence[Row]) -> Work:
+        yield from super().run(rows)
+        # Copies, since an executable drops the inputs that it has used, and a later partition may need them.
+        copies = {
+            row: Row(dict(row.values), deadline=row.deadline) for row in rows if isinstance(row.error, QueueDecides)
+        }
+        if not copies:
+            return
+        yield PAUSE
+        yield from self.split().run(list(copies.values()))
+        for row, rerun in copies.items():
+            note = f"A sample's boxes were picked on LiteRT, because {row.error}."
+            row.error = rerun.error
+            if not rerun.error:
+                row.values.update((tensor, rerun.values[tensor]) for tensor in self.piece.outputs)
+                row.ran.append(litert_run(self.piece, note))

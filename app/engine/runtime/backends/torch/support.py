@@ -1,13 +1,12 @@
 """Which nodes torch can run. A verdict is the node's own lowering, run as far as it goes without a request."""
 
-from collections.abc import Callable, Hashable, Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from litesplit.engine.litert.kernel_sets import is_integer_op
 from litesplit.engine.litert.normalize import normalize
 from litesplit.engine.options import PartitionSettings, Precision
 from litesplit.engine.partition.verdicts import Cause, Refusal, Verdict
-from litesplit.engine.runtime.ops.context import Kernel, KernelOption, NeedsRequest, Op, Operand, Refused, Value
+from litesplit.engine.runtime.ops.context import NeedsRequest, Op, Operand, Refused
 from litesplit.engine.runtime.ops.lowering import lower
 from litesplit.engine.runtime.passes.state import Lifted, Unliftable, lift_state
 from litesplit.engine.tflite.graph import ABSENT, Graph, Node, TfliteModel
@@ -22,23 +21,10 @@ class _NoRequest:
     def __init__(self, model: TfliteModel) -> None:
         self.model = model
 
-    def apply(self, kernel: Kernel, args: Sequence[Value | None]) -> NoReturn:
+    def _stop(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise NeedsRequest
 
-    def offer(self, op: Op, result: Value, offer: KernelOption) -> NoReturn:
-        raise NeedsRequest
-
-    def cached(self, key: Hashable, make: Callable[[], list[Value]]) -> NoReturn:
-        raise NeedsRequest
-
-    def guard(self, flag: Value, error: Exception) -> NoReturn:
-        raise NeedsRequest
-
-    def inline(self, subgraph: int, args: Sequence[Value]) -> NoReturn:
-        raise NeedsRequest
-
-    def can_unroll(self) -> NoReturn:
-        raise NeedsRequest
+    apply = offer = cached = guard = inline = can_unroll = _stop
 
 
 class Support:

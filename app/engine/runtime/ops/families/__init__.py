@@ -1,0 +1,1 @@
+"""The operators' lowerings, in a module for each family."""

@@ -12,12 +12,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from litesplit.engine.runtime.kernels.boxes import Suppress
-from litesplit.engine.runtime.ops.boxes import box_table, columns, overlaps, require_few_rounds, zero_padded
+from litesplit.engine.runtime.kernels.vectors import Suppress
 from litesplit.engine.runtime.ops.context import KernelOption, Op, Operand, Refused, Value, require
-from litesplit.engine.runtime.ops.partial_sort import partial_sort, wrong_turns
-from litesplit.engine.runtime.ops.quantization import dequantized, scale_of, zero_point_of
+from litesplit.engine.runtime.ops.families.suppression import (
+    box_table,
+    columns,
+    overlaps,
+    require_few_rounds,
+    zero_padded,
+)
 from litesplit.engine.runtime.ops.registry import Half, lowers
+from litesplit.engine.runtime.ops.routines.partial_sort import partial_sort, wrong_turns
+from litesplit.engine.runtime.ops.routines.quantization import dequantized, scale_of, zero_point_of
 from litesplit.engine.tflite.custom_operators import DETECTION, DetectionOptions, detection_options
 from litesplit.engine.tflite.dtypes import DType
 

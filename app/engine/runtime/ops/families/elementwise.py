@@ -8,11 +8,12 @@ from torch.nn import functional
 
 from litesplit.engine.options import Precision
 from litesplit.engine.runtime.kernels.epilogue import Dequantize, Real
-from litesplit.engine.runtime.ops.common import fused, identity, nonzero_divisor
 from litesplit.engine.runtime.ops.context import Kernel, KernelOption, Op, Value, require
-from litesplit.engine.runtime.ops.offers import activated, offer_real
-from litesplit.engine.runtime.ops.quantization import dequantized, is_quantized, round_half_away
+from litesplit.engine.runtime.ops.offers.floats import activated, offer_real
 from litesplit.engine.runtime.ops.registry import Half, lowers
+from litesplit.engine.runtime.ops.routines.guards import nonzero_divisor
+from litesplit.engine.runtime.ops.routines.layers import fused, identity
+from litesplit.engine.runtime.ops.routines.quantization import dequantized, is_quantized, round_half_away
 from litesplit.engine.runtime.ops.torch_dtypes import (
     ANY,
     BOOL,

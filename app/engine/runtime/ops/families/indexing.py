@@ -6,11 +6,11 @@ import numpy as np
 import torch
 
 from litesplit.engine.runtime.kernels.vectors import MAX_COORDINATES, AnyOutside, Gather
-from litesplit.engine.runtime.ops.common import axis_of, guarded_indices, highest_of, lowest_of, take
 from litesplit.engine.runtime.ops.context import KernelOption, MetNan, Op, Operand, Value, require
 from litesplit.engine.runtime.ops.families.shapes import sizes_from
-from litesplit.engine.runtime.ops.quantization import along_axis, block_tables, is_quantized, packed_nibbles
 from litesplit.engine.runtime.ops.registry import Half, lowers
+from litesplit.engine.runtime.ops.routines.guards import axis_of, guarded_indices, highest_of, lowest_of, take
+from litesplit.engine.runtime.ops.routines.quantization import along_axis, block_tables, is_quantized, packed_nibbles
 from litesplit.engine.runtime.ops.torch_dtypes import BOOL, BYTES, FLOAT, REAL, UNSIGNED
 from litesplit.engine.tflite.dtypes import DType, Shape
 

@@ -5,11 +5,10 @@ import struct
 import numpy as np
 import torch
 
-from litesplit.engine.runtime.ops.common import Window
 from litesplit.engine.runtime.ops.context import Op, Value, require
 from litesplit.engine.runtime.ops.families.products import lowers_product, transposed_convolution, transposed_weights
-from litesplit.engine.runtime.ops.layers import LayerKind, Product
 from litesplit.engine.runtime.ops.registry import Half, lowers
+from litesplit.engine.runtime.ops.routines.layers import LayerKind, Product, Window
 from litesplit.engine.runtime.ops.torch_dtypes import bit_cast
 from litesplit.engine.tflite.dtypes import DType
 from litesplit.engine.tflite.schema import Padding

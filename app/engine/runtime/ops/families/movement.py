@@ -9,10 +9,11 @@ from torch.nn.functional import pad
 
 from litesplit.engine.runtime.kernels.epilogue import ChannelPadding
 from litesplit.engine.runtime.kernels.vectors import MAX_PARTS, Concatenate
-from litesplit.engine.runtime.ops.common import axis_of, flat_pairs
 from litesplit.engine.runtime.ops.context import Arg, Kernel, KernelOption, Op, Operand, Value, require
-from litesplit.engine.runtime.ops.quantization import is_quantized, zero_point_of
 from litesplit.engine.runtime.ops.registry import lowers
+from litesplit.engine.runtime.ops.routines.guards import axis_of
+from litesplit.engine.runtime.ops.routines.layers import flat_pairs
+from litesplit.engine.runtime.ops.routines.quantization import is_quantized, zero_point_of
 from litesplit.engine.runtime.ops.torch_dtypes import BYTES
 from litesplit.engine.tflite.schema import MirrorMode
 

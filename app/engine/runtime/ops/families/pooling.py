@@ -6,17 +6,17 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from litesplit.engine.runtime.ops.common import (
+from litesplit.engine.runtime.ops.context import Op, Value, require
+from litesplit.engine.runtime.ops.registry import Half, lowers
+from litesplit.engine.runtime.ops.routines.guards import without_nan
+from litesplit.engine.runtime.ops.routines.layers import (
     Unary,
     Window,
     channels_first,
     channels_last,
     fused,
     strides_and_dilations,
-    without_nan,
 )
-from litesplit.engine.runtime.ops.context import Op, Value, require
-from litesplit.engine.runtime.ops.registry import Half, lowers
 from litesplit.engine.runtime.ops.torch_dtypes import FLOAT
 from litesplit.engine.tflite.dtypes import Array
 

@@ -9,7 +9,13 @@ from math import prod
 import torch
 from torch.nn import functional
 
-from litesplit.engine.runtime.ops.common import (
+from litesplit.engine.runtime.ops.context import Op, Operand, Value, require
+from litesplit.engine.runtime.ops.offers.floats import float_layer
+from litesplit.engine.runtime.ops.registry import Half, lowers
+from litesplit.engine.runtime.ops.routines.layers import (
+    Compute,
+    LayerKind,
+    Product,
     Window,
     activation,
     channels_first,
@@ -18,11 +24,7 @@ from litesplit.engine.runtime.ops.common import (
     identity,
     strides_and_dilations,
 )
-from litesplit.engine.runtime.ops.context import Op, Operand, Value, require
-from litesplit.engine.runtime.ops.float_kernels import float_layer
-from litesplit.engine.runtime.ops.layers import Compute, LayerKind, Product
-from litesplit.engine.runtime.ops.linear import linear
-from litesplit.engine.runtime.ops.registry import Half, lowers
+from litesplit.engine.runtime.ops.routines.linear import linear
 from litesplit.engine.runtime.ops.torch_dtypes import FLOAT
 from litesplit.engine.tflite.dtypes import Shape
 

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from litesplit.engine.runtime.ops.common import Unary, activation
 from litesplit.engine.runtime.ops.context import Op, Operand, Value, require
 from litesplit.engine.runtime.ops.registry import Half, lowers
+from litesplit.engine.runtime.ops.routines.layers import Unary, activation
 from litesplit.engine.runtime.ops.torch_dtypes import FLOAT
 from litesplit.engine.tflite.schema import Activation, LstmKernel
 

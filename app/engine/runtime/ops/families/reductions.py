@@ -11,9 +11,15 @@ import torch
 from torch.nn import functional
 
 from litesplit.engine.runtime.kernels.vectors import MAX_SUMMED, ArgExtreme
-from litesplit.engine.runtime.ops.common import axis_of, highest_of, lowest_of, widened_for_min_max, without_nan
 from litesplit.engine.runtime.ops.context import KernelOption, Op, Value, require
 from litesplit.engine.runtime.ops.registry import Half, lowers
+from litesplit.engine.runtime.ops.routines.guards import (
+    axis_of,
+    highest_of,
+    lowest_of,
+    widened_for_min_max,
+    without_nan,
+)
 from litesplit.engine.runtime.ops.torch_dtypes import BOOL, BYTES, FLOAT, INTEGER, NARROW, REAL
 from litesplit.engine.tflite.dtypes import Shape
 

@@ -8,9 +8,9 @@ from torch.nn import functional
 
 from litesplit.engine.runtime.kernels.spec import Sliding
 from litesplit.engine.runtime.kernels.windows import ResizeMethod, Resizing
-from litesplit.engine.runtime.ops.common import channels_first, channels_last
 from litesplit.engine.runtime.ops.context import KernelOption, Op, Value, require
 from litesplit.engine.runtime.ops.registry import Half, lowers
+from litesplit.engine.runtime.ops.routines.layers import channels_first, channels_last
 from litesplit.engine.runtime.ops.torch_dtypes import BYTES, FLOAT
 from litesplit.engine.tflite.dtypes import Array
 

@@ -5,9 +5,9 @@ from math import prod
 import numpy as np
 import torch
 
-from litesplit.engine.runtime.ops.common import axis_of
 from litesplit.engine.runtime.ops.context import Op, Value
 from litesplit.engine.runtime.ops.registry import Half, lowers
+from litesplit.engine.runtime.ops.routines.guards import axis_of
 from litesplit.engine.runtime.ops.torch_dtypes import REAL
 from litesplit.engine.tflite.dtypes import DType, Shape
 

@@ -1,0 +1,1 @@
+"""Computing several nodes in one torch step."""

@@ -10,7 +10,7 @@ import torch
 from litesplit.engine.runtime.ops.context import Op, Operand, Value
 from litesplit.engine.runtime.ops.families.movement import zero_code
 from litesplit.engine.runtime.ops.lowering import lower
-from litesplit.engine.runtime.ops.quantization import Codes, is_quantized
+from litesplit.engine.runtime.ops.routines.quantization import Codes, is_quantized
 from litesplit.engine.runtime.passes.fusion.lowered_node import (
     LoweredNode,
     Rule,

@@ -14,7 +14,7 @@ from torch.nn import functional
 from litesplit.engine.options import Precision
 from litesplit.engine.runtime.kernels.epilogue import Real
 from litesplit.engine.runtime.ops.context import Op, Value
-from litesplit.engine.runtime.ops.offers import offer_real
+from litesplit.engine.runtime.ops.offers.floats import offer_real
 from litesplit.engine.runtime.passes.fusion.lowered_node import (
     RESHAPES,
     LoweredNode,

@@ -46,13 +46,13 @@ class Backlog:
             now = time.monotonic()
             self._next_turn = now + max(_SERVING_FACTOR * (now - start), _LEAST_SERVING_SECONDS)
 
-    def holds(self, weights: Weights) -> bool:
-        """Whether anything waits for the model with those weights."""
+    def has_work_for(self, weights: Weights) -> bool:
+        """Whether kernels of the model with those weights are still to be prepared."""
         return any((each := reference()) and each.recording.weights is weights for reference, _ in self._waiting)
 
     def finishing(self, weights: Weights) -> Work:
-        """Work that takes steps until nothing waits for the model with those weights."""
-        while self.holds(weights):
+        """Work that takes steps until all kernels of the model with those weights are prepared."""
+        while self.has_work_for(weights):
             yield PAUSE if self._advance(POLL_SECONDS) else WAIT
 
     def _advance(self, seconds: float) -> bool:

@@ -1,4 +1,4 @@
-"""Holding our own kernels against their torch steps: one launch on made-up inputs, and a whole stage on a request."""
+"""Checking our own kernels against their torch steps: one launch on made-up inputs, and a whole stage on a request."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -65,7 +65,7 @@ class KernelChecker:
         # All rows share one scale, since a float sum over a constant row may cancel down to its rounding error.
         return agree([torch.cat(got)], wanted, self._tolerance(planned))
 
-    def culprits(self, tiles: Tiles, rows: int, inputs: Tensors, results: Tensors) -> list[PlannedLaunch]:
+    def faulty_launches(self, tiles: Tiles, rows: int, inputs: Tensors, results: Tensors) -> list[PlannedLaunch]:
         """The launches to drop, given the results of their stage. That is all of them, if none alone is wrong."""
         picked = sorted({position * (rows - 1) // (_COMPARED_ROWS - 1) for position in range(_COMPARED_ROWS)})
         sample, count = [x[picked] for x in inputs], len(picked)

@@ -68,9 +68,6 @@ class KernelSelector:
     def max_rows(self) -> int:
         return MAX_ELEMENTS // max((planned.elements for planned in self.planned), default=1)
 
-    def example_arguments(self, planned: PlannedLaunch, rows: int) -> list[torch.Tensor]:
-        return self.checker.example_arguments(planned, rows)
-
     def select(self, rows: int, deadline: float = inf) -> Selection:
         """The stage for that many rows, after `preparing` without its pauses."""
         complete(self.preparing(rows, deadline))
@@ -89,7 +86,7 @@ class KernelSelector:
             return
         stop = (time.monotonic() + deadline) / 2
         # Once one of its partitions has run out of time, a trial keeps the rest for running.
-        if backlog is None or deadline == inf or (is_trial and not backlog.holds(self.recording.weights)):
+        if backlog is None or deadline == inf or (is_trial and not backlog.has_work_for(self.recording.weights)):
             while not self.is_prepared(bucket) and time.monotonic() < stop:
                 yield PAUSE if self.advance(bucket, POLL_SECONDS) else WAIT
         if backlog is not None and not self.is_prepared(bucket):
@@ -137,12 +134,12 @@ class KernelSelector:
         if not self.needs_check(selection, rows, is_trial) or any(map(is_functorch_wrapped_tensor, inputs)):
             return selection, results
         with self.device.preparing():
-            culprits = checker.culprits(dict(self._tiles_of[stage]), rows, inputs, results)
-        if not culprits:
+            faulty = checker.faulty_launches(dict(self._tiles_of[stage]), rows, inputs, results)
+        if not faulty:
             self._matched |= {(stage, rows > 1, is_trial), (stage, rows > 1, True)}
             return selection, results
-        self._drop(culprits, "gave other results on a request")
-        torch_steps = Selection(checker.torch_stage, self.dropped[culprits[0]], is_final=False)
+        self._drop(faulty, "gave other results on a request")
+        torch_steps = Selection(checker.torch_stage, self.dropped[faulty[0]], is_final=False)
         return self.run(torch_steps, rows, inputs, is_trial)
 
     def advance(self, bucket: int, seconds: float) -> bool:
@@ -199,7 +196,7 @@ class KernelSelector:
     def _fastest(self, kernels: OwnKernels, planned: PlannedLaunch, tiles: Sequence[Tile], bucket: int) -> Tile:
         if not (timer := kernels.timer):
             return tiles[0]
-        launch, tensors = planned.launch, self.example_arguments(planned, bucket)
+        launch, tensors = planned.launch, self.checker.example_arguments(planned, bucket)
 
         def seconds(tile: Tile) -> float:
             with kernels.trying(launch, tile, self.device.check_health):

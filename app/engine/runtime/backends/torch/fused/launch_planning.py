@@ -6,8 +6,7 @@ from math import prod
 
 import torch
 
-from litesplit.engine.runtime.backends.torch.fused.chain import Chain, EpilogueLink
-from litesplit.engine.runtime.backends.torch.fused.lookup_tables import tabulated
+from litesplit.engine.runtime.backends.torch.fused.chain import Chain, EpilogueLink, tabulated
 from litesplit.engine.runtime.backends.torch.tracing.recording import RecordedOption, Recording, is_view
 from litesplit.engine.runtime.backends.torch.tracing.stage import Step
 from litesplit.engine.runtime.kernels.epilogue import (

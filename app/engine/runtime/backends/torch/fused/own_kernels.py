@@ -76,11 +76,11 @@ def settle_cache_keys() -> None:
             function.hash = None
 
 
-def are_enabled(target_options: Kernels, device: torch.device) -> bool:
+def are_enabled(wanted: Kernels, device: torch.device) -> bool:
     """Whether our own kernels are used on the device. Raises if `triton` is asked for and they cannot run."""
-    if target_options is Kernels.TORCH or (target_options is Kernels.AUTO and device.type != "cuda"):
+    if wanted is Kernels.TORCH or (wanted is Kernels.AUTO and device.type != "cuda"):
         return False
-    if (reason := unavailable_reason(device)) and target_options is Kernels.TRITON:
+    if (reason := unavailable_reason(device)) and wanted is Kernels.TRITON:
         raise BadConfiguration(f"--kernels triton cannot be used on {device}, because {reason}. Use --kernels auto.")
     if reason:
         log.warning("Only torch's kernels run on %s and not litesplit's own, because %s", device, reason)

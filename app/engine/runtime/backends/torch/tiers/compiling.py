@@ -6,22 +6,23 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property, partial
+from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 import torch
+from torch.nn import functional
 
 from litesplit.engine.options import Precision
 from litesplit.engine.runtime.backends.torch import cuda
 from litesplit.engine.runtime.backends.torch.tiers.cuda_graph import Function
-from litesplit.engine.runtime.backends.torch.tiers.depthwise_sums import depthwise_as_sums
 from litesplit.engine.runtime.backends.torch.tracing.stage import Stage
 
 _PRELUDE = """from math import inf, nan
 import torch
 from torch import device
 import litesplit.engine.runtime.kernels.launch
-import litesplit.engine.runtime.ops.linear
+import litesplit.engine.runtime.ops.routines.linear
 import litesplit.engine.runtime.passes.fusion.attention
 """
 # Without these, fused kernels round differently from eager ones, and an integer cast from a float can be off by one.
@@ -91,7 +92,7 @@ def example_arguments(job: CompileJob, source_file: Path) -> tuple[Callable[...,
 
 
 def compile_to(job: CompileJob, path: Path) -> None:
-    """Compiles for the threads that torch has in this process, which must be the job's."""
+    """Compile the job into that file. This process must give torch as many threads as the job names."""
     device = job.arguments[-1].device
     with cuda.settings(device, job.precision is not Precision.EXACT) if device.type == "cuda" else nullcontext():
         _compile(job, device, path)
@@ -126,3 +127,48 @@ def import_compiler() -> None:
     """Imports torch's compiler, which takes seconds that are better spent before the first request."""
     import torch._dynamo.aot_compile
     import torch._inductor.compile_fx  # noqa: F401
+
+
+_MAX_SUMMED_TAPS = 9
+
+
+def _materialized(x: torch.Tensor) -> torch.Tensor:
+    """A copy that `as_strided` makes the compiler write out. Otherwise each tap would mask or gather its loads."""
+    copy = x.clone(memory_format=torch.contiguous_format)
+    return copy.as_strided(copy.shape, copy.stride())
+
+
+def depthwise_as_sums(
+    x: torch.Tensor,
+    weights: torch.Tensor,
+    bias: torch.Tensor | None,
+    strides: Sequence[int],
+    padding: Sequence[int],
+    dilations: Sequence[int],
+    is_transposed: bool,
+    _output_padding: Sequence[int],
+    groups: int,
+) -> Any:
+    """A small depthwise `aten.convolution` as a sum over its taps, or `NotImplemented`, which leaves the call as it is.
+
+    A CPU's compiler then fuses it with the steps around it. Through oneDNN, a mobile network spends more on the calls
+    than on the arithmetic.
+    """
+    is_depthwise = x.dim() == 4 and not is_transposed and groups == x.shape[1] == len(weights) > 1
+    if not is_depthwise or weights[0].numel() > _MAX_SUMMED_TAPS or x.dtype is not torch.float32:
+        return NotImplemented
+    # One number stands for both axes.
+    (down, across), (step_down, step_across), (gap_down, gap_across) = (
+        (pair[0], pair[-1]) for pair in (padding, strides, dilations)
+    )
+    pixels = _materialized(functional.pad(x.permute(0, 2, 3, 1), (0, 0, across, across, down, down)))
+    taps = _materialized(weights[:, 0].permute(1, 2, 0))
+    height = pixels.shape[1] - gap_down * (taps.shape[0] - 1)
+    width = pixels.shape[2] - gap_across * (taps.shape[1] - 1)
+    total = bias
+    for row, column in product(*map(range, taps.shape[:2])):
+        top, left = row * gap_down, column * gap_across
+        term = pixels[:, top : top + height : step_down, left : left + width : step_across] * taps[row, column]
+        total = term if total is None else total + term
+    assert total is not None
+    return total.permute(0, 3, 1, 2)

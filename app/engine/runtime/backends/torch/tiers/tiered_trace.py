@@ -11,7 +11,6 @@ import torch
 
 from litesplit.engine.options import Precision
 from litesplit.engine.runtime.backends.torch.agreement import agree, agree_up_to_rounding
-from litesplit.engine.runtime.backends.torch.device import Device
 from litesplit.engine.runtime.backends.torch.fused.kernel_selection import KernelSelector, Selection
 from litesplit.engine.runtime.backends.torch.tiers import compiling
 from litesplit.engine.runtime.backends.torch.tiers.cuda_graph import CapturedGraph, Function
@@ -43,9 +42,10 @@ def _padded(columns: Columns, bucket: int) -> Columns:
 
 
 class TieredTrace:
-    def __init__(self, selector: KernelSelector, device: Device, precision: Precision, is_quantized: bool) -> None:
+    def __init__(self, selector: KernelSelector, is_quantized: bool) -> None:
         """`is_quantized` says that some of the trace's tensors are quantised."""
-        self.selector, self.device, self.precision, self.is_quantized = selector, device, precision, is_quantized
+        self.selector, self.is_quantized = selector, is_quantized
+        self.device = device = selector.device
         self.recording = selector.recording
         self.runs: Counter[int] = Counter()
         row_bytes = selector.planned_stage.peak_bytes + sum(spec.nbytes for spec in self.recording.inputs)
@@ -110,9 +110,9 @@ class TieredTrace:
         ]
 
     def _agree(self, got: Sequence[torch.Tensor], wanted: Sequence[torch.Tensor], bucket: int) -> bool:
-        tolerances = TOLERANCES[self.precision]
+        tolerances = TOLERANCES[self.selector.precision]
         tolerance = tolerances.recompiled if self.compiled.get(bucket) else tolerances.replayed
-        if self.precision is Precision.EXACT:
+        if self.selector.precision is Precision.EXACT:
             return agree(got, wanted, tolerance)
         # Whether a request fails is never a matter of rounding.
         values = len(wanted) - bool(self.recording.faults)
@@ -125,7 +125,9 @@ class TieredTrace:
             if bucket not in self.compiling:
                 with self.device.preparing():
                     inputs = self._padded_inputs(columns, bucket)
-                    self.compiling[bucket] = compiling.export(stage, inputs, self.precision, self.device.description)
+                    self.compiling[bucket] = compiling.export(
+                        stage, inputs, self.selector.precision, self.device.description
+                    )
             job, constants = self.compiling[bucket]
             if not (path := compiler.poll(job)):
                 return

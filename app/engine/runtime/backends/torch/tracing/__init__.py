@@ -1,0 +1,1 @@
+"""Turning nodes into a straight run of torch steps for fixed shapes."""

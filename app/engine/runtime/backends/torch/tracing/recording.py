@@ -27,7 +27,7 @@ class RecordedOption:
 
 @dataclass(eq=False)
 class Recording:
-    """Its inputs are the first slots. Where it has `faults`, its last result says which of them happened."""
+    """Traced steps, whose inputs are the first slots. With `faults`, the last result says which of them happened."""
 
     weights: Weights
     inputs: list[Spec] = field(default_factory=list)
@@ -90,16 +90,16 @@ class Recording:
             if slot not in inputs and (position := self.writers.get(slot)) is not None and position not in found:
                 found.add(position)
                 waiting += self.steps[position].reads
-        steps = [_sparing(self.steps[position], inputs) for position in sorted(found)]
+        steps = [_without_writes_to(self.steps[position], inputs) for position in sorted(found)]
         return Stage({slot: self.spec(slot) for slot in inputs}, steps, [result], self.copy_to_device)
 
 
-def _sparing(step: Step, slots: Sequence[int]) -> Step:
+def _without_writes_to(step: Step, slots: Sequence[int]) -> Step:
     """The step, with any of its results that would overwrite one of those slots sent to a slot that nothing reads."""
     return replace(step, writes=tuple(-1 - slot if slot in slots else slot for slot in step.writes))
 
 
 def is_view(tensor: torch.Tensor, of: torch.Tensor) -> bool:
-    """Told by their bases, since a tensor under one of torch's function transforms has no storage to ask for."""
+    """Whether the tensor is a view of the other, by their bases: under a function transform it has no storage."""
     base = of if of._base is None else of._base
     return tensor.dtype is of.dtype and (tensor is of or tensor._base is base)

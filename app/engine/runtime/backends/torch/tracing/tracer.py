@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import nullcontext
+from typing import Any
 
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from litesplit.engine.options import Precision
-from litesplit.engine.runtime.backends.torch.tracing.peak_memory import PeakMemory
 from litesplit.engine.runtime.backends.torch.tracing.recording import RecordedOption, Recording, is_view
 from litesplit.engine.runtime.backends.torch.tracing.stage import Spec, Step
 from litesplit.engine.runtime.backends.torch.tracing.weights import Weights
@@ -15,6 +17,32 @@ from litesplit.engine.runtime.ops.lowering import lower
 from litesplit.engine.runtime.ops.torch_dtypes import TORCH_DTYPES
 from litesplit.engine.runtime.passes.fusion.fuser import Fuser
 from litesplit.engine.tflite.graph import ABSENT, Graph, Node, TfliteModel
+
+
+class PeakMemory(TorchDispatchMode):
+    """Measures what torch functions hold at once, temporaries included, alike on every device."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.peak_bytes = 0
+        self._live: list[tuple[StorageWeakRef, int]] = []
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Guarding against the compiler would import it, which takes seconds."""
+        return False
+
+    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = function(*args, **(kwargs or {}))
+        if not (function.is_view or function._schema.is_mutable):
+            live = dict(entry for entry in self._live if not entry[0].expired())
+            for tensor in result if isinstance(result, tuple | list) else [result]:
+                if isinstance(tensor, torch.Tensor):
+                    live[StorageWeakRef(tensor.untyped_storage())] = tensor.untyped_storage().nbytes()
+            self._live = list(live.items())
+            self.peak_bytes = max(self.peak_bytes, sum(live.values()))
+        return result
+
 
 Scope = dict[int, Value]
 # Past this many steps a loop is no longer unrolled.

@@ -1,0 +1,1 @@
+"""Lowerings for quantised tensors, whose integers equal LiteRT's."""

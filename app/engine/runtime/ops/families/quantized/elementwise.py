@@ -6,15 +6,27 @@ from torch import Tensor
 
 from litesplit.engine.options import Precision
 from litesplit.engine.runtime.kernels.epilogue import IntegerArithmetic
-from litesplit.engine.runtime.ops import fixed_point
-from litesplit.engine.runtime.ops.common import Unary
 from litesplit.engine.runtime.ops.context import Op, Operand, Value, require
 from litesplit.engine.runtime.ops.families.elementwise import COMPARISONS
 from litesplit.engine.runtime.ops.families.movement import concatenated
-from litesplit.engine.runtime.ops.offers import MAX_LEFT_SHIFT, are_bytes
-from litesplit.engine.runtime.ops.quantization import quantized, round_half_away, scale_of, zero_point_of
+from litesplit.engine.runtime.ops.offers.integers import MAX_LEFT_SHIFT
 from litesplit.engine.runtime.ops.registry import Half, lowers
-from litesplit.engine.runtime.ops.requantization import elementwise, minus_zero_point, output_range, rescaler, to_codes
+from litesplit.engine.runtime.ops.routines import fixed_point
+from litesplit.engine.runtime.ops.routines.layers import Unary
+from litesplit.engine.runtime.ops.routines.quantization import (
+    are_bytes,
+    quantized,
+    round_half_away,
+    scale_of,
+    zero_point_of,
+)
+from litesplit.engine.runtime.ops.routines.requantization import (
+    elementwise,
+    minus_zero_point,
+    output_range,
+    rescaler,
+    to_codes,
+)
 from litesplit.engine.runtime.ops.torch_dtypes import BYTES, FLOAT, NARROW
 from litesplit.engine.tflite.dtypes import DType
 

@@ -8,14 +8,13 @@ from torch import Tensor
 
 from litesplit.engine.runtime.kernels.vectors import MAX_SUMMED, Reduce
 from litesplit.engine.runtime.kernels.windows import Pooling
-from litesplit.engine.runtime.ops.common import Window
 from litesplit.engine.runtime.ops.context import KernelOption, Op, Value
 from litesplit.engine.runtime.ops.families.pooling import pooling_window, window_counts, window_maxima, window_sums
 from litesplit.engine.runtime.ops.families.resizing import neighbours, offer_resize, resized_axes, step_ratio
-from litesplit.engine.runtime.ops.fixed_point import shift_right
-from litesplit.engine.runtime.ops.offers import sliding
 from litesplit.engine.runtime.ops.registry import lowers
-from litesplit.engine.runtime.ops.requantization import output_range
+from litesplit.engine.runtime.ops.routines.fixed_point import shift_right
+from litesplit.engine.runtime.ops.routines.layers import Window, sliding
+from litesplit.engine.runtime.ops.routines.requantization import output_range
 from litesplit.engine.runtime.ops.torch_dtypes import BYTES, NARROW
 from litesplit.engine.tflite.dtypes import Array, DType, Shape
 

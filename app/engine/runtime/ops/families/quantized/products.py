@@ -12,14 +12,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from litesplit.engine.options import Precision
-from litesplit.engine.runtime.ops.common import Unary
 from litesplit.engine.runtime.ops.context import Op, Operand, Value, require
 from litesplit.engine.runtime.ops.families.products import PRODUCTS
-from litesplit.engine.runtime.ops.integer_kernels import integer_layer
-from litesplit.engine.runtime.ops.layers import Compute, LayerKind, Product
-from litesplit.engine.runtime.ops.quantization import scale_of, zero_point_of
+from litesplit.engine.runtime.ops.offers.integers import integer_layer
 from litesplit.engine.runtime.ops.registry import lowers
-from litesplit.engine.runtime.ops.requantization import (
+from litesplit.engine.runtime.ops.routines.layers import Compute, LayerKind, Product, Unary
+from litesplit.engine.runtime.ops.routines.quantization import scale_of, zero_point_of
+from litesplit.engine.runtime.ops.routines.requantization import (
     minus_zero_point,
     output_range,
     rescale_32,

@@ -7,8 +7,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from litesplit.engine.runtime.ops import fixed_point
-from litesplit.engine.runtime.ops.common import Unary, take
 from litesplit.engine.runtime.ops.context import Op, Operand, Value, require
 from litesplit.engine.runtime.ops.families.recurrent import (
     LstmWeights,
@@ -20,9 +18,12 @@ from litesplit.engine.runtime.ops.families.recurrent import (
     time_axis,
     update_state,
 )
-from litesplit.engine.runtime.ops.quantization import scale_of, zero_point_of
 from litesplit.engine.runtime.ops.registry import lowers
-from litesplit.engine.runtime.ops.requantization import minus_zero_point, rescaler, to_codes
+from litesplit.engine.runtime.ops.routines import fixed_point
+from litesplit.engine.runtime.ops.routines.guards import take
+from litesplit.engine.runtime.ops.routines.layers import Unary
+from litesplit.engine.runtime.ops.routines.quantization import scale_of, zero_point_of
+from litesplit.engine.runtime.ops.routines.requantization import minus_zero_point, rescaler, to_codes
 from litesplit.engine.tflite import graph
 from litesplit.engine.tflite.dtypes import DType
 from litesplit.engine.tflite.schema import LstmKernel

@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 from litesplit.engine.runtime.kernels.vectors import MAX_SOFTMAX_CLASSES, MAX_SUMMED, Reduce, Softmax
-from litesplit.engine.runtime.ops import fixed_point
-from litesplit.engine.runtime.ops.common import take, widened_for_min_max
 from litesplit.engine.runtime.ops.context import KernelOption, Op, Value, require
 from litesplit.engine.runtime.ops.families.reductions import Reduction
-from litesplit.engine.runtime.ops.offers import MAX_LEFT_SHIFT, are_bytes
-from litesplit.engine.runtime.ops.quantization import scale_of, zero_point_of
+from litesplit.engine.runtime.ops.offers.integers import MAX_LEFT_SHIFT
 from litesplit.engine.runtime.ops.registry import lowers
-from litesplit.engine.runtime.ops.requantization import minus_zero_point, output_range, rescaler, to_codes
+from litesplit.engine.runtime.ops.routines import fixed_point
+from litesplit.engine.runtime.ops.routines.guards import take, widened_for_min_max
+from litesplit.engine.runtime.ops.routines.quantization import are_bytes, scale_of, zero_point_of
+from litesplit.engine.runtime.ops.routines.requantization import minus_zero_point, output_range, rescaler, to_codes
 from litesplit.engine.runtime.ops.torch_dtypes import BYTES, NARROW, bounds
 from litesplit.engine.tflite.dtypes import Array, DType
 

@@ -7,10 +7,10 @@ import torch
 
 from litesplit.engine.litert.interpreter import LITERT_ERRORS, invoke, open_interpreter, open_without_delegates
 from litesplit.engine.runtime.kernels.epilogue import Lookup
-from litesplit.engine.runtime.ops.common import take
 from litesplit.engine.runtime.ops.context import KernelOption, Op, Refused, Value, require
-from litesplit.engine.runtime.ops.quantization import scale_of, zero_point_of
 from litesplit.engine.runtime.ops.registry import lowers
+from litesplit.engine.runtime.ops.routines.guards import take
+from litesplit.engine.runtime.ops.routines.quantization import scale_of, zero_point_of
 from litesplit.engine.runtime.ops.torch_dtypes import BYTES, NARROW, bounds, to_torch
 from litesplit.engine.tflite.dtypes import Array
 from litesplit.engine.tflite.graph import Graph, TfliteModel

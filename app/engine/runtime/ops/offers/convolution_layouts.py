@@ -14,9 +14,7 @@ from torch.nn.functional import pad
 
 from litesplit.engine.runtime.kernels.products import Convolution, Interleaving
 from litesplit.engine.runtime.kernels.spec import Sliding, blocks
-from litesplit.engine.runtime.ops.common import Window
-from litesplit.engine.runtime.ops.layers import LayerKind, Product
-from litesplit.engine.runtime.ops.offers import sliding
+from litesplit.engine.runtime.ops.routines.layers import LayerKind, Product, Window, sliding
 from litesplit.engine.tflite.dtypes import Shape
 
 _PIXELS = 1, 2, 4, 8, 16

@@ -1,19 +1,18 @@
-"""Arithmetic that several families need: fused activations, padding, axes and guarded indices."""
+"""What convolutions, pools and matrix products share: fused activations, sliding windows and `Product`."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from math import inf
+from enum import Enum, auto
 
 import torch
 from torch.nn.functional import pad
 
-from litesplit.engine.options import Precision
-from litesplit.engine.runtime.ops.context import Arg, KernelOption, Op, Operand, Value, require
-from litesplit.engine.runtime.ops.torch_dtypes import FLOAT
+from litesplit.engine.runtime.kernels.spec import Sliding
+from litesplit.engine.runtime.ops.context import Op, Operand, require
+from litesplit.engine.tflite.dtypes import Shape
 from litesplit.engine.tflite.schema import Activation, Padding
 
 Unary = Callable[[torch.Tensor], torch.Tensor]
-
 # Outside recurrent layers, LiteRT applies only the activations that are ranges, and ignores the others.
 ACTIVATION_RANGES: dict[int, tuple[int, int | None]] = {
     Activation.RELU: (0, None),
@@ -38,12 +37,6 @@ def activation(code: int) -> Unary:
 
 def fused(op: Op) -> Unary:
     return activation(op.options["fused_activation_function"])
-
-
-def axis_of(op: Op, axis: int, rank: int) -> int:
-    """The axis counted from the front. One that is out of range fails the request."""
-    op.check(-rank <= axis < rank, f"axis {axis} is out of range for rank {rank}")
-    return axis % rank
 
 
 def flat_pairs(pairs: Sequence[Sequence[int]]) -> list[int]:
@@ -114,59 +107,44 @@ def channels_last(x: torch.Tensor) -> torch.Tensor:
     return x.permute(0, 2, 3, 1) if x.dim() == 4 else x.movedim(1, -1)
 
 
-def guarded_indices(
-    op: Op,
-    indices: Operand | Value,
-    limit: int | Sequence[int],
-    what: str = "an index",
-    offer: KernelOption | None = None,
-) -> Value:
-    """The indices as int64, clamped so that no kernel asserts. One that was out of range fails the request.
-
-    A sequence gives the limit of each position along the last axis. `offer` can tell whether one was out of range.
-    """
-    limits = [limit] if isinstance(limit, int) else list(limit)
-    op.check(min(limits, default=1) > 0 or 0 in indices.shape, f"{what} points into an axis of length 0")
-    if isinstance(limit, int):
-        safe = op.apply(lambda x: x.long().clamp(0, max(limit - 1, 0)), indices)
-    else:
-        last: Arg = op.constant([max(size - 1, 0) for size in limits])
-        safe = op.apply(lambda x, last: torch.minimum(x.long().clamp(min=0), last), indices, last)
-    allowed = f"0 to {limit - 1}" if isinstance(limit, int) else f"the shape {limits}"
-    op.guard(torch.ne, safe, indices, message=f"{what} is outside {allowed}", offer=offer)
-    return safe
+def sliding(window: Window, shape: Shape) -> Sliding:
+    """The window over an input of this shape, as a kernel's spec holds it."""
+    numbers = *window.positions, *window.extent, *window.strides, *window.dilations, *window.before
+    return Sliding(*shape[1:], *numbers)
 
 
-def nonzero_divisor(op: Op, divisor: Operand) -> Value:
-    """The divisor with each 0 replaced by 1. A 0 fails the request."""
-    op.guard(lambda y: y == 0, divisor, message="a divisor is zero")
-    return op.apply(lambda y: y + (y == 0), divisor)
+Compute = Callable[[torch.Tensor, torch.Tensor, torch.Tensor | None], torch.Tensor]
 
 
-def take(x: torch.Tensor, axis: int, indices: torch.Tensor) -> torch.Tensor:
-    """`x` indexed along one axis. It uses `index_select`, because indexing with a 0-d tensor reads it on the host."""
-    return x.index_select(axis, indices.reshape(-1)).reshape((*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
+class LayerKind(Enum):
+    # Each row of the input times one matrix: FULLY_CONNECTED, a convolution of 1 x 1, or such a BATCH_MATMUL.
+    DENSE = auto()
+    CONVOLUTION = auto()
+    DEPTHWISE = auto()
+    TRANSPOSED = auto()
+    MATMUL = auto()
+    VOLUMETRIC = auto()
 
 
-def widened_for_min_max(x: torch.Tensor) -> torch.Tensor:
-    """`x` widened to int32 if it holds bytes, for a maximum or minimum.
+@dataclass(frozen=True, slots=True)
+class Product:
+    """A convolution or matrix product: its operands, and the torch functions that compute it."""
 
-    Compiled for a CPU, those reductions of bytes also count zeros that are not in the data.
-    """
-    return x.int() if x.itemsize == 1 else x
+    layer: LayerKind
+    x: Operand
+    weights: Operand
+    bias: Operand | None
+    # From the file's layout of the weights to torch's.
+    arrange: Unary
+    # Takes the input, the arranged weights and the bias, and gives a fresh tensor with its channels last.
+    compute: Compute
+    # The axis of the stored weights that runs along the output's channels.
+    channel_axis: int
+    # Like `compute`, but exact on whole numbers. A library may convolve through Winograd or FFT, which round.
+    compute_exactly: Compute | None = None
+    # For a transposed convolution, the window slides over the output.
+    window: Window | None = None
 
-
-def without_nan(op: Op, x: Operand, largest: bool) -> Value:
-    """Under `exact`, `x` with each NaN as the value that a maximum, or else a minimum, starts from in LiteRT."""
-    if op.precision is not Precision.EXACT or x.dtype not in FLOAT:
-        return x.value
-    start = (lowest_of if largest else highest_of)(x.value.tensor.dtype)
-    return op.apply(lambda x: x.nan_to_num(start, inf if largest else start, start if largest else -inf), x)
-
-
-def lowest_of(dtype: torch.dtype) -> float:
-    return torch.finfo(dtype).min if dtype.is_floating_point else torch.iinfo(dtype).min
-
-
-def highest_of(dtype: torch.dtype) -> float:
-    return torch.finfo(dtype).max if dtype.is_floating_point else torch.iinfo(dtype).max
+    def matrix(self, weights: torch.Tensor) -> torch.Tensor:
+        """The stored weights, with a row for each channel of the output."""
+        return weights.movedim(self.channel_axis, 0).flatten(1)

@@ -31,9 +31,9 @@ def scalar_multiplier(real: Any) -> tuple[int, int]:
     return int(multiplier), int(shift)
 
 
-def wrap(x: Tensor, width: int = 32) -> Tensor:
-    """`x` wrapped round to a signed integer of `width` bits."""
-    return (x.int() if width == 32 else x.short()).long()
+def wrap(x: Tensor) -> Tensor:
+    """`x` wrapped round to a signed integer of 32 bits."""
+    return x.int().long()
 
 
 def high_mul(a: Tensor, b: Raw, width: int = 32) -> Tensor:

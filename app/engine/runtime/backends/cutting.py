@@ -79,7 +79,7 @@ def _variable_edges(graph: Graph) -> Iterable[Edge]:
 
 
 def _by_kernel_set(graph: Graph, members: list[int]) -> list[list[int]]:
-    """Integer operators need the reference kernels, so the few operators that have none go into pieces of their own."""
+    """The nodes in groups, such that integer operators are apart from the few that have no reference kernel."""
     if not any(is_integer_op(graph.nodes[position], graph) for position in members):
         return [members]
     return _grouped(graph, members, {p for p in members if has_reference_kernel(graph.nodes[p], graph)})

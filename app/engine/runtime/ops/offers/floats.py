@@ -1,4 +1,4 @@
-"""Offering our own kernels for float layers, where they are likely to beat cuDNN and cuBLAS."""
+"""Offering our own kernels for elementwise floats, and for float layers where they may beat cuDNN and cuBLAS."""
 
 from math import prod
 
@@ -9,10 +9,11 @@ from torch.nn.functional import pad
 
 from litesplit.engine.options import Precision
 from litesplit.engine.runtime.kernels import products, windows
-from litesplit.engine.runtime.ops.context import KernelOption, Op, Value
-from litesplit.engine.runtime.ops.layers import LayerKind, Product
-from litesplit.engine.runtime.ops.offers import KERNEL_FLOATS, activated, sliding
-from litesplit.engine.runtime.ops.quantization import Codes, packed_nibbles
+from litesplit.engine.runtime.kernels.epilogue import Real
+from litesplit.engine.runtime.ops.context import KernelOption, Op, Operand, Value, value_of
+from litesplit.engine.runtime.ops.routines.layers import ACTIVATION_RANGES, LayerKind, Product, sliding
+from litesplit.engine.runtime.ops.routines.quantization import Codes, packed_nibbles
+from litesplit.engine.runtime.ops.torch_dtypes import KERNEL_FLOATS
 from litesplit.engine.tflite.dtypes import DType, Shape
 
 # Products for each element that is read or written. Past this a layer is bound by arithmetic, where cuBLAS is better.
@@ -78,3 +79,19 @@ def _packed_weights(
     if has_zeros := bool((zeros != offset).any()):
         tables.append(op.prepare(lambda _: by_channel(zeros - offset), source.codes))
     return products.PackedWeights(bits, source.block, has_zeros), op.prepare(stored, source.codes), tuple(tables)
+
+
+def activated(op: Op, name: str = "") -> Real:
+    """The float operator of that name, followed by the node's fused activation."""
+    lowest, highest = ACTIVATION_RANGES.get(op.options.get("fused_activation_function", 0), (None, None))
+    return Real(name, lowest, highest)
+
+
+def offer_real(op: Op, result: Value, function: Real, *operands: Operand | Value) -> Value:
+    """Offer a float elementwise function for `result`, if our kernels take its types, and return `result`."""
+
+    def describe() -> KernelOption | None:
+        dtypes = {value_of(operand).tensor.dtype for operand in (result, *operands)}
+        return KernelOption(function, operands) if dtypes <= KERNEL_FLOATS else None
+
+    return op.offer(result, describe)

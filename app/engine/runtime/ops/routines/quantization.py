@@ -7,8 +7,7 @@ import torch
 
 from litesplit.engine.runtime.kernels.epilogue import Dequantize, Quantize
 from litesplit.engine.runtime.ops.context import KernelOption, Op, Operand, Refused, Value, require, value_of
-from litesplit.engine.runtime.ops.offers import KERNEL_FLOATS, are_bytes
-from litesplit.engine.runtime.ops.torch_dtypes import TORCH_DTYPES, bounds
+from litesplit.engine.runtime.ops.torch_dtypes import BYTES, KERNEL_FLOATS, TORCH_DTYPES, bounds
 from litesplit.engine.tflite.constants import decode
 from litesplit.engine.tflite.dtypes import Array, DType
 from litesplit.engine.tflite.graph import ABSENT, Graph, Tensor
@@ -152,3 +151,13 @@ def quantized(op: Op, real: Operand | Value, output: Tensor) -> Value:
         return KernelOption(Quantize(float(scale), int(zero_point), lowest, highest), [real])
 
     return op.offer(op.apply(codes, real, op.constant(scale), op.constant(zero_point, DType.FLOAT32)), describe)
+
+
+def are_bytes(*tensors: Tensor) -> bool:
+    """Whether all the tensors are 8-bit, with zero points within their type's range."""
+    return all(tensor.dtype in BYTES and _has_zero_point_in_range(tensor) for tensor in tensors)
+
+
+def _has_zero_point_in_range(tensor: Tensor) -> bool:
+    lowest, highest = bounds(tensor.dtype)
+    return not tensor.quantization or all(lowest <= zero <= highest for zero in tensor.quantization.zero_point)

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from litesplit.engine.runtime.kernels.epilogue import Function, Lookup
-from litesplit.engine.runtime.ops import fixed_point
-from litesplit.engine.runtime.ops.common import ACTIVATION_RANGES, Unary
 from litesplit.engine.runtime.ops.context import Kernel, KernelOption, Op, Operand, Value
-from litesplit.engine.runtime.ops.quantization import round_half_away, scale_of, zero_point_of
+from litesplit.engine.runtime.ops.routines import fixed_point
+from litesplit.engine.runtime.ops.routines.layers import ACTIVATION_RANGES, Unary
+from litesplit.engine.runtime.ops.routines.quantization import round_half_away, scale_of, zero_point_of
 from litesplit.engine.runtime.ops.torch_dtypes import BYTES, TORCH_DTYPES, bounds
 from litesplit.engine.tflite.dtypes import Array
 

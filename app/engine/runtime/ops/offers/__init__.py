@@ -1,0 +1,1 @@
+"""How a lowering offers one of our own kernels in place of its torch steps."""

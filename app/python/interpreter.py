@@ -67,7 +67,9 @@ class Interpreter(litert.Interpreter):  # type: ignore[misc]
         from litesplit.python.interpreter_backend import InterpreterBackend
 
         content = model_content or Path(model_path or "").read_bytes()
-        self._interpreter: Any = InterpreterBackend(self._interpreter, bytes(content), settings, options)
+        self._interpreter: Any = InterpreterBackend(
+            native=self._interpreter, content=bytes(content), settings=settings, options=options
+        )
 
     def _safe_to_run(self) -> bool:
         """Whether no array views the tensors. LiteRT's own count of references would include a traceback's."""

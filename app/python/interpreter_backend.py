@@ -28,8 +28,10 @@ TensorKey = tuple[int, int]
 
 class InterpreterBackend:
     def __init__(self, native: Any, content: bytes, settings: RunnerSettings, options: RunOptions) -> None:
-        self._native, self._options = native, replace(options, any_shape=True)
-        self._settings, self._model = settings, _with_signature_per_subgraph(read_model(content, library_limits()))
+        self._native = native
+        self._options = replace(options, any_shape=True)
+        self._settings = settings
+        self._model = _with_signature_per_subgraph(read_model(content, library_limits()))
         self._prepared: ModelRunner | None = settings.runner(self._model)
         self._allocated: set[int] = set()
         self._state = SequenceState()
@@ -65,7 +67,8 @@ class InterpreterBackend:
         return result
 
     def Invoke(self, subgraph: int = 0) -> None:
-        self.last_run, why = (), self._runner.loaded.unliftable_because
+        self.last_run = ()
+        why = self._runner.loaded.unliftable_because
         if why or subgraph not in self._allocated:
             # Before the tensors are allocated, this raises LiteRT's own error.
             self._native.Invoke(subgraph)
@@ -124,6 +127,6 @@ def _with_signature_per_subgraph(model: TfliteModel) -> TfliteModel:
         graph = model.graphs[subgraph]
         named = [index for each in model.entry_points if each.subgraph == subgraph for index in each.outputs.values()]
         inputs, outputs = ({str(index): index for index in side} for side in (graph.inputs, (*graph.outputs, *named)))
-        return Signature(str(subgraph), subgraph, inputs, outputs)
+        return Signature(key=str(subgraph), subgraph=subgraph, inputs=inputs, outputs=outputs)
 
     return replace(model, signatures=tuple(map(whole, sorted({0, *(each.subgraph for each in model.entry_points)}))))

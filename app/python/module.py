@@ -20,7 +20,9 @@ class ModelModule(torch.nn.Module):
 
     def __init__(self, model: "Model", signature: Signature) -> None:
         super().__init__()
-        self._model, self._key, self._input_names = model, signature.key, tuple(signature.inputs)
+        self._model = model
+        self._key = signature.key
+        self._input_names = tuple(signature.inputs)
         # `to` moves this empty buffer, and the model follows it. As an integer it is not touched by `half`.
         self.register_buffer("_place", torch.empty(0, dtype=torch.uint8, device=model.device), persistent=False)
 

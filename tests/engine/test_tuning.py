@@ -39,7 +39,7 @@ def tuned(loaded, monkeypatch, *seconds, batched=()):
     """In a batch a sample takes as long as alone, unless `batched` gives the times of the plans on torch."""
     each = iter(batched or seconds[1:])
     monkeypatch.setattr(autotune, "median_seconds", lambda actions, _: seconds[: len(actions)])
-    monkeypatch.setattr(autotune, "_seconds_a_row", lambda *_: next(each))
+    monkeypatch.setattr(autotune, "_seconds_per_row", lambda *_: next(each))
     return tune(loaded)
 
 

@@ -52,7 +52,8 @@ def conditions(
 def candidates(model: TfliteModel, subgraph: int, target_options: TargetOptions) -> dict[str, list[int]]:
     """The nodes that each distinct plan delegates."""
     split = plan_for(model, target_options._replace(target=TargetName.TORCH)).splits[subgraph]
-    work, folded = model_cost(model, DelegateCheck())[subgraph].work, constant_nodes(model.graphs[subgraph])
+    work = model_cost(model, DelegateCheck())[subgraph].work
+    folded = constant_nodes(model.graphs[subgraph])
     plans: dict[tuple[int, ...], str] = {(): LITERT}
     plans.setdefault(tuple(split.claimed), "all on torch")
     for share in _SMALL_SHARES:
@@ -70,7 +71,9 @@ def tune(
     # A model and a cache of graphs of its own, so that the losers' weights go with them.
     device = replace(loaded.device, compiler=None, graphs=LRUCache(CACHED_GRAPHS))
     trial = LoadedModel(loaded.file, device, loaded.threads)
-    signature, row, has_gpu = trial.signatures[key], trial.row(key, sample), trial.device.graph_api is not None
+    signature = trial.signatures[key]
+    row = trial.row(key, sample)
+    has_gpu = trial.device.graph_api is not None
     plans = candidates(loaded.file, signature.subgraph, target_options)
     executables = {name: trial.assemble(signature, claimed, precision, strict=True) for name, claimed in plans.items()}
     runs = {name: partial(executable.run_one, row) for name, executable in executables.items()}
@@ -153,9 +156,10 @@ def _disagreements(
             for name, got in answers.items()
         }
 
-    model, errors, standard = loaded.file, errors_against(answers[LITERT]), "LiteRT's"
-    limit = usual = QUANTIZED_TOLERANCE if _has_quantized_tensors(model) else TOLERANCES[precision].litert
-    has_integers = any(is_integer_op(node, graph) for graph in model.graphs for node in graph.nodes)
+    errors = errors_against(answers[LITERT])
+    standard = "LiteRT's"
+    limit = usual = QUANTIZED_TOLERANCE if _has_quantized_tensors(loaded.file) else TOLERANCES[precision].litert
+    has_integers = any(is_integer_op(node, graph) for graph in loaded.file.graphs for node in graph.nodes)
     # The reference kernels are slow, so they are asked only where their answer can change the outcome.
     worst = max(errors.values())
     if worst > (limit if has_integers else GROSS_ERROR) and (reference := _reference(loaded, signature, row)):
@@ -189,7 +193,12 @@ def _timing(
     loaded: LoadedModel, key: str, precision: Precision, claimed: Sequence[int], tried: Sequence[TimedPlan]
 ) -> Timing:
     return Timing(
-        key, loaded.signatures[key].subgraph, precision, loaded.device.description, tuple(claimed), tuple(tried)
+        signature=key,
+        subgraph=loaded.signatures[key].subgraph,
+        precision=precision,
+        device=loaded.device.description,
+        ops_to_replace=tuple(claimed),
+        candidates=tuple(tried),
     )
 
 

@@ -52,6 +52,9 @@ class SequenceState:
     values: State | None = None
 
 
+_INITIAL_STATE = SequenceState()
+
+
 @dataclass(slots=True, eq=False)
 class Request:
     """Checked inputs, as a row for each sample. Once it has run, `ModelRunner.result` reads it."""
@@ -92,7 +95,7 @@ class Result:
     # NumPy arrays, or torch tensors from `run_tensors`. They share memory with nothing else.
     outputs: dict[str, Any]
     partitions: Sequence[PartitionRun]
-    state: SequenceState = SequenceState()
+    state: SequenceState = _INITIAL_STATE
 
 
 class ModelRunner:
@@ -112,8 +115,12 @@ class ModelRunner:
         timing_store: TimingStore = lambda _, measure: measure(),
     ) -> None:
         """`threads` is the number of threads that LiteRT runs on."""
-        self.model, self.device, self.limits, self.strict = model, device, limits, strict
-        self.loaded, self._timing_store = LoadedModel(model, device, threads), timing_store
+        self.model = model
+        self.device = device
+        self.limits = limits
+        self.strict = strict
+        self.loaded = LoadedModel(model, device, threads)
+        self._timing_store = timing_store
         self.signatures = self.loaded.signatures
         self.memory = MemoryNeeds(model, device, limits)
         self.inputs: dict[str, dict[str, Tensor]] = {
@@ -149,10 +156,8 @@ class ModelRunner:
         samples = read_samples(arrays, {} if options.any_shape else self._shapes[signature.key], self.limits)
         if state and samples.is_batch:
             raise InputMismatch("A step of a sequence takes one sample, in the declared shapes: send them one by one.")
-        values, columns = (
-            state.values if state else None,
-            [(signature.inputs[n], x) for n, x in samples.stacked.items()],
-        )
+        values = state.values if state else None
+        columns = [(signature.inputs[n], x) for n, x in samples.stacked.items()]
         rows = [Row({tensor: x[row, ...] for tensor, x in columns}, values, deadline) for row in range(samples.count)]
         held = [*arrays.values(), *(value for value in (values or {}).values() if isinstance(value, np.ndarray))]
         precision = options.precision or options.target_options.default_precision
@@ -195,7 +200,8 @@ class ModelRunner:
 
     def _run_within_memory(self, requests: Sequence[Request], batch_size: int | None) -> Work:
         """Run requests of one need in batches that fit at that moment, and fail the rows for which there is no room."""
-        need, rows = requests[0].need, [(request, row) for request in requests for row in request.rows]
+        need = requests[0].need
+        rows = [(request, row) for request in requests for row in request.rows]
         while rows:
             try:
                 size = self.fitting_rows(need, min(batch_size or len(rows), len(rows)))
@@ -238,14 +244,17 @@ class ModelRunner:
 
     def result(self, request: Request) -> Result:
         """The outputs of a request that has run. Raises its error, if it has one."""
-        by_sample, outputs, held = request.sample_outputs(), {}, list(request.held)
+        by_sample = request.sample_outputs()
+        outputs = {}
+        held = list(request.held)
         for name in request.signature.outputs:
             output = request.samples.join(name, [sample[name] for sample in by_sample])
             if not output.flags.carray or any(np.may_share_memory(output, other) for other in held):
                 output = output.copy()
             held.append(output)
             outputs[name] = output
-        return Result(outputs, request.partitions, SequenceState(request.rows[0].state))
+        state = request.rows[0].state
+        return Result(outputs, request.partitions, _INITIAL_STATE if state is None else SequenceState(state))
 
     def run_tensors(
         self, inputs: Mapping[str, Any], options: RunOptions = _DEFAULTS, state: SequenceState | None = None
@@ -254,7 +263,8 @@ class ModelRunner:
 
         A sequence's state is kept on the host, so its steps go through there.
         """
-        signature, place = self.signature(options.signature), self.device.torch_device
+        signature = self.signature(options.signature)
+        place = self.device.torch_device
         if state:
             result = self.run(self.host_inputs(inputs, signature.key), options, state)
             return replace(result, outputs=device_outputs(self.model, signature, result.outputs, place))
@@ -265,7 +275,7 @@ class ModelRunner:
         target_options, _ = self.memory.admit(
             signature, sample_shapes(samples), options.target_options, precision, samples.count
         )
-        executable = self._executable(
+        executable = self.executables.get((signature.key, target_options, precision)) or self._build(
             signature, target_options, precision, lambda: _on_host(samples.sample(0), tensors)
         )
         stacked, partitions = run_on_device(executable, signature, samples.stacked, samples.count, place)
@@ -288,18 +298,19 @@ class ModelRunner:
 
     def executable(self, request: Request) -> Executable:
         """The segments that run the request, which are built on first use."""
-        return self._executable(
-            request.signature, request.target_options, request.precision, partial(request.samples.sample, 0)
-        )
+        try:
+            return self.executables[request.signature.key, request.target_options, request.precision]
+        except KeyError:
+            sample = partial(request.samples.sample, 0)
+        return self._build(request.signature, request.target_options, request.precision, sample)
 
-    def _executable(
+    def _build(
         self, signature: Signature, target_options: TargetOptions, precision: Precision, sample: SampleSource
     ) -> Executable:
-        key = signature.key, target_options, precision
-        if key not in self.executables:
-            with self.device.preparing():
-                self.executables[key] = self.assemble(signature, target_options, precision, sample, self.strict)
-        return self.executables[key]
+        with self.device.preparing():
+            executable = self.assemble(signature, target_options, precision, sample, self.strict)
+        self.executables[signature.key, target_options, precision] = executable
+        return executable
 
     def assemble(
         self,

@@ -76,14 +76,21 @@ class LocalLink:
         self._connect()
 
     def _connect(self) -> None:
-        spec, restarts = self.spec, self._heartbeat.restarts
+        spec = self.spec
         self.status = Status(
-            None, socket.gethostname(), spec.device, spec.role, "starting", (), restarts, name=spec.name
+            pid=None,
+            host=socket.gethostname(),
+            device=spec.device,
+            role=spec.role,
+            state="starting",
+            restarts=self._heartbeat.restarts,
+            name=spec.name,
         )
         ours, theirs = socket.socketpair()
         with theirs, socket.fromfd(spec.connect_fd, socket.AF_UNIX, socket.SOCK_DGRAM) as connector:
             socket.send_fds(connector, [b"!"], [theirs.fileno()])
-        self._channel, self._is_backed_up = Channel(ours, is_paced=True), False
+        self._channel = Channel(ours, is_paced=True)
+        self._is_backed_up = False
         self._loop.add_reader(ours.fileno(), self._read)
 
     @property
@@ -95,12 +102,13 @@ class LocalLink:
         return self._heartbeat.is_stalled
 
     async def call(self, job: Job, deadline: float, file: int | None = None) -> Any:
-        call_id, now = next(_CALL_IDS), time.monotonic()
+        call_id = next(_CALL_IDS)
+        now = time.monotonic()
         answer = self._loop.create_future()
         self._pending[call_id] = answer, job.model_id
         timer = self._loop.call_later(deadline - now, self._expire, answer)
         try:
-            self._send(Call(call_id, job, now, deadline, request_id.get()), file)
+            self._send(Call(call_id=call_id, job=job, sent=now, deadline=deadline, request_id=request_id.get()), file)
             return await answer
         except BaseException:
             # A step's reply may have arrived in the same turn of the loop, and nothing else would settle it.
@@ -111,7 +119,8 @@ class LocalLink:
             timer.cancel()
             if self._pending.pop(call_id, None):
                 self._send(Cancel(call_id))
-                running, abandoned = self._heartbeat.call_ids, self._abandoned | {call_id: job.model_id}
+                running = self._heartbeat.call_ids
+                abandoned = self._abandoned | {call_id: job.model_id}
                 self._abandoned = {call_id: abandoned[call_id] for call_id in running if call_id in abandoned}
 
     @staticmethod

@@ -295,7 +295,8 @@ class Pool:
         assert job.step
         sequence = job.step.sequence
         keys = [(reference, sequence) for reference in (job.model_id, job.step.name) if reference]
-        link, owner = self._worker_of(sequence), self._owners.find(keys)
+        link = self._worker_of(sequence)
+        owner = self._owners.find(keys)
         self._check_quarantine(job.model_id)
         # A worker that the sequence comes back to may still hold the state of an earlier start.
         if not job.step.starts and owner and owner.worker != link.name:

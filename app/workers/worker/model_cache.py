@@ -52,7 +52,10 @@ class _Failure(NamedTuple):
 
 class ModelCache:
     def __init__(self, store: ModelStore, limits: Limits, device: Device, spec: WorkerSpec) -> None:
-        self.store, self.limits, self.device, self.spec = store, limits, device, spec
+        self.store = store
+        self.limits = limits
+        self.device = device
+        self.spec = spec
         self.loaded: OrderedDict[str, ModelRunner] = OrderedDict()
         self.ids: Sequence[str] = ()
         self._idle_bytes = resident_bytes()
@@ -99,9 +102,10 @@ class ModelCache:
             model = read_model(self._content(model_id), self.limits)
             timings = partial(stored_timing, self.store, model_id)
             self.loaded[model_id] = ModelRunner(
-                model, self.device, self.spec.threads, self.limits, timing_store=timings
+                model=model, device=self.device, threads=self.spec.threads, limits=self.limits, timing_store=timings
             )
-            self.ids, self._floor_bytes = tuple(sorted(self.loaded)), None
+            self.ids = tuple(sorted(self.loaded))
+            self._floor_bytes = None
             self.trim()
         self.loaded.move_to_end(model_id)
         return self.loaded[model_id]

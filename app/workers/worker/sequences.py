@@ -52,7 +52,9 @@ class Sequences:
         if job.step.starts:
             if known is None and not job.step.ends:
                 self._reserve(key_of(job))
-            return OpenSequence(job.target_options, job.precision, SequenceState(), now)
+            return OpenSequence(
+                target_options=job.target_options, precision=job.precision, state=SequenceState(), last_used=now
+            )
         if (model_id := self.models_by_name.get((job.step.name, job.step.sequence), job.model_id)) != job.model_id:
             raise SequenceOnOtherModel(model_id)
         if known is None:

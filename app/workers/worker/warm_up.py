@@ -135,7 +135,8 @@ def _trial(
 ) -> Generator[Pause, None, float]:
     """Run so many copies of the request's row, until their kernels are prepared. Returns the seconds of that run."""
     yield PAUSE
-    values, deadline = request.rows[0].values, time.monotonic() + timeout
+    values = request.rows[0].values
+    deadline = time.monotonic() + timeout
     rows = [
         Row(dict(values), deadline=deadline, is_trial=True) for _ in range(runner.fitting_rows(request.need, count))
     ]
@@ -149,7 +150,8 @@ def _trial(
 
 def _timed(work: Work) -> Generator[Pause, None, float]:
     """Do the work, and return its seconds without those of its pauses."""
-    seconds, resumed = 0.0, time.monotonic()
+    seconds = 0.0
+    resumed = time.monotonic()
     for pause in work:
         seconds += time.monotonic() - resumed
         yield pause

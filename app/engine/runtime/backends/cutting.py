@@ -91,7 +91,8 @@ def _pieces(graph: Graph, groups: Sequence[tuple[bool, list[int]]], copied: set[
     constant_outputs = [tensor for tensor in graph.outputs if tensor in producers]
     constants_group = max(range(len(groups)), key=lambda index: groups[index][0])
     supplied = {*graph.inputs, *(tensor for node in graph.nodes for tensor in node.outputs)}
-    wanted, pieces = set(graph.outputs), []
+    wanted = set(graph.outputs)
+    pieces = []
     for index, (on_torch, members) in reversed(list(enumerate(groups))):
         extra = constant_outputs if index == constants_group else []
         positions = _with_producers(graph, members if on_torch else members + initializers, extra, producers)

@@ -54,7 +54,8 @@ def run_on_device(
     executable: Executable, signature: Signature, inputs: Mapping[str, torch.Tensor], rows: int, device: torch.device
 ) -> tuple[dict[str, torch.Tensor], list[PartitionRun]]:
     """Run from the model's initial state. Inputs and outputs have a leading axis of `rows`."""
-    graph, partitions = executable.graph, []
+    graph = executable.graph
+    partitions = []
     values = {signature.inputs[name]: tensor for name, tensor in inputs.items()}
 
     def add(index: int, array: Array) -> None:
@@ -78,7 +79,8 @@ def run_on_device(
 
 
 def _run_segment(segment: Segment, graph: Graph, values: Values, rows: int, device: torch.device) -> PartitionRun:
-    piece, failure = segment.piece, None
+    piece = segment.piece
+    failure = None
     if isinstance(segment, TorchSegment):
         try:
             results, ran = segment.call([values[index] for index in piece.inputs], rows)

@@ -24,7 +24,10 @@ class Executable:
         slots: Sequence[StateSlot] = (),
         initial_state: Callable[[], State] = dict,
     ) -> None:
-        self.graph, self.segments, self.slots, self.initial_state = graph, segments, slots, initial_state
+        self.graph = graph
+        self.segments = segments
+        self.slots = slots
+        self.initial_state = initial_state
         # Why this is not the plan that was asked for.
         self.note: str | None = None
         last_reader = {tensor: index for index, segment in enumerate(segments) for tensor in segment.piece.inputs}
@@ -68,7 +71,9 @@ class Executable:
             row.values.update(self.constant_outputs)
             row.ran = with_note(row.ran, self.note)
             try:
-                row.values.update({i: self.uncomputed_output(i) for i in self.graph.outputs if i not in row.values})
+                for index in self.graph.outputs:
+                    if index not in row.values:
+                        row.values[index] = self.uncomputed_output(index)
             except ExecutionFault as fault:
                 row.error = fault
             if self.slots and not row.error:

@@ -37,7 +37,10 @@ class LoadedModel:
     def __init__(self, model: TfliteModel, device: Device, threads: int = 1, floats_on_reference: bool = False) -> None:
         """With `floats_on_reference`, LiteRT computes floats on its reference kernels too, and not only integers."""
         model = numbered(model)
-        self.file, self.device, self.threads, self.floats_on_reference = model, device, threads, floats_on_reference
+        self.file = model
+        self.device = device
+        self.threads = threads
+        self.floats_on_reference = floats_on_reference
         self.signatures = {signature.key: signature for signature in model.entry_points}
         self.weights = Weights(device.torch_device)
         self.unliftable_because: str | None = None
@@ -63,11 +66,11 @@ class LoadedModel:
         model, index = self.lifted.model, signature.subgraph
         if self.unliftable_because:
             segment = StatefulSegment(
-                with_cleared_slots(model),
-                signature,
-                precision is Precision.EXACT,
-                self.threads,
-                self.unliftable_because,
+                model=with_cleared_slots(model),
+                signature=signature,
+                exact=precision is Precision.EXACT,
+                threads=self.threads,
+                why=self.unliftable_because,
             )
             graph = replace(model.graphs[index], outputs=tuple(signature.outputs.values()))
             return Executable(graph, [segment])
@@ -88,7 +91,9 @@ class LoadedModel:
             )
             noted = replace(piece, note=piece.note or next(notes, None))
             segments.append(self._segment(index, noted, precision, strict, rewrites))
-        return Executable(graph, segments, self.lifted.slots[index], lambda: self.initial_state)
+        return Executable(
+            graph=graph, segments=segments, slots=self.lifted.slots[index], initial_state=lambda: self.initial_state
+        )
 
     def row(self, key: str, sample: Mapping[str, Array]) -> Row:
         return Row({self.signatures[key].inputs[name]: array for name, array in sample.items()})
@@ -106,7 +111,7 @@ class LoadedModel:
     ) -> Segment:
         model, graph = self.lifted.model, piece.graph
         if piece.on_torch:
-            program = Program(model, graph, precision, self.device, self.weights)
+            program = Program(model=model, graph=graph, precision=precision, device=self.device, weights=self.weights)
             if SUPPRESSIONS.isdisjoint(operators_of(model, graph)):
                 return TorchSegment(program, strict)
             return SuppressionSegment(
@@ -115,13 +120,16 @@ class LoadedModel:
         # Outputs that no node writes are filled in by the executable, since LiteRT may not allocate them.
         written = {tensor for node in graph.nodes for tensor in node.outputs}
         outputs = tuple(tensor for tensor in graph.outputs if tensor in written or graph.tensors[tensor].is_variable)
-        graph, is_exact = replace(graph, outputs=outputs), precision is Precision.EXACT
+        graph = replace(graph, outputs=outputs)
+        is_exact = precision is Precision.EXACT
         reference = is_exact and needs_reference(model, graph, self.floats_on_reference)
         if not RANDOM_OPS.isdisjoint(operators_of(model, graph)):
             key = "random", subgraph, graph.nodes[-1].origin
-            return RandomSegment(model, graph, reference, self.threads, piece.note, key)
+            return RandomSegment(
+                model=model, piece=graph, reference=reference, threads=self.threads, note=piece.note, key=key
+            )
         if is_exact and not reference and needs_reference(model, graph, floats_too=True):
-            return ExactFloatSegment(model, graph, self.threads, piece.note)
+            return ExactFloatSegment(model=model, piece=graph, threads=self.threads, note=piece.note)
         kind = RewrittenSegment if rewrites else LiteRtSegment
         return kind(model, graph, reference, self.threads, piece.note)
 
@@ -144,7 +152,8 @@ class LoadedModel:
             for slot in slots
         }
         for index in self.lifted.initializers:
-            graph, row = self._entry_graph(index, (), ()), Row({}, state)
+            graph = self._entry_graph(index, (), ())
+            row = Row({}, state)
             segments = [self._segment(index, SegmentPlan(False, graph), Precision.EXACT)] if graph.nodes else []
             state = Executable(graph, segments, self.lifted.slots[index]).run_one(row).state or state
         return {key: read_only(value) for key, value in state.items()}

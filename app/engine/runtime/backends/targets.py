@@ -24,7 +24,9 @@ def _judge_for_torch(model: TfliteModel, settings: PartitionSettings) -> Verdict
     return judge_for_torch(model, settings)
 
 
-TORCH = Target("torch", _judge_for_torch, pick_server, PartitionSettings(0, allow_quant_ops=True))
+TORCH = Target(
+    name="torch", judge=_judge_for_torch, pick=pick_server, defaults=PartitionSettings(0, allow_quant_ops=True)
+)
 TARGETS = {TORCH.name: TORCH, **MOBILE_TARGETS, CPU.name: CPU}
 
 

@@ -108,7 +108,9 @@ class TiledLaunch:
     """A function of one row's tensors. Under `vmap` the rows become an axis of the kernel."""
 
     def __init__(self, launch: Launch, tile: Tile, key: str) -> None:
-        self.launch, self.tile, self.key = launch, tile, key
+        self.launch = launch
+        self.tile = tile
+        self.key = key
 
     def __call__(self, *tensors: torch.Tensor) -> torch.Tensor:
         launch = self.launch

@@ -80,8 +80,13 @@ class Convolution(_Product):
     def tiles(self) -> list[Tile]:
         k = self._step
         stages = min(self.stored_depth // k, 3)
-        large = (Tile(128, n, k, 8 if n > 64 or self.load_width < 4 else 4, stages) for n in (16, 32, 64, 128))
-        return [Tile(32, block_for(self.channels, 16, 32), k, 2, stages), min(large, key=self.instructions)]
+        large = (
+            Tile(128, n, k, warps=8 if n > 64 or self.load_width < 4 else 4, stages=stages) for n in (16, 32, 64, 128)
+        )
+        return [
+            Tile(32, block_for(self.channels, 16, 32), k, warps=2, stages=stages),
+            min(large, key=self.instructions),
+        ]
 
     def instructions(self, tile: Tile) -> float:
         """An estimate for one sample, fitted to counts. Tensor cores multiply 32 pairs in an instruction's time."""
@@ -120,7 +125,7 @@ class BatchMatmul(_Product):
     def tiles(self) -> list[Tile]:
         """Smaller tiles than other products, since the sums of both operands take registers."""
         n, stages = block_for(self.channels, 16, 64), min(blocks(self.depth, 32), 3)
-        return [Tile(16, min(n, 32), 32, 2, stages), Tile(64, n, 32, 4, stages)]
+        return [Tile(16, min(n, 32), 32, warps=2, stages=stages), Tile(64, n, 32, warps=4, stages=stages)]
 
     def interpreted_tile(self, rows: int) -> Tile:
         return _Product.interpreted_tile(self, 1)
@@ -157,7 +162,7 @@ class Pointwise(_Product):
         stages = min(blocks(self.depth, k), 3)
         deep = block_for(self.depth, 16, 32 if is_plain else 64)
         return [
-            Tile(16, min(n, 32), deep, 4, stages),
-            Tile(64, n, k, 4, stages),
-            Tile(128, n, k, 8 if n > 32 else 4, stages),
+            Tile(16, min(n, 32), deep, warps=4, stages=stages),
+            Tile(64, n, k, warps=4, stages=stages),
+            Tile(128, n, k, warps=8 if n > 32 else 4, stages=stages),
         ]

@@ -62,7 +62,8 @@ def stream(executable: Executable, row: Row, rows: int, batches: int = 1) -> Non
 
 
 def partition_times(executable: Executable, row: Row, seconds: float) -> list[PartitionTime]:
-    values, timed = dict(row.values), []
+    values = dict(row.values)
+    timed = []
     values.update((slot.before, executable.initial_state()[slot.key]) for slot in executable.slots)
     for segment in executable.segments:
 
@@ -70,7 +71,8 @@ def partition_times(executable: Executable, row: Row, seconds: float) -> list[Pa
             complete(segment.run([copy := Row(dict(given))]))
             return copy
 
-        taken, done = median_seconds([run], seconds / len(executable.segments))[0], run()
+        taken = median_seconds([run], seconds / len(executable.segments))[0]
+        done = run()
         timed.append(PartitionTime(**json_fields(done.ran[-1]), ms=1000 * taken))
         values = done.values
     return timed
@@ -84,12 +86,14 @@ def measure_plans(
     seconds: float,
 ) -> list[PlanSpeed]:
     """The speed of each plan on the request's one sample, after that of LiteRT with XNNPACK."""
-    (row,), outputs = request.rows, request.signature.outputs.values()
+    (row,) = request.rows
+    outputs = request.signature.outputs.values()
     executables = {plan: executable_for(runner, request, *plan) for plan in dict.fromkeys([BASELINE, *plans])}
     runs = [partial(executable.run_one, row) for executable in executables.values()]
     for run in runs:
         warm_up(run)
-    latencies, results = median_seconds(runs, seconds), []
+    latencies = median_seconds(runs, seconds)
+    results = []
     for ((target, precision), executable), latency in zip(executables.items(), latencies, strict=True):
         oracle = Precision.EXACT if precision is Precision.EXACT else Precision.FAST
         got, wanted = executable.run_one(row), executable_for(runner, request, TargetName.CPU, oracle).run_one(row)
@@ -100,14 +104,14 @@ def measure_plans(
         best = max(rates, key=rates.__getitem__)
         error = max((relative_error(got.values[t], wanted.values[t]) for t in outputs), default=0)
         speed = PlanSpeed(
-            target,
-            precision,
-            error,
-            1000 * latency,
-            latency / latencies[0],
-            rates[best],
-            best,
-            partition_times(executable, row, seconds),
+            target=target,
+            precision=precision,
+            relative_error=error,
+            latency_ms=1000 * latency,
+            latency_over_litert=latency / latencies[0],
+            samples_per_second=rates[best],
+            best_batch_size=best,
+            partitions=partition_times(executable, row, seconds),
         )
         results.append(speed)
     return results

@@ -46,7 +46,10 @@ def compare(runner: ModelRunner, request: Request, tolerance: float | None = Non
 
 def comparing(runner: ModelRunner, request: Request, tolerance: float | None) -> Generator[object, None, Comparison]:
     """`compare`, which pauses between its runs and within them."""
-    signature, precision, (row,), loaded = request.signature, request.precision, request.rows, runner.loaded
+    signature = request.signature
+    precision = request.precision
+    (row,) = request.rows
+    loaded = runner.loaded
     graph = runner.model.graphs[signature.subgraph]
     runner.memory.check_comparison(signature, sample_shapes(request.samples), request.need)
     folded = constant_nodes(graph)
@@ -140,7 +143,8 @@ def _unclamped(values: Array) -> Array:
 
 def _difference(got: Array, wanted: Array, tensor: Tensor, limit: float) -> OutputDifference:
     got, wanted = (_unclamped(dequantized(values, tensor)) for values in (got, wanted))
-    error, largest = relative_error(got, wanted), np.inf
+    error = relative_error(got, wanted)
+    largest = np.inf
     if got.shape == wanted.shape and got.dtype.kind not in "OS":
         wide = complex if got.dtype.kind == "c" else float
         got, wanted = got.astype(wide), wanted.astype(wide)

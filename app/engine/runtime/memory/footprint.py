@@ -53,7 +53,8 @@ def footprint(graphs: Sequence[Graph]) -> Footprint:
 
 def _of_graph(graph: Graph) -> Footprint:
     sizes = [0 if tensor.is_constant else tensor_bytes(tensor) for tensor in graph.tensors]
-    live, outputs = peak_bytes(graph), sum(tensor_bytes(graph.tensors[index]) for index in graph.outputs)
+    live = peak_bytes(graph)
+    outputs = sum(tensor_bytes(graph.tensors[index]) for index in graph.outputs)
     arena = max(_LITERT_LIVE_FACTOR * (live - outputs), _unshared_bytes(graph, sizes))
     scratch = _LITERT_SCRATCH_FACTOR * _litert_scratch(graph)
     kept = int(min(_KEPT_SHARE * (sum(sizes) - outputs), _MOST_KEPT_TIMES_LIVE * live))

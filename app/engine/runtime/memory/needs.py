@@ -45,7 +45,9 @@ class Need(NamedTuple):
 
 class MemoryNeeds:
     def __init__(self, model: TfliteModel, device: Device, limits: Limits) -> None:
-        self._model, self._device, self._limits = model, device, limits
+        self._model = model
+        self._device = device
+        self._limits = limits
         self._is_on_host = device.torch_device.type == "cpu"
         # Any thread may admit a request, and even a lookup changes these caches.
         self._lock = threading.Lock()
@@ -64,7 +66,9 @@ class MemoryNeeds:
         """
         key = signature.key, shapes, target_options, precision
         with self._lock:
-            if (need := self._bounds.get(key)) is None:
+            try:
+                need = self._bounds[key]
+            except KeyError:
                 need = self._bounds[key] = self._need(self._bound(signature, shapes), target_options, precision, None)
         if self._is_ample(need, count):
             return target_options, need

@@ -106,7 +106,7 @@ def _prepared_shapes(node: Node, stored: Graph, tensors: Sequence[Tensor]) -> li
     if node.is_custom or not all(tensors[index].is_constant for index in sizing):
         return None
     nodes = node, make_node(_STOP, node.outputs, ())
-    graph, place = without_unused_tensors(Graph(tuple(tensors), nodes, (), node.outputs))
+    graph, place = without_unused_tensors(Graph(tensors=tuple(tensors), nodes=nodes, inputs=(), outputs=node.outputs))
     # A kernel whose inputs are all constants computes its result, however large, as it is prepared.
     folds = all(tensors[index].is_constant for index in node.present_inputs)
     own = list(graph.tensors)

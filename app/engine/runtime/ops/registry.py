@@ -62,7 +62,7 @@ def lowers(
 
     def register(lowering: Lowering) -> Lowering:
         for name in names:
-            _VARIANTS[name].append(LoweringVariant(lowering, on, by, quantized, half))
+            _VARIANTS[name].append(LoweringVariant(lowering=lowering, types=on, by=by, quantized=quantized, half=half))
             _VARIANTS[name].sort(key=lambda variant: not variant.quantized)
         return lowering
 

@@ -44,7 +44,9 @@ class LiteRtFunction:
     def __init__(self, model: TfliteModel, piece: Graph, reference: bool = False, threads: int = 1) -> None:
         if DETECTION in operators_of(model, piece):
             model, piece = with_cleared_slots(model), cleared(piece)
-        self.piece, self.reference, self.threads = piece, reference, threads
+        self.piece = piece
+        self.reference = reference
+        self.threads = threads
         main = model.graphs[0]
         is_main = (piece.tensors, piece.nodes) == (main.tensors, main.nodes)
         is_whole = is_main and model.is_only_entry(0)

@@ -40,7 +40,7 @@ class LiteRtSegment:
         self, model: TfliteModel, piece: Graph, reference: bool, threads: int, note: str | None = None
     ) -> None:
         self.piece = piece
-        self.function = LiteRtFunction(model, piece, reference, threads)
+        self.function = LiteRtFunction(model=model, piece=piece, reference=reference, threads=threads)
         self.ran = litert_run(piece, note)
 
     def run(self, rows: Sequence[Row]) -> Work:
@@ -169,7 +169,9 @@ class StatefulSegment(LiteRtSegment):
     """
 
     def __init__(self, model: TfliteModel, signature: Signature, exact: bool, threads: int, why: str) -> None:
-        self.piece, self.signature, self.threads = model.graphs[signature.subgraph], signature, threads
+        self.piece = model.graphs[signature.subgraph]
+        self.signature = signature
+        self.threads = threads
         self.content = model_bytes(model)
         # The interpreter is built for all signatures, so each must have reference kernels.
         has_kernels = all(has_reference_kernels(model, graph) for graph in model.graphs)

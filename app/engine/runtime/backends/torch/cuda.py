@@ -47,7 +47,8 @@ def settings(device: torch.device, allows_tf32: bool) -> Iterator[None]:
     The modes take effect on kernels as those are launched or captured. By default cuDNN would round float32 to 10 bits.
     """
     conv: Any = torch.backends.cudnn.conv  # type: ignore[attr-defined]
-    matmul, mode = torch.backends.cuda.matmul, "tf32" if allows_tf32 else "ieee"
+    matmul = torch.backends.cuda.matmul
+    mode = "tf32" if allows_tf32 else "ieee"
     before = conv.fp32_precision, matmul.fp32_precision, matmul.allow_fp16_reduced_precision_reduction
     conv.fp32_precision, matmul.fp32_precision, matmul.allow_fp16_reduced_precision_reduction = mode, mode, False
     try:

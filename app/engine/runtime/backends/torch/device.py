@@ -147,4 +147,6 @@ def open_device(name: str, kernels: Kernels = Kernels.AUTO, tile_cache: Path | N
     graph_api, card = cuda.CudaGraphApi(place), cuda.name(place)
     if own and not own_kernels.is_interpreted():
         own = own_kernels.OwnKernels(graph_api.seconds, own_kernels.conditions_on(card), tile_cache)
-    return Device(place, graph_api, graph_api.memory[1] // 16, card, kernels=own)
+    return Device(
+        torch_device=place, graph_api=graph_api, batch_bytes=graph_api.memory[1] // 16, description=card, kernels=own
+    )

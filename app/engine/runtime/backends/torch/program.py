@@ -61,7 +61,10 @@ class Program:
         weights: Weights,
         callees: dict[int, "Program"] | None = None,
     ) -> None:
-        self.model, self.graph, self.precision, self.weights = model, graph, precision, weights
+        self.model = model
+        self.graph = graph
+        self.precision = precision
+        self.weights = weights
         self.device = device
         self.is_callee = callees is not None
         self.callees = {} if callees is None else callees
@@ -70,7 +73,13 @@ class Program:
         self.last_use.update(dict.fromkeys(graph.outputs, len(graph.nodes)))
 
     def first_trace(self, shapes: tuple[Shape, ...], examples: Callable[[], Sequence[torch.Tensor]]) -> Trace:
-        return self._cached(shapes, lambda: self._trace(0, dict(zip(self.graph.inputs, examples(), strict=True)), {}))
+        """The trace that starts at the graph's inputs, which is made from the `examples` if these shapes are new."""
+
+        def make() -> Trace:
+            with self.device.computing(self.precision), self.device.preparing():
+                return self._trace(0, dict(zip(self.graph.inputs, examples(), strict=True)), {})
+
+        return self._cached(shapes, make)
 
     def run(
         self, inputs: Sequence[torch.Tensor], rows: int, deadline: float, used: set[Selection], is_trial: bool = False
@@ -125,7 +134,14 @@ class Program:
     ) -> list[torch.Tensor]:
         if subgraph not in self.callees:
             graph = self.model.graphs[subgraph]
-            self.callees[subgraph] = Program(self.model, graph, self.precision, self.device, self.weights, self.callees)
+            self.callees[subgraph] = Program(
+                model=self.model,
+                graph=graph,
+                precision=self.precision,
+                device=self.device,
+                weights=self.weights,
+                callees=self.callees,
+            )
         outputs = self.callees[subgraph].run([x[None] for x in inputs], 1, deadline, used, is_trial)
         return [output[0] for output in outputs]
 
@@ -142,7 +158,12 @@ class Program:
         return trace
 
     def _trace(self, start: int, examples: Live, known: Scope) -> Trace:
-        tracer = Tracer(self.model, self.precision, self.weights, self.device.kernels is not None)
+        tracer = Tracer(
+            model=self.model,
+            precision=self.precision,
+            weights=self.weights,
+            has_kernels=self.device.kernels is not None,
+        )
         scope = {**known, **{tensor: tracer.input(example.detach()) for tensor, example in examples.items()}}
         for position, node in enumerate(self.graph.nodes[start:], start):
             try:

@@ -3,7 +3,6 @@
 import logging
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Sequence
-from contextlib import ExitStack
 from copy import copy
 from dataclasses import replace
 from functools import cache, cached_property, partial
@@ -42,7 +41,8 @@ class TorchSegment:
         self.device = device = program.device
         self.precision = program.precision
         self.tiers: WeakKeyDictionary[Trace, TieredTrace] = WeakKeyDictionary()
-        self.nodes, self.device_name = node_count(piece), str(device)
+        self.nodes = node_count(piece)
+        self.device_name = str(device)
         self.output_types = [piece.tensors[tensor].dtype for tensor in piece.outputs]
         self.is_quantized = any(is_integer_op(node, piece) for node in piece.nodes)
         self.fallback: LiteRtSegment | None = None
@@ -121,13 +121,9 @@ class TorchSegment:
 
     def _first_trace(self, shapes: tuple[Shape, ...], row: Row) -> Trace:
         """The trace for inputs like the row's, which also gets its tiers."""
-        with ExitStack() as tracing:
-            if shapes not in self.program.traces:
-                tracing.enter_context(self.device.computing(self.precision))
-                tracing.enter_context(self.device.preparing())
-            trace = self.program.first_trace(
-                shapes, lambda: [x[0] for x in stacked(self._columns([row]), self.device.torch_device)]
-            )
+        trace = self.program.first_trace(
+            shapes, lambda: [x[0] for x in stacked(self._columns([row]), self.device.torch_device)]
+        )
         if trace not in self.tiers:
             self.tiers[trace] = TieredTrace(trace.selector, self.is_quantized)
         return trace
@@ -188,7 +184,15 @@ class TorchSegment:
     def _partition_run(self, tier: str, rows: int, used: Collection[Selection]) -> PartitionRun:
         fused = frozenset().union(*(selection.stage.fused for selection in used))
         note = next(filter(None, (selection.note for selection in used)), None)
-        return PartitionRun("torch", self.device_name, tier, rows > 1, self.nodes, note, len(fused))
+        return PartitionRun(
+            backend="torch",
+            device=self.device_name,
+            tier=tier,
+            mapped=rows > 1,
+            nodes=self.nodes,
+            note=note,
+            fused_nodes=len(fused),
+        )
 
     def _deliver(
         self, rows: Sequence[Row], results: Sequence[torch.Tensor], ran: PartitionRun, waiting: deque[Row]
@@ -216,8 +220,11 @@ class TorchSegment:
         """Run on LiteRT the rows on which torch failed. Usually their shapes do not fit, and LiteRT names the node."""
         if self.fallback is None:
             reference = self.precision is Precision.EXACT and needs_reference(self.program.model, self.piece)
-            self.fallback = LiteRtSegment(self.program.model, self.piece, reference, torch.get_num_threads())
-        is_bug, cause = not isinstance(error, Refused), str(error).partition("\n")[0]
+            self.fallback = LiteRtSegment(
+                model=self.program.model, piece=self.piece, reference=reference, threads=torch.get_num_threads()
+            )
+        is_bug = not isinstance(error, Refused)
+        cause = str(error).partition("\n")[0]
         cause = f"{type(error).__name__}: {cause}" if is_bug else cause
         # A copy, since other rows may fall back for another cause during a pause.
         fallback = copy(self.fallback)

@@ -31,7 +31,8 @@ class Support:
     """Verdicts on the graphs of a model whose state has been lifted."""
 
     def __init__(self, model: TfliteModel, allow_quant_ops: bool = True) -> None:
-        self.model, self.allow_quant_ops = model, allow_quant_ops
+        self.model = model
+        self.allow_quant_ops = allow_quant_ops
         self.recorder = _NoRequest(model)
         self.judged: dict[int, list[Verdict]] = {}
 
@@ -51,7 +52,7 @@ class Support:
             )
         operands = [None if index == ABSENT else Operand(graph.tensors[index]) for index in node.inputs]
         try:
-            lower(Op(node, graph, operands, self.recorder))
+            lower(Op(node=node, graph=graph, operands=operands, recorder=self.recorder))
         except NeedsRequest:
             pass
         except Refused as refused:

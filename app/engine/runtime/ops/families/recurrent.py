@@ -95,13 +95,13 @@ class LstmWeights:
         to_input, to_forget, to_output = four(first + 8)[:3]
         require(all(four(first)[1:] + four(first + 4)[1:] + four(first + 11)[1:]), "a gate's weights are missing")
         return cls(
-            four(first),
-            four(first + 4),
-            [to_input, to_forget, None, to_output],
-            four(first + 11),
-            four(norms) if norms else [None] * 4,
-            op.optional(first + 15),
-            op.optional(first + 16),
+            from_input=four(first),
+            from_output=four(first + 4),
+            from_cell=[to_input, to_forget, None, to_output],
+            biases=four(first + 11),
+            norms=four(norms) if norms else [None] * 4,
+            projection=op.optional(first + 15),
+            projection_bias=op.optional(first + 16),
         )
 
     @property

@@ -118,7 +118,9 @@ def _phases(window: Window, shape: Shape, output: Shape) -> Convolution:
         depth=prod(taps) * shape[-1],
         groups=down * across,
         window=replace(Sliding(*(*shape[1:], *sizes, *taps)), dilation_down=-1, dilation_across=-1),
-        interleaving=Interleaving(output[1], output[2], down, across, top, left),
+        interleaving=Interleaving(
+            height=output[1], width=output[2], stride_down=down, stride_across=across, top=top, left=left
+        ),
     )
 
 

@@ -44,7 +44,15 @@ def float_layer(op: Op, product: Product, output: Shape, bias: Value | None) -> 
     else:
         is_half = dtype is torch.float16
         allows_tf32 = op.precision is not Precision.EXACT and not is_half
-        spec = products.Pointwise(positions, channels, depth, filters.shape[1], packing, is_half, allows_tf32)
+        spec = products.Pointwise(
+            positions=positions,
+            channels=channels,
+            depth=depth,
+            stored_depth=filters.shape[1],
+            packing=packing,
+            is_half=is_half,
+            allows_tf32=allows_tf32,
+        )
     return KernelOption(spec, (x, filters, biases, *tables), activation=activated(op))
 
 

@@ -96,13 +96,13 @@ def _note_layer(lowered: LoweredNode) -> None:
         add_fact(
             lowered.result,
             Layer(
-                op.node,
-                op.graph,
-                op.options,
-                Operand(x.spec, without_facts(x.value)),
-                weights,
-                bias,
-                op.node.outputs[0],
+                node=op.node,
+                graph=op.graph,
+                options=op.options,
+                x=Operand(x.spec, without_facts(x.value)),
+                weights=weights,
+                bias=bias,
+                tensor=op.node.outputs[0],
             ),
         )
 

@@ -82,7 +82,8 @@ def _longest_run(recording: Recording, links: Sequence[EpilogueLink]) -> tuple[S
     """The first links, as far as their results follow from an 8-bit code and its column, and how many columns."""
     if recording.spec(links[0].source).dtype not in (torch.int8, torch.uint8):
         return (), 1
-    columns, lengths = 1, set()
+    columns = 1
+    lengths = set()
     for count, link in enumerate(links):
         needed = _columns(recording, link)
         lengths.add(recording.spec(link.result).shape[-1:])

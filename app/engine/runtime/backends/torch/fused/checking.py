@@ -30,7 +30,9 @@ _MEMORY_SHARE = 0.25
 
 class KernelChecker:
     def __init__(self, recording: Recording, device: Device, precision: Precision) -> None:
-        self.recording, self.device, self.precision = recording, device, precision
+        self.recording = recording
+        self.device = device
+        self.precision = precision
 
     @cached_property
     def torch_stage(self) -> Stage:
@@ -89,7 +91,8 @@ class KernelChecker:
         """The launches that differ from their torch steps on the very tensors that they read in the stage."""
         slots = list({slot for planned in tiles for slot in (*self._inputs_of(planned), planned.result)})
         stage = self._stage([planned.step(tile) for planned, tile in tiles.items()], slots)
-        seen, wrong = dict(zip(slots, stage.mapped(rows, *inputs), strict=True)), []
+        seen = dict(zip(slots, stage.mapped(rows, *inputs), strict=True))
+        wrong = []
         for planned in tiles:
             reads = self._inputs_of(planned)
             tensors = [seen[slot] for slot in reads]
@@ -115,16 +118,22 @@ class KernelChecker:
 
     def _stage(self, replacements: Iterable[Step], results: Sequence[int]) -> Stage:
         """A stage that has each constant on the device only while it is read, as all may not fit there unpacked."""
-        recording, instead = self.recording, {step.writes: step for step in replacements}
-        steps, unread = [], set(recording.constants)
+        recording = self.recording
+        instead = {step.writes: step for step in replacements}
+        steps = []
+        unread = set(recording.constants)
         for step in (instead.get(step.writes, step) for step in recording.steps):
             for slot in unread.intersection(step.reads):
                 steps.append(
-                    Step(partial(recording.weights.copy_to_device, recording.constants[slot]), (), (slot,), 0, 0)
+                    Step(
+                        kernel=partial(recording.copy_to_device, slot), reads=(), writes=(slot,), nbytes=0, peak_bytes=0
+                    )
                 )
             unread.difference_update(step.reads)
             steps.append(step)
-        return Stage(dict(enumerate(recording.inputs)), steps, results, recording.copy_to_device)
+        return Stage(
+            inputs=dict(enumerate(recording.inputs)), steps=steps, results=results, constant=recording.copy_to_device
+        )
 
     def _inputs_of(self, planned: PlannedLaunch) -> list[int]:
         return [slot for slot in dict.fromkeys(planned.reads) if slot not in self.recording.constants]

@@ -40,7 +40,10 @@ class Selection(NamedTuple):
 class KernelSelector:
     def __init__(self, recording: Recording, device: Device, precision: Precision, runs_to_wait: int = 0) -> None:
         """`runs_to_wait` delays compiling, which is for one shape only, in case that shape does not come back."""
-        self.recording, self.device, self.precision, self.runs_to_wait = recording, device, precision, runs_to_wait
+        self.recording = recording
+        self.device = device
+        self.precision = precision
+        self.runs_to_wait = runs_to_wait
         self.checker = KernelChecker(recording, device, precision)
         self.planned = list(filter(self.checker.has_room_for, plan_launches(recording)))
         self.dropped: dict[PlannedLaunch, str] = {}
@@ -78,7 +81,8 @@ class KernelSelector:
 
         Where the device has a backlog, a request with a deadline leaves them to that, and waits for nothing.
         """
-        bucket, backlog = bucket_for(rows), self.device.backlog
+        bucket = bucket_for(rows)
+        backlog = self.device.backlog
         if self.is_prepared(bucket):
             return
         if self.runs_to_wait:
@@ -126,25 +130,26 @@ class KernelSelector:
 
     def run(self, selection: Selection, rows: int, inputs: Tensors, is_trial: bool) -> tuple[Selection, Tensors]:
         """Run eagerly, and return what gave the results. That is torch, if the stage fails its first check."""
-        stage, checker = selection.stage, self.checker
+        stage = selection.stage
         if not (selection.is_final or stage.fused):
-            return selection, checker.run_within_memory(stage, rows, inputs)
+            return selection, self.checker.run_within_memory(stage, rows, inputs)
         results = stage.mapped(rows, *inputs)
         # Within a caller's own `vmap` no value can be read, so the check is left to a later run.
         if not self.needs_check(selection, rows, is_trial) or any(map(is_functorch_wrapped_tensor, inputs)):
             return selection, results
         with self.device.preparing():
-            faulty = checker.faulty_launches(dict(self._tiles_of[stage]), rows, inputs, results)
+            faulty = self.checker.faulty_launches(dict(self._tiles_of[stage]), rows, inputs, results)
         if not faulty:
             self._matched |= {(stage, rows > 1, is_trial), (stage, rows > 1, True)}
             return selection, results
         self._drop(faulty, "gave other results on a request")
-        torch_steps = Selection(checker.torch_stage, self.dropped[faulty[0]], is_final=False)
+        torch_steps = Selection(self.checker.torch_stage, self.dropped[faulty[0]], is_final=False)
         return self.run(torch_steps, rows, inputs, is_trial)
 
     def advance(self, bucket: int, seconds: float) -> bool:
         """Tune and check one more launch, or return False if its binaries are not ready within so many seconds."""
-        kernels, tiles = self.device.kernels, self.tiles[bucket]
+        kernels = self.device.kernels
+        tiles = self.tiles[bucket]
         assert kernels
         pending = [planned for planned in self.planned if planned not in tiles and planned not in self.dropped]
         if not pending:
@@ -196,7 +201,8 @@ class KernelSelector:
     def _fastest(self, kernels: OwnKernels, planned: PlannedLaunch, tiles: Sequence[Tile], bucket: int) -> Tile:
         if not (timer := kernels.timer):
             return tiles[0]
-        launch, tensors = planned.launch, self.checker.example_arguments(planned, bucket)
+        launch = planned.launch
+        tensors = self.checker.example_arguments(planned, bucket)
 
         def seconds(tile: Tile) -> float:
             with kernels.trying(launch, tile, self.device.check_health):

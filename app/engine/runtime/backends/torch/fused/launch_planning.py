@@ -35,7 +35,14 @@ class PlannedLaunch:
 
     def step(self, tile: Tile) -> Step:
         nbytes = prod(self.launch.shape) * self.launch.dtype.itemsize
-        return Step(tiled(self.launch, tile), self.reads, (self.result,), nbytes, nbytes, self.nodes)
+        return Step(
+            kernel=tiled(self.launch, tile),
+            reads=self.reads,
+            writes=(self.result,),
+            nbytes=nbytes,
+            peak_bytes=nbytes,
+            fused=self.nodes,
+        )
 
     def __str__(self) -> str:
         return ", ".join(map(str, self.nodes))
@@ -61,7 +68,9 @@ class _Planner:
     def plan(self) -> list[PlannedLaunch]:
         for slot, offer in reversed(self.wanted):
             if isinstance(offer.form, KernelSpec):
-                self.chains[slot] = chain = Chain(offer.form, offer.reads, slot, [offer.node])
+                self.chains[slot] = chain = Chain(
+                    kernel=offer.form, tensors=offer.reads, result=slot, nodes=[offer.node]
+                )
                 if offer.activation:
                     chain.links.append(EpilogueLink(offer.activation, slot, slot))
             elif isinstance(offer.form, Function):
@@ -121,11 +130,14 @@ class _Planner:
         )
         chain.links.append(link)
         chain.nodes.append(offer.node)
-        chain.result, self.chains[slot] = slot, chain
+        chain.result = slot
+        self.chains[slot] = chain
 
     def _operand(self, chain: Chain, read: int, result: int) -> tuple[int, Broadcast]:
         """The tensor that the chain reads for an operand, from before any padding of its channels, and how."""
-        padded, padding, channels = self.recording.offers.get(read), None, (chain.kernel.output_channels,)
+        padded = self.recording.offers.get(read)
+        padding = None
+        channels = (chain.kernel.output_channels,)
         is_aligned = self.recording.spec(read).shape[-1:] == self.recording.spec(result).shape[-1:] == channels
         if padded and isinstance(padded.form, ChannelPadding) and is_aligned and self.readers[read] == 1:
             (read,), padding = padded.reads, padded.form
@@ -159,7 +171,8 @@ class _Planner:
                 rounds_to_half=recording.spec(link.result).dtype is torch.float16,
             )
             steps.append(step)
-        reads, result = (*chain.tensors, *operands), recording.spec(chain.result)
+        reads = (*chain.tensors, *operands)
+        result = recording.spec(chain.result)
         launch = Launch(
             kernel=chain.kernel,
             steps=tuple(steps),
@@ -170,4 +183,6 @@ class _Planner:
             dtype=result.dtype,
         )
         elements = max(self._size(slot) for slot in (*reads, chain.result) if slot not in recording.constants)
-        return PlannedLaunch(launch, reads, chain.result, tuple(dict.fromkeys(chain.nodes)), elements)
+        return PlannedLaunch(
+            launch=launch, reads=reads, result=chain.result, nodes=tuple(dict.fromkeys(chain.nodes)), elements=elements
+        )

@@ -111,7 +111,8 @@ class OwnKernels:
         """The tiles to time, or only the saved one if there is one."""
         if not self.timer:
             return [launch.kernel.interpreted_tile(rows)]
-        tiles, key = list(dict.fromkeys(launch.kernel.tiles())), self.key(launch, rows)
+        tiles = list(dict.fromkeys(launch.kernel.tiles()))
+        key = self.key(launch, rows)
         if key not in self._tiles and self.folder and (self.folder / key).is_file():
             self._tiles[key] = (self.folder / key).read_text(errors="replace")
         return [tile for tile in tiles if repr(tile) == self._tiles.get(key)] or tiles

@@ -82,8 +82,13 @@ def export(
         constants.append(getattr(module, node.target))
     graph.output(graph.graph_copy(module.graph, copies))
     source = _PRELUDE + graph.python_code("self").src.replace("(self, ", "(", 1)
-    arguments = tuple(Argument(tuple(x.shape), x.stride(), x.dtype, x.device) for x in (*constants, *inputs))
-    return CompileJob(source, arguments, precision, torch.get_num_threads(), hardware), constants
+    arguments = tuple(
+        Argument(shape=tuple(x.shape), strides=x.stride(), dtype=x.dtype, device=x.device)
+        for x in (*constants, *inputs)
+    )
+    return CompileJob(
+        source=source, arguments=arguments, precision=precision, threads=torch.get_num_threads(), hardware=hardware
+    ), constants
 
 
 def example_arguments(job: CompileJob, source_file: Path) -> tuple[Callable[..., Any], tuple[torch.Tensor, ...]]:

@@ -72,7 +72,8 @@ class CapturedGraph:
     def __init__(
         self, graph_api: GraphApi, function: Function, inputs: Sequence[Spec], outputs: Sequence[Spec], rows: int
     ) -> None:
-        self.graph_api, self.function = graph_api, function
+        self.graph_api = graph_api
+        self.function = function
         self.layout_in, self.layout_out = PackedBuffer(inputs, rows), PackedBuffer(outputs, rows)
         # Zeros are valid for every kernel, since indices and divisors are guarded.
         self.static_in, self.static_out = self._device_bytes(self.layout_in), self._device_bytes(self.layout_out)

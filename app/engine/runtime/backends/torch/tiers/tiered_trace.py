@@ -44,7 +44,8 @@ def _padded(columns: Columns, bucket: int) -> Columns:
 class TieredTrace:
     def __init__(self, selector: KernelSelector, is_quantized: bool) -> None:
         """`is_quantized` says that some of the trace's tensors are quantised."""
-        self.selector, self.is_quantized = selector, is_quantized
+        self.selector = selector
+        self.is_quantized = is_quantized
         self.device = device = selector.device
         self.recording = selector.recording
         self.runs: Counter[int] = Counter()
@@ -62,14 +63,17 @@ class TieredTrace:
 
     def shrink(self, rows: int) -> None:
         """Halve the batch limit, after memory ran out at `rows`."""
-        self.max_rows, self._runs_since_shrinking = max(bucket_for(rows) // 2, 1), 0
+        self.max_rows = max(bucket_for(rows) // 2, 1)
+        self._runs_since_shrinking = 0
 
     def launch(self, columns: Columns, count: int, is_trial: bool = False) -> Launched:
         """Start on `count` rows of each input, with the kernels that the selector has prepared so far."""
         self._runs_since_shrinking += 1
         if self._runs_since_shrinking > RUNS_BEFORE_GROWING:
-            self.max_rows, self._runs_since_shrinking = min(2 * self.max_rows, self._estimated_rows), 0
-        bucket, device = bucket_for(count), self.device
+            self.max_rows = min(2 * self.max_rows, self._estimated_rows)
+            self._runs_since_shrinking = 0
+        bucket = bucket_for(count)
+        device = self.device
         selection = self.selector.best_so_far(count)
         stage, key = selection.stage, (self._owner, bucket)
         if self.stages.get(bucket) is not stage:
@@ -161,11 +165,18 @@ class TieredTrace:
     def _capture(self, stage: Stage, bucket: int, columns: Columns, count: int) -> CapturedGraph | None:
         """Capture the stage and check it on this request. None means that it failed and should not be retried."""
         assert self.device.graph_api
-        eager, recording = partial(stage.mapped, bucket), self.recording
+        eager = partial(stage.mapped, bucket)
+        recording = self.recording
         function = self.compiled.get(bucket) or eager
         try:
             with self.device.preparing():
-                captured = CapturedGraph(self.device.graph_api, function, recording.inputs, recording.outputs, bucket)
+                captured = CapturedGraph(
+                    graph_api=self.device.graph_api,
+                    function=function,
+                    inputs=recording.inputs,
+                    outputs=recording.outputs,
+                    rows=bucket,
+                )
                 replayed = captured.launch(columns, count)()
                 wanted = [result[:count].cpu() for result in eager(*captured.inputs)]
         except torch.OutOfMemoryError:

@@ -71,10 +71,10 @@ class Recording:
         instead = {step.writes: step for step in replacements}
         steps = [instead.get(step.writes, step) for step in self.steps]
         return Stage(
-            dict(enumerate(self.inputs)),
-            steps,
-            self.results,
-            self.keep_on_device if keeps_constants else self.copy_to_device,
+            inputs=dict(enumerate(self.inputs)),
+            steps=steps,
+            results=self.results,
+            constant=self.keep_on_device if keeps_constants else self.copy_to_device,
         )
 
     @cached_property
@@ -84,14 +84,20 @@ class Recording:
 
     def part(self, inputs: Sequence[int], result: int) -> Stage:
         """The torch steps between those slots."""
-        found, waiting = set(), [result]
+        found = set()
+        waiting = [result]
         while waiting:
             slot = waiting.pop()
             if slot not in inputs and (position := self.writers.get(slot)) is not None and position not in found:
                 found.add(position)
                 waiting += self.steps[position].reads
         steps = [_without_writes_to(self.steps[position], inputs) for position in sorted(found)]
-        return Stage({slot: self.spec(slot) for slot in inputs}, steps, [result], self.copy_to_device)
+        return Stage(
+            inputs={slot: self.spec(slot) for slot in inputs},
+            steps=steps,
+            results=[result],
+            constant=self.copy_to_device,
+        )
 
 
 def _without_writes_to(step: Step, slots: Sequence[int]) -> Step:

@@ -49,8 +49,10 @@ class Stage:
         constant: Callable[[int], torch.Tensor | None],
     ) -> None:
         places = {slot: place for place, slot in enumerate(inputs)}
-        self.inputs, self._constant = list(inputs.values()), constant
-        needed, kept = set(results), []
+        self.inputs = list(inputs.values())
+        self._constant = constant
+        needed = set(results)
+        kept = []
         for step in reversed(steps):
             if not needed.isdisjoint(step.writes):
                 last_uses = [slot for slot in {*step.reads, *step.writes} if slot not in needed]
@@ -61,7 +63,9 @@ class Stage:
             return tuple(places.setdefault(slot, len(places)) for slot in slots)
 
         self._schedule: list[tuple[Kernel, tuple[int, ...], tuple[int, ...], tuple[int, ...]]] = []
-        self.peak_bytes, sizes, held = 0, {}, 0
+        self.peak_bytes = 0
+        sizes = {}
+        held = 0
         for step, last_uses in reversed(kept):
             self._schedule.append((step.kernel, placed(step.reads), placed(step.writes), placed(last_uses)))
             self.peak_bytes = max(self.peak_bytes, held + step.peak_bytes)

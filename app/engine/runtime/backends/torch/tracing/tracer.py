@@ -53,7 +53,10 @@ _MEASURED_FROM_BYTES = 4096
 
 class Tracer:
     def __init__(self, model: TfliteModel, precision: Precision, weights: Weights, has_kernels: bool) -> None:
-        self.model, self.precision, self.weights, self.has_kernels = model, precision, weights, has_kernels
+        self.model = model
+        self.precision = precision
+        self.weights = weights
+        self.has_kernels = has_kernels
         self.lower = Fuser().lower if weights.fuses else lower
         self.recording = Recording(weights)
         self.steps = self.recording.steps
@@ -78,12 +81,22 @@ class Tracer:
     def apply(self, kernel: Kernel, args: Sequence[Value | None]) -> list[Value]:
         if all(value is None or value.known for value in args):
             return [Value(tensor) for tensor in _as_sequence(kernel(*(value and value.tensor for value in args)))]
-        reads, tensors = tuple(map(self._slot_of, args)), [value and self._example(value) for value in args]
+        reads = tuple(map(self._slot_of, args))
+        tensors = [value and self._example(value) for value in args]
         is_large = sum(value.tensor.nbytes for value in args if value and not value.known) >= _MEASURED_FROM_BYTES
         with PeakMemory() if is_large else nullcontext() as measured:
             results = _as_sequence(kernel(*tensors))
-        writes, nbytes = tuple(map(self.recording.add_slot, results)), sum(result.nbytes for result in results)
-        self.steps.append(Step(kernel, reads, writes, nbytes, max(measured.peak_bytes if measured else 0, nbytes)))
+        writes = tuple(map(self.recording.add_slot, results))
+        nbytes = sum(result.nbytes for result in results)
+        self.steps.append(
+            Step(
+                kernel=kernel,
+                reads=reads,
+                writes=writes,
+                nbytes=nbytes,
+                peak_bytes=max(measured.peak_bytes if measured else 0, nbytes),
+            )
+        )
         if len(tensors) == 1 and isinstance(tensors[0], torch.Tensor):
             views = (slot for slot, result in zip(writes, results, strict=True) if is_view(result, tensors[0]))
             self.recording.views.update(dict.fromkeys(views, reads[0]))
@@ -93,7 +106,9 @@ class Tracer:
         assert result.slot is not None
         reads = tuple(self._slot_of(value_of(arg)) for arg in offer.args)
         table = None if offer.table is None else self._slot_of(offer.table)
-        self.recording.offers[result.slot] = RecordedOption(op.node, offer.form, reads, table, offer.activation)
+        self.recording.offers[result.slot] = RecordedOption(
+            node=op.node, form=offer.form, reads=reads, table=table, activation=offer.activation
+        )
 
     def cached(self, key: Hashable, make: Callable[[], list[Value]]) -> list[Value]:
         return self.weights.cached((self.precision, key), make)
@@ -130,7 +145,7 @@ class Tracer:
             Operand(graph.tensors[index], value) if value else None
             for index, value in zip(node.inputs, values, strict=True)
         ]
-        op = Op(node, graph, operands, self)
+        op = Op(node=node, graph=graph, operands=operands, recorder=self)
         steps, faults = len(self.steps), len(self.faults)
         try:
             is_static = all(value is None or value.is_static for value in values)

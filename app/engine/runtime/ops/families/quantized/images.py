@@ -31,7 +31,9 @@ def _pool_kernel(op: Op, window: Window, output: Shape, averages: bool) -> Kerne
     if op[0].dtype not in BYTES or area > MAX_SUMMED or limits[0] > limits[1]:
         return None
     if averages and window.extent == shape[1:3] and window.positions == (1, 1) and not any(window.before):
-        return KernelOption(Reduce(shape[0], shape[3], area, 0, None, limits=limits), [op[0]])
+        return KernelOption(
+            Reduce(positions=shape[0], channels=shape[3], count=area, offset=0, multiplier=None, limits=limits), [op[0]]
+        )
     return KernelOption(
         Pooling(prod(output[:-1]), output[-1], sliding(window, shape), averages, limits=limits), [op[0]]
     )

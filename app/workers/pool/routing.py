@@ -78,7 +78,7 @@ _STORE_FAILING_SECONDS = 30
 # The waiting requests that a stalled worker counts as.
 _STALLED_LOAD = 16
 _REMEMBERED_MODELS, _REMEMBERED_PLANS = 4096, 4
-Plan = tuple[TargetOptions, Precision]
+RunPlan = tuple[TargetOptions, Precision]
 
 
 def _lost(sequence_id: str) -> SequenceLost:
@@ -101,7 +101,7 @@ class Pool:
         self.pending: dict[str, Status] = {}
         self.warming: set[str] = set()
         self._warm_ups: Counter[str] = Counter()
-        self._plans: LRUCache[str, dict[Plan, None]] = LRUCache(_REMEMBERED_MODELS)
+        self._plans: LRUCache[str, dict[RunPlan, None]] = LRUCache(_REMEMBERED_MODELS)
         self._deaths: dict[str, int] = {}
         self._store_failing_until = 0.0
         for link in links:
@@ -145,12 +145,12 @@ class Pool:
         is_warming = link.name in self.warming and link.status.state == "ready"
         return link.status._replace(state="warming") if is_warming else link.status
 
-    def plans_used(self, model_id: str) -> list[Plan]:
+    def plans_used(self, model_id: str) -> list[RunPlan]:
         """The latest plans under which this process has had the model run."""
         # Asking about a model, as a restart does about all of them, is no use of it.
         return list(Cache.__getitem__(self._plans, model_id)) if model_id in self._plans else []
 
-    def _note_plan(self, model_id: str, plan: Plan) -> None:
+    def _note_plan(self, model_id: str, plan: RunPlan) -> None:
         plans = self._plans.setdefault(model_id, {})
         plans[plan] = plans.pop(plan, None)
         if len(plans) > _REMEMBERED_PLANS:

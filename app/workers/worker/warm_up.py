@@ -20,8 +20,8 @@ from litesplit.workers.ipc.messages import Warm
 
 log = logging.getLogger(__name__)
 # The samples in each run. A pair sets up mapping, and the singles reach the capture and then replay it.
-_RUNS_A_BUCKET = RUNS_BEFORE_CAPTURE + 1
-_RUNS = (1, 2, *[1] * _RUNS_A_BUCKET)
+_RUNS_PER_BUCKET = RUNS_BEFORE_CAPTURE + 1
+_RUNS = (1, 2, *[1] * _RUNS_PER_BUCKET)
 # A model that takes longer than this for each sample gains nothing from a capture.
 _SLOW_SECONDS = 2.0
 # A worker makes no batch that takes longer than this, so a larger bucket would never be used.
@@ -69,7 +69,7 @@ def _warming_one(runner: ModelRunner, options: RunOptions, timeout: float) -> Ge
     while (done := _runs_done.get(executable, 0)) < len(runs := (*_RUNS, *_larger_runs(executable))):
         seconds = yield from _trial(runner, executable, request, runs[done], timeout)
         # The last run of each bucket is a replay.
-        ends_a_bucket = done + 1 >= len(_RUNS) and (done + 1 - len(_RUNS)) % _RUNS_A_BUCKET == 0
+        ends_a_bucket = done + 1 >= len(_RUNS) and (done + 1 - len(_RUNS)) % _RUNS_PER_BUCKET == 0
         if ends_a_bucket:
             is_over = seconds > _LONGEST_BATCH_SECONDS or not _has_room_for_graphs(runner, executable)
         else:
@@ -115,7 +115,7 @@ def _larger_runs(executable: Executable) -> list[int]:
     """The runs that tune, capture and replay each batch bucket past the first. Only a GPU has any."""
     segments = [segment for segment in _torch_segments(executable) if segment.device.graph_api]
     most = max((tiers.max_rows for segment in segments for tiers in segment.tiers.values()), default=1)
-    return [1 << power for power in range(1, most.bit_length()) for _ in range(_RUNS_A_BUCKET)]
+    return [1 << power for power in range(1, most.bit_length()) for _ in range(_RUNS_PER_BUCKET)]
 
 
 def _torch_segments(executable: Executable) -> Sequence[TorchSegment]:

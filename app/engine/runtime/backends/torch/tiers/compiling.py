@@ -15,7 +15,7 @@ from torch.nn import functional
 
 from litesplit.engine.options import Precision
 from litesplit.engine.runtime.backends.torch import cuda
-from litesplit.engine.runtime.backends.torch.tiers.cuda_graph import Function
+from litesplit.engine.runtime.backends.torch.tiers.cuda_graph import StageFunction
 from litesplit.engine.runtime.backends.torch.tracing.stage import Stage
 
 _PRELUDE = """from math import inf, nan
@@ -120,7 +120,7 @@ def _compile(job: CompileJob, device: torch.device, path: Path) -> None:
     ahead_of_time.save_compiled_function(str(path))
 
 
-def load(path: Path, constants: Sequence[torch.Tensor]) -> Function:
+def load(path: Path, constants: Sequence[torch.Tensor]) -> StageFunction:
     with path.open("rb") as file:
         function: Any = torch.compiler.load_compiled_function(file, f_globals={"torch": torch})
     # The job's key already holds all that its guards would check on each call.

@@ -10,7 +10,7 @@ import torch
 from litesplit.engine.runtime.backends.torch.tracing.stage import Spec
 
 Action = Callable[[], object]
-Function = Callable[..., Sequence[torch.Tensor]]
+StageFunction = Callable[..., Sequence[torch.Tensor]]
 _ALIGNMENT = 256
 
 
@@ -70,7 +70,7 @@ class PackedBuffer:
 
 class CapturedGraph:
     def __init__(
-        self, graph_api: GraphApi, function: Function, inputs: Sequence[Spec], outputs: Sequence[Spec], rows: int
+        self, graph_api: GraphApi, function: StageFunction, inputs: Sequence[Spec], outputs: Sequence[Spec], rows: int
     ) -> None:
         self.graph_api = graph_api
         self.function = function
@@ -107,7 +107,9 @@ class CapturedGraph:
         return collect
 
 
-def _copying_to_outputs(function: Function, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> Action:
+def _copying_to_outputs(
+    function: StageFunction, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]
+) -> Action:
     def work() -> None:
         for output, result in zip(outputs, function(*inputs), strict=True):
             output.copy_(result)

@@ -13,7 +13,7 @@ from litesplit.engine.options import Precision
 from litesplit.engine.runtime.backends.torch.agreement import agree, agree_up_to_rounding
 from litesplit.engine.runtime.backends.torch.fused.kernel_selection import KernelSelector, Selection
 from litesplit.engine.runtime.backends.torch.tiers import compiling
-from litesplit.engine.runtime.backends.torch.tiers.cuda_graph import CapturedGraph, Function
+from litesplit.engine.runtime.backends.torch.tiers.cuda_graph import CapturedGraph, StageFunction
 from litesplit.engine.runtime.backends.torch.tracing.stage import Stage, bucket_for
 from litesplit.engine.tensors.tolerances import TOLERANCES
 
@@ -56,7 +56,7 @@ class TieredTrace:
         # By bucket, the stage that its tiers were made from.
         self.stages: dict[int, Stage] = {}
         # By bucket. None where compiling failed.
-        self.compiled: dict[int, Function | None] = {}
+        self.compiled: dict[int, StageFunction | None] = {}
         self.compiling: dict[int, tuple[compiling.CompileJob, list[torch.Tensor]]] = {}
         # Its part of the key of each of its graphs in the device's cache.
         self._owner: weakref.ref[object] = weakref.ref(self)

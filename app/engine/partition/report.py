@@ -102,7 +102,7 @@ def summary(model: TfliteModel, plan: Plan, costs: Sequence[GraphCost], check: D
 
 
 def _percent(work: int, costs: Sequence[GraphCost]) -> float:
-    """That share of all work, rounded down so that 100 means all of it."""
+    """The work as a percentage of the model's, rounded down so that 100 means all of it."""
     return work * 10_000 // max(sum(sum(cost.work) for cost in costs), 1) / 100
 
 

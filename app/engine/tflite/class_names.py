@@ -21,7 +21,7 @@ class ClassNames(NamedTuple):
 
 
 def read_class_names(content: bytes) -> ClassNames | None:
-    """None unless the file is a dictionary. Its names are empty unless it has one for each index from 0 on."""
+    """What the file states, or None if it is no dictionary. It gives no names unless each index from 0 on has one."""
     text = content.decode("utf-8-sig", "replace").strip()
     if not text.startswith("{") or not isinstance(fields := _parsed(text), dict):
         return None

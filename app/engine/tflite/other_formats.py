@@ -47,6 +47,6 @@ def other_format(content: bytes) -> str | None:
 
 
 def other_zip_format(members: Iterable[str]) -> str | None:
-    """The same for a zip, by the paths of its members."""
+    """What a zip is and what to do with it, or None if the paths of its members do not tell."""
     names = {member.rpartition("/")[2] for member in members}
     return next((text for name, text in _BY_MEMBER.items() if name in names), None)

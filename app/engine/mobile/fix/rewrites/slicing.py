@@ -13,7 +13,7 @@ from litesplit.engine.tflite.schema import MirrorMode
 
 
 def take(site: Site, x: int, ranges: Sequence[range]) -> int:
-    """Those ranges of each axis of `x`, at rank 4."""
+    """The slice of `x` that has these ranges of its axes, at rank 4."""
     shape = site.shape(x)
     require(len(ranges) == len(shape) and all(ranges))
     if len(shape) <= MAX_RANK and all(each.step > 0 or len(each) == 1 for each in ranges):

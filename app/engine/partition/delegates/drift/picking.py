@@ -58,7 +58,7 @@ def _move_pivot_to_front(run: Run) -> None:
 
 
 def _larger_than_pivot(run: Run) -> tuple[Run, bool]:
-    """Those larger than the first, in the order that partitioning leaves them, and whether none had to move."""
+    """The candidates larger than the first, in the order that partitioning leaves, and whether none had to move."""
     larger = [len(candidate) > len(run[0]) for candidate in run]
     count = sum(larger)
     # Each gap in front is filled by the last of those that lie too far back. The pivot's own gap is filled last.

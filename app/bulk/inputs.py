@@ -1,4 +1,4 @@
-"""The inputs of a bulk run."""
+"""Finding and reading the inputs of a bulk run."""
 
 import errno
 import hashlib
@@ -11,13 +11,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from litesplit.cli.views.progress import Fate
+from litesplit.bulk.progress import FileStatus
 from litesplit.config import MIB
-from litesplit.engine.media.formats import START_BYTES, File, Kind, format_of, kind_of
+from litesplit.engine.media.formats import START_BYTES, Kind, format_of, kind_of
 from litesplit.errors import BadConfiguration
 
 # Takes the name of what is skipped, how it counts, and why.
-OnSkip = Callable[[str, Fate, str], None]
+OnSkip = Callable[[str, FileStatus, str], None]
 # A file with such a name is an input whatever it holds, so that a damaged one fails and is not just skipped.
 _SUFFIXES = {
     Kind.IMAGE: ".jpg .jpeg .jfif .png .bmp .gif .webp .tif .tiff .ppm .pgm .avif .heic .heif",
@@ -28,10 +28,12 @@ _STREAMED_BYTES = MIB
 # Beside results, it holds their lock and what resuming needs.
 OWN_FOLDER = ".litesplit"
 _PIPE = "pipe:"
+# Before a text, this keeps its name apart from any file's.
+TEXT_MARK = "\0"
 _REPEATED = "Skipped, since another name leads to it too."
 
 
-class Input(NamedTuple):
+class InputFile(NamedTuple):
     """`photos/a/b.jpg` is the name of `a/b.jpg` in the folder `photos`, wherever that folder lies."""
 
     name: str
@@ -39,6 +41,8 @@ class Input(NamedTuple):
     path: Path
     # With every link resolved, so it is the same however the file is reached.
     real: str
+    # Of its bytes, once they have been read.
+    sha256: str = ""
 
     def possible_names(self) -> list[str]:
         """Its name, and each other that it has when another folder above it is given, or the file itself."""
@@ -51,13 +55,42 @@ class Input(NamedTuple):
             yield from endings(self.real)[self.name.count("/") :]
         yield from (f"{number}/{self.name}" for number in itertools.count(2))
 
-    def with_content(self, digest: str) -> "Input":
-        """The input once it has been read. A pipe has no lasting path, so the hash of its bytes stands for one."""
-        return self._replace(real=f"{_PIPE}{digest}") if _is_own_pipe(self.path) else self
+
+class LoadedInput(NamedTuple):
+    """An input on its way through a runner. One that could not be read goes too, to keep its place in the results."""
+
+    file: InputFile
+    # That of its results.
+    name: str
+    # A long recording stays on disk, to be read in blocks.
+    content: bytes | Path
+    # Why it could not be read.
+    problem: str | None = None
+
+    @property
+    def shown_name(self) -> str:
+        """The name as valid text. A file's name may hold bytes of another encoding."""
+        return self.name.removeprefix(TEXT_MARK).encode(errors="backslashreplace").decode()
+
+    @property
+    def kind(self) -> Kind:
+        return kind_of(self.content) if isinstance(self.content, bytes) else Kind.RECORDING
+
+    def shortened(self) -> "LoadedInput":
+        """The input with no more bytes than tell its kind."""
+        return self._replace(content=self.content[:START_BYTES]) if isinstance(self.content, bytes) else self
 
 
-class BulkFiles:
-    """The inputs under the given files and folders, each once, however many ways lead to it."""
+def text_input(text: str) -> LoadedInput:
+    """A text as an input. It has no path, so the hash of its bytes stands for one."""
+    # The byte-order mark keeps a text that starts like some format from being taken for it.
+    content = text.encode("utf-8-sig", "replace")
+    file = InputFile(name=TEXT_MARK + text, path=Path(), real=f"text:{sha256(content)}", sha256=sha256(content))
+    return LoadedInput(file, file.name, content)
+
+
+class BulkInputs:
+    """The given texts, and the inputs under the given files and folders, each once however many ways lead to it."""
 
     def __init__(
         self,
@@ -66,43 +99,61 @@ class BulkFiles:
         kinds: Collection[Kind] = tuple(Kind),
         *,
         takes_text: bool = False,
+        texts: Sequence[str] = (),
         written: Path | None = None,
     ) -> None:
         """`out` is a folder and `written` a file that the command writes, which are no inputs."""
         self._out = out and os.path.realpath(out)
         self._written = written and os.path.realpath(written)
-        self._kinds, self._takes_text = kinds, takes_text
+        self._kinds = kinds
+        self._takes_text = takes_text
+        self.texts = texts
         self._suffixes = {suffix for kind in kinds for suffix in _SUFFIXES[kind].split()}
         by_real: dict[str, Path] = {}
         for path in map(_absolute, roots):
             by_real.setdefault(os.path.realpath(path), path)
         self.roots = [
-            Input(name or "root", path, real)
+            InputFile(name or "root", path, real)
             for (real, path), name in zip(by_real.items(), _distinct_names(list(by_real.values())), strict=True)
         ]
         self._folders = {root.real for root in self.roots if os.path.isdir(root.real)}  # noqa: PTH112
-        for name, path, real in self.roots:
-            if out and real in self._folders and real in (self._out, os.path.realpath(out / name)):
-                raise BadConfiguration(f"The results would go into {path} itself: choose another folder for them.")
+        for root in self.roots:
+            if out and root.real in self._folders and root.real in (self._out, os.path.realpath(out / root.name)):
+                raise BadConfiguration(f"The results would go into {root.path} itself: choose another folder for them.")
 
     def count(self, on_skip: OnSkip) -> int:
         """How many inputs there are. All else that the folders hold goes to `on_skip`."""
-        return sum(1 for _ in self.walk(on_skip))
+        return len(self.texts) + sum(1 for _ in self.walk(on_skip))
 
-    def walk(self, on_skip: OnSkip = lambda *_: None) -> Iterator[Input]:
-        """Each input. A folder that cannot be listed is yielded too, so that reading it fails."""
+    def load(self, *, whole: bool, hashed: bool) -> Iterator[LoadedInput]:
+        """Each input, as it is asked for. With `whole`, even a long recording is read into memory."""
+        yield from map(text_input, self.texts)
+        for file in self.walk():
+            try:
+                content = _content(file.path, whole)
+                digest = sha256(content) if hashed else ""
+            except OSError as error:
+                other = "" if error.filename in (None, str(file.path)) else f": {error.filename}"
+                yield LoadedInput(file=file, name=file.name, content=b"", problem=f"{error.strerror}{other}.")
+                continue
+            # A pipe has no lasting path, so the hash of its bytes stands for one.
+            real = f"{_PIPE}{digest}" if _is_own_pipe(file.path) else file.real
+            yield LoadedInput(file._replace(real=real, sha256=digest), file.name, content)
+
+    def walk(self, on_skip: OnSkip = lambda *_: None) -> Iterator[InputFile]:
+        """Each file. A folder that cannot be listed is yielded too, so that reading it fails."""
         # The folders that were listed, and the files that were given or linked to. No other file can come twice.
         seen: set[str] = set()
         for root in self.roots:
             if root.real in seen or (os.path.dirname(root.real) in seen and self._is_listed(root.real)):  # noqa: PTH120
-                on_skip(root.name, Fate.REPEATED, _REPEATED)
+                on_skip(root.name, FileStatus.REPEATED, _REPEATED)
             elif root.real in self._folders:
                 yield from self._walk_folder(root, seen, on_skip)
             else:
                 seen.add(root.real)
                 yield root
 
-    def _walk_folder(self, folder: Input, seen: set[str], on_skip: OnSkip) -> Iterator[Input]:
+    def _walk_folder(self, folder: InputFile, seen: set[str], on_skip: OnSkip) -> Iterator[InputFile]:
         try:
             entries = sorted(os.listdir(folder.path))  # noqa: PTH208
         except OSError:
@@ -110,10 +161,12 @@ class BulkFiles:
             return
         seen.add(folder.real)
         for entry in entries:
-            name, path, real = f"{folder.name}/{entry}", folder.path / entry, os.path.join(folder.real, entry)  # noqa: PTH118
+            name = f"{folder.name}/{entry}"
+            path = folder.path / entry
+            real = os.path.join(folder.real, entry)  # noqa: PTH118
             if entry.startswith("."):
                 if entry != OWN_FOLDER:
-                    on_skip(name, Fate.HIDDEN, "Skipped, since it is hidden.")
+                    on_skip(name, FileStatus.HIDDEN, "Skipped, since it is hidden.")
                 continue
             # Unlike the path's own tests, these do not raise where a folder may be listed but not entered.
             if is_link := os.path.islink(real):  # noqa: PTH114
@@ -122,15 +175,15 @@ class BulkFiles:
             if real in (self._out, self._written):
                 continue
             if real in seen or (is_link and self._is_reached_otherwise(path, real, seen)):
-                on_skip(name, Fate.REPEATED, _REPEATED)
+                on_skip(name, FileStatus.REPEATED, _REPEATED)
             elif is_folder:
-                yield from self._walk_folder(Input(name, path, real), seen, on_skip)
+                yield from self._walk_folder(InputFile(name, path, real), seen, on_skip)
             elif reason := self._why_no_input(path):
-                on_skip(name, Fate.OTHER_KIND, f"Skipped. {reason}.")
+                on_skip(name, FileStatus.OTHER_KIND, f"Skipped. {reason}.")
             else:
                 if is_link:
                     seen.add(real)
-                yield Input(name, path, real)
+                yield InputFile(name, path, real)
 
     def _is_reached_otherwise(self, link: Path, real: str, seen: set[str]) -> bool:
         """Whether the link leads up to a folder above it, or to what the walk finds under its own name."""
@@ -154,20 +207,18 @@ class BulkFiles:
         if path.suffix.lower() in self._suffixes:
             return None
         try:
-            found = format_of(start := _read(path, START_BYTES))
+            found = format_of(_read(path, START_BYTES))
         except OSError as error:
             return error.strerror
-        if self._takes_text and not found:
-            return None if b"\0" not in start or start.startswith((b"\xff\xfe", b"\xfe\xff")) else "It is no text"
         if not found:
-            return "It is no image, recording or array"
+            return None if self._takes_text else "It is no image, recording or array"
         if found.remedy:
             return f"It is in {found.name}, which has no decoder here: {found.remedy}"
         return None if found.kind in self._kinds else f"It is {found.kind}, which this model does not take"
 
     def holds(self, kind: Kind) -> bool:
         """Whether any input may be of this kind. A pipe may be of any, since looking would use it up."""
-        for _, path, _ in self.walk():
+        for path in (file.path for file in self.walk()):
             if _is_own_pipe(path):
                 return True
             # The run itself reports a file that cannot be read.
@@ -215,18 +266,17 @@ def _read(path: Path, size: int = -1) -> bytes:
         return file.read(size)
 
 
-def read_input(name: str, path: Path, whole: bool = False) -> File:
-    """The input with its bytes. Unless it is wanted `whole`, a long recording stays on disk, to be read in blocks."""
+def _content(path: Path, whole: bool) -> bytes | Path:
     if path.is_file() and path.stat().st_size > _STREAMED_BYTES and (found := format_of(_read(path, START_BYTES))):
         if found.remedy:
             # Its start is enough to refuse it by, and a video may be larger than memory.
-            return File(name, _read(path, START_BYTES))
+            return _read(path, START_BYTES)
         if found.kind is Kind.RECORDING and not whole:
-            return File(name, path)
-    return File(name, _read(path))
+            return path
+    return _read(path)
 
 
-def sha256(content: bytes | memoryview | Path) -> str:
+def sha256(content: bytes | Path) -> str:
     if not isinstance(content, Path):
         return hashlib.sha256(content).hexdigest()
     with content.open("rb") as file:

@@ -2,7 +2,6 @@
 
 import errno
 import hashlib
-import io
 import os
 import shutil
 import stat
@@ -15,19 +14,17 @@ from typing import IO
 _ACCESS_LIST = "system.posix_acl_access"
 
 
-def from_start(content: bytes | IO[bytes]) -> IO[bytes]:
-    file = io.BytesIO(content) if isinstance(content, bytes) else content
-    file.seek(0)
-    return file
-
-
 def write_files(files: Mapping[Path, bytes | IO[bytes]]) -> None:
     """Write the files so that each is whole, and the last is there only beside the others of this call."""
     with ExitStack() as stack:
         # The stack puts them in place in the opposite order.
         for path, content in reversed(list(files.items())):
             file = stack.enter_context(replacing(path))
-            shutil.copyfileobj(from_start(content), file)
+            if isinstance(content, bytes):
+                file.write(content)
+            else:
+                content.seek(0)
+                shutil.copyfileobj(content, file)
             file.flush()
         if len(files) > 1:
             _target(list(files)[-1]).unlink(missing_ok=True)

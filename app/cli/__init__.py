@@ -1,0 +1,1 @@
+"""The `litesplit` command: flags and printing."""

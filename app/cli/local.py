@@ -1,31 +1,44 @@
 """A model in the command's own process."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from litesplit.cli.options import EXIT_BAD_FILE, exit_on_error, read_file
+import typer
+
+from litesplit.bulk.job import BulkJob
+from litesplit.bulk.progress import FileStatus
+from litesplit.cli.options import EXIT_BAD_FILE, EXIT_FAILED, exit_on_error
+from litesplit.cli.views.progress import Tally
 from litesplit.config import Limits, tile_cache
 from litesplit.engine.analysis import IsolatedAnalysis
 from litesplit.engine.media.formats import File
-from litesplit.engine.options import Kernels, TargetOptions
+from litesplit.engine.options import Kernels, Precision, RunOptions, TargetName, TargetOptions
 from litesplit.engine.results.runs import Timing
 from litesplit.engine.tasks.settings import Files, Settings
 from litesplit.engine.tensors.samples import choose_signature
 from litesplit.engine.tflite.external_weights import read_model_file
 from litesplit.engine.tflite.graph import TfliteModel
 from litesplit.engine.tflite.reader import read_model
-from litesplit.errors import DeadlineExceeded, NotRunnable, UnknownSignature
+from litesplit.errors import BadConfiguration, DeadlineExceeded, InvalidModel, NotRunnable, UnknownSignature
 from litesplit.system.processes import Crashed, TimedOut, isolated
 from litesplit.system.threads import use_threads
 
 if TYPE_CHECKING:
-    from litesplit.engine.options import RunOptions
+    from litesplit.engine.mobile.verify.jobs import SignatureCall
     from litesplit.engine.runtime.runner import ModelRunner, Request
 
 PREPARE_SECONDS = 60
 TIMING_SECONDS = 600
+
+
+def read_file(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise InvalidModel(f"Cannot read {path}: {error.strerror}.") from error
 
 
 def analysis_of(path: Path, seconds: float = PREPARE_SECONDS) -> IsolatedAnalysis:
@@ -88,7 +101,7 @@ def _timings(
 
 
 def read_sample(
-    runner: "ModelRunner", options: "RunOptions", path: Path | None, settings: Settings, seed: int = 0
+    runner: "ModelRunner", options: RunOptions, path: Path | None, settings: Settings, seed: int = 0
 ) -> "Request":
     from litesplit.engine.runtime.measure.compare import one_sample
     from litesplit.engine.tasks.predictor import detect_task
@@ -102,3 +115,53 @@ def read_sample(
     else:
         check_settings_apply([Files((), settings)])
     return one_sample(runner, inputs, options, seed)
+
+
+def calls_from_file(
+    model: TfliteModel, key: str | None, path: Path | None, settings: Settings, limits: Limits
+) -> "list[SignatureCall] | None":
+    from litesplit.engine.mobile.verify.files import decoded_calls
+    from litesplit.engine.mobile.verify.samples import signature_of
+    from litesplit.engine.tasks.preprocess.files import as_all_inputs, check_settings_apply
+
+    if path is None:
+        check_settings_apply([Files((), settings)])
+        return None
+    inputs = as_all_inputs(File(path.name, read_file(path)), signature_of(model, key).inputs, settings)
+    return decoded_calls(model, key, inputs, limits)
+
+
+def bulk_job(
+    path: Path,
+    settings: Settings,
+    *,
+    target: TargetName,
+    precision: Precision | None,
+    signature: str | None,
+    batch_size: int | None,
+) -> BulkJob:
+    model = runnable_model(path, signature)
+    assert model.source
+    targets = TargetOptions(target.value)
+    with exit_on_error():
+        options = RunOptions(signature_key(model, signature), targets, precision or targets.default_precision)
+        limits = Limits.from_environment()
+    return BulkJob(model=model.source, options=options, settings=settings, limits=limits, batch_size=batch_size)
+
+
+@contextmanager
+def bulk_run(threads: int | None, written: object, show_bar: bool = True) -> Iterator[Tally]:
+    """The tally of a run that imports torch within. Exits with 1 if an input failed, or what is `written` cannot be."""
+    use_threads(threads)
+    tally = Tally(show_bar)
+    with exit_on_error():
+        try:
+            yield tally
+        except BrokenPipeError:
+            # Its reader has closed the pipe, for which Typer exits quietly.
+            raise
+        except OSError as error:
+            problem = f"Cannot write {error.filename or written}: {error.strerror}. Run again to resume."
+            raise BadConfiguration(problem) from error
+    if tally.counts[FileStatus.FAILED]:
+        raise typer.Exit(EXIT_FAILED)

@@ -1,4 +1,4 @@
-"""The `litesplit` command. Each subcommand imports what it needs only when it runs, so that all start quickly."""
+"""The table of subcommands."""
 
 import io
 import sys

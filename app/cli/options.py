@@ -1,9 +1,11 @@
-"""What several subcommands share."""
+"""The flags and exit statuses that several subcommands share."""
 
+import inspect
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from math import isfinite
+from dataclasses import replace
+from functools import wraps
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,24 +13,18 @@ import typer
 
 from litesplit.config import DEVICE_PATTERN
 from litesplit.engine.options import Kernels, Precision, TargetName
-from litesplit.engine.tasks.settings import Settings
-from litesplit.errors import BadConfiguration, InvalidModel, LitesplitError, MalformedRequest, NoVulkan, TorchFailed
+from litesplit.engine.tasks.settings import NO_SETTINGS, Resize, Settings
+from litesplit.errors import LitesplitError, MalformedRequest, NoVulkan, TorchFailed
 from litesplit.logs import printable
 
 # 2 is for a command line that cannot be understood.
 EXIT_FAILED, EXIT_BAD_FILE, EXIT_NO_VULKAN = 1, 3, 4
 # These errors are no fault of the file.
 _EXITS = {TorchFailed: EXIT_FAILED, NoVulkan: EXIT_NO_VULKAN}
+FROM_MODEL = "the model's"
 ModelArgument = Annotated[
     Path, typer.Argument(metavar="MODEL", help="A .tflite file.", show_default=False, readable=False)
 ]
-
-
-def read_file(path: Path) -> bytes:
-    try:
-        return path.read_bytes()
-    except OSError as error:
-        raise InvalidModel(f"Cannot read {path}: {error.strerror}.") from error
 
 
 def _device(name: str) -> str:
@@ -77,49 +73,67 @@ TargetOption = Annotated[TargetName, typer.Option(help="What decides the nodes t
 PrecisionOption = Annotated[Precision | None, typer.Option(show_default="the target's")]
 SignatureOption = Annotated[str | None, typer.Option(help="Needed where the model has several.")]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-MeanOption = Annotated[
-    str,
-    typer.Option(
-        metavar="N[,N,N]",
-        help="A pixel p, from 0 to 255, becomes (p - mean) / std.",
-        show_default="the model's metadata",
-    ),
-]
-StdOption = Annotated[str, typer.Option(metavar="N[,N,N]", show_default="the model's metadata")]
-SampleRateOption = Annotated[
-    int, typer.Option(min=0, max=10**6, help="What recordings are resampled to.", show_default="the model's metadata")
-]
-RESIZE_HELP = "How a picture is fitted to the input: whole, with bars, or by its middle."
-ANTIALIAS_HELP = "Smooth a picture as it is shrunk."
 
 
-def _seconds(value: float | None) -> float | None:
-    if value is not None and not (isfinite(value) and value > 0):
-        raise typer.BadParameter("It must be a number of seconds above 0.")
-    return value
-
-
-HopOption = Annotated[
-    float | None,
-    typer.Option(
-        callback=_seconds,
-        metavar="SECONDS",
-        help="From the start of one window of a recording to that of the next.",
-        show_default="a window's length",
-    ),
-]
-
-
-def settings_of(mean: str, std: str, sample_rate: int, **others: Any) -> Settings:
-    """The settings that the flags give. One that is out of range is an error of the command line."""
+def _input_settings(
+    mean: Annotated[
+        str,
+        typer.Option(
+            metavar="N[,N,N]", help="A pixel p, from 0 to 255, becomes (p - mean) / std.", show_default=FROM_MODEL
+        ),
+    ] = "",
+    std: Annotated[str, typer.Option(metavar="N[,N,N]", show_default=FROM_MODEL)] = "",
+    resize: Annotated[
+        Resize | None,
+        typer.Option(help="How a picture is fitted: whole, with bars, or by its middle.", show_default=FROM_MODEL),
+    ] = None,
+    antialias: Annotated[bool | None, typer.Option(help="Smooth a picture as it is shrunk.", show_default="no")] = None,
+    half_pixel: Annotated[
+        bool | None, typer.Option(help="Resize from the pixels' centres. MediaPipe does not.", show_default="yes")
+    ] = None,
+    sample_rate: Annotated[
+        int | None, typer.Option(help="What recordings are resampled to.", show_default=FROM_MODEL)
+    ] = None,
+    hop: Annotated[
+        float | None,
+        typer.Option(help="Seconds from the start of one window to the next.", show_default="a window's length"),
+    ] = None,
+) -> Settings:
+    """The settings by which a file becomes a tensor."""
     try:
         means, stds = ([float(number) for number in text.replace(",", " ").split()] for text in (mean, std))
     except ValueError as error:
         raise typer.BadParameter("--mean and --std take numbers, with commas between them.") from error
     if bool(means) != bool(stds):
         raise typer.BadParameter("Give both --mean and --std.")
+    pictures = changed(NO_SETTINGS, mean=means or None, std=stds or None, resize=resize, antialias=antialias)
+    return changed(pictures, half_pixel=half_pixel, sample_rate=sample_rate, hop=hop)
+
+
+def with_input_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """The command with the flags of `_input_settings` in place of its keyword `settings`, which gets what they give."""
+    flags = inspect.signature(_input_settings).parameters
+
+    @wraps(command)
+    def with_flags(**given: Any) -> None:
+        settings = _input_settings(**{name: given.pop(name) for name in flags})
+        command(settings=settings, **given)
+
+    parameters = [
+        each.replace(kind=inspect.Parameter.KEYWORD_ONLY)
+        for name, own in inspect.signature(command).parameters.items()
+        for each in (flags.values() if name == "settings" else [own])
+    ]
+    # Typer reads both.
+    with_flags.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    with_flags.__annotations__ = {each.name: each.annotation for each in parameters}
+    return with_flags
+
+
+def changed(settings: Settings, **values: Any) -> Settings:
+    """The settings with these values. One that is out of range is an error of the command line."""
     try:
-        return Settings(mean=means or None, std=stds or None, sample_rate=sample_rate or None, **others)
+        return replace(settings, **values)
     except MalformedRequest as error:
         raise typer.BadParameter(str(error)) from error
 
@@ -131,16 +145,3 @@ def exit_on_error(status: int = EXIT_FAILED) -> Iterator[None]:
     except LitesplitError as error:
         typer.echo(f"litesplit: {printable(str(error))}", err=True)
         raise typer.Exit(_EXITS.get(type(error), status)) from error
-
-
-@contextmanager
-def exit_on_write_error(target: object) -> Iterator[None]:
-    """For use within `exit_on_error`. A pipe that its reader has closed is left to Typer, which exits quietly."""
-    try:
-        yield
-    except BrokenPipeError:
-        raise
-    except OSError as error:
-        raise BadConfiguration(
-            f"Cannot write {error.filename or target}: {error.strerror}. Run again to resume."
-        ) from error

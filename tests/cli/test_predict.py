@@ -132,7 +132,8 @@ def test_resuming_runs_what_is_new_edited_or_failed(predict, photos, tmp_path):
     assert "Files: 3 done, 1 already done." in predict(*command).stderr
     before = out.read_text()
     assert best(before) == {"a.png": 0, "b.png": 2, "c.png": 2, "d.png": 2} and len(lines(before)) == 4
-    assert "other settings" in predict(*command, "--top-k", 1, status=1).stderr and out.read_text() == before
+    assert "0 done" in predict(*command, "--top-k", 5, "--no-antialias").stderr
+    assert "other settings (top_k 5)" in predict(*command, "--top-k", 1, status=1).stderr and out.read_text() == before
     assert "4 done" in predict(*command, "--draw", tmp_path / "drawn").stderr
     assert "0 done" in predict(*command, "--draw", tmp_path / "drawn").stderr
     out.write_text(edited := f"{before}my note\n")
@@ -196,10 +197,26 @@ def test_pictures_as_results_need_a_folder_beside_csv(predict, tmp_path):
 
 def test_texts_come_from_arguments_and_files(predict, tmp_path):
     model = text_classifier()
-    inputs = saved(tmp_path / "review", "=bad".encode("utf-16")), "good day", "--text", "=bad", "--text", "=bad"
+    inputs = (
+        saved(tmp_path / "review", "=bad".encode("utf-16")),
+        "--text",
+        "good day",
+        "--text",
+        "=bad",
+        "--text",
+        "=bad",
+    )
     results = lines(predict(model, *inputs, "--task", "classification").stdout)
     wanted = [("good day", 0), ("=bad", 1), ("=bad", 1), ("review", 1)]
     assert [(each["input"], each["classes"][0]["index"]) for each in results] == wanted
+
+
+def test_an_argument_is_always_a_file_and_one_that_is_no_text_fails_with_the_cause(predict, photos):
+    saved(photos / "old", "caf\xe9".encode("latin-1"))
+    saved(photos / "windows", "good day".encode("utf-8-sig"))
+    result = predict(text_classifier(), photos, "good day", "--task", "classification", status=1)
+    old, windows, absent = lines(result.stdout)
+    assert "not in UTF-8" in old["error"] and "No such file" in absent["error"] and windows["classes"][0]["score"] == 1
 
 
 def test_a_further_input_is_given_once_for_all_files(predict, tmp_path):
@@ -221,6 +238,8 @@ def test_a_further_input_is_given_once_for_all_files(predict, tmp_path):
         ((*PIXELS, "--labels", "gone.txt"), 1, "gone.txt"),
         ((*PIXELS, "-o", "a.png/out"), 1, "Cannot write"),
         ((*PIXELS, "--iou", 2), 2, "iou"),
+        ((*PIXELS, "--hop", 0), 2, "hop"),
+        ((*PIXELS, "--format", "json"), 2, "jsonl"),
     ],
 )
 def test_a_fault_that_every_file_would_meet_is_said_once(predict, tmp_path, monkeypatch, arguments, status, message):

@@ -1,11 +1,19 @@
-"""What the release 40c01df wrote for `card/day1/DCIM`, in a folder that has since moved. Never edit those files."""
+"""What earlier releases wrote, in folders that have since moved. Never edit those files.
+
+`released_project` is of 0.2.0, for `card/day1/DCIM`. `released_0_3` is of 0.3.0, and `released_run` of 0.1.0.
+"""
 
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 
+from tests.cli.command import saved
+from tests.cli.in_process import in_process
+from tests.cli.test_predict import PIXELS, lines
 from tests.cli.test_spellings import BLUE, GREEN, RED, drawings, paint, predict, results, rows, run
+from tests.files import npy, picture
 
 RELEASED = {"DCIM/1.png": RED, "DCIM/2.png": GREEN, "DCIM/3.png": BLUE}
 
@@ -30,7 +38,7 @@ def test_a_copy_of_a_project_resumes_while_the_original_is_there(tmp_path, monke
     shutil.rmtree("out")
     run("card/day1/DCIM")
     # The release wrote the same, but for this record.
-    Path("out/.litesplit/results.names").unlink()
+    Path("out/.litesplit/results.entries").unlink()
     monkeypatch.chdir(shutil.copytree(".", tmp_path / "copy"))
     assert "0 done, 3 already done" in run("card/day1")
 
@@ -69,3 +77,37 @@ def test_drawings_with_no_file_of_results_are_known_by_their_bytes():
     shutil.rmtree("drawn/.litesplit")
     predict("card/day1", out=None)
     assert drawings() == RELEASED
+
+
+def test_new_pictures_are_resized_as_the_release_did_and_the_run_says_so():
+    saved(Path("card/day1/DCIM/4.png"), picture(np.random.default_rng(0).integers(0, 256, (40, 60, 3))))
+    errors = run("card/day1/DCIM")
+    assert "1 done, 3 already done" in errors and "--antialias --resize stretch" in errors
+    for flag, is_alike in ("--antialias", True), ("--no-antialias", False):
+        in_process("run", "model", "card/day1/DCIM", *PIXELS, flag, "-o", folder := flag.strip("-"))
+        (resumed,), (fresh,) = (np.load(f"{each}/DCIM/4.png.npz").values() for each in ("out", folder))
+        assert np.array_equal(resumed, fresh) == is_alike
+    assert "other settings" in run("card/day1/DCIM", "--no-antialias", status=1)
+    assert "0 done, 4 already done" in run("card/day1/DCIM", "--antialias")
+
+
+def test_a_result_of_the_first_release_is_kept_and_reported_until_it_is_overwritten(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(Path(__file__).with_name("released_run"), tmp_path / "first"))
+    before = {path: path.read_bytes() for path in Path("out").rglob("*.*")}
+    saved(Path("in/3.npy"), npy(np.float32([3, 1])))
+    command = "run", "model", "in", "-o", "out", "--top-k", 1
+    errors = in_process(*command, status=1).stderr
+    assert "1 done, 3 failed" in errors and errors.count("does not say which input") == 3
+    assert {path: path.read_bytes() for path in before} == before
+    assert "3 done, 1 already done" in in_process(*command, "--overwrite").stderr
+
+
+def test_the_results_of_0_3_resume_with_their_names_paths_and_texts(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(Path(__file__).with_name("released_0_3"), tmp_path / "third"))
+    paint("day2/DCIM/1.png", GREEN)
+    for command in predict, run:
+        assert "1 done, 1 already done" in command("day2", "day1")
+    assert rows() == drawings() == results() == {"DCIM/1.png": RED, "day2/DCIM/1.png": GREEN}
+    texts = "--text", "good day", "--text", "=bad", "--task", "classification", "-o", "texts.jsonl"
+    assert "1 done, 1 already done" in in_process("predict", "text_model", *texts).stderr
+    assert [each["input"] for each in lines(Path("texts.jsonl").read_text())] == ["good day", "=bad"]

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from tests.cli.command import litesplit, saved
+from tests.cli.in_process import in_process
 from tests.files import HEIC, npy, picture, recording, zipped
 from tests.graphs import accumulator, lookup, scaler
 from tools.local_server import LITESPLIT, ROOT, wait_for
@@ -102,3 +103,13 @@ def test_what_is_missing_is_named(inputs):
     saved(inputs / "1.npy", npy(np.float32([1, 2])))
     assert "only to images" in litesplit(*run(scaler(), inputs), "--mean", 0, "--std", 255, status=1).stderr
     litesplit(*run(b"no model", inputs), status=3)
+
+
+def test_the_manifest_has_the_defaults_so_other_ones_are_refused(inputs):
+    saved(inputs / "a.png", picture(np.zeros((8, 8, 3))))
+    command = *run(scaler(shape=(1, 4, 4, 3)), inputs), "--mean", 0, "--std", 255
+    in_process(*command)
+    manifest = json.loads((inputs.parent / "out" / "litesplit-run.json").read_text())
+    assert [manifest[name] for name in ("resize", "antialias", "half_pixel")] == ["stretch", False, True]
+    assert "1 already done" in in_process(*command, "--resize", "stretch", "--half-pixel").stderr
+    assert "other settings (antialias false)" in in_process(*command, "--antialias", status=1).stderr

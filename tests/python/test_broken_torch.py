@@ -1,14 +1,18 @@
 """With a bug in our torch code, running falls back and says so, and all that measures or compares fails."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
 
 import litesplit
-from litesplit.bulk import runner as bulk
+from litesplit.bulk.inputs import InputFile, LoadedInput
+from litesplit.bulk.job import BulkJob, ComputeOptions
+from litesplit.bulk.pipelines import RawPipeline
+from litesplit.bulk.runner import BatchRunner
 from litesplit.config import Limits
-from litesplit.engine.media.formats import File
-from litesplit.engine.options import Kernels, Precision, TargetOptions
+from litesplit.engine.options import Kernels, Precision, RunOptions, TargetOptions
 from litesplit.engine.runtime.backends.torch.program import Program
 from litesplit.engine.tasks.settings import Settings
 from tests.files import npy
@@ -49,7 +53,9 @@ def test_the_interpreter_warns():
 
 @pytest.mark.parametrize("target", ["torch", "auto"])
 def test_a_bulk_run_carries_the_note(target):
-    settings = bulk.BulkSettings("default", TargetOptions(target), Precision.EXACT, Settings(), 0)
-    runner = bulk.BulkRunner(scaler(), settings, Limits(), 4, "cpu", 1, Kernels.TORCH)
-    (outcome,) = runner.run([File("x.npy", npy(X))])
-    assert (outcome.error, list(outcome.results), "TypeError" in outcome.notes[0]) == (None, [".npz"], True)
+    options = RunOptions("default", TargetOptions(target), Precision.EXACT)
+    job = BulkJob(model=scaler(), options=options, settings=Settings(), limits=Limits())
+    runner = BatchRunner(RawPipeline, job, ComputeOptions(device="cpu", kernels=Kernels.TORCH, threads=1))
+    (part,) = runner.run([LoadedInput(InputFile("x.npy", Path("x.npy"), "/x.npy"), "x.npy", npy(X))])
+    assert (part.error, part.outputs[0].arrays["y"].tolist()) == (None, [[2, 4]])
+    assert ["TypeError" in note for note in part.notes] == [True]

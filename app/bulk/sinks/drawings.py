@@ -5,71 +5,66 @@ from collections.abc import Iterable, Mapping
 from itertools import chain
 from pathlib import Path
 
-from filelock import FileLock
-
-from litesplit.bulk.input_names import InputNames, Source
-from litesplit.bulk.inputs import OWN_FOLDER, Input
+from litesplit.bulk.inputs import InputFile, LoadedInput
+from litesplit.bulk.journal import Journal, JournalEntry
+from litesplit.bulk.pipelines import ResultPart
+from litesplit.bulk.progress import Reporter
 from litesplit.bulk.replacing import write_files
-from litesplit.bulk.result_folder import name_before
+from litesplit.bulk.sinks.sink import ResumableSink, failing_alone, name_before
+from litesplit.engine.media.formats import Kind
 from litesplit.engine.tasks.postprocess.drawing import MASK_SUFFIX, SUFFIXES
+from litesplit.engine.tasks.settings import Task
 
 _ALL_SUFFIXES = (*SUFFIXES, MASK_SUFFIX)
 # The mask of `a` would lie where the drawing of `a.mask` does.
 _MASK_PART = MASK_SUFFIX.rpartition(".")[0]
+_PLACE_TAKEN = (
+    "The drawing has another name than the results: it had that before, or its place holds another input's drawing or "
+    "a file of unknown origin, such as an earlier release's drawing, which only --overwrite replaces."
+)
 
 
-class DrawingFolder:
-    """Any number of runs may share one folder: each writes under one lock."""
+class DrawingFolder(ResumableSink):
+    """Any number of runs may share one folder: each writes under the journal's lock."""
 
-    def __init__(self, folder: Path, overwrite: bool) -> None:
+    def __init__(self, folder: Path, task: Task, overwrite: bool, reporter: Reporter) -> None:
         """With `overwrite`, a file that is not known to be any input's drawing may be replaced."""
-        self._folder = folder
+        self.path = folder
+        self.journal = Journal(folder, "drawings", has_results=self._has_files)
+        self._draws_arrays = task in (Task.IMAGE, Task.SEGMENTATION)
         self._overwrite = overwrite
-        self._lock = FileLock(folder / OWN_FOLDER / "drawings.lock")
-        self.names = InputNames(folder / OWN_FOLDER / "drawings.names", self._has_files)
-        (folder / OWN_FOLDER).mkdir(parents=True, exist_ok=True)
-        with self._lock:
-            self.names.refresh()
+        self._reporter = reporter
 
-    def adopt(self, sources: Iterable[Source]) -> None:
-        """Take the drawings under these names, unless they are known to be others', as those of these files."""
-        with self._lock:
-            self.names.refresh()
-            self.names.add(*(each for each in sources if self._has_files(each.name) and not self.names.get(each.name)))
-
-    def is_drawn(self, file: Input, digest: str, is_picture: bool) -> bool:
-        own = self.names.own(file, digest)
-        if not own or own.sha256 != digest or (is_picture and not self._has_files(own.name, SUFFIXES)):
-            return False
-        if own.path != file.real:
-            with self._lock:
-                self.names.refresh()
-                self.names.add(own._replace(path=file.real))
-        return True
-
-    def is_free(self, name: str, file: Input) -> bool:
+    def is_free(self, name: str, file: InputFile) -> bool:
         """Whether the name is no other file's, and would not put drawings among the inputs."""
-        if any(map(self.names.get, {name, name + _MASK_PART, name.removesuffix(_MASK_PART)})):
+        if any(map(self.journal.get, {name, name + _MASK_PART, name.removesuffix(_MASK_PART)})):
             return False
-        return name == file.name or os.path.realpath(self._folder / name) != file.real
+        return name == file.name or os.path.realpath(self.path / name) != file.real
 
-    def save(self, name: str, file: Input, digest: str, drawings: Mapping[str, bytes]) -> str:
-        """Write the file's drawings where its earlier ones are, or else under `name` or a longer one. Returns which."""
-        with self._lock:
-            self.names.refresh()
-            own = self.names.own(file, digest)
-            name = own.name if own else self._new_name(name, file, drawings)
+    def is_done(self, loaded: LoadedInput, entry: JournalEntry | None) -> bool:
+        if (kind := loaded.kind) is Kind.IMAGE:
+            return bool(entry and super().is_done(loaded, entry) and self._has_files(entry.name, SUFFIXES))
+        return super().is_done(loaded, entry) or not (kind is Kind.ARRAY and self._draws_arrays)
+
+    def commit(self, last: ResultPart) -> None:
+        """Write the drawings where the file's earlier ones are, or else under the results' name or a longer one."""
+        if not last.drawings:
+            return
+        file = last.input.file
+        with failing_alone("write"), self.journal.locked():
+            entry = self.journal.find(file)
+            name = entry.name if entry else self._new_name(last.input.name, file, last.drawings)
             self._path(name, MASK_SUFFIX).parent.mkdir(parents=True, exist_ok=True)
-            write_files({self._path(name, suffix): content for suffix, content in drawings.items()})
-            # An edit may have changed the picture's format, and so its drawing's.
-            for suffix in SUFFIXES if own and own.sha256 != digest else ():
-                if suffix not in drawings:
+            write_files({self._path(name, suffix): content for suffix, content in last.drawings.items()})
+            if not entry or entry.sha256 != file.sha256:
+                # An edit may have changed the picture's format, and so its drawing's.
+                for suffix in set(SUFFIXES) - set(last.drawings) if entry else ():
                     self._path(name, suffix).unlink(missing_ok=True)
-            if (source := Source(name, file.real, digest)) != own:
-                self.names.add(source)
-        return name
+                self.journal.add(JournalEntry(name, file.real, file.sha256))
+        if name != last.input.name:
+            self._reporter.note(f"{last.input.name}, as {name}", _PLACE_TAKEN)
 
-    def _new_name(self, wanted: str, file: Input, drawings: Mapping[str, bytes]) -> str:
+    def _new_name(self, wanted: str, file: InputFile, drawings: Mapping[str, bytes]) -> str:
         for name in wanted, *file.possible_names():
             if self._holds(name, drawings) and self.is_free(name, file):
                 return name
@@ -85,7 +80,7 @@ class DrawingFolder:
         return any(os.path.exists(self._place(name, suffix)) for suffix in suffixes)  # noqa: PTH110
 
     def _place(self, name: str, suffix: str) -> str:
-        return f"{self._folder}/{name_before(name, MASK_SUFFIX)}{suffix}"
+        return f"{self.path}/{name_before(name, MASK_SUFFIX)}{suffix}"
 
     def _path(self, name: str, suffix: str) -> Path:
         return Path(self._place(name, suffix))

@@ -20,9 +20,10 @@ def doctor(
 
     from litesplit.system.threads import use_threads
 
-    threads, checks = use_threads(threads), []
+    threads = use_threads(threads)
     from litesplit.doctor.diagnosis import diagnose
 
+    checks = []
     for check in diagnose(device, kernels, threads):
         checks.append(check)
         if not as_json:

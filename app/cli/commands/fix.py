@@ -8,6 +8,7 @@ from litesplit.bulk.replacing import write_files
 from litesplit.cli import options
 from litesplit.config import Limits
 from litesplit.engine.options import FixTarget
+from litesplit.engine.tasks.settings import Settings
 from litesplit.engine.tflite.dtypes import Shape
 from litesplit.errors import MalformedRequest
 from litesplit.logs import printable
@@ -24,10 +25,12 @@ def _shapes(texts: list[str]) -> dict[str, Shape]:
     return shapes
 
 
+@options.with_input_flags
 def fix(
     model: options.ModelArgument,
     output: Annotated[Path, typer.Option("--output", "-o", dir_okay=False, help="The file to write.")],
     sample: options.SampleArgument = None,
+    *,
     target: Annotated[FixTarget, typer.Option(help="Whose GPU is to take the model.")] = FixTarget.ML_DRIFT,
     shape: Annotated[
         list[str] | None, typer.Option(metavar="NAME=1,224,224,3", help="Fix a dynamic input's shape. Repeatable.")
@@ -38,16 +41,14 @@ def fix(
     verify: Annotated[bool, typer.Option(help="Run the result on the real accelerator, where Vulkan is.")] = True,
     timeout: Annotated[float, typer.Option(min=0.001, help="Seconds for all of it.")] = 600,
     signature: Annotated[str | None, typer.Option(help="Needed with INPUT where the model has several.")] = None,
-    mean: options.MeanOption = "",
-    std: options.StdOption = "",
-    sample_rate: options.SampleRateOption = 0,
+    settings: Settings,
     as_json: options.JsonOption = False,
 ) -> None:
     """Rewrite a .tflite or .task so that a phone's GPU takes all of it, and gets it right.
 
     Exits with 1 unless it is whole and right, and every check ended. It then still writes its best checked file.
     """
-    from litesplit.cli.commands.verify import calls_from_file
+    from litesplit.cli.local import calls_from_file
     from litesplit.cli.views.fix import show
     from litesplit.engine.mobile.fix.bundles import fix_bundle
     from litesplit.engine.mobile.fix.fix import deadline_in
@@ -61,7 +62,7 @@ def fix(
     asked = FixOptions(
         target=target.value, shapes=_shapes(shape or []), allow_io_changes=allow_io_changes, on_accelerator=verify
     )
-    settings, tail_path = options.settings_of(mean, std, sample_rate), output.with_stem(f"{output.stem}.tail")
+    tail_path = output.with_stem(f"{output.stem}.tail")
     for path in output, *[tail_path] * allow_io_changes:
         if any(path.exists() and given and given.exists() and path.samefile(given) for given in (model, sample)):
             raise typer.BadParameter(f"{path} is an input, which is never overwritten.", param_hint="--output")
@@ -78,7 +79,9 @@ def fix(
             read = read_model(content, limits)
             calls = calls_from_file(read, signature, sample, settings, limits) or ()
             fixed = fix_model(read, asked, calls, limits=limits, deadline=deadline)
-            content, tail, reports = fixed.content, fixed.tail, {model.name: fixed.report}
+            content = fixed.content
+            tail = fixed.tail
+            reports = {model.name: fixed.report}
         _write({output: content} | ({tail_path: tail} if tail else {}))
     whole, right = (all(getattr(report, name) for report in reports.values()) for name in ("whole", "right"))
     files = {"output": str(output)} | ({"tail": str(tail_path)} if tail else {})

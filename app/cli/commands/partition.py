@@ -4,15 +4,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from litesplit.cli.options import (
-    EXIT_BAD_FILE,
-    EXIT_FAILED,
-    DeviceOption,
-    KernelsOption,
-    ModelArgument,
-    ThreadsOption,
-    exit_on_error,
-)
+from litesplit.cli import options
+from litesplit.cli.options import EXIT_BAD_FILE, EXIT_FAILED, exit_on_error
 from litesplit.engine.options import Kernels, TargetName, TargetOptions
 from litesplit.logs import printable
 
@@ -23,7 +16,7 @@ _OTHER_PHONE_TARGET = {TargetName.LITERT_GPU: TargetName.ML_DRIFT, TargetName.ML
 
 
 def partition(
-    model: ModelArgument,
+    model: options.ModelArgument,
     target: Annotated[TargetName, typer.Option(help="Whose split to show.")] = TargetName.ML_DRIFT,
     as_json: Annotated[bool, typer.Option("--json", help="Print the report and the advice as JSON.")] = False,
     max_delegated_partitions: Annotated[
@@ -48,9 +41,9 @@ def partition(
             min=0.001, help="Seconds for each step that runs LiteRT.", show_default="60, and 600 to time auto"
         ),
     ] = None,
-    device: DeviceOption = "auto",
-    kernels: KernelsOption = Kernels.AUTO,
-    threads: ThreadsOption = None,
+    device: options.DeviceOption = "auto",
+    kernels: options.KernelsOption = Kernels.AUTO,
+    threads: options.ThreadsOption = None,
 ) -> None:
     """Show how a model splits between the GPU and the CPU, and what to change. A bad file exits with 3."""
     from litesplit.cli.local import PREPARE_SECONDS, TIMING_SECONDS, analysis_of, isolated_timings, open_strict_runner
@@ -68,7 +61,8 @@ def partition(
         timings = (
             isolated_timings(analysis.model, opening, target_options, timeout or TIMING_SECONDS) if is_timed else []
         )
-        report, advice = analysis.report(target_options, timings), analysis.advice(target_options, timings)
+        report = analysis.report(target_options, timings)
+        advice = analysis.advice(target_options, timings)
     failures = _gate_failures(report, whole, fail_under, max_partitions)
     if as_json:
         typer.echo(to_json(json_fields(report) | json_fields(advice) | {"gate_failures": failures}))

@@ -1,22 +1,15 @@
 """Text and tables for the terminal, in which nothing from a model or a user is read as markup."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from litesplit.engine.results.runs import PartitionRun
 from litesplit.logs import printable
 
 _MAX_ROWS = 24
-
-
-def show_notes(partitions: Iterable[PartitionRun]) -> None:
-    """Print why partitions did not run as planned."""
-    for note in dict.fromkeys(partition.note for partition in partitions if partition.note):
-        plain_console().print(printable(note), end="\n\n")
 
 
 def table(title: str, columns: Sequence[str], rows: Sequence[Sequence[object]]) -> Table:

@@ -1,4 +1,4 @@
-"""Finding the files of results that have a name and a hash but no path, as those of earlier releases do."""
+"""Finding the inputs of entries with no path: those of 0.2.0, and those rebuilt from results that have moved."""
 
 import os
 from collections import Counter, defaultdict
@@ -7,8 +7,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from litesplit.bulk.input_names import InputNames, Source
-from litesplit.bulk.inputs import BulkFiles, Input, sha256
+from litesplit.bulk.inputs import BulkInputs, InputFile, sha256
+from litesplit.bulk.journal import Journal, JournalEntry, located_at
 
 NO_PATH = "An earlier release wrote results that do not say where their files are now."
 _EDITED = f"{NO_PATH} The rest of their folder matches, so these count as edited, and their results are replaced."
@@ -16,49 +16,49 @@ _RENAMED = f"{NO_PATH} Those of a folder with another name have the same bytes, 
 _TWICE = f"{NO_PATH} Some under a second name have the same bytes, and are kept: start afresh to have each only once."
 
 
-class _Candidate(NamedTuple):
+class _PossibleOwner(NamedTuple):
     """An input that has no known results, and whose path ends as some result's name does."""
 
-    file: Input
+    file: InputFile
     sha256: str
     # The results whose whole name it may have had, the likeliest first.
-    named: list[Source]
+    named: list[JournalEntry]
     # The results' names that it ends in, less their first folder, each with the folder that it has in its place.
     folders: dict[str, str]
 
 
-def locate_sources(
-    names: InputNames, files: BulkFiles, folder: Path, note: Callable[[str, str], None], with_failed: bool
-) -> list[Source]:
-    """The sources whose paths these inputs show. `folder` holds the results, and `note` gets each assumption."""
-    unknown = {source.name: source for source in names.without_path() if source.sha256 or with_failed}
-    if not unknown:
+def locate_inputs(
+    journal: Journal, files: BulkInputs, folder: Path, note: Callable[[str, str], None]
+) -> list[JournalEntry]:
+    """The entries whose paths these inputs show. `folder` holds the results, and `note` gets each assumption."""
+    if not (unknown := {entry.name: entry for entry in journal.without_path()}):
         return []
-    candidates = list(_candidates(unknown, names, files))
-    located, taken = dict[str, Source](), set[str]()
+    candidates = list(_candidates(unknown, journal, files))
+    located: dict[str, JournalEntry] = {}
+    taken: set[str] = set()
 
-    def locate(source: Source | None, file: Input) -> bool:
-        if not source or source.name in located or file.real in taken:
+    def locate(entry: JournalEntry | None, file: InputFile) -> bool:
+        if not entry or entry.name in located or file.real in taken:
             return False
-        located[source.name] = source._replace(path=file.real)
+        located[entry.name] = located_at(entry, file.real)
         taken.add(file.real)
         return True
 
-    pairs = [(source, each) for each in candidates for source in each.named]
+    pairs = [(entry, each) for each in candidates for entry in each.named]
     pairs.sort(key=lambda pair: pair[0].name != pair[1].file.name)
-    for source, each in pairs:
-        if source.sha256 == each.sha256:
-            locate(source, each.file)
+    for entry, each in pairs:
+        if entry.sha256 == each.sha256:
+            locate(entry, each.file)
     old_names = _old_folder_names(unknown.values(), candidates, folder)
     for each in candidates:
         for rest, path in each.folders.items():
             for name in (f"{root}/{rest}".lstrip("/") for root in old_names.get(path, ())):
                 if locate(unknown.get(name), each.file) and unknown[name].sha256:
                     note(each.file.name, _RENAMED if unknown[name].sha256 == each.sha256 else _EDITED)
-    for source, each in pairs:
-        if not source.sha256:
-            locate(source, each.file)
-        elif source.sha256 == each.sha256 and source.name not in located:
+    for entry, each in pairs:
+        if not entry.sha256:
+            locate(entry, each.file)
+        elif entry.sha256 == each.sha256 and entry.name not in located:
             note(each.file.name, _TWICE)
     # A folder has a result of its own only if it could not be listed.
     for given in files.roots:
@@ -73,30 +73,33 @@ def _split(name: str) -> tuple[str, str]:
     return (root, rest) if rest else ("", name)
 
 
-def _candidates(unknown: Mapping[str, Source], names: InputNames, files: BulkFiles) -> Iterator[_Candidate]:
+def _candidates(unknown: Mapping[str, JournalEntry], journal: Journal, files: BulkInputs) -> Iterator[_PossibleOwner]:
     rests = {_split(name)[1] for name in unknown}
     for file in files.walk():
         possible = file.possible_names()
         folders = {rest: _folder_before(rest, file) for rest in possible if rest in rests}
         # The run itself reports a file that cannot be read.
         with suppress(OSError):
-            if folders and not names.at(file) and file.path.is_file():
+            if folders and not journal.at(file) and file.path.is_file():
                 named = [unknown[name] for name in sorted(possible, key=len, reverse=True) if name in unknown]
-                yield _Candidate(file=file, sha256=sha256(file.path), named=named, folders=folders)
+                yield _PossibleOwner(file=file, sha256=sha256(file.path), named=named, folders=folders)
 
 
-def _folder_before(ending: str, file: Input) -> str:
+def _folder_before(ending: str, file: InputFile) -> str:
     whole = file.real if file.real.endswith(os.path.normpath(f"/{ending}")) else str(file.path)
     return whole[: -len(ending)]
 
 
-def _old_folder_names(unknown: Collection[Source], candidates: list[_Candidate], folder: Path) -> dict[str, list[str]]:
+def _old_folder_names(
+    unknown: Collection[JournalEntry], candidates: list[_PossibleOwner], folder: Path
+) -> dict[str, list[str]]:
     """By the path of a folder of inputs, the first folders of names that stand for it."""
-    totals, roots = Counter[str](), defaultdict[tuple[str, str], list[str]](list)
-    for source in unknown:
-        root, rest = _split(source.name)
-        totals[root] += bool(source.sha256)
-        roots[rest, source.sha256].append(root)
+    totals = Counter[str]()
+    roots = defaultdict[tuple[str, str], list[str]](list)
+    for entry in unknown:
+        root, rest = _split(entry.name)
+        totals[root] += bool(entry.sha256)
+        roots[rest, entry.sha256].append(root)
     equal = Counter(
         (root, path)
         for each in candidates

@@ -1,10 +1,13 @@
-"""Results as JSON lines, or as CSV that is safe to open in a spreadsheet."""
+"""Predictions as CSV that is safe to open in a spreadsheet."""
 
+import codecs
 import csv
 import io
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
+from litesplit.bulk.sinks.rows import RowEncoder
 from litesplit.engine.results.encoding import to_json, to_plain
 from litesplit.engine.tasks.predictions import Prediction
 from litesplit.engine.tasks.settings import Task
@@ -23,20 +26,18 @@ _COLUMNS = {
 _FORMULA_STARTS = ("=", "+", "-", "@")
 
 
-class JsonLines:
-    header = b""
-
-    def encode(self, results: Iterable[Prediction]) -> bytes:
-        return b"".join(to_json(result) + b"\n" for result in results)
-
-
-class Csv:
+class CsvEncoder(RowEncoder):
     """A row for each class, box or keypoint. A result with none still has one row."""
 
-    def __init__(self, task: Task, has_times: bool, is_terminal: bool = False) -> None:
-        self._columns = ("input", *(("start", "end") if has_times else ()), *_COLUMNS[task], "error")
-        self._is_terminal = is_terminal
-        self.header = self._lines([self._columns])
+    holds_pictures = False
+
+    @cached_property
+    def _columns(self) -> tuple[str, ...]:
+        return "input", *(("start", "end") if self.has_times else ()), *_COLUMNS[self.task], "error"
+
+    def header(self) -> bytes:
+        # Excel reads a file as UTF-8 only after this mark.
+        return codecs.BOM_UTF8 * self.is_file + self._lines([self._columns])
 
     def encode(self, results: Iterable[Prediction]) -> bytes:
         rows = (row for result in results for row in _rows(to_plain(result)))
@@ -52,9 +53,12 @@ class Csv:
         if not isinstance(value, str):
             return value
         is_formula = value.lstrip().startswith(_FORMULA_STARTS) or value.startswith(("\t", "\r"))
-        return "'" * is_formula + (printable(value) if self._is_terminal else value)
+        return "'" * is_formula + (printable(value) if self.is_terminal else value)
 
 
 def _rows(result: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
     for entry in result.get("classes") or result.get("detections") or result.get("keypoints") or [{}]:
         yield {**result, **entry, **dict(zip(_BOX, entry.get("box", ()), strict=False))}
+
+
+ENCODER = CsvEncoder

@@ -1,0 +1,149 @@
+"""The two kinds of bulk run, each put together from inputs, a pipeline and sinks."""
+
+import sys
+from collections.abc import Sequence
+from dataclasses import replace
+from importlib import import_module
+from pathlib import Path
+
+from litesplit.bulk.inputs import BulkInputs
+from litesplit.bulk.job import BulkJob, ComputeOptions
+from litesplit.bulk.loop import BulkLoop, Runner
+from litesplit.bulk.pipelines import PredictionPipeline, RawPipeline
+from litesplit.bulk.progress import Reporter
+from litesplit.bulk.runner import BatchRunner, P
+from litesplit.bulk.sinks import RowFormat
+from litesplit.bulk.sinks.drawings import DrawingFolder
+from litesplit.bulk.sinks.npz import NpzFolder, stored_manifest
+from litesplit.bulk.sinks.rows import PrintedRows, RowEncoder, RowFile
+from litesplit.bulk.sinks.sink import Sink
+from litesplit.bulk.upgrade import released_run, released_run_notice
+from litesplit.config import tile_cache
+from litesplit.engine.media.formats import Kind
+from litesplit.engine.options import Kernels, TargetName
+from litesplit.engine.runtime.backends.torch.device import resolve_devices
+from litesplit.engine.tasks.predictor import Predictor
+from litesplit.engine.tasks.preprocess.files import IGNORED_BECAUSE, kinds_with_settings
+from litesplit.engine.tasks.settings import Task
+from litesplit.errors import BadConfiguration, InputMismatch
+
+# What to look for in folders, by what the model takes. One that takes an array may well take a waveform.
+_KINDS = {
+    "image": (Kind.IMAGE, Kind.ARRAY),
+    "audio": (Kind.RECORDING, Kind.ARRAY),
+    "array": (Kind.RECORDING, Kind.ARRAY),
+    "text": (Kind.ARRAY,),
+}
+_NO_LIMIT = 2**62
+_MANY_INPUTS = 50
+_OWN_RATE = "The model states no sample rate, so each recording was taken at its own: give --sample-rate to resample."
+
+
+def run_files(
+    job: BulkJob, compute: ComputeOptions, reporter: Reporter, *, paths: Sequence[Path], out: Path, overwrite: bool
+) -> None:
+    """Write the raw outputs for each input that has none yet in the folder `out`."""
+    inputs = BulkInputs(paths, out)
+    with_settings = kinds_with_settings(job.settings)
+    # The limits on one request do not apply to the user's own files.
+    job = replace(job, limits=replace(job.limits, max_samples=_NO_LIMIT, max_request_bytes=_NO_LIMIT))
+    stored = stored_manifest(out)
+    job = (released := released_run(job, stored)) or job
+    local = _local_runner(RawPipeline, job, compute)
+    resolved = local.pipeline.resolved
+    # Each result holds the hash of its manifest, so a release's stays as it is.
+    manifest = stored if stored and released else job.manifest(resolved)
+    if not (total := inputs.count(reporter.count)):
+        raise BadConfiguration("The inputs hold no image, recording, .npy or .npz file.")
+    # A run that was begun with such settings can be resumed with no others.
+    for kind in with_settings if stored != manifest else ():
+        if not inputs.holds(kind):
+            raise BadConfiguration(f"No input is {kind}, and {IGNORED_BECAUSE[kind]}.")
+    for text in released_run_notice(local.pipeline.model, resolved) if released else ():
+        reporter.say(text)
+    notes = {
+        kind: [f"Each is {kind}, and {IGNORED_BECAUSE[x].partition(':')[0]}." for x in with_settings if x is not kind]
+        for kind in Kind
+    }
+    if not resolved.sample_rate:
+        notes[Kind.RECORDING].append(_OWN_RATE)
+    sink = NpzFolder(folder=out, manifest=manifest, overwrite=overwrite, reporter=reporter)
+    runner = _runner(local, job, compute)
+    BulkLoop([sink], reporter, notes).run(job, inputs, runner, total=total, whole=bool(compute.ray_address))
+
+
+def predict_files(
+    job: BulkJob,
+    compute: ComputeOptions,
+    reporter: Reporter,
+    *,
+    paths: Sequence[Path],
+    texts: Sequence[str],
+    out: Path | None,
+    row_format: RowFormat,
+    draw: Path | None,
+    overwrite: bool,
+) -> None:
+    """Print the predictions for each input, or write those that the file `out` lacks, and any drawings."""
+    # The limit on samples is one on requests. That on bytes still bounds a recording that a model takes whole.
+    job = replace(job, limits=replace(job.limits, max_samples=_NO_LIMIT), draws=bool(draw))
+    local = _local_runner(PredictionPipeline, job, compute)
+    predictor = local.pipeline.predictor
+    takes_text = predictor.takes == "text"
+    encoder: RowEncoder = import_module(f"litesplit.bulk.sinks.{row_format}").ENCODER(
+        task=predictor.task,
+        has_times=predictor.takes in ("audio", "array"),
+        is_file=bool(out),
+        is_terminal=not out and sys.stdout.isatty(),
+    )
+    if predictor.task is Task.IMAGE and not encoder.holds_pictures and not draw:
+        raise BadConfiguration(f"The results are pictures, which {row_format.name} cannot hold: add --draw FOLDER.")
+    if draw and not _is_drawable(predictor):
+        raise BadConfiguration("The results cannot be drawn on a picture: leave out --draw.")
+    if texts and not takes_text:
+        raise InputMismatch("The model takes no text: give files in place of --text.")
+    # A file of results holds each input once.
+    texts = list(dict.fromkeys(texts)) if out else texts
+    kinds = _KINDS[predictor.takes]
+    inputs = BulkInputs(paths, draw, kinds, takes_text=takes_text, texts=texts, written=out)
+    if not (total := inputs.count(reporter.count)):
+        raise BadConfiguration(f"No input is {'a text' if takes_text else kinds[0]}, which the model takes.")
+    for name in predictor.unused:
+        reporter.say(f"--{name.replace('_', '-')} means nothing for this model, and has no effect.")
+    is_on_cpu = not compute.ray_address and predictor.runner.device.torch_device.type == "cpu"
+    if is_on_cpu and job.options.target_options.target == TargetName.TORCH and total >= _MANY_INPUTS:
+        reporter.say("There is no GPU in use, so --target auto is likely to be faster.")
+    manifest = job.manifest(local.pipeline.resolved) | {"format": row_format}
+    sinks: list[Sink] = [
+        RowFile(path=out, encoder=encoder, manifest=manifest, overwrite=overwrite)
+        if out
+        else PrintedRows(sys.stdout.buffer, encoder)
+    ]
+    if draw:
+        sinks.append(DrawingFolder(folder=draw, task=predictor.task, overwrite=overwrite, reporter=reporter))
+    runner = _runner(local, job, compute)
+    BulkLoop(sinks, reporter).run(job, inputs, runner, total=total, whole=bool(compute.ray_address))
+
+
+def _is_drawable(predictor: Predictor) -> bool:
+    # A drawing is named after its input, and a text is no name for a file.
+    if predictor.task is Task.IMAGE:
+        return predictor.takes != "text"
+    return predictor.takes == "image" and predictor.task is not Task.EMBEDDING
+
+
+def _local_runner(pipeline: type[P], job: BulkJob, compute: ComputeOptions) -> BatchRunner[P]:
+    """The runner in this process. With a cluster, it only checks the settings and says what the model takes."""
+    if compute.ray_address:
+        return BatchRunner(pipeline, job, ComputeOptions(device="cpu", kernels=Kernels.TORCH, threads=1))
+    return BatchRunner(pipeline, job, replace(compute, device=resolve_devices(compute.device)[0]), tiles=tile_cache())
+
+
+def _runner(local: BatchRunner[P], job: BulkJob, compute: ComputeOptions) -> Runner:
+    if not compute.ray_address:
+        return local.run
+    from litesplit.bulk.cluster import ClusterRunner
+    from litesplit.workers.cluster.connection import connect
+
+    connect(compute.ray_address)
+    return ClusterRunner(type(local.pipeline), job, compute).run

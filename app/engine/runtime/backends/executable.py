@@ -1,7 +1,7 @@
 """One entry graph under one plan and precision: its segments in running order."""
 
 from collections.abc import Callable, Generator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -16,25 +16,21 @@ from litesplit.engine.tflite.graph import Graph
 from litesplit.errors import ExecutionFault
 
 
+@dataclass(eq=False, repr=False)
 class Executable:
-    def __init__(
-        self,
-        graph: Graph,
-        segments: Sequence[Segment],
-        slots: Sequence[StateSlot] = (),
-        initial_state: Callable[[], State] = dict,
-    ) -> None:
-        self.graph = graph
-        self.segments = segments
-        self.slots = slots
-        self.initial_state = initial_state
-        # Why this is not the plan that was asked for.
-        self.note: str | None = None
-        last_reader = {tensor: index for index, segment in enumerate(segments) for tensor in segment.piece.inputs}
+    graph: Graph
+    segments: Sequence[Segment]
+    slots: Sequence[StateSlot] = ()
+    initial_state: Callable[[], State] = dict
+    # Why this is not the plan that was asked for.
+    note: str | None = None
+
+    def __post_init__(self) -> None:
+        last_reader = {tensor: index for index, segment in enumerate(self.segments) for tensor in segment.piece.inputs}
         # For each segment, the tensors that no later segment reads.
-        self.last_uses: list[list[int]] = [[] for _ in segments]
+        self.last_uses: list[list[int]] = [[] for _ in self.segments]
         for tensor, index in last_reader.items():
-            if tensor not in graph.outputs:
+            if tensor not in self.graph.outputs:
                 self.last_uses[index].append(tensor)
 
     @cached_property

@@ -5,14 +5,7 @@ from dataclasses import replace
 
 from litesplit.engine.options import PartitionSettings, TargetName, TargetOptions
 from litesplit.engine.partition.picking import Candidates, pick_server
-from litesplit.engine.partition.plan import (
-    CPU,
-    MOBILE_TARGETS,
-    Plan,
-    Target,
-    Verdicts,
-    make_plan,
-)
+from litesplit.engine.partition.plan import CPU, MOBILE_TARGETS, Plan, Target, Verdicts, make_plan
 from litesplit.engine.tflite.graph import Graph, TfliteModel
 from litesplit.engine.tflite.origins import numbered
 

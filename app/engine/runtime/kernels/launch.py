@@ -104,13 +104,13 @@ def _interpreting() -> Iterator[None]:
         builder.options = options
 
 
+@dataclass(eq=False)
 class TiledLaunch:
     """A function of one row's tensors. Under `vmap` the rows become an axis of the kernel."""
 
-    def __init__(self, launch: Launch, tile: Tile, key: str) -> None:
-        self.launch = launch
-        self.tile = tile
-        self.key = key
+    launch: Launch
+    tile: Tile
+    key: str
 
     def __call__(self, *tensors: torch.Tensor) -> torch.Tensor:
         launch = self.launch

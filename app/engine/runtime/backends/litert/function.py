@@ -16,11 +16,7 @@ from litesplit.engine.litert.interpreter import (
     prepared_shape,
     resize,
 )
-from litesplit.engine.litert.kernel_sets import (
-    has_reference_kernels,
-    lacks_depthwise_bias,
-    operators_of,
-)
+from litesplit.engine.litert.kernel_sets import has_reference_kernels, lacks_depthwise_bias, operators_of
 from litesplit.engine.tflite.custom_operators import DETECTION, HADAMARD, NEED_XNNPACK
 from litesplit.engine.tflite.dtypes import Array, Shape
 from litesplit.engine.tflite.extract import extract

@@ -9,11 +9,7 @@ from typing import Any
 import numpy as np
 
 from litesplit.engine.litert.interpreter import LITERT_ERRORS, call_signature, explain, model_bytes, open_interpreter
-from litesplit.engine.litert.kernel_sets import (
-    has_reference_kernels,
-    needs_reference,
-    operators_of,
-)
+from litesplit.engine.litert.kernel_sets import has_reference_kernels, needs_reference, operators_of
 from litesplit.engine.results.runs import PartitionRun
 from litesplit.engine.runtime.backends.batch_row import PAUSE, Row, Work, node_count
 from litesplit.engine.runtime.backends.litert.function import LiteRtFunction

@@ -51,26 +51,21 @@ class Trace:
     last_used: int = 0
 
 
+@dataclass(eq=False, repr=False)
 class Program:
-    def __init__(
-        self,
-        model: TfliteModel,
-        graph: Graph,
-        precision: Precision,
-        device: Device,
-        weights: Weights,
-        callees: dict[int, "Program"] | None = None,
-    ) -> None:
-        self.model = model
-        self.graph = graph
-        self.precision = precision
-        self.weights = weights
-        self.device = device
-        self.is_callee = callees is not None
-        self.callees = {} if callees is None else callees
+    model: TfliteModel
+    graph: Graph
+    precision: Precision
+    device: Device
+    weights: Weights
+    # The programs of the subgraphs that the host has called, which they all share.
+    callees: dict[int, "Program"] = field(default_factory=dict)
+    is_callee: bool = False
+
+    def __post_init__(self) -> None:
         self.traces: LRUCache[Hashable, Trace] = LRUCache(CACHED_TRACES)
-        self.last_use = {tensor: position for position, node in enumerate(graph.nodes) for tensor in node.inputs}
-        self.last_use.update(dict.fromkeys(graph.outputs, len(graph.nodes)))
+        self.last_use = {tensor: position for position, node in enumerate(self.graph.nodes) for tensor in node.inputs}
+        self.last_use.update(dict.fromkeys(self.graph.outputs, len(self.graph.nodes)))
 
     def first_trace(self, shapes: tuple[Shape, ...], examples: Callable[[], Sequence[torch.Tensor]]) -> Trace:
         """The trace that starts at the graph's inputs, which is made from the `examples` if these shapes are new."""
@@ -133,15 +128,7 @@ class Program:
         self, deadline: float, used: set[Selection], is_trial: bool, subgraph: int, inputs: Sequence[torch.Tensor]
     ) -> list[torch.Tensor]:
         if subgraph not in self.callees:
-            graph = self.model.graphs[subgraph]
-            self.callees[subgraph] = Program(
-                model=self.model,
-                graph=graph,
-                precision=self.precision,
-                device=self.device,
-                weights=self.weights,
-                callees=self.callees,
-            )
+            self.callees[subgraph] = replace(self, graph=self.model.graphs[subgraph], is_callee=True)
         outputs = self.callees[subgraph].run([x[None] for x in inputs], 1, deadline, used, is_trial)
         return [output[0] for output in outputs]
 
@@ -158,12 +145,7 @@ class Program:
         return trace
 
     def _trace(self, start: int, examples: Live, known: Scope) -> Trace:
-        tracer = Tracer(
-            model=self.model,
-            precision=self.precision,
-            weights=self.weights,
-            has_kernels=self.device.kernels is not None,
-        )
+        tracer = Tracer(self.model, self.precision, self.weights, has_kernels=self.device.kernels is not None)
         scope = {**known, **{tensor: tracer.input(example.detach()) for tensor, example in examples.items()}}
         for position, node in enumerate(self.graph.nodes[start:], start):
             try:

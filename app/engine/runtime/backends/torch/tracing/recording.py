@@ -70,12 +70,8 @@ class Recording:
         """The steps as a stage. Each replacement takes the place of the step that writes the same slots."""
         instead = {step.writes: step for step in replacements}
         steps = [instead.get(step.writes, step) for step in self.steps]
-        return Stage(
-            inputs=dict(enumerate(self.inputs)),
-            steps=steps,
-            results=self.results,
-            constant=self.keep_on_device if keeps_constants else self.copy_to_device,
-        )
+        constant = self.keep_on_device if keeps_constants else self.copy_to_device
+        return Stage(inputs=dict(enumerate(self.inputs)), steps=steps, results=self.results, constant=constant)
 
     @cached_property
     def writers(self) -> Mapping[int, int]:
@@ -92,12 +88,8 @@ class Recording:
                 found.add(position)
                 waiting += self.steps[position].reads
         steps = [_without_writes_to(self.steps[position], inputs) for position in sorted(found)]
-        return Stage(
-            inputs={slot: self.spec(slot) for slot in inputs},
-            steps=steps,
-            results=[result],
-            constant=self.copy_to_device,
-        )
+        specs = {slot: self.spec(slot) for slot in inputs}
+        return Stage(inputs=specs, steps=steps, results=[result], constant=self.copy_to_device)
 
 
 def _without_writes_to(step: Step, slots: Sequence[int]) -> Step:

@@ -88,15 +88,8 @@ class Tracer:
             results = _as_sequence(kernel(*tensors))
         writes = tuple(map(self.recording.add_slot, results))
         nbytes = sum(result.nbytes for result in results)
-        self.steps.append(
-            Step(
-                kernel=kernel,
-                reads=reads,
-                writes=writes,
-                nbytes=nbytes,
-                peak_bytes=max(measured.peak_bytes if measured else 0, nbytes),
-            )
-        )
+        peak = max(measured.peak_bytes if measured else 0, nbytes)
+        self.steps.append(Step(kernel=kernel, reads=reads, writes=writes, nbytes=nbytes, peak_bytes=peak))
         if len(tensors) == 1 and isinstance(tensors[0], torch.Tensor):
             views = (slot for slot, result in zip(writes, results, strict=True) if is_view(result, tensors[0]))
             self.recording.views.update(dict.fromkeys(views, reads[0]))

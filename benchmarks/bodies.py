@@ -81,6 +81,7 @@ CASES = [
     Case("A form of line breaks", "/models", lambda: b"\r\n" * 15_000_000, headers=FORM),
     Case("A form with one large file", "/infer", lambda: form(part(b"x", bytes(LARGE))), headers=FORM),
     Case("A form with 17,000 files", "/infer", lambda: form(part(b"x", bytes(15_000)) * 17_000), headers=FORM),
+    Case("A form of near boundaries", "/infer", lambda: form(part(b"x", b"\r\n--b-x" * (LARGE // 7))), headers=FORM),
     Case("Floats", "/infer", lambda: listing(FLOAT, LARGE), True),
     Case("Zeros", "/infer", lambda: listing(b"0", LARGE), True),
     Case("Rows of three", "/infer", lambda: listing(b"[0.25,0.5,1.0]", LARGE, "rows"), True),

@@ -12,7 +12,7 @@ from dataclasses import replace
 from litesplit.api.grpc.startup import grpc_server_class, host_and_port, reserve_port
 from litesplit.api.http.processes import BACKLOG, serve_http
 from litesplit.api.service.counters import Counters, new_counters
-from litesplit.api.service.preload import preload
+from litesplit.api.service.preload.loader import preload
 from litesplit.config import Config
 from litesplit.errors import BadConfiguration, StoreUnavailable
 from litesplit.logs import configure_logging

@@ -2,7 +2,8 @@ import pytest
 from pydantic import TypeAdapter
 
 from examples.model import demo_model
-from litesplit.api.codec import schemas
+from litesplit.api.codec.schemas.inference import ComparisonReply
+from litesplit.api.codec.schemas.models import ReportReply
 from litesplit.engine.results.encoding import to_plain
 from tests.files import npy
 from tests.graphs import GraphBuilder, overflowing, packed, scaler
@@ -11,7 +12,7 @@ from tests.service.client import ok, refused
 
 def test_a_plan_that_agrees_has_a_small_error_on_every_tensor(api):
     reply = api.http.post(f"/models/{api.upload(demo_model())}/compare")
-    compared = TypeAdapter(schemas.Comparison).validate_python(ok(reply))
+    compared = TypeAdapter(ComparisonReply).validate_python(ok(reply))
     assert compared.agrees and compared.first_divergence is None
     assert [tensor.node for tensor in compared.tensors] == list(range(6))
     assert 0 < max(tensor.relative_error for tensor in compared.tensors) < 1e-5
@@ -42,7 +43,7 @@ def test_a_batch_is_not_compared(api):
 
 def test_auto_shows_its_times_and_runs_the_plan_that_it_chose(api):
     model = api.upload(demo_model())
-    report = TypeAdapter(schemas.Report).validate_python(ok(api.http.get(f"/models/{model}/partitions?target=auto")))
+    report = TypeAdapter(ReportReply).validate_python(ok(api.http.get(f"/models/{model}/partitions?target=auto")))
     (chosen,) = (candidate for candidate in report.timings[0].candidates if candidate.chosen)
     assert len([candidate for candidate in report.timings[0].candidates if candidate.ms]) >= 2
     ran = ok(api.infer(model, {"image": [[[[0] * 3] * 32] * 32]}, target="auto"))["execution"]["partitions"]

@@ -20,8 +20,8 @@ def process(monkeypatch):
 
 
 def fail_once(usage, model_id):
-    usage.inference_began()
-    usage.inference_ended(model_id, 1, None)
+    with usage.counting(model_id):
+        pass
 
 
 def test_deleted_models_leave_their_room_to_new_ones_in_every_process(process):
@@ -35,8 +35,8 @@ def test_deleted_models_leave_their_room_to_new_ones_in_every_process(process):
             fail_once(usage, model_id)
         assert {model: use.failures for model, use in first.totals().models.items()} == {kept: 1, model_id: 2}
         first.forget([model_id])
-    second.inference_began()
-    assert (first.totals().waiting, list(first.totals().models)) == (1, [kept])
+    with second.counting(kept):
+        assert (first.totals().waiting, list(first.totals().models)) == (1, [kept])
 
 
 def test_a_store_that_is_down_costs_no_series(process, caplog):

@@ -101,7 +101,7 @@ def test_a_recording_is_resampled(api):
     ("content", "fields", "status", "code", "mentioned"),
     [
         (picture(PIXELS), {}, 422, "input_mismatch", "give mean and std"),
-        (picture(PIXELS), {"mean": 0}, 400, "malformed_request", "send both"),
+        (picture(PIXELS), {"mean": 0}, 422, "input_mismatch", "give both"),
         (picture(PIXELS), {"mean": 0.5, "std": 0.2}, 400, "malformed_request", "pixels run from 0 to 255"),
         (picture(PIXELS), {"topk": 3}, 400, "malformed_request", "'topk'"),
         (picture(PIXELS)[:-30], {}, 422, "unreadable_file", "mon été 1.bin"),

@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from pydantic import TypeAdapter
 
-from litesplit.api.codec import verify_schemas
+from litesplit.api.codec.schemas.inference import FixReply
 from tests.graphs import endless, interrupted, one_node, wrong_at_node_1
 from tests.processes import assert_none_outlives, busy
 from tests.service.client import ok, own_server, refused
@@ -13,7 +13,7 @@ from tests.service.client import ok, own_server, refused
 def test_the_fixed_model_is_stored_and_can_be_downloaded(api):
     original = api.upload(interrupted())
     reply = api.http.post(f"/models/{original}/fix", json={"verify": False, "name": "repaired"})
-    report = TypeAdapter(verify_schemas.FixReply).validate_python(ok(reply))
+    report = TypeAdapter(FixReply).validate_python(ok(reply))
     assert (report.whole, report.original_model_id, report.tail_model_id) == (True, original, None)
     assert ok(api.http.get("/models/repaired/partitions?target=ml-drift"))["summary"]["whole"]
     assert hashlib.sha256(api.http.get("/models/repaired/content").content).hexdigest() == report.model_id != original

@@ -4,7 +4,7 @@ import json
 import numpy as np
 import pytest
 
-from litesplit.api.codec import schemas
+from litesplit.api.codec.schemas.inference import InferReply
 from litesplit.engine.tflite.builder import GraphBuilder
 from litesplit.engine.tflite.graph import Signature
 from tests.graphs import accumulator, echo, handle, interrupted, lookup, packed, scaler
@@ -23,7 +23,7 @@ from tests.service.client import at_once, ok, refused
 )
 def test_every_form_of_an_input_gives_the_same(api, x):
     reply = ok(api.infer(api.upload(scaler()), {"x": x}))
-    schemas.InferReply.model_validate(reply)
+    InferReply.model_validate(reply)
     assert reply["outputs"] == {"y": {"dtype": "float32", "shape": [1, 2], "data": [[3, 4]]}}
 
 

@@ -12,8 +12,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pydantic_core import from_json
 
-from litesplit.api.codec import json_arrays, json_scanner, replies
-from litesplit.api.codec.json_arrays import JsonArray
+from litesplit.api.codec import replies
+from litesplit.api.codec.json_scanner import arrays as json_arrays
+from litesplit.api.codec.json_scanner import scanner as json_scanner
+from litesplit.api.codec.json_scanner.arrays import JsonArray
 from litesplit.api.codec.parsing import parse_json
 from litesplit.api.codec.tensors import check_shape_early, decode_input, encode_output
 from litesplit.config import DEFAULT_LIMITS

@@ -8,7 +8,7 @@ IMPORTS = """
 import importlib, pkgutil, sys
 from litesplit.api import codec, service
 for package in codec, service:
-    for module in pkgutil.iter_modules(package.__path__, f"{package.__name__}."):
+    for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
         importlib.import_module(module.name)
 print(sorted({"fastapi", "starlette", "uvicorn"} & sys.modules.keys()))
 """

@@ -6,7 +6,7 @@ import zipfile
 import pytest
 from pydantic import TypeAdapter
 
-from litesplit.api.codec import schemas
+from litesplit.api.codec.schemas.models import AdviceReply, ReportReply
 from litesplit.engine.results.encoding import to_plain
 from tests.graphs import EXTERNAL_WEIGHTS, beside, interrupted, one_node, scaler, with_external_weights
 from tests.service.client import ok, own_server, refused
@@ -79,7 +79,7 @@ def test_a_model_that_cannot_run_can_be_partitioned_and_says_why(api):
 )
 def test_reports_and_advice_follow_their_schemas(api, query, claimed):
     model = api.upload(interrupted())
-    for route, schema in ("partitions", schemas.Report), ("advice", schemas.Advice):
+    for route, schema in ("partitions", ReportReply), ("advice", AdviceReply):
         reply = ok(api.http.get(f"/models/{model}/{route}?{query}"))
         assert to_plain(TypeAdapter(schema).validate_python(reply)) == reply
         assert reply["summary"]["delegated_nodes"] == claimed

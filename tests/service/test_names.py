@@ -13,7 +13,7 @@ from itertools import count
 import httpx
 import pytest
 
-from litesplit.api.service.rollouts import signature_differences
+from litesplit.api.service.names.rollouts import signature_differences
 from litesplit.store.models import ModelStore
 from tests.cli.command import saved
 from tests.files import zipped

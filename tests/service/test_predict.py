@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tests.files import npy, picture, recording, zipped
-from tests.graphs import packed, scaler
+from tests.graphs import GraphBuilder, packed, scaler
 from tests.service.client import ok, refused
 from tests.task_models import channel_means, colours, loudness, passing, regex_embedder, two_boxes
 
@@ -139,3 +139,40 @@ def test_a_malformed_request_says_what_to_send(api):
     refused(predict(api, model, GREEN, treshold=1), 400, "malformed_request", "treshold")
     refused(predict(api, model, GREEN, task="ocr"), 400, "malformed_request", "classification")
     refused(predict(api, "absent", GREEN), 404, "unknown_model")
+
+
+GIVEN = {"mean": 9, "std": 3, "resize": "crop", "antialias": True, "half_pixel": False}
+
+
+def test_a_photo_gives_the_same_numbers_by_predict_and_by_infer(api):
+    net = GraphBuilder()
+    flat = net.op("RESHAPE", net.input((1, 4, 4, 3)), net.constant([1, 48], "int32"), shape=(1, 48))
+    model = api.upload(packed(net.graph(flat), description="the same numbers"))
+    photo = picture(np.random.default_rng(0).integers(0, 256, (37, 50, 3)), "JPEG")
+
+    def numbers(**fields):
+        (result,) = ok(predict(api, model, photo, task="embedding", **fields))["results"]
+        (output,) = ok(api.send(model, photo, **fields))["outputs"].values()
+        assert np.array_equal(np.float32(result["embedding"]), np.float32(output["data"][0]))
+        return tuple(output["data"][0])
+
+    scaling = {"mean": 0, "std": 255}
+    each_alone = [numbers(**scaling | {name: value}) for name, value in GIVEN.items()]
+    default, given = numbers(**scaling), numbers(**GIVEN)
+    assert len({default, given, *each_alone}) == 2 + len(GIVEN)
+    ok(api.http.put(f"/models/{model}/settings", json=GIVEN))
+    assert numbers() == given
+    assert numbers(**scaling, resize="stretch", antialias=False, half_pixel=True) == default
+    assert numbers(mean=0) != given
+
+
+@pytest.mark.parametrize("fields", [{"std": "0.5"}, {"mean": "1,x"}, {"half_pixel": "2"}, {"hop": "0"}], ids=str)
+def test_a_bad_setting_gets_the_same_error_from_every_route(api, fields):
+    model = api.upload(colours())
+    routes = [f"/models/{model}/{route}" for route in ("predict", "compare", "verify", "fix")]
+    replies = [
+        api.send(model, GREEN, **fields),
+        *(api.http.post(r, data=fields, files={"file": GREEN}) for r in routes),
+    ]
+    refused(replies[0], 400, "malformed_request", *fields)
+    assert len({reply.text for reply in replies}) == 1

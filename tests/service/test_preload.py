@@ -12,7 +12,7 @@ from functools import partial
 import pytest
 
 from litesplit.api.service.counters import Counters, new_counters
-from litesplit.api.service.preload import preload
+from litesplit.api.service.preload.loader import preload
 from litesplit.config import Config
 from litesplit.errors import BadConfiguration
 from litesplit.store.models import ModelStore

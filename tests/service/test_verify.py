@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from pydantic import TypeAdapter
 
-from litesplit.api.codec import verify_schemas
+from litesplit.api.codec.schemas.inference import VerificationReply
 from tests.files import npy
 from tests.graphs import counting_loop, overflowing, scaler
 from tests.processes import descendants, has_ended
@@ -17,7 +17,7 @@ ACCELERATOR = "litesplit.engine.mobile.verify.child"
 def test_an_uploaded_input_is_run_and_its_first_wrong_node_named(api):
     route = f"/models/{api.upload(overflowing())}/verify"
     reply = api.http.post(route, data={"precision": "fp16"}, files={"x": npy([[1.0, 2.0]])})
-    result = TypeAdapter(verify_schemas.VerificationReply).validate_python(ok(reply))
+    result = TypeAdapter(VerificationReply).validate_python(ok(reply))
     assert (result.whole, result.agrees, result.samples, result.first_wrong_node.index) == (True, False, 1, 1)
 
 

@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 from cachetools import LRUCache
 
-from litesplit.api.codec.name_schemas import MoveRequest
-from litesplit.api.service import rollouts
-from litesplit.api.service.warming import Warmer
+from litesplit.api.codec.schemas.models import MoveRequest
+from litesplit.api.service.names import rollouts
+from litesplit.api.service.names.warming import Warmer
 from litesplit.config import Config, Limits
 from litesplit.engine.options import Precision, TargetOptions
 from litesplit.engine.runtime.backends.torch.tiers.tiered_trace import TieredTrace

@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ValidationError
 from pydantic_core import from_json
 
-from litesplit.api.codec.json_arrays import JsonArray, JsonString
-from litesplit.api.codec.json_scanner import Scanner, TooManyFields, too_deep, too_many_lists, unknown_field
+from litesplit.api.codec.json_scanner.arrays import JsonArray, JsonString
+from litesplit.api.codec.json_scanner.scanner import Scanner, TooManyFields, too_deep, too_many_lists, unknown_field
 from litesplit.api.codec.offload import LARGE_BYTES, in_thread
 from litesplit.config import Limits
 from litesplit.errors import MalformedRequest, TooLarge
@@ -35,9 +35,13 @@ def parse_json(body: bytes, limits: Limits, known: Container[str] | None = None)
             ) from None
     if len(body) > limits.max_json_lists and body.count(b"[") + body.count(b"{") > limits.max_json_lists:
         raise too_many_lists(limits)
-    body = body.removeprefix(BOM_UTF8)
+    return parse_whole(body, limits)
+
+
+def parse_whole(body: bytes, limits: Limits) -> Any:
+    """Parse a body into Python objects alone, which suits only one of a bounded size."""
     try:
-        return from_json(body, cache_strings="keys")
+        return from_json(body.removeprefix(BOM_UTF8), cache_strings="keys")
     except ValueError as error:
         if "recursion limit" in str(error):
             raise too_deep(limits) from error

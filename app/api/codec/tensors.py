@@ -12,10 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from litesplit.api.codec.json_arrays import JsonArray, JsonString
-from litesplit.api.codec.json_scanner import too_deep
+from litesplit.api.codec.json_scanner.arrays import JsonArray, JsonString
+from litesplit.api.codec.json_scanner.scanner import too_deep
 from litesplit.api.codec.parsing import brief, validated
-from litesplit.api.codec.schemas import EncodedTensor
+from litesplit.api.codec.schemas.inference import EncodedTensor
 from litesplit.config import DEFAULT_LIMITS, Limits
 from litesplit.engine.tensors.samples import read_samples
 from litesplit.engine.tflite.dtypes import Array, DType

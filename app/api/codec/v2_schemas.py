@@ -4,7 +4,8 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictStr
 
-from litesplit.api.codec.schemas import Size, StepFields, Whole
+from litesplit.api.codec.schemas.common import Size, Whole
+from litesplit.api.codec.schemas.inference import StepFields
 
 _DATATYPES = {"float16": "FP16", "float32": "FP32", "float64": "FP64", "bfloat16": "BF16", "string": "BYTES"}
 

@@ -16,7 +16,7 @@ from litesplit.api.codec.replies import Buffer
 from litesplit.api.http.access import AccessControl
 from litesplit.api.http.buffers import BodyAllowance, Buffers
 from litesplit.api.http.errors import STATUSES, known_error
-from litesplit.api.service.core import Service
+from litesplit.api.service.service import Service
 from litesplit.errors import DeadlineExceeded, LitesplitError, MalformedRequest
 from litesplit.logs import begin_request
 from litesplit.workers.ipc.messages import StepOutcome

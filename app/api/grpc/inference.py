@@ -15,8 +15,9 @@ from litesplit.api.codec.replies import Buffer, encoded_size
 from litesplit.api.codec.tensors import check_type, from_bytes, to_bytes, type_name
 from litesplit.api.codec.v2_schemas import V2Input, V2Request, datatype
 from litesplit.api.grpc import wire
-from litesplit.api.service import open_inference
-from litesplit.api.service.core import Service, Signature, input_types
+from litesplit.api.service import inference, open_inference
+from litesplit.api.service.inference import Signature, input_types
+from litesplit.api.service.service import Service
 from litesplit.config import Limits
 from litesplit.engine.tflite.dtypes import Array, DType
 from litesplit.errors import InputMismatch, MalformedRequest, TooLarge
@@ -120,7 +121,7 @@ async def infer(
         _TYPED_COST * request.size * is_copied, lambda: _inputs(request, signature, limits)
     )
     top_k = max((output.classification for output in wanted.values()), default=0)
-    inferred = await service.infer(name, record, signature, inputs, settings, delivery, top_k)
+    inferred = await inference.infer(service, name, record, signature, inputs, settings, delivery, top_k)
 
     def response() -> list[Buffer]:
         head = ModelInferResponse(model_name=name, model_version=open_inference.VERSION, id=request.id)

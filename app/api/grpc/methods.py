@@ -13,7 +13,7 @@ from litesplit.api.codec.replies import Buffer
 from litesplit.api.grpc import wire
 from litesplit.api.grpc.calls import Answer, GrpcCall, Method
 from litesplit.api.grpc.inference import infer, parse_request, plain_parameters
-from litesplit.api.service import load_requests, open_inference
+from litesplit.api.service import open_inference
 from litesplit.errors import LitesplitError, MalformedRequest
 
 INFERENCE = service_pb2.DESCRIPTOR.services_by_name["GRPCInferenceService"]
@@ -100,8 +100,8 @@ async def _index(call: GrpcCall, request: Any) -> dict[str, Any]:
 
 @_method("RepositoryModelLoad", needs_admin=True)
 async def _load(call: GrpcCall, request: Any) -> dict[str, Any]:
-    label, given = load_requests.file_label(request.parameters), plain_parameters(request.parameters)
-    config = load_requests.parse_config(given.get("config"), call.service.config.limits)
+    label, given = open_inference.file_label(request.parameters), plain_parameters(request.parameters)
+    config = open_inference.parse_config(given.get("config"), call.service.config.limits)
     if label and not isinstance(given.get(label), bytes):
         raise MalformedRequest("The file is not in bytes_param: send its bytes there, without base64.")
     await open_inference.load(call.service, request.model_name, given[label] if label else None, config)

@@ -10,7 +10,7 @@ from litesplit.api.grpc.methods import INFERENCE, METHODS
 from litesplit.api.grpc.streaming import answer_stream
 from litesplit.api.http.access import AccessControl
 from litesplit.api.http.buffers import Buffers
-from litesplit.api.service.core import Service
+from litesplit.api.service.service import Service
 
 _LARGEST_MESSAGE = 2**31 - 1
 _STREAM = Method(f"/{INFERENCE.full_name}/ModelStreamInfer", is_frequent=True)

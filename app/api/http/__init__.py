@@ -1,0 +1,1 @@
+"""What every HTTP route stands on: the processes, connections, access control, errors and OpenAPI document."""

@@ -12,23 +12,10 @@ from litesplit import __version__
 from litesplit.api.http import errors, openapi
 from litesplit.api.http.buffers import Buffers
 from litesplit.api.http.middleware import RequestMiddleware
-from litesplit.api.routes import (
-    compare,
-    fix,
-    health,
-    infer,
-    metrics,
-    models,
-    names,
-    page,
-    predict,
-    v2,
-    v2_infer,
-    verify,
-)
+from litesplit.api.routes import inference, models, monitoring, names, page, v2, v2_infer
 from litesplit.api.service.catalog import Catalog
-from litesplit.api.service.core import Service
 from litesplit.api.service.counters import Counters
+from litesplit.api.service.service import Service
 from litesplit.api.service.usage import Usage
 from litesplit.config import Config
 from litesplit.workers.background_tasks import start_task
@@ -71,8 +58,8 @@ def create_app(config: Config, specs: Sequence[WorkerSpec], counters: Counters) 
     )
     errors.install(app)
     # The router tries its routes in order, and `include_router` would put another layer around these.
-    app.router.routes[:0] = [*infer.router.routes, *v2_infer.router.routes]
-    for routes in predict, compare, verify, fix, models, names, health, metrics, v2, page:
+    app.router.routes[:0] = [*inference.direct_router.routes, *v2_infer.router.routes]
+    for routes in inference, models, names, monitoring, v2, page:
         app.include_router(routes.router)
     openapi.install(app, has_keys=bool(config.api_keys))
     return RequestMiddleware(app, config)

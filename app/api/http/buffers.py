@@ -13,7 +13,8 @@ _TURNOVER_SECONDS = 30
 
 class Buffers:
     def __init__(self, limits: Limits) -> None:
-        self.limits, self.held = limits, 0
+        self.limits = limits
+        self.held = 0
         # The shares that wait for their clients, longest first.
         self.waiting: dict[BodyAllowance, None] = {}
 
@@ -42,8 +43,12 @@ class BodyAllowance:
     __slots__ = ("_buffers", "_credit", "drop", "due", "held", "is_reply")
 
     def __init__(self, buffers: Buffers, drop: Callable[[], None], is_reply: bool = False) -> None:
-        self._buffers, self.drop, self.is_reply = buffers, drop, is_reply
-        self.held, self.due, self._credit = 0, 0.0, _GRACE_SECONDS
+        self._buffers = buffers
+        self.drop = drop
+        self.is_reply = is_reply
+        self.held = 0
+        self.due = 0.0
+        self._credit = _GRACE_SECONDS
 
     def add(self, size: int, is_complete: bool = False) -> None:
         """Count more bytes. Raises `QueueFull` if a request's do not fit. A reply is computed already, so it stays."""

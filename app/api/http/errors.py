@@ -11,9 +11,9 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Scope
 
 from litesplit import errors
-from litesplit.api.codec import schemas
 from litesplit.api.codec.parsing import malformed
-from litesplit.api.http.request_state import route_path
+from litesplit.api.codec.schemas.common import Error, V2Error
+from litesplit.api.http.requests.state import route_path
 from litesplit.errors import LitesplitError, MalformedRequest
 from litesplit.workers.internal_error import log_internal_error
 
@@ -56,10 +56,10 @@ STATUSES: dict[type[LitesplitError], int] = {
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
 ROUTING_CODES = {404: errors.UnknownRoute.code, 405: "method_not_allowed"}
 ERROR_RESPONSES: dict[int | str, dict[str, Any]] = {
-    "4XX": {"model": schemas.Error, "description": "The request cannot be met."},
-    "5XX": {"model": schemas.Error, "description": "The server cannot meet it now."},
+    "4XX": {"model": Error, "description": "The request cannot be met."},
+    "5XX": {"model": Error, "description": "The server cannot meet it now."},
 }
-V2_ERROR_RESPONSES = {status: entry | {"model": schemas.V2Error} for status, entry in ERROR_RESPONSES.items()}
+V2_ERROR_RESPONSES = {status: entry | {"model": V2Error} for status, entry in ERROR_RESPONSES.items()}
 
 
 def json_response(content: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:

@@ -9,8 +9,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from litesplit.api.http.access import HEALTH_PATHS, AccessControl
 from litesplit.api.http.buffers import BodyAllowance
 from litesplit.api.http.errors import response_for
-from litesplit.api.http.request_state import route_path
-from litesplit.api.service.core import Service
+from litesplit.api.http.requests.state import route_path
+from litesplit.api.service.service import Service
 from litesplit.config import Config
 from litesplit.logs import begin_request, printable
 
@@ -30,13 +30,17 @@ def _without_origin(headers: list[tuple[bytes, bytes]]) -> list[tuple[bytes, byt
 
 class RequestMiddleware:
     def __init__(self, app: ASGIApp, config: Config) -> None:
-        self.app, self.access, self.logs_all = app, AccessControl(config), config.access_log
+        self.app = app
+        self.access = AccessControl(config)
+        self.logs_all = config.access_log
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             await self.app(scope, receive, send)
             return
-        start, status, state = time.perf_counter(), 0, scope["state"]
+        start = time.perf_counter()
+        status = 0
+        state = scope["state"]
         service: Service = state["service"]
         headers = state["headers"] = dict(scope["headers"])
         share = state["share"] = BodyAllowance(state["buffers"], state["connection"].drop_body)

@@ -7,12 +7,15 @@ from collections import defaultdict
 from typing import Any
 
 from fastapi import FastAPI
+from pydantic import BaseModel
 
 from litesplit import errors
-from litesplit.api.codec import schemas, verify_schemas
-from litesplit.api.codec.predict_schemas import SettingsBody
+from litesplit.api.codec.schemas.inference import CompareRequest, FixRequest, InferRequest, VerifyRequest
+from litesplit.api.codec.schemas.models import MoveRequest, RollbackRequest
+from litesplit.api.codec.schemas.settings import SettingsBody
 from litesplit.api.codec.v2_schemas import V2Request
 from litesplit.api.http.errors import STATUSES
+from litesplit.api.http.requests.forms import FormField, FormLayout
 
 Json = dict[str, Any]
 DESCRIPTION = (
@@ -21,14 +24,9 @@ DESCRIPTION = (
     "The examples work as they stand on the demo model. In a clone, `python -m examples.model demo.tflite` writes it: "
     "upload that first, under the name `demo`."
 )
-_BODIES = (
-    schemas.InferRequest,
-    schemas.CompareRequest,
-    verify_schemas.VerifyRequest,
-    verify_schemas.FixRequest,
-    SettingsBody,
-    V2Request,
-)
+_BODIES = InferRequest, CompareRequest, VerifyRequest, FixRequest, SettingsBody, MoveRequest, RollbackRequest, V2Request
+_REFERENCE = "#/components/schemas/{model}"
+_FILE = {"type": "string", "format": "binary"}
 _RUNS = r"(infer|predict|compare|verify|fix)$"
 _NAMES_A_MODEL = r"/(models|names)/{|/infer$"
 _WRITES = r"^(PUT|DELETE)|POST /(models$|names)|/(fix|load)$"
@@ -67,6 +65,36 @@ _PIXELS = {"mean": "0", "std": "255"}
 _FORM_EXAMPLES = {"POST /infer": {"model_id": "demo", **_PIXELS}, "POST /models/{id}/predict": _PIXELS}
 
 
+def request_body(
+    schema: type[BaseModel] | None = None,
+    form: FormLayout | None = None,
+    takes_bytes: bool = False,
+    required: bool = True,
+) -> Json:
+    """A route's `openapi_extra`, for a body that it reads by itself: JSON of one of `_BODIES`, a form, or bytes."""
+    content = {
+        "application/json": schema and {"$ref": _REFERENCE.format(model=schema.__name__)},
+        "multipart/form-data": form and _form_schema(form),
+        "application/octet-stream": takes_bytes and _FILE,
+    }
+    offered = {kind: {"schema": each} for kind, each in content.items() if each}
+    return {"requestBody": {"required": required, "content": offered}}
+
+
+def _form_schema(form: FormLayout) -> Json:
+    def described(field: FormField, item: Json) -> Json:
+        return {"description": field.description} | ({"type": "array", "items": item} if field.repeats else item)
+
+    # A field that takes either is shown as a file, unless it is for texts to predict on.
+    properties = {name: described(field, _FILE) for name, field in form.files.items()}
+    for name, field in form.texts.items():
+        if field.repeats or name not in properties:
+            properties[name] = described(field, {"type": "string"})
+    for name, value in form.values.items():
+        properties.setdefault(name, {"type": "string", "description": value.description or ""})
+    return {"type": "object", "description": form.description, "properties": properties}
+
+
 def _examples() -> dict[str, Json]:
     """JSON bodies for the demo model, whose one input is a picture."""
     shape = [1, 32, 32, 3]
@@ -92,7 +120,7 @@ def install(app: FastAPI, has_keys: bool) -> None:
 
 def _complete(document: Json, has_keys: bool) -> None:
     for body in _BODIES:
-        schema = body.model_json_schema(ref_template="#/components/schemas/{model}")
+        schema = body.model_json_schema(ref_template=_REFERENCE)
         document["components"]["schemas"] |= {**schema.pop("$defs", {}), body.__name__: schema}
     if has_keys:
         document["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}

@@ -12,7 +12,7 @@ import { tensorViews } from "./tensor-views.js";
 import { encoded, hasBinaryForm, widenedNpy } from "./tensors.js";
 
 const MOST_EARLIER = 5;
-const FOR_FILES = ["mean", "std", "sample_rate", "hop"];
+const FOR_FILES = ["mean", "std", "resize", "antialias", "sample_rate", "hop"];
 const running = new Activity("run-status", "Running…");
 const signatureField = byId("settings").elements.signature;
 let [model, inputsKey, settingsKey] = [null, null, null];
@@ -83,7 +83,7 @@ async function infer(inputs, signal) {
   const used = (withFiles.length ? FOR_FILES : [])
     .map((name) => [name, inUse(name)])
     .filter(([, setting]) => setting?.value);
-  const sent = used.filter(([, { source }]) => ["request", "saved"].includes(source));
+  const sent = used.filter(([, { source }]) => source === "request");
   const body = formOf({
     ...runFields(),
     ...Object.fromEntries(sent.map(([name, { value }]) => [name, `${value}`])),

@@ -90,7 +90,7 @@ export function learnFrom({ settings, sources, task }) {
 
 function showFields() {
   const takes = model.takes ? [model.takes] : ["image", "audio"];
-  const traits = [task(), ...takes, ...(task() === RAW ? [] : takes.map((kind) => `${kind}-task`))];
+  const traits = [task(), ...takes];
   if (model.tasks.some((each) => !["embedding", "image"].includes(each))) traits.push("labelled");
   for (const label of form.querySelectorAll("[data-setting]")) {
     const { setting: name, shownFor } = label.dataset;

@@ -1,0 +1,1 @@
+"""The HTTP routes. Each parses its request, calls the service, and serialises the answer."""

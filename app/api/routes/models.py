@@ -1,68 +1,35 @@
+"""Uploading, reading, explaining and removing models, and their saved settings."""
+
 import asyncio
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
-from typing import IO, Annotated
+from dataclasses import replace
+from typing import Annotated
 
 from fastapi import APIRouter, Path, Query, Request, Response
 
-from litesplit.api.codec import model_schemas, schemas
-from litesplit.api.http.bodies import chunks
+from litesplit.api.codec.offload import in_thread_if_large
+from litesplit.api.codec.parsing import parse_whole
+from litesplit.api.codec.schemas import models as schemas
+from litesplit.api.codec.schemas.common import Closed, PlanFields
+from litesplit.api.codec.schemas.settings import SettingsBody, parse_settings
 from litesplit.api.http.errors import json_response
-from litesplit.api.http.forms import Form, is_multipart
-from litesplit.api.http.request_state import service_of
+from litesplit.api.http.openapi import request_body
+from litesplit.api.http.requests.bodies import chunks, read_body
+from litesplit.api.http.requests.forms import FormField, FormLayout, is_multipart, read_form
+from litesplit.api.http.requests.state import service_of
 from litesplit.api.service.uploads import temporary_file
-from litesplit.errors import MalformedRequest
+from litesplit.config import MIB, Limits
+from litesplit.engine.media.text import read_labels
+from litesplit.engine.tasks.settings import NO_SETTINGS, Settings
+from litesplit.errors import MalformedRequest, TooLarge
 
 router = APIRouter(prefix="/models", tags=["models"])
 Reference = Annotated[str, Path(alias="id", description="A model's id or name.", examples=["demo"])]
-NoQuery = Annotated[schemas.Closed, Query(include_in_schema=False)]
-_Uploaded = model_schemas.UploadedModel | model_schemas.Bundle
-_MAX_NAME_BYTES = 1024
-_FILE = {"type": "string", "format": "binary"}
-_UPLOAD = {
-    "required": True,
-    "content": {
-        "multipart/form-data": {"schema": {"type": "object", "required": ["file"], "properties": {"file": _FILE}}},
-        "application/octet-stream": {"schema": _FILE},
-    },
-}
-
-
-@asynccontextmanager
-async def _uploaded(request: Request, name: str | None) -> AsyncIterator[tuple[IO[bytes], str | None]]:
-    """The uploaded bytes in a temporary file, and the name that was asked for."""
-    with temporary_file() as file:
-        if is_multipart(request):
-            name = await _read_form(Form(request, is_upload=True), file) or name
-        else:
-            await _write(chunks(request, is_upload=True), file)
-        yield file, name
-
-
-async def _write(content: AsyncIterator[bytes], file: IO[bytes]) -> None:
-    async for chunk in content:
-        await asyncio.to_thread(file.write, chunk)
-
-
-async def _read_form(form: Form, file: IO[bytes]) -> str:
-    """Write the form's file to `file`, and return the form's name, which may be empty."""
-    name, has_file = "", False
-    no_file = "The field 'file' must be a file, and the only one: with curl, write -F file=@model.tflite."
-    async for part in form.parts():
-        if part.name not in ("file", "name"):
-            raise MalformedRequest(
-                f"The field {part.name[:80]!r} is unknown: send the model as file, and perhaps a name."
-            )
-        if part.name == "name" and part.filename is None:
-            name = await form.text(part, _MAX_NAME_BYTES)
-        elif part.name == "file" and part.filename is not None and not has_file:
-            await _write(form.content(), file)
-            has_file = True
-        else:
-            raise MalformedRequest(no_file)
-    if not has_file:
-        raise MalformedRequest(no_file)
-    return name
+NoQuery = Annotated[Closed, Query(include_in_schema=False)]
+_Uploaded = schemas.UploadedModel | schemas.Bundle
+_UPLOAD_FORM = FormLayout(values=schemas.UploadQuery.model_fields, files={"file": FormField()})
+_MAX_SETTINGS_BYTES = 4 * MIB
+_SETTINGS = FormField(max_bytes=_MAX_SETTINGS_BYTES)
+_SETTINGS_FORM = FormLayout(texts={"settings": _SETTINGS}, files={"settings": _SETTINGS, "labels": _SETTINGS})
 
 
 @router.post(
@@ -70,22 +37,32 @@ async def _read_form(form: Form, file: IO[bytes]) -> str:
     status_code=201,
     response_model=_Uploaded,
     responses={200: {"model": _Uploaded, "description": "The same bytes were there already."}},
-    openapi_extra={"requestBody": _UPLOAD},
+    # /docs shows the name once, in the query.
+    openapi_extra=request_body(form=replace(_UPLOAD_FORM, values={}), takes_bytes=True),
     summary="Upload a model, or a bundle of them",
 )
-async def upload(request: Request, query: Annotated[model_schemas.UploadQuery, Query()]) -> Response:
-    async with _uploaded(request, query.name) as (file, name):
+async def upload(request: Request, query: Annotated[schemas.UploadQuery, Query()]) -> Response:
+    name = query.name
+    with temporary_file() as file:
+        if is_multipart(request):
+            form = await read_form(request, _UPLOAD_FORM, upload=file)
+            if not form.parts:
+                raise MalformedRequest("The form has no file: send the model, as with curl -F file=@model.tflite.")
+            name = form.values.get("name", name)
+        else:
+            async for chunk in chunks(request, is_upload=True):
+                await asyncio.to_thread(file.write, chunk)
         uploaded, is_new = await service_of(request).upload(file, name)
     return json_response(uploaded, 201 if is_new else 200)
 
 
-@router.get("", response_model=model_schemas.ModelPage, summary="List the models")
-async def listing(request: Request, query: Annotated[model_schemas.PageQuery, Query()]) -> Response:
+@router.get("", response_model=schemas.ModelPage, summary="List the models")
+async def listing(request: Request, query: Annotated[schemas.PageQuery, Query()]) -> Response:
     models, next_after = await service_of(request).catalog.list_page(query.limit, query.after)
     return json_response({"models": models, "next": next_after})
 
 
-@router.get("/{id}", response_model=model_schemas.ModelReply, summary="Read a model's description")
+@router.get("/{id}", response_model=schemas.ModelReply, summary="Read a model's description")
 async def read(request: Request, reference: Reference, _: NoQuery) -> Response:
     return json_response(await service_of(request).describe(reference))
 
@@ -98,16 +75,47 @@ async def content(request: Request, reference: Reference, _: NoQuery) -> Respons
 
 
 @router.delete("/{id}", status_code=204, summary="Remove a model with its name")
-async def delete(request: Request, reference: Reference, query: Annotated[model_schemas.DeleteQuery, Query()]) -> None:
+async def delete(request: Request, reference: Reference, query: Annotated[schemas.DeleteQuery, Query()]) -> None:
     service = service_of(request)
     service.usage.forget({await service.catalog.delete(reference, query.force)})
 
 
 @router.get("/{id}/partitions", response_model=schemas.ReportReply, summary="Split a model, and explain the split")
-async def partitions(request: Request, reference: Reference, query: Annotated[schemas.PlanFields, Query()]) -> Response:
+async def partitions(request: Request, reference: Reference, query: Annotated[PlanFields, Query()]) -> Response:
     return json_response(await service_of(request).explain(reference, query))
 
 
 @router.get("/{id}/advice", response_model=schemas.AdviceReply, summary="What to change, ranked by what it would gain")
-async def advice(request: Request, reference: Reference, query: Annotated[schemas.PlanFields, Query()]) -> Response:
+async def advice(request: Request, reference: Reference, query: Annotated[PlanFields, Query()]) -> Response:
     return json_response(await service_of(request).explain(reference, query, as_advice=True))
+
+
+@router.get("/{id}/settings", response_model=SettingsBody, summary="Read the settings that are kept with a model")
+async def read_settings(request: Request, reference: Reference, _: NoQuery) -> Response:
+    catalog = service_of(request).catalog
+    return json_response((await catalog.settings((await catalog.record(reference))["id"])).given())
+
+
+@router.put(
+    "/{id}/settings",
+    response_model=SettingsBody,
+    openapi_extra=request_body(SettingsBody),
+    summary="Keep settings with a model, in place of all its earlier ones",
+)
+async def put_settings(request: Request, reference: Reference, _: NoQuery) -> Response:
+    if is_multipart(request):
+        form = await read_form(request, _SETTINGS_FORM)
+        body, labels = form.content("settings"), form.content("labels")
+    else:
+        body, labels = await read_body(request), None
+    if (size := len(body or b"") + len(labels or b"")) > _MAX_SETTINGS_BYTES:
+        raise TooLarge(f"The settings take more than {_MAX_SETTINGS_BYTES:,} bytes: shorten the labels.")
+    service = service_of(request)
+    settings = await in_thread_if_large(16 * size, lambda: _settings_in(body, labels, service.config.limits))
+    await service.save_settings(reference, settings)
+    return json_response(settings.given())
+
+
+def _settings_in(body: bytes | None, labels: bytes | None, limits: Limits) -> Settings:
+    settings = NO_SETTINGS if body is None else parse_settings(parse_whole(body, limits))
+    return settings if labels is None else replace(settings, labels=read_labels(labels))

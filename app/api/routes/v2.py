@@ -1,17 +1,16 @@
 """The Open Inference Protocol's HTTP routes, apart from inference itself."""
 
-from typing import Annotated, Any
+from typing import Annotated
 
 from fastapi import APIRouter, Depends, Path, Request, Response
 
 from litesplit.api.codec.offload import in_thread
-from litesplit.api.codec.parsing import read_json, validated
 from litesplit.api.codec.tensors import from_base64
 from litesplit.api.codec.v2_schemas import IndexRequest, LoadRequest
-from litesplit.api.http.bodies import read_body
 from litesplit.api.http.errors import V2_ERROR_RESPONSES, json_response
-from litesplit.api.http.request_state import service_of
-from litesplit.api.service import load_requests, open_inference
+from litesplit.api.http.requests.bodies import read_fields
+from litesplit.api.http.requests.state import service_of
+from litesplit.api.service import open_inference
 
 router = APIRouter(prefix="/v2", tags=["open inference protocol"], responses=V2_ERROR_RESPONSES)
 
@@ -77,21 +76,18 @@ async def model_ready(request: Request, name: Name) -> Response:
     return json_response({"name": name, "ready": True})
 
 
-async def _json(request: Request) -> Any:
-    return await read_json(await read_body(request) or b"{}", service_of(request).config.limits)
-
-
 @router.post("/repository/index", summary="List the models")
 async def index(request: Request) -> Response:
-    only_ready = validated(IndexRequest, await _json(request)).ready
+    only_ready = (await read_fields(request, IndexRequest)).ready
     return json_response(await open_inference.repository_index(service_of(request), only_ready))
 
 
 @router.post("/repository/models/{name}/load", summary="Upload a model, or check that a stored one can run")
 async def load(request: Request, name: Name) -> Response:
-    service, parameters = service_of(request), validated(LoadRequest, await _json(request)).parameters or {}
-    label = load_requests.file_label(parameters)
-    config = load_requests.parse_config(parameters.get("config"), service.config.limits)
+    service = service_of(request)
+    parameters = (await read_fields(request, LoadRequest)).parameters or {}
+    label = open_inference.file_label(parameters)
+    config = open_inference.parse_config(parameters.get("config"), service.config.limits)
     content = await in_thread(lambda: from_base64(parameters.pop(label), "The file")) if label else None
     await open_inference.load(service, name, content, config)
     return json_response({})

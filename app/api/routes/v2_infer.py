@@ -24,14 +24,14 @@ from litesplit.api.codec.tensors import (
     type_name,
 )
 from litesplit.api.codec.v2_schemas import TensorParameters, V2Input, V2Request, datatype
-from litesplit.api.http.bodies import WINDOW_BITS, read_body
-from litesplit.api.http.direct_route import DirectRoute
-from litesplit.api.http.disconnect import CancelOnDisconnect
 from litesplit.api.http.errors import V2_ERROR_RESPONSES
-from litesplit.api.http.request_state import delivery_of, header, service_of
-from litesplit.api.http.streaming import StreamedResponse
+from litesplit.api.http.openapi import request_body
+from litesplit.api.http.replying import CancelOnDisconnect, DirectRoute, StreamedResponse
+from litesplit.api.http.requests.bodies import WINDOW_BITS, read_body
+from litesplit.api.http.requests.state import delivery_of, header, service_of
 from litesplit.api.routes.v2 import model_name
-from litesplit.api.service.core import Signature, input_types
+from litesplit.api.service import inference
+from litesplit.api.service.inference import Signature, input_types
 from litesplit.api.service.open_inference import (
     DEFAULT_TENSOR_PARAMETERS,
     VERSION,
@@ -57,9 +57,8 @@ _STRING_COST = 8
 
 def _documented() -> dict[str, Any]:
     parameters = [{"name": "name", "in": "path", "required": True, "schema": {"type": "string", "examples": ["demo"]}}]
-    body = {"required": True, "content": {"application/json": {"schema": {"$ref": "#/components/schemas/V2Request"}}}}
     replies: dict[str, Any] = {"200": {"content": {"application/octet-stream": {}}}}
-    return {"parameters": parameters, "requestBody": body, "responses": replies}
+    return {"parameters": parameters, "responses": replies} | request_body(V2Request)
 
 
 @router.post("/v2/models/{name}/infer", openapi_extra=_documented(), summary="Run a model")
@@ -90,7 +89,7 @@ async def infer(request: Request) -> Response:
     del body
     top_k = max((output.classification for output in wanted.values()), default=0)
     with CancelOnDisconnect(request):
-        inferred = await service.infer(name, record, signature, inputs, settings, delivery, top_k)
+        inferred = await inference.infer(service, name, record, signature, inputs, settings, delivery, top_k)
 
     def reply(lists: Callable[[str, Array, None], Any]) -> tuple[dict[str, Any], list[Buffer]]:
         head = {"model_name": name, "model_version": VERSION} | ({} if parsed.id is None else {"id": parsed.id})

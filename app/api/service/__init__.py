@@ -1,0 +1,1 @@
+"""The server's operations, apart from any protocol or web framework."""

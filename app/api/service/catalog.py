@@ -48,7 +48,9 @@ DESCRIBED_BY = f"litesplit {__version__}, LiteRT {version('ai-edge-litert')}, re
 FRESH_SECONDS = 1.0
 # How long inference on a model with a cached record waits for a slow store.
 _STORE_WAIT_SECONDS = 0.5
-_CACHED_RECORDS, _CACHED_SETTINGS = 4096, 256
+_SLOW_STORE = f"The store took over {_STORE_WAIT_SECONDS} s to answer."
+_CACHED_RECORDS = 4096
+_CACHED_SETTINGS = 256
 _STORE_THREADS = 16
 _TASK_FIELDS = tuple(field.name for field in fields(TaskInfo))
 # All of a record that comes from the model's bytes.
@@ -65,6 +67,17 @@ def _checksum(record: Record) -> str:
 def _with_quarantine_as_text(record: Record) -> Record:
     reason = record.get("quarantine")
     return record | {"quarantine": _QUARANTINED} if reason and not isinstance(reason, str) else record
+
+
+def can_run(record: Record) -> bool:
+    return record["runnable"] and not record.get("quarantine")
+
+
+def require_runnable(record: Record) -> Record:
+    """The record, unless its model is quarantined or cannot run."""
+    if not can_run(record):
+        raise Quarantined(record["quarantine"]) if record.get("quarantine") else NotRunnable(record["problem"])
+    return record
 
 
 def _saved_settings(model_id: str, stored: bytes | None) -> Settings:
@@ -93,7 +106,9 @@ class _CachedSettings(NamedTuple):
 
 class Catalog:
     def __init__(self, config: Config, pool: Pool, counters: Counters) -> None:
-        self.config, self.pool, self._counters = config, pool, counters
+        self.config = config
+        self.pool = pool
+        self._counters = counters
         self.store = ModelStore(config.store)
         # Entries do not expire, since a stale one serves while the store is down.
         self._cache: LRUCache[str, _CacheEntry] = LRUCache(_CACHED_RECORDS)
@@ -107,7 +122,8 @@ class Catalog:
         self._damaged: LRUCache[str, tuple[str, str]] = LRUCache(_CACHED_RECORDS)
         # Called with a name that inference has read again, the model that it held before, and the one that it holds.
         self.on_name_read: Callable[[str, str, str], None] = lambda *_: None
-        pool.on_quarantine, pool.on_damage = self._begin_quarantine, self._note_damage
+        pool.on_quarantine = self._begin_quarantine
+        pool.on_damage = self._note_damage
 
     async def _call_store(self, action: Callable[..., T], *arguments: Any) -> T:
         try:
@@ -139,7 +155,7 @@ class Catalog:
         is_done, _ = await asyncio.wait([cached.refreshing], timeout=_STORE_WAIT_SECONDS)
         if is_done:
             return cached.refreshing.result()
-        self.pool.note_store_failure(f"The store took over {_STORE_WAIT_SECONDS} s to answer.")
+        self.pool.note_store_failure(_SLOW_STORE)
         return cached.record
 
     async def _refresh(self, reference: str, cached: _CacheEntry | None = None) -> Record:
@@ -204,16 +220,14 @@ class Catalog:
 
     async def check_runs(self, record: Record) -> None:
         """Raise one of `MODEL_FAULTS` if the model is known not to run."""
-        if problem := record.get("quarantine") or (not record["runnable"] and record["problem"]):
-            raise NotRunnable(problem)
-        await self.check_blob(record)
+        await self.check_blob(require_runnable(record))
 
     async def check_ready(self, record: Record) -> None:
         """`check_blob`, unless the store is slow or down, since the workers that have the model then serve it."""
         try:
             await asyncio.wait_for(self.check_blob(record), _STORE_WAIT_SECONDS)
         except (StoreUnavailable, TimeoutError) as error:
-            self.pool.note_store_failure(str(error) or f"The store took over {_STORE_WAIT_SECONDS} s to answer.")
+            self.pool.note_store_failure(str(error) or _SLOW_STORE)
 
     async def _note_damage(self, model_id: str, problem: str) -> None:
         """Remember what a worker found, until the bytes change. What `check_blob` sees by itself needs no note."""
@@ -244,7 +258,7 @@ class Catalog:
                 "id": record["id"],
                 "names": own_names,
                 "size_bytes": record["size_bytes"],
-                "runnable": record["runnable"] and not record.get("quarantine"),
+                "runnable": can_run(record),
                 "problem": record.get("quarantine") or record["problem"],
                 "quarantined": bool(record.get("quarantine")),
                 "signatures": record["signatures"],
@@ -306,7 +320,7 @@ class Catalog:
         except (StoreUnavailable, TimeoutError) as error:
             if not cached:
                 raise
-            self.pool.note_store_failure(str(error) or f"The store took over {_STORE_WAIT_SECONDS} s to answer.")
+            self.pool.note_store_failure(str(error) or _SLOW_STORE)
             settings = cached.settings
         self._settings[model_id] = _CachedSettings(settings, time.monotonic() + FRESH_SECONDS, generation)
         return settings

@@ -1,32 +1,22 @@
 """Storing an uploaded file, which is one model or a bundle of them, and giving its models their names."""
 
 import asyncio
-import logging
 import tempfile
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from typing import IO, NamedTuple
 
-from litesplit.api.service.catalog import MODEL_FAULTS, Catalog
-from litesplit.api.service.inheritance import inheritance
-from litesplit.api.service.naming import member_names
+from litesplit.api.service.catalog import Catalog
+from litesplit.api.service.names.from_paths import member_names
+from litesplit.api.service.names.inheritance import inheritance
+from litesplit.api.service.names.moving import check_name, check_takeover, move_name
 from litesplit.engine.tflite.archives import is_model
-from litesplit.errors import (
-    DiskFull,
-    IncompatibleModel,
-    InvalidModel,
-    MalformedRequest,
-    NameMoved,
-    TooLarge,
-    UnknownModel,
-)
+from litesplit.errors import DiskFull, InvalidModel, NameMoved, TooLarge
 from litesplit.store.models import Record
-from litesplit.store.names import NAME, HistoryEntry, holder, moved_to
 from litesplit.store.objects import storage_errors
 from litesplit.workers.ipc.messages import Unpack
 
-log = logging.getLogger(__name__)
 TEMPORARY_FOLDER = "The server's folder for temporary files"
 
 
@@ -42,14 +32,6 @@ def temporary_file() -> Iterator[IO[bytes]]:
     """A file for an upload. It has no name, so no crash leaves it behind."""
     with storage_errors(TEMPORARY_FOLDER), tempfile.TemporaryFile() as file:
         yield file
-
-
-def check_name(name: str) -> None:
-    if not NAME.fullmatch(name) or name == "stats":
-        raise MalformedRequest(
-            f"{name[:80]!r} cannot be a name: use up to 63 letters, digits, dots, dashes and underscores, "
-            "starting with a letter or a digit, and not 'stats'."
-        )
 
 
 async def models_in(catalog: Catalog, file: IO[bytes], files: ExitStack) -> dict[str, Described]:
@@ -108,40 +90,8 @@ async def _give_names(catalog: Catalog, records: Mapping[str, Record]) -> list[s
         # Another request may move the name meanwhile, and the model is then checked against that one's.
         while True:
             with suppress(NameMoved):
-                own = await take_name(catalog, name, await catalog.history(name), record)
+                await check_takeover(catalog, name, history := await catalog.history(name), record)
+                _, own = await move_name(catalog, name, history, record)
                 notes += [f"{name}: {note}" if len(records) > 1 else note for note in own]
                 break
-    return notes
-
-
-async def check_takeover(catalog: Catalog, name: str, history: list[HistoryEntry], record: Record) -> None:
-    """Raise `IncompatibleModel` if the model cannot run, and the one that has the name can."""
-    if record["runnable"] or not history:
-        return
-    try:
-        await catalog.check_runs(await catalog.record(holder(history)))
-    except (UnknownModel, *MODEL_FAULTS):
-        return
-    raise IncompatibleModel(
-        f"Model {record['id']} is stored but cannot run, so the name {name!r} stays on the model that does: "
-        f'give it another name, or PUT /names/{name} with "force": true. {record["problem"]}'
-    )
-
-
-async def take_name(catalog: Catalog, name: str, history: list[HistoryEntry], record: Record) -> list[str]:
-    """Move the name to a model that was just stored. Returns notes on the settings that it inherits.
-
-    Raises `NameMoved` unless the name is still as in `history`, or has come to this model.
-    """
-
-    def moved(latest: list[HistoryEntry]) -> list[HistoryEntry]:
-        if latest[:1] != history[:1] and holder(latest) != record["id"]:
-            raise NameMoved(f"The name {name!r} has been moved meanwhile, and stays there.")
-        return moved_to(record["id"], latest)
-
-    await check_takeover(catalog, name, history, record)
-    settings, notes = await inheritance(catalog, holder(history), record)
-    await catalog.change_name(name, moved, settings)
-    for note in notes:
-        log.info("%s: %s", name, note)
     return notes

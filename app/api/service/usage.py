@@ -4,6 +4,7 @@ import asyncio
 import time
 from bisect import bisect_left
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -69,11 +70,20 @@ class Usage:
     def count_request(self, method: str, route: str, status: int, seconds: float) -> None:
         _observe(self._counters.local(f"http {method} {route} {status}"), SECONDS_BUCKETS, seconds)
 
-    def inference_began(self) -> None:
+    @contextmanager
+    def counting(self, model_id: str) -> Iterator[Callable[[Inferred], None]]:
+        """Count the block as a request to the model. It has failed unless it calls the given function with a result."""
+        results: list[Inferred] = []
+        start = time.monotonic()
         self._waiting[0] += 1
+        try:
+            yield results.append
+        finally:
+            self._waiting[0] -= 1
+            inferred = results[0] if results else None
+            self._count((inferred and inferred.model_id) or model_id, time.monotonic() - start, inferred)
 
-    def inference_ended(self, model_id: str, seconds: float, inferred: Inferred | None) -> None:
-        self._waiting[0] -= 1
+    def _count(self, model_id: str, seconds: float, inferred: Inferred | None) -> None:
         if inferred is None:
             increments: Sequence[float] = 0, 0, 1, seconds
         else:
@@ -123,10 +133,8 @@ class Usage:
 class Totals:
     def __init__(self, rows: dict[str, list[list[float]]]) -> None:
         self._rows = rows
-        self.queue_seconds, self.batch_size = (
-            _histogram(rows["queue"], SECONDS_BUCKETS),
-            _histogram(rows["batch"], ROWS_BUCKETS),
-        )
+        self.queue_seconds = _histogram(rows["queue"], SECONDS_BUCKETS)
+        self.batch_size = _histogram(rows["batch"], ROWS_BUCKETS)
         self.waiting = sum(row[0] for row in rows["waiting"])
 
     def _of_kind(self, kind: str) -> Iterator[tuple[list[str], list[list[float]]]]:

@@ -3,21 +3,19 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
-from litesplit.api.codec.name_schemas import MoveRequest, RollbackRequest
+from litesplit.api.codec.schemas.models import MoveRequest, RollbackRequest
 from litesplit.api.service.catalog import FRESH_SECONDS, MODEL_FAULTS, Catalog
-from litesplit.api.service.inheritance import inheritance
-from litesplit.api.service.uploads import check_name
+from litesplit.api.service.names.moving import check_name, move_name
+from litesplit.api.service.names.warming import Warmer
 from litesplit.api.service.usage import Usage
-from litesplit.api.service.warming import Warmer
 from litesplit.errors import IncompatibleModel, LitesplitError, NameMoved, NoEarlierModel, UnknownModel
 from litesplit.store.models import Record
-from litesplit.store.names import HistoryEntry, holder, moved_to, rolled_back
+from litesplit.store.names import HistoryEntry, holder
 from litesplit.store.objects import Folder
 
 log = logging.getLogger(__name__)
@@ -45,14 +43,14 @@ class Rollouts:
         notes = None
         # Another server may move the name meanwhile, and the model is then checked against that one's.
         while True:
-            present = holder(await self.catalog.history(name))
+            present = holder(history := await self.catalog.history(name))
             _check_holder(name, present, request.if_model_id)
             if not request.force:
                 await self._check_signatures(name, present, record)
             if notes is None:
                 notes = await self._prepare(name, record, present, request)
             with suppress(NameMoved):
-                return await self._commit(name, present, record, partial(moved_to, record["id"]), notes)
+                return await self._commit(name, history, record, notes)
 
     async def roll_back(self, name: str, request: RollbackRequest) -> dict[str, Any]:
         """Signatures are not compared, since going back restores the ones that callers had."""
@@ -61,16 +59,10 @@ class Rollouts:
         if len(history) < 2:
             raise NoEarlierModel(f"The name {name!r} has no earlier model: PUT the one that it should hold.")
         earlier = history[1].model_id
-
-        def one_step(latest: list[HistoryEntry]) -> list[HistoryEntry]:
-            if holder(latest[1:]) != earlier:
-                raise NameMoved(f"The name {name!r} has been moved meanwhile: read it, and try again.")
-            return rolled_back(latest)
-
         try:
             record = await self.catalog.record(earlier)
             notes = await self._prepare(name, record, present, request)
-            return await self._commit(name, present, record, one_step, notes)
+            return await self._commit(name, history, record, notes, is_rollback=True)
         except UnknownModel:
             raise NoEarlierModel(
                 f"The name {name!r} last held model {earlier}, which has been deleted: upload it again without a name "
@@ -130,23 +122,12 @@ class Rollouts:
                 log.warning("The next model of the name %s stays announced: %s", name, error)
 
     async def _commit(
-        self,
-        name: str,
-        present: str,
-        record: Record,
-        change: Callable[[list[HistoryEntry]], list[HistoryEntry]],
-        notes: list[str],
+        self, name: str, history: list[HistoryEntry], record: Record, notes: list[str], is_rollback: bool = False
     ) -> dict[str, Any]:
-        def checked(history: list[HistoryEntry]) -> list[HistoryEntry]:
-            _check_holder(name, holder(history), present)
-            return change(history)
-
-        inherited = await inheritance(self.catalog, present, record)
-        history = await self.catalog.change_name(name, checked, inherited.settings)
+        after, inherited = await move_name(self.catalog, name, history, record, is_rollback)
         self.warmer.kept_warm[name] = None
-        self.usage.note_loaded(holder(history))
-        log.info("The name %s has moved from %s to %s", name, present or "no model", holder(history))
-        return _described(name, history) | {"notes": notes + inherited.notes}
+        self.usage.note_loaded(record["id"])
+        return _described(name, after) | {"notes": notes + inherited}
 
 
 def _check_holder(name: str, present: str, expected: str | None) -> None:

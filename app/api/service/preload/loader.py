@@ -1,19 +1,20 @@
-"""`serve --load`: storing files before the first request is taken."""
+"""Reading the files of `--load`, storing their models, and moving their names."""
 
 import asyncio
 import logging
 import socket
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 from litesplit.api.service.catalog import Catalog
 from litesplit.api.service.counters import Counters
-from litesplit.api.service.load_names import Claim, Found, after_load, claims, numbered, owners, takes_name
-from litesplit.api.service.uploads import Described, check_takeover, models_in, take_name
+from litesplit.api.service.names.moving import check_takeover, move_name
+from litesplit.api.service.preload.ownership import Claim, Found, after_load, claims, numbered, owners, takes_name
+from litesplit.api.service.uploads import Described, models_in
 from litesplit.config import Config
 from litesplit.errors import BadConfiguration, IncompatibleModel, InvalidModel, NameMoved, TooLarge
 from litesplit.store.loads import LoadOrigin
@@ -167,10 +168,9 @@ async def _store(
 async def _settle(catalog: Catalog, found: Found, model: Described, own: _OwnName) -> str:
     """Move the name if the model takes it, and record the load. Returns the id of the model that the name serves."""
     if own.is_taken:
-        try:
-            await take_name(catalog, own.name, own.history, model.record)
-        except (NameMoved, IncompatibleModel) as error:
-            log.warning("%s", error)
+        # Another server may have moved it since. The log then says where it stays.
+        with suppress(NameMoved):
+            await move_name(catalog, own.name, own.history, model.record)
     held = holder(history := await catalog.history(own.name))
     given = history[0] if own.is_taken and held == found.model_id else None
     await catalog.note_load(own.name, partial(after_load, found, given))

@@ -1,12 +1,12 @@
-"""The shapes of the model routes' requests and replies."""
+"""The requests and replies of /models and /names."""
 
-from pydantic import (
-    BaseModel,
-    Field,
-)
+from dataclasses import dataclass
 
-from litesplit.api.codec.schemas import EXAMPLE_ID, Closed
+from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictStr
+
+from litesplit.api.codec.schemas.common import EXAMPLE_ID, Closed
 from litesplit.engine.results import runs
+from litesplit.engine.results.partitions import Advice, Report
 from litesplit.engine.tasks import predictions
 from litesplit.engine.tasks.settings import Task
 
@@ -64,3 +64,58 @@ class UploadQuery(Closed):
         "to one that cannot. A form may have it as a field.",
         examples=["demo"],
     )
+
+
+class RollbackRequest(Closed):
+    model_config = ConfigDict(json_schema_extra={"examples": [{}]})
+
+    force: StrictBool = Field(False, description="Moves the name even to a model that the checks refuse.")
+    warm: StrictBool = Field(True, description="False moves the name at once, and the first requests wait instead.")
+    if_model_id: StrictStr | None = Field(
+        None,
+        pattern="^([0-9a-f]{64})?$",
+        description="Moves the name only if it holds this id or, for an empty one, if it is new.",
+    )
+
+
+class MoveRequest(RollbackRequest):
+    model_config = ConfigDict(json_schema_extra={"examples": [{"model_id": "demo"}]})
+
+    model_id: StrictStr = Field(description="An id, or another name.")
+
+
+class HistoryEntry(BaseModel):
+    model_id: str = Field(examples=[EXAMPLE_ID])
+    at: str = Field(description="When the name came to this model, in UTC.", examples=["2026-01-31T09:30:00.000Z"])
+
+
+class Name(BaseModel):
+    name: str = Field(examples=["prod"])
+    model_id: str = Field(examples=[EXAMPLE_ID])
+
+
+class NameWithHistory(Name):
+    history: list[HistoryEntry] = Field(description="Newest first, so the second is where a rollback goes.")
+
+
+class MovedName(NameWithHistory):
+    notes: list[str] = Field(description="What is not warm, or may surprise callers.", examples=[[]])
+
+
+class NamePage(BaseModel):
+    names: list[Name]
+    next: str | None = Field(description="Pass it as `after` for the next page.", examples=[None])
+
+
+class NamePageQuery(PageQuery):
+    after: str = Field("", pattern="^[A-Za-z0-9._-]{0,63}$", description="The `next` of the page before.")
+
+
+@dataclass(frozen=True)
+class ReportReply(Report):
+    model_id: str
+
+
+@dataclass(frozen=True)
+class AdviceReply(Advice):
+    model_id: str

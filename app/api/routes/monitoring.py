@@ -1,3 +1,5 @@
+"""Health checks, the list of workers, and metrics for Prometheus."""
+
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -6,11 +8,29 @@ from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_l
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from litesplit.api.http.request_state import service_of
+from litesplit.api.codec.schemas.common import Health, Worker
+from litesplit.api.http.errors import json_response
+from litesplit.api.http.requests.state import service_of
 from litesplit.api.service.usage import Totals
 from litesplit.workers.ipc.messages import Status
 
 router = APIRouter(tags=["health"])
+
+
+@router.get("/healthz", response_model=Health, summary="Whether the process lives")
+async def live() -> Response:
+    return json_response({"status": "ok"})
+
+
+@router.get("/readyz", response_model=Health, summary="Whether a worker can take work")
+async def ready(request: Request) -> Response:
+    service_of(request).check_ready()
+    return json_response({"status": "ok"})
+
+
+@router.get("/workers", response_model=list[Worker], summary="The worker processes and their models")
+async def workers(request: Request) -> Response:
+    return json_response([status._asdict() for status in service_of(request).pool.workers])
 
 
 @dataclass(eq=False)

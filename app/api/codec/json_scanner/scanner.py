@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from pydantic_core import from_json
 
-from litesplit.api.codec.json_arrays import PIECE_BYTES, JsonArray, JsonString, ListPart, not_json, rectangle
+from litesplit.api.codec.json_scanner.arrays import PIECE_BYTES, JsonArray, JsonString, ListPart, not_json, rectangle
 from litesplit.config import Limits
 from litesplit.errors import MalformedRequest, TooLarge
 

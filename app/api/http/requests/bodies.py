@@ -10,8 +10,9 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Message, Receive
 
 from litesplit.api.codec.offload import in_thread
+from litesplit.api.codec.parsing import M, read_json, validated
 from litesplit.api.http.buffers import BodyAllowance
-from litesplit.api.http.request_state import header, service_of
+from litesplit.api.http.requests.state import header, service_of
 from litesplit.config import MIB, Limits
 from litesplit.errors import MalformedRequest, TooLarge
 
@@ -21,7 +22,7 @@ _JOINED_PARTS = 16
 _INFLATED_BYTES = 8 * MIB
 
 
-def too_large(limits: Limits, limit: str) -> TooLarge:
+def _too_large(limits: Limits, limit: str) -> TooLarge:
     return TooLarge(f"The body has more bytes than {limits.named(limit)}: send less, or raise the limit.")
 
 
@@ -30,11 +31,14 @@ def _limited_receive(request: Request, is_upload: bool) -> Receive:
 
     The latter counts against `max_buffered_bytes`, until `RequestMiddleware` releases it at the request's end.
     """
-    limits, limit = service_of(request).config.limits, "max_upload_bytes" if is_upload else "max_request_bytes"
-    most, size, state = getattr(limits, limit), 0, request.scope["state"]
+    limits = service_of(request).config.limits
+    limit = "max_upload_bytes" if is_upload else "max_request_bytes"
+    most = getattr(limits, limit)
+    size = 0
+    state = request.scope["state"]
     share: BodyAllowance = state["share"]
     if int(header(request, b"content-length") or 0) > most:
-        raise too_large(limits, limit)
+        raise _too_large(limits, limit)
 
     async def receive() -> Message:
         nonlocal size
@@ -47,7 +51,7 @@ def _limited_receive(request: Request, is_upload: bool) -> Receive:
         length = len(message["body"])
         share.moved(length)
         if (size := size + length) > most:
-            raise too_large(limits, limit)
+            raise _too_large(limits, limit)
         if not is_upload:
             share.add(length, is_complete=not message.get("more_body"))
         return message
@@ -79,6 +83,11 @@ async def read_body(request: Request) -> bytes:
     return await _decompressed(body, encoding, request.scope["state"]["share"], service_of(request).config.limits)
 
 
+async def read_fields(request: Request, schema: type[M]) -> M:
+    """The body as JSON of this schema, whatever its content type, since `curl -d` calls it a form."""
+    return validated(schema, await read_json(await read_body(request) or b"{}", service_of(request).config.limits))
+
+
 async def _decompressed(body: bytes, encoding: bytes, share: BodyAllowance, limits: Limits) -> bytes:
     """The body decompressed a step at a time, each counted against the limits before the next is taken."""
     if encoding not in WINDOW_BITS:
@@ -95,7 +104,7 @@ async def _decompressed(body: bytes, encoding: bytes, share: BodyAllowance, limi
         if not given and not step:
             break
         if plain.tell() + len(step) > limits.max_request_bytes:
-            raise too_large(limits, "max_request_bytes")
+            raise _too_large(limits, "max_request_bytes")
         share.add(plain.write(step))
     if not stream.eof or stream.unused_data or packed.read(1):
         raise MalformedRequest(f"The body is not one whole {encoding.decode()} stream: compress it again.")

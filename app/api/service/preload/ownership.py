@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from enum import IntEnum
 from pathlib import PurePosixPath
 
-from litesplit.api.service.naming import LONGEST_NAME, file_name, member_names, plain
+from litesplit.api.service.names.from_paths import LONGEST_NAME, file_name, member_names, plain
 from litesplit.store.loads import Load, LoadOrigin
 from litesplit.store.names import HistoryEntry, holder, timestamp
 

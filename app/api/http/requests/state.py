@@ -3,7 +3,7 @@
 from fastapi import Request
 from starlette.types import Scope
 
-from litesplit.api.service.core import Service
+from litesplit.api.service.service import Service
 from litesplit.workers.pool.delivery import Delivery
 
 

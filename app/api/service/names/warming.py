@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from cachetools import LRUCache
 
-from litesplit.api.service.catalog import Catalog
+from litesplit.api.service.catalog import Catalog, can_run
 from litesplit.config import Config
 from litesplit.engine.options import TargetOptions
 from litesplit.errors import LitesplitError, NoWorker, StoreUnavailable, UnknownModel, WorkerLost
@@ -42,14 +42,18 @@ class _WorkerState:
 
 class Warmer:
     def __init__(self, config: Config, pool: Pool, catalog: Catalog) -> None:
-        self.config, self.pool, self.catalog = config, pool, catalog
+        self.config = config
+        self.pool = pool
+        self.catalog = catalog
         # What a new worker warms: the models of --load and --warm, and the names that have been rolled out here.
         self.kept_warm = dict.fromkeys(config.warm)
         self._workers: dict[str, _WorkerState] = {}
         # For each name, the model that was last warmed for it.
         self._warmed_for: LRUCache[str, str] = LRUCache(_REMEMBERED_NAMES)
-        self._has_started, self._start_ends = not config.warm, time.monotonic() + _START_SECONDS
-        pool.on_status, catalog.on_name_read = self._note_status, self._note_name
+        self._has_started = not config.warm
+        self._start_ends = time.monotonic() + _START_SECONDS
+        pool.on_status = self._note_status
+        catalog.on_name_read = self._note_name
 
     @property
     def has_started(self) -> bool:
@@ -61,7 +65,7 @@ class Warmer:
         return self._has_started
 
     def _job(self, record: Record, like: str = "") -> Warm:
-        """For the plans that requests have used on this model or on the model `like`, and for the default one."""
+        """The job that warms the default plan, and those that requests have used on this model or on `like`."""
         default = TargetOptions(self.config.target)
         plans = [(default, default.default_precision), *self.pool.plans_used(like), *self.pool.plans_used(record["id"])]
         keys = [signature["key"] for signature in record["signatures"] if not signature.get("problem")]
@@ -131,7 +135,7 @@ class Warmer:
                 reference = state.cold.pop(0)
                 try:
                     record = await self.catalog.cached_record(reference)
-                    if record["runnable"] and not record.get("quarantine"):
+                    if can_run(record):
                         for note in await self.pool.warm(link, self._job(record), self._deadline()):
                             log.warning("Model %s: %s", reference, note)
                         count += 1
@@ -161,5 +165,5 @@ class Warmer:
             # The announcement of a server that died may outlast its model.
             with suppress(UnknownModel):
                 record = await self.catalog.cached_record(model_id)
-                if record["runnable"] and not record.get("quarantine"):
+                if can_run(record):
                     await self.warm(name, record, before)

@@ -1,0 +1,1 @@
+"""The shapes of requests and replies, as /docs shows them."""

@@ -1,0 +1,126 @@
+"""The routes that run a model: infer, predict, compare, verify and fix."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+from pydantic import BaseModel
+
+from litesplit.api.codec.offload import LARGE_BYTES, in_thread
+from litesplit.api.codec.replies import deferred_output, encoded_size, json_pieces
+from litesplit.api.codec.schemas import inference as schemas
+from litesplit.api.codec.tensors import encode_output
+from litesplit.api.http.errors import ERROR_RESPONSES, json_response
+from litesplit.api.http.openapi import request_body
+from litesplit.api.http.replying import CancelOnDisconnect, DirectRoute, StreamedResponse
+from litesplit.api.http.requests.forms import FormField
+from litesplit.api.http.requests.inference import PREDICT_FORM, read_predict_request, read_run_request, run_form
+from litesplit.api.http.requests.state import delivery_of, service_of
+from litesplit.api.routes.models import Reference
+from litesplit.api.service import inference
+from litesplit.engine.tflite.dtypes import Array
+
+direct_router = APIRouter(tags=["inference"], responses=ERROR_RESPONSES, route_class=DirectRoute)
+router = APIRouter(prefix="/models/{id}")
+_JSON = {"content-type": "application/json"}
+
+
+def _json_or_form(schema: type[BaseModel]) -> dict[str, Any]:
+    # Shown as one file, since /docs fills in a list of them with a word if none is chosen.
+    return request_body(schema, replace(run_form(schema), files={"file": FormField()}))
+
+
+@direct_router.post(
+    "/infer",
+    response_model=schemas.InferReply,
+    openapi_extra=_json_or_form(schemas.InferRequest),
+    summary="Run a model",
+)
+async def infer(request: Request) -> Response:
+    service, delivery = service_of(request), delivery_of(request)
+    parsed = await read_run_request(request, schemas.InferRequest)
+    fields = parsed.fields
+    record = await service.model_for(fields.model_id, fields, delivery.caller)
+    signature = inference.signature_of(record, fields.signature)
+    inputs = await parsed.inputs(service, record, signature)
+    with CancelOnDisconnect(request):
+        inferred = await inference.infer(
+            service, fields.model_id, record, signature, inputs, fields, delivery, fields.top_k or 0
+        )
+
+    def reply(encode: Callable[[str, Array, str], Any]) -> dict[str, Any]:
+        outputs = {name: encode(name, array, fields.output_encoding) for name, array in inferred.outputs.items()}
+        top = {"top": inferred.top} if fields.top_k else {}
+        return {"model_id": inferred.model_id, **top, "outputs": outputs, "execution": inferred.execution}
+
+    if (size := encoded_size(inferred.outputs.values())) <= LARGE_BYTES:
+        return json_response(reply(encode_output))
+    pieces = json_pieces(await in_thread(lambda: reply(deferred_output)))
+    return StreamedResponse(request, pieces, size, _JSON)
+
+
+@router.post(
+    "/predict",
+    tags=["predictions"],
+    response_model=schemas.PredictReply,
+    openapi_extra=request_body(form=PREDICT_FORM),
+    summary="Get labels, boxes, masks, keypoints or embeddings for files or texts",
+)
+async def predictions(request: Request, reference: Reference) -> Response:
+    parsed = await read_predict_request(request)
+    with CancelOnDisconnect(request):
+        reply = await inference.predict(service_of(request), reference, parsed)
+    if reply.size <= LARGE_BYTES:
+        return json_response(reply.tobytes())
+    pieces = (reply[start : start + LARGE_BYTES].tobytes() for start in range(0, reply.size, LARGE_BYTES))
+    return StreamedResponse(request, pieces, reply.size, _JSON)
+
+
+@router.post(
+    "/compare",
+    tags=["inference"],
+    response_model=schemas.ComparisonReply,
+    openapi_extra=_json_or_form(schemas.CompareRequest),
+    summary="Compare a plan with LiteRT's reference kernels, tensor by tensor",
+)
+async def compare(request: Request, reference: Reference) -> Response:
+    service = service_of(request)
+    parsed = await read_run_request(request, schemas.CompareRequest)
+    record = await service.runnable(reference)
+    inputs = await parsed.inputs_if_any(service, record)
+    with CancelOnDisconnect(request):
+        return json_response(await inference.compare(service, record, inputs, parsed.fields))
+
+
+@router.post(
+    "/verify",
+    tags=["inference"],
+    response_model=schemas.VerificationReply,
+    openapi_extra=_json_or_form(schemas.VerifyRequest),
+    summary="Run a model on LiteRT's real GPU accelerator, and compare it with the CPU",
+)
+async def verify(request: Request, reference: Reference) -> Response:
+    service = service_of(request)
+    parsed = await read_run_request(request, schemas.VerifyRequest)
+    # A model that cannot run here is still put to the accelerator, whose refusal is the answer.
+    record = await service.catalog.record(reference)
+    inputs = await parsed.inputs_if_any(service, record)
+    with CancelOnDisconnect(request):
+        return json_response(await inference.verify(service, record, inputs, parsed.fields))
+
+
+@router.post(
+    "/fix",
+    tags=["models"],
+    response_model=schemas.FixReply,
+    openapi_extra=_json_or_form(schemas.FixRequest),
+    summary="Rewrite a model so that a phone's GPU takes all of it, and store the result",
+)
+async def fix(request: Request, reference: Reference) -> Response:
+    service = service_of(request)
+    parsed = await read_run_request(request, schemas.FixRequest)
+    record = await service.runnable(reference)
+    inputs = await parsed.inputs_if_any(service, record)
+    with CancelOnDisconnect(request):
+        return json_response(await inference.fix(service, record, inputs, parsed.fields))

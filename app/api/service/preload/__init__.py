@@ -1,0 +1,1 @@
+"""`serve --load`: storing and naming files before the first request is taken."""

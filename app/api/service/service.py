@@ -1,0 +1,112 @@
+"""What every front end calls: the parts of one HTTP process's service, and its operations on stored models."""
+
+import asyncio
+import time
+from dataclasses import dataclass, field
+from typing import IO
+
+from litesplit.api.codec.schemas.common import PlanFields
+from litesplit.api.codec.schemas.inference import StepFields
+from litesplit.api.service.catalog import Catalog, can_run, require_runnable
+from litesplit.api.service.names.rollouts import Rollouts
+from litesplit.api.service.names.warming import Warmer
+from litesplit.api.service.uploads import add_file, temporary_file
+from litesplit.api.service.usage import Usage
+from litesplit.config import Config
+from litesplit.engine.options import TargetName
+from litesplit.engine.tasks.settings import Settings
+from litesplit.errors import NotRunnable, NoWorker
+from litesplit.store.models import Record
+from litesplit.store.names import MODEL_ID
+from litesplit.workers.ipc.messages import (
+    CheckSettings,
+    Explain,
+    SequenceId,
+    Tune,
+)
+from litesplit.workers.pool.routing import Pool
+from litesplit.workers.side_process import SideProcess
+
+
+@dataclass(slots=True)
+class Service:
+    config: Config
+    pool: Pool
+    catalog: Catalog
+    usage: Usage
+    side_process: SideProcess = field(default_factory=SideProcess)
+    rollouts: Rollouts = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.rollouts = Rollouts(self.catalog, Warmer(self.config, self.pool, self.catalog), self.usage)
+
+    def check_ready(self) -> None:
+        if not (self.pool.is_ready and self.rollouts.warmer.has_started):
+            raise NoWorker("No worker is ready and warm yet: try again shortly, and see /workers.")
+
+    async def check_model_ready(self, reference: str) -> None:
+        await self.catalog.check_ready(record := await self.runnable(reference))
+        if self.usage.totals().is_unloaded(record["id"], reference):
+            raise NotRunnable("The model was unloaded: load it, or send it a request.")
+        self.check_ready()
+
+    async def upload(self, file: IO[bytes], name: str | None) -> tuple[Record, bool]:
+        """Store a model or a bundle. Returns its description, and whether any of its bytes are new."""
+        uploaded, is_new = await add_file(self.catalog, file, name)
+        for model in uploaded.get("models", [uploaded]):
+            self.usage.note_loaded(model["id"])
+        return uploaded, is_new
+
+    async def upload_bytes(self, content: bytes, name: str | None) -> tuple[Record, bool]:
+        with temporary_file() as file:
+            await asyncio.to_thread(file.write, content)
+            return await self.upload(file, name)
+
+    async def describe_bytes(self, content: bytes) -> Record:
+        """The record of a model, which is not stored. Raises unless it can run."""
+        with temporary_file() as file:
+            await asyncio.to_thread(file.write, content)
+            return require_runnable(await self.catalog.describe_file(file))
+
+    async def describe(self, reference: str) -> Record:
+        return (await self.catalog.summaries(await self.catalog.record(reference)))[0]
+
+    async def save_settings(self, reference: str, settings: Settings) -> None:
+        """Keep the settings, unless they do not fit the model."""
+        model_id = (await self.catalog.record(reference))["id"]
+        if settings.given():
+            await self.pool.inspect(CheckSettings(model_id, settings), self.deadline())
+        await self.catalog.save_settings(model_id, settings)
+
+    async def unload(self, reference: str) -> None:
+        """Free the workers' memory of a model, which stays stored."""
+        self.pool.forget(model_id := (await self.catalog.record(reference))["id"])
+        self.usage.note_unloaded(model_id, reference)
+
+    async def explain(self, reference: str, fields: PlanFields, as_advice: bool = False) -> bytes:
+        """The report on a model's split, or the advice on it, as JSON."""
+        record = await self.catalog.record(reference)
+        target_options = fields.target_options(self.config.target)
+        timings = []
+        if target_options.target == TargetName.AUTO and can_run(record):
+            timings = await self.pool.compute(Tune(record["id"], target_options), self.deadline())
+        explained: bytes = await self.pool.inspect(
+            Explain(record["id"], target_options, as_advice, timings), self.deadline()
+        )
+        return explained
+
+    async def runnable(self, reference: str) -> Record:
+        """The record of a model that can run. Raises if it is unknown, quarantined or not runnable."""
+        return require_runnable(await self.catalog.cached_record(reference))
+
+    async def model_for(self, reference: str, fields: StepFields, caller: str) -> Record:
+        """The model that runs a request. An open sequence stays on its own, wherever its name has moved since."""
+        if fields.sequence_id is not None and not fields.sequence_start and not MODEL_ID.fullmatch(reference):
+            named, deadline = await self.catalog.cached_record(reference), self.deadline(fields.timeout_ms)
+            sequence = SequenceId(caller, str(fields.sequence_id))
+            own = await self.pool.model_of_sequence(reference, sequence, named["id"], deadline)
+            return require_runnable(named) if own == named["id"] else await self.runnable(own)
+        return await self.runnable(reference)
+
+    def deadline(self, timeout_ms: float | None = None) -> float:
+        return time.monotonic() + (min(timeout_ms / 1000, self.config.timeout) if timeout_ms else self.config.timeout)

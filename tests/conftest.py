@@ -3,7 +3,7 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
-from litesplit.engine.mobile.verify.process import Accelerator
+from litesplit.engine.mobile.verify.accelerator.process import Accelerator
 from litesplit.errors import NoVulkan
 from tests.model_use import ModelUse
 

@@ -27,7 +27,7 @@ from litesplit.system.processes import Crashed, TimedOut, isolated
 from litesplit.system.threads import use_threads
 
 if TYPE_CHECKING:
-    from litesplit.engine.mobile.verify.jobs import SignatureCall
+    from litesplit.engine.mobile.verify.accelerator.jobs import SignatureCall
     from litesplit.engine.runtime.runner import ModelRunner, Request
 
 PREPARE_SECONDS = 60

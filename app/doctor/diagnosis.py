@@ -7,7 +7,7 @@ from functools import partial
 from litesplit.doctor import installation
 from litesplit.doctor.installation import Check
 from litesplit.doctor.trials import Mismatch, trials
-from litesplit.engine.mobile.verify.process import Accelerator
+from litesplit.engine.mobile.verify.accelerator.process import Accelerator
 from litesplit.engine.options import Kernels
 from litesplit.engine.runtime.backends.torch.device import resolve_devices
 from litesplit.errors import BadConfiguration, NoVulkan

@@ -9,12 +9,12 @@ from typing import TypeVar
 from litesplit.config import Limits
 from litesplit.engine.litert.delegate_check import check_delegate, unprepared
 from litesplit.engine.litert.description import describe
-from litesplit.engine.mobile.fix.fixability import unmended_nodes, with_fixability
+from litesplit.engine.mobile.fix.fixability import unfixed_nodes, with_fixability
 from litesplit.engine.options import FixTarget, TargetName, TargetOptions
 from litesplit.engine.partition.advice import advise
-from litesplit.engine.partition.delegate_check import DelegateCheck
 from litesplit.engine.partition.plan import MOBILE_TARGETS, Plan, Target, judged_by
 from litesplit.engine.partition.report import report
+from litesplit.engine.partition.verdicts import DelegateCheck
 from litesplit.engine.results.partitions import Advice, Report
 from litesplit.engine.results.runs import Description, Timing
 from litesplit.engine.runtime.backends.targets import TARGETS, plan_for
@@ -51,11 +51,11 @@ class ModelAnalysis:
             return advice
         target = TARGETS[target_options.target]
         blockers = {blocker.code for blocker in target.adapt_check(self.model, self.delegate_check).blockers}
-        unmended = self.unmended(target)
-        return advice if unmended is None else with_fixability(advice, blockers, unmended)
+        unfixed = self.unfixed(target)
+        return advice if unfixed is None else with_fixability(advice, blockers, unfixed)
 
-    def unmended(self, target: Target) -> set[NodeIndex] | None:
-        return unmended_nodes(self.model, target)
+    def unfixed(self, target: Target) -> set[NodeIndex] | None:
+        return unfixed_nodes(self.model, target)
 
     def _explained(
         self,
@@ -92,11 +92,11 @@ class IsolatedAnalysis(ModelAnalysis):
         except Crashed as crash:
             return unprepared(f"LiteRT {crash} while preparing the model.")
 
-    def unmended(self, target: Target) -> set[NodeIndex] | None:
+    def unfixed(self, target: Target) -> set[NodeIndex] | None:
         try:
-            return self._isolated(partial(_unmended_on, target.name))
+            return self._isolated(partial(_unfixed_on, target.name))
         except Crashed as crash:
-            log.warning("The advice does not say what fix can mend, because LiteRT %s", crash)
+            log.warning("The advice does not say what fix can remove, because LiteRT %s", crash)
             return None
 
     def _isolated(self, function: Callable[[TfliteModel], T]) -> T:
@@ -111,5 +111,5 @@ def _on_file(function: Callable[[TfliteModel], T], content: bytes) -> T:
     return function(read_model(content, Limits.from_environment()))
 
 
-def _unmended_on(target: str, model: TfliteModel) -> set[NodeIndex] | None:
-    return unmended_nodes(model, TARGETS[target])
+def _unfixed_on(target: str, model: TfliteModel) -> set[NodeIndex] | None:
+    return unfixed_nodes(model, TARGETS[target])

@@ -30,7 +30,7 @@ from litesplit.system.threads import default_threads
 if TYPE_CHECKING:
     import torch
 
-    from litesplit.engine.mobile.verify.jobs import SignatureCall
+    from litesplit.engine.mobile.verify.accelerator.jobs import SignatureCall
     from litesplit.engine.runtime.runner import ModelRunner, Result, SequenceState
 
 

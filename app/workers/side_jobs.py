@@ -15,7 +15,7 @@ from litesplit.errors import DeadlineExceeded
 from litesplit.system.memory import PROCESS_MEMORY, check_sample_limit, inputs_of
 
 if TYPE_CHECKING:
-    from litesplit.engine.mobile.verify.jobs import SignatureCall
+    from litesplit.engine.mobile.verify.accelerator.jobs import SignatureCall
     from litesplit.engine.tflite.graph import Signature, TfliteModel
 
 # LiteRT is stopped this long before the deadline, so that what is known by then still arrives.

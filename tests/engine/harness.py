@@ -11,7 +11,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from litesplit.engine.litert.detection_slots import with_cleared_slots
-from litesplit.engine.litert.interpreter import model_bytes
 from litesplit.engine.litert.kernel_sets import has_reference_kernel
 from litesplit.engine.options import Precision, TargetOptions
 from litesplit.engine.runtime.backends.batch_row import Row, complete
@@ -22,7 +21,7 @@ from litesplit.engine.tflite.builder import GraphBuilder, affine
 from litesplit.engine.tflite.dtypes import DType
 from litesplit.engine.tflite.graph import ABSENT, TfliteModel
 from litesplit.engine.tflite.reader import read_model
-from litesplit.engine.tflite.writer import write_model
+from litesplit.engine.tflite.writer import model_bytes, write_model
 from tests.shared_models import Oracle
 
 # Relative and absolute. Integers have none.

@@ -6,17 +6,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from litesplit.engine.options import PartitionSettings, TargetOptions
-from litesplit.engine.partition.delegate_check import DelegateCheck
 from litesplit.engine.partition.delegates.conditions import unary
 from litesplit.engine.partition.delegates.judge import bhwc, gpu_type
 from litesplit.engine.partition.delegates.operator_table import GPU_CLASSIC_RULES, LITERT_GPU_RULES
 from litesplit.engine.partition.delegates.rule_table import RuleTable, row, types
-from litesplit.engine.partition.grouping import group, to_partitions
-from litesplit.engine.partition.ordering import control_edges
+from litesplit.engine.partition.grouping import control_edges, group, to_partitions
 from litesplit.engine.partition.picking import pick_classic, pick_mobile
 from litesplit.engine.partition.plan import make_plan, mobile_target
 from litesplit.engine.partition.report import report
-from litesplit.engine.partition.verdicts import Cause
+from litesplit.engine.partition.verdicts import Cause, DelegateCheck
 from litesplit.engine.results.encoding import to_plain
 from litesplit.engine.runtime.backends.targets import plan_for
 from litesplit.engine.tflite.builder import GraphBuilder, affine

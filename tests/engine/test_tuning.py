@@ -3,8 +3,8 @@ import pytest
 
 import litesplit
 from litesplit.engine.options import Precision, TargetOptions
-from litesplit.engine.partition.delegate_check import DelegateCheck
 from litesplit.engine.partition.report import report
+from litesplit.engine.partition.verdicts import DelegateCheck
 from litesplit.engine.runtime import autotune
 from litesplit.engine.runtime.backends.litert.function import LiteRtFunction
 from litesplit.engine.runtime.backends.targets import plan_for

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import litesplit
+from litesplit.engine.mobile.verify.accelerator.jobs import Hardware, SignatureCall
+from litesplit.engine.mobile.verify.accelerator.process import Accelerator
 from litesplit.engine.mobile.verify.agreement import distance
-from litesplit.engine.mobile.verify.jobs import Hardware, SignatureCall
-from litesplit.engine.mobile.verify.process import Accelerator
 from litesplit.engine.mobile.verify.samples import drawn_calls
 from litesplit.engine.mobile.verify.verification import verify
 from litesplit.engine.options import Precision

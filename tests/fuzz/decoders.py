@@ -22,8 +22,8 @@ from litesplit.engine.litert.description import describe
 from litesplit.engine.media.formats import File
 from litesplit.engine.options import TargetOptions
 from litesplit.engine.partition.advice import advise
-from litesplit.engine.partition.delegate_check import DelegateCheck
 from litesplit.engine.partition.report import report
+from litesplit.engine.partition.verdicts import DelegateCheck
 from litesplit.engine.runtime.backends.targets import plan_for
 from litesplit.engine.tasks.preprocess.files import decode_inputs
 from litesplit.engine.tasks.settings import Files, Settings

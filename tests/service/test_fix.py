@@ -50,7 +50,7 @@ def test_waiting_in_the_queue_changes_no_verdict(api):
     ("route", "label"),
     [
         ("fix", "litesplit.engine.mobile.fix.fix"),
-        pytest.param("verify", "litesplit.engine.mobile.verify.child", marks=pytest.mark.vulkan),
+        pytest.param("verify", "litesplit.engine.mobile.verify.accelerator.child", marks=pytest.mark.vulkan),
     ],
 )
 def test_no_child_outlives_the_server(route, label):

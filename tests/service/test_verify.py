@@ -10,7 +10,7 @@ from tests.processes import descendants, has_ended
 from tests.service.client import ok, refused
 from tools.local_server import wait_for
 
-ACCELERATOR = "litesplit.engine.mobile.verify.child"
+ACCELERATOR = "litesplit.engine.mobile.verify.accelerator.child"
 
 
 @pytest.mark.vulkan

@@ -12,7 +12,7 @@ from typing import Annotated
 import typer
 
 from litesplit.engine.analysis import ModelAnalysis
-from litesplit.engine.mobile.verify.process import Accelerator
+from litesplit.engine.mobile.verify.accelerator.process import Accelerator
 from litesplit.engine.options import TargetName, TargetOptions
 from litesplit.engine.results.partitions import Report
 from tools.drift.graphs import Case, generate, sweep

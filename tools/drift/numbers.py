@@ -12,9 +12,9 @@ from typing import Annotated
 import numpy as np
 import typer
 
+from litesplit.engine.mobile.verify.accelerator.jobs import Hardware, SignatureCall
+from litesplit.engine.mobile.verify.accelerator.process import Accelerator
 from litesplit.engine.mobile.verify.agreement import distance, rounds_to_integers
-from litesplit.engine.mobile.verify.jobs import Hardware, SignatureCall
-from litesplit.engine.mobile.verify.process import Accelerator
 from litesplit.engine.options import Precision
 from litesplit.engine.partition.plan import ML_DRIFT, make_plan
 from litesplit.engine.partition.verdicts import WrongAnswer

@@ -7,21 +7,16 @@ from dataclasses import replace
 from typing import Any
 
 from litesplit.engine.litert.description import is_allocated, static_problems, unresolved
-from litesplit.engine.litert.interpreter import (
-    LITERT_ERRORS,
-    explain,
-    model_bytes,
-    open_without_delegates,
-    prepared_shape,
-)
-from litesplit.engine.partition.delegate_check import Blocker, DelegateCheck
+from litesplit.engine.litert.interpreter import LITERT_ERRORS, explain, open_without_delegates, prepared_shape
 from litesplit.engine.partition.delegates.drift.loading import has_placeholder_kernel
+from litesplit.engine.partition.verdicts import Blocker, DelegateCheck
 from litesplit.engine.tflite.builder import GraphEditor, make_node
 from litesplit.engine.tflite.custom_operators import GENERATIVE, MEDIAPIPE, npu_node, npu_remedy
 from litesplit.engine.tflite.dtypes import DType, Shape
 from litesplit.engine.tflite.extract import extract
 from litesplit.engine.tflite.graph import ABSENT, Graph, Node, TfliteModel
 from litesplit.engine.tflite.origins import numbered
+from litesplit.engine.tflite.writer import model_bytes
 
 _FIX_SHAPES = "Export the model again with fixed input shapes, or resize its inputs before you add the delegate."
 _SIZE_CHECK = re.compile(r"dim|size|shape|height|width|num_\w*elements", re.IGNORECASE)

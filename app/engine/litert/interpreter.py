@@ -89,10 +89,6 @@ def prepared_shape(interpreter: Any, subgraph: int, index: int) -> Shape:
     return tuple(interpreter._interpreter.TensorSize(index, subgraph).tolist())
 
 
-def model_bytes(model: TfliteModel) -> bytes:
-    return model.source or write_model(model)
-
-
 def as_main_graph(model: TfliteModel, subgraph: int, piece: Graph) -> tuple[bytes, dict[int, int]]:
     """A file whose main graph is `piece`, a form of that subgraph, and the index that each tensor has there."""
     if model.source and subgraph == 0 and model.is_only_entry(0):

@@ -2,8 +2,7 @@
 
 from dataclasses import replace
 
-from litesplit.engine.partition.grouping import group
-from litesplit.engine.partition.ordering import stateful_edges
+from litesplit.engine.partition.grouping import group, stateful_edges
 from litesplit.engine.tflite.custom_operators import DETECTION
 from litesplit.engine.tflite.dtypes import DType
 from litesplit.engine.tflite.graph import Graph, Tensor, TfliteModel

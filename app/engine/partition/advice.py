@@ -5,11 +5,10 @@ from dataclasses import fields, replace
 
 from litesplit.engine.partition.causes import RootCause, root_causes
 from litesplit.engine.partition.cost import model_cost
-from litesplit.engine.partition.delegate_check import Blocker, DelegateCheck
 from litesplit.engine.partition.delegates.remedies import remedy_for
 from litesplit.engine.partition.plan import Plan, make_plan
 from litesplit.engine.partition.report import summary, warnings
-from litesplit.engine.partition.verdicts import Cause
+from litesplit.engine.partition.verdicts import Blocker, Cause, DelegateCheck
 from litesplit.engine.results.encoding import json_fields
 from litesplit.engine.results.partitions import Advice, AdviceItem, LimitShare, NodeReference, SplitShare, Summary
 from litesplit.engine.tflite.custom_operators import npu_compiler

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from math import prod
 
 from litesplit.engine.partition.constants import constant_nodes
-from litesplit.engine.partition.delegate_check import DelegateCheck
 from litesplit.engine.partition.grouping import Partition
+from litesplit.engine.partition.verdicts import DelegateCheck
 from litesplit.engine.tflite.dtypes import Shape
 from litesplit.engine.tflite.graph import ABSENT, Node, TfliteModel
 

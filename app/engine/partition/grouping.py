@@ -4,8 +4,11 @@ from collections import defaultdict
 from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass
 from heapq import heappop, heappush
+from itertools import pairwise
 
-from litesplit.engine.tflite.graph import ABSENT, Node
+from litesplit.engine.tflite.dtypes import DType
+from litesplit.engine.tflite.graph import ABSENT, Graph, Node, TfliteModel
+from litesplit.engine.tflite.origins import stated_edges
 
 Edge = tuple[int, int]
 
@@ -82,3 +85,22 @@ def to_partitions(
         )
         for members, read, own in zip(groups, reads, writes, strict=True)
     ]
+
+
+_CONTROL_FLOW = {"IF", "WHILE", "CALL_ONCE"}
+
+
+def control_edges(model: TfliteModel) -> list[list[Edge]]:
+    """For each subgraph, the edges that the model's metadata states, or else those among its stateful nodes."""
+    stated = stated_edges(model)
+    return [stateful_edges(graph) for graph in model.graphs] if stated is None else stated
+
+
+def stateful_edges(graph: Graph) -> list[Edge]:
+    handles = {index for index, tensor in enumerate(graph.tensors) if tensor.dtype is DType.RESOURCE}
+    stateful = (
+        position
+        for position, node in enumerate(graph.nodes)
+        if node.op in _CONTROL_FLOW or (handles and not handles.isdisjoint(node.inputs + node.outputs))
+    )
+    return list(pairwise(stateful))

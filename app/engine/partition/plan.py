@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 
 from litesplit.engine.options import PartitionSettings
 from litesplit.engine.partition.constants import constant_nodes, rewired
-from litesplit.engine.partition.delegate_check import DelegateCheck
 from litesplit.engine.partition.delegates.drift.build_failures import BuildFailure, build_failures
 from litesplit.engine.partition.delegates.drift.loading import check_compiled_model
 from litesplit.engine.partition.delegates.drift.picking import pick_drift
@@ -14,10 +13,9 @@ from litesplit.engine.partition.delegates.drift.wrong_answers.detector import wr
 from litesplit.engine.partition.delegates.judge import judge_graph
 from litesplit.engine.partition.delegates.operator_table import GPU_CLASSIC_RULES, LITERT_GPU_RULES
 from litesplit.engine.partition.delegates.rule_table import RuleTable
-from litesplit.engine.partition.grouping import Edge, Partition, group, to_partitions
-from litesplit.engine.partition.ordering import control_edges
+from litesplit.engine.partition.grouping import Edge, Partition, control_edges, group, to_partitions
 from litesplit.engine.partition.picking import Candidates, Rule, pick_classic, pick_mobile, pick_server
-from litesplit.engine.partition.verdicts import Cause, Refusal, Verdict, WrongAnswer, WrongOutput
+from litesplit.engine.partition.verdicts import Cause, DelegateCheck, Refusal, Verdict, WrongAnswer, WrongOutput
 from litesplit.engine.tflite.graph import Graph, Node, TfliteModel
 from litesplit.engine.tflite.origins import numbered
 

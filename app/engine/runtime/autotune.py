@@ -12,7 +12,7 @@ from litesplit.engine.litert.kernel_sets import is_integer_op
 from litesplit.engine.options import Precision, TargetName, TargetOptions
 from litesplit.engine.partition.constants import constant_nodes
 from litesplit.engine.partition.cost import model_cost, total
-from litesplit.engine.partition.delegate_check import DelegateCheck
+from litesplit.engine.partition.verdicts import DelegateCheck
 from litesplit.engine.results.runs import TimedPlan, Timing
 from litesplit.engine.runtime.backends.batch_row import Row, complete
 from litesplit.engine.runtime.backends.executable import Executable

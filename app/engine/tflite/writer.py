@@ -247,3 +247,7 @@ def _signature(signature: Signature) -> Any:
     return bindings.SignatureDefT(
         entries(signature.inputs), entries(signature.outputs), signature.key, signature.subgraph
     )
+
+
+def model_bytes(model: TfliteModel) -> bytes:
+    return model.source or write_model(model)

@@ -7,7 +7,7 @@ import numpy as np
 
 from litesplit.config import MIB, Config
 from litesplit.engine.analysis import IsolatedAnalysis
-from litesplit.engine.partition.delegate_check import DelegateCheck
+from litesplit.engine.partition.verdicts import DelegateCheck
 from litesplit.engine.results.encoding import json_fields, to_json, to_plain
 from litesplit.engine.results.runs import Timing
 from litesplit.engine.tasks.resolve import check_fit

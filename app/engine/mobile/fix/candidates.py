@@ -7,9 +7,9 @@ from litesplit.engine.litert.delegate_check import check_delegate
 from litesplit.engine.mobile.fix.equivalence import Deviation
 from litesplit.engine.mobile.fix.search.obstacles import FAULTS
 from litesplit.engine.mobile.fix.search.pipeline import FIX_SHAPES, RewrittenModel, Strategy
-from litesplit.engine.partition.delegate_check import DelegateCheck
 from litesplit.engine.partition.plan import Target, judged_by, make_plan
 from litesplit.engine.partition.report import report
+from litesplit.engine.partition.verdicts import DelegateCheck
 from litesplit.engine.results.partitions import Report
 from litesplit.engine.tflite.graph import TfliteModel
 

@@ -13,16 +13,16 @@ from litesplit.engine.litert.interpreter import (
     call_signature,
     explain,
     is_from_xnnpack,
-    model_bytes,
     open_interpreter,
 )
 from litesplit.engine.litert.kernel_sets import needs_reference, needs_xnnpack
-from litesplit.engine.mobile.verify.jobs import SignatureCall
+from litesplit.engine.mobile.verify.accelerator.jobs import SignatureCall
 from litesplit.engine.mobile.verify.references import Doubt, doubt_about, fixed_outputs
 from litesplit.engine.mobile.verify.samples import drawn_calls, further_calls, input_tensors, signature_of
 from litesplit.engine.tensors.measuring import relative_error
 from litesplit.engine.tflite.dtypes import Array, DType
 from litesplit.engine.tflite.graph import Signature, TfliteModel
+from litesplit.engine.tflite.writer import model_bytes
 from litesplit.errors import ExecutionFault
 
 FLOAT_TOLERANCE = 1e-4

@@ -7,10 +7,10 @@ from functools import partial
 
 from litesplit.config import Limits
 from litesplit.engine.mobile.fix.options import FixJob, FixOptions, Progress, out_of_time
-from litesplit.engine.mobile.verify.jobs import SignatureCall
+from litesplit.engine.mobile.verify.accelerator.jobs import SignatureCall
 from litesplit.engine.results.mobile import Fixed, FixReport
 from litesplit.engine.tflite.graph import TfliteModel
-from litesplit.engine.tflite.writer import write_model
+from litesplit.engine.tflite.writer import model_bytes
 from litesplit.errors import MalformedRequest, NotRunnable
 from litesplit.system.processes import DISCARD, LONGEST_SECONDS, ChildProcess, Crashed, Send, TimedOut
 
@@ -29,7 +29,7 @@ def fix(
     model: TfliteModel, options: FixOptions, calls: Sequence[SignatureCall] = (), *, limits: Limits, deadline: float
 ) -> Fixed:
     """The best file that was checked by the deadline, or by a crash. `calls` are the user's inputs."""
-    content = model.source or write_model(model)
+    content = model_bytes(model)
     job = FixJob(content=content, options=options, calls=calls, limits=limits, deadline=deadline - _REPORT_SECONDS)
     step = "Preparing the model in LiteRT"
     fixed = Fixed(content, None, FixReport(target=options.target))

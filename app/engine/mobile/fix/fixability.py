@@ -19,7 +19,7 @@ _SLOW_REWRITES = ("unroll_loop",)
 _SHAPE_BLOCKERS = ("dynamic_tensor", "prepare_fails")
 
 
-def unmended_nodes(model: TfliteModel, target: Target) -> set[NodeIndex] | None:
+def unfixed_nodes(model: TfliteModel, target: Target) -> set[NodeIndex] | None:
     """The file's nodes that stay in the target's way after `fix` with no flags. None if that is not found out."""
     shaped, _ = with_input_shapes(model, {})
     is_dynamic = any(dynamic_inputs(shaped, signature) for signature in shaped.entry_points)

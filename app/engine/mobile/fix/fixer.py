@@ -22,8 +22,8 @@ from litesplit.engine.mobile.fix.search.pipeline import (
     kind_of,
     rewrite_model,
 )
-from litesplit.engine.mobile.verify.jobs import SignatureCall
-from litesplit.engine.mobile.verify.process import Accelerator
+from litesplit.engine.mobile.verify.accelerator.jobs import SignatureCall
+from litesplit.engine.mobile.verify.accelerator.process import Accelerator
 from litesplit.engine.mobile.verify.verification import verify
 from litesplit.engine.options import Precision
 from litesplit.engine.partition.plan import ML_DRIFT, MOBILE_TARGETS

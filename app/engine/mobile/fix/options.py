@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from litesplit.config import Limits
-from litesplit.engine.mobile.verify.jobs import SignatureCall
+from litesplit.engine.mobile.verify.accelerator.jobs import SignatureCall
 from litesplit.engine.results.mobile import FixReport
 from litesplit.engine.tflite.dtypes import Shape
 

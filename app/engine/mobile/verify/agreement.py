@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from litesplit.engine.mobile.verify.jobs import AcceleratorRun, Hardware, SignatureCall
-from litesplit.engine.mobile.verify.process import Accelerator
+from litesplit.engine.mobile.verify.accelerator.jobs import AcceleratorRun, Hardware, SignatureCall
+from litesplit.engine.mobile.verify.accelerator.process import Accelerator
 from litesplit.engine.mobile.verify.references import Doubt, is_unbounded, with_float_weights
 from litesplit.engine.mobile.verify.samples import input_tensors, signature_of
 from litesplit.engine.options import Precision
@@ -16,7 +16,7 @@ from litesplit.engine.tensors.quantization import dequantized, is_quantized
 from litesplit.engine.tensors.tolerances import QUANTIZED_TOLERANCE, TOLERANCES
 from litesplit.engine.tflite.dtypes import Array
 from litesplit.engine.tflite.graph import Tensor, TfliteModel
-from litesplit.engine.tflite.writer import write_model
+from litesplit.engine.tflite.writer import model_bytes
 
 # How many times the CPU's own spread is put down to rounding.
 _SPREADS = 3
@@ -77,7 +77,7 @@ class Trial:
         return max(self.deadline - time.monotonic(), 0)
 
     def run(self, model: TfliteModel, calls: Sequence[SignatureCall], hardware: Hardware) -> AcceleratorRun:
-        content = model.source or write_model(model)
+        content = model_bytes(model)
         return self.accelerator.run(content, calls, hardware, fp16=self.fp16, seconds=self.seconds_left())
 
     def run_in_time(self, model: TfliteModel, calls: Sequence[SignatureCall], hardware: Hardware) -> AcceleratorRun:

@@ -14,8 +14,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from math import inf
 
+from litesplit.engine.mobile.verify.accelerator.jobs import Hardware, SignatureCall
 from litesplit.engine.mobile.verify.agreement import OutOfTime, Trial
-from litesplit.engine.mobile.verify.jobs import Hardware, SignatureCall
 from litesplit.engine.mobile.verify.samples import signature_of
 from litesplit.engine.partition.constants import UNPACKING_OPS, constant_nodes
 from litesplit.engine.results.mobile import WrongNode

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from litesplit.config import Limits
-from litesplit.engine.mobile.verify.jobs import SignatureCall
+from litesplit.engine.mobile.verify.accelerator.jobs import SignatureCall
 from litesplit.engine.tensors.samples import check_input_names, choose_signature, converted, read_samples
 from litesplit.engine.tflite.dtypes import Array, Shape
 from litesplit.engine.tflite.graph import Graph, Signature, Tensor, TfliteModel

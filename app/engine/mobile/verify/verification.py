@@ -6,6 +6,8 @@ from contextlib import ExitStack
 from dataclasses import replace
 from math import inf
 
+from litesplit.engine.mobile.verify.accelerator.jobs import AcceleratorRun, Hardware, SignatureCall
+from litesplit.engine.mobile.verify.accelerator.process import Accelerator
 from litesplit.engine.mobile.verify.agreement import OutOfTime, OutputError, Trial, rounds_to_integers
 from litesplit.engine.mobile.verify.bisection import claimed_nodes, delegated_part, first_wrong_node
 from litesplit.engine.mobile.verify.evidence import (
@@ -16,8 +18,6 @@ from litesplit.engine.mobile.verify.evidence import (
     helpful_calls,
     with_doubts,
 )
-from litesplit.engine.mobile.verify.jobs import AcceleratorRun, Hardware, SignatureCall
-from litesplit.engine.mobile.verify.process import Accelerator
 from litesplit.engine.mobile.verify.references import fixed_outputs
 from litesplit.engine.mobile.verify.samples import signature_of
 from litesplit.engine.options import Precision

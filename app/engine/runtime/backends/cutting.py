@@ -7,8 +7,7 @@ from itertools import pairwise
 
 from litesplit.engine.litert.kernel_sets import has_reference_kernel, is_integer_op
 from litesplit.engine.partition.constants import constant_nodes
-from litesplit.engine.partition.grouping import Edge, group
-from litesplit.engine.partition.ordering import stateful_edges
+from litesplit.engine.partition.grouping import Edge, group, stateful_edges
 from litesplit.engine.tflite.dtypes import OPAQUE, PACKED, DType
 from litesplit.engine.tflite.graph import ABSENT, Graph, Node
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from litesplit.engine.mobile.fix.editing.pruning import without_dead_nodes
 from litesplit.engine.partition.constants import constant_nodes
 from litesplit.engine.partition.cost import model_cost
-from litesplit.engine.partition.delegate_check import DelegateCheck
+from litesplit.engine.partition.verdicts import DelegateCheck
 from litesplit.engine.tflite.extract import extract
 from litesplit.engine.tflite.graph import ABSENT, NO_ORIGIN, Graph, NodeIndex, Signature, TfliteModel
 

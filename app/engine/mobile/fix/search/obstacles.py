@@ -5,10 +5,9 @@ from dataclasses import dataclass, replace
 
 from litesplit.engine.partition.causes import model_refusals
 from litesplit.engine.partition.cost import model_cost
-from litesplit.engine.partition.delegate_check import DelegateCheck
 from litesplit.engine.partition.plan import Split, Target, make_plan
 from litesplit.engine.partition.report import warnings
-from litesplit.engine.partition.verdicts import Refusal
+from litesplit.engine.partition.verdicts import DelegateCheck, Refusal
 from litesplit.engine.tflite.graph import Graph, NodeIndex, TfliteModel
 
 # The codes of the warnings about a node that the target claims, and then gets wrong or cannot build.

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import islice
 
-from litesplit.engine.partition.delegate_check import Blocker, DelegateCheck
 from litesplit.engine.partition.delegates.drift.table import CUSTOM
+from litesplit.engine.partition.verdicts import Blocker, DelegateCheck
 from litesplit.engine.tflite.graph import Graph, Node, TfliteModel
 from litesplit.engine.tflite.schema import OPERATOR_CODES
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from litesplit.engine.litert.interpreter import LITERT_ERRORS, call_signature, explain, model_bytes, open_interpreter
+from litesplit.engine.litert.interpreter import LITERT_ERRORS, call_signature, explain, open_interpreter
 from litesplit.engine.litert.kernel_sets import has_reference_kernels, needs_reference, operators_of
 from litesplit.engine.results.runs import PartitionRun
 from litesplit.engine.runtime.backends.batch_row import PAUSE, Row, Work, node_count
@@ -18,6 +18,7 @@ from litesplit.engine.runtime.passes.state import LIFTED_OPS
 from litesplit.engine.tflite.custom_operators import NEED_XNNPACK
 from litesplit.engine.tflite.dtypes import Array
 from litesplit.engine.tflite.graph import Graph, Signature, TfliteModel
+from litesplit.engine.tflite.writer import model_bytes
 from litesplit.errors import DeadlineExceeded, ExecutionFault, SequenceLost
 
 

@@ -8,8 +8,8 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any, Self
 
-from litesplit.engine.mobile.verify.driver import driver_variables, no_vulkan
-from litesplit.engine.mobile.verify.jobs import AcceleratorRun, Hardware, Job, SignatureCall
+from litesplit.engine.mobile.verify.accelerator.driver import driver_variables, no_vulkan
+from litesplit.engine.mobile.verify.accelerator.jobs import AcceleratorRun, Hardware, Job, SignatureCall
 from litesplit.engine.tflite.builder import GraphBuilder
 from litesplit.engine.tflite.graph import TfliteModel
 from litesplit.engine.tflite.writer import write_model
@@ -124,7 +124,10 @@ class Accelerator:
         environment = {name: value for name, value in environment.items() if not name.startswith("LITERT_GPU_DEBUG")}
         environment["OPENBLAS_NUM_THREADS"] = "1"
         child = ChildProcess(
-            "litesplit.engine.mobile.verify.child", reuse=True, stderr=self._log.fileno(), environment=environment
+            "litesplit.engine.mobile.verify.accelerator.child",
+            reuse=True,
+            stderr=self._log.fileno(),
+            environment=environment,
         )
         self._child = self._cleanup.enter_context(child)
         return child
@@ -132,7 +135,7 @@ class Accelerator:
 
 def _run_job(job: Job, send: Send) -> None:
     # Only the child loads LiteRT's GPU libraries.
-    from litesplit.engine.mobile.verify.child import run_job
+    from litesplit.engine.mobile.verify.accelerator.child import run_job
 
     run_job(job, send)
 

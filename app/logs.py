@@ -12,6 +12,9 @@ from typing import Any, TextIO
 
 import orjson
 
+from litesplit.errors import LitesplitError
+
+log = logging.getLogger(__name__)
 request_id: ContextVar[str | None] = ContextVar("request_id", default=None)
 _VALID_REQUEST_ID = re.compile(r"[\w.:-]{1,64}", re.ASCII)
 
@@ -66,8 +69,16 @@ def log_pipe(source: str) -> int:
         with os.fdopen(reading, encoding="utf-8", errors="replace") as lines:
             for line in lines:
                 if line.strip() and not line.startswith("INFO: "):
-                    logging.getLogger(__name__).warning("%s: %s", source, line.rstrip())
+                    log.warning("%s: %s", source, line.rstrip())
 
     reading, writing = os.pipe()
     threading.Thread(target=copy, name=source, daemon=True).start()
     return writing
+
+
+def log_internal_error(error: Exception) -> LitesplitError:
+    """Log an unexpected exception with its trace, and return the error that the caller gets in its place."""
+    log.error("A request met a bug in litesplit", exc_info=error)
+    return LitesplitError(
+        f"litesplit failed with {type(error).__name__}, which is its own bug: the server's log has the trace."
+    )

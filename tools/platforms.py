@@ -13,8 +13,8 @@ from tools.floors import ROOT
 PLATFORMS = {"darwin": "macosx_14_0_arm64", "win32": "win_amd64"}
 # What only the server uses.
 _SERVER = (
-    r"(litesplit|app)/(api/|store/|processes\.py|workers/(ipc|pool|worker)/|"
-    r"workers/(cluster/actor|compile_cache|compiler|side_process)\.py)"
+    r"(litesplit|app)/(api/|store/|system/processes\.py|workers/(compilers|ipc|pool|worker)/|"
+    r"workers/(cluster/actor|mobile_jobs)\.py)"
 )
 
 

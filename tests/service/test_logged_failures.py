@@ -9,7 +9,7 @@ from litesplit.api.service import catalog
 from litesplit.config import Config, Limits
 from litesplit.errors import StoreUnavailable
 from litesplit.store.models import ModelStore, checksum
-from litesplit.workers.background_tasks import start_task
+from litesplit.system.asyncio_tasks import start_task
 from litesplit.workers.cluster import membership
 from litesplit.workers.pool import supervisor
 from litesplit.workers.pool.routing import Pool

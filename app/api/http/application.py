@@ -18,8 +18,8 @@ from litesplit.api.service.counters import Counters
 from litesplit.api.service.service import Service
 from litesplit.api.service.usage import Usage
 from litesplit.config import Config
-from litesplit.workers.background_tasks import start_task
-from litesplit.workers.ipc.worker_spec import WorkerSpec
+from litesplit.system.asyncio_tasks import start_task
+from litesplit.workers.ipc.supervision import WorkerSpec
 from litesplit.workers.pool.link import LocalLink
 from litesplit.workers.pool.routing import Pool
 

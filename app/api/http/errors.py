@@ -15,7 +15,7 @@ from litesplit.api.codec.parsing import malformed
 from litesplit.api.codec.schemas.common import Error, V2Error
 from litesplit.api.http.requests.state import route_path
 from litesplit.errors import LitesplitError, MalformedRequest
-from litesplit.workers.internal_error import log_internal_error
+from litesplit.logs import log_internal_error
 
 STATUSES: dict[type[LitesplitError], int] = {
     errors.MalformedRequest: 400,

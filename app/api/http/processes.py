@@ -18,7 +18,7 @@ from litesplit.config import Config
 from litesplit.logs import configure_logging
 from litesplit.system.heap import keep_freed_memory
 from litesplit.system.processes import ChildProcess, describe_exit
-from litesplit.workers.ipc.worker_spec import WorkerSpec
+from litesplit.workers.ipc.supervision import WorkerSpec
 
 log = logging.getLogger(__name__)
 BACKLOG = 2048

@@ -12,7 +12,7 @@ from starlette.types import Receive, Scope, Send
 
 from litesplit.api.codec.offload import in_thread
 from litesplit.api.codec.replies import Buffer, next_part
-from litesplit.workers.background_tasks import start_task
+from litesplit.system.asyncio_tasks import start_task
 from litesplit.workers.ipc.messages import StepOutcome
 from litesplit.workers.pool.delivery import Delivery
 

@@ -36,7 +36,7 @@ from litesplit.errors import (
 from litesplit.store.loads import Load
 from litesplit.store.models import ModelStore, Record, checksum, unknown_model
 from litesplit.store.names import HistoryEntry
-from litesplit.workers.background_tasks import start_task
+from litesplit.system.asyncio_tasks import start_task
 from litesplit.workers.ipc.messages import Describe
 from litesplit.workers.pool.routing import Pool
 

@@ -18,8 +18,8 @@ from litesplit.engine.tflite.dtypes import Array, DType
 from litesplit.errors import MalformedRequest, NotRunnable
 from litesplit.store.models import Record
 from litesplit.workers.ipc.messages import Compare, Infer, Inferred, Predict, PredictInput, SequenceStep
+from litesplit.workers.mobile_jobs import Fix, JobInput, Verify
 from litesplit.workers.pool.delivery import Delivery
-from litesplit.workers.side_jobs import Fix, Subject, Verify
 
 Signature = dict[str, Any]
 InputValues = Mapping[str, Array | Files]
@@ -129,7 +129,7 @@ async def verify(service: Service, record: Record, inputs: InputValues | None, f
     """What LiteRT's real GPU accelerator does with the model, as JSON. Without inputs, they are random."""
     subject = _subject(service, record, inputs, fields)
     job = Verify(subject, Precision(fields.precision), fields.tolerance, fields.seed, fields.bisect)
-    return to_json({"model_id": record["id"], **json_fields(await service.side_process.run(job))})
+    return to_json({"model_id": record["id"], **json_fields(await service.mobile_jobs.run(job))})
 
 
 async def fix(service: Service, record: Record, inputs: InputValues | None, fields: FixRequest) -> bytes:
@@ -140,7 +140,7 @@ async def fix(service: Service, record: Record, inputs: InputValues | None, fiel
     options = FixOptions(
         target=fields.target, shapes=shapes, allow_io_changes=fields.allow_io_changes, on_accelerator=fields.verify
     )
-    fixed: Fixed = await service.side_process.run(Fix(_subject(service, record, inputs, fields), options))
+    fixed: Fixed = await service.mobile_jobs.run(Fix(_subject(service, record, inputs, fields), options))
     name = None if fixed.report.timed_out else fields.name
     tail = (await service.upload_bytes(fixed.tail, None))[0]["id"] if fixed.tail else None
     stored = (await service.upload_bytes(fixed.content, None))[0]["id"]
@@ -153,6 +153,6 @@ async def fix(service: Service, record: Record, inputs: InputValues | None, fiel
 
 def _subject(
     service: Service, record: Record, inputs: InputValues | None, fields: VerifyRequest | FixRequest
-) -> Subject:
+) -> JobInput:
     deadline = service.deadline(fields.timeout_ms)
-    return Subject(service.config.store, service.config.limits, record["id"], fields.signature, inputs, deadline)
+    return JobInput(service.config.store, service.config.limits, record["id"], fields.signature, inputs, deadline)

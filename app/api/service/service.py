@@ -24,8 +24,8 @@ from litesplit.workers.ipc.messages import (
     SequenceId,
     Tune,
 )
+from litesplit.workers.mobile_jobs import MobileJobQueue
 from litesplit.workers.pool.routing import Pool
-from litesplit.workers.side_process import SideProcess
 
 
 @dataclass(slots=True)
@@ -34,7 +34,7 @@ class Service:
     pool: Pool
     catalog: Catalog
     usage: Usage
-    side_process: SideProcess = field(default_factory=SideProcess)
+    mobile_jobs: MobileJobQueue = field(default_factory=MobileJobQueue)
     rollouts: Rollouts = field(init=False)
 
     def __post_init__(self) -> None:

@@ -9,7 +9,7 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from litesplit.api.service.counters import WIDTH, Counters, Numbers
-from litesplit.workers.background_tasks import start_task
+from litesplit.system.asyncio_tasks import start_task
 from litesplit.workers.ipc.messages import Inferred
 
 SECONDS_BUCKETS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0)

@@ -13,14 +13,13 @@ from typing import Any
 
 from litesplit.config import Config
 from litesplit.errors import LitesplitError
-from litesplit.logs import configure_logging, request_id
+from litesplit.logs import configure_logging, log_internal_error, request_id
 from litesplit.store.models import ModelStore
+from litesplit.system.asyncio_tasks import start_task
 from litesplit.system.heap import keep_freed_memory
-from litesplit.workers.background_tasks import start_task
 from litesplit.workers.cluster.connection import ray
 from litesplit.workers.cluster.tcp_channel import Endpoint, TcpChannel, listen
 from litesplit.workers.cluster.wire import NeedsModel, RemoteCall, RemoteReply
-from litesplit.workers.internal_error import log_internal_error
 from litesplit.workers.ipc.messages import Forget, Settle, Status, StepOutcome, ticket_of
 from litesplit.workers.pool.link import LocalLink, WorkerEnded
 from litesplit.workers.pool.supervisor import Supervisor

@@ -8,7 +8,7 @@ from typing import Any
 
 from litesplit.logs import request_id
 from litesplit.store.models import ModelStore
-from litesplit.workers.background_tasks import start_task
+from litesplit.system.asyncio_tasks import start_task
 from litesplit.workers.cluster.connection import ray
 from litesplit.workers.cluster.tcp_channel import TcpChannel
 from litesplit.workers.cluster.wire import NeedsModel, RemoteCall

@@ -7,7 +7,7 @@ from typing import Any
 
 from litesplit.config import Config
 from litesplit.store.models import ModelStore
-from litesplit.workers.background_tasks import start_task
+from litesplit.system.asyncio_tasks import start_task
 from litesplit.workers.cluster.actor import WorkerActor
 from litesplit.workers.cluster.connection import ActorSpec, actor_specs, ray, why_pending
 from litesplit.workers.cluster.link import RayLink

@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import closing
 from typing import Any, NamedTuple, cast
 
-from litesplit.workers.background_tasks import start_task
+from litesplit.system.asyncio_tasks import start_task
 from litesplit.workers.cluster.wire import MalformedMessage, decode, encode
 
 log = logging.getLogger(__name__)

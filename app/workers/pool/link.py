@@ -11,9 +11,8 @@ from typing import Any, Protocol
 from litesplit.errors import DeadlineExceeded
 from litesplit.logs import request_id
 from litesplit.workers.ipc.channel import Channel
-from litesplit.workers.ipc.heartbeat import Heartbeat
 from litesplit.workers.ipc.messages import Call, Cancel, Forget, Infer, Job, Reply, Settle, Status
-from litesplit.workers.ipc.worker_spec import WorkerSpec
+from litesplit.workers.ipc.supervision import Heartbeat, WorkerSpec
 
 # Unique among the processes that share a worker.
 _CALL_IDS = count(secrets.randbits(62))

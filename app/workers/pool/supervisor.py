@@ -15,9 +15,8 @@ from litesplit.engine.options import Kernels
 from litesplit.logs import configure_logging, log_pipe
 from litesplit.system.processes import ChildProcess, describe_exit, isolated
 from litesplit.system.threads import default_threads, thread_environment, usable_cores
-from litesplit.workers.ipc.heartbeat import Heartbeat, new_heartbeat_file
 from litesplit.workers.ipc.messages import INFERENCE, INSPECTION
-from litesplit.workers.ipc.worker_spec import WorkerSpec
+from litesplit.workers.ipc.supervision import Heartbeat, WorkerSpec, new_heartbeat_file
 
 log = logging.getLogger(__name__)
 START_SECONDS = 300

@@ -15,14 +15,12 @@ from litesplit.engine.options import Kernels
 from litesplit.engine.runtime.backends.batch_row import WAIT, Work
 from litesplit.engine.runtime.runner import ModelRunner, Request, SequenceState
 from litesplit.errors import DeadlineExceeded, LitesplitError, OutOfMemory, QueueFull
-from litesplit.logs import request_id
+from litesplit.logs import log_internal_error, request_id
 from litesplit.store.models import ModelStore
 from litesplit.workers.compilers.inductor import ChildCompiler
 from litesplit.workers.compilers.triton_kernels import prepare_in_background
-from litesplit.workers.internal_error import log_internal_error
-from litesplit.workers.ipc.heartbeat import Heartbeat
 from litesplit.workers.ipc.messages import Call, FindSequence, Infer, Predict, Reply, StepOutcome
-from litesplit.workers.ipc.worker_spec import WorkerSpec
+from litesplit.workers.ipc.supervision import Heartbeat, WorkerSpec
 from litesplit.workers.process_setup import open_own_device
 from litesplit.workers.worker.background_jobs import background_job
 from litesplit.workers.worker.batcher import Batcher

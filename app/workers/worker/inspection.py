@@ -15,11 +15,10 @@ from cachetools import LRUCache
 from litesplit.config import Config
 from litesplit.engine.options import TargetName
 from litesplit.errors import DeadlineExceeded, LitesplitError, WorkerLost
-from litesplit.logs import request_id
+from litesplit.logs import log_internal_error, request_id
 from litesplit.system.processes import ChildProcess, Crashed, TimedOut, finished
-from litesplit.workers.internal_error import log_internal_error
-from litesplit.workers.ipc.heartbeat import Heartbeat
 from litesplit.workers.ipc.messages import Call, Describe, Explain, Reply
+from litesplit.workers.ipc.supervision import Heartbeat
 from litesplit.workers.worker.inspection_jobs import Findings, inspect
 
 log = logging.getLogger(__name__)

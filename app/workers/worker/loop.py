@@ -13,7 +13,6 @@ from typing import Protocol
 from litesplit.config import Config, Limits
 from litesplit.system.memory import PROCESS_MEMORY
 from litesplit.workers.ipc.channel import Channel
-from litesplit.workers.ipc.heartbeat import Heartbeat
 from litesplit.workers.ipc.messages import (
     INFERENCE,
     Call,
@@ -25,7 +24,7 @@ from litesplit.workers.ipc.messages import (
     StepOutcome,
     ticket_of,
 )
-from litesplit.workers.ipc.worker_spec import WorkerSpec
+from litesplit.workers.ipc.supervision import Heartbeat, WorkerSpec
 from litesplit.workers.worker.memory import follow_free_memory, limit_memory, resident_bytes
 
 _IDLE_SECONDS = 1.0

@@ -26,7 +26,7 @@ from litesplit.errors import DamagedModel, DiskFull, LitesplitError, StoreUnavai
 from litesplit.store.models import ModelStore
 from litesplit.system.heap import release_freed_memory
 from litesplit.system.memory import PROCESS_MEMORY
-from litesplit.workers.ipc.worker_spec import WorkerSpec
+from litesplit.workers.ipc.supervision import WorkerSpec
 from litesplit.workers.worker.memory import resident_bytes
 
 # The share of a GPU's memory that models may hold. The rest is for the batches.

@@ -14,7 +14,7 @@ from litesplit.config import Config
 from litesplit.engine.options import TargetOptions
 from litesplit.errors import LitesplitError, NoWorker, StoreUnavailable, UnknownModel, WorkerLost
 from litesplit.store.models import Record
-from litesplit.workers.background_tasks import start_task
+from litesplit.system.asyncio_tasks import start_task
 from litesplit.workers.ipc.messages import INFERENCE, Warm
 from litesplit.workers.pool.link import WorkerEnded, WorkerLink
 from litesplit.workers.pool.routing import Pool

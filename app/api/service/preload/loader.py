@@ -20,7 +20,7 @@ from litesplit.errors import BadConfiguration, IncompatibleModel, InvalidModel, 
 from litesplit.store.loads import LoadOrigin
 from litesplit.store.names import HistoryEntry, holder
 from litesplit.workers.ipc.messages import INSPECTION
-from litesplit.workers.ipc.worker_spec import WorkerSpec
+from litesplit.workers.ipc.supervision import WorkerSpec
 from litesplit.workers.pool.link import LocalLink
 from litesplit.workers.pool.routing import Pool
 

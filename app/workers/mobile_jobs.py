@@ -1,9 +1,15 @@
-"""Verifying and fixing a stored model. The engine is imported only in the process that does so."""
+"""A server's `verify` and `fix`. Each runs in a process of its own at low priority, so no worker waits.
 
+The engine is imported only in that process.
+"""
+
+import asyncio
+import os
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 from litesplit.config import Limits
 from litesplit.engine.mobile.fix.options import FixOptions
@@ -11,8 +17,9 @@ from litesplit.engine.options import Precision
 from litesplit.engine.results.mobile import Fixed, Verification
 from litesplit.engine.tasks.settings import Files
 from litesplit.engine.tflite.dtypes import Array, Shape
-from litesplit.errors import DeadlineExceeded
+from litesplit.errors import DeadlineExceeded, WorkerLost
 from litesplit.system.memory import PROCESS_MEMORY, check_sample_limit, inputs_of
+from litesplit.system.processes import ChildProcess, Crashed, TimedOut
 
 if TYPE_CHECKING:
     from litesplit.engine.mobile.verify.accelerator.jobs import SignatureCall
@@ -20,10 +27,11 @@ if TYPE_CHECKING:
 
 # LiteRT is stopped this long before the deadline, so that what is known by then still arrives.
 _REPLY_SECONDS = 0.5
+_NICENESS = 10
 
 
 @dataclass(frozen=True, slots=True)
-class Subject:
+class JobInput:
     """The stored model that a job is about, with the request's inputs and deadline."""
 
     store: str
@@ -64,7 +72,7 @@ class Subject:
             PROCESS_MEMORY.require(needed, subject)
 
 
-def too_late(command: str) -> DeadlineExceeded:
+def _too_late(command: str) -> DeadlineExceeded:
     return DeadlineExceeded(
         f"It did not end in time: raise timeout_ms and the server's --timeout, or run `litesplit {command}`."
     )
@@ -72,7 +80,7 @@ def too_late(command: str) -> DeadlineExceeded:
 
 @dataclass(frozen=True, slots=True)
 class Verify:
-    subject: Subject
+    subject: JobInput
     precision: Precision
     tolerance: float | None
     seed: int
@@ -84,7 +92,7 @@ class Verify:
 
         model, calls = self.subject.read()
         if (seconds := self.subject.deadline - _REPLY_SECONDS - time.monotonic()) <= 0:
-            raise too_late(self.command)
+            raise _too_late(self.command)
         result = verify(
             model,
             calls,
@@ -96,13 +104,13 @@ class Verify:
             seconds=seconds,
         )
         if result.timed_out and not result.outputs:
-            raise too_late(self.command)
+            raise _too_late(self.command)
         return result
 
 
 @dataclass(frozen=True, slots=True)
 class Fix:
-    subject: Subject
+    subject: JobInput
     options: FixOptions
     command = "fix"
 
@@ -118,5 +126,30 @@ class Fix:
         deadline = self.subject.deadline - _REPLY_SECONDS
         fixed = fix(model, self.options, calls or (), limits=self.subject.limits, deadline=deadline)
         if fixed.report.timed_out and not fixed.report.rewrites:
-            raise too_late(self.command)
+            raise _too_late(self.command)
         return fixed
+
+
+class MobileJobQueue:
+    """Runs each job in a process of its own, one at a time, as a software driver takes every core that it can get."""
+
+    def __init__(self) -> None:
+        self._turn = asyncio.Lock()
+
+    async def run(self, job: Verify | Fix) -> Any:
+        child = ChildProcess(__name__)
+        deadline = job.subject.deadline
+        try:
+            async with asyncio.timeout(deadline - time.monotonic()), self._turn:
+                return await asyncio.to_thread(child.run, partial(_at_low_priority, job), deadline - time.monotonic())
+        except (TimeoutError, TimedOut):
+            raise _too_late(job.command) from None
+        except Crashed as crash:
+            raise WorkerLost(f"The process for {job.command} {crash}: see the log.") from None
+        finally:
+            child.cancel()
+
+
+def _at_low_priority(job: Verify | Fix) -> Any:
+    os.nice(_NICENESS)
+    return job.run()

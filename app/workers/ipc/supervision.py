@@ -1,9 +1,10 @@
-"""Shared memory in which a worker records the calls that it is running, and when it is due to report again."""
+"""What a worker shares with its supervisor and the pool: its heartbeat, and its settings."""
 
 import mmap
 import struct
 import time
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from litesplit.workers.ipc.shared_memory import anonymous_file
 
@@ -19,6 +20,8 @@ def new_heartbeat_file() -> int:
 
 
 class Heartbeat:
+    """Shared memory in which a worker records the calls that it is running, and when it is due to report again."""
+
     def __init__(self, descriptor: int) -> None:
         self._memory = mmap.mmap(descriptor, 0)
         # Typed views store a whole word at once, so another process never reads half of one.
@@ -57,3 +60,24 @@ class Heartbeat:
     @property
     def call_ids(self) -> list[int]:
         return self._words[1 : 1 + self._words[0]].tolist()
+
+
+@dataclass(frozen=True, slots=True)
+class WorkerSpec:
+    """A worker's settings and descriptors, which stay the same when its process is replaced."""
+
+    name: str
+    role: str
+    device: str
+    threads: int
+    # How many workers share the device's memory.
+    workers_on_device: int
+    # To connect, send one end of a socket pair through this descriptor.
+    connect_fd: int
+    heartbeat_fd: int
+    # How many inference workers share the machine's memory.
+    workers_on_host: int = 1
+
+    @property
+    def descriptors(self) -> tuple[int, int]:
+        return self.connect_fd, self.heartbeat_fd

@@ -9,7 +9,7 @@ from litesplit.bulk.inputs import LoadedInput
 from litesplit.bulk.job import BulkJob
 from litesplit.engine.media.arrays import read_arrays
 from litesplit.engine.media.formats import File
-from litesplit.engine.runtime.backends.batch_row import complete
+from litesplit.engine.runtime.backends.executable import complete
 from litesplit.engine.runtime.runner import ModelRunner, Request
 from litesplit.engine.tasks.postprocess.drawing import drawings
 from litesplit.engine.tasks.postprocess.ranking import top_of_request

@@ -17,7 +17,7 @@ from litesplit.doctor.models import FLOAT, INTEGER, SAMPLES, Sample
 from litesplit.engine.options import Kernels, Precision, RunOptions
 from litesplit.engine.partition.constants import constant_nodes
 from litesplit.engine.results.runs import PartitionRun
-from litesplit.engine.runtime.backends.batch_row import complete
+from litesplit.engine.runtime.backends.executable import complete
 from litesplit.engine.runtime.backends.loaded_model import LoadedModel
 from litesplit.engine.runtime.backends.torch.device import Device
 from litesplit.engine.runtime.backends.torch.fused import own_kernels

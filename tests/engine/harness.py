@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 from litesplit.engine.litert.detection_slots import with_cleared_slots
 from litesplit.engine.litert.kernel_sets import has_reference_kernel
 from litesplit.engine.options import Precision, TargetOptions
-from litesplit.engine.runtime.backends.batch_row import Row, complete
+from litesplit.engine.runtime.backends.executable import Row, complete
 from litesplit.engine.runtime.backends.torch.device import open_device
 from litesplit.engine.runtime.ops.torch_dtypes import to_torch
 from litesplit.engine.runtime.runner import ModelRunner

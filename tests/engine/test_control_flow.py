@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from litesplit.engine.options import Precision
-from litesplit.engine.runtime.backends.batch_row import Row, complete
+from litesplit.engine.runtime.backends.executable import Row, complete
 from litesplit.engine.tflite.builder import GraphBuilder
 from litesplit.engine.tflite.reader import read_model
 from litesplit.errors import DeadlineExceeded

@@ -11,7 +11,7 @@ import pytest
 
 from litesplit.config import GIB, MIB, Limits
 from litesplit.engine.options import Precision, RunOptions, TargetOptions
-from litesplit.engine.runtime.backends.batch_row import complete
+from litesplit.engine.runtime.backends.executable import complete
 from litesplit.engine.runtime.backends.torch.device import open_device
 from litesplit.engine.runtime.measure.compare import compare
 from litesplit.engine.runtime.memory import needs as memory_needs

@@ -8,7 +8,7 @@ import torch
 from cachetools import LRUCache
 
 from litesplit.engine.options import Precision
-from litesplit.engine.runtime.backends.batch_row import Row
+from litesplit.engine.runtime.backends.executable import Row
 from litesplit.engine.runtime.backends.torch.agreement import agree_up_to_rounding
 from litesplit.engine.runtime.backends.torch.device import resolve_devices
 from litesplit.engine.runtime.backends.torch.tiers.tiered_trace import MAX_ROWS, RUNS_BEFORE_CAPTURE

@@ -13,7 +13,7 @@ import torch
 
 from benchmarks.models import FOLDER
 from litesplit.engine.options import Precision, RunOptions, TargetOptions
-from litesplit.engine.runtime.backends.batch_row import complete
+from litesplit.engine.runtime.backends.executable import complete
 from litesplit.engine.runtime.backends.torch.device import open_device
 from litesplit.engine.runtime.runner import ModelRunner, SequenceState
 from litesplit.engine.tflite.reader import read_model

@@ -21,8 +21,7 @@ from litesplit.engine.options import Precision, TargetOptions
 from litesplit.engine.tflite.graph import Signature
 from litesplit.errors import DeadlineExceeded, MalformedRequest, SequenceLost, TooManySequences, UnknownSequence
 from litesplit.workers.ipc.messages import Infer, Inferred, SequenceStep, StepOutcome
-from litesplit.workers.pool.delivery import Delivery
-from litesplit.workers.pool.link import WorkerEnded
+from litesplit.workers.pool.link import Delivery, WorkerEnded
 from litesplit.workers.pool.routing import Pool
 from tests.graphs import GraphBuilder, accumulator, flexbuffer, handle, initializer, packed, read
 from tests.service import test_turns

@@ -18,8 +18,8 @@ from litesplit.engine.tasks.settings import Files
 from litesplit.errors import DeadlineExceeded, TooLarge
 from litesplit.workers.ipc.messages import Call, Compare, Infer, SequenceStep, StepOutcome, ticket_of
 from litesplit.workers.pool.routing import Pool
-from litesplit.workers.worker import inference, pace
-from litesplit.workers.worker.pace import Pace
+from litesplit.workers.worker import batcher, inference
+from litesplit.workers.worker.batcher import Pace
 from tests.engine.stand_ins import HostGraphApi, replaying
 from tests.graphs import accumulator, counting_loop, interrupted, lookup, scaler
 
@@ -35,8 +35,8 @@ class Worker:
         monkeypatch.setattr(inference, "open_own_device", lambda *_: device or open_device("cpu"))
         monkeypatch.setattr(inference, "ModelStore", lambda _: Mock(content=MODELS.get))
         monkeypatch.setattr(inference, "TURN_SECONDS", -1)
-        monkeypatch.setattr(pace, "MAX_ROWS", 4)
-        monkeypatch.setattr(pace, "_MAPPED_SECONDS", 1e6)
+        monkeypatch.setattr(batcher, "MAX_ROWS", 4)
+        monkeypatch.setattr(batcher, "_MAPPED_SECONDS", 1e6)
         spec = SimpleNamespace(device="cpu", threads=1, workers_on_device=1)
         self.role = inference.InferenceWorker(Config("", limits=Limits(**limits)), spec, Mock())
         self.role.cache.trim = Mock()

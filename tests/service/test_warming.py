@@ -21,7 +21,7 @@ from litesplit.store.names import HistoryEntry
 from litesplit.workers.ipc.messages import Call, SequenceOnOtherModel, SequenceStep, Status, Warm
 from litesplit.workers.pool.link import WorkerEnded
 from litesplit.workers.pool.routing import Pool
-from litesplit.workers.worker import warm_up
+from litesplit.workers.worker import trial_runs
 from tests.engine.stand_ins import replaying
 from tests.graphs import accumulator, counting_loop, scaler
 from tests.service import test_turns
@@ -58,7 +58,7 @@ def captured_buckets(worker):
 @pytest.fixture
 def stopped_clock(monkeypatch):
     now = time.monotonic()
-    monkeypatch.setattr(warm_up, "time", Mock(monotonic=lambda: now))
+    monkeypatch.setattr(trial_runs, "time", Mock(monotonic=lambda: now))
 
 
 @pytest.mark.parametrize(("room", "buckets"), [(128, [1, 2, 4, 8, 16, 32, 64, 128, 256]), (3, [1, 2, 4])])
@@ -76,7 +76,7 @@ def test_batches_that_are_too_slow_to_be_made_are_not_warmed(worker, monkeypatch
         return launch(tiers, columns, count, is_trial)
 
     monkeypatch.setattr(TieredTrace, "launch", slowly)
-    monkeypatch.setattr(warm_up, "time", Mock(monotonic=lambda: now[0]))
+    monkeypatch.setattr(trial_runs, "time", Mock(monotonic=lambda: now[0]))
     assert (warmed(worker, "double"), captured_buckets(worker)) == ([], [1, 2, 4, 8, 16])
 
 

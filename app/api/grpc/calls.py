@@ -20,7 +20,7 @@ from litesplit.api.service.service import Service
 from litesplit.errors import DeadlineExceeded, LitesplitError, MalformedRequest
 from litesplit.logs import begin_request
 from litesplit.workers.ipc.messages import StepOutcome
-from litesplit.workers.pool.delivery import Delivery
+from litesplit.workers.pool.link import Delivery
 
 log = logging.getLogger(__name__)
 # By the HTTP status of the same error, under which it is also counted and logged.

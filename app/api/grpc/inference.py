@@ -21,7 +21,7 @@ from litesplit.api.service.service import Service
 from litesplit.config import Limits
 from litesplit.engine.tflite.dtypes import Array, DType
 from litesplit.errors import InputMismatch, MalformedRequest, TooLarge
-from litesplit.workers.pool.delivery import Delivery
+from litesplit.workers.pool.link import Delivery
 
 _ID, _RAW_INPUT = ModelInferRequest.ID_FIELD_NUMBER, ModelInferRequest.RAW_INPUT_CONTENTS_FIELD_NUMBER
 _CACHED_HEAD_BYTES = 4096

@@ -16,7 +16,7 @@ from litesplit.api.http.errors import known_error
 from litesplit.api.service.open_inference import request_settings
 from litesplit.errors import LitesplitError, NoWorker
 from litesplit.workers.ipc.messages import StepOutcome
-from litesplit.workers.pool.delivery import Delivery
+from litesplit.workers.pool.link import Delivery
 
 # Past this many unanswered requests a stream is not read, and so flow control holds its client back.
 _MAX_UNANSWERED = 128

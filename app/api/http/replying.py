@@ -14,7 +14,7 @@ from litesplit.api.codec.offload import in_thread
 from litesplit.api.codec.replies import Buffer, next_part
 from litesplit.system.asyncio_tasks import start_task
 from litesplit.workers.ipc.messages import StepOutcome
-from litesplit.workers.pool.delivery import Delivery
+from litesplit.workers.pool.link import Delivery
 
 # Most requests end sooner, and are spared the cost of a watcher.
 _WATCH_AFTER_SECONDS = 0.05

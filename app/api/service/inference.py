@@ -19,7 +19,7 @@ from litesplit.errors import MalformedRequest, NotRunnable
 from litesplit.store.models import Record
 from litesplit.workers.ipc.messages import Compare, Infer, Inferred, Predict, PredictInput, SequenceStep
 from litesplit.workers.mobile_jobs import Fix, JobInput, Verify
-from litesplit.workers.pool.delivery import Delivery
+from litesplit.workers.pool.link import Delivery
 
 Signature = dict[str, Any]
 InputValues = Mapping[str, Array | Files]

@@ -14,8 +14,7 @@ from litesplit.engine.partition.constants import constant_nodes
 from litesplit.engine.partition.cost import model_cost, total
 from litesplit.engine.partition.verdicts import DelegateCheck
 from litesplit.engine.results.runs import TimedPlan, Timing
-from litesplit.engine.runtime.backends.batch_row import Row, complete
-from litesplit.engine.runtime.backends.executable import Executable
+from litesplit.engine.runtime.backends.executable import Executable, Row, complete
 from litesplit.engine.runtime.backends.loaded_model import LoadedModel
 from litesplit.engine.runtime.backends.targets import plan_for
 from litesplit.engine.runtime.backends.torch.device import CACHED_GRAPHS

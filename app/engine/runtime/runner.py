@@ -16,9 +16,8 @@ from litesplit.config import DEFAULT_LIMITS, Limits
 from litesplit.engine.options import Precision, RunOptions, TargetName, TargetOptions
 from litesplit.engine.results.runs import PartitionRun, Timing
 from litesplit.engine.runtime import autotune
-from litesplit.engine.runtime.backends.batch_row import PAUSE, Row, State, Work, complete
 from litesplit.engine.runtime.backends.device_tensors import device_input, device_outputs, run_on_device
-from litesplit.engine.runtime.backends.executable import Executable, with_note
+from litesplit.engine.runtime.backends.executable import PAUSE, Executable, Row, State, Work, complete, with_note
 from litesplit.engine.runtime.backends.loaded_model import LoadedModel
 from litesplit.engine.runtime.backends.targets import plan_for
 from litesplit.engine.runtime.backends.torch.device import Device

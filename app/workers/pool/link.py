@@ -1,4 +1,4 @@
-"""An HTTP process's connection to one worker."""
+"""An HTTP process's connection to one worker, and how it tells that worker what became of a step's reply."""
 
 import asyncio
 import secrets
@@ -11,7 +11,7 @@ from typing import Any, Protocol
 from litesplit.errors import DeadlineExceeded
 from litesplit.logs import request_id
 from litesplit.workers.ipc.channel import Channel
-from litesplit.workers.ipc.messages import Call, Cancel, Forget, Infer, Job, Reply, Settle, Status
+from litesplit.workers.ipc.messages import Call, Cancel, Forget, Infer, Job, Reply, Settle, Status, StepOutcome
 from litesplit.workers.ipc.supervision import Heartbeat, WorkerSpec
 
 # Unique among the processes that share a worker.
@@ -188,3 +188,27 @@ class LocalLink:
         self._loop.remove_reader(descriptor)
         self._loop.remove_writer(descriptor)
         self._channel.close()
+
+
+class Delivery:
+    """One request's caller and, if it is a step that has run, the way to settle that step.
+
+    The worker holds the sequence's next step back until then, so a front end must call `settle` on every path.
+    """
+
+    __slots__ = ("_outcome", "caller", "tell_worker")
+
+    def __init__(self, caller: str) -> None:
+        self.caller = caller
+        self.tell_worker: Callable[[StepOutcome], None] | None = None
+        self._outcome: StepOutcome | None = None
+
+    @property
+    def is_sent(self) -> bool:
+        return self._outcome is StepOutcome.SENT
+
+    def settle(self, outcome: StepOutcome) -> None:
+        """Only the first outcome counts, except that a reply which was sent can still come into doubt."""
+        if self.tell_worker and (self._outcome is None or (self.is_sent and outcome is StepOutcome.IN_DOUBT)):
+            self._outcome = outcome
+            self.tell_worker(outcome)

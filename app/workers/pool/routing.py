@@ -37,8 +37,7 @@ from litesplit.workers.ipc.messages import (
     StepOutcome,
     Warm,
 )
-from litesplit.workers.pool.delivery import Delivery
-from litesplit.workers.pool.link import WorkerEnded, WorkerLink
+from litesplit.workers.pool.link import Delivery, WorkerEnded, WorkerLink
 
 # A model's id or name, and a sequence on it.
 OwnerKey = tuple[str, SequenceId]

@@ -6,14 +6,15 @@ from typing import Any
 
 from litesplit.engine.options import RunOptions
 from litesplit.engine.results.encoding import json_fields, to_json, to_plain
-from litesplit.engine.runtime.backends.batch_row import PAUSE
+from litesplit.engine.runtime.backends.executable import PAUSE
 from litesplit.engine.runtime.measure.compare import comparing, one_sample
 from litesplit.engine.runtime.runner import ModelRunner
 from litesplit.engine.tasks.predictor import detect_task
 from litesplit.engine.tasks.preprocess.files import decoding_inputs
 from litesplit.workers.ipc.messages import Call, Compare, Predict, Tune, Warm
 from litesplit.workers.worker.prediction import predicting
-from litesplit.workers.worker.warm_up import preparing_for_timing, warming
+from litesplit.workers.worker.trial_runs import preparing_for_timing
+from litesplit.workers.worker.warm_up import warming
 
 
 def background_job(call: Call, runner: ModelRunner) -> Generator[object, None, Any]:

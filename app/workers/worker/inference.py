@@ -12,7 +12,7 @@ from cachetools import LRUCache
 
 from litesplit.config import Config, Limits
 from litesplit.engine.options import Kernels
-from litesplit.engine.runtime.backends.batch_row import WAIT, Work
+from litesplit.engine.runtime.backends.executable import WAIT, Work
 from litesplit.engine.runtime.runner import ModelRunner, Request, SequenceState
 from litesplit.errors import DeadlineExceeded, LitesplitError, OutOfMemory, QueueFull
 from litesplit.logs import log_internal_error, request_id
@@ -23,13 +23,12 @@ from litesplit.workers.ipc.messages import Call, FindSequence, Infer, Predict, R
 from litesplit.workers.ipc.supervision import Heartbeat, WorkerSpec
 from litesplit.workers.process_setup import open_own_device
 from litesplit.workers.worker.background_jobs import background_job
-from litesplit.workers.worker.batcher import Batcher
+from litesplit.workers.worker.batcher import Batcher, Pace
 from litesplit.workers.worker.model_cache import ModelCache
 from litesplit.workers.worker.open_request import OpenRequest
-from litesplit.workers.worker.pace import Pace
 from litesplit.workers.worker.sequences import Sequences
 from litesplit.workers.worker.steps import Steps
-from litesplit.workers.worker.warm_up import starting
+from litesplit.workers.worker.trial_runs import starting
 
 # One batch computes while the next is copied to the device.
 _BATCHES_IN_FLIGHT = 2

@@ -6,7 +6,7 @@ from typing import Any
 
 from litesplit.engine.options import Precision, RunOptions, TargetOptions
 from litesplit.engine.results.encoding import json_fields
-from litesplit.engine.runtime.backends.batch_row import Row
+from litesplit.engine.runtime.backends.executable import Row
 from litesplit.engine.runtime.runner import ModelRunner, Request, SequenceState
 from litesplit.engine.tasks.postprocess.ranking import ranked_entries, top_of_request
 from litesplit.engine.tasks.predictor import detect_task

@@ -9,7 +9,7 @@ import torch
 import litesplit
 from litesplit.doctor.models import SAMPLES
 from litesplit.engine.options import Precision
-from litesplit.engine.runtime.backends.batch_row import complete
+from litesplit.engine.runtime.backends.executable import complete
 from litesplit.engine.runtime.backends.torch.fused.checking import KernelChecker
 from litesplit.engine.runtime.backends.torch.fused.patterns import PATTERNS, patterns
 from litesplit.engine.runtime.backends.torch.tiers.tiered_trace import RUNS_BEFORE_CAPTURE

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from litesplit.engine.options import Kernels
-from litesplit.engine.runtime.backends.batch_row import complete
+from litesplit.engine.runtime.backends.executable import complete
 from litesplit.engine.runtime.backends.torch.agreement import largest_finite
 from litesplit.engine.runtime.backends.torch.device import open_device
 from litesplit.engine.runtime.backends.torch.fused import kernel_selection, own_kernels

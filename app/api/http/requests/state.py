@@ -4,7 +4,7 @@ from fastapi import Request
 from starlette.types import Scope
 
 from litesplit.api.service.service import Service
-from litesplit.workers.pool.delivery import Delivery
+from litesplit.workers.pool.link import Delivery
 
 
 def service_of(request: Request) -> Service:

@@ -5,8 +5,7 @@ from collections.abc import Mapping, Sequence
 import torch
 
 from litesplit.engine.results.runs import PartitionRun
-from litesplit.engine.runtime.backends.batch_row import Row, Segment, complete
-from litesplit.engine.runtime.backends.executable import Executable, with_note
+from litesplit.engine.runtime.backends.executable import Executable, Row, Segment, complete, with_note
 from litesplit.engine.runtime.backends.torch.segment import TORCH_ERRORS, TorchSegment
 from litesplit.engine.runtime.ops.torch_dtypes import TORCH_DTYPES, UNSIGNED, bounds, to_numpy, to_torch
 from litesplit.engine.tensors.samples import cannot_hold, check_stackable, converted

@@ -11,9 +11,8 @@ from litesplit.engine.litert.kernel_sets import needs_reference, operators_of
 from litesplit.engine.litert.normalize import normalize
 from litesplit.engine.options import Precision
 from litesplit.engine.partition.constants import RANDOM_OPS
-from litesplit.engine.runtime.backends.batch_row import Row, Segment, State
 from litesplit.engine.runtime.backends.cutting import SegmentPlan, cut
-from litesplit.engine.runtime.backends.executable import Executable, read_only
+from litesplit.engine.runtime.backends.executable import Executable, Row, Segment, State, read_only
 from litesplit.engine.runtime.backends.litert.segment import (
     ExactFloatSegment,
     LiteRtSegment,

@@ -10,8 +10,7 @@ from typing import Any
 from litesplit.engine.options import Precision, TargetName, TargetOptions
 from litesplit.engine.results.encoding import json_fields
 from litesplit.engine.results.runs import PartitionRun
-from litesplit.engine.runtime.backends.batch_row import Row, complete
-from litesplit.engine.runtime.backends.executable import Executable
+from litesplit.engine.runtime.backends.executable import Executable, Row, complete
 from litesplit.engine.runtime.backends.torch.tiers.tiered_trace import RUNS_BEFORE_CAPTURE
 from litesplit.engine.runtime.runner import ModelRunner, Request
 from litesplit.engine.tensors.measuring import median_seconds, relative_error

@@ -11,7 +11,7 @@ import numpy as np
 from litesplit.engine.litert.interpreter import LITERT_ERRORS, call_signature, explain, open_interpreter
 from litesplit.engine.litert.kernel_sets import has_reference_kernels, needs_reference, operators_of
 from litesplit.engine.results.runs import PartitionRun
-from litesplit.engine.runtime.backends.batch_row import PAUSE, Row, Work, node_count
+from litesplit.engine.runtime.backends.executable import PAUSE, Row, Work, node_count
 from litesplit.engine.runtime.backends.litert.function import LiteRtFunction
 from litesplit.engine.runtime.passes.channel_pads import with_concatenated_pads
 from litesplit.engine.runtime.passes.state import LIFTED_OPS

@@ -7,7 +7,7 @@ from weakref import ref
 
 import torch
 
-from litesplit.engine.runtime.backends.batch_row import PAUSE, WAIT, Work
+from litesplit.engine.runtime.backends.executable import PAUSE, WAIT, Work
 from litesplit.engine.runtime.backends.torch.tracing.recording import Recording
 from litesplit.engine.runtime.backends.torch.tracing.weights import Weights
 

@@ -12,7 +12,7 @@ import torch
 from torch._C._functorch import is_functorch_wrapped_tensor
 
 from litesplit.engine.options import Precision
-from litesplit.engine.runtime.backends.batch_row import PAUSE, WAIT, Work, complete
+from litesplit.engine.runtime.backends.executable import PAUSE, WAIT, Work, complete
 from litesplit.engine.runtime.backends.torch.device import Device
 from litesplit.engine.runtime.backends.torch.fused.backlog import POLL_SECONDS
 from litesplit.engine.runtime.backends.torch.fused.checking import KernelChecker, Tensors

@@ -59,34 +59,24 @@ __all__ = [
     "to_json",
 ]
 
-# These are imported on first use, so that importing the package costs next to nothing.
-_EXPORTS = {
-    "ai_edge_litert.interpreter": ("OpResolverType", "load_delegate"),
-    "litesplit.engine.tasks.predictions": (
-        "Category",
-        "Detection",
-        "Keypoint",
-        "ModelMetadata",
-        "Prediction",
-        "Predictions",
-        "Share",
-        "TaskInfo",
-    ),
-    "litesplit.engine.results.encoding": ("to_json",),
-    "litesplit.engine.results.mobile": ("FixReport", "Fixed", "Verification"),
-    "litesplit.engine.results.partitions": ("Advice", "Report"),
-    "litesplit.engine.results.runs": ("Comparison", "PartitionRun", "SignatureInfo", "TensorInfo"),
-    "litesplit.python.interpreter": ("Interpreter",),
-    "litesplit.python.model": ("Model", "ModelSequence", "load"),
-}
+# A name comes from the first of these that has it, on first use, so that importing the package costs next to nothing.
+_MODULES = (
+    "litesplit.python.interpreter",
+    "litesplit.python.model",
+    "litesplit.engine.results.encoding",
+    "litesplit.engine.results.mobile",
+    "litesplit.engine.results.partitions",
+    "litesplit.engine.results.runs",
+    "litesplit.engine.tasks.predictions",
+    "ai_edge_litert.interpreter",
+)
 
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
-        for module, names in _EXPORTS.items():
-            if name in names:
-                return getattr(import_module(module), name)
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return next(getattr(module, name) for module in map(import_module, _MODULES) if hasattr(module, name))
 
 
 def __dir__() -> list[str]:

@@ -55,7 +55,7 @@ def test_no_other_module_starts_a_process():
     files = (ROOT / "app").rglob("*.py")
     starting = {path for path in files if any(name.startswith(STARTERS) for name in dotted_names(path))}
     # As process 1 the command forks, and the child carries on as the command.
-    assert starting == {ROOT / "app/system/processes.py", ROOT / "app/system/init_process.py"}
+    assert starting == {ROOT / "app/system/processes.py", ROOT / "app/__main__.py"}
 
 
 def test_the_result_comes_from_a_process_that_then_ends(child):

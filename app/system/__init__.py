@@ -1,0 +1,1 @@
+"""What litesplit asks of the operating system: processes, memory and threads."""

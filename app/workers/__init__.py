@@ -1,0 +1,1 @@
+"""The processes that compute for a server, and the way to them."""

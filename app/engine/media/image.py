@@ -1,4 +1,4 @@
-"""Decoding an image file into an upright picture with 8 bits a channel."""
+"""Decoding an image file into an upright picture with 8 bits a channel, and encoding a result."""
 
 import io
 from importlib.util import find_spec
@@ -120,3 +120,9 @@ def _flattened(image: Image.Image) -> Image.Image:
     flat = Image.new("RGB", image.size, "black" if is_white else "white")
     flat.paste(image, mask=alpha)
     return flat
+
+
+def encode_png(pixels: Array) -> bytes:
+    file = io.BytesIO()
+    Image.fromarray(pixels).save(file, "PNG", compress_level=3)
+    return file.getvalue()

@@ -1,4 +1,4 @@
-"""A signature's inputs and outputs, with what the metadata and the graph say of each."""
+"""A signature's inputs and outputs: what the metadata and the graph say of each, and how it holds pixels or sound."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -147,3 +147,36 @@ def waveform_frames(port: Port) -> int | None:
             f"Input {port.name!r} is {dtype}{list(shape)}, which is no waveform: send its features as .npy."
         )
     return None if long_axes[0] == -1 else max(prod(map(abs, shape)) // channels, 1)
+
+
+class PixelMap(NamedTuple):
+    port: Port
+    channels: int
+    channels_first: bool
+    # Its width over the input's, or 1 where either is dynamic.
+    magnification: float
+
+    def values(self, output: Array) -> Array:
+        """As height by width by channels."""
+        if output.ndim == 3:
+            return output[0, ..., None]
+        return np.asarray(np.moveaxis(output[0], 0 if self.channels_first else -1, -1))
+
+
+def pixel_map(port: Port, picture: Port) -> PixelMap | None:
+    """The output as a map of the picture, or None unless it has the input's proportions."""
+    layout = image_layout(picture)
+    shape = port.shape
+    if len(shape) not in (3, 4) or shape[0] not in (1, -1) or not port.is_numeric:
+        return None
+    readings = [(*shape[1:], 1, False)] if len(shape) == 3 else [(*shape[1:], False), (*shape[2:], shape[1], True)]
+    for height, width, channels, channels_first in readings[:: -1 if layout.channels_first else 1]:
+        if channels < 1 or 1 in (height, width) or 0 in (height, width):
+            continue
+        if -1 in (height, width, layout.height, layout.width):
+            return PixelMap(port=port, channels=channels, channels_first=bool(channels_first), magnification=1)
+        if abs(height - width * layout.height / layout.width) <= 1:
+            return PixelMap(
+                port=port, channels=channels, channels_first=bool(channels_first), magnification=width / layout.width
+            )
+    return None

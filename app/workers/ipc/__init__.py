@@ -1,0 +1,1 @@
+"""The messages and the shared memory between an HTTP process and a worker."""

@@ -1,0 +1,1 @@
+"""What runs inside a worker process: inference, or the inspection of models."""

@@ -22,13 +22,13 @@ from litesplit.workers.compilers.triton_kernels import prepare_in_background
 from litesplit.workers.ipc.messages import Call, FindSequence, Infer, Predict, Reply, StepOutcome
 from litesplit.workers.ipc.supervision import Heartbeat, WorkerSpec
 from litesplit.workers.process_setup import open_own_device
-from litesplit.workers.worker.background_jobs import background_job
 from litesplit.workers.worker.batcher import Batcher, Pace
 from litesplit.workers.worker.model_cache import ModelCache
 from litesplit.workers.worker.open_request import OpenRequest
 from litesplit.workers.worker.sequences import Sequences
 from litesplit.workers.worker.steps import Steps
 from litesplit.workers.worker.trial_runs import starting
+from litesplit.workers.worker.unbatched_jobs import unbatched_job
 
 # One batch computes while the next is copied to the device.
 _BATCHES_IN_FLIGHT = 2
@@ -58,7 +58,7 @@ class _Batch:
 
 
 @dataclass(slots=True, eq=False)
-class _BackgroundJob:
+class _UnbatchedJob:
     call: Call
     work: Generator[object, None, Any] | None = None
 
@@ -83,7 +83,7 @@ class InferenceWorker:
         self.sequences = Sequences(config.limits)
         self.steps = Steps(self.sequences, self._enqueue, self._refuse)
         # Requests and jobs are queued under their call's id, and paused batches under a negative one.
-        self.batcher: Batcher[OpenRequest | _Batch | _BackgroundJob] = Batcher()
+        self.batcher: Batcher[OpenRequest | _Batch | _UnbatchedJob] = Batcher()
         self.paces: LRUCache[Hashable, Pace] = LRUCache(_REMEMBERED_PACES)
         self.requests: dict[int, OpenRequest] = {}
         # Requests that hold decoded files or outputs between turns, oldest first, and those that wait for room.
@@ -129,7 +129,7 @@ class InferenceWorker:
             self.replies.append(Reply(call.call_id, self.sequences.models_by_name.get(call.job[:2])))
             return
         if not isinstance(call.job, Infer):
-            self.batcher.add(call.call_id, call.job.model_id, _LONG_WORK, _BackgroundJob(call), 1)
+            self.batcher.add(call.call_id, call.job.model_id, _LONG_WORK, _UnbatchedJob(call), 1)
             return
         request = self.requests[call.call_id] = OpenRequest(call, call.job)
         if call.job.step:
@@ -192,8 +192,8 @@ class InferenceWorker:
         self.backlog.take_turn(is_idle=not (self.batcher or self.in_flight or self.replies))
         if self.batcher and (flying := len(self.in_flight)) < _BATCHES_IN_FLIGHT and not self.is_collection_due:
             taken = self.batcher.take(lambda kind: 1 if kind is _LONG_WORK else self._pace(kind).max_rows)
-            if isinstance(taken[0], _BackgroundJob):
-                self._run_background_job(taken[0])
+            if isinstance(taken[0], _UnbatchedJob):
+                self._run_unbatched_job(taken[0])
             elif isinstance(taken[0], _Batch):
                 self._resume(taken[0])
             else:
@@ -219,12 +219,12 @@ class InferenceWorker:
         self._beat()
         return time.monotonic() + TURN_SECONDS
 
-    def _run_background_job(self, job: _BackgroundJob) -> None:
+    def _run_unbatched_job(self, job: _UnbatchedJob) -> None:
         call, turn_ends = job.call, self._begin_turn([job.call])
         try:
             if time.monotonic() > call.deadline:
                 raise _past_deadline()
-            job.work = job.work or background_job(call, self.cache.get(call.job.model_id))
+            job.work = job.work or unbatched_job(call, self.cache.get(call.job.model_id))
             while True:
                 if next(job.work) is WAIT or time.monotonic() > turn_ends:
                     self.batcher.add(call.call_id, call.job.model_id, _LONG_WORK, job, 1)

@@ -3,16 +3,15 @@
 import numpy as np
 
 from litesplit.engine.tasks.ports import Port, Ports
-from litesplit.engine.tasks.postprocess.calibration import calibrator
 from litesplit.engine.tasks.postprocess.postprocessor import (
     Fields,
     Outputs,
     Postprocessor,
-    best_first,
     label_at,
     labels_of,
     stated_settings,
 )
+from litesplit.engine.tasks.postprocess.scores import best_first, calibrator
 from litesplit.engine.tasks.predictions import Category
 from litesplit.engine.tasks.resizing import Placement
 from litesplit.engine.tasks.settings import Resize, Settings, Task

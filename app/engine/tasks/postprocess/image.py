@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from litesplit.engine.tasks.ports import Port, Ports
-from litesplit.engine.tasks.postprocess.pixel_maps import pixel_map, png
+from litesplit.engine.media.image import encode_png
+from litesplit.engine.tasks.ports import Port, Ports, pixel_map
 from litesplit.engine.tasks.postprocess.postprocessor import Fields, Outputs, Postprocessor
 from litesplit.engine.tasks.resizing import Placement
 from litesplit.engine.tasks.settings import Settings, Task
@@ -23,7 +23,7 @@ def match(ports: Ports, picture: Port | None) -> Postprocessor | None:
         black, white = _black_and_white(port, found.channels, settings)
         levels = (found.values(outputs[port.name]) - black) / (white - black) * 255
         pixels = np.nan_to_num(levels).round().clip(0, 255).astype(np.uint8)
-        return {"image": png(pixels[..., 0] if found.channels == 1 else pixels), "extent": placement.extent}
+        return {"image": encode_png(pixels[..., 0] if found.channels == 1 else pixels), "extent": placement.extent}
 
     is_picture = found.magnification > 1 or (found.channels == 3 and found.magnification == 1)
     return Postprocessor(Task.IMAGE, read, is_sure=port.metadata.is_rgb or (is_picture and len(ports.outputs) == 1))

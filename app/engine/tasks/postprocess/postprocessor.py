@@ -5,8 +5,6 @@ from dataclasses import dataclass
 from math import isfinite
 from typing import Any
 
-import numpy as np
-
 from litesplit.engine.tasks.ports import Port, Ports
 from litesplit.engine.tasks.resizing import Placement
 from litesplit.engine.tasks.settings import Settings, Task
@@ -49,14 +47,3 @@ def labels_of(ports: Ports, port: Port, count: int) -> Sequence[str]:
 
 def label_at(labels: Sequence[str] | None, index: int) -> str | None:
     return labels[index] or None if labels and 0 <= index < len(labels) else None
-
-
-def best_first(scores: Array, threshold: float | None) -> Array:
-    """The positions of the scores that reach the threshold. Equal scores keep their order, and NaN is dropped."""
-    kept = np.flatnonzero(scores >= np.float32(-np.inf if threshold is None else threshold))
-    return kept[np.argsort(-scores[kept], kind="stable")]
-
-
-def sigmoid(values: Array) -> Array:
-    result: Array = 1 / (1 + np.exp(-values))
-    return result

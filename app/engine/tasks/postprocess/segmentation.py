@@ -2,17 +2,17 @@
 
 import numpy as np
 
-from litesplit.engine.tasks.ports import Port, Ports
-from litesplit.engine.tasks.postprocess.pixel_maps import pixel_map, png
+from litesplit.engine.media.image import encode_png
+from litesplit.engine.tasks.ports import Port, Ports, pixel_map
 from litesplit.engine.tasks.postprocess.postprocessor import (
     Fields,
     Outputs,
     Postprocessor,
     label_at,
     labels_of,
-    sigmoid,
     stated_settings,
 )
+from litesplit.engine.tasks.postprocess.scores import sigmoid
 from litesplit.engine.tasks.predictions import Share
 from litesplit.engine.tasks.resizing import Placement
 from litesplit.engine.tasks.settings import Settings, Task
@@ -50,7 +50,7 @@ def match(ports: Ports, picture: Port | None) -> Postprocessor | None:
         if not 0 <= mask.min() <= mask.max() < _MAX_CLASSES:
             raise ValueError(f"its classes run from {mask.min()} to {mask.max()}, past a mask's 8 bits")
         mask = mask.astype(np.uint8)
-        return {"mask": png(mask), "classes": _shares(mask, placement, settings), "extent": placement.extent}
+        return {"mask": encode_png(mask), "classes": _shares(mask, placement, settings), "extent": placement.extent}
 
     # Three channels may be a picture, one a depth, and a small grid features.
     has_class_channels = found.channels not in (1, 3) and found.magnification == 1 and -1 not in port.shape[1:]

@@ -5,17 +5,10 @@ from typing import NamedTuple
 import numpy as np
 
 from litesplit.engine.tasks.ports import Port, Ports
-from litesplit.engine.tasks.postprocess.calibration import calibrator
 from litesplit.engine.tasks.postprocess.detection.boxes import corners_of, detections, in_pixels, ranked, suppressed
 from litesplit.engine.tasks.postprocess.keypoints import keypoints_of
-from litesplit.engine.tasks.postprocess.postprocessor import (
-    Fields,
-    Outputs,
-    Postprocessor,
-    labels_of,
-    sigmoid,
-    stated_settings,
-)
+from litesplit.engine.tasks.postprocess.postprocessor import Fields, Outputs, Postprocessor, labels_of, stated_settings
+from litesplit.engine.tasks.postprocess.scores import calibrator, sigmoid
 from litesplit.engine.tasks.resizing import Placement
 from litesplit.engine.tasks.settings import Settings, Task
 from litesplit.engine.tflite.dtypes import Array

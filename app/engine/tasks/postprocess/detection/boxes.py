@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from litesplit.engine.tasks.postprocess.postprocessor import best_first, label_at
+from litesplit.engine.tasks.postprocess.postprocessor import label_at
+from litesplit.engine.tasks.postprocess.scores import best_first
 from litesplit.engine.tasks.predictions import Detection, Keypoint
 from litesplit.engine.tasks.resizing import Placement
 from litesplit.engine.tasks.settings import Settings

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from litesplit.engine.tasks.ports import Port, Ports
-from litesplit.engine.tasks.postprocess.calibration import calibrator
 from litesplit.engine.tasks.postprocess.detection.boxes import corners_of, detections, in_pixels, ranked
 from litesplit.engine.tasks.postprocess.postprocessor import Fields, Outputs, Postprocessor, stated_settings
+from litesplit.engine.tasks.postprocess.scores import calibrator
 from litesplit.engine.tasks.resizing import Placement
 from litesplit.engine.tasks.settings import Settings, Task
 from litesplit.engine.tflite.custom_operators import DETECTION, detection_options

@@ -1,13 +1,24 @@
-"""Score calibration: a sigmoid for each class, as the metadata's schema defines it."""
+"""Ranking and calibrating scores. Calibration is a sigmoid for each class, as the metadata's schema defines it."""
 
 from collections.abc import Callable
 
 import numpy as np
 
-from litesplit.engine.tasks.postprocess.postprocessor import sigmoid
 from litesplit.engine.tflite.dtypes import Array
 from litesplit.engine.tflite.metadata import Calibration
 from litesplit.errors import InvalidModel
+
+
+def best_first(scores: Array, threshold: float | None) -> Array:
+    """The positions of the scores that reach the threshold. Equal scores keep their order, and NaN is dropped."""
+    kept = np.flatnonzero(scores >= np.float32(-np.inf if threshold is None else threshold))
+    return kept[np.argsort(-scores[kept], kind="stable")]
+
+
+def sigmoid(values: Array) -> Array:
+    result: Array = 1 / (1 + np.exp(-values))
+    return result
+
 
 _LOG, _INVERSE_LOGISTIC = 1, 2
 _SMALLEST = 1e-16

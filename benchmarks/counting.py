@@ -13,10 +13,10 @@ from torch.utils._pytree import tree_leaves
 
 from litesplit.engine.options import Precision, RunOptions
 from litesplit.engine.runtime.backends.torch.device import Device
-from litesplit.engine.runtime.backends.torch.fused.kernel_selection import KernelSelector
-from litesplit.engine.runtime.backends.torch.fused.own_kernels import OwnKernels
+from litesplit.engine.runtime.backends.torch.own_kernels.selection import KernelSelector
+from litesplit.engine.runtime.backends.torch.own_kernels.toolchain import OwnKernels
 from litesplit.engine.runtime.backends.torch.tiers.compiling import example_arguments, export
-from litesplit.engine.runtime.backends.torch.tracing.stage import Stage
+from litesplit.engine.runtime.backends.torch.tracing.recording import Stage
 from litesplit.engine.runtime.ops.torch_dtypes import to_torch
 from litesplit.engine.runtime.runner import ModelRunner
 from litesplit.engine.tensors.measuring import random_sample

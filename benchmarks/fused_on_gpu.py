@@ -12,7 +12,7 @@ from benchmarks.subject import Subject
 from benchmarks.table import Reaches, print_table
 from litesplit.engine.options import Precision
 from litesplit.engine.runtime.backends.torch.device import Device
-from litesplit.engine.runtime.backends.torch.fused.kernel_selection import KernelSelector
+from litesplit.engine.runtime.backends.torch.own_kernels.selection import KernelSelector
 from litesplit.engine.runtime.backends.torch.tiers.cuda_graph import CapturedGraph
 from litesplit.engine.tensors.measuring import median_seconds
 

@@ -12,7 +12,7 @@ from benchmarks.cross_compiling import Binary, cross_compile
 from benchmarks.sass import executed
 from benchmarks.table import Reaches, print_row, print_table
 from litesplit.engine.options import Precision
-from litesplit.engine.runtime.backends.torch.fused.launch_planning import PlannedLaunch
+from litesplit.engine.runtime.backends.torch.own_kernels.planning import PlannedLaunch
 from litesplit.engine.runtime.kernels.vectors import Concatenate
 from litesplit.engine.runtime.kernels.windows import Depthwise
 from litesplit.engine.tflite.builder import GraphBuilder, affine

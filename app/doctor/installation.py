@@ -12,7 +12,7 @@ import torch
 
 from litesplit import __version__
 from litesplit.engine.runtime.backends.torch import cuda
-from litesplit.engine.runtime.backends.torch.fused import own_kernels
+from litesplit.engine.runtime.backends.torch.own_kernels import toolchain
 from litesplit.system.processes import TimedOut, run_program
 from litesplit.system.threads import usable_cores
 
@@ -62,7 +62,7 @@ def examine(device: str) -> Installation:
         cuda_version=torch.version.cuda,
         gpu=(cuda.name(place), cuda.capability(place)) if place.type == "cuda" else None,
         cuda_error=cuda.start_error() if torch.version.cuda else None,
-        triton_version=own_kernels.triton_version() if find_spec("triton") else None,
+        triton_version=toolchain.triton_version() if find_spec("triton") else None,
         has_c_compiler=any(map(shutil.which, (os.environ.get("CC", "gcc"), "clang"))),
     )
 
@@ -130,7 +130,7 @@ def _triton(found: Installation, wants_kernels: bool) -> Check:
     installed = found.triton_version or "Not installed"
     if not found.gpu or not wants_kernels:
         return Check("triton", True if found.triton_version else None, f"{installed}, and not needed here")
-    if found.gpu[1] < own_kernels.MIN_CAPABILITY:
+    if found.gpu[1] < toolchain.MIN_CAPABILITY:
         return Check(
             "triton", None, f"{installed}. The GPU is older than compute capability 8.0, so torch's kernels run."
         )

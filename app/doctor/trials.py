@@ -20,10 +20,10 @@ from litesplit.engine.results.runs import PartitionRun
 from litesplit.engine.runtime.backends.executable import complete
 from litesplit.engine.runtime.backends.loaded_model import LoadedModel
 from litesplit.engine.runtime.backends.torch.device import Device
-from litesplit.engine.runtime.backends.torch.fused import own_kernels
-from litesplit.engine.runtime.backends.torch.fused.patterns import PATTERNS, patterns
+from litesplit.engine.runtime.backends.torch.own_kernels import toolchain
+from litesplit.engine.runtime.backends.torch.own_kernels.checking import PATTERNS, patterns
 from litesplit.engine.runtime.backends.torch.tiers.tiered_trace import RUNS_BEFORE_CAPTURE
-from litesplit.engine.runtime.backends.torch.tracing.stage import Spec
+from litesplit.engine.runtime.backends.torch.tracing.recording import Spec
 from litesplit.engine.runtime.ops.torch_dtypes import TORCH_DTYPES
 from litesplit.engine.runtime.runner import ModelRunner
 from litesplit.engine.tensors.measuring import relative_error
@@ -109,7 +109,7 @@ def _check_own_kernels(
 ) -> TrialResult:
     if kernels is Kernels.TORCH:
         return None, "Not tried under --kernels torch."
-    if reason := own_kernels.unavailable_reason(torch.device(device)):
+    if reason := toolchain.unavailable_reason(torch.device(device)):
         return False if kernels is Kernels.TRITON else None, f"Not tried, because {reason}."
     runs = _CheckedRunner(sample, open_device(Kernels.TRITON))
     graph = runs.runner.model.graphs[0]
@@ -122,7 +122,7 @@ def _check_own_kernels(
 @contextmanager
 def _warnings() -> Iterator[Sequence[logging.LogRecord]]:
     """Collect logged warnings, since a tier that is dropped says why only in the log."""
-    logger = logging.getLogger(own_kernels.log.name.partition(".")[0])
+    logger = logging.getLogger(toolchain.log.name.partition(".")[0])
     handler = BufferingHandler(1000)
     handler.setLevel(logging.WARNING)
     logger.addHandler(handler)

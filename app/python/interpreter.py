@@ -16,7 +16,7 @@ from litesplit.engine.tflite.external_weights import read_model_file
 from litesplit.engine.tflite.reader import names_external_buffers
 from litesplit.engine.tflite.weight_scales import with_channel_scales
 from litesplit.errors import InvalidModel
-from litesplit.python.options import RunnerSettings, choice_of, library_limits, precision_of
+from litesplit.python.options import RunnerSettings, library_limits, precision_of, target_options_of
 
 
 class Interpreter(litert.Interpreter):  # type: ignore[misc]
@@ -54,7 +54,9 @@ class Interpreter(litert.Interpreter):  # type: ignore[misc]
             *more,
             **named,
         )
-        options = RunOptions(None, choice_of(target or TargetName.TORCH, None, None, True), precision_of(precision))
+        options = RunOptions(
+            None, target_options_of(target or TargetName.TORCH, None, None, True), precision_of(precision)
+        )
         settings = RunnerSettings.checked(device, kernels, num_threads or 1, strict)
         asks_for_litert = (
             experimental_delegates

@@ -24,7 +24,14 @@ from litesplit.engine.tflite.metadata import read_metadata
 from litesplit.engine.tflite.reader import read_model
 from litesplit.errors import InputMismatch, InvalidModel, MalformedRequest, SequenceLost, UnknownSequence
 from litesplit.python.forking import never_free, register_after_fork
-from litesplit.python.options import RunnerSettings, choice_of, library_limits, member, precision_of, warn_of_fallbacks
+from litesplit.python.options import (
+    RunnerSettings,
+    library_limits,
+    member,
+    precision_of,
+    target_options_of,
+    warn_of_fallbacks,
+)
 from litesplit.system.threads import default_threads
 
 if TYPE_CHECKING:
@@ -53,7 +60,7 @@ def load(
     keeps the program's own number. Where torch fails and LiteRT can answer, a `strict` model raises, and any other
     gives LiteRT's answer with a `FallbackWarning`. The last three arguments are the GPU delegate's settings.
     """
-    target_options = choice_of(target, max_delegated_partitions, allow_quant_ops, opencl)
+    target_options = target_options_of(target, max_delegated_partitions, allow_quant_ops, opencl)
     settings = RunnerSettings.checked(device, kernels, default_threads() if threads is None else threads, strict)
     return Model(
         content=_content(source), target_options=target_options, precision=precision_of(precision), settings=settings
@@ -253,7 +260,7 @@ class Model:
         self, target: str | None, max_partitions: int | None, allow_quant_ops: bool | None, opencl: bool | None
     ) -> tuple[TargetOptions, Sequence[Timing]]:
         base = self._options_for(target)
-        target_options = choice_of(
+        target_options = target_options_of(
             base.target,
             base.max_delegated_partitions if max_partitions is None else max_partitions,
             base.allow_quant_ops if allow_quant_ops is None else allow_quant_ops,
@@ -266,7 +273,11 @@ class Model:
         )
 
     def _options_for(self, target: str | None) -> TargetOptions:
-        return self._target_options if target is None or target == self.target else choice_of(target, None, None, True)
+        return (
+            self._target_options
+            if target is None or target == self.target
+            else target_options_of(target, None, None, True)
+        )
 
     def compare(
         self,

@@ -25,7 +25,7 @@ def member(kind: type[E], argument: str, value: str) -> E:
     return kind(value)
 
 
-def choice_of(
+def target_options_of(
     target: str, max_delegated_partitions: int | None, allow_quant_ops: bool | None, opencl: bool
 ) -> TargetOptions:
     if not isinstance(max_delegated_partitions, int | None) or (max_delegated_partitions or 0) < 0:

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import torch
 
 from litesplit.engine.runtime.backends.torch.device import Device
-from litesplit.engine.runtime.backends.torch.fused import own_kernels
+from litesplit.engine.runtime.backends.torch.own_kernels import toolchain
 from tests.emulated_card.driver import select_card
 
 
 @dataclass(eq=False)
-class OneTile(own_kernels.OwnKernels):
+class OneTile(toolchain.OwnKernels):
     """Takes the same one of a GPU's candidates for every kernel, counting round them, and times nothing."""
 
     position: int = 0
@@ -37,5 +37,5 @@ def launching(card, at_least):
 
 def serve_the_cpu(monkeypatch):
     """Make every CPU device that litesplit opens with `kernels="triton"` run them on the card."""
-    monkeypatch.setattr(own_kernels, "unavailable_reason", lambda device: None)
-    monkeypatch.setattr(own_kernels, "OwnKernels", OneTile)
+    monkeypatch.setattr(toolchain, "unavailable_reason", lambda device: None)
+    monkeypatch.setattr(toolchain, "OwnKernels", OneTile)

@@ -3,7 +3,7 @@ import torch
 
 from litesplit.engine.options import Kernels
 from litesplit.engine.runtime.backends.torch.device import open_device
-from litesplit.engine.runtime.backends.torch.fused.own_kernels import unavailable_reason
+from litesplit.engine.runtime.backends.torch.own_kernels.toolchain import unavailable_reason
 
 
 def pytest_collection_modifyitems(items):

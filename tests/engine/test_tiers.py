@@ -12,7 +12,7 @@ from litesplit.engine.runtime.backends.executable import Row
 from litesplit.engine.runtime.backends.torch.agreement import agree_up_to_rounding
 from litesplit.engine.runtime.backends.torch.device import resolve_devices
 from litesplit.engine.runtime.backends.torch.tiers.tiered_trace import MAX_ROWS, RUNS_BEFORE_CAPTURE
-from litesplit.engine.runtime.backends.torch.tracing.stage import bucket_for
+from litesplit.engine.runtime.backends.torch.tracing.recording import bucket_for
 from litesplit.errors import BadConfiguration
 from tests.engine.cases import CASES
 from tests.engine.cases.layers import sliding

@@ -6,7 +6,7 @@ from litesplit.engine.options import Precision, TargetOptions
 from litesplit.engine.partition.report import report
 from litesplit.engine.partition.verdicts import DelegateCheck
 from litesplit.engine.runtime import autotune
-from litesplit.engine.runtime.backends.litert.function import LiteRtFunction
+from litesplit.engine.runtime.backends.litert import LiteRtFunction
 from litesplit.engine.runtime.backends.targets import plan_for
 from litesplit.engine.runtime.backends.torch.segment import TorchSegment
 from litesplit.engine.runtime.backends.torch.tiers.tiered_trace import TieredTrace

@@ -9,7 +9,7 @@ import numpy as np
 
 from litesplit.engine.options import Kernels
 from litesplit.engine.runtime.backends.torch.device import open_device, resolve_devices
-from litesplit.engine.runtime.backends.torch.fused.own_kernels import is_interpreted
+from litesplit.engine.runtime.backends.torch.own_kernels.toolchain import is_interpreted
 from tests.engine.cases.layers import SAME, pool, sliding
 from tests.engine.cases.quantized import layer
 from tests.engine.harness import case, const, i8, u8

@@ -15,7 +15,7 @@ import triton
 
 from benchmarks.counting import traced_with_kernels
 from litesplit.engine.options import Precision, TargetOptions
-from litesplit.engine.runtime.backends.torch.fused.own_kernels import OwnKernels
+from litesplit.engine.runtime.backends.torch.own_kernels.toolchain import OwnKernels
 from litesplit.engine.runtime.backends.torch.tiers.compiling import CompilingFailed
 from litesplit.engine.runtime.kernels.windows import Depthwise
 from litesplit.workers.compilers import triton_kernels as kernel_compiler

@@ -11,8 +11,8 @@ from queue import Empty, SimpleQueue
 
 from litesplit.engine.runtime.backends.torch import cuda
 from litesplit.engine.runtime.backends.torch.device import Device
-from litesplit.engine.runtime.backends.torch.fused.backlog import Backlog
-from litesplit.engine.runtime.backends.torch.fused.own_kernels import settle_cache_keys
+from litesplit.engine.runtime.backends.torch.own_kernels.backlog import Backlog
+from litesplit.engine.runtime.backends.torch.own_kernels.toolchain import settle_cache_keys
 from litesplit.engine.runtime.backends.torch.tiers.compiling import CompilingFailed
 from litesplit.engine.runtime.kernels.launch import Launch
 from litesplit.engine.runtime.kernels.spec import Tile

@@ -10,10 +10,9 @@ import litesplit
 from litesplit.doctor.models import SAMPLES
 from litesplit.engine.options import Precision
 from litesplit.engine.runtime.backends.executable import complete
-from litesplit.engine.runtime.backends.torch.fused.checking import KernelChecker
-from litesplit.engine.runtime.backends.torch.fused.patterns import PATTERNS, patterns
+from litesplit.engine.runtime.backends.torch.own_kernels.checking import PATTERNS, KernelChecker, patterns
 from litesplit.engine.runtime.backends.torch.tiers.tiered_trace import RUNS_BEFORE_CAPTURE
-from litesplit.engine.runtime.backends.torch.tracing.stage import Spec
+from litesplit.engine.runtime.backends.torch.tracing.recording import Spec
 from litesplit.engine.runtime.kernels.launch import Launch
 from litesplit.engine.runtime.kernels.vectors import Suppress
 from litesplit.engine.runtime.kernels.windows import Depthwise, FloatDepthwise

@@ -7,8 +7,8 @@ from dataclasses import replace
 
 import pytest
 
-from litesplit.engine.runtime.backends.torch.fused import crash_marks, own_kernels
-from litesplit.engine.runtime.backends.torch.fused.crash_marks import CrashMarks
+from litesplit.engine.runtime.backends.torch.own_kernels import crash_marks, toolchain
+from litesplit.engine.runtime.backends.torch.own_kernels.crash_marks import CrashMarks
 from litesplit.engine.runtime.kernels.launch import Launch
 from litesplit.engine.runtime.kernels.windows import Depthwise
 from litesplit.system.processes import Crashed, isolated
@@ -108,12 +108,12 @@ def test_an_earlier_fault_or_an_interrupt_leaves_no_mark(marks):
 
 
 def test_marks_hold_for_one_card_one_triton_and_one_source(monkeypatch, tmp_path):
-    seen = [own_kernels.conditions_on(card) for card in ("a card", "another")]
-    monkeypatch.setattr(own_kernels, "triton_version", lambda: "0.1")
-    seen.append(own_kernels.conditions_on("a card"))
-    monkeypatch.setattr(own_kernels.kernels, "__file__", str(tmp_path / "__init__.py"))
+    seen = [toolchain.conditions_on(card) for card in ("a card", "another")]
+    monkeypatch.setattr(toolchain, "triton_version", lambda: "0.1")
+    seen.append(toolchain.conditions_on("a card"))
+    monkeypatch.setattr(toolchain.kernels, "__file__", str(tmp_path / "__init__.py"))
     (tmp_path / "source").mkdir()
     for source in "old", "new":
         (tmp_path / "source" / "windows.py").write_text(source)
-        seen.append(own_kernels.conditions_on("a card"))
+        seen.append(toolchain.conditions_on("a card"))
     assert len(set(seen)) == 5

@@ -12,8 +12,8 @@ from litesplit.engine.options import Kernels
 from litesplit.engine.runtime.backends.executable import complete
 from litesplit.engine.runtime.backends.torch.agreement import largest_finite
 from litesplit.engine.runtime.backends.torch.device import open_device
-from litesplit.engine.runtime.backends.torch.fused import kernel_selection, own_kernels
-from litesplit.engine.runtime.backends.torch.fused.own_kernels import OwnKernels
+from litesplit.engine.runtime.backends.torch.own_kernels import selection, toolchain
+from litesplit.engine.runtime.backends.torch.own_kernels.toolchain import OwnKernels
 from litesplit.engine.runtime.backends.torch.tiers.tiered_trace import RUNS_BEFORE_CAPTURE
 from litesplit.engine.runtime.kernels.launch import Launch
 from litesplit.engine.runtime.kernels.windows import Depthwise
@@ -153,8 +153,8 @@ def test_compiling_leaves_a_request_time_to_be_answered_and_goes_on_with_the_nex
         compile_now(*args)
 
     monkeypatch.setattr(OwnKernels, "compile", slowly)
-    monkeypatch.setattr(kernel_selection, "time", type("Clock", (), {"monotonic": lambda: now[0]}))
-    monkeypatch.setattr(kernel_selection, "_COMPILED_TOGETHER", 1)
+    monkeypatch.setattr(selection, "time", type("Clock", (), {"monotonic": lambda: now[0]}))
+    monkeypatch.setattr(selection, "_COMPILED_TOGETHER", 1)
     engine, ran = Engine(BLOCK.content, replace(on_card, graph_api=HostGraphApi())), []
     for _ in range(RUNS_BEFORE_CAPTURE + 1):
         row = replace(engine.loaded.row("default", BLOCK.samples[0]), deadline=now[0] + 300)
@@ -198,14 +198,14 @@ def test_auto_takes_them_on_a_gpu_alone():
 @pytest.mark.parametrize(("capability", "is_used"), [((7, 5), False), ((8, 0), True), ((12, 0), True)])
 def test_a_card_before_sm_80_keeps_torch_s_kernels(capability, is_used, monkeypatch, caplog):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
-    assert own_kernels.are_enabled(Kernels.AUTO, torch.device("cuda:0")) == is_used
+    assert toolchain.are_enabled(Kernels.AUTO, torch.device("cuda:0")) == is_used
     assert ("compute capability 7.5" in caplog.text) != is_used
     if not is_used:
         with pytest.raises(BadConfiguration, match=r"capability 7\.5, and they need 8\.0"):
-            own_kernels.are_enabled(Kernels.TRITON, torch.device("cuda:0"))
+            toolchain.are_enabled(Kernels.TRITON, torch.device("cuda:0"))
 
 
 def test_a_missing_triton_is_named(monkeypatch):
-    monkeypatch.setattr(own_kernels, "find_spec", lambda _: None)
+    monkeypatch.setattr(toolchain, "find_spec", lambda _: None)
     with pytest.raises(BadConfiguration, match="Triton is not installed"):
         open_device("cpu", kernels=Kernels.TRITON)

@@ -13,7 +13,7 @@ from litesplit.engine.options import Precision
 from litesplit.engine.partition.constants import RANDOM_OPS
 from litesplit.engine.runtime.backends.cutting import SegmentPlan, cut
 from litesplit.engine.runtime.backends.executable import Executable, Row, Segment, State, read_only
-from litesplit.engine.runtime.backends.litert.segment import (
+from litesplit.engine.runtime.backends.litert import (
     ExactFloatSegment,
     LiteRtSegment,
     RandomSegment,
@@ -24,7 +24,7 @@ from litesplit.engine.runtime.backends.torch.device import Device
 from litesplit.engine.runtime.backends.torch.program import Program
 from litesplit.engine.runtime.backends.torch.segment import SuppressionSegment, TorchSegment
 from litesplit.engine.runtime.backends.torch.support import Support
-from litesplit.engine.runtime.backends.torch.tracing.weights import Weights
+from litesplit.engine.runtime.backends.torch.tracing.recording import Weights
 from litesplit.engine.runtime.ops.families.suppression import SUPPRESSIONS
 from litesplit.engine.runtime.passes.state import Lifted, Unliftable, lift_state
 from litesplit.engine.tflite.dtypes import Array, DType

@@ -18,7 +18,7 @@ from litesplit.engine.pausing import run_to_end
 from litesplit.engine.results.encoding import json_fields
 from litesplit.engine.results.runs import Comparison, OutputDifference, TensorDifference
 from litesplit.engine.runtime.backends.executable import PAUSE, Row
-from litesplit.engine.runtime.backends.litert.segment import LiteRtSegment
+from litesplit.engine.runtime.backends.litert import LiteRtSegment
 from litesplit.engine.runtime.backends.loaded_model import LoadedModel
 from litesplit.engine.runtime.runner import ModelRunner, Request, sample_shapes
 from litesplit.engine.tensors.measuring import random_sample, relative_error

@@ -13,8 +13,8 @@ from cachetools import Cache, LRUCache
 
 from litesplit.engine.options import Kernels, Precision
 from litesplit.engine.runtime.backends.torch import cuda
-from litesplit.engine.runtime.backends.torch.fused import own_kernels
-from litesplit.engine.runtime.backends.torch.fused.backlog import Backlog
+from litesplit.engine.runtime.backends.torch.own_kernels import toolchain
+from litesplit.engine.runtime.backends.torch.own_kernels.backlog import Backlog
 from litesplit.engine.runtime.backends.torch.tiers.compiling import Compiler
 from litesplit.engine.runtime.backends.torch.tiers.cuda_graph import CapturedGraph, GraphApi
 from litesplit.errors import BadConfiguration
@@ -38,7 +38,7 @@ class Device:
     )
     compiler: Compiler | None = None
     # None where only torch's kernels run.
-    kernels: own_kernels.OwnKernels | None = None
+    kernels: toolchain.OwnKernels | None = None
     # Set where requests do not wait for our own kernels, as someone prepares those between requests.
     backlog: Backlog | None = None
     # Wraps work that later requests reuse, such as tracing, so that the current request's deadline does not end it.
@@ -126,7 +126,7 @@ def resolve_devices(name: str, kernels: Kernels = Kernels.AUTO) -> list[str]:
             "install a CUDA build of torch and its driver, or use --device cpu."
         )
     for device in chosen or ["cpu"] if kernels is Kernels.TRITON else ():
-        own_kernels.are_enabled(kernels, torch.device(device))
+        toolchain.are_enabled(kernels, torch.device(device))
     return chosen or ["cpu"]
 
 
@@ -141,12 +141,12 @@ def current_device(name: str) -> str:
 def open_device(name: str, kernels: Kernels = Kernels.AUTO, tile_cache: Path | None = None) -> Device:
     """Open the device of that name, without changing any setting of the process."""
     place = torch.device(name)
-    own = own_kernels.OwnKernels() if own_kernels.are_enabled(kernels, place) else None
+    own = toolchain.OwnKernels() if toolchain.are_enabled(kernels, place) else None
     if place.type != "cuda":
         return Device(place, kernels=own)
     graph_api, card = cuda.CudaGraphApi(place), cuda.name(place)
-    if own and not own_kernels.is_interpreted():
-        own = own_kernels.OwnKernels(graph_api.seconds, own_kernels.conditions_on(card), tile_cache)
+    if own and not toolchain.is_interpreted():
+        own = toolchain.OwnKernels(graph_api.seconds, toolchain.conditions_on(card), tile_cache)
     return Device(
         torch_device=place, graph_api=graph_api, batch_bytes=graph_api.memory[1] // 16, description=card, kernels=own
     )

@@ -12,10 +12,9 @@ from cachetools import LRUCache
 
 from litesplit.engine.options import Precision
 from litesplit.engine.runtime.backends.torch.device import Device
-from litesplit.engine.runtime.backends.torch.fused.kernel_selection import KernelSelector, Selection
-from litesplit.engine.runtime.backends.torch.tracing.recording import Recording
+from litesplit.engine.runtime.backends.torch.own_kernels.selection import KernelSelector, Selection
+from litesplit.engine.runtime.backends.torch.tracing.recording import Recording, Weights
 from litesplit.engine.runtime.backends.torch.tracing.tracer import Scope, Tracer
-from litesplit.engine.runtime.backends.torch.tracing.weights import Weights
 from litesplit.engine.runtime.ops.context import Kernel, NeedsHost, NeedsValue, Value
 from litesplit.engine.runtime.ops.torch_dtypes import TORCH_DTYPES
 from litesplit.engine.tflite.dtypes import Shape

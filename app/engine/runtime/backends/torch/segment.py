@@ -16,8 +16,8 @@ from litesplit.engine.litert.kernel_sets import is_integer_op, needs_reference
 from litesplit.engine.options import Precision
 from litesplit.engine.results.runs import PartitionRun
 from litesplit.engine.runtime.backends.executable import PAUSE, Executable, Row, Work, complete, node_count
-from litesplit.engine.runtime.backends.litert.segment import LiteRtSegment, litert_run
-from litesplit.engine.runtime.backends.torch.fused.kernel_selection import Selection
+from litesplit.engine.runtime.backends.litert import LiteRtSegment, litert_run
+from litesplit.engine.runtime.backends.torch.own_kernels.selection import Selection
 from litesplit.engine.runtime.backends.torch.program import Program, RowsDiverge, Trace
 from litesplit.engine.runtime.backends.torch.tiers.tiered_trace import Columns, Launched, TieredTrace, stacked
 from litesplit.engine.runtime.ops.context import MetNan, Refused

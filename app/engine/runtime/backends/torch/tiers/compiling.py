@@ -16,7 +16,7 @@ from torch.nn import functional
 from litesplit.engine.options import Precision
 from litesplit.engine.runtime.backends.torch import cuda
 from litesplit.engine.runtime.backends.torch.tiers.cuda_graph import StageFunction
-from litesplit.engine.runtime.backends.torch.tracing.stage import Stage
+from litesplit.engine.runtime.backends.torch.tracing.recording import Stage
 
 _PRELUDE = """from math import inf, nan
 import torch

@@ -7,7 +7,7 @@ from typing import Protocol
 
 import torch
 
-from litesplit.engine.runtime.backends.torch.tracing.stage import Spec
+from litesplit.engine.runtime.backends.torch.tracing.recording import Spec
 
 Action = Callable[[], object]
 StageFunction = Callable[..., Sequence[torch.Tensor]]

@@ -11,10 +11,10 @@ import torch
 
 from litesplit.engine.options import Precision
 from litesplit.engine.runtime.backends.torch.agreement import agree, agree_up_to_rounding
-from litesplit.engine.runtime.backends.torch.fused.kernel_selection import KernelSelector, Selection
+from litesplit.engine.runtime.backends.torch.own_kernels.selection import KernelSelector, Selection
 from litesplit.engine.runtime.backends.torch.tiers import compiling
 from litesplit.engine.runtime.backends.torch.tiers.cuda_graph import CapturedGraph, StageFunction
-from litesplit.engine.runtime.backends.torch.tracing.stage import Stage, bucket_for
+from litesplit.engine.runtime.backends.torch.tracing.recording import Stage, bucket_for
 from litesplit.engine.tensors.tolerances import TOLERANCES
 
 Columns = Sequence[Sequence[torch.Tensor]]

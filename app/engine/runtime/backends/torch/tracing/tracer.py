@@ -9,9 +9,14 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from litesplit.engine.options import Precision
-from litesplit.engine.runtime.backends.torch.tracing.recording import RecordedOption, Recording, is_view
-from litesplit.engine.runtime.backends.torch.tracing.stage import Spec, Step
-from litesplit.engine.runtime.backends.torch.tracing.weights import Weights
+from litesplit.engine.runtime.backends.torch.tracing.recording import (
+    RecordedOption,
+    Recording,
+    Spec,
+    Step,
+    Weights,
+    is_view,
+)
 from litesplit.engine.runtime.ops.context import Kernel, KernelOption, Op, Operand, Refused, Value, value_of
 from litesplit.engine.runtime.ops.lowering import lower
 from litesplit.engine.runtime.ops.torch_dtypes import TORCH_DTYPES

@@ -14,12 +14,11 @@ from torch._C._functorch import is_functorch_wrapped_tensor
 from litesplit.engine.options import Precision
 from litesplit.engine.runtime.backends.executable import PAUSE, WAIT, Work, complete
 from litesplit.engine.runtime.backends.torch.device import Device
-from litesplit.engine.runtime.backends.torch.fused.backlog import POLL_SECONDS
-from litesplit.engine.runtime.backends.torch.fused.checking import KernelChecker, Tensors
-from litesplit.engine.runtime.backends.torch.fused.launch_planning import PlannedLaunch, plan_launches
-from litesplit.engine.runtime.backends.torch.fused.own_kernels import OwnKernels
-from litesplit.engine.runtime.backends.torch.tracing.recording import Recording
-from litesplit.engine.runtime.backends.torch.tracing.stage import Stage, bucket_for
+from litesplit.engine.runtime.backends.torch.own_kernels.backlog import POLL_SECONDS
+from litesplit.engine.runtime.backends.torch.own_kernels.checking import KernelChecker, Tensors
+from litesplit.engine.runtime.backends.torch.own_kernels.planning import PlannedLaunch, plan_launches
+from litesplit.engine.runtime.backends.torch.own_kernels.toolchain import OwnKernels
+from litesplit.engine.runtime.backends.torch.tracing.recording import Recording, Stage, bucket_for
 from litesplit.engine.runtime.kernels.launch import MAX_ELEMENTS
 from litesplit.engine.runtime.kernels.spec import Tile
 

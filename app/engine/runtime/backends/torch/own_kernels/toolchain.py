@@ -18,7 +18,7 @@ import torch
 from litesplit.engine.options import Kernels
 from litesplit.engine.runtime import kernels
 from litesplit.engine.runtime.backends.torch import cuda
-from litesplit.engine.runtime.backends.torch.fused.crash_marks import CrashMarks
+from litesplit.engine.runtime.backends.torch.own_kernels.crash_marks import CrashMarks
 from litesplit.engine.runtime.backends.torch.tiers.cuda_graph import Action
 from litesplit.engine.runtime.kernels.launch import Launch
 from litesplit.engine.runtime.kernels.spec import Tile

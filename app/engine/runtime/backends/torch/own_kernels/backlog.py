@@ -8,8 +8,7 @@ from weakref import ref
 import torch
 
 from litesplit.engine.runtime.backends.executable import PAUSE, WAIT, Work
-from litesplit.engine.runtime.backends.torch.tracing.recording import Recording
-from litesplit.engine.runtime.backends.torch.tracing.weights import Weights
+from litesplit.engine.runtime.backends.torch.tracing.recording import Recording, Weights
 
 log = logging.getLogger(__name__)
 # How long a thread with nothing else to do waits for the compiler, before it looks for other work again.

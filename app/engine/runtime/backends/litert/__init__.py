@@ -1,1 +1,0 @@
-"""Segments that run on LiteRT's own CPU kernels."""

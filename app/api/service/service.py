@@ -18,12 +18,7 @@ from litesplit.engine.tasks.settings import Settings
 from litesplit.errors import NotRunnable, NoWorker
 from litesplit.store.models import Record
 from litesplit.store.names import MODEL_ID
-from litesplit.workers.ipc.messages import (
-    CheckSettings,
-    Explain,
-    SequenceId,
-    Tune,
-)
+from litesplit.workers.ipc.messages import CheckSettings, Explain, SequenceId, Tune
 from litesplit.workers.mobile_jobs import MobileJobQueue
 from litesplit.workers.pool.routing import Pool
 

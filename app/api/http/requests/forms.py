@@ -186,7 +186,8 @@ class _FormReader:
         if self._filename is not None:
             if found := layout.files.get(name, layout.other_files):
                 return found
-            raise MalformedRequest(f"The field {name[:80]!r} takes no file: send one as {' or '.join(layout.files)}.")
+            fields = " or ".join(map(repr, layout.files))
+            raise MalformedRequest(f"The field {name[:80]!r} takes no file: send it under {fields}.")
         # /docs sends a file that was not chosen as a blank text.
         if name in layout.texts or name in layout.values or name in layout.files:
             return layout.texts.get(name)

@@ -7,9 +7,8 @@ from hypothesis import strategies as st
 
 from litesplit.engine.options import PartitionSettings, TargetOptions
 from litesplit.engine.partition.delegates.conditions import unary
-from litesplit.engine.partition.delegates.judge import bhwc, gpu_type
 from litesplit.engine.partition.delegates.operator_table import GPU_CLASSIC_RULES, LITERT_GPU_RULES
-from litesplit.engine.partition.delegates.rule_table import RuleTable, row, types
+from litesplit.engine.partition.delegates.rule_table import RuleTable, bhwc, gpu_type, row, types
 from litesplit.engine.partition.grouping import control_edges, group, to_partitions
 from litesplit.engine.partition.picking import pick_classic, pick_mobile
 from litesplit.engine.partition.plan import make_plan, mobile_target

@@ -7,14 +7,12 @@ from litesplit.engine.options import PartitionSettings
 from litesplit.engine.partition.constants import constant_nodes, rewired
 from litesplit.engine.partition.delegates.drift.build_failures import BuildFailure, build_failures
 from litesplit.engine.partition.delegates.drift.loading import check_compiled_model
-from litesplit.engine.partition.delegates.drift.picking import pick_drift
 from litesplit.engine.partition.delegates.drift.table import ML_DRIFT_RULES
 from litesplit.engine.partition.delegates.drift.wrong_answers.detector import wrong_answers, wrong_outputs
-from litesplit.engine.partition.delegates.judge import judge_graph
 from litesplit.engine.partition.delegates.operator_table import GPU_CLASSIC_RULES, LITERT_GPU_RULES
-from litesplit.engine.partition.delegates.rule_table import RuleTable
+from litesplit.engine.partition.delegates.rule_table import RuleTable, judge_graph
 from litesplit.engine.partition.grouping import Edge, Partition, control_edges, group, to_partitions
-from litesplit.engine.partition.picking import Candidates, Rule, pick_classic, pick_mobile, pick_server
+from litesplit.engine.partition.picking import Candidates, Rule, pick_classic, pick_drift, pick_mobile, pick_server
 from litesplit.engine.partition.verdicts import Cause, DelegateCheck, Refusal, Verdict, WrongAnswer, WrongOutput
 from litesplit.engine.tflite.graph import Graph, Node, TfliteModel
 from litesplit.engine.tflite.origins import numbered

@@ -6,7 +6,7 @@ from functools import cache
 from itertools import pairwise
 
 from litesplit.engine.partition.cost import GraphCost, model_cost, total
-from litesplit.engine.partition.delegates.judge import bhwc, gpu_type
+from litesplit.engine.partition.delegates.rule_table import bhwc, gpu_type
 from litesplit.engine.partition.delegates.versions import node_label, version_raisers
 from litesplit.engine.partition.picking import largest
 from litesplit.engine.partition.plan import Plan, Split

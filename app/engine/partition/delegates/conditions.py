@@ -121,6 +121,15 @@ def counts(**allowed: int | tuple[int, ...] | range) -> Condition:
     return check
 
 
+def operand(position: int, wanted: str, fits: Callable[[Tensor], object]) -> Condition:
+    """A condition on one input, which the reason describes."""
+    return lambda view: need(fits(view.input(position)), wanted, described(view.input(position)))
+
+
+def runtime(position: int, role: str) -> Condition:
+    return operand(position, f"a runtime {role}", lambda tensor: not tensor.is_constant)
+
+
 def positive(*names: str) -> Condition:
     def check(view: NodeView) -> str | None:
         values = [view.options[name] for name in names]
@@ -148,11 +157,6 @@ def binary(view: NodeView) -> str | None:
     return _one_output(view) or need(holds, "two inputs of which at most one is constant", found)
 
 
-def constant_axes(view: NodeView) -> str | None:
-    axes = view.input(1)
-    return need(axes.is_constant and axes.dtype is DType.INT32, "a constant int32 axis", described(axes))
-
-
 def broadcast(view: NodeView) -> str | None:
     short, long = sorted((view.input(0).shape, view.input(1).shape), key=len)
     if len(short) == len(long) or len(short) <= 1:
@@ -173,10 +177,6 @@ def compare(view: NodeView) -> str | None:
     return need(holds, "a CAST or SELECT to float as its reader", f"{reader}, which gives {result_type}")
 
 
-def paddings(view: NodeView) -> str | None:
-    return need(view.input(1).shape in ((3, 2), (4, 2)), "paddings for 3 or 4 axes", described(view.input(1)))
-
-
 def reflects(view: NodeView) -> str | None:
     if not view.node.has_options:
         return need(False, "the mode REFLECT", "no options")
@@ -185,14 +185,6 @@ def reflects(view: NodeView) -> str | None:
 
 def block_size(view: NodeView) -> str | None:
     return need(view.options["block_size"] >= 2, "a block size of at least 2", view.options["block_size"])
-
-
-def rank_3_or_4(view: NodeView) -> str | None:
-    return need(len(view.input(0).shape) in (3, 4), "an input of rank 3 or 4", described(view.input(0)))
-
-
-def not_int16(view: NodeView) -> str | None:
-    return need(view.input(0).dtype is not DType.INT16, "an 8-bit or float16 input", described(view.input(0)))
 
 
 def needs_quant_ops(view: NodeView) -> str:
@@ -206,23 +198,16 @@ def one_resize_mode(view: NodeView) -> str | None:
     return need(not both, "at most one of align_corners and half_pixel_centers", "both")
 
 
-def index_vector(view: NodeView) -> str | None:
-    indices = view.input(1)
-    return need(indices.dtype is DType.INT32 and len(indices.shape) == 1, "int32 indices of rank 1", described(indices))
-
-
 def keeps_float(view: NodeView) -> str | None:
     source, result = view.input(0).dtype, view.output(0).dtype
     return need(source in FLOATS and result is source, "one float type in and out", f"{source} and {result}")
 
 
 def dense_layer(view: NodeView) -> str | None:
-    source, result = view.input(0), view.output(0)
-    ranks = len(source.shape), len(result.shape)
-    keeps_rank = not view.options["keep_num_dims"] or ranks[0] == ranks[1]
-    return need(not source.is_constant, "a runtime first input", described(source)) or need(
-        keeps_rank, "equal ranks in and out with keep_num_dims", f"{ranks[0]} and {ranks[1]}"
-    )
+    source, result = len(view.input(0).shape), len(view.output(0).shape)
+    keeps_rank = not view.options["keep_num_dims"] or source == result
+    wanted = "equal ranks in and out with keep_num_dims"
+    return runtime(0, "first input")(view) or need(keeps_rank, wanted, f"{source} and {result}")
 
 
 def cast(view: NodeView) -> str | None:
@@ -264,10 +249,7 @@ def lstm(view: NodeView) -> str | None:
         return counts(inputs=(20, 24), outputs=1)(view)
     scratch = view.output(3).shape
     basic = all_of(
-        option_is("kernel_type", LstmKernel.BASIC),
-        counts(runtime_inputs=3, constant_inputs=2, outputs=4),
-        option_is("cell_clip", 0),
-        option_is("proj_clip", 0),
+        option_is("kernel_type", LstmKernel.BASIC), counts(runtime_inputs=3, constant_inputs=2, outputs=4), unclipped
     )
     return basic(view) or need(not scratch or scratch[-1] % 4 == 0, "gates in a multiple of 4", list(scratch))
 
@@ -293,18 +275,14 @@ def one_hot(view: NodeView) -> str | None:
 
 
 def select(view: NodeView) -> str | None:
-    mask, shape = view.input(0), view.output(0).shape
-    fits = len(mask.shape) <= len(shape) and all(
-        a in (1, b) for a, b in zip(mask.shape[::-1], shape[::-1], strict=False)
-    )
-    failure = need(mask.dtype in (DType.BOOL, *FLOATS), "a bool or float condition", described(mask))
-    failure = failure or need(fits, f"a condition that broadcasts to {list(shape)}", list(mask.shape))
+    mask, shape = view.input(0).shape, view.output(0).shape
+    fits = len(mask) <= len(shape) and all(a in (1, b) for a, b in zip(mask[::-1], shape[::-1], strict=False))
+    failure = mask_type(view) or need(fits, f"a condition that broadcasts to {list(shape)}", list(mask))
     for branch in view.input(1), view.input(2):
         fits_result = branch.shape == shape or _is_scalar(branch)
         failure = failure or need(fits_result, f"branches that are scalars or {list(shape)}", list(branch.shape))
-        failure = failure or need(
-            len(branch.shape) != 2 or branch.is_constant, "constants at rank 2", described(branch)
-        )
+        is_readable = len(branch.shape) != 2 or branch.is_constant
+        failure = failure or need(is_readable, "constants at rank 2", described(branch))
     return failure
 
 
@@ -318,35 +296,40 @@ def resampler(view: NodeView) -> str | None:
     return need(holds, "an image and a warp of rank 4 and one batch size", f"{list(source)} and {list(warp)}")
 
 
-def _custom_words(view: NodeView) -> tuple[int, ...]:
-    return struct.unpack_from("<6i", view.node.custom_options[:24].ljust(24, b"\0"))
+def _custom_words(view: NodeView) -> list[int]:
+    return list(struct.unpack("<6i", view.node.custom_options[:24].ljust(24, b"\0")))
 
 
 def custom_strides(view: NodeView) -> str | None:
     pair = _custom_words(view)[1:3]
-    return need(view.node.custom_options, "custom options", "none") or need(
-        min(pair) > 0, "strides above 0", list(pair)
-    )
+    return need(view.node.custom_options, "custom options", "none") or need(min(pair) > 0, "strides above 0", pair)
 
 
-def custom_window(view: NodeView) -> str | None:
+def _custom_window(view: NodeView) -> str | None:
     pair = _custom_words(view)[3:5]
-    return need(min(pair) > 0, "a window above 0", list(pair))
+    return need(min(pair) > 0, "a window above 0", pair)
 
 
-def custom_activation(view: NodeView) -> str | None:
+def _custom_activation(view: NodeView) -> str | None:
     return _not_sign_bit(_custom_words(view)[5])
 
 
 _one_output = counts(outputs=1)
 unary = counts(runtime_inputs=1, constant_inputs=0, outputs=1)
 one_runtime_input = counts(runtime_inputs=1, outputs=1)
+constant_axes = operand(1, "a constant int32 axis", lambda axes: axes.is_constant and axes.dtype is DType.INT32)
+index_vector = operand(1, "int32 indices of rank 1", lambda x: x.dtype is DType.INT32 and len(x.shape) == 1)
+rank_3_or_4 = operand(0, "an input of rank 3 or 4", lambda source: len(source.shape) in (3, 4))
+not_int16 = operand(0, "an 8-bit or float16 input", lambda source: source.dtype is not DType.INT16)
+mask_type = operand(0, "a bool or float condition", lambda mask: mask.dtype in (DType.BOOL, *FLOATS))
+unclipped = all_of(option_is("cell_clip", 0), option_is("proj_clip", 0))
 reduce = all_of(constant_axes, counts(runtime_inputs=1, constant_inputs=1, outputs=1))
 conv = counts(runtime_inputs=(1, 2), outputs=1, inputs=at_least(2))
-pad = all_of(one_runtime_input, paddings)
+pad = all_of(one_runtime_input, operand(1, "paddings for 3 or 4 axes", lambda x: x.shape in ((3, 2), (4, 2))))
 strides = positive("stride_h", "stride_w")
-dilations = positive("dilation_h_factor", "dilation_w_factor")
-window = positive("filter_height", "filter_width")
-no_rank_changing_masks = all_of(
-    *(option_is(mask, 0) for mask in ("ellipsis_mask", "new_axis_mask", "shrink_axis_mask"))
-)
+_dilations = positive("dilation_h_factor", "dilation_w_factor")
+pool = all_of(positive("filter_height", "filter_width"), strides, supported_activation)
+no_rank_changing_masks = all_of(*(option_is(f"{kind}_mask", 0) for kind in ("ellipsis", "new_axis", "shrink_axis")))
+convolution = all_of(conv, strides, _dilations, supported_activation)
+pooling_with_indices = all_of(counts(runtime_inputs=1, outputs=2), custom_strides, _custom_window, _custom_activation)
+unpooling = all_of(counts(runtime_inputs=2, outputs=1), custom_strides, _custom_window)

@@ -11,8 +11,12 @@ from litesplit.engine.partition.delegates.conditions import (
     as_image,
     counts,
     described,
+    mask_type,
     need,
+    operand,
     option_is,
+    runtime,
+    unclipped,
 )
 from litesplit.engine.tflite.constants import decode
 from litesplit.engine.tflite.dtypes import DType, Shape
@@ -57,10 +61,6 @@ def writes(view: NodeView) -> str | None:
     return next(filter(None, failures), None)
 
 
-def runtime(position: int, role: str) -> Condition:
-    return lambda view: need(not view.input(position).is_constant, f"a runtime {role}", described(view.input(position)))
-
-
 def stored(
     position: int, role: str, form: str, fits: Callable[[Shape], bool], types: tuple[DType, ...] = _READ_AS_FLOAT
 ) -> Condition:
@@ -100,12 +100,9 @@ def stored_values(tensor: Tensor) -> list[int] | None:
     return decode(tensor).ravel().tolist() if tensor.is_constant and tensor.dtype is DType.INT32 else None
 
 
-def axes_within(source: int, axes: int) -> Condition:
-    def check(view: NodeView) -> str | None:
-        rank, values = len(view.input(source).shape), stored_values(view.input(axes)) or []
-        return need(all(-rank <= axis < rank for axis in values), f"axes within rank {rank}", values)
-
-    return check
+def axes_within_rank(view: NodeView) -> str | None:
+    rank, axes = len(view.input(0).shape), stored_values(view.input(1)) or []
+    return need(all(-rank <= axis < rank for axis in axes), f"axes within rank {rank}", axes)
 
 
 def _can_be_folded(constant: Tensor) -> bool:
@@ -117,8 +114,8 @@ def elementwise(view: NodeView) -> str | None:
     if failure := counts(inputs=2, outputs=1)(view):
         return failure
     first, second = view.input(0), view.input(1)
+    found = f"{described(first)} and {described(second)}"
     if first.is_constant and second.is_constant:
-        found = f"{described(first)} and {described(second)}"
         alike = first.dtype is second.dtype and len(first.shape) == len(second.shape)
         return need(alike, "two constants to have one type and rank", found) or need(
             _can_be_folded(first), f"two constants to be {_FOLDED_TYPES}", found
@@ -128,7 +125,6 @@ def elementwise(view: NodeView) -> str | None:
     if view.node.inputs[0] == view.node.inputs[1] and view.node.op not in ("ADD", "ADD_N", "MUL"):
         return need(False, "two different tensors", f"tensor {view.node.inputs[0]} twice")
     lone_scalar = bool(first.shape) != bool(second.shape)
-    found = f"{described(first)} and {described(second)}"
     return reads(0, 1)(view) or need(not lone_scalar, "a runtime scalar to have rank 1 or more", found)
 
 
@@ -143,8 +139,10 @@ def _constant_operand(tensor: Tensor) -> str | None:
 arg_max = all_of(
     counts(runtime_inputs=1, constant_inputs=1, outputs=1),
     stored(1, "axis", "of one value", _is_one_value, _READ_AS_INT32),
-    axes_within(0, 1),
+    axes_within_rank,
 )
+has_axes = operand(0, "an input of rank 1 or more", lambda source: source.shape)
+pad_source = operand(0, f"a constant input to be {_FOLDED_TYPES}", lambda x: not x.is_constant or _can_be_folded(x))
 
 
 def batch_matmul(view: NodeView) -> str | None:
@@ -170,7 +168,7 @@ def conv_weights(view: NodeView) -> str | None:
 
 
 def filter_weights(view: NodeView) -> str | None:
-    return conv_weights(view) if view.counts["runtime_inputs"] == 2 else stored_with_rank(1, "weights", 4)(view)
+    return reads(1)(view) if view.counts["runtime_inputs"] == 2 else stored_with_rank(1, "weights", 4)(view)
 
 
 def hybrid_transposed_weights(view: NodeView) -> str | None:
@@ -217,9 +215,7 @@ def update_slice(view: NodeView) -> str | None:
     if source.dtype is not update.dtype:
         return need(False, "an input and an update of one type", f"{described(source)} and {described(update)}")
     holds = not starts.is_constant and starts.dtype is DType.INT32 and len(starts.shape) == 1
-    return need(holds, "runtime int32 start indices of rank 1", described(starts)) or need(
-        source.shape, "an input of rank 1 or more", described(source)
-    )
+    return need(holds, "runtime int32 start indices of rank 1", described(starts)) or has_axes(view)
 
 
 def same_type(view: NodeView) -> str | None:
@@ -241,18 +237,12 @@ def pad_operands(view: NodeView) -> str | None:
     return amounts(view) or (stored(2, "fill", "of one value", _is_one_value)(view) if has_value else None)
 
 
-def pad_source(view: NodeView) -> str | None:
-    source = view.input(0)
-    holds = not source.is_constant or _can_be_folded(source)
-    return need(holds, f"a constant input to be {_FOLDED_TYPES}", described(source))
-
-
 def select(view: NodeView) -> str | None:
-    mask, shape = view.input(0), view.output(0).shape
+    shape = view.output(0).shape
     for branch in view.input(1), view.input(2):
         if branch.shape not in ((), (0,), (1,), shape):
             return need(False, f"branches that are scalars or {list(shape)}", list(branch.shape))
-    return need(mask.dtype in (DType.BOOL, *FLOATS), "a bool or float condition", described(mask))
+    return mask_type(view)
 
 
 def split_source(view: NodeView) -> str | None:
@@ -260,15 +250,7 @@ def split_source(view: NodeView) -> str | None:
 
 
 def constant_bias(position: int) -> Condition:
-    def check(view: NodeView) -> str | None:
-        bias = view.input(position)
-        return need(bias is MISSING or bias.is_constant, "a constant bias", described(bias))
-
-    return check
-
-
-def has_axes(view: NodeView) -> str | None:
-    return need(view.input(0).shape, "an input of rank 1 or more", described(view.input(0)))
+    return operand(position, "a constant bias", lambda bias: bias is MISSING or bias.is_constant)
 
 
 def forward_ranges(view: NodeView) -> str | None:
@@ -303,8 +285,7 @@ def _two_constants(view: NodeView) -> str | None:
 _basic_cell = all_of(
     counts(inputs=5, outputs=4),
     option_is("fused_activation_function", Activation.TANH),
-    option_is("cell_clip", 0),
-    option_is("proj_clip", 0),
+    unclipped,
     stored_with_rank(2, "weights", 2),
     _two_constants,
 )

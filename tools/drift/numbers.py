@@ -17,7 +17,7 @@ from litesplit.engine.mobile.verify.accelerator.process import Accelerator
 from litesplit.engine.mobile.verify.agreement import distance, rounds_to_integers
 from litesplit.engine.options import Precision
 from litesplit.engine.partition.plan import ML_DRIFT, make_plan
-from litesplit.engine.partition.verdicts import WrongAnswer
+from litesplit.engine.partition.verdicts import NodeFault
 from litesplit.engine.tensors.tolerances import QUANTIZED_TOLERANCE, TOLERANCES
 from litesplit.engine.tflite.graph import TfliteModel
 from tools.drift.fusions import generate_fusible
@@ -33,7 +33,7 @@ class Result(StrEnum):
     NOT_RUN = "not claimed, refused or crashed"
 
 
-def predicted(model: TfliteModel) -> list[WrongAnswer] | None:
+def predicted(model: TfliteModel) -> list[NodeFault] | None:
     """The known faults of the main graph, or None if no node of it is claimed."""
     claimed = make_plan(model, ML_DRIFT, ML_DRIFT.defaults).splits[0].claimed
     return list(ML_DRIFT.wrong_answers(model.graphs[0], claimed)) if claimed else None

@@ -8,7 +8,7 @@ from typing import Any
 
 from litesplit.engine.litert.description import is_allocated, static_problems, unresolved
 from litesplit.engine.litert.interpreter import LITERT_ERRORS, explain, open_without_delegates, prepared_shape
-from litesplit.engine.partition.delegates.drift.loading import has_placeholder_kernel
+from litesplit.engine.partition.delegates.drift.build_failures import has_placeholder_kernel
 from litesplit.engine.partition.verdicts import Blocker, DelegateCheck
 from litesplit.engine.tflite.builder import GraphEditor, make_node
 from litesplit.engine.tflite.custom_operators import GENERATIVE, MEDIAPIPE, npu_node, npu_remedy

@@ -5,15 +5,14 @@ from dataclasses import dataclass, replace
 
 from litesplit.engine.options import PartitionSettings
 from litesplit.engine.partition.constants import constant_nodes, rewired
-from litesplit.engine.partition.delegates.drift.build_failures import BuildFailure, build_failures
-from litesplit.engine.partition.delegates.drift.loading import check_compiled_model
+from litesplit.engine.partition.delegates.drift.build_failures import build_failures, check_compiled_model
 from litesplit.engine.partition.delegates.drift.table import ML_DRIFT_RULES
 from litesplit.engine.partition.delegates.drift.wrong_answers.detector import wrong_answers, wrong_outputs
 from litesplit.engine.partition.delegates.operator_table import GPU_CLASSIC_RULES, LITERT_GPU_RULES
 from litesplit.engine.partition.delegates.rule_table import RuleTable, judge_graph
 from litesplit.engine.partition.grouping import Edge, Partition, control_edges, group, to_partitions
 from litesplit.engine.partition.picking import Candidates, Rule, pick_classic, pick_drift, pick_mobile, pick_server
-from litesplit.engine.partition.verdicts import Cause, DelegateCheck, Refusal, Verdict, WrongAnswer, WrongOutput
+from litesplit.engine.partition.verdicts import Cause, DelegateCheck, NodeFault, Refusal, Verdict, WrongOutput
 from litesplit.engine.tflite.graph import Graph, Node, TfliteModel
 from litesplit.engine.tflite.origins import numbered
 
@@ -33,9 +32,9 @@ class Target:
     # From the check of a model in LiteRT's interpreter to the one that holds in this target's runtime.
     adapt_check: Callable[[TfliteModel, DelegateCheck], DelegateCheck] = lambda _, check: check
     # The nodes, among those claimed in a graph, that the delegate is known not to build.
-    build_failures: Callable[[Graph, Sequence[int]], Iterable[BuildFailure]] = lambda *_: ()
+    build_failures: Callable[[Graph, Sequence[int]], Iterable[NodeFault]] = lambda *_: ()
     # From a graph and its claimed nodes to those that the delegate is known to compute wrongly.
-    wrong_answers: Callable[[Graph, Sequence[int]], Sequence[WrongAnswer]] = lambda _graph, _claimed: ()
+    wrong_answers: Callable[[Graph, Sequence[int]], Iterable[NodeFault]] = lambda *_: ()
     # The outputs of a signature's graph that the runtime is known to get wrong.
     wrong_outputs: Callable[[Graph], Iterable[WrongOutput]] = lambda _: ()
 

@@ -1,6 +1,6 @@
 """A plan as a report: every node and tensor, the totals, and warnings."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 from itertools import pairwise
@@ -9,7 +9,7 @@ from litesplit.engine.partition.cost import GraphCost, model_cost, total
 from litesplit.engine.partition.delegates.rule_table import bhwc, gpu_type
 from litesplit.engine.partition.delegates.versions import node_label, version_raisers
 from litesplit.engine.partition.picking import largest
-from litesplit.engine.partition.plan import Plan, Split
+from litesplit.engine.partition.plan import Plan, Split, Target
 from litesplit.engine.partition.verdicts import Cause, DelegateCheck, Verdict
 from litesplit.engine.results.partitions import (
     NodeReport,
@@ -25,15 +25,18 @@ from litesplit.engine.tflite.origins import numbered
 
 # Up to this many elements, the C++ library's unstable sort is an insertion sort, which keeps ties in order.
 _STABLY_SORTED = 16
+# The claimed nodes of each subgraph that the delegate is applied to.
+Claims = Mapping[int, Sequence[int]]
 
 
 def report(model: TfliteModel, plan: Plan, check: DelegateCheck) -> Report:
     costs = model_cost(model, check)
-    on_cpu = _cpu_nodes(model, plan, check)
+    claims = _claims(plan, check)
+    on_cpu = _left_to_cpu(model, claims)
     explained = _with_version_raisers(model, plan)
-    crossings = _crossings(model, plan, costs, check)
+    crossings = _crossings(plan, costs, claims, on_cpu)
     subgraphs = tuple(
-        _subgraph(index, graph, explained, costs[index], _applies(plan, check, index), on_cpu[index], crossings[index])
+        _subgraph(index, graph, explained, costs[index], index in claims, len(on_cpu[index]), crossings[index])
         for index, graph in enumerate(model.graphs)
     )
     return Report(
@@ -45,17 +48,18 @@ def report(model: TfliteModel, plan: Plan, check: DelegateCheck) -> Report:
     )
 
 
-def _applies(plan: Plan, check: DelegateCheck, subgraph: int) -> bool:
-    return not plan.target.is_mobile or check.admits_delegate(subgraph)
+def _claims(plan: Plan, check: DelegateCheck) -> Claims:
+    splits = enumerate(plan.splits)
+    return {i: split.claimed for i, split in splits if not plan.target.is_mobile or check.admits_delegate(i)}
 
 
-def _left_to_cpu(model: TfliteModel, plan: Plan, check: DelegateCheck) -> list[list[Node]]:
+def _left_to_cpu(model: TfliteModel, claims: Claims) -> list[list[Node]]:
     """The nodes of each subgraph that run on the CPU. One that is called runs only if its caller is among those."""
     left: list[list[Node]] = [[] for _ in model.graphs]
     running = model.entry_subgraphs
     seen = set(running)
     for index in running:
-        claimed = set(plan.splits[index].claimed if _applies(plan, check, index) else ())
+        claimed = set(claims.get(index, ()))
         left[index] = [node for position, node in enumerate(model.graphs[index].nodes) if position not in claimed]
         called = {callee for node in left[index] for callee in node.subgraphs} - seen
         seen |= called
@@ -63,40 +67,34 @@ def _left_to_cpu(model: TfliteModel, plan: Plan, check: DelegateCheck) -> list[l
     return left
 
 
-def _cpu_nodes(model: TfliteModel, plan: Plan, check: DelegateCheck) -> list[int]:
-    return list(map(len, _left_to_cpu(model, plan, check)))
-
-
-def _crossings(model: TfliteModel, plan: Plan, costs: Sequence[GraphCost], check: DelegateCheck) -> list[int]:
+def _crossings(plan: Plan, costs: Sequence[GraphCost], claims: Claims, on_cpu: list[list[Node]]) -> list[int]:
     """How often each subgraph's run changes device. A partition that only computes constants does not count."""
     counts = []
-    called = {callee for nodes in _left_to_cpu(model, plan, check) for node in nodes for callee in node.subgraphs}
+    called = {callee for nodes in on_cpu for node in nodes for callee in node.subgraphs}
     for index, (split, cost) in enumerate(zip(plan.splits, costs, strict=True)):
         sides = [part.delegated for part in split.partitions if any(cost.bytes[node] for node in part.nodes)]
         sides = [False, *sides, False] if index in called else sides
-        counts.append(sum(before != after for before, after in pairwise(sides)) * _applies(plan, check, index))
+        counts.append(sum(before != after for before, after in pairwise(sides)) if index in claims else 0)
     return counts
 
 
 def summary(model: TfliteModel, plan: Plan, costs: Sequence[GraphCost], check: DelegateCheck) -> Summary:
-    on_cpu = sum(_cpu_nodes(model, plan, check))
+    claims = _claims(plan, check)
+    on_cpu = _left_to_cpu(model, claims)
     pairs = list(zip(plan.splits, costs, strict=True))
     delegated = [(part, cost) for split, cost in pairs for part in split.partitions if part.delegated]
     return Summary(
-        delegate_applies=_applies(plan, check, 0),
+        delegate_applies=0 in claims,
         nodes=sum(len(split.nodes) for split in plan.splits),
         delegated_nodes=sum(len(split.claimed) for split in plan.splits),
         delegated_partitions=len(delegated),
         macs=sum(sum(cost.macs) for cost in costs),
         delegated_macs=sum(total(cost.macs, split.claimed) for split, cost in pairs),
         boundary_bytes=sum(cost.boundary_bytes(part) for part, cost in delegated),
-        work_percent=_percent(
-            sum(total(cost.work, split.claimed) for i, (split, cost) in enumerate(pairs) if _applies(plan, check, i)),
-            costs,
-        ),
-        whole=_applies(plan, check, 0) and not on_cpu and not any(_build_failures(model, plan, check)),
-        cpu_nodes=on_cpu,
-        crossings=sum(_crossings(model, plan, costs, check)),
+        work_percent=_percent(sum(total(costs[index].work, claimed) for index, claimed in claims.items()), costs),
+        whole=0 in claims and not any(on_cpu) and not any(_build_failures(model, plan.target, claims)),
+        cpu_nodes=sum(map(len, on_cpu)),
+        crossings=sum(_crossings(plan, costs, claims, on_cpu)),
     )
 
 
@@ -106,8 +104,9 @@ def _percent(work: int, costs: Sequence[GraphCost]) -> float:
 
 
 def warnings(model: TfliteModel, plan: Plan, costs: Sequence[GraphCost], check: DelegateCheck) -> Iterator[PlanWarning]:
-    yield from _build_failures(model, plan, check)
-    yield from _wrong_answers(model, plan, check)
+    claims = _claims(plan, check)
+    yield from _build_failures(model, plan.target, claims)
+    yield from _wrong_answers(numbered(model), plan.target, claims)
     if plan.target.is_mobile:
         for blocker in check.blockers:
             yield PlanWarning(
@@ -166,9 +165,10 @@ def _with_version_raisers(model: TfliteModel, plan: Plan) -> Plan:
     return replace(plan, splits=splits)
 
 
-def _build_failures(model: TfliteModel, plan: Plan, check: DelegateCheck) -> Iterator[PlanWarning]:
-    for index, (graph, split) in enumerate(zip(model.graphs, plan.splits, strict=True)):
-        for failure in plan.target.build_failures(graph, split.claimed) if _applies(plan, check, index) else ():
+def _build_failures(model: TfliteModel, target: Target, claims: Claims) -> Iterator[PlanWarning]:
+    for index, claimed in claims.items():
+        graph = model.graphs[index]
+        for failure in target.build_failures(graph, claimed):
             message = (
                 f"The accelerator claims node {failure.node} ({graph.nodes[failure.node].op}), and then fails to "
                 f"build the model: {failure.condition}. {failure.remedy}"
@@ -176,16 +176,17 @@ def _build_failures(model: TfliteModel, plan: Plan, check: DelegateCheck) -> Ite
             yield PlanWarning(code="fails_to_build", message=message, subgraph=index, node=failure.node)
 
 
-def _wrong_answers(model: TfliteModel, plan: Plan, check: DelegateCheck) -> Iterator[PlanWarning]:
-    for index, (graph, split) in enumerate(zip(numbered(model).graphs, plan.splits, strict=True)):
-        for wrong in plan.target.wrong_answers(graph, split.claimed) if _applies(plan, check, index) else ():
+def _wrong_answers(model: TfliteModel, target: Target, claims: Claims) -> Iterator[PlanWarning]:
+    for index, claimed in claims.items():
+        graph = model.graphs[index]
+        for wrong in target.wrong_answers(graph, claimed):
             message = (
                 f"Node {wrong.node} ({graph.nodes[wrong.node].op}) gives wrong numbers on the accelerator: "
                 f"{wrong.condition} ({wrong.slug}). {wrong.remedy}"
             )
             yield PlanWarning(code="wrong_on_accelerator", message=message, subgraph=index, node=wrong.node)
     for index in model.entry_subgraphs:
-        for output in plan.target.wrong_outputs(model.graphs[index]) if _applies(plan, check, index) else ():
+        for output in target.wrong_outputs(model.graphs[index]) if index in claims else ():
             message = (
                 f"The output {model.graphs[index].tensors[output.tensor].name!r} gives wrong numbers on the "
                 f"accelerator: {output.condition}. Give out a MUL by 1 of it."
@@ -195,22 +196,18 @@ def _wrong_answers(model: TfliteModel, plan: Plan, check: DelegateCheck) -> Iter
 
 def _reasons(split: Split, plan: Plan) -> list[str | None]:
     """Why each node is not delegated."""
-    reasons = [verdict.reason if verdict else None for verdict in split.verdicts]
+    reasons = [each.reason if each else "the subgraph's control dependencies cannot be met" for each in split.verdicts]
     claimed = set(split.claimed)
+    inside_caller = split.litert_caller and f"its subgraph runs on LiteRT, inside {split.litert_caller}"
     winners_first = sorted(split.candidates or [], key=claimed.isdisjoint)
     for rank, candidate in enumerate(largest(winners_first, 0), 1):
-        reason = plan.target.unpicked_reason or (
+        past_limit = (
             f"its partition, of {len(candidate)} nodes, is number {rank} by size, "
             f"and max_delegated_partitions is {plan.settings.max_delegated_partitions}"
         )
         for node in candidate:
-            reasons[node] = (
-                f"its subgraph runs on LiteRT, inside {split.litert_caller}" if split.litert_caller else reason
-            )
-    reasons = [reason or "the subgraph's control dependencies cannot be met" for reason in reasons]
-    for node in split.claimed:
-        reasons[node] = None
-    return reasons
+            reasons[node] = inside_caller or plan.target.unpicked_reason or past_limit
+    return [None if node in claimed else reason for node, reason in enumerate(reasons)]
 
 
 def _supported_partitions(split: Split) -> int:
@@ -237,9 +234,9 @@ def _subgraph(
         partitions=tuple(
             PartitionReport(
                 delegated=partition.delegated,
-                nodes=tuple(partition.nodes),
-                inputs=tuple(partition.inputs),
-                outputs=tuple(partition.outputs),
+                nodes=partition.nodes,
+                inputs=partition.inputs,
+                outputs=partition.outputs,
                 macs=total(cost.macs, partition.nodes),
                 bytes=total(cost.bytes, partition.nodes),
                 boundary_bytes=cost.boundary_bytes(partition),

@@ -36,14 +36,15 @@ Verdict = Refusal | None
 
 
 @dataclass(frozen=True, slots=True)
-class WrongAnswer:
-    """A claimed node, by its position, that a delegate is known to compute wrongly."""
+class NodeFault:
+    """A claimed node, by its position, that a delegate is known not to build or to compute wrongly."""
 
     node: int
-    # The fault's stable name.
-    slug: str
+    # A clause about the node, which quotes the offending value.
     condition: str
     remedy: str
+    # The stable name of a wrong answer.
+    slug: str = ""
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,24 +1,67 @@
-"""Nodes that ML Drift claims and then cannot build, so that creating the `CompiledModel` fails or crashes."""
+"""Why creating a `CompiledModel` fails: its loader refuses the file, or ML Drift claims a node and cannot build it."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from itertools import islice
 from typing import NamedTuple
 
 from litesplit.engine.partition.constants import fp16_weight_nodes, rewired
 from litesplit.engine.partition.delegates.conditions import MISSING, NodeView, TensorUses, as_image, described
 from litesplit.engine.partition.delegates.drift.conditions import stored_values
+from litesplit.engine.partition.delegates.drift.table import CUSTOM
+from litesplit.engine.partition.verdicts import Blocker, DelegateCheck, NodeFault
 from litesplit.engine.tflite.dtypes import DType
-from litesplit.engine.tflite.graph import Graph
+from litesplit.engine.tflite.graph import Graph, Node, Tensor, TfliteModel
+from litesplit.engine.tflite.schema import OPERATOR_CODES
 
+_NEWEST_OPERATOR = OPERATOR_CODES["STABLEHLO_COMPOSITE"]
+_MAX_LOADED_RANK = 8
+_MERGE_AXES = "Merge neighbouring axes in the model's source, and convert it again."
+_UNROLL = "Export recurrent layers unrolled, and pass their state as inputs and outputs."
+_NO_LISTS = "Unroll the loop that fills it, or export with fixed shapes so that the converter removes the list."
 _NARROW = (DType.INT8, DType.INT4, DType.INT2)
 # With more rows than this, a dense layer is built as a convolution, whose result cannot take another shape.
 _MOST_DENSE_ROWS = 8
 
 
-class BuildFailure(NamedTuple):
-    node: int
-    # A clause about the node, which quotes the offending value.
-    condition: str
-    remedy: str
+def has_placeholder_kernel(node: Node) -> bool:
+    """Whether `CompiledModel` registers a kernel for this custom node that only lets the model be prepared."""
+    return node.is_custom and node.version == 1 and (node.op in CUSTOM or node.op == "moe")
+
+
+def check_compiled_model(model: TfliteModel, check: DelegateCheck) -> DelegateCheck:
+    """The interpreter's check, as it holds for `CompiledModel`, which has a loader and custom operators of its own."""
+    check = check.with_placeholders or check
+    faults = (blocker for index, graph in enumerate(model.graphs) for blocker in _unloadable(graph, index))
+    return replace(check, blockers=(*islice(faults, 1), *check.blockers))
+
+
+def _unloadable(graph: Graph, subgraph: int) -> Iterator[Blocker]:
+    def blocker(code: str, fault: str, remedy: str, node: int | None, tensor: int | None = None) -> Blocker:
+        # The whole file is refused, so the blocker belongs to the first subgraph wherever the fault lies.
+        message = f"CompiledModel refuses the file, because {f'in subgraph {subgraph} ' if subgraph else ''}{fault}."
+        return Blocker(code, message, remedy) if subgraph else Blocker(code, message, remedy, node=node, tensor=tensor)
+
+    for index, tensor in enumerate(graph.tensors):
+        if tensor.is_variable or tensor.variant_types:
+            reader = next((position for position, node in enumerate(graph.nodes) if index in node.inputs), None)
+            use = "" if reader is None else f", which node {reader} ({graph.nodes[reader].op}) reads,"
+            subject = f"tensor {index} ({tensor.name!r}){use}"
+            if tensor.is_variable:
+                yield blocker("variable_tensor", f"{subject} is a variable", _UNROLL, reader, index)
+            else:
+                yield blocker("unloadable", f"{subject} is a tensor list", _NO_LISTS, reader, index)
+        elif (rank := len(tensor.shape)) > _MAX_LOADED_RANK:
+            fault = f"tensor {index} ({tensor.name!r}) has rank {rank}, and it loads none above {_MAX_LOADED_RANK}"
+            yield blocker("unloadable", fault, _MERGE_AXES, None, index)
+    for position, node in enumerate(graph.nodes):
+        subject = f"node {position} ({node.op})"
+        if node.intermediates:
+            yield blocker("unloadable", f"{subject} has intermediate tensors", _UNROLL, position)
+        elif node.mutating_variable_inputs:
+            yield blocker("unloadable", f"{subject} marks inputs as mutating variables", _UNROLL, position)
+        elif not node.is_custom and OPERATOR_CODES.get(node.op, 0) > _NEWEST_OPERATOR:
+            yield blocker("unloadable", f"{subject} is too new an operator", "Write it with older operators.", position)
 
 
 class _Rule(NamedTuple):
@@ -34,17 +77,13 @@ def _runtime_bias(view: NodeView) -> object:
     return holds and f"its weights are constant, and its bias is {described(bias)}"
 
 
-def _runtime_cell_bias(view: NodeView) -> object:
-    bias = view.input(3)
-    return not bias.is_constant and f"its bias is {described(bias)}"
+def _input(position: int, clause: str, fails: Callable[[Tensor], bool]) -> Callable[[NodeView], object]:
+    """A condition on one input, whose description ends the clause."""
+    return lambda view: fails(view.input(position)) and f"{clause} {described(view.input(position))}"
 
 
-def _constant_input(*positions: int) -> Callable[[NodeView], object]:
-    def find(view: NodeView) -> object:
-        constants = (position for position in positions if view.input(position).is_constant)
-        return next((f"its input {position} is {described(view.input(position))}" for position in constants), None)
-
-    return find
+def _constant_input(position: int) -> Callable[[NodeView], object]:
+    return _input(position, f"its input {position} is", lambda tensor: tensor.is_constant)
 
 
 def _repeated_input(view: NodeView) -> object:
@@ -58,18 +97,6 @@ def _repeated_input(view: NodeView) -> object:
 
 def _lone_constant(view: NodeView) -> object:
     return len(view.node.inputs) == 1 and _constant_input(0)(view)
-
-
-def _runtime_table(view: NodeView) -> object:
-    return not view.input(1).is_constant and f"its table is {described(view.input(1))}"
-
-
-def _short_rows(view: NodeView) -> object:
-    return view.input(0).shape[-1:] < (4,) and f"it picks from fewer than 4 values, in {described(view.input(0))}"
-
-
-def _table_rank(view: NodeView) -> object:
-    return len(view.input(1).shape) != 2 and f"its table is {described(view.input(1))}"
 
 
 def _axis_from_the_end(view: NodeView) -> object:
@@ -112,6 +139,11 @@ def _batched_mask(view: NodeView) -> object:
     return holds and f"its condition is {described(mask)}, of a lower rank than its result {list(result.shape)}"
 
 
+_runtime_cell_bias = _input(3, "its bias is", lambda bias: not bias.is_constant)
+_runtime_table = _input(1, "its table is", lambda table: not table.is_constant)
+_table_rank = _input(1, "its table is", lambda table: len(table.shape) != 2)
+_short_rows = _input(0, "it picks from fewer than 4 values, in", lambda source: source.shape[-1:] < (4,))
+
 _FOLD = "Compute the node's result beforehand, and store it as a constant."
 _OWN_BIAS = "Add the bias in an ADD of its own."
 _RULES = (
@@ -123,7 +155,7 @@ _RULES = (
         _dequantized_rows,
         "Quantise with dynamic range, so that layers read the integers themselves, or store the weights as float16.",
     ),
-    _Rule(("DYNAMIC_UPDATE_SLICE",), _constant_input(0, 1), "Make that tensor an input of the model."),
+    *(_Rule(("DYNAMIC_UPDATE_SLICE",), _constant_input(i), "Make that tensor an input of the model.") for i in (0, 1)),
     _Rule(("EMBEDDING_LOOKUP",), _runtime_table, "Store the table as a constant, or DEQUANTIZE it and use GATHER."),
     _Rule(("EMBEDDING_LOOKUP",), _table_rank, "Store the table at rank 2, and RESHAPE the result."),
     _Rule(("EMBEDDING_LOOKUP",), _blockwise_table, "Quantise the table with one scale for each row."),
@@ -138,12 +170,12 @@ _RULES = (
 )
 
 
-def build_failures(graph: Graph, claimed: Sequence[int]) -> Iterator[BuildFailure]:
+def build_failures(graph: Graph, claimed: Sequence[int]) -> Iterator[NodeFault]:
     """The claimed nodes that are known to fail, in order."""
     uses = TensorUses(graph)
     built = set(claimed).difference(fp16_weight_nodes(graph))
     for position, node in enumerate(rewired(graph, built)):
         for rule in _RULES if position in built else ():
             if node.op in rule.ops and (condition := rule.find(NodeView(node, uses))):
-                yield BuildFailure(position, str(condition), rule.remedy)
+                yield NodeFault(position, str(condition), rule.remedy)
                 break

@@ -2,24 +2,22 @@
 
 from collections.abc import Iterable, Iterator
 
-from litesplit.engine.partition.delegates.drift.wrong_answers import axes, broadcasts, fusions, layers
+from litesplit.engine.partition.delegates.drift.wrong_answers import fusions, single_nodes
 from litesplit.engine.partition.delegates.drift.wrong_answers.fault import DelegatedGraph, Fault
-from litesplit.engine.partition.verdicts import WrongAnswer, WrongOutput
+from litesplit.engine.partition.verdicts import NodeFault, WrongOutput
 from litesplit.engine.tflite.graph import Graph
 
-FAULTS = tuple(
-    each for module in (broadcasts, layers, axes, fusions) for each in vars(module).values() if isinstance(each, Fault)
-)
+FAULTS = [each for module in (single_nodes, fusions) for each in vars(module).values() if isinstance(each, Fault)]
 
 
-def wrong_answers(graph: Graph, claimed: Iterable[int]) -> list[WrongAnswer]:
+def wrong_answers(graph: Graph, claimed: Iterable[int]) -> list[NodeFault]:
     """The known faults of the nodes at the `claimed` positions, in the graph's order."""
     delegated = DelegatedGraph(graph, claimed)
     return [
-        WrongAnswer(node=position, slug=fault.slug, condition=condition, remedy=fault.remedy)
+        NodeFault(node=position, slug=fault.slug, condition=condition, remedy=fault.remedy)
         for position, node in delegated.nodes.items()
         for fault in FAULTS
-        if (node.op in fault.ops or not fault.ops) and (condition := fault.condition(delegated, node))
+        if (node.op in fault.ops or not fault.ops) and (condition := next(fault.condition(delegated, node), None))
     ]
 
 

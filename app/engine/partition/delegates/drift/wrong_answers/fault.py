@@ -1,15 +1,31 @@
-"""A known fault of the accelerator: a condition on a claimed node, in the graph as the accelerator sees it."""
+"""The form of the accelerator's known faults: conditions on a claimed node, in the graph as the accelerator sees it."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
+
 from litesplit.engine.partition.constants import fp16_weight_nodes
-from litesplit.engine.partition.delegates.drift.wrong_answers.signs import non_negative_tensors
 from litesplit.engine.tflite.constants import decode
 from litesplit.engine.tflite.dtypes import Array, DType
-from litesplit.engine.tflite.graph import ABSENT, Graph, Node
+from litesplit.engine.tflite.graph import ABSENT, Graph, Node, Tensor
+from litesplit.engine.tflite.schema import Activation
+
+RECTIFIERS = (Activation.RELU, Activation.RELU6)
+_NEVER_NEGATIVE = {
+    *("ABS", "EXP", "RSQRT", "SQRT", "SQUARE", "SQUARED_DIFFERENCE"),
+    *("LOGISTIC", "RELU", "RELU6", "RELU_0_TO_1", "SOFTMAX"),
+}
+_FOLLOWS_FIRST_INPUT = {
+    *("CAST", "DEQUANTIZE", "QUANTIZE", "GELU", "HARD_SWISH", "LEAKY_RELU", "POW", "TANH"),
+    *("AVERAGE_POOL_2D", "MAX_POOL_2D", "LOCAL_RESPONSE_NORMALIZATION", "MEAN", "REDUCE_MAX", "REDUCE_MIN", "SUM"),
+    *("DEPTH_TO_SPACE", "SPACE_TO_DEPTH", "EXPAND_DIMS", "RESHAPE", "SQUEEZE", "TRANSPOSE"),
+    *("GATHER", "SLICE", "SPLIT_V", "STRIDED_SLICE", "UNPACK"),
+    *("MIRROR_PAD", "PAD", "RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR", "TILE"),
+}
+_FOLLOWS_ALL_INPUTS = {"ADD", "CONCATENATION", "DIV", "MINIMUM", "MUL", "PACK"}
 
 
 class DelegatedGraph:
@@ -35,7 +51,24 @@ class DelegatedGraph:
 
     @cached_property
     def non_negative(self) -> set[int]:
-        return non_negative_tensors(self.graph)
+        """The tensors that can hold no negative value, whatever the model's inputs are."""
+        found = {index for index, tensor in enumerate(self.tensors) if tensor.dtype is DType.BOOL}
+
+        def holds(index: int) -> bool:
+            return index in found or (index != ABSENT and _is_non_negative_constant(self.tensors[index]))
+
+        for node in self.graph.nodes:
+            if (
+                node.op in _NEVER_NEGATIVE
+                or node.options.get("fused_activation_function") in RECTIFIERS
+                or (node.op == "MUL" and len(set(node.inputs)) == 1)
+                or (node.op == "MAXIMUM" and any(map(holds, node.inputs)))
+                or (node.op == "SPLIT" and any(map(holds, node.inputs[1:])))
+                or (node.op in _FOLLOWS_FIRST_INPUT and any(map(holds, node.inputs[:1])))
+                or (node.op in _FOLLOWS_ALL_INPUTS and all(map(holds, node.inputs)))
+            ):
+                found.update(node.outputs)
+        return found
 
     def shape(self, index: int) -> list[int]:
         return list(self.tensors[index].shape)
@@ -75,8 +108,13 @@ class DelegatedGraph:
         return readers[0] if len(readers) == 1 else None
 
 
-# Says in words how a claimed node meets the condition, or gives None.
-Condition = Callable[[DelegatedGraph, Node], str | None]
+def _is_non_negative_constant(tensor: Tensor) -> bool:
+    is_float = tensor.dtype in (DType.FLOAT32, DType.FLOAT16)
+    return tensor.is_constant and is_float and not tensor.sparsity and bool(np.all(decode(tensor) >= 0))
+
+
+# Yields, in words, each way in which a claimed node meets the condition. The first is reported.
+Condition = Callable[[DelegatedGraph, Node], Iterator[str]]
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,8 +6,7 @@ The accelerator merges two nodes where the tensor between them has one claimed r
 from collections.abc import Iterator
 from math import prod
 
-from litesplit.engine.partition.delegates.drift.wrong_answers.fault import DelegatedGraph, fault
-from litesplit.engine.partition.delegates.drift.wrong_answers.signs import RECTIFIERS
+from litesplit.engine.partition.delegates.drift.wrong_answers.fault import RECTIFIERS, DelegatedGraph, fault
 from litesplit.engine.tflite.graph import Node
 from litesplit.engine.tflite.schema import Padding
 
@@ -36,6 +35,16 @@ def _merged_writer(graph: DelegatedGraph, index: int) -> Node | None:
     if writer.op == "RESHAPE" and graph.shape(writer.inputs[0]) == graph.shape(index):
         return _merged_writer(graph, writer.inputs[0])
     return writer
+
+
+def _merged_chain(graph: DelegatedGraph, start: Node, *ops: str) -> list[Node]:
+    """The node and its merged readers one after another, if those are these operators. Otherwise none."""
+    steps = [start]
+    for op in ops:
+        if not (step := _merged_reader(graph, steps[-1])) or step.op != op:
+            return []
+        steps.append(step)
+    return steps
 
 
 def _is_float_layer(graph: DelegatedGraph, node: Node) -> bool:
@@ -121,14 +130,14 @@ def _adds_two_tensors(graph: DelegatedGraph, node: Node) -> bool:
 
 
 @fault(" ".join(_POOLS), _SEPARATE)
-def pad_before_pool(graph: DelegatedGraph, node: Node) -> str | None:
+def pad_before_pool(graph: DelegatedGraph, node: Node) -> Iterator[str]:
     for pad, source in _merged_pads(graph, node):
         if node.op == "AVERAGE_POOL_2D":
-            return f"{pad} is merged into it, so the padding is left out of each mean"
+            yield f"{pad} is merged into it, so the padding is left out of each mean"
+            continue
         fill = _fill(graph, pad)
         if fill > 0 or (fill > _LOW_FILL and source not in graph.non_negative and not _rectifies(graph, node)):
-            return f"{pad} is merged into it, so its fill of {fill:g} is left out of each maximum"
-    return None
+            yield f"{pad} is merged into it, so its fill of {fill:g} is left out of each maximum"
 
 
 def _rectifies(graph: DelegatedGraph, node: Node) -> bool:
@@ -138,21 +147,19 @@ def _rectifies(graph: DelegatedGraph, node: Node) -> bool:
 
 
 @fault("CONV_2D DEPTHWISE_CONV_2D FULLY_CONNECTED ADD", _SEPARATE)
-def pad_fill_dropped(graph: DelegatedGraph, node: Node) -> str | None:
+def pad_fill_dropped(graph: DelegatedGraph, node: Node) -> Iterator[str]:
     for pad, _ in _merged_pads(graph, node):
         if fill := _fill(graph, pad):
-            return f"{pad} is merged into it, so its fill of {fill:g} becomes 0"
-    return None
+            yield f"{pad} is merged into it, so its fill of {fill:g} becomes 0"
 
 
 @fault("ADD", _SEPARATE)
-def pad_before_broadcast(graph: DelegatedGraph, node: Node) -> str | None:
+def pad_before_broadcast(graph: DelegatedGraph, node: Node) -> Iterator[str]:
     rank = len(graph.shape(node.outputs[0]))
     left, right = ([1] * (rank - len(shape)) + shape for shape in map(graph.shape, node.inputs))
     if left[1:] != right[1:] and all(map(graph.is_runtime, node.inputs)):
         for pad, _ in _channel_pads(graph, node):
-            return f"{pad} is merged into it, so it does not broadcast {left} against {right}"
-    return None
+            yield f"{pad} is merged into it, so it does not broadcast {left} against {right}"
 
 
 def _lost(reader: Node) -> str:
@@ -160,11 +167,10 @@ def _lost(reader: Node) -> str:
 
 
 @fault("ADD", "Let the reduction read a MUL by 1 of the result.")
-def output_added_then_reduced(graph: DelegatedGraph, node: Node) -> str | None:
+def output_added_then_reduced(graph: DelegatedGraph, node: Node) -> Iterator[str]:
     reader = _merged_reader(graph, node)
     if node.outputs[0] in graph.outputs and reader and reader.op in _REDUCTIONS and _adds_two_tensors(graph, node):
-        return _lost(reader)
-    return None
+        yield _lost(reader)
 
 
 def _channelwise_input(graph: DelegatedGraph, node: Node) -> int | None:
@@ -208,12 +214,8 @@ def _normalization_steps(graph: DelegatedGraph, mean: Node) -> list[Node]:
     readers = graph.readers(centred.outputs[0])
     if len(readers) != 2 or readers[0].op not in ("SQUARE", "MUL") or len(set(readers[0].inputs)) != 1:
         return []
-    steps = [mean, centred, readers[0]]
-    for op in ("MEAN", "ADD", "RSQRT", "MUL"):
-        if not (step := _merged_reader(graph, steps[-1])) or step.op != op:
-            return []
-        steps.append(step)
-    return steps[:-1] if steps[-1] is readers[1] and _averages_channels(graph, steps[3]) else []
+    rest = _merged_chain(graph, readers[0], "MEAN", "ADD", "RSQRT", "MUL")
+    return [mean, centred, *rest[:-1]] if rest and rest[-1] is readers[1] and _averages_channels(graph, rest[1]) else []
 
 
 def _averages_channels(graph: DelegatedGraph, node: Node) -> bool:
@@ -223,15 +225,11 @@ def _averages_channels(graph: DelegatedGraph, node: Node) -> bool:
 
 def _mish_steps(graph: DelegatedGraph, start: Node) -> list[Node]:
     """The nodes of `x * tanh(log(exp(x) + 1))` from this EXP on, but for the last, or none."""
-    steps = [start]
-    for op in ("ADD", "LOG", "TANH", "MUL"):
-        if not (step := _merged_reader(graph, steps[-1])) or step.op != op:
-            return []
-        steps.append(step)
-    ones = [
-        index for index in steps[1].inputs if graph.is_constant(index) and graph.values(index).ravel().tolist() == [1]
-    ]
-    return steps[:-1] if ones and start.inputs[0] in steps[-1].inputs else []
+    steps = _merged_chain(graph, start, "ADD", "LOG", "TANH", "MUL")
+    if not steps or start.inputs[0] not in steps[-1].inputs:
+        return []
+    addends = [graph.values(index).ravel().tolist() for index in steps[1].inputs if graph.is_constant(index)]
+    return steps[:-1] if [1] in addends else []
 
 
 def _is_inside_mish(graph: DelegatedGraph, node: Node) -> bool:
@@ -252,15 +250,13 @@ def _is_dropped(graph: DelegatedGraph, node: Node) -> bool:
 
 
 @fault("", "Give out a MUL by 1 of the result, in place of the result itself.")
-def output_merged_away(graph: DelegatedGraph, node: Node) -> str | None:
+def output_merged_away(graph: DelegatedGraph, node: Node) -> Iterator[str]:
     if node.op == "MEAN":
-        lost = [step for step in _normalization_steps(graph, node) if step.outputs[0] in graph.outputs]
-        if lost:
-            return (
-                f"it starts a fused normalisation, so the result of {lost[0]}, which leaves the GPU, is never written"
-            )
+        lost = (step for step in _normalization_steps(graph, node) if step.outputs[0] in graph.outputs)
+        for step in lost:
+            yield f"it starts a fused normalisation, so the result of {step}, which leaves the GPU, is never written"
     if not node.outputs or node.outputs[0] not in graph.outputs or not (reader := _merged_reader(graph, node)):
-        return None
+        return
     if (
         _is_dropped(graph, reader)
         or _is_inside_mish(graph, node)
@@ -268,5 +264,4 @@ def output_merged_away(graph: DelegatedGraph, node: Node) -> str | None:
         or (_channelwise_input(graph, reader) is not None and _ends_layer(graph, node))
         or (_starts_layer(graph, node) and not _ends_layer(graph, node))
     ):
-        return _lost(reader)
-    return None
+        yield _lost(reader)

@@ -10,10 +10,11 @@ from litesplit.config import Limits
 from litesplit.engine.options import Precision
 from litesplit.engine.runtime.backends.torch.program import CACHED_TRACES
 from litesplit.engine.tensors.samples import read_samples
-from litesplit.engine.tflite.builder import GraphBuilder, affine, pack_custom_options
+from litesplit.engine.tflite.builder import GraphBuilder, affine
 from litesplit.errors import ExecutionFault, InputMismatch, TooLarge
 from tests.engine.harness import Engine, assert_matches_litert, assert_same, case, const, f32, oracle_for, run_on_meta
 from tests.graphs import echo, interrupted, lookup, nonzero, packed
+from tools.drift.draft import pack_custom_options
 
 
 def floats(*shape, seed=0):

@@ -12,13 +12,14 @@ from litesplit.engine.options import TargetOptions
 from litesplit.engine.partition.delegates.drift.table import BUILTIN, COMPOSITE, CUSTOM
 from litesplit.engine.partition.verdicts import Cause
 from litesplit.engine.runtime.backends.targets import plan_for
-from litesplit.engine.tflite.builder import GraphBuilder, affine, pack_custom_options
+from litesplit.engine.tflite.builder import GraphBuilder, affine
 from litesplit.engine.tflite.graph import TfliteModel
 from litesplit.engine.tflite.reader import read_model
 from litesplit.engine.tflite.writer import write_model
 from tests.graphs import merging_rows
 from tests.shared_models import content_of, each_model
 from tools.drift.compare import compare
+from tools.drift.draft import pack_custom_options
 from tools.drift.graphs import Case, generate
 from tools.drift.recipes import RECIPES
 

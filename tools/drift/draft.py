@@ -1,6 +1,7 @@
 """A graph under construction, with the random choices that recipes make."""
 
 import random
+import struct
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -23,6 +24,11 @@ class Unfit(Exception):
 def require(condition: object) -> None:
     if not condition:
         raise Unfit
+
+
+def pack_custom_options(*values: int) -> bytes:
+    """Custom options as raw 32-bit words, the form that MediaPipe's operators read."""
+    return struct.pack(f"<{len(values)}i", *values)
 
 
 class Draft(GraphBuilder):

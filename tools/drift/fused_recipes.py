@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from flatbuffers import flexbuffers
 
-from litesplit.engine.tflite.builder import GraphBuilder, pack_custom_options
+from litesplit.engine.tflite.builder import GraphBuilder
 from litesplit.engine.tflite.graph import ABSENT, Blocks, SparseLevel, Sparsity
-from tools.drift.draft import Draft, require
+from tools.drift.draft import Draft, pack_custom_options, require
 from tools.drift.recipes import recipe as any_recipe
 
 recipe = partial(any_recipe, plain=False)

@@ -119,11 +119,8 @@ def _prepare(model: TfliteModel, signature: Signature) -> tuple[dict[int, Shape]
         except LITERT_ERRORS as error:
             failures.append(explain(error, graph.nodes))
             continue
-        prepared = (
-            index
-            for index in signature.outputs.values()
-            if is_allocated(interpreter, graph.tensors[index], 0, new_index[index])
-        )
+        outputs = signature.outputs.values()
+        prepared = (index for index in outputs if is_allocated(interpreter, graph.tensors[index], 0, new_index[index]))
         found.append({index: prepared_shape(interpreter, 0, new_index[index]) for index in prepared})
         if len(found) == 2:
             break
@@ -162,9 +159,9 @@ def _trial_shape(tensor: Tensor, length: int) -> list[int]:
 
 
 def _mark_dynamic(first: Shape, second: Shape, tensor: Tensor) -> Shape:
-    declared = tensor.declared_shape if len(tensor.shape) == len(first) else first
     if len(first) != len(second):
         return tensor.declared_shape
+    declared = tensor.declared_shape if len(tensor.shape) == len(first) else first
     return tuple(a if a == b and stated != -1 else -1 for a, b, stated in zip(first, second, declared, strict=True))
 
 

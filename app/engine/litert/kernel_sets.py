@@ -33,13 +33,14 @@ def _is_registered(op: str, version: int) -> bool:
     return True
 
 
-def _graphs_of(model: TfliteModel, piece: Graph) -> list[Graph]:
-    """The piece and the subgraphs that it calls."""
-    return [piece, *(model.graphs[index] for index in model.reachable(piece.nodes))]
+def _nodes_of(model: TfliteModel, piece: Graph) -> list[tuple[Node, Graph]]:
+    """The nodes of the piece and of the subgraphs that it calls, each with its graph."""
+    graphs = [piece, *(model.graphs[index] for index in model.reachable(piece.nodes))]
+    return [(node, graph) for graph in graphs for node in graph.nodes]
 
 
 def operators_of(model: TfliteModel, piece: Graph) -> set[str]:
-    return {node.op for graph in _graphs_of(model, piece) for node in graph.nodes}
+    return {node.op for node, _ in _nodes_of(model, piece)}
 
 
 def needs_xnnpack(model: TfliteModel, piece: Graph) -> bool:
@@ -47,17 +48,15 @@ def needs_xnnpack(model: TfliteModel, piece: Graph) -> bool:
 
 
 def has_reference_kernels(model: TfliteModel, piece: Graph) -> bool:
-    return all(has_reference_kernel(node, graph) for graph in _graphs_of(model, piece) for node in graph.nodes)
+    return all(has_reference_kernel(node, graph) for node, graph in _nodes_of(model, piece))
 
 
 def lacks_depthwise_bias(model: TfliteModel, piece: Graph) -> bool:
     """Whether a DEPTHWISE_CONV_2D has no bias, on which XNNPACK and the optimised kernel crash."""
-    nodes = (node for graph in _graphs_of(model, piece) for node in graph.nodes)
-    return any(node.op == "DEPTHWISE_CONV_2D" and len(node.inputs) < 3 for node in nodes)
+    return any(node.op == "DEPTHWISE_CONV_2D" and len(node.inputs) < 3 for node, _ in _nodes_of(model, piece))
 
 
 def needs_reference(model: TfliteModel, piece: Graph, floats_too: bool = False) -> bool:
     """Whether `exact` runs the piece on the reference kernels, which are too slow for one without integer operators."""
-    graphs = _graphs_of(model, piece)
-    is_wanted = floats_too or any(is_integer_op(node, graph) for graph in graphs for node in graph.nodes)
+    is_wanted = floats_too or any(is_integer_op(node, graph) for node, graph in _nodes_of(model, piece))
     return is_wanted and has_reference_kernels(model, piece)

@@ -22,23 +22,19 @@ from litesplit.errors import InputMismatch
 
 # The inputs whose values decide the shape of an operator's result.
 _SHAPE_OPERANDS = {
-    **dict.fromkeys(
-        ("FILL", "SPLIT", "TRANSPOSE_CONV", "CONV_3D_TRANSPOSE", "RANDOM_UNIFORM", "WHERE", "UNIQUE"), (0,)
-    ),
-    **dict.fromkeys(
-        ("RESHAPE", "BROADCAST_TO", "TILE", "PAD", "PADV2", "MIRROR_PAD", "TRANSPOSE", "EXPAND_DIMS"), (1,)
-    ),
+    **dict.fromkeys(("FILL", "SPLIT", "TRANSPOSE_CONV", "CONV_3D_TRANSPOSE", "WHERE", "UNIQUE"), (0,)),
+    **dict.fromkeys(("RANDOM_UNIFORM", "RANDOM_STANDARD_NORMAL"), (0,)),
+    **dict.fromkeys(("RESHAPE", "BROADCAST_TO", "TILE", "TRANSPOSE", "EXPAND_DIMS"), (1,)),
     **dict.fromkeys(("SUM", "MEAN", "REDUCE_MAX", "REDUCE_MIN", "REDUCE_PROD", "REDUCE_ANY", "REDUCE_ALL"), (1,)),
     **dict.fromkeys(("RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR", "ARG_MAX", "ARG_MIN", "TOPK_V2", "ONE_HOT"), (1,)),
-    **dict.fromkeys(("SEGMENT_SUM", "SPARSE_TO_DENSE", "RFFT2D", "MULTINOMIAL", "DILATE"), (1,)),
-    **dict.fromkeys(("SPLIT_V", "SPACE_TO_BATCH_ND", "BATCH_TO_SPACE_ND"), (1, 2)),
+    **dict.fromkeys(("SEGMENT_SUM", "SPARSE_TO_DENSE", "RFFT2D", "MULTINOMIAL"), (1,)),
+    **dict.fromkeys(("PAD", "PADV2", "MIRROR_PAD", "DILATE"), (1,)),
+    **dict.fromkeys(("SLICE", "SPLIT_V", "SPACE_TO_BATCH_ND", "BATCH_TO_SPACE_ND"), (1, 2)),
     **dict.fromkeys((f"UNSORTED_SEGMENT_{how}" for how in ("SUM", "PROD", "MAX", "MIN")), (2,)),
     **dict.fromkeys(("SCATTER_ND", "NON_MAX_SUPPRESSION_V4", "NON_MAX_SUPPRESSION_V5"), (2,)),
     "EMBEDDING_LOOKUP_SPARSE": (2,),
-    "RANDOM_STANDARD_NORMAL": (0,),
     "RANGE": (0, 1, 2),
     "REDUCE_WINDOW": (2, 3, 4),
-    "SLICE": (1, 2),
     "STRIDED_SLICE": (1, 2, 3),
 }
 
@@ -47,18 +43,16 @@ def with_input_shapes(model: TfliteModel, given: Mapping[str, Shape]) -> tuple[T
     """The model with these inputs' shapes fixed, and a batch of 1 where only that is dynamic. Also the shapes set."""
     graphs = list(model.graphs)
     chosen = {}
-    if unknown := given.keys() - (names := [name for each in model.entry_points for name in each.inputs]):
-        raise InputMismatch(
-            f"The model has no input {min(unknown)[:80]!r}: give a shape for one of {sorted(set(names))}."
-        )
+    names = {name for signature in model.entry_points for name in signature.inputs}
+    if unknown := given.keys() - names:
+        raise InputMismatch(f"The model has no input {min(unknown)[:80]!r}: give a shape for one of {sorted(names)}.")
     for signature in model.entry_points:
         tensors = list(graphs[signature.subgraph].tensors)
         unranked = model.unranked_inputs(signature)
         for name, index in signature.inputs.items():
             declared = tensors[index].declared_shape
-            shape = given.get(
-                name, (1, *declared[1:]) if declared[:1] == (-1,) and -1 not in declared[1:] else declared
-            )
+            only_batch_is_dynamic = declared[:1] == (-1,) and -1 not in declared[1:]
+            shape = given.get(name, (1, *declared[1:]) if only_batch_is_dynamic else declared)
             if name in given and (min(shape, default=1) < 1 or not (name in unranked or fits(shape, declared))):
                 raise InputMismatch(
                     f"Input {name!r} cannot have the shape {list(shape)}: the model takes {list(declared)}, "
@@ -163,6 +157,5 @@ def _measured(model: TfliteModel, signature: Signature, unsettled: set[int]) -> 
 
 
 def _with_shape(tensor: Tensor, shape: Shape) -> Tensor:
-    return (
-        tensor if tensor.declared_shape == shape else replace(tensor, shape=shape, shape_signature=None, has_rank=True)
-    )
+    is_same = tensor.declared_shape == shape
+    return tensor if is_same else replace(tensor, shape=shape, shape_signature=None, has_rank=True)

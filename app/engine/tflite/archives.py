@@ -1,4 +1,7 @@
-"""Zip files: MediaPipe's bundles, and the labels that follow a model. A member's name is never used as a path."""
+"""What a file is: a model, a bundle, or another format sent in their place. Also the zip of labels after a model.
+
+A zip member's name is never used as a path.
+"""
 
 import io
 import logging
@@ -8,13 +11,12 @@ import re
 import struct
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 from pathlib import PurePosixPath
 
 from litesplit.config import Limits
-from litesplit.engine.tflite.other_formats import other_format, other_zip_format
 from litesplit.engine.tflite.schema import FILE_IDENTIFIER
 from litesplit.errors import InvalidModel, TooLarge
 
@@ -35,6 +37,42 @@ ZIP_ERRORS = (
     OverflowError,
 )
 
+_FROM_TENSORFLOW = "convert it with tf.lite.TFLiteConverter"
+_FROM_TORCH = "convert the PyTorch model with litert-torch"
+_FROM_SOURCE = "convert the model that it was made from to .tflite"
+_UNPACK = "unpack it, and use the .tflite inside"
+_KERAS = f"a Keras model: load it, and {_FROM_TENSORFLOW}"
+_CHECKPOINT = f"a PyTorch checkpoint or another pickle: {_FROM_TORCH}"
+_HEAD_BYTES = 4096
+
+_BY_START = {
+    rb"LITERTLM": (
+        "a LiteRT-LM bundle (.litertlm), which packs a language model's parts with its tokenizer: run it with "
+        "LiteRT-LM, or extract the .tflite models in it with that project's tools"
+    ),
+    rb"version https://git-lfs": "a Git LFS pointer, which stands in for the real file: fetch that with `git lfs pull`",
+    rb"GGUF": f"a GGUF model, for llama.cpp: {_FROM_SOURCE}",
+    rb"....ET\d\d": f"an ExecuTorch program (.pte): {_FROM_TORCH}",
+    rb"....ORTM": f"an ONNX Runtime model (.ort): {_FROM_SOURCE}",
+    rb"....CIR0": f"a Circle model, for Samsung's ONE: {_FROM_SOURCE}",
+    rb'....\0\0\0\0\{\s*"': f"a safetensors file, which holds only weights: {_FROM_TORCH}",
+    rb"\x89HDF\r\n": _KERAS,
+    rb"\x80[\x02-\x05]": _CHECKPOINT,
+    # Protocol buffers have no signature. Both of these start with a version, which is 1 only in a SavedModel.
+    rb"\x08\x01\x12": f"probably a TensorFlow saved_model.pb: take its folder, and {_FROM_TENSORFLOW}",
+    rb"\x08[\x03-\x14][\x12\x1a\x22\x28\x32\x3a]": "probably an ONNX model: convert it to .tflite, as onnx2tf does",
+    rb"\x1f\x8b\x08": f"compressed with gzip: {_UNPACK}",
+    rb"\xfd7zXZ|BZh\d|\x28\xb5\x2f\xfd|7z\xbc\xaf|Rar!": f"a compressed archive: {_UNPACK}",
+    rb".{257}ustar": f"a tar archive: {_UNPACK}",
+    rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype html|html)": "a web page: download the raw file that the page shows",
+    rb"(?i).*0x54,\s*0x46,\s*0x4c,\s*0x33": "C source that holds a model as an array: use the .tflite behind it",
+}
+_BY_MEMBER = {
+    "data.pkl": _CHECKPOINT,
+    "model.weights.h5": _KERAS,
+    "saved_model.pb": f"a TensorFlow SavedModel: unpack it, and {_FROM_TENSORFLOW}",
+}
+
 
 def is_model(start: bytes) -> bool:
     return start[4:8] == FILE_IDENTIFIER
@@ -43,7 +81,7 @@ def is_model(start: bytes) -> bool:
 def not_a_model(content: bytes) -> InvalidModel:
     """The error for a file that is no TFLite model, which says what it is where that can be told."""
     members = _member_names(content)
-    kind = other_format(content) or other_zip_format(members)
+    kind = _other_format(content) or _other_zip_format(members)
     if not kind and any(name.lower().endswith((".tflite", ".task")) or "TF_LITE" in name for name in members):
         kind = "a zip of models, such as a MediaPipe .task: unzip it and use one of them, or upload it to a server"
     if not kind and not members and _ZIP_START.match(content):
@@ -97,7 +135,7 @@ def bundled_models(
                     yield from walk(inner, f"{prefix}{member.filename}/")
 
     # Another kind of container seems to be a zip if its last model has labels appended.
-    if is_model(content) or not is_zip(content) or (not content.startswith(b"PK") and other_format(content)):
+    if is_model(content) or not is_zip(content) or (not content.startswith(b"PK") and _other_format(content)):
         return {}
     models: dict[str, bytes] = {}
     try:
@@ -106,7 +144,7 @@ def bundled_models(
                 raise InvalidModel(f"The zip holds two different models as {path[-120:]!r}: zip it anew with one.")
     except ZIP_ERRORS as error:
         raise InvalidModel(f"The file is a zip that cannot be read ({str(error)[:200]}): download it again.") from error
-    if not models and other_zip_format(_member_names(content)):
+    if not models and _other_zip_format(_member_names(content)):
         raise not_a_model(content)
     if not models:
         raise InvalidModel("The file is a zip that holds no TFLite model: send a .tflite, or a MediaPipe .task.")
@@ -151,3 +189,15 @@ def is_zip(content: bytes) -> bool:
         return zipfile.is_zipfile(io.BytesIO(content))
     except ZIP_ERRORS:
         return True
+
+
+def _other_format(content: bytes) -> str | None:
+    """What the file is and what to do with it, to follow "The file is". None if its first bytes do not tell."""
+    head = bytes(content[:_HEAD_BYTES])
+    return next((text for start, text in _BY_START.items() if re.match(start, head, re.DOTALL)), None)
+
+
+def _other_zip_format(members: Iterable[str]) -> str | None:
+    """What a zip is and what to do with it, or None if the paths of its members do not tell."""
+    names = {member.rpartition("/")[2] for member in members}
+    return next((text for name, text in _BY_MEMBER.items() if name in names), None)

@@ -1,6 +1,5 @@
 """Building a graph by hand: for passes, examples, benchmarks and tests."""
 
-import struct
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -16,11 +15,6 @@ from litesplit.engine.tflite.schema import OPERATOR_CODES, options_table
 def affine(scale: Any, zero_point: Any = 0, axis: int = 0) -> Quantization:
     scales = np.atleast_1d(np.asarray(scale, np.float32))
     return Quantization(scales, np.broadcast_to(np.asarray(zero_point, np.int64), scales.shape).copy(), axis)
-
-
-def pack_custom_options(*values: int) -> bytes:
-    """Custom options as raw 32-bit words, the form that MediaPipe's operators read."""
-    return struct.pack(f"<{len(values)}i", *values)
 
 
 def make_node(op: str, inputs: Sequence[int], outputs: Sequence[int], **options: Any) -> Node:

@@ -34,11 +34,11 @@ from litesplit.engine.tflite.graph import (
 from litesplit.engine.tflite.memory_estimate import check_limits
 from litesplit.engine.tflite.schema import (
     OPERATOR_NAMES,
+    TABLES_BY_TAG,
     TENSOR_TYPES,
     UNKNOWN_OPERATOR,
     OptionsTable,
     options_table,
-    table_tagged,
 )
 from litesplit.errors import InvalidModel, TooLarge
 
@@ -224,7 +224,7 @@ class _Reader:
         """What the node's two option unions hold, by the name of each table."""
         stored = {}
         for in_second_union, tag_slot in (False, 3), (True, 11):
-            kind = table_tagged(in_second_union, node.number(tag_slot, BYTE) % 256)
+            kind = TABLES_BY_TAG.get((in_second_union, node.number(tag_slot, BYTE) % 256))
             if kind and (table := node.table(tag_slot + 1)):
                 stored[kind.name] = self.options(kind, table, label)
         return stored

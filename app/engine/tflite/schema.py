@@ -68,32 +68,9 @@ _SHARED_TABLES = {
     "L2_NORMALIZATION": "L2Norm",
     "UNIDIRECTIONAL_SEQUENCE_RNN": "SequenceRNN",
 }
-_UNION_TAGS = {
-    name: (union is bindings.BuiltinOptions2, tag)
-    for union in (bindings.BuiltinOptions, bindings.BuiltinOptions2)
-    for name, tag in vars(union).items()
-    if name.endswith("Options")
-}
-_TABLE_NAMES = {name.lower(): name for name in _UNION_TAGS}
-_TABLES_BY_TAG = {tag: name for name, tag in _UNION_TAGS.items()}
 
 
-@cache
-def options_table(op: str) -> OptionsTable | None:
-    """The table that holds a built-in operator's options, or None if it takes none."""
-    name = _TABLE_NAMES.get(_SHARED_TABLES.get(op, op).replace("_", "").lower() + "options")
-    return table_named(name) if name else None
-
-
-def table_tagged(in_second_union: bool, tag: int) -> OptionsTable | None:
-    """The options table that a union's tag stands for, or None if this schema has none."""
-    name = _TABLES_BY_TAG.get((in_second_union, tag))
-    return table_named(name) if name else None
-
-
-@cache
-def table_named(name: str) -> OptionsTable:
-    in_second_union, tag = _UNION_TAGS[name]
+def _table(name: str, in_second_union: bool, tag: int) -> OptionsTable:
     binding = getattr(bindings, name + "T")
     fields = vars(binding())
     attributes = {re.sub("([A-Z])", r"_\1", attribute).lower(): attribute for attribute in fields}
@@ -101,3 +78,19 @@ def table_named(name: str) -> OptionsTable:
     return OptionsTable(
         name=name, binding=binding, in_second_union=in_second_union, tag=tag, attributes=attributes, defaults=defaults
     )
+
+
+TABLES_BY_NAME = {
+    name: _table(name, union is bindings.BuiltinOptions2, tag)
+    for union in (bindings.BuiltinOptions, bindings.BuiltinOptions2)
+    for name, tag in vars(union).items()
+    if name.endswith("Options")
+}
+TABLES_BY_TAG = {(table.in_second_union, table.tag): table for table in TABLES_BY_NAME.values()}
+_BY_LOWER_NAME = {name.lower(): table for name, table in TABLES_BY_NAME.items()}
+
+
+@cache
+def options_table(op: str) -> OptionsTable | None:
+    """The table that holds a built-in operator's options, or None if it takes none."""
+    return _BY_LOWER_NAME.get(_SHARED_TABLES.get(op, op).replace("_", "").lower() + "options")

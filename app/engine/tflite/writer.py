@@ -16,11 +16,11 @@ from litesplit.engine.tflite.origins import metadata_by_position
 from litesplit.engine.tflite.schema import (
     FILE_IDENTIFIER,
     OPERATOR_CODES,
+    TABLES_BY_NAME,
     TENSOR_TYPES,
     UNKNOWN_OPERATOR,
     OptionsTable,
     options_table,
-    table_named,
 )
 from litesplit.errors import InvalidModel
 
@@ -139,7 +139,7 @@ class _Writer:
             debugMetadataIndex=node.debug_metadata_index,
         )
         for unused in node.unused_options:
-            _set_options(operator, table_named(unused.table), unused.values)
+            _set_options(operator, TABLES_BY_NAME[unused.table], unused.values)
         kind = options_table(node.op) if node.has_options and not node.is_custom else None
         if kind:
             _set_options(operator, kind, node.options)
@@ -241,12 +241,9 @@ def _sparsity(sparsity: Sparsity) -> Any:
 
 
 def _signature(signature: Signature) -> Any:
-    def entries(tensors: Mapping[str, int]) -> list[Any]:
-        return [bindings.TensorMapT(name, index) for name, index in tensors.items()]
-
-    return bindings.SignatureDefT(
-        entries(signature.inputs), entries(signature.outputs), signature.key, signature.subgraph
-    )
+    sides = signature.inputs, signature.outputs
+    inputs, outputs = ([bindings.TensorMapT(name, index) for name, index in side.items()] for side in sides)
+    return bindings.SignatureDefT(inputs, outputs, signature.key, signature.subgraph)
 
 
 def model_bytes(model: TfliteModel) -> bytes:

@@ -1,8 +1,8 @@
 import numpy as np
 
-from litesplit.engine.tflite.builder import pack_custom_options
 from tests.engine.harness import case, const, f32, fed, i4, i8, u8
 from tests.graphs import flexbuffer
+from tools.drift.draft import pack_custom_options
 
 SAME, VALID = 0, 1
 # Dynamic-range kernels round their input to 8 bits, and torch computes in float.

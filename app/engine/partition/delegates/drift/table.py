@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from litesplit.engine.partition.delegates import conditions as shared
 from litesplit.engine.partition.delegates.conditions import Condition, all_of, at_least, counts, option_is, runtime
-from litesplit.engine.partition.delegates.drift import composites, conditions
+from litesplit.engine.partition.delegates.drift import conditions
 from litesplit.engine.partition.delegates.drift.conditions import reads, stored_integers, writes
 from litesplit.engine.partition.delegates.rule_table import ANY, REAL, OperatorRule, RuleTable, Types, row, types
 from litesplit.engine.tflite.dtypes import DType
@@ -46,7 +46,7 @@ _starts = stored_integers(1, "starts")
 _activation = shared.supported_activation
 _convolution = all_of(shared.convolution, reads(0))
 _pad = all_of(counts(outputs=1), reads(0), conditions.pad_source, conditions.pad_operands)
-_norm = _row(ANY, FLOAT, reads(0), composites.channel_scales)
+_norm = _row(ANY, FLOAT, reads(0), conditions.channel_scales)
 
 BUILTIN = {
     **dict.fromkeys(("COS", "NEG", "SIGN", "SIN"), _unary(NUMERIC)),
@@ -166,14 +166,14 @@ CUSTOM = {
 }
 
 COMPOSITE = {
-    "custom_call.rotary_positional_embedding": _row(ANY, FLOAT, composites.rotary),
-    "odml.cache_update": _row(ANY, COUNTING, composites.cache_update),
-    "odml.group_norm": _row(ANY, FLOAT, composites.group_norm),
-    "odml.rms_norm": _row(ANY, FLOAT, reads(0), composites.channel_scales),
-    "odml.rope": _row(ANY, COUNTING, composites.rotary),
-    "odml.runtime_bmm": _row(ANY, COUNTING, composites.runtime_product),
-    "odml.scaled_dot_product_attention": _row(ANY, FLOAT, composites.attention),
-    "odml.sdpa_transposed": _row(ANY, COUNTING, composites.transposed_attention),
+    "custom_call.rotary_positional_embedding": _row(ANY, FLOAT, conditions.rotary),
+    "odml.cache_update": _row(ANY, COUNTING, conditions.cache_update),
+    "odml.group_norm": _row(ANY, FLOAT, conditions.group_norm),
+    "odml.rms_norm": _row(ANY, FLOAT, reads(0), conditions.channel_scales),
+    "odml.rope": _row(ANY, COUNTING, conditions.rotary),
+    "odml.runtime_bmm": _row(ANY, COUNTING, conditions.runtime_product),
+    "odml.scaled_dot_product_attention": _row(ANY, FLOAT, conditions.attention),
+    "odml.sdpa_transposed": _row(ANY, COUNTING, conditions.transposed_attention),
     "odml.swiglu": _row(ANY, COUNTING, counts(inputs=(1, 2), outputs=1)),
 }
 

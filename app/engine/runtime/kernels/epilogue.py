@@ -1,6 +1,6 @@
 """Elementwise nodes, as steps that a kernel applies to its results before it stores them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import prod
 from typing import ClassVar
 
@@ -19,6 +19,7 @@ class Function:
     """An elementwise function of one or two values: int32 for quantised codes, and float32 for real numbers."""
 
     kind: ClassVar[str]
+    limits: Limits = field(default=(None, None), kw_only=True)
 
     @property
     def is_quantized(self) -> bool:
@@ -33,10 +34,6 @@ class Function:
     @property
     def magnifies_errors(self) -> bool:
         return False
-
-    @property
-    def limits(self) -> Limits:
-        return None, None
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,12 +59,6 @@ class IntegerArithmetic(Function):
     headroom: int
     result: Multiplier
     zero: int
-    lowest: int
-    highest: int
-
-    @property
-    def limits(self) -> Limits:
-        return self.lowest, self.highest
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,16 +66,10 @@ class Quantize(Function):
     kind = "quantize"
     scale: float
     zero: int
-    lowest: int
-    highest: int
 
     @property
     def magnifies_errors(self) -> bool:
         return True
-
-    @property
-    def limits(self) -> Limits:
-        return self.lowest, self.highest
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,8 +6,8 @@ once for each request shape.
 """
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Protocol
+from dataclasses import dataclass, field, replace
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 import torch
@@ -17,10 +17,11 @@ from litesplit.engine.runtime.kernels.epilogue import ChannelPadding, Function
 from litesplit.engine.runtime.kernels.spec import KernelSpec
 from litesplit.engine.runtime.ops.torch_dtypes import FLOAT, TORCH_DTYPES, to_torch
 from litesplit.engine.tflite.dtypes import Array, DType, Shape
-from litesplit.engine.tflite.graph import Graph, Node, Tensor, TfliteModel
+from litesplit.engine.tflite.graph import Graph, Node, Tensor
 from litesplit.errors import ExecutionFault
 
 Kernel = Callable[..., Any]
+T = TypeVar("T")
 
 
 class Refused(Exception):
@@ -70,6 +71,18 @@ class Value:
     @property
     def shape(self) -> Shape:
         return tuple(self.tensor.shape)
+
+    def fact(self, kind: type[T]) -> T | None:
+        return self.facts.get(kind)
+
+    def add_fact(self, fact: object) -> "Value":
+        """Attach a fact, and return the value."""
+        self.facts[type(fact)] = fact
+        return self
+
+    def without_facts(self) -> "Value":
+        """The value as a fact stores it, so that facts do not chain and keep every example tensor of a trace alive."""
+        return self if self.known else replace(self, facts={})
 
 
 @dataclass(eq=False, slots=True)
@@ -130,7 +143,6 @@ class KernelOption:
 class Recorder(Protocol):
     """The tracer, as a lowering sees it."""
 
-    model: TfliteModel
     precision: Precision
     has_kernels: bool
 
@@ -189,6 +201,11 @@ class Op:
     def torch_dtype(self) -> torch.dtype:
         return TORCH_DTYPES[self.output.dtype]
 
+    @property
+    def activation(self) -> int:
+        """The code of the fused activation, or 0 for none."""
+        return int(self.options.get("fused_activation_function", 0))
+
     def apply(self, kernel: Kernel, *args: Arg) -> Value:
         """Add a step, or fold it now if all its arguments are known. A kernel never reads a value on the host."""
         return self.apply_many(kernel, *args)[0]
@@ -197,8 +214,7 @@ class Op:
         return self.recorder.apply(kernel, _values(args))
 
     def prepare(self, kernel: Kernel, *args: Arg, key: Hashable = None) -> Value:
-        """Like `apply`, but for weights: the result is cached for all request shapes, so `kernel` must not depend on
-        them.
+        """Like `apply`, but for weights: all request shapes share the result, so `kernel` must not depend on them.
 
         `key` tells apart what one node prepares with the same code from the same values.
         """

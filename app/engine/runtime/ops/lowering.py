@@ -112,10 +112,10 @@ def _cast_operands(op: Op, half: Half) -> bool:
     dtype = torch.float32 if wide else torch.float16
     for operand in floats:
         if operand.value.tensor.dtype is not dtype:
-            codes = operand.value.facts.get(Codes)
+            codes = operand.value.fact(Codes)
             operand.bound = op.prepare(torch.Tensor.float if wide else torch.Tensor.half, operand)
             if codes:
-                operand.bound.facts[Codes] = codes
+                operand.bound.add_fact(codes)
     return wide
 
 
@@ -157,17 +157,13 @@ def _fake_quantized(op: Op, real: Value, output: Tensor) -> Value:
     (scale, zero), (lowest, highest), torch_dtype = scale_and_zero, bounds(output.dtype), TORCH_DTYPES[output.dtype]
     rounded = op.apply(lambda x: hardtanh_(x * (1 / scale), lowest - zero, highest - zero).round_(), real)
     codes = op.apply(lambda rounded: (rounded.nan_to_num(0) + zero).to(torch_dtype), rounded)
-    codes.facts[_RoundedFloats] = _RoundedFloats(
-        op.apply(lambda rounded: (rounded * scale).to(torch.float16), rounded), scale_and_zero
-    )
-    return codes
+    floats = op.apply(lambda rounded: (rounded * scale).to(torch.float16), rounded)
+    return codes.add_fact(_RoundedFloats(floats, scale_and_zero))
 
 
 def _real_values(op: Op, operand: Operand) -> Value:
     """A quantised operand as floats: those attached to it if their scale fits, or else its codes dequantised."""
-    real: _RoundedFloats | None = operand.value.facts.get(_RoundedFloats)
-    return (
-        real.value
-        if real and real.scale_and_zero == _scale_and_zero(operand.spec)
-        else dequantized(op, operand, half=not operand.known)
-    )
+    real = operand.value.fact(_RoundedFloats)
+    if real and real.scale_and_zero == _scale_and_zero(operand.spec):
+        return real.value
+    return dequantized(op, operand, half=not operand.known)

@@ -12,7 +12,7 @@ from litesplit.engine.runtime.ops.context import Kernel, KernelOption, Op, Value
 from litesplit.engine.runtime.ops.offers.floats import activated, offer_real
 from litesplit.engine.runtime.ops.registry import Half, lowers
 from litesplit.engine.runtime.ops.routines.guards import nonzero_divisor
-from litesplit.engine.runtime.ops.routines.layers import fused, identity
+from litesplit.engine.runtime.ops.routines.layers import activation, identity
 from litesplit.engine.runtime.ops.routines.quantization import dequantized, is_quantized, round_half_away
 from litesplit.engine.runtime.ops.torch_dtypes import (
     ANY,
@@ -99,7 +99,7 @@ _UNQUANTIZED = frozenset({DType.INT16, DType.INT32, DType.INT64})
 @lowers("MUL", on=FLOAT | _UNQUANTIZED | COMPLEX, half=Half.FOLLOWS)
 @lowers("DIV", on=FLOAT, half=Half.FOLLOWS)
 def arithmetic(op: Op) -> Value:
-    kernel, activate = _ARITHMETIC[op.node.op], fused(op)
+    kernel, activate = _ARITHMETIC[op.node.op], activation(op)
     result = op.apply(kernel if activate is identity else lambda x, y: activate(kernel(x, y)), op[0], op[1])
     return offer_real(op, result, activated(op, op.node.op), op[0], op[1])
 
@@ -117,7 +117,7 @@ def extreme_of_two(op: Op) -> Value:
 
 @lowers("MUL", on=frozenset({DType.UINT32}))
 def multiply_unsigned(op: Op) -> Value:
-    require(not op.options["fused_activation_function"], "uint32 takes no fused activation")
+    require(not op.activation, "uint32 takes no fused activation")
     return op.apply(lambda x, y: x * y & 0xFFFFFFFF, op[0], op[1])
 
 
@@ -135,7 +135,7 @@ def _integer_division(divisor: Value, mode: str) -> Kernel:
 
 @lowers("DIV", on=frozenset({DType.INT32}))
 def divide_integers(op: Op) -> Value:
-    activate, divisor = fused(op), nonzero_divisor(op, op[1])
+    activate, divisor = activation(op), nonzero_divisor(op, op[1])
     divide = _integer_division(divisor, "trunc")
     return op.apply(lambda x, y: activate(divide(x, y)), op[0], divisor)
 

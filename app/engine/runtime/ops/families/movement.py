@@ -19,7 +19,7 @@ from litesplit.engine.tflite.schema import MirrorMode
 
 
 def concatenated(op: Op, parts: Sequence[Operand | Value]) -> Value:
-    require(not op.options["fused_activation_function"], "LiteRT takes no fused activation here")
+    require(not op.activation, "LiteRT takes no fused activation here")
     axis = axis_of(op, op.options["axis"], max(len(parts[0].shape), 1))
     return _joined(op, torch.cat if parts[0].shape else torch.stack, parts, axis)
 

@@ -12,9 +12,9 @@ from litesplit.engine.runtime.ops.routines.guards import without_nan
 from litesplit.engine.runtime.ops.routines.layers import (
     Unary,
     Window,
+    activation,
     channels_first,
     channels_last,
-    fused,
     strides_and_dilations,
 )
 from litesplit.engine.runtime.ops.torch_dtypes import FLOAT
@@ -63,7 +63,7 @@ def window_counts(window: Window, sizes: tuple[int, ...]) -> Array:
 
 @lowers("MAX_POOL_2D", on=FLOAT, half=Half.FOLLOWS)
 def max_pool(op: Op) -> Value:
-    window, activate = pooling_window(op), fused(op)
+    window, activate = pooling_window(op), activation(op)
     return op.apply(lambda x: activate(window_maxima(window, x)), without_nan(op, op[0], largest=True))
 
 
@@ -79,10 +79,10 @@ def _averages(op: Op, window: Window, x: Value, finish: Unary) -> Value:
 
 @lowers("AVERAGE_POOL_2D", on=FLOAT, half=Half.FOLLOWS)
 def average_pool(op: Op) -> Value:
-    return _averages(op, pooling_window(op), op[0].value, fused(op))
+    return _averages(op, pooling_window(op), op[0].value, activation(op))
 
 
 @lowers("L2_POOL_2D", on=FLOAT, half=Half.WIDENS)
 def l2_pool(op: Op) -> Value:
-    activate = fused(op)
+    activate = activation(op)
     return _averages(op, pooling_window(op), op.apply(torch.square, op[0]), lambda x: activate(x.sqrt()))

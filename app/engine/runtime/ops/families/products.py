@@ -43,7 +43,7 @@ def lowers_product(name: str, by: int = 0) -> Callable[[Callable[[Op], Product]]
 
 
 def in_floats(op: Op, product: Product) -> Value:
-    compute, activate = product.compute, activation(op.options.get("fused_activation_function", 0))
+    compute, activate = product.compute, activation(op)
     dtype, arrange = product.x.value.tensor.dtype, product.arrange
     weights = op.prepare(lambda w: arrange(w.to(dtype)), product.weights)
     bias = op.prepare(lambda b: b.to(dtype).reshape(-1), product.bias) if product.bias else None

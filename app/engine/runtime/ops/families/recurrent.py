@@ -23,8 +23,8 @@ _RECURRENT_ACTIVATIONS: dict[int, Unary] = {
 def recurrent_activation(op: Op) -> Unary:
     # Some of LiteRT's clips and activations here turn a NaN into a number.
     op.leave_nan_to_litert(op[0])
-    code = op.options["fused_activation_function"]
-    return _RECURRENT_ACTIVATIONS.get(code) or (lambda x: activation(code)(x.clone()))
+    activate = activation(op)
+    return _RECURRENT_ACTIVATIONS.get(op.activation) or (lambda x: activate(x.clone()))
 
 
 def scan(

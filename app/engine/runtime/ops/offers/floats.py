@@ -60,7 +60,7 @@ def _packed_weights(
     op: Op, product: Product, channels: int
 ) -> tuple[products.PackedWeights, Value, tuple[Value, ...]] | None:
     """Quantised weights as signed codes with a row for each channel, and their scales and zero points."""
-    source: Codes | None = product.weights.value.facts.get(Codes)
+    source = product.weights.value.fact(Codes)
     if not source or source.bits > 8:
         return None
     matrix, is_depthwise = product.matrix, product.layer is LayerKind.DEPTHWISE
@@ -91,15 +91,11 @@ def _packed_weights(
 
 def activated(op: Op, name: str = "") -> Real:
     """The float operator of that name, followed by the node's fused activation."""
-    lowest, highest = ACTIVATION_RANGES.get(op.options.get("fused_activation_function", 0), (None, None))
+    lowest, highest = ACTIVATION_RANGES.get(op.activation, (None, None))
     return Real(name, lowest, highest)
 
 
 def offer_real(op: Op, result: Value, function: Real, *operands: Operand | Value) -> Value:
     """Offer a float elementwise function for `result`, if our kernels take its types, and return `result`."""
-
-    def describe() -> KernelOption | None:
-        dtypes = {value_of(operand).tensor.dtype for operand in (result, *operands)}
-        return KernelOption(function, operands) if dtypes <= KERNEL_FLOATS else None
-
-    return op.offer(result, describe)
+    dtypes = {value_of(operand).tensor.dtype for operand in (result, *operands)}
+    return op.offer(result, lambda: KernelOption(function, operands) if dtypes <= KERNEL_FLOATS else None)

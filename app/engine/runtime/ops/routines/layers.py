@@ -25,18 +25,14 @@ def identity(x: torch.Tensor) -> torch.Tensor:
     return x
 
 
-def activation(code: int) -> Unary:
-    """The function for a fused activation code. It works in place, so give it only a tensor that the kernel made."""
-    if code not in ACTIVATION_RANGES:
+def activation(op: Op) -> Unary:
+    """The node's fused activation. It works in place, so give it only a tensor that the kernel made."""
+    if op.activation not in ACTIVATION_RANGES:
         return identity
-    lowest, highest = ACTIVATION_RANGES[code]
+    lowest, highest = ACTIVATION_RANGES[op.activation]
     if highest is None:
         return torch.relu_
     return lambda x: torch.nn.functional.hardtanh(x, lowest, highest, inplace=x.is_floating_point())
-
-
-def fused(op: Op) -> Unary:
-    return activation(op.options["fused_activation_function"])
 
 
 def flat_pairs(pairs: Sequence[Sequence[int]]) -> list[int]:

@@ -97,15 +97,11 @@ def dequantized(op: Op, operand: Operand, symmetric: bool = False, half: bool = 
     if operand.value.is_static:
         weights = op.prepare(lambda codes: real(codes, scales.tensor, zero_points.tensor), operand)
         is_unsigned = spec.dtype.numpy.kind == "u" and not reinterpreted
-        weights.facts[Codes] = Codes(operand.value, spec.dtype.bits, is_unsigned, scales.tensor, zero_points.tensor)
-        return weights
-
-    def describe() -> KernelOption | None:
-        if scale.size > 1 or symmetric or not are_bytes(spec):
-            return None
-        return KernelOption(Dequantize(float(scale), int(zero_point)), [operand])
-
-    return op.offer(op.apply(real, operand, scales, zero_points), describe)
+        return weights.add_fact(Codes(operand.value, spec.dtype.bits, is_unsigned, scales.tensor, zero_points.tensor))
+    result = op.apply(real, operand, scales, zero_points)
+    if scale.size == 1 and not symmetric and are_bytes(spec):
+        op.offer(result, lambda: KernelOption(Dequantize(float(scale), int(zero_point)), [operand]))
+    return result
 
 
 def _dequantized_blocks(op: Op, operand: Operand, size: int) -> Value:
@@ -117,8 +113,7 @@ def _dequantized_blocks(op: Op, operand: Operand, size: int) -> Value:
         return ((torch.unflatten(codes, -1, (-1, size)) - zeros[..., None]) * scales[..., None]).flatten(-2)
 
     weights = op.prepare(by_block, operand)
-    weights.facts[Codes] = Codes(operand.value, spec.dtype.bits, spec.dtype.numpy.kind == "u", scales, zeros, size)
-    return weights
+    return weights.add_fact(Codes(operand.value, spec.dtype.bits, spec.dtype.numpy.kind == "u", scales, zeros, size))
 
 
 def packed_nibbles(codes: torch.Tensor) -> torch.Tensor:
@@ -135,22 +130,20 @@ def round_half_away(x: torch.Tensor) -> torch.Tensor:
 def quantized(op: Op, real: Operand | Value, output: Tensor) -> Value:
     """The codes of `real` in `output`'s quantisation."""
     scale, zero_point = along_axis(output, len(real.shape))
-    (lowest, highest), torch_dtype = bounds(output.dtype), TORCH_DTYPES[output.dtype]
-    limit = 1 << 20
+    limits, torch_dtype = bounds(output.dtype), TORCH_DTYPES[output.dtype]
+    far = 1 << 20
     # On x86, LiteRT casts NaN to the lowest int32, which a negative zero point wraps round to the highest.
-    for_nan = limit if (zero_point < 0).all() else -limit
+    for_nan = far if (zero_point < 0).all() else -far
 
     # The scale is a tensor because CUDA divides by a plain number through its reciprocal.
     def codes(x: torch.Tensor, scale: torch.Tensor, zero_point: torch.Tensor) -> torch.Tensor:
-        unscaled = round_half_away((x.float() / scale).nan_to_num(for_nan).clamp(-limit, limit))
-        return (unscaled + zero_point).clamp(lowest, highest).to(torch_dtype)
+        unscaled = round_half_away((x.float() / scale).nan_to_num(for_nan).clamp(-far, far))
+        return (unscaled + zero_point).clamp(*limits).to(torch_dtype)
 
-    def describe() -> KernelOption | None:
-        if scale.size > 1 or not are_bytes(output) or value_of(real).tensor.dtype not in KERNEL_FLOATS:
-            return None
-        return KernelOption(Quantize(float(scale), int(zero_point), lowest, highest), [real])
-
-    return op.offer(op.apply(codes, real, op.constant(scale), op.constant(zero_point, DType.FLOAT32)), describe)
+    result = op.apply(codes, real, op.constant(scale), op.constant(zero_point, DType.FLOAT32))
+    if scale.size == 1 and are_bytes(output) and value_of(real).tensor.dtype in KERNEL_FLOATS:
+        op.offer(result, lambda: KernelOption(Quantize(float(scale), int(zero_point), limits=limits), [real]))
+    return result
 
 
 def are_bytes(*tensors: Tensor) -> bool:

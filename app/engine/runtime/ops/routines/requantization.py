@@ -18,7 +18,7 @@ from litesplit.engine.tflite.dtypes import Array
 def output_range(op: Op, fused: bool = True) -> tuple[int, int]:
     """The lowest and highest code that the output's type and the fused activation allow."""
     lowest, highest = bounds(op.output.dtype)
-    limits = ACTIVATION_RANGES.get(op.options.get("fused_activation_function", 0)) if fused else None
+    limits = ACTIVATION_RANGES.get(op.activation) if fused else None
     if limits is None:
         return lowest, highest
 

@@ -9,15 +9,7 @@ from torch.nn import functional
 
 from litesplit.engine.options import Precision
 from litesplit.engine.runtime.ops.context import Value
-from litesplit.engine.runtime.passes.fusion.lowered_node import (
-    RESHAPES,
-    LoweredNode,
-    Rule,
-    add_fact,
-    get_fact,
-    is_scalar,
-    without_facts,
-)
+from litesplit.engine.runtime.passes.fusion.lowered_node import RESHAPES, LoweredNode, Rule, is_scalar
 from litesplit.engine.tflite.dtypes import Shape
 
 # Acts as minus infinity in a softmax, and does not overflow half precision when a score is added.
@@ -81,42 +73,33 @@ def _product(lowered: LoweredNode) -> Value | None:
         return None
     if any(operand and operand.dtype is not lowered.op.output.dtype for operand in lowered.operands):
         return None
-    scores = get_fact(x, Scores)
+    scores = x.fact(Scores)
     if scores and scores.is_normalized and lowered.is_sole_reader(lowered.op.node.inputs[0]):
         return _attention(lowered, scores)
     if len(x.shape) <= 4 and not x.known:
-        add_fact(
-            lowered.result,
-            Scores(
-                without_facts(lowered.op[0].value),
-                without_facts(lowered.op[1].value),
-                options["adj_y"],
-                lowered.result.shape,
-            ),
-        )
+        queries, keys = (lowered.op[position].value.without_facts() for position in (0, 1))
+        lowered.result.add_fact(Scores(queries, keys, keys_by_row=options["adj_y"], shape=lowered.result.shape))
     return None
 
 
 def _track_scores(lowered: LoweredNode) -> None:
     name = lowered.op.node.op
-    side = int(name in ("ADD", "MUL") and not get_fact(lowered[0], Scores))
-    scores, shape = get_fact(lowered[side], Scores), lowered.result.shape
-    if not scores or lowered.activation or not lowered.is_sole_reader(lowered.op.node.inputs[side]):
+    side = int(name in ("ADD", "MUL") and not lowered[0].fact(Scores))
+    scores, shape = lowered[side].fact(Scores), lowered.result.shape
+    if not scores or lowered.op.activation or not lowered.is_sole_reader(lowered.op.node.inputs[side]):
         return
     if shape[-2:] != scores.shape[-2:] or prod(shape) != prod(scores.shape) or len(shape) > 4:
         return
     is_plain = not scores.is_normalized and not scores.mask
     if name in RESHAPES:
-        add_fact(lowered.result, scores if scores.mask else replace(scores, shape=max(scores.shape, shape, key=len)))
+        lowered.result.add_fact(scores if scores.mask else replace(scores, shape=max(scores.shape, shape, key=len)))
     elif name == "SOFTMAX" and not scores.is_normalized and lowered.op.options["beta"] == 1:
-        add_fact(lowered.result, replace(scores, is_normalized=True))
+        lowered.result.add_fact(replace(scores, is_normalized=True))
     elif name == "ADD" and is_plain:
-        add_fact(lowered.result, replace(scores, mask=without_facts(lowered[1 - side]), shape=shape))
+        lowered.result.add_fact(replace(scores, mask=lowered[1 - side].without_facts(), shape=shape))
     elif name in ("MUL", "DIV") and is_plain and is_scalar(lowered[1 - side]) and lowered[1 - side].tensor.item() > 0:
-        add_fact(
-            lowered.result,
-            replace(scores, scale=scores.scale * lowered[1 - side].tensor.item() ** (1 if name == "MUL" else -1)),
-        )
+        factor = lowered[1 - side].tensor.item() ** (1 if name == "MUL" else -1)
+        lowered.result.add_fact(replace(scores, scale=scores.scale * factor))
 
 
 def _attention(lowered: LoweredNode, scores: Scores) -> Value:
@@ -134,8 +117,7 @@ def _attention(lowered: LoweredNode, scores: Scores) -> Value:
             if is_unfused:
                 return (torch.add(mask, q @ k.mT, alpha=scale).softmax(-1) @ v).reshape(result)
             mask = mask.reshape((1, 1, 1, 1, *mask.shape)[-4:]).expand(-1, -1, q.shape[2], k.shape[2])
-        attended: torch.Tensor = attend(q, k, v, mask, scale)
-        return attended.transpose(1, 2).reshape(result)
+        return attend(q, k, v, mask, scale).transpose(1, 2).reshape(result)
 
     return op.apply(attention, scores.queries, scores.keys, op[1], mask)
 

@@ -11,14 +11,7 @@ from litesplit.engine.runtime.ops.context import Op, Operand, Value
 from litesplit.engine.runtime.ops.families.movement import zero_code
 from litesplit.engine.runtime.ops.lowering import lower
 from litesplit.engine.runtime.ops.routines.quantization import Codes, is_quantized
-from litesplit.engine.runtime.passes.fusion.lowered_node import (
-    LoweredNode,
-    Rule,
-    add_fact,
-    get_fact,
-    is_per_channel,
-    without_facts,
-)
+from litesplit.engine.runtime.passes.fusion.lowered_node import LoweredNode, Rule, is_per_channel
 from litesplit.engine.tflite.dtypes import DType
 from litesplit.engine.tflite.graph import Graph, Node
 from litesplit.engine.tflite.schema import Padding
@@ -66,10 +59,8 @@ def _note_padding(lowered: LoweredNode) -> None:
         return
     if fill_value is None or (fill_value.known and op.output.dtype in (DType.FLOAT32, DType.INT8, DType.UINT8)):
         real = (lowered[2].tensor.item() - zero_code(op)) if fill_value else 0
-        add_fact(
-            lowered.result,
-            Padded(without_facts(lowered[0]), ((amounts[2], amounts[3]), (amounts[4], amounts[5])), real),
-        )
+        spatial = (amounts[2], amounts[3]), (amounts[4], amounts[5])
+        lowered.result.add_fact(Padded(lowered[0].without_facts(), spatial, real))
 
 
 def absorb_padding(op: Op) -> None:
@@ -80,7 +71,7 @@ def absorb_padding(op: Op) -> None:
     neutral = {"CONV_2D": 0, "DEPTHWISE_CONV_2D": 0, "MAX_POOL_2D": -inf}.get(op.node.op)
     if neutral is None or op.options["padding"] != Padding.VALID or not (x := op.optional(0)):
         return
-    padded = get_fact(x.value, Padded)
+    padded = x.value.fact(Padded)
     is_real = x.dtype is DType.FLOAT32 or is_quantized(x.spec)
     if padded and padded.fill_value == neutral and is_real and 0 not in padded.x.shape:
         op.operands[0] = Operand(x.spec, padded.x)
@@ -88,37 +79,26 @@ def absorb_padding(op: Op) -> None:
 
 
 def _note_layer(lowered: LoweredNode) -> None:
+    op = lowered.op
     x, weights, bias = (*lowered.operands, None)[:3]
     assert x and weights
     has_constant_weights = all(part.value.is_static and part.dtype is DType.FLOAT32 for part in (weights, bias) if part)
-    if has_constant_weights and not lowered.activation:
-        op = lowered.op
-        add_fact(
-            lowered.result,
-            Layer(
-                node=op.node,
-                graph=op.graph,
-                options=op.options,
-                x=Operand(x.spec, without_facts(x.value)),
-                weights=weights,
-                bias=bias,
-                tensor=op.node.outputs[0],
-            ),
-        )
+    if has_constant_weights and not op.activation:
+        x = Operand(x.spec, x.value.without_facts())
+        tensor = op.node.outputs[0]
+        layer = Layer(node=op.node, graph=op.graph, options=op.options, x=x, weights=weights, bias=bias, tensor=tensor)
+        lowered.result.add_fact(layer)
 
 
 def _fold_into_layer(lowered: LoweredNode) -> Value | None:
     """The preceding layer lowered again with this node's constant folded into its weights and bias, or None."""
     op, name = lowered.op, lowered.op.node.op
     side = int(lowered[0].known and name in ("ADD", "MUL"))
-    layer, constant, tensor = get_fact(lowered[side], Layer), lowered[1 - side], op.node.inputs[side]
+    layer, constant, tensor = lowered[side].fact(Layer), lowered[1 - side], op.node.inputs[side]
     if not layer or (layer.graph, layer.tensor) != (op.graph, tensor) or not lowered.is_sole_reader(tensor):
         return None
-    if (
-        lowered.result.shape != lowered[side].shape
-        or not constant.is_static
-        or not is_per_channel(constant, lowered.result.shape)
-    ):
+    shape = lowered.result.shape
+    if shape != lowered[side].shape or not constant.is_static or not is_per_channel(constant, shape):
         return None
     if name == "DIV" and not constant.tensor.all():
         return None
@@ -126,7 +106,7 @@ def _fold_into_layer(lowered: LoweredNode) -> Value | None:
         # Scaled weights would no longer be their codes, and so could not stay packed.
         return None
     combine: Callable[..., torch.Tensor] = getattr(torch, name.lower())
-    weights, bias, channels = layer.weights, layer.bias, lowered.result.shape[-1]
+    weights, bias, channels = layer.weights, layer.bias, shape[-1]
     axis = _CHANNEL_AXIS[layer.node.op]
 
     def folded_bias(old: torch.Tensor | None, constant: torch.Tensor) -> torch.Tensor:
@@ -139,23 +119,23 @@ def _fold_into_layer(lowered: LoweredNode) -> Value | None:
         weights = Operand(weights.spec, op.prepare(folded_weights, weights, constant))
     bias = Operand(replace(weights.spec, shape=(channels,)), op.prepare(folded_bias, bias, constant))
     folded = Op(layer.node, op.graph, [replace(part) for part in (layer.x, weights, bias)], op.recorder)
-    folded.options = {**layer.options, "fused_activation_function": lowered.activation}
+    folded.options = {**layer.options, "fused_activation_function": op.activation}
     (result,) = lower(folded)
-    if lowered.activation:
+    if op.activation:
         return result
-    return add_fact(result, replace(layer, weights=weights, bias=bias, tensor=op.node.outputs[0]))
+    return result.add_fact(replace(layer, weights=weights, bias=bias, tensor=op.node.outputs[0]))
 
 
 def _merge_transposes(lowered: LoweredNode) -> Value | None:
     x, order = lowered[0], [axis % len(lowered[0].shape) for axis in lowered.op[1].ints()]
-    if not (earlier := get_fact(x, Permuted)):
-        add_fact(lowered.result, Permuted(without_facts(x), order))
+    if not (earlier := x.fact(Permuted)):
+        lowered.result.add_fact(Permuted(x.without_facts(), order))
         return None
     merged = [earlier.order[axis] for axis in order]
     if merged == sorted(merged):
         return earlier.x
     permuted = replace(lowered.op.apply(lambda x: x.permute(merged), earlier.x), needs_float32=x.needs_float32)
-    return add_fact(permuted, Permuted(earlier.x, merged))
+    return permuted.add_fact(Permuted(earlier.x, merged))
 
 
 ANY_TYPE_RULES: dict[str, Rule] = {"PAD": _note_padding, "PADV2": _note_padding, "TRANSPOSE": _merge_transposes}

@@ -15,16 +15,7 @@ from litesplit.engine.options import Precision
 from litesplit.engine.runtime.kernels.epilogue import Real
 from litesplit.engine.runtime.ops.context import Op, Value
 from litesplit.engine.runtime.ops.offers.floats import offer_real
-from litesplit.engine.runtime.passes.fusion.lowered_node import (
-    RESHAPES,
-    LoweredNode,
-    Rule,
-    add_fact,
-    get_fact,
-    is_per_channel,
-    is_scalar,
-    without_facts,
-)
+from litesplit.engine.runtime.passes.fusion.lowered_node import RESHAPES, LoweredNode, Rule, is_per_channel, is_scalar
 from litesplit.engine.runtime.passes.fusion.polynomial import ONE, Gate, Inexpressible, Polynomial, Powers, X, constant
 from litesplit.engine.tflite.dtypes import Shape
 from litesplit.engine.tflite.schema import Activation
@@ -50,7 +41,7 @@ class Formulas:
 def _formulas(value: Value) -> dict[int | None, tuple[Value, Polynomial]]:
     if value.known:
         return {}
-    earlier = get_fact(value, Formulas)
+    earlier = value.fact(Formulas)
     return {**(earlier.by_base if earlier else {}), value.slot: (value, Polynomial({X: 1.0}))}
 
 
@@ -130,7 +121,7 @@ def _evaluated(lowered: LoweredNode, values: Sequence[Value], base: Value) -> Po
     operands = [_operand(value, base, lowered.result.shape) for value in values]
     p = _UNARY[name](*operands) if name in _UNARY else _BINARY[name](*operands)
     # Keras clips a variance at 0.
-    if lowered.activation and not (lowered.activation == Activation.RELU and p.matches(_VARIANCES["layer_norm"])):
+    if lowered.op.activation and not (lowered.op.activation == Activation.RELU and p.matches(_VARIANCES["layer_norm"])):
         raise Inexpressible
     return p
 
@@ -142,10 +133,10 @@ def _track_formulas(lowered: LoweredNode) -> Value | None:
     formulas: dict[int | None, tuple[Value, Polynomial]] = {}
     for slot in sorted(bases)[-_MAX_BASES:]:
         with suppress(Inexpressible):
-            formulas[slot] = without_facts(bases[slot]), _evaluated(lowered, values, bases[slot])
+            formulas[slot] = bases[slot].without_facts(), _evaluated(lowered, values, bases[slot])
     finished = () if lowered.op.node.op in RESHAPES else formulas.values()
     fused = next(filter(None, (_fused(lowered.op, base, p, lowered.result.shape) for base, p in finished)), None)
-    add_fact(fused or lowered.result, Formulas(formulas))
+    (fused or lowered.result).add_fact(Formulas(formulas))
     return fused
 
 

@@ -1,14 +1,12 @@
-"""The argument of a fusion rule, and the facts that rules attach to values."""
+"""The argument of a fusion rule, and the tests of a constant that rules share."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from math import prod
-from typing import TypeVar
 
 from litesplit.engine.runtime.ops.context import Op, Operand, Value
 from litesplit.engine.tflite.dtypes import Shape
 
-T = TypeVar("T")
 RESHAPES = ("RESHAPE", "SQUEEZE", "EXPAND_DIMS")
 
 
@@ -28,34 +26,9 @@ class LoweredNode:
         assert operand
         return operand.value
 
-    @property
-    def activation(self) -> int:
-        code: int = self.op.options.get("fused_activation_function", 0)
-        return code
-
 
 # Adds a fact to the result, and may return a value that replaces it.
 Rule = Callable[[LoweredNode], Value | None]
-
-
-def get_fact(value: Value, kind: type[T]) -> T | None:
-    """The fact of this kind that is attached to the value, if any."""
-    found: T | None = value.facts.get(kind)
-    return found
-
-
-def add_fact(value: Value, found: object) -> Value:
-    """Attach a fact to the value, and return the value."""
-    value.facts[type(found)] = found
-    return value
-
-
-def without_facts(value: Value) -> Value:
-    """The value without its facts.
-
-    A fact stores this, so that facts do not chain and keep every example tensor of a trace alive.
-    """
-    return value if value.known else replace(value, facts={})
 
 
 def is_scalar(value: Value) -> bool:

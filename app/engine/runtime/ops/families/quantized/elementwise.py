@@ -80,8 +80,8 @@ def _formula(op: Op, result: float, terms: tuple[float, ...] = (), headroom: int
     if multiplier[1] > MAX_LEFT_SHIFT or not are_bytes(op[0].spec, op[1].spec, op.output):
         return None
     multipliers = tuple(map(fixed_point.scalar_multiplier, terms))
-    how = zero_point_of(op.output), *output_range(op)
-    return IntegerArithmetic(op.node.op, zeros, multipliers, headroom, multiplier, *how)
+    zero = zero_point_of(op.output)
+    return IntegerArithmetic(op.node.op, zeros, multipliers, headroom, multiplier, zero, limits=output_range(op))
 
 
 @lowers("SQUARED_DIFFERENCE", on=frozenset({DType.INT8}), quantized=True)

@@ -3,7 +3,7 @@
 import importlib
 import pkgutil
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import cache
@@ -11,6 +11,7 @@ from functools import cache
 from litesplit.engine.runtime.ops import families
 from litesplit.engine.runtime.ops.context import Op, Value
 from litesplit.engine.runtime.ops.torch_dtypes import ANY
+from litesplit.engine.tflite.custom_operators import KV_CACHE, OWN_KV_CACHE
 from litesplit.engine.tflite.dtypes import DType
 
 Lowering = Callable[[Op], Value | Sequence[Value]]
@@ -37,7 +38,7 @@ class LoweringVariant:
 
     lowering: Lowering
     # The types of input `by` that this variant is for.
-    types: frozenset[DType]
+    types: Set[DType]
     by: int | None
     quantized: bool
     half: Half
@@ -49,11 +50,28 @@ class LoweringVariant:
 
 _VARIANTS: defaultdict[str, list[LoweringVariant]] = defaultdict(list)
 # Operators that stay on LiteRT by choice, with the reason.
-LEFT_TO_LITERT: dict[str, str] = {}
+LEFT_TO_LITERT = {
+    **dict.fromkeys(
+        ("HASHTABLE", "HASHTABLE_FIND", "HASHTABLE_IMPORT", "HASHTABLE_LOOKUP", "HASHTABLE_SIZE"),
+        "hash tables live on the host",
+    ),
+    **dict.fromkeys(
+        ("MULTINOMIAL", "RANDOM_STANDARD_NORMAL", "RANDOM_UNIFORM"),
+        "only LiteRT's generator gives LiteRT's random numbers",
+    ),
+    **dict.fromkeys(
+        ("VAR_HANDLE", "READ_VARIABLE", "ASSIGN_VARIABLE", "CALL_ONCE"),
+        "this state cannot be lifted into plain tensors",
+    ),
+    "LSH_PROJECTION": "it hashes the bytes of its input, which is work for the host",
+    "SKIP_GRAM": "torch holds no strings",
+    KV_CACHE: "where it writes depends on the order of its positions",
+    OWN_KV_CACHE: "its cache lives inside the interpreter",
+}
 
 
 def lowers(
-    *names: str, on: frozenset[DType] = ANY, by: int | None = 0, quantized: bool = False, half: Half = Half.MOVES
+    *names: str, on: Set[DType] = ANY, by: int | None = 0, quantized: bool = False, half: Half = Half.MOVES
 ) -> Callable[[Lowering], Lowering]:
     """Register the decorated function as a variant of these operators.
 
@@ -67,11 +85,6 @@ def lowers(
         return lowering
 
     return register
-
-
-def leave_to_litert(*names: str, because: str) -> None:
-    """Register operators that stay on LiteRT by choice, with the reason."""
-    LEFT_TO_LITERT.update(dict.fromkeys(names, because))
 
 
 @cache

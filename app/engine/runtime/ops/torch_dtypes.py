@@ -6,33 +6,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from litesplit.engine.tflite.dtypes import Array, DType
+from litesplit.engine.tflite.dtypes import PACKED, Array, DType
 
 # torch has few kernels for wide unsigned integers, so they are held in signed ones: uint64 as its bits.
-_WIDER_NUMPY_TYPES = {DType.UINT16: np.int32, DType.UINT32: np.int64, DType.UINT64: np.int64}
-TORCH_DTYPES: dict[DType, torch.dtype] = {
-    DType.FLOAT32: torch.float32,
-    DType.FLOAT16: torch.float16,
-    DType.BFLOAT16: torch.bfloat16,
-    DType.FLOAT64: torch.float64,
-    DType.COMPLEX64: torch.complex64,
-    DType.COMPLEX128: torch.complex128,
-    DType.BOOL: torch.bool,
-    DType.INT2: torch.int8,
-    DType.INT4: torch.int8,
-    DType.INT8: torch.int8,
-    DType.INT16: torch.int16,
-    DType.INT32: torch.int32,
-    DType.INT64: torch.int64,
-    DType.UINT4: torch.uint8,
-    DType.UINT8: torch.uint8,
-    DType.UINT16: torch.int32,
-    DType.UINT32: torch.int64,
-    DType.UINT64: torch.int64,
-}
-_WIDENED = {dtype.numpy: wider for dtype, wider in _WIDER_NUMPY_TYPES.items()}
+_WIDENED = {DType.UINT16.numpy: np.int32, DType.UINT32.numpy: np.int64, DType.UINT64.numpy: np.int64}
 
-ANY = frozenset(TORCH_DTYPES)
 FLOAT = frozenset({DType.FLOAT32, DType.FLOAT16, DType.BFLOAT16, DType.FLOAT64})
 COMPLEX = frozenset({DType.COMPLEX64, DType.COMPLEX128})
 BOOL = frozenset({DType.BOOL})
@@ -41,6 +19,8 @@ UNSIGNED = frozenset({DType.UINT16, DType.UINT32})
 REAL = FLOAT | INTEGER
 BYTES = frozenset({DType.UINT8, DType.INT8})
 NARROW = BYTES | {DType.INT16}
+ANY = REAL | COMPLEX | BOOL | UNSIGNED | {DType.UINT64, *PACKED}
+KERNEL_FLOATS = frozenset({torch.float32, torch.float16})
 
 
 def to_torch(array: Array) -> torch.Tensor:
@@ -55,6 +35,9 @@ def to_torch(array: Array) -> torch.Tensor:
         return torch.from_numpy(array)
     with warnings.catch_warnings(action="ignore"):
         return torch.from_numpy(array)
+
+
+TORCH_DTYPES = {dtype: to_torch(np.zeros(1, dtype.numpy)).dtype for dtype in ANY}
 
 
 def to_numpy(tensor: torch.Tensor, dtype: DType) -> Array:
@@ -91,6 +74,3 @@ def bounds(dtype: DType) -> tuple[int, int]:
     if dtype.numpy.kind == "u":
         return 0, (1 << dtype.bits) - 1
     return -(1 << dtype.bits - 1), (1 << dtype.bits - 1) - 1
-
-
-KERNEL_FLOATS = frozenset({torch.float32, torch.float16})

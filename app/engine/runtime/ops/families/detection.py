@@ -51,7 +51,7 @@ class _Scores:
 
 # Operands are widened here, since `Half.WIDENS` would take codes beside floats for weights.
 @lowers(DETECTION, on=_TYPES, half=Half.NEVER)
-@lowers(DETECTION, on=frozenset({DType.UINT8}), quantized=True, half=Half.NEVER)
+@lowers(DETECTION, on={DType.UINT8}, quantized=True, half=Half.NEVER)
 def post_process(op: Op) -> list[Value]:
     options = _checked_options(op)
     _check_operands(op, options)

@@ -1,5 +1,6 @@
 """Operators that compute each element from the same element of their inputs."""
 
+from collections.abc import Set
 from functools import reduce
 
 import numpy as np
@@ -43,7 +44,7 @@ def lowers_directly(
     name: str,
     kernel: Kernel,
     arity: int,
-    on: frozenset[DType] = FLOAT,
+    on: Set[DType] = FLOAT,
     half: Half = Half.FOLLOWS,
     epilogue: Real | None = None,
 ) -> None:
@@ -115,7 +116,7 @@ def extreme_of_two(op: Op) -> Value:
     return op.apply(lambda x, y: torch.where(x > y if is_maximum else x < y, x, y), op[0], op[1])
 
 
-@lowers("MUL", on=frozenset({DType.UINT32}))
+@lowers("MUL", on={DType.UINT32})
 def multiply_unsigned(op: Op) -> Value:
     require(not op.activation, "uint32 takes no fused activation")
     return op.apply(lambda x, y: x * y & 0xFFFFFFFF, op[0], op[1])
@@ -133,7 +134,7 @@ def _integer_division(divisor: Value, mode: str) -> Kernel:
     return divide
 
 
-@lowers("DIV", on=frozenset({DType.INT32}))
+@lowers("DIV", on={DType.INT32})
 def divide_integers(op: Op) -> Value:
     activate, divisor = activation(op), nonzero_divisor(op, op[1])
     divide = _integer_division(divisor, "trunc")
@@ -155,7 +156,7 @@ def floor_modulo(op: Op) -> Value:
     return op.apply(lambda x, y: x.remainder(torch.where(y == -1, 1, y)), op[0], nonzero_divisor(op, op[1]))
 
 
-@lowers("POW", on=frozenset({DType.INT32}))
+@lowers("POW", on={DType.INT32})
 def power_of_integers(op: Op) -> Value:
     op.guard(lambda y: y < 0, op[1], message="an integer exponent is negative")
     return op.apply(lambda x, y: x.pow(y.clamp(min=0)), op[0], op[1])

@@ -5,23 +5,22 @@ from typing import Any
 import numpy as np
 import torch
 
-from litesplit.engine.runtime.ops.context import Op, Value, require
-from litesplit.engine.runtime.ops.registry import Half, leave_to_litert, lowers
-from litesplit.engine.tflite.custom_operators import ATTENTION, HADAMARD, KV_CACHE, OWN_KV_CACHE, flexbuffer_options
+from litesplit.engine.runtime.ops.context import Op, Refused, Value, require
+from litesplit.engine.runtime.ops.registry import Half, lowers
+from litesplit.engine.tflite.custom_operators import ATTENTION, HADAMARD, flexbuffer_options
 from litesplit.engine.tflite.dtypes import DType
 
-_FLOAT32 = frozenset({DType.FLOAT32})
 # A larger rotation is applied as products with matrices of at most this size.
 _LARGEST_MATRIX = 128
 
 
 def _options(op: Op) -> dict[str, Any]:
-    options = flexbuffer_options(op.node)
-    require(options is not None, "its options are not a FlexBuffer map")
-    return options or {}
+    if (options := flexbuffer_options(op.node)) is None:
+        raise Refused("its options are not a FlexBuffer map")
+    return options
 
 
-@lowers(ATTENTION, on=_FLOAT32, half=Half.WIDENS)
+@lowers(ATTENTION, on={DType.FLOAT32}, half=Half.WIDENS)
 def attention(op: Op) -> Value:
     """Attention over (batch, position, head, channel), where several query heads may share one of the keys'."""
     options = _options(op)
@@ -43,7 +42,7 @@ def attention(op: Op) -> Value:
     return op.apply(attend, op[0], op[1], op[2], op.optional(3))
 
 
-@lowers(HADAMARD, on=_FLOAT32, half=Half.ALWAYS)
+@lowers(HADAMARD, on={DType.FLOAT32}, half=Half.ALWAYS)
 def hadamard_rotation(op: Op) -> Value:
     """The orthonormal Walsh-Hadamard transform of each run of `hadamard_size` channels."""
     size = _options(op).get("hadamard_size")
@@ -60,7 +59,3 @@ def hadamard_rotation(op: Op) -> Value:
         result = op.apply(lambda x, m, runs=runs: (x.reshape(runs).mT @ m).mT.reshape(shape), result, matrix)
         done *= order
     return result
-
-
-leave_to_litert(KV_CACHE, because="where it writes depends on the order of its positions")
-leave_to_litert(OWN_KV_CACHE, because="its cache lives inside the interpreter")

@@ -9,7 +9,7 @@ from litesplit.engine.runtime.kernels.vectors import MAX_COORDINATES, AnyOutside
 from litesplit.engine.runtime.ops.context import KernelOption, MetNan, Op, Operand, Value, require
 from litesplit.engine.runtime.ops.families.shapes import sizes_from
 from litesplit.engine.runtime.ops.registry import Half, lowers
-from litesplit.engine.runtime.ops.routines.guards import axis_of, guarded_indices, highest_of, lowest_of, take
+from litesplit.engine.runtime.ops.routines.guards import axis_of, guarded_indices, start_of, take
 from litesplit.engine.runtime.ops.routines.quantization import along_axis, block_tables, is_quantized, packed_nibbles
 from litesplit.engine.runtime.ops.torch_dtypes import BOOL, BYTES, FLOAT, REAL, UNSIGNED
 from litesplit.engine.tflite.dtypes import DType, Shape
@@ -185,7 +185,7 @@ def unsorted_segments(op: Op) -> Value:
     how, count, torch_dtype = _SEGMENT_REDUCTIONS[op.node.op.rpartition("_")[2]], op[2].item(), op.torch_dtype
     if how in ("amax", "amin"):
         op.leave_nan_to_litert(op[0])
-    start = {"sum": 0, "prod": 1, "amax": lowest_of(torch_dtype), "amin": highest_of(torch_dtype)}[how]
+    start = {"sum": 0, "prod": 1}.get(how, start_of(torch_dtype, largest=how == "amax"))
     op.check(count >= 0, f"the number of segments is {count}")
     op.guard(lambda ids: ids >= count, op[1], message=f"a segment is outside 0 to {count - 1}")
     rest = op[0].shape[len(op[1].shape) :]

@@ -13,7 +13,6 @@ from litesplit.engine.runtime.ops.torch_dtypes import bit_cast
 from litesplit.engine.tflite.dtypes import DType
 from litesplit.engine.tflite.schema import Padding
 
-_FLOAT32 = frozenset({DType.FLOAT32})
 # The runtime's own numbering, which is not the schema's.
 _PADDINGS = {1: Padding.SAME, 2: Padding.VALID}
 
@@ -50,7 +49,7 @@ def _tiles(op: Op) -> tuple[Padding, int, int]:
     return padding, extent[0], extent[1]
 
 
-@lowers("MaxPoolingWithArgmax2D", on=_FLOAT32, half=Half.NEVER)
+@lowers("MaxPoolingWithArgmax2D", on={DType.FLOAT32}, half=Half.NEVER)
 def max_pool_with_argmax(op: Op) -> list[Value]:
     """Each window's maximum and its index.
 
@@ -77,7 +76,7 @@ def max_pool_with_argmax(op: Op) -> list[Value]:
     return op.apply_many(pool, op[0], ys, xs)
 
 
-@lowers("MaxUnpooling2D", on=_FLOAT32, half=Half.NEVER)
+@lowers("MaxUnpooling2D", on={DType.FLOAT32}, half=Half.NEVER)
 def max_unpool(op: Op) -> Value:
     _, height, width = _tiles(op)
     batch, rows, columns, channels = op[0].shape

@@ -26,15 +26,10 @@ def concatenated(op: Op, parts: Sequence[Operand | Value]) -> Value:
 
 def _joined(op: Op, join: Kernel, parts: Sequence[Operand | Value], axis: int) -> Value:
     result = op.apply(lambda *tensors: join(tensors, axis), *parts)
-
-    def describe() -> KernelOption | None:
-        if op.output.dtype not in BYTES or len(parts) > MAX_PARTS:
-            return None
-        lengths = [prod(part.shape[axis:]) for part in parts]
-        spec = Concatenate.of(prod(result.shape[:axis]), lengths, [not part.known for part in parts])
-        return KernelOption(spec, parts)
-
-    return op.offer(result, describe)
+    if op.output.dtype in BYTES and len(parts) <= MAX_PARTS:
+        runs, lengths = prod(result.shape[:axis]), [prod(part.shape[axis:]) for part in parts]
+        op.offer(result, lambda: KernelOption(Concatenate.of(runs, lengths, [not p.known for p in parts]), parts))
+    return result
 
 
 @lowers("CONCATENATION")
@@ -178,18 +173,15 @@ def constant_pad(op: Op) -> Value:
     if fill_value is None or (fill_value.known and fill_value.dtype.bits < 64 and fill_value.dtype.numpy.kind in "iuf"):
         value = fill_value.item() if fill_value else zero_code(op)
         padded = op.apply(lambda x: pad(x, amounts, value=value), x)
-        is_of_channels = x.shape and not any(amounts[2:])
-        return op.offer(
-            padded,
-            lambda: KernelOption(ChannelPadding(amounts[0], x.shape[-1], value), [x]) if is_of_channels else None,
-        )
+        if x.shape and not any(amounts[2:]):
+            op.offer(padded, lambda: KernelOption(ChannelPadding(amounts[0], x.shape[-1], value), [x]))
+        return padded
     inside = op.apply(lambda ones: pad(ones, amounts), op.constant(np.ones(x.shape, bool)))
-    return op.apply(
-        lambda x, inside, fill_value: torch.where(inside, pad(x, amounts), fill_value.reshape(())),
-        x,
-        inside,
-        fill_value,
-    )
+    return op.apply(lambda x, inside, fill: _filled(inside, pad(x, amounts), fill), x, inside, fill_value)
+
+
+def _filled(kept: torch.Tensor, x: torch.Tensor, fill_value: torch.Tensor) -> torch.Tensor:
+    return torch.where(kept, x, fill_value.reshape(()))
 
 
 def _gathered(op: Op, x: Arg, indices: dict[int, np.ndarray]) -> Value:
@@ -221,30 +213,18 @@ def dilate(op: Op) -> Value:
     for place, rate in zip(np.ix_(*places), rates, strict=True):
         kept &= place % rate == 0
     spread = _gathered(op, op[0], {axis: places[axis] // rate for axis, rate in enumerate(rates)})
-    return op.apply(
-        lambda kept, x, fill_value: torch.where(kept, x, fill_value.reshape(())), op.constant(kept), spread, op[2]
-    )
+    return op.apply(_filled, op.constant(kept), spread, op[2])
 
 
-def _block(op: Op) -> int:
-    size: int = op.options["block_size"]
-    require(size > 0, f"the block size is {size}")
-    return size
-
-
-@lowers("DEPTH_TO_SPACE")
-def depth_to_space(op: Op) -> Value:
-    b = _block(op)
+@lowers("DEPTH_TO_SPACE", "SPACE_TO_DEPTH")
+def between_depth_and_space(op: Op) -> Value:
+    b = op.options["block_size"]
+    require(b > 0, f"the block size is {b}")
     n, h, w, c = op[0].shape
-    inner, outer = (n, h, w, b, b, c // b // b), (n, h * b, w * b, c // b // b)
-    return op.apply(lambda x: x.reshape(inner).transpose(2, 3).reshape(outer), op[0])
-
-
-@lowers("SPACE_TO_DEPTH")
-def space_to_depth(op: Op) -> Value:
-    b = _block(op)
-    n, h, w, c = op[0].shape
-    inner, outer = (n, h // b, b, w // b, b, c), (n, h // b, w // b, b * b * c)
+    if op.node.op == "DEPTH_TO_SPACE":
+        inner, outer = (n, h, w, b, b, c // b // b), (n, h * b, w * b, c // b // b)
+    else:
+        inner, outer = (n, h // b, b, w // b, b, c), (n, h // b, w // b, b * b * c)
     return op.apply(lambda x: x.reshape(inner).transpose(2, 3).reshape(outer), op[0])
 
 
@@ -263,14 +243,14 @@ def space_to_batch(op: Op) -> Value:
     counts = [size // block for size, block in zip(padded, blocks, strict=True)]
     tiled = (batch, *(n for pair in zip(counts, blocks, strict=True) for n in pair), channels)
     order = (*range(2, len(tiled), 2), 0, *range(1, len(tiled), 2))
-    amounts, result = flat_pairs([*paddings, (0, 0)]), (batch * int(np.prod(blocks)), *counts, channels)
+    amounts, result = flat_pairs([*paddings, (0, 0)]), (batch * prod(blocks), *counts, channels)
     return op.apply(lambda x: pad(x, amounts, value=fill_value).reshape(tiled).permute(order).reshape(result), op[0])
 
 
 @lowers("BATCH_TO_SPACE_ND")
 def batch_to_space(op: Op) -> Value:
     blocks, (stacked, *counts, channels) = _blocks(op), op[0].shape
-    batch, rank = stacked // int(np.prod(blocks)), len(blocks)
+    batch, rank = stacked // prod(blocks), len(blocks)
     sizes = [count * block for count, block in zip(counts, blocks, strict=True)]
     order = (rank, *(axis for i in range(rank) for axis in (rank + 1 + i, i)), 2 * rank + 1)
     crops = (slice(a, size - b) for (a, b), size in zip(_paddings(op, 2, rank), sizes, strict=True))

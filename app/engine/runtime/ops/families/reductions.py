@@ -13,13 +13,7 @@ from torch.nn import functional
 from litesplit.engine.runtime.kernels.vectors import MAX_SUMMED, ArgExtreme
 from litesplit.engine.runtime.ops.context import KernelOption, Op, Value, require
 from litesplit.engine.runtime.ops.registry import Half, lowers
-from litesplit.engine.runtime.ops.routines.guards import (
-    axis_of,
-    highest_of,
-    lowest_of,
-    widened_for_min_max,
-    without_nan,
-)
+from litesplit.engine.runtime.ops.routines.guards import axis_of, start_of, widened_for_min_max, without_nan
 from litesplit.engine.runtime.ops.torch_dtypes import BOOL, BYTES, FLOAT, INTEGER, NARROW, REAL
 from litesplit.engine.tflite.dtypes import Shape
 
@@ -82,8 +76,7 @@ def extreme(op: Op) -> Value:
             return result
         # Over all axes LiteRT starts from the first element, which a NaN then never leaves.
         return op.apply(lambda x, y: torch.where((first := x.flatten()[0]).isnan(), first, y), op[0], result)
-    start = not largest if torch_dtype is torch.bool else (lowest_of if largest else highest_of)(torch_dtype)
-    return op.apply(lambda: torch.full(reduction.result, start, dtype=torch_dtype))
+    return op.apply(lambda: torch.full(reduction.result, start_of(torch_dtype, largest), dtype=torch_dtype))
 
 
 @lowers("ARG_MAX", "ARG_MIN", on=REAL | BOOL)
@@ -106,7 +99,6 @@ def top_k(op: Op) -> list[Value]:
     require(len(op.outputs) == 2, f"it has {len(op.outputs)} outputs")
     k, index_type = op[1].item(), getattr(torch, op.outputs[1].dtype)
     op.check(0 <= k <= op[0].shape[-1], f"k is {k}, for {op[0].shape[-1]} values")
-
     op.leave_nan_to_litert(op[0])
 
     # `topk` orders ties freely, and LiteRT puts the earlier first.
@@ -119,11 +111,8 @@ def top_k(op: Op) -> list[Value]:
 
 @lowers("CUMSUM", on=_WIDE, half=Half.WIDENS)
 def running_sum(op: Op) -> Value:
-    axis, exclusive, backwards = (
-        axis_of(op, op[1].item(), len(op[0].shape)),
-        op.options["exclusive"],
-        op.options["reverse"],
-    )
+    axis = axis_of(op, op[1].item(), len(op[0].shape))
+    exclusive, backwards = op.options["exclusive"], op.options["reverse"]
 
     def accumulate(x: torch.Tensor) -> torch.Tensor:
         x = x.flip(axis) if backwards else x

@@ -67,7 +67,7 @@ class QueueDecides(ExecutionFault, Refused):
     """A sample's boxes follow from the steps of LiteRT's priority queue, so LiteRT must run the node for it."""
 
 
-@lowers(*SUPPRESSIONS, on=frozenset({DType.FLOAT32}), half=Half.WIDENS)
+@lowers(*SUPPRESSIONS, on={DType.FLOAT32}, half=Half.WIDENS)
 def non_max_suppression(op: Op) -> list[Value]:
     size = _output_size(op)
     has_sigma, rounds = len(op.inputs) == 6, min(size, op[1].shape[0])

@@ -79,11 +79,6 @@ def _constant(value: float, integer_bits: int, width: int) -> int:
     return int(math.copysign((2 * raw + (1 << 32 - width)) >> 33 - width, value))
 
 
-def _one_half_sum(x: Tensor, width: int) -> Tensor:
-    """(x + 1) / 2, for an x that is not negative."""
-    return (x + (1 << width - 1)) >> 1
-
-
 def exp_of_negative(x: Tensor, integer_bits: int, width: int = 32) -> Tensor:
     """exp(x) for x <= 0: a Taylor series for x modulo 1/4, times a constant for each higher bit."""
     fraction_bits = width - 1 - integer_bits
@@ -104,8 +99,8 @@ def exp_of_negative(x: Tensor, integer_bits: int, width: int = 32) -> Tensor:
 
 
 def _two_over_one_plus(x: Tensor, width: int) -> Tensor:
-    """2 / (1 + x) with 2 integer bits, by three rounds of Newton's method."""
-    half_denominator = _one_half_sum(x, width)
+    """2 / (1 + x) with 2 integer bits, for an x that is not negative, by three rounds of Newton's method."""
+    half_denominator = (x + (1 << width - 1)) >> 1
     guess = high_mul(half_denominator, _constant(-32 / 17, 2, width), width) + _constant(48 / 17, 2, width)
     for _ in range(3):
         error = (1 << width - 3) - high_mul(half_denominator, guess, width)
@@ -157,10 +152,6 @@ def logarithm(x: Tensor, input_bits: int, output_bits: int) -> Tensor:
     denominator = high_mul(p, inner) + high_mul(q, _constant(root / 4, 0, 32))
     rest = high_mul(shift_right(numerator, bits), one_over_one_plus(denominator))
     return shift_left(high_mul(power, _constant(math.log(2), 0, 32)) + rest, 1)
-
-
-def every_int16() -> Tensor:
-    return torch.arange(-(1 << 15), 1 << 15)
 
 
 def logistic16(x: Tensor, integer_bits: int) -> Tensor:

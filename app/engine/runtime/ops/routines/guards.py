@@ -59,16 +59,16 @@ def widened_for_min_max(x: torch.Tensor) -> torch.Tensor:
 
 
 def without_nan(op: Op, x: Operand, largest: bool) -> Value:
-    """Under `exact`, `x` with each NaN as the value that a maximum, or else a minimum, starts from in LiteRT."""
+    """Under `exact`, `x` with each NaN as the `start_of` a maximum, or else of a minimum."""
     if op.precision is not Precision.EXACT or x.dtype not in FLOAT:
         return x.value
-    start = (lowest_of if largest else highest_of)(x.value.tensor.dtype)
+    start = start_of(x.value.tensor.dtype, largest)
     return op.apply(lambda x: x.nan_to_num(start, inf if largest else start, start if largest else -inf), x)
 
 
-def lowest_of(dtype: torch.dtype) -> float:
-    return torch.finfo(dtype).min if dtype.is_floating_point else torch.iinfo(dtype).min
-
-
-def highest_of(dtype: torch.dtype) -> float:
-    return torch.finfo(dtype).max if dtype.is_floating_point else torch.iinfo(dtype).max
+def start_of(dtype: torch.dtype, largest: bool) -> float:
+    """The value that a maximum, or else a minimum, starts from in LiteRT."""
+    if dtype is torch.bool:
+        return not largest
+    limits = torch.finfo(dtype) if dtype.is_floating_point else torch.iinfo(dtype)
+    return limits.min if largest else limits.max

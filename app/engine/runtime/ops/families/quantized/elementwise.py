@@ -84,7 +84,7 @@ def _formula(op: Op, result: float, terms: tuple[float, ...] = (), headroom: int
     return IntegerArithmetic(op.node.op, zeros, multipliers, headroom, multiplier, zero, limits=output_range(op))
 
 
-@lowers("SQUARED_DIFFERENCE", on=frozenset({DType.INT8}), quantized=True)
+@lowers("SQUARED_DIFFERENCE", on={DType.INT8}, quantized=True)
 def squared_difference(op: Op) -> Value:
     first, second, common = _onto_common_scale(op, 7)
     finish, rescale = to_codes(op), rescaler(common * common / ((1 << 14) * scale_of(op.output)))
@@ -168,7 +168,7 @@ def requantize(op: Op) -> Value:
     return elementwise(op, lambda x: finish(rescale(centre(x))), op[0])
 
 
-@lowers("CONCATENATION", on=BYTES - {DType.INT8}, quantized=True)
+@lowers("CONCATENATION", on={DType.UINT8}, quantized=True)
 def concatenate(op: Op) -> Value:
     """CONCATENATION of uint8, the only type whose parts may have scales of their own."""
     scale, zero, finish = scale_of(op.output), zero_point_of(op.output), to_codes(op, fused=False)

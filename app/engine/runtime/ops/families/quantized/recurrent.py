@@ -1,6 +1,7 @@
 """Integer LSTM and SVDF: 8-bit inputs and weights around 16-bit gates and state."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 import torch
@@ -8,16 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from litesplit.engine.runtime.ops.context import Op, Operand, Value, require
-from litesplit.engine.runtime.ops.families.recurrent import (
-    LstmWeights,
-    OptionalOperand,
-    batch_of,
-    scan,
-    state_of,
-    svdf_sums,
-    time_axis,
-    update_state,
-)
+from litesplit.engine.runtime.ops.families.recurrent import LstmWeights, recur, svdf_sums, update_state
 from litesplit.engine.runtime.ops.registry import lowers
 from litesplit.engine.runtime.ops.routines import fixed_point
 from litesplit.engine.runtime.ops.routines.guards import take
@@ -28,7 +20,6 @@ from litesplit.engine.tflite import graph
 from litesplit.engine.tflite.dtypes import DType
 from litesplit.engine.tflite.schema import LstmKernel
 
-_INT8 = frozenset({DType.INT8})
 # Without layer normalisation, gates have three integer bits.
 _GATE_SCALE = np.float32(2**-12)
 
@@ -49,7 +40,7 @@ def _dot(values: Tensor, weights: Tensor) -> Tensor:
     return functional.linear(values.to(weights.dtype), weights).long()
 
 
-def _weights_as_floats(op: Op, parts: Sequence[OptionalOperand], zero: int = 0) -> Value:
+def _weights_as_floats(op: Op, parts: Sequence[Operand | None], zero: int = 0) -> Value:
     """The weights, concatenated, as floats wide enough for any sum of their products with 8-bit values."""
     present = [part for part in parts if part]
     dtype = torch.float32 if present[0].shape[-1] * 255 * 255 <= 1 << 24 else torch.float64
@@ -57,7 +48,7 @@ def _weights_as_floats(op: Op, parts: Sequence[OptionalOperand], zero: int = 0) 
 
 
 def _activation_tables(op: Op, cell_bits: int) -> list[Value]:
-    codes = fixed_point.every_int16
+    codes = partial(torch.arange, -32768, 32768)
     return [
         op.prepare(lambda: fixed_point.logistic16(codes(), 3)),
         op.prepare(lambda: fixed_point.tanh16(codes(), 3)),
@@ -69,7 +60,7 @@ def _look_up(table: Tensor, x: Tensor) -> Tensor:
     return take(table, 0, x + 32768)
 
 
-@lowers("SVDF", on=_INT8, quantized=True)
+@lowers("SVDF", on={DType.INT8}, quantized=True)
 def svdf(op: Op) -> Value:
     source, features, times, state = (scale_of(op[position].spec) for position in (0, 1, 2, 4))
     require(op[4].dtype is DType.INT16, f"its state is {op[4].dtype}")
@@ -104,7 +95,7 @@ def _quantized_clip(limit: float, scale: np.float32, highest: int) -> int:
     return int(min(float(np.float32(limit) / scale), highest)) if limit > 0 else 0
 
 
-@lowers("LSTM", "UNIDIRECTIONAL_SEQUENCE_LSTM", on=_INT8, quantized=True)
+@lowers("LSTM", "UNIDIRECTIONAL_SEQUENCE_LSTM", on={DType.INT8}, quantized=True)
 def lstm(op: Op) -> Value:
     require(len(op.node.intermediates) == 5, f"it has {len(op.node.intermediates)} intermediates, and 5 are lowered")
     weights, inner = LstmWeights.at(op, 1, norms=20), [op.graph.tensors[index] for index in op.node.intermediates]
@@ -117,7 +108,7 @@ def lstm(op: Op) -> Value:
     cell_bits = 15 + round(np.log2(cell)) if cell > 0 else -1
     require(0 <= cell_bits <= 6, f"the cell's scale is {cell}")
 
-    def rescalers(parts: Sequence[OptionalOperand], scale: np.float32) -> dict[int, Unary]:
+    def rescalers(parts: Sequence[Operand | None], scale: np.float32) -> dict[int, Unary]:
         return {g: rescaler(_float32_scale(part.spec) * scale / gate_scales[g]) for g in gates if (part := parts[g])}
 
     from_input, from_output = rescalers(weights.from_input, source), rescalers(weights.from_output, output)
@@ -127,73 +118,47 @@ def lstm(op: Op) -> Value:
     projected = weights.projection and rescaler(_float32_scale(weights.projection.spec) * hidden / output)
     cell_clip = _quantized_clip(op.options["cell_clip"], cell, 32767)
     output_clip = _quantized_clip(op.options["proj_clip"], _float32_scale(op.output), 127)
-    centre_input, centre_output, output_zero = (
-        minus_zero_point(op[0]),
-        minus_zero_point(op[18]),
-        zero_point_of(op[18].spec),
-    )
-    axis, (outputs, cells) = time_axis(op), weights.sizes()
+    centre_input, centre_output = minus_zero_point(op[0]), minus_zero_point(op[18])
+    output_zero = zero_point_of(op[18].spec)
+    outputs, cells = weights.sizes()
 
     def project_input(x: Tensor, rows: Tensor, *biases: Tensor | None) -> Tensor:
         sums = dict(zip(gates, _dot(centre_input(x), rows).split(cells, -1), strict=True))
         return torch.cat([_saturated(from_input[g](sums[g] if normed else sums[g] + biases[g])) for g in gates], -1)
 
-    def run(
-        input_sums: Tensor,
-        h: Tensor,
-        c: Tensor,
-        recurrent: Tensor,
-        projection: Tensor,
-        offset: Tensor | None,
-        *parts: Tensor,
-    ) -> list[Tensor]:
+    def step(
+        sums: Tensor, h: Tensor, c: Tensor, recurrent: Tensor, projection: Tensor, offset: Tensor | None, *parts: Tensor
+    ) -> tuple[Tensor, Tensor]:
         (sigmoid, tanh, cell_tanh), peepholes, gains, biases = parts[:3], parts[3:7], parts[7:11], parts[11:]
+        from_x, from_h = sums.split(cells, -1), _dot(centre_output(h), recurrent).split(cells, -1)
 
-        def step(step_sums: Tensor, h: Tensor, c: Tensor) -> tuple[Tensor, Tensor]:
-            from_x, from_h = step_sums.split(cells, -1), _dot(centre_output(h), recurrent).split(cells, -1)
+        def gate(g: int, c: Tensor) -> Tensor:
+            total = _saturated(from_x[g - coupled] + from_output[g](from_h[g - coupled]))
+            total = _saturated(total + from_cell[g](c * peepholes[g])) if g in from_cell else total
+            total = _normalized(total, gains[g], biases[g], *norms[g]) if normed else total
+            return _look_up(tanh if g == 2 else sigmoid, total)
 
-            def gate(g: int, c: Tensor) -> Tensor:
-                total = _saturated(from_x[g - coupled] + from_output[g](from_h[g - coupled]))
-                total = _saturated(total + from_cell[g](c * peepholes[g])) if g in from_cell else total
-                return _look_up(
-                    tanh if g == 2 else sigmoid, _normalized(total, gains[g], biases[g], *norms[g]) if normed else total
-                )
+        c = c.long()
+        forget = gate(1, c)
+        added = fixed_point.shift_right((32767 - forget if coupled else gate(0, c)) * gate(2, c), 15 + cell_bits)
+        c = _saturated(fixed_point.shift_right(forget * c, 15) + added)
+        c = c.clamp(-cell_clip, cell_clip) if cell_clip else c
+        values = to_hidden(gate(3, c) * _look_up(cell_tanh, c))
+        if not projected:
+            return (values + hidden_zero).clamp(-128, 127).char(), c.short()
+        # LiteRT subtracts the hidden zero point here and adds it back in the projection's bias.
+        sums = _dot((values - hidden_zero).clamp(-128, 127) + hidden_zero, projection)
+        h = (projected(sums if offset is None else sums + offset) + output_zero).clamp(-128, 127)
+        return (h.clamp(-output_clip, output_clip) if output_clip else h).char(), c.short()
 
-            c = c.long()
-            forget = gate(1, c)
-            added = fixed_point.shift_right((32767 - forget if coupled else gate(0, c)) * gate(2, c), 15 + cell_bits)
-            c = _saturated(fixed_point.shift_right(forget * c, 15) + added)
-            c = c.clamp(-cell_clip, cell_clip) if cell_clip else c
-            values = to_hidden(gate(3, c) * _look_up(cell_tanh, c))
-            if not projected:
-                return (values + hidden_zero).clamp(-128, 127).char(), c.short()
-            # LiteRT subtracts the hidden zero point here and adds it back in the projection's bias.
-            sums = _dot((values - hidden_zero).clamp(-128, 127) + hidden_zero, projection)
-            h = (projected(sums if offset is None else sums + offset) + output_zero).clamp(-128, 127)
-            return (h.clamp(-output_clip, output_clip) if output_clip else h).char(), c.short()
-
-        return scan(step, input_sums, (h, c), axis, backwards=False)
-
-    batch = batch_of(op[0], axis)
-    result, h, c = op.apply_many(
-        run,
-        op.apply(project_input, op[0], _weights_as_floats(op, weights.of_gates(weights.from_input)), *weights.biases),
-        state_of(op, 18, batch, outputs),
-        state_of(op, 19, batch, cells),
-        _weights_as_floats(op, weights.of_gates(weights.from_output)),
-        weights.projection and _weights_as_floats(op, [weights.projection]),
-        weights.projection_bias,
-        *_activation_tables(op, cell_bits),
-        *weights.from_cell,
-        *weights.norms,
-        *weights.biases,
-    )
-    update_state(op, 18, h)
-    update_state(op, 19, c)
-    return result
+    sums = op.apply(project_input, op[0], _weights_as_floats(op, weights.of_gates(weights.from_input)), *weights.biases)
+    recurrent = _weights_as_floats(op, weights.of_gates(weights.from_output))
+    projection = weights.projection and _weights_as_floats(op, [weights.projection])
+    parts = *_activation_tables(op, cell_bits), *weights.from_cell, *weights.norms, *weights.biases
+    return recur(op, step, sums, {18: outputs, 19: cells}, recurrent, projection, weights.projection_bias, *parts)
 
 
-@lowers("LSTM", on=frozenset({DType.UINT8}), quantized=True)
+@lowers("LSTM", on={DType.UINT8}, quantized=True)
 def basic_lstm(op: Op) -> list[Value]:
     """The oldest quantised LSTM, in which every scale but the weights' is fixed."""
     require(op.options["kernel_type"] == LstmKernel.BASIC, "only the basic kernel takes uint8")

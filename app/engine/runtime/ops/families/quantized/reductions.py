@@ -174,7 +174,7 @@ def _interpolated_table(function: Callable[[Array], Array], start: float, stop: 
     return torch.from_numpy(knots[:-1, None] + (np.diff(knots)[:, None] * np.arange(128) + 64 >> 7)).flatten()
 
 
-@lowers("SOFTMAX", on=frozenset({DType.INT16}), quantized=True)
+@lowers("SOFTMAX", on={DType.INT16}, quantized=True)
 def softmax_16(op: Op) -> Value:
     rescale = rescaler(scale_of(op[0].spec) * op.options["beta"] / (10 / 65535))
 

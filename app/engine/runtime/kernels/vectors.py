@@ -123,7 +123,7 @@ class Softmax(KernelSpec):
 class Gather(KernelSpec):
     """Takes codes [*sizes, channel], and int32 coordinates [position, axis], which it clamps to those sizes."""
 
-    function = "gathering", "gather"
+    function = "vectors", "gather"
     sizes: tuple[int, ...]
     # The elements between two rows of a batch, in the codes and in the coordinates. A constant has 0.
     codes_stride: int
@@ -137,7 +137,7 @@ class Gather(KernelSpec):
 class AnyOutside(KernelSpec):
     """Whether any of `count` int32 coordinates [count, axis] lies outside `sizes`. It has one position and channel."""
 
-    function = "gathering", "any_outside"
+    function = "vectors", "any_outside"
     count: int
     sizes: tuple[int, ...]
 

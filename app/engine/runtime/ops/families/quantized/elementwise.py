@@ -1,17 +1,21 @@
 """Integer arithmetic, comparisons and conversions."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 from torch import Tensor
 
+from litesplit.engine.litert.interpreter import LITERT_ERRORS, invoke, open_interpreter, open_without_delegates
 from litesplit.engine.options import Precision
-from litesplit.engine.runtime.kernels.epilogue import IntegerArithmetic
-from litesplit.engine.runtime.ops.context import Op, Operand, Value, require
+from litesplit.engine.runtime.kernels.epilogue import Function, IntegerArithmetic, Lookup
+from litesplit.engine.runtime.ops.context import Kernel, KernelOption, Op, Operand, Refused, Value, require
 from litesplit.engine.runtime.ops.families.elementwise import COMPARISONS
 from litesplit.engine.runtime.ops.families.movement import concatenated
 from litesplit.engine.runtime.ops.offers.integers import MAX_LEFT_SHIFT
 from litesplit.engine.runtime.ops.registry import Half, lowers
 from litesplit.engine.runtime.ops.routines import fixed_point
+from litesplit.engine.runtime.ops.routines.guards import take
 from litesplit.engine.runtime.ops.routines.layers import Unary
 from litesplit.engine.runtime.ops.routines.quantization import (
     are_bytes,
@@ -20,15 +24,42 @@ from litesplit.engine.runtime.ops.routines.quantization import (
     scale_of,
     zero_point_of,
 )
-from litesplit.engine.runtime.ops.routines.requantization import (
-    elementwise,
-    minus_zero_point,
-    output_range,
-    rescaler,
-    to_codes,
-)
-from litesplit.engine.runtime.ops.torch_dtypes import BYTES, FLOAT, NARROW
-from litesplit.engine.tflite.dtypes import DType
+from litesplit.engine.runtime.ops.routines.requantization import minus_zero_point, output_range, rescaler, to_codes
+from litesplit.engine.runtime.ops.torch_dtypes import BYTES, FLOAT, NARROW, TORCH_DTYPES, bounds, to_torch
+from litesplit.engine.tflite.dtypes import Array, DType
+from litesplit.engine.tflite.graph import Graph, TfliteModel
+from litesplit.engine.tflite.writer import write_model
+
+
+def _tabulated(op: Op, kernel: Kernel, *operands: Operand, formula: Function | None = None) -> Value:
+    """Apply `kernel` to the operands, through a lookup table if they are one or two 8-bit tensors.
+
+    The table replaces the kernel's dozens of passes. Our own kernels read it too, unless they have a `formula`.
+    """
+    if any(operand.dtype not in BYTES for operand in operands):
+        return op.apply(kernel, *operands)
+
+    def position(x: Tensor, y: Tensor | None = None) -> Tensor:
+        """The index of these codes in the table. A negative one counts from the end."""
+        return x.long() if y is None else torch.add(y, x.long(), alpha=256)
+
+    def tabulate() -> Tensor:
+        ranges = (torch.arange(256).to(TORCH_DTYPES[operand.dtype]) for operand in operands)
+        codes = [axis.flatten() for axis in torch.meshgrid(*ranges, indexing="ij")]
+        results: Tensor = kernel(*codes)
+        return torch.empty_like(results).index_put_((position(*codes),), results)
+
+    def look_up(table: Tensor, *codes: Tensor) -> Tensor:
+        positions = position(*codes)
+        return table[positions.reshape(-1)].reshape(positions.shape)
+
+    table = op.prepare(tabulate, key=operands[0].spec)
+    offer = (
+        KernelOption(formula, operands)
+        if formula
+        else KernelOption(Lookup(is_binary=len(operands) == 2), operands, table)
+    )
+    return op.offer(op.apply(look_up, table, *operands), lambda: offer)
 
 
 def _scales(op: Op) -> tuple[float, float, float]:
@@ -71,7 +102,7 @@ def add(op: Op) -> Value:
     first, second, common = _onto_common_scale(op, headroom)
     rescale = rescaler(real := common / ((1 << headroom) * scales[2]))
     formula = _formula(op, real, (scales[0] / common, scales[1] / common), headroom)
-    return elementwise(op, lambda x, y: finish(rescale(combine(first(x), second(y)))), op[0], op[1], formula=formula)
+    return _tabulated(op, lambda x, y: finish(rescale(combine(first(x), second(y)))), op[0], op[1], formula=formula)
 
 
 def _formula(op: Op, result: float, terms: tuple[float, ...] = (), headroom: int = 0) -> IntegerArithmetic | None:
@@ -88,7 +119,7 @@ def _formula(op: Op, result: float, terms: tuple[float, ...] = (), headroom: int
 def squared_difference(op: Op) -> Value:
     first, second, common = _onto_common_scale(op, 7)
     finish, rescale = to_codes(op), rescaler(common * common / ((1 << 14) * scale_of(op.output)))
-    return elementwise(op, lambda x, y: finish(rescale((first(x) - second(y)).square())), op[0], op[1])
+    return _tabulated(op, lambda x, y: finish(rescale((first(x) - second(y)).square())), op[0], op[1])
 
 
 @lowers("MUL", on=NARROW, quantized=True)
@@ -102,7 +133,7 @@ def multiply(op: Op) -> Value:
         return op.apply(fractions, op[0], op[1])
     first, second, rescale = minus_zero_point(op[0]), minus_zero_point(op[1]), rescaler(a * b / result)
     formula = _formula(op, a * b / result)
-    return elementwise(op, lambda x, y: finish(rescale(first(x) * second(y))), op[0], op[1], formula=formula)
+    return _tabulated(op, lambda x, y: finish(rescale(first(x) * second(y))), op[0], op[1], formula=formula)
 
 
 @lowers("DIV", on=NARROW, quantized=True)
@@ -123,7 +154,7 @@ def divide(op: Op) -> Value:
         overshifted = (scaled >> (count & 31)) + (scaled >= 0)
         return finish(torch.where(count < 32, fixed_point.shift_right(scaled, count & 31), overshifted))
 
-    return elementwise(op, quotient, op[0], op[1])
+    return _tabulated(op, quotient, op[0], op[1])
 
 
 @lowers("PRELU", on=NARROW, quantized=True)
@@ -140,7 +171,7 @@ def prelu(op: Op) -> Value:
         centred = first(x)
         return finish(torch.where(centred >= 0, above(centred), below(centred * second(slopes))))
 
-    return elementwise(op, rectify, op[0], op[1])
+    return _tabulated(op, rectify, op[0], op[1])
 
 
 @lowers(*COMPARISONS, on=BYTES, quantized=True)
@@ -165,7 +196,7 @@ def requantize(op: Op) -> Value:
     centre, finish = minus_zero_point(op[0]), to_codes(op)
     require(scale_of(op.output) > 0, f"the scale is {scale_of(op.output)}")
     rescale = rescaler(scale_of(op[0].spec) / scale_of(op.output))
-    return elementwise(op, lambda x: finish(rescale(centre(x))), op[0])
+    return _tabulated(op, lambda x: finish(rescale(centre(x))), op[0])
 
 
 @lowers("CONCATENATION", on={DType.UINT8}, quantized=True)
@@ -178,6 +209,43 @@ def concatenate(op: Op) -> Value:
             return part
         ratio = np.float32(scale_of(part.spec)) * (1 / np.float32(scale))
         factor, offset = float(ratio), float(np.float32(-zero_point_of(part.spec)) * ratio)
-        return elementwise(op, lambda x: finish(round_half_away(x.float() * factor + offset)), part)
+        return _tabulated(op, lambda x: finish(round_half_away(x.float() * factor + offset)), part)
 
     return concatenated(op, [on_output_scale(part) for part in op.inputs])
+
+
+TABULATED = (
+    *("ABS", "ELU", "EXP", "GELU", "HARD_SWISH", "LEAKY_RELU", "LOG", "LOGISTIC", "NEG"),
+    *("RELU", "RELU6", "RELU_0_TO_1", "RELU_N1_TO_1", "RSQRT", "SQRT", "TANH"),
+)
+# LiteRT fails the whole run on a negative operand of these.
+_NOT_NEGATIVE = ("RSQRT", "SQRT")
+
+
+def _tabulate(op: Op, codes: Array) -> torch.Tensor:
+    tensors = tuple(replace(t, shape=codes.shape, shape_signature=None, data=None) for t in (op[0].spec, op.output))
+    content = write_model(
+        TfliteModel((Graph(tensors, (replace(op.node, inputs=(0,), outputs=(1,), version=1),), (0,), (1,)),))
+    )
+    try:
+        # ELU has only one kernel, which the reference set leaves out.
+        interpreter = (
+            open_without_delegates(content) if op.node.op == "ELU" else open_interpreter(content, reference=True)
+        )
+        interpreter.allocate_tensors()
+        return to_torch(invoke(interpreter, [0], [codes], [1])[0])
+    except LITERT_ERRORS as error:
+        raise Refused(f"LiteRT has no {op[0].dtype} form with these scales") from error
+
+
+@lowers(*TABULATED, on=NARROW, quantized=True)
+def table_lookup(op: Op) -> Value:
+    require(scale_of(op[0].spec) > 0 and scale_of(op.output) > 0, "a scale is not above 0")
+    (lowest, highest), zero = bounds(op[0].dtype), zero_point_of(op[0].spec)
+    codes = np.arange(lowest, highest + 1)
+    if op.node.op in _NOT_NEGATIVE:
+        op.guard(lambda x: x < zero, op[0], message="an operand is negative")
+        codes = np.maximum(codes, zero)
+    table = op.prepare(lambda: _tabulate(op, codes.astype(op[0].dtype.numpy)))
+    result = op.apply(lambda x, table: take(table, 0, x.int() - lowest), op[0], table)
+    return op.offer(result, lambda: KernelOption(Lookup(lowest), [op[0]], table) if op[0].dtype in BYTES else None)

@@ -16,15 +16,10 @@ from litesplit.engine.runtime.ops.context import Op, Operand, Value, require
 from litesplit.engine.runtime.ops.families.products import PRODUCTS
 from litesplit.engine.runtime.ops.offers.integers import integer_layer
 from litesplit.engine.runtime.ops.registry import lowers
+from litesplit.engine.runtime.ops.routines import fixed_point
 from litesplit.engine.runtime.ops.routines.layers import Compute, LayerKind, Product, Unary
-from litesplit.engine.runtime.ops.routines.quantization import scale_of, zero_point_of
-from litesplit.engine.runtime.ops.routines.requantization import (
-    minus_zero_point,
-    output_range,
-    rescale_32,
-    rescale_64,
-    rescale_in_doubles,
-)
+from litesplit.engine.runtime.ops.routines.quantization import round_half_away, scale_of, zero_point_of
+from litesplit.engine.runtime.ops.routines.requantization import minus_zero_point, output_range, to_codes
 from litesplit.engine.runtime.ops.torch_dtypes import BYTES, NARROW, bounds
 from litesplit.engine.tflite.dtypes import Array, DType
 from litesplit.engine.tflite.schema import TENSOR_TYPES
@@ -36,7 +31,7 @@ _MAX_DIGITS = 3
 _INT32_CODE = TENSOR_TYPES.index(DType.INT32)
 
 
-def max_magnitude(operand: Operand) -> int:
+def _max_magnitude(operand: Operand) -> int:
     """How far a code of this tensor can be from its zero point."""
     zero = zero_point_of(operand.spec)
     return max(abs(code - zero) for code in bounds(operand.dtype))
@@ -46,7 +41,7 @@ def _max_row_norm(op: Op, product: Product, centre: Unary) -> float:
     """A bound on every partial sum, in whatever order it is taken, for inputs from -1 to 1."""
     weights, matrix = product.weights, product.matrix
     if not weights.known:
-        return max_magnitude(weights) * prod(weights.shape) / max(weights.shape[product.channel_axis], 1)
+        return _max_magnitude(weights) * prod(weights.shape) / max(weights.shape[product.channel_axis], 1)
 
     def row_norm(codes: Tensor) -> Tensor:
         rows = matrix(centre(codes))
@@ -55,16 +50,16 @@ def _max_row_norm(op: Op, product: Product, centre: Unary) -> float:
     return float(op.prepare(row_norm, weights).tensor)
 
 
-def accumulate(op: Op, product: Product, centres_weights: bool) -> tuple[Value, float]:
+def _accumulate(op: Op, product: Product, centres_weights: bool) -> tuple[Value, float]:
     """The sums with their bias, as whole numbers, and a bound on them."""
     centre = minus_zero_point(product.weights, torch.int32) if centres_weights else Tensor.int
     x, row_norm, compute_exactly = product.x, _max_row_norm(op, product, centre), product.compute_exactly
-    largest = max_magnitude(x) * row_norm
+    largest = _max_magnitude(x) * row_norm
     if product.bias:
         largest += float(abs(product.bias.array().astype(np.float64)).max(initial=0)) if product.bias.known else 2**31
     limit = _MAX_EXACT_DEPTHWISE if product.layer is LayerKind.DEPTHWISE else _MAX_EXACT_FLOAT32
     digit_bits = int(limit // max(row_norm, 1)).bit_length() - 1
-    in_floats = compute_exactly and digit_bits * _MAX_DIGITS >= max_magnitude(x).bit_length()
+    in_floats = compute_exactly and digit_bits * _MAX_DIGITS >= _max_magnitude(x).bit_length()
     dtype, arrange, compute = torch.float32 if in_floats else torch.float64, product.arrange, product.compute
     weights = op.prepare(lambda codes: arrange(centre(codes).to(dtype)), product.weights, key=dtype)
     if compute_exactly and in_floats and largest > limit:
@@ -88,7 +83,7 @@ def _by_digits(operand: Operand, compute_exactly: Compute, bits: int) -> Compute
 
     This avoids float64, which most cards run at 1/64 of the speed.
     """
-    centre, (*lower, top) = minus_zero_point(operand, torch.int32), range(0, max_magnitude(operand).bit_length(), bits)
+    centre, (*lower, top) = minus_zero_point(operand, torch.int32), range(0, _max_magnitude(operand).bit_length(), bits)
 
     def sums(x: Tensor, weights: Tensor, bias: Tensor | None) -> Tensor:
         centred = centre(x)
@@ -163,11 +158,11 @@ def _offer_kernel(op: Op, product: Product, result: Value, centres_weights: bool
 
 
 def _in_fixed_point(op: Op, product: Product, centres_weights: bool) -> Value:
-    (sums, largest), bias = accumulate(op, product, centres_weights), product.bias
+    (sums, largest), bias = _accumulate(op, product, centres_weights), product.bias
     wide_bias = bias.dtype is DType.INT64 if bias else op.options.get("quantized_bias_type") != _INT32_CODE
     if product.x.dtype is DType.INT16 and (wide_bias or op.node.op == "DEPTHWISE_CONV_2D"):
-        return rescale_64(op, sums, _scales(op, product))
-    return _offer_kernel(op, product, rescale_32(op, sums, _scales(op, product), largest), centres_weights)
+        return _rescale_64(op, sums, _scales(op, product))
+    return _offer_kernel(op, product, _rescale_32(op, sums, _scales(op, product), largest), centres_weights)
 
 
 @lowers("FULLY_CONNECTED", on=NARROW, quantized=True)
@@ -179,8 +174,8 @@ def fully_connected(op: Op) -> Value:
         return _in_floats(op, product, centres_weights)
     if product.weights.spec.sparsity or product.weights.dtype is DType.INT16:
         return _in_fixed_point(op, product, centres_weights)
-    sums, largest = accumulate(op, product, centres_weights)
-    result = rescale_in_doubles(op, sums, scales)
+    sums, largest = _accumulate(op, product, centres_weights)
+    result = _rescale_in_doubles(op, sums, scales)
     return _offer_kernel(op, product, result, centres_weights, in_doubles=True) if largest < 2**31 else result
 
 
@@ -194,3 +189,56 @@ def batch_matmul(op: Op) -> Value:
         "its weights have a scale for each channel, for which LiteRT's reference kernel answers with zeros",
     )
     return _in_fixed_point(op, _checked_product(op), centres_weights=True)
+
+
+def _rescale_32(op: Op, sums: Value, real: Array, largest: float) -> Value:
+    """The output's codes for whole-numbered `sums`, none beyond `largest`, times `real`.
+
+    As in LiteRT, that is a rounding high multiply and then a rounding shift.
+    """
+    finish = to_codes(op)
+    multiplier, shift = fixed_point.quantize_multiplier(real)
+    if shift.max() > 0 or largest >= 2**31:
+        wrapped = op.apply(lambda x: fixed_point.wrap(x.long()), sums)
+        return op.apply(
+            lambda *args: finish(fixed_point.multiply(*args)), wrapped, op.constant(multiplier), op.constant(shift)
+        )
+
+    return _rescale_in_one_shift(op, sums, multiplier, -shift)
+
+
+def _rescale_in_one_shift(op: Op, sums: Value, multiplier: Array, right: Array) -> Value:
+    """`_rescale_32` with its two roundings merged into one shift, which is possible as both are floors.
+
+    The second rounds ties away from zero, which takes 1 from a negative high product. Where a negative sum has a high
+    product of 0, taking 1 changes nothing, and neither does it where the output's range ends at its zero point.
+    """
+    (lowest, highest), zero, torch_dtype = output_range(op), zero_point_of(op.output), op.torch_dtype
+    # The zero point is added to the rounding nudge, if that leaves the sum within 63 bits.
+    folded_zero = zero if abs(zero) << 31 + int(right.max()) < 1 << 60 else 0
+    nudge = (1 << 30) + np.where(right > 0, 1 << 30 + right, 0) + (folded_zero << 31 + right)
+    negative_nudge = None if lowest >= zero else op.constant(nudge - np.where(right > 0, 1 << 31, 0))
+
+    def merged(sums: Tensor, multiplier: Tensor, nudge: Tensor, negative_nudge: Tensor | None, count: Tensor) -> Tensor:
+        start = nudge if negative_nudge is None else torch.where(sums < 0, negative_nudge, nudge)
+        scaled = torch.addcmul(start, sums.long(), multiplier) >> count
+        return (scaled if folded_zero == zero else scaled + zero).clamp(lowest, highest).to(torch_dtype)
+
+    return op.apply(merged, sums, op.constant(multiplier), op.constant(nudge), negative_nudge, op.constant(31 + right))
+
+
+def _rescale_64(op: Op, sums: Value, real: Array) -> Value:
+    """The output's codes for 64-bit `sums` times `real`, with a 15-bit multiplier and one rounding."""
+    finish = to_codes(op)
+    multiplier, count = fixed_point.narrow_multiplier(*fixed_point.quantize_multiplier(real))
+
+    def rescale(sums: Tensor, multiplier: Tensor, half: Tensor, count: Tensor) -> Tensor:
+        return finish(fixed_point.wrap((sums.long() * multiplier + half) >> count))
+
+    return op.apply(rescale, sums, *map(op.constant, (multiplier, 1 << np.maximum(count - 1, 0), count)))
+
+
+def _rescale_in_doubles(op: Op, sums: Value, real: Array) -> Value:
+    """The output's codes for `sums` times `real` in float64, as the reference FULLY_CONNECTED computes them."""
+    finish = to_codes(op)
+    return op.apply(lambda sums, real: finish(round_half_away(sums.double() * real)), sums, op.constant(real))

@@ -13,16 +13,10 @@ from torch.nn.functional import hardtanh_
 from litesplit.engine.options import Precision
 from litesplit.engine.runtime.ops.context import Op, Operand, Refused, Value, require
 from litesplit.engine.runtime.ops.registry import LEFT_TO_LITERT, Half, LoweringVariant, variants
-from litesplit.engine.runtime.ops.routines.quantization import (
-    Codes,
-    check_parameters,
-    dequantized,
-    is_quantized,
-    quantized,
-)
+from litesplit.engine.runtime.ops.routines.quantization import Codes, dequantized, is_quantized, quantized
 from litesplit.engine.runtime.ops.torch_dtypes import TORCH_DTYPES, bounds
 from litesplit.engine.tflite.dtypes import PACKED, DType
-from litesplit.engine.tflite.graph import ABSENT, Tensor
+from litesplit.engine.tflite.graph import ABSENT, Graph, Tensor
 
 _HALF = torch.finfo(torch.float16)
 
@@ -47,8 +41,7 @@ def _select_variant(op: Op) -> LoweringVariant:
             raise Refused(f"{tensor.dtype} is lowered only for weights")
         if tensor.is_external:
             raise Refused(f"the weights {tensor.name!r} are in another file")
-        if tensor.quantization or tensor.blocks:
-            check_parameters(tensor, op.graph)
+        _check_quantization(tensor, op.graph)
     for variant in candidates:
         if variant.by is None or (
             op[variant.by].dtype in variant.types and is_quantized(op[variant.by].spec) >= variant.quantized
@@ -58,15 +51,27 @@ def _select_variant(op: Op) -> LoweringVariant:
     raise Refused(f"no lowering takes {'quantised ' if is_quantized(data) else ''}{data.dtype}")
 
 
+def _check_quantization(tensor: Tensor, graph: Graph) -> None:
+    if blocks := tensor.blocks:
+        require(blocks.axes is None and blocks.shape is None, "blocks along several axes are not lowered")
+        divides = blocks.size > 0 and tensor.shape and tensor.shape[-1] % blocks.size == 0
+        require(divides, f"blocks of {blocks.size} do not divide the rows of {list(tensor.shape)}")
+        tables = [graph.tensors[index] for index in (blocks.scales, blocks.zero_points) if index != ABSENT]
+        require(tensor.is_constant and tables[0].is_constant, "blockwise weights and their scales must be constant")
+        require(tables[0].size * blocks.size == tensor.size, f"{tables[0].size} scales do not fit {list(tensor.shape)}")
+    elif tensor.quantization and is_quantized(tensor):
+        scales, zero_points = len(tensor.quantization.scale), len(tensor.quantization.zero_point)
+        require(scales == zero_points, f"{tensor.name!r} has {scales} scales, {zero_points} zero points")
+
+
 def _float_variant(op: Op) -> LoweringVariant | None:
     """The float variant that can stand in for a quantised one. Recurrent layers keep their integer state."""
     if any(operand.spec.is_variable for operand in op.operands if operand):
         return None
     if not all(is_quantized(output) for output in op.outputs):
         return None
-    return next(
-        (variant for variant in variants()[op.node.op] if DType.FLOAT32 in variant.types and variant.computes), None
-    )
+    computing = (variant for variant in variants()[op.node.op] if variant.computes)
+    return next((variant for variant in computing if DType.FLOAT32 in variant.types), None)
 
 
 def _as_float(tensor: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from litesplit.engine.litert.description import hides_state, variable_tensors
 from litesplit.engine.tflite.builder import GraphBuilder, make_node
 from litesplit.engine.tflite.dtypes import DType
-from litesplit.engine.tflite.graph import ABSENT, Graph, Node, Tensor, TfliteModel
+from litesplit.engine.tflite.graph import Graph, Node, Tensor, TfliteModel
 
 VariableName = tuple[bytes, bytes]
 _VARIABLE_OPS = {"VAR_HANDLE", "READ_VARIABLE", "ASSIGN_VARIABLE"}
@@ -41,7 +41,7 @@ class Lifted:
 
 
 def lift_state(model: TfliteModel) -> Lifted:
-    entries = sorted({signature.subgraph for signature in model.entry_points})
+    entries = model.entry_subgraphs
     called = model.reachable(node for entry in entries for node in model.graphs[entry].nodes)
     for index in called:
         if variable_tensors(model.graphs[index]):
@@ -67,7 +67,6 @@ class _Lifter:
         self.graphs = list(model.graphs)
         self.origins = list(range(len(model.graphs)))
         self.initializers: dict[int, int] = {}
-        self.slots: dict[int, list[StateSlot]] = {}
         self.specs: dict[VariableName, Tensor] = {}
         self.names = list(
             dict.fromkeys(_variable_name(n) for g in model.graphs for n in g.nodes if n.op == "VAR_HANDLE")
@@ -90,22 +89,15 @@ class _Lifter:
         if missing := [name for name in self.names if name not in self.specs]:
             raise Unliftable(f"nothing shows the type of the variable {missing[0][1]!r}")
         for entry in entries:
-            self.graphs[entry] = self.with_slots(
-                entry, self.with_explicit_state(entry, {}, set(self.initialized), depth=0)
-            )
+            self.graphs[entry] = self.with_explicit_state(entry, {}, set(self.initialized), depth=0)
         model = replace(self.model, graphs=tuple(self.graphs))
-        return Lifted(model, self.origins, self.slots, list(self.initializers.values()))
+        initializers = list(self.initializers.values())
+        slots = {index: self.slots_of(self.graphs[index]) for index in (*initializers, *entries)}
+        return Lifted(model=model, origins=self.origins, slots=slots, initializers=initializers)
 
-    def with_slots(self, index: int, graph: Graph) -> Graph:
-        count = len(self.names)
-        ends = zip(
-            self.names,
-            graph.inputs[len(graph.inputs) - count :],
-            graph.outputs[len(graph.outputs) - count :],
-            strict=True,
-        )
-        self.slots[index] = [StateSlot(*end) for end in ends]
-        return graph
+    def slots_of(self, graph: Graph) -> list[StateSlot]:
+        before, after = (ends[len(ends) - len(self.names) :] for ends in (graph.inputs, graph.outputs))
+        return [StateSlot(*slot) for slot in zip(self.names, before, after, strict=True)]
 
     def uses_ops(self, nodes: Sequence[Node], ops: set[str] = _VARIABLE_OPS) -> bool:
         """Whether these nodes, or the subgraphs that they call, include one of `ops`."""
@@ -149,9 +141,8 @@ class _Lifter:
         """Register a CALL_ONCE's subgraph as an initialiser. Returns the node if it must stay to fill hash tables."""
         (origin,) = node.subgraphs
         if origin not in self.initializers:
-            index = self.add_graph(origin, self.with_explicit_state(origin, {}, self.initialized, depth=1))
-            self.initializers[origin] = index
-            self.with_slots(index, self.graphs[index])
+            graph = self.with_explicit_state(origin, {}, self.initialized, depth=1)
+            self.initializers[origin] = self.add_graph(origin, graph)
         return [node] if self.uses_ops([node], {"HASHTABLE"}) else []
 
     def lift_call(
@@ -167,6 +158,7 @@ class _Lifter:
         if node.op not in _CALLERS:
             raise Unliftable(f"{node} uses a variable that is unassigned or not known before the run")
         arguments, options = node.inputs[_CALLERS[node.op] :], dict(node.options)
+        returned = self.returned_variables(node, handles)
         for option in (option for option in options if option.endswith("subgraph_index")):
             origin = options[option]
             callee = self.model.graphs[origin]
@@ -178,13 +170,11 @@ class _Lifter:
                 if self.uses_ops(callee.nodes, {"ASSIGN_VARIABLE"}):
                     raise Unliftable(f"the condition of {node} assigns a variable")
                 graph = replace(graph, outputs=graph.outputs[:1])
-            elif [passed.get(t) for t in callee.outputs] != self.returned_variables(node, handles):
+            elif [passed.get(t) for t in callee.outputs] != returned:
                 raise Unliftable(f"which variable {node} gives back is not known before the run")
             options[option] = self.add_graph(origin, graph)
         inputs = [*(tensor for tensor in node.inputs if tensor not in handles), *current.values()]
-        handles.update(
-            (t, name) for t, name in zip(node.outputs, self.returned_variables(node, handles), strict=True) if name
-        )
+        handles.update((t, name) for t, name in zip(node.outputs, returned, strict=True) if name)
         current.update({name: builder.add(self.specs[name]) for name in self.names})
         outputs = [*(tensor for tensor in node.outputs if tensor not in handles), *current.values()]
         return replace(node, inputs=tuple(inputs), outputs=tuple(outputs), options=options)
@@ -192,12 +182,9 @@ class _Lifter:
     @staticmethod
     def returned_variables(node: Node, handles: Mapping[int, VariableName]) -> list[VariableName | None]:
         """The variable that each output is a handle to, if any. A loop returns each handle at its input's position."""
-        given = (
-            node.inputs
-            if node.op == "WHILE" and len(node.inputs) == len(node.outputs)
-            else [ABSENT] * len(node.outputs)
-        )
-        return [handles.get(tensor) for tensor in given]
+        if node.op == "WHILE" and len(node.inputs) == len(node.outputs):
+            return [handles.get(tensor) for tensor in node.inputs]
+        return [None] * len(node.outputs)
 
 
 def _variable_name(node: Node) -> VariableName:

@@ -14,7 +14,7 @@ from litesplit.engine.runtime.ops.offers.floats import activated, offer_real
 from litesplit.engine.runtime.ops.registry import Half, lowers
 from litesplit.engine.runtime.ops.routines.guards import nonzero_divisor
 from litesplit.engine.runtime.ops.routines.layers import activation, identity
-from litesplit.engine.runtime.ops.routines.quantization import dequantized, is_quantized, round_half_away
+from litesplit.engine.runtime.ops.routines.quantization import dequantized, is_quantized, quantized, round_half_away
 from litesplit.engine.runtime.ops.torch_dtypes import (
     ANY,
     BOOL,
@@ -22,6 +22,7 @@ from litesplit.engine.runtime.ops.torch_dtypes import (
     COMPLEX,
     FLOAT,
     INTEGER,
+    NARROW,
     REAL,
     TORCH_DTYPES,
     UNSIGNED,
@@ -203,6 +204,13 @@ def select(op: Op) -> Value:
     condition, rank = op[0], len(op[1].shape)
     shape = (-1, *[1] * (rank - 1)) if len(condition.shape) == 1 and rank > 1 else condition.shape
     return op.apply(lambda mask, x, y: torch.where(mask.reshape(shape), x, y), condition, op[1], op[2])
+
+
+@lowers("QUANTIZE", on=FLOAT, half=Half.NEVER)
+def quantize(op: Op) -> Value:
+    output = op.output
+    require(output.quantization and output.dtype in NARROW, f"no lowering gives {output.dtype} without a scale")
+    return quantized(op, op[0], output)
 
 
 @lowers("DEQUANTIZE", on=ANY - BOOL - COMPLEX)

@@ -18,7 +18,6 @@ from litesplit.engine.runtime.ops.routines.layers import (
     activation,
     channels_first,
     channels_last,
-    sliding,
     strides_and_dilations,
 )
 from litesplit.engine.runtime.ops.routines.requantization import output_range
@@ -27,19 +26,17 @@ from litesplit.engine.tflite.dtypes import Array, Shape
 
 
 def _pooling_window(op: Op) -> Window:
-    extent, strides = (
-        (op.options["filter_height"], op.options["filter_width"]),
-        strides_and_dilations(op, "hw", dilated=False),
-    )
+    strides = strides_and_dilations(op, "hw")
+    extent = op.options["filter_height"], op.options["filter_width"]
     require(min(extent) > 0, f"the window is {list(extent)}")
     return Window.over(op, op[0].shape[1:-1], extent, *strides, op.options["padding"])
 
 
-def _empty_output(window: Window, x: torch.Tensor) -> torch.Tensor:
+def _empty_output(window: Window, x: Tensor) -> Tensor:
     return x.new_zeros(x.shape[0], *window.positions, x.shape[-1])
 
 
-def _window_maxima(window: Window, x: torch.Tensor) -> torch.Tensor:
+def _window_maxima(window: Window, x: Tensor) -> Tensor:
     if 0 in window.positions:
         return _empty_output(window, x)
     is_built_in = window.is_symmetric and all(2 * a <= n for a, n in zip(window.before, window.extent, strict=True))
@@ -47,7 +44,7 @@ def _window_maxima(window: Window, x: torch.Tensor) -> torch.Tensor:
     return channels_last(functional.max_pool2d(channels_first(x), window.extent, window.strides, padding))
 
 
-def _window_sums(window: Window, x: torch.Tensor, divisor: int = 1) -> torch.Tensor:
+def _window_sums(window: Window, x: Tensor, divisor: int = 1) -> Tensor:
     if 0 in window.positions:
         return _empty_output(window, x)
     x, padding = (x, window.before) if window.is_symmetric else (window.padded(x), 0)
@@ -58,9 +55,8 @@ def _window_sums(window: Window, x: torch.Tensor, divisor: int = 1) -> torch.Ten
 def _window_counts(window: Window, sizes: tuple[int, ...]) -> Array:
     """How many elements of each window are not padding."""
     inside = []
-    for size, length, stride, before, count in zip(
-        sizes, window.extent, window.strides, window.before, window.positions, strict=True
-    ):
+    axes = zip(sizes, window.extent, window.strides, window.before, window.positions, strict=True)
+    for size, length, stride, before, count in axes:
         starts = np.arange(count) * stride - before
         inside.append(np.minimum(starts + length, size) - np.maximum(starts, 0))
     return np.outer(*inside)[..., None]
@@ -105,12 +101,9 @@ def _pool_kernel(op: Op, window: Window, output: Shape, averages: bool) -> Kerne
     if op[0].dtype not in BYTES or area > MAX_SUMMED or limits[0] > limits[1]:
         return None
     if averages and window.extent == shape[1:3] and window.positions == (1, 1) and not any(window.before):
-        return KernelOption(
-            Reduce(positions=shape[0], channels=shape[3], count=area, offset=0, multiplier=None, limits=limits), [op[0]]
-        )
-    return KernelOption(
-        Pooling(prod(output[:-1]), output[-1], sliding(window, shape), averages, limits=limits), [op[0]]
-    )
+        whole = Reduce(positions=shape[0], channels=shape[3], count=area, offset=0, multiplier=None, limits=limits)
+        return KernelOption(whole, [op[0]])
+    return KernelOption(Pooling(prod(output[:-1]), output[-1], window.sliding(shape), averages, limits=limits), [op[0]])
 
 
 @lowers("AVERAGE_POOL_2D", on=NARROW, quantized=True)

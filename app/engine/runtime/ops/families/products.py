@@ -148,7 +148,7 @@ def transposed_weights(weights: torch.Tensor) -> torch.Tensor:
 
 @lowers_product("TRANSPOSE_CONV", by=2)
 def transpose_conv(op: Op) -> Product:
-    strides = strides_and_dilations(op, "hw", dilated=False)
+    strides = strides_and_dilations(op, "hw")
     sizes = tuple(op[0].ints()[1:-1])
     window = Window.over(op, sizes, op[1].shape[1:3], *strides, op.options["padding"])
     compute = transposed_convolution(op, op[2], window, sizes)

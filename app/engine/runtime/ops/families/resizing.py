@@ -1,9 +1,9 @@
 """Resizing images, under each of TensorFlow's three conventions for where a pixel lies."""
 
+from functools import partial
 from math import prod
 
 import numpy as np
-import torch
 from torch import Tensor
 from torch.nn import functional
 
@@ -57,14 +57,11 @@ def resize_nearest(op: Op) -> Value:
 
 
 def _offer_resize(op: Op, result: Value, method: ResizeMethod, *tables: Value) -> Value:
-    def describe() -> KernelOption | None:
-        if op[0].dtype not in BYTES or len(result.shape) != 4:
-            return None
-        sizes = *op[0].shape[1:], *result.shape[1:3]
-        window = Sliding(*sizes)
-        return KernelOption(Resizing(prod(result.shape[:-1]), result.shape[-1], window, method), [op[0], *tables])
-
-    return op.offer(result, describe)
+    if op[0].dtype in BYTES and len(result.shape) == 4:
+        window = Sliding(*op[0].shape[1:], *result.shape[1:3])
+        spec = Resizing(prod(result.shape[:-1]), result.shape[-1], window, method)
+        op.offer(result, lambda: KernelOption(spec, [op[0], *tables]))
+    return result
 
 
 @lowers("RESIZE_BILINEAR", on=FLOAT, half=Half.FOLLOWS)
@@ -72,13 +69,8 @@ def resize_bilinear(op: Op) -> Value:
     corners, axes = bool(op.options["align_corners"]), _resized_axes(op)
     op.leave_nan_to_litert(op[0])
     if corners != bool(op.options["half_pixel_centers"]):
-        size = [after for _, after in axes]
-        return op.apply(
-            lambda x: channels_last(
-                functional.interpolate(channels_first(x), size, mode="bilinear", align_corners=corners)
-            ),
-            op[0],
-        )
+        resize = partial(functional.interpolate, size=op[1].ints(), mode="bilinear", align_corners=corners)
+        return op.apply(lambda x: channels_last(resize(channels_first(x))), op[0])
     resized = op[0].value
     for axis in 2, 1:
         resized = _blend(op, resized, axis, *_neighbours(op, *axes[axis - 1]))
@@ -86,7 +78,7 @@ def resize_bilinear(op: Op) -> Value:
 
 
 def _blend(op: Op, x: Value, axis: int, low: Array, high: Array, weights: Array) -> Value:
-    def blend(x: torch.Tensor, low: torch.Tensor, high: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+    def blend(x: Tensor, low: Tensor, high: Tensor, weights: Tensor) -> Tensor:
         return x.index_select(axis, low).lerp(x.index_select(axis, high), weights)
 
     shaped = op.apply(lambda w: w.reshape(-1, *[1] * (3 - axis)).to(x.tensor.dtype), op.constant(weights))

@@ -140,13 +140,8 @@ def _picked(op: Op, rounds: int, is_soft: bool) -> list[Value]:
     rate = op.apply(lambda sigma: torch.where(sigma > 0, -0.5 / sigma, 0), op[5]) if is_soft else None
     scores, indices = op.apply_many(suppress, live, table, iou_threshold, out, rate)
     # A box that stays in is picked again, but LiteRT makes no more picks than it had boxes above the threshold.
-    scores = op.apply(
-        lambda scores, live, turns, out: torch.where(turns < (live > out).sum(), scores, out),
-        scores,
-        live,
-        op.constant(range(rounds)),
-        out,
-    )
+    is_made = op.apply(lambda turns, live, out: turns < (live > out).sum(), op.constant(range(rounds)), live, out)
+    scores = op.apply(torch.where, is_made, scores, out)
 
     _leave_to_queue(op, "an infinity or a NaN", lambda table: ~table[4].isfinite(), table)
     if rate:

@@ -14,7 +14,7 @@ from torch.nn.functional import pad
 
 from litesplit.engine.runtime.kernels.products import Convolution, Interleaving
 from litesplit.engine.runtime.kernels.spec import Sliding, blocks
-from litesplit.engine.runtime.ops.routines.layers import LayerKind, Product, Window, sliding
+from litesplit.engine.runtime.ops.routines.layers import LayerKind, Product, Window
 from litesplit.engine.tflite.dtypes import Shape
 
 _PIXELS = 1, 2, 4, 8, 16
@@ -70,7 +70,7 @@ def _layouts(product: Product, output: Shape) -> Iterator[ConvolutionLayout]:
     if window and product.layer is LayerKind.TRANSPOSED:
         yield ConvolutionLayout(_phases(window, shape, output))
         return
-    geometry = sliding(window, shape) if window else None
+    geometry = window.sliding(shape) if window else None
     groups = shape[-1] // product.weights.shape[-1] if window else 1
     depth = prod(product.weights.shape) // channels
     plain = Convolution(

@@ -11,7 +11,7 @@ from litesplit.engine.options import Precision
 from litesplit.engine.runtime.kernels import products, windows
 from litesplit.engine.runtime.kernels.epilogue import Real
 from litesplit.engine.runtime.ops.context import KernelOption, Op, Operand, Value, value_of
-from litesplit.engine.runtime.ops.routines.layers import ACTIVATION_RANGES, LayerKind, Product, sliding
+from litesplit.engine.runtime.ops.routines.layers import ACTIVATION_RANGES, LayerKind, Product
 from litesplit.engine.runtime.ops.routines.quantization import Codes, packed_nibbles
 from litesplit.engine.runtime.ops.torch_dtypes import KERNEL_FLOATS
 from litesplit.engine.tflite.dtypes import DType, Shape
@@ -40,7 +40,7 @@ def float_layer(op: Op, product: Product, output: Shape, bias: Value | None) -> 
     if is_depthwise:
         assert product.window
         filters = op.prepare(lambda rows: rows.T.contiguous(), filters)
-        spec = windows.FloatDepthwise(positions, channels, sliding(product.window, x.shape), packing)
+        spec = windows.FloatDepthwise(positions, channels, product.window.sliding(x.shape), packing)
     else:
         is_half = dtype is torch.float16
         allows_tf32 = op.precision is not Precision.EXACT and not is_half

@@ -13,7 +13,7 @@ from litesplit.engine.runtime.kernels.spec import Requantization, Sliding
 from litesplit.engine.runtime.ops.context import KernelOption, Op, Operand, Value
 from litesplit.engine.runtime.ops.offers.convolution_layouts import cheapest_layout
 from litesplit.engine.runtime.ops.routines import fixed_point
-from litesplit.engine.runtime.ops.routines.layers import LayerKind, Product, sliding
+from litesplit.engine.runtime.ops.routines.layers import LayerKind, Product
 from litesplit.engine.runtime.ops.routines.quantization import are_bytes, zero_point_of
 from litesplit.engine.runtime.ops.routines.requantization import output_range
 from litesplit.engine.runtime.ops.torch_dtypes import BYTES
@@ -21,8 +21,6 @@ from litesplit.engine.tflite.dtypes import Array, DType, Shape
 
 # LiteRT shifts an int32 to the left. On a GPU, a longer shift than this is undefined.
 MAX_LEFT_SHIFT = 30
-
-
 # Shifted left by more than this, a zero point could take the sum that it is added to past 63 bits.
 _MAX_COUNT_WITH_ZERO = 53
 
@@ -96,7 +94,7 @@ def _depthwise(op: Op, product: Product, output: Shape, weight_zero: int, multip
     """Padding reads as the input's zero point, which the biases then take out of every sum."""
     assert product.window
     zero = zero_point_of(product.x.spec)
-    window = sliding(product.window, product.x.shape)
+    window = product.window.sliding(product.x.shape)
     channels = output[-1]
     by_tap = op.prepare(lambda codes: (product.matrix(codes).int() - weight_zero).T.contiguous(), product.weights)
     biases = op.constant((_biases(product, channels) - zero * by_tap.tensor.sum(0).numpy()).astype(np.int32))

@@ -61,9 +61,7 @@ class Window:
         dilations: Sequence[int],
         padding: int | Sequence[tuple[int, int]],
     ) -> "Window":
-        """The window over an input of these sizes. `padding` is the schema's, or the amounts before and after each
-        axis.
-        """
+        """The window over an input of these sizes. `padding` is the schema's, or a pair of amounts for each axis."""
         if not isinstance(padding, int):
             padded = [size + sum(amounts) for size, amounts in zip(sizes, padding, strict=True)]
             starts, ends = zip(*padding, strict=True)
@@ -86,11 +84,15 @@ class Window:
     def padded(self, x: torch.Tensor, value: float = 0) -> torch.Tensor:
         return pad(x, flat_pairs([*zip(self.before, self.after, strict=True), (0, 0)]), value=value)
 
+    def sliding(self, shape: Shape) -> Sliding:
+        """The window over an input of this shape, as a kernel's spec holds it."""
+        return Sliding(*shape[1:], *self.positions, *self.extent, *self.strides, *self.dilations, *self.before)
 
-def strides_and_dilations(op: Op, axes: str, dilated: bool = True) -> tuple[list[int], list[int]]:
+
+def strides_and_dilations(op: Op, axes: str) -> tuple[list[int], list[int]]:
     """The strides and dilations in the node's options, for axes such as "hw"."""
     strides = [op.options[f"stride_{axis}"] for axis in axes]
-    dilations = [op.options[f"dilation_{axis}_factor"] if dilated else 1 for axis in axes]
+    dilations = [op.options.get(f"dilation_{axis}_factor", 1) for axis in axes]
     require(min(strides + dilations) > 0, f"strides {strides} and dilations {dilations} are not all above 0")
     return strides, dilations
 
@@ -101,12 +103,6 @@ def channels_first(x: torch.Tensor) -> torch.Tensor:
 
 def channels_last(x: torch.Tensor) -> torch.Tensor:
     return x.permute(0, 2, 3, 1) if x.dim() == 4 else x.movedim(1, -1)
-
-
-def sliding(window: Window, shape: Shape) -> Sliding:
-    """The window over an input of this shape, as a kernel's spec holds it."""
-    numbers = *window.positions, *window.extent, *window.strides, *window.dilations, *window.before
-    return Sliding(*shape[1:], *numbers)
 
 
 Compute = Callable[[torch.Tensor, torch.Tensor, torch.Tensor | None], torch.Tensor]

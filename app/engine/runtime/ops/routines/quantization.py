@@ -30,21 +30,6 @@ def is_quantized(tensor: Tensor) -> bool:
     return bool(tensor.quantization or tensor.blocks) and tensor.dtype.numpy.kind in "iu"
 
 
-def check_parameters(tensor: Tensor, graph: Graph) -> None:
-    if blocks := tensor.blocks:
-        require(blocks.axes is None and blocks.shape is None, "blocks along several axes are not lowered")
-        divides = blocks.size > 0 and tensor.shape and tensor.shape[-1] % blocks.size == 0
-        require(divides, f"blocks of {blocks.size} do not divide the rows of {list(tensor.shape)}")
-        tables = [graph.tensors[index] for index in (blocks.scales, blocks.zero_points) if index != ABSENT]
-        require(tensor.is_constant and tables[0].is_constant, "blockwise weights and their scales must be constant")
-        require(tables[0].size * blocks.size == tensor.size, f"{tables[0].size} scales do not fit {list(tensor.shape)}")
-    elif tensor.quantization and is_quantized(tensor):
-        scale, zero_point = tensor.quantization.scale, tensor.quantization.zero_point
-        require(
-            len(scale) == len(zero_point), f"{tensor.name!r} has {len(scale)} scales, {len(zero_point)} zero points"
-        )
-
-
 def scale_of(tensor: Tensor) -> float:
     if not tensor.quantization:
         raise Refused(f"{tensor.dtype} tensor {tensor.name!r} has no scale")

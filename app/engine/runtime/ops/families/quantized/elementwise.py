@@ -1,4 +1,4 @@
-"""Integer arithmetic, comparisons and conversions."""
+"""Integer arithmetic, comparisons, conversions and unary functions."""
 
 from dataclasses import replace
 
@@ -13,19 +13,13 @@ from litesplit.engine.runtime.ops.context import Kernel, KernelOption, Op, Opera
 from litesplit.engine.runtime.ops.families.elementwise import COMPARISONS
 from litesplit.engine.runtime.ops.families.movement import concatenated
 from litesplit.engine.runtime.ops.offers.integers import MAX_LEFT_SHIFT
-from litesplit.engine.runtime.ops.registry import Half, lowers
+from litesplit.engine.runtime.ops.registry import lowers
 from litesplit.engine.runtime.ops.routines import fixed_point
 from litesplit.engine.runtime.ops.routines.guards import take
 from litesplit.engine.runtime.ops.routines.layers import Unary
-from litesplit.engine.runtime.ops.routines.quantization import (
-    are_bytes,
-    quantized,
-    round_half_away,
-    scale_of,
-    zero_point_of,
-)
+from litesplit.engine.runtime.ops.routines.quantization import are_bytes, round_half_away, scale_of, zero_point_of
 from litesplit.engine.runtime.ops.routines.requantization import minus_zero_point, output_range, rescaler, to_codes
-from litesplit.engine.runtime.ops.torch_dtypes import BYTES, FLOAT, NARROW, TORCH_DTYPES, bounds, to_torch
+from litesplit.engine.runtime.ops.torch_dtypes import BYTES, NARROW, TORCH_DTYPES, bounds, to_torch
 from litesplit.engine.tflite.dtypes import Array, DType
 from litesplit.engine.tflite.graph import Graph, TfliteModel
 from litesplit.engine.tflite.writer import write_model
@@ -54,12 +48,9 @@ def _tabulated(op: Op, kernel: Kernel, *operands: Operand, formula: Function | N
         return table[positions.reshape(-1)].reshape(positions.shape)
 
     table = op.prepare(tabulate, key=operands[0].spec)
-    offer = (
-        KernelOption(formula, operands)
-        if formula
-        else KernelOption(Lookup(is_binary=len(operands) == 2), operands, table)
-    )
-    return op.offer(op.apply(look_up, table, *operands), lambda: offer)
+    by_table = KernelOption(Lookup(is_binary=len(operands) == 2), operands, table)
+    result = op.apply(look_up, table, *operands)
+    return op.offer(result, lambda: KernelOption(formula, operands) if formula else by_table)
 
 
 def _scales(op: Op) -> tuple[float, float, float]:
@@ -159,12 +150,8 @@ def divide(op: Op) -> Value:
 
 @lowers("PRELU", on=NARROW, quantized=True)
 def prelu(op: Op) -> Value:
-    (a, slope, result), finish, first, second = (
-        _scales(op),
-        to_codes(op),
-        minus_zero_point(op[0]),
-        minus_zero_point(op[1]),
-    )
+    (a, slope, result), finish = _scales(op), to_codes(op)
+    first, second = minus_zero_point(op[0]), minus_zero_point(op[1])
     above, below = rescaler(a / result), rescaler(a * slope / result)
 
     def rectify(x: Tensor, slopes: Tensor) -> Tensor:
@@ -181,14 +168,6 @@ def compare(op: Op) -> Value:
         return op.apply(lambda x: rescale(centre(x) << 8), operand)
 
     return op.apply(COMPARISONS[op.node.op], comparable(op[0]), comparable(op[1]))
-
-
-@lowers("QUANTIZE", on=FLOAT, half=Half.NEVER)
-def quantize(op: Op) -> Value:
-    require(
-        op.output.quantization and op.output.dtype in NARROW, f"no lowering gives {op.output.dtype} without a scale"
-    )
-    return quantized(op, op[0], op.output)
 
 
 @lowers("QUANTIZE", on=NARROW | {DType.INT32}, quantized=True)
@@ -214,7 +193,7 @@ def concatenate(op: Op) -> Value:
     return concatenated(op, [on_output_scale(part) for part in op.inputs])
 
 
-TABULATED = (
+_UNARY = (
     *("ABS", "ELU", "EXP", "GELU", "HARD_SWISH", "LEAKY_RELU", "LOG", "LOGISTIC", "NEG"),
     *("RELU", "RELU6", "RELU_0_TO_1", "RELU_N1_TO_1", "RSQRT", "SQRT", "TANH"),
 )
@@ -222,30 +201,28 @@ TABULATED = (
 _NOT_NEGATIVE = ("RSQRT", "SQRT")
 
 
-def _tabulate(op: Op, codes: Array) -> torch.Tensor:
+def _table_from_litert(op: Op, codes: Array) -> Tensor:
     tensors = tuple(replace(t, shape=codes.shape, shape_signature=None, data=None) for t in (op[0].spec, op.output))
-    content = write_model(
-        TfliteModel((Graph(tensors, (replace(op.node, inputs=(0,), outputs=(1,), version=1),), (0,), (1,)),))
-    )
+    node = replace(op.node, inputs=(0,), outputs=(1,), version=1)
+    content = write_model(TfliteModel((Graph(tensors=tensors, nodes=(node,), inputs=(0,), outputs=(1,)),)))
     try:
         # ELU has only one kernel, which the reference set leaves out.
-        interpreter = (
-            open_without_delegates(content) if op.node.op == "ELU" else open_interpreter(content, reference=True)
-        )
+        interpreter = open_without_delegates(content) if node.op == "ELU" else open_interpreter(content, reference=True)
         interpreter.allocate_tensors()
         return to_torch(invoke(interpreter, [0], [codes], [1])[0])
     except LITERT_ERRORS as error:
         raise Refused(f"LiteRT has no {op[0].dtype} form with these scales") from error
 
 
-@lowers(*TABULATED, on=NARROW, quantized=True)
-def table_lookup(op: Op) -> Value:
+@lowers(*_UNARY, on=NARROW, quantized=True)
+def unary(op: Op) -> Value:
+    """A lookup in a table, which LiteRT's own reference kernel fills at load time."""
     require(scale_of(op[0].spec) > 0 and scale_of(op.output) > 0, "a scale is not above 0")
     (lowest, highest), zero = bounds(op[0].dtype), zero_point_of(op[0].spec)
     codes = np.arange(lowest, highest + 1)
     if op.node.op in _NOT_NEGATIVE:
         op.guard(lambda x: x < zero, op[0], message="an operand is negative")
         codes = np.maximum(codes, zero)
-    table = op.prepare(lambda: _tabulate(op, codes.astype(op[0].dtype.numpy)))
+    table = op.prepare(lambda: _table_from_litert(op, codes.astype(op[0].dtype.numpy)))
     result = op.apply(lambda x, table: take(table, 0, x.int() - lowest), op[0], table)
     return op.offer(result, lambda: KernelOption(Lookup(lowest), [op[0]], table) if op[0].dtype in BYTES else None)

@@ -68,12 +68,10 @@ def _accumulate(op: Op, product: Product, centres_weights: bool) -> tuple[Value,
     centre_input = minus_zero_point(x, dtype)
 
     def sums(x: Tensor, weights: Tensor, bias: Tensor | None) -> Tensor:
+        if compute_exactly:
+            return compute_exactly(centre_input(x), weights, bias)
         # In float64, whatever a transform rounds away is far less than a half.
-        return (
-            compute_exactly(centre_input(x), weights, bias)
-            if compute_exactly
-            else compute(centre_input(x), weights, bias).round()
-        )
+        return compute(centre_input(x), weights, bias).round()
 
     return op.apply(sums, x, weights, bias), largest
 
@@ -119,9 +117,8 @@ def _in_floats(op: Op, product: Product, centres_weights: bool) -> Value:
     def layer(x: Tensor, weights: Tensor, bias: Tensor) -> Tensor:
         return functional.hardtanh_(compute(centre_input(x), weights, bias), *limits).round_().to(torch_dtype)
 
-    return op.apply(
-        layer, product.x, op.prepare(folded_weights, product.weights), op.prepare(folded_bias, product.bias)
-    )
+    weights, bias = op.prepare(folded_weights, product.weights), op.prepare(folded_bias, product.bias)
+    return op.apply(layer, product.x, weights, bias)
 
 
 def _may_use_floats(op: Op, product: Product) -> bool:
@@ -200,10 +197,8 @@ def _rescale_32(op: Op, sums: Value, real: Array, largest: float) -> Value:
     multiplier, shift = fixed_point.quantize_multiplier(real)
     if shift.max() > 0 or largest >= 2**31:
         wrapped = op.apply(lambda x: fixed_point.wrap(x.long()), sums)
-        return op.apply(
-            lambda *args: finish(fixed_point.multiply(*args)), wrapped, op.constant(multiplier), op.constant(shift)
-        )
-
+        factors = op.constant(multiplier), op.constant(shift)
+        return op.apply(lambda *args: finish(fixed_point.multiply(*args)), wrapped, *factors)
     return _rescale_in_one_shift(op, sums, multiplier, -shift)
 
 

@@ -33,9 +33,8 @@ def mean_or_sum(op: Op) -> Value:
         multiplier, shift = (multiplier << extra) // reduction.count, shift - extra
 
     def reduce(x: Tensor) -> Tensor:
-        return finish(
-            fixed_point.multiply(reduction.by(torch.sum, x).long() - zero * reduction.count, multiplier, shift)
-        )
+        sums = reduction.by(torch.sum, x).long() - zero * reduction.count
+        return finish(fixed_point.multiply(sums, multiplier, shift))
 
     def describe() -> KernelOption | None:
         shape = op[0].shape
@@ -138,11 +137,9 @@ def softmax_8(op: Op) -> Value:
 
 @lowers("LOG_SOFTMAX", on=BYTES, quantized=True)
 def log_softmax(op: Op) -> Value:
-    torch_dtype, (lowest, highest), (multiplier, shift, radius) = (
-        op.torch_dtype,
-        bounds(op.output.dtype),
-        _differences(op, 1),
-    )
+    torch_dtype = op.torch_dtype
+    lowest, highest = bounds(op.output.dtype)
+    multiplier, shift, radius = _differences(op, 1)
     unscale = rescaler((1 << 31 - shift) / multiplier)
 
     def logarithms(x: Tensor, table: Tensor) -> Tensor:

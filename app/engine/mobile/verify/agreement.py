@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from litesplit.engine.mobile.verify.accelerator.jobs import AcceleratorRun, Hardware, SignatureCall
+from litesplit.engine.mobile.verify.accelerator.jobs import AcceleratorRun, Hardware, Output, SignatureCall
 from litesplit.engine.mobile.verify.accelerator.process import Accelerator
 from litesplit.engine.mobile.verify.references import Doubt, is_unbounded, with_float_weights
 from litesplit.engine.mobile.verify.samples import input_tensors, signature_of
@@ -25,6 +25,8 @@ _MOVED_RUNS = 3
 # The most that a tolerance grows to, in float32 and where values are rounded to fewer bits.
 _WIDEST_EXACT, _WIDEST_ROUNDED = 0.05, 0.25
 _FP16_MAX = float(np.finfo(np.float16).max)
+# A call's position, and an output's name.
+_Key = tuple[int, str]
 
 
 class OutOfTime(Exception):
@@ -36,13 +38,17 @@ class OutputError:
     """How far one output of one call lies from the CPU's."""
 
     call: int
-    name: str
+    output: Output
     error: float
     tolerance: float
     # The CPU's answer that it was held against. None where other tensors were compared in its place.
     reference: Array | None = None
     # Why that answer is no reference, if it is none.
     doubt: Doubt | None = None
+
+    @property
+    def name(self) -> str:
+        return self.output[1]
 
     @property
     def is_wrong(self) -> bool:
@@ -69,10 +75,6 @@ class Trial:
         floats = TOLERANCES[Precision.FP16].litert if self.fp16 else TOLERANCES[Precision.EXACT].reference
         return max(floats, QUANTIZED_TOLERANCE) if self.is_quantized else floats
 
-    @property
-    def widest_tolerance(self) -> float:
-        return _WIDEST_ROUNDED if self.fp16 or self.is_quantized else _WIDEST_EXACT
-
     def seconds_left(self) -> float:
         return max(self.deadline - time.monotonic(), 0)
 
@@ -86,51 +88,53 @@ class Trial:
             raise OutOfTime
         return outcome
 
-    def judge(
-        self, model: TfliteModel, calls: Sequence[SignatureCall], got: AcceleratorRun, wanted: AcceleratorRun
-    ) -> list[OutputError]:
+    def judge(self, model: TfliteModel, got: AcceleratorRun, wanted: AcceleratorRun) -> list[OutputError]:
         """Every output's error. Before one is called wrong, the CPU shows how far rounding alone moves it.
 
         An output that it moves past the widest tolerance is in doubt, unless another of its answers is a reference.
         """
-        errors = self._against(model, calls, got, wanted)
+        calls = got.calls
+        errors = self._against(model, got, wanted)
         if self.fixed_tolerance is not None:
             return list(errors.values())
         if self.is_quantized and _unsettled(errors) and (widened := with_float_weights(model)) is not model:
             in_floats = self.run_in_time(widened, calls, Hardware.CPU)
             if not in_floats.problem:
-                return self.judge(widened, calls, got, in_floats)
+                return self.judge(widened, got, in_floats)
         for seed in range(_MOVED_RUNS):
             if keys := {key for key in _unsettled(errors) if not errors[key].doubt}:
                 again = self.run_in_time(model, [self._moved(model, call, seed) for call in calls], Hardware.CPU)
-                spreads = _errors(model, calls, again, wanted)
+                spreads = self._against(model, again, wanted)
                 errors |= {key: self._widened(errors[key], spreads[key]) for key in keys & spreads.keys()}
         keys = _unsettled(errors)
         # The reference kernels are slow, and in floats lie too near XNNPACK to explain a large error.
         if any(self.is_quantized or errors[key].error <= _WIDEST_ROUNDED for key in keys):
             again = self.run_in_time(model, calls, Hardware.CPU_REFERENCE)
-            spreads = _errors(model, calls, again, wanted)
-            direct = self._against(model, calls, got, again)
+            spreads = self._against(model, again, wanted)
+            direct = self._against(model, got, again)
             for key in keys & spreads.keys():
                 errors[key] = self._widened(errors[key], spreads[key]) if direct[key].is_wrong else direct[key]
         return list(errors.values())
 
-    def _against(
-        self, model: TfliteModel, calls: Sequence[SignatureCall], got: AcceleratorRun, wanted: AcceleratorRun
-    ) -> dict[tuple[int, str], OutputError]:
-        return {
-            (call, name): OutputError(
-                call=call, name=name, error=error, tolerance=self.tolerance, reference=wanted.outputs[call][name]
-            )
-            for (call, name), error in _errors(model, calls, got, wanted).items()
-        }
+    def _against(self, model: TfliteModel, got: AcceleratorRun, wanted: AcceleratorRun) -> dict[_Key, OutputError]:
+        errors = {}
+        for position, (call, ours, theirs) in enumerate(zip(got.calls, got.outputs, wanted.outputs, strict=False)):
+            signature = signature_of(model, call.signature)
+            for name, index in signature.outputs.items():
+                output = signature.key, name
+                error = distance(ours[name], theirs[name], model.graphs[signature.subgraph].tensors[index])
+                errors[position, name] = OutputError(
+                    call=position, output=output, error=error, tolerance=self.tolerance, reference=theirs[name]
+                )
+        return errors
 
-    def _widened(self, each: OutputError, spread: float) -> OutputError:
+    def _widened(self, each: OutputError, spread: OutputError) -> OutputError:
         """The error, with the tolerance that this spread of the CPU's own answers explains."""
-        if (explained := _SPREADS * spread) == np.inf:
+        if (explained := _SPREADS * spread.error) == np.inf:
             return each
-        tolerance = min(max(each.tolerance, explained), self.widest_tolerance)
-        is_unstable = explained > self.widest_tolerance and each.error <= explained
+        widest = _WIDEST_ROUNDED if self.fp16 or self.is_quantized else _WIDEST_EXACT
+        tolerance = min(max(each.tolerance, explained), widest)
+        is_unstable = explained > widest and each.error <= explained
         return replace(each, tolerance=tolerance, doubt=Doubt.UNSTABLE if is_unstable else each.doubt)
 
     def _moved(self, model: TfliteModel, call: SignatureCall, seed: int) -> SignatureCall:
@@ -150,7 +154,7 @@ class Trial:
         )
 
 
-def _unsettled(errors: Mapping[tuple[int, str], OutputError]) -> set[tuple[int, str]]:
+def _unsettled(errors: Mapping[_Key, OutputError]) -> set[_Key]:
     """The outputs that another run of the CPU could still clear."""
     return {key for key, each in errors.items() if each.doubt or each.tolerance < each.error < np.inf}
 
@@ -164,18 +168,6 @@ def rounds_to_integers(model: TfliteModel) -> bool:
         if node.op not in ("DEQUANTIZE", "EMBEDDING_LOOKUP")
         for tensor in graph.operands(node)
     )
-
-
-def _errors(
-    model: TfliteModel, calls: Sequence[SignatureCall], got: AcceleratorRun, wanted: AcceleratorRun
-) -> dict[tuple[int, str], float]:
-    errors = {}
-    for position, (call, ours, theirs) in enumerate(zip(calls, got.outputs, wanted.outputs, strict=False)):
-        signature = signature_of(model, call.signature)
-        for name, index in signature.outputs.items():
-            tensor = model.graphs[signature.subgraph].tensors[index]
-            errors[position, name] = distance(ours[name], theirs[name], tensor)
-    return errors
 
 
 def distance(got: Array, wanted: Array, tensor: Tensor) -> float:

@@ -168,7 +168,7 @@ class _Search:
 
     def piece(self, positions: Sequence[int]) -> Graph:
         graph = self.graph
-        nodes = [self.graph.nodes[position] for position in positions]
+        nodes = [graph.nodes[position] for position in positions]
         read = {index for node in nodes for index in node.present_inputs}
         written = [index for node in nodes for index in node.outputs if index != ABSENT]
         outputs = [index for index in written if index in self.real_outputs or index not in read]
@@ -189,7 +189,7 @@ class _Search:
         got = self.trial.run_in_time(probe, calls, Hardware.GPU_AND_CPU)
         if wanted.problem or got.problem or got.passed_limit:
             return None
-        errors = self.trial.judge(probe, calls, got, wanted)
+        errors = self.trial.judge(probe, got, wanted)
         return {int(each.name): each.error for each in errors if each.is_wrong and int(each.name) in self.watched}
 
     def compute(self, tensors: Sequence[int]) -> bool:

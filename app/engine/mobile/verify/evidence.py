@@ -5,27 +5,17 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
-from litesplit.engine.mobile.verify.accelerator.jobs import AcceleratorRun, Hardware, SignatureCall
+from litesplit.engine.mobile.verify.accelerator.jobs import AcceleratorRun, Hardware, Output, SignatureCall
 from litesplit.engine.mobile.verify.agreement import OutputError, Trial
 from litesplit.engine.mobile.verify.references import Doubt, doubt_about, fixed_outputs, gap
 from litesplit.engine.mobile.verify.samples import drawn_calls, further_calls, output_tensor, signature_of
 from litesplit.engine.tflite.dtypes import Array
 from litesplit.engine.tflite.graph import Signature, TfliteModel
 
-# An output, by its signature's key and its name.
-Output = tuple[str, str]
 Answers = Mapping[Output, Sequence[Array]]
 _DRAWN_CALLS = 2
 # An answer must be at least this many times nearer to the CPU's than the CPU's answer to another input is.
 _NEARER = 2
-
-
-def answers_by_output(calls: Sequence[SignatureCall], outcome: AcceleratorRun) -> defaultdict[Output, list[Array]]:
-    answers = defaultdict(list)
-    for call, outputs in zip(calls, outcome.outputs, strict=False):
-        for name, answer in outputs.items():
-            answers[call.signature, name].append(answer)
-    return answers
 
 
 def first_calls(trial: Trial, model: TfliteModel, signature: Signature, seed: int) -> list[SignatureCall]:
@@ -53,7 +43,7 @@ def helpful_calls(
         for call in further_calls(model, signature_of(model, key), seed):
             if not (wanted := [output for output, count in missing.items() if count and output[0] == key]):
                 break
-            found = answers_by_output([call], trial.run_in_time(model, [call], Hardware.CPU))
+            found = trial.run_in_time(model, [call], Hardware.CPU).answers_by_output()
             gains = [x for x in wanted if found[x] and _is_new(model, x, found[x][0], known[x])]
             for output in gains:
                 known[output] += found[output]
@@ -67,13 +57,7 @@ def _is_new(model: TfliteModel, output: Output, answer: Array, known: Sequence[A
 
 
 def with_doubts(
-    trial: Trial,
-    model: TfliteModel,
-    calls: Sequence[SignatureCall],
-    errors: Sequence[OutputError],
-    *,
-    got: AcceleratorRun,
-    others: Answers,
+    trial: Trial, model: TfliteModel, errors: Sequence[OutputError], *, got: AcceleratorRun, others: Answers
 ) -> list[OutputError]:
     """The errors, each with the reason why its being small proves nothing, if there is one.
 
@@ -87,7 +71,7 @@ def with_doubts(
         doubt = each.doubt if each.doubt is Doubt.UNSTABLE else doubt_about(each.reference)
         doubts[each.call, each.name] = doubt
         if not doubt:
-            usable[calls[each.call].signature, each.name][each.call] = each.reference
+            usable[each.output][each.call] = each.reference
     for (key, name), references in usable.items():
         ours, theirs = [got.outputs[position][name] for position in references], list(references.values())
         tensor = output_tensor(model, key, name)
@@ -101,7 +85,7 @@ def with_doubts(
     return [each if each.is_wrong else replace(each, doubt=doubts[each.call, each.name]) for each in errors]
 
 
-def decisive(calls: Sequence[SignatureCall], errors: Iterable[OutputError]) -> dict[Output, OutputError]:
+def decisive(errors: Iterable[OutputError]) -> dict[Output, OutputError]:
     """For each output its worst wrong error, or else its worst that proves something, or else a doubted one."""
     ranked = sorted(errors, key=lambda each: (each.is_wrong, not each.doubt, each.error))
-    return dict(sorted({(calls[each.call].signature, each.name): each for each in ranked}.items()))
+    return dict(sorted({each.output: each for each in ranked}.items()))

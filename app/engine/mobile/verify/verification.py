@@ -2,22 +2,15 @@
 
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import nullcontext
 from dataclasses import replace
 from math import inf
 
-from litesplit.engine.mobile.verify.accelerator.jobs import AcceleratorRun, Hardware, SignatureCall
+from litesplit.engine.mobile.verify.accelerator.jobs import AcceleratorRun, Hardware, Output, SignatureCall
 from litesplit.engine.mobile.verify.accelerator.process import Accelerator
 from litesplit.engine.mobile.verify.agreement import OutOfTime, OutputError, Trial, rounds_to_integers
 from litesplit.engine.mobile.verify.bisection import claimed_nodes, delegated_part, first_wrong_node
-from litesplit.engine.mobile.verify.evidence import (
-    Output,
-    answers_by_output,
-    decisive,
-    first_calls,
-    helpful_calls,
-    with_doubts,
-)
+from litesplit.engine.mobile.verify.evidence import decisive, first_calls, helpful_calls, with_doubts
 from litesplit.engine.mobile.verify.references import fixed_outputs
 from litesplit.engine.mobile.verify.samples import signature_of
 from litesplit.engine.options import Precision
@@ -26,7 +19,6 @@ from litesplit.engine.tflite.graph import Signature, TfliteModel
 from litesplit.errors import ExecutionFault, MalformedRequest
 from litesplit.system.processes import LONGEST_SECONDS
 
-DEFAULT_SECONDS = 300.0
 _TAKES_NOTHING = "No operations will run on the GPU"
 
 
@@ -39,7 +31,7 @@ def verify(
     bisect: bool = True,
     tolerance: float | None = None,
     seed: int = 0,
-    seconds: float = DEFAULT_SECONDS,
+    seconds: float = 300,
     accelerator: Accelerator | None = None,
 ) -> Verification:
     """Make the calls in order on the accelerator and on the CPU, within `seconds` in all. Raises `NoVulkan`.
@@ -52,8 +44,7 @@ def verify(
         raise MalformedRequest("The seed and the tolerance must be finite and 0 or more, and the timeout more than 0.")
     signatures = model.entry_points if signature is None else [signature_of(model, signature)]
     deadline = time.monotonic() + min(seconds, LONGEST_SECONDS)
-    with ExitStack() as stack:
-        accelerator = accelerator or stack.enter_context(Accelerator())
+    with nullcontext(accelerator) if accelerator else Accelerator() as accelerator:
         trial = Trial(
             accelerator=accelerator,
             fp16=precision is Precision.FP16,
@@ -61,67 +52,63 @@ def verify(
             is_quantized=rounds_to_integers(model),
             fixed_tolerance=tolerance,
         )
-        steps = _Steps(trial, model, precision=precision, seed=seed)
+        steps = _Steps(trial, model, precision=precision, seed=seed, is_drawn=calls is None)
         try:
             steps.run(calls, signatures, bisect)
         except OutOfTime:
             problem = f"{steps.step} did not end in {seconds:.3g} s: allow more time, unless it hangs."
             steps.report(problem=problem, timed_out=True)
         except _Stopped as stop:
-            steps.report(verdict=stop.verdict, problem=stop.problem)
+            steps.report(problem=str(stop))
         return steps.result
 
 
 class _Stopped(Exception):
-    """A step has given the verdict before any output could be judged."""
-
-    def __init__(self, problem: str, verdict: AcceleratorVerdict = AcceleratorVerdict.UNVERIFIED) -> None:
-        self.problem = problem
-        self.verdict = verdict
+    """A step has ended the verification before any output could be judged. The message is the problem."""
 
 
 class _Steps:
     """A verification under way. `result` holds what is known so far, which is the answer if time runs out."""
 
-    def __init__(self, trial: Trial, model: TfliteModel, *, precision: Precision, seed: int) -> None:
+    def __init__(self, trial: Trial, model: TfliteModel, *, precision: Precision, seed: int, is_drawn: bool) -> None:
         self.trial = trial
         # A fault that shows in float32 too is searched for there.
         self.search_trial = trial
         self.model = model
         self.seed = seed
+        self.is_drawn = is_drawn
         self.step = "Starting the accelerator"
         self.result = Verification(precision=precision, tolerance=trial.tolerance)
 
     def report(self, **known: object) -> None:
         self.result = replace(self.result, **known)  # type: ignore[arg-type]
 
-    def run(self, given: Sequence[SignatureCall] | None, signatures: Sequence[Signature], bisect: bool) -> None:
+    def run(self, calls: Sequence[SignatureCall] | None, signatures: Sequence[Signature], bisect: bool) -> None:
         trial, model = self.trial, self.model
         if not (driver := trial.accelerator.find_driver(trial.seconds_left())):
             raise OutOfTime
         self.report(driver=driver, note=_caveat(driver))
         self.step = "Running the model on the CPU"
-        is_drawn = given is None
-        calls = [x for each in signatures for x in first_calls(trial, model, each, self.seed)] if is_drawn else given
-        assert calls is not None
-        got, wanted = self._on_both(calls, is_drawn)
-        self._check_that_nodes_are_taken(calls, got)
-        errors = self._errors(model, calls, got, wanted)
+        if calls is None:
+            calls = [call for each in signatures for call in first_calls(trial, model, each, self.seed)]
+        got, wanted = self._on_both(calls)
+        self._check_that_nodes_are_taken(got)
+        errors = self._errors(model, got, wanted)
         cleared: list[OutputError] = []
-        if (doubted := _doubted(calls, errors)) and not got.rejected_work and not self.result.whole:
-            cleared = list(self._by_handed_over_tensors(calls, doubted, is_drawn))
-        if (doubted := _doubted(calls, [*errors, *cleared])) and not got.rejected_work:
-            calls, errors = self._with_other_inputs(calls, errors, doubted, (got, wanted), is_drawn)
-            settled = {(calls[each.call].signature, each.name) for each in cleared}
-            errors = [each for each in errors if (calls[each.call].signature, each.name) not in settled]
+        if (doubted := _doubted(errors)) and not got.rejected_work and not self.result.whole:
+            cleared = list(self._by_handed_over_tensors(calls, doubted))
+        if (doubted := _doubted([*errors, *cleared])) and not got.rejected_work:
+            calls, errors = self._with_other_inputs(errors, doubted, got, wanted)
+            settled = {each.output for each in cleared}
+            errors = [each for each in errors if each.output not in settled]
         errors += cleared
-        self._report_errors(calls, errors, got.rejected_work, is_drawn)
+        self._report_errors(errors, len(calls), got.rejected_work)
         wrong = [each for each in errors if each.is_wrong]
         if wrong and bisect:
             self.step = "The search for the first wrong node"
             self.report(first_wrong_node=self._search(calls, wrong))
 
-    def _on_both(self, calls: Sequence[SignatureCall], is_drawn: bool) -> tuple[AcceleratorRun, AcceleratorRun]:
+    def _on_both(self, calls: Sequence[SignatureCall]) -> tuple[AcceleratorRun, AcceleratorRun]:
         """The accelerator's answers to all the calls, and the CPU's."""
         wanted = self.trial.run_in_time(self.model, calls, Hardware.CPU)
         got = self._accelerated(calls[: len(wanted.outputs)])
@@ -132,11 +119,12 @@ class _Steps:
             )
         if got.problem:
             failure = "failed while running the model" if got.compiles else "did not compile the model"
-            raise _Stopped(f"The accelerator {failure}: {got.problem}.", AcceleratorVerdict.FAILS)
+            self.report(verdict=AcceleratorVerdict.FAILS)
+            raise _Stopped(f"The accelerator {failure}: {got.problem}.")
         if wanted.problem:
-            if not is_drawn and wanted.compiles and not wanted.crashed:
+            if not self.is_drawn and wanted.compiles and not wanted.crashed:
                 raise ExecutionFault(f"LiteRT cannot run these inputs on the CPU: {wanted.problem}.")
-            advice = " If it needs real inputs, give some." * (is_drawn and wanted.compiles)
+            advice = " If it needs real inputs, give some." * (self.is_drawn and wanted.compiles)
             raise _Stopped(f"LiteRT's CPU gives no answer to compare with: {wanted.problem}.{advice}")
         return got, wanted
 
@@ -152,27 +140,25 @@ class _Steps:
             raise OutOfTime
         return got
 
-    def _check_that_nodes_are_taken(self, calls: Sequence[SignatureCall], got: AcceleratorRun) -> None:
+    def _check_that_nodes_are_taken(self, got: AcceleratorRun) -> None:
         def takes_any(subgraph: int) -> bool:
             if self.result.whole:
                 return bool(self.model.graphs[subgraph].nodes)
             rounds = claimed_nodes(self.trial, self.model, subgraph)
             return any(rounds) if rounds else _TAKES_NOTHING not in got.log
 
-        if not any(map(takes_any, {signature_of(self.model, call.signature).subgraph for call in calls})):
+        if not any(map(takes_any, {signature_of(self.model, call.signature).subgraph for call in got.calls})):
             raise _Stopped(
                 "Nothing was verified, since the accelerator takes no node and the CPU ran them all. "
                 "`litesplit partition` says why."
             )
 
-    def _errors(
-        self, model: TfliteModel, calls: Sequence[SignatureCall], got: AcceleratorRun, wanted: AcceleratorRun
-    ) -> list[OutputError]:
+    def _errors(self, model: TfliteModel, got: AcceleratorRun, wanted: AcceleratorRun) -> list[OutputError]:
         self.step = "Comparing with the CPU"
-        errors = self.trial.judge(model, calls, got, wanted)
+        errors = self.trial.judge(model, got, wanted)
         if self.trial.fp16 and self.trial.fixed_tolerance is None:
-            errors = self._without_rounding(model, calls, wanted, errors)
-        return with_doubts(self.trial, model, calls, errors, got=got, others={})
+            errors = self._without_rounding(model, got.calls, wanted, errors)
+        return with_doubts(self.trial, model, errors, got=got, others={})
 
     def _without_rounding(
         self, model: TfliteModel, calls: Sequence[SignatureCall], wanted: AcceleratorRun, errors: list[OutputError]
@@ -192,7 +178,7 @@ class _Steps:
             raise _Stopped(f"The run in float32, which tells a small fault from rounding, failed: {got.problem}.")
         faults = {
             (half.call, half.name): replace(half, tolerance=full.tolerance, doubt=None)
-            for half, full in zip(errors, exact.judge(model, calls, got, wanted), strict=True)
+            for half, full in zip(errors, exact.judge(model, got, wanted), strict=True)
             if full.is_wrong and half.error > max(full.error / 2, full.tolerance)
         }
         if faults:
@@ -200,62 +186,52 @@ class _Steps:
         return [faults.get((each.call, each.name), each) for each in errors]
 
     def _with_other_inputs(
-        self,
-        calls: Sequence[SignatureCall],
-        errors: list[OutputError],
-        doubted: Sequence[Output],
-        outcomes: tuple[AcceleratorRun, AcceleratorRun],
-        is_drawn: bool,
+        self, errors: list[OutputError], doubted: Sequence[Output], got: AcceleratorRun, wanted: AcceleratorRun
     ) -> tuple[Sequence[SignatureCall], list[OutputError]]:
         """The calls and their errors, once other inputs have been tried for the outputs that are in doubt."""
         self.step = "The search for inputs on which the CPU is a reference"
-        got, wanted = outcomes
-        more = helpful_calls(self.trial, self.model, doubted, answers_by_output(calls, wanted), self.seed)
+        more = helpful_calls(self.trial, self.model, doubted, wanted.answers_by_output(), self.seed)
         if not more:
-            return calls, errors
-        if is_drawn:
-            calls = [*calls, *more]
-            return calls, self._errors(self.model, calls, *self._on_both(calls, is_drawn))
+            return got.calls, errors
+        if self.is_drawn:
+            calls = [*got.calls, *more]
+            return calls, self._errors(self.model, *self._on_both(calls))
         # The user's inputs are the ones to verify. The others only show that the answer depends on them.
-        others = answers_by_output(more, self.trial.run_in_time(self.model, more, Hardware.CPU))
-        return calls, with_doubts(self.trial, self.model, calls, errors, got=got, others=others)
+        others = self.trial.run_in_time(self.model, more, Hardware.CPU).answers_by_output()
+        return got.calls, with_doubts(self.trial, self.model, errors, got=got, others=others)
 
     def _by_handed_over_tensors(
-        self, calls: Sequence[SignatureCall], doubted: Sequence[Output], is_drawn: bool
+        self, calls: Sequence[SignatureCall], doubted: Sequence[Output]
     ) -> Iterator[OutputError]:
         """Errors for the doubted outputs that can be judged by the tensors that the accelerator computes for them."""
         for key in dict.fromkeys(key for key, _ in doubted):
             self.step = "Checking the tensors that the accelerator hands to the CPU"
             names = [name for other, name in doubted if other == key]
             positions = [position for position, call in enumerate(calls) if call.signature == key]
-            if worst := self._worst_handed_over([calls[position] for position in positions], names, is_drawn):
-                yield from (replace(worst, call=positions[worst.call], name=name) for name in names)
+            if worst := self._worst_handed_over([calls[position] for position in positions], names):
+                yield from (replace(worst, call=positions[worst.call], output=(key, name)) for name in names)
                 self._add_note(
                     f"The CPU's answer in {names[0]!r} is no reference, so its error is that of the tensors that "
                     "the accelerator computes for it."
                 )
 
-    def _worst_handed_over(
-        self, calls: Sequence[SignatureCall], names: Sequence[str], is_drawn: bool
-    ) -> OutputError | None:
+    def _worst_handed_over(self, calls: Sequence[SignatureCall], names: Sequence[str]) -> OutputError | None:
         """The decisive error among the tensors that these outputs take from the accelerator, or None if in doubt."""
         trial = self.trial
-        contrast = [] if is_drawn else first_calls(trial, self.model, signature_of(self.model, calls[0].signature), 0)
+        signature = signature_of(self.model, calls[0].signature)
+        contrast = [] if self.is_drawn else first_calls(trial, self.model, signature, 0)
         if not (found := delegated_part(trial, self.model, [*calls, *contrast], names)):
             return None
         part, every_call, watched = found
         if not watched:
             # The CPU computes these outputs by itself.
-            return OutputError(call=0, name="", error=0.0, tolerance=trial.tolerance)
-        own = every_call[: len(calls)]
+            return OutputError(call=0, output=(signature.key, names[0]), error=0.0, tolerance=trial.tolerance)
         wanted = trial.run_in_time(part, every_call, Hardware.CPU)
-        got = trial.run_in_time(part, own, Hardware.GPU_AND_CPU)
+        got = trial.run_in_time(part, every_call[: len(calls)], Hardware.GPU_AND_CPU)
         if wanted.problem or got.problem or got.rejected_work:
             return None
-        errors = self._errors(part, own, got, wanted)
-        others = answers_by_output(every_call, wanted)
-        errors = with_doubts(trial, part, own, errors, got=got, others=others)
-        judged = decisive(own, (each for each in errors if each.name in watched)).values()
+        errors = with_doubts(trial, part, self._errors(part, got, wanted), got=got, others=wanted.answers_by_output())
+        judged = decisive(each for each in errors if each.name in watched).values()
         worst = max(judged, key=lambda each: (each.is_wrong, bool(each.doubt), each.error))
         return None if worst.doubt else worst
 
@@ -271,10 +247,8 @@ class _Steps:
         outputs = [signature.outputs[each.name] for each in errors if each.call == position]
         return first_wrong_node(self.search_trial, self.model, signature.subgraph, inputs, outputs)
 
-    def _report_errors(
-        self, calls: Sequence[SignatureCall], errors: Sequence[OutputError], rejected_work: str | None, is_drawn: bool
-    ) -> None:
-        judged = decisive(calls, errors)
+    def _report_errors(self, errors: Sequence[OutputError], samples: int, rejected_work: str | None) -> None:
+        judged = decisive(errors)
         outputs = [
             OutputCheck(
                 signature=key,
@@ -286,7 +260,7 @@ class _Steps:
             )
             for (key, name), each in judged.items()
         ]
-        self.report(outputs=outputs, samples=len(calls))
+        self.report(outputs=outputs, samples=samples)
         compared = [each for each in judged.values() if not each.doubt]
         if worst := max(compared, key=lambda each: (each.is_wrong, each.error), default=None):
             self.report(error=_finite(worst.error), tolerance=worst.tolerance)
@@ -296,7 +270,7 @@ class _Steps:
         if worst and worst.is_wrong:
             self.report(verdict=AcceleratorVerdict.WRONG)
         elif not rejected_work:
-            lack = _lack_of_evidence(self.model, judged, is_drawn)
+            lack = _lack_of_evidence(self.model, judged, self.is_drawn)
             verdict = AcceleratorVerdict.UNVERIFIED if lack else AcceleratorVerdict.AGREES
             self.report(verdict=verdict, agrees=not lack, problem=lack)
 
@@ -305,11 +279,11 @@ def _finite(error: float) -> float | None:
     return error if error < inf else None
 
 
-def _doubted(calls: Sequence[SignatureCall], errors: Sequence[OutputError]) -> list[Output]:
+def _doubted(errors: Sequence[OutputError]) -> list[Output]:
     """The outputs that no comparison has settled, or none if another output is wrong."""
     if any(each.is_wrong for each in errors):
         return []
-    return [output for output, each in decisive(calls, errors).items() if each.doubt]
+    return [output for output, each in decisive(errors).items() if each.doubt]
 
 
 def _lack_of_evidence(model: TfliteModel, judged: Mapping[Output, OutputError], is_drawn: bool) -> str | None:

@@ -1,12 +1,15 @@
 """What the accelerator's child process is asked, and what it answers."""
 
 import re
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 
 from litesplit.engine.tflite.dtypes import Array
 
+# An output, by its signature's key and its name.
+Output = tuple[str, str]
 # How LiteRT and WebGPU say that a buffer, a texture or a dispatch is more than the device takes.
 _LIMIT = re.compile(r"RESOURCE_EXHAUSTED: [^;]+|.*(?:larger than the max|exceeds? (?:the )?max|[Oo]ut of memory).*")
 
@@ -41,6 +44,7 @@ class Job:
 
 @dataclass(frozen=True, slots=True)
 class AcceleratorRun:
+    calls: Sequence[SignatureCall]
     compiles: bool
     # The outputs of each call that ended, by name.
     outputs: Sequence[Mapping[str, Array]]
@@ -50,6 +54,13 @@ class AcceleratorRun:
     crashed: bool
     # What LiteRT wrote meanwhile.
     log: str
+
+    def answers_by_output(self) -> defaultdict[Output, list[Array]]:
+        answers = defaultdict(list)
+        for call, outputs in zip(self.calls, self.outputs, strict=False):
+            for name, answer in outputs.items():
+                answers[call.signature, name].append(answer)
+        return answers
 
     @property
     def rejected_work(self) -> str | None:

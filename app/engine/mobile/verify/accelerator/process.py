@@ -4,7 +4,6 @@ import os
 import re
 import tempfile
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
 from functools import partial
 from typing import Any, Self
 
@@ -25,25 +24,26 @@ _NOT_A_CAUSE = ("Could not load shared library", "Following operations are not s
 
 
 class Accelerator:
-    """A child process that runs one job at a time. It starts on first use, and again after a crash or a hang."""
+    """A child process that runs one job at a time, in a `with` block. It starts on use, and anew after a crash."""
 
     def __init__(self) -> None:
         # The Vulkan device, as the accelerator last named it.
         self.driver: str | None = None
         self.has_crashed = False
-        self._child: ChildProcess | None = None
-        self._cleanup = ExitStack()
 
     def __enter__(self) -> Self:
+        self._log = tempfile.TemporaryFile(buffering=0)
+        # Mesa complains without a runtime folder.
+        environment = {"XDG_RUNTIME_DIR": tempfile.gettempdir(), **os.environ, **driver_variables()}
+        environment = {name: value for name, value in environment.items() if not name.startswith("LITERT_GPU_DEBUG")}
+        environment["OPENBLAS_NUM_THREADS"] = "1"
+        label = f"{__package__}.child"
+        self._child = ChildProcess(label, reuse=True, stderr=self._log.fileno(), environment=environment)
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def close(self) -> None:
-        """End the child. A later job starts a new one."""
-        self._child = None
-        self._cleanup.close()
+        with self._log:
+            self._child.close()
 
     def run(
         self,
@@ -56,30 +56,27 @@ class Accelerator:
         variables: Mapping[str, str] | None = None,
     ) -> AcceleratorRun:
         """Compile the model and make the calls in order, with state kept between them. Raises `NoVulkan`."""
-        child = self._child or self._start()
         job = Job(content=content, calls=calls, hardware=hardware, fp16=fp16, variables=variables or {})
         answers: list[tuple[str, Any]] = []
         crash = None
         try:
-            answers.extend(child.answers(partial(_run_job, job), seconds))
+            answers.extend(self._child.answers(partial(_run_job, job), seconds))
         except Crashed as error:
             crash = error
-        except BaseException:
-            self.close()
-            raise
         log = self._take_log()
         problem = next((_cause(log, message) for kind, message in answers if kind == "failed"), None)
         timed_out = isinstance(crash, TimedOut)
         if crash:
             self.has_crashed |= not timed_out
             problem = f"no answer in {seconds:.3g} s" if timed_out else _crash(crash, log)
-        if crash or _LOGGED_ONCE in log:
-            self.close()
+        if _LOGGED_ONCE in log:
+            self._child.close()
         if adapter := _ADAPTER.search(log):
             self.driver = adapter[1]
         elif _NO_ADAPTER in log:
             raise no_vulkan()
         return AcceleratorRun(
+            calls=calls,
             compiles=("compiled", None) in answers[:1],
             outputs=[arrays for kind, arrays in answers if kind == "outputs"],
             problem=problem,
@@ -116,21 +113,6 @@ class Accelerator:
         self._log.seek(0)
         self._log.truncate()
         return log.decode(errors="replace")
-
-    def _start(self) -> ChildProcess:
-        self._log = self._cleanup.enter_context(tempfile.TemporaryFile(buffering=0))  # noqa: SIM115
-        # Mesa complains without a runtime folder.
-        environment = {"XDG_RUNTIME_DIR": tempfile.gettempdir(), **os.environ, **driver_variables()}
-        environment = {name: value for name, value in environment.items() if not name.startswith("LITERT_GPU_DEBUG")}
-        environment["OPENBLAS_NUM_THREADS"] = "1"
-        child = ChildProcess(
-            "litesplit.engine.mobile.verify.accelerator.child",
-            reuse=True,
-            stderr=self._log.fileno(),
-            environment=environment,
-        )
-        self._child = self._cleanup.enter_context(child)
-        return child
 
 
 def _run_job(job: Job, send: Send) -> None:

@@ -12,7 +12,7 @@ from litesplit.engine.litert.description import describe
 from litesplit.engine.mobile.fix.fixability import unfixed_nodes, with_fixability
 from litesplit.engine.options import FixTarget, TargetName, TargetOptions
 from litesplit.engine.partition.advice import advise
-from litesplit.engine.partition.plan import MOBILE_TARGETS, Plan, Target, judged_by
+from litesplit.engine.partition.plan import MOBILE_TARGETS, Plan, judged_by
 from litesplit.engine.partition.report import report
 from litesplit.engine.partition.verdicts import DelegateCheck
 from litesplit.engine.results.partitions import Advice, Report
@@ -51,10 +51,10 @@ class ModelAnalysis:
             return advice
         target = TARGETS[target_options.target]
         blockers = {blocker.code for blocker in target.adapt_check(self.model, self.delegate_check).blockers}
-        unfixed = self.unfixed(target)
+        unfixed = self.unfixed(target.name)
         return advice if unfixed is None else with_fixability(advice, blockers, unfixed)
 
-    def unfixed(self, target: Target) -> set[NodeIndex] | None:
+    def unfixed(self, target: str) -> set[NodeIndex] | None:
         return unfixed_nodes(self.model, target)
 
     def _explained(
@@ -92,9 +92,9 @@ class IsolatedAnalysis(ModelAnalysis):
         except Crashed as crash:
             return unprepared(f"LiteRT {crash} while preparing the model.")
 
-    def unfixed(self, target: Target) -> set[NodeIndex] | None:
+    def unfixed(self, target: str) -> set[NodeIndex] | None:
         try:
-            return self._isolated(partial(_unfixed_on, target.name))
+            return self._isolated(partial(unfixed_nodes, target=target))
         except Crashed as crash:
             log.warning("The advice does not say what fix can remove, because LiteRT %s", crash)
             return None
@@ -109,7 +109,3 @@ class IsolatedAnalysis(ModelAnalysis):
 
 def _on_file(function: Callable[[TfliteModel], T], content: bytes) -> T:
     return function(read_model(content, Limits.from_environment()))
-
-
-def _unfixed_on(target: str, model: TfliteModel) -> set[NodeIndex] | None:
-    return unfixed_nodes(model, TARGETS[target])

@@ -157,7 +157,7 @@ def test_advice_says_which_causes_fix_removes():
 @pytest.mark.vulkan
 def test_a_wrong_node_that_no_rule_knows_is_found_on_the_accelerator_and_worked_around(monkeypatch):
     find = pipeline.find_obstacles
-    monkeypatch.setattr(pipeline, "find_obstacles", lambda *given: {i: o for i, o in find(*given).items() if o.refusal})
+    monkeypatch.setattr(pipeline, "find_obstacles", lambda *given: {i: o for i, o in find(*given).items() if o})
     net = GraphBuilder()
     padded = net.op("PAD", net.input((2, 3, 4)), net.constant([[0, 0], [2, 0], [0, 0]], "int32"), shape=(2, 5, 4))
     report = fixed(packed(net.graph(padded)), verify=True).report

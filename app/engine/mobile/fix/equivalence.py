@@ -25,7 +25,7 @@ from litesplit.engine.tflite.graph import Signature, TfliteModel
 from litesplit.engine.tflite.writer import model_bytes
 from litesplit.errors import ExecutionFault
 
-FLOAT_TOLERANCE = 1e-4
+_FLOAT_TOLERANCE = 1e-4
 _DRAWN_CALLS = 3
 # XNNPACK copies the weights, so a larger file is checked on LiteRT's own kernels.
 _MAX_XNNPACK_BYTES = 32 << 20
@@ -51,19 +51,16 @@ class Original:
         xnnpack = is_small or any(needs_xnnpack(model, graph) for graph in graphs)
         self.runner = partial(_Runner, reference=is_integer, xnnpack=xnnpack)
         self.model = model
-        self.calls: list[SignatureCall] = []
-        self.answers: list[Outputs] = []
         self._failure: ExecutionFault | None = None
         run = self.runner(model)
-        for call in given:
-            self._add(call, run(call))
+        self.answers = [(call, run(call)) for call in given]
         for signature in shaped.entry_points:
-            wanted = len(self.calls) + _DRAWN_CALLS
+            wanted = len(self.answers) + _DRAWN_CALLS
             drawn = [drawn_calls(shaped, signature, seed) for seed in range(2)]
             for call in (call for calls in zip(*drawn, strict=True) for call in calls):
-                if len(self.calls) < wanted:
+                if len(self.answers) < wanted:
                     run = self._try(run, call)
-            if all(call.signature != signature.key for call in self.calls):
+            if all(call.signature != signature.key for call, _ in self.answers):
                 raise ExecutionFault(
                     f"No drawn input runs, so nothing could be checked: give a real one. {self._failure}"
                 )
@@ -75,7 +72,7 @@ class Original:
         self.doubt = next(filter(None, map(self._doubt_about, shaped.entry_points)), None)
 
     def _doubt_about(self, signature: Signature) -> str | None:
-        own = [x for call, x in zip(self.calls, self.answers, strict=True) if call.signature == signature.key]
+        own = [x for call, x in self.answers if call.signature == signature.key]
         fixed = fixed_outputs(self.model, signature)
         changes = False
         for name in signature.outputs:
@@ -83,7 +80,7 @@ class Original:
             if all(doubts) and Doubt.EMPTY not in doubts and name not in fixed:
                 return f"on every input that was tried, the original's {name!r} {doubts[0]}. Give a typical input"
             usable = [outputs[name] for outputs, doubt in zip(own, doubts, strict=True) if not doubt]
-            changes |= any(relative_error(other, usable[0]) > FLOAT_TOLERANCE for other in usable)
+            changes |= any(relative_error(other, usable[0]) > _FLOAT_TOLERANCE for other in usable)
         if changes or fixed == signature.outputs.keys():
             return None
         return "the original gives the same answer to every input that was tried. Give a typical input"
@@ -91,30 +88,26 @@ class Original:
     def _try(self, run: "_Runner", call: SignatureCall) -> "_Runner":
         """Add the call if the original answers it. Returns the runner to go on with."""
         try:
-            self._add(call, run(call))
+            self.answers.append((call, run(call)))
         except ExecutionFault as fault:
             self._failure = fault
             # The failed call may have changed the state.
             run = self.runner(self.model)
-            self.answers = list(map(run, self.calls))
+            self.answers = [(earlier, run(earlier)) for earlier, _ in self.answers]
         return run
-
-    def _add(self, call: SignatureCall, outputs: Outputs) -> None:
-        self.calls.append(call)
-        self.answers.append(outputs)
 
     def difference(self, model: TfliteModel, tail: TfliteModel | None = None) -> Deviation:
         """How far the model's answers lie from these. Integers must be equal, as must floats only dequantised."""
         try:
             runners = [self.runner(each) for each in (model, tail) if each]
             worst = 0.0
-            for call, wanted in zip(self.calls, self.answers, strict=True):
+            for call, wanted in self.answers:
                 values = dict(call.inputs)
                 for run in runners:
                     values |= run(SignatureCall(call.signature, values))
                 for name, right in wanted.items():
                     worst = max(worst, error := relative_error(values[name], right))
-                    if error > (0 if self._is_exact(call.signature, name, right) else FLOAT_TOLERANCE):
+                    if error > (0 if self._is_exact(call.signature, name, right) else _FLOAT_TOLERANCE):
                         return Deviation(worst, f"the output {name!r} then differs by {error:.2g} in LiteRT")
         except ExecutionFault as fault:
             return Deviation(inf, f"LiteRT then fails: {fault}".rstrip("."))

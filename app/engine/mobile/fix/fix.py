@@ -31,26 +31,20 @@ def fix(
     """The best file that was checked by the deadline, or by a crash. `calls` are the user's inputs."""
     content = model_bytes(model)
     job = FixJob(content=content, options=options, calls=calls, limits=limits, deadline=deadline - _REPORT_SECONDS)
-    step = "Preparing the model in LiteRT"
-    fixed = Fixed(content, None, FixReport(target=options.target))
-    progress: Progress
+    files: tuple[bytes, bytes | None] = content, None
+    progress = Progress("Preparing the model in LiteRT", FixReport(target=options.target), None)
     try:
         with ChildProcess(__name__, stderr=DISCARD) as child:
             for progress in child.answers(partial(_run, job), deadline - time.monotonic()):
-                content, tail = progress.files or (fixed.content, fixed.tail)
-                step = progress.step
-                fixed = Fixed(content, tail, progress.report)
-    except TimedOut:
-        return _unfinished(fixed, problem=out_of_time(step), timed_out=True)
+                files = progress.files or files
     except Crashed as crash:
-        if fixed.report.before is None:
+        timed_out = isinstance(crash, TimedOut)
+        if not timed_out and progress.report.before is None:
             raise NotRunnable(f"LiteRT {crash} while preparing the model: export it again.") from None
-        return _unfinished(fixed, problem=f"{step} failed, since LiteRT {crash}: the model may be damaged.")
-    return fixed
-
-
-def _unfinished(fixed: Fixed, problem: str, timed_out: bool = False) -> Fixed:
-    return replace(fixed, report=replace(fixed.report, right=False, problem=problem, timed_out=timed_out))
+        failure = f"{progress.step} failed, since LiteRT {crash}: the model may be damaged."
+        problem = out_of_time(progress.step) if timed_out else failure
+        return Fixed(*files, replace(progress.report, right=False, problem=problem, timed_out=timed_out))
+    return Fixed(*files, progress.report)
 
 
 def _run(job: FixJob, send: Send) -> None:

@@ -8,7 +8,7 @@ from litesplit.engine.litert.shapes import dynamic_inputs, with_input_shapes
 from litesplit.engine.mobile.fix.options import FixOptions
 from litesplit.engine.mobile.fix.search.obstacles import find_obstacles
 from litesplit.engine.mobile.fix.search.pipeline import Strategy, rewrite_model
-from litesplit.engine.partition.plan import Target
+from litesplit.engine.partition.plan import MOBILE_TARGETS
 from litesplit.engine.results.partitions import Advice, AdviceItem
 from litesplit.engine.tflite.graph import NodeIndex, TfliteModel
 
@@ -19,7 +19,7 @@ _SLOW_REWRITES = ("unroll_loop",)
 _SHAPE_BLOCKERS = ("dynamic_tensor", "prepare_fails")
 
 
-def unfixed_nodes(model: TfliteModel, target: Target) -> set[NodeIndex] | None:
+def unfixed_nodes(model: TfliteModel, target: str) -> set[NodeIndex] | None:
     """The file's nodes that stay in the target's way after `fix` with no flags. None if that is not found out."""
     shaped, _ = with_input_shapes(model, {})
     is_dynamic = any(dynamic_inputs(shaped, signature) for signature in shaped.entry_points)
@@ -27,8 +27,8 @@ def unfixed_nodes(model: TfliteModel, target: Target) -> set[NodeIndex] | None:
         return None
     if any(signature.problem for signature in describe(model).signatures):
         return None
-    rewritten = rewrite_model(model, FixOptions(target=target.name), Strategy(), _SLOW_REWRITES)
-    left = find_obstacles(rewritten.model, target, rewritten.unsettled)
+    rewritten = rewrite_model(model, FixOptions(target=target), Strategy(), _SLOW_REWRITES)
+    left = find_obstacles(rewritten.model, MOBILE_TARGETS[target], rewritten.unsettled)
     return {(graph, rewritten.model.graphs[graph].nodes[node].origin) for graph, node in left}
 
 

@@ -40,11 +40,7 @@ _FAULTY = (AcceleratorVerdict.WRONG, AcceleratorVerdict.FAILS)
 
 
 class _Unfinished(Exception):
-    """A check on the accelerator did not end."""
-
-    def __init__(self, problem: str, timed_out: bool = False) -> None:
-        self.problem = problem
-        self.timed_out = timed_out
+    """A check on the accelerator did not end. The message is the problem."""
 
 
 class Fixer:
@@ -60,6 +56,7 @@ class Fixer:
         self.notes = [] if self.accelerator else [_NOT_ASKED if target is ML_DRIFT else _CANNOT_RUN]
         # Why the result cannot be called right, though nothing shows it to be wrong.
         self.problem: str | None = None
+        self.timed_out = False
         # The best candidate so far that gives the original's answers in LiteRT, and what the accelerator made of it.
         self.best = self.unchanged
         self.verifications: list[Verification] = []
@@ -76,19 +73,20 @@ class Fixer:
                 raise NotRunnable(f"A rewritten model could not be checked. {signature.problem}")
         self._begin("Rewriting the model and running it in LiteRT")
         self._keep(self._best_on_cpu())
-        timed_out = False
         if self.accelerator:
             try:
                 with self.accelerator:
                     self._check_on_accelerator()
             except _Unfinished as stop:
-                self.problem, timed_out = stop.problem, stop.timed_out
+                self.problem = str(stop)
         self._begin("Listing what is left")
         best = self.best
         in_float32 = self.verifications[:1]
         is_right = not (best.wrong_nodes or self.problem) and all(each.agrees for each in in_float32)
         left = tuple(leftovers(best.judged, best.report, self.job.options, in_float32))
-        self.send(Progress("Reporting", replace(self._report(), right=is_right, timed_out=timed_out, left=left), None))
+        self.send(
+            Progress("Reporting", replace(self._report(), right=is_right, timed_out=self.timed_out, left=left), None)
+        )
 
     def _keep(self, best: Candidate, *verifications: Verification | None) -> None:
         self.best = best
@@ -141,7 +139,7 @@ class Fixer:
     def _candidate(self, strategy: Strategy, left_out: Sequence[str] = ()) -> Candidate:
         rewritten = rewrite_model(self.model, self.job.options, strategy, {*self.left_out, *left_out})
         if not rewritten.changes:
-            return replace(self.unchanged, strategy=strategy)
+            return self.unchanged
         model = read_model(write_model(compacted(rewritten.model, self.model)), self.job.limits)
         tail = read_model(write_model(rewritten.tail), self.job.limits) if rewritten.tail else None
         return Candidate(target=self.target, strategy=strategy, rewritten=rewritten, model=model, tail=tail)
@@ -201,7 +199,8 @@ class Fixer:
             if found.timed_out:
                 if candidate is self.best and precision is Precision.EXACT and found.outputs:
                     self._keep(candidate, found)
-                raise _Unfinished(out_of_time("The check on the accelerator"), timed_out=True)
+                self.timed_out = True
+                raise _Unfinished(out_of_time("The check on the accelerator"))
             return found
 
         try:

@@ -12,13 +12,13 @@ from litesplit.engine.mobile.fix.editing.draft import Draft
 from litesplit.engine.mobile.fix.editing.pruning import without_dead_nodes
 from litesplit.engine.mobile.fix.rewrites.constants import fold_constants
 from litesplit.engine.mobile.fix.rewrites.registry import Cost, Rewrite, rewrites_of
-from litesplit.engine.mobile.fix.search.obstacles import Obstacle
+from litesplit.engine.mobile.fix.search.obstacles import Obstacles
 from litesplit.engine.mobile.fix.search.replacing import replace_node
-from litesplit.engine.partition.verdicts import Cause
+from litesplit.engine.partition.verdicts import Cause, Verdict
 from litesplit.engine.tflite.dtypes import DType
-from litesplit.engine.tflite.graph import Graph, Node, NodeIndex, TfliteModel
+from litesplit.engine.tflite.graph import Graph, Node, TfliteModel
 
-ObstacleFinder = Callable[[TfliteModel, Sequence[Set[int]]], Mapping[NodeIndex, Obstacle]]
+ObstacleFinder = Callable[[TfliteModel, Sequence[Set[int]]], Obstacles]
 _MAX_RESTARTS = 40
 # How many rewrites may follow one another from one node of the file, in all and of those that add nodes.
 _MAX_STEPS, _MAX_COSTLY_STEPS = 10, 4
@@ -101,20 +101,20 @@ class _Attempt:
             done = len(self.changes)
             graphs = list(self.model.graphs)
             for index in sorted(self.model.running_subgraphs & {subgraph for subgraph, _ in obstacles}):
-                own = {position: obstacle for (subgraph, position), obstacle in obstacles.items() if subgraph == index}
+                own = {position: refusal for (subgraph, position), refusal in obstacles.items() if subgraph == index}
                 graphs[index] = self._rewritten(index, own)
             if len(self.changes) == done:
                 break
             self.model = replace(self.model, graphs=tuple(graphs))
         failed = set()
-        for (index, position), obstacle in obstacles.items():
+        for (index, position), refusal in obstacles.items():
             graph = self.model.graphs[index]
             lineage = self.lineages.get(node := graph.nodes[position])
-            if lineage and not _is_border(node, graph, obstacle) and (choice := lineage.last_choice()):
+            if lineage and not _is_border(node, graph, refusal) and (choice := lineage.last_choice()):
                 failed.add(choice)
         return failed
 
-    def _rewritten(self, index: int, obstacles: Mapping[int, Obstacle]) -> Graph:
+    def _rewritten(self, index: int, obstacles: Mapping[int, Verdict]) -> Graph:
         graph = self.model.graphs[index]
         masks = self.masks.setdefault(index, set())
         draft = Draft(self.model, index, unsettled=self.unsettled[index], masks=masks, evaluator=self.evaluator)
@@ -146,12 +146,12 @@ class _Attempt:
         may_fold = after <= before and not node.is_custom and fold.name not in self.left_out
         return fold if may_fold and replace_node(draft, node, fold) is not None else None
 
-    def _try_rewrites(self, draft: Draft, node: Node, lineage: Lineage, obstacle: Obstacle) -> Rewrite | None:
+    def _try_rewrites(self, draft: Draft, node: Node, lineage: Lineage, refusal: Verdict) -> Rewrite | None:
         for rewrite in rewrites_of(node.op) if not node.is_custom else ():
             is_barred = rewrite.name in self.left_out or (lineage, rewrite) in self.ruled_out
-            if is_barred or not lineage.admits(rewrite) or (rewrite.only_if_wrong and obstacle.refusal):
+            if is_barred or not lineage.admits(rewrite) or (rewrite.only_if_wrong and refusal):
                 continue
-            added = replace_node(draft, node, rewrite, lambda new: not _repeats(new, node, draft, obstacle))
+            added = replace_node(draft, node, rewrite, lambda new: not _repeats(new, node, draft, refusal))
             if added is not None:
                 steps = ((*lineage.steps, (rewrite, place)) for place in range(len(added)))
                 self.lineages.update((new, Lineage(lineage.root, each)) for new, each in zip(added, steps, strict=True))
@@ -163,9 +163,8 @@ def _folds(node: Node, draft: Draft) -> bool:
     return node.op != "DEQUANTIZE" and all(draft.tensors[x].is_constant for x in node.present_inputs)
 
 
-def _repeats(new: Node, old: Node, draft: Draft, obstacle: Obstacle) -> bool:
+def _repeats(new: Node, old: Node, draft: Draft, refusal: Verdict) -> bool:
     """Whether the new node is sure to be refused just as the old one was."""
-    refusal = obstacle.refusal
     if new.op != old.op or not refusal or new.subgraphs:
         return False
 
@@ -176,8 +175,8 @@ def _repeats(new: Node, old: Node, draft: Draft, obstacle: Obstacle) -> bool:
     return refusal.cause is Cause.OPERATOR or (refusal.cause is Cause.TYPE and types(new) == types(old))
 
 
-def _is_border(node: Node, graph: Graph, obstacle: Obstacle) -> bool:
+def _is_border(node: Node, graph: Graph, refusal: Verdict) -> bool:
     """Whether the node only converts to or from a tensor that must stay as it is, such as an input of rank 5."""
     if node.op == "CAST":
         return any(tensor.dtype is DType.INT64 for tensor in graph.operands(node))
-    return node.op == "RESHAPE" and obstacle.refusal is not None and obstacle.refusal.cause is Cause.RANK
+    return node.op == "RESHAPE" and refusal is not None and refusal.cause is Cause.RANK

@@ -1,27 +1,22 @@
 """What keeps a model from being whole and right on a target, node by node."""
 
 from collections.abc import Sequence, Set
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from litesplit.engine.partition.causes import model_refusals
 from litesplit.engine.partition.cost import model_cost
 from litesplit.engine.partition.plan import Split, Target, make_plan
 from litesplit.engine.partition.report import warnings
-from litesplit.engine.partition.verdicts import DelegateCheck, Refusal
+from litesplit.engine.partition.verdicts import DelegateCheck, Verdict
 from litesplit.engine.tflite.graph import Graph, NodeIndex, TfliteModel
 
 # The codes of the warnings about a node that the target claims, and then gets wrong or cannot build.
 FAULTS = ("wrong_on_accelerator", "fails_to_build")
+# The nodes in a target's way, each with its refusal, or with None if the target claims it and has such a fault.
+Obstacles = dict[NodeIndex, Verdict]
 
 
-@dataclass(frozen=True, slots=True)
-class Obstacle:
-    reason: str
-    # None for a node that the target claims, and then gets wrong or cannot build.
-    refusal: Refusal | None = None
-
-
-def find_obstacles(model: TfliteModel, target: Target, unsettled: Sequence[Set[int]]) -> dict[NodeIndex, Obstacle]:
+def find_obstacles(model: TfliteModel, target: Target, unsettled: Sequence[Set[int]]) -> Obstacles:
     """The obstacles by position. Every supported node counts as claimed, since it will be once the others are gone.
 
     `unsettled` are each subgraph's tensors of unknown shape.
@@ -31,12 +26,12 @@ def find_obstacles(model: TfliteModel, target: Target, unsettled: Sequence[Set[i
     judged = replace(plan, splits=[_of_known_ranks(*each) for each in splits])
     check = target.adapt_check(model, DelegateCheck())
     codes = {*FAULTS, *(blocker.code for blocker in check.blockers)}
-    found = {
-        (warning.subgraph, warning.node): Obstacle(warning.message)
+    faults: Obstacles = {
+        (warning.subgraph, warning.node): None
         for warning in warnings(model, judged, model_cost(model, check), check)
         if warning.code in codes and warning.node is not None
     }
-    return found | {index: Obstacle(each.reason, each) for index, each in model_refusals(plan.verdicts).items()}
+    return faults | model_refusals(plan.verdicts)
 
 
 def _of_known_ranks(split: Split, graph: Graph, unsettled: Set[int]) -> Split:

@@ -12,10 +12,10 @@ from litesplit.engine.mobile.fix.model_rewrites.tail import cut_tail
 from litesplit.engine.mobile.fix.options import FixOptions
 from litesplit.engine.mobile.fix.rewrites.registry import Rewrite
 from litesplit.engine.mobile.fix.search.backtracking import Change, rewrite_obstacles
-from litesplit.engine.mobile.fix.search.obstacles import Obstacle, find_obstacles
+from litesplit.engine.mobile.fix.search.obstacles import Obstacles, find_obstacles
 from litesplit.engine.mobile.fix.search.replacing import replace_nodes
 from litesplit.engine.partition.plan import MOBILE_TARGETS
-from litesplit.engine.tflite.graph import NO_ORIGIN, Graph, Node, NodeIndex, TfliteModel
+from litesplit.engine.tflite.graph import NO_ORIGIN, Graph, Node, TfliteModel
 
 FIX_SHAPES = "fix_shapes"
 _NARROW_ENDS = "narrow_inputs_and_outputs"
@@ -66,9 +66,9 @@ def rewrite_model(
     """The model that the target takes most of. `left_out` names rewrites that must not be used."""
     target = MOBILE_TARGETS[options.target]
 
-    def obstacles(model: TfliteModel, unsettled: Sequence[Set[int]]) -> dict[NodeIndex, Obstacle]:
+    def obstacles(model: TfliteModel, unsettled: Sequence[Set[int]]) -> Obstacles:
         found = find_obstacles(model, target, unsettled).items()
-        return {index: obstacle for index, obstacle in found if not (strategy.only_wrong and obstacle.refusal)}
+        return {index: refusal for index, refusal in found if not (strategy.only_wrong and refusal)}
 
     model, shapes = with_input_shapes(normalize(model), options.shapes)
     changes = []

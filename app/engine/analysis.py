@@ -9,7 +9,7 @@ from typing import TypeVar
 from litesplit.config import Limits
 from litesplit.engine.litert.delegate_check import check_delegate, unprepared
 from litesplit.engine.litert.description import describe
-from litesplit.engine.mobile.fix.fixability import unfixed_nodes, with_fixability
+from litesplit.engine.mobile.fix.leftovers import unfixed_nodes, with_fixability
 from litesplit.engine.options import FixTarget, TargetName, TargetOptions
 from litesplit.engine.partition.advice import advise
 from litesplit.engine.partition.plan import MOBILE_TARGETS, Plan, judged_by

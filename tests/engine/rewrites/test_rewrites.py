@@ -8,10 +8,10 @@ from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
 from litesplit.engine.litert.evaluation import Evaluator
 from litesplit.engine.litert.shapes import settled
-from litesplit.engine.mobile.fix.editing.draft import Draft
 from litesplit.engine.mobile.fix.editing.pruning import compacted
+from litesplit.engine.mobile.fix.editing.site import Draft
 from litesplit.engine.mobile.fix.rewrites.registry import all_rewrites
-from litesplit.engine.mobile.fix.search.replacing import replace_nodes
+from litesplit.engine.mobile.fix.search.backtracking import replace_nodes
 from litesplit.engine.tflite.reader import read_model
 from litesplit.engine.tflite.writer import write_model
 from tests.engine.harness import Case, T, assert_same

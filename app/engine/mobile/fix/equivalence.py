@@ -17,7 +17,7 @@ from litesplit.engine.litert.interpreter import (
 )
 from litesplit.engine.litert.kernel_sets import needs_reference, needs_xnnpack
 from litesplit.engine.mobile.verify.accelerator.jobs import SignatureCall
-from litesplit.engine.mobile.verify.references import Doubt, doubt_about, fixed_outputs
+from litesplit.engine.mobile.verify.agreement import Doubt, doubt_about, fixed_outputs
 from litesplit.engine.mobile.verify.samples import drawn_calls, further_calls, input_tensors, signature_of
 from litesplit.engine.tensors.measuring import relative_error
 from litesplit.engine.tflite.dtypes import Array, DType

@@ -3,17 +3,18 @@
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 
+from litesplit.engine.litert.delegate_check import check_delegate
 from litesplit.engine.litert.description import describe
 from litesplit.engine.litert.shapes import with_input_shapes
-from litesplit.engine.mobile.fix.candidates import Candidate
 from litesplit.engine.mobile.fix.editing.pruning import compacted
 from litesplit.engine.mobile.fix.equivalence import Deviation, Original, fitted
 from litesplit.engine.mobile.fix.leftovers import leftovers
 from litesplit.engine.mobile.fix.options import FixJob, Progress, out_of_time
 from litesplit.engine.mobile.fix.rewrites.registry import all_rewrites, rewrites_of
+from litesplit.engine.mobile.fix.search.obstacles import FAULTS
 from litesplit.engine.mobile.fix.search.pipeline import (
     FIX_SHAPES,
     RewrittenModel,
@@ -26,8 +27,12 @@ from litesplit.engine.mobile.verify.accelerator.jobs import SignatureCall
 from litesplit.engine.mobile.verify.accelerator.process import Accelerator
 from litesplit.engine.mobile.verify.verification import verify
 from litesplit.engine.options import Precision
-from litesplit.engine.partition.plan import ML_DRIFT, MOBILE_TARGETS
+from litesplit.engine.partition.plan import ML_DRIFT, MOBILE_TARGETS, Target, judged_by, make_plan
+from litesplit.engine.partition.report import report
+from litesplit.engine.partition.verdicts import DelegateCheck
 from litesplit.engine.results.mobile import AcceleratorVerdict, AppliedRewrite, FixReport, LeftOutRewrite, Verification
+from litesplit.engine.results.partitions import Report
+from litesplit.engine.tflite.graph import TfliteModel
 from litesplit.engine.tflite.reader import read_model
 from litesplit.engine.tflite.writer import write_model
 from litesplit.errors import NotRunnable, NoVulkan
@@ -37,6 +42,57 @@ _REFUSED = "The accelerator refuses the file, so it could not be run there."
 _NOT_ASKED = "The file was not run on the accelerator, as asked, so only known faults were looked for."
 _CANNOT_RUN = "The file was not run on this target, which only a phone has: it is judged by the target's rules."
 _FAULTY = (AcceleratorVerdict.WRONG, AcceleratorVerdict.FAILS)
+
+
+@dataclass(eq=False, kw_only=True)
+class Candidate:
+    """A rewritten model as the files that would be handed over."""
+
+    target: Target
+    strategy: Strategy
+    rewritten: RewrittenModel
+    # The rewritten model and its tail, as read from their bytes.
+    model: TfliteModel
+    tail: TfliteModel | None = None
+    # Against the original, once that is known.
+    difference: Deviation | None = None
+
+    @property
+    def is_changed(self) -> bool:
+        return bool(self.rewritten.changes)
+
+    @cached_property
+    def _check(self) -> DelegateCheck:
+        return check_delegate(self.model)
+
+    @cached_property
+    def judged(self) -> TfliteModel:
+        return judged_by(self.target, self.model, self._check)
+
+    @cached_property
+    def report(self) -> Report:
+        plan = make_plan(self.judged, self.target, self.target.defaults)
+        return report(self.judged, plan, self.target.adapt_check(self.model, self._check))
+
+    @property
+    def wrong_nodes(self) -> int:
+        return sum(warning.code in FAULTS for warning in self.report.warnings)
+
+    @property
+    def optional_rewrites(self) -> list[str]:
+        """The names of the rewrites that could be left out, in the order of their first use."""
+        return list(dict.fromkeys(each.name for each in self.rewritten.changes if each.name != FIX_SHAPES))
+
+    def loses_to(self, other: "Candidate") -> bool:
+        """Whether it has more wrong nodes than the other or, with as many, leaves more of the work to the CPU."""
+        if self.wrong_nodes != other.wrong_nodes:
+            return self.wrong_nodes > other.wrong_nodes
+        return self.report.summary.work_percent < other.report.summary.work_percent and not self.report.summary.whole
+
+    def gains_on(self, other: "Candidate") -> bool:
+        new, old = self.report.summary, other.report.summary
+        gains = self.wrong_nodes < other.wrong_nodes, new.work_percent > old.work_percent, new.cpu_nodes < old.cpu_nodes
+        return new.delegate_applies and any(gains) and not self.loses_to(other)
 
 
 class _Unfinished(Exception):

@@ -8,10 +8,9 @@ from math import inf
 
 from litesplit.engine.mobile.verify.accelerator.jobs import AcceleratorRun, Hardware, Output, SignatureCall
 from litesplit.engine.mobile.verify.accelerator.process import Accelerator
-from litesplit.engine.mobile.verify.agreement import OutOfTime, OutputError, Trial, rounds_to_integers
+from litesplit.engine.mobile.verify.agreement import OutOfTime, OutputError, Trial, fixed_outputs, rounds_to_integers
 from litesplit.engine.mobile.verify.bisection import claimed_nodes, delegated_part, first_wrong_node
 from litesplit.engine.mobile.verify.evidence import decisive, first_calls, helpful_calls, with_doubts
-from litesplit.engine.mobile.verify.references import fixed_outputs
 from litesplit.engine.mobile.verify.samples import signature_of
 from litesplit.engine.options import Precision
 from litesplit.engine.results.mobile import AcceleratorVerdict, OutputCheck, Verification, WrongNode

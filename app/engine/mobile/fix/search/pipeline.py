@@ -6,14 +6,12 @@ from dataclasses import dataclass, replace
 from litesplit.engine.litert.evaluation import Evaluator
 from litesplit.engine.litert.normalize import normalize
 from litesplit.engine.litert.shapes import settled, with_input_shapes
-from litesplit.engine.mobile.fix.editing.draft import Draft
-from litesplit.engine.mobile.fix.model_rewrites.interface import int64_ends, with_copied_outputs, with_int32_ends
-from litesplit.engine.mobile.fix.model_rewrites.tail import cut_tail
+from litesplit.engine.mobile.fix.editing.site import Draft
+from litesplit.engine.mobile.fix.model_rewrites import cut_tail, int64_ends, with_copied_outputs, with_int32_ends
 from litesplit.engine.mobile.fix.options import FixOptions
 from litesplit.engine.mobile.fix.rewrites.registry import Rewrite
-from litesplit.engine.mobile.fix.search.backtracking import Change, rewrite_obstacles
+from litesplit.engine.mobile.fix.search.backtracking import Change, replace_nodes, rewrite_obstacles
 from litesplit.engine.mobile.fix.search.obstacles import Obstacles, find_obstacles
-from litesplit.engine.mobile.fix.search.replacing import replace_nodes
 from litesplit.engine.partition.plan import MOBILE_TARGETS
 from litesplit.engine.tflite.graph import NO_ORIGIN, Graph, Node, TfliteModel
 

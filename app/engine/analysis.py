@@ -18,7 +18,7 @@ from litesplit.engine.partition.verdicts import DelegateCheck
 from litesplit.engine.results.partitions import Advice, Report
 from litesplit.engine.results.runs import Description, Timing
 from litesplit.engine.runtime.backends.targets import TARGETS, plan_for
-from litesplit.engine.tflite.graph import NodeIndex, TfliteModel
+from litesplit.engine.tflite.graph import TfliteModel
 from litesplit.engine.tflite.reader import read_model
 from litesplit.system.processes import CAN_FORK, Crashed, isolated
 
@@ -35,11 +35,18 @@ class ModelAnalysis:
 
     @cached_property
     def description(self) -> Description:
-        return describe(self.model)
+        try:
+            return self._ask_litert(describe)
+        except Crashed as crash:
+            problem = f"LiteRT {crash} while preparing the model: export it again."
+            return replace(describe(self.model, prepare=False), runnable=False, problem=problem)
 
     @cached_property
     def delegate_check(self) -> DelegateCheck:
-        return check_delegate(self.model)
+        try:
+            return self._ask_litert(check_delegate)
+        except Crashed as crash:
+            return unprepared(f"LiteRT {crash} while preparing the model.")
 
     def report(self, target_options: TargetOptions, timings: Sequence[Timing] = ()) -> Report:
         """How the target splits the model. For the target `auto`, `timings` are the runner's."""
@@ -51,11 +58,16 @@ class ModelAnalysis:
             return advice
         target = TARGETS[target_options.target]
         blockers = {blocker.code for blocker in target.adapt_check(self.model, self.delegate_check).blockers}
-        unfixed = self.unfixed(target.name)
+        try:
+            unfixed = self._ask_litert(partial(unfixed_nodes, target=target.name))
+        except Crashed as crash:
+            log.warning("The advice does not say what fix can remove, because LiteRT %s", crash)
+            return advice
         return advice if unfixed is None else with_fixability(advice, blockers, unfixed)
 
-    def unfixed(self, target: str) -> set[NodeIndex] | None:
-        return unfixed_nodes(self.model, target)
+    def _ask_litert(self, function: Callable[[TfliteModel], T]) -> T:
+        """Call a function that has LiteRT prepare the model. Only an `IsolatedAnalysis` raises `Crashed`."""
+        return function(self.model)
 
     def _explained(
         self,
@@ -77,29 +89,7 @@ class IsolatedAnalysis(ModelAnalysis):
     # How long LiteRT may take over the model.
     seconds: float
 
-    @cached_property
-    def description(self) -> Description:
-        try:
-            return self._isolated(describe)
-        except Crashed as crash:
-            problem = f"LiteRT {crash} while preparing the model: export it again."
-            return replace(describe(self.model, prepare=False), runnable=False, problem=problem)
-
-    @cached_property
-    def delegate_check(self) -> DelegateCheck:
-        try:
-            return self._isolated(check_delegate)
-        except Crashed as crash:
-            return unprepared(f"LiteRT {crash} while preparing the model.")
-
-    def unfixed(self, target: str) -> set[NodeIndex] | None:
-        try:
-            return self._isolated(partial(unfixed_nodes, target=target))
-        except Crashed as crash:
-            log.warning("The advice does not say what fix can remove, because LiteRT %s", crash)
-            return None
-
-    def _isolated(self, function: Callable[[TfliteModel], T]) -> T:
+    def _ask_litert(self, function: Callable[[TfliteModel], T]) -> T:
         if CAN_FORK:
             return isolated(partial(function, self.model), self.seconds)
         # A model is made of views of its file, which cannot be pickled.

@@ -15,14 +15,7 @@ from litesplit.engine.mobile.fix.leftovers import leftovers
 from litesplit.engine.mobile.fix.options import FixJob, Progress, out_of_time
 from litesplit.engine.mobile.fix.rewrites.registry import all_rewrites, rewrites_of
 from litesplit.engine.mobile.fix.search.obstacles import FAULTS
-from litesplit.engine.mobile.fix.search.pipeline import (
-    FIX_SHAPES,
-    RewrittenModel,
-    Strategy,
-    Workaround,
-    kind_of,
-    rewrite_model,
-)
+from litesplit.engine.mobile.fix.search.pipeline import FIX_SHAPES, RewrittenModel, Strategy, rewrite_model
 from litesplit.engine.mobile.verify.accelerator.jobs import SignatureCall
 from litesplit.engine.mobile.verify.accelerator.process import Accelerator
 from litesplit.engine.mobile.verify.verification import verify
@@ -285,7 +278,9 @@ class Fixer:
 
         def problem_of(candidate: Candidate) -> str | None:
             found = self._verify(candidate, Precision.EXACT)
-            return None if not found or found.verdict not in _FAULTY else _accelerator_problem(found)
+            if not found or found.verdict not in _FAULTY:
+                return None
+            return f"the accelerator then fails: {found.problem or 'its numbers are wrong'}".rstrip(".")
 
         if not best.is_changed or problem_of(self.unchanged):
             return best, failure
@@ -301,9 +296,7 @@ class Fixer:
             return None
         graph = wrong.model.graphs[place.subgraph]
         for rewrite in rewrites_of(place.op):
-            workaround = Workaround(kind_of(graph.nodes[place.index], graph), rewrite)
-            strategy = replace(wrong.strategy, workarounds=(*wrong.strategy.workarounds, workaround))
-            candidate = self._candidate(strategy)
+            candidate = self._candidate(wrong.strategy.with_workaround(graph.nodes[place.index], graph, rewrite))
             is_new = len(candidate.rewritten.changes) > len(wrong.rewritten.changes)
             if (
                 not is_new
@@ -324,10 +317,6 @@ def _origin(candidate: Candidate, verification: Verification) -> int:
     node = verification.first_wrong_node
     # Other subgraphs may have moved, as the file leaves out those that nothing calls.
     return candidate.rewritten.model.graphs[0].nodes[node.index].origin if node and not node.subgraph else -1
-
-
-def _accelerator_problem(verification: Verification) -> str:
-    return f"the accelerator then fails: {verification.problem or 'its numbers are wrong'}".rstrip(".")
 
 
 def _rewrites(rewritten: RewrittenModel) -> Iterator[AppliedRewrite]:

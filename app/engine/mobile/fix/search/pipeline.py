@@ -25,14 +25,14 @@ _MAX_SEARCHES = 4
 
 
 @dataclass(frozen=True, slots=True)
-class Workaround:
+class _Workaround:
     """A rewrite for the nodes of a kind that the real accelerator got wrong, though no known fault explains it."""
 
     kind: Hashable
     rewrite: Rewrite
 
 
-def kind_of(node: Node, graph: Graph) -> Hashable:
+def _kind_of(node: Node, graph: Graph) -> Hashable:
     """What a node shares with its repeats in a network's other blocks."""
     return node.op, repr(node.options), *((tensor.dtype, tensor.shape) for tensor in graph.operands(node))
 
@@ -43,7 +43,10 @@ class Strategy:
 
     # Whether to leave alone the nodes that the target refuses.
     only_wrong: bool = False
-    workarounds: Sequence[Workaround] = ()
+    workarounds: Sequence[_Workaround] = ()
+
+    def with_workaround(self, node: Node, graph: Graph, rewrite: Rewrite) -> "Strategy":
+        return replace(self, workarounds=(*self.workarounds, _Workaround(_kind_of(node, graph), rewrite)))
 
 
 @dataclass(frozen=True, slots=True)
@@ -101,14 +104,14 @@ def rewrite_model(
 
 
 def _worked_around(
-    model: TfliteModel, unsettled: Sequence[Set[int]], workaround: Workaround
+    model: TfliteModel, unsettled: Sequence[Set[int]], workaround: _Workaround
 ) -> tuple[TfliteModel, list[Change]]:
     graphs = list(model.graphs)
     changes: list[Change] = []
     rewrite = workaround.rewrite
     why = f"The accelerator was seen to get such a node wrong. {rewrite.why}"
     for index, graph in enumerate(model.graphs):
-        chosen = {node for node in graph.nodes if kind_of(node, graph) == workaround.kind}
+        chosen = {node for node in graph.nodes if _kind_of(node, graph) == workaround.kind}
         draft = Draft(model, index, unsettled=set(unsettled[index]), masks=set(), evaluator=Evaluator())
         if matched := replace_nodes(draft, rewrite, chosen):
             graphs[index] = draft.finished()

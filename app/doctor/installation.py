@@ -84,13 +84,10 @@ def _ask_driver() -> tuple[tuple[str, ...], str | None, str | None]:
 
 def checks(found: Installation, threads: int, wants_gpu: bool, wants_kernels: bool) -> list[Check]:
     software = f"{__version__}, LiteRT {version('ai-edge-litert')}, Python {platform.python_version()}"
+    cpu = f"{usable_cores()} usable core(s), {threads} thread(s), {torch.backends.cpu.get_cpu_capability()}"
     return [
         Check("litesplit", True, f"{software}, {platform.platform()}"),
-        Check(
-            "cpu",
-            True,
-            f"{usable_cores()} usable core(s), {threads} thread(s), {torch.backends.cpu.get_cpu_capability()}",
-        ),
+        Check("cpu", True, cpu),
         _driver(found, wants_gpu),
         _gpu(found),
         _torch(found, wants_gpu),

@@ -54,9 +54,7 @@ class Interpreter(litert.Interpreter):  # type: ignore[misc]
             *more,
             **named,
         )
-        options = RunOptions(
-            None, target_options_of(target or TargetName.TORCH, None, None, True), precision_of(precision)
-        )
+        options = RunOptions(None, target_options_of(target or TargetName.TORCH), precision_of(precision))
         settings = RunnerSettings.checked(device, kernels, num_threads or 1, strict)
         asks_for_litert = (
             experimental_delegates

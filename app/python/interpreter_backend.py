@@ -8,12 +8,14 @@ import sys
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from litesplit.engine.options import RunOptions
 from litesplit.engine.results.runs import PartitionRun
+from litesplit.engine.runtime.backends.executable import State
 from litesplit.engine.runtime.runner import ModelRunner, SequenceState
 from litesplit.engine.tflite.dtypes import Array
 from litesplit.engine.tflite.graph import Signature, TfliteModel
@@ -32,22 +34,20 @@ class InterpreterBackend:
         self._options = replace(options, any_shape=True)
         self._settings = settings
         self._model = _with_signature_per_subgraph(read_model(content, library_limits()))
-        self._prepared: ModelRunner | None = settings.runner(self._model)
+        self._runner = settings.runner(self._model)
         self._allocated: set[int] = set()
-        self._state = SequenceState()
+        self._state: State = {}
         # Outputs for which the native object has no memory, since their shapes depend on the inputs' values.
         self._dynamic_outputs: dict[TensorKey, Array] = {}
         self.last_run: Sequence[PartitionRun] = ()
         register_after_fork(self)
 
-    @property
+    @cached_property
     def _runner(self) -> ModelRunner:
-        self._prepared = self._prepared or self._settings.runner(self._model)
-        return self._prepared
+        return self._settings.runner(self._model)
 
     def _after_fork(self) -> None:
-        never_free(self._prepared)
-        self._prepared = None
+        never_free(vars(self).pop("_runner", None))
 
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "_native"), name)
@@ -77,15 +77,17 @@ class InterpreterBackend:
         signature = self._runner.signature(str(subgraph))
         inputs = {name: self._native.GetTensor(index, subgraph) for name, index in signature.inputs.items()}
         # Variable tensors live in the native object, where a script may read, set and reset them.
-        variables = self._runner.variable_tensors(signature)
-        state = self._runner.with_variables(self._state, {key: self._native.GetTensor(*key[::-1]) for key in variables})
+        slots = self._runner.loaded.lifted.slots.get(subgraph, ())
+        variables = [key for slot in slots if slot.key == (key := (subgraph, slot.before))]
+        state = SequenceState(self._state | {key: self._native.GetTensor(*key[::-1]) for key in variables})
         try:
             result = self._runner.run(inputs, replace(self._options, signature=signature.key), state)
         except ExecutionFault as fault:
             raise RuntimeError(str(fault)) from fault
-        self._state, self.last_run = result.state, tuple(result.partitions)
+        self._state = result.state.values or {}
+        self.last_run = tuple(result.partitions)
         for key in variables:
-            self._store(key, (result.state.values or {})[key])
+            self._store(key, self._state[key])
         for name, index in signature.outputs.items():
             self._store((subgraph, index), result.outputs[name])
         warn_of_fallbacks(result.partitions, stacklevel=3)
@@ -129,4 +131,4 @@ def _with_signature_per_subgraph(model: TfliteModel) -> TfliteModel:
         inputs, outputs = ({str(index): index for index in side} for side in (graph.inputs, (*graph.outputs, *named)))
         return Signature(key=str(subgraph), subgraph=subgraph, inputs=inputs, outputs=outputs)
 
-    return replace(model, signatures=tuple(map(whole, sorted({0, *(each.subgraph for each in model.entry_points)}))))
+    return replace(model, signatures=tuple(map(whole, sorted({0, *model.entry_subgraphs}))))

@@ -62,9 +62,8 @@ def load(
     """
     target_options = target_options_of(target, max_delegated_partitions, allow_quant_ops, opencl)
     settings = RunnerSettings.checked(device, kernels, default_threads() if threads is None else threads, strict)
-    return Model(
-        content=_content(source), target_options=target_options, precision=precision_of(precision), settings=settings
-    )
+    options = RunOptions(target_options=target_options, precision=precision_of(precision))
+    return Model(_content(source), options, settings)
 
 
 def _content(source: object) -> bytes:
@@ -78,12 +77,9 @@ def _content(source: object) -> bytes:
 class Model:
     """What `load` gives. Threads may share one, and their calls take turns. A forked child prepares it anew."""
 
-    def __init__(
-        self, content: bytes, target_options: TargetOptions, precision: Precision | None, settings: RunnerSettings
-    ) -> None:
+    def __init__(self, content: bytes, options: RunOptions, settings: RunnerSettings) -> None:
         self._content = content
-        self._target_options = target_options
-        self._precision = precision
+        self._options = options
         self._settings = settings
         self._analysis = ModelAnalysis(read_model(content, library_limits()))
         self._lock = threading.RLock()
@@ -95,7 +91,7 @@ class Model:
             self.device  # noqa: B018
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Model, (self._content, self._target_options, self._precision, self._settings)
+        return Model, (self._content, self._options, self._settings)
 
     def _after_fork(self) -> None:
         self._lock = threading.RLock()
@@ -118,11 +114,11 @@ class Model:
 
     @property
     def target(self) -> str:
-        return self._target_options.target
+        return self._options.target_options.target
 
     @property
     def precision(self) -> str:
-        return (self._precision or self._target_options.default_precision).value
+        return (self._options.precision or self._options.target_options.default_precision).value
 
     @property
     def device(self) -> "torch.device":
@@ -137,12 +133,7 @@ class Model:
         """The same model on that device."""
         if device == self.device:
             return self
-        return Model(
-            content=self._content,
-            target_options=self._target_options,
-            precision=self._precision,
-            settings=replace(self._settings, device=str(device)),
-        )
+        return Model(self._content, self._options, replace(self._settings, device=str(device)))
 
     def run(self, inputs: Mapping[str, Any] | Any, signature: str | None = None) -> dict[str, Any]:
         """Runs one sample or a batch, from the model's initial state, and gives the outputs by name.
@@ -154,7 +145,7 @@ class Model:
 
     def _run(self, inputs: object, signature: str | None, state: "SequenceState | None" = None) -> "Result":
         with self._lock:
-            options = RunOptions(signature, self._target_options, self._precision)
+            options = RunOptions(signature, self._options.target_options, self._options.precision)
             named = self._named(inputs, signature)
             run = self._runner.run_tensors if _has_tensors(named) else self._runner.run
             result = run(named, options, state)
@@ -213,7 +204,7 @@ class Model:
         settings = Settings(**given)
         self._analysis.description.check_runnable(signature)
         with self._lock:
-            options = RunOptions(signature, self._target_options, self._precision)
+            options = RunOptions(signature, self._options.target_options, self._options.precision)
             predictor = Predictor(self._runner, options, settings, other_inputs=arrays_in(other_inputs or {}))
             found = predictions(predictor, inputs, text)
             self.last_run = tuple(found.partitions)
@@ -259,7 +250,8 @@ class Model:
     def _plan(
         self, target: str | None, max_partitions: int | None, allow_quant_ops: bool | None, opencl: bool | None
     ) -> tuple[TargetOptions, Sequence[Timing]]:
-        base = self._options_for(target)
+        options = self._options_for(target)
+        base = options.target_options
         target_options = target_options_of(
             base.target,
             base.max_delegated_partitions if max_partitions is None else max_partitions,
@@ -268,16 +260,12 @@ class Model:
         )
         if target_options.target != TargetName.AUTO or not self._analysis.description.runnable:
             return target_options, ()
-        return target_options, self._runner.timings(
-            target_options, self._precision if target_options == self._target_options else None
-        )
+        precision = options.precision if target_options == base else None
+        return target_options, self._runner.timings(target_options, precision)
 
-    def _options_for(self, target: str | None) -> TargetOptions:
-        return (
-            self._target_options
-            if target is None or target == self.target
-            else target_options_of(target, None, None, True)
-        )
+    def _options_for(self, target: str | None) -> RunOptions:
+        """The options that the model was loaded with, or the defaults of another target."""
+        return self._options if target in (None, self.target) else RunOptions(target_options=target_options_of(target))
 
     def compare(
         self,
@@ -294,15 +282,14 @@ class Model:
 
         if seed < 0 or not (tolerance is None or tolerance >= 0):
             raise MalformedRequest(f"seed is {seed} and tolerance is {tolerance}: neither may be under 0.")
-        target_options = self._options_for(target)
-        exactness = precision_of(precision) or (self._precision if target_options == self._target_options else None)
+        base = self._options_for(target)
+        options = RunOptions(signature, base.target_options, precision_of(precision) or base.precision)
         self._analysis.description.check_runnable(signature)
         with self._lock:
             named = None if inputs is None else self._named(inputs, signature)
             if named and _has_tensors(named):
                 named = self._runner.host_inputs(named, signature)
-            request = one_sample(self._runner, named, RunOptions(signature, target_options, exactness), seed)
-            return compare(self._runner, request, tolerance)
+            return compare(self._runner, one_sample(self._runner, named, options, seed), tolerance)
 
     def verify(
         self,

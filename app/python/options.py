@@ -26,7 +26,7 @@ def member(kind: type[E], argument: str, value: str) -> E:
 
 
 def target_options_of(
-    target: str, max_delegated_partitions: int | None, allow_quant_ops: bool | None, opencl: bool
+    target: str, max_delegated_partitions: int | None = None, allow_quant_ops: bool | None = None, opencl: bool = True
 ) -> TargetOptions:
     if not isinstance(max_delegated_partitions, int | None) or (max_delegated_partitions or 0) < 0:
         raise MalformedRequest(

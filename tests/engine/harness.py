@@ -181,11 +181,11 @@ class Engine:
         else:
             self.executable = self.loaded.assemble(self.signature, claimed, precision)
 
+    def row(self, sample, state=None):
+        return Row({self.signature.inputs[name]: array for name, array in sample.items()}, state)
+
     def rows(self, samples, states=None):
-        rows = [
-            Row({self.signature.inputs[name]: array for name, array in sample.items()}, state)
-            for sample, state in zip(samples, states or [None] * len(samples), strict=True)
-        ]
+        rows = [self.row(*each) for each in zip(samples, states or [None] * len(samples), strict=True)]
         complete(self.executable.run(rows))
         return rows
 

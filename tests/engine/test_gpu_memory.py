@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from litesplit.engine.runtime.backends.torch.cuda import CudaGraphApi
+from litesplit.engine.runtime.backends.torch.cuda import GraphApi
 from litesplit.engine.runtime.backends.torch.tiers.tiered_trace import RUNS_BEFORE_CAPTURE, RUNS_BEFORE_GROWING
 from tests.engine.cases.layers import sliding
 from tests.engine.cases.quantized import KINDS, layer
@@ -21,7 +21,7 @@ ROW_BYTES = 4 * WIDTH
 
 def test_dropping_a_graph_leaves_the_others_their_cublas_workspace(monkeypatch):
     runtime = CudaRuntime(monkeypatch)
-    graph_api = CudaGraphApi(torch.device("cpu"))
+    graph_api = GraphApi(torch.device("cpu"))
     kept, dropped = graph_api.capture(runtime.multiply), graph_api.capture(runtime.multiply)
     del dropped
     gc.collect()
@@ -33,7 +33,7 @@ def test_dropping_a_graph_leaves_the_others_their_cublas_workspace(monkeypatch):
 @pytest.mark.parametrize("ends_failed_captures", [False, True], ids=["torch 2.11", "later"])
 def test_a_failed_capture_leaves_the_next_a_pool_and_the_allocator_free(ends_failed_captures, monkeypatch):
     runtime = CudaRuntime(monkeypatch, ends_failed_captures)
-    graph_api = CudaGraphApi(torch.device("cpu"))
+    graph_api = GraphApi(torch.device("cpu"))
     earlier = graph_api.capture(runtime.multiply)
     with pytest.raises(RuntimeError, match="previous error during capture"):
         graph_api.capture(runtime.wait_for_the_host)
@@ -49,7 +49,7 @@ def test_a_capture_that_only_ran_out_of_memory_keeps_the_pool(monkeypatch):
             raise torch.OutOfMemoryError
 
     runtime = CudaRuntime(monkeypatch, ends_failed_captures=False)
-    graph_api = CudaGraphApi(torch.device("cpu"))
+    graph_api = GraphApi(torch.device("cpu"))
     with pytest.raises(torch.OutOfMemoryError):
         graph_api.capture(allocate)
     graph_api.capture(runtime.multiply)
@@ -58,7 +58,7 @@ def test_a_capture_that_only_ran_out_of_memory_keeps_the_pool(monkeypatch):
 
 def test_the_graphs_pool_counts_as_used(monkeypatch):
     runtime = CudaRuntime(monkeypatch)
-    graph_api = CudaGraphApi(torch.device("cpu"))
+    graph_api = GraphApi(torch.device("cpu"))
     graph_api.capture(runtime.multiply)
     assert graph_api.memory == (32 << 20, 1 << 30)
 

@@ -1,8 +1,8 @@
 """The target `auto`: time the plans that could win on this device, and keep the fastest that agrees with LiteRT."""
 
 import logging
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from math import sqrt
 
@@ -71,29 +71,30 @@ def tune(
     device = replace(loaded.device, compiler=None, graphs=LRUCache(CACHED_GRAPHS))
     trial = LoadedModel(loaded.file, device, loaded.threads)
     signature = trial.signatures[key]
-    row = trial.row(key, sample)
+    row = Row({signature.inputs[name]: array for name, array in sample.items()})
     has_gpu = trial.device.graph_api is not None
     plans = candidates(loaded.file, signature.subgraph, target_options)
     executables = {name: trial.assemble(signature, claimed, precision, strict=True) for name, claimed in plans.items()}
     runs = {name: partial(executable.run_one, row) for name, executable in executables.items()}
 
     answers = {LITERT: runs[LITERT]()}
-    problems: dict[str, str] = {}
-    bugs = set()
+    tried = {
+        name: TimedPlan(name, delegated_nodes=len(claimed), ms=None, chosen=False, problem=None)
+        for name, claimed in plans.items()
+    }
     for name, run in runs.items():
         try:
             *_, answers[name] = (run() for _ in range(RUNS_BEFORE_CAPTURE if has_gpu else 1))
         except (ExecutionFault, TorchFailed) as fault:
-            problems[name] = str(fault)
-            if isinstance(fault, TorchFailed) and not isinstance(fault.__cause__, Refused):
+            is_bug = isinstance(fault, TorchFailed) and not isinstance(fault.__cause__, Refused)
+            tried[name] = replace(tried[name], problem=str(fault), torch_failed=is_bug)
+            if is_bug:
                 log.error("The target auto leaves out the plan %r, for a bug in litesplit", name, exc_info=fault)
-                bugs.add(name)
-    differing = _disagreements(trial, signature, row, answers, precision)
-    problems |= {name: str(disagreement) for name, disagreement in differing.items()}
-    gross = [name for name, disagreement in differing.items() if disagreement.error > GROSS_ERROR]
-    for name in gross:
-        log.warning("The target auto leaves out the plan %r. %s", name, problems[name])
-    sound = [name for name in runs if name not in problems] or [LITERT]
+    for name, error, problem in _disagreements(trial, signature, row, answers, precision):
+        tried[name] = replace(tried[name], problem=problem, differs_grossly=error > GROSS_ERROR)
+        if error > GROSS_ERROR:
+            log.warning("The target auto leaves out the plan %r. %s", name, problem)
+    sound = [name for name, plan in tried.items() if plan.problem is None] or [LITERT]
     seconds = dict(zip(sound, median_seconds([runs[name] for name in sound], _SECONDS_EACH), strict=True))
     # LiteRT runs a batch row by row.
     batched = dict(seconds)
@@ -102,51 +103,26 @@ def tune(
             batched[name] = _seconds_per_row(executables[name], row)
     # By the geometric mean, since a server's batches may have any size.
     best = min(sound, key=lambda name: sqrt(seconds[name] * batched[name]) * (_MARGIN if name == LITERT else 1))
-
-    def candidate(name: str) -> TimedPlan:
-        ms, batched_ms = (round(1000 * times[name], 4) if name in times else None for times in (seconds, batched))
-        return TimedPlan(
-            name=name,
-            delegated_nodes=len(plans[name]),
-            ms=ms,
-            chosen=name == best,
-            problem=problems.get(name),
-            batched_ms=batched_ms if has_gpu else None,
-            torch_failed=name in bugs,
-            differs_grossly=name in gross,
-        )
-
-    return _timing(loaded, key, precision, plans[best], tuple(map(candidate, plans)))
-
-
-def check(timing: Timing, strict: bool) -> None:
-    """Raise `TorchFailed` for a strict caller if torch failed on one of the timed plans."""
-    if strict and timing.torch_failure:
-        raise TorchFailed(timing.torch_failure)
+    for name in sound:
+        ms, batched_ms = (round(1000 * times[name], 4) for times in (seconds, batched))
+        tried[name] = replace(tried[name], ms=ms, batched_ms=batched_ms if has_gpu else None, chosen=name == best)
+    return _timing(loaded, key, precision, plans[best], tuple(tried.values()))
 
 
 def untimed(loaded: LoadedModel, key: str, precision: Precision, fault: ExecutionFault) -> Timing:
     """The timing of a model on whose random sample LiteRT itself fails. It stays on LiteRT."""
     problem = f"Nothing was timed, as a random input failed, so a real request will decide. {fault}"
-    return _timing(
-        loaded, key, precision, [], [TimedPlan(LITERT, delegated_nodes=0, ms=None, chosen=True, problem=problem)]
-    )
-
-
-@dataclass(frozen=True, slots=True)
-class _Disagreement:
-    error: float
-    limit: float
-    standard: str
-
-    def __str__(self) -> str:
-        return f"Its answer differs from {self.standard} by {self.error:.2g}, where {self.limit:.2g} is allowed."
+    plan = TimedPlan(LITERT, delegated_nodes=0, ms=None, chosen=True, problem=problem)
+    return _timing(loaded, key, precision, [], [plan])
 
 
 def _disagreements(
     loaded: LoadedModel, signature: Signature, row: Row, answers: Mapping[str, Row], precision: Precision
-) -> dict[str, _Disagreement]:
-    """The plans whose answers are too far from LiteRT's, or from its reference kernels' where torch bears those out."""
+) -> Iterator[tuple[str, float, str]]:
+    """The name, error and problem of each plan that is too far from LiteRT, or from its reference kernels.
+
+    Those are the standard where torch bears them out.
+    """
 
     def errors_against(wanted: Row) -> dict[str, float]:
         outputs = signature.outputs.values()
@@ -157,7 +133,8 @@ def _disagreements(
 
     errors = errors_against(answers[LITERT])
     standard = "LiteRT's"
-    limit = usual = QUANTIZED_TOLERANCE if _has_quantized_tensors(loaded.file) else TOLERANCES[precision].litert
+    is_quantized = any(tensor.quantization or tensor.blocks for graph in loaded.file.graphs for tensor in graph.tensors)
+    limit = usual = QUANTIZED_TOLERANCE if is_quantized else TOLERANCES[precision].litert
     has_integers = any(is_integer_op(node, graph) for graph in loaded.file.graphs for node in graph.nodes)
     # The reference kernels are slow, so they are asked only where their answer can change the outcome.
     worst = max(errors.values())
@@ -167,7 +144,9 @@ def _disagreements(
             limit = max(usual, min(2 * by_reference[LITERT], INTEGER_SPREAD))
         if any(errors[name] > max(limit, GROSS_ERROR) and by_reference[name] <= usual for name in answers):
             errors, limit, standard = by_reference, usual, "that of LiteRT's reference kernels, which torch shares,"
-    return {name: _Disagreement(error, limit, standard) for name, error in errors.items() if error > limit}
+    for name, error in errors.items():
+        if error > limit:
+            yield name, error, f"Its answer differs from {standard} by {error:.2g}, where {limit:.2g} is allowed."
 
 
 def _reference(loaded: LoadedModel, signature: Signature, row: Row) -> Row | None:
@@ -199,7 +178,3 @@ def _timing(
         ops_to_replace=tuple(claimed),
         candidates=tuple(tried),
     )
-
-
-def _has_quantized_tensors(model: TfliteModel) -> bool:
-    return any(tensor.quantization or tensor.blocks for graph in model.graphs for tensor in graph.tensors)

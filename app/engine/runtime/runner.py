@@ -28,7 +28,7 @@ from litesplit.engine.tensors.samples import Samples, check_input_names, choose_
 from litesplit.engine.tflite.dtypes import Array, Shape
 from litesplit.engine.tflite.graph import Signature, Tensor, TfliteModel
 from litesplit.engine.tflite.metadata import Metadata, read_metadata
-from litesplit.errors import ExecutionFault, InputMismatch, LitesplitError, OutOfMemory
+from litesplit.errors import ExecutionFault, InputMismatch, LitesplitError, OutOfMemory, TorchFailed
 from litesplit.system.memory import PROCESS_MEMORY
 
 _CACHED_PLANS = 8
@@ -97,6 +97,7 @@ class Result:
     state: SequenceState = _INITIAL_STATE
 
 
+@dataclass(eq=False, repr=False)
 class ModelRunner:
     """Runs one model on one device. One caller uses `run`, and a server batches by `request`, `start` and `result`.
 
@@ -104,24 +105,19 @@ class ModelRunner:
     `TorchFailed` instead.
     """
 
-    def __init__(
-        self,
-        model: TfliteModel,
-        device: Device,
-        threads: int = 1,
-        limits: Limits = DEFAULT_LIMITS,
-        strict: bool = False,
-        timing_store: TimingStore = lambda _, measure: measure(),
-    ) -> None:
-        """`threads` is the number of threads that LiteRT runs on."""
-        self.model = model
-        self.device = device
-        self.limits = limits
-        self.strict = strict
-        self.loaded = LoadedModel(model, device, threads)
-        self._timing_store = timing_store
+    model: TfliteModel
+    device: Device
+    # The number of threads that LiteRT runs on.
+    threads: int = 1
+    limits: Limits = DEFAULT_LIMITS
+    strict: bool = False
+    timing_store: TimingStore = lambda _, measure: measure()
+
+    def __post_init__(self) -> None:
+        model = self.model
+        self.loaded = LoadedModel(model, self.device, self.threads)
         self.signatures = self.loaded.signatures
-        self.memory = MemoryNeeds(model, device, limits)
+        self.memory = MemoryNeeds(model, self.device, self.limits)
         self.inputs: dict[str, dict[str, Tensor]] = {
             key: {name: model.graphs[each.subgraph].tensors[index] for name, index in each.inputs.items()}
             for key, each in self.signatures.items()
@@ -159,6 +155,11 @@ class ModelRunner:
         columns = [(signature.inputs[n], x) for n, x in samples.stacked.items()]
         rows = [Row({tensor: x[row, ...] for tensor, x in columns}, values, deadline) for row in range(samples.count)]
         held = [*arrays.values(), *(value for value in (values or {}).values() if isinstance(value, np.ndarray))]
+        return self._admit(signature, samples, options, rows, held)
+
+    def _admit(
+        self, signature: Signature, samples: Samples[Any], options: RunOptions, rows: list[Row], held: Sequence[Array]
+    ) -> Request:
         precision = options.precision or options.target_options.default_precision
         target_options, need = self.memory.admit(
             signature, sample_shapes(samples), options.target_options, precision, samples.count
@@ -268,17 +269,11 @@ class ModelRunner:
             result = self.run(self.host_inputs(inputs, signature.key), options, state)
             return replace(result, outputs=device_outputs(self.model, signature, result.outputs, place))
         tensors = self.inputs[signature.key]
-        placed = _on_device(inputs, tensors, place)
-        samples = read_samples(placed, self._shapes[signature.key], self.limits)
-        precision = options.precision or options.target_options.default_precision
-        target_options, _ = self.memory.admit(
-            signature, sample_shapes(samples), options.target_options, precision, samples.count
-        )
-        executable = self.executables.get((signature.key, target_options, precision)) or self._build(
-            signature, target_options, precision, lambda: _on_host(samples.sample(0), tensors)
-        )
+        samples = read_samples(_on_device(inputs, tensors, place), self._shapes[signature.key], self.limits)
+        request = self._admit(signature, samples, options, rows=[], held=())
+        executable = self.executable(request, lambda: _on_host(samples.sample(0), tensors))
         stacked, partitions = run_on_device(executable, signature, samples.stacked, samples.count, place)
-        partitions = with_note(partitions, None if target_options is options.target_options else _NO_ROOM_FOR_AUTO)
+        partitions = with_note(partitions, request.note)
         return Result({name: samples.as_requested(output) for name, output in stacked.items()}, partitions)
 
     def host_inputs(self, inputs: Mapping[str, Any], key: str | None) -> dict[str, Array]:
@@ -286,29 +281,14 @@ class ModelRunner:
         tensors = self.inputs[self.signature(key).key]
         return _on_host(_on_device(inputs, tensors, torch.device("cpu")), tensors)
 
-    def variable_tensors(self, signature: Signature) -> list[tuple[int, int]]:
-        """The keys, by subgraph and tensor, under which a state holds the signature's variable tensors."""
-        slots = self.loaded.lifted.slots.get(signature.subgraph, ())
-        return [key for slot in slots if slot.key == (key := (signature.subgraph, slot.before))]
-
-    def with_variables(self, state: SequenceState, values: Mapping[Any, Array]) -> SequenceState:
-        """The state, with these values for its variable tensors."""
-        return SequenceState({**(state.values or self.loaded.initial_state), **values}) if values else state
-
-    def executable(self, request: Request) -> Executable:
-        """The segments that run the request, which are built on first use."""
-        try:
-            return self.executables[request.signature.key, request.target_options, request.precision]
-        except KeyError:
-            sample = partial(request.samples.sample, 0)
-        return self._build(request.signature, request.target_options, request.precision, sample)
-
-    def _build(
-        self, signature: Signature, target_options: TargetOptions, precision: Precision, sample: SampleSource
-    ) -> Executable:
-        with self.device.preparing():
-            executable = self.assemble(signature, target_options, precision, sample, self.strict)
-        self.executables[signature.key, target_options, precision] = executable
+    def executable(self, request: Request, sample: SampleSource | None = None) -> Executable:
+        """The segments that run the request, which are built on first use. `sample` stands in for its first one."""
+        signature, target_options, precision = request.signature, request.target_options, request.precision
+        if not (executable := self.executables.get((signature.key, target_options, precision))):
+            sample = sample or partial(request.samples.sample, 0)
+            with self.device.preparing():
+                executable = self.assemble(signature, target_options, precision, sample, self.strict)
+            self.executables[signature.key, target_options, precision] = executable
         return executable
 
     def assemble(
@@ -324,9 +304,7 @@ class ModelRunner:
             claimed = plan_for(self.model, target_options).splits[signature.subgraph].claimed
             return self.loaded.assemble(signature, claimed, precision, strict)
         timing = self.timing(signature.key, target_options, precision, sample(), strict)
-        executable = self.loaded.assemble(
-            signature, timing.ops_to_replace, precision, strict, precision is not Precision.EXACT
-        )
+        executable = self.loaded.assemble(signature, timing.ops_to_replace, precision, strict, rewrites=True)
         executable.note = timing.note
         return executable
 
@@ -338,7 +316,7 @@ class ModelRunner:
         sample: Mapping[str, Array],
         strict: bool = False,
     ) -> Timing:
-        """What `auto` measured, now on the sample if need be. Raises if LiteRT fails on that."""
+        """What `auto` measured, now on the sample if need be. Raises if LiteRT fails on it or, if strict, torch did."""
 
         def measure() -> Timing:
             shapes = tuple(sample[name].shape for name in self.inputs[key])
@@ -348,8 +326,9 @@ class ModelRunner:
 
         if not (timing := self._timings.get((key, target_options, precision))):
             conditions = autotune.conditions(self.loaded, key, target_options, precision)
-            timing = self._timings[key, target_options, precision] = self._timing_store(conditions, measure)
-        autotune.check(timing, strict or self.strict)
+            timing = self._timings[key, target_options, precision] = self.timing_store(conditions, measure)
+        if (strict or self.strict) and timing.torch_failure:
+            raise TorchFailed(timing.torch_failure)
         return timing
 
     def is_timed(self, key: str, target_options: TargetOptions, precision: Precision) -> bool:
@@ -357,10 +336,8 @@ class ModelRunner:
 
     def timings(self, target_options: TargetOptions, precision: Precision | None = None) -> list[Timing]:
         """`timing` for every signature, on random samples."""
-        return [
-            self.random_timing(key, target_options, precision or target_options.default_precision)
-            for key in self.signatures
-        ]
+        precision = precision or target_options.default_precision
+        return [self.random_timing(key, target_options, precision) for key in self.signatures]
 
     def random_timing(self, key: str, target_options: TargetOptions, precision: Precision) -> Timing:
         """`timing` on a random sample, or one that says why LiteRT failed on that."""

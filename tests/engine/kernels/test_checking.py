@@ -112,7 +112,7 @@ def prepared(device, count, precision=Precision.EXACT):
     """An engine whose kernels have passed their checks and, on made-up rows, reached their last tier."""
     engine = Engine(BLOCK.content, device, precision=precision)
     for _ in range(RUNS_BEFORE_CAPTURE):
-        rows = [replace(engine.loaded.row("default", x), is_trial=True) for x in BLOCK.samples[:count]]
+        rows = [replace(engine.row(x), is_trial=True) for x in BLOCK.samples[:count]]
         complete(engine.executable.run(rows))
     assert (rows[0].ran[0].fused_nodes, device.kernels.dropped) == (4, 0)
     return engine

@@ -157,7 +157,7 @@ def test_compiling_leaves_a_request_time_to_be_answered_and_goes_on_with_the_nex
     monkeypatch.setattr(selection, "_COMPILED_TOGETHER", 1)
     engine, ran = Engine(BLOCK.content, replace(on_card, graph_api=HostGraphApi())), []
     for _ in range(RUNS_BEFORE_CAPTURE + 1):
-        row = replace(engine.loaded.row("default", BLOCK.samples[0]), deadline=now[0] + 300)
+        row = replace(engine.row(BLOCK.samples[0]), deadline=now[0] + 300)
         complete(engine.executable.run([row]))
         assert_same(engine.outputs(row), oracle_for(BLOCK.content)(BLOCK.samples[0]))
         ran += row.ran

@@ -91,7 +91,8 @@ class Executable:
     def run(self, rows: Sequence[Row]) -> Work:
         """Work that gives each row the graph's outputs and its next state, or an error."""
         for row in rows if self.slots else ():
-            row.state = state = self._with_initial_values(row.state)
+            # A slot that no step has set yet has its initial value.
+            row.state = state = self.initial_state() | (row.state or {})
             row.values.update((slot.before, state[slot.key]) for slot in self.slots)
         for segment, last_uses in zip(self.segments, self.last_uses, strict=True):
             if segment is not self.segments[0]:
@@ -114,10 +115,6 @@ class Executable:
                 # A copy, since a view would keep the whole batch alive for as long as the sequence.
                 after = {slot.key: row.values[slot.after].copy() for slot in self.slots}
                 row.state = (row.state or {}) | after
-
-    def _with_initial_values(self, state: State | None) -> State:
-        """The state, with the initial value of each slot that no step has set yet."""
-        return self.initial_state() | state if state else self.initial_state()
 
     def uncomputed_output(self, index: int) -> Array:
         """The value of an output that no node writes, which must be a constant or empty."""

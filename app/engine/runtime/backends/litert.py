@@ -25,6 +25,7 @@ from litesplit.engine.litert.kernel_sets import (
     has_reference_kernels,
     lacks_depthwise_bias,
     needs_reference,
+    needs_xnnpack,
     operators_of,
 )
 from litesplit.engine.results.runs import PartitionRun
@@ -58,8 +59,7 @@ class LiteRtFunction:
         self.reference = reference
         self.threads = threads
         main = model.graphs[0]
-        is_main = (piece.tensors, piece.nodes) == (main.tensors, main.nodes)
-        is_whole = is_main and model.is_only_entry(0)
+        is_whole = (piece.tensors, piece.nodes) == (main.tensors, main.nodes) and model.is_only_entry(0)
         # The memory of any tensor that the file does not name as an output is used again as the model runs.
         if model.source and is_whole and all(t in main.outputs or main.tensors[t].is_variable for t in piece.outputs):
             self.content, self.inputs, self.outputs = model.source, piece.inputs, piece.outputs
@@ -73,7 +73,7 @@ class LiteRtFunction:
         self.rotations = [node for node in nodes if node.op == HADAMARD and len(node.inputs) == len(node.outputs) == 1]
         self.lacks_bias = lacks_depthwise_bias(model, piece)
         self.has_reference = has_reference_kernels(model, piece)
-        self.needs_xnnpack = not NEED_XNNPACK.isdisjoint(operators_of(model, piece))
+        self.needs_xnnpack = needs_xnnpack(model, piece)
         self.interpreter: Any = None
         self.shapes: list[Shape] | None = None
         self.kernels = _Kernels.XNNPACK
@@ -241,13 +241,11 @@ def _check_deadline(row: Row) -> None:
 class RewrittenSegment(LiteRtSegment):
     """A partition that is rewritten into an equivalent graph, if there is one that XNNPACK runs faster."""
 
-    def __init__(
-        self, model: TfliteModel, piece: Graph, reference: bool, threads: int, note: str | None = None
-    ) -> None:
-        faster = piece if reference else with_concatenated_pads(piece)
-        super().__init__(model, faster, reference, threads, note)
+    def __init__(self, model: TfliteModel, piece: Graph, threads: int, note: str | None) -> None:
+        faster = with_concatenated_pads(piece)
+        super().__init__(model, faster, reference=False, threads=threads, note=note)
         self.piece = piece
-        self.open_plain = None if faster is piece else partial(LiteRtFunction, model, piece, reference, threads)
+        self.open_plain = None if faster is piece else partial(LiteRtFunction, model, piece, threads=threads)
 
     def compute(self, row: Row) -> PartitionRun:
         try:
@@ -289,12 +287,10 @@ class StatefulSegment(LiteRtSegment):
         operators = set().union(*(operators_of(model, model.graphs[each.subgraph]) for each in model.entry_points))
         # XNNPACK reads leftover memory for a variable that nothing has assigned, where LiteRT's own kernels refuse.
         self.xnnpack = LIFTED_OPS.isdisjoint(operators) or not NEED_XNNPACK.isdisjoint(operators)
-        note = f"The whole model ran on LiteRT, whatever the plan, because {why}."
-        self.ran = litert_run(self.piece, note)
+        self.ran = litert_run(self.piece, f"The whole model ran on LiteRT, whatever the plan, because {why}.")
 
     def compute(self, row: Row) -> PartitionRun:
-        inputs, outputs = self.signature.inputs, self.signature.outputs
-        arrays = {name: row.values[tensor] for name, tensor in inputs.items()}
+        arrays = {name: row.values[tensor] for name, tensor in self.signature.inputs.items()}
         steps, own = row.state["litert"] if row.state else (0, None)
         if own and own.steps != steps:
             raise SequenceLost(
@@ -309,6 +305,6 @@ class StatefulSegment(LiteRtSegment):
             results = call_signature(own.interpreter, self.signature, arrays)
         except LITERT_ERRORS as error:
             raise ExecutionFault(f"The inputs do not fit {explain(error, self.piece.nodes)}.") from error
-        row.values.update(zip(outputs.values(), results.values(), strict=True))
+        row.values.update(zip(self.signature.outputs.values(), results.values(), strict=True))
         row.state = {"litert": (own.steps, own)}
         return self.ran

@@ -1,6 +1,6 @@
 """A model on a device: its initial state and weights, which all of its executables share."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 
@@ -60,7 +60,7 @@ class LoadedModel:
     ) -> Executable:
         """The segments that run the nodes `claimed`, by their positions in the file, on torch and the rest on LiteRT.
 
-        Unless `strict`, LiteRT answers where torch fails. With `rewrites` it may get a faster form of its nodes.
+        Unless `strict`, LiteRT answers where torch fails. `rewrites` lets it run a faster form, except under `exact`.
         """
         model, index = self.lifted.model, signature.subgraph
         if self.unliftable_because:
@@ -94,9 +94,6 @@ class LoadedModel:
             graph=graph, segments=segments, slots=self.lifted.slots[index], initial_state=lambda: self.initial_state
         )
 
-    def row(self, key: str, sample: Mapping[str, Array]) -> Row:
-        return Row({self.signatures[key].inputs[name]: array for name, array in sample.items()})
-
     def _entry_graph(self, index: int, inputs: tuple[int, ...], outputs: tuple[int, ...]) -> Graph:
         slots = self.lifted.slots[index]
         return replace(
@@ -129,8 +126,9 @@ class LoadedModel:
             )
         if is_exact and not reference and needs_reference(model, graph, floats_too=True):
             return ExactFloatSegment(model=model, piece=graph, threads=self.threads, note=piece.note)
-        kind = RewrittenSegment if rewrites else LiteRtSegment
-        return kind(model, graph, reference, self.threads, piece.note)
+        if rewrites and not is_exact:
+            return RewrittenSegment(model=model, piece=graph, threads=self.threads, note=piece.note)
+        return LiteRtSegment(model=model, piece=graph, reference=reference, threads=self.threads, note=piece.note)
 
     def _split_at_suppressions(self, subgraph: int, graph: Graph, precision: Precision, strict: bool) -> Executable:
         """A torch partition with its NMS operators, and the nodes that call one, cut out for LiteRT."""

@@ -2,31 +2,15 @@
 
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
-from weakref import WeakKeyDictionary
 
 from cachetools import Cache, LRUCache
 
 from litesplit.engine.runtime.backends.executable import Executable
-from litesplit.engine.runtime.backends.torch.program import Program, Trace
+from litesplit.engine.runtime.backends.torch.program import Program
 from litesplit.engine.runtime.backends.torch.segment import TorchSegment
 
 K = TypeVar("K")
 V = TypeVar("V")
-# What a recorded step, with its closure and its place in a stage, takes in Python's objects.
-_STEP_BYTES = 2048
-_sizes: WeakKeyDictionary[Trace, int] = WeakKeyDictionary()
-
-
-def trace_bytes(trace: Trace) -> int:
-    """The memory of a trace's steps, and of the constants that were folded for its shapes alone, such as masks."""
-    values = (*trace.recording.constants.values(), *trace.known.values())
-    # A broadcast takes less than its shape says, and a view of the weights less than their storage.
-    sizes = {
-        value.tensor.data_ptr(): min(value.tensor.nbytes, value.tensor.untyped_storage().nbytes())
-        for value in values
-        if not value.is_static
-    }
-    return _STEP_BYTES * len(trace.recording.steps) + sum(sizes.values())
 
 
 def trim_traces(caches: Iterable[LRUCache[Any, Executable]], max_bytes: int) -> int:
@@ -39,13 +23,12 @@ def trim_traces(caches: Iterable[LRUCache[Any, Executable]], max_bytes: int) -> 
         for program in _programs(executable for cache in caches for _, executable in _peek_items(cache))
         for key, trace in sorted(_peek_items(program.traces), key=lambda item: item[1].last_used)[:-1]
     ]
-    _sizes.update({trace: trace_bytes(trace) for _, _, trace in spare if trace not in _sizes})
-    excess = sum(_sizes[trace] for _, _, trace in spare) - max_bytes
+    excess = sum(trace.nbytes for _, _, trace in spare) - max_bytes
     dropped = 0
     for program, key, trace in sorted(spare, key=lambda item: item[2].last_used):
         if excess > 0:
             del program.traces[key]
-            excess -= _sizes[trace]
+            excess -= trace.nbytes
             dropped += 1
     return dropped
 

@@ -1,13 +1,13 @@
 """The only code that calls `torch.cuda`."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from litesplit.engine.runtime.backends.torch.tiers.cuda_graph import Action, TransferBuffers
-
+Action = Callable[[], object]
 _WARM_UP_RUNS = 2
 _TIMED_RUNS, _TIMED_ROUNDS = 8, 3
 # About a millisecond, in which the host queues the launches that are timed.
@@ -58,7 +58,18 @@ def settings(device: torch.device, allows_tf32: bool) -> Iterator[None]:
         conv.fp32_precision, matmul.fp32_precision, matmul.allow_fp16_reduced_precision_reduction = before
 
 
-class CudaGraphApi:
+@dataclass(frozen=True, slots=True)
+class TransferBuffers:
+    """The buffers that one batch holds while it is in flight, so that the next can be copied meanwhile."""
+
+    host_in: torch.Tensor
+    device_in: torch.Tensor
+    host_out: torch.Tensor
+
+
+class GraphApi:
+    """The CUDA calls that capture and replay need. Tests without a GPU use a stand-in."""
+
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self._uploads, self._captures = torch.cuda.Stream(device), torch.cuda.Stream(device)
@@ -66,6 +77,7 @@ class CudaGraphApi:
         self.renew_pool()
 
     def renew_pool(self) -> None:
+        """Start a new memory pool. The old one is freed with the last graph that was captured in it."""
         # Graphs can share their working memory because they run in one stream and keep no results in it.
         self._pool = torch.cuda.graph_pool_handle()
         # torch frees a pool with its last graph and then rejects its handle, so one graph is kept alive.
@@ -77,14 +89,16 @@ class CudaGraphApi:
 
     @property
     def memory(self) -> tuple[int, int]:
-        """Reserved and total bytes. Between replays a pool's memory is reserved but not allocated."""
+        """The bytes that this process has reserved, and the GPU's. A pool is not allocated between replays."""
         return torch.cuda.memory_reserved(self.device), torch.cuda.get_device_properties(self.device).total_memory
 
     def release_memory(self) -> None:
+        """Give back what the allocators of GPU and pinned memory keep for later."""
         torch.cuda.empty_cache()
         torch._C._host_emptyCache()
 
     def synchronize(self) -> None:
+        """Raises if an earlier kernel has poisoned the context."""
         torch.cuda.synchronize(self.device)
 
     def seconds(self, work: Action) -> float:
@@ -154,6 +168,7 @@ class CudaGraphApi:
     def submit(
         self, buffers: TransferBuffers, static_in: torch.Tensor, replay: Action, static_out: torch.Tensor
     ) -> Action:
+        """Queue the upload, the replay and the download, and return a function that waits for them."""
         serving = torch.cuda.current_stream()
         if serving.query():
             static_in.copy_(buffers.host_in, non_blocking=True)

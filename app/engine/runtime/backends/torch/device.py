@@ -16,7 +16,7 @@ from litesplit.engine.runtime.backends.torch import cuda
 from litesplit.engine.runtime.backends.torch.own_kernels import toolchain
 from litesplit.engine.runtime.backends.torch.own_kernels.backlog import Backlog
 from litesplit.engine.runtime.backends.torch.tiers.compiling import Compiler
-from litesplit.engine.runtime.backends.torch.tiers.cuda_graph import CapturedGraph, GraphApi
+from litesplit.engine.runtime.backends.torch.tiers.cuda_graph import CapturedGraph
 from litesplit.errors import BadConfiguration
 
 CACHED_GRAPHS = 128
@@ -28,7 +28,7 @@ _CPU = f"a CPU with {torch.backends.cpu.get_cpu_capability()}"
 @dataclass(eq=False)
 class Device:
     torch_device: torch.device
-    graph_api: GraphApi | None = None
+    graph_api: cuda.GraphApi | None = None
     # How much the intermediates of one mapped call may take.
     batch_bytes: int = _CPU_BATCH_BYTES
     description: str = _CPU
@@ -144,7 +144,7 @@ def open_device(name: str, kernels: Kernels = Kernels.AUTO, tile_cache: Path | N
     own = toolchain.OwnKernels() if toolchain.are_enabled(kernels, place) else None
     if place.type != "cuda":
         return Device(place, kernels=own)
-    graph_api, card = cuda.CudaGraphApi(place), cuda.name(place)
+    graph_api, card = cuda.GraphApi(place), cuda.name(place)
     if own and not toolchain.is_interpreted():
         own = toolchain.OwnKernels(graph_api.seconds, toolchain.conditions_on(card), tile_cache)
     return Device(

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import count
 
 import torch
@@ -14,7 +14,7 @@ from litesplit.engine.options import Precision
 from litesplit.engine.runtime.backends.torch.device import Device
 from litesplit.engine.runtime.backends.torch.own_kernels.selection import KernelSelector, Selection
 from litesplit.engine.runtime.backends.torch.tracing.recording import Recording, Weights
-from litesplit.engine.runtime.backends.torch.tracing.tracer import Scope, Tracer
+from litesplit.engine.runtime.backends.torch.tracing.tracer import Scope, Tracer, as_sequence
 from litesplit.engine.runtime.ops.context import Kernel, NeedsHost, NeedsValue, Value
 from litesplit.engine.runtime.ops.torch_dtypes import TORCH_DTYPES
 from litesplit.engine.tflite.dtypes import Shape
@@ -24,6 +24,8 @@ from litesplit.errors import DeadlineExceeded
 CACHED_TRACES = 64
 # Kernels are compiled at once for a graph's first traces. A later trace must first run a few times.
 _TRACES_COMPILED_AT_ONCE, _RUNS_BEFORE_COMPILING = 4, 3
+# What a recorded step, with its closure and its place in a stage, takes in Python's objects.
+_STEP_BYTES = 2048
 _USES = count()
 Live = dict[int, torch.Tensor]
 
@@ -48,6 +50,17 @@ class Trace:
     host_kernel: Kernel | None = None
     # Orders the traces of all programs by their latest use.
     last_used: int = 0
+
+    @cached_property
+    def nbytes(self) -> int:
+        """The memory of its steps, and of the constants that were folded for its shapes alone, such as masks."""
+        # A broadcast takes less than its shape says, and a view of the weights less than their storage.
+        sizes = {
+            value.tensor.data_ptr(): min(value.tensor.nbytes, value.tensor.untyped_storage().nbytes())
+            for value in (*self.recording.constants.values(), *self.known.values())
+            if not value.is_static
+        }
+        return _STEP_BYTES * len(self.recording.steps) + sum(sizes.values())
 
 
 @dataclass(eq=False, repr=False)
@@ -80,23 +93,21 @@ class Program:
     ) -> Sequence[torch.Tensor]:
         """Run on inputs that have a leading axis of `rows`, as the outputs do. Adds the stages that ran to `used`."""
         live = dict(zip(self.graph.inputs, inputs, strict=True))
-        trace = (
-            self._next_trace(None, 0, live, {})
-            if self.is_callee
-            else self.first_trace(_shapes(inputs), lambda: [x[0] for x in inputs])
-        )
+        if self.is_callee:
+            trace = self._next_trace(None, 0, live, {})
+        else:
+            trace = self.first_trace(tuple(tuple(x.shape[1:]) for x in inputs), lambda: [x[0] for x in inputs])
         while True:
             self.device.progress()
             if time.monotonic() > deadline:
                 raise DeadlineExceeded("The deadline passed while the model was still running: raise timeout_ms.")
-            if rows > trace.selector.max_rows:
+            selector = trace.selector
+            if rows > selector.max_rows:
                 raise RowsDiverge
             # Our own kernels have no derivatives.
             needs_gradients = torch.is_grad_enabled() and any(x.requires_grad for x in live.values())
-            selection = (
-                Selection(trace.selector.torch_stage) if needs_gradients else trace.selector.select(rows, deadline)
-            )
-            selection, results = trace.selector.run(selection, rows, list(live.values()), is_trial)
+            selection = Selection(selector.torch_stage) if needs_gradients else selector.select(rows, deadline)
+            selection, results = selector.run(selection, rows, list(live.values()), is_trial)
             used.add(selection)
             if faults := trace.recording.faults:
                 *results, flags = results
@@ -119,8 +130,7 @@ class Program:
             live[tensor][0] if tensor in live else self.weights.keep_on_device(trace.known[tensor])
             for tensor in node.inputs
         ]
-        results = trace.host_kernel(call, *inputs)
-        outputs = [results] if isinstance(results, torch.Tensor) else results
+        outputs = as_sequence(trace.host_kernel(call, *inputs))
         live.update((tensor, output[None]) for tensor, output in zip(node.outputs, outputs, strict=True))
 
     def _call(
@@ -184,10 +194,6 @@ class Program:
         return replace(
             trace, resume_at=position, live=list(live), known=known, host_reads=host_reads, host_kernel=host_kernel
         )
-
-
-def _shapes(inputs: Sequence[torch.Tensor]) -> tuple[Shape, ...]:
-    return tuple(tuple(x.shape[1:]) for x in inputs)
 
 
 def _bytes_of(x: torch.Tensor) -> bytes:

@@ -4,8 +4,7 @@ import logging
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Sequence
 from copy import copy
-from dataclasses import replace
-from functools import cache, cached_property, partial
+from functools import cache, partial
 from itertools import islice
 from math import inf
 from weakref import WeakKeyDictionary
@@ -44,7 +43,8 @@ class TorchSegment:
         self.device_name = str(device)
         self.output_types = [piece.tensors[tensor].dtype for tensor in piece.outputs]
         self.is_quantized = any(is_integer_op(node, piece) for node in piece.nodes)
-        self.fallback: LiteRtSegment | None = None
+        # By whether each is for samples with a NaN.
+        self.fallbacks: dict[bool, LiteRtSegment] = {}
 
     def run(self, rows: Sequence[Row]) -> Work:
         by_shape: defaultdict[tuple[Shape, ...], list[Row]] = defaultdict(list)
@@ -169,16 +169,20 @@ class TorchSegment:
         if isinstance(error, LitesplitError):
             for row in rows:
                 row.error = error
-            return
-        self.on_reference.ran = replace(self.on_reference.ran, note=f"A partition ran on LiteRT, because {error}.")
-        complete(self.on_reference.run(rows))
+        else:
+            complete(self._run_on_litert(rows, f"A partition ran on LiteRT, because {error}.", has_nan=True))
 
-    @cached_property
-    def on_reference(self) -> LiteRtSegment:
-        model = self.program.model
-        return LiteRtSegment(
-            model, self.piece, reference=needs_reference(model, self.piece, floats_too=True), threads=1
-        )
+    def _run_on_litert(self, rows: Sequence[Row], note: str, has_nan: bool = False) -> Work:
+        """Run the whole partition on LiteRT. Its reference kernels define what becomes of a NaN."""
+        if has_nan not in self.fallbacks:
+            model = self.program.model
+            reference = (has_nan or self.precision is Precision.EXACT) and needs_reference(model, self.piece, has_nan)
+            threads = 1 if has_nan else torch.get_num_threads()
+            self.fallbacks[has_nan] = LiteRtSegment(model, self.piece, reference=reference, threads=threads)
+        # A copy, since other rows may fall back for another cause during a pause.
+        fallback = copy(self.fallbacks[has_nan])
+        fallback.ran = litert_run(self.piece, note)
+        return fallback.run(rows)
 
     def _partition_run(self, tier: str, rows: int, used: Collection[Selection]) -> PartitionRun:
         fused = frozenset().union(*(selection.stage.fused for selection in used))
@@ -209,27 +213,18 @@ class TorchSegment:
         try:
             inputs = stacked(self._columns(rows), self.device.torch_device)
             results = self.program.run(inputs, len(rows), max(row.deadline for row in rows), used, rows[0].is_trial)
-            self._deliver(
-                rows, [result.cpu() for result in results], self._partition_run("eager", len(rows), used), waiting
-            )
+            ran = self._partition_run("eager", len(rows), used)
+            self._deliver(rows, [result.cpu() for result in results], ran, waiting)
         except (LitesplitError, MetNan) as error:
             self._fail([waiting.popleft() for _ in rows], error)
 
     def _fall_back(self, rows: Sequence[Row], error: Exception) -> Work:
         """Run on LiteRT the rows on which torch failed. Usually their shapes do not fit, and LiteRT names the node."""
-        if self.fallback is None:
-            reference = self.precision is Precision.EXACT and needs_reference(self.program.model, self.piece)
-            self.fallback = LiteRtSegment(
-                model=self.program.model, piece=self.piece, reference=reference, threads=torch.get_num_threads()
-            )
         is_bug = not isinstance(error, Refused)
         cause = str(error).partition("\n")[0]
         cause = f"{type(error).__name__}: {cause}" if is_bug else cause
-        # A copy, since other rows may fall back for another cause during a pause.
-        fallback = copy(self.fallback)
-        fallback.ran = replace(fallback.ran, note=f"A partition ran on LiteRT, as torch failed: {cause}")
         waiting = [row for row in rows if not row.error]
-        yield from fallback.run(waiting)
+        yield from self._run_on_litert(waiting, f"A partition ran on LiteRT, as torch failed: {cause}")
         answered = [row for row in waiting if not row.error]
         if self.strict:
             for row in answered:

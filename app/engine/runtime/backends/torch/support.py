@@ -8,7 +8,7 @@ from litesplit.engine.options import PartitionSettings, Precision
 from litesplit.engine.partition.verdicts import Cause, Refusal, Verdict
 from litesplit.engine.runtime.ops.context import NeedsRequest, Op, Operand, Refused
 from litesplit.engine.runtime.ops.lowering import lower
-from litesplit.engine.runtime.passes.state import Lifted, Unliftable, lift_state
+from litesplit.engine.runtime.passes.state import Unliftable, lift_state
 from litesplit.engine.tflite.graph import ABSENT, Graph, Node, TfliteModel
 
 
@@ -40,9 +40,8 @@ class Support:
         if index not in self.judged:
             # A placeholder, which a recursive call finds while the subgraph is being judged.
             self.judged[index] = [Refusal(Cause.OPERANDS, "it calls itself")]
-            self.judged[index] = [
-                self.of_node(node, self.model.graphs[index]) for node in self.model.graphs[index].nodes
-            ]
+            graph = self.model.graphs[index]
+            self.judged[index] = [self.of_node(node, graph) for node in graph.nodes]
         return self.judged[index]
 
     def of_node(self, node: Node, graph: Graph) -> Verdict:
@@ -70,10 +69,7 @@ def judge_for_torch(model: TfliteModel, settings: PartitionSettings) -> list[lis
     except Unliftable as why:
         refusal = Refusal(Cause.TARGET, f"the whole model stays on LiteRT, because {why}")
         return [[refusal] * len(graph.nodes) for graph in model.graphs]
-    return _by_origin(model, lifted, Support(lifted.model, settings.allow_quant_ops))
-
-
-def _by_origin(model: TfliteModel, lifted: Lifted, support: Support) -> list[list[Verdict]]:
+    support = Support(lifted.model, settings.allow_quant_ops)
     verdicts: list[list[Verdict]] = [[None] * len(graph.nodes) for graph in model.graphs]
     superseded = set(lifted.origins[len(model.graphs) :])
     for index, (graph, origin) in enumerate(zip(lifted.model.graphs, lifted.origins, strict=True)):

@@ -182,16 +182,11 @@ class KernelChecker:
         unread = set(recording.constants)
         for step in (instead.get(step.writes, step) for step in recording.steps):
             for slot in unread.intersection(step.reads):
-                steps.append(
-                    Step(
-                        kernel=partial(recording.copy_to_device, slot), reads=(), writes=(slot,), nbytes=0, peak_bytes=0
-                    )
-                )
+                steps.append(Step(partial(recording.copy_to_device, slot), reads=(), writes=(slot,)))
             unread.difference_update(step.reads)
             steps.append(step)
-        return Stage(
-            inputs=dict(enumerate(recording.inputs)), steps=steps, results=results, constant=recording.copy_to_device
-        )
+        inputs = dict(enumerate(recording.inputs))
+        return Stage(inputs=inputs, steps=steps, results=results, constant=recording.copy_to_device)
 
     def _inputs_of(self, planned: PlannedLaunch) -> list[int]:
         return [slot for slot in dict.fromkeys(planned.reads) if slot not in self.recording.constants]

@@ -19,7 +19,6 @@ from litesplit.engine.options import Kernels
 from litesplit.engine.runtime import kernels
 from litesplit.engine.runtime.backends.torch import cuda
 from litesplit.engine.runtime.backends.torch.own_kernels.crash_marks import CrashMarks
-from litesplit.engine.runtime.backends.torch.tiers.cuda_graph import Action
 from litesplit.engine.runtime.kernels.launch import Launch
 from litesplit.engine.runtime.kernels.spec import Tile
 from litesplit.errors import BadConfiguration
@@ -90,7 +89,7 @@ def are_enabled(wanted: Kernels, device: torch.device) -> bool:
 @dataclass(eq=False)
 class OwnKernels:
     # Gives the seconds that an action's kernels take on the device. Without it they run in Triton's interpreter.
-    timer: Callable[[Action], float] | None = None
+    timer: Callable[[cuda.Action], float] | None = None
     # What a saved tile or a mark is valid for.
     conditions: str = ""
     # Where tiles and marks are saved for other processes.

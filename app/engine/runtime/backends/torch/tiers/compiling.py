@@ -98,26 +98,22 @@ def example_arguments(job: CompileJob, source_file: Path) -> tuple[Callable[...,
 
 def compile_to(job: CompileJob, path: Path) -> None:
     """Compile the job into that file. This process must give torch as many threads as the job names."""
-    device = job.arguments[-1].device
-    with cuda.settings(device, job.precision is not Precision.EXACT) if device.type == "cuda" else nullcontext():
-        _compile(job, device, path)
-
-
-def _compile(job: CompileJob, device: torch.device, path: Path) -> None:
     from torch._inductor import list_options
 
-    exact = dict.fromkeys(set(_EAGER_ROUNDING) & set(list_options()), True)
-    options: dict[str, Any] = exact if job.precision is Precision.EXACT else {}
-    function, arguments = example_arguments(job, path.with_suffix(".py"))
+    device = job.arguments[-1].device
+    is_exact = job.precision is Precision.EXACT
+    options: dict[str, Any] = dict.fromkeys(set(_EAGER_ROUNDING) & set(list_options()), True) if is_exact else {}
     # torch 2.11 has this off, and then lacks `aot_compile`.
     torch._dynamo.config.enable_aot_compile = True
-    compiled: Any = torch.compile(function, fullgraph=True, dynamic=False, options=options)
-    ahead_of_time = compiled.aot_compile((arguments, {}))
-    if device.type == "cuda" and "litesplit.launch" not in job.source:
-        # Running it tunes its kernels, and leaves their choice in the cache. A CPU would trap on a divisor of zero,
-        # and only the process that serves knows our own kernels by their keys.
-        ahead_of_time(*arguments)
-    ahead_of_time.save_compiled_function(str(path))
+    with cuda.settings(device, not is_exact) if device.type == "cuda" else nullcontext():
+        function, arguments = example_arguments(job, path.with_suffix(".py"))
+        compiled: Any = torch.compile(function, fullgraph=True, dynamic=False, options=options)
+        ahead_of_time = compiled.aot_compile((arguments, {}))
+        if device.type == "cuda" and "litesplit.launch" not in job.source:
+            # Running it tunes its kernels, and leaves their choice in the cache. A CPU would trap on a divisor of zero,
+            # and only the process that serves knows our own kernels by their keys.
+            ahead_of_time(*arguments)
+        ahead_of_time.save_compiled_function(str(path))
 
 
 def load(path: Path, constants: Sequence[torch.Tensor]) -> StageFunction:

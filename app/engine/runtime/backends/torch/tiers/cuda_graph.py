@@ -1,56 +1,15 @@
 """A stage as a replayable graph for one batch size, with one transfer each way."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from itertools import accumulate
-from typing import Protocol
 
 import torch
 
+from litesplit.engine.runtime.backends.torch.cuda import GraphApi, TransferBuffers
 from litesplit.engine.runtime.backends.torch.tracing.recording import Spec
 
-Action = Callable[[], object]
 StageFunction = Callable[..., Sequence[torch.Tensor]]
 _ALIGNMENT = 256
-
-
-@dataclass(frozen=True, slots=True)
-class TransferBuffers:
-    """The buffers that one batch holds while it is in flight, so that the next can be copied meanwhile."""
-
-    host_in: torch.Tensor
-    device_in: torch.Tensor
-    host_out: torch.Tensor
-
-
-class GraphApi(Protocol):
-    """The CUDA calls that capture and replay need. Tests without a GPU use a stand-in."""
-
-    device: torch.device
-
-    @property
-    def memory(self) -> tuple[int, int]:
-        """The bytes that this process holds on the GPU, in graphs' pools too, and the bytes that the GPU has."""
-
-    def release_memory(self) -> None:
-        """Give back what the allocators of GPU and pinned memory keep for later."""
-
-    def renew_pool(self) -> None:
-        """Start a new memory pool. The old one is freed with the last graph that was captured in it."""
-
-    def synchronize(self) -> None:
-        """Raises if an earlier kernel has poisoned the context."""
-
-    def host_bytes(self, size: int) -> torch.Tensor: ...
-
-    def upload_bytes(self, size: int) -> torch.Tensor: ...
-
-    def capture(self, work: Action) -> Action: ...
-
-    def submit(
-        self, buffers: TransferBuffers, static_in: torch.Tensor, replay: Action, static_out: torch.Tensor
-    ) -> Action:
-        """Queue the upload, the replay and the download, and return a function that waits for them."""
 
 
 class PackedBuffer:
@@ -58,13 +17,12 @@ class PackedBuffer:
 
     def __init__(self, specs: Sequence[Spec], rows: int) -> None:
         self.specs = [Spec((rows, *spec.shape), spec.dtype) for spec in specs]
-        self.sizes = [spec.nbytes for spec in self.specs]
-        *self.offsets, self.size = accumulate((size + -size % _ALIGNMENT for size in self.sizes), initial=0)
+        *self.offsets, self.size = accumulate((x.nbytes + -x.nbytes % _ALIGNMENT for x in self.specs), initial=0)
 
     def views(self, buffer: torch.Tensor) -> list[torch.Tensor]:
         return [
-            buffer[offset : offset + size].view(spec.dtype).view(spec.shape)
-            for spec, offset, size in zip(self.specs, self.offsets, self.sizes, strict=True)
+            buffer[offset : offset + spec.nbytes].view(spec.dtype).view(spec.shape)
+            for spec, offset in zip(self.specs, self.offsets, strict=True)
         ]
 
 
@@ -77,8 +35,14 @@ class CapturedGraph:
         self.layout_in, self.layout_out = PackedBuffer(inputs, rows), PackedBuffer(outputs, rows)
         # Zeros are valid for every kernel, since indices and divisors are guarded.
         self.static_in, self.static_out = self._device_bytes(self.layout_in), self._device_bytes(self.layout_out)
-        self.inputs, self.outputs = self.layout_in.views(self.static_in), self.layout_out.views(self.static_out)
-        self.replay = graph_api.capture(_copying_to_outputs(function, self.inputs, self.outputs))
+        self.inputs = arguments = self.layout_in.views(self.static_in)
+        places = self.layout_out.views(self.static_out)
+
+        def work() -> None:
+            for place, result in zip(places, function(*arguments), strict=True):
+                place.copy_(result)
+
+        self.replay = graph_api.capture(work)
         self.idle_buffers: list[tuple[TransferBuffers, list[torch.Tensor], list[torch.Tensor]]] = []
         self.pinned_bytes = 0
 
@@ -105,13 +69,3 @@ class CapturedGraph:
             return results
 
         return collect
-
-
-def _copying_to_outputs(
-    function: StageFunction, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]
-) -> Action:
-    def work() -> None:
-        for output, result in zip(outputs, function(*inputs), strict=True):
-            output.copy_(result)
-
-    return work

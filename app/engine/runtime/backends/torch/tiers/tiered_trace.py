@@ -37,10 +37,6 @@ def stacked(columns: Columns, device: torch.device) -> list[torch.Tensor]:
     return [(torch.stack(tuple(column)) if len(column) > 1 else column[0][None]).to(device) for column in columns]
 
 
-def _padded(columns: Columns, bucket: int) -> Columns:
-    return [[*column, *[column[0]] * (bucket - len(column))] for column in columns]
-
-
 class TieredTrace:
     def __init__(self, selector: KernelSelector, is_quantized: bool) -> None:
         """`is_quantized` says that some of the trace's tensors are quantised."""
@@ -48,6 +44,7 @@ class TieredTrace:
         self.is_quantized = is_quantized
         self.device = device = selector.device
         self.recording = selector.recording
+        self.precision = selector.precision
         self.runs: Counter[int] = Counter()
         row_bytes = selector.planned_stage.peak_bytes + sum(spec.nbytes for spec in self.recording.inputs)
         fitting = min(device.batch_bytes // max(row_bytes, 1), selector.max_rows, MAX_ROWS)
@@ -109,14 +106,13 @@ class TieredTrace:
 
     def _padded_inputs(self, columns: Columns, bucket: int) -> list[torch.Tensor]:
         """The inputs, padded to the bucket and contiguous, since compiled code does not check strides."""
-        return [
-            torch.stack(tuple(column)).contiguous().to(self.device.torch_device) for column in _padded(columns, bucket)
-        ]
+        padded = ([*column, *[column[0]] * (bucket - len(column))] for column in columns)
+        return [torch.stack(column).contiguous().to(self.device.torch_device) for column in padded]
 
     def _agree(self, got: Sequence[torch.Tensor], wanted: Sequence[torch.Tensor], bucket: int) -> bool:
-        tolerances = TOLERANCES[self.selector.precision]
+        tolerances = TOLERANCES[self.precision]
         tolerance = tolerances.recompiled if self.compiled.get(bucket) else tolerances.replayed
-        if self.selector.precision is Precision.EXACT:
+        if self.precision is Precision.EXACT:
             return agree(got, wanted, tolerance)
         # Whether a request fails is never a matter of rounding.
         values = len(wanted) - bool(self.recording.faults)
@@ -129,9 +125,7 @@ class TieredTrace:
             if bucket not in self.compiling:
                 with self.device.preparing():
                     inputs = self._padded_inputs(columns, bucket)
-                    self.compiling[bucket] = compiling.export(
-                        stage, inputs, self.selector.precision, self.device.description
-                    )
+                    self.compiling[bucket] = compiling.export(stage, inputs, self.precision, self.device.description)
             job, constants = self.compiling[bucket]
             if not (path := compiler.poll(job)):
                 return
@@ -166,15 +160,13 @@ class TieredTrace:
         """Capture the stage and check it on this request. None means that it failed and should not be retried."""
         assert self.device.graph_api
         eager = partial(stage.mapped, bucket)
-        recording = self.recording
-        function = self.compiled.get(bucket) or eager
         try:
             with self.device.preparing():
                 captured = CapturedGraph(
                     graph_api=self.device.graph_api,
-                    function=function,
-                    inputs=recording.inputs,
-                    outputs=recording.outputs,
+                    function=self.compiled.get(bucket) or eager,
+                    inputs=self.recording.inputs,
+                    outputs=self.recording.outputs,
                     rows=bucket,
                 )
                 replayed = captured.launch(columns, count)()

@@ -51,8 +51,8 @@ class Step:
     reads: tuple[int, ...]
     writes: tuple[int, ...]
     # The bytes of its results, and its peak memory including them.
-    nbytes: int
-    peak_bytes: int
+    nbytes: int = 0
+    peak_bytes: int = 0
     # Where it is one of our own kernels, the nodes that it computes.
     fused: tuple[Node, ...] = ()
 
@@ -110,18 +110,14 @@ class Stage:
         self._results = placed(results)
         self.fused = frozenset(node for step, _ in kept for node in step.fused)
         written = {slot for step, _ in kept for slot in step.writes}
-        self._constant_places: Mapping[int, int] = {
-            slot: place for slot, place in places.items() if place >= len(inputs) and slot not in written
-        }
+        self._unloaded = {slot: place for slot, place in places.items() if slot not in inputs and slot not in written}
         self._slots: list[torch.Tensor | None] = [None] * len(places)
-        self._is_loaded = False
 
     def load(self) -> "Stage":
         """Put the constants on the device. This is lazy, since some stages never run."""
-        if not self._is_loaded:
-            for slot, place in self._constant_places.items():
-                self._slots[place] = self._constant(slot)
-            self._is_loaded = True
+        for slot, place in self._unloaded.items():
+            self._slots[place] = self._constant(slot)
+        self._unloaded = {}
         return self
 
     def __len__(self) -> int:

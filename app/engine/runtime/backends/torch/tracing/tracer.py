@@ -85,12 +85,12 @@ class Tracer:
 
     def apply(self, kernel: Kernel, args: Sequence[Value | None]) -> list[Value]:
         if all(value is None or value.known for value in args):
-            return [Value(tensor) for tensor in _as_sequence(kernel(*(value and value.tensor for value in args)))]
+            return [Value(tensor) for tensor in as_sequence(kernel(*(value and value.tensor for value in args)))]
         reads = tuple(map(self._slot_of, args))
         tensors = [value and self._example(value) for value in args]
         is_large = sum(value.tensor.nbytes for value in args if value and not value.known) >= _MEASURED_FROM_BYTES
         with PeakMemory() if is_large else nullcontext() as measured:
-            results = _as_sequence(kernel(*tensors))
+            results = as_sequence(kernel(*tensors))
         writes = tuple(map(self.recording.add_slot, results))
         nbytes = sum(result.nbytes for result in results)
         peak = max(measured.peak_bytes if measured else 0, nbytes)
@@ -152,11 +152,10 @@ class Tracer:
             del self.steps[steps:], self.faults[faults:]
             raise
         for index, value in zip(node.outputs, results, strict=True):
-            declared = TORCH_DTYPES[graph.tensors[index].dtype]
-            if value.tensor.dtype is not declared and (declared, self.precision) != (torch.float32, Precision.FP16):
-                raise Refused(
-                    f"{node} gives {value.tensor.dtype}, where the file declares {graph.tensors[index].dtype}"
-                )
+            declared = graph.tensors[index].dtype
+            may_be_half = TORCH_DTYPES[declared] is torch.float32 and self.precision is Precision.FP16
+            if value.tensor.dtype is not TORCH_DTYPES[declared] and not may_be_half:
+                raise Refused(f"{node} gives {value.tensor.dtype}, where the file declares {declared}")
             scope[index] = value
         scope.update((node.inputs[position], value) for position, value in op.updates.items())
 
@@ -169,5 +168,5 @@ class Tracer:
         return self.recording
 
 
-def _as_sequence(result: torch.Tensor | Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+def as_sequence(result: torch.Tensor | Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
     return [result] if isinstance(result, torch.Tensor) else result

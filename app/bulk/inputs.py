@@ -267,7 +267,7 @@ def _read(path: Path, size: int = -1) -> bytes:
 
 
 def _content(path: Path, whole: bool) -> bytes | Path:
-    if path.is_file() and path.stat().st_size > _STREAMED_BYTES and (found := format_of(_read(path, START_BYTES))):
+    if path.stat().st_size > _STREAMED_BYTES and (found := format_of(_read(path, START_BYTES))):
         if found.remedy:
             # Its start is enough to refuse it by, and a video may be larger than memory.
             return _read(path, START_BYTES)

@@ -1,10 +1,11 @@
 """The journal beside a bulk run's results: which input each name stands for, and from which bytes it is done.
 
-It is a log of JSON lines. A list is an entry, which replaces any earlier one of its name, and an object is the header.
+Each line is JSON. A list is an entry, which replaces any earlier one of its name, and an object updates the header.
 """
 
 import json
 import os
+import shutil
 import sqlite3
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -92,7 +93,15 @@ class Journal:
             file.write(json.dumps(header).encode())
             file.writelines(map(self._line, entries))
         self._index.execute("DELETE FROM entries")
+        self.header = {}
         self._read_bytes = 0
+        self._read_new_lines()
+
+    def update_header(self, values: Mapping[str, Any]) -> None:
+        """Add these values. The journal is copied for it, and so takes the present permissions of its file."""
+        with replacing(self.path, like=self._of) as new, self.path.open("rb") as old:
+            shutil.copyfileobj(old, new)
+            new.write(b"\n" + json.dumps(values).encode())
         self._read_new_lines()
 
     def get(self, name: str) -> JournalEntry | None:
@@ -127,6 +136,9 @@ class Journal:
     def without_path(self) -> list[JournalEntry]:
         return list(self._select("path = ?", ""))
 
+    def failed_names(self) -> list[str]:
+        return [entry.name for entry in self._select("size AND NOT is_done")]
+
     def entries(self) -> Iterator[JournalEntry]:
         """All, in the order of their results."""
         return self._select("true ORDER BY start, size")
@@ -140,7 +152,7 @@ class Journal:
     def _parsed(self, file: IO[bytes]) -> Iterator[JournalEntry]:
         for value in json_lines(file):
             if isinstance(value, dict):
-                self.header = value
+                self.header |= value
                 continue
             name, path, folder, digest, is_done, start, size, crc32 = value
             entry = JournalEntry(

@@ -30,7 +30,7 @@ def upgrade_journal(sink: ResumableSink, job: BulkJob, texts: Collection[str]) -
     for path in rows, names:
         path.unlink(missing_ok=True)
     if isinstance(sink, RowFile) and journal.header.get("manifest") == _rows_manifest(job, sink.manifest):
-        journal.rewrite(journal.entries(), journal.header | {"manifest": sink.manifest})
+        journal.update_header({"manifest": sink.manifest})
 
 
 def _named_entries(path: Path) -> Iterator[JournalEntry]:

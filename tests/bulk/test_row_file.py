@@ -42,8 +42,10 @@ def test_the_journal_keeps_its_stored_form(paths):
     run(paths[0])
     digest = "5feceb66ffc86f38d952786c6d696c79c2dbc239dd4e91b46729d73a27fb57e9"
     assert list(map(json.loads, JOURNAL.read_text().splitlines())) == [
-        {"manifest": {"model_id": "m"}, "closed": True},
+        {"manifest": {"model_id": "m"}},
+        {"closed": False},
         ["a", str(paths[0].resolve()), str(Path.cwd()), digest, True, 0, 32, 1510401264],
+        {"closed": True},
     ]
 
 

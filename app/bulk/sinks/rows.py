@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import accumulate, islice
+from itertools import accumulate
 from pathlib import Path
 from typing import IO, Any
 
@@ -81,12 +81,16 @@ class RowFile(ResumableSink):
                 raise self._refusal(f"has no journal in {self.journal.path.parent}")
             elif self.journal.header["manifest"] != self.manifest:
                 raise self._refusal(other_settings(self.journal.header["manifest"], self.manifest))
-            self._start = self._tidy(is_closed=False)
-            failed = [entry.name for entry in self.journal.entries() if entry.size and not entry.is_done]
+            self._start = first = self._tidy()
+            self.journal.update_header({"closed": False})
+            failed = self.journal.failed_names()
             with self.path.open("ab") as self._file:
                 yield
             self._clear_listed_folders(failed)
-            self._tidy(is_closed=True)
+            if failed or self._start > first:
+                self._tidy()
+            # From here on, anything more in the file is somebody else's.
+            self.journal.update_header({"closed": True})
 
     def may_have_results(self, unreadable: InputFile) -> bool:
         if self.journal.has_any_inside(unreadable):
@@ -128,33 +132,32 @@ class RowFile(ResumableSink):
             if entry and os.path.isdir(entry.path) and os.access(entry.path, os.R_OK):  # noqa: PTH112
                 self.journal.add(entry._replace(size=0, crc32=0))
 
-    def _tidy(self, is_closed: bool) -> int:
-        """Leave each input's last whole rows, and nothing else, in the file and the journal. Returns the file's size.
-
-        Once a run has closed the file, anything more in it is somebody else's.
-        """
+    def _tidy(self) -> int:
+        """Leave each input's last whole rows, and no others, in the file and the journal. Returns the file's size."""
         header = self._encoder.header()
-        places = self._find_rows(header)
-        end = len(header) + sum(size for _, size in places)
-        if all(start + size <= end for start, size in places):
+        places, is_tidy = self._find_rows(header)
+        *starts, end = accumulate((size for _, size in places), initial=len(header))
+        if is_tidy:
             os.truncate(self.path, end)
-        else:
-            with replacing(self.path) as new, self.path.open("rb") as old:
-                new.write(header)
-                for start, size in places:
-                    new.writelines(_blocks(old, start, size))
-        starts = accumulate((size for _, size in places[:-1]), initial=len(header))
-        kept = islice(self.journal.entries(), len(places))
-        entries = (entry._replace(start=start) for entry, start in zip(kept, starts, strict=False))
-        self.journal.rewrite(entries, {"manifest": self.manifest, "closed": is_closed})
+            return end
+        with replacing(self.path) as new, self.path.open("rb") as old:
+            new.write(header)
+            for start, size in places:
+                new.writelines(_blocks(old, start, size))
+        kept = zip(self.journal.entries(), starts, strict=False)
+        self.journal.rewrite((entry._replace(start=start) for entry, start in kept), self.journal.header)
         return end
 
-    def _find_rows(self, header: bytes) -> list[tuple[int, int]]:
-        """The start and size of each entry's rows, as far as the file goes. Raises if it has been edited."""
+    def _find_rows(self, header: bytes) -> tuple[list[tuple[int, int]], bool]:
+        """The start and size of each entry's rows, as far as the file goes, and whether all follow each other.
+
+        Raises if the file has been edited.
+        """
         was_closed = self.journal.header.get("closed")
         length = self.path.stat().st_size
-        places = []
+        places: list[tuple[int, int]] = []
         end = len(header)
+        is_tidy = True
         with self.path.open("rb") as file:
             if file.read(end) != header:
                 raise self._refusal("has been edited")
@@ -165,12 +168,13 @@ class RowFile(ResumableSink):
                     # A power cut can lose the file's end, and keep the journal's.
                     if was_closed or entry.start + entry.size <= length:
                         raise self._refusal("has been edited")
-                    break
+                    return places, False
                 places.append((start, entry.size))
+                is_tidy = is_tidy and entry.start == end
                 end += entry.size
         if was_closed and end < length:
             raise self._refusal("has been edited")
-        return places
+        return places, is_tidy
 
 
 def _blocks(file: IO[bytes], start: int, size: int) -> Iterator[bytes]:

@@ -58,7 +58,9 @@ def resize_nearest(op: Op) -> Value:
 
 def _offer_resize(op: Op, result: Value, method: ResizeMethod, *tables: Value) -> Value:
     if op[0].dtype in BYTES and len(result.shape) == 4:
-        window = Sliding(*op[0].shape[1:], *result.shape[1:3])
+        _, height, width, channels = op[0].shape
+        _, rows, columns, _ = result.shape
+        window = Sliding(height=height, width=width, channels=channels, out_height=rows, out_width=columns)
         spec = Resizing(prod(result.shape[:-1]), result.shape[-1], window, method)
         op.offer(result, lambda: KernelOption(spec, [op[0], *tables]))
     return result

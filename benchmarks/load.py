@@ -12,7 +12,7 @@ from statistics import median
 
 import httpx
 
-from litesplit.api.codec.v2_schemas import datatype
+from litesplit.api.codec.schemas.v2 import datatype
 from litesplit.engine.tflite.dtypes import Array
 
 JSON_LENGTH = "Inference-Header-Content-Length"

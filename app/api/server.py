@@ -9,8 +9,7 @@ import socket
 from contextlib import ExitStack
 from dataclasses import replace
 
-from litesplit.api.grpc.startup import grpc_server_class, host_and_port, reserve_port
-from litesplit.api.http.processes import BACKLOG, serve_http
+from litesplit.api.http.processes import BACKLOG, grpc_server_class, host_and_port, serve_http
 from litesplit.api.service.counters import Counters, new_counters
 from litesplit.api.service.preload.loader import preload
 from litesplit.config import Config
@@ -80,3 +79,24 @@ def _listen(config: Config) -> socket.socket:
         return socket.create_server(address[:2], family=family, backlog=BACKLOG)
     except OSError as error:
         raise BadConfiguration(f"Cannot listen on {config.host} port {config.port}: {error.strerror}.") from error
+
+
+def reserve_port(beside: socket.socket, port: int) -> socket.socket:
+    """A socket on the host of `beside` that accepts nothing, and keeps other servers off the port while it is open.
+
+    gRPC takes no open socket, so each HTTP process listens on the port by itself, with SO_REUSEPORT.
+    """
+    host = beside.getsockname()[0]
+    try:
+        # Without SO_REUSEPORT, since two servers would otherwise share the port and split its connections.
+        with socket.create_server((host, port), family=beside.family) as trial:
+            address = trial.getsockname()
+        holder = socket.socket(beside.family)
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+        # SO_REUSEADDR passes over an earlier run's closed connections, but if left on would let the trial above pass.
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(address)
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)
+    except OSError as error:
+        raise BadConfiguration(f"Cannot listen for gRPC on {host} port {port}: {error.strerror}.") from error
+    return holder

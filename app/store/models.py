@@ -27,8 +27,7 @@ import orjson
 from obstore.exceptions import PermissionDeniedError
 
 from litesplit.errors import BadConfiguration, DamagedModel, DiskFull, ModelInUse, StoreUnavailable, UnknownModel
-from litesplit.store.loads import Load
-from litesplit.store.names import MODEL_ID, NAME, HistoryEntry, Names, holder, name_key, name_of
+from litesplit.store.names import MODEL_ID, NAME, HistoryEntry, Load, Names, holder, name_key, name_of
 from litesplit.store.objects import Folder, open_objects
 
 log = logging.getLogger(__name__)

@@ -1,11 +1,15 @@
-"""Names, and the models that each has held. A change takes effect in the one write to `names/<name>`."""
+"""Names, the models that each has held, and what `--load` has done under each.
 
+A change takes effect in the one write to `names/<name>`.
+"""
+
+import json
 import logging
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import orjson
 
@@ -15,6 +19,7 @@ log = logging.getLogger(__name__)
 MODEL_ID = re.compile(r"[0-9a-f]{64}")
 NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,62}")
 HISTORY_LENGTH = 100
+_MOST_SEEN = 1000
 
 
 class HistoryEntry(NamedTuple):
@@ -133,3 +138,46 @@ def moved_to(model_id: str, history: list[HistoryEntry]) -> list[HistoryEntry]:
 def rolled_back(history: list[HistoryEntry]) -> list[HistoryEntry]:
     """The history without its newest model, so that a second rollback goes further back."""
     return [HistoryEntry(history[1].model_id, timestamp()), *history[2:]]
+
+
+class LoadOrigin(NamedTuple):
+    """Where a loaded model lies."""
+
+    host: str
+    absolute_path: str
+    # Within the loaded folder. For a file that is loaded by itself, its name.
+    relative_path: str
+    # Within a bundle, or empty.
+    member: str
+
+
+class Load(NamedTuple):
+    """What `--load` has done under a name, so that a later start can tell a replaced file from a moved name."""
+
+    # The file that the name belongs to, and the model that was last found in it.
+    origin: LoadOrigin
+    model_id: str
+    # The entry of the name's history that `--load` last made, if any.
+    given: HistoryEntry | None
+    # Every model that a start has found for this name, newest first.
+    seen: list[str]
+
+    def to_bytes(self) -> bytes:
+        fields = {"origin": self.origin._asdict(), "seen": self.seen[:_MOST_SEEN]}
+        # orjson refuses a path that is not in UTF-8.
+        return json.dumps(self._asdict() | fields | {"given": self.given and self.given._asdict()}).encode()
+
+    @classmethod
+    def parse(cls, key: str, stored: bytes) -> Self | None:
+        """The stored record, or None if it is damaged."""
+        try:
+            fields = json.loads(stored)
+            return cls(
+                origin=LoadOrigin(**fields["origin"]),
+                model_id=fields["model_id"],
+                given=HistoryEntry(**fields["given"]) if fields["given"] else None,
+                seen=list(map(str, fields["seen"])),
+            )
+        except (ValueError, TypeError, KeyError):
+            log.warning("The store's %s is damaged, so only bytes that are new to the store move that name", key)
+            return None

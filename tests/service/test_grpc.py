@@ -17,8 +17,8 @@ from tritonclient.grpc import InferenceServerClient, InferInput, InferRequestedO
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
 from litesplit.api.grpc.calls import STATUS_CODES
-from litesplit.api.grpc.startup import reserve_port
 from litesplit.api.http.errors import STATUSES
+from litesplit.api.server import reserve_port
 from litesplit.engine.litert.description import is_stateful
 from litesplit.engine.tflite.reader import read_model
 from litesplit.errors import BadConfiguration

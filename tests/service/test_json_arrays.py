@@ -12,10 +12,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pydantic_core import from_json
 
-from litesplit.api.codec import replies
-from litesplit.api.codec.json_scanner import arrays as json_arrays
-from litesplit.api.codec.json_scanner import scanner as json_scanner
-from litesplit.api.codec.json_scanner.arrays import JsonArray
+from litesplit.api.codec import json_scanner, replies
+from litesplit.api.codec.json_scanner import JsonArray
 from litesplit.api.codec.parsing import parse_json
 from litesplit.api.codec.tensors import check_shape_early, decode_input, encode_output
 from litesplit.config import DEFAULT_LIMITS
@@ -62,11 +60,10 @@ def test_a_flaw_anywhere_has_the_plain_parsers_outcome(rng):
 
 @pytest.fixture
 def tiny_pieces(monkeypatch):
-    for module in json_arrays, json_scanner:
-        monkeypatch.setattr(module, "PIECE_BYTES", 16)
+    monkeypatch.setattr(json_scanner, "PIECE_BYTES", 16)
     monkeypatch.setattr(json_scanner, "_FIRST_WINDOW_BYTES", 4)
     monkeypatch.setattr(json_scanner, "_SHORT_VALUE", re.compile(rb"[\w.+-]+"))
-    monkeypatch.setattr(json_arrays, "_SEARCHED_BYTES", 5)
+    monkeypatch.setattr(json_scanner, "_SEARCHED_BYTES", 5)
 
 
 def random_input(rng):

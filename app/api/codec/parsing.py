@@ -8,8 +8,15 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ValidationError
 from pydantic_core import from_json
 
-from litesplit.api.codec.json_scanner.arrays import JsonArray, JsonString
-from litesplit.api.codec.json_scanner.scanner import Scanner, TooManyFields, too_deep, too_many_lists, unknown_field
+from litesplit.api.codec.json_scanner import (
+    JsonArray,
+    JsonString,
+    Scanner,
+    TooManyFields,
+    too_deep,
+    too_many_lists,
+    unknown_field,
+)
 from litesplit.api.codec.offload import LARGE_BYTES, in_thread
 from litesplit.config import Limits
 from litesplit.errors import MalformedRequest, TooLarge

@@ -12,8 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from litesplit.api.codec.json_scanner.arrays import JsonArray, JsonString
-from litesplit.api.codec.json_scanner.scanner import too_deep
+from litesplit.api.codec.json_scanner import JsonArray, JsonString, too_deep
 from litesplit.api.codec.parsing import brief, validated
 from litesplit.api.codec.schemas.inference import EncodedTensor
 from litesplit.config import DEFAULT_LIMITS, Limits

@@ -12,8 +12,8 @@ from tritonclient.grpc.service_pb2 import ModelInferRequest, ModelInferResponse
 from litesplit.api.codec.offload import in_thread_if_large
 from litesplit.api.codec.parsing import validated
 from litesplit.api.codec.replies import Buffer, encoded_size
+from litesplit.api.codec.schemas.v2 import V2Input, V2Request, datatype
 from litesplit.api.codec.tensors import check_type, from_bytes, to_bytes, type_name
-from litesplit.api.codec.v2_schemas import V2Input, V2Request, datatype
 from litesplit.api.grpc import wire
 from litesplit.api.service import inference, open_inference
 from litesplit.api.service.inference import Signature, input_types

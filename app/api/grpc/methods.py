@@ -39,13 +39,6 @@ def _method(name: str, **traits: bool) -> Callable[[_Function], None]:
     return register
 
 
-def is_ready(call: GrpcCall) -> bool:
-    with suppress(LitesplitError):
-        call.service.check_ready()
-        return True
-    return False
-
-
 def _model_name(request: Any) -> str:
     open_inference.check_version(request.version or None)
     return str(request.name)
@@ -58,7 +51,7 @@ async def _live(call: GrpcCall, request: Any) -> dict[str, Any]:
 
 @_method("ServerReady", is_health=True)
 async def _ready(call: GrpcCall, request: Any) -> dict[str, Any]:
-    return {"ready": is_ready(call)}
+    return {"ready": call.service.is_ready}
 
 
 @_method("ServerMetadata")
@@ -68,7 +61,7 @@ async def _server(call: GrpcCall, request: Any) -> dict[str, Any]:
 
 @_method("ModelReady")
 async def _model_ready(call: GrpcCall, request: Any) -> dict[str, Any]:
-    """Clients raise on an error here, so whatever HTTP answers with one is only "not ready"."""
+    # Clients raise on an error here, so whatever HTTP answers with an error is only "not ready".
     with suppress(LitesplitError):
         await call.service.check_model_ready(_model_name(request))
         return {"ready": True}

@@ -4,7 +4,7 @@ from functools import partial
 
 import grpc
 
-from litesplit.api.grpc import health, reflection
+from litesplit.api.grpc import standard_services
 from litesplit.api.grpc.calls import Method, Shared, answer_counted_stream, answer_unary
 from litesplit.api.grpc.methods import INFERENCE, METHODS
 from litesplit.api.grpc.streaming import answer_stream
@@ -14,10 +14,9 @@ from litesplit.api.service.service import Service
 
 _LARGEST_MESSAGE = 2**31 - 1
 _STREAM = Method(f"/{INFERENCE.full_name}/ModelStreamInfer", is_frequent=True)
-_COUNTED_STREAMS = {health.WATCH: health.watch, **dict.fromkeys(reflection.METHODS, reflection.reflect)}
 
 
-class GrpcServer:
+class GrpcServer(grpc.GenericRpcHandler):  # type: ignore[misc]
     def __init__(self, service: Service, buffers: Buffers, address: str) -> None:
         self._shared = shared = Shared(service, buffers, AccessControl(service.config))
         options = {
@@ -31,16 +30,18 @@ class GrpcServer:
             "grpc.http2.max_ping_strikes": 0,
         }
         self._server = grpc.aio.server(options=list(options.items()))
-        handlers = {
-            method.path: grpc.stream_unary_rpc_method_handler(partial(answer_unary, shared, method, answer))
-            for method, answer in (METHODS | {health.CHECK: health.check}).items()
-        }
-        for method, streamed in _COUNTED_STREAMS.items():
-            answering = partial(answer_counted_stream, shared, method, streamed)
-            handlers[method.path] = grpc.stream_stream_rpc_method_handler(answering)
-        handlers[_STREAM.path] = grpc.stream_stream_rpc_method_handler(partial(answer_stream, shared, _STREAM))
-        self._server.add_generic_rpc_handlers([_Handlers(handlers)])
+        unary, stream = grpc.stream_unary_rpc_method_handler, grpc.stream_stream_rpc_method_handler
+        self._handlers = {_STREAM.path: stream(partial(answer_stream, shared, _STREAM))}
+        for method, answer in (METHODS | standard_services.UNARY).items():
+            self._handlers[method.path] = unary(partial(answer_unary, shared, method, answer))
+        for method, streamed in standard_services.STREAMS.items():
+            self._handlers[method.path] = stream(partial(answer_counted_stream, shared, method, streamed))
+        self._server.add_generic_rpc_handlers([self])
         self._server.add_insecure_port(address)
+
+    def service(self, details: grpc.HandlerCallDetails) -> grpc.RpcMethodHandler | None:
+        """The handler of a call's method, which gRPC asks for."""
+        return self._handlers.get(details.method)
 
     async def start(self) -> None:
         await self._server.start()
@@ -49,11 +50,3 @@ class GrpcServer:
         """Take no more calls, and give those that were accepted this long to end."""
         self._shared.stopping.set()
         await self._server.stop(seconds)
-
-
-class _Handlers(grpc.GenericRpcHandler):  # type: ignore[misc]
-    def __init__(self, by_path: dict[str, grpc.RpcMethodHandler]) -> None:
-        self._by_path = by_path
-
-    def service(self, details: grpc.HandlerCallDetails) -> grpc.RpcMethodHandler | None:
-        return self._by_path.get(details.method)

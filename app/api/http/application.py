@@ -12,7 +12,7 @@ from litesplit import __version__
 from litesplit.api.http import errors, openapi
 from litesplit.api.http.buffers import Buffers
 from litesplit.api.http.middleware import RequestMiddleware
-from litesplit.api.routes import inference, models, monitoring, names, page, v2, v2_infer
+from litesplit.api.routes import inference, models, monitoring, page, v2, v2_infer
 from litesplit.api.service.catalog import Catalog
 from litesplit.api.service.counters import Counters
 from litesplit.api.service.service import Service
@@ -59,7 +59,7 @@ def create_app(config: Config, specs: Sequence[WorkerSpec], counters: Counters) 
     errors.install(app)
     # The router tries its routes in order, and `include_router` would put another layer around these.
     app.router.routes[:0] = [*inference.direct_router.routes, *v2_infer.router.routes]
-    for routes in inference, models, names, monitoring, v2, page:
-        app.include_router(routes.router)
+    for router in inference.router, models.router, models.names_router, monitoring.router, v2.router, page.router:
+        app.include_router(router)
     openapi.install(app, has_keys=bool(config.api_keys))
     return RequestMiddleware(app, config)

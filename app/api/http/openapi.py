@@ -13,7 +13,7 @@ from litesplit import errors
 from litesplit.api.codec.schemas.inference import CompareRequest, FixRequest, InferRequest, VerifyRequest
 from litesplit.api.codec.schemas.models import MoveRequest, RollbackRequest
 from litesplit.api.codec.schemas.settings import SettingsBody
-from litesplit.api.codec.v2_schemas import V2Request
+from litesplit.api.codec.schemas.v2 import V2Request
 from litesplit.api.http.errors import STATUSES
 from litesplit.api.http.requests.forms import FormField, FormLayout
 

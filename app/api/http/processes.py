@@ -2,23 +2,28 @@
 
 import asyncio
 import logging
+import os
 import signal
 import socket
 import time
 from collections.abc import Sequence
 from functools import partial
+from typing import TYPE_CHECKING
 
 import uvicorn
 
-from litesplit.api.grpc.startup import grpc_server_class, host_and_port
 from litesplit.api.http.application import create_app
 from litesplit.api.http.protocol import HttpProtocol
 from litesplit.api.service.counters import Counters
 from litesplit.config import Config
+from litesplit.errors import BadConfiguration
 from litesplit.logs import configure_logging
 from litesplit.system.heap import keep_freed_memory
 from litesplit.system.processes import ChildProcess, describe_exit
 from litesplit.workers.ipc.supervision import WorkerSpec
+
+if TYPE_CHECKING:
+    from litesplit.api.grpc.server import GrpcServer
 
 log = logging.getLogger(__name__)
 BACKLOG = 2048
@@ -61,6 +66,20 @@ def serve_http(config: Config, specs: Sequence[WorkerSpec], listener: socket.soc
 def _child(config: Config, specs: Sequence[WorkerSpec], listener: int, counters: int, index: int) -> None:
     configure_logging()
     _serve(config, specs, socket.socket(fileno=listener), Counters(counters, index))
+
+
+def grpc_server_class() -> "type[GrpcServer]":
+    # Our children run a new interpreter at once, and gRPC would otherwise stall and log at each of their forks.
+    os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+    try:
+        from litesplit.api.grpc.server import GrpcServer
+    except ImportError as error:
+        raise BadConfiguration(f"--grpc-port needs the extra grpc ({error}): pip install '.[grpc]'.") from error
+    return GrpcServer
+
+
+def host_and_port(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 class _WithGrpc(uvicorn.Server):

@@ -1,4 +1,4 @@
-"""Uploading, reading, explaining and removing models, and their saved settings."""
+"""The routes of /models and /names: uploading, reading, explaining, naming and removing models, and their settings."""
 
 import asyncio
 from dataclasses import replace
@@ -13,7 +13,7 @@ from litesplit.api.codec.schemas.common import Closed, PlanFields
 from litesplit.api.codec.schemas.settings import SettingsBody, parse_settings
 from litesplit.api.http.errors import json_response
 from litesplit.api.http.openapi import request_body
-from litesplit.api.http.requests.bodies import chunks, read_body
+from litesplit.api.http.requests.bodies import chunks, read_body, read_fields
 from litesplit.api.http.requests.forms import FormField, FormLayout, is_multipart, read_form
 from litesplit.api.http.requests.state import service_of
 from litesplit.api.service.uploads import temporary_file
@@ -30,6 +30,8 @@ _UPLOAD_FORM = FormLayout(values=schemas.UploadQuery.model_fields, files={"file"
 _MAX_SETTINGS_BYTES = 4 * MIB
 _SETTINGS = FormField(max_bytes=_MAX_SETTINGS_BYTES)
 _SETTINGS_FORM = FormLayout(texts={"settings": _SETTINGS}, files={"settings": _SETTINGS, "labels": _SETTINGS})
+names_router = APIRouter(prefix="/names", tags=["names"])
+Name = Annotated[str, Path(examples=["demo-live"])]
 
 
 @router.post(
@@ -119,3 +121,40 @@ async def put_settings(request: Request, reference: Reference, _: NoQuery) -> Re
 def _settings_in(body: bytes | None, labels: bytes | None, limits: Limits) -> Settings:
     settings = NO_SETTINGS if body is None else parse_settings(parse_whole(body, limits))
     return settings if labels is None else replace(settings, labels=read_labels(labels))
+
+
+@names_router.get("", response_model=schemas.NamePage, summary="List the names")
+async def list_names(request: Request, query: Annotated[schemas.NamePageQuery, Query()]) -> Response:
+    names, next_after = await service_of(request).catalog.names_page(query.limit, query.after)
+    return json_response({"names": names, "next": next_after})
+
+
+@names_router.get("/{name}", response_model=schemas.NameWithHistory, summary="Read a name's model and its history")
+async def read_name(request: Request, name: Name, _: NoQuery) -> Response:
+    return json_response(await service_of(request).rollouts.read(name))
+
+
+@names_router.put(
+    "/{name}",
+    response_model=schemas.MovedName,
+    openapi_extra=request_body(schemas.MoveRequest),
+    summary="Check and warm a model, then move the name to it",
+)
+async def move_name(request: Request, name: Name, _: NoQuery) -> Response:
+    return json_response(await service_of(request).rollouts.move(name, await read_fields(request, schemas.MoveRequest)))
+
+
+@names_router.post(
+    "/{name}/rollback",
+    response_model=schemas.MovedName,
+    openapi_extra=request_body(schemas.RollbackRequest, required=False),
+    summary="Move the name one step back in its history",
+)
+async def roll_back(request: Request, name: Name, _: NoQuery) -> Response:
+    fields = await read_fields(request, schemas.RollbackRequest)
+    return json_response(await service_of(request).rollouts.roll_back(name, fields))
+
+
+@names_router.delete("/{name}", status_code=204, summary="Remove a name, and keep its model")
+async def remove_name(request: Request, name: Name, _: NoQuery) -> None:
+    await service_of(request).rollouts.remove(name)

@@ -5,8 +5,8 @@ from typing import Annotated
 from fastapi import APIRouter, Depends, Path, Request, Response
 
 from litesplit.api.codec.offload import in_thread
+from litesplit.api.codec.schemas.v2 import IndexRequest, LoadRequest
 from litesplit.api.codec.tensors import from_base64
-from litesplit.api.codec.v2_schemas import IndexRequest, LoadRequest
 from litesplit.api.http.errors import V2_ERROR_RESPONSES, json_response
 from litesplit.api.http.requests.bodies import read_fields
 from litesplit.api.http.requests.state import service_of

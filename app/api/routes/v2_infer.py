@@ -14,6 +14,7 @@ from fastapi import APIRouter, Request, Response
 from litesplit.api.codec.offload import LARGE_BYTES, in_thread, in_thread_if_large
 from litesplit.api.codec.parsing import parse_json, read_json, validated
 from litesplit.api.codec.replies import Buffer, Lists, compressed, encoded_size, json_pieces, slices
+from litesplit.api.codec.schemas.v2 import TensorParameters, V2Input, V2Request, datatype
 from litesplit.api.codec.tensors import (
     check_shape_early,
     check_type,
@@ -23,7 +24,6 @@ from litesplit.api.codec.tensors import (
     to_lists,
     type_name,
 )
-from litesplit.api.codec.v2_schemas import TensorParameters, V2Input, V2Request, datatype
 from litesplit.api.http.errors import V2_ERROR_RESPONSES
 from litesplit.api.http.openapi import request_body
 from litesplit.api.http.replying import CancelOnDisconnect, DirectRoute, StreamedResponse

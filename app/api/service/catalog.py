@@ -33,9 +33,8 @@ from litesplit.errors import (
     UnknownModel,
     WorkerLost,
 )
-from litesplit.store.loads import Load
 from litesplit.store.models import ModelStore, Record, checksum, unknown_model
-from litesplit.store.names import HistoryEntry
+from litesplit.store.names import HistoryEntry, Load
 from litesplit.system.asyncio_tasks import start_task
 from litesplit.workers.ipc.messages import Describe
 from litesplit.workers.pool.routing import Pool

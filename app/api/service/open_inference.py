@@ -9,7 +9,7 @@ import orjson
 
 from litesplit import __version__
 from litesplit.api.codec.parsing import parse_json
-from litesplit.api.codec.v2_schemas import TensorParameters, V2Parameters, V2Request, datatype
+from litesplit.api.codec.schemas.v2 import TensorParameters, V2Parameters, V2Request, datatype
 from litesplit.api.service.inference import Signature, signature_of
 from litesplit.api.service.service import Service
 from litesplit.api.service.usage import ModelUsage

@@ -35,8 +35,12 @@ class Service:
     def __post_init__(self) -> None:
         self.rollouts = Rollouts(self.catalog, Warmer(self.config, self.pool, self.catalog), self.usage)
 
+    @property
+    def is_ready(self) -> bool:
+        return self.pool.is_ready and self.rollouts.warmer.has_started
+
     def check_ready(self) -> None:
-        if not (self.pool.is_ready and self.rollouts.warmer.has_started):
+        if not self.is_ready:
             raise NoWorker("No worker is ready and warm yet: try again shortly, and see /workers.")
 
     async def check_model_ready(self, reference: str) -> None:

@@ -10,7 +10,7 @@ from typing import IO, NamedTuple
 from litesplit.api.service.catalog import Catalog
 from litesplit.api.service.names.from_paths import member_names
 from litesplit.api.service.names.inheritance import inheritance
-from litesplit.api.service.names.moving import check_name, check_takeover, move_name
+from litesplit.api.service.names.rollouts import check_name, check_takeover, move_name
 from litesplit.engine.tflite.archives import is_model
 from litesplit.errors import DiskFull, InvalidModel, NameMoved, TooLarge
 from litesplit.store.models import Record

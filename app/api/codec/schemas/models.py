@@ -84,7 +84,7 @@ class MoveRequest(RollbackRequest):
     model_id: StrictStr = Field(description="An id, or another name.")
 
 
-class HistoryEntry(BaseModel):
+class HistoryEntryReply(BaseModel):
     model_id: str = Field(examples=[EXAMPLE_ID])
     at: str = Field(description="When the name came to this model, in UTC.", examples=["2026-01-31T09:30:00.000Z"])
 
@@ -95,7 +95,7 @@ class Name(BaseModel):
 
 
 class NameWithHistory(Name):
-    history: list[HistoryEntry] = Field(description="Newest first, so the second is where a rollback goes.")
+    history: list[HistoryEntryReply] = Field(description="Newest first, so the second is where a rollback goes.")
 
 
 class MovedName(NameWithHistory):

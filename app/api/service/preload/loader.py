@@ -12,13 +12,12 @@ from typing import NamedTuple
 
 from litesplit.api.service.catalog import Catalog
 from litesplit.api.service.counters import Counters
-from litesplit.api.service.names.moving import check_takeover, move_name
+from litesplit.api.service.names.rollouts import check_takeover, move_name
 from litesplit.api.service.preload.ownership import Claim, Found, after_load, claims, numbered, owners, takes_name
 from litesplit.api.service.uploads import Described, models_in
 from litesplit.config import Config
 from litesplit.errors import BadConfiguration, IncompatibleModel, InvalidModel, NameMoved, TooLarge
-from litesplit.store.loads import LoadOrigin
-from litesplit.store.names import HistoryEntry, holder
+from litesplit.store.names import HistoryEntry, LoadOrigin, holder
 from litesplit.workers.ipc.messages import INSPECTION
 from litesplit.workers.ipc.supervision import WorkerSpec
 from litesplit.workers.pool.link import LocalLink

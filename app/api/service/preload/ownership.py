@@ -8,8 +8,7 @@ from enum import IntEnum
 from pathlib import PurePosixPath
 
 from litesplit.api.service.names.from_paths import LONGEST_NAME, file_name, member_names, plain
-from litesplit.store.loads import Load, LoadOrigin
-from litesplit.store.names import HistoryEntry, holder, timestamp
+from litesplit.store.names import HistoryEntry, Load, LoadOrigin, holder, timestamp
 
 # In a store with no record of loads, a member's name starts with this many characters of its bundle's.
 _OLD_BUNDLE_NAME = 40

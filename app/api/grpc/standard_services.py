@@ -1,25 +1,28 @@
-"""gRPC's own health service."""
+"""gRPC's own services: health, and reflection, through which a tool such as grpcurl learns the methods."""
 
 import asyncio
+from collections.abc import AsyncIterator
 from contextlib import suppress
 from typing import Any
 
+from grpc.aio import EOF
 from grpc_health.v1 import health_pb2
+from grpc_reflection.v1alpha import reflection, reflection_pb2
 
 from litesplit.api.codec.replies import Buffer
 from litesplit.api.grpc import wire
 from litesplit.api.grpc.calls import GrpcCall, Method, only_message
-from litesplit.api.grpc.methods import INFERENCE, is_ready
+from litesplit.api.grpc.methods import INFERENCE
 from litesplit.errors import MalformedRequest, NoWorker, UnknownRoute
 
-HEALTH = health_pb2.DESCRIPTOR.services_by_name["Health"]
-CHECK, WATCH = (Method(f"/{HEALTH.full_name}/{name}", is_health=True) for name in ("Check", "Watch"))
+_HEALTH = health_pb2.DESCRIPTOR.services_by_name["Health"]
 _Response = health_pb2.HealthCheckResponse
 # The empty name stands for the whole server.
-_SERVICES = "", INFERENCE.full_name, HEALTH.full_name
+_SERVICES = "", INFERENCE.full_name, _HEALTH.full_name
 # These calls need no key, so little time is given to a message that might be huge.
 _MESSAGE_SECONDS, _MAX_MESSAGE_BYTES = 2, 1024
 _WATCH_SECONDS = 0.25
+_SERVICER = reflection.aio.ReflectionServicer([INFERENCE.full_name, _HEALTH.full_name, reflection.SERVICE_NAME])
 
 
 async def _asked_service(call: GrpcCall) -> str:
@@ -32,18 +35,20 @@ async def _asked_service(call: GrpcCall) -> str:
 def _status(call: GrpcCall, service: str) -> Any:
     if service not in _SERVICES:
         return _Response.SERVICE_UNKNOWN
-    return _Response.SERVING if is_ready(call) and not call.shared.stopping.is_set() else _Response.NOT_SERVING
+    return _Response.SERVING if call.service.is_ready and not call.shared.stopping.is_set() else _Response.NOT_SERVING
 
 
-async def check(call: GrpcCall, _: bytes) -> list[Buffer]:
+async def _check(call: GrpcCall, _: bytes) -> list[Buffer]:
     if (service := await _asked_service(call)) not in _SERVICES:
         raise UnknownRoute(f"There is no service {service[:80]!r}: ask for {INFERENCE.full_name}, or for none.")
     return [_Response(status=_status(call, service)).SerializeToString()]
 
 
-async def watch(call: GrpcCall) -> None:
+async def _watch(call: GrpcCall) -> None:
     """Send the service's status, and then each change of it, until the server stops."""
-    service, sent, stopping = await _asked_service(call), None, call.shared.stopping
+    service = await _asked_service(call)
+    stopping = call.shared.stopping
+    sent = None
     while True:
         is_last = stopping.is_set()
         if (status := _status(call, service)) != sent:
@@ -53,3 +58,24 @@ async def watch(call: GrpcCall) -> None:
             raise NoWorker("The server is stopping: watch another.")
         with suppress(TimeoutError):
             await asyncio.wait_for(stopping.wait(), _WATCH_SECONDS)
+
+
+async def _requests(call: GrpcCall) -> AsyncIterator[Any]:
+    while (message := await call.read_until_stopping()) is not EOF:
+        if message is None:
+            raise NoWorker("The server is stopping: ask another.")
+        yield wire.parsed(reflection_pb2.ServerReflectionRequest, message)
+
+
+async def _reflect(call: GrpcCall) -> None:
+    async for response in _SERVICER.ServerReflectionInfo(_requests(call), call.context):
+        await call.write(response.SerializeToString())
+
+
+UNARY = {Method(f"/{_HEALTH.full_name}/Check", is_health=True): _check}
+STREAMS = {
+    Method(f"/{_HEALTH.full_name}/Watch", is_health=True): _watch,
+    # The two versions have the same messages.
+    Method("/grpc.reflection.v1.ServerReflection/ServerReflectionInfo"): _reflect,
+    Method("/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo"): _reflect,
+}

@@ -51,13 +51,12 @@ class Concatenate(KernelSpec):
     @classmethod
     def of(cls, runs: int, lengths: Sequence[int], per_row: Sequence[bool]) -> "Concatenate":
         block = min(max(power_of_two(runs * max(lengths)), 128), 2048)
-        parts, start, first = [], 0, 0
+        parts = []
+        start = end = 0
         for length, differs in zip(lengths, per_row, strict=True):
-            end = first + blocks(runs * length, block)
-            parts.append(
-                ConcatenatedSpan(start=start, length=length, per_row=differs, first_block=first, end_block=end)
-            )
-            start, first = start + length, end
+            first, end = end, end + blocks(runs * length, block)
+            parts.append(ConcatenatedSpan(start, length, per_row=differs, first_block=first, end_block=end))
+            start += length
         return cls(positions=runs * start, channels=1, length=start, block=block, parts=tuple(parts))
 
     def tiles(self) -> list[Tile]:

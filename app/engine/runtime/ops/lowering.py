@@ -159,7 +159,8 @@ def _fake_quantized(op: Op, real: Value, output: Tensor) -> Value:
     """The codes of `real` in `output`'s quantisation, with the rounded floats attached as a fact."""
     if real.known or not (scale_and_zero := _scale_and_zero(output)):
         return quantized(op, real, output)
-    (scale, zero), (lowest, highest), torch_dtype = scale_and_zero, bounds(output.dtype), TORCH_DTYPES[output.dtype]
+    scale, zero = scale_and_zero
+    (lowest, highest), torch_dtype = bounds(output.dtype), TORCH_DTYPES[output.dtype]
     rounded = op.apply(lambda x: hardtanh_(x * (1 / scale), lowest - zero, highest - zero).round_(), real)
     codes = op.apply(lambda rounded: (rounded.nan_to_num(0) + zero).to(torch_dtype), rounded)
     floats = op.apply(lambda rounded: (rounded * scale).to(torch.float16), rounded)

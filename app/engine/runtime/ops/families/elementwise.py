@@ -254,7 +254,8 @@ def _saturated(x: torch.Tensor, target: DType) -> torch.Tensor:
 
 @lowers("BITCAST", on=REAL | UNSIGNED, half=Half.WIDENS)
 def bitcast(op: Op) -> Value:
-    source, target, shape = op[0].dtype, op.output.dtype, op[0].shape
+    source, target = op[0].dtype, op.output.dtype
+    shape = op[0].shape
     require(target in REAL | UNSIGNED, f"no lowering gives {target}")
     signed = {DType.UINT16: torch.int16, DType.UINT32: torch.int32}
     if source.bits != target.bits:

@@ -48,8 +48,10 @@ def hadamard_rotation(op: Op) -> Value:
     size = _options(op).get("hadamard_size")
     require(isinstance(size, int) and size > 0 and size.bit_count() == 1, f"hadamard_size is {size!r}")
     assert isinstance(size, int)
-    shape, result, done = op[0].shape, op[0].value, 1
+    shape = op[0].shape
     require(len(shape) in (2, 3) and shape[-1] % size == 0, f"its input is {list(shape)}, for runs of {size}")
+    result = op[0].value
+    done = 1
     while done < size:
         order = min(size // done, _LARGEST_MATRIX)
         common_bits = np.arange(order, dtype=np.uint8)[:, None, None] & np.arange(order, dtype=np.uint8)[:, None]

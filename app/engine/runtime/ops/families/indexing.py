@@ -182,7 +182,9 @@ _SEGMENT_REDUCTIONS = {"SUM": "sum", "PROD": "prod", "MAX": "amax", "MIN": "amin
 
 @lowers(*(f"UNSORTED_SEGMENT_{name}" for name in _SEGMENT_REDUCTIONS), on=REAL, half=Half.WIDENS)
 def unsorted_segments(op: Op) -> Value:
-    how, count, torch_dtype = _SEGMENT_REDUCTIONS[op.node.op.rpartition("_")[2]], op[2].item(), op.torch_dtype
+    how = _SEGMENT_REDUCTIONS[op.node.op.rpartition("_")[2]]
+    count = op[2].item()
+    torch_dtype = op.torch_dtype
     if how in ("amax", "amin"):
         op.leave_nan_to_litert(op[0])
     start = {"sum": 0, "prod": 1}.get(how, start_of(torch_dtype, largest=how == "amax"))
@@ -211,7 +213,8 @@ def segment_sum(op: Op) -> Value:
 
 @lowers("EMBEDDING_LOOKUP_SPARSE", on=FLOAT, by=4, half=Half.WIDENS)
 def sparse_embedding_lookup(op: Op) -> Value:
-    bags, table, combiner = sizes_from(op, 2)[:-1], op[4], op.options["combiner"]
+    bags = sizes_from(op, 2)[:-1]
+    combiner = op.options["combiner"]
     places = _offsets(op, op.apply(lambda indices: indices[:, :-1], op[1]), bags)
 
     def combine(table: torch.Tensor, ids: torch.Tensor, places: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
@@ -223,7 +226,7 @@ def sparse_embedding_lookup(op: Op) -> Value:
             sums = torch.where(used, sums / total, sums)
         return sums.reshape(*bags, *table.shape[1:])
 
-    return op.apply(combine, table, guarded_indices(op, op[0], table.shape[0]), places, op[3])
+    return op.apply(combine, op[4], guarded_indices(op, op[0], op[4].shape[0]), places, op[3])
 
 
 @lowers("WHERE", on=REAL | BOOL | UNSIGNED)

@@ -40,7 +40,7 @@ def transpose_conv_with_bias(op: Op) -> Product:
     sizes = tuple(map(size, op[0].shape[1:3], extent, strides, declared))
     window = Window.over(op, sizes, extent, strides, (1, 1), padding)
     compute = transposed_convolution(op, op[0], window, sizes)
-    return Product(LayerKind.TRANSPOSED, op[0], op[1], op.optional(2), transposed_weights, compute, 0, window=window)
+    return Product(op, LayerKind.TRANSPOSED, compute, arrange=transposed_weights, window=window)
 
 
 def _tiles(op: Op) -> tuple[Padding, int, int]:

@@ -236,7 +236,9 @@ def _blocks(op: Op) -> list[int]:
 
 @lowers("SPACE_TO_BATCH_ND")
 def space_to_batch(op: Op) -> Value:
-    blocks, (batch, *sizes, channels), fill_value = _blocks(op), op[0].shape, zero_code(op)
+    blocks = _blocks(op)
+    batch, *sizes, channels = op[0].shape
+    fill_value = zero_code(op)
     paddings = _paddings(op, 2, len(blocks))
     padded = [size + sum(pair) for size, pair in zip(sizes, paddings, strict=True)]
     op.check(not any(np.mod(padded, blocks)), f"the padded sizes {padded} are no multiples of {blocks}")
@@ -254,7 +256,8 @@ def batch_to_space(op: Op) -> Value:
     sizes = [count * block for count, block in zip(counts, blocks, strict=True)]
     order = (rank, *(axis for i in range(rank) for axis in (rank + 1 + i, i)), 2 * rank + 1)
     crops = (slice(a, size - b) for (a, b), size in zip(_paddings(op, 2, rank), sizes, strict=True))
-    tiled, whole, index = (*blocks, batch, *counts, channels), (batch, *sizes, channels), (slice(None), *crops)
+    tiled, whole = (*blocks, batch, *counts, channels), (batch, *sizes, channels)
+    index = slice(None), *crops
     return op.apply(lambda x: x.reshape(tiled).permute(order).reshape(whole)[index], op[0])
 
 

@@ -97,13 +97,16 @@ def max_pool_of_codes(op: Op) -> Value:
 
 
 def _pool_kernel(op: Op, window: Window, output: Shape, averages: bool) -> KernelOption | None:
-    shape, limits, area = op[0].shape, output_range(op), prod(window.extent)
+    shape = op[0].shape
+    limits = output_range(op)
+    area = prod(window.extent)
     if op[0].dtype not in BYTES or area > MAX_SUMMED or limits[0] > limits[1]:
         return None
     if averages and window.extent == shape[1:3] and window.positions == (1, 1) and not any(window.before):
         whole = Reduce(positions=shape[0], channels=shape[3], count=area, offset=0, multiplier=None, limits=limits)
         return KernelOption(whole, [op[0]])
-    return KernelOption(Pooling(prod(output[:-1]), output[-1], window.sliding(shape), averages, limits=limits), [op[0]])
+    spec = Pooling(prod(output[:-1]), output[-1], window=window.sliding(shape), averages=averages, limits=limits)
+    return KernelOption(spec, [op[0]])
 
 
 @lowers("AVERAGE_POOL_2D", on=NARROW, quantized=True)

@@ -22,21 +22,23 @@ from litesplit.engine.runtime.ops.routines.layers import (
     channels_last,
     flat_pairs,
     identity,
+    input_position,
     strides_and_dilations,
 )
 from litesplit.engine.runtime.ops.routines.linear import linear
 from litesplit.engine.runtime.ops.torch_dtypes import FLOAT
 from litesplit.engine.tflite.dtypes import Shape
 
-PRODUCTS: dict[str, tuple[Callable[[Op], Product], int]] = {}
+Describe = Callable[[Op], Product]
+PRODUCTS: dict[str, Describe] = {}
 
 
-def lowers_product(name: str, by: int = 0) -> Callable[[Callable[[Op], Product]], Callable[[Op], Product]]:
+def lowers_product(name: str) -> Callable[[Describe], Describe]:
     """Register the decorated function as the description of an operator, and its float lowering with it."""
 
-    def register(describe: Callable[[Op], Product]) -> Callable[[Op], Product]:
-        PRODUCTS[name] = describe, by
-        lowers(name, on=FLOAT, by=by, half=Half.ALWAYS)(lambda op: in_floats(op, describe(op)))
+    def register(describe: Describe) -> Describe:
+        PRODUCTS[name] = describe
+        lowers(name, on=FLOAT, by=input_position(name), half=Half.ALWAYS)(lambda op: in_floats(op, describe(op)))
         return describe
 
     return register
@@ -69,12 +71,10 @@ def conv_2d(op: Op) -> Product:
     window = Window.over(op, op[0].shape[1:-1], extent, *strides, op.options["padding"])
     if channels == depth and {*extent, *window.strides} == {1} and not any(window.before + window.after):
         # A matrix product adds its bias in the same kernel, and needs no plan from a convolution library.
-        return Product(LayerKind.DENSE, op[0], op[1], op.optional(2), _as_matrix, linear, 0, linear)
+        return Product(op, LayerKind.DENSE, linear, arrange=_as_matrix, compute_exactly=linear)
     compute = _convolution(window, outputs, channels // depth)
-    compute_exactly = _im2col(window) if channels == depth and 0 not in window.positions else None
-    return Product(
-        LayerKind.CONVOLUTION, op[0], op[1], op.optional(2), channels_first, compute, 0, compute_exactly, window
-    )
+    exact = _im2col(window) if channels == depth and 0 not in window.positions else None
+    return Product(op, LayerKind.CONVOLUTION, compute, arrange=channels_first, compute_exactly=exact, window=window)
 
 
 def _as_matrix(weights: torch.Tensor) -> torch.Tensor:
@@ -109,7 +109,15 @@ def depthwise_conv_2d(op: Op) -> Product:
         return compute(x, w, b).round()
 
     exact = compute_exactly if op[0].shape[-1] > 1 else None
-    return Product(LayerKind.DEPTHWISE, op[0], op[1], op.optional(2), transposed_weights, compute, 3, exact, window)
+    return Product(
+        op,
+        LayerKind.DEPTHWISE,
+        compute,
+        arrange=transposed_weights,
+        channel_axis=3,
+        compute_exactly=exact,
+        window=window,
+    )
 
 
 @lowers_product("CONV_3D")
@@ -117,7 +125,7 @@ def conv_3d(op: Op) -> Product:
     strides = strides_and_dilations(op, "dhw")
     window = Window.over(op, op[0].shape[1:-1], op[1].shape[:3], *strides, op.options["padding"])
     compute = _convolution(window, op[1].shape[4], 1)
-    return Product(LayerKind.VOLUMETRIC, op[0], op[1], op.optional(2), _output_channels_first, compute, 4)
+    return Product(op, LayerKind.VOLUMETRIC, compute, arrange=_output_channels_first, channel_axis=4)
 
 
 def _output_channels_first(weights: torch.Tensor) -> torch.Tensor:
@@ -146,22 +154,22 @@ def transposed_weights(weights: torch.Tensor) -> torch.Tensor:
     return channels_first(weights.transpose(0, 3).contiguous())
 
 
-@lowers_product("TRANSPOSE_CONV", by=2)
+@lowers_product("TRANSPOSE_CONV")
 def transpose_conv(op: Op) -> Product:
     strides = strides_and_dilations(op, "hw")
     sizes = tuple(op[0].ints()[1:-1])
     window = Window.over(op, sizes, op[1].shape[1:3], *strides, op.options["padding"])
     compute = transposed_convolution(op, op[2], window, sizes)
-    return Product(LayerKind.TRANSPOSED, op[2], op[1], op.optional(3), transposed_weights, compute, 0, window=window)
+    return Product(op, LayerKind.TRANSPOSED, compute, arrange=transposed_weights, window=window)
 
 
-@lowers_product("CONV_3D_TRANSPOSE", by=2)
+@lowers_product("CONV_3D_TRANSPOSE")
 def conv_3d_transpose(op: Op) -> Product:
     strides = strides_and_dilations(op, "dhw")
     sizes = tuple(op[0].ints()[1:-1])
     window = Window.over(op, sizes, op[1].shape[:3], *strides, op.options["padding"])
     compute = transposed_convolution(op, op[2], window, sizes)
-    return Product(LayerKind.VOLUMETRIC, op[2], op[1], op.optional(3), _output_channels_first, compute, 3)
+    return Product(op, LayerKind.VOLUMETRIC, compute, arrange=_output_channels_first, channel_axis=3)
 
 
 @lowers_product("FULLY_CONNECTED")
@@ -172,7 +180,7 @@ def fully_connected(op: Op) -> Product:
     op.check(depth and prod(shape) % depth == 0, f"{list(shape)} is no whole number of rows of {depth}")
     rows = shape if op.options["keep_num_dims"] else (prod(shape) // depth, depth)
     compute: Compute = linear if rows == shape else lambda x, w, b: linear(x.reshape(rows), w, b)
-    return Product(LayerKind.DENSE, op[0], op[1], op.optional(2), identity, compute, 0, compute)
+    return Product(op, LayerKind.DENSE, compute, compute_exactly=compute)
 
 
 @lowers_product("BATCH_MATMUL")
@@ -183,4 +191,4 @@ def batch_matmul(op: Op) -> Product:
         return (x.mT if flips_x else x) @ (y.mT if flips_y else y)
 
     layer = LayerKind.DENSE if op[1].known and len(op[1].shape) == 2 and not flips_x else LayerKind.MATMUL
-    return Product(layer, op[0], op[1], None, identity, compute, -2 if flips_y else -1, compute)
+    return Product(op, layer, compute, channel_axis=-2 if flips_y else -1, compute_exactly=compute)

@@ -222,7 +222,9 @@ def bidirectional_rnn(op: Op) -> list[Value]:
 
 def svdf_sums(op: Op, features: Value) -> Value:
     """Push each filter's newest feature into its memory, and weigh the memories over time."""
-    rank, (batch, filters), length = op.options["rank"], features.shape, op[2].shape[1]
+    rank = op.options["rank"]
+    batch, filters = features.shape
+    length = op[2].shape[1]
     op.check(rank > 0 and filters % rank == 0, f"{filters} filters are no multiple of the rank {rank}")
     past = _state_of(op, 4, batch, filters, length)
     memory = op.apply(lambda past, new: torch.cat([past[..., 1:], new[..., None].to(past.dtype)], -1), past, features)

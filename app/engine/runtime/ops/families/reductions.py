@@ -68,7 +68,9 @@ def multiply_all(op: Op) -> Value:
 @lowers("REDUCE_MAX", "REDUCE_MIN", on=REAL | BOOL)
 @lowers("REDUCE_ANY", "REDUCE_ALL", on=BOOL)
 def extreme(op: Op) -> Value:
-    reduction, largest, torch_dtype = Reduction.of(op), op.node.op in ("REDUCE_MAX", "REDUCE_ANY"), op.torch_dtype
+    reduction = Reduction.of(op)
+    largest = op.node.op in ("REDUCE_MAX", "REDUCE_ANY")
+    torch_dtype = op.torch_dtype
     if reduction.count:
         x, combine = without_nan(op, op[0], largest), torch.amax if largest else torch.amin
         result = op.apply(lambda x: reduction.by(combine, widened_for_min_max(x)).to(torch_dtype), x)

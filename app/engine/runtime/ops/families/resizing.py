@@ -61,7 +61,7 @@ def _offer_resize(op: Op, result: Value, method: ResizeMethod, *tables: Value) -
         _, height, width, channels = op[0].shape
         _, rows, columns, _ = result.shape
         window = Sliding(height=height, width=width, channels=channels, out_height=rows, out_width=columns)
-        spec = Resizing(prod(result.shape[:-1]), result.shape[-1], window, method)
+        spec = Resizing(prod(result.shape[:-1]), result.shape[-1], window=window, method=method)
         op.offer(result, lambda: KernelOption(spec, [op[0], *tables]))
     return result
 

@@ -112,12 +112,13 @@ def _phases(window: Window, shape: Shape, output: Shape) -> Convolution:
     (down, across), (top, left) = window.strides, window.before
     sizes = blocks(output[1] + top, down), blocks(output[2] + left, across)
     taps = blocks(window.extent[0], down), blocks(window.extent[1], across)
+    phase = Window(extent=taps, strides=(1, 1), dilations=(-1, -1), before=(0, 0), after=(0, 0), positions=sizes)
     return Convolution(
         positions=shape[0] * prod(sizes),
         channels=output[-1],
         depth=prod(taps) * shape[-1],
         groups=down * across,
-        window=replace(Sliding(*(*shape[1:], *sizes, *taps)), dilation_down=-1, dilation_across=-1),
+        window=phase.sliding(shape),
         interleaving=Interleaving(
             height=output[1], width=output[2], stride_down=down, stride_across=across, top=top, left=left
         ),

@@ -22,7 +22,8 @@ _MAX_ARITHMETIC_INTENSITY = 192
 
 def float_layer(op: Op, product: Product, output: Shape, bias: Value | None) -> KernelOption | None:
     """The offer of a kernel for the layer, or None. `bias` is the torch step's: flat, and of the input's type."""
-    x, weights, matrix, dtype = product.x, product.weights, product.matrix, product.x.value.tensor.dtype
+    x, weights, matrix = product.x, product.weights, product.matrix
+    dtype = x.value.tensor.dtype
     is_depthwise = product.layer is LayerKind.DEPTHWISE
     if dtype not in KERNEL_FLOATS or not weights.known or not (is_depthwise or product.layer is LayerKind.DENSE):
         return None
@@ -40,7 +41,7 @@ def float_layer(op: Op, product: Product, output: Shape, bias: Value | None) -> 
     if is_depthwise:
         assert product.window
         filters = op.prepare(lambda rows: rows.T.contiguous(), filters)
-        spec = windows.FloatDepthwise(positions, channels, product.window.sliding(x.shape), packing)
+        spec = windows.FloatDepthwise(positions, channels, window=product.window.sliding(x.shape), packing=packing)
     else:
         is_half = dtype is torch.float16
         allows_tf32 = op.precision is not Precision.EXACT and not is_half

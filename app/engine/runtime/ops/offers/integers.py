@@ -66,11 +66,12 @@ def integer_layer(
     op: Op, product: Product, output: Shape, weight_zero: int, scales: Array, in_doubles: bool = False
 ) -> KernelOption | None:
     """The offer of a kernel for the layer, or None. `scales` convert the sums to the output's scale."""
-    x, weights, bias, channels = product.x, product.weights, product.bias, output[-1]
+    x, weights, bias = product.x, product.weights, product.bias
     has_byte_weights = weights.dtype is DType.INT4 or are_bytes(weights.spec)
     has_int32_bias = not bias or (bias.known and bias.dtype is DType.INT32)
     if not (are_bytes(x.spec) and has_byte_weights and has_int32_bias) or len(output) < 2:
         return None
+    channels = output[-1]
     if prod(weights.shape) // channels > products.MAX_TERMS:
         return None
     if product.layer is LayerKind.MATMUL or (product.layer is LayerKind.DENSE and not weights.known):
@@ -81,7 +82,8 @@ def integer_layer(
         weight_sums = op.prepare(lambda w: product.matrix(w.short() - weight_zero).abs().sum(1), weights).tensor.numpy()
     else:
         return None
-    multipliers = Multipliers(op, scales, 255.0 * weight_sums + abs(_biases(product, channels)), in_doubles)
+    largest = 255.0 * weight_sums + abs(_biases(product, channels))
+    multipliers = Multipliers(op, scales, largest=largest, in_doubles=in_doubles)
     return describe(op, product, output, weight_zero, multipliers) if multipliers.are_exact else None
 
 
@@ -180,23 +182,23 @@ def _distinct(places: Array, size: int) -> tuple[Array, Array]:
 def _batch_matmul(
     op: Op, product: Product, output: Shape, weight_zero: int, multipliers: Multipliers
 ) -> KernelOption | None:
-    x, y, channels = product.x, product.weights, output[-1]
+    x, y = product.x, product.weights
     if y.dtype not in BYTES or (product.layer is LayerKind.MATMUL and min(len(x.shape), len(y.shape)) < 2):
         return None
-    if product.layer is LayerKind.MATMUL:
-        stack, positions, flips_x = output[:-2], output[-2], op.options["adj_x"]
-        x_stack, y_stack, depth = x.shape[:-2], y.shape[:-2], x.shape[-2 if flips_x else -1]
-    else:
-        stack, positions, flips_x = (), prod(output[:-1]), False
-        x_stack, y_stack, depth = (), (), y.shape[-1]
+    is_stacked = product.layer is LayerKind.MATMUL
+    flips_x = is_stacked and op.options["adj_x"]
+    stack = output[:-2] if is_stacked else ()
+    positions, channels = prod(output[len(stack) : -1]), output[-1]
+    depth = x.shape[-2 if flips_x else -1] if is_stacked else y.shape[-1]
 
-    def matrices(operand: Operand, own: Shape, width: int, by_row: bool, zero: int) -> products.Matrices:
+    def matrices(operand: Operand, width: int, by_row: bool, zero: int) -> products.Matrices:
+        own = operand.shape[:-2] if is_stacked else ()
         strides = tuple(stride * width * depth for stride in broadcast_strides(own, len(stack)))
         starts = index_terms(stack, strides, 0 if operand.known else prod(operand.shape))
-        return products.Matrices(starts, *((1, depth) if by_row else (width, 1)), zero)
+        return products.Matrices(starts, along=1 if by_row else width, across=depth if by_row else 1, zero=zero)
 
-    left = matrices(x, x_stack, positions, not flips_x, zero_point_of(x.spec))
-    right = matrices(y, y_stack, channels, product.channel_axis != -1, weight_zero)
+    left = matrices(x, positions, not flips_x, zero_point_of(x.spec))
+    right = matrices(y, channels, product.channel_axis != -1, weight_zero)
     requantization, table = multipliers.table()
     spec = products.BatchMatmul(
         positions=positions,

@@ -1,14 +1,14 @@
 """What convolutions, pools and matrix products share: fused activations, sliding windows and `Product`."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, InitVar, dataclass, replace
 from enum import Enum, auto
 
 import torch
 from torch.nn.functional import pad
 
 from litesplit.engine.runtime.kernels.spec import Sliding
-from litesplit.engine.runtime.ops.context import Op, Operand, require
+from litesplit.engine.runtime.ops.context import Op, require
 from litesplit.engine.tflite.dtypes import Shape
 from litesplit.engine.tflite.schema import Activation, Padding
 
@@ -75,7 +75,14 @@ class Window:
             before.append(total // 2)
             after.append(total - total // 2)
             positions.append(count)
-        return cls(tuple(extent), tuple(strides), tuple(dilations), tuple(before), tuple(after), tuple(positions))
+        return cls(
+            extent=tuple(extent),
+            strides=tuple(strides),
+            dilations=tuple(dilations),
+            before=tuple(before),
+            after=tuple(after),
+            positions=tuple(positions),
+        )
 
     @property
     def is_symmetric(self) -> bool:
@@ -86,7 +93,21 @@ class Window:
 
     def sliding(self, shape: Shape) -> Sliding:
         """The window over an input of this shape, as a kernel's spec holds it."""
-        return Sliding(*shape[1:], *self.positions, *self.extent, *self.strides, *self.dilations, *self.before)
+        return Sliding(
+            height=shape[1],
+            width=shape[2],
+            channels=shape[3],
+            out_height=self.positions[0],
+            out_width=self.positions[1],
+            taps_down=self.extent[0],
+            taps_across=self.extent[1],
+            stride_down=self.strides[0],
+            stride_across=self.strides[1],
+            dilation_down=self.dilations[0],
+            dilation_across=self.dilations[1],
+            top=self.before[0],
+            left=self.before[1],
+        )
 
 
 def strides_and_dilations(op: Op, axes: str) -> tuple[list[int], list[int]]:
@@ -118,24 +139,34 @@ class LayerKind(Enum):
     VOLUMETRIC = auto()
 
 
-@dataclass(frozen=True, slots=True)
-class Product:
-    """A convolution or matrix product: its operands, and the torch functions that compute it."""
+def input_position(name: str) -> int:
+    """Which operand of a convolution or matrix product is its input. Transposed ones start with the output's shape."""
+    return 2 if name in ("TRANSPOSE_CONV", "CONV_3D_TRANSPOSE") else 0
 
+
+@dataclass(eq=False)
+class Product:
+    """A convolution or matrix product: the operands of `op`, and the torch functions that compute it."""
+
+    op: InitVar[Op]
     layer: LayerKind
-    x: Operand
-    weights: Operand
-    bias: Operand | None
-    # From the file's layout of the weights to torch's.
-    arrange: Unary
     # Takes the input, the arranged weights and the bias, and gives a fresh tensor with its channels last.
     compute: Compute
+    _: KW_ONLY
+    # From the file's layout of the weights to torch's.
+    arrange: Unary = identity
     # The axis of the stored weights that runs along the output's channels.
-    channel_axis: int
+    channel_axis: int = 0
     # Like `compute`, but exact on whole numbers. A library may convolve through Winograd or FFT, which round.
     compute_exactly: Compute | None = None
     # For a transposed convolution, the window slides over the output.
     window: Window | None = None
+
+    def __post_init__(self, op: Op) -> None:
+        position = input_position(op.node.op)
+        self.x = op[position]
+        self.weights = op[1]
+        self.bias = None if op.node.op == "BATCH_MATMUL" else op.optional(3 if position else 2)
 
     def matrix(self, weights: torch.Tensor) -> torch.Tensor:
         """The stored weights, with a row for each channel of the output."""

@@ -18,11 +18,11 @@ class Codes:
     """A fact about dequantised weights: their codes, scales and zero points, for a kernel that keeps them packed."""
 
     codes: Value
-    bits: int
-    is_unsigned: bool
     # Shaped to broadcast against the codes, or with a last axis of blocks.
     scales: torch.Tensor
     zeros: torch.Tensor
+    bits: int
+    is_unsigned: bool
     block: int = 0
 
 
@@ -82,7 +82,8 @@ def dequantized(op: Op, operand: Operand, symmetric: bool = False, half: bool = 
     if operand.value.is_static:
         weights = op.prepare(lambda codes: real(codes, scales.tensor, zero_points.tensor), operand)
         is_unsigned = spec.dtype.numpy.kind == "u" and not reinterpreted
-        return weights.add_fact(Codes(operand.value, spec.dtype.bits, is_unsigned, scales.tensor, zero_points.tensor))
+        fact = Codes(operand.value, scales.tensor, zero_points.tensor, bits=spec.dtype.bits, is_unsigned=is_unsigned)
+        return weights.add_fact(fact)
     result = op.apply(real, operand, scales, zero_points)
     if scale.size == 1 and not symmetric and are_bytes(spec):
         op.offer(result, lambda: KernelOption(Dequantize(float(scale), int(zero_point)), [operand]))
@@ -97,8 +98,9 @@ def _dequantized_blocks(op: Op, operand: Operand, size: int) -> Value:
     def by_block(codes: torch.Tensor) -> torch.Tensor:
         return ((torch.unflatten(codes, -1, (-1, size)) - zeros[..., None]) * scales[..., None]).flatten(-2)
 
-    weights = op.prepare(by_block, operand)
-    return weights.add_fact(Codes(operand.value, spec.dtype.bits, spec.dtype.numpy.kind == "u", scales, zeros, size))
+    is_unsigned = spec.dtype.numpy.kind == "u"
+    fact = Codes(operand.value, scales, zeros, bits=spec.dtype.bits, is_unsigned=is_unsigned, block=size)
+    return op.prepare(by_block, operand).add_fact(fact)
 
 
 def packed_nibbles(codes: torch.Tensor) -> torch.Tensor:

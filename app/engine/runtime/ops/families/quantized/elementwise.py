@@ -78,7 +78,9 @@ def _power_of_two(scale: float) -> int | None:
 
 @lowers("ADD", "SUB", on=NARROW, quantized=True)
 def add(op: Op) -> Value:
-    combine, finish, scales = torch.add if op.node.op == "ADD" else torch.sub, to_codes(op), _scales(op)
+    combine = torch.add if op.node.op == "ADD" else torch.sub
+    finish = to_codes(op)
+    scales = _scales(op)
     is_16_bit, exponents = op[0].dtype is DType.INT16, [_power_of_two(scale) for scale in scales]
     if is_16_bit and op.precision is not Precision.EXACT:
         first, second = (minus_zero_point(op[position], torch.float32) for position in (0, 1))
@@ -98,12 +100,18 @@ def add(op: Op) -> Value:
 
 def _formula(op: Op, result: float, terms: tuple[float, ...] = (), headroom: int = 0) -> IntegerArithmetic | None:
     """The arithmetic as our kernels compute it, which is faster than a lookup in 64 KiB. None if they cannot."""
-    multiplier, zeros = fixed_point.scalar_multiplier(result), (zero_point_of(op[0].spec), zero_point_of(op[1].spec))
+    multiplier = fixed_point.scalar_multiplier(result)
     if multiplier[1] > MAX_LEFT_SHIFT or not are_bytes(op[0].spec, op[1].spec, op.output):
         return None
-    multipliers = tuple(map(fixed_point.scalar_multiplier, terms))
-    zero = zero_point_of(op.output)
-    return IntegerArithmetic(op.node.op, zeros, multipliers, headroom, multiplier, zero, limits=output_range(op))
+    return IntegerArithmetic(
+        name=op.node.op,
+        zeros=(zero_point_of(op[0].spec), zero_point_of(op[1].spec)),
+        multipliers=tuple(map(fixed_point.scalar_multiplier, terms)),
+        headroom=headroom,
+        result=multiplier,
+        zero=zero_point_of(op.output),
+        limits=output_range(op),
+    )
 
 
 @lowers("SQUARED_DIFFERENCE", on={DType.INT8}, quantized=True)
@@ -122,14 +130,17 @@ def multiply(op: Op) -> Value:
             return finish(fixed_point.shift_right(fixed_point.high_mul(x.long(), y.long(), 16).clamp(max=0x7FFF), 8))
 
         return op.apply(fractions, op[0], op[1])
-    first, second, rescale = minus_zero_point(op[0]), minus_zero_point(op[1]), rescaler(a * b / result)
+    first, second = minus_zero_point(op[0]), minus_zero_point(op[1])
+    rescale = rescaler(a * b / result)
     formula = _formula(op, a * b / result)
     return _tabulated(op, lambda x, y: finish(rescale(first(x) * second(y))), op[0], op[1], formula=formula)
 
 
 @lowers("DIV", on=NARROW, quantized=True)
 def divide(op: Op) -> Value:
-    (a, b, result), finish, first, second = _scales(op), to_codes(op), minus_zero_point(op[0]), minus_zero_point(op[1])
+    a, b, result = _scales(op)
+    first, second = minus_zero_point(op[0]), minus_zero_point(op[1])
+    finish = to_codes(op)
     multiplier, shift = fixed_point.scalar_multiplier(a / (b * result))
     zero = zero_point_of(op[1].spec)
     op.guard(lambda y: y == zero, op[1], message="a divisor is zero")
@@ -181,7 +192,8 @@ def requantize(op: Op) -> Value:
 @lowers("CONCATENATION", on={DType.UINT8}, quantized=True)
 def concatenate(op: Op) -> Value:
     """CONCATENATION of uint8, the only type whose parts may have scales of their own."""
-    scale, zero, finish = scale_of(op.output), zero_point_of(op.output), to_codes(op, fused=False)
+    scale, zero = scale_of(op.output), zero_point_of(op.output)
+    finish = to_codes(op, fused=False)
 
     def on_output_scale(part: Operand) -> Operand | Value:
         if (scale_of(part.spec), zero_point_of(part.spec)) == (scale, zero):

@@ -17,7 +17,7 @@ from litesplit.engine.runtime.ops.families.products import PRODUCTS
 from litesplit.engine.runtime.ops.offers.integers import integer_layer
 from litesplit.engine.runtime.ops.registry import lowers
 from litesplit.engine.runtime.ops.routines import fixed_point
-from litesplit.engine.runtime.ops.routines.layers import Compute, LayerKind, Product, Unary
+from litesplit.engine.runtime.ops.routines.layers import Compute, LayerKind, Product, Unary, input_position
 from litesplit.engine.runtime.ops.routines.quantization import round_half_away, scale_of, zero_point_of
 from litesplit.engine.runtime.ops.routines.requantization import minus_zero_point, output_range, to_codes
 from litesplit.engine.runtime.ops.torch_dtypes import BYTES, NARROW, bounds
@@ -53,19 +53,20 @@ def _max_row_norm(op: Op, product: Product, centre: Unary) -> float:
 def _accumulate(op: Op, product: Product, centres_weights: bool) -> tuple[Value, float]:
     """The sums with their bias, as whole numbers, and a bound on them."""
     centre = minus_zero_point(product.weights, torch.int32) if centres_weights else Tensor.int
-    x, row_norm, compute_exactly = product.x, _max_row_norm(op, product, centre), product.compute_exactly
-    largest = _max_magnitude(x) * row_norm
+    arrange, compute, compute_exactly = product.arrange, product.compute, product.compute_exactly
+    row_norm = _max_row_norm(op, product, centre)
+    largest = _max_magnitude(product.x) * row_norm
     if product.bias:
         largest += float(abs(product.bias.array().astype(np.float64)).max(initial=0)) if product.bias.known else 2**31
     limit = _MAX_EXACT_DEPTHWISE if product.layer is LayerKind.DEPTHWISE else _MAX_EXACT_FLOAT32
     digit_bits = int(limit // max(row_norm, 1)).bit_length() - 1
-    in_floats = compute_exactly and digit_bits * _MAX_DIGITS >= _max_magnitude(x).bit_length()
-    dtype, arrange, compute = torch.float32 if in_floats else torch.float64, product.arrange, product.compute
+    in_floats = compute_exactly and digit_bits * _MAX_DIGITS >= _max_magnitude(product.x).bit_length()
+    dtype = torch.float32 if in_floats else torch.float64
     weights = op.prepare(lambda codes: arrange(centre(codes).to(dtype)), product.weights, key=dtype)
     if compute_exactly and in_floats and largest > limit:
-        return op.apply(_by_digits(x, compute_exactly, digit_bits), x, weights, product.bias), largest
+        return op.apply(_by_digits(product.x, compute_exactly, digit_bits), product.x, weights, product.bias), largest
     bias = product.bias and op.prepare(lambda codes: codes.to(dtype).reshape(-1), product.bias, key=dtype)
-    centre_input = minus_zero_point(x, dtype)
+    centre_input = minus_zero_point(product.x, dtype)
 
     def sums(x: Tensor, weights: Tensor, bias: Tensor | None) -> Tensor:
         if compute_exactly:
@@ -73,7 +74,7 @@ def _accumulate(op: Op, product: Product, centres_weights: bool) -> tuple[Value,
         # In float64, whatever a transform rounds away is far less than a half.
         return compute(centre_input(x), weights, bias).round()
 
-    return op.apply(sums, x, weights, bias), largest
+    return op.apply(sums, product.x, weights, bias), largest
 
 
 def _by_digits(operand: Operand, compute_exactly: Compute, bits: int) -> Compute:
@@ -104,8 +105,9 @@ def _scales(op: Op, product: Product) -> Array:
 def _in_floats(op: Op, product: Product, centres_weights: bool) -> Value:
     """The layer computed in floats, with the scales folded into its weights and the zero point into its bias."""
     centre = minus_zero_point(product.weights, torch.float32) if centres_weights else Tensor.float
-    arrange, compute, centre_input = product.arrange, product.compute, minus_zero_point(product.x, torch.float32)
-    axis, zero, limits, torch_dtype = product.channel_axis, zero_point_of(op.output), output_range(op), op.torch_dtype
+    centre_input = minus_zero_point(product.x, torch.float32)
+    arrange, compute, axis = product.arrange, product.compute, product.channel_axis
+    zero, limits, torch_dtype = zero_point_of(op.output), output_range(op), op.torch_dtype
     scales = torch.from_numpy(_scales(op, product)).float().expand(product.weights.shape[axis])
 
     def folded_weights(codes: Tensor) -> Tensor:
@@ -132,11 +134,10 @@ def _may_use_floats(op: Op, product: Product) -> bool:
 
 
 def _checked_product(op: Op) -> Product:
-    describe, by = PRODUCTS[op.node.op]
     require(op[1].spec.quantization, f"its {op[1].dtype} weights have no scale")
     require(op.output.dtype in NARROW, f"no lowering gives {op.output.dtype}")
-    require(scale_of(op[by].spec) > 0 and scale_of(op.output) > 0, "a scale is not above 0")
-    return describe(op)
+    require(scale_of(op[input_position(op.node.op)].spec) > 0 and scale_of(op.output) > 0, "a scale is not above 0")
+    return PRODUCTS[op.node.op](op)
 
 
 @lowers("CONV_2D", "DEPTHWISE_CONV_2D", on=NARROW, quantized=True)
@@ -179,7 +180,7 @@ def fully_connected(op: Op) -> Value:
 @lowers("BATCH_MATMUL", on=NARROW, quantized=True)
 def batch_matmul(op: Op) -> Value:
     if op.output.dtype is DType.INT32:
-        product = PRODUCTS[op.node.op][0](op)
+        product = PRODUCTS[op.node.op](op)
         return op.apply(lambda x, y: product.compute(x.double(), y.double(), None).long().int(), op[0], op[1])
     require(
         not op[1].spec.quantization or len(op[1].spec.quantization.scale) == 1,

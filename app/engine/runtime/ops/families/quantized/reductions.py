@@ -60,7 +60,8 @@ def mean_or_sum(op: Op) -> Value:
 @lowers("REDUCE_PROD", on=NARROW, quantized=True)
 def product(op: Op) -> Value:
     """REDUCE_PROD. Each factor is scaled as it is multiplied in, so the order matters."""
-    centre, finish, scales = minus_zero_point(op[0]), to_codes(op), (scale_of(op[0].spec), scale_of(op.output))
+    centre, finish = minus_zero_point(op[0]), to_codes(op)
+    scales = scale_of(op[0].spec), scale_of(op.output)
     reduction = Reduction.of(op)
     op.check(reduction.count, "a product of no quantised values has no scale")
     each = fixed_point.quantize_multiplier(scales[0] / scales[1] ** (1 / reduction.count))
@@ -80,7 +81,8 @@ def product(op: Op) -> Value:
 
 @lowers("L2_NORMALIZATION", on=BYTES, quantized=True)
 def l2_normalize(op: Op) -> Value:
-    centre, torch_dtype, (lowest, highest) = minus_zero_point(op[0]), op.torch_dtype, bounds(op.output.dtype)
+    centre = minus_zero_point(op[0])
+    torch_dtype, (lowest, highest) = op.torch_dtype, bounds(op.output.dtype)
 
     def normalize(x: Tensor) -> Tensor:
         values = centre(x)

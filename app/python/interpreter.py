@@ -10,11 +10,11 @@ from typing import Any
 
 from ai_edge_litert import interpreter as litert
 
+from litesplit.engine.litert.workarounds import with_channel_scales
 from litesplit.engine.options import RunOptions, TargetName
 from litesplit.engine.results.runs import PartitionRun
 from litesplit.engine.tflite.external_weights import read_model_file
 from litesplit.engine.tflite.reader import names_external_buffers
-from litesplit.engine.tflite.weight_scales import with_channel_scales
 from litesplit.errors import InvalidModel
 from litesplit.python.options import RunnerSettings, library_limits, precision_of, target_options_of
 

@@ -10,8 +10,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from litesplit.engine.litert.detection_slots import with_cleared_slots
 from litesplit.engine.litert.kernel_sets import has_reference_kernel
+from litesplit.engine.litert.workarounds import with_cleared_slots
 from litesplit.engine.options import Precision, TargetOptions
 from litesplit.engine.runtime.backends.executable import Row, complete
 from litesplit.engine.runtime.backends.torch.device import open_device

@@ -5,10 +5,10 @@ import pytest
 
 import litesplit
 from litesplit.engine.litert.interpreter import invoke, open_interpreter
+from litesplit.engine.litert.workarounds import with_channel_scales
 from litesplit.engine.tensors.measuring import relative_error
 from litesplit.engine.tflite.builder import GraphBuilder, affine
 from litesplit.engine.tflite.graph import TfliteModel
-from litesplit.engine.tflite.weight_scales import with_channel_scales
 from litesplit.engine.tflite.writer import write_model
 from tests.graphs import packed
 

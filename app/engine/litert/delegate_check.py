@@ -189,11 +189,9 @@ def _is_dynamic_reshape(model: TfliteModel, graph: Graph, reshape: Node) -> bool
             needed.update(() if node.op in ("SHAPE", "RANK") else node.inputs)
     written = {ABSENT, *(tensor for node in nodes for tensor in node.outputs)}
     inputs = {t for node in nodes for t in node.inputs if t not in written and not graph.tensors[t].is_constant}
-    arithmetic, _ = extract(
-        model, Graph(tensors=graph.tensors, nodes=tuple(nodes), inputs=tuple(inputs), outputs=reshape.outputs)
-    )
+    piece = replace(graph, nodes=tuple(nodes), inputs=tuple(inputs), outputs=reshape.outputs)
     try:
-        interpreter = open_without_delegates(model_bytes(arithmetic))
+        interpreter = open_without_delegates(model_bytes(extract(model, piece)[0]))
         interpreter.allocate_tensors()
     except LITERT_ERRORS:
         return False

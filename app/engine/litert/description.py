@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from itertools import starmap
 from typing import Any
 
 from litesplit.engine.litert.interpreter import (
@@ -115,7 +114,7 @@ def _prepare(model: TfliteModel, signature: Signature) -> tuple[dict[int, Shape]
     for length in _TRIAL_LENGTHS if dynamic else (1,):
         shapes = {new_index[index]: _trial_shape(graph.tensors[index], length) for index in dynamic}
         try:
-            interpreter = _quickly_allocated(content, shapes, only_xnnpack, sum(len(g.nodes) for g in model.graphs))
+            interpreter = _allocated(content, shapes, only_xnnpack, sum(len(g.nodes) for g in model.graphs))
         except LITERT_ERRORS as error:
             failures.append(explain(error, graph.nodes))
             continue
@@ -130,27 +129,27 @@ def _prepare(model: TfliteModel, signature: Signature) -> tuple[dict[int, Shape]
     return {i: _mark_dynamic(shape, found[-1].get(i, shape), graph.tensors[i]) for i, shape in found[0].items()}, None
 
 
-def _quickly_allocated(content: bytes, shapes: dict[int, list[int]], only_xnnpack: bool, nodes: int) -> Any:
-    """A prepared interpreter, if possible without XNNPACK for a large model: it scans all tensors in each partition."""
-    if nodes > _MANY_NODES and not only_xnnpack:
-        # Some operands suit only XNNPACK, so the usual way has the last word on a failure.
-        with suppress(*LITERT_ERRORS):
-            return _allocated(content, shapes, only_xnnpack, xnnpack=False)
-    return _allocated(content, shapes, only_xnnpack)
-
-
-def _allocated(content: bytes, shapes: dict[int, list[int]], only_xnnpack: bool, xnnpack: bool = True) -> Any:
+def _allocated(content: bytes, shapes: dict[int, list[int]], only_xnnpack: bool, nodes: int) -> Any:
     """A prepared interpreter. As in a run, LiteRT's own kernels take what XNNPACK refuses."""
-    try:
+
+    def allocate(xnnpack: bool) -> Any:
         interpreter = open_interpreter(content, xnnpack=xnnpack)
         for index, shape in shapes.items():
             interpreter.resize_tensor_input(index, shape)
         interpreter.allocate_tensors()
+        return interpreter
+
+    # XNNPACK scans all tensors in each partition, which is slow for a large model.
+    if nodes > _MANY_NODES and not only_xnnpack:
+        # Some operands suit only XNNPACK, so the usual way has the last word on a failure.
+        with suppress(*LITERT_ERRORS):
+            return allocate(xnnpack=False)
+    try:
+        return allocate(xnnpack=True)
     except LITERT_ERRORS as error:
-        if only_xnnpack or not xnnpack or not is_from_xnnpack(error):
+        if only_xnnpack or not is_from_xnnpack(error):
             raise
-        return _allocated(content, shapes, only_xnnpack, xnnpack=False)
-    return interpreter
+        return allocate(xnnpack=False)
 
 
 def _trial_shape(tensor: Tensor, length: int) -> list[int]:
@@ -181,22 +180,21 @@ def _signature(
     model: TfliteModel, signature: Signature, prepared: dict[int, Shape], problem: str | None
 ) -> SignatureInfo:
     tensors = model.graphs[signature.subgraph].tensors
+    unranked = model.unranked_inputs(signature)
 
-    def info(name: str, index: int) -> TensorInfo:
+    def info(name: str, index: int, any_rank: bool | None = None) -> TensorInfo:
         tensor = tensors[index]
         return TensorInfo(
             name=name,
             dtype=tensor.dtype.value,
             shape=prepared.get(index, tensor.declared_shape),
             quantization=_quantization_info(tensor.quantization) if tensor.quantization else None,
+            any_rank=any_rank,
         )
 
-    inputs, outputs = (tuple(starmap(info, side.items())) for side in (signature.inputs, signature.outputs))
-    unranked = model.unranked_inputs(signature)
-    inputs = tuple(replace(each, any_rank=True) if each.name in unranked else each for each in inputs)
-    return SignatureInfo(
-        key=signature.key, subgraph=signature.subgraph, inputs=inputs, outputs=outputs, problem=problem
-    )
+    inputs = tuple(info(name, index, any_rank=name in unranked or None) for name, index in signature.inputs.items())
+    outputs = tuple(info(name, index) for name, index in signature.outputs.items())
+    return SignatureInfo(signature.key, signature.subgraph, inputs=inputs, outputs=outputs, problem=problem)
 
 
 def _quantization_info(affine: Quantization) -> QuantizationInfo:

@@ -8,10 +8,10 @@ import numpy as np
 from ai_edge_litert.interpreter import Interpreter, InterpreterWithCustomOps, OpResolverType
 from ai_edge_litert.pywrap_genai_ops import GenAIOpsRegisterer
 
+from litesplit.engine.litert.workarounds import with_channel_scales
 from litesplit.engine.tflite.dtypes import Array, Shape
 from litesplit.engine.tflite.extract import extract
 from litesplit.engine.tflite.graph import Graph, Node, Signature, TfliteModel
-from litesplit.engine.tflite.weight_scales import with_channel_scales
 from litesplit.engine.tflite.writer import write_model
 
 LITERT_ERRORS = (RuntimeError, ValueError)

@@ -8,6 +8,7 @@ from litesplit.engine.tflite.dtypes import DType
 from litesplit.engine.tflite.graph import Graph, Tensor, TfliteModel
 from litesplit.engine.tflite.origins import numbered
 
+# The types that LiteRT's kernel gives these outputs, whatever the file declares.
 _OUTPUT_TYPES = {
     DETECTION: (DType.FLOAT32,) * 4,
     "NON_MAX_SUPPRESSION_V4": (DType.INT32, DType.INT32),
@@ -25,28 +26,18 @@ def normalize(model: TfliteModel) -> TfliteModel:
 
 
 def _normalized(graph: Graph) -> Graph:
-    types = _forced_types(graph)
-    tensors = tuple(_with_valid_axis(_with_type(tensor, types.get(i))) for i, tensor in enumerate(graph.tensors))
+    types = {i: t for node in graph.nodes for i, t in zip(node.outputs, _OUTPUT_TYPES.get(node.op, ()), strict=False)}
+    tensors = tuple(_repaired(tensor, types.get(index, tensor.dtype)) for index, tensor in enumerate(graph.tensors))
     (order,) = group(graph.nodes, (), stateful_edges(graph)) or group(graph.nodes, ()) or [[]]
     nodes = tuple(graph.nodes[position] for position in order)
     return graph if (tensors, nodes) == (graph.tensors, graph.nodes) else replace(graph, tensors=tensors, nodes=nodes)
 
 
-def _forced_types(graph: Graph) -> dict[int, DType]:
-    """The outputs whose type LiteRT's kernel sets, whatever the file declares."""
-    return {
-        index: dtype
-        for node in graph.nodes
-        for index, dtype in zip(node.outputs, _OUTPUT_TYPES.get(node.op, ()), strict=False)
-    }
-
-
-def _with_type(tensor: Tensor, dtype: DType | None) -> Tensor:
-    return replace(tensor, dtype=dtype, quantization=None) if dtype and dtype is not tensor.dtype else tensor
-
-
-def _with_valid_axis(tensor: Tensor) -> Tensor:
-    """The tensor, with a quantised axis of 0 if it is a vector. Early converters gave a bias its filter's axis."""
+def _repaired(tensor: Tensor, dtype: DType) -> Tensor:
+    """The tensor with that type, and with a quantised axis of 0 if it is a vector."""
+    if dtype is not tensor.dtype:
+        return replace(tensor, dtype=dtype, quantization=None)
+    # Early converters gave a bias its filter's axis.
     if tensor.quantization and tensor.quantization.axis and len(tensor.shape) == 1:
         return replace(tensor, quantization=replace(tensor.quantization, axis=0))
     return tensor

@@ -10,14 +10,21 @@ from typing import Any, NamedTuple
 _MAX_LITERAL_BYTES = 1 << 20
 
 
+class About(NamedTuple):
+    name: str = ""
+    description: str = ""
+    version: str = ""
+    author: str = ""
+    license: str = ""
+
+
 class ClassNames(NamedTuple):
     names: Sequence[str] = ()
     # Such as `classify` or `detect`. Older exports state none.
     task: str = ""
     # For the task `pose`, how many keypoints a box has, and how many values each of those.
     keypoint_shape: tuple[int, int] = (0, 0)
-    # The description, version, author and licence.
-    about: tuple[str, ...] = ("",) * 4
+    about: About = About()
 
 
 def read_class_names(content: bytes) -> ClassNames | None:
@@ -39,7 +46,7 @@ def read_class_names(content: bytes) -> ClassNames | None:
         names=[_text(str(name)) for name in names],
         task=_text(task),
         keypoint_shape=(max(shape[0], 0), int(shape[1])) if shape and is_shape else (0, 0),
-        about=tuple(_text(fields.get(key)) for key in ("description", "version", "author", "license")),
+        about=About(**{key: _text(fields.get(key)) for key in ("description", "version", "author", "license")}),
     )
 
 

@@ -4,6 +4,7 @@ The generated bindings trust the file: a negative offset wraps round, and a stri
 """
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from struct import Struct
 
 import numpy as np
@@ -71,16 +72,14 @@ class Buffer:
         return layout
 
 
+@dataclass(slots=True, eq=False)
 class Table:
     """A flatbuffer table. Fields are addressed by their slot: the position of their declaration in the schema."""
 
-    __slots__ = ("buffer", "layout", "position")
-
-    def __init__(self, buffer: Buffer, position: int, layout: tuple[int, ...]) -> None:
-        self.buffer = buffer
-        self.position = position
-        # The vtable: its own size, the table's size, then an offset for each slot.
-        self.layout = layout
+    buffer: Buffer
+    position: int
+    # The vtable: its own size, the table's size, then an offset for each slot.
+    layout: tuple[int, ...]
 
     @property
     def is_empty(self) -> bool:

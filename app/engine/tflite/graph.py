@@ -121,14 +121,6 @@ class Tensor:
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class UnusedOptions:
-    """An options table that is not the operator's own, by its name in the schema. LiteRT ignores it."""
-
-    table: str
-    values: Mapping[str, Any]
-
-
-@dataclass(frozen=True, slots=True, eq=False)
 class Node:
     # The position that the node had before edits and passes. Its present position is its place in `Graph.nodes`.
     origin: int
@@ -143,10 +135,11 @@ class Node:
     custom_options: bytes = b""
     intermediates: tuple[int, ...] = ()
     # The remaining fields are only kept to be written again.
-    unused_options: tuple[UnusedOptions, ...] = ()
     custom_options_format: int = 0
     mutating_variable_inputs: tuple[bool, ...] = ()
     debug_metadata_index: int = ABSENT
+    # Each options table that is not the operator's own, after its name in the schema. LiteRT ignores these.
+    unused_options: tuple[tuple[str, Mapping[str, Any]], ...] = ()
 
     @property
     def present_inputs(self) -> list[int]:

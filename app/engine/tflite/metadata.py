@@ -11,7 +11,7 @@ from math import inf
 from typing import NamedTuple
 
 from litesplit.engine.tflite.archives import ZIP_ERRORS, read_member
-from litesplit.engine.tflite.class_names import ClassNames, read_class_names
+from litesplit.engine.tflite.class_names import About, ClassNames, read_class_names
 from litesplit.engine.tflite.flatbuffer import BYTE, FLOAT, UINT, Buffer, Table
 from litesplit.engine.tflite.graph import TfliteModel
 from litesplit.errors import InvalidModel
@@ -44,14 +44,6 @@ class TokenizerMetadata(NamedTuple):
     vocabulary: bytes
     # The regular expression between words, or None for BERT's word pieces.
     delimiter: str | None = None
-
-
-class About(NamedTuple):
-    name: str = ""
-    description: str = ""
-    version: str = ""
-    author: str = ""
-    license: str = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -104,13 +96,15 @@ def read_metadata(model: TfliteModel) -> Metadata:
         else:
             files[name] = content
     tensors: dict[int, TensorMetadata] = {}
-    about = About("", *exported.about)
+    about = exported.about
     tokenizer = None
     custom = {}
     labels = cache(lambda name: _lines(files.get(name, b"")))
     with suppress(InvalidModel, StopIteration):
         root = Buffer(bytes(model.metadata.get("TFLITE_METADATA", b""))).table(0)
-        about = About(*map(root.text, (0, 1, 2, 4, 5)))
+        about = About(
+            name=root.text(0), description=root.text(1), version=root.text(2), author=root.text(4), license=root.text(5)
+        )
         subgraph = next(root.tables(3))
         for indices, slot in (main.inputs, 2), (main.outputs, 3):
             described = zip(indices, subgraph.tables(slot), strict=False)

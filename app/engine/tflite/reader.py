@@ -27,7 +27,6 @@ from litesplit.engine.tflite.graph import (
     Sparsity,
     Tensor,
     TfliteModel,
-    UnusedOptions,
     ValueRange,
     VariantType,
 )
@@ -211,7 +210,7 @@ class _Reader:
             is_custom=is_custom,
             custom_options=bytes(custom),
             intermediates=intermediates,
-            unused_options=tuple(UnusedOptions(*item) for item in stored.items()),
+            unused_options=tuple(stored.items()),
             custom_options_format=table.number(6, BYTE),
             mutating_variable_inputs=tuple(map(bool, mutating)),
             debug_metadata_index=table.number(13, INT, ABSENT),

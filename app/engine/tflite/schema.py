@@ -1,7 +1,6 @@
 """Operator names and option tables, taken from LiteRT's own schema bindings."""
 
 import re
-from dataclasses import dataclass
 from enum import IntEnum
 from functools import cache
 from typing import Any
@@ -42,16 +41,19 @@ class LstmKernel(IntEnum):
     BASIC = 1
 
 
-@dataclass(frozen=True)
 class OptionsTable:
-    name: str
-    binding: Any
-    # Operators have two option unions, because the first ran out of tags.
-    in_second_union: bool
-    tag: int
-    # From our name of each field to the binding's.
-    attributes: dict[str, str]
-    defaults: dict[str, Any]
+    """A table of the schema that holds an operator's options, with its fields in snake case."""
+
+    def __init__(self, name: str, in_second_union: bool, tag: int) -> None:
+        self.name = name
+        # Operators have two option unions, because the first ran out of tags.
+        self.in_second_union = in_second_union
+        self.tag = tag
+        self.binding = getattr(bindings, name + "T")
+        fields = vars(self.binding())
+        # From our name of each field to the binding's.
+        self.attributes = {re.sub("([A-Z])", r"_\1", attribute).lower(): attribute for attribute in fields}
+        self.defaults: dict[str, Any] = {ours: fields[theirs] for ours, theirs in self.attributes.items()}
 
     @property
     def zeros(self) -> dict[str, Any]:
@@ -69,19 +71,8 @@ _SHARED_TABLES = {
     "UNIDIRECTIONAL_SEQUENCE_RNN": "SequenceRNN",
 }
 
-
-def _table(name: str, in_second_union: bool, tag: int) -> OptionsTable:
-    binding = getattr(bindings, name + "T")
-    fields = vars(binding())
-    attributes = {re.sub("([A-Z])", r"_\1", attribute).lower(): attribute for attribute in fields}
-    defaults = {ours: fields[theirs] for ours, theirs in attributes.items()}
-    return OptionsTable(
-        name=name, binding=binding, in_second_union=in_second_union, tag=tag, attributes=attributes, defaults=defaults
-    )
-
-
 TABLES_BY_NAME = {
-    name: _table(name, union is bindings.BuiltinOptions2, tag)
+    name: OptionsTable(name, union is bindings.BuiltinOptions2, tag)
     for union in (bindings.BuiltinOptions, bindings.BuiltinOptions2)
     for name, tag in vars(union).items()
     if name.endswith("Options")

@@ -138,8 +138,8 @@ class _Writer:
             mutatingVariableInputs=node.mutating_variable_inputs or None,
             debugMetadataIndex=node.debug_metadata_index,
         )
-        for unused in node.unused_options:
-            _set_options(operator, TABLES_BY_NAME[unused.table], unused.values)
+        for name, values in node.unused_options:
+            _set_options(operator, TABLES_BY_NAME[name], values)
         kind = options_table(node.op) if node.has_options and not node.is_custom else None
         if kind:
             _set_options(operator, kind, node.options)
@@ -204,13 +204,13 @@ def _quantization(tensor: Tensor) -> Any:
         table.details = bindings.CustomQuantizationT(np.frombuffer(tensor.custom_quantization, np.uint8))
     if blocks:
         table.quantizedDimension = blocks.axis
-        common = blocks.scales, blocks.zero_points, blocks.size
+        common = {"scales": blocks.scales, "zeroPoints": blocks.zero_points, "blockSize": blocks.size}
         if blocks.axes is None:
             table.detailsType = bindings.QuantizationDetails.BlockwiseQuantization
-            table.details = bindings.BlockwiseQuantizationT(*common, blocks.shape)
+            table.details = bindings.BlockwiseQuantizationT(**common, blockShape=blocks.shape)
         else:
             table.detailsType = bindings.QuantizationDetails.MultiAxisQuantization
-            table.details = bindings.MultiAxisQuantizationT(*common, blocks.axes)
+            table.details = bindings.MultiAxisQuantizationT(**common, quantizedDimensions=blocks.axes)
     return table
 
 
@@ -232,9 +232,10 @@ def _sparsity(sparsity: Sparsity) -> Any:
     def metadata(level: SparseLevel) -> Any:
         if level.segments is None or level.indices is None:
             return bindings.DimensionMetadataT(denseSize=level.size)
-        return bindings.DimensionMetadataT(
-            bindings.DimensionType.SPARSE_CSR, level.size, *_index_vector(level.segments), *_index_vector(level.indices)
-        )
+        table = bindings.DimensionMetadataT(format=bindings.DimensionType.SPARSE_CSR, denseSize=level.size)
+        table.arraySegmentsType, table.arraySegments = _index_vector(level.segments)
+        table.arrayIndicesType, table.arrayIndices = _index_vector(level.indices)
+        return table
 
     levels = [metadata(level) for level in sparsity.levels]
     return bindings.SparsityParametersT(sparsity.traversal_order, sparsity.block_map, levels)
@@ -243,7 +244,7 @@ def _sparsity(sparsity: Sparsity) -> Any:
 def _signature(signature: Signature) -> Any:
     sides = signature.inputs, signature.outputs
     inputs, outputs = ([bindings.TensorMapT(name, index) for name, index in side.items()] for side in sides)
-    return bindings.SignatureDefT(inputs, outputs, signature.key, signature.subgraph)
+    return bindings.SignatureDefT(inputs, outputs, signatureKey=signature.key, subgraphIndex=signature.subgraph)
 
 
 def model_bytes(model: TfliteModel) -> bytes:

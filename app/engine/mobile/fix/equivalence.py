@@ -7,7 +7,6 @@ from math import inf
 
 import numpy as np
 
-from litesplit.engine.litert.detection_slots import with_cleared_slots
 from litesplit.engine.litert.interpreter import (
     LITERT_ERRORS,
     call_signature,
@@ -16,6 +15,7 @@ from litesplit.engine.litert.interpreter import (
     open_interpreter,
 )
 from litesplit.engine.litert.kernel_sets import needs_reference, needs_xnnpack
+from litesplit.engine.litert.workarounds import with_cleared_slots
 from litesplit.engine.mobile.verify.accelerator.jobs import SignatureCall
 from litesplit.engine.mobile.verify.agreement import Doubt, doubt_about, fixed_outputs
 from litesplit.engine.mobile.verify.samples import drawn_calls, further_calls, input_tensors, signature_of

@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from litesplit.engine.litert.detection_slots import cleared, with_cleared_slots
 from litesplit.engine.litert.interpreter import (
     LITERT_ERRORS,
     call_signature,
@@ -28,6 +27,7 @@ from litesplit.engine.litert.kernel_sets import (
     needs_xnnpack,
     operators_of,
 )
+from litesplit.engine.litert.workarounds import cleared, with_cleared_slots
 from litesplit.engine.results.runs import PartitionRun
 from litesplit.engine.runtime.backends.executable import PAUSE, Row, Work, node_count
 from litesplit.engine.runtime.passes.channel_pads import with_concatenated_pads

@@ -6,9 +6,9 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from litesplit.engine.litert.detection_slots import with_cleared_slots
 from litesplit.engine.litert.kernel_sets import needs_reference, operators_of
 from litesplit.engine.litert.normalize import normalize
+from litesplit.engine.litert.workarounds import with_cleared_slots
 from litesplit.engine.options import Precision
 from litesplit.engine.partition.constants import RANDOM_OPS
 from litesplit.engine.runtime.backends.cutting import SegmentPlan, cut

@@ -26,6 +26,7 @@ from litesplit.engine.tensors.quantization import dequantized
 from litesplit.engine.tensors.tolerances import TOLERANCES
 from litesplit.engine.tflite.builder import GraphEditor
 from litesplit.engine.tflite.dtypes import OPAQUE, PACKED, Array
+from litesplit.engine.tflite.extract import rewire
 from litesplit.engine.tflite.graph import ABSENT, Graph, Node, Signature, Tensor
 from litesplit.errors import InputMismatch
 
@@ -186,12 +187,7 @@ def _run_from_floats(
     graph = graphs[signature.subgraph]
     editor = GraphEditor(graph)
     given = {index: editor.input(values.shape, graph.tensors[index].dtype) for index, values in floats.items()}
-    editor.nodes = [
-        replace(node, inputs=tuple(given.get(index, index) for index in node.inputs))
-        if _writes_integers(graph, node)
-        else node
-        for node in graph.nodes
-    ]
+    editor.nodes = [rewire(node, given) if _writes_integers(graph, node) else node for node in graph.nodes]
     graphs[signature.subgraph] = editor.graph()
     model = replace(reference.file, graphs=tuple(graphs))
     inputs = {str(index): index for index in (*signature.inputs.values(), *given.values())}

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from math import prod
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 from litesplit.engine.litert.kernel_sets import is_integer_op
 from litesplit.engine.litert.shapes import shape_operands
@@ -16,7 +16,9 @@ _LITERT_LIVE_FACTOR, _LITERT_SCRATCH_FACTOR = 1.5, 1.2
 # torch computes a quantised node in wide types. These are its bytes for each byte that it reads and writes.
 _EXACT_INTEGER_FACTOR, _FAST_INTEGER_FACTOR = 40, 20
 # The allocator keeps some freed blocks, and tracing keeps the operands of attention in case it can fuse them.
-_KEPT_SHARE, _MOST_KEPT_BYTES, _MOST_KEPT_TIMES_LIVE = 0.5, 350 << 20, 3
+_KEPT_SHARE = 0.5
+_MOST_KEPT_BYTES = 350 << 20
+_MOST_KEPT_TIMES_LIVE = 3
 
 
 class Footprint(NamedTuple):
@@ -32,8 +34,8 @@ class Footprint(NamedTuple):
     inputs: int
     outputs: int
 
-    def times(self, factor: float) -> Self:
-        return type(self)(*(int(factor * size) for size in self))
+    def times(self, factor: float) -> "Footprint":
+        return Footprint._make(int(factor * size) for size in self)
 
 
 def footprint(graphs: Sequence[Graph]) -> Footprint:

@@ -22,7 +22,8 @@ from litesplit.system.memory import NEGLIGIBLE_BYTES, PROCESS_MEMORY, check_samp
 
 # The shapes of one sample's inputs, in the order of its signature.
 Shapes = tuple[Shape, ...]
-_CACHED_SHAPES, _KEPT_FOOTPRINTS = 1024, 8
+_CACHED_SHAPES = 1024
+_KEPT_FOOTPRINTS = 8
 # An output is held for its sample, then joined with the others, and then copied to whoever asked.
 _OUTPUT_COPIES = 3
 # Each of two runs holds a tensor and gives out a copy, and their difference is taken in doubles.

@@ -4,12 +4,11 @@ Its PAD goes through a general five-axis loop for every pixel, and its CONCATENA
 that grows by padding its channels can spend a tenth of its time there.
 """
 
-from dataclasses import replace
 from math import prod
 
 import numpy as np
 
-from litesplit.engine.tflite.builder import GraphBuilder, make_node
+from litesplit.engine.tflite.builder import GraphEditor, make_node
 from litesplit.engine.tflite.constants import decode
 from litesplit.engine.tflite.dtypes import DType, Shape
 from litesplit.engine.tflite.graph import ABSENT, Graph, Node
@@ -22,17 +21,19 @@ _MAX_ZEROS = 1 << 20
 
 def with_concatenated_pads(graph: Graph) -> Graph:
     """The graph with each PAD of a few channels replaced by a CONCATENATION of zeros, or the same graph if none is."""
-    builder, nodes, zeros_left = GraphBuilder(graph.tensors), list(graph.nodes), _MAX_ZEROS
+    editor = GraphEditor(graph)
+    zeros_left = _MAX_ZEROS
     zeros: dict[Shape, int] = {}
     for position, node in enumerate(graph.nodes):
         if not (shape := _appended_shape(node, graph)):
             continue
         if shape not in zeros and prod(shape) <= zeros_left:
-            zeros[shape], zeros_left = builder.constant(np.zeros(shape)), zeros_left - prod(shape)
+            zeros[shape] = editor.constant(np.zeros(shape))
+            zeros_left -= prod(shape)
         if shape in zeros:
-            inputs = node.inputs[0], zeros[shape]
-            nodes[position] = make_node("CONCATENATION", inputs, node.outputs, axis=len(shape) - 1, origin=node.origin)
-    return replace(graph, tensors=tuple(builder.tensors), nodes=tuple(nodes)) if zeros else graph
+            inputs, axis = (node.inputs[0], zeros[shape]), len(shape) - 1
+            editor.nodes[position] = make_node("CONCATENATION", inputs, node.outputs, axis=axis, origin=node.origin)
+    return editor.graph() if zeros else graph
 
 
 def _appended_shape(node: Node, graph: Graph) -> Shape | None:

@@ -4,7 +4,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from litesplit.engine.litert.description import hides_state, variable_tensors
-from litesplit.engine.tflite.builder import GraphBuilder, make_node
+from litesplit.engine.tflite.builder import GraphBuilder
 from litesplit.engine.tflite.dtypes import DType
 from litesplit.engine.tflite.graph import Graph, Node, Tensor, TfliteModel
 
@@ -67,23 +67,10 @@ class _Lifter:
         self.graphs = list(model.graphs)
         self.origins = list(range(len(model.graphs)))
         self.initializers: dict[int, int] = {}
-        self.specs: dict[VariableName, Tensor] = {}
-        self.names = list(
-            dict.fromkeys(_variable_name(n) for g in model.graphs for n in g.nodes if n.op == "VAR_HANDLE")
-        )
+        declarations = (node for graph in model.graphs for node in graph.nodes if node.op == "VAR_HANDLE")
+        self.names = list(dict.fromkeys(map(_variable_name, declarations)))
+        self.specs = _variable_specs(model)
         self.initialized: set[VariableName] = set()
-        for graph in model.graphs:
-            self.find_specs(graph)
-
-    def find_specs(self, graph: Graph) -> None:
-        handles = {
-            node.outputs[0]: _variable_name(node) for node in graph.nodes if node.op == "VAR_HANDLE" and node.outputs
-        }
-        for node in graph.nodes:
-            if node.op == "ASSIGN_VARIABLE" and len(node.inputs) == 2 and node.inputs[0] in handles:
-                value = graph.tensors[node.inputs[1]]
-                spec = Tensor("state", value.dtype, value.shape, value.shape_signature, quantization=value.quantization)
-                self.specs.setdefault(handles[node.inputs[0]], spec)
 
     def lift(self, entries: Sequence[int]) -> Lifted:
         if missing := [name for name in self.names if name not in self.specs]:
@@ -97,7 +84,7 @@ class _Lifter:
 
     def slots_of(self, graph: Graph) -> list[StateSlot]:
         before, after = (ends[len(ends) - len(self.names) :] for ends in (graph.inputs, graph.outputs))
-        return [StateSlot(*slot) for slot in zip(self.names, before, after, strict=True)]
+        return [StateSlot(name, old, new) for name, old, new in zip(self.names, before, after, strict=True)]
 
     def uses_ops(self, nodes: Sequence[Node], ops: set[str] = _VARIABLE_OPS) -> bool:
         """Whether these nodes, or the subgraphs that they call, include one of `ops`."""
@@ -158,7 +145,9 @@ class _Lifter:
         if node.op not in _CALLERS:
             raise Unliftable(f"{node} uses a variable that is unassigned or not known before the run")
         arguments, options = node.inputs[_CALLERS[node.op] :], dict(node.options)
-        returned = self.returned_variables(node, handles)
+        # The variable that each output is a handle to, if any. A loop returns each handle at its input's position.
+        is_loop = node.op == "WHILE" and len(node.inputs) == len(node.outputs)
+        returned = [handles.get(tensor) for tensor in node.inputs] if is_loop else [None] * len(node.outputs)
         for option in (option for option in options if option.endswith("subgraph_index")):
             origin = options[option]
             callee = self.model.graphs[origin]
@@ -179,20 +168,26 @@ class _Lifter:
         outputs = [*(tensor for tensor in node.outputs if tensor not in handles), *current.values()]
         return replace(node, inputs=tuple(inputs), outputs=tuple(outputs), options=options)
 
-    @staticmethod
-    def returned_variables(node: Node, handles: Mapping[int, VariableName]) -> list[VariableName | None]:
-        """The variable that each output is a handle to, if any. A loop returns each handle at its input's position."""
-        if node.op == "WHILE" and len(node.inputs) == len(node.outputs):
-            return [handles.get(tensor) for tensor in node.inputs]
-        return [None] * len(node.outputs)
-
 
 def _variable_name(node: Node) -> VariableName:
     return node.options["container"] or b"", node.options["shared_name"] or b""
 
 
+def _variable_specs(model: TfliteModel) -> dict[VariableName, Tensor]:
+    """For each variable, a tensor like the first value that is assigned to it."""
+    specs: dict[VariableName, Tensor] = {}
+    for graph in model.graphs:
+        handles = {n.outputs[0]: _variable_name(n) for n in graph.nodes if n.op == "VAR_HANDLE" and n.outputs}
+        for node in graph.nodes:
+            if node.op == "ASSIGN_VARIABLE" and len(node.inputs) == 2 and node.inputs[0] in handles:
+                x = graph.tensors[node.inputs[1]]
+                spec = Tensor("state", x.dtype, x.shape, shape_signature=x.shape_signature, quantization=x.quantization)
+                specs.setdefault(handles[node.inputs[0]], spec)
+    return specs
+
+
 def _copy_tensor(builder: GraphBuilder, origin: int, source: int, target: int) -> None:
     """Add nodes that copy `source` to `target`, which keeps its quantisation. The schema has no identity operator."""
     shape = builder.tensor([len(builder.tensors[source].shape)], DType.INT32)
-    builder.nodes.append(make_node("SHAPE", [source], [shape], out_type=2, origin=origin))
-    builder.nodes.append(make_node("RESHAPE", [source, shape], [target], origin=origin))
+    builder.node("SHAPE", [source], [shape], out_type=2, origin=origin)
+    builder.node("RESHAPE", [source, shape], [target], origin=origin)

@@ -68,13 +68,14 @@ def _attend_batching_rule(info: Any, axes: tuple[int | None, ...], *args: Any) -
 
 
 def _product(lowered: LoweredNode) -> Value | None:
-    x, y, options = lowered[0], lowered[1], lowered.op.options
+    x, y = lowered[0], lowered[1]
+    options = lowered.op.options
     if options["adj_x"] or x.shape[:-2] != y.shape[:-2] or 0 in x.shape + y.shape or lowered.op[1].spec.is_constant:
         return None
     if any(operand and operand.dtype is not lowered.op.output.dtype for operand in lowered.operands):
         return None
     scores = x.fact(Scores)
-    if scores and scores.is_normalized and lowered.is_sole_reader(lowered.op.node.inputs[0]):
+    if scores and scores.is_normalized and lowered.is_sole_reader(0):
         return _attention(lowered, scores)
     if len(x.shape) <= 4 and not x.known:
         queries, keys = (lowered.op[position].value.without_facts() for position in (0, 1))
@@ -86,7 +87,7 @@ def _track_scores(lowered: LoweredNode) -> None:
     name = lowered.op.node.op
     side = int(name in ("ADD", "MUL") and not lowered[0].fact(Scores))
     scores, shape = lowered[side].fact(Scores), lowered.result.shape
-    if not scores or lowered.op.activation or not lowered.is_sole_reader(lowered.op.node.inputs[side]):
+    if not scores or lowered.op.activation or not lowered.is_sole_reader(side):
         return
     if shape[-2:] != scores.shape[-2:] or prod(shape) != prod(scores.shape) or len(shape) > 4:
         return
@@ -103,8 +104,10 @@ def _track_scores(lowered: LoweredNode) -> None:
 
 
 def _attention(lowered: LoweredNode, scores: Scores) -> Value:
-    op, result, scale, mask = lowered.op, lowered.result.shape, scores.scale, scores.mask
-    heads, keys_by_row, values_by_row = (1, 1, *scores.shape[:-2])[-2:], scores.keys_by_row, not op.options["adj_y"]
+    op, result = lowered.op, lowered.result.shape
+    scale, mask = scores.scale, scores.mask
+    heads = (1, 1, *scores.shape[:-2])[-2:]
+    keys_by_row, values_by_row = scores.keys_by_row, not op.options["adj_y"]
     # Fused kernels differ from LiteRT on a row that is wholly masked.
     is_unfused = mask is not None and op.precision is Precision.EXACT
     if mask and op.precision is Precision.FP16:

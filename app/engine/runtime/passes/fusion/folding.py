@@ -94,9 +94,10 @@ def _fold_into_layer(lowered: LoweredNode) -> Value | None:
     """The preceding layer lowered again with this node's constant folded into its weights and bias, or None."""
     op, name = lowered.op, lowered.op.node.op
     side = int(lowered[0].known and name in ("ADD", "MUL"))
-    layer, constant, tensor = lowered[side].fact(Layer), lowered[1 - side], op.node.inputs[side]
-    if not layer or (layer.graph, layer.tensor) != (op.graph, tensor) or not lowered.is_sole_reader(tensor):
+    layer = lowered[side].fact(Layer)
+    if not layer or (layer.graph, layer.tensor) != (op.graph, op.node.inputs[side]) or not lowered.is_sole_reader(side):
         return None
+    constant = lowered[1 - side]
     shape = lowered.result.shape
     if shape != lowered[side].shape or not constant.is_static or not is_per_channel(constant, shape):
         return None
@@ -106,19 +107,21 @@ def _fold_into_layer(lowered: LoweredNode) -> Value | None:
         # Scaled weights would no longer be their codes, and so could not stay packed.
         return None
     combine: Callable[..., torch.Tensor] = getattr(torch, name.lower())
-    weights, bias, channels = layer.weights, layer.bias, shape[-1]
+    weights, bias = layer.weights, layer.bias
     axis = _CHANNEL_AXIS[layer.node.op]
 
     def folded_bias(old: torch.Tensor | None, constant: torch.Tensor) -> torch.Tensor:
-        return combine(torch.zeros(channels) if old is None else old.reshape(-1), constant.reshape(-1))
+        return combine(torch.zeros(shape[-1]) if old is None else old.reshape(-1), constant.reshape(-1))
 
     def folded_weights(old: torch.Tensor, constant: torch.Tensor) -> torch.Tensor:
         return combine(old.movedim(axis, -1), constant.reshape(-1)).movedim(-1, axis).contiguous()
 
     if name in ("MUL", "DIV"):
         weights = Operand(weights.spec, op.prepare(folded_weights, weights, constant))
-    bias = Operand(replace(weights.spec, shape=(channels,)), op.prepare(folded_bias, bias, constant))
-    folded = Op(layer.node, op.graph, [replace(part) for part in (layer.x, weights, bias)], op.recorder)
+    bias = Operand(replace(weights.spec, shape=shape[-1:]), op.prepare(folded_bias, bias, constant))
+    folded = Op(
+        layer.node, op.graph, operands=[replace(part) for part in (layer.x, weights, bias)], recorder=op.recorder
+    )
     folded.options = {**layer.options, "fused_activation_function": op.activation}
     (result,) = lower(folded)
     if op.activation:

@@ -76,7 +76,7 @@ class Polynomial:
 
     def __mul__(self, other: "Polynomial") -> "Polynomial":
         products = (
-            (Powers(*(m + n for m, n in zip(ours, theirs, strict=True))), a * b)
+            (Powers._make(map(operator.add, ours, theirs)), a * b)
             for ours, a in self.terms.items()
             for theirs, b in other.terms.items()
         )
@@ -257,7 +257,8 @@ def _normalized(op: Op, x: Value, p: Polynomial, shape: Shape) -> Value | None:
     Half-precision inputs are safe, as torch takes their statistics in float32.
     """
     assert p.gate
-    channels, (function, epsilon), dtype = x.shape[-1:], p.gate, x.tensor.dtype
+    function, epsilon = p.gate
+    channels, dtype = x.shape[-1:], x.tensor.dtype
     coefficients = [np.broadcast_to(p.terms.get(powers, 0), channels) for powers in (_GATED_X, ONE)]
     is_half = op.precision is Precision.FP16
     if is_half and np.abs(coefficients).max() > _LARGEST_HALF_WEIGHT:

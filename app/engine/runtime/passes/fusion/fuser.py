@@ -6,6 +6,7 @@ one step that computes it from the pattern's inputs. A stage drops the steps who
 
 from collections import Counter
 from dataclasses import replace
+from functools import cache
 
 from litesplit.engine.runtime.ops.context import Op, Value
 from litesplit.engine.runtime.ops.lowering import lower
@@ -20,7 +21,7 @@ _OPS_WITH_RULES = set().union(folding.ANY_TYPE_RULES, *_FLOAT_RULES)
 
 class Fuser:
     def __init__(self) -> None:
-        self._readers: dict[Graph, Counter[int]] = {}
+        self._reads = cache(_count_reads)
 
     def lower(self, op: Op) -> list[Value]:
         folding.absorb_padding(op)
@@ -30,15 +31,14 @@ class Fuser:
         (result,) = lower(op)
         if result.known or any(operand and operand.value.slot == result.slot for operand in operands):
             return [result]
-        lowered = LoweredNode(op, operands, result, lambda tensor: self._readers_in(op.graph)[tensor] == 1)
+        lowered = LoweredNode(op=op, operands=operands, result=result, reads=self._reads(op.graph))
         is_float = op.output.dtype is DType.FLOAT32 and operands[0] and operands[0].dtype is DType.FLOAT32
         for rules in folding.ANY_TYPE_RULES, *(_FLOAT_RULES if is_float else ()):
             if (rule := rules.get(op.node.op)) and (fused := rule(lowered)):
                 return [fused]
         return [result]
 
-    def _readers_in(self, graph: Graph) -> Counter[int]:
-        if graph not in self._readers:
-            read = (tensor for node in graph.nodes if node.op != "SHAPE" for tensor in node.inputs)
-            self._readers[graph] = Counter((*read, *graph.outputs))
-        return self._readers[graph]
+
+def _count_reads(graph: Graph) -> Counter[int]:
+    read = (tensor for node in graph.nodes if node.op != "SHAPE" for tensor in node.inputs)
+    return Counter((*read, *graph.outputs))

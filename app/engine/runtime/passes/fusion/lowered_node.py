@@ -1,5 +1,6 @@
 """The argument of a fusion rule, and the tests of a constant that rules share."""
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from math import prod
@@ -18,13 +19,17 @@ class LoweredNode:
     # As they were before lowering converted them.
     operands: list[Operand | None]
     result: Value
-    # Whether nothing else reads a tensor of the node's graph.
-    is_sole_reader: Callable[[int], bool]
+    # How many times each tensor of the node's graph is read.
+    reads: Counter[int]
 
     def __getitem__(self, position: int) -> Value:
         operand = self.operands[position]
         assert operand
         return operand.value
+
+    def is_sole_reader(self, position: int) -> bool:
+        """Whether nothing else reads the tensor that is this operand."""
+        return self.reads[self.op.node.inputs[position]] == 1
 
 
 # Adds a fact to the result, and may return a value that replaces it.

@@ -3,9 +3,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from litesplit.engine.litert.workarounds import with_concatenated_pads
 from litesplit.engine.options import Precision
 from litesplit.engine.results.runs import Timing
-from litesplit.engine.runtime.passes.channel_pads import with_concatenated_pads
 from litesplit.engine.tflite.builder import GraphBuilder, affine
 from litesplit.engine.tflite.reader import read_model
 from litesplit.errors import ExecutionFault

@@ -1,12 +1,14 @@
-"""Rewrites of a model that work round faults of LiteRT's kernels. Only what LiteRT runs needs them."""
+"""Rewrites of a model that avoid the faults and slow paths of LiteRT's kernels. Only what LiteRT runs needs them."""
 
 from dataclasses import replace
+from math import prod
 
 import numpy as np
 
-from litesplit.engine.tflite.builder import GraphEditor, affine
+from litesplit.engine.tflite.builder import GraphEditor, affine, make_node
+from litesplit.engine.tflite.constants import decode
 from litesplit.engine.tflite.custom_operators import DETECTION, detection_options
-from litesplit.engine.tflite.dtypes import DType
+from litesplit.engine.tflite.dtypes import DType, Shape
 from litesplit.engine.tflite.graph import ABSENT, Graph, Node, TfliteModel
 from litesplit.engine.tflite.reader import NO_LIMITS, has_dynamic_range_layer, read_model
 from litesplit.engine.tflite.writer import write_model
@@ -14,6 +16,10 @@ from litesplit.engine.tflite.writer import write_model
 # The axis of each operator's filter that holds the output's channels.
 _CHANNEL_AXES = {"CONV_2D": 0, "DEPTHWISE_CONV_2D": 3, "TRANSPOSE_CONV": 0}
 _MAX_SLOTS = 1 << 24
+# With more padded channels, reading the zeros costs what the simpler loop saves.
+_MAX_ADDED_CHANNELS = 32
+# The zeros are stored, and a file's shapes must not decide how much memory that takes.
+_MAX_ZEROS = 1 << 20
 
 
 def with_channel_scales(content: bytes) -> bytes:
@@ -111,3 +117,38 @@ def _detection_of_each_slot(node: Node) -> np.ndarray | None:
     if options.is_regular:
         return slots
     return np.where(slots % per_detection < options.classes, slots // per_detection, np.inf)
+
+
+def with_concatenated_pads(graph: Graph) -> Graph:
+    """The graph with each PAD of a few channels replaced by a CONCATENATION of zeros, or the same graph if none is.
+
+    XNNPACK's PAD goes through a general five-axis loop for every pixel, and its CONCATENATION only copies. A residual
+    network that grows by padding its channels can spend a tenth of its time there.
+    """
+    editor = GraphEditor(graph)
+    zeros_left = _MAX_ZEROS
+    zeros: dict[Shape, int] = {}
+    for position, node in enumerate(graph.nodes):
+        if not (shape := _appended_shape(node, graph)):
+            continue
+        if shape not in zeros and prod(shape) <= zeros_left:
+            zeros[shape] = editor.constant(np.zeros(shape))
+            zeros_left -= prod(shape)
+        if shape in zeros:
+            inputs, axis = (node.inputs[0], zeros[shape]), len(shape) - 1
+            editor.nodes[position] = make_node("CONCATENATION", inputs, node.outputs, axis=axis, origin=node.origin)
+    return editor.graph() if zeros else graph
+
+
+def _appended_shape(node: Node, graph: Graph) -> Shape | None:
+    """The shape of the zeros, if the node only appends a few to the last axis of a float tensor of a fixed shape."""
+    if node.op != "PAD" or node.is_custom or len(node.inputs) != 2 or ABSENT in node.inputs:
+        return None
+    data, amounts = (graph.tensors[index] for index in node.inputs)
+    shape = data.declared_shape
+    if data.dtype is not DType.FLOAT32 or min(shape, default=0) < 1 or amounts.shape != (len(shape), 2):
+        return None
+    if not amounts.is_constant or amounts.dtype is not DType.INT32 or node.inputs[1] in graph.inputs:
+        return None
+    *others, added = decode(amounts).ravel().tolist()
+    return (*shape[:-1], added) if not any(others) and 0 < added <= _MAX_ADDED_CHANNELS else None

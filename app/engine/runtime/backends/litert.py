@@ -27,10 +27,9 @@ from litesplit.engine.litert.kernel_sets import (
     needs_xnnpack,
     operators_of,
 )
-from litesplit.engine.litert.workarounds import cleared, with_cleared_slots
+from litesplit.engine.litert.workarounds import cleared, with_cleared_slots, with_concatenated_pads
 from litesplit.engine.results.runs import PartitionRun
 from litesplit.engine.runtime.backends.executable import PAUSE, Row, Work, node_count
-from litesplit.engine.runtime.passes.channel_pads import with_concatenated_pads
 from litesplit.engine.runtime.passes.state import LIFTED_OPS
 from litesplit.engine.tflite.custom_operators import DETECTION, HADAMARD, NEED_XNNPACK
 from litesplit.engine.tflite.dtypes import Array, Shape

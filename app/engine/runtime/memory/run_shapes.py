@@ -83,7 +83,8 @@ class _ShapeInference:
         return [max(column, key=lambda tensor: tensor.size).shape for column in zip(*fitting, strict=True)] or None
 
     def _results(self, subgraph: int, arguments: Sequence[Tensor]) -> Sequence[Tensor]:
-        key, callee = (subgraph, tuple(tensor.shape for tensor in arguments)), self.model.graphs[subgraph]
+        key = (subgraph, tuple(tensor.shape for tensor in arguments))
+        callee = self.model.graphs[subgraph]
         if key not in self._called and len(arguments) == len(callee.inputs):
             # What a subgraph that calls itself finds.
             self._called[key] = ()

@@ -1,1 +1,1 @@
-"""Changes to a graph or a trace that keep its results: lifting state, padding channels, and fusion."""
+"""Changes to a graph or a trace that keep its results: lifting state, and fusion."""

@@ -144,7 +144,8 @@ class _Lifter:
         """The calling node, rewritten to pass every variable into its subgraphs and back."""
         if node.op not in _CALLERS:
             raise Unliftable(f"{node} uses a variable that is unassigned or not known before the run")
-        arguments, options = node.inputs[_CALLERS[node.op] :], dict(node.options)
+        arguments = node.inputs[_CALLERS[node.op] :]
+        options = dict(node.options)
         # The variable that each output is a handle to, if any. A loop returns each handle at its input's position.
         is_loop = node.op == "WHILE" and len(node.inputs) == len(node.outputs)
         returned = [handles.get(tensor) for tensor in node.inputs] if is_loop else [None] * len(node.outputs)

@@ -203,7 +203,8 @@ def unsorted_segments(op: Op) -> Value:
 
 @lowers("SEGMENT_SUM", on=REAL, half=Half.WIDENS)
 def segment_sum(op: Op) -> Value:
-    ids, (length, *rest) = op[1].ints(), op[0].shape
+    ids = op[1].ints()
+    length, *rest = op[0].shape
     op.check(len(ids) == length and sorted(ids) == ids and min(ids, default=0) >= 0, "the segment ids are not sorted")
     count, rows = max(ids, default=-1) + 1, (length, prod(rest))
     return op.apply(

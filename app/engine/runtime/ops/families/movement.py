@@ -120,7 +120,8 @@ def _dynamic_slice(op: Op, sizes: list[int]) -> Value:
 
 @lowers("STRIDED_SLICE")
 def strided_slice(op: Op) -> Value:
-    shape, (begins, ends, strides) = op[0].shape, (op[position].ints() for position in (1, 2, 3))
+    shape = op[0].shape
+    begins, ends, strides = (op[position].ints() for position in (1, 2, 3))
 
     def is_masked(mask: str, position: int) -> bool:
         return bool(op.options[f"{mask}_mask"] >> position & 1)
@@ -195,7 +196,8 @@ def _gathered(op: Op, x: Arg, indices: dict[int, np.ndarray]) -> Value:
 
 @lowers("MIRROR_PAD")
 def mirror_pad(op: Op) -> Value:
-    shape, reflects = op[0].shape, op.options["mode"] == MirrorMode.REFLECT and op.node.has_options
+    shape = op[0].shape
+    reflects = op.options["mode"] == MirrorMode.REFLECT and op.node.has_options
     indices = {}
     for axis, amounts in enumerate(_paddings(op, 1, len(shape))):
         if any(amounts):
@@ -251,7 +253,8 @@ def space_to_batch(op: Op) -> Value:
 
 @lowers("BATCH_TO_SPACE_ND")
 def batch_to_space(op: Op) -> Value:
-    blocks, (stacked, *counts, channels) = _blocks(op), op[0].shape
+    blocks = _blocks(op)
+    stacked, *counts, channels = op[0].shape
     batch, rank = stacked // prod(blocks), len(blocks)
     sizes = [count * block for count, block in zip(counts, blocks, strict=True)]
     order = (rank, *(axis for i in range(rank) for axis in (rank + 1 + i, i)), 2 * rank + 1)

@@ -68,7 +68,8 @@ def _offer_resize(op: Op, result: Value, method: ResizeMethod, *tables: Value) -
 
 @lowers("RESIZE_BILINEAR", on=FLOAT, half=Half.FOLLOWS)
 def resize_bilinear(op: Op) -> Value:
-    corners, axes = bool(op.options["align_corners"]), _resized_axes(op)
+    corners = bool(op.options["align_corners"])
+    axes = _resized_axes(op)
     op.leave_nan_to_litert(op[0])
     if corners != bool(op.options["half_pixel_centers"]):
         resize = partial(functional.interpolate, size=op[1].ints(), mode="bilinear", align_corners=corners)

@@ -70,7 +70,8 @@ class QueueDecides(ExecutionFault, Refused):
 @lowers(*SUPPRESSIONS, on={DType.FLOAT32}, half=Half.WIDENS)
 def non_max_suppression(op: Op) -> list[Value]:
     size = _output_size(op)
-    has_sigma, rounds = len(op.inputs) == 6, min(size, op[1].shape[0])
+    has_sigma = len(op.inputs) == 6
+    rounds = min(size, op[1].shape[0])
     if has_sigma:
         op.guard(lambda sigma: sigma < 0, op[5], message="sigma is negative")
     if rounds:

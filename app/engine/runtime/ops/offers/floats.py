@@ -64,7 +64,8 @@ def _packed_weights(
     source = product.weights.value.fact(Codes)
     if not source or source.bits > 8:
         return None
-    matrix, is_depthwise = product.matrix, product.layer is LayerKind.DEPTHWISE
+    matrix = product.matrix
+    is_depthwise = product.layer is LayerKind.DEPTHWISE
     axis = product.channel_axis % len(source.codes.shape)
     scales, zeros = torch.broadcast_tensors(source.scales, source.zeros)
     if source.block and (is_depthwise or axis or prod(scales.shape[1:-1]) > 1):

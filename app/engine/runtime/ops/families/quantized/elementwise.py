@@ -81,7 +81,8 @@ def add(op: Op) -> Value:
     combine = torch.add if op.node.op == "ADD" else torch.sub
     finish = to_codes(op)
     scales = _scales(op)
-    is_16_bit, exponents = op[0].dtype is DType.INT16, [_power_of_two(scale) for scale in scales]
+    is_16_bit = op[0].dtype is DType.INT16
+    exponents = [_power_of_two(scale) for scale in scales]
     if is_16_bit and op.precision is not Precision.EXACT:
         first, second = (minus_zero_point(op[position], torch.float32) for position in (0, 1))
         a, b = (scale / scales[2] for scale in scales[:2])
@@ -123,7 +124,8 @@ def squared_difference(op: Op) -> Value:
 
 @lowers("MUL", on=NARROW, quantized=True)
 def multiply(op: Op) -> Value:
-    (a, b, result), finish = _scales(op), to_codes(op)
+    a, b, result = _scales(op)
+    finish = to_codes(op)
     if op.output.dtype is not op[0].dtype:
         # 16 bits to 8, as inside an old LSTM: both are taken for fractions, whatever their scales.
         def fractions(x: Tensor, y: Tensor) -> Tensor:
@@ -161,7 +163,8 @@ def divide(op: Op) -> Value:
 
 @lowers("PRELU", on=NARROW, quantized=True)
 def prelu(op: Op) -> Value:
-    (a, slope, result), finish = _scales(op), to_codes(op)
+    a, slope, result = _scales(op)
+    finish = to_codes(op)
     first, second = minus_zero_point(op[0]), minus_zero_point(op[1])
     above, below = rescaler(a / result), rescaler(a * slope / result)
 

@@ -82,7 +82,8 @@ def _by_digits(operand: Operand, compute_exactly: Compute, bits: int) -> Compute
 
     This avoids float64, which most cards run at 1/64 of the speed.
     """
-    centre, (*lower, top) = minus_zero_point(operand, torch.int32), range(0, _max_magnitude(operand).bit_length(), bits)
+    centre = minus_zero_point(operand, torch.int32)
+    *lower, top = range(0, _max_magnitude(operand).bit_length(), bits)
 
     def sums(x: Tensor, weights: Tensor, bias: Tensor | None) -> Tensor:
         centred = centre(x)
@@ -156,7 +157,8 @@ def _offer_kernel(op: Op, product: Product, result: Value, centres_weights: bool
 
 
 def _in_fixed_point(op: Op, product: Product, centres_weights: bool) -> Value:
-    (sums, largest), bias = _accumulate(op, product, centres_weights), product.bias
+    sums, largest = _accumulate(op, product, centres_weights)
+    bias = product.bias
     wide_bias = bias.dtype is DType.INT64 if bias else op.options.get("quantized_bias_type") != _INT32_CODE
     if product.x.dtype is DType.INT16 and (wide_bias or op.node.op == "DEPTHWISE_CONV_2D"):
         return _rescale_64(op, sums, _scales(op, product))

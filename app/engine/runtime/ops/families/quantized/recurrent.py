@@ -98,7 +98,8 @@ def _quantized_clip(limit: float, scale: np.float32, highest: int) -> int:
 @lowers("LSTM", "UNIDIRECTIONAL_SEQUENCE_LSTM", on={DType.INT8}, quantized=True)
 def lstm(op: Op) -> Value:
     require(len(op.node.intermediates) == 5, f"it has {len(op.node.intermediates)} intermediates, and 5 are lowered")
-    weights, inner = LstmWeights.at(op, 1, norms=20), [op.graph.tensors[index] for index in op.node.intermediates]
+    weights = LstmWeights.at(op, 1, norms=20)
+    inner = [op.graph.tensors[index] for index in op.node.intermediates]
     normed, coupled = bool(weights.norms[1]), weights.is_coupled
     gates = range(coupled, 4)
     gate_scales = {g: _float32_scale(inner[g]) if normed else _GATE_SCALE for g in gates}

@@ -287,12 +287,9 @@ def _aws_settings() -> dict[str, Any]:
             settings["endpoint"] = profile["endpoint_url"]
         if variable("AWS_SKIP_SIGNATURE", "").lower() in _TRUE:
             return settings
-        if variable("AWS_EC2_METADATA_DISABLED", "").lower() != "false":
-            session.get_component("credential_provider").remove("iam-role")
         if session.get_credentials() is None:
             raise BadConfiguration(
-                "There are no AWS keys for the store: set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE, "
-                "or AWS_EC2_METADATA_DISABLED=false to use this machine's role."
+                "There are no AWS keys for the store: set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE."
             )
     except (BotoCoreError, ClientError) as error:
         raise StoreUnavailable(f"AWS's settings cannot be read: {error}") from error

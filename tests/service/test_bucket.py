@@ -138,17 +138,15 @@ def test_a_profile_that_cannot_be_followed_is_named(s3, aws, monkeypatch):
     assert "hidden" not in str(raised.value)
 
 
-def test_the_machines_role_is_used_only_when_it_is_asked_for(s3, aws, monkeypatch):
+def test_with_no_keys_the_machines_role_is_used_and_its_lack_is_named(s3, aws, monkeypatch):
     keys = {"access_key": "machine", "secret_key": "x", "token": "t", "expiry_time": "2999-01-01T00:00:00Z"}
     fetch = Mock(return_value=keys | {"role_name": "r"})
     monkeypatch.setattr(InstanceMetadataFetcher, "retrieve_iam_role_credentials", fetch)
     (aws / "credentials").unlink()
-    monkeypatch.delenv(NO_METADATA)
-    with pytest.raises(BadConfiguration, match=f"{NO_METADATA}=false"):
-        open_objects("s3://models")
-    assert not fetch.called
-    monkeypatch.setenv(NO_METADATA, "false")
     assert credential(s3)[0] == "machine"
+    fetch.return_value = {}
+    with pytest.raises(BadConfiguration, match="no AWS keys"):
+        open_objects("s3://models")
 
 
 def test_a_public_bucket_needs_no_keys(s3, aws, monkeypatch):

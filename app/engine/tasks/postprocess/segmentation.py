@@ -18,11 +18,9 @@ from litesplit.engine.tasks.resizing import Placement
 from litesplit.engine.tasks.settings import Settings, Task
 from litesplit.engine.tensors.quantization import is_quantized
 from litesplit.engine.tflite.dtypes import Array
-from litesplit.engine.tflite.flatbuffer import BYTE, Buffer
-from litesplit.errors import InvalidModel
+from litesplit.engine.tflite.mediapipe_options import segmenter_options
 
 _MAX_CLASSES = 256
-_SIGMOID = 1
 
 
 def match(ports: Ports, picture: Port | None) -> Postprocessor | None:
@@ -30,12 +28,12 @@ def match(ports: Ports, picture: Port | None) -> Postprocessor | None:
     if len(maps) != 1 or maps[0].channels > _MAX_CLASSES:
         return None
     found = maps[0]
-    port = maps[0].port
-    options = ports.metadata.custom.get("SEGMENTER_METADATA")
+    port = found.port
+    options = segmenter_options(ports.metadata)
     is_integer = port.tensor.dtype.numpy.kind in "biu" and not is_quantized(port.tensor)
     has_indices = found.channels == 1 and (is_integer or port.op == "ARG_MAX")
     is_confidence = found.channels == 1 and not has_indices
-    has_logits = _activation(options) == _SIGMOID
+    has_logits = options is not None and options.has_logits
     count = 0 if has_indices else max(found.channels, 2)
     labels = labels_of(ports, port, count) if count else port.metadata.value_labels or port.metadata.axis_labels
     if is_confidence and not labels and (own := labels_of(ports, port, 1)):
@@ -67,14 +65,6 @@ def match(ports: Ports, picture: Port | None) -> Postprocessor | None:
         stated=stated_settings(labels, port.metadata.threshold),
         defaults=Settings(threshold=0.5, labels=("background", "foreground") if is_confidence else None),
     )
-
-
-def _activation(options: bytes | None) -> int:
-    """What MediaPipe's ImageSegmenterOptions say must still be applied to the output."""
-    try:
-        return Buffer(options or b"").table(0).number(0, BYTE)
-    except InvalidModel:
-        return 0
 
 
 def _shares(mask: Array, placement: Placement, settings: Settings) -> list[Share]:

@@ -1,7 +1,5 @@
 """Detection by MediaPipe's models without suppression, whose anchors and decoding are in their metadata."""
 
-from typing import NamedTuple
-
 import numpy as np
 
 from litesplit.engine.tasks.ports import Port, Ports
@@ -11,25 +9,11 @@ from litesplit.engine.tasks.postprocess.postprocessor import Fields, Outputs, Po
 from litesplit.engine.tasks.postprocess.scores import calibrator, sigmoid
 from litesplit.engine.tasks.resizing import Placement
 from litesplit.engine.tasks.settings import Settings, Task
-from litesplit.engine.tflite.dtypes import Array
-from litesplit.engine.tflite.flatbuffer import BYTE, FLOAT, INT, Buffer
-from litesplit.errors import InvalidModel
-
-
-class _Decoding(NamedTuple):
-    # A row for each: the centre's x and y, the width and the height.
-    anchors: Array
-    classes: int
-    coordinates: int
-    # Where each keypoint's y lies among a box's values. Its x follows.
-    keypoints: range
-    scales: Array
-    has_log_sizes: bool
-    has_logits: bool
+from litesplit.engine.tflite.mediapipe_options import detector_options
 
 
 def match(ports: Ports, picture: Port | None) -> Postprocessor | None:
-    decoding = _decoding(ports.metadata.custom.get("DETECTOR_METADATA", b""))
+    decoding = detector_options(ports.metadata)
     if not picture or not decoding or len(ports.outputs) != 2:
         return None
     anchors, scales = decoding.anchors, decoding.scales
@@ -62,31 +46,4 @@ def match(ports: Ports, picture: Port | None) -> Postprocessor | None:
         uses=("top_k", "threshold", "iou"),
         stated=stated_settings(labels, scores.metadata.threshold),
         defaults=Settings(top_k=100, iou=0.3),
-    )
-
-
-def _decoding(content: bytes) -> _Decoding | None:
-    """MediaPipe's ObjectDetectorOptions, or None if they are absent or damaged."""
-    try:
-        root = Buffer(content).table(0)
-        holder, options = root.table(1), root.table(2)
-        if not options or not holder or not (fixed := holder.table(0)):
-            return None
-        anchors = [[anchor.number(slot, FLOAT) for slot in range(4)] for anchor in fixed.tables(0)]
-        classes, _, coordinates, first, keypoints, step = (options.number(slot, INT) for slot in range(6))
-        scales = np.array([options.number(slot, FLOAT) for slot in range(6, 10)], np.float32)
-        has_log_sizes, has_logits = (bool(options.number(slot, BYTE)) for slot in (10, 11))
-    except InvalidModel:
-        return None
-    if not anchors or classes < 1 or coordinates < 4:
-        return None
-    places = range(max(first, 0), min(first + keypoints * step, coordinates - 1), max(step, 2))
-    return _Decoding(
-        anchors=np.array(anchors, np.float32),
-        classes=classes,
-        coordinates=coordinates,
-        keypoints=places,
-        scales=scales,
-        has_log_sizes=has_log_sizes,
-        has_logits=has_logits,
     )

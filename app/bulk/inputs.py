@@ -29,7 +29,7 @@ _STREAMED_BYTES = MIB
 OWN_FOLDER = ".litesplit"
 _PIPE = "pipe:"
 # Before a text, this keeps its name apart from any file's.
-TEXT_MARK = "\0"
+_TEXT_MARK = "\0"
 _REPEATED = "Skipped, since another name leads to it too."
 
 
@@ -70,7 +70,7 @@ class LoadedInput(NamedTuple):
     @property
     def shown_name(self) -> str:
         """The name as valid text. A file's name may hold bytes of another encoding."""
-        return self.name.removeprefix(TEXT_MARK).encode(errors="backslashreplace").decode()
+        return self.name.removeprefix(_TEXT_MARK).encode(errors="backslashreplace").decode()
 
     @property
     def kind(self) -> Kind:
@@ -85,7 +85,7 @@ def text_input(text: str) -> LoadedInput:
     """A text as an input. It has no path, so the hash of its bytes stands for one."""
     # The byte-order mark keeps a text that starts like some format from being taken for it.
     content = text.encode("utf-8-sig", "replace")
-    file = InputFile(name=TEXT_MARK + text, path=Path(), real=f"text:{sha256(content)}", sha256=sha256(content))
+    file = InputFile(name=_TEXT_MARK + text, path=Path(), real=f"text:{sha256(content)}", sha256=sha256(content))
     return LoadedInput(file, file.name, content)
 
 

@@ -10,6 +10,7 @@ from litesplit.bulk.journal import JournalEntry
 from litesplit.bulk.locating import NO_PATH, locate_inputs
 from litesplit.bulk.pipelines import ResultPart
 from litesplit.bulk.progress import FileStatus, Reporter
+from litesplit.bulk.sinks.rows import RowFile
 from litesplit.bulk.sinks.sink import ResumableSink, Sink, SinkError
 from litesplit.bulk.upgrade import upgrade_journal
 from litesplit.engine.media.formats import Kind
@@ -41,7 +42,8 @@ class BulkLoop:
         with ExitStack() as stack:
             for sink in self._resumable:
                 with sink.journal.locked():
-                    upgrade_journal(sink, job, inputs.texts)
+                    if isinstance(sink, RowFile):
+                        upgrade_journal(sink, job, inputs.texts)
                     stack.enter_context(sink.opened())
             with self._reporter.running(total):
                 if self._resumes:

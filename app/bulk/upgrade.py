@@ -1,64 +1,41 @@
-"""Reading what the releases 0.2.0 and 0.3.0 stored beside their results."""
+"""Reading what the release 0.2.0 stored beside its results."""
 
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
-from litesplit.bulk.inputs import TEXT_MARK, sha256, text_input
+from litesplit.bulk.inputs import sha256, text_input
 from litesplit.bulk.job import BulkJob
 from litesplit.bulk.journal import JournalEntry, json_lines
 from litesplit.bulk.sinks.rows import RowFile
-from litesplit.bulk.sinks.sink import ResumableSink
 from litesplit.engine.tasks.ports import image_layout
 from litesplit.engine.tasks.settings import Resize, Settings
 from litesplit.engine.tasks.task_detection import TaskDetection
 from litesplit.engine.tflite.dtypes import DType
 
 
-def upgrade_journal(sink: ResumableSink, job: BulkJob, texts: Collection[str]) -> None:
-    """Bring the sink's old records, if it has any, into its journal, which is locked."""
+def upgrade_journal(sink: RowFile, job: BulkJob, texts: Collection[str]) -> None:
+    """Bring the file's old journal, if it has one, into its new one, which is locked."""
     journal = sink.journal
-    names, rows = journal.path.with_suffix(".names"), journal.path.with_suffix(".journal")
-    if rows.exists():
-        with rows.open("rb") as file:
+    if (old := journal.path.with_suffix(".journal")).exists():
+        with old.open("rb") as file:
             manifest, *lines = list(json_lines(file)) or [{}]
-        header = {"manifest": manifest, "closed": lines[-1:] == ["closed"]}
-        journal.rewrite(_row_entries(lines, {entry.name: entry for entry in _named_entries(names)}, texts), header)
-    elif names.exists() and not journal.path.exists():
-        journal.rewrite(_named_entries(names), {})
-    for path in rows, names:
-        path.unlink(missing_ok=True)
-    if isinstance(sink, RowFile) and journal.header.get("manifest") == _rows_manifest(job, sink.manifest):
+        journal.rewrite(_entries(lines, texts), {"manifest": manifest, "closed": lines[-1:] == ["closed"]})
+        old.unlink()
+    if journal.header.get("manifest") == _rows_manifest(job, sink.manifest):
         journal.update_header({"manifest": sink.manifest})
 
 
-def _named_entries(path: Path) -> Iterator[JournalEntry]:
-    """A line of this log of 0.3.0 is a name with its input, or else where the results lay from there on."""
-    if not path.exists():
-        return
-    folder = ""
-    with path.open("rb") as file:
-        for value in json_lines(file):
-            if isinstance(value, str):
-                folder = value
-            else:
-                yield JournalEntry(name=value[0], path=value[1], sha256=value[2], former_folder=folder)
-
-
-def _row_entries(lines: list[Any], named: dict[str, JournalEntry], texts: Collection[str]) -> Iterator[JournalEntry]:
+def _entries(lines: list[Any], texts: Collection[str]) -> Iterator[JournalEntry]:
     """A line has a name, or none for the header, a hash unless the input failed, and its rows' size and checksum."""
     start = 0
     for name, digest, size, crc32 in (line for line in lines if line != "closed"):
         if name is not None:
-            entry = named.get(name) or JournalEntry(name, "", digest)
-            # 0.2.0 did not mark its texts.
-            text = text_input(name.removeprefix(TEXT_MARK)).file
-            if text.name == name or (not entry.path and (digest == text.sha256 if digest else name in texts)):
-                entry = JournalEntry(text.name, text.real, text.sha256)
-            yield entry._replace(
-                sha256=digest or entry.sha256, is_done=bool(digest), start=start, size=size, crc32=crc32
-            )
+            entry = JournalEntry(name, "", digest, is_done=bool(digest), start=start, size=size, crc32=crc32)
+            # A text was named like a file.
+            text = text_input(name).file
+            is_text = digest == text.sha256 if digest else name in texts
+            yield entry._replace(name=text.name, path=text.real, sha256=text.sha256) if is_text else entry
         start += size
 
 

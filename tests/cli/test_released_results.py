@@ -1,6 +1,6 @@
 """What earlier releases wrote, in folders that have since moved. Never edit those files.
 
-`released_project` is of 0.2.0, for `card/day1/DCIM`. `released_0_3` is of 0.3.0, and `released_run` of 0.1.0.
+`released_project`, for `card/day1/DCIM`, and `released_texts` are of 0.2.0. `released_run` is of 0.1.0.
 """
 
 import shutil
@@ -102,12 +102,8 @@ def test_a_result_of_the_first_release_is_kept_and_reported_until_it_is_overwrit
     assert "3 done, 1 already done" in in_process(*command, "--overwrite").stderr
 
 
-def test_the_results_of_0_3_resume_with_their_names_paths_and_texts(tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(Path(__file__).with_name("released_0_3"), tmp_path / "third"))
-    paint("day2/DCIM/1.png", GREEN)
-    for command in predict, run:
-        assert "1 done, 1 already done" in command("day2", "day1")
-    assert rows() == drawings() == results() == {"DCIM/1.png": RED, "day2/DCIM/1.png": GREEN}
+def test_the_results_of_texts_resume(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(Path(__file__).with_name("released_texts"), tmp_path / "texts"))
     texts = "--text", "good day", "--text", "=bad", "--task", "classification", "-o", "texts.jsonl"
     assert "1 done, 1 already done" in in_process("predict", "text_model", *texts).stderr
     assert [each["input"] for each in lines(Path("texts.jsonl").read_text())] == ["good day", "=bad"]

@@ -41,6 +41,15 @@ def test_links_lead_somewhere(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
+def test_the_paths_on_the_architecture_page_exist():
+    page = (ROOT / "docs" / "architecture.md").read_text()
+    paths = re.findall(r"`([\w/]+(?:/|\.py|\.js)|\w+(?:/\w+)+)`", page)
+    tops = [ROOT / top for top in ("app", "tests", "tools")]
+    found = [f"/{path.relative_to(ROOT)}" for top in tops for path in (top, *top.rglob("*"))]
+    assert len(paths) > 50
+    assert [path for path in paths if not any(each.endswith(f"/{path}".rstrip("/")) for each in found)] == []
+
+
 @pytest.mark.filterwarnings("error::litesplit.FallbackWarning")
 @pytest.mark.parametrize("page", [ROOT / "README.md", ROOT / "docs" / "python.md"], ids=lambda page: page.name)
 def test_the_python_examples_run(page, tmp_path, monkeypatch):

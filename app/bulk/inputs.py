@@ -13,17 +13,11 @@ from typing import NamedTuple
 
 from litesplit.bulk.progress import FileStatus
 from litesplit.config import MIB
-from litesplit.engine.media.formats import START_BYTES, Kind, format_of, kind_of
+from litesplit.engine.media.formats import FORMATS, START_BYTES, Kind, format_of, kind_of
 from litesplit.errors import BadConfiguration
 
 # Takes the name of what is skipped, how it counts, and why.
 OnSkip = Callable[[str, FileStatus, str], None]
-# A file with such a name is an input whatever it holds, so that a damaged one fails and is not just skipped.
-_SUFFIXES = {
-    Kind.IMAGE: ".jpg .jpeg .jfif .png .bmp .gif .webp .tif .tiff .ppm .pgm .avif .heic .heif",
-    Kind.RECORDING: ".wav .flac .mp3 .ogg .opus .aif .aiff",
-    Kind.ARRAY: ".npy .npz",
-}
 _STREAMED_BYTES = MIB
 # Beside results, it holds their lock and what resuming needs.
 OWN_FOLDER = ".litesplit"
@@ -108,7 +102,7 @@ class BulkInputs:
         self._kinds = kinds
         self._takes_text = takes_text
         self.texts = texts
-        self._suffixes = {suffix for kind in kinds for suffix in _SUFFIXES[kind].split()}
+        self._suffixes = {suffix for each in FORMATS if each.kind in kinds for suffix in each.suffixes.split()}
         by_real: dict[str, Path] = {}
         for path in map(_absolute, roots):
             by_real.setdefault(os.path.realpath(path), path)

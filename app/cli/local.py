@@ -74,7 +74,7 @@ def open_strict_runner(model: TfliteModel, device: str, kernels: Kernels, thread
     from litesplit.workers.process_setup import open_own_device
 
     opened = open_own_device(resolve_devices(device)[0], threads, kernels, tile_cache())
-    return ModelRunner(model, opened, threads, Limits.from_environment(), strict=True)
+    return ModelRunner(model, opened, threads=threads, limits=Limits.from_environment(), strict=True)
 
 
 def isolated_timings(

@@ -32,7 +32,8 @@ def target_options_of(
         raise MalformedRequest(
             f"max_delegated_partitions is {max_delegated_partitions!r}: give a count, or 0 for no limit."
         )
-    return TargetOptions(member(TargetName, "target", target).value, max_delegated_partitions, allow_quant_ops, opencl)
+    name = member(TargetName, "target", target).value
+    return TargetOptions(name, max_delegated_partitions, allow_quant_ops=allow_quant_ops, opencl=opencl)
 
 
 def precision_of(precision: str | None) -> Precision | None:
@@ -68,7 +69,7 @@ class RunnerSettings:
         from litesplit.engine.runtime.runner import ModelRunner
 
         device = open_device(current_device(self.device), self.kernels, tile_cache())
-        return ModelRunner(model, device, self.threads, library_limits(), self.strict)
+        return ModelRunner(model, device, threads=self.threads, limits=library_limits(), strict=self.strict)
 
 
 def warn_of_fallbacks(partitions: Sequence[PartitionRun], stacklevel: int) -> None:

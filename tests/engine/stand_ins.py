@@ -4,7 +4,6 @@ import weakref
 from collections import Counter
 from contextlib import contextmanager, nullcontext
 from itertools import count
-from math import ceil
 from types import SimpleNamespace
 
 import torch
@@ -82,17 +81,6 @@ class InexactConvolutions(TorchDispatchMode):
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         result = function(*args, **(kwargs or {}))
         return result * (1 - 2**-23) if function.overloadpacket is torch.ops.aten.convolution else result
-
-
-class LittleSharedMemory(TorchDispatchMode):
-    """Refuses the antialiased resizes that `upsample_gen2d_aa_out_cuda_template` refuses, with 48 KiB for a block."""
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        if function.overloadpacket is torch.ops.aten._upsample_bilinear2d_aa:
-            down, across = (1 + 2 * ceil(old / new) for old, new in zip(args[0].shape[2:], args[1], strict=True))
-            if (needed := 4 * (32 * across + 33 * down)) > 48 << 10:
-                raise RuntimeError(f"Too much shared memory required: {needed} vs 49152")
-        return function(*args, **(kwargs or {}))
 
 
 class CudaRuntime:

@@ -50,7 +50,9 @@ def partition(
     from litesplit.cli.views.partition import show
     from litesplit.engine.results.encoding import json_fields, to_json
 
-    target_options = TargetOptions(target.value, max_delegated_partitions, allow_quant_ops, opencl)
+    target_options = TargetOptions(
+        target.value, max_delegated_partitions, allow_quant_ops=allow_quant_ops, opencl=opencl
+    )
     with exit_on_error(EXIT_BAD_FILE):
         analysis = analysis_of(model, timeout or PREPARE_SECONDS)
         is_timed = target is TargetName.AUTO and analysis.description.runnable

@@ -68,7 +68,8 @@ def sample_windows(
 def _cut(blocks: Iterator[Array], starts: Iterator[int], size: int) -> Iterator[tuple[int, Array]]:
     """Each start, with the `size` values from there on or as many as are left, until all have been in a window."""
     # `held` has the values from `offset` up to `read`, and those before `covered` have been in a window.
-    held, offset, read, covered = np.empty(0, np.float32), 0, 0, 0
+    held = np.empty(0, np.float32)
+    offset = read = covered = 0
     for start in starts:
         parts = [held]
         while read < start + size and (block := next(blocks, None)) is not None:

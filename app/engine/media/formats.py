@@ -29,31 +29,34 @@ class Format(NamedTuple):
     kind: Kind
     # A regular expression for the start of the file.
     magic: bytes
+    # In a folder, a file with such a name is an input whatever it holds, so that a damaged one fails.
+    suffixes: str = ""
     # What to do with a file of a format that has no decoder here.
     remedy: str = ""
 
 
 _TO_IMAGE, _TO_RECORDING = "convert it to JPEG or PNG", "convert it to WAV or FLAC"
-_FORMATS = (
-    Format("JPEG", Kind.IMAGE, rb"\xff\xd8\xff"),
-    Format("PNG", Kind.IMAGE, rb"\x89PNG"),
-    Format("BMP", Kind.IMAGE, rb"BM.{13}\0\0\0"),
-    Format("GIF", Kind.IMAGE, rb"GIF8[79]a"),
-    Format("WebP", Kind.IMAGE, rb"RIFF....WEBP"),
-    Format("TIFF", Kind.IMAGE, rb"II[*+]\0|MM\0[*+]"),
-    Format("PPM", Kind.IMAGE, rb"P[1-6f]\s+(#|\d+\s+\d)"),
-    Format("AVIF", Kind.IMAGE, rb"....ftyp(....){0,8}avi[fs]"),
-    Format("HEIC", Kind.IMAGE, rb"....ftyp(hei[cxms]|hev[cxms]|m[is]f1)"),
-    Format("WAV", Kind.RECORDING, rb"(RIFF|RIFX|RF64)....WAVE|riff\.\x91\xcf\x11"),
-    Format("FLAC", Kind.RECORDING, rb"fLaC"),
+# A picture's format has the name that Pillow gives it, in any case.
+FORMATS = (
+    Format("JPEG", Kind.IMAGE, rb"\xff\xd8\xff", suffixes=".jpg .jpeg .jfif"),
+    Format("PNG", Kind.IMAGE, rb"\x89PNG", suffixes=".png"),
+    Format("BMP", Kind.IMAGE, rb"BM.{13}\0\0\0", suffixes=".bmp"),
+    Format("GIF", Kind.IMAGE, rb"GIF8[79]a", suffixes=".gif"),
+    Format("WebP", Kind.IMAGE, rb"RIFF....WEBP", suffixes=".webp"),
+    Format("TIFF", Kind.IMAGE, rb"II[*+]\0|MM\0[*+]", suffixes=".tif .tiff"),
+    Format("PPM", Kind.IMAGE, rb"P[1-6f]\s+(#|\d+\s+\d)", suffixes=".ppm .pgm"),
+    Format("AVIF", Kind.IMAGE, rb"....ftyp(....){0,8}avi[fs]", suffixes=".avif"),
+    Format("HEIC", Kind.IMAGE, rb"....ftyp(hei[cxms]|hev[cxms]|m[is]f1)", suffixes=".heic .heif"),
+    Format("WAV", Kind.RECORDING, rb"(RIFF|RIFX|RF64)....WAVE|riff\.\x91\xcf\x11", suffixes=".wav"),
+    Format("FLAC", Kind.RECORDING, rb"fLaC", suffixes=".flac"),
     # A frame of layer II or III. One of layer I starts like text in UTF-16.
-    Format("MP3", Kind.RECORDING, rb"ID3[\2-\4]|\xff[\xe2\xe3\xf2-\xf5\xfa-\xfd]"),
-    Format("Ogg", Kind.RECORDING, rb"OggS"),
-    Format("AIFF", Kind.RECORDING, rb"FORM....AIF[FC]"),
+    Format("MP3", Kind.RECORDING, rb"ID3[\2-\4]|\xff[\xe2\xe3\xf2-\xf5\xfa-\xfd]", suffixes=".mp3"),
+    Format("Ogg", Kind.RECORDING, rb"OggS", suffixes=".ogg .opus"),
+    Format("AIFF", Kind.RECORDING, rb"FORM....AIF[FC]", suffixes=".aif .aiff"),
     Format("CAF", Kind.RECORDING, rb"caff\0"),
     Format("AU", Kind.RECORDING, rb"\.snd\0"),
-    Format(".npy", Kind.ARRAY, rb"\x93NUMPY"),
-    Format(".npz", Kind.ARRAY, rb"PK\x03\x04.{26}[^\0]*\.npy"),
+    Format(".npy", Kind.ARRAY, rb"\x93NUMPY", suffixes=".npy"),
+    Format(".npz", Kind.ARRAY, rb"PK\x03\x04.{26}[^\0]*\.npy", suffixes=".npz"),
     Format("JPEG XL", Kind.IMAGE, rb"\xff\x0a|\0\0\0\x0cJXL ", remedy=_TO_IMAGE),
     Format("JPEG 2000", Kind.IMAGE, rb"\0\0\0\x0cjP  ", remedy=_TO_IMAGE),
     Format("a camera's raw format", Kind.IMAGE, rb"....ftypcrx |FUJIFILMCCD-RAW|IIR[OS]|IIU\0", remedy=_TO_IMAGE),
@@ -71,7 +74,7 @@ _FORMATS = (
 
 def format_of(start: bytes) -> Format | None:
     start = start[:START_BYTES]
-    return next((each for each in _FORMATS if re.match(each.magic, start, re.DOTALL)), None)
+    return next((each for each in FORMATS if re.match(each.magic, start, re.DOTALL)), None)
 
 
 def kind_of(start: bytes) -> Kind:
@@ -92,7 +95,7 @@ def unknown_format(file_name: str, start: bytes) -> UnreadableFile:
     elif found:
         problem = f"is {found.kind}, not an image: send one"
     else:
-        names = ", ".join(each.name for each in _FORMATS if not each.remedy)
+        names = ", ".join(each.name for each in FORMATS if not each.remedy)
         problem = f"is {'' if start else 'empty, and so '}none of {names}: send one of those"
     return UnreadableFile(f"The file {file_name[-120:]!r} {problem}.")
 

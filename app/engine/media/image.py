@@ -8,13 +8,13 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps, ImageStat, UnidentifiedImageError
 
 from litesplit.config import Limits
-from litesplit.engine.media.formats import File, format_of, readable, unknown_format
+from litesplit.engine.media.formats import FORMATS, File, Kind, format_of, readable, unknown_format
 from litesplit.engine.tflite.dtypes import Array
 from litesplit.errors import TooLarge, UnreadableFile
 from litesplit.system.memory import PROCESS_MEMORY
 
 # Some of Pillow's other formats start outside programs.
-_PILLOW_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "TIFF", "PPM", "AVIF")
+_PILLOW_FORMATS = [x.name.upper() for x in FORMATS if x.kind is Kind.IMAGE and not x.remedy and x.name != "HEIC"]
 # A drawing whose mean grey is above this would vanish on white.
 _NEARLY_WHITE = 235
 # Cameras store 8, 10 or 12 bits in 16, and such a picture would be all but black on the full scale.

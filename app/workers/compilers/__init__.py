@@ -1,0 +1,1 @@
+"""Compiling for a worker in child processes, so that no request waits, and the cache that they fill."""

@@ -78,8 +78,10 @@ class InferenceWorker:
         if config.compile_cache:
             self.device.compiler = ChildCompiler(config.compile_cache, config.limits.max_compile_cache_bytes)
         self.backlog = prepare_in_background(self.device, spec.threads)
-        self.cache = ModelCache(ModelStore(config.store), config.limits, self.device, spec)
-        self.needs_trim, self.memory_checked_at, self.preparing_seconds = False, 0.0, 0.0
+        self.cache = ModelCache(store=ModelStore(config.store), limits=config.limits, device=self.device, spec=spec)
+        self.needs_trim = False
+        self.memory_checked_at = 0.0
+        self.preparing_seconds = 0.0
         self.sequences = Sequences(config.limits)
         self.steps = Steps(self.sequences, self._enqueue, self._refuse)
         # Requests and jobs are queued under their call's id, and paused batches under a negative one.
@@ -116,7 +118,8 @@ class InferenceWorker:
     @contextmanager
     def _preparing(self) -> Iterator[None]:
         """Tracing and timing are a step of their own, and no part of a model's pace."""
-        self.needs_trim, before, start = True, self.preparing_seconds, time.monotonic()
+        self.needs_trim = True
+        before, start = self.preparing_seconds, time.monotonic()
         self._beat()
         try:
             yield
@@ -280,7 +283,9 @@ class InferenceWorker:
 
     def _batch(self, requests: list[OpenRequest], runner: ModelRunner, turn_ends: float) -> _Batch | None:
         """A batch of the requests that are ready within this turn and fit, or of a slice of one that is too large."""
-        pace, slices, rows, is_trial = self._pace(requests[0].kind), [], 0, False
+        pace = self._pace(requests[0].kind)
+        slices, rows = [], 0
+        is_trial = False
         for request in requests:
             if not self._check(request, runner, turn_ends if request is requests[0] else turn_ends + TURN_SECONDS):
                 if request.is_over:
@@ -350,7 +355,8 @@ class InferenceWorker:
         return True
 
     def _finish(self, batch: _Batch, now: float) -> None:
-        rows, sample_bytes, has_failed = 0, 0, False
+        rows = sample_bytes = 0
+        has_failed = False
         for request, part in batch.slices:
             rows, sample_bytes = rows + len(part.rows), max(sample_bytes, request.sample_bytes)
             has_failed = has_failed or bool(part.error or part.rows[-1].error)

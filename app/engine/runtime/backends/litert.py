@@ -114,7 +114,8 @@ class LiteRtFunction:
 
     def _use(self, kernels: _Kernels) -> None:
         if kernels is not self.kernels:
-            self.kernels, self.interpreter, self.shapes = kernels, None, None
+            self.kernels = kernels
+            self.interpreter = self.shapes = None
 
     def _invoke(self, arrays: Sequence[Array], shapes: list[Shape]) -> list[Array]:
         if self.interpreter is None:

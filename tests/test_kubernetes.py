@@ -24,7 +24,7 @@ def test_it_fits_the_schema_which_refuses_a_mistyped_field(resource):
 
 
 def test_its_ports_user_and_variables_are_the_images():
-    dockerfile, options = (ROOT / "Dockerfile").read_text(), (ROOT / "app" / "cli").glob("*.py")
+    dockerfile, options = (ROOT / "Dockerfile").read_text(), (ROOT / "app" / "cli").rglob("*.py")
     variables = dict(re.findall(r"^(?:ENV)? +(LITESPLIT_\w+)=(\S+)", dockerfile, re.MULTILINE))
     variables |= {entry["name"]: entry["value"] for entry in CONTAINER["env"]}
     ports = {port["name"]: str(port["containerPort"]) for port in CONTAINER["ports"]}

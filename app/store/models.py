@@ -48,7 +48,8 @@ def checksum(content: Record) -> str:
 
 class ModelStore:
     def __init__(self, location: str) -> None:
-        self.location, self.objects = location, open_objects(location)
+        self.location = location
+        self.objects = open_objects(location)
         self.naming = Names(self.objects, self._get_small)
 
     def prepare(self) -> None:
@@ -115,7 +116,7 @@ class ModelStore:
             return []
 
     def _restore_hints(self) -> None:
-        """Without its hint, a name would be missing from its model's description, and outlive the model."""
+        """Write the missing `aliases/`, without which a name is not listed with its model, and outlives it."""
         for key in self._keys("names"):
             if NAME.fullmatch(name := name_of(key)) and (model_id := self.naming.holder(name)):
                 try:
@@ -125,7 +126,7 @@ class ModelStore:
                     log.warning("The name %s works, but is not listed with its model: %s", name, error)
 
     def _clear_interrupted_uploads(self) -> None:
-        """A blob with no record goes only if its upload left a mark. Otherwise it is the record that may be lost."""
+        """Remove each blob that has an upload's mark and no record. Without a mark, the record may just be lost."""
         for model_id in list(filter(MODEL_ID.fullmatch, self.objects.keys("uploading"))):
             if self.record(model_id) is None:
                 log.info("Removing the blob of model %s, whose upload was interrupted", model_id)
@@ -168,13 +169,12 @@ class ModelStore:
         self.objects.put(f"blobs/{record['id']}", content)
         self.objects.put(f"records/{record['id']}.json", orjson.dumps(record))
 
-    def update(self, model_id: str, changes: Record) -> Record:
+    def update(self, model_id: str, changes: Record) -> None:
         with self.objects.write_lock():
             record = self.record(model_id)
             if record is None:
                 raise unknown_model(model_id)
             self.objects.put(f"records/{model_id}.json", orjson.dumps(record | changes))
-        return record | changes
 
     def record(self, model_id: str) -> Record | None:
         """The model's record, or None. A damaged one reads as stale, since all but the id can be derived again."""

@@ -49,13 +49,15 @@ def _id_in(stored: bytes | None) -> str:
 
 
 class Names:
-    """`history/<name>` holds the history from before and from after the latest change, and is written first.
+    """Reads and writes names and their histories.
 
+    `history/<name>` holds the history from before and from after the latest change, and is written first.
     The name's own object says which of the two is true, so a change that is cut short leaves no trace.
     """
 
     def __init__(self, objects: Objects, get: Callable[[str], bytes | None]) -> None:
-        self.objects, self._get = objects, get
+        self.objects = objects
+        self._get = get
 
     def holder(self, name: str) -> str:
         """The id that the name holds, or ""."""
@@ -69,7 +71,7 @@ class Names:
         while model_id := self.holder(name):
             before, after = self._histories(name)
             for history in after, before:
-                if history and history[0].model_id == model_id:
+                if holder(history) == model_id:
                     return history
             written = self.objects.written_at(f"names/{name_key(name)}")
             # Unless it has moved meanwhile, it is new, or was last moved by a release that keeps no history.
@@ -132,7 +134,7 @@ def holder(history: list[HistoryEntry]) -> str:
 
 def moved_to(model_id: str, history: list[HistoryEntry]) -> list[HistoryEntry]:
     """The history once the name holds that model."""
-    return history if history and history[0].model_id == model_id else [HistoryEntry(model_id, timestamp()), *history]
+    return history if holder(history) == model_id else [HistoryEntry(model_id, timestamp()), *history]
 
 
 def rolled_back(history: list[HistoryEntry]) -> list[HistoryEntry]:

@@ -77,10 +77,11 @@ class Objects:
     """Objects in a bucket. A write that has returned is durable, and seen by every later read and listing."""
 
     def __init__(self, backend: ObjectStore, writer: ObjectStore | None = None) -> None:
-        self.backend, self._writer = backend, writer or backend
+        self.backend = backend
+        self._writer = writer or backend
 
     def get_before_first_write(self, key: str) -> bytes | None:
-        """As `get`, but a missing bucket is empty, since some servers make one when it is first written to."""
+        """The object, or None also if the bucket is missing, since some servers make one at its first write."""
         try:
             return self.get(key)
         except StoreUnavailable as error:
@@ -141,7 +142,8 @@ class Objects:
         Each server writes a mark and then lists the marks. Of two that overlap, at least one sees the other's, and
         withdraws its own for a random while.
         """
-        give_up, pause = time.monotonic() + _LOCK_WAIT_SECONDS, 0.05
+        give_up = time.monotonic() + _LOCK_WAIT_SECONDS
+        pause = 0.05
         while True:
             self.put(mark := f"locks/{subject}/{secrets.token_hex(16)}", b"")
             try:
@@ -155,7 +157,7 @@ class Objects:
             time.sleep(random.uniform(0, pause := min(2 * pause, 2)))
 
     def _is_only_mark(self, mark: str) -> bool:
-        """Ages are taken from the bucket's own clock, so the servers' clocks need not agree."""
+        """Whether all other marks have expired, by the bucket's own clock, since the servers' need not agree."""
         with storage_errors():
             listed = obstore.list(self.backend, mark.rpartition("/")[0]).collect()
         others = {entry["path"]: entry["last_modified"] for entry in listed}
@@ -219,7 +221,7 @@ class Folder(Objects):
                 self._sync(temporary)
                 obstore.rename(self.backend, temporary, key)
             except BaseException:
-                self._remove_temporary(Path(temporary).name)
+                self.clear_temporary(Path(temporary).name)
                 raise
             self._sync(*map(str, Path(key).parents))
 
@@ -246,14 +248,11 @@ class Folder(Objects):
         finally:
             os.close(descriptor)
 
-    def _remove_temporary(self, prefix: str) -> None:
-        for leftover in (self.path / _TEMPORARY_FOLDER).glob(f"{prefix}*"):
-            if re.fullmatch(r"[0-9a-f]{32}(#\d+)?", leftover.name):
-                leftover.unlink(missing_ok=True)
-
-    def clear_temporary(self) -> None:
+    def clear_temporary(self, prefix: str = "") -> None:
         with storage_errors():
-            self._remove_temporary("")
+            for leftover in (self.path / _TEMPORARY_FOLDER).glob(f"{prefix}*"):
+                if re.fullmatch(r"[0-9a-f]{32}(#\d+)?", leftover.name):
+                    leftover.unlink(missing_ok=True)
 
     @contextmanager
     def write_lock(self) -> Iterator[None]:
@@ -263,7 +262,7 @@ class Folder(Objects):
 
     @contextmanager
     def lock(self, subject: str) -> Iterator[None]:
-        """`write_lock` already excludes every other writer of a folder."""
+        """Lock nothing, since `write_lock` already excludes every other writer of a folder."""
         yield
 
 

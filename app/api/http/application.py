@@ -13,10 +13,8 @@ from litesplit.api.http import errors, openapi
 from litesplit.api.http.buffers import Buffers
 from litesplit.api.http.middleware import RequestMiddleware
 from litesplit.api.routes import inference, models, monitoring, page, v2, v2_infer
-from litesplit.api.service.catalog import Catalog
 from litesplit.api.service.counters import Counters
 from litesplit.api.service.service import Service
-from litesplit.api.service.usage import Usage
 from litesplit.config import Config
 from litesplit.system.asyncio_tasks import start_task
 from litesplit.workers.ipc.supervision import WorkerSpec
@@ -40,7 +38,7 @@ def create_app(config: Config, specs: Sequence[WorkerSpec], counters: Counters) 
         gc.freeze()
         gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
         try:
-            service = Service(config, pool, Catalog(config, pool, counters), Usage(counters))
+            service = Service(config, pool, counters)
             yield {"service": service, "buffers": Buffers(config.limits), "timeout": config.timeout}
         finally:
             if membership:

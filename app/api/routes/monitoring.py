@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import chain
 
 from fastapi import APIRouter, Request, Response
-from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
@@ -39,9 +40,7 @@ class _Snapshot(Collector):
     workers: list[Status]
 
     def collect(self) -> Iterator[Metric]:
-        yield from self._requests()
-        yield from self._inference()
-        yield from self._workers()
+        return chain(self._requests(), self._inference(), self._workers())
 
     def _requests(self) -> Iterator[Metric]:
         labels = "method", "route", "status"
@@ -84,7 +83,7 @@ class _Snapshot(Collector):
 
 @router.get("/metrics", response_class=Response, summary="Metrics in Prometheus's text format")
 async def metrics(request: Request) -> Response:
-    service, registry = service_of(request), CollectorRegistry()
-    await service.usage.forget_deleted(service.catalog.ids)
-    registry.register(_Snapshot(service.usage.totals(), service.pool.workers))
-    return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)
+    service = service_of(request)
+    await service.usage.forget_deleted(lambda: service.catalog.call_store(service.catalog.store.ids))
+    snapshot = _Snapshot(service.usage.totals(), service.pool.workers)
+    return Response(generate_latest(snapshot), media_type=CONTENT_TYPE_LATEST)

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, fields
 from importlib.metadata import version
-from typing import IO, Any, NamedTuple, TypeVar
+from typing import IO, Any, Generic, TypeVar, TypeVarTuple
 
 from cachetools import LRUCache
 
@@ -34,12 +34,13 @@ from litesplit.errors import (
     WorkerLost,
 )
 from litesplit.store.models import ModelStore, Record, checksum, unknown_model
-from litesplit.store.names import HistoryEntry, Load
+from litesplit.store.names import HistoryEntry
 from litesplit.system.asyncio_tasks import start_task
-from litesplit.workers.ipc.messages import Describe
+from litesplit.workers.ipc.messages import Describe, Job
 from litesplit.workers.pool.routing import Pool
 
 T = TypeVar("T")
+Arguments = TypeVarTuple("Arguments")
 log = logging.getLogger(__name__)
 # The last number rises when a record gains a field, so that older ones are derived again.
 DESCRIBED_BY = f"litesplit {__version__}, LiteRT {version('ai-edge-litert')}, record 2"
@@ -80,7 +81,7 @@ def require_runnable(record: Record) -> Record:
 
 
 def _saved_settings(model_id: str, stored: bytes | None) -> Settings:
-    """Damaged ones are an error, since predictions without them would be wrong with nothing to show it."""
+    """Parse saved settings. Damaged ones raise, since predictions without them would be silently wrong."""
     try:
         return Settings() if stored is None else Settings(**json.loads(stored))
     except (ValueError, TypeError, MalformedRequest) as error:
@@ -90,17 +91,11 @@ def _saved_settings(model_id: str, stored: bytes | None) -> Settings:
 
 
 @dataclass(slots=True)
-class _CacheEntry:
-    record: Record
+class _CacheEntry(Generic[T]):
+    value: T
     fresh_until: float
     generation: int
-    refreshing: "asyncio.Task[Record] | None" = None
-
-
-class _CachedSettings(NamedTuple):
-    settings: Settings
-    fresh_until: float
-    generation: int
+    refreshing: "asyncio.Task[T] | None" = None
 
 
 class Catalog:
@@ -110,8 +105,8 @@ class Catalog:
         self._counters = counters
         self.store = ModelStore(config.store)
         # Entries do not expire, since a stale one serves while the store is down.
-        self._cache: LRUCache[str, _CacheEntry] = LRUCache(_CACHED_RECORDS)
-        self._settings: LRUCache[str, _CachedSettings] = LRUCache(_CACHED_SETTINGS)
+        self._cache: LRUCache[str, _CacheEntry[Record]] = LRUCache(_CACHED_RECORDS)
+        self._settings: LRUCache[str, _CacheEntry[Settings]] = LRUCache(_CACHED_SETTINGS)
         # Not the event loop's default threads, since a store that hangs would use them all up.
         self._threads = ThreadPoolExecutor(_STORE_THREADS, "store")
         self._renewing: dict[str, asyncio.Task[Record]] = {}
@@ -124,17 +119,18 @@ class Catalog:
         pool.on_quarantine = self._begin_quarantine
         pool.on_damage = self._note_damage
 
-    async def _call_store(self, action: Callable[..., T], *arguments: Any) -> T:
+    async def call_store(self, action: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
+        """Call one of the store's methods in a thread, and note an outage."""
         try:
             return await asyncio.get_running_loop().run_in_executor(self._threads, action, *arguments)
         except StoreUnavailable as error:
             self.pool.note_store_failure(str(error))
             raise
 
-    async def _change_store(self, action: Callable[..., T], *arguments: Any) -> T:
+    async def change_store(self, action: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
         """Call the store to change it, and have every HTTP process refresh its cached records."""
         try:
-            return await self._call_store(action, *arguments)
+            return await self.call_store(action, *arguments)
         finally:
             self._counters.next_generation()
 
@@ -149,15 +145,15 @@ class Catalog:
         if cached.generation != self._counters.generation:
             return await self._refresh(reference, cached)
         if time.monotonic() < cached.fresh_until or cached.refreshing:
-            return cached.record
+            return cached.value
         cached.refreshing = start_task(self._refresh(reference, cached), f"Refreshing the record of model {reference}")
         is_done, _ = await asyncio.wait([cached.refreshing], timeout=_STORE_WAIT_SECONDS)
         if is_done:
             return cached.refreshing.result()
         self.pool.note_store_failure(_SLOW_STORE)
-        return cached.record
+        return cached.value
 
-    async def _refresh(self, reference: str, cached: _CacheEntry | None = None) -> Record:
+    async def _refresh(self, reference: str, cached: _CacheEntry[Record] | None = None) -> Record:
         generation = self._counters.generation
         try:
             record = await self.record(reference)
@@ -165,15 +161,15 @@ class Catalog:
             if not (cached and isinstance(error, StoreUnavailable)):
                 self._cache.pop(reference, None)
                 raise
-            record = cached.record
+            record = cached.value
         else:
             if cached and reference != record["id"]:
-                self.on_name_read(reference, cached.record["id"], record["id"])
+                self.on_name_read(reference, cached.value["id"], record["id"])
         self._cache[reference] = _CacheEntry(record, time.monotonic() + FRESH_SECONDS, generation)
         return record
 
     async def _resolve(self, reference: str) -> Record:
-        record = await self._call_store(self.store.resolve, reference)
+        record = await self.call_store(self.store.resolve, reference)
         if record is None:
             raise unknown_model(reference)
         return record
@@ -184,7 +180,8 @@ class Catalog:
 
     async def _up_to_date(self, record: Record) -> Record:
         """The record, derived again from the bytes if it is damaged, or another litesplit or LiteRT wrote it."""
-        record, model_id = _with_quarantine_as_text(record), record["id"]
+        record = _with_quarantine_as_text(record)
+        model_id = record["id"]
         if record.get("described_by") == DESCRIBED_BY and record.get("checksum") == _checksum(record):
             return record
         if derived := self._unstored.get(model_id):
@@ -197,7 +194,7 @@ class Catalog:
         try:
             derived = await self._describe(model_id)
             try:
-                await self._call_store(self.store.update, model_id, derived)
+                await self.call_store(self.store.update, model_id, derived)
             except (StoreUnavailable, DiskFull) as error:
                 log.warning("The renewed record of model %s is kept in this process alone: %s", model_id, error)
                 self._unstored[model_id] = derived
@@ -205,14 +202,17 @@ class Catalog:
         finally:
             del self._renewing[model_id]
 
+    async def inspect(self, job: Job, file: int | None = None) -> Any:
+        """The result of a job on the worker that reads models, under the server's timeout."""
+        return await self.pool.inspect(job, time.monotonic() + self.config.timeout, file)
+
     async def _describe(self, model_id: str, file: int | None = None) -> Record:
-        described = await self.pool.inspect(Describe(model_id), time.monotonic() + self.config.timeout, file)
-        record = {"id": model_id, "described_by": DESCRIBED_BY, **described}
+        record = {"id": model_id, "described_by": DESCRIBED_BY, **await self.inspect(Describe(model_id), file)}
         return record | {"checksum": _checksum(record)}
 
     async def check_blob(self, record: Record) -> None:
         """Raise `DamagedModel` if the model's bytes are missing, cut short or unreadable, or have failed their hash."""
-        version = await self._call_store(self.store.check_blob, record["id"], record["size_bytes"])
+        version = await self.call_store(self.store.check_blob, record["id"], record["size_bytes"])
         damaged_version, problem = self._damaged.get(record["id"], (None, ""))
         if version == damaged_version:
             raise DamagedModel(problem)
@@ -222,20 +222,20 @@ class Catalog:
         await self.check_blob(require_runnable(record))
 
     async def check_ready(self, record: Record) -> None:
-        """`check_blob`, unless the store is slow or down, since the workers that have the model then serve it."""
+        """Check the model's bytes, unless the store is slow or down, since workers that have it then serve it."""
         try:
             await asyncio.wait_for(self.check_blob(record), _STORE_WAIT_SECONDS)
         except (StoreUnavailable, TimeoutError) as error:
             self.pool.note_store_failure(str(error) or _SLOW_STORE)
 
     async def _note_damage(self, model_id: str, problem: str) -> None:
-        """Remember what a worker found, until the bytes change. What `check_blob` sees by itself needs no note."""
+        """Remember damage that a worker found and `check_blob` cannot see, until the model's bytes change."""
         with suppress(LitesplitError):
-            version = await self._call_store(self.store.check_blob, model_id)
+            version = await self.call_store(self.store.check_blob, model_id)
             self._damaged[model_id] = version, problem
 
     async def _with_damage(self, record: Record) -> Record:
-        """The record, which says so if the model cannot be loaded from the store."""
+        """The record, marked as not runnable if the model cannot be loaded from the store."""
         try:
             if record["runnable"]:
                 await self.check_blob(record)
@@ -251,7 +251,7 @@ class Catalog:
     async def summaries(self, *records: Record) -> list[Record]:
         """The models as replies describe them, with their names."""
         checked = await asyncio.gather(*map(self._with_damage, records))
-        names = await asyncio.gather(*(self._call_store(self.store.names, record["id"]) for record in records))
+        names = await asyncio.gather(*(self.call_store(self.store.names, record["id"]) for record in records))
         return [
             {
                 "id": record["id"],
@@ -266,10 +266,10 @@ class Catalog:
             for record, own_names in zip(checked, names, strict=True)
         ]
 
-    async def list_page(self, limit: int, after: str) -> tuple[list[Record], str | None]:
+    async def list_page(self, limit: int = 2**31, after: str = "") -> tuple[list[Record], str | None]:
         """Up to `limit` summaries of the models after that id, and the `after` of the next page if there is one."""
-        ids = await self._call_store(self.store.ids, after, limit + 1)
-        stored = await asyncio.gather(*(self._call_store(self.store.record, model_id) for model_id in ids[:limit]))
+        ids = await self.call_store(self.store.ids, after, limit + 1)
+        stored = await asyncio.gather(*(self.call_store(self.store.record, model_id) for model_id in ids[:limit]))
         records = [await self._listable(record) for record in stored if record]
         return await self.summaries(*records), ids[limit - 1] if len(ids) > limit else None
 
@@ -283,18 +283,9 @@ class Catalog:
             known |= dict.fromkeys(_TASK_FIELDS) | {"tasks": []}
             return _with_quarantine_as_text(record) | known | {"runnable": False, "problem": str(error)}
 
-    async def list_all(self) -> list[Record]:
-        return (await self.list_page(2**31, ""))[0]
-
-    async def ids(self) -> list[str]:
-        return await self._call_store(self.store.ids)
-
-    async def has(self, model_id: str) -> bool:
-        return await self._call_store(self.store.record, model_id) is not None
-
     async def add(self, record: Record, file: IO[bytes]) -> bool:
         """Store the model, lift any quarantine, and return whether it is new."""
-        is_new = await self._change_store(self.store.add, record, file)
+        is_new = await self.change_store(self.store.add, record, file)
         self.pool.reset_deaths(record["id"])
         self._damaged.pop(record["id"], None)
         return is_new
@@ -302,77 +293,59 @@ class Catalog:
     async def content(self, reference: str) -> tuple[str, bytes]:
         """The model's id and bytes."""
         model_id = (await self._resolve(reference))["id"]
-        return model_id, await self._call_store(self.store.content, model_id)
+        return model_id, await self.call_store(self.store.content, model_id)
 
     async def settings(self, model_id: str) -> Settings:
         """The model's saved settings, read from the store now."""
-        return await self._call_store(lambda: _saved_settings(model_id, self.store.settings(model_id)))
+        return await self.call_store(lambda: _saved_settings(model_id, self.store.settings(model_id)))
 
     async def cached_settings(self, model_id: str) -> Settings:
-        """`settings`, from the cache if that is fresh or if the store is slow or down."""
-        cached, generation = self._settings.get(model_id), self._counters.generation
+        """The model's saved settings, from the cache if that is fresh or if the store is slow or down."""
+        cached = self._settings.get(model_id)
+        generation = self._counters.generation
         is_unchanged = cached is not None and cached.generation == generation
         if cached and is_unchanged and time.monotonic() < cached.fresh_until:
-            return cached.settings
+            return cached.value
         try:
             settings = await asyncio.wait_for(self.settings(model_id), _STORE_WAIT_SECONDS if is_unchanged else None)
         except (StoreUnavailable, TimeoutError) as error:
             if not cached:
                 raise
             self.pool.note_store_failure(str(error) or _SLOW_STORE)
-            settings = cached.settings
-        self._settings[model_id] = _CachedSettings(settings, time.monotonic() + FRESH_SECONDS, generation)
+            settings = cached.value
+        self._settings[model_id] = _CacheEntry(settings, time.monotonic() + FRESH_SECONDS, generation)
         return settings
-
-    async def save_settings(self, model_id: str, settings: Settings) -> None:
-        await self._change_store(self.store.save_settings, model_id, settings.given())
-
-    async def inherit_settings(self, model_id: str, settings: Record) -> None:
-        await self._change_store(self.store.inherit_settings, model_id, settings)
 
     async def delete(self, reference: str, force: bool = False) -> str:
         """Delete a model, and return its id. One with several names needs `force`."""
         model_id: str = (await self._resolve(reference))["id"]
-        await self._change_store(self.store.delete, model_id, force)
+        await self.change_store(self.store.delete, model_id, force)
         self.pool.forget(model_id)
         return model_id
 
-    async def delete_if_unnamed(self, model_id: str) -> None:
-        if not await self._call_store(self.store.names, model_id):
-            await self.delete(model_id)
-
     async def names_page(self, limit: int, after: str) -> tuple[list[Record], str | None]:
         """Up to `limit` names that follow `after`, with their models, and the `after` of the next page if any."""
-        names = await self._call_store(self.store.all_names, after, limit + 1)
-        ids = await asyncio.gather(*(self._call_store(self.store.naming.holder, name) for name in names[:limit]))
+        names = await self.call_store(self.store.all_names, after, limit + 1)
+        ids = await asyncio.gather(*(self.call_store(self.store.naming.holder, name) for name in names[:limit]))
         page = [{"name": name, "model_id": model_id} for name, model_id in zip(names, ids, strict=False) if model_id]
         return page, names[limit - 1] if len(names) > limit else None
 
     async def history(self, name: str) -> list[HistoryEntry]:
-        return await self._call_store(self.store.naming.history, name)
+        return await self.call_store(self.store.naming.history, name)
 
     async def change_name(
         self, name: str, change: Callable[[list[HistoryEntry]], list[HistoryEntry]], inherited: Record | None = None
     ) -> list[HistoryEntry]:
-        return await self._change_store(self.store.change_name, name, change, inherited)
-
-    async def loads(self) -> dict[str, Load]:
-        return await self._call_store(self.store.loads)
-
-    async def note_load(self, name: str, change: Callable[[Load | None], Load]) -> None:
-        await self._call_store(self.store.note_load, name, change)
+        return await self.change_store(self.store.change_name, name, change, inherited)
 
     async def announce(self, name: str, model_id: str | None) -> None:
         """Tell other processes and servers which model the name is about to take, so that they warm it too."""
-        await self._change_store(self.store.naming.set_upcoming, name, model_id)
-
-    async def upcoming(self, name: str) -> str:
-        return await self._call_store(self.store.naming.upcoming, name)
+        await self.change_store(self.store.naming.set_upcoming, name, model_id)
 
     def _begin_quarantine(self, model_id: str, reason: str) -> None:
         async def store_quarantine() -> None:
             try:
-                await self._change_store(self.store.update, model_id, {"quarantine": reason})
+                await self.change_store(self.store.update, model_id, {"quarantine": reason})
                 self.pool.reset_deaths(model_id)
             except LitesplitError as error:
                 log.error("The quarantine of model %s holds in this process alone: %s", model_id, error)

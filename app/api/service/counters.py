@@ -64,7 +64,7 @@ class Counters:
         return self._local[key]
 
     def permanent(self, key: str) -> Numbers:
-        """`local`, for numbers that the caller keeps."""
+        """This process's numbers under the key, which the caller may keep, since their room is never reused."""
         self._permanent.add(key)
         return self.local(key)
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from litesplit.api.codec.schemas.inference import CompareRequest, FixRequest, RunFields, StepFields, VerifyRequest
-from litesplit.api.service.names.rollouts import check_name
+from litesplit.api.service.names.spelling import check_name
 from litesplit.api.service.service import Service
 from litesplit.api.service.uploads import settle_fixed
 from litesplit.engine.mobile.fix.options import FixOptions

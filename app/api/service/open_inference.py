@@ -121,7 +121,8 @@ async def all_statistics(service: Service) -> dict[str, Any]:
 
 async def _models_by_name(service: Service) -> list[tuple[str, Record]]:
     """Each model once for each of its names, or under its id if it has none."""
-    return [(name, model) for model in await service.catalog.list_all() for name in model["names"] or [model["id"]]]
+    models, _ = await service.catalog.list_page()
+    return [(name, model) for model in models for name in model["names"] or [model["id"]]]
 
 
 async def repository_index(service: Service, only_ready: bool) -> list[dict[str, str]]:

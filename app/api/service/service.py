@@ -2,12 +2,12 @@
 
 import asyncio
 import time
-from dataclasses import dataclass, field
 from typing import IO
 
 from litesplit.api.codec.schemas.common import PlanFields
 from litesplit.api.codec.schemas.inference import StepFields
 from litesplit.api.service.catalog import Catalog, can_run, require_runnable
+from litesplit.api.service.counters import Counters
 from litesplit.api.service.names.rollouts import Rollouts
 from litesplit.api.service.names.warming import Warmer
 from litesplit.api.service.uploads import add_file, temporary_file
@@ -23,17 +23,14 @@ from litesplit.workers.mobile_jobs import MobileJobQueue
 from litesplit.workers.pool.routing import Pool
 
 
-@dataclass(slots=True)
 class Service:
-    config: Config
-    pool: Pool
-    catalog: Catalog
-    usage: Usage
-    mobile_jobs: MobileJobQueue = field(default_factory=MobileJobQueue)
-    rollouts: Rollouts = field(init=False)
-
-    def __post_init__(self) -> None:
-        self.rollouts = Rollouts(self.catalog, Warmer(self.config, self.pool, self.catalog), self.usage)
+    def __init__(self, config: Config, pool: Pool, counters: Counters) -> None:
+        self.config = config
+        self.pool = pool
+        self.catalog = Catalog(config, pool, counters)
+        self.usage = Usage(counters)
+        self.mobile_jobs = MobileJobQueue()
+        self.rollouts = Rollouts(self.catalog, Warmer(config, pool, self.catalog), self.usage)
 
     @property
     def is_ready(self) -> bool:
@@ -74,8 +71,8 @@ class Service:
         """Keep the settings, unless they do not fit the model."""
         model_id = (await self.catalog.record(reference))["id"]
         if settings.given():
-            await self.pool.inspect(CheckSettings(model_id, settings), self.deadline())
-        await self.catalog.save_settings(model_id, settings)
+            await self.catalog.inspect(CheckSettings(model_id, settings))
+        await self.catalog.change_store(self.catalog.store.save_settings, model_id, settings.given())
 
     async def unload(self, reference: str) -> None:
         """Free the workers' memory of a model, which stays stored."""
@@ -89,9 +86,8 @@ class Service:
         timings = []
         if target_options.target == TargetName.AUTO and can_run(record):
             timings = await self.pool.compute(Tune(record["id"], target_options), self.deadline())
-        explained: bytes = await self.pool.inspect(
-            Explain(record["id"], target_options, as_advice, timings), self.deadline()
-        )
+        job = Explain(record["id"], target_options, as_advice=as_advice, timings=timings)
+        explained: bytes = await self.catalog.inspect(job)
         return explained
 
     async def runnable(self, reference: str) -> Record:
@@ -101,9 +97,9 @@ class Service:
     async def model_for(self, reference: str, fields: StepFields, caller: str) -> Record:
         """The model that runs a request. An open sequence stays on its own, wherever its name has moved since."""
         if fields.sequence_id is not None and not fields.sequence_start and not MODEL_ID.fullmatch(reference):
-            named, deadline = await self.catalog.cached_record(reference), self.deadline(fields.timeout_ms)
+            named = await self.catalog.cached_record(reference)
             sequence = SequenceId(caller, str(fields.sequence_id))
-            own = await self.pool.model_of_sequence(reference, sequence, named["id"], deadline)
+            own = await self.pool.model_of_sequence(reference, sequence, named["id"], self.deadline(fields.timeout_ms))
             return require_runnable(named) if own == named["id"] else await self.runnable(own)
         return await self.runnable(reference)
 

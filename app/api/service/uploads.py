@@ -2,15 +2,14 @@
 
 import asyncio
 import tempfile
-import time
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from typing import IO, NamedTuple
 
 from litesplit.api.service.catalog import Catalog
-from litesplit.api.service.names.from_paths import member_names
 from litesplit.api.service.names.inheritance import inheritance
-from litesplit.api.service.names.rollouts import check_name, check_takeover, move_name
+from litesplit.api.service.names.rollouts import check_takeover, move_name
+from litesplit.api.service.names.spelling import check_name, member_names
 from litesplit.engine.tflite.archives import is_model
 from litesplit.errors import DiskFull, InvalidModel, NameMoved, TooLarge
 from litesplit.store.models import Record
@@ -37,8 +36,7 @@ def temporary_file() -> Iterator[IO[bytes]]:
 async def models_in(catalog: Catalog, file: IO[bytes], files: ExitStack) -> dict[str, Described]:
     """A bundle's models by their paths, in temporary files that `files` closes. A lone model's path is empty."""
     file.seek(0)
-    deadline = time.monotonic() + catalog.config.timeout
-    members = {} if is_model(file.read(8)) else await catalog.pool.inspect(Unpack(), deadline, file.fileno())
+    members = {} if is_model(file.read(8)) else await catalog.inspect(Unpack(), file.fileno())
     if not members:
         return {"": Described(await catalog.describe_file(file), file)}
     models = {}
@@ -64,7 +62,8 @@ async def add_file(catalog: Catalog, file: IO[bytes], name: str | None) -> tuple
         notes = await _give_names(catalog, {names[path]: models[path].record for path in names})
     except DiskFull:
         for model_id in new_ids:
-            await catalog.delete_if_unnamed(model_id)
+            if not await catalog.call_store(catalog.store.names, model_id):
+                await catalog.delete(model_id)
         raise
     summaries = await catalog.summaries(*(model.record for model in models.values()))
     members = [model | {"path": path} for model, path in zip(summaries, models, strict=True)]
@@ -76,7 +75,7 @@ async def settle_fixed(catalog: Catalog, fixed_id: str, original_id: str, name: 
     """Give a stored model that `fix` made its original's saved settings, and then the name. Returns notes on both."""
     record = await catalog.record(fixed_id)
     settings, notes = await inheritance(catalog, original_id, record)
-    await catalog.inherit_settings(fixed_id, settings)
+    await catalog.change_store(catalog.store.inherit_settings, fixed_id, settings)
     return list(dict.fromkeys(notes + await _give_names(catalog, {name: record} if name else {})))
 
 

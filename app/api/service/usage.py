@@ -88,7 +88,8 @@ class Usage:
             increments: Sequence[float] = 0, 0, 1, seconds
         else:
             execution = inferred.execution
-            queued, rows = execution["queue_ms"] / 1000, execution["batch_size"]
+            queued = execution["queue_ms"] / 1000
+            rows = execution["batch_size"]
             # The shares of the requests in one batch add up to one run.
             share = inferred.samples / rows
             fell_back = any("note" in partition for partition in execution["partitions"])

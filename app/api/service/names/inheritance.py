@@ -1,8 +1,7 @@
 """The saved settings that a model takes from the one that it replaces, or that it was made from."""
 
-import time
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from litesplit.api.service.catalog import MODEL_FAULTS, Catalog
 from litesplit.engine.tasks.settings import Settings
@@ -14,28 +13,22 @@ from litesplit.workers.ipc.messages import CheckSettings
 _GROUPS = ("task",), ("labels",), ("mean", "std"), ("sample_rate",)
 
 
-class Inheritance(NamedTuple):
-    # What to save with the new model, and what to tell the user.
-    settings: Record
-    notes: list[str]
-
-
-async def inheritance(catalog: Catalog, old_id: str, new: Record) -> Inheritance:
-    """The saved settings of model `old_id` that fit `new`, unless that has some of its own. Nothing is saved yet."""
+async def inheritance(catalog: Catalog, old_id: str, new: Record) -> tuple[Record, list[str]]:
+    """The settings of model `old_id` to save with `new`, unless that has its own, and notes on them for the user."""
     if old_id in ("", new["id"]):
-        return Inheritance({}, [])
+        return {}, []
     whose = f"of model {old_id[:12]}"
     try:
         if not (offered := (await catalog.settings(old_id)).given()):
-            return Inheritance({}, [])
+            return {}, []
         if own := (await catalog.settings(new["id"])).given():
             lacking = sorted(offered.keys() - own.keys())
             note = f"The model keeps its own saved settings, which lack {lacking} {whose}."
-            return Inheritance({}, [note] if lacking else [])
+            return {}, [note] if lacking else []
         overruled = _stated_anew(await catalog.record(old_id), new, offered)
         fitting, reasons = await _fitting(catalog, new["id"], _without(offered, overruled))
     except (UnknownModel, *MODEL_FAULTS) as error:
-        return Inheritance({}, [f"The model inherits no saved settings {whose}. {error}"])
+        return {}, [f"The model inherits no saved settings {whose}. {error}"]
     if overruled:
         reasons[overruled] = "The model's own metadata gives other values."
     notes = [f"The model inherits the saved settings {sorted(fitting)} {whose}."] if fitting else []
@@ -43,7 +36,7 @@ async def inheritance(catalog: Catalog, old_id: str, new: Record) -> Inheritance
         f"The saved settings {sorted(names)} {whose} do not fit, and are not inherited. {reason}"
         for names, reason in reasons.items()
     ]
-    return Inheritance(fitting, notes)
+    return fitting, notes
 
 
 def _without(settings: Record, names: tuple[str, ...]) -> Record:
@@ -80,9 +73,8 @@ async def _fitting(catalog: Catalog, model_id: str, offered: Record) -> tuple[Re
     """Those of the settings that could be saved with the model, and why each group of the others could not."""
 
     async def problem(settings: Record) -> str:
-        deadline = time.monotonic() + catalog.config.timeout
         try:
-            await catalog.pool.inspect(CheckSettings(model_id, Settings(**settings)), deadline)
+            await catalog.inspect(CheckSettings(model_id, Settings(**settings)))
         except (InvalidSettings, UnknownTask) as error:
             return str(error)
         return ""

@@ -11,30 +11,16 @@ from typing import Any
 from litesplit.api.codec.schemas.models import MoveRequest, RollbackRequest
 from litesplit.api.service.catalog import FRESH_SECONDS, MODEL_FAULTS, Catalog
 from litesplit.api.service.names.inheritance import inheritance
+from litesplit.api.service.names.spelling import check_name
 from litesplit.api.service.names.warming import Warmer
 from litesplit.api.service.usage import Usage
-from litesplit.errors import (
-    IncompatibleModel,
-    LitesplitError,
-    MalformedRequest,
-    NameMoved,
-    NoEarlierModel,
-    UnknownModel,
-)
+from litesplit.errors import IncompatibleModel, LitesplitError, NameMoved, NoEarlierModel, UnknownModel
 from litesplit.store.models import Record
-from litesplit.store.names import NAME, HistoryEntry, holder, moved_to, rolled_back
+from litesplit.store.names import HistoryEntry, holder, moved_to, rolled_back
 from litesplit.store.objects import Folder
 
 log = logging.getLogger(__name__)
 _FORCE = 'send "force": true to move the name all the same'
-
-
-def check_name(name: str) -> None:
-    if not NAME.fullmatch(name) or name == "stats":
-        raise MalformedRequest(
-            f"{name[:80]!r} cannot be a name: use up to 63 letters, digits, dots, dashes and underscores, "
-            "starting with a letter or a digit, and not 'stats'."
-        )
 
 
 async def check_takeover(catalog: Catalog, name: str, history: list[HistoryEntry], record: Record) -> None:
@@ -104,7 +90,7 @@ class Rollouts:
                 return await self._commit(name, history, record, notes)
 
     async def roll_back(self, name: str, request: RollbackRequest) -> dict[str, Any]:
-        """Signatures are not compared, since going back restores the ones that callers had."""
+        """Move the name one step back. Signatures are not compared, since that restores the ones that callers had."""
         history = await self._history(name)
         _check_holder(name, present := holder(history), request.if_model_id)
         if len(history) < 2:
@@ -145,7 +131,7 @@ class Rollouts:
             )
 
     async def _prepare(self, name: str, record: Record, present: str, request: RollbackRequest) -> list[str]:
-        """Check that the model runs, and warm it. Returns what is worth knowing of that."""
+        """Check that the model runs, and warm it. Returns notes for the user."""
         try:
             await self.catalog.check_runs(record)
             if not request.warm:
@@ -162,7 +148,10 @@ class Rollouts:
         return notes
 
     async def _let_others_warm(self, name: str, model_id: str, seconds: float) -> None:
-        """Give other servers as long as this one took. Only now, so that a model which crashes costs them no worker."""
+        """Announce the name's next model, and give other servers as long to warm it as this one took.
+
+        It comes after this server's own warm-up, so that a model which crashes costs the others no worker.
+        """
         await self.catalog.announce(name, model_id)
         try:
             await asyncio.sleep(FRESH_SECONDS + seconds)
@@ -198,7 +187,7 @@ def _described(name: str, history: list[HistoryEntry]) -> dict[str, Any]:
 
 
 def signature_differences(old: list[Record], new: list[Record]) -> Iterator[str]:
-    """Each change that a caller could notice. Tensors are known by their names, so their order is none."""
+    """Each change that a caller could notice. Tensors are known by their names, so their order may change."""
     olds, news = ({signature["key"]: signature for signature in side} for side in (old, new))
     if olds.keys() != news.keys():
         yield f"the signatures would be {_brief(list(news))}, and are {_brief(list(olds))} now"

@@ -31,7 +31,7 @@ _ATTEMPTS = 4
 
 @dataclass
 class _WorkerState:
-    """What outlives a worker's process."""
+    """What is kept about a worker from one of its processes to the next."""
 
     pid: int | None = None
     models: Sequence[str] = ()
@@ -69,7 +69,7 @@ class Warmer:
         default = TargetOptions(self.config.target)
         plans = [(default, default.default_precision), *self.pool.plans_used(like), *self.pool.plans_used(record["id"])]
         keys = [signature["key"] for signature in record["signatures"] if not signature.get("problem")]
-        return Warm(record["id"], keys, list(dict.fromkeys(plans)), self.config.timeout)
+        return Warm(record["id"], signatures=keys, plans=list(dict.fromkeys(plans)), timeout=self.config.timeout)
 
     def _deadline(self) -> float:
         return time.monotonic() + max(_TIMEOUTS_PER_WARM_UP * self.config.timeout, _LEAST_SECONDS)
@@ -81,7 +81,8 @@ class Warmer:
         timings stored. They follow half at a time, while the other half serves.
         """
         self._warmed_for[name] = record["id"]
-        job, deadline = self._job(record, like), self._deadline()
+        job = self._job(record, like)
+        deadline = self._deadline()
         first, notes = await self._warm_first(job, deadline)
         others = [link for link in self.pool.with_role(INFERENCE) if link is not first]
         for group in others[::2], others[1::2]:
@@ -89,8 +90,9 @@ class Warmer:
         return notes
 
     async def _warm_first(self, job: Warm, deadline: float) -> tuple[WorkerLink, list[str]]:
-        """A worker may end for other reasons than this model, so it takes two ends to blame the model."""
-        ends, link = 0, None
+        """Warm the least busy worker. It may end for other reasons, so it takes two ends to blame the model."""
+        ends = 0
+        link = None
         for _ in range(_ATTEMPTS):
             links = self.pool.with_role(INFERENCE)
             # The worker that ended is waited for, so that the model costs no second one.
@@ -104,7 +106,7 @@ class Warmer:
         raise NoWorker("The workers ended before they could warm the model: try again shortly, and see /workers.")
 
     async def _warm_other(self, link: WorkerLink, job: Warm, deadline: float) -> None:
-        """A worker that is down is not waited for, and warms the model once it is back."""
+        """Warm a further worker. One that is down is not waited for, and warms the model once it is back."""
         if link.status.state == "ready":
             try:
                 await self.pool.warm(link, job, deadline)
@@ -128,7 +130,8 @@ class Warmer:
             state.task = start_task(self._warm_worker(link, state), f"Warming the worker {link.name}")
 
     async def _warm_worker(self, link: WorkerLink, state: _WorkerState) -> None:
-        start, count = time.monotonic(), 0
+        start = time.monotonic()
+        count = 0
         try:
             while state.cold:
                 # Taken off first, so that a model which ends the worker is not tried on its replacement too.
@@ -160,7 +163,7 @@ class Warmer:
         if before == now:
             # A store that is away is reported by the reading of the name itself.
             with suppress(StoreUnavailable):
-                model_id = await self.catalog.upcoming(name) or now
+                model_id = await self.catalog.call_store(self.catalog.store.naming.upcoming, name) or now
         if model_id not in (before, self._warmed_for.get(name)):
             # The announcement of a server that died may outlast its model.
             with suppress(UnknownModel):

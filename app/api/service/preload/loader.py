@@ -52,17 +52,13 @@ async def preload(config: Config, specs: Sequence[WorkerSpec], counters: Counter
     """Store the files of `--load`, and return a name or id for each model to warm."""
     pool = Pool([LocalLink(spec) for spec in specs if spec.role == INSPECTION], config.limits)
     try:
-        await _wait_for_start(pool)
+        # Wait for the worker, so that its start does not count against the first file's deadline.
+        give_up = time.monotonic() + _START_SECONDS
+        while any(worker.state == "starting" for worker in pool.workers) and time.monotonic() < give_up:
+            await asyncio.sleep(_POLL_SECONDS)
         return await _load(Catalog(config, pool, counters), config.load)
     finally:
         pool.close()
-
-
-async def _wait_for_start(pool: Pool) -> None:
-    """Wait for the worker, so that its start does not count against the first file's deadline."""
-    give_up = time.monotonic() + _START_SECONDS
-    while any(worker.state == "starting" for worker in pool.workers) and time.monotonic() < give_up:
-        await asyncio.sleep(_POLL_SECONDS)
 
 
 async def _load(catalog: Catalog, paths: Sequence[Path]) -> list[str]:
@@ -101,7 +97,7 @@ async def _read(
         Found(
             origin=origin._replace(member=member),
             model_id=model.record["id"],
-            is_new=not await catalog.has(model.record["id"]),
+            is_new=await catalog.call_store(catalog.store.record, model.record["id"]) is None,
             changed_at=changed_at,
         ): model
         for member, model in models.items()
@@ -110,7 +106,8 @@ async def _read(
 
 async def _own_names(catalog: Catalog, files: list[list[Found]], paths: Sequence[Path]) -> dict[Found, list[_OwnName]]:
     """The names that belong to each model. A name that could belong to several is given to none."""
-    loads, named = await catalog.loads(), {str(path.absolute()) for path in paths}
+    loads = await catalog.call_store(catalog.store.loads)
+    named = {str(path.absolute()) for path in paths}
     claimed = claims(files, loads)
     own: dict[Found, list[_OwnName]] = {found: [] for models in files for found in models}
     histories = await asyncio.gather(*map(catalog.history, claimed))
@@ -172,7 +169,7 @@ async def _settle(catalog: Catalog, found: Found, model: Described, own: _OwnNam
             await move_name(catalog, own.name, own.history, model.record)
     held = holder(history := await catalog.history(own.name))
     given = history[0] if own.is_taken and held == found.model_id else None
-    await catalog.note_load(own.name, partial(after_load, found, given))
+    await catalog.call_store(catalog.store.note_load, own.name, partial(after_load, found, given))
     if held == found.model_id:
         log.info("Loaded %s as %s", found, own.name)
     else:

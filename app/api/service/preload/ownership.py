@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from enum import IntEnum
 from pathlib import PurePosixPath
 
-from litesplit.api.service.names.from_paths import LONGEST_NAME, file_name, member_names, plain
+from litesplit.api.service.names.spelling import LONGEST_NAME, file_name, member_names, plain
 from litesplit.store.names import HistoryEntry, Load, LoadOrigin, holder, timestamp
 
 # In a store with no record of loads, a member's name starts with this many characters of its bundle's.
@@ -45,7 +45,8 @@ def claims(files: Sequence[Sequence[Found]], loads: Mapping[str, Load]) -> dict[
     claimed: dict[str, dict[Found, Claim]] = defaultdict(dict)
     paths = [PurePosixPath(models[0].origin.relative_path) for models in files]
     shorts = [plain(path.stem)[:LONGEST_NAME] for path in paths]
-    namesakes, recorded = Counter(shorts), defaultdict(list)
+    namesakes = Counter(shorts)
+    recorded = defaultdict(list)
     for name, load in loads.items():
         recorded[load.origin.relative_path, load.origin.member].append(name)
     for models, path, short in zip(files, paths, shorts, strict=True):

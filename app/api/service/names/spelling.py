@@ -1,4 +1,4 @@
-"""Valid names for models, made from the paths of files and of a bundle's members."""
+"""What a valid name is, and making one from the path of a file or of a bundle's member."""
 
 import hashlib
 import re
@@ -7,9 +7,18 @@ from collections.abc import Callable, Collection
 from pathlib import PurePosixPath
 
 from litesplit.errors import MalformedRequest
+from litesplit.store.names import NAME
 
 LONGEST_NAME = 63
 _HASH_DIGITS, _KEPT_START = 8, 30
+
+
+def check_name(name: str) -> None:
+    if not NAME.fullmatch(name) or name == "stats":
+        raise MalformedRequest(
+            f"{name[:80]!r} cannot be a name: use up to 63 letters, digits, dots, dashes and underscores, "
+            "starting with a letter or a digit, and not 'stats'."
+        )
 
 
 def plain(text: str) -> str:

@@ -20,7 +20,7 @@ def _limit(default: int, meaning: str) -> Any:
 
 @dataclass(frozen=True)
 class Limits:
-    """Each is set by the variable of its name in capitals, after `LITESPLIT_`."""
+    """Limits on requests, models and workers. Each is set by `LITESPLIT_` and its name in capitals."""
 
     max_upload_bytes: int = _limit(2 * GIB, "An uploaded file")
     max_request_bytes: int = _limit(256 * MIB, "Any other request's body, also after decompression")
@@ -63,7 +63,7 @@ class Limits:
         return cls(**given)
 
     def named(self, name: str) -> str:
-        """For the message that refuses what is past the limit."""
+        """The limit's value and variable, as words for an error's message."""
         return f"the limit of {getattr(self, name):,} ({self.variable(name)})"
 
 

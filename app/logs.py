@@ -76,6 +76,12 @@ def log_pipe(source: str) -> int:
     return writing
 
 
+def log_request(method: str, path: str, status: int, seconds: float, code: str | None) -> None:
+    """Write a line of the access log. `code` is that of the error, if there was one."""
+    fields = {"method": method, "path": path, "status": status, "ms": round(1000 * seconds, 2), "code": code}
+    log.info("%s %s %d", method, path, status, extra={"fields": fields})
+
+
 def log_internal_error(error: Exception) -> LitesplitError:
     """Log an unexpected exception with its trace, and return the error that the caller gets in its place."""
     log.error("A request met a bug in litesplit", exc_info=error)

@@ -119,9 +119,8 @@ class ProcessMemory:
         """Whether so many bytes fit even if the last measurement is well off."""
         if needed <= NEGLIGIBLE_BYTES:
             return True
-        return (
-            4 * needed <= self._no_older_than(_FRESH_SECONDS if needed < _LARGE_BYTES else _FRESH_SECONDS_IF_LARGE).now
-        )
+        room = self._no_older_than(_FRESH_SECONDS if needed < _LARGE_BYTES else _FRESH_SECONDS_IF_LARGE)
+        return 4 * needed <= room.now
 
     def require(self, needed: int, subject: str, reclaim: Reclaim | None = None) -> None:
         """Raise `OutOfMemory` unless `subject` can have so many bytes.

@@ -99,7 +99,7 @@ class ChildProcess:
         yield from self._receive()
 
     def start(self, function: Callable[[], object], seconds: float) -> None:
-        """The first half of `run`. `finished` tells when the second, `result`, would not have to wait."""
+        """Start the function without waiting for it. `finished` tells when its `result` is there."""
         self._begin(partial(_send_result, function), seconds)
 
     def result(self) -> Any:
@@ -117,7 +117,7 @@ class ChildProcess:
         return self._process.pid
 
     def exit_status(self, wait: bool = False) -> int | None:
-        """None while the process runs, and negative for a signal."""
+        """The process's exit status, which is negative for a signal, or None while it runs."""
         assert self._process
         return self._process.wait() if wait else self._process.poll()
 
@@ -127,7 +127,7 @@ class ChildProcess:
         self._process.terminate()
 
     def cancel(self) -> None:
-        """Have the function crash that another thread is running, or is about to start."""
+        """Kill the process, from another thread, so that the running or the next function raises `Crashed`."""
         self._is_cancelled = True
         if process := self._process:
             process.kill()
@@ -202,7 +202,7 @@ class ChildProcess:
             raise message[1]
 
     def _start_timer(self, seconds: float) -> None:
-        """A thread keeps the deadline, so it holds while the caller is busy, and where a pipe cannot be polled."""
+        """Keep the deadline in a thread, so that it holds while the caller is busy, and where no pipe can be polled."""
 
         def expire() -> None:
             if self._process and self._process.poll() is None:
@@ -237,7 +237,7 @@ def finished(children: Sequence[ChildProcess], seconds: float = 0) -> list[Child
 
 
 def isolated(function: Callable[[], T], seconds: float, quiet: bool = True) -> T:
-    """`ChildProcess.run` in a fork, or with a picklable function unless `CAN_FORK`. A `quiet` child prints nothing."""
+    """Run the function in a fork, and return its result. Unless `CAN_FORK`, the function must be picklable."""
     return ChildProcess("isolated", fork=True, stderr=DISCARD if quiet else None).run(function, seconds)
 
 

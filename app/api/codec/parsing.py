@@ -8,15 +8,8 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ValidationError
 from pydantic_core import from_json
 
-from litesplit.api.codec.json_scanner import (
-    JsonArray,
-    JsonString,
-    Scanner,
-    TooManyFields,
-    too_deep,
-    too_many_lists,
-    unknown_field,
-)
+from litesplit.api.codec import json_scanner
+from litesplit.api.codec.json_scanner import JsonArray, JsonString, Scanner, TooManyFields
 from litesplit.api.codec.offload import LARGE_BYTES, in_thread
 from litesplit.config import Limits
 from litesplit.errors import MalformedRequest, TooLarge
@@ -41,7 +34,7 @@ def parse_json(body: bytes, limits: Limits, known: Container[str] | None = None)
                 "send each input once, as lists that hold values alone."
             ) from None
     if len(body) > limits.max_json_lists and body.count(b"[") + body.count(b"{") > limits.max_json_lists:
-        raise too_many_lists(limits)
+        raise json_scanner.too_many_lists(limits)
     return parse_whole(body, limits)
 
 
@@ -51,12 +44,12 @@ def parse_whole(body: bytes, limits: Limits) -> Any:
         return from_json(body.removeprefix(BOM_UTF8), cache_strings="keys")
     except ValueError as error:
         if "recursion limit" in str(error):
-            raise too_deep(limits) from error
+            raise json_scanner.too_deep(limits) from error
         raise MalformedRequest(f"The body is not JSON in UTF-8: {error}.") from error
 
 
 async def read_json(body: bytes, limits: Limits, known: Container[str] | None = None) -> Any:
-    """What `parse_json` gives, from a thread unless it is quick."""
+    """Parse a body as `parse_json` does, in a thread unless that is quick."""
     if len(body) <= _SCANNED_FROM_BYTES:
         return parse_json(body, limits)
     if len(body) <= LARGE_BYTES:
@@ -79,7 +72,7 @@ def malformed(problems: Sequence[Any], within: str = "") -> MalformedRequest:
         [*filter(None, [within]), *(str(part) for part in problem["loc"] if part not in ("query", "body"))]
     )
     if problem["type"] == "extra_forbidden":
-        return unknown_field(field)
+        return json_scanner.unknown_field(field)
     if problem["type"] == "missing":
         return MalformedRequest(f"The field {field!r} is missing: add it.")
     subject = f"The field {field[:80]!r}" if field else "The body"

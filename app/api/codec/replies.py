@@ -52,7 +52,7 @@ def _count(array: Array) -> int:
 
 
 def deferred_output(name: str, array: Array, encoding: str) -> dict[str, Any]:
-    """What `encode_output` gives, with the values left for `json_pieces` to write."""
+    """An output's entry in a reply, with its values left for `json_pieces` to write."""
     content = {"b64": Base64(to_bytes(array))} if encoding == "b64" else {"data": Lists(name, array)}
     return {"dtype": type_name(array), "shape": array.shape, **content}
 

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import json
 import struct
 from collections.abc import Mapping, Sequence
 from functools import lru_cache, reduce
@@ -171,11 +172,7 @@ def from_lists(
 
 def _converted(name: str, flat: list[Any], kinds: set[type], dtype: DType, null_is_nan: bool) -> Array:
     def refuse(value: Any) -> InputMismatch:
-        text = (
-            {None: "null", True: "true", False: "false"}[value]
-            if value is None or isinstance(value, bool)
-            else brief(value)
-        )
+        text = json.dumps(value) if value is None or isinstance(value, bool) else brief(value)
         return InputMismatch(f"Input {name!r} holds {text}, which is no value of the model's type {dtype}.")
 
     kind = dtype.numpy.kind
@@ -259,7 +256,8 @@ def to_lists(name: str, array: Array, not_a_number: str | None = "NaN") -> Any:
         array = array.astype(np.float32)
     if array.dtype.kind == "f" and not np.isfinite(array).all():
         spelled = array.astype(object)
-        spelled[np.isnan(array)], spelled[array == inf], spelled[array == -inf] = not_a_number, "Infinity", "-Infinity"
+        spelled[np.isnan(array)] = not_a_number
+        spelled[array == inf], spelled[array == -inf] = "Infinity", "-Infinity"
         return spelled.tolist()
     return np.ascontiguousarray(array) if array.ndim and array.size else array.tolist()
 

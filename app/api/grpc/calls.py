@@ -1,7 +1,6 @@
 """What every gRPC request passes through: its id, the key check, limits, its status, metrics and the access log."""
 
 import asyncio
-import logging
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -18,11 +17,10 @@ from litesplit.api.http.buffers import BodyAllowance, Buffers
 from litesplit.api.http.errors import STATUSES, known_error
 from litesplit.api.service.service import Service
 from litesplit.errors import DeadlineExceeded, LitesplitError, MalformedRequest
-from litesplit.logs import begin_request
+from litesplit.logs import begin_request, log_request
 from litesplit.workers.ipc.messages import StepOutcome
 from litesplit.workers.pool.link import Delivery
 
-log = logging.getLogger(__name__)
 # By the HTTP status of the same error, under which it is also counted and logged.
 STATUS_CODES = {
     400: StatusCode.INVALID_ARGUMENT,
@@ -62,9 +60,12 @@ class GrpcCall:
     __slots__ = ("context", "delivery", "metadata", "method", "service", "shared", "start")
 
     def __init__(self, shared: Shared, method: "Method", context: Any) -> None:
-        self.shared, self.service, self.method, self.context = shared, shared.service, method, context
+        self.shared = shared
+        self.service = shared.service
+        self.method = method
+        self.context = context
         self.start = time.perf_counter()
-        # That of a unary call's one request.
+        # For a unary call, that of its one request. A stream takes only the caller from it.
         self.delivery = Delivery("")
         self.metadata: dict[str, str] = dict(context.invocation_metadata())
         context.set_trailing_metadata((("x-request-id", begin_request(self.metadata.get("x-request-id", ""))),))
@@ -108,11 +109,11 @@ class GrpcCall:
 
     def count(self, start: float, error: LitesplitError | None) -> None:
         """Count and log one request, which began at that `perf_counter`."""
-        path, status, seconds = self.method.path, STATUSES[type(error)] if error else 200, time.perf_counter() - start
-        self.service.usage.count_request("gRPC", path, status, seconds)
+        status = STATUSES[type(error)] if error else 200
+        seconds = time.perf_counter() - start
+        self.service.usage.count_request("gRPC", self.method.path, status, seconds)
         if self.service.config.access_log or not (self.method.is_health or (self.method.is_frequent and not error)):
-            fields = {"method": "gRPC", "path": path, "status": status, "ms": round(1000 * seconds, 2)}
-            log.info("gRPC %s %d", path, status, extra={"fields": fields | {"code": error and error.code}})
+            log_request("gRPC", self.method.path, status, seconds, error.code if error else None)
 
     async def abort(self, error: LitesplitError) -> None:
         trailers = (*self.context.trailing_metadata(), ("litesplit-code", error.code))
@@ -150,7 +151,8 @@ async def joined(pieces: list[Buffer], share: BodyAllowance) -> bytes:
 async def answer_unary(shared: Shared, method: Method, answer: Answer, _: object, context: Any) -> bytes | None:
     """Answer a call of one request. It is registered as a stream, so that its key is checked before it is read."""
     call = GrpcCall(shared, method, context)
-    share, failure = call.new_share(), None
+    share = call.new_share()
+    failure = None
     # gRPC holds the response until the client has read it.
     context.add_done_callback(lambda _: share.release())
     try:
@@ -181,7 +183,8 @@ async def answer_counted_stream(
     shared: Shared, method: Method, answer: Callable[[GrpcCall], Awaitable[None]], _: object, context: Any
 ) -> None:
     """Answer a stream that counts as one request. `answer` reads and writes its messages."""
-    call, failure = GrpcCall(shared, method, context), None
+    call = GrpcCall(shared, method, context)
+    failure = None
     try:
         call.check_key()
         await answer(call)

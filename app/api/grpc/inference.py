@@ -52,7 +52,8 @@ class GrpcInferRequest(NamedTuple):
 
 
 async def parse_request(message: bytes, limits: Limits) -> GrpcInferRequest:
-    identifier, raw_inputs, others = memoryview(b""), [], []
+    identifier = memoryview(b"")
+    raw_inputs, others = [], []
     for number, content, whole in wire.fields(memoryview(message), limits):
         if number == _RAW_INPUT and content is not None:
             raw_inputs.append(content)
@@ -69,17 +70,24 @@ async def parse_request(message: bytes, limits: Limits) -> GrpcInferRequest:
     head = b"".join(others)
     try:
         if raw_inputs and len(head) < _CACHED_HEAD_BYTES:
-            parsed = _cached_head(head)
+            name, version, fields = _cached_head(head)
         else:
-            parsed = await in_thread_if_large(cost, lambda: _parsed_head(head))
-        return GrpcInferRequest(*parsed, str(identifier, "utf-8"), raw_inputs, len(message))
+            name, version, fields = await in_thread_if_large(cost, lambda: _parsed_head(head))
+        return GrpcInferRequest(
+            model_name=name,
+            model_version=version,
+            head=fields,
+            id=str(identifier, "utf-8"),
+            raw_inputs=raw_inputs,
+            size=len(message),
+        )
     except (DecodeError, UnicodeDecodeError) as error:
         raise wire.not_a_message() from error
 
 
 def plain_parameters(given: Mapping[str, Any]) -> dict[str, Any]:
     choices = ((name, value, value.WhichOneof("parameter_choice")) for name, value in given.items())
-    return {name: getattr(value, target_options) for name, value, target_options in choices if target_options}
+    return {name: getattr(value, choice) for name, value, choice in choices if choice}
 
 
 def _parsed_head(head: bytes) -> tuple[str, str, V2Request]:
@@ -108,7 +116,7 @@ async def infer(
     service: Service, request: GrpcInferRequest, delivery: Delivery, seconds: float | None, in_stream: bool = False
 ) -> list[Buffer]:
     """The pieces of the response. `seconds` is the time that the call has left."""
-    name, limits = request.model_name, service.config.limits
+    name = request.model_name
     open_inference.check_version(request.model_version or None)
     settings = open_inference.request_settings(request.head.parameters)
     if seconds is not None and seconds * 1000 < (settings.timeout_ms or service.config.timeout * 1000):
@@ -118,21 +126,21 @@ async def infer(
     wanted = open_inference.requested_outputs(request.head, signature)
     is_copied = not request.raw_inputs or "BYTES" in [tensor.datatype for tensor in request.head.inputs]
     inputs = await in_thread_if_large(
-        _TYPED_COST * request.size * is_copied, lambda: _inputs(request, signature, limits)
+        _TYPED_COST * request.size * is_copied, lambda: _inputs(request, signature, service.config.limits)
     )
     top_k = max((output.classification for output in wanted.values()), default=0)
     inferred = await inference.infer(service, name, record, signature, inputs, settings, delivery, top_k)
 
     def response() -> list[Buffer]:
         head = ModelInferResponse(model_name=name, model_version=open_inference.VERSION, id=request.id)
-        parameters, contents = head.parameters, []
+        parameters = head.parameters
+        contents = []
         for key, value in open_inference.execution_parameters(inferred).items():
             setattr(parameters[key], _PARAMETER_FIELDS.get(type(value), "string_param"), value)
         if in_stream:
             parameters["triton_final_response"].bool_param = True
-        is_batching = bool(top_k) and open_inference.takes_batches(signature)
         for output, asked in wanted.items():
-            array = open_inference.output_array(output, inferred, asked, is_batching)
+            array = open_inference.output_array(output, inferred, asked, signature)
             head.outputs.add(name=output, datatype=datatype(type_name(array)), shape=array.shape)
             contents += wire.field(ModelInferResponse.RAW_OUTPUT_CONTENTS_FIELD_NUMBER, to_bytes(array))
         return [head.SerializeToString(), *contents]

@@ -54,7 +54,8 @@ class _Stream:
 
     async def serve(self) -> LitesplitError | None:
         """Answer until the client is done or the server stops. Returns the error that ends the stream, if any."""
-        reader, stopping = asyncio.create_task(self._read()), asyncio.create_task(self._call.shared.stopping.wait())
+        reader = asyncio.create_task(self._read())
+        stopping = asyncio.create_task(self._call.shared.stopping.wait())
         reader.add_done_callback(lambda _: self._answers.put_nowait(None))
         stopping.add_done_callback(lambda _: reader.cancel())
         ends_at_error = self._call.metadata.get("triton_grpc_error", "").lower() == "true"
@@ -112,7 +113,9 @@ class _Stream:
             del message
 
     async def _answer(self, message: bytes, exchange: _Exchange) -> _Answer:
-        call, start, request, failure = self._call, time.perf_counter(), None, None
+        call = self._call
+        start = time.perf_counter()
+        request = failure = None
         try:
             try:
                 request = await parse_request(message, call.service.config.limits)

@@ -23,8 +23,9 @@ class Buffers:
 
         For a body that is complete, those that are still arriving give way too, slow or not.
         """
-        most, now = max(self.limits.max_buffered_bytes, share.held), monotonic()
+        most = max(self.limits.max_buffered_bytes, share.held)
         if self.held > most:
+            now = monotonic()
             others = [other for other in self.waiting if other is not share]
             slow = [other for other in others if other.due < now]
             unfinished = [other for other in others if is_complete and other.due >= now and not other.is_reply]

@@ -69,7 +69,8 @@ def json_response(content: Any, status: int = 200, headers: dict[str, str] | Non
 
 def error_response(scope: Scope, status: int, code: str, detail: str, headers: Mapping[str, str] = {}) -> Response:
     scope["state"]["error_code"] = code
-    detail, headers = detail.encode(errors="backslashreplace").decode(), {**_HEADERS.get(status, {}), **headers}
+    detail = detail.encode(errors="backslashreplace").decode()
+    headers = {**_HEADERS.get(status, {}), **headers}
     if f"{route_path(scope)}/".startswith("/v2/"):
         return json_response({"error": detail}, 400 if status == 422 else status, headers)
     return json_response({"detail": detail, "code": code}, status, headers)
@@ -83,6 +84,8 @@ def known_error(error: Exception) -> LitesplitError:
 def response_for(scope: Scope, error: Exception) -> Response:
     if isinstance(error, ClientDisconnect):
         error = MalformedRequest("The client left before the request was answered.")
+    elif isinstance(error, RequestValidationError):
+        error = malformed(error.errors())
     known = known_error(error)
     return error_response(scope, STATUSES[type(known)], known.code, str(known))
 
@@ -90,24 +93,17 @@ def response_for(scope: Scope, error: Exception) -> Response:
 def install(app: FastAPI) -> None:
     @app.exception_handler(LitesplitError)
     @app.exception_handler(ClientDisconnect)
+    @app.exception_handler(RequestValidationError)
     async def expected(request: Request, error: Exception) -> Response:
         return response_for(request.scope, error)
 
-    @app.exception_handler(RequestValidationError)
-    async def invalid(request: Request, error: RequestValidationError) -> Response:
-        return response_for(request.scope, malformed(error.errors()))
-
     @app.exception_handler(HTTPException)
     async def routing(request: Request, error: HTTPException) -> Response:
-        code = ROUTING_CODES.get(error.status_code)
-        detail = (
-            f"There is no route {request.method} {request.scope['path'][:200]}: see {request.scope['root_path']}/docs."
-            if code
-            else error.detail
-        )
-        return error_response(
-            request.scope, error.status_code, code or MalformedRequest.code, detail, error.headers or {}
-        )
+        scope = request.scope
+        detail = error.detail
+        if code := ROUTING_CODES.get(error.status_code):
+            detail = f"There is no route {request.method} {scope['path'][:200]}: see {scope['root_path']}/docs."
+        return error_response(scope, error.status_code, code or MalformedRequest.code, detail, error.headers or {})
 
     @app.exception_handler(Exception)
     async def unexpected(request: Request, error: Exception) -> Response:

@@ -1,6 +1,5 @@
 """What every request passes through: its id, the access check, metrics and the access log."""
 
-import logging
 import re
 import time
 
@@ -12,9 +11,8 @@ from litesplit.api.http.errors import response_for
 from litesplit.api.http.requests.state import route_path
 from litesplit.api.service.service import Service
 from litesplit.config import Config
-from litesplit.logs import begin_request, printable
+from litesplit.logs import begin_request, log_request, printable
 
-log = logging.getLogger(__name__)
 _ORIGIN = re.compile(rb"^https?://[^/]*")
 # Inference on /v2 is counted under one route, with or without a version in its path.
 _ROUTE_LABELS = {"/v2/models/{name}/versions/{version}/infer": "/v2/models/{name}/infer"}
@@ -71,10 +69,9 @@ class RequestMiddleware:
             del state["share"]
         route = getattr(scope.get("route"), "path", "other")
         route = _ROUTE_LABELS.get(route, route)
-        method, seconds = method if method in _METHODS else "other", time.perf_counter() - start
+        method = method if method in _METHODS else "other"
+        seconds = time.perf_counter() - start
         service.usage.count_request(method, route, status, seconds)
         is_routine = path in HEALTH_PATHS or (status < 400 and route in _QUIET_ROUTES)
         if self.logs_all or not is_routine:
-            path = printable(path[:200])
-            fields = {"method": method, "path": path, "status": status, "ms": round(1000 * seconds, 2)}
-            log.info("%s %s %d", method, path, status, extra={"fields": fields | {"code": state.get("error_code")}})
+            log_request(method, printable(path[:200]), status, seconds, state.get("error_code"))

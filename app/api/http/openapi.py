@@ -150,7 +150,8 @@ def _describe_errors(responses: Json, route: str, has_keys: bool) -> None:
     possible = {error for pattern, listed in _ERRORS.items() if re.search(pattern, route) for error in listed}
     if has_keys and not re.search(r"health|readyz", route):
         possible.add(errors.Unauthorized)
-    is_v2, lines = " /v2" in route, defaultdict(list)
+    is_v2 = " /v2" in route
+    lines = defaultdict(list)
     for error, status in STATUSES.items():
         if error in possible:
             label = "" if is_v2 else f"`{error.code}`: "

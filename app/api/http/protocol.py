@@ -74,7 +74,9 @@ class HttpProtocol(HttpToolsProtocol):
 
     def on_headers_complete(self) -> None:
         super().on_headers_complete()
-        self._is_in_body, self._credit, self._head_seconds = True, self._timeout, 0
+        self._is_in_body = True
+        self._credit = self._timeout
+        self._head_seconds = 0
 
     def on_body(self, body: bytes) -> None:
         """Take in a part of the body, a large one without copying it.
@@ -92,7 +94,8 @@ class HttpProtocol(HttpToolsProtocol):
         super().on_body(body)
 
     def on_message_complete(self) -> None:
-        self._is_in_body, self._head_bytes = False, 0
+        self._is_in_body = False
+        self._head_bytes = 0
         super().on_message_complete()
 
     def resume_writing(self) -> None:

@@ -31,7 +31,8 @@ class DirectRoute(APIRoute):
         self.app = self._call_endpoint
 
     async def _call_endpoint(self, scope: Scope, receive: Receive, send: Send) -> None:
-        state, outcome = scope["state"], StepOutcome.NOT_SENT
+        state = scope["state"]
+        outcome = StepOutcome.NOT_SENT
         delivery = state["delivery"] = Delivery(state["caller"])
         try:
             response = await self.endpoint(Request(scope, receive))
@@ -85,23 +86,23 @@ class StreamedResponse(Response):
     # FastAPI reads this on every response that a route returns.
     background = None
 
-    def __init__(self, request: Request, pieces: Iterator[Buffer], held: int, headers: Mapping[str, str]) -> None:
+    def __init__(self, pieces: Iterator[Buffer], held: int, headers: Mapping[str, str]) -> None:
         self.pieces = pieces
         self.held = held
-        self.state = request.scope["state"]
         self.init_headers(headers)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self.state["share"].release()
+        state = scope["state"]
+        state["share"].release()
         await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
-        connection = self.state["connection"]
+        connection = state["connection"]
         connection.reply_bytes = self.held
         try:
             while part := await in_thread(partial(next_part, self.pieces)):
                 if not connection.transport.is_closing():
                     await send({"type": "http.response.body", "body": part, "more_body": True})
                 if connection.transport.is_closing():
-                    self.state["is_cut_off"] = True
+                    state["is_cut_off"] = True
                     # uvicorn takes a return for a fault of ours until it has seen the connection end.
                     await asyncio.sleep(0)
                     break

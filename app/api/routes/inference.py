@@ -1,6 +1,6 @@
 """The routes that run a model: infer, predict, compare, verify and fix."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from typing import Any
 
@@ -15,7 +15,7 @@ from litesplit.api.http.errors import ERROR_RESPONSES, json_response
 from litesplit.api.http.openapi import request_body
 from litesplit.api.http.replying import CancelOnDisconnect, DirectRoute, StreamedResponse
 from litesplit.api.http.requests.forms import FormField
-from litesplit.api.http.requests.inference import PREDICT_FORM, read_predict_request, read_run_request, run_form
+from litesplit.api.http.requests.inference import PREDICT_FORM, R, read_predict_request, read_run_request, run_form
 from litesplit.api.http.requests.state import delivery_of, service_of
 from litesplit.api.routes.models import Reference
 from litesplit.api.service import inference
@@ -38,7 +38,8 @@ def _json_or_form(schema: type[BaseModel]) -> dict[str, Any]:
     summary="Run a model",
 )
 async def infer(request: Request) -> Response:
-    service, delivery = service_of(request), delivery_of(request)
+    service = service_of(request)
+    delivery = delivery_of(request)
     parsed = await read_run_request(request, schemas.InferRequest)
     fields = parsed.fields
     record = await service.model_for(fields.model_id, fields, delivery.caller)
@@ -57,7 +58,7 @@ async def infer(request: Request) -> Response:
     if (size := encoded_size(inferred.outputs.values())) <= LARGE_BYTES:
         return json_response(reply(encode_output))
     pieces = json_pieces(await in_thread(lambda: reply(deferred_output)))
-    return StreamedResponse(request, pieces, size, _JSON)
+    return StreamedResponse(pieces, size, _JSON)
 
 
 @router.post(
@@ -74,7 +75,7 @@ async def predictions(request: Request, reference: Reference) -> Response:
     if reply.size <= LARGE_BYTES:
         return json_response(reply.tobytes())
     pieces = (reply[start : start + LARGE_BYTES].tobytes() for start in range(0, reply.size, LARGE_BYTES))
-    return StreamedResponse(request, pieces, reply.size, _JSON)
+    return StreamedResponse(pieces, reply.size, _JSON)
 
 
 @router.post(
@@ -85,12 +86,7 @@ async def predictions(request: Request, reference: Reference) -> Response:
     summary="Compare a plan with LiteRT's reference kernels, tensor by tensor",
 )
 async def compare(request: Request, reference: Reference) -> Response:
-    service = service_of(request)
-    parsed = await read_run_request(request, schemas.CompareRequest)
-    record = await service.runnable(reference)
-    inputs = await parsed.inputs_if_any(service, record)
-    with CancelOnDisconnect(request):
-        return json_response(await inference.compare(service, record, inputs, parsed.fields))
+    return await _report(request, reference, schemas.CompareRequest, inference.compare)
 
 
 @router.post(
@@ -101,13 +97,8 @@ async def compare(request: Request, reference: Reference) -> Response:
     summary="Run a model on LiteRT's real GPU accelerator, and compare it with the CPU",
 )
 async def verify(request: Request, reference: Reference) -> Response:
-    service = service_of(request)
-    parsed = await read_run_request(request, schemas.VerifyRequest)
     # A model that cannot run here is still put to the accelerator, whose refusal is the answer.
-    record = await service.catalog.record(reference)
-    inputs = await parsed.inputs_if_any(service, record)
-    with CancelOnDisconnect(request):
-        return json_response(await inference.verify(service, record, inputs, parsed.fields))
+    return await _report(request, reference, schemas.VerifyRequest, inference.verify, must_run=False)
 
 
 @router.post(
@@ -118,9 +109,18 @@ async def verify(request: Request, reference: Reference) -> Response:
     summary="Rewrite a model so that a phone's GPU takes all of it, and store the result",
 )
 async def fix(request: Request, reference: Reference) -> Response:
+    return await _report(request, reference, schemas.FixRequest, inference.fix)
+
+
+async def _report(
+    request: Request, reference: str, schema: type[R], operation: Callable[..., Awaitable[bytes]], must_run: bool = True
+) -> Response:
+    """Answer with the report of an operation on a model, for which inputs are optional."""
     service = service_of(request)
-    parsed = await read_run_request(request, schemas.FixRequest)
-    record = await service.runnable(reference)
-    inputs = await parsed.inputs_if_any(service, record)
+    parsed = await read_run_request(request, schema)
+    record = await (service.runnable(reference) if must_run else service.catalog.record(reference))
+    inputs = None
+    if parsed.fields.inputs or parsed.files:
+        inputs = await parsed.inputs(service, record, inference.signature_of(record, parsed.fields.signature))
     with CancelOnDisconnect(request):
-        return json_response(await inference.fix(service, record, inputs, parsed.fields))
+        return json_response(await operation(service, record, inputs, parsed.fields))

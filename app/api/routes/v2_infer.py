@@ -14,7 +14,7 @@ from fastapi import APIRouter, Request, Response
 from litesplit.api.codec.offload import LARGE_BYTES, in_thread, in_thread_if_large
 from litesplit.api.codec.parsing import parse_json, read_json, validated
 from litesplit.api.codec.replies import Buffer, Lists, compressed, encoded_size, json_pieces, slices
-from litesplit.api.codec.schemas.v2 import TensorParameters, V2Input, V2Request, datatype
+from litesplit.api.codec.schemas.v2 import DEFAULT_TENSOR_PARAMETERS, TensorParameters, V2Input, V2Request, datatype
 from litesplit.api.codec.tensors import (
     check_shape_early,
     check_type,
@@ -30,18 +30,8 @@ from litesplit.api.http.replying import CancelOnDisconnect, DirectRoute, Streame
 from litesplit.api.http.requests.bodies import WINDOW_BITS, read_body
 from litesplit.api.http.requests.state import delivery_of, header, service_of
 from litesplit.api.routes.v2 import model_name
-from litesplit.api.service import inference
+from litesplit.api.service import inference, open_inference
 from litesplit.api.service.inference import Signature, input_types
-from litesplit.api.service.open_inference import (
-    DEFAULT_TENSOR_PARAMETERS,
-    VERSION,
-    execution_parameters,
-    output_array,
-    request_settings,
-    requested_outputs,
-    takes_batches,
-    v2_signature,
-)
 from litesplit.config import DEFAULT_LIMITS, Limits
 from litesplit.engine.tflite.dtypes import Array, DType
 from litesplit.errors import InputMismatch, MalformedRequest
@@ -64,22 +54,24 @@ def _documented() -> dict[str, Any]:
 @router.post("/v2/models/{name}/infer", openapi_extra=_documented(), summary="Run a model")
 @router.post("/v2/models/{name}/versions/{version}/infer", include_in_schema=False)
 async def infer(request: Request) -> Response:
-    service, name = service_of(request), model_name(request)
-    limits, body = service.config.limits, await read_body(request)
+    service = service_of(request)
+    limits = service.config.limits
+    name = model_name(request)
+    body = await read_body(request)
     # An unknown model is reported before a malformed body.
     await service.catalog.cached_record(name)
     length = _json_length(request, body)
     if length == 0 and header(request, _JSON_LENGTH.encode()):
-        parsed = _raw_request(v2_signature(await service.runnable(name), None), body)
+        parsed = _raw_request(open_inference.v2_signature(await service.runnable(name), None), body)
     elif length < min(len(body), _CACHED_HEAD_BYTES):
         parsed = _binary_head(body[:length])
     else:
         parsed = validated(V2Request, await read_json(body[:length], limits))
-    settings = request_settings(parsed.parameters)
+    settings = open_inference.request_settings(parsed.parameters)
     delivery = delivery_of(request)
     record = await service.model_for(name, settings, delivery.caller)
-    signature = v2_signature(record, settings.signature)
-    wanted = requested_outputs(parsed, signature)
+    signature = open_inference.v2_signature(record, settings.signature)
+    wanted = open_inference.requested_outputs(parsed, signature)
     binary = memoryview(body)[length:] if length < len(body) else memoryview(b"")
     # Binary numbers are used where they lie, and strings are each copied out.
     has_strings = "BYTES" in [tensor.datatype for tensor in parsed.inputs]
@@ -92,10 +84,11 @@ async def infer(request: Request) -> Response:
         inferred = await inference.infer(service, name, record, signature, inputs, settings, delivery, top_k)
 
     def reply(lists: Callable[[str, Array, None], Any]) -> tuple[dict[str, Any], list[Buffer]]:
-        head = {"model_name": name, "model_version": VERSION} | ({} if parsed.id is None else {"id": parsed.id})
-        is_batching = bool(top_k) and takes_batches(signature)
-        listed, tensors = _outputs(inferred, wanted, settings.binary_data_output, is_batching, lists)
-        return {**head, "parameters": execution_parameters(inferred), "outputs": listed}, tensors
+        head = {"model_name": name, "model_version": open_inference.VERSION} | (
+            {} if parsed.id is None else {"id": parsed.id}
+        )
+        listed, tensors = _outputs(inferred, wanted, signature, settings.binary_data_output, lists)
+        return {**head, "parameters": open_inference.execution_parameters(inferred), "outputs": listed}, tensors
 
     # Clients that accept several encodings do so by default, and would only lose time by it.
     encoding = header(request, b"accept-encoding").lower()
@@ -105,7 +98,7 @@ async def infer(request: Request) -> Response:
         if headers:
             pieces = compressed(pieces, WINDOW_BITS[encoding])
             described.pop("content-length", None)
-        return StreamedResponse(request, pieces, size, headers | described)
+        return StreamedResponse(pieces, size, headers | described)
     content, tensors = reply(to_lists)
     text = orjson.dumps(content, option=orjson.OPT_SERIALIZE_NUMPY)
     whole = b"".join([text, *tensors])
@@ -178,27 +171,30 @@ def _inputs(given: Sequence[V2Input], signature: Signature, binary: memoryview, 
         if size is not None and tensor.data is not None:
             raise MalformedRequest(f"Input {name!r} has both data and binary_data_size: send one.")
         if size is None:
+            data = [] if tensor.data is None else tensor.data
             # Let go of the body's text, unless the request has binary tensors and so may be cached.
-            data, tensor.data = [] if tensor.data is None else tensor.data, tensor.data if total else None
+            if not total:
+                tensor.data = None
             declared = next(each for each in signature["inputs"] if each["name"] == name)
             check_shape_early({"data": data, "shape": tensor.shape}, declared, limits)
             arrays[name] = from_lists(name, data, dtype, limits, tensor.shape, null_is_nan=True)
         else:
-            arrays[name], binary = from_bytes(name, binary[:size], dtype, tensor.shape, limits), binary[size:]
+            arrays[name] = from_bytes(name, binary[:size], dtype, tensor.shape, limits)
+            binary = binary[size:]
     return arrays
 
 
 def _outputs(
     inferred: Inferred,
     wanted: Mapping[str, TensorParameters],
+    signature: Signature,
     binary_by_default: bool,
-    is_batching: bool,
     lists: Callable[[str, Array, None], Any],
 ) -> tuple[list[dict[str, Any]], list[Buffer]]:
     """The outputs' entries in the JSON, with their data from `lists`, and the binary tensors that follow it."""
     listed, binary = [], []
     for name, output in wanted.items():
-        array = output_array(name, inferred, output, is_batching)
+        array = open_inference.output_array(name, inferred, output, signature)
         entry: dict[str, Any] = {"name": name, "datatype": datatype(type_name(array)), "shape": array.shape}
         if binary_by_default if output.binary_data is None else output.binary_data:
             binary.append(to_bytes(array))

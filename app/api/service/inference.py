@@ -76,12 +76,12 @@ async def infer(
         raise MalformedRequest("sequence_start and sequence_end need a sequence_id: add one.")
     target_options, precision = fields.plan(service.config.target)
     job = Infer(
-        record["id"],
-        signature["key"],
-        inputs,
-        target_options,
-        precision,
-        step,
+        model_id=record["id"],
+        signature=signature["key"],
+        inputs=inputs,
+        target_options=target_options,
+        precision=precision,
+        step=step,
         has_explicit_target=fields.target is not None,
         has_explicit_precision=fields.precision is not None,
         top_k=top_k,
@@ -93,7 +93,7 @@ async def infer(
 
 
 async def predict(service: Service, reference: str, request: PredictRequest) -> Array:
-    """The bytes of the reply's JSON."""
+    """Run a model on files or texts, and return the bytes of the reply's JSON."""
     fields, others = request.fields, request.other_inputs
     record = await service.runnable(reference)
     _check_runnable(signature := signature_of(record, fields.signature))
@@ -103,10 +103,16 @@ async def predict(service: Service, reference: str, request: PredictRequest) -> 
             f"The field {unknown[0][:80]!r} is unknown: send what to predict on as file"
             + (f", and each further input under its name among {names}." if len(names) > 1 else ".")
         )
-    saved = await service.catalog.cached_settings(record["id"])
     target_options, precision = fields.plan(service.config.target)
     job = Predict(
-        record["id"], signature["key"], request.inputs, others, target_options, precision, request.settings, saved
+        model_id=record["id"],
+        signature=signature["key"],
+        inputs=request.inputs,
+        other_inputs=others,
+        target_options=target_options,
+        precision=precision,
+        settings=request.settings,
+        saved=await service.catalog.cached_settings(record["id"]),
     )
     with service.usage.counting(job.model_id) as succeeded:
         reply, execution, samples = await service.pool.predict(job, service.deadline(fields.timeout_ms))
@@ -120,7 +126,15 @@ async def compare(service: Service, record: Record, inputs: InputValues | None, 
     """A plan's comparison with LiteRT's reference kernels, as JSON. Without inputs, the sample is random."""
     _check_runnable(signature := signature_of(record, fields.signature))
     target_options, precision = fields.plan(service.config.target)
-    job = Compare(record["id"], signature["key"], inputs, target_options, precision, fields.tolerance, fields.seed)
+    job = Compare(
+        model_id=record["id"],
+        signature=signature["key"],
+        inputs=inputs,
+        target_options=target_options,
+        precision=precision,
+        tolerance=fields.tolerance,
+        seed=fields.seed,
+    )
     comparison: bytes = await service.pool.compute(job, service.deadline(fields.timeout_ms))
     return comparison
 
@@ -128,7 +142,13 @@ async def compare(service: Service, record: Record, inputs: InputValues | None, 
 async def verify(service: Service, record: Record, inputs: InputValues | None, fields: VerifyRequest) -> bytes:
     """What LiteRT's real GPU accelerator does with the model, as JSON. Without inputs, they are random."""
     subject = _subject(service, record, inputs, fields)
-    job = Verify(subject, Precision(fields.precision), fields.tolerance, fields.seed, fields.bisect)
+    job = Verify(
+        subject,
+        precision=Precision(fields.precision),
+        tolerance=fields.tolerance,
+        seed=fields.seed,
+        bisect=fields.bisect,
+    )
     return to_json({"model_id": record["id"], **json_fields(await service.mobile_jobs.run(job))})
 
 
@@ -154,5 +174,11 @@ async def fix(service: Service, record: Record, inputs: InputValues | None, fiel
 def _subject(
     service: Service, record: Record, inputs: InputValues | None, fields: VerifyRequest | FixRequest
 ) -> JobInput:
-    deadline = service.deadline(fields.timeout_ms)
-    return JobInput(service.config.store, service.config.limits, record["id"], fields.signature, inputs, deadline)
+    return JobInput(
+        store=service.config.store,
+        limits=service.config.limits,
+        model_id=record["id"],
+        signature=fields.signature,
+        inputs=inputs,
+        deadline=service.deadline(fields.timeout_ms),
+    )

@@ -9,7 +9,13 @@ import orjson
 
 from litesplit import __version__
 from litesplit.api.codec.parsing import parse_json
-from litesplit.api.codec.schemas.v2 import TensorParameters, V2Parameters, V2Request, datatype
+from litesplit.api.codec.schemas.v2 import (
+    DEFAULT_TENSOR_PARAMETERS,
+    TensorParameters,
+    V2Parameters,
+    V2Request,
+    datatype,
+)
 from litesplit.api.service.inference import Signature, signature_of
 from litesplit.api.service.service import Service
 from litesplit.api.service.usage import ModelUsage
@@ -31,7 +37,6 @@ _EXTENSIONS = (
     "statistics",
 )
 SERVER_METADATA = {"name": "litesplit", "version": __version__, "extensions": _EXTENSIONS}
-DEFAULT_TENSOR_PARAMETERS = TensorParameters.model_validate({})
 _DEFAULT_PARAMETERS = V2Parameters.model_validate({})
 
 
@@ -115,7 +120,8 @@ async def model_statistics(service: Service, name: str) -> dict[str, Any]:
 
 
 async def all_statistics(service: Service) -> dict[str, Any]:
-    named, used = await _models_by_name(service), service.usage.totals().models
+    named = await _models_by_name(service)
+    used = service.usage.totals().models
     return {"model_stats": [_statistics(name, used.get(model["id"], ModelUsage())) for name, model in named]}
 
 
@@ -126,7 +132,8 @@ async def _models_by_name(service: Service) -> list[tuple[str, Record]]:
 
 
 async def repository_index(service: Service, only_ready: bool) -> list[dict[str, str]]:
-    named, totals = await _models_by_name(service), service.usage.totals()
+    named = await _models_by_name(service)
+    totals = service.usage.totals()
     reasons = [
         (name, model["problem"] or ("unloaded" if totals.is_unloaded(model["id"], name) else ""))
         for name, model in named
@@ -170,14 +177,10 @@ def requested_outputs(request: V2Request, signature: Signature) -> dict[str, Ten
     return wanted or offered
 
 
-def output_array(name: str, inferred: Inferred, parameters: TensorParameters, is_batching: bool) -> Array:
+def output_array(name: str, inferred: Inferred, parameters: TensorParameters, signature: Signature) -> Array:
     """An output's values or, under the classification extension, its best classes as "score:index:label"."""
-    if parameters.classification:
-        return _classes(name, inferred, parameters.classification, is_batching)
-    return inferred.outputs[name]
-
-
-def _classes(name: str, inferred: Inferred, count: int, is_batching: bool) -> Array:
+    if not parameters.classification:
+        return inferred.outputs[name]
     ranked = (inferred.top or {}).get(name)
     if ranked is None:
         raise InputMismatch(f"Output {name!r} holds no real numbers, so it cannot be classified.")
@@ -185,16 +188,17 @@ def _classes(name: str, inferred: Inferred, count: int, is_batching: bool) -> Ar
     texts = [
         [
             f"{entry['score']:f}:{entry['index']}{'' if entry['label'] is None else ':' + entry['label']}".encode()
-            for entry in sample[:count]
+            for entry in sample[: parameters.classification]
         ]
         for sample in (ranked if is_batch else [ranked])
     ]
-    return np.array(texts if is_batch or is_batching else texts[0], object)
+    return np.array(texts if is_batch or takes_batches(signature) else texts[0], object)
 
 
 def execution_parameters(inferred: Inferred) -> dict[str, Any]:
     """The reply's `execution` as flat parameters, since a parameter's value cannot be a list."""
-    flat, parts = inferred.execution.copy(), inferred.execution["partitions"]
+    flat = inferred.execution.copy()
+    parts = flat["partitions"]
     flat["partitions"] = ",".join([f"{part['backend']}/{part['device']}/{part['tier']}" for part in parts])
     flat["model_id"] = inferred.model_id
     flat["fused_nodes"] = sum([part["fused_nodes"] for part in parts])

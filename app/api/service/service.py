@@ -86,7 +86,7 @@ class Service:
         timings = []
         if target_options.target == TargetName.AUTO and can_run(record):
             timings = await self.pool.compute(Tune(record["id"], target_options), self.deadline())
-        job = Explain(record["id"], target_options, as_advice=as_advice, timings=timings)
+        job = Explain(model_id=record["id"], target_options=target_options, as_advice=as_advice, timings=timings)
         explained: bytes = await self.catalog.inspect(job)
         return explained
 

@@ -11,7 +11,7 @@ Count = Annotated[int, Field(ge=0, le=2**31)]
 
 
 def _whole(value: Any) -> Any:
-    """Many writers of JSON give 1.0 for 1. Past 2**53 a float may not be the integer that was meant."""
+    """A whole float as an integer, since many writers of JSON give 1.0 for 1. Past 2**53 it may be inexact."""
     return int(value) if isinstance(value, float) and value.is_integer() and abs(value) <= 2**53 else value
 
 
@@ -20,7 +20,7 @@ Size = Annotated[StrictInt, Field(ge=0, le=2**40), BeforeValidator(_whole)]
 
 
 class Closed(BaseModel):
-    """A mistyped field is an error, and never ignored."""
+    """A schema that refuses unknown fields, so that a mistyped one is never ignored."""
 
     model_config = ConfigDict(extra="forbid")
 
@@ -61,5 +61,9 @@ class PlanFields(Closed):
     opencl: bool = Field(True, description="False for a phone without OpenCL. Only `litert-gpu` reads it.")
 
     def target_options(self, default_target: str) -> TargetOptions:
-        target = self.target.value if self.target else default_target
-        return TargetOptions(target, self.max_delegated_partitions, self.allow_quant_ops, self.opencl)
+        return TargetOptions(
+            target=self.target.value if self.target else default_target,
+            max_delegated_partitions=self.max_delegated_partitions,
+            allow_quant_ops=self.allow_quant_ops,
+            opencl=self.opencl,
+        )

@@ -13,7 +13,7 @@ from litesplit.engine.tasks.settings import Settings
 
 
 def _listed(value: Any) -> Any:
-    """One number stands for a list of it. A form writes several with commas or spaces, and perhaps in brackets."""
+    """The value as a list. A form writes several numbers with commas or spaces, and perhaps in brackets."""
     if isinstance(value, str):
         return re.findall(r"[^\s,\[\]]+", value)
     return value if isinstance(value, list) else [value]

@@ -21,6 +21,9 @@ class TensorParameters(BaseModel):
     shared_memory_region: None = Field(None, description="Shared memory is not offered.")
 
 
+DEFAULT_TENSOR_PARAMETERS = TensorParameters.model_validate({})
+
+
 class V2Input(BaseModel):
     name: StrictStr
     shape: list[Size] = Field(max_length=32)

@@ -77,7 +77,8 @@ async def read_body(request: Request) -> bytes:
     while message.get("more_body"):
         message = await receive()
         whole.write(message["body"])
-    body, encoding = whole.getvalue(), header(request, b"content-encoding").lower()
+    body = whole.getvalue()
+    encoding = header(request, b"content-encoding").lower()
     if encoding in (b"", b"identity"):
         return body
     return await _decompressed(body, encoding, request.scope["state"]["share"], service_of(request).config.limits)
@@ -94,7 +95,8 @@ async def _decompressed(body: bytes, encoding: bytes, share: BodyAllowance, limi
         raise MalformedRequest(
             f"The Content-Encoding {encoding[:40].decode('latin-1')!r} is unknown: use gzip or deflate."
         )
-    stream, packed, plain = zlib.decompressobj(WINDOW_BITS[encoding]), io.BytesIO(body), io.BytesIO()
+    stream = zlib.decompressobj(WINDOW_BITS[encoding])
+    packed, plain = io.BytesIO(body), io.BytesIO()
     while not stream.eof:
         given = stream.unconsumed_tail or packed.read(MIB)
         try:

@@ -18,7 +18,7 @@ from litesplit.api.codec.tensors import check_shape_early, decode_input
 from litesplit.api.http.requests.bodies import read_body
 from litesplit.api.http.requests.forms import Form, FormField, FormLayout, is_multipart, read_form
 from litesplit.api.http.requests.state import service_of
-from litesplit.api.service.inference import PredictRequest, Signature, input_types, signature_of
+from litesplit.api.service.inference import PredictRequest, Signature, input_types
 from litesplit.api.service.service import Service
 from litesplit.config import MIB
 from litesplit.engine.media.formats import File
@@ -94,11 +94,6 @@ class RunRequest(Generic[R]):
             return {name: decode_input(name, given.pop(name), types[name], limits) for name in list(given)} | files
 
         return await in_thread_if_large(self.json_bytes, decode)
-
-    async def inputs_if_any(self, service: Service, record: Record) -> dict[str, Array | Files] | None:
-        if not (self.fields.inputs or self.files):
-            return None
-        return await self.inputs(service, record, signature_of(record, self.fields.signature))
 
     def _files_by_input(self, signature: Signature) -> Mapping[str, list[File]]:
         """The files, whose field's name does not matter for an only input, or for an .npz, which names its arrays."""

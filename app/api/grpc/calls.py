@@ -75,8 +75,8 @@ class GrpcCall:
             authorization = self.metadata.get("authorization", "").encode(errors="replace")
             self.delivery.caller = self.shared.access.check_key(authorization, self.method.needs_admin)
 
-    def new_share(self) -> BodyAllowance:
-        """A share of `max_buffered_bytes`. gRPC shows only whole messages, so it never waits, and is never dropped."""
+    def new_allowance(self) -> BodyAllowance:
+        """An allowance for one message. gRPC shows only whole ones, so it never waits, and is never dropped."""
         return BodyAllowance(self.shared.buffers, lambda: None)
 
     def cancellation(self) -> LitesplitError:
@@ -140,35 +140,35 @@ def detail(error: LitesplitError) -> str:
     return str(error).encode(errors="backslashreplace")[:_MAX_DETAIL_BYTES].decode(errors="ignore")
 
 
-async def joined(pieces: list[Buffer], share: BodyAllowance) -> bytes:
-    """A response's bytes, which take the place of its request's in the share."""
-    share.release()
-    share.is_reply = True
-    share.add(size := sum(map(len, pieces)))
+async def joined(pieces: list[Buffer], allowance: BodyAllowance) -> bytes:
+    """A response's bytes, which take the place of its request's in the allowance."""
+    allowance.release()
+    allowance.is_reply = True
+    allowance.add(size := sum(map(len, pieces)))
     return await in_thread_if_large(size, lambda: b"".join(pieces))
 
 
 async def answer_unary(shared: Shared, method: Method, answer: Answer, _: object, context: Any) -> bytes | None:
     """Answer a call of one request. It is registered as a stream, so that its key is checked before it is read."""
     call = GrpcCall(shared, method, context)
-    share = call.new_share()
+    allowance = call.new_allowance()
     failure = None
     # gRPC holds the response until the client has read it.
-    context.add_done_callback(lambda _: share.release())
+    context.add_done_callback(lambda _: allowance.release())
     try:
         call.check_key()
         message = b""
         if not method.is_health:
             message = await only_message(context, shared.service.config.timeout)
-            share.add(len(message), is_complete=True)
-        response = await joined(await answer(call, message), share)
+            allowance.add(len(message), is_complete=True)
+        response = await joined(await answer(call, message), allowance)
         if call.delivery.tell_worker:
             await _prepare_step_reply(call, len(response))
         return response
     except asyncio.CancelledError:
         failure = call.cancellation()
         call.delivery.settle(StepOutcome.NOT_SENT)
-        share.release()
+        allowance.release()
         raise
     except Exception as error:
         failure = known_error(error)

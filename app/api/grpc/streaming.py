@@ -26,7 +26,7 @@ _MAX_UNANSWERED = 128
 class _Exchange:
     """One request of a stream, from its reading until its response is written."""
 
-    share: BodyAllowance
+    allowance: BodyAllowance
     delivery: Delivery
     sequence_id: str | None = None
     # Made by the next step of its sequence, if that is read before this one is answered.
@@ -83,14 +83,14 @@ class _Stream:
             for running in reader, stopping, *self._unanswered:
                 running.cancel()
             for exchange in self._unanswered.values():
-                exchange.share.release()
+                exchange.allowance.release()
                 exchange.delivery.settle(StepOutcome.NOT_SENT)
 
     async def _write(self, message: bytes, exchange: _Exchange) -> None:
         if exchange.delivery.tell_worker:
             self._call.check_time_for_reply()
         await self._call.write(message)
-        exchange.share.release()
+        exchange.allowance.release()
         if exchange.sequence_id is None:
             return
         exchange.delivery.settle(StepOutcome.SENT)
@@ -106,7 +106,7 @@ class _Stream:
         while await self._room.acquire() and await self._parsing.acquire():
             if (message := await self._call.context.read()) is EOF:
                 return
-            exchange = _Exchange(self._call.new_share(), Delivery(self._call.delivery.caller))
+            exchange = _Exchange(self._call.new_allowance(), Delivery(self._call.delivery.caller))
             task = asyncio.create_task(self._answer(message, exchange))
             self._unanswered[task] = exchange
             self._answers.put_nowait(task)
@@ -122,20 +122,20 @@ class _Stream:
             finally:
                 self._parsing.release()
             earlier = self._queue_step(request, exchange)
-            exchange.share.add(len(message), is_complete=True)
+            exchange.allowance.add(len(message), is_complete=True)
             if earlier:
                 await earlier.wait()
             pieces = await infer(
                 call.service, request, exchange.delivery, call.context.time_remaining(), in_stream=True
             )
             response = wire.field(ModelStreamInferResponse.INFER_RESPONSE_FIELD_NUMBER, *pieces)
-            return _Answer(await joined(response, exchange.share), None)
+            return _Answer(await joined(response, exchange.allowance), None)
         except asyncio.CancelledError:
             failure = call.cancellation()
             raise
         except Exception as error:
             failure = known_error(error)
-            exchange.share.release()
+            exchange.allowance.release()
             about = {"id": request.id if request else "", "parameters": {"code": {"string_param": failure.code}}}
             refusal = ModelStreamInferResponse(error_message=detail(failure), infer_response=about)
             return _Answer(refusal.SerializeToString(), failure)

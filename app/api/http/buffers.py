@@ -15,21 +15,21 @@ class Buffers:
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
         self.held = 0
-        # The shares that wait for their clients, longest first.
+        # The allowances that wait for their clients, longest first.
         self.waiting: dict[BodyAllowance, None] = {}
 
-    def make_room(self, share: "BodyAllowance", is_complete: bool) -> bool:
-        """Drop slow clients until the bytes fit, and return whether they do. A share that is alone always fits.
+    def make_room(self, allowance: "BodyAllowance", is_complete: bool) -> bool:
+        """Drop slow clients until the bytes fit, and return whether they do. An allowance that is alone always fits.
 
         For a body that is complete, those that are still arriving give way too, slow or not.
         """
-        most = max(self.limits.max_buffered_bytes, share.held)
+        most = max(self.limits.max_buffered_bytes, allowance.held)
         if self.held > most:
             now = monotonic()
-            others = [other for other in self.waiting if other is not share]
+            others = [other for other in self.waiting if other is not allowance]
             slow = [other for other in others if other.due < now]
             unfinished = [other for other in others if is_complete and other.due >= now and not other.is_reply]
-            if self.held - sum(other.held for other in slow + unfinished) > most and not share.is_reply:
+            if self.held - sum(other.held for other in slow + unfinished) > most and not allowance.is_reply:
                 return False
             for other in slow + unfinished:
                 if self.held > most:

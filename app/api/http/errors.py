@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import Any
 
-import orjson
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
@@ -13,6 +12,7 @@ from starlette.types import Scope
 from litesplit import errors
 from litesplit.api.codec.parsing import malformed
 from litesplit.api.codec.schemas.common import Error, V2Error
+from litesplit.api.http.replying import json_response
 from litesplit.api.http.requests.state import route_path
 from litesplit.errors import LitesplitError, MalformedRequest
 from litesplit.logs import log_internal_error
@@ -60,11 +60,6 @@ ERROR_RESPONSES: dict[int | str, dict[str, Any]] = {
     "5XX": {"model": Error, "description": "The server cannot meet it now."},
 }
 V2_ERROR_RESPONSES = {status: entry | {"model": V2Error} for status, entry in ERROR_RESPONSES.items()}
-
-
-def json_response(content: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
-    body = content if isinstance(content, bytes) else orjson.dumps(content, option=orjson.OPT_SERIALIZE_NUMPY)
-    return Response(body, status, headers, "application/json")
 
 
 def error_response(scope: Scope, status: int, code: str, detail: str, headers: Mapping[str, str] = {}) -> Response:

@@ -41,7 +41,7 @@ class RequestMiddleware:
         state = scope["state"]
         service: Service = state["service"]
         headers = state["headers"] = dict(scope["headers"])
-        share = state["share"] = BodyAllowance(state["buffers"], state["connection"].drop_body)
+        allowance = state["allowance"] = BodyAllowance(state["buffers"], state["connection"].drop_body)
         identifier = begin_request(headers.get(b"x-request-id", b"").decode("latin-1")).encode()
         method, path = scope["method"], route_path(scope)
         if method == "HEAD":
@@ -65,8 +65,8 @@ class RequestMiddleware:
             if not status:
                 await reply(scope, receive, send_with_id)
         finally:
-            share.release()
-            del state["share"]
+            allowance.release()
+            del state["allowance"]
         route = getattr(scope.get("route"), "path", "other")
         route = _ROUTE_LABELS.get(route, route)
         method = method if method in _METHODS else "other"

@@ -1,10 +1,11 @@
-"""Answering a request whose client may leave or read slowly."""
+"""Replies, whole or streamed, to clients that may leave or read slowly."""
 
 import asyncio
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
+import orjson
 from fastapi import Request, Response
 from fastapi.routing import APIRoute
 from starlette.requests import ClientDisconnect
@@ -18,6 +19,11 @@ from litesplit.workers.pool.link import Delivery
 
 # Most requests end sooner, and are spared the cost of a watcher.
 _WATCH_AFTER_SECONDS = 0.05
+
+
+def json_response(content: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
+    body = content if isinstance(content, bytes) else orjson.dumps(content, option=orjson.OPT_SERIALIZE_NUMPY)
+    return Response(body, status, headers, "application/json")
 
 
 class DirectRoute(APIRoute):
@@ -93,7 +99,7 @@ class StreamedResponse(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         state = scope["state"]
-        state["share"].release()
+        state["allowance"].release()
         await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
         connection = state["connection"]
         connection.reply_bytes = self.held

@@ -11,9 +11,9 @@ from litesplit.api.codec.offload import LARGE_BYTES, in_thread
 from litesplit.api.codec.replies import deferred_output, encoded_size, json_pieces
 from litesplit.api.codec.schemas import inference as schemas
 from litesplit.api.codec.tensors import encode_output
-from litesplit.api.http.errors import ERROR_RESPONSES, json_response
+from litesplit.api.http.errors import ERROR_RESPONSES
 from litesplit.api.http.openapi import request_body
-from litesplit.api.http.replying import CancelOnDisconnect, DirectRoute, StreamedResponse
+from litesplit.api.http.replying import CancelOnDisconnect, DirectRoute, StreamedResponse, json_response
 from litesplit.api.http.requests.forms import FormField
 from litesplit.api.http.requests.inference import PREDICT_FORM, R, read_predict_request, read_run_request, run_form
 from litesplit.api.http.requests.state import delivery_of, service_of

@@ -11,8 +11,8 @@ from litesplit.api.codec.parsing import parse_whole
 from litesplit.api.codec.schemas import models as schemas
 from litesplit.api.codec.schemas.common import Closed, PlanFields
 from litesplit.api.codec.schemas.settings import SettingsBody, parse_settings
-from litesplit.api.http.errors import json_response
 from litesplit.api.http.openapi import request_body
+from litesplit.api.http.replying import json_response
 from litesplit.api.http.requests.bodies import chunks, read_body, read_fields
 from litesplit.api.http.requests.forms import FormField, FormLayout, is_multipart, read_form
 from litesplit.api.http.requests.state import service_of

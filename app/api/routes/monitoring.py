@@ -10,7 +10,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 
 from litesplit.api.codec.schemas.common import Health, Worker
-from litesplit.api.http.errors import json_response
+from litesplit.api.http.replying import json_response
 from litesplit.api.http.requests.state import service_of
 from litesplit.api.service.usage import Totals
 from litesplit.workers.ipc.messages import Status

@@ -7,7 +7,8 @@ from fastapi import APIRouter, Depends, Path, Request, Response
 from litesplit.api.codec.offload import in_thread
 from litesplit.api.codec.schemas.v2 import IndexRequest, LoadRequest
 from litesplit.api.codec.tensors import from_base64
-from litesplit.api.http.errors import V2_ERROR_RESPONSES, json_response
+from litesplit.api.http.errors import V2_ERROR_RESPONSES
+from litesplit.api.http.replying import json_response
 from litesplit.api.http.requests.bodies import read_fields
 from litesplit.api.http.requests.state import service_of
 from litesplit.api.service import open_inference

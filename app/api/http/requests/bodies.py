@@ -36,24 +36,24 @@ def _limited_receive(request: Request, is_upload: bool) -> Receive:
     most = getattr(limits, limit)
     size = 0
     state = request.scope["state"]
-    share: BodyAllowance = state["share"]
+    allowance: BodyAllowance = state["allowance"]
     if int(header(request, b"content-length") or 0) > most:
         raise _too_large(limits, limit)
 
     async def receive() -> Message:
         nonlocal size
-        share.wait()
+        allowance.wait()
         message = await request.receive()
         if message["type"] == "http.disconnect":
             raise ClientDisconnect
         if "interruption" in state:
             raise state.pop("interruption")
         length = len(message["body"])
-        share.moved(length)
+        allowance.moved(length)
         if (size := size + length) > most:
             raise _too_large(limits, limit)
         if not is_upload:
-            share.add(length, is_complete=not message.get("more_body"))
+            allowance.add(length, is_complete=not message.get("more_body"))
         return message
 
     return receive
@@ -81,7 +81,7 @@ async def read_body(request: Request) -> bytes:
     encoding = header(request, b"content-encoding").lower()
     if encoding in (b"", b"identity"):
         return body
-    return await _decompressed(body, encoding, request.scope["state"]["share"], service_of(request).config.limits)
+    return await _decompressed(body, encoding, request.scope["state"]["allowance"], service_of(request).config.limits)
 
 
 async def read_fields(request: Request, schema: type[M]) -> M:
@@ -89,7 +89,7 @@ async def read_fields(request: Request, schema: type[M]) -> M:
     return validated(schema, await read_json(await read_body(request) or b"{}", service_of(request).config.limits))
 
 
-async def _decompressed(body: bytes, encoding: bytes, share: BodyAllowance, limits: Limits) -> bytes:
+async def _decompressed(body: bytes, encoding: bytes, allowance: BodyAllowance, limits: Limits) -> bytes:
     """The body decompressed a step at a time, each counted against the limits before the next is taken."""
     if encoding not in WINDOW_BITS:
         raise MalformedRequest(
@@ -107,7 +107,7 @@ async def _decompressed(body: bytes, encoding: bytes, share: BodyAllowance, limi
             break
         if plain.tell() + len(step) > limits.max_request_bytes:
             raise _too_large(limits, "max_request_bytes")
-        share.add(plain.write(step))
+        allowance.add(plain.write(step))
     if not stream.eof or stream.unused_data or packed.read(1):
         raise MalformedRequest(f"The body is not one whole {encoding.decode()} stream: compress it again.")
     return plain.getvalue()

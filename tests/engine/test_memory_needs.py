@@ -201,7 +201,7 @@ def test_the_room_is_a_workers_share_of_the_tightest_limit(
 
 MEASURING = """
 import sys, numpy as np
-from litesplit.engine.options import Choice, RunOptions
+from litesplit.engine.options import RunOptions, TargetOptions
 from litesplit.engine.runtime.runner import ModelRunner
 from litesplit.engine.tflite.reader import read_model
 from litesplit.workers.process_setup import open_own_device
@@ -209,10 +209,11 @@ def status(name):
     return 1024 * next(int(line.split()[1]) for line in open("/proc/self/status") if line.startswith(name))
 runner = ModelRunner(read_model(sys.stdin.buffer.read()), open_own_device("cpu", 1))
 ((name, tensor),) = runner.inputs[runner.signature(None).key].items()
-x, choice = np.ones(list(map(int, sys.argv[2:])), tensor.dtype.numpy), Choice(sys.argv[1])
+x = np.ones(list(map(int, sys.argv[2:])), tensor.dtype.numpy)
+options = TargetOptions(sys.argv[1])
 before = status("VmRSS")
-runner.run({name: x}, RunOptions(choice=choice))
-need = runner.memory.exact(runner.signature(None), (x.shape,), choice, choice.default_precision)
+runner.run({name: x}, RunOptions(target_options=options))
+need = runner.memory.exact(runner.signature(None), (x.shape,), options, options.default_precision)
 print(need.peak / (status("VmHWM") - before))
 """
 

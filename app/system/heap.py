@@ -5,12 +5,14 @@ import sys
 from typing import Any
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+# A block from this size on is mapped by itself, outside the heap.
+MAPPED_BYTES = 32 << 20
 _LIBC: Any = ctypes.CDLL(None) if sys.platform == "linux" else None
 
 
 def keep_freed_memory() -> None:
     if hasattr(_LIBC, "malloc_trim"):
-        _LIBC.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        _LIBC.mallopt(_M_MMAP_THRESHOLD, MAPPED_BYTES)
         _LIBC.mallopt(_M_TRIM_THRESHOLD, 128 << 20)
 
 

@@ -20,6 +20,7 @@ from litesplit.api.http.requests.bodies import chunks
 from litesplit.api.http.requests.state import header, service_of
 from litesplit.config import Limits
 from litesplit.errors import MalformedRequest, TooLarge
+from litesplit.system.heap import MAPPED_BYTES, release_freed_memory
 
 # It warns of each fault that it then raises, and that is the client's to read, in the reply.
 logging.getLogger("python_multipart").setLevel(logging.ERROR)
@@ -206,7 +207,10 @@ class _FormReader:
         if self._is_upload and self._filename is not None:
             self.unwritten.append(memoryview(data)[start:end])
         else:
-            self._content.write(memoryview(data)[start:end])
+            written = self._content.write(memoryview(data)[start:end])
+            # The buffer has just outgrown the heap, where its smaller copies would stay in memory.
+            if self._size - written < MAPPED_BYTES <= self._size:
+                release_freed_memory()
 
     def _end_part(self) -> None:
         part = FormPart(self._name, self._filename, self._content.getvalue())

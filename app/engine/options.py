@@ -33,6 +33,12 @@ class Kernels(StrEnum):
     TRITON = "triton"
 
 
+def default_target(has_gpu: bool, precision: str | None = None, kernels: str = Kernels.AUTO) -> TargetName:
+    """The target of what computes, where none is given. `fp16` and `triton` mean something only on torch."""
+    needs_torch = precision == Precision.FP16 or kernels == Kernels.TRITON
+    return TargetName.TORCH if has_gpu or needs_torch else TargetName.AUTO
+
+
 class TargetOptions(NamedTuple):
     """A target and its settings. None takes the target's default."""
 

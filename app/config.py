@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from platformdirs import user_cache_path
 
-from litesplit.errors import BadConfiguration
+from litesplit.errors import BadConfiguration, TooLarge
 
 MIB, GIB = 1 << 20, 1 << 30
 DEVICE_PATTERN = r"auto|cpu|cuda(:\d+)?"
@@ -25,7 +25,9 @@ class Limits:
     max_upload_bytes: int = _limit(2 * GIB, "An uploaded file")
     max_request_bytes: int = _limit(256 * MIB, "Any other request's body, also after decompression")
     max_reply_bytes: int = _limit(512 * MIB, "The outputs of one request, before they are encoded")
-    max_buffered_bytes: int = _limit(GIB, "The bodies and unread replies that one HTTP process holds at once")
+    max_buffered_bytes: int = _limit(
+        GIB, "The bodies, decoded files and unread replies that one HTTP process holds at once"
+    )
     max_json_depth: int = _limit(32, "Levels of lists in a tensor that is sent as JSON")
     max_json_lists: int = _limit(20_000_000, "Lists and objects in one JSON body")
     max_json_fields: int = _limit(16_384, "Fields and objects in one JSON body of more than 8 KiB")
@@ -66,6 +68,12 @@ class Limits:
         """The limit's value and variable, as words for an error's message."""
         return f"the limit of {getattr(self, name):,} ({self.variable(name)})"
 
+    def check_reply(self, size: int, content: str = "outputs") -> None:
+        if size > self.max_reply_bytes:
+            raise TooLarge(
+                f"The {content} take {size:,} bytes or more, past {self.named('max_reply_bytes')}: ask for less."
+            )
+
 
 DEFAULT_LIMITS = Limits()
 
@@ -99,13 +107,16 @@ class Config:
     kernels: str = "auto"
     # Each worker's. None means its share of the cores.
     threads: int | None = None
-    target: str = "torch"
+    # None means `torch` on a GPU, and `auto` without one.
+    target: str | None = None
     timeout: float = 60
     allow_open_access: bool = False
     # Each key, with whether it is an administrator's.
     api_keys: Mapping[str, bool] = field(default_factory=dict, repr=False)
     allowed_hosts: frozenset[str] = frozenset()
-    http_workers: int = 1
+    # For both, None means as many as suit the cores.
+    http_workers: int | None = None
+    decoders: int | None = None
     access_log: bool = False
     # Where compiled partitions are kept, or None to compile nothing.
     compile_cache: Path | None = None

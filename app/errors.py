@@ -99,6 +99,10 @@ class UnreadableFile(LitesplitError):
     code = "unreadable_file"
 
 
+class DecoderCrashed(UnreadableFile):
+    """A file ended its decoder twice."""
+
+
 class InputMismatch(LitesplitError):
     """An input has a wrong name, shape, type or value."""
 

@@ -46,7 +46,7 @@ def beside_openvino(subject: Subject, threads: int) -> tuple[str, str]:
 def exact_integers(name: str, content: bytes, threads: int, reaches: Reaches) -> list[str]:
     """Beside the only other source of the same numbers: eager, and then as `--compile` serves it."""
     subject = Subject(content, open_own_device("cpu", threads), threads)
-    run, cells = partial(subject.checked("torch", Precision.EXACT).run_one, subject.row), []
+    run, cells = partial(subject.checked("torch", Precision.EXACT).run_one, subject.single), []
     with tempfile.TemporaryDirectory() as cache:
         for tier in "eager", "compiled":
             warm_up(run, lambda: not subject.is_compiling())
@@ -66,7 +66,7 @@ def main(threads: int = 1) -> None:
     for name, content in benchmark_set():
         subject = Subject(content, device, threads)
         plans = subject.checked("auto", Precision.FAST), subject.checked("torch", Precision.EXACT)
-        runs = [subject.litert(threads), *(partial(plan.run_one, subject.row) for plan in plans)]
+        runs = [subject.litert(threads), *(partial(plan.run_one, subject.single) for plan in plans)]
         for run in runs:
             warm_up(run)
         # Call by call, so that both find the caches and the machine's other load alike.

@@ -83,8 +83,8 @@ def traced_with_kernels(content: bytes, precision: Precision) -> KernelSelector:
     runner = ModelRunner(read_model(content), Device(torch.device("cpu"), kernels=OwnKernels()), strict=True)
     key, signature = next(iter(runner.signatures.items()))
     request = runner.request(random_sample(runner.model, signature), RunOptions(key, precision=precision))
-    segment, row = runner.executable(request).segments[0], request.rows[0]
-    inputs = [to_torch(row.values[tensor]) for tensor in segment.piece.inputs]
+    segment, sample = runner.executable(request).segments[0], request.batch.sample()
+    inputs = [to_torch(sample[tensor]) for tensor in segment.piece.inputs]
     return segment.program.first_trace(tuple(x.shape for x in inputs), lambda: inputs).selector
 
 

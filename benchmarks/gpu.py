@@ -43,7 +43,9 @@ class Run:
     over_twin: dict[tuple[str, int], float] = field(default_factory=dict)
 
     def _warm(self, executable: Executable, subject: Subject, rows: int, batches: int = 1) -> Callable[[], None]:
-        warm_up(action := partial(stream, executable, subject.row, rows, batches), lambda: not subject.is_compiling())
+        warm_up(
+            action := partial(stream, executable, subject.single, rows, batches), lambda: not subject.is_compiling()
+        )
         return action
 
     def measure(self, name: str, content: bytes) -> None:
@@ -61,7 +63,7 @@ class Run:
             print_row(
                 name,
                 precision,
-                executable.run_one(subject.row).ran[0].tier,
+                executable.run_one(subject.single).ran[0].tier,
                 f"{1000 * latency:.3f}",
                 f"{rates[best]:,.0f}",
                 best,

@@ -19,7 +19,7 @@ def _trace(content: bytes, precision: Precision, fuses: bool) -> Trace:
     subject = Subject(content, open_own_device("cpu", 1), 1)
     subject.runner.loaded.weights.fuses = fuses
     (segment,) = executable_for(subject.runner, subject.request, "torch", precision).segments
-    inputs = [to_torch(subject.row.values[tensor]) for tensor in segment.piece.inputs]
+    inputs = [to_torch(subject.single.sample()[tensor]) for tensor in segment.piece.inputs]
     return segment.program.first_trace(tuple(x.shape for x in inputs), lambda: inputs)
 
 

@@ -7,7 +7,7 @@ from tools.local_server import local_server
 
 
 def main() -> None:
-    with local_server("--workers", 1) as server:
+    with local_server("--workers", 1, "--target", "torch") as server:
         http = server.http
         model = http.post("/models", params={"name": "demo"}, content=demo_model()).raise_for_status().json()
         print(f"Uploaded demo ({model['size_bytes']} bytes). A phone's GPU would take:")

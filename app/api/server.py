@@ -16,10 +16,13 @@ from litesplit.config import Config
 from litesplit.errors import BadConfiguration, StoreUnavailable
 from litesplit.logs import configure_logging
 from litesplit.store.models import ModelStore
+from litesplit.system.threads import default_processes
 from litesplit.workers.pool.supervisor import Supervisor, worker_devices
 
 log = logging.getLogger(__name__)
 _OPEN_FILES = 1 << 16
+# For each HTTP process. Where the workers compute on the same cores, far fewer requests get through.
+_CORES_FOR_HTTP_BESIDE_GPUS, _CORES_FOR_HTTP_BESIDE_CPU_WORKERS = 2, 4
 
 
 def run_server(config: Config) -> None:
@@ -42,9 +45,12 @@ def run_server(config: Config) -> None:
             # Ray's handler raises SystemExit, which would wait for native code, and is lost in a finalizer.
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
         elif config.device == "auto" and devices[0] == "cpu":
-            log.warning("torch sees no NVIDIA GPU, so delegated partitions run on its CPU device")
+            log.warning("torch sees no NVIDIA GPU, so models run on the CPU")
+        has_cores_to_itself = bool(config.ray_address) or devices[0] != "cpu"
+        cores_each = _CORES_FOR_HTTP_BESIDE_GPUS if has_cores_to_itself else _CORES_FOR_HTTP_BESIDE_CPU_WORKERS
+        processes = config.http_workers or default_processes(cores_each)
         with Supervisor(config, devices) as supervisor:
-            counters = new_counters(config.http_workers)
+            counters = new_counters(processes)
             if config.load:
                 loaded = asyncio.run(preload(config, supervisor.specs, Counters(counters, 0)))
                 config = replace(config, warm=(*loaded, *config.warm))
@@ -54,7 +60,7 @@ def run_server(config: Config) -> None:
                 address += f" and gRPC on {host_and_port(host, config.grpc_port)}"
             where = ", ".join(devices) or "the Ray cluster"
             log.info("Serving %s with workers on %s, and the store %s", address, where, config.store)
-            serve_http(config, supervisor.specs, listener, counters)
+            serve_http(config, supervisor.specs, listener, counters, processes)
 
 
 def _raise_open_file_limit() -> None:

@@ -10,7 +10,7 @@ from typing import Any
 
 from litesplit.bulk.inputs import LoadedInput
 from litesplit.bulk.job import BulkJob, ComputeOptions
-from litesplit.bulk.pipelines import DEFAULT_BATCH_SIZE, Pipeline, ResultPart
+from litesplit.bulk.pipelines import DEFAULT_BATCH_SIZE, BulkPipeline, ResultPart
 from litesplit.bulk.runner import BatchRunner
 from litesplit.config import MIB
 from litesplit.errors import LitesplitError, NoWorker, WorkerLost
@@ -24,7 +24,7 @@ _START_SECONDS = 120
 _PENDING_SECONDS = 30
 
 
-class _BulkActor(BatchRunner[Pipeline]):
+class _BulkActor(BatchRunner[BulkPipeline]):
     def run_all(self, inputs: list[LoadedInput]) -> list[ResultPart] | LitesplitError:
         """The results, or an error that every input would meet. Only the start of an input's bytes goes back."""
         try:
@@ -50,7 +50,7 @@ def _chunks(inputs: Iterable[LoadedInput], count: int) -> Iterator[list[LoadedIn
 class ClusterRunner:
     """Runs inputs through a `BatchRunner` on each node or GPU. The parts of an input's results stay together."""
 
-    def __init__(self, pipeline: type[Pipeline], job: BulkJob, compute: ComputeOptions) -> None:
+    def __init__(self, pipeline: type[BulkPipeline], job: BulkJob, compute: ComputeOptions) -> None:
         self._pipeline = pipeline
         self._compute = compute
         self._batch_size = job.batch_size or DEFAULT_BATCH_SIZE

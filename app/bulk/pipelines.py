@@ -9,15 +9,17 @@ from litesplit.bulk.inputs import LoadedInput
 from litesplit.bulk.job import BulkJob
 from litesplit.engine.media.arrays import read_arrays
 from litesplit.engine.media.formats import File
+from litesplit.engine.pausing import run_to_end
 from litesplit.engine.runtime.backends.executable import complete
-from litesplit.engine.runtime.runner import ModelRunner, Request
+from litesplit.engine.runtime.runner import ModelRunner, Request, Result
+from litesplit.engine.tasks.pipeline import Computed, Sample
 from litesplit.engine.tasks.postprocess.drawing import drawings
-from litesplit.engine.tasks.postprocess.ranking import top_of_request
 from litesplit.engine.tasks.predictions import Prediction
-from litesplit.engine.tasks.predictor import Computed, Predictor, detect_task
+from litesplit.engine.tasks.predictor import Predictor, detect_task
 from litesplit.engine.tasks.preprocess.image import stated_scaling
-from litesplit.engine.tasks.preprocess.preprocessor import Prepared, Preprocessor
+from litesplit.engine.tasks.preprocess.preprocessor import Preprocessor
 from litesplit.engine.tasks.settings import DEFAULTS
+from litesplit.engine.tensors.outputs import joined
 from litesplit.engine.tflite.dtypes import Array
 from litesplit.errors import LitesplitError
 
@@ -46,7 +48,7 @@ class ResultPart(NamedTuple):
     notes: Collection[str] = ()
 
 
-class Pipeline(Protocol):
+class BulkPipeline(Protocol):
     """The three steps for a file. Any thread may prepare and read, and one at a time may run."""
 
     batch_size: int
@@ -83,7 +85,7 @@ class RawPipeline:
     def prepare(self, file: File) -> Iterator[tuple[Request, int, int]]:
         for inputs in self._inputs(file):
             request = self._runner.request(inputs, self._job.options)
-            yield request, len(request.rows), sum(array.nbytes for array in request.held)
+            yield request, request.samples.count, sum(array.nbytes for array in request.samples.stacked.values())
 
     def _inputs(self, file: File) -> Iterator[Mapping[str, Array]]:
         """The file's inputs, or a batch of one for each window of a recording that has several."""
@@ -101,17 +103,19 @@ class RawPipeline:
         return iter(items)
 
     def read(self, part: ResultPart, computed: Sequence[Request]) -> ResultPart:
-        top_k = self._job.settings.top_k
         try:
-            outputs = [
-                RawOutputs(
-                    self._runner.result(each).outputs, top_of_request(self._runner, each, top_k) if top_k else {}
-                )
-                for each in computed
-            ]
+            results = [self._runner.result(each) for each in computed]
         except LitesplitError as error:
             return part._replace(error=part.error or error)
-        return part._replace(outputs=outputs, notes=_notes(computed))
+        outputs = [RawOutputs(result.outputs, self._top(each)) for result, each in zip(results, computed, strict=True)]
+        return part._replace(outputs=outputs, notes=_notes(results))
+
+    def _top(self, request: Request) -> dict[str, Any]:
+        if not (count := self._job.settings.top_k):
+            return {}
+        samples = request.samples
+        outputs = joined(request.outputs(), samples.is_batch)
+        return run_to_end(self.model.ranker.ranking(outputs, samples.shapes, count, samples.is_batch))
 
 
 class PredictionPipeline:
@@ -123,22 +127,23 @@ class PredictionPipeline:
         self._job = job
         self.predictor = predictor = Predictor(runner, job.options, job.settings, other_inputs=job.other_inputs)
         self.batch_size = job.batch_size or predictor.batch_size
-        self.resolved = replace(predictor.settings, task=predictor.task, labels=job.settings.labels)
+        self.resolved = replace(predictor.pipeline.settings, task=predictor.pipeline.task, labels=job.settings.labels)
 
-    def prepare(self, file: File) -> Iterator[tuple[Prepared, int, int]]:
-        return ((each, 1, each.nbytes) for each in self.predictor.prepare(file.name, file))
+    def prepare(self, file: File) -> Iterator[tuple[Sample, int, int]]:
+        samples = self.predictor.pipeline.prepare(file.name, file, self._job.other_inputs)
+        return ((each, 1, each.nbytes) for each in samples)
 
-    def run(self, items: Sequence[Prepared]) -> Iterator[Computed]:
+    def run(self, items: Sequence[Sample]) -> Iterator[Computed]:
         for first in range(0, len(items), self.batch_size):
             yield from self.predictor.run(items[first : first + self.batch_size])
 
     def read(self, part: ResultPart, computed: Sequence[Computed]) -> ResultPart:
-        results = [self.predictor.read(each) for each in computed]
+        results = [self.predictor.pipeline.read(each) for each in computed]
         content = part.input.content
         if self._job.draws and isinstance(content, bytes) and len(results) == 1 and not results[0].error:
             part = part._replace(drawings=drawings(content, results[0], self._job.limits))
         return part._replace(predictions=results, notes=_notes(computed))
 
 
-def _notes(computed: Sequence[Request] | Sequence[Computed]) -> set[str]:
+def _notes(computed: Sequence[Result] | Sequence[Computed]) -> set[str]:
     return {partition.note for each in computed for partition in each.partitions if partition.note}

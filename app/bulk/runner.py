@@ -10,7 +10,7 @@ from typing import Any, Generic, TypeVar
 
 from litesplit.bulk.inputs import LoadedInput
 from litesplit.bulk.job import BulkJob, ComputeOptions
-from litesplit.bulk.pipelines import Pipeline, ResultPart
+from litesplit.bulk.pipelines import BulkPipeline, ResultPart
 from litesplit.config import MIB
 from litesplit.engine.media.formats import File
 from litesplit.engine.runtime.runner import ModelRunner
@@ -19,7 +19,7 @@ from litesplit.errors import InvalidSettings, LitesplitError, UnreadableFile
 from litesplit.system.threads import default_threads
 from litesplit.workers.process_setup import open_own_device
 
-P = TypeVar("P", bound=Pipeline)
+P = TypeVar("P", bound=BulkPipeline)
 _BYTES_AHEAD = 64 * MIB
 _BATCH_BYTES = 64 * MIB
 _PART_BYTES = 4 * MIB

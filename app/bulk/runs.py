@@ -89,14 +89,14 @@ def predict_files(
     job = replace(job, limits=replace(job.limits, max_samples=_NO_LIMIT), draws=bool(draw))
     local = _local_runner(PredictionPipeline, job, compute)
     predictor = local.pipeline.predictor
-    takes_text = predictor.takes == "text"
+    takes_text = predictor.pipeline.takes == "text"
     encoder: RowEncoder = import_module(f"litesplit.bulk.sinks.{row_format}").ENCODER(
-        task=predictor.task,
-        has_times=predictor.takes in ("audio", "array"),
+        task=predictor.pipeline.task,
+        has_times=predictor.pipeline.takes in ("audio", "array"),
         is_file=bool(out),
         is_terminal=not out and sys.stdout.isatty(),
     )
-    if predictor.task is Task.IMAGE and not encoder.holds_pictures and not draw:
+    if predictor.pipeline.task is Task.IMAGE and not encoder.holds_pictures and not draw:
         raise BadConfiguration(f"The results are pictures, which {row_format.name} cannot hold: add --draw FOLDER.")
     if draw and not _is_drawable(predictor):
         raise BadConfiguration("The results cannot be drawn on a picture: leave out --draw.")
@@ -104,11 +104,11 @@ def predict_files(
         raise InputMismatch("The model takes no text: give files in place of --text.")
     # A file of results holds each input once.
     texts = list(dict.fromkeys(texts)) if out else texts
-    kinds = _KINDS[predictor.takes]
+    kinds = _KINDS[predictor.pipeline.takes]
     inputs = BulkInputs(paths, draw, kinds, takes_text=takes_text, texts=texts, written=out)
     if not (total := inputs.count(reporter.count)):
         raise BadConfiguration(f"No input is {'a text' if takes_text else kinds[0]}, which the model takes.")
-    for name in predictor.unused:
+    for name in predictor.pipeline.unused:
         reporter.say(f"--{name.replace('_', '-')} means nothing for this model, and has no effect.")
     is_on_cpu = not compute.ray_address and predictor.runner.device.torch_device.type == "cpu"
     if is_on_cpu and job.options.target_options.target == TargetName.TORCH and total >= _MANY_INPUTS:
@@ -120,16 +120,16 @@ def predict_files(
         else PrintedRows(sys.stdout.buffer, encoder)
     ]
     if draw:
-        sinks.append(DrawingFolder(folder=draw, task=predictor.task, overwrite=overwrite, reporter=reporter))
+        sinks.append(DrawingFolder(folder=draw, task=predictor.pipeline.task, overwrite=overwrite, reporter=reporter))
     runner = _runner(local, job, compute)
     BulkLoop(sinks, reporter).run(job, inputs, runner, total=total, whole=bool(compute.ray_address))
 
 
 def _is_drawable(predictor: Predictor) -> bool:
     # A drawing is named after its input, and a text is no name for a file.
-    if predictor.task is Task.IMAGE:
-        return predictor.takes != "text"
-    return predictor.takes == "image" and predictor.task is not Task.EMBEDDING
+    if predictor.pipeline.task is Task.IMAGE:
+        return predictor.pipeline.takes != "text"
+    return predictor.pipeline.takes == "image" and predictor.pipeline.task is not Task.EMBEDDING
 
 
 def _local_runner(pipeline: type[P], job: BulkJob, compute: ComputeOptions) -> BatchRunner[P]:

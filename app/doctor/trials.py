@@ -54,7 +54,7 @@ class _CheckedRunner:
     def _samples(self, count: int) -> list[dict[str, Array]]:
         """`count` inputs in the patterns that bring out a kernel's faults, with fresh random values."""
         self.seed += 1
-        tensors = self.runner.inputs[self.signature.key]
+        tensors = self.runner.inputs[self.signature.key].tensors
         specs = [Spec(tensor.shape, TORCH_DTYPES[tensor.dtype]) for tensor in tensors.values()]
         rows = list(zip(*patterns(specs, seed=self.seed), strict=True))[:count]
         return [{name: x.numpy() for name, x in zip(tensors, row, strict=True)} for row in rows]
@@ -62,7 +62,7 @@ class _CheckedRunner:
     def __call__(self, count: int = PATTERNS) -> PartitionRun:
         samples = self._samples(count)
         requests = [self.runner.request(sample, RunOptions(precision=self.sample.precision)) for sample in samples]
-        wanted = [self.oracle.run_one(request.rows[0]) for request in requests]
+        wanted = [self.oracle.run_one(request.batch) for request in requests]
         complete(self.runner.start(requests))
         for request, right in zip(requests, wanted, strict=True):
             try:
@@ -74,7 +74,7 @@ class _CheckedRunner:
             if (backends := [ran.backend for ran in result.partitions]) != ["torch"]:
                 raise Mismatch(f"It ran on {backends}.")
             for name, output in self.signature.outputs.items():
-                self.error = max(self.error, relative_error(result.outputs[name], right.values[output]))
+                self.error = max(self.error, relative_error(result.outputs[name], right.sample()[output]))
         if self.error > self.sample.tolerance:
             raise Mismatch(f"It differs from LiteRT by {self.error:.2g}, where {self.sample.tolerance:g} is allowed.")
         return self.runner.result(requests[0]).partitions[0]

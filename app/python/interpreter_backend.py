@@ -15,7 +15,7 @@ import numpy as np
 
 from litesplit.engine.options import RunOptions
 from litesplit.engine.results.runs import PartitionRun
-from litesplit.engine.runtime.backends.executable import State
+from litesplit.engine.runtime.backends.batch import State
 from litesplit.engine.runtime.runner import ModelRunner, SequenceState
 from litesplit.engine.tflite.dtypes import Array
 from litesplit.engine.tflite.graph import Signature, TfliteModel

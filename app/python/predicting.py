@@ -11,10 +11,11 @@ from PIL import Image
 from litesplit.engine.media.formats import File, readable
 from litesplit.engine.media.image import plain_picture
 from litesplit.engine.media.text import read_labels
-from litesplit.engine.tasks.predictions import InputKind, Prediction, Predictions
-from litesplit.engine.tasks.predictor import Predictor, text_name
+from litesplit.engine.tasks.pipeline import Sample
+from litesplit.engine.tasks.predictions import InputKind, Origin, Predictions, text_name
+from litesplit.engine.tasks.predictor import Predictor
 from litesplit.engine.tasks.preprocess.audio import Sound
-from litesplit.engine.tasks.preprocess.preprocessor import Given, Prepared
+from litesplit.engine.tasks.preprocess.preprocessor import Given
 from litesplit.engine.tflite.dtypes import Array
 from litesplit.errors import InputMismatch, LitesplitError, MalformedRequest
 
@@ -45,7 +46,8 @@ def predictions(predictor: Predictor, inputs: object, text: object) -> Predictio
     items = (
         item for position, each in enumerate(given) for item in _prepared(predictor, position, each, text is not None)
     )
-    return predictor.summary(list(predictor.predict(items)))
+    results = list(predictor.predict(items))
+    return predictor.pipeline.summary(results, predictor.partitions)
 
 
 def _each(given: object) -> Iterable[object]:
@@ -57,13 +59,13 @@ def _each(given: object) -> Iterable[object]:
     return given if isinstance(given, Iterable) and (is_column or not is_one) else [given]
 
 
-def _prepared(predictor: Predictor, position: int, given: object, is_text: bool) -> Iterator[Prepared | Prediction]:
+def _prepared(predictor: Predictor, position: int, given: object, is_text: bool) -> Iterator[Sample]:
     try:
-        named = _named_input(predictor.takes, str(position), given, is_text)
+        named = _named_input(predictor.pipeline.takes, str(position), given, is_text)
     except LitesplitError as error:
-        yield Prediction.failed(str(position), error)
+        yield Sample(Origin(str(position), error=error))
     else:
-        yield from predictor.prepare_all([named])
+        yield from predictor.pipeline.prepare_all([named], predictor.other_inputs)
 
 
 def _named_input(takes: InputKind, position: str, given: Any, is_text: bool) -> tuple[str, Given]:

@@ -1,19 +1,29 @@
-"""How many threads a process computes with, and how they wait."""
+"""How many processes and threads suit the cores, and how threads wait."""
 
 import os
 from pathlib import Path
 
 from litesplit.system.cgroups import core_limits
+from litesplit.system.memory import supplies
 
 # Turns that an idle OpenMP thread spins before it sleeps. On a busy host the default of 300,000 keeps the cores from
 # the very thread that the others wait for.
 _SPINS = 3000
+# An idle helper takes about a tenth of this.
+_BYTES_FOR_A_CORE = 768 << 20
+_MAX_CORES = 64
 
 
 def usable_cores(root: Path = Path("/")) -> int:
     """How many cores this process may use, under its affinity mask and its container's CPU quota."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return max(min([cores, *core_limits(root)]), 1)
+
+
+def default_processes(cores_each: int = 1) -> int:
+    """How many helper processes of one kind to start: one for so many cores, as far as memory allows."""
+    memory = min(supply.total for supply in supplies())
+    return max(min(usable_cores(), _MAX_CORES, memory // _BYTES_FOR_A_CORE) // cores_each, 1)
 
 
 def default_threads(workers: int = 1) -> int:

@@ -13,7 +13,8 @@ from torch.utils._pytree import tree_leaves
 from litesplit.engine.litert.kernel_sets import has_reference_kernel
 from litesplit.engine.litert.workarounds import with_cleared_slots
 from litesplit.engine.options import Precision, TargetOptions
-from litesplit.engine.runtime.backends.executable import Row, complete
+from litesplit.engine.runtime.backends.batch import Batch
+from litesplit.engine.runtime.backends.executable import complete
 from litesplit.engine.runtime.backends.torch.device import open_device
 from litesplit.engine.runtime.ops.torch_dtypes import to_torch
 from litesplit.engine.runtime.runner import ModelRunner
@@ -182,7 +183,7 @@ class Engine:
             self.executable = self.loaded.assemble(self.signature, claimed, precision)
 
     def row(self, sample, state=None):
-        return Row({self.signature.inputs[name]: array for name, array in sample.items()}, state)
+        return Batch.of_sample({self.signature.inputs[name]: array for name, array in sample.items()}, state=state)
 
     def rows(self, samples, states=None):
         rows = [self.row(*each) for each in zip(samples, states or [None] * len(samples), strict=True)]
@@ -192,7 +193,7 @@ class Engine:
     def outputs(self, row):
         if row.error:
             raise row.error
-        return {name: row.values[index] for name, index in self.signature.outputs.items()}
+        return {name: row.values[index][0, ...] for name, index in self.signature.outputs.items()}
 
     def on_torch(self, row):
         """The row's outputs, given that torch computed all of them."""

@@ -21,11 +21,18 @@ class HostGraphApi:
 
     def __init__(self):
         self.captures, self.queue, self.pools = 0, [], 1
+        self.pinned, self.uploaded = [], []
 
     def host_bytes(self, size):
         return torch.zeros(size, dtype=torch.uint8)
 
     upload_bytes = host_bytes
+
+    def pin(self, memory):
+        self.pinned.append(range(memory.ctypes.data, memory.ctypes.data + memory.nbytes))
+
+    def is_pinned(self, tensor):
+        return any(tensor.data_ptr() in addresses for addresses in self.pinned)
 
     def synchronize(self):
         while self.queue:
@@ -42,9 +49,13 @@ class HostGraphApi:
         work()
         return work
 
-    def submit(self, buffers, static_in, replay, static_out):
+    def submit(self, buffers, uploads, static_in, replay, static_out):
+        self.uploaded = [source.data_ptr() for source, _ in uploads]
+
         def run():
-            static_in.copy_(buffers.device_in.copy_(buffers.host_in))
+            for source, place in uploads:
+                buffers.device_in[place].copy_(source)
+            static_in.copy_(buffers.device_in)
             replay()
             buffers.host_out.copy_(static_out)
 

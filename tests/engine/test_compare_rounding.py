@@ -33,7 +33,7 @@ def compared(monkeypatch, factor, offset=0):
             halves = X * np.float32(0.5) * np.float32(factor)
             codes = np.trunc(halves + np.copysign(0.5, halves).astype(float)).astype(np.int8)
             mine = {FLOAT: halves, FLOAT + 1: codes, SUM: 2 * codes + offset, SUM + 1: np.float32(2 * codes + offset)}
-            result.values.update({index: mine[index] for index in mine.keys() & result.values.keys()})
+            result.values.update({index: mine[index][None] for index in mine.keys() & result.values.keys()})
         return result
 
     monkeypatch.setattr(Executable, "running_one", skewed)

@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 from litesplit.engine.options import Precision
-from litesplit.engine.runtime.backends.executable import Row, complete
+from litesplit.engine.runtime.backends.batch import Batch
+from litesplit.engine.runtime.backends.executable import complete
 from litesplit.engine.tflite.builder import GraphBuilder
 from litesplit.engine.tflite.reader import read_model
 from litesplit.errors import DeadlineExceeded
@@ -35,7 +36,7 @@ def test_a_loop_whose_length_is_an_input_is_driven_from_the_host(device, precisi
 
 def test_a_loop_that_never_ends_meets_its_deadline(device):
     engine = Engine(counting_loop(1, step=0), device)
-    row = Row({engine.signature.inputs["x"]: X}, deadline=time.monotonic() + 0.1)
+    row = Batch.of_sample({engine.signature.inputs["x"]: X}, deadline=time.monotonic() + 0.1)
     complete(engine.executable.run([row]))
     assert isinstance(row.error, DeadlineExceeded)
 

@@ -223,13 +223,12 @@ def test_shapes_are_read_by_the_first_rule_that_fits(declared, given_shape, row_
     samples = read_samples({"x": floats(*given_shape)}, {"x": declared}, Limits())
     rows = [samples.sample(position)["x"] for position in range(samples.count)]
     assert {row.shape for row in rows} == {row_shape}
-    np.testing.assert_array_equal(samples.join("y", rows), floats(*joined))
     np.testing.assert_array_equal(samples.as_requested(samples.stacked["x"]), floats(*joined))
 
 
 def test_an_output_without_a_leading_1_gains_an_axis():
     samples = read_samples({"x": floats(5, 2)}, {"x": (1, 2)}, Limits())
-    assert samples.join("y", [floats(3)] * 5).shape == (5, 3)
+    assert samples.as_requested(floats(5, 3)).shape == (5, 3)
 
 
 @pytest.mark.parametrize(

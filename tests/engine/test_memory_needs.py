@@ -208,7 +208,7 @@ from litesplit.workers.process_setup import open_own_device
 def status(name):
     return 1024 * next(int(line.split()[1]) for line in open("/proc/self/status") if line.startswith(name))
 runner = ModelRunner(read_model(sys.stdin.buffer.read()), open_own_device("cpu", 1))
-((name, tensor),) = runner.inputs[runner.signature(None).key].items()
+((name, tensor),) = runner.inputs[runner.signature(None).key].tensors.items()
 x = np.ones(list(map(int, sys.argv[2:])), tensor.dtype.numpy)
 options = TargetOptions(sys.argv[1])
 before = status("VmRSS")

@@ -95,7 +95,7 @@ def test_blockwise_weights_use_the_scale_of_each_block(device):
     content = packed(net.graph(net.op("FULLY_CONNECTED", net.input((1, 64), name="x"), weights, name="y")))
     x = rng.uniform(-1, 1, (1, 64)).astype(np.float32)
     (row,) = assert_matches_litert(content, [{"x": x}], device, tolerance=0.02)
-    np.testing.assert_allclose(list(row.values.values())[-1], x @ (codes * scales.repeat(32, 1)).T, atol=1e-5)
+    np.testing.assert_allclose(list(row.sample().values())[-1], x @ (codes * scales.repeat(32, 1)).T, atol=1e-5)
 
 
 def setter(path, value):

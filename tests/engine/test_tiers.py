@@ -8,7 +8,7 @@ import torch
 from cachetools import LRUCache
 
 from litesplit.engine.options import Precision
-from litesplit.engine.runtime.backends.executable import Row
+from litesplit.engine.runtime.backends.batch import Batch
 from litesplit.engine.runtime.backends.torch.agreement import agree_up_to_rounding
 from litesplit.engine.runtime.backends.torch.device import resolve_devices
 from litesplit.engine.runtime.backends.torch.tiers.tiered_trace import MAX_ROWS, RUNS_BEFORE_CAPTURE
@@ -105,12 +105,12 @@ class RoundingGraphApi(HostGraphApi):
         super().__init__()
         self.stride, self.step = stride, step
 
-    def submit(self, buffers, static_in, replay, static_out):
+    def submit(self, buffers, uploads, static_in, replay, static_out):
         def replay_and_round():
             replay()
             static_out[:: self.stride] += self.step
 
-        return super().submit(buffers, static_in, replay_and_round, static_out)
+        return super().submit(buffers, uploads, static_in, replay_and_round, static_out)
 
 
 @pytest.mark.parametrize(
@@ -197,7 +197,7 @@ def test_a_long_batch_goes_in_chunks_that_overlap(capturing, monkeypatch):
 
 def test_two_batches_in_flight_do_not_mix(capturing):
     engine = warmed(scaler(), capturing, numbered(2))
-    batches = [[Row({0: sample["x"]}) for sample in numbered(2, start)] for start in (10, 20)]
+    batches = [[Batch.of_sample({0: sample["x"]}) for sample in numbered(2, start)] for start in (10, 20)]
     works = [engine.executable.run(rows) for rows in batches]
     assert [next(work, "ended") for work in works * 2] == [None, None, "ended", "ended"]
     assert [doubled(engine, rows) for rows in batches] == [[10, 11], [20, 21]]

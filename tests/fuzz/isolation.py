@@ -61,7 +61,7 @@ def _spoiled(sample, rng):
 def _replies(runner, options, samples):
     requests = [runner.request(sample, options) for sample in samples]
     complete(runner.start(requests))
-    return [next((str(row.error) for row in each.rows if row.error), None) or runner.result(each) for each in requests]
+    return [str(each.batch.error or "") or runner.result(each) for each in requests]
 
 
 def _parts(values):

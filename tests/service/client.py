@@ -62,9 +62,8 @@ class Client:
 
 @contextmanager
 def own_server(*flags, headers=None, environment=(), **settings):
-    environment = dict(environment) | {
-        f"LITESPLIT_{name.upper()}": value for name, value in ({"workers": 1} | settings).items()
-    }
+    settings = {"workers": 1, "decoders": 1, "http_workers": 1, "target": "torch"} | settings
+    environment = dict(environment) | {f"LITESPLIT_{name.upper()}": value for name, value in settings.items()}
     with local_server("--device", "cpu", *flags, environment=environment, headers=headers or {}) as server:
         yield Client(server)
 

@@ -12,7 +12,7 @@ os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 
 @pytest.fixture(scope="session")
 def shared_server():
-    with local_server("--device", "cpu", "--workers", 2, "--grpc-port", 0) as server:
+    with local_server("--device", "cpu", "--target", "torch", "--workers", 2, "--grpc-port", 0) as server:
         yield server
 
 

@@ -119,7 +119,7 @@ def test_nothing_outlives_a_killed_server():
         api.answer(api.upload(scaler(shape=(1, 50_000))), {"x": [[1] * 50_000]})
         children = psutil.Process(api.server.process.pid).children(recursive=True)
         held = {os.readlink(link) for child in children for link in Path(f"/proc/{child.pid}/fd").iterdir()}  # noqa: PTH115
-        assert len(children) == 4 and not [name for name in held if name.startswith("/dev/shm")]
+        assert len(children) == 5 and not [name for name in held if name.startswith("/dev/shm")]
         assert not [c for child in children for c in child.net_connections("unix") if c.laddr]
         api.server.process.kill()
         wait_for(lambda: not any(is_alive(child.pid) for child in children))

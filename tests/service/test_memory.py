@@ -11,8 +11,8 @@ from tritonclient import grpc, http
 from tritonclient.utils import InferenceServerException
 
 from litesplit.config import GIB
-from litesplit.engine.runtime.runner import ModelRunner
 from litesplit.errors import TooLarge
+from litesplit.workers.worker.open_request import OpenRequest
 from tests.engine.test_memory_needs import ones, pairwise
 from tests.files import picture
 from tests.graphs import GraphBuilder, accumulator, packed
@@ -120,6 +120,6 @@ def test_memory_that_runs_out_all_the_same_ends_the_request_and_not_the_worker(m
 
     worker = test_turns.Worker(monkeypatch)
     with monkeypatch.context() as patch:
-        patch.setattr(ModelRunner, "result", fail)
+        patch.setattr(OpenRequest, "result", fail)
         assert isinstance(worker.reply(worker.ask("a", test_turns.samples(1))).error, TooLarge)
     assert worker.reply(worker.ask("a", test_turns.samples(1))).result.outputs["y"].tolist() == [[0, 2]]

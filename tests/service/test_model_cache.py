@@ -11,13 +11,13 @@ from litesplit.engine.runtime.backends.torch.device import open_device
 from litesplit.engine.runtime.backends.torch.tiers.tiered_trace import RUNS_BEFORE_CAPTURE
 from litesplit.engine.tflite.builder import GraphBuilder
 from litesplit.errors import DamagedModel, StoreUnavailable
-from litesplit.workers.worker import model_cache
+from litesplit.workers.worker import model_cache, model_source
 from tests.engine.stand_ins import HostGraphApi, replaying
 from tests.graphs import packed, scaler
 
 
 def test_a_store_that_failed_is_not_asked_again_for_each_waiting_request(monkeypatch):
-    monkeypatch.setattr(model_cache, "time", clock := SimpleNamespace(monotonic=lambda: 100))
+    monkeypatch.setattr(model_source, "time", clock := SimpleNamespace(monotonic=lambda: 100))
     store = Mock(
         **{"content.side_effect": [StoreUnavailable("It is silent."), scaler()], "is_reachable.return_value": False}
     )
@@ -26,7 +26,7 @@ def test_a_store_that_failed_is_not_asked_again_for_each_waiting_request(monkeyp
         with pytest.raises(StoreUnavailable, match="silent"):
             cache.get(model_id)
     assert store.content.call_count == 1
-    clock.monotonic = lambda: 100 + model_cache.STORE_BACKOFF_SECONDS
+    clock.monotonic = lambda: 100 + model_source.STORE_BACKOFF_SECONDS
     cache.get("a")
     assert cache.ids == ("a",)
 
@@ -77,7 +77,7 @@ def cache_of(store, limits=DEFAULT_LIMITS):
 
 @pytest.mark.parametrize("error", [StoreUnavailable("It fails."), DamagedModel("It fails.")], ids=["slowly", "damaged"])
 def test_one_blob_that_fails_is_left_alone_and_costs_no_other_model(monkeypatch, error):
-    monkeypatch.setattr(model_cache, "time", SimpleNamespace(monotonic=count().__next__))
+    monkeypatch.setattr(model_source, "time", SimpleNamespace(monotonic=count().__next__))
     store = Mock(**{"content.side_effect": [error, scaler()], "is_reachable.return_value": True})
     cache = cache_of(store)
     for _ in range(2):

@@ -20,8 +20,8 @@ from litesplit.config import Limits
 from litesplit.engine.options import Precision, TargetOptions
 from litesplit.engine.tflite.graph import Signature
 from litesplit.errors import DeadlineExceeded, MalformedRequest, SequenceLost, TooManySequences, UnknownSequence
-from litesplit.workers.ipc.messages import Infer, Inferred, SequenceStep, StepOutcome
-from litesplit.workers.pool.link import Delivery, WorkerEnded
+from litesplit.workers.ipc.messages import Infer, Inferred, SequenceStep, StepOutcome, WorkerEnded
+from litesplit.workers.pool.link import Delivery
 from litesplit.workers.pool.routing import Pool
 from tests.graphs import GraphBuilder, accumulator, flexbuffer, handle, initializer, packed, read
 from tests.service import test_turns
@@ -120,7 +120,14 @@ def test_state_that_litert_changes_in_place_is_lost_with_a_step_that_does_not_co
 
 def test_only_its_caller_learns_that_a_sequence_was_lost():
     async def outcomes():
-        answers = iter([Inferred({}, {}, 1, ticket=1), WorkerEnded(True), UnknownSequence(), UnknownSequence()])
+        answers = iter(
+            [
+                Inferred([], "m", "torch", "exact", 1, 0, 0, 1, ticket=1),
+                WorkerEnded(True),
+                UnknownSequence(),
+                UnknownSequence(),
+            ]
+        )
 
         async def call(*_):
             if isinstance(answer := next(answers), Exception):
@@ -129,7 +136,9 @@ def test_only_its_caller_learns_that_a_sequence_was_lost():
 
         pool = Pool([Mock(load=0, call=call, status=Mock(role="inference"))], Limits())
         for caller, starts in ("a", True), ("a", False), ("b", False), ("a", False):
-            job = Infer("m", "k", {}, TargetOptions(), Precision.EXACT, SequenceStep("s", starts, False, caller=caller))
+            job = Infer(
+                "m", "k", {}, 1, TargetOptions(), Precision.EXACT, SequenceStep("s", starts, False, caller=caller)
+            )
             yield type(*await asyncio.gather(pool.infer(job, 0, Delivery(caller)), return_exceptions=True))
 
     async def listed():

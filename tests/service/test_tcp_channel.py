@@ -2,19 +2,13 @@ import asyncio
 import pickle
 from contextlib import closing
 
-import msgpack
 import numpy as np
 import pytest
 import uvloop
 
-from litesplit import errors
-from litesplit.engine.media.formats import File
-from litesplit.engine.options import Precision, TargetOptions
-from litesplit.engine.tasks.settings import Files, Settings
-from litesplit.engine.tflite.dtypes import OPAQUE, DType
-from litesplit.workers.cluster import tcp_channel, wire
-from litesplit.workers.ipc.messages import Infer, Predict, SequenceStep, Warm
-from litesplit.workers.pool.link import WorkerEnded
+from litesplit.workers.cluster import tcp_channel
+from litesplit.workers.ipc.codec import Codec
+from litesplit.workers.ipc.messages import Reply
 
 each_loop = pytest.mark.parametrize("run", [asyncio.run, uvloop.run], ids=["asyncio", "uvloop"])
 
@@ -32,9 +26,9 @@ async def echoed(messages, secret=None):
     endpoint = endpoint if secret is None else endpoint._replace(secret=secret)
     with closing(server), closing(await tcp_channel.open_channel(endpoint)) as channel:
         for message in messages:
-            channel.send(message)
+            channel.send(Reply(0, message))
         replies = aiter(channel)
-        received = [await anext(replies) for _ in messages] if secret is None else [r async for r in replies]
+        received = [(await anext(replies)).result for _ in messages] if secret is None else [r async for r in replies]
         return received, bool(admitted)
 
 
@@ -47,55 +41,14 @@ def test_messages_of_any_size_arrive_whole_and_in_order(run):
     assert [[x.tobytes() for x in arrays] for arrays in received] == [[x.tobytes() for x in arrays] for arrays in sent]
 
 
-def crossed(message):
-    return wire.decode(*wire.encode(message, 16))
-
-
-@pytest.mark.parametrize("dtype", sorted({*DType} - OPAQUE))
-def test_an_array_keeps_its_type_shape_and_values(dtype):
-    whole = (np.arange(24) % 5).astype(dtype.numpy).reshape(4, 6)
-    for sent in whole, whole.T, whole[:, ::2], whole[:0], whole[1, 1, ...]:
-        got = crossed(sent)
-        assert (got.dtype, got.shape, got.tobytes()) == (sent.dtype, sent.shape, sent.tobytes())
-
-
-def test_jobs_and_errors_arrive_as_they_were_sent():
-    inputs = {"f": Files([File("\udcff é", b"1")], Settings(mean=0.5)), "s": np.array([[b"a\0"], [b""]], object)}
-    saved = Settings(task="detection", labels=["a"], mean=1, resize="crop")
-    for sent in [
-        wire.RemoteCall(
-            1,
-            Infer("m", "k", inputs, TargetOptions(), Precision.FP16, SequenceStep("s", True, False), top_k=2**70),
-            1,
-            None,
-        ),
-        wire.RemoteCall(2, Warm("m", ["k"], [(TargetOptions("auto"), Precision.FAST)], 60), float("inf"), "r"),
-        Predict("m", "k", ["a", ("b", np.uint8([1]))], {}, TargetOptions(), Precision.EXACT, Settings(), saved),
-        *(wire.RemoteReply(3, error, 4) for error in (errors.TooLarge("why"), WorkerEnded(True), wire.NeedsModel())),
-    ]:
-        assert repr(crossed(sent)) == repr(sent).replace("<TargetName.TORCH: 'torch'>", "'torch'")
-
-
-@pytest.mark.parametrize(
-    "body",
-    [
-        pickle.dumps(SequenceStep("s", True, False)),
-        msgpack.packb([msgpack.ExtType(0, b"Path"), "x"]),
-        msgpack.packb([msgpack.ExtType(0, b"array"), "object", [1], bytes(8)]),
-        msgpack.packb([msgpack.ExtType(0, b"array"), "float32", [3], bytes(8)]),
-        msgpack.packb([msgpack.ExtType(0, b"array"), "float32", [3], 0]),
-        b"",
-    ],
-    ids=["a pickle", "an unlisted class", "an array of pointers", "a short array", "a missing buffer", "nothing"],
-)
-def test_anything_but_listed_data_ends_the_connection(body, monkeypatch, caplog):
+def test_anything_but_a_message_ends_the_connection(monkeypatch, caplog):
     async def sent():
         server, endpoint = await tcp_channel.listen("127.0.0.1", lambda channel: anext(aiter(channel), None))
         with closing(server), closing(await tcp_channel.open_channel(endpoint)) as channel:
             channel.send(None)
             return [reply async for reply in channel]
 
-    monkeypatch.setattr(tcp_channel, "encode", lambda *_: (body, []))
+    monkeypatch.setattr(Codec, "encode", lambda *_: pickle.dumps(Reply))
     assert asyncio.run(sent()) == [] and "over a bad message" in caplog.text
 
 

@@ -1,6 +1,5 @@
 """Slices and turns, in an inference worker that runs in this process, one turn at a time."""
 
-import io
 import time
 from itertools import count
 from types import SimpleNamespace
@@ -9,17 +8,16 @@ from unittest.mock import Mock
 import numpy as np
 import pytest
 
+from litesplit.api.service.inference import RawAnswer, execution_of
 from litesplit.config import Config, Limits
-from litesplit.engine.media.formats import File
 from litesplit.engine.options import Precision, RunOptions, TargetOptions
 from litesplit.engine.runtime.backends.torch.device import open_device
-from litesplit.engine.tasks.postprocess.ranking import top_of_request
-from litesplit.engine.tasks.settings import Files
-from litesplit.errors import DeadlineExceeded, TooLarge
-from litesplit.workers.ipc.messages import Call, Compare, Infer, SequenceStep, StepOutcome, ticket_of
+from litesplit.engine.tensors.samples import SignatureInputs
+from litesplit.engine.tflite.reader import read_model
+from litesplit.errors import DeadlineExceeded, ExecutionFault, TooLarge
+from litesplit.workers.ipc.messages import Call, Compare, Infer, Reply, SequenceStep, StepOutcome, ticket_of
 from litesplit.workers.pool.routing import Pool
-from litesplit.workers.worker import batcher, inference
-from litesplit.workers.worker.batcher import Pace
+from litesplit.workers.worker import inference, scheduler
 from tests.engine.stand_ins import HostGraphApi, replaying
 from tests.graphs import accumulator, counting_loop, interrupted, lookup, scaler
 
@@ -33,28 +31,42 @@ class Worker:
 
     def __init__(self, monkeypatch, device=None, **limits):
         monkeypatch.setattr(inference, "open_own_device", lambda *_: device or open_device("cpu"))
-        monkeypatch.setattr(inference, "ModelStore", lambda _: Mock(content=MODELS.get))
+        monkeypatch.setattr(inference, "ModelStore", lambda _: Mock(content=MODELS.get, tuned=lambda *_: None))
         monkeypatch.setattr(inference, "TURN_SECONDS", -1)
-        monkeypatch.setattr(batcher, "MAX_ROWS", 4)
-        monkeypatch.setattr(batcher, "_MAPPED_SECONDS", 1e6)
+        monkeypatch.setattr(scheduler, "MAX_ROWS", 4)
+        monkeypatch.setattr(scheduler, "_MAPPED_SECONDS", 1e6)
         spec = SimpleNamespace(device="cpu", threads=1, workers_on_device=1)
         self.role = inference.InferenceWorker(Config("", limits=Limits(**limits)), spec, Mock())
         self.role.cache.trim = Mock()
         self.ids, self.replies = count(), {}
+        # Of each call whose rows are not separate, and whose reply is therefore kept as its caller would see it.
+        self.samples = {}
         # What becomes of each reply to a step. None leaves it unsettled.
         self.outcome = StepOutcome.SENT
 
     def ask(self, model, inputs, target="torch", seconds=600, signature="default", **fields):
-        job = Infer(model, signature, inputs, TargetOptions(target), Precision.EXACT, **fields)
+        graph = read_model(MODELS[model])
+        (taken,) = (SignatureInputs(graph, each) for each in graph.entry_points if each.key == signature)
+        given = taken.read(inputs, Limits())
+        job = Infer(model, signature, given.stacked, given.count, TargetOptions(target), Precision.EXACT, **fields)
         self.role.accept(call := Call(next(self.ids), job, time.monotonic(), time.monotonic() + seconds), None)
+        if not job.is_separate:
+            self.samples[call.call_id] = given
         return call.call_id
 
     def turns(self, most):
         for _ in range(most):
             for reply in self.role.advance():
-                self.replies[reply.call_id] = reply
+                self.replies[reply.call_id] = self.as_answered(reply)
                 if self.outcome and (ticket := ticket_of(reply.result)) is not None:
                     self.role.steps.settle(ticket, self.outcome)
+
+    def as_answered(self, reply):
+        if reply.error or reply.call_id not in self.samples:
+            return reply
+        (whole,) = reply.result.parts
+        outputs = {name: self.samples[reply.call_id].as_requested(x) for name, x in whole.arrays.items()}
+        return Reply(reply.call_id, RawAnswer("", outputs, execution_of(reply.result, whole.partitions), None))
 
     def reply(self, call_id):
         while call_id not in self.replies:
@@ -64,7 +76,7 @@ class Worker:
 
     def is_empty(self):
         role = self.role
-        return not (role.has_work or role.requests or role.half_done or role.held_back or role.steps.pending)
+        return not (role.has_work or role.requests or role.steps.pending)
 
 
 @pytest.fixture
@@ -76,20 +88,11 @@ def samples(rows):
     return {"x": np.arange(2 * rows, dtype=np.float32).reshape(rows, 2)}
 
 
-def files(rows):
-    def saved(row):
-        np.save(content := io.BytesIO(), row[None])
-        return File("x.npy", content.getvalue())
-
-    return {"x": Files([saved(row) for row in samples(rows)["x"]])}
-
-
 @pytest.mark.parametrize("target", TARGETS)
-@pytest.mark.parametrize("large", [samples, files])
 @pytest.mark.parametrize(("model", "factor"), [("a", 2), ("b", 3)], ids=["same model", "other model"])
 @pytest.mark.parametrize("head_start", [0, 9])
-def test_a_small_request_waits_one_turn_behind_large_ones(worker, target, large, model, factor, head_start):
-    behind = [worker.ask("a", large(40), target) for _ in range(3)]
+def test_a_small_request_waits_one_turn_behind_large_ones(worker, target, model, factor, head_start):
+    behind = [worker.ask("a", samples(40), target) for _ in range(3)]
     worker.turns(head_start)
     small = worker.ask(model, samples(1), target)
     worker.turns(2)
@@ -105,16 +108,14 @@ def test_a_small_request_waits_one_turn_behind_large_ones(worker, target, large,
 def test_slices_give_what_the_whole_gives(monkeypatch, target, has_graphs):
     worker = Worker(monkeypatch, replaying(HostGraphApi()) if has_graphs else None)
     inputs = [{"x": np.random.default_rng(n).random((n, 8, 8, 4), np.float32)} for n in (23, 2, 9)]
-    calls = [worker.ask("split", each, target, top_k=2) for each in inputs]
+    calls = [worker.ask("split", each, target) for each in inputs]
     for each, got in zip(inputs, [worker.reply(call_id).result for call_id in calls], strict=True):
         runner = worker.role.cache.get("split")
         whole = runner.request(each, RunOptions(None, TargetOptions(target), Precision.EXACT))
         list(runner.start([whole]))
         ((name, wanted),) = runner.result(whole).outputs.items()
         np.testing.assert_allclose(got.outputs[name], wanted, rtol=1e-5)
-        assert got.outputs[name].shape == wanted.shape and got.samples == len(wanted)
-        best = [[ranking[0]["score"] for ranking in top[name]] for top in (got.top, top_of_request(runner, whole, 2))]
-        np.testing.assert_allclose(*best, rtol=1e-5)
+        assert got.outputs[name].shape == wanted.shape
         assert all(ran["mapped"] == (ran["backend"] == "torch") for ran in got.execution["partitions"])
     assert worker.is_empty()
 
@@ -137,12 +138,11 @@ def test_a_reply_that_is_too_large_is_refused_before_it_is_all_computed(monkeypa
 
 
 @pytest.mark.parametrize("target", TARGETS)
-@pytest.mark.parametrize("large", [samples, files])
 @pytest.mark.parametrize("has_left", [False, True], ids=["deadline", "hung up"])
-def test_work_that_nobody_waits_for_stops_and_harms_no_sequence(worker, monkeypatch, target, large, has_left):
+def test_work_that_nobody_waits_for_stops_and_harms_no_sequence(worker, monkeypatch, target, has_left):
     step = {"signature": "add", "seconds": 6000}
     worker.reply(worker.ask("total", {"i": np.int32([0])}, step=SequenceStep("s", True, False), **step))
-    call_id = worker.ask("a", large(400), target)
+    call_id = worker.ask("a", samples(400), target)
     worker.turns(3)
     if has_left:
         worker.role.cancel(call_id)
@@ -151,7 +151,7 @@ def test_work_that_nobody_waits_for_stops_and_harms_no_sequence(worker, monkeypa
         monkeypatch.setattr(worker.role.sequences, "expire", Mock())
     worker.turns(2)
     assert worker.is_empty()
-    assert call_id not in worker.replies if has_left else isinstance(worker.replies[call_id].error, DeadlineExceeded)
+    assert isinstance(worker.replies[call_id].error, DeadlineExceeded)
     following = worker.ask("total", {"i": np.int32([1])}, step=SequenceStep("s", False, True), **step)
     assert worker.reply(following).result.outputs["total"] == [103]
 
@@ -171,30 +171,26 @@ def test_half_done_requests_that_hold_too_much_finish_in_order(monkeypatch):
     assert np.array_equal(worker.reply(second).result.outputs["y"], 2 * samples(40)["x"])
 
 
-def slices(fixed, each, rows=4000, learnt=None):
-    """The slices of a request, where a batch takes `fixed` seconds, and `each` more for each row."""
-    (learnt := learnt or Pace()).record(1, 8, fixed + each, is_mapped=True)
-    sizes = []
-    while rows:
-        sizes.append(size := learnt.slice_rows(rows, 8))
-        learnt.record(size, 8, fixed + each * size, is_mapped=True)
-        rows -= size
-    return sizes
+@pytest.mark.parametrize("target", [*TARGETS, "auto"])
+@pytest.mark.parametrize("faulty", [[0], [2], [0, 1, 5], list(range(6))])
+def test_separate_rows_fail_alone(worker, target, faulty):
+    indices = np.int32([[7 if row in faulty else row % 3] for row in range(6)])
+    parts = worker.reply(worker.ask("lookup", {"i": indices}, target, is_separate=True)).result.parts
+    rows = [part.error or part.sample(row) for part in parts for row in range(part.rows)]
+    assert [n for n, row in enumerate(rows) if isinstance(row, ExecutionFault)] == faulty
+    for n in {*range(6)} - {*faulty}:
+        alone = worker.reply(worker.ask("lookup", {"i": indices[n]}, target)).result.outputs
+        assert [x.tolist() for x in rows[n].values()] == [x.tolist() for x in alone.values()]
 
 
-@pytest.mark.parametrize(
-    ("fixed", "each", "size"),
-    [(0.005, 0.0001, 256), (0.5, 0.0001, 256), (0, 0.01, 8), (0, 0.09, 2)],
-    ids=["a gpu", "a slow call whatever its rows", "a small model on a cpu", "a large one"],
-)
-def test_slices_settle_at_the_size_that_suits_the_device(fixed, each, size):
-    assert slices(fixed, each)[-2] == size
-
-
-def test_single_requests_do_not_shrink_a_gpus_slices_and_larger_samples_do():
-    slices(0.02, 0.0001, learnt=(learnt := Pace()))
-    assert slices(0.02, 0.0001, learnt=learnt)[0] == 256
-    assert learnt.slice_rows(1000, 8 * 16) == 16
+def test_a_cancelled_call_is_answered_only_once_the_device_has_read_its_inputs(monkeypatch):
+    worker = Worker(monkeypatch, replaying(graph_api := HostGraphApi()))
+    for _ in range(4):
+        worker.reply(worker.ask("a", samples(1)))
+    call_id = worker.ask("a", samples(1))
+    worker.turns(1)
+    assert graph_api.queue and worker.role.cancel(call_id) and not worker.role.replies
+    assert worker.reply(call_id).error and not graph_api.queue and worker.is_empty()
 
 
 def test_requests_go_round_a_worker_that_is_in_a_long_call():
@@ -202,7 +198,7 @@ def test_requests_go_round_a_worker_that_is_in_a_long_call():
         return Mock(load=0, is_stalled=is_stalled, status=Mock(role="inference", state="ready", models=models))
 
     links = [link(["a"], True), link([], False)]
-    assert Pool(links, Limits())._least_busy("inference", "a") is links[1]
+    assert Pool(links, Limits()).least_busy("inference", "a") is links[1]
 
 
 @pytest.mark.parametrize("target", TARGETS)
@@ -214,7 +210,7 @@ def test_a_batch_that_is_slower_than_its_pace_gives_way_between_rows(worker, tar
     diverging = worker.ask("loop", loops([1, 2, 3, 4]), target)
     worker.turns(1)
     worker.reply(worker.ask("b", samples(1), target))
-    assert worker.role.requests[diverging].rows_started == 4
+    assert worker.role.requests[diverging].queued.rows_started == 4
     assert worker.reply(diverging).result.outputs["y"][:, 0].tolist() == [2, 4, 8, 16]
 
 

@@ -18,8 +18,7 @@ from litesplit.engine.runtime.backends.torch.tiers.tiered_trace import TieredTra
 from litesplit.engine.tasks.settings import Settings
 from litesplit.errors import IncompatibleModel
 from litesplit.store.names import HistoryEntry
-from litesplit.workers.ipc.messages import Call, SequenceOnOtherModel, SequenceStep, Status, Warm
-from litesplit.workers.pool.link import WorkerEnded
+from litesplit.workers.ipc.messages import Call, SequenceOnOtherModel, SequenceStep, Status, Warm, WorkerEnded
 from litesplit.workers.pool.routing import Pool
 from litesplit.workers.worker import trial_runs
 from tests.engine.stand_ins import replaying

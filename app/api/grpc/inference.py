@@ -129,23 +129,23 @@ async def infer(
         _TYPED_COST * request.size * is_copied, lambda: _inputs(request, signature, service.config.limits)
     )
     top_k = max((output.classification for output in wanted.values()), default=0)
-    inferred = await inference.infer(service, name, record, signature, inputs, settings, delivery, top_k)
+    answer = await inference.infer(service, name, record, signature, inputs, settings, delivery, top_k)
 
     def response() -> list[Buffer]:
         head = ModelInferResponse(model_name=name, model_version=open_inference.VERSION, id=request.id)
         parameters = head.parameters
         contents = []
-        for key, value in open_inference.execution_parameters(inferred).items():
+        for key, value in open_inference.execution_parameters(answer).items():
             setattr(parameters[key], _PARAMETER_FIELDS.get(type(value), "string_param"), value)
         if in_stream:
             parameters["triton_final_response"].bool_param = True
         for output, asked in wanted.items():
-            array = open_inference.output_array(output, inferred, asked, signature)
+            array = open_inference.output_array(output, answer, asked, signature)
             head.outputs.add(name=output, datatype=datatype(type_name(array)), shape=array.shape)
             contents += wire.field(ModelInferResponse.RAW_OUTPUT_CONTENTS_FIELD_NUMBER, to_bytes(array))
         return [head.SerializeToString(), *contents]
 
-    return await in_thread_if_large(encoded_size(inferred.outputs.values()), response)
+    return await in_thread_if_large(encoded_size(answer.outputs.values()), response)
 
 
 def _inputs(request: GrpcInferRequest, signature: Signature, limits: Limits) -> dict[str, Array]:

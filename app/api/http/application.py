@@ -12,6 +12,7 @@ from litesplit import __version__
 from litesplit.api.http import errors, openapi
 from litesplit.api.http.buffers import Buffers
 from litesplit.api.http.middleware import RequestMiddleware
+from litesplit.api.http.replying import DirectRoute
 from litesplit.api.routes import inference, models, monitoring, page, v2, v2_infer
 from litesplit.api.service.counters import Counters
 from litesplit.api.service.service import Service
@@ -55,9 +56,10 @@ def create_app(config: Config, specs: Sequence[WorkerSpec], counters: Counters) 
         swagger_ui_parameters={"validatorUrl": None},
     )
     errors.install(app)
-    # The router tries its routes in order, and `include_router` would put another layer around these.
-    app.router.routes[:0] = [*inference.direct_router.routes, *v2_infer.router.routes]
+    direct = [x for x in (*inference.direct_router.routes, *v2_infer.router.routes) if isinstance(x, DirectRoute)]
+    # The application still documents them, and answers other methods and spellings of their paths.
+    app.router.routes[:0] = direct
     for router in inference.router, models.router, models.names_router, monitoring.router, v2.router, page.router:
         app.include_router(router)
     openapi.install(app, has_keys=bool(config.api_keys))
-    return RequestMiddleware(app, config)
+    return RequestMiddleware(app, config, direct)

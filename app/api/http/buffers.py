@@ -59,6 +59,10 @@ class BodyAllowance:
             limit = self._buffers.limits.named("max_buffered_bytes")
             raise QueueFull(f"The bytes of waiting requests have reached {limit}: try again shortly.")
 
+    def remove(self, size: int) -> None:
+        self.held -= size
+        self._buffers.held -= size
+
     def wait(self) -> None:
         """Start waiting for the client. Only such time counts against it."""
         if self.held:

@@ -37,6 +37,7 @@ STATUSES: dict[type[LitesplitError], int] = {
     errors.NotRunnable: 422,
     errors.Quarantined: 422,
     errors.UnreadableFile: 422,
+    errors.DecoderCrashed: 422,
     errors.UnknownSignature: 422,
     errors.InputMismatch: 422,
     errors.UnknownTask: 422,

@@ -2,12 +2,14 @@
 
 import re
 import time
+from collections.abc import Sequence
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from litesplit.api.http.access import HEALTH_PATHS, AccessControl
 from litesplit.api.http.buffers import BodyAllowance
 from litesplit.api.http.errors import response_for
+from litesplit.api.http.replying import DirectRoute
 from litesplit.api.http.requests.state import route_path
 from litesplit.api.service.service import Service
 from litesplit.config import Config
@@ -17,7 +19,7 @@ _ORIGIN = re.compile(rb"^https?://[^/]*")
 # Inference on /v2 is counted under one route, with or without a version in its path.
 _ROUTE_LABELS = {"/v2/models/{name}/versions/{version}/infer": "/v2/models/{name}/infer"}
 # Successes on these are too frequent to log unless --access-log asks for them.
-_QUIET_ROUTES = frozenset({"/infer", "/v2/models/{name}/infer", "/metrics", "/workers"})
+_QUIET_ROUTES = frozenset({"/infer", "/models/{id}/predict", "/v2/models/{name}/infer", "/metrics", "/workers"})
 _METHODS = ("GET", "HEAD", "POST", "PUT", "DELETE")
 
 
@@ -27,10 +29,19 @@ def _without_origin(headers: list[tuple[bytes, bytes]]) -> list[tuple[bytes, byt
 
 
 class RequestMiddleware:
-    def __init__(self, app: ASGIApp, config: Config) -> None:
+    def __init__(self, app: ASGIApp, config: Config, direct_routes: Sequence[DirectRoute]) -> None:
+        """A request for one of the `direct_routes` goes straight to it, past the application's own layers."""
         self.app = app
+        self.direct_routes = direct_routes
         self.access = AccessControl(config)
         self.logs_all = config.access_log
+
+    def _app_for(self, scope: Scope, method: str, path: str) -> ASGIApp:
+        for route in self.direct_routes if method == "POST" else ():
+            if found := route.path_regex.match(path):
+                scope["route"], scope["path_params"] = route, found.groupdict()
+                return route.app
+        return self.app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -59,7 +70,7 @@ class RequestMiddleware:
 
         try:
             state["caller"] = self.access.check(method, path, headers)
-            await self.app(scope, receive, send_with_id)
+            await self._app_for(scope, method, path)(scope, receive, send_with_id)
         except Exception as error:
             reply = response_for(scope, error)
             if not status:

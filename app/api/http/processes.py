@@ -31,8 +31,10 @@ _STOP_SIGNALS = signal.SIGTERM, signal.SIGINT
 _POLL_SECONDS = 0.2
 
 
-def serve_http(config: Config, specs: Sequence[WorkerSpec], listener: socket.socket, counters: int) -> None:
-    if config.http_workers == 1:
+def serve_http(
+    config: Config, specs: Sequence[WorkerSpec], listener: socket.socket, counters: int, processes: int
+) -> None:
+    if processes == 1:
         _serve(config, specs, listener, Counters(counters, 0))
         return
     # An Event would deadlock if the handler ran while this thread held its lock.
@@ -46,7 +48,7 @@ def serve_http(config: Config, specs: Sequence[WorkerSpec], listener: socket.soc
         child.serve(partial(_child, config, specs, listener.fileno(), counters, index))
         return child
 
-    children = [start(index) for index in range(config.http_workers)]
+    children = [start(index) for index in range(processes)]
     while not received:
         for index, child in enumerate(children):
             if (status := child.exit_status()) is not None:

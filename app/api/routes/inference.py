@@ -2,13 +2,14 @@
 
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel
 
 from litesplit.api.codec.offload import LARGE_BYTES, in_thread
-from litesplit.api.codec.replies import deferred_output, encoded_size, json_pieces
+from litesplit.api.codec.replies import deferred_output, encoded_size, json_pieces, slices
 from litesplit.api.codec.schemas import inference as schemas
 from litesplit.api.codec.tensors import encode_output
 from litesplit.api.http.errors import ERROR_RESPONSES
@@ -16,13 +17,20 @@ from litesplit.api.http.openapi import request_body
 from litesplit.api.http.replying import CancelOnDisconnect, DirectRoute, StreamedResponse, json_response
 from litesplit.api.http.requests.forms import FormField
 from litesplit.api.http.requests.inference import PREDICT_FORM, R, read_predict_request, read_run_request, run_form
-from litesplit.api.http.requests.state import delivery_of, service_of
+from litesplit.api.http.requests.state import allowance_of, delivery_of, service_of
 from litesplit.api.routes.models import Reference
-from litesplit.api.service import inference
+from litesplit.api.service import inference, predictions
 from litesplit.engine.tflite.dtypes import Array
 
-direct_router = APIRouter(tags=["inference"], responses=ERROR_RESPONSES, route_class=DirectRoute)
+direct_router = APIRouter(responses=ERROR_RESPONSES, route_class=DirectRoute)
 router = APIRouter(prefix="/models/{id}")
+_REFERENCE = {
+    "name": "id",
+    "in": "path",
+    "required": True,
+    "description": "A model's id or name.",
+    "schema": {"type": "string", "examples": ["demo"]},
+}
 _JSON = {"content-type": "application/json"}
 
 
@@ -33,6 +41,7 @@ def _json_or_form(schema: type[BaseModel]) -> dict[str, Any]:
 
 @direct_router.post(
     "/infer",
+    tags=["inference"],
     response_model=schemas.InferReply,
     openapi_extra=_json_or_form(schemas.InferRequest),
     summary="Run a model",
@@ -46,36 +55,46 @@ async def infer(request: Request) -> Response:
     signature = inference.signature_of(record, fields.signature)
     inputs = await parsed.inputs(service, record, signature)
     with CancelOnDisconnect(request):
-        inferred = await inference.infer(
-            service, fields.model_id, record, signature, inputs, fields, delivery, fields.top_k or 0
+        answer = await inference.infer(
+            service,
+            fields.model_id,
+            record,
+            signature,
+            inputs,
+            fields,
+            delivery,
+            fields.top_k or 0,
+            allowance_of(request),
         )
 
     def reply(encode: Callable[[str, Array, str], Any]) -> dict[str, Any]:
-        outputs = {name: encode(name, array, fields.output_encoding) for name, array in inferred.outputs.items()}
-        top = {"top": inferred.top} if fields.top_k else {}
-        return {"model_id": inferred.model_id, **top, "outputs": outputs, "execution": inferred.execution}
+        outputs = {name: encode(name, array, fields.output_encoding) for name, array in answer.outputs.items()}
+        top = {"top": answer.top} if fields.top_k else {}
+        return {"model_id": answer.model_id, **top, "outputs": outputs, "execution": answer.execution}
 
-    if (size := encoded_size(inferred.outputs.values())) <= LARGE_BYTES:
+    if (size := encoded_size(answer.outputs.values())) <= LARGE_BYTES:
         return json_response(reply(encode_output))
     pieces = json_pieces(await in_thread(lambda: reply(deferred_output)))
     return StreamedResponse(pieces, size, _JSON)
 
 
-@router.post(
-    "/predict",
+@direct_router.post(
+    "/models/{id}/predict",
     tags=["predictions"],
+    name="predictions",
     response_model=schemas.PredictReply,
-    openapi_extra=request_body(form=PREDICT_FORM),
+    openapi_extra={"parameters": [_REFERENCE]} | request_body(form=PREDICT_FORM),
     summary="Get labels, boxes, masks, keypoints or embeddings for files or texts",
 )
-async def predictions(request: Request, reference: Reference) -> Response:
+async def predict(request: Request) -> Response:
     parsed = await read_predict_request(request)
     with CancelOnDisconnect(request):
-        reply = await inference.predict(service_of(request), reference, parsed)
-    if reply.size <= LARGE_BYTES:
-        return json_response(reply.tobytes())
-    pieces = (reply[start : start + LARGE_BYTES].tobytes() for start in range(0, reply.size, LARGE_BYTES))
-    return StreamedResponse(pieces, reply.size, _JSON)
+        pieces = await predictions.predict(
+            service_of(request), request.path_params["id"], parsed, allowance_of(request)
+        )
+    if (size := sum(map(len, pieces))) <= LARGE_BYTES:
+        return json_response(b"".join(pieces))
+    return StreamedResponse(slices(pieces), size, _JSON)
 
 
 @router.post(
@@ -86,7 +105,9 @@ async def predictions(request: Request, reference: Reference) -> Response:
     summary="Compare a plan with LiteRT's reference kernels, tensor by tensor",
 )
 async def compare(request: Request, reference: Reference) -> Response:
-    return await _report(request, reference, schemas.CompareRequest, inference.compare)
+    return await _report(
+        request, reference, schemas.CompareRequest, partial(inference.compare, allowance=allowance_of(request))
+    )
 
 
 @router.post(

@@ -31,11 +31,10 @@ from litesplit.api.http.requests.bodies import WINDOW_BITS, read_body
 from litesplit.api.http.requests.state import delivery_of, header, service_of
 from litesplit.api.routes.v2 import model_name
 from litesplit.api.service import inference, open_inference
-from litesplit.api.service.inference import Signature, input_types
+from litesplit.api.service.inference import RawAnswer, Signature, input_types
 from litesplit.config import DEFAULT_LIMITS, Limits
 from litesplit.engine.tflite.dtypes import Array, DType
 from litesplit.errors import InputMismatch, MalformedRequest
-from litesplit.workers.ipc.messages import Inferred
 
 router = APIRouter(tags=["open inference protocol"], responses=V2_ERROR_RESPONSES, route_class=DirectRoute)
 _JSON_LENGTH = "inference-header-content-length"
@@ -81,19 +80,19 @@ async def infer(request: Request) -> Response:
     del body
     top_k = max((output.classification for output in wanted.values()), default=0)
     with CancelOnDisconnect(request):
-        inferred = await inference.infer(service, name, record, signature, inputs, settings, delivery, top_k)
+        answer = await inference.infer(service, name, record, signature, inputs, settings, delivery, top_k)
 
     def reply(lists: Callable[[str, Array, None], Any]) -> tuple[dict[str, Any], list[Buffer]]:
         head = {"model_name": name, "model_version": open_inference.VERSION} | (
             {} if parsed.id is None else {"id": parsed.id}
         )
-        listed, tensors = _outputs(inferred, wanted, signature, settings.binary_data_output, lists)
-        return {**head, "parameters": open_inference.execution_parameters(inferred), "outputs": listed}, tensors
+        listed, tensors = _outputs(answer, wanted, signature, settings.binary_data_output, lists)
+        return {**head, "parameters": open_inference.execution_parameters(answer), "outputs": listed}, tensors
 
     # Clients that accept several encodings do so by default, and would only lose time by it.
     encoding = header(request, b"accept-encoding").lower()
     headers = {"content-encoding": encoding.decode()} if encoding in WINDOW_BITS else {}
-    if (size := encoded_size(inferred.outputs.values())) > LARGE_BYTES:
+    if (size := encoded_size(answer.outputs.values())) > LARGE_BYTES:
         pieces, described = await in_thread(lambda: _in_pieces(*reply(Lists)))
         if headers:
             pieces = compressed(pieces, WINDOW_BITS[encoding])
@@ -185,7 +184,7 @@ def _inputs(given: Sequence[V2Input], signature: Signature, binary: memoryview, 
 
 
 def _outputs(
-    inferred: Inferred,
+    answer: RawAnswer,
     wanted: Mapping[str, TensorParameters],
     signature: Signature,
     binary_by_default: bool,
@@ -194,7 +193,7 @@ def _outputs(
     """The outputs' entries in the JSON, with their data from `lists`, and the binary tensors that follow it."""
     listed, binary = [], []
     for name, output in wanted.items():
-        array = open_inference.output_array(name, inferred, output, signature)
+        array = open_inference.output_array(name, answer, output, signature)
         entry: dict[str, Any] = {"name": name, "datatype": datatype(type_name(array)), "shape": array.shape}
         if binary_by_default if output.binary_data is None else output.binary_data:
             binary.append(to_bytes(array))

@@ -1,10 +1,12 @@
-"""The operations that run a model: infer, predict, compare, verify and fix."""
+"""The operations that run a model: infer, compare, verify and fix."""
 
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Collection, Mapping
+from functools import lru_cache, partial
+from typing import Any, NamedTuple, Protocol
 
-from litesplit.api.codec.schemas.inference import CompareRequest, FixRequest, RunFields, StepFields, VerifyRequest
+import numpy as np
+
+from litesplit.api.codec.schemas.inference import CompareRequest, FixRequest, StepFields, VerifyRequest
 from litesplit.api.service.names.spelling import check_name
 from litesplit.api.service.service import Service
 from litesplit.api.service.uploads import settle_fixed
@@ -12,26 +14,38 @@ from litesplit.engine.mobile.fix.options import FixOptions
 from litesplit.engine.options import Precision
 from litesplit.engine.results.encoding import json_fields, to_json
 from litesplit.engine.results.mobile import Fixed
-from litesplit.engine.tasks.settings import Files, Settings
-from litesplit.engine.tensors.samples import check_input_names, choose_signature
+from litesplit.engine.results.runs import PartitionRun
+from litesplit.engine.tasks.settings import Files
+from litesplit.engine.tensors.outputs import joined
+from litesplit.engine.tensors.samples import check_input_names, check_one_step, choose_signature, read_samples
 from litesplit.engine.tflite.dtypes import Array, DType
 from litesplit.errors import MalformedRequest, NotRunnable
 from litesplit.store.models import Record
-from litesplit.workers.ipc.messages import Compare, Infer, Inferred, Predict, PredictInput, SequenceStep
+from litesplit.workers.ipc.codec import packed_settings
+from litesplit.workers.ipc.messages import Compare, Decode, Infer, Inferred, Rank, SequenceStep
 from litesplit.workers.mobile_jobs import Fix, JobInput, Verify
+from litesplit.workers.pool.decoders import retrying
 from litesplit.workers.pool.link import Delivery
 
 Signature = dict[str, Any]
 InputValues = Mapping[str, Array | Files]
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class PredictRequest:
-    fields: RunFields
-    settings: Settings
-    inputs: Sequence[PredictInput]
-    # Files under any other name, which must be that of one of the model's inputs.
-    other_inputs: Mapping[str, Array]
+class Allowance(Protocol):
+    """Counts what a request holds in this process against its limit."""
+
+    def add(self, size: int, is_complete: bool = False) -> None: ...
+
+    def remove(self, size: int) -> None: ...
+
+
+class RawAnswer(NamedTuple):
+    """A model's outputs in the form that the inputs came in, and what ran."""
+
+    model_id: str
+    outputs: dict[str, Array]
+    execution: dict[str, Any]
+    top: dict[str, Any] | None
 
 
 def signature_of(record: Record, key: str | None) -> Signature:
@@ -39,16 +53,67 @@ def signature_of(record: Record, key: str | None) -> Signature:
     return signatures[choose_signature(signatures, key)]
 
 
-def _check_runnable(signature: Signature) -> None:
+def check_runnable(signature: Signature) -> None:
     if problem := signature.get("problem"):
         raise NotRunnable(problem)
 
 
 def input_types(signature: Signature, given: Collection[str]) -> dict[str, DType]:
-    _check_runnable(signature)
+    check_runnable(signature)
     types = {tensor["name"]: DType(tensor["dtype"]) for tensor in signature["inputs"]}
     check_input_names(types, given)
     return types
+
+
+def execution_of(inferred: Inferred, partitions: tuple[PartitionRun, ...]) -> dict[str, Any]:
+    return {
+        "target": inferred.target,
+        "precision": inferred.precision,
+        "batch_size": inferred.batch_size,
+        "queue_ms": inferred.queue_ms,
+        "compute_ms": inferred.compute_ms,
+        "partitions": _as_json(partitions),
+    }
+
+
+@lru_cache(1024)
+def _as_json(partitions: tuple[PartitionRun, ...]) -> list[dict[str, Any]]:
+    return [json_fields(partition) for partition in partitions]
+
+
+def _step(reference: str, record: Record, fields: StepFields, caller: str) -> SequenceStep | None:
+    if fields.sequence_id is None:
+        if fields.sequence_start or fields.sequence_end:
+            raise MalformedRequest("sequence_start and sequence_end need a sequence_id: add one.")
+        return None
+    return SequenceStep(
+        sequence_id=str(fields.sequence_id),
+        starts=fields.sequence_start,
+        ends=fields.sequence_end,
+        name="" if reference == record["id"] else reference,
+        caller=caller,
+        has_explicit_target=fields.target is not None,
+        has_explicit_precision=fields.precision is not None,
+    )
+
+
+async def _decoded(
+    service: Service, model_id: str, key: str, inputs: InputValues, deadline: float, allowance: Allowance | None
+) -> dict[str, Array]:
+    """The inputs, with those that are files made arrays by a decoder."""
+    arrays = {name: given for name, given in inputs.items() if not isinstance(given, Files)}
+    if files := {name: given for name, given in inputs.items() if isinstance(given, Files)}:
+        _, settings, saved = next(iter(files.values()))
+        sent = {
+            name: [(file.name, np.frombuffer(file.read(), np.uint8)) for file in given.files]
+            for name, given in files.items()
+        }
+        job = Decode(model_id, key, settings=packed_settings(settings, saved), files=sent)
+        decoded = await retrying(partial(service.decoders.call, job, deadline))
+        if allowance:
+            allowance.add(sum(array.nbytes for array in decoded.values()), is_complete=True)
+        arrays |= decoded
+    return arrays
 
 
 async def infer(
@@ -60,82 +125,62 @@ async def infer(
     fields: StepFields,
     delivery: Delivery,
     top_k: int = 0,
-) -> Inferred:
-    """Run the model that `model_for` gave for the id or name `reference`. The front end settles `delivery`."""
-    _check_runnable(signature)
-    step = None
-    if fields.sequence_id is not None:
-        step = SequenceStep(
-            sequence_id=str(fields.sequence_id),
-            starts=fields.sequence_start,
-            ends=fields.sequence_end,
-            name="" if reference == record["id"] else reference,
-            caller=delivery.caller,
+    allowance: Allowance | None = None,
+) -> RawAnswer:
+    """Run the model that `model_for` gave for the id or name `reference`. The front end settles `delivery`.
+
+    Inputs that are files need the request's `allowance`.
+    """
+    check_runnable(signature)
+    model_id, key = record["id"], signature["key"]
+    step = _step(reference, record, fields, delivery.caller)
+    deadline = service.deadline(fields.timeout_ms)
+    with service.usage.counting(model_id) as counted:
+        arrays = await _decoded(service, model_id, key, inputs, deadline, allowance)
+        shapes = {x["name"]: None if x.get("any_rank") else tuple(x["shape"]) for x in signature["inputs"]}
+        samples = read_samples(arrays, shapes, service.config.limits)
+        if step:
+            check_one_step(samples)
+        target_options, precision = service.plan(fields)
+        job = Infer(
+            model_id=model_id,
+            signature=key,
+            inputs=samples.stacked,
+            rows=samples.count,
+            target_options=target_options,
+            precision=precision,
+            step=step,
         )
-    elif fields.sequence_start or fields.sequence_end:
-        raise MalformedRequest("sequence_start and sequence_end need a sequence_id: add one.")
-    target_options, precision = fields.plan(service.config.target)
-    job = Infer(
-        model_id=record["id"],
-        signature=signature["key"],
-        inputs=inputs,
-        target_options=target_options,
-        precision=precision,
-        step=step,
-        has_explicit_target=fields.target is not None,
-        has_explicit_precision=fields.precision is not None,
-        top_k=top_k,
-    )
-    with service.usage.counting(job.model_id) as succeeded:
-        inferred = await service.pool.infer(job, service.deadline(fields.timeout_ms), delivery)
-        succeeded(inferred)
-    return inferred
+        inferred = await service.pool.infer(job, deadline, delivery)
+        whole = joined(inferred.parts, samples.count > 1)
+        top = None
+        if top_k:
+            rank = Rank(inferred.model_id, key, whole, shapes=samples.shapes, count=top_k, is_batch=samples.is_batch)
+            top = await retrying(partial(service.decoders.call, rank, deadline))
+        execution = execution_of(inferred, whole.partitions)
+        counted.succeed(inferred.model_id, execution, samples.count)
+    outputs = {name: samples.as_requested(array) for name, array in whole.arrays.items()}
+    return RawAnswer(inferred.model_id, outputs, execution=execution, top=top)
 
 
-async def predict(service: Service, reference: str, request: PredictRequest) -> Array:
-    """Run a model on files or texts, and return the bytes of the reply's JSON."""
-    fields, others = request.fields, request.other_inputs
-    record = await service.runnable(reference)
-    _check_runnable(signature := signature_of(record, fields.signature))
-    names = [tensor["name"] for tensor in signature["inputs"]]
-    if unknown := [name for name in others if name not in names or len(others) == len(names)]:
-        raise MalformedRequest(
-            f"The field {unknown[0][:80]!r} is unknown: send what to predict on as file"
-            + (f", and each further input under its name among {names}." if len(names) > 1 else ".")
-        )
-    target_options, precision = fields.plan(service.config.target)
-    job = Predict(
-        model_id=record["id"],
-        signature=signature["key"],
-        inputs=request.inputs,
-        other_inputs=others,
-        target_options=target_options,
-        precision=precision,
-        settings=request.settings,
-        saved=await service.catalog.cached_settings(record["id"]),
-    )
-    with service.usage.counting(job.model_id) as succeeded:
-        reply, execution, samples = await service.pool.predict(job, service.deadline(fields.timeout_ms))
-        # Where no input could be read, the model did not run.
-        if execution["batch_size"]:
-            succeeded(Inferred({}, execution, samples))
-    return reply
-
-
-async def compare(service: Service, record: Record, inputs: InputValues | None, fields: CompareRequest) -> bytes:
+async def compare(
+    service: Service, record: Record, inputs: InputValues | None, fields: CompareRequest, allowance: Allowance
+) -> bytes:
     """A plan's comparison with LiteRT's reference kernels, as JSON. Without inputs, the sample is random."""
-    _check_runnable(signature := signature_of(record, fields.signature))
-    target_options, precision = fields.plan(service.config.target)
+    check_runnable(signature := signature_of(record, fields.signature))
+    model_id, key = record["id"], signature["key"]
+    deadline = service.deadline(fields.timeout_ms)
+    target_options, precision = service.plan(fields)
     job = Compare(
-        model_id=record["id"],
-        signature=signature["key"],
-        inputs=inputs,
+        model_id=model_id,
+        signature=key,
+        inputs=None if inputs is None else await _decoded(service, model_id, key, inputs, deadline, allowance),
         target_options=target_options,
         precision=precision,
         tolerance=fields.tolerance,
         seed=fields.seed,
     )
-    comparison: bytes = await service.pool.compute(job, service.deadline(fields.timeout_ms))
+    comparison: bytes = await service.pool.compute(job, deadline)
     return comparison
 
 

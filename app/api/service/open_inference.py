@@ -16,14 +16,13 @@ from litesplit.api.codec.schemas.v2 import (
     V2Request,
     datatype,
 )
-from litesplit.api.service.inference import Signature, signature_of
+from litesplit.api.service.inference import RawAnswer, Signature, signature_of
 from litesplit.api.service.service import Service
 from litesplit.api.service.usage import ModelUsage
 from litesplit.config import Limits
 from litesplit.engine.tflite.dtypes import Array
 from litesplit.errors import InputMismatch, MalformedRequest, UnknownModel
 from litesplit.store.models import Record
-from litesplit.workers.ipc.messages import Inferred
 
 VERSION = "1"
 _MAX_CONFIG_CHARACTERS = 1 << 20
@@ -177,11 +176,11 @@ def requested_outputs(request: V2Request, signature: Signature) -> dict[str, Ten
     return wanted or offered
 
 
-def output_array(name: str, inferred: Inferred, parameters: TensorParameters, signature: Signature) -> Array:
+def output_array(name: str, answer: RawAnswer, parameters: TensorParameters, signature: Signature) -> Array:
     """An output's values or, under the classification extension, its best classes as "score:index:label"."""
     if not parameters.classification:
-        return inferred.outputs[name]
-    ranked = (inferred.top or {}).get(name)
+        return answer.outputs[name]
+    ranked = (answer.top or {}).get(name)
     if ranked is None:
         raise InputMismatch(f"Output {name!r} holds no real numbers, so it cannot be classified.")
     is_batch = bool(ranked) and isinstance(ranked[0], list)
@@ -195,12 +194,12 @@ def output_array(name: str, inferred: Inferred, parameters: TensorParameters, si
     return np.array(texts if is_batch or takes_batches(signature) else texts[0], object)
 
 
-def execution_parameters(inferred: Inferred) -> dict[str, Any]:
+def execution_parameters(answer: RawAnswer) -> dict[str, Any]:
     """The reply's `execution` as flat parameters, since a parameter's value cannot be a list."""
-    flat = inferred.execution.copy()
+    flat = answer.execution.copy()
     parts = flat["partitions"]
     flat["partitions"] = ",".join([f"{part['backend']}/{part['device']}/{part['tier']}" for part in parts])
-    flat["model_id"] = inferred.model_id
+    flat["model_id"] = answer.model_id
     flat["fused_nodes"] = sum([part["fused_nodes"] for part in parts])
     if notes := [part["note"] for part in parts if "note" in part]:
         flat["note"] = " ".join(notes)

@@ -5,7 +5,7 @@ import time
 from typing import IO
 
 from litesplit.api.codec.schemas.common import PlanFields
-from litesplit.api.codec.schemas.inference import StepFields
+from litesplit.api.codec.schemas.inference import RunFields, StepFields
 from litesplit.api.service.catalog import Catalog, can_run, require_runnable
 from litesplit.api.service.counters import Counters
 from litesplit.api.service.names.rollouts import Rollouts
@@ -13,13 +13,14 @@ from litesplit.api.service.names.warming import Warmer
 from litesplit.api.service.uploads import add_file, temporary_file
 from litesplit.api.service.usage import Usage
 from litesplit.config import Config
-from litesplit.engine.options import TargetName
+from litesplit.engine.options import Precision, TargetName, TargetOptions
 from litesplit.engine.tasks.settings import Settings
 from litesplit.errors import NotRunnable, NoWorker
 from litesplit.store.models import Record
 from litesplit.store.names import MODEL_ID
 from litesplit.workers.ipc.messages import CheckSettings, Explain, SequenceId, Tune
 from litesplit.workers.mobile_jobs import MobileJobQueue
+from litesplit.workers.pool.decoders import Decoders
 from litesplit.workers.pool.routing import Pool
 
 
@@ -27,6 +28,7 @@ class Service:
     def __init__(self, config: Config, pool: Pool, counters: Counters) -> None:
         self.config = config
         self.pool = pool
+        self.decoders = Decoders(pool)
         self.catalog = Catalog(config, pool, counters)
         self.usage = Usage(counters)
         self.mobile_jobs = MobileJobQueue()
@@ -82,7 +84,7 @@ class Service:
     async def explain(self, reference: str, fields: PlanFields, as_advice: bool = False) -> bytes:
         """The report on a model's split, or the advice on it, as JSON."""
         record = await self.catalog.record(reference)
-        target_options = fields.target_options(self.config.target)
+        target_options = fields.target_options(self.config.target or TargetName.TORCH)
         timings = []
         if target_options.target == TargetName.AUTO and can_run(record):
             timings = await self.pool.compute(Tune(record["id"], target_options), self.deadline())
@@ -102,6 +104,11 @@ class Service:
             own = await self.pool.model_of_sequence(reference, sequence, named["id"], self.deadline(fields.timeout_ms))
             return require_runnable(named) if own == named["id"] else await self.runnable(own)
         return await self.runnable(reference)
+
+    def plan(self, fields: RunFields) -> tuple[TargetOptions, Precision]:
+        """The target and the precision under which a request computes."""
+        target_options = fields.target_options(self.pool.default_target(self.config, fields.precision))
+        return target_options, fields.precision or target_options.default_precision
 
     def deadline(self, timeout_ms: float | None = None) -> float:
         return time.monotonic() + (min(timeout_ms / 1000, self.config.timeout) if timeout_ms else self.config.timeout)

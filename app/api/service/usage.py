@@ -4,13 +4,11 @@ import asyncio
 import time
 from bisect import bisect_left
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 
 from litesplit.api.service.counters import WIDTH, Counters, Numbers
 from litesplit.system.asyncio_tasks import start_task
-from litesplit.workers.ipc.messages import Inferred
 
 SECONDS_BUCKETS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0)
 ROWS_BUCKETS = (1.0, 2.0, 4.0, 8.0, 16.0, 32.0, 64.0, 128.0, 256.0)
@@ -39,6 +37,9 @@ class ModelUsage(NamedTuple):
     last_used: float = 0
 
 
+_LAST_USED = ModelUsage._fields.index("last_used")
+
+
 def _observe(numbers: Numbers, bounds: Sequence[float], value: float, weight: float = 1) -> None:
     numbers[bisect_left(bounds, value)] += weight
     numbers[-1] += weight * value
@@ -63,43 +64,34 @@ def _model_of(key: str) -> str:
 class Usage:
     def __init__(self, counters: Counters) -> None:
         self._counters = counters
-        self._queue, self._batch, self._waiting = map(counters.permanent, ("queue", "batch", "waiting"))
-        self._waiting[0] = 0
+        self._queue, self._batch, self.waiting = map(counters.permanent, ("queue", "batch", "waiting"))
+        self.waiting[0] = 0
         self._comparing: asyncio.Task[None] | None = None
 
     def count_request(self, method: str, route: str, status: int, seconds: float) -> None:
         _observe(self._counters.local(f"http {method} {route} {status}"), SECONDS_BUCKETS, seconds)
 
-    @contextmanager
-    def counting(self, model_id: str) -> Iterator[Callable[[Inferred], None]]:
-        """Count the block as a request to the model. It has failed unless it calls the given function with a result."""
-        results: list[Inferred] = []
-        start = time.monotonic()
-        self._waiting[0] += 1
-        try:
-            yield results.append
-        finally:
-            self._waiting[0] -= 1
-            inferred = results[0] if results else None
-            self._count((inferred and inferred.model_id) or model_id, time.monotonic() - start, inferred)
+    def counting(self, model_id: str) -> "Counted":
+        """Count a block as a request to the model. It has failed unless it calls `succeed`."""
+        return Counted(self, model_id)
 
-    def _count(self, model_id: str, seconds: float, inferred: Inferred | None) -> None:
-        if inferred is None:
+    def count_inference(self, model_id: str, seconds: float, execution: dict[str, Any] | None, samples: int) -> None:
+        use = self._counters.local(f"model {model_id}")
+        use[_LAST_USED] = time.time()
+        if execution is None:
             increments: Sequence[float] = 0, 0, 1, seconds
         else:
-            execution = inferred.execution
             queued = execution["queue_ms"] / 1000
             rows = execution["batch_size"]
             # The shares of the requests in one batch add up to one run.
-            share = inferred.samples / rows
+            share = samples / rows
             fell_back = any("note" in partition for partition in execution["partitions"])
-            increments = 1, seconds, 0, 0, queued, execution["compute_ms"] / 1000, inferred.samples, share, fell_back
+            increments = 1, seconds, 0, 0, queued, execution["compute_ms"] / 1000, samples, share, fell_back
             _observe(self._queue, SECONDS_BUCKETS, queued)
             _observe(self._batch, ROWS_BUCKETS, rows, share)
-        use = self._counters.local(f"model {model_id}")
         for position, amount in enumerate(increments):
-            use[position] += amount
-        use[len(ModelUsage._fields) - 1] = time.time()
+            if amount:
+                use[position] += amount
 
     def note_unloaded(self, model_id: str, reference: str) -> None:
         self._counters.local(_unloaded_key(model_id, reference))[0] = time.time()
@@ -131,6 +123,33 @@ class Usage:
         return Totals(self._counters.all_processes())
 
 
+class Counted:
+    """One request to a model, while it waits or runs."""
+
+    __slots__ = ("_execution", "_model_id", "_samples", "_start", "_usage")
+
+    def __init__(self, usage: Usage, model_id: str) -> None:
+        self._usage = usage
+        self._model_id = model_id
+        self._execution: dict[str, Any] | None = None
+        self._samples = 0
+        self._start = time.monotonic()
+
+    def __enter__(self) -> Self:
+        self._usage.waiting[0] += 1
+        return self
+
+    def succeed(self, model_id: str, execution: dict[str, Any], samples: int) -> None:
+        """`model_id` is the one that ran, which for a step may be another than was asked for."""
+        self._model_id = model_id
+        self._execution = execution
+        self._samples = samples
+
+    def __exit__(self, *_: object) -> None:
+        self._usage.waiting[0] -= 1
+        self._usage.count_inference(self._model_id, time.monotonic() - self._start, self._execution, self._samples)
+
+
 class Totals:
     def __init__(self, rows: dict[str, list[list[float]]]) -> None:
         self._rows = rows
@@ -148,7 +167,7 @@ class Totals:
             return max((row[position] for row in self._rows.get(key, ())), default=0)
 
         unloaded = max(latest(_unloaded_key(model_id, each)) for each in (reference, model_id))
-        return unloaded > max(latest(f"loaded {model_id}"), latest(f"model {model_id}", len(ModelUsage._fields) - 1))
+        return unloaded > max(latest(f"loaded {model_id}"), latest(f"model {model_id}", _LAST_USED))
 
     @property
     def requests(self) -> list[tuple[list[str], Histogram]]:

@@ -86,8 +86,11 @@ def serve(
     kernels: options.KernelsOption = Kernels.AUTO,
     threads: options.ThreadsOption = None,
     target: Annotated[
-        TargetName, typer.Option(envvar="LITESPLIT_TARGET", help="The default of every route.")
-    ] = TargetName.TORCH,
+        TargetName | None,
+        typer.Option(
+            envvar="LITESPLIT_TARGET", help="The default of every route.", show_default="torch on a GPU, or else auto"
+        ),
+    ] = None,
     timeout: Annotated[
         float, typer.Option(envvar="LITESPLIT_TIMEOUT", min=0.001, max=86400, help="Seconds that a request may take.")
     ] = 60,
@@ -107,15 +110,34 @@ def serve(
         ),
     ] = None,
     http_workers: Annotated[
-        int, typer.Option(envvar="LITESPLIT_HTTP_WORKERS", min=1, max=256, help="Processes that speak HTTP.")
-    ] = 1,
+        int | None,
+        typer.Option(
+            envvar="LITESPLIT_HTTP_WORKERS",
+            min=1,
+            max=256,
+            help="Processes that speak HTTP.",
+            show_default="one for two cores, or for four with no GPU",
+        ),
+    ] = None,
+    decoders: Annotated[
+        int | None,
+        typer.Option(
+            envvar="LITESPLIT_DECODERS",
+            min=1,
+            max=256,
+            help="Processes that decode files and make results.",
+            show_default="one for each core",
+        ),
+    ] = None,
     compiles: Annotated[
         bool, typer.Option("--compile", envvar="LITESPLIT_COMPILE", help="Compile busy partitions in the background.")
     ] = False,
     access_log: Annotated[
         bool,
         typer.Option(
-            "--access-log", envvar="LITESPLIT_ACCESS_LOG", help="Log successful inferences and health checks too."
+            "--access-log",
+            envvar="LITESPLIT_ACCESS_LOG",
+            help="Log successful inferences, predictions and health checks too.",
         ),
     ] = False,
     ray_address: options.RayOption = None,
@@ -160,12 +182,13 @@ def serve(
             device=device,
             kernels=kernels.value,
             threads=threads,
-            target=target.value,
+            target=target.value if target else None,
             timeout=timeout,
             allow_open_access=allow_open_access,
             api_keys=_api_keys(),
             allowed_hosts=frozenset(host.lower() for host in _env_list("LITESPLIT_ALLOWED_HOSTS")),
             http_workers=http_workers,
+            decoders=decoders,
             access_log=access_log,
             compile_cache=compile_cache() if compiles else None,
             tile_cache=tile_cache(),

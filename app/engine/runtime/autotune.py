@@ -14,7 +14,8 @@ from litesplit.engine.partition.constants import constant_nodes
 from litesplit.engine.partition.cost import model_cost, total
 from litesplit.engine.partition.verdicts import DelegateCheck
 from litesplit.engine.results.runs import TimedPlan, Timing
-from litesplit.engine.runtime.backends.executable import Executable, Row, complete
+from litesplit.engine.runtime.backends.batch import Batch
+from litesplit.engine.runtime.backends.executable import Executable, complete
 from litesplit.engine.runtime.backends.loaded_model import LoadedModel
 from litesplit.engine.runtime.backends.targets import plan_for
 from litesplit.engine.runtime.backends.torch.device import CACHED_GRAPHS
@@ -71,11 +72,11 @@ def tune(
     device = replace(loaded.device, compiler=None, graphs=LRUCache(CACHED_GRAPHS))
     trial = LoadedModel(loaded.file, device, loaded.threads)
     signature = trial.signatures[key]
-    row = Row({signature.inputs[name]: array for name, array in sample.items()})
+    single = Batch.of_sample({signature.inputs[name]: array for name, array in sample.items()})
     has_gpu = trial.device.graph_api is not None
     plans = candidates(loaded.file, signature.subgraph, target_options)
     executables = {name: trial.assemble(signature, claimed, precision, strict=True) for name, claimed in plans.items()}
-    runs = {name: partial(executable.run_one, row) for name, executable in executables.items()}
+    runs = {name: partial(executable.run_one, single) for name, executable in executables.items()}
 
     answers = {LITERT: runs[LITERT]()}
     tried = {
@@ -90,7 +91,7 @@ def tune(
             tried[name] = replace(tried[name], problem=str(fault), torch_failed=is_bug)
             if is_bug:
                 log.error("The target auto leaves out the plan %r, for a bug in litesplit", name, exc_info=fault)
-    for name, error, problem in _disagreements(trial, signature, row, answers, precision):
+    for name, error, problem in _disagreements(trial, signature, single, answers, precision):
         tried[name] = replace(tried[name], problem=problem, differs_grossly=error > GROSS_ERROR)
         if error > GROSS_ERROR:
             log.warning("The target auto leaves out the plan %r. %s", name, problem)
@@ -100,7 +101,7 @@ def tune(
     batched = dict(seconds)
     for name in sound if has_gpu else ():
         if name != LITERT and seconds[name] < _LONGEST_BATCHED_SECONDS:
-            batched[name] = _seconds_per_row(executables[name], row)
+            batched[name] = _seconds_per_row(executables[name], single)
     # By the geometric mean, since a server's batches may have any size.
     best = min(sound, key=lambda name: sqrt(seconds[name] * batched[name]) * (_MARGIN if name == LITERT else 1))
     for name in sound:
@@ -117,14 +118,14 @@ def untimed(loaded: LoadedModel, key: str, precision: Precision, fault: Executio
 
 
 def _disagreements(
-    loaded: LoadedModel, signature: Signature, row: Row, answers: Mapping[str, Row], precision: Precision
+    loaded: LoadedModel, signature: Signature, single: Batch, answers: Mapping[str, Batch], precision: Precision
 ) -> Iterator[tuple[str, float, str]]:
     """The name, error and problem of each plan that is too far from LiteRT, or from its reference kernels.
 
     Those are the standard where torch bears them out.
     """
 
-    def errors_against(wanted: Row) -> dict[str, float]:
+    def errors_against(wanted: Batch) -> dict[str, float]:
         outputs = signature.outputs.values()
         return {
             name: max((relative_error(got.values[t], wanted.values[t]) for t in outputs), default=0)
@@ -138,7 +139,7 @@ def _disagreements(
     has_integers = any(is_integer_op(node, graph) for graph in loaded.file.graphs for node in graph.nodes)
     # The reference kernels are slow, so they are asked only where their answer can change the outcome.
     worst = max(errors.values())
-    if worst > (limit if has_integers else GROSS_ERROR) and (reference := _reference(loaded, signature, row)):
+    if worst > (limit if has_integers else GROSS_ERROR) and (reference := _reference(loaded, signature, single)):
         by_reference = errors_against(reference)
         if has_integers:
             limit = max(usual, min(2 * by_reference[LITERT], INTEGER_SPREAD))
@@ -149,18 +150,18 @@ def _disagreements(
             yield name, error, f"Its answer differs from {standard} by {error:.2g}, where {limit:.2g} is allowed."
 
 
-def _reference(loaded: LoadedModel, signature: Signature, row: Row) -> Row | None:
+def _reference(loaded: LoadedModel, signature: Signature, single: Batch) -> Batch | None:
     oracle = LoadedModel(loaded.file, loaded.device, loaded.threads, floats_on_reference=True)
     try:
-        return oracle.assemble(signature, (), Precision.EXACT).run_one(row)
+        return oracle.assemble(signature, (), Precision.EXACT).run_one(single)
     except ExecutionFault as fault:
         log.warning("LiteRT's reference kernels cannot settle which plan of the target auto is right: %s", fault)
         return None
 
 
-def _seconds_per_row(executable: Executable, row: Row) -> float:
+def _seconds_per_row(executable: Executable, single: Batch) -> float:
     def run() -> None:
-        complete(executable.run([Row(dict(row.values)) for _ in range(BATCH_ROWS)]))
+        complete(executable.run([Batch.of_sample(single.sample(), BATCH_ROWS)]))
 
     for _ in range(RUNS_BEFORE_CAPTURE):
         run()

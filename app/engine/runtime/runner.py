@@ -1,6 +1,7 @@
-"""The one way to run a model: its signature, input checks, rows, state, the target `auto`, and falling back."""
+"""The one way to run a model: its signature, input checks, batches, state, the target `auto`, and falling back."""
 
 import gc
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -16,19 +17,28 @@ from litesplit.config import DEFAULT_LIMITS, Limits
 from litesplit.engine.options import Precision, RunOptions, TargetName, TargetOptions
 from litesplit.engine.results.runs import PartitionRun, Timing
 from litesplit.engine.runtime import autotune
+from litesplit.engine.runtime.backends.batch import Batch, State, leaves, row_count, take_rows
 from litesplit.engine.runtime.backends.device_tensors import device_input, device_outputs, run_on_device
-from litesplit.engine.runtime.backends.executable import PAUSE, Executable, Row, State, Work, complete, with_note
+from litesplit.engine.runtime.backends.executable import PAUSE, Executable, Work, complete, with_note
 from litesplit.engine.runtime.backends.loaded_model import LoadedModel
 from litesplit.engine.runtime.backends.targets import plan_for
 from litesplit.engine.runtime.backends.torch.device import Device
-from litesplit.engine.runtime.memory.needs import MemoryNeeds, Need, Shapes
+from litesplit.engine.runtime.memory.needs import MemoryNeeds, Need
 from litesplit.engine.runtime.ops.torch_dtypes import to_numpy
 from litesplit.engine.tensors.measuring import random_sample
-from litesplit.engine.tensors.samples import Samples, check_input_names, choose_signature, converted, read_samples
-from litesplit.engine.tflite.dtypes import Array, Shape
+from litesplit.engine.tensors.outputs import BatchOutputs, joined
+from litesplit.engine.tensors.samples import (
+    Samples,
+    SignatureInputs,
+    check_input_names,
+    check_one_step,
+    choose_signature,
+    read_samples,
+)
+from litesplit.engine.tflite.dtypes import Array
 from litesplit.engine.tflite.graph import Signature, Tensor, TfliteModel
 from litesplit.engine.tflite.metadata import Metadata, read_metadata
-from litesplit.errors import ExecutionFault, InputMismatch, LitesplitError, OutOfMemory, TorchFailed
+from litesplit.errors import ExecutionFault, LitesplitError, OutOfMemory, TorchFailed
 from litesplit.system.memory import PROCESS_MEMORY
 
 _CACHED_PLANS = 8
@@ -56,37 +66,35 @@ _INITIAL_STATE = SequenceState()
 
 @dataclass(slots=True, eq=False)
 class Request:
-    """Checked inputs, as a row for each sample. Once it has run, `ModelRunner.result` reads it."""
+    """Checked inputs for which there is memory. Once its batch has run, `ModelRunner.result` reads it."""
 
     signature: Signature
     target_options: TargetOptions
     precision: Precision
     samples: Samples[Array]
-    rows: list[Row]
-    # Memory that the caller or the sequence still holds, and that no output may share.
-    held: Sequence[Array]
+    batch: Batch
     need: Need
+    # What a sequence had before this step.
+    state: State | None = None
     # Why `target_options` is not what was asked for.
     note: str | None = None
-    # Set where `auto` could not be measured on this request.
-    error: LitesplitError | None = None
 
-    @property
-    def partitions(self) -> Sequence[PartitionRun]:
-        """What ran each partition. Where one sample fell back and others did not, it is what ran that sample."""
-        if len(self.rows) == 1 and not self.note:
-            return self.rows[0].ran
-        each = zip(*(row.ran for row in self.rows), strict=True)
-        return with_note([next((ran for ran in runs if ran.note), runs[0]) for runs in each], self.note)
+    def rows(self, start: int, stop: int) -> "Request":
+        """These samples as a request of their own. This one must not have started."""
+        return replace(self, samples=self.samples.rows(start, stop), batch=self.batch.copy(start, stop))
 
-    def sample_outputs(self) -> list[dict[str, Array]]:
-        """Each sample's outputs by name. Raises the error of the first sample that has one."""
-        if self.error:
-            raise self.error
-        for position, row in enumerate(self.rows):
-            if row.error:
-                raise type(row.error)(f"Sample {position}: {row.error}") if self.samples.is_batch else row.error
-        return [{name: row.values[tensor] for name, tensor in self.signature.outputs.items()} for row in self.rows]
+    def outputs(self) -> list[BatchOutputs]:
+        """What became of the samples, in order. They may share memory with the inputs."""
+        return [
+            BatchOutputs(part.rows, {}, error=part.error)
+            if part.error
+            else BatchOutputs(
+                part.rows,
+                {name: part.values[tensor] for name, tensor in self.signature.outputs.items()},
+                tuple(with_note(part.ran, self.note)),
+            )
+            for part in leaves([self.batch])
+        ]
 
 
 @dataclass(frozen=True, slots=True)
@@ -118,11 +126,7 @@ class ModelRunner:
         self.loaded = LoadedModel(model, self.device, self.threads)
         self.signatures = self.loaded.signatures
         self.memory = MemoryNeeds(model, self.device, self.limits)
-        self.inputs: dict[str, dict[str, Tensor]] = {
-            key: {name: model.graphs[each.subgraph].tensors[index] for name, index in each.inputs.items()}
-            for key, each in self.signatures.items()
-        }
-        self._shapes = {key: _declared_shapes(model, each) for key, each in self.signatures.items()}
+        self.inputs = {key: SignatureInputs(model, each) for key, each in self.signatures.items()}
         self.executables: LRUCache[_PlanKey, Executable] = LRUCache(_CACHED_PLANS * len(self.signatures))
         self._timings: LRUCache[_PlanKey, Timing] = LRUCache(self.executables.maxsize)
 
@@ -146,49 +150,50 @@ class ModelRunner:
     ) -> Request:
         """Checks the inputs' names, types, shapes and need for memory. It runs nothing, so any thread may call it."""
         signature = self.signature(options.signature)
-        check_input_names(tensors := self.inputs[signature.key], inputs)
-        arrays = {name: converted(name, inputs[name], tensor) for name, tensor in tensors.items()}
-        samples = read_samples(arrays, {} if options.any_shape else self._shapes[signature.key], self.limits)
-        if state and samples.is_batch:
-            raise InputMismatch("A step of a sequence takes one sample, in the declared shapes: send them one by one.")
-        values = state.values if state else None
-        columns = [(signature.inputs[n], x) for n, x in samples.stacked.items()]
-        rows = [Row({tensor: x[row, ...] for tensor, x in columns}, values, deadline) for row in range(samples.count)]
-        held = [*arrays.values(), *(value for value in (values or {}).values() if isinstance(value, np.ndarray))]
-        return self._admit(signature, samples, options, rows, held)
+        samples = self.inputs[signature.key].read(inputs, self.limits, options.any_shape)
+        if state:
+            check_one_step(samples)
+        return self.admit(signature, samples, options, state, deadline)
 
-    def _admit(
-        self, signature: Signature, samples: Samples[Any], options: RunOptions, rows: list[Row], held: Sequence[Array]
+    def admit(
+        self,
+        signature: Signature,
+        samples: Samples[Any],
+        options: RunOptions,
+        state: SequenceState | None = None,
+        deadline: float = inf,
     ) -> Request:
+        """`request` for samples that are checked already, so that only their need for memory is."""
         precision = options.precision or options.target_options.default_precision
-        target_options, need = self.memory.admit(
-            signature, sample_shapes(samples), options.target_options, precision, samples.count
-        )
+        shapes = tuple([samples.stacked[name].shape[1:] for name in signature.inputs])
+        target_options, need = self.memory.admit(signature, shapes, options.target_options, precision, samples.count)
+        values = {tensor: samples.stacked[name] for name, tensor in signature.inputs.items()}
+        before = state.values if state else None
         return Request(
             signature=signature,
             target_options=target_options,
             precision=precision,
             samples=samples,
-            rows=rows,
-            held=held,
+            batch=Batch(values, samples.count, state=before, deadline=deadline),
             need=need,
+            state=before,
             note=None if target_options is options.target_options else _NO_ROOM_FOR_AUTO,
         )
 
     def start(self, requests: Sequence[Request], batch_size: int | None = None) -> Work:
-        """Work that runs requests of one signature, target and precision together, in batches of at most that size."""
+        """Work that runs requests of one signature, target and precision together, so many rows at once at most."""
         peak = held = 0
         for request in requests:
-            peak, held = max(peak, request.need.peak), held + request.need.held * len(request.rows)
+            peak, held = max(peak, request.need.peak), held + request.need.held * request.batch.rows
             if request.note:
                 break
         else:
             if PROCESS_MEMORY.is_ample_for(_ROWS_AT_ONCE * peak + held):
-                return self._start(requests, batch_size)
+                return self._run(requests, batch_size)
         alike: dict[tuple[TargetOptions, Need], list[Request]] = {}
         for request in requests:
             alike.setdefault((request.target_options, request.need), []).append(request)
-        return chain.from_iterable(self._run_within_memory(group, batch_size) for group in alike.values())
+        return chain.from_iterable(self._run(group, batch_size, need) for (_, need), group in alike.items())
 
     def fitting_rows(self, need: Need, rows: int) -> int:
         """How many of so many rows can run as one batch now. Raises `OutOfMemory` if not even one can."""
@@ -198,25 +203,27 @@ class ModelRunner:
         spare = PROCESS_MEMORY.recent.now - _ROWS_AT_ONCE * need.peak
         return min(max(spare // max(need.held, 1), 1), rows)
 
-    def _run_within_memory(self, requests: Sequence[Request], batch_size: int | None) -> Work:
-        """Run requests of one need in batches that fit at that moment, and fail the rows for which there is no room."""
-        need = requests[0].need
-        rows = [(request, row) for request in requests for row in request.rows]
-        while rows:
+    def _run(self, requests: Sequence[Request], batch_size: int | None, need: Need | None = None) -> Work:
+        """Run the requests. With the `need` of each row, only as many run at once as fit at that moment."""
+        waiting = deque([request.batch for request in requests])
+        left = row_count(waiting)
+        while waiting:
+            size = min(batch_size or left, left)
             try:
-                size = self.fitting_rows(need, min(batch_size or len(rows), len(rows)))
+                size = self.fitting_rows(need, size) if need else size
             except OutOfMemory as error:
-                for _, row in rows:
-                    row.error = error
+                for batch in waiting:
+                    batch.error = error
                 return
-            batch, rows = rows[:size], rows[size:]
             try:
-                yield from self.executable(batch[0][0]).run([row for _, row in batch])
+                executable = self.executable(requests[0], partial(_first_sample, requests[0].signature, waiting[0]))
             except LitesplitError as error:
-                # `auto` is measured on this request's sample, so the next may do better.
-                batch[0][0].error = error
-                rows = [(request, row) for request, row in (*batch, *rows) if not request.error]
-            if rows:
+                # `auto` is measured on the first sample, so the next that is wanted may do better.
+                size = 1 if waiting[0].is_separate else waiting[0].rows
+                take_rows(waiting, size)[0].error = error
+            else:
+                yield from executable.run(take_rows(waiting, size))
+            if left := left - size:
                 yield PAUSE
 
     def _dropping_plans(self) -> Iterator[None]:
@@ -226,35 +233,20 @@ class ModelRunner:
         self.device.drop_orphaned_graphs()
         yield
 
-    def _start(self, requests: Sequence[Request], batch_size: int | None) -> Work:
-        for position, request in enumerate(requests):
-            try:
-                executable = self.executable(request)
-            except LitesplitError as error:
-                # `auto` is measured on this request's sample, so the next may do better.
-                request.error = error
-                continue
-            rows = [row for each in requests[position:] for row in each.rows]
-            if len(rows) <= (size := batch_size or len(rows)):
-                return executable.run(rows)
-            return chain.from_iterable(
-                executable.run(rows[first : first + size]) for first in range(0, len(rows), size)
-            )
-        return iter(())
-
     def result(self, request: Request) -> Result:
         """The outputs of a request that has run. Raises its error, if it has one."""
-        by_sample = request.sample_outputs()
+        samples = request.samples
+        whole = joined(request.outputs(), samples.is_batch)
+        # Memory that the caller or the sequence still holds, and that no output may share.
+        held = [*samples.stacked.values(), *(x for x in (request.state or {}).values() if isinstance(x, np.ndarray))]
         outputs = {}
-        held = list(request.held)
-        for name in request.signature.outputs:
-            output = request.samples.join(name, [sample[name] for sample in by_sample])
+        for name, stacked in whole.arrays.items():
+            output = samples.as_requested(stacked)
             if not output.flags.carray or any(np.may_share_memory(output, other) for other in held):
                 output = output.copy()
             held.append(output)
             outputs[name] = output
-        state = request.rows[0].state
-        return Result(outputs, request.partitions, _INITIAL_STATE if state is None else SequenceState(state))
+        return Result(outputs, list(whole.partitions), SequenceState(request.batch.state))
 
     def run_tensors(
         self, inputs: Mapping[str, Any], options: RunOptions = _DEFAULTS, state: SequenceState | None = None
@@ -268,9 +260,9 @@ class ModelRunner:
         if state:
             result = self.run(self.host_inputs(inputs, signature.key), options, state)
             return replace(result, outputs=device_outputs(self.model, signature, result.outputs, place))
-        tensors = self.inputs[signature.key]
-        samples = read_samples(_on_device(inputs, tensors, place), self._shapes[signature.key], self.limits)
-        request = self._admit(signature, samples, options, rows=[], held=())
+        tensors, shapes = self.inputs[signature.key].tensors, self.inputs[signature.key].shapes
+        samples = read_samples(_on_device(inputs, tensors, place), shapes, self.limits)
+        request = self.admit(signature, samples, options)
         executable = self.executable(request, lambda: _on_host(samples.sample(0), tensors))
         stacked, partitions = run_on_device(executable, signature, samples.stacked, samples.count, place)
         partitions = with_note(partitions, request.note)
@@ -278,7 +270,7 @@ class ModelRunner:
 
     def host_inputs(self, inputs: Mapping[str, Any], key: str | None) -> dict[str, Array]:
         """torch tensors as arrays of the inputs' types."""
-        tensors = self.inputs[self.signature(key).key]
+        tensors = self.inputs[self.signature(key).key].tensors
         return _on_host(_on_device(inputs, tensors, torch.device("cpu")), tensors)
 
     def executable(self, request: Request, sample: SampleSource | None = None) -> Executable:
@@ -319,7 +311,7 @@ class ModelRunner:
         """What `auto` measured, now on the sample if need be. Raises if LiteRT fails on it or, if strict, torch did."""
 
         def measure() -> Timing:
-            shapes = tuple(sample[name].shape for name in self.inputs[key])
+            shapes = tuple(sample[name].shape for name in self.signatures[key].inputs)
             self.memory.check_timing(self.signatures[key], shapes, target_options, precision)
             with self.device.preparing():
                 return autotune.tune(self.loaded, key, target_options, precision, sample)
@@ -347,13 +339,8 @@ class ModelRunner:
             return autotune.untimed(self.loaded, key, precision, fault)
 
 
-def sample_shapes(samples: Samples[Any]) -> Shapes:
-    return tuple([x.shape[1:] for x in samples.stacked.values()])
-
-
-def _declared_shapes(model: TfliteModel, signature: Signature) -> dict[str, Shape | None]:
-    tensors, unranked = model.graphs[signature.subgraph].tensors, model.unranked_inputs(signature)
-    return {name: None if name in unranked else tensors[i].declared_shape for name, i in signature.inputs.items()}
+def _first_sample(signature: Signature, batch: Batch) -> dict[str, Array]:
+    return {name: batch.values[tensor][0, ...] for name, tensor in signature.inputs.items()}
 
 
 def _on_device(

@@ -2,14 +2,33 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, Self
+from typing import Literal, NamedTuple, Self
 
 from litesplit.engine.results.encoding import described, optional
 from litesplit.engine.results.runs import PartitionRun
+from litesplit.engine.tasks.resizing import Placement
 from litesplit.engine.tasks.settings import Settings, SettingSource, Task
 from litesplit.errors import LitesplitError
 
 InputKind = Literal["image", "audio", "text", "array"]
+_MAX_NAME = 200
+
+
+def text_name(text: str) -> str:
+    """What a result calls a text: its start."""
+    return (text if len(text) <= _MAX_NAME else text[: _MAX_NAME - 3] + "...").encode(errors="replace").decode()
+
+
+class Origin(NamedTuple):
+    """What a sample was made from, which is all that its result needs to know of it."""
+
+    name: str
+    placement: Placement | None = None
+    # Of a window, in seconds.
+    start: float | None = None
+    end: float | None = None
+    # Why it has no result.
+    error: LitesplitError | None = None
 
 
 @dataclass(frozen=True, slots=True)

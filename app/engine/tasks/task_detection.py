@@ -6,8 +6,10 @@ from litesplit.engine.tasks.ports import Port, image_layout, ports_of, waveform_
 from litesplit.engine.tasks.postprocess import classification, embedding, image, keypoints, segmentation
 from litesplit.engine.tasks.postprocess.detection import anchors, picked_boxes, ultralytics
 from litesplit.engine.tasks.postprocess.postprocessor import Postprocessor
+from litesplit.engine.tasks.postprocess.ranking import Ranker
 from litesplit.engine.tasks.predictions import InputKind, ModelMetadata, TaskInfo
 from litesplit.engine.tasks.settings import NO_SETTINGS, Settings, Task
+from litesplit.engine.tensors.samples import SignatureInputs
 from litesplit.engine.tflite.dtypes import DType
 from litesplit.engine.tflite.graph import Signature, TfliteModel
 from litesplit.engine.tflite.metadata import Metadata
@@ -25,6 +27,8 @@ class TaskDetection:
 
     def __init__(self, model: TfliteModel, signature: Signature, metadata: Metadata) -> None:
         self.ports = ports = ports_of(model, signature, metadata)
+        self.inputs = SignatureInputs(model, signature)
+        self.ranker = Ranker(model, signature, metadata)
         pictures = [port for port in ports.inputs if _holds_picture(port)]
         self.picture = max(pictures, key=lambda port: (port.metadata.is_image, port.tensor.size), default=None)
         waveforms = [port for port in ports.inputs if _holds_waveform(port)]

@@ -1,4 +1,4 @@
-"""Reading a request's inputs as one sample or many, and putting the samples' outputs together again."""
+"""Reading a request's inputs as one sample or many."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ import numpy as np
 
 from litesplit.config import Limits
 from litesplit.engine.tflite.dtypes import Array, Shape
-from litesplit.engine.tflite.graph import Tensor
+from litesplit.engine.tflite.graph import Signature, Tensor, TfliteModel
 from litesplit.errors import InputMismatch, TooLarge, UnknownSignature
 
 # A NumPy array or a torch tensor.
@@ -32,11 +32,16 @@ class Samples(Generic[T]):
     axis: BatchAxis
     count: int
     # Each input with a leading axis of `count`, before its declared shape.
-    stacked: Mapping[str, T]
+    stacked: dict[str, T]
 
     @property
     def is_batch(self) -> bool:
         return self.axis is not BatchAxis.NONE
+
+    @property
+    def shapes(self) -> dict[str, Shape]:
+        """Those of one sample's inputs."""
+        return {name: x.shape[1:] for name, x in self.stacked.items()}
 
     def sample(self, position: int) -> dict[str, T]:
         return {name: x[position, ...] for name, x in self.stacked.items()}
@@ -47,13 +52,25 @@ class Samples(Generic[T]):
             return stacked[:, 0, ...]  # type: ignore[no-any-return]
         return stacked if self.is_batch else stacked[0, ...]  # type: ignore[no-any-return]
 
-    def join(self, name: str, outputs: Sequence[Array]) -> Array:
-        """One output of every sample, in the form that the inputs came in."""
-        if not self.is_batch:
-            return outputs[0]
-        check_stackable(name, [output.shape for output in outputs])
-        is_leading = self.axis is BatchAxis.LEADING and outputs[0].shape[:1] == (1,)
-        return np.concatenate(outputs) if is_leading else np.stack(outputs)
+    def rows(self, start: int, stop: int) -> "Samples[T]":
+        return Samples(self.axis, stop - start, {name: x[start:stop] for name, x in self.stacked.items()})
+
+
+class SignatureInputs:
+    """The inputs that one signature takes."""
+
+    def __init__(self, model: TfliteModel, signature: Signature) -> None:
+        tensors = model.graphs[signature.subgraph].tensors
+        unranked = model.unranked_inputs(signature)
+        self.tensors = {name: tensors[index] for name, index in signature.inputs.items()}
+        # None for one that takes any shape.
+        self.shapes = {name: None if name in unranked else x.declared_shape for name, x in self.tensors.items()}
+
+    def read(self, inputs: Mapping[str, Any], limits: Limits, any_shape: bool = False) -> Samples[Array]:
+        """The inputs as samples. Raises unless their names, values and shapes fit."""
+        check_input_names(self.tensors, inputs)
+        arrays = {name: converted(name, inputs[name], tensor) for name, tensor in self.tensors.items()}
+        return read_samples(arrays, {} if any_shape else self.shapes, limits)
 
 
 def check_stackable(name: str, shapes: Sequence[Shape]) -> None:
@@ -116,7 +133,7 @@ def _by_shape_rules(inputs: Mapping[str, T], shapes: Mapping[str, Shape | None],
     lengths = {shape[0] if shape else None for shape, _ in pairs}
     if len(lengths) == 1 and (count := lengths.pop()) is not None:
         if all(fits(shape[1:], wanted) for shape, wanted in pairs):
-            return _batch(BatchAxis.EXTRA, inputs, count, limits)
+            return _batch(BatchAxis.EXTRA, dict(inputs), count, limits)
         if all(wanted[:1] == (1,) and fits(shape[1:], wanted[1:]) for shape, wanted in pairs):
             return _batch(BatchAxis.LEADING, {name: x[:, None] for name, x in inputs.items()}, count, limits)
     restored = {name: x if fits(x.shape, declared[name]) else x[None] for name, x in inputs.items()}
@@ -129,12 +146,17 @@ def _by_shape_rules(inputs: Mapping[str, T], shapes: Mapping[str, Shape | None],
     return Samples(BatchAxis.NONE, 1, {name: x[None] for name, x in restored.items()})
 
 
-def _batch(axis: BatchAxis, inputs: Mapping[str, T], count: int, limits: Limits) -> Samples[T]:
+def _batch(axis: BatchAxis, inputs: dict[str, T], count: int, limits: Limits) -> Samples[T]:
     if count > limits.max_samples:
         raise TooLarge(f"The inputs hold {count:,} samples, past {limits.named('max_samples')}: send fewer at once.")
     if not count:
         raise InputMismatch("The inputs hold 0 samples: send at least one.")
     return Samples(axis, count, inputs)
+
+
+def check_one_step(samples: Samples[Any]) -> None:
+    if samples.is_batch:
+        raise InputMismatch("A step of a sequence takes one sample, in the declared shapes: send them one by one.")
 
 
 def choose_signature(keys: Collection[str], key: str | None) -> str:

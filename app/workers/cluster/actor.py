@@ -19,9 +19,19 @@ from litesplit.system.asyncio_tasks import start_task
 from litesplit.system.heap import keep_freed_memory
 from litesplit.workers.cluster.connection import ray
 from litesplit.workers.cluster.tcp_channel import Endpoint, TcpChannel, listen
-from litesplit.workers.cluster.wire import NeedsModel, RemoteCall, RemoteReply
-from litesplit.workers.ipc.messages import Forget, Settle, Status, StepOutcome, ticket_of
-from litesplit.workers.pool.link import LocalLink, WorkerEnded
+from litesplit.workers.ipc.messages import (
+    Call,
+    Cancel,
+    Forget,
+    NeedsModel,
+    Reply,
+    Settle,
+    Status,
+    StepOutcome,
+    WorkerEnded,
+    ticket_of,
+)
+from litesplit.workers.pool.link import LocalLink
 from litesplit.workers.pool.supervisor import Supervisor
 
 log = logging.getLogger(__name__)
@@ -40,7 +50,7 @@ class WorkerActor:
         )
         self.store = ModelStore(config.store)
         self.stored_models: set[str] = set()
-        self.supervisor = Supervisor(config, [device], inspects=False, cores=cores).__enter__()
+        self.supervisor = Supervisor(config, [device], serves_http=False, cores=cores).__enter__()
         self.link: LocalLink | None = None
         self.listening: tuple[asyncio.Server, Endpoint] | None = None
         self.lock = asyncio.Lock()
@@ -93,27 +103,23 @@ class WorkerActor:
             for ticket in [ticket for ticket, answered in unsettled.items() if answered == call_id]:
                 settle(ticket, StepOutcome.NOT_SENT)
 
-        async def answer(call: RemoteCall) -> None:
-            outcome = await self._run(call)
+        async def answer(call: Call) -> None:
+            reply = await self._run(call)
             del calls[call.call_id]
-            if (ticket := ticket_of(outcome)) is not None:
+            if (ticket := ticket_of(reply.result)) is not None:
                 unsettled[ticket] = call.call_id
-            reply = RemoteReply(call.call_id, outcome, self._local_link().status.pid)
-            try:
-                channel.send(reply)
-            except TypeError as error:
-                cancel(call.call_id)
-                channel.send(reply._replace(outcome=log_internal_error(error)))
+            reply.pid = self._local_link().status.pid
+            channel.send(reply)
 
         try:
             async for message in channel:
-                if isinstance(message, RemoteCall):
+                if isinstance(message, Call):
                     calls[message.call_id] = start_task(answer(message), "Answering a server's call")
                 elif isinstance(message, Forget):
                     await self._forget(message.model_id)
                 elif isinstance(message, Settle):
-                    settle(*message)
-                else:
+                    settle(message.ticket, message.outcome)
+                elif isinstance(message, Cancel):
                     cancel(message.call_id)
         finally:
             for abandoned in calls.values():
@@ -121,16 +127,18 @@ class WorkerActor:
             for ticket in list(unsettled):
                 settle(ticket, StepOutcome.IN_DOUBT)
 
-    async def _run(self, call: RemoteCall) -> Any:
+    async def _run(self, call: Call) -> Reply:
         request_id.set(call.request_id)
         if call.job.model_id and call.job.model_id not in self.stored_models:
-            return NeedsModel()
+            return Reply(call.call_id, error=NeedsModel())
+        # Machines share no clock, so only the time that the call has left means anything here.
+        deadline = time.monotonic() + call.deadline - call.sent
         try:
-            return await self._local_link().call(call.job, time.monotonic() + call.seconds)
+            return Reply(call.call_id, await self._local_link().call(call.job, deadline))
         except (LitesplitError, WorkerEnded) as error:
-            return error
+            return Reply(call.call_id, error=error)
         except Exception as error:
-            return log_internal_error(error)
+            return Reply(call.call_id, error=log_internal_error(error))
 
     async def store_model(self, model_id: str, content: bytes) -> LitesplitError | None:
         """Store a model's bytes on this node. An error is returned, since Ray would wrap a raised one in its own."""

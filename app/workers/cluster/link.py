@@ -11,9 +11,9 @@ from litesplit.store.models import ModelStore
 from litesplit.system.asyncio_tasks import start_task
 from litesplit.workers.cluster.connection import ray
 from litesplit.workers.cluster.tcp_channel import TcpChannel
-from litesplit.workers.cluster.wire import NeedsModel, RemoteCall
-from litesplit.workers.ipc.messages import Cancel, Forget, Job, Settle, Status
-from litesplit.workers.pool.link import WorkerEnded, deadline_exceeded, is_step
+from litesplit.workers.ipc.codec import result_of
+from litesplit.workers.ipc.messages import Call, Cancel, Forget, Job, NeedsModel, Reply, Settle, Status, WorkerEnded
+from litesplit.workers.pool.link import deadline_exceeded, is_step
 
 
 class RayLink:
@@ -30,14 +30,14 @@ class RayLink:
         self.is_open = True
         self._call_ids = count()
         self._sending: dict[str, asyncio.Task[None]] = {}
-        self._waiting: dict[int, asyncio.Future[Any]] = {}
+        self._waiting: dict[int, asyncio.Future[Reply]] = {}
         self._reading = start_task(self._read(), f"Reading from the Ray worker {name}")
 
     async def call(self, job: Job, deadline: float, file: int | None = None) -> Any:
         self.load += 1
         try:
             async with asyncio.timeout(deadline - time.monotonic()):
-                while isinstance(outcome := await self._call_once(job, deadline), NeedsModel):
+                while isinstance((reply := await self._call_once(job, deadline)).error, NeedsModel):
                     await self._send_model(job.model_id)
         except TimeoutError:
             raise deadline_exceeded() from None
@@ -46,18 +46,21 @@ class RayLink:
             raise WorkerEnded(was_running=False) from error
         finally:
             self.load -= 1
-        if isinstance(outcome, Exception):
-            raise outcome
-        return outcome
+        if reply.error:
+            raise reply.error
+        return result_of(job, reply)
 
-    async def _call_once(self, job: Job, deadline: float) -> Any:
+    def submit(self, job: Job, deadline: float) -> "asyncio.Future[Any]":
+        return asyncio.create_task(self.call(job, deadline))
+
+    async def _call_once(self, job: Job, deadline: float) -> Reply:
         if not self.is_open:
             raise WorkerEnded(was_running=False)
         call_id = next(self._call_ids)
-        answer = self._waiting[call_id] = asyncio.get_running_loop().create_future()
+        answer: asyncio.Future[Reply] = asyncio.get_running_loop().create_future()
+        self._waiting[call_id] = answer
         try:
-            seconds = deadline - time.monotonic()
-            self.channel.send(RemoteCall(call_id=call_id, job=job, seconds=seconds, request_id=request_id.get()))
+            self.channel.send(Call(call_id, job, sent=time.monotonic(), deadline=deadline, request_id=request_id.get()))
             return await answer
         except BaseException:
             # A step's reply may have arrived in the same turn of the loop, and nothing else would settle it.
@@ -68,9 +71,10 @@ class RayLink:
     async def _read(self) -> None:
         try:
             async for reply in self.channel:
+                assert isinstance(reply, Reply)
                 self.status = self.status._replace(pid=reply.pid)
                 if (answer := self._waiting.pop(reply.call_id, None)) and not answer.done():
-                    answer.set_result(reply.outcome)
+                    answer.set_result(reply)
         finally:
             self.close()
 

@@ -9,8 +9,10 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import closing
 from typing import Any, NamedTuple, cast
 
+from litesplit.engine.tflite.dtypes import Array
 from litesplit.system.asyncio_tasks import start_task
-from litesplit.workers.cluster.wire import MalformedMessage, decode, encode
+from litesplit.workers.ipc.codec import Codec, Location, MalformedMessage, raw_bytes
+from litesplit.workers.ipc.messages import Message
 
 log = logging.getLogger(__name__)
 # The body's length, and the count of the buffers that follow it.
@@ -37,6 +39,9 @@ class TcpChannel(asyncio.BufferedProtocol):
         self._scratch = memoryview(bytearray(_DIRECT_BYTES))
         self._unfilled = memoryview(b"")
         self._parts = self._expected_parts()
+        self._codec = Codec(self._place, lambda location: self._buffers[location[0]])
+        # Those that follow the message that is being encoded or decoded.
+        self._buffers: list[Any] = []
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
@@ -84,22 +89,34 @@ class TcpChannel(asyncio.BufferedProtocol):
             self._unfilled[:size], data = data[:size], data[size:]
             self._advance(size)
 
-    def send(self, message: Any) -> None:
-        body, large = encode(message, _DIRECT_BYTES)
+    def _place(self, array: Array) -> Location | None:
+        if array.nbytes < _DIRECT_BYTES:
+            return None
+        self._buffers.append(raw_bytes(array))
+        return len(self._buffers) - 1, 0
+
+    def send(self, message: Message) -> None:
+        try:
+            body = self._codec.encode(message)
+        finally:
+            large, self._buffers = self._buffers, []
         sizes = struct.pack(f"<{len(large)}Q", *map(len, large))
         for part in memoryview(_HEADER.pack(len(body), len(large)) + sizes + body), *large:
             if not self._transport.is_closing():
                 self._transport.write(part)
 
-    async def __aiter__(self) -> AsyncIterator[Any]:
+    async def __aiter__(self) -> AsyncIterator[Message]:
         """The messages that arrive, until the connection ends or brings something else."""
         while frame := await self._arrived.get():
+            body, self._buffers = frame
             try:
-                message = decode(*frame)
+                message = self._codec.decode(body)
             except MalformedMessage as error:
                 log.error("Closing a connection between a server and a Ray worker, over a bad message: %s", error)
                 self.close()
                 return
+            finally:
+                self._buffers = []
             yield message
 
     def close(self) -> None:

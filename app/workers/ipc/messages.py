@@ -1,15 +1,49 @@
 """What passes between an HTTP process and a worker."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from enum import Enum, auto
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
+
+from msgspec import Struct
 
 from litesplit.engine.options import Precision, TargetOptions
-from litesplit.engine.tasks.settings import Files, Settings
-from litesplit.engine.tflite.dtypes import Array
+from litesplit.engine.tasks.predictions import Origin
+from litesplit.engine.tasks.settings import Settings
+from litesplit.engine.tensors.outputs import BatchOutputs
+from litesplit.engine.tflite.dtypes import Array, Shape
 from litesplit.errors import LitesplitError
 
-INFERENCE, INSPECTION = "inference", "inspection"
+INFERENCE, INSPECTION, DECODER = "inference", "inspection", "decoder"
+# A file's name and its bytes, which as an array cross in shared memory.
+SentFile = tuple[str, Array]
+# A text or a file.
+PredictInput = str | SentFile
+
+
+class _Tagged(Struct, tag=True, array_like=True):
+    """Crosses as a list of its class's name and its fields."""
+
+
+class _Job(_Tagged):
+    # The record that its reply's result is, where that is more than plain data.
+    gives: ClassVar[type | None] = None
+    model_id: str
+
+
+class WorkerEnded(Exception):
+    """The worker ended before it answered."""
+
+    def __init__(self, was_running: bool) -> None:
+        super().__init__(was_running)
+        self.was_running = was_running
+
+
+class NeedsModel(Exception):
+    """A Ray actor does not have the model's bytes yet."""
+
+
+class SequenceOnOtherModel(LitesplitError):
+    """A step's name has moved since its start. The argument is the sequence's model, on which the pool runs it."""
 
 
 class SequenceId(NamedTuple):
@@ -29,6 +63,9 @@ class SequenceStep(NamedTuple):
     name: str = ""
     # Stands for the request's API key, which no worker is given. Empty on a server without keys.
     caller: str = ""
+    # False where the request left them to the defaults, which within a sequence are those of its start.
+    has_explicit_target: bool = True
+    has_explicit_precision: bool = True
 
     @property
     def sequence(self) -> SequenceId:
@@ -46,48 +83,20 @@ class StepOutcome(Enum):
     IN_DOUBT = auto()
 
 
-class Settle(NamedTuple):
-    """Follows the reply to each step that has run. A `Cancel` of its call stands for `NOT_SENT`."""
-
-    ticket: int
-    outcome: StepOutcome
-
-
-class FindSequence(NamedTuple):
-    """Asks for the model on which a sequence is open under that name, if it is."""
-
-    name: str
-    sequence: SequenceId
-    model_id: str = ""
-
-
-class SequenceOnOtherModel(LitesplitError):
-    """A step's name has moved since its start. The argument is the sequence's model, on which the pool runs it."""
-
-
-class Infer(NamedTuple):
-    model_id: str
-    signature: str
-    inputs: Mapping[str, Array | Files]
-    target_options: TargetOptions
-    precision: Precision
-    step: SequenceStep | None = None
-    # False where the request left them to the defaults, which within a sequence are those of its start.
-    has_explicit_target: bool = True
-    has_explicit_precision: bool = True
-    top_k: int = 0
-    # Shares a batch with no other request.
-    unbatched: bool = False
-
-
 class Inferred(NamedTuple):
-    outputs: Mapping[str, Array]
-    execution: dict[str, Any]
-    samples: int
-    top: dict[str, Any] | None = None
-    model_id: str = ""
+    # One part, unless the job's rows were separate.
+    parts: Sequence[BatchOutputs]
+    model_id: str
+    target: str
+    precision: str
+    # The largest batch that any of its rows was in.
+    batch_size: int
+    queue_ms: float
+    compute_ms: float
+    # How many such rows the worker would run as one batch.
+    batch_rows: int
     # For a step, what identifies it in its `Settle`.
-    ticket: int | None = None
+    ticket: int | None
 
 
 def ticket_of(result: object) -> int | None:
@@ -95,113 +104,190 @@ def ticket_of(result: object) -> int | None:
     return result.ticket if type(result) is Inferred else None
 
 
-class Warm(NamedTuple):
-    """Asks for runs of each signature under each plan, and for notes on those that failed."""
+class Infer(_Job):
+    """Asks for a run of samples that have been checked. It is all that an inference worker sees of any route."""
 
-    model_id: str
+    gives = Inferred
+    signature: str
+    # Each with a leading axis of `rows`.
+    inputs: dict[str, Array]
+    rows: int
+    target_options: TargetOptions
+    precision: Precision
+    step: SequenceStep | None = None
+    # The rows are of unrelated inputs, so one's error is its own.
+    is_separate: bool = False
+    # It is one of many that a large request makes, so it must not queue ahead of small requests.
+    is_long: bool = False
+    # Shares a batch with no other request.
+    unbatched: bool = False
+
+
+class FindSequence(_Job):
+    """Asks for the model on which a sequence is open under that name, if it is."""
+
+    name: str
+    sequence: SequenceId
+
+
+class Warm(_Job):
+    """Asks for runs of each signature under each plan, and for notes on those that failed. A decoder only loads it."""
+
     signatures: Sequence[str]
     plans: Sequence[tuple[TargetOptions, Precision]]
     # Seconds for each run.
     timeout: float
 
 
-# A text, or a file's name and its bytes, which as an array cross in shared memory.
-PredictInput = str | tuple[str, Array]
-
-
-class Predict(NamedTuple):
-    model_id: str
-    signature: str
-    inputs: Sequence[PredictInput]
-    # The bytes of a file for each further input of the model.
-    other_inputs: Mapping[str, Array]
-    target_options: TargetOptions
-    precision: Precision
-    settings: Settings
-    saved: Settings
-
-
-class Predicted(NamedTuple):
-    # The bytes of the reply's JSON.
-    reply: Array
-    execution: dict[str, Any]
-    samples: int
-
-
-class CheckSettings(NamedTuple):
-    """Asks for an error if the settings do not fit the model."""
-
-    model_id: str
-    settings: Settings
-
-
-class Tune(NamedTuple):
+class Tune(_Job):
     """Asks for the timings of the target `auto`, which are measured now if they are not stored."""
 
-    model_id: str
     target_options: TargetOptions
 
 
-class Compare(NamedTuple):
-    model_id: str
+class Compare(_Job):
     signature: str
     # None for a random sample.
-    inputs: Mapping[str, Array | Files] | None
+    inputs: dict[str, Array] | None
     target_options: TargetOptions
     precision: Precision
     tolerance: float | None = None
     seed: int = 0
 
 
-class Unpack(NamedTuple):
+class Decode(_Job):
+    """Asks a decoder for each input's files as one array."""
+
+    signature: str
+    # From `packed_settings`, as in the jobs below.
+    settings: bytes
+    files: dict[str, list[SentFile]]
+
+
+class Preprocessed(NamedTuple):
+    origins: Sequence[Origin]
+    # Each with a row for every origin that has no error.
+    inputs: dict[str, Array]
+    rows: int
+    # Where there is more, what asks for it in a `Resume`. A `Cancel` of this number gives it up.
+    cursor: int | None
+
+
+class Preprocess(_Job):
+    """Asks a decoder for the first batch of the samples that some inputs make."""
+
+    gives = Preprocessed
+    signature: str
+    settings: bytes
+    inputs: Sequence[PredictInput]
+    other_inputs: dict[str, Array]
+    # As for `Infer`.
+    is_long: bool = False
+
+
+class Resume(_Job):
+    """Asks a decoder for the next batch of a `Preprocess`."""
+
+    gives = Preprocessed
+    cursor: int
+
+
+class Postprocessed(NamedTuple):
+    # The JSON of each result, with commas between them.
+    results: Array
+    # A JSON object with the task and the settings that were used.
+    summary: bytes
+
+
+class Postprocess(_Job):
+    """Asks a decoder for the results of samples that have run."""
+
+    gives = Postprocessed
+    signature: str
+    settings: bytes
+    origins: Sequence[Origin]
+    parts: Sequence[BatchOutputs]
+    is_long: bool = False
+
+
+class Rank(_Job):
+    """Asks a decoder for the highest scores of each output."""
+
+    signature: str
+    outputs: BatchOutputs
+    # Those of one sample's inputs.
+    shapes: dict[str, Shape]
+    count: int
+    is_batch: bool
+
+
+class CheckSettings(_Job):
+    """Asks for an error if the settings do not fit the model."""
+
+    settings: Settings
+
+
+class Unpack(_Job):
     """Asks for the models in the bundle that comes with the call."""
 
     model_id: str = ""
 
 
-class Describe(NamedTuple):
+class Describe(_Job):
     """Asks for a description of the file that comes with the call or, without one, of the stored model."""
 
-    model_id: str
 
-
-class Explain(NamedTuple):
+class Explain(_Job):
     """Asks for the report on a model's split, or for the advice on it."""
 
-    model_id: str
     target_options: TargetOptions
     as_advice: bool = False
     # For the target `auto`, what `Tune` gave.
     timings: Sequence[dict[str, Any]] = ()
 
 
-Job = Infer | FindSequence | Warm | Predict | CheckSettings | Tune | Compare | Describe | Explain | Unpack
+InferenceJob = Infer | FindSequence | Warm | Tune | Compare
+DecoderJob = Decode | Preprocess | Resume | Postprocess | Rank | Warm
+Job = InferenceJob | DecoderJob | CheckSettings | Describe | Explain | Unpack
 
 
-class Call(NamedTuple):
+class Call(_Tagged):
+    """Gets exactly one `Reply` from a local worker, even if it is cancelled, since that frees its slots."""
+
     # Identifies the call in its `Reply` or `Cancel`.
     call_id: int
     job: Job
-    # On the monotonic clock, which the processes of one machine share.
+    # On the caller's monotonic clock, which the processes of one machine share.
     sent: float
     deadline: float
     request_id: str | None = None
+    # Shared memory for the reply's arrays.
+    reply_slot: Array | None = None
 
 
-class Cancel(NamedTuple):
+class Cancel(_Tagged):
     call_id: int
 
 
-class Forget(NamedTuple):
+class Settle(_Tagged):
+    """Follows the reply to each step that has run. A `Cancel` of its call stands for `NOT_SENT`."""
+
+    ticket: int
+    outcome: StepOutcome
+
+
+class Forget(_Tagged):
     """Tells a worker to unload a model."""
 
     model_id: str
 
 
-class Reply(NamedTuple):
+class Reply(_Tagged):
     call_id: int
     result: Any = None
-    error: LitesplitError | None = None
+    error: Exception | None = None
+    # From a Ray actor, its worker's. The pool detects a lost sequence by a change, and cannot wait for a status.
+    pid: int | None = None
 
 
 class Status(NamedTuple):
@@ -218,3 +304,10 @@ class Status(NamedTuple):
     threads: int = 0
     dropped_kernels: int = 0
     problem: str | None = None
+
+
+class StatusUpdate(_Tagged):
+    status: Status
+
+
+Message = Call | Cancel | Settle | Forget | Reply | StatusUpdate

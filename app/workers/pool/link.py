@@ -5,25 +5,42 @@ import secrets
 import socket
 import time
 from collections.abc import Callable
+from functools import partial
 from itertools import count
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
+from cachetools import LRUCache
+
+from litesplit.engine.tflite.dtypes import Array
 from litesplit.errors import DeadlineExceeded
 from litesplit.logs import request_id
-from litesplit.workers.ipc.channel import Channel
-from litesplit.workers.ipc.messages import Call, Cancel, Forget, Infer, Job, Reply, Settle, Status, StepOutcome
+from litesplit.workers.ipc.channel import CallerChannel
+from litesplit.workers.ipc.codec import result_of
+from litesplit.workers.ipc.messages import (
+    Call,
+    Cancel,
+    Forget,
+    Infer,
+    Job,
+    Message,
+    Reply,
+    Settle,
+    Status,
+    StatusUpdate,
+    StepOutcome,
+    WorkerEnded,
+    ticket_of,
+)
+from litesplit.workers.ipc.shared_memory import SHARED_FROM_BYTES, STEP_BYTES, own_arena
 from litesplit.workers.ipc.supervision import Heartbeat, WorkerSpec
 
 # Unique among the processes that share a worker.
 _CALL_IDS = count(secrets.randbits(62))
-
-
-class WorkerEnded(Exception):
-    """The worker ended before it answered."""
-
-    def __init__(self, was_running: bool) -> None:
-        super().__init__(was_running)
-        self.was_running = was_running
+_REMEMBERED_REPLY_SIZES = 1024
+# A reply's slot has room for aligning its arrays.
+_SPARE_BYTES = 1024
+# The slots of a link that was closed while its worker lived, which may still write to them.
+_never_freed: list[Array] = []
 
 
 class WorkerLink(Protocol):
@@ -44,6 +61,9 @@ class WorkerLink(Protocol):
 
     async def call(self, job: Job, deadline: float, file: int | None = None) -> Any: ...
 
+    def submit(self, job: Job, deadline: float) -> "asyncio.Future[Any]":
+        """`call` as a future, which may be cancelled. It is not for a step."""
+
     def settle(self, message: Settle) -> None: ...
 
     def forget(self, model_id: str) -> None: ...
@@ -59,6 +79,14 @@ def is_step(job: Job) -> bool:
     return type(job) is Infer and job.step is not None
 
 
+class _Pending(NamedTuple):
+    """A call that the worker has yet to answer, even if nobody waits for that any more."""
+
+    answer: "asyncio.Future[Any]"
+    job: Job
+    lent: list[Array]
+
+
 class LocalLink:
     """A link to a worker on this machine. Calls made while the worker is being replaced wait for the new one."""
 
@@ -68,9 +96,12 @@ class LocalLink:
         self.on_status: Callable[[], None] = lambda: None
         self._heartbeat = Heartbeat(spec.heartbeat_fd)
         self._loop = asyncio.get_running_loop()
-        self._pending: dict[int, tuple[asyncio.Future[Any], str]] = {}
-        # The models of calls that were given up while the worker ran them, in case it dies over one of them.
-        self._abandoned: dict[int, str] = {}
+        self._arena = own_arena()
+        self._pending: dict[int, _Pending] = {}
+        # The calls that someone waits for.
+        self.load = 0
+        # By kind of job and model, the bytes for each row that recent replies' arrays took.
+        self._reply_bytes: LRUCache[tuple[type, str], int] = LRUCache(_REMEMBERED_REPLY_SIZES)
         self._flushing: asyncio.Handle | None = None
         self._connect()
 
@@ -87,45 +118,67 @@ class LocalLink:
         )
         ours, theirs = socket.socketpair()
         with theirs, socket.fromfd(spec.connect_fd, socket.AF_UNIX, socket.SOCK_DGRAM) as connector:
-            socket.send_fds(connector, [b"!"], [theirs.fileno()])
-        self._channel = Channel(ours, is_paced=True)
+            socket.send_fds(connector, [b"!"], [theirs.fileno(), self._arena.descriptor])
+        self._channel = CallerChannel(ours, self._arena)
         self._is_backed_up = False
         self._loop.add_reader(ours.fileno(), self._read)
-
-    @property
-    def load(self) -> int:
-        return len(self._pending)
 
     @property
     def is_stalled(self) -> bool:
         return self._heartbeat.is_stalled
 
     async def call(self, job: Job, deadline: float, file: int | None = None) -> Any:
+        answer = self.submit(job, deadline, file)
+        try:
+            return await answer
+        except asyncio.CancelledError:
+            # A step's reply may have arrived in the same turn of the loop, and nothing else would settle it.
+            if not (answer.cancelled() or answer.exception()) and (ticket := ticket_of(answer.result())) is not None:
+                self.cancel(ticket)
+            raise
+
+    def submit(self, job: Job, deadline: float, file: int | None = None) -> "asyncio.Future[Any]":
         call_id = next(_CALL_IDS)
         now = time.monotonic()
+        slot = self._reply_slot(job)
+        call = Call(call_id, job, sent=now, deadline=deadline, request_id=request_id.get(), reply_slot=slot)
         answer = self._loop.create_future()
-        self._pending[call_id] = answer, job.model_id
-        timer = self._loop.call_later(deadline - now, self._expire, answer)
-        try:
-            self._send(Call(call_id=call_id, job=job, sent=now, deadline=deadline, request_id=request_id.get()), file)
-            return await answer
-        except BaseException:
-            # A step's reply may have arrived in the same turn of the loop, and nothing else would settle it.
-            if is_step(job) and call_id not in self._pending:
-                self._send(Cancel(call_id))
-            raise
-        finally:
-            timer.cancel()
-            if self._pending.pop(call_id, None):
-                self._send(Cancel(call_id))
-                running = self._heartbeat.call_ids
-                abandoned = self._abandoned | {call_id: job.model_id}
-                self._abandoned = {call_id: abandoned[call_id] for call_id in running if call_id in abandoned}
+        self._pending[call_id] = _Pending(answer, job, lent=self._send(call, file))
+        self.load += 1
+        timer = self._loop.call_later(deadline - now, self._give_up, call_id)
+        answer.add_done_callback(partial(self._finish, call_id, timer))
+        return answer
 
-    @staticmethod
-    def _expire(answer: "asyncio.Future[Any]") -> None:
-        if not answer.done():
-            answer.set_exception(deadline_exceeded())
+    def _reply_slot(self, job: Job) -> Array | None:
+        size = self._reply_bytes.get((type(job), job.model_id), 0) * _rows(job)
+        found = self._arena.allocate(min(size + _SPARE_BYTES, STEP_BYTES)) if size >= SHARED_FROM_BYTES else None
+        return found[1] if found else None
+
+    def _note_reply_size(self, job: Job, size: int) -> None:
+        if size:
+            key = type(job), job.model_id
+            self._reply_bytes[key] = max(-(-size // _rows(job)), self._reply_bytes.get(key, 0) * 7 // 8)
+
+    def _finish(self, call_id: int, timer: asyncio.TimerHandle, answer: "asyncio.Future[Any]") -> None:
+        self.load -= 1
+        timer.cancel()
+        if answer.cancelled():
+            self.cancel(call_id)
+
+    def _give_up(self, call_id: int, error: Exception | None = None) -> None:
+        if (pending := self._pending.get(call_id)) and not pending.answer.done():
+            pending.answer.set_exception(error or deadline_exceeded())
+            self.cancel(call_id)
+
+    def withdraw(self, answer: "asyncio.Future[Any]") -> None:
+        """End a call as if the worker had, unless it is the one that is running."""
+        call_id = next(call_id for call_id, pending in self._pending.items() if pending.answer is answer)
+        if call_id not in self._heartbeat.call_ids:
+            self._give_up(call_id, WorkerEnded(was_running=False))
+
+    def cancel(self, call_id: int) -> None:
+        if self._channel.socket.fileno() >= 0:
+            self._send(Cancel(call_id))
 
     def settle(self, message: Settle) -> None:
         self._send(message)
@@ -133,11 +186,12 @@ class LocalLink:
     def forget(self, model_id: str) -> None:
         self._send(Forget(model_id))
 
-    def _send(self, message: object, file: int | None = None) -> None:
-        self._channel.send(message, file)
+    def _send(self, message: Message, file: int | None = None) -> list[Array]:
+        lent = self._channel.send(message, file)
         if not (self._is_backed_up or self._flushing):
             # Deferred, so that the requests of one turn of the event loop share a write.
             self._flushing = self._loop.call_soon(self._flush)
+        return lent
 
     def _flush(self) -> None:
         self._flushing = None
@@ -156,31 +210,37 @@ class LocalLink:
         try:
             for message, _ in self._channel.receive():
                 if isinstance(message, Reply):
-                    self._resolve(message.call_id, message.result, message.error)
-                else:
-                    self.status = message
+                    self._resolve(message)
+                elif isinstance(message, StatusUpdate):
+                    self.status = message.status
                     self.on_status()
         except ConnectionError:
-            running = self._heartbeat.call_ids
-            self.close()
-            self._connect()
-            models = self._abandoned | {call_id: model_id for call_id, (_, model_id) in self._pending.items()}
-            self._abandoned = {}
-            if len(running_models := {models[call_id] for call_id in running if call_id in models}) == 1:
-                self.on_death(running_models.pop())
-            for call_id in list(self._pending):
-                self._resolve(call_id, None, WorkerEnded(call_id in running))
+            self._reconnect()
 
-    def _resolve(self, call_id: int, result: Any, error: Exception | None) -> None:
-        answer, _ = self._pending.pop(call_id, (None, ""))
-        if answer is None or answer.done():
+    def _reconnect(self) -> None:
+        """Connect to the worker's next process. The last has ended, so its slots are free."""
+        running = self._heartbeat.call_ids
+        ended, self._pending = self._pending, {}
+        self.close()
+        self._connect()
+        if len(running_models := {ended[call_id].job.model_id for call_id in running if call_id in ended}) == 1:
+            self.on_death(running_models.pop())
+        for call_id, pending in ended.items():
+            if not pending.answer.done():
+                pending.answer.set_exception(WorkerEnded(call_id in running))
+
+    def _resolve(self, reply: Reply) -> None:
+        answer, job, _ = self._pending.pop(reply.call_id)
+        self._note_reply_size(job, self._channel.codec.array_bytes)
+        if answer.done():
             return
-        if error:
-            answer.set_exception(error)
+        if reply.error:
+            answer.set_exception(reply.error)
         else:
-            answer.set_result(result)
+            answer.set_result(result_of(job, reply))
 
     def close(self) -> None:
+        _never_freed.extend(slot for pending in self._pending.values() for slot in pending.lent)
         if self._flushing:
             self._flushing.cancel()
             self._flushing = None
@@ -188,6 +248,10 @@ class LocalLink:
         self._loop.remove_reader(descriptor)
         self._loop.remove_writer(descriptor)
         self._channel.close()
+
+
+def _rows(job: Job) -> int:
+    return job.rows if type(job) is Infer else 1
 
 
 class Delivery:

@@ -8,9 +8,10 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from cachetools import Cache, LRUCache
+from msgspec.structs import replace
 
-from litesplit.config import Limits
-from litesplit.engine.options import Precision, TargetOptions
+from litesplit.config import Config, Limits
+from litesplit.engine.options import Precision, TargetOptions, default_target
 from litesplit.errors import (
     DamagedModel,
     NoWorker,
@@ -28,16 +29,16 @@ from litesplit.workers.ipc.messages import (
     Infer,
     Inferred,
     Job,
-    Predict,
-    Predicted,
     SequenceId,
     SequenceOnOtherModel,
     Settle,
     Status,
     StepOutcome,
     Warm,
+    WorkerEnded,
 )
-from litesplit.workers.pool.link import Delivery, WorkerEnded, WorkerLink
+from litesplit.workers.pool.link import Delivery, WorkerLink
+from litesplit.workers.pool.merging import Merger
 
 # A model's id or name, and a sequence on it.
 OwnerKey = tuple[str, SequenceId]
@@ -91,6 +92,8 @@ class Pool:
     def __init__(self, links: Sequence[WorkerLink], limits: Limits) -> None:
         self.links: list[WorkerLink] = []
         self.limits = limits
+        self._has_gpu = False
+        self._mergers: dict[WorkerLink, Merger] = {}
         # Called with a model and the reason. Until `reset_deaths`, the pool itself keeps it from the workers.
         self.on_quarantine: Callable[[str, str], None] = lambda *_: None
         # Awaited with a model whose stored bytes a worker could not use, and the reason.
@@ -109,12 +112,15 @@ class Pool:
 
     def attach(self, link: WorkerLink) -> None:
         self.links.append(link)
+        self._mergers[link] = Merger(link)
+        self._has_gpu |= link.status.device != "cpu"
         link.on_status = lambda: self.on_status(link)
         if link.status.role == INFERENCE:
             link.on_death = self._count_death
 
     def detach(self, link: WorkerLink) -> None:
         self.links.remove(link)
+        del self._mergers[link]
         link.close()
 
     def _count_death(self, model_id: str) -> None:
@@ -143,6 +149,10 @@ class Pool:
     def _status(self, link: WorkerLink) -> Status:
         is_warming = link.name in self.warming and link.status.state == "ready"
         return link.status._replace(state="warming") if is_warming else link.status
+
+    def default_target(self, config: Config, precision: Precision | None = None) -> str:
+        """The target of a request that computes and names none. One worker with a GPU makes it that for a GPU."""
+        return config.target or default_target(self._has_gpu, precision, config.kernels)
 
     def plans_used(self, model_id: str) -> list[RunPlan]:
         """The latest plans under which this process has had the model run."""
@@ -181,44 +191,42 @@ class Pool:
             raise NoWorker(f"No {role} worker is attached: try again shortly, and see /workers.")
         return links
 
+    def _load(self, link: WorkerLink) -> int:
+        return link.load + self._mergers[link].extra_load
+
     def _unless_full(self, link: WorkerLink) -> WorkerLink:
-        if link.load >= self.limits.max_queue:
+        if self._load(link) >= self.limits.max_queue:
             raise QueueFull(f"The waiting requests have reached {self.limits.named('max_queue')}: try again shortly.")
         return link
 
-    def _least_busy(self, role: str, model_id: str) -> WorkerLink:
+    def least_busy(self, role: str, model_id: str) -> WorkerLink:
         """The best worker for a job: one that has the model, unless its queue costs more than another's loading."""
+        links = self.with_role(role)
+        if len(links) == 1:
+            return self._unless_full(links[0])
         loading = 1.5 if time.monotonic() > self._store_failing_until else self.limits.max_queue + 1
 
         def cost(link: WorkerLink) -> tuple[bool, bool, float]:
             # A stalled worker's load says little: its one call may take a minute, or have been given up.
-            waiting = link.load + _STALLED_LOAD * bool(link.is_stalled or self._warm_ups[link.name])
+            waiting = self._load(link) + _STALLED_LOAD * bool(link.is_stalled or self._warm_ups[link.name])
             is_down, is_cold = link.status.state != "ready", link.name in self.warming
             return is_down, is_cold, waiting + (0 if model_id in link.status.models else loading)
 
-        return self._unless_full(min(self.with_role(role), key=cost))
+        return self._unless_full(min(links, key=cost))
 
     async def inspect(self, job: Job, deadline: float, file: int | None = None) -> Any:
         """Run a job on the inspection worker."""
         return await self._call(INSPECTION, job, deadline, file)
 
-    async def infer(self, job: Infer, deadline: float, delivery: Delivery) -> Inferred:
+    async def infer(self, job: Infer, deadline: float, delivery: Delivery | None = None) -> Inferred:
         """Run inference. A step of a sequence takes effect only once the caller has settled its `delivery`."""
         inferred: Inferred = await (
-            self._infer_step(job, deadline, delivery) if job.step else self._call(INFERENCE, job, deadline)
+            self._infer_step(job, deadline, delivery) if job.step and delivery else self._call(INFERENCE, job, deadline)
         )
-        self._note_success(job)
-        return inferred
-
-    async def predict(self, job: Predict, deadline: float) -> Predicted:
-        predicted: Predicted = await self._call(INFERENCE, job, deadline)
-        self._note_success(job)
-        return predicted
-
-    def _note_success(self, job: Infer | Predict) -> None:
         self._note_plan(job.model_id, (job.target_options, job.precision))
-        if self._deaths.get(job.model_id, 0) < self.limits.max_worker_deaths:
+        if 0 < self._deaths.get(job.model_id, 0) < self.limits.max_worker_deaths:
             self.reset_deaths(job.model_id)
+        return inferred
 
     async def compute(self, job: Job, deadline: float) -> Any:
         """Run a job other than inference, such as timing or comparing, on an inference worker."""
@@ -245,20 +253,27 @@ class Pool:
             if role == INFERENCE:
                 self._check_quarantine(job.model_id)
             try:
-                return await self._least_busy(role, job.model_id).call(job, deadline, file)
-            except StoreUnavailable as error:
-                self.note_store_failure(str(error))
-                if not any(job.model_id in link.status.models for link in self.with_role(role)):
-                    raise
-            except DamagedModel as error:
-                await self._report_damage(job.model_id, error)
-                raise
+                link = self.least_busy(role, job.model_id)
+                if isinstance(job, Infer):
+                    return await self._mergers[link].call(job, deadline)
+                return await link.call(job, deadline, file)
+            except (StoreUnavailable, DamagedModel) as error:
+                await self.note_load_failure(role, job.model_id, error)
             except WorkerEnded as ended:
                 if ended.was_running and has_run:
                     break
                 has_run |= ended.was_running
-                job = job._replace(unbatched=True) if has_run and isinstance(job, Infer) else job
+                job = replace(job, unbatched=True) if has_run and isinstance(job, Infer) else job
         raise WorkerLost("The workers that took this request ended before they answered: the server's log says why.")
+
+    async def note_load_failure(self, role: str, model_id: str, error: StoreUnavailable | DamagedModel) -> None:
+        """Raise the error of a worker that could not load the model, unless another in its role is worth a try."""
+        if isinstance(error, DamagedModel):
+            await self._report_damage(model_id, error)
+            raise error
+        self.note_store_failure(str(error))
+        if not any(model_id in link.status.models for link in self.with_role(role)):
+            raise error
 
     async def _report_damage(self, model_id: str, error: DamagedModel) -> None:
         if self.on_damage:
@@ -278,7 +293,7 @@ class Pool:
             return named
         link = self._unless_full(self._worker_of(sequence))
         try:
-            return await link.call(FindSequence(name, sequence), deadline) or named
+            return await link.call(FindSequence("", name, sequence), deadline) or named
         except WorkerEnded:
             raise _lost(sequence.id) from None
 
@@ -287,7 +302,7 @@ class Pool:
             try:
                 return await self._try_step(job, deadline, delivery)
             except SequenceOnOtherModel as other:
-                job = job._replace(model_id=other.args[0])
+                job = replace(job, model_id=other.args[0])
         raise SequenceLost("Other requests keep starting the sequence on other models: give each its own sequence_id.")
 
     async def _try_step(self, job: Infer, deadline: float, delivery: Delivery) -> Inferred:

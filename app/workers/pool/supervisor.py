@@ -14,8 +14,8 @@ from litesplit.config import Config
 from litesplit.engine.options import Kernels
 from litesplit.logs import configure_logging, log_pipe
 from litesplit.system.processes import ChildProcess, describe_exit, isolated
-from litesplit.system.threads import default_threads, thread_environment, usable_cores
-from litesplit.workers.ipc.messages import INFERENCE, INSPECTION
+from litesplit.system.threads import default_processes, default_threads, thread_environment, usable_cores
+from litesplit.workers.ipc.messages import DECODER, INFERENCE, INSPECTION
 from litesplit.workers.ipc.supervision import Heartbeat, WorkerSpec, new_heartbeat_file
 
 log = logging.getLogger(__name__)
@@ -68,11 +68,14 @@ class _Worker:
 
 
 class Supervisor:
-    def __init__(self, config: Config, devices: list[str], inspects: bool = True, cores: int = 0) -> None:
+    def __init__(self, config: Config, devices: list[str], serves_http: bool = True, cores: int = 0) -> None:
+        """Where HTTP is served, there are decoders and an inspection worker too."""
         # Workers run strangers' files, and have no use for the keys.
         self.config = replace(config, api_keys={})
         threads = config.threads or cores or default_threads(len(devices))
-        roles = [(INFERENCE, device, threads) for device in devices] + [(INSPECTION, "cpu", 1)] * inspects
+        roles = [(INFERENCE, device, threads) for device in devices]
+        if serves_http:
+            roles += [(INSPECTION, "cpu", 1)] + [(DECODER, "cpu", 1)] * (config.decoders or default_processes())
         self._workers = []
         for index, (role, device, count) in enumerate(roles):
             connector, acceptor = socket.socketpair(type=socket.SOCK_DGRAM)

@@ -62,12 +62,13 @@ class InspectionWorker:
         size = 0 if file is None else os.fstat(file).st_size
         self.jobs[call.call_id] = _Job(call, file, call.sent + min(size / _BYTES_A_SECOND, _LONGEST_HANDICAP_SECONDS))
 
-    def cancel(self, call_id: int) -> None:
+    def cancel(self, call_id: int) -> bool:
         if job := self.jobs.pop(call_id, None):
             if job.fork:
                 job.fork.close()
             if job.file is not None:
                 os.close(job.file)
+        return False
 
     def forget(self, model_id: str) -> None:
         self.findings.pop(model_id, None)

@@ -21,14 +21,14 @@ def resident_bytes() -> int:
     return int(psutil.Process().memory_info().rss)
 
 
-def limit_memory(limits: Limits, device: str) -> None:
-    """Have the operating system bound this process's memory.
+def limit_memory(limits: Limits, device: str, is_decoder: bool = False) -> None:
+    """Have the operating system bound this process's memory, and end a decoder first, then a worker, if that runs out.
 
     Shapes that depend on a request's values cannot be checked beforehand.
     """
     if sys.platform == "linux":
         try:
-            Path("/proc/self/oom_score_adj").write_text("500")
+            Path("/proc/self/oom_score_adj").write_text("1000" if is_decoder else "500")
         except OSError as error:
             log.warning("Cannot have the kernel end this worker before the server when memory runs out: %s", error)
     # Each crash would otherwise dump gigabytes into the working directory.

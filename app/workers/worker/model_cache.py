@@ -3,16 +3,12 @@
 import gc
 import hashlib
 import logging
-import time
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
 from functools import partial
 from importlib.metadata import version
-from typing import NamedTuple
 
 import torch
-from cachetools import LRUCache
 
 from litesplit import __version__
 from litesplit.config import Limits
@@ -22,12 +18,13 @@ from litesplit.engine.runtime.backends.torch.device import Device
 from litesplit.engine.runtime.backends.trace_trimming import trim_traces
 from litesplit.engine.runtime.runner import ModelRunner
 from litesplit.engine.tflite.reader import read_model
-from litesplit.errors import DamagedModel, DiskFull, LitesplitError, StoreUnavailable
+from litesplit.errors import DiskFull, StoreUnavailable
 from litesplit.store.models import ModelStore
 from litesplit.system.heap import release_freed_memory
 from litesplit.system.memory import PROCESS_MEMORY
 from litesplit.workers.ipc.supervision import WorkerSpec
 from litesplit.workers.worker.memory import resident_bytes
+from litesplit.workers.worker.model_source import ModelSource
 
 # The share of a GPU's memory that models may hold. The rest is for the batches.
 _GPU_SHARE = 0.7
@@ -35,24 +32,11 @@ _GPU_SHARE = 0.7
 _HOST_SHARE = 0.7
 # The share of a worker's memory for what its models keep for each input shape.
 _SHAPES_SHARE = 0.125
-# After the store fails, requests fail at once for this long, so that queued ones do not each wait for its timeout.
-STORE_BACKOFF_SECONDS = 1.0
-# A model that failed slowly is left alone for so many times as long, so that asking for it cannot hold the worker.
-_BACKOFF_FACTOR = 10
-_PROBE_SECONDS = 1.0
-_REMEMBERED_FAILURES = 1024
-
-
-class _Failure(NamedTuple):
-    error: LitesplitError
-    retry_at: float
-    # The version of the stored bytes that failed their hash. Any other version is tried at once.
-    version: str | None
 
 
 class ModelCache:
     def __init__(self, store: ModelStore, limits: Limits, device: Device, spec: WorkerSpec) -> None:
-        self.store = store
+        self.source = ModelSource(store)
         self.limits = limits
         self.device = device
         self.spec = spec
@@ -61,46 +45,11 @@ class ModelCache:
         self._idle_bytes = resident_bytes()
         # What the worker held when it last dropped the interpreters and traces of a model that alone is over budget.
         self._floor_bytes: int | None = None
-        # By model, or under None for the whole store.
-        self._failures: LRUCache[str | None, _Failure] = LRUCache(_REMEMBERED_FAILURES)
-        self._prober = ThreadPoolExecutor(1, "store")
-
-    def _content(self, model_id: str) -> bytes:
-        start = time.monotonic()
-        for key in None, model_id:
-            failure = self._failures.get(key)
-            if not failure or start >= failure.retry_at:
-                continue
-            if failure.version is None or failure.version == self.store.check_blob(model_id):
-                raise type(failure.error)(str(failure.error))
-        try:
-            return self.store.content(model_id)
-        except StoreUnavailable as error:
-            if self._store_answers():
-                self._note_failure(model_id, error, _BACKOFF_FACTOR * (time.monotonic() - start))
-            else:
-                self._note_failure(None, error, STORE_BACKOFF_SECONDS)
-            raise
-        except DamagedModel as error:
-            pause = _BACKOFF_FACTOR * (time.monotonic() - start)
-            self._note_failure(model_id, error, pause, self.store.check_blob(model_id))
-            raise
-
-    def _note_failure(self, key: str | None, error: LitesplitError, pause: float, version: str | None = None) -> None:
-        # A copy, since the error's traceback holds the bytes.
-        self._failures[key] = _Failure(type(error)(str(error)), time.monotonic() + pause, version)
-
-    def _store_answers(self) -> bool:
-        """Whether the rest of the store can be read. A silent one is not waited for a second time."""
-        probe = self._prober.submit(self.store.is_reachable)
-        is_done = bool(wait([probe], _PROBE_SECONDS).done)
-        probe.cancel()
-        return is_done and probe.result()
 
     def get(self, model_id: str) -> ModelRunner:
         if model_id not in self.loaded:
-            model = read_model(self._content(model_id), self.limits)
-            timings = partial(stored_timing, self.store, model_id)
+            model = read_model(self.source.content(model_id), self.limits)
+            timings = partial(stored_timing, self.source.store, model_id)
             self.loaded[model_id] = ModelRunner(
                 model=model, device=self.device, threads=self.spec.threads, limits=self.limits, timing_store=timings
             )
@@ -111,7 +60,7 @@ class ModelCache:
         return self.loaded[model_id]
 
     def forget(self, model_id: str) -> None:
-        self._failures.pop(model_id, None)
+        self.source.forget(model_id)
         if self.loaded.pop(model_id, None):
             self.ids = tuple(sorted(self.loaded))
             self._release_memory()

@@ -1,23 +1,19 @@
 """An inference request in a worker, from its arrival to its reply."""
 
-from collections.abc import Generator, Hashable
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import dataclass, field
 
+from litesplit.config import MIB, Limits
 from litesplit.engine.options import Precision, RunOptions, TargetOptions
-from litesplit.engine.results.encoding import json_fields
-from litesplit.engine.runtime.backends.executable import Row
 from litesplit.engine.runtime.runner import ModelRunner, Request, SequenceState
-from litesplit.engine.tasks.postprocess.ranking import ranked_entries, top_of_request
-from litesplit.engine.tasks.predictor import detect_task
-from litesplit.engine.tasks.preprocess.files import decoding_inputs
-from litesplit.engine.tasks.settings import Files
-from litesplit.engine.tflite.dtypes import Array
-from litesplit.errors import TooLarge
+from litesplit.engine.tensors.outputs import BatchOutputs, check_succeeded, joined
+from litesplit.engine.tensors.samples import BatchAxis, Samples
+from litesplit.errors import LitesplitError
 from litesplit.workers.ipc.messages import Call, Infer, Inferred
+from litesplit.workers.worker.scheduler import Pace, Queued
 from litesplit.workers.worker.sequences import OpenSequence
 
-_RANKED_BYTES = 256
+# The outputs of requests that travel as one call should fit a slot.
+_MERGED_OUTPUT_BYTES = 8 * MIB
 
 
 @dataclass(slots=True, eq=False)
@@ -25,150 +21,88 @@ class OpenRequest:
     call: Call
     job: Infer
     sequence: OpenSequence | None = None
-    # Set while its files are being decoded.
-    decoding: Generator[int, None, dict[str, Any]] | None = None
-    # Set once its inputs have been checked.
-    checked: Request | None = None
-    sample_bytes: int = 0
-    has_timed_a_sample: bool = False
-    # Its rows that have gone into a batch, and those that have come out.
-    rows_started: int = 0
+    # Set once it may run, which for a step is after those before it.
+    queued: Queued | None = None
+    # Set once there is known to be memory for it.
+    admitted: Request | None = None
+    # Its slices that are in a batch, and so may still read its inputs.
+    running: list[Request] = field(default_factory=list)
     rows_done: int = 0
-    decoded_bytes: int = 0
-    reply_bytes: int = 0
+    parts: list[BatchOutputs] = field(default_factory=list)
+    # By their first row, the outputs of slices that have ended ahead of an earlier one, as they may on a GPU.
+    early: dict[int, list[BatchOutputs]] = field(default_factory=dict)
     compute_seconds: float = 0
     # The largest batch that it was in.
     batch_size: int = 0
-    # Slices that have run ahead of an earlier one, each with the size of its batch.
-    early: list[tuple[Request, int]] = field(default_factory=list)
-    # For each output, the rankings of the samples that are done.
-    top: dict[str, Any] = field(default_factory=dict)
-    # It has had its reply, or its caller has left.
-    is_over: bool = False
+    # Its answer, which is sent once nothing of it is running.
+    error: LitesplitError | None = None
 
     @property
     def plan(self) -> tuple[TargetOptions, Precision]:
         chooser = self.sequence or self.job
         return chooser.target_options, chooser.precision
 
-    @property
-    def kind(self) -> Hashable:
-        """What it has in common with the requests that may share its batch."""
-        return self.job.model_id, self.job.signature, self.plan
-
-    def rows_left(self, runner: ModelRunner | None) -> int:
-        """Its rows that have not gone into a batch. This is a guess until its inputs have been checked."""
-        if self.checked:
-            return len(self.checked.rows) - self.rows_started
-        fewest = 0
-        for name, given in self.job.inputs.items():
-            rows = len(given.files) if isinstance(given, Files) else len(given) if given.ndim else 1
-            if rows <= 1 or not (isinstance(given, Files) or self._has_sample_axis(name, given, runner)):
-                return 1
-            fewest = min(fewest or rows, rows)
-        return fewest or 1
-
-    def _has_sample_axis(self, name: str, given: Array, runner: ModelRunner | None) -> bool:
-        tensor = runner.inputs.get(self.job.signature, {}).get(name) if runner else None
-        if tensor is None:
-            return given.ndim > 1
-        declared = tensor.declared_shape
-        return given.ndim > len(declared) or (given.ndim == len(declared) and declared[0] == 1)
-
-    def check_more(self, runner: ModelRunner) -> None:
-        """Decode one more file or, if none is left, check the inputs and set `checked`."""
+    def as_queued(self) -> Queued:
         job = self.job
-        inputs = job.inputs
-        if self.decoding is None and Files in map(type, inputs.values()):
-            self.decoding = decoding_inputs(detect_task(runner, job.signature), inputs, runner.limits)
-        if self.decoding:
-            try:
-                self.decoded_bytes += next(self.decoding)
-                return
-            except StopIteration as decoded:
-                inputs, self.decoding = decoded.value, None
-        state = self.sequence.state if self.sequence else None
-        self.checked = runner.request(inputs, RunOptions(job.signature, *self.plan), state, self.call.deadline)
-        self.sample_bytes = sum(array.nbytes for array in self.checked.rows[0].values.values())
-
-    def next_slice(self, rows: int) -> Request:
-        """So many of the rows that are left, as a request that shares them with this one."""
-        assert self.checked
-        first, self.rows_started = self.rows_started, self.rows_started + rows
-        is_whole = rows == len(self.checked.rows)
-        return self.checked if is_whole else replace(self.checked, rows=self.checked.rows[first : first + rows])
-
-    def trial_sample(self) -> Request:
-        """A copy of its first row, to be run only to see how long that takes."""
-        assert self.checked
-        self.has_timed_a_sample = True
-        first = self.checked.rows[0]
-        return replace(self.checked, rows=[Row(dict(first.values), first.state, first.deadline)])
-
-    def add_slice(self, done: Request, runner: ModelRunner, batch_size: int) -> bool:
-        """Take in a slice that has run, and return whether all have. Raises the error of the first failed sample."""
-        assert self.checked
-        if done.error:
-            raise done.error
-        if done is self.checked:
-            self._add_next_slice(done, batch_size, runner)
-            return True
-        # On a GPU a slice is launched while the one before it runs, and may end first.
-        self.early.append((done, batch_size))
-        while self.rows_done < len(self.checked.rows):
-            first = self.checked.rows[self.rows_done]
-            following = next((entry for entry in self.early if entry[0].rows[0] is first), None)
-            if following is None:
-                return False
-            self.early.remove(following)
-            self._add_next_slice(*following, runner)
-        return True
-
-    def _add_next_slice(self, done: Request, batch_size: int, runner: ModelRunner) -> None:
-        assert self.checked
-        if done is not self.checked and any(row.error for row in done.rows):
-            # The error names the sample by its place in the whole request.
-            replace(self.checked, rows=self.checked.rows[: self.rows_done + len(done.rows)]).sample_outputs()
-        self.rows_done += len(done.rows)
-        self._count_reply_bytes(done, runner)
-        self.batch_size = max(self.batch_size, batch_size)
-        if self.job.top_k and not self.checked.samples.is_batch:
-            self.top = top_of_request(runner, done, self.job.top_k)
-        elif self.job.top_k:
-            for name, ranked in top_of_request(runner, done, self.job.top_k).items():
-                self.top.setdefault(name, []).extend(ranked)
-
-    def _count_reply_bytes(self, done: Request, runner: ModelRunner) -> None:
-        """Refuse a reply that is too large for the HTTP process, which unlike a worker is not disposable."""
-        self.reply_bytes += sum(array.nbytes for sample in done.sample_outputs() for array in sample.values())
-        if self.job.top_k:
-            self.reply_bytes += _RANKED_BYTES * ranked_entries(runner, done, self.job.top_k)
-        limits = runner.limits
-        if self.reply_bytes > limits.max_reply_bytes:
-            raise TooLarge(
-                f"The outputs take {self.reply_bytes:,} bytes or more, past {limits.named('max_reply_bytes')}: "
-                "ask for less."
-            )
-
-    def result(self, runner: ModelRunner, now: float) -> tuple[Inferred, SequenceState]:
-        """The reply, once every row is done, and the state for a sequence's next step."""
-        assert self.checked
-        result = runner.result(self.checked)
-        execution = {
-            "target": self.checked.target_options.target,
-            "precision": self.checked.precision.value,
-            "batch_size": self.batch_size,
-            "queue_ms": round(1000 * (now - self.call.sent - self.compute_seconds), 3),
-            "compute_ms": round(1000 * self.compute_seconds, 3),
-            "partitions": [json_fields(partition) for partition in result.partitions],
-        }
-        top = self.top if self.job.top_k else None
-        inferred = Inferred(
-            outputs=result.outputs,
-            execution=execution,
-            samples=self.rows_done,
-            top=top,
-            model_id=self.job.model_id,
-            ticket=self.call.call_id if self.job.step else None,
+        self.queued = Queued(
+            call_id=self.call.call_id,
+            model_id=job.model_id,
+            kind=(job.model_id, job.signature, self.plan),
+            rows=job.rows,
+            sample_bytes=sum([array.nbytes for array in job.inputs.values()]) // job.rows,
+            deadline=self.call.deadline,
+            is_long=job.is_long,
+            unbatched=job.unbatched,
         )
-        return inferred, result.state
+        return self.queued
+
+    def begin_slice(self, runner: ModelRunner, start: int, stop: int) -> Request:
+        """These rows as a request to run. Raises if there is no memory for the whole."""
+        self.admitted = whole = self.admitted or self._admit(runner)
+        self.running.append(whole if stop - start == self.job.rows else whole.rows(start, stop))
+        return self.running[-1]
+
+    def _admit(self, runner: ModelRunner) -> Request:
+        job = self.job
+        options = RunOptions(job.signature, *self.plan)
+        if self.sequence:
+            # Its name may have moved, so that it was checked against another model than its sequence's.
+            sample = {name: array[0, ...] for name, array in job.inputs.items()}
+            return runner.request(sample, options, self.sequence.state, self.call.deadline)
+        samples = Samples(BatchAxis.EXTRA, job.rows, job.inputs)
+        request = runner.admit(runner.signature(job.signature), samples, options, deadline=self.call.deadline)
+        request.batch.is_separate = job.is_separate
+        return request
+
+    def add_outputs(self, start: int, parts: list[BatchOutputs], batch_size: int, limits: Limits) -> bool:
+        """Take in what a slice gave, and return whether all have. Raises the error that ends the request, if any."""
+        assert self.queued
+        self.batch_size = max(self.batch_size, batch_size)
+        self.queued.held_bytes += sum([part.nbytes for part in parts])
+        # The HTTP process, which would have to hold them, is not disposable as a worker is.
+        limits.check_reply(self.queued.held_bytes)
+        self.early[start] = parts
+        while following := self.early.pop(self.rows_done, None):
+            if not self.job.is_separate:
+                check_succeeded(following, self.job.rows > 1, self.rows_done)
+            self.parts += following
+            self.rows_done += sum([part.rows for part in following])
+        return self.rows_done == self.job.rows
+
+    def result(self, pace: Pace, now: float) -> tuple[Inferred, SequenceState]:
+        """The reply, once every row is done, and the state for a sequence's next step."""
+        job, queued, admitted = self.job, self.queued, self.admitted
+        assert queued and admitted
+        fitting = _MERGED_OUTPUT_BYTES * job.rows // max(queued.held_bytes, 1)
+        inferred = Inferred(
+            parts=self.parts if job.is_separate else [joined(self.parts, job.rows > 1)],
+            model_id=job.model_id,
+            target=admitted.target_options.target,
+            precision=admitted.precision,
+            batch_size=self.batch_size,
+            queue_ms=round(1000 * (now - self.call.sent - self.compute_seconds), 3),
+            compute_ms=round(1000 * self.compute_seconds, 3),
+            batch_rows=min(pace.batch_rows(queued.sample_bytes), fitting),
+            ticket=self.call.call_id if job.step else None,
+        )
+        return inferred, SequenceState(admitted.batch.state)

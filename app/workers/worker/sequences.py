@@ -67,8 +67,8 @@ class Sequences:
                 f"The reply to a step of the sequence {job.step.sequence_id!r} broke off, so its state is in doubt: "
                 "start it again."
             )
-        if (job.has_explicit_target and job.target_options != known.target_options) or (
-            job.has_explicit_precision and job.precision != known.precision
+        if (job.step.has_explicit_target and job.target_options != known.target_options) or (
+            job.step.has_explicit_precision and job.precision != known.precision
         ):
             raise SequenceConflict(
                 f"The sequence {job.step.sequence_id!r} started with the target {known.target_options.target} and the "

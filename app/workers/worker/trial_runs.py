@@ -6,7 +6,8 @@ from collections.abc import Generator, Sequence
 
 from litesplit.engine.options import RunOptions, TargetName
 from litesplit.engine.runtime.autotune import BATCH_ROWS
-from litesplit.engine.runtime.backends.executable import PAUSE, Executable, Pause, Row, Work
+from litesplit.engine.runtime.backends.batch import Batch, leaves
+from litesplit.engine.runtime.backends.executable import PAUSE, Executable, Pause, Work
 from litesplit.engine.runtime.runner import ModelRunner, Request
 from litesplit.engine.tensors.measuring import random_sample
 from litesplit.engine.tflite.graph import Signature, TfliteModel
@@ -35,7 +36,7 @@ def starting(runner: ModelRunner, requests: Sequence[Request]) -> Work:
 
     def work() -> Work:
         options = RunOptions(first.signature.key, first.target_options, first.precision)
-        yield from preparing_for_timing(runner, options, first.rows[0].deadline - time.monotonic())
+        yield from preparing_for_timing(runner, options, first.batch.deadline - time.monotonic())
         yield from runner.start(requests)
 
     return work()
@@ -64,16 +65,13 @@ def preparing_for_timing(runner: ModelRunner, options: RunOptions, timeout: floa
 def trial_run(
     runner: ModelRunner, executable: Executable, request: Request, count: int, timeout: float
 ) -> Generator[Pause, None, float]:
-    """Run so many copies of the request's row, until their kernels are prepared. Returns the seconds of that run."""
+    """Run so many copies of the request's sample, until their kernels are prepared. Returns the seconds of that run."""
     yield PAUSE
-    values = request.rows[0].values
-    deadline = time.monotonic() + timeout
-    rows = [
-        Row(dict(values), deadline=deadline, is_trial=True) for _ in range(runner.fitting_rows(request.need, count))
-    ]
-    seconds = yield from _timed(executable.run(rows))
-    if rows[0].error:
-        raise rows[0].error
+    rows = runner.fitting_rows(request.need, count)
+    batch = Batch.of_sample(request.batch.sample(), rows, deadline=time.monotonic() + timeout, is_trial=True)
+    seconds = yield from _timed(executable.run([batch]))
+    if error := leaves([batch])[0].error:
+        raise error
     if runner.device.backlog:
         yield from runner.device.backlog.finishing(runner.loaded.weights)
     return seconds

@@ -42,7 +42,7 @@ class Worker(BaseModel):
     pid: int | None = Field(description="Null until the process has started.")
     host: str
     device: str = Field(examples=["cuda:0"])
-    role: Literal["inference", "inspection"]
+    role: Literal["inference", "inspection", "decoder"]
     state: Literal["pending", "starting", "warming", "ready"]
     models: list[str]
     restarts: int
@@ -55,7 +55,10 @@ class Worker(BaseModel):
 
 
 class PlanFields(Closed):
-    target: TargetName | None = Field(None, description="Defaults to the server's `--target`.")
+    target: TargetName | None = Field(
+        None,
+        description="Defaults to the server's `--target`, or else to `torch`. With no GPU, what computes takes `auto`.",
+    )
     max_delegated_partitions: Count | None = Field(None, description="0 means no limit.")
     allow_quant_ops: bool | None = None
     opencl: bool = Field(True, description="False for a phone without OpenCL. Only `litert-gpu` reads it.")

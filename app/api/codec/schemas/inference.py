@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, SkipValidation, StrictBool, StrictStr
 
 from litesplit.api.codec.schemas.common import EXAMPLE_ID, Closed, Count, PlanFields, Size, Whole
-from litesplit.engine.options import FixTarget, Precision, TargetOptions
+from litesplit.engine.options import FixTarget, Precision
 from litesplit.engine.results.mobile import FixReport, Verification
 from litesplit.engine.results.runs import Comparison, PartitionRun
 from litesplit.engine.tasks import predictions
@@ -28,10 +28,6 @@ class RunFields(PlanFields):
     signature: StrictStr | None = Field(None, description="Needed where the model has several.")
     precision: Precision | None = None
     timeout_ms: Timeout = None
-
-    def plan(self, default_target: str) -> tuple[TargetOptions, Precision]:
-        target_options = self.target_options(default_target)
-        return target_options, self.precision or target_options.default_precision
 
 
 class StepFields(RunFields):

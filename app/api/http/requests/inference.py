@@ -18,7 +18,8 @@ from litesplit.api.codec.tensors import check_shape_early, decode_input
 from litesplit.api.http.requests.bodies import read_body
 from litesplit.api.http.requests.forms import Form, FormField, FormLayout, is_multipart, read_form
 from litesplit.api.http.requests.state import service_of
-from litesplit.api.service.inference import PredictRequest, Signature, input_types
+from litesplit.api.service.inference import Signature, input_types
+from litesplit.api.service.predictions import PredictRequest
 from litesplit.api.service.service import Service
 from litesplit.config import MIB
 from litesplit.engine.media.formats import File

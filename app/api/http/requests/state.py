@@ -3,6 +3,7 @@
 from fastapi import Request
 from starlette.types import Scope
 
+from litesplit.api.http.buffers import BodyAllowance
 from litesplit.api.service.service import Service
 from litesplit.workers.pool.link import Delivery
 
@@ -15,6 +16,11 @@ def service_of(request: Request) -> Service:
 def delivery_of(request: Request) -> Delivery:
     delivery: Delivery = request.scope["state"]["delivery"]
     return delivery
+
+
+def allowance_of(request: Request) -> BodyAllowance:
+    allowance: BodyAllowance = request.scope["state"]["allowance"]
+    return allowance
 
 
 def route_path(scope: Scope) -> str:

@@ -15,8 +15,8 @@ from litesplit.engine.options import TargetOptions
 from litesplit.errors import LitesplitError, NoWorker, StoreUnavailable, UnknownModel, WorkerLost
 from litesplit.store.models import Record
 from litesplit.system.asyncio_tasks import start_task
-from litesplit.workers.ipc.messages import INFERENCE, Warm
-from litesplit.workers.pool.link import WorkerEnded, WorkerLink
+from litesplit.workers.ipc.messages import DECODER, INFERENCE, Warm, WorkerEnded
+from litesplit.workers.pool.link import WorkerLink
 from litesplit.workers.pool.routing import Pool
 
 log = logging.getLogger(__name__)
@@ -66,7 +66,7 @@ class Warmer:
 
     def _job(self, record: Record, like: str = "") -> Warm:
         """The job that warms the default plan, and those that requests have used on this model or on `like`."""
-        default = TargetOptions(self.config.target)
+        default = TargetOptions(self.pool.default_target(self.config))
         plans = [(default, default.default_precision), *self.pool.plans_used(like), *self.pool.plans_used(record["id"])]
         keys = [signature["key"] for signature in record["signatures"] if not signature.get("problem")]
         return Warm(record["id"], signatures=keys, plans=list(dict.fromkeys(plans)), timeout=self.config.timeout)
@@ -87,7 +87,19 @@ class Warmer:
         others = [link for link in self.pool.with_role(INFERENCE) if link is not first]
         for group in others[::2], others[1::2]:
             await asyncio.gather(*(self._warm_other(link, job, deadline) for link in group))
+        await self._warm_decoders(job, deadline)
         return notes
+
+    async def _warm_decoders(self, job: Warm, deadline: float) -> None:
+        """Have the decoders read the model, one at a time since each holds all of it meanwhile."""
+        for link in [link for link in self.pool.links if link.status.role == DECODER]:
+            if job.model_id not in link.status.models:
+                try:
+                    await link.call(job, deadline)
+                except (LitesplitError, WorkerEnded) as error:
+                    log.warning(
+                        "The decoder %s will read model %s at its first use: %r", link.name, job.model_id, error
+                    )
 
     async def _warm_first(self, job: Warm, deadline: float) -> tuple[WorkerLink, list[str]]:
         """Warm the least busy worker. It may end for other reasons, so it takes two ends to blame the model."""
@@ -139,8 +151,9 @@ class Warmer:
                 try:
                     record = await self.catalog.cached_record(reference)
                     if can_run(record):
-                        for note in await self.pool.warm(link, self._job(record), self._deadline()):
+                        for note in await self.pool.warm(link, job := self._job(record), self._deadline()):
                             log.warning("Model %s: %s", reference, note)
+                        await self._warm_decoders(job, self._deadline())
                         count += 1
                 except LitesplitError as error:
                     log.warning("The worker %s cannot warm model %s: %s", link.name, reference, error)

@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 import torch
 
 from litesplit.engine.results.runs import PartitionRun
-from litesplit.engine.runtime.backends.executable import Executable, Row, Segment, complete, with_note
+from litesplit.engine.runtime.backends.batch import Batch, leaves
+from litesplit.engine.runtime.backends.executable import Executable, Segment, complete, with_note
 from litesplit.engine.runtime.backends.torch.segment import TORCH_ERRORS, TorchSegment
 from litesplit.engine.runtime.ops.torch_dtypes import TORCH_DTYPES, UNSIGNED, bounds, to_numpy, to_torch
 from litesplit.engine.tensors.samples import cannot_hold, check_stackable, converted
@@ -21,7 +22,7 @@ _UNSIGNED = {DType.UINT16: torch.uint16, DType.UINT32: torch.uint32, DType.UINT6
 def device_input(name: str, given: object, tensor: Tensor, device: torch.device) -> torch.Tensor:
     """The input on the device, in the type that it is computed in. Only floats may be rounded."""
     if not isinstance(given, torch.Tensor):
-        return _stacked(tensor, [converted(name, given, tensor)], device)[0]
+        return _on_device(tensor, [converted(name, given, tensor)[None]], device)[0]
     if tensor.dtype not in TORCH_DTYPES or (given.is_complex() and not TORCH_DTYPES[tensor.dtype].is_complex):
         raise cannot_hold(name, given.dtype, tensor)
     result = given.to(device, TORCH_DTYPES[tensor.dtype])
@@ -44,7 +45,7 @@ def device_outputs(
 ) -> dict[str, torch.Tensor]:
     graph = model.graphs[signature.subgraph]
     return {
-        name: as_output(_stacked(graph.tensors[index], [outputs[name]], device)[0], graph.tensors[index].dtype)
+        name: as_output(_on_device(graph.tensors[index], [outputs[name][None]], device)[0], graph.tensors[index].dtype)
         for name, index in signature.outputs.items()
     }
 
@@ -58,7 +59,7 @@ def run_on_device(
     values = {signature.inputs[name]: tensor for name, tensor in inputs.items()}
 
     def add(index: int, array: Array) -> None:
-        values[index] = _stacked(graph.tensors[index], [array], device).expand(rows, *array.shape)
+        values[index] = _on_device(graph.tensors[index], [array[None]], device).expand(rows, *array.shape)
 
     for slot in executable.slots:
         add(slot.before, executable.initial_state()[slot.key])
@@ -91,24 +92,25 @@ def _run_segment(segment: Segment, graph: Graph, values: Values, rows: int, devi
             # Run again from the host below, where LiteRT's fallback names the node that the inputs do not fit.
             failure = error
     arrays = {i: to_numpy(values[i].detach().cpu(), graph.tensors[i].dtype) for i in piece.inputs if i in values}
-    batch = [Row({index: array[row, ...] for index, array in arrays.items()}) for row in range(rows)]
-    complete(segment.run(batch))
-    if row_error := next(filter(None, (row.error for row in batch)), None):
-        raise row_error
-    ran = next((row.ran[0] for row in batch if row.ran[0].note), batch[0].ran[0])
+    complete(segment.run([batch := Batch(dict(arrays), rows)]))
+    parts = leaves([batch])
+    if first_error := next(filter(None, (part.error for part in parts)), None):
+        raise first_error
+    ran = next((part.ran[0] for part in parts if part.ran[0].note), parts[0].ran[0])
     if failure and ran.backend == "torch":
         raise failure
     if torch.is_grad_enabled() and any(values[index].requires_grad for index in arrays):
         raise InputMismatch(
             f"No gradient passes through {piece.nodes[0]}, which runs on LiteRT: detach the inputs, or use no_grad."
         )
-    for index in batch[0].values.keys() - (arrays.keys() - set(piece.outputs)):
-        values[index] = _stacked(graph.tensors[index], [row.values[index] for row in batch], device)
+    for index in parts[0].values.keys() - (arrays.keys() - set(piece.outputs)):
+        values[index] = _on_device(graph.tensors[index], [part.values[index] for part in parts], device)
     return ran
 
 
-def _stacked(tensor: Tensor, arrays: Sequence[Array], device: torch.device) -> torch.Tensor:
+def _on_device(tensor: Tensor, arrays: Sequence[Array], device: torch.device) -> torch.Tensor:
+    """A copy of the arrays, joined along their leading axis."""
     if tensor.dtype not in TORCH_DTYPES:
         raise InputMismatch(f"torch holds no {tensor.dtype} tensors, such as {tensor.name!r}: give NumPy arrays.")
-    check_stackable(tensor.name, [array.shape for array in arrays])
-    return torch.stack([to_torch(array) for array in arrays]).to(device)
+    check_stackable(tensor.name, [array.shape[1:] for array in arrays])
+    return torch.cat([to_torch(array) for array in arrays]).to(device)

@@ -1,20 +1,20 @@
-"""One entry graph under one plan and precision: its segments in running order, and the rows that they run."""
+"""One entry graph under one plan and precision: its segments in running order, and the batches that they run."""
 
-from collections.abc import Callable, Generator, Hashable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Generator, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
-from math import inf
-from typing import Any, Final, Literal, Protocol
+from typing import Final, Literal, Protocol
 
 import numpy as np
 
 from litesplit.engine.pausing import run_to_end
 from litesplit.engine.results.runs import PartitionRun
+from litesplit.engine.runtime.backends.batch import Batch, State, leaves, repeated
 from litesplit.engine.runtime.passes.state import StateSlot
 from litesplit.engine.tflite.constants import decode
 from litesplit.engine.tflite.dtypes import Array
 from litesplit.engine.tflite.graph import Graph
-from litesplit.errors import ExecutionFault, LitesplitError
+from litesplit.errors import ExecutionFault
 
 # A generator that yields None wherever it would wait for the device, so that the caller can start the next batch, and
 # `PAUSE` between two pieces of computing, where the caller may turn to other work or give this up.
@@ -23,26 +23,13 @@ PAUSE: Final = "pause"
 WAIT: Final = "wait"
 Pause = Literal["pause", "wait"] | None
 Work = Iterator[Pause]
-State = dict[Hashable, Any]
-
-
-@dataclass(slots=True, eq=False)
-class Row:
-    values: dict[int, Array]
-    # None for the model's initial state. Replaced, never changed, by a run that succeeds.
-    state: State | None = None
-    deadline: float = inf
-    error: LitesplitError | None = None
-    ran: list[PartitionRun] = field(default_factory=list)
-    # Run to warm or to compare a model, so it waits for our own kernels, and does not vouch for them as a request does.
-    is_trial: bool = False
 
 
 class Segment(Protocol):
     piece: Graph
 
-    def run(self, rows: Sequence[Row]) -> Work:
-        """Add the piece's outputs to each row, or set its error."""
+    def run(self, batches: Sequence[Batch]) -> Work:
+        """Add the piece's outputs to each batch, or set its error. A batch may be split for that."""
 
 
 def complete(work: Work) -> None:
@@ -76,45 +63,46 @@ class Executable:
         tensors = self.graph.tensors
         return {index: read_only(decode(tensors[index])) for index in self.graph.outputs if tensors[index].is_constant}
 
-    def run_one(self, row: Row) -> Row:
-        """Run a copy of the row and return it, or raise its error."""
-        return run_to_end(self.running_one(row))
+    def run_one(self, batch: Batch) -> Batch:
+        """Run a copy of a batch of one row and return it, or raise its error."""
+        return run_to_end(self.running_one(batch))
 
-    def running_one(self, row: Row) -> Generator[object, None, Row]:
+    def running_one(self, batch: Batch) -> Generator[object, None, Batch]:
         """`run_one`, with the pauses of `run`."""
-        copy = Row(dict(row.values), row.state, row.deadline, is_trial=row.is_trial)
-        yield from self.run([copy])
+        yield from self.run([copy := batch.copy()])
         if copy.error:
             raise copy.error
         return copy
 
-    def run(self, rows: Sequence[Row]) -> Work:
-        """Work that gives each row the graph's outputs and its next state, or an error."""
-        for row in rows if self.slots else ():
+    def run(self, batches: Sequence[Batch]) -> Work:
+        """Work that gives each batch, or each of its leaves, the graph's outputs and its next state, or an error."""
+        for batch in batches if self.slots else ():
             # A slot that no step has set yet has its initial value.
-            row.state = state = self.initial_state() | (row.state or {})
-            row.values.update((slot.before, state[slot.key]) for slot in self.slots)
+            state = self.initial_state() | (batch.state or {})
+            batch.values.update((slot.before, repeated(state[slot.key], batch.rows)) for slot in self.slots)
         for segment, last_uses in zip(self.segments, self.last_uses, strict=True):
             if segment is not self.segments[0]:
                 yield PAUSE
-            yield from segment.run(rows)
-            rows = [row for row in rows if row.error is None]
-            for row in rows:
+            yield from segment.run(batches)
+            batches = [batch for batch in leaves(batches) if batch.error is None]
+            for batch in batches:
                 for tensor in last_uses:
-                    row.values.pop(tensor, None)
-        for row in rows:
-            row.values.update(self.constant_outputs)
-            row.ran = with_note(row.ran, self.note)
+                    batch.values.pop(tensor, None)
+        for batch in batches:
             try:
-                for index in self.graph.outputs:
-                    if index not in row.values:
-                        row.values[index] = self.uncomputed_output(index)
+                self._finish(batch)
             except ExecutionFault as fault:
-                row.error = fault
-            if self.slots and not row.error:
-                # A copy, since a view would keep the whole batch alive for as long as the sequence.
-                after = {slot.key: row.values[slot.after].copy() for slot in self.slots}
-                row.state = (row.state or {}) | after
+                batch.error = fault
+
+    def _finish(self, batch: Batch) -> None:
+        batch.ran = with_note(batch.ran, self.note)
+        for index in self.graph.outputs:
+            if index not in batch.values or index in self.constant_outputs:
+                batch.values[index] = repeated(self.uncomputed_output(index), batch.rows)
+        if self.slots and batch.rows == 1:
+            # A copy, since a view would keep a whole mapped call's result alive for as long as the sequence.
+            after = {slot.key: batch.values[slot.after][0, ...].copy() for slot in self.slots}
+            batch.state = (batch.state or {}) | after
 
     def uncomputed_output(self, index: int) -> Array:
         """The value of an output that no node writes, which must be a constant or empty."""

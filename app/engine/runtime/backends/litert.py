@@ -6,7 +6,8 @@ from copy import copy
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 from functools import partial
-from typing import Any
+from itertools import accumulate, groupby
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -29,14 +30,15 @@ from litesplit.engine.litert.kernel_sets import (
 )
 from litesplit.engine.litert.workarounds import cleared, with_cleared_slots, with_concatenated_pads
 from litesplit.engine.results.runs import PartitionRun
-from litesplit.engine.runtime.backends.executable import PAUSE, Row, Work, node_count
+from litesplit.engine.runtime.backends.batch import Batch, State
+from litesplit.engine.runtime.backends.executable import PAUSE, Work, node_count
 from litesplit.engine.runtime.passes.state import LIFTED_OPS
 from litesplit.engine.tflite.custom_operators import DETECTION, HADAMARD, NEED_XNNPACK
 from litesplit.engine.tflite.dtypes import Array, Shape
 from litesplit.engine.tflite.extract import extract
 from litesplit.engine.tflite.graph import Graph, Signature, TfliteModel
 from litesplit.engine.tflite.writer import model_bytes, write_model
-from litesplit.errors import DeadlineExceeded, ExecutionFault, SequenceLost
+from litesplit.errors import DeadlineExceeded, ExecutionFault, LitesplitError, SequenceLost
 
 
 class _Kernels(Enum):
@@ -145,35 +147,74 @@ def _has_nan(arrays: Iterable[Array]) -> bool:
     return any(array.dtype.kind == "f" and array.size and np.isnan(array.max()) for array in arrays)
 
 
+class _Invoked(NamedTuple):
+    """What LiteRT gave for one sample."""
+
+    outputs: Sequence[Array]
+    ran: PartitionRun
+    # None where it stays as it was.
+    state: State | None = None
+
+
 class LiteRtSegment:
     def __init__(
         self, model: TfliteModel, piece: Graph, reference: bool, threads: int, note: str | None = None
     ) -> None:
         self.piece = piece
+        self.inputs, self.outputs = piece.inputs, piece.outputs
         self.function = LiteRtFunction(model=model, piece=piece, reference=reference, threads=threads)
         self.ran = litert_run(piece, note)
 
-    def run(self, rows: Sequence[Row]) -> Work:
-        for position, row in enumerate(rows):
-            if position:
-                yield PAUSE
-            try:
-                _check_deadline(row)
-                row.ran.append(self.compute(row))
-            except (ExecutionFault, DeadlineExceeded, SequenceLost) as fault:
-                row.error = fault
+    def run(self, batches: Sequence[Batch]) -> Work:
+        for batch in batches:
+            columns = [batch.values[tensor] for tensor in self.inputs]
+            results: list[_Invoked | LitesplitError] = []
+            for row in range(batch.rows):
+                if row or batch is not batches[0]:
+                    yield PAUSE
+                try:
+                    _check_deadline(batch)
+                    results.append(self.compute([column[row, ...] for column in columns], batch))
+                except (ExecutionFault, DeadlineExceeded, SequenceLost) as fault:
+                    results.append(fault)
+            if len(results) == 1:
+                self._deliver(batch, results)
+                continue
+            alike = [list(group) for _, group in groupby(results, _likeness)]
+            for part, group in zip(batch.split(accumulate(map(len, alike))), alike, strict=True):
+                self._deliver(part, group)
 
-    def compute(self, row: Row) -> PartitionRun:
-        """Add the piece's outputs to the row, and return what ran."""
-        return self.call(self.function, row)
+    def _deliver(self, batch: Batch, results: Sequence[Any]) -> None:
+        """Give the batch the results of its rows, which are one error, or outputs of the same shapes."""
+        first = results[0]
+        if isinstance(first, LitesplitError):
+            batch.error = first
+            return
+        if batch.rows == 1:
+            stacked = [output[None] for output in first.outputs]
+            batch.state = first.state or batch.state
+        else:
+            stacked = [np.stack(column) for column in zip(*[each.outputs for each in results], strict=True)]
+        batch.values.update(zip(self.outputs, stacked, strict=True))
+        batch.ran.append(first.ran)
 
-    def call(self, function: LiteRtFunction, row: Row) -> PartitionRun:
-        outputs = function([row.values[tensor] for tensor in self.piece.inputs])
-        row.values.update(zip(self.piece.outputs, outputs, strict=True))
+    def compute(self, inputs: Sequence[Array], batch: Batch) -> _Invoked:
+        """Run one sample of the batch."""
+        return self.call(self.function, inputs)
+
+    def call(self, function: LiteRtFunction, inputs: Sequence[Array]) -> _Invoked:
+        outputs = function(inputs)
         if function.xnnpack_refusal and not self.ran.note:
             note = f"LiteRT's slower kernels ran, because XNNPACK refused the partition: {function.xnnpack_refusal}."
-            return replace(self.ran, note=note)
-        return self.ran
+            return _Invoked(outputs, replace(self.ran, note=note))
+        return _Invoked(outputs, self.ran)
+
+
+def _likeness(result: _Invoked | LitesplitError) -> object:
+    """What the results of consecutive rows must share to stay in one batch."""
+    if isinstance(result, LitesplitError):
+        return type(result), result.args
+    return result.ran.note, [output.shape for output in result.outputs]
 
 
 class ExactFloatSegment(LiteRtSegment):
@@ -184,15 +225,10 @@ class ExactFloatSegment(LiteRtSegment):
         self.on_reference = self.function.restarted()
         self.on_reference.reference = True
 
-    def compute(self, row: Row) -> PartitionRun:
-        inputs = {tensor: row.values[tensor] for tensor in self.piece.inputs}
-        if not _has_nan(inputs.values()):
-            ran = super().compute(row)
-            if not _has_nan(row.values[tensor] for tensor in self.piece.outputs):
-                return ran
-            # A variable is both an input and an output.
-            row.values.update(inputs)
-        return self.call(self.on_reference, row)
+    def compute(self, inputs: Sequence[Array], batch: Batch) -> _Invoked:
+        if not _has_nan(inputs) and not _has_nan((result := super().compute(inputs, batch)).outputs):
+            return result
+        return self.call(self.on_reference, inputs)
 
 
 @dataclass(slots=True)
@@ -206,7 +242,7 @@ class _RandomState:
 class RandomSegment(LiteRtSegment):
     """A partition with random operators. Their generators are state, which can be neither read nor set.
 
-    So a row's state counts its steps, and holds an interpreter that has usually taken just those. A new interpreter
+    So a sequence's state counts its steps, and holds an interpreter that has usually taken just those. A new one
     catches up by running that often, as it must after a step that was refused.
     """
 
@@ -216,25 +252,24 @@ class RandomSegment(LiteRtSegment):
         super().__init__(model, piece, reference, threads, note)
         self.key = key
 
-    def compute(self, row: Row) -> PartitionRun:
-        state = row.state or {}
+    def compute(self, inputs: Sequence[Array], batch: Batch) -> _Invoked:
+        state = batch.state or {}
         steps, generator = state.get(self.key, (0, None))
         generator = generator or _RandomState(self.function.restarted())
         if generator.steps > steps or generator.function.interpreter is None:
             generator.function, generator.steps = self.function.restarted(), 0
         while generator.steps < steps:
-            _check_deadline(row)
-            generator.function([row.values[tensor] for tensor in self.piece.inputs])
+            _check_deadline(batch)
+            generator.function(inputs)
             generator.steps += 1
-        ran = self.call(generator.function, row)
+        result = self.call(generator.function, inputs)
         generator.steps += 1
         # Most rows take one step, and a batch of them must not keep an interpreter each.
-        row.state = state | {self.key: (steps + 1, generator if steps else None)}
-        return ran
+        return result._replace(state=state | {self.key: (steps + 1, generator if steps else None)})
 
 
-def _check_deadline(row: Row) -> None:
-    if time.monotonic() > row.deadline:
+def _check_deadline(batch: Batch) -> None:
+    if time.monotonic() > batch.deadline:
         raise DeadlineExceeded("The deadline passed before all samples had run: raise timeout_ms.")
 
 
@@ -247,19 +282,19 @@ class RewrittenSegment(LiteRtSegment):
         self.piece = piece
         self.open_plain = None if faster is piece else partial(LiteRtFunction, model, piece, threads=threads)
 
-    def compute(self, row: Row) -> PartitionRun:
+    def compute(self, inputs: Sequence[Array], batch: Batch) -> _Invoked:
         try:
-            return super().compute(row)
+            return super().compute(inputs, batch)
         except ExecutionFault:
             if not self.open_plain:
                 raise
             # The rewrite relies on declared shapes, which can be wrong. If the inputs are at fault, this raises too.
             plain = self.open_plain()
-            self.call(plain, row)
+            outputs = plain(inputs)
             self.function, self.open_plain = plain, None
             note = "LiteRT runs the file's own nodes, because a faster form of them failed."
             self.ran = replace(self.ran, note=self.ran.note or note)
-            return self.ran
+            return _Invoked(outputs, self.ran)
 
 
 @dataclass(slots=True)
@@ -278,6 +313,7 @@ class StatefulSegment(LiteRtSegment):
 
     def __init__(self, model: TfliteModel, signature: Signature, exact: bool, threads: int, why: str) -> None:
         self.piece = model.graphs[signature.subgraph]
+        self.inputs, self.outputs = tuple(signature.inputs.values()), tuple(signature.outputs.values())
         self.signature = signature
         self.threads = threads
         self.content = model_bytes(model)
@@ -289,9 +325,9 @@ class StatefulSegment(LiteRtSegment):
         self.xnnpack = LIFTED_OPS.isdisjoint(operators) or not NEED_XNNPACK.isdisjoint(operators)
         self.ran = litert_run(self.piece, f"The whole model ran on LiteRT, whatever the plan, because {why}.")
 
-    def compute(self, row: Row) -> PartitionRun:
-        arrays = {name: row.values[tensor] for name, tensor in self.signature.inputs.items()}
-        steps, own = row.state["litert"] if row.state else (0, None)
+    def compute(self, inputs: Sequence[Array], batch: Batch) -> _Invoked:
+        arrays = dict(zip(self.signature.inputs, inputs, strict=True))
+        steps, own = batch.state["litert"] if batch.state else (0, None)
         if own and own.steps != steps:
             raise SequenceLost(
                 "A step that failed or was not answered may have changed this model's state, which only LiteRT holds: "
@@ -305,6 +341,5 @@ class StatefulSegment(LiteRtSegment):
             results = call_signature(own.interpreter, self.signature, arrays)
         except LITERT_ERRORS as error:
             raise ExecutionFault(f"The inputs do not fit {explain(error, self.piece.nodes)}.") from error
-        row.values.update(zip(self.signature.outputs.values(), results.values(), strict=True))
-        row.state = {"litert": (own.steps, own)}
-        return self.ran
+        # Only a single sample can be a step, and the others must not keep an interpreter each.
+        return _Invoked(list(results.values()), self.ran, {"litert": (own.steps, own)} if batch.rows == 1 else None)

@@ -11,8 +11,9 @@ from litesplit.engine.litert.normalize import normalize
 from litesplit.engine.litert.workarounds import with_cleared_slots
 from litesplit.engine.options import Precision
 from litesplit.engine.partition.constants import RANDOM_OPS
+from litesplit.engine.runtime.backends.batch import Batch, State
 from litesplit.engine.runtime.backends.cutting import SegmentPlan, cut
-from litesplit.engine.runtime.backends.executable import Executable, Row, Segment, State, read_only
+from litesplit.engine.runtime.backends.executable import Executable, Segment, read_only
 from litesplit.engine.runtime.backends.litert import (
     ExactFloatSegment,
     LiteRtSegment,
@@ -150,9 +151,8 @@ class LoadedModel:
         }
         for index in self.lifted.initializers:
             graph = self._entry_graph(index, (), ())
-            row = Row({}, state)
             segments = [self._segment(index, SegmentPlan(False, graph), Precision.EXACT)] if graph.nodes else []
-            state = Executable(graph, segments, self.lifted.slots[index]).run_one(row).state or state
+            state = Executable(graph, segments, self.lifted.slots[index]).run_one(Batch({}, state=state)).state or state
         return {key: read_only(value) for key, value in state.items()}
 
 

@@ -10,7 +10,8 @@ from typing import Any
 from litesplit.engine.options import Precision, TargetName, TargetOptions
 from litesplit.engine.results.encoding import json_fields
 from litesplit.engine.results.runs import PartitionRun
-from litesplit.engine.runtime.backends.executable import Executable, Row, complete
+from litesplit.engine.runtime.backends.batch import Batch
+from litesplit.engine.runtime.backends.executable import Executable, complete
 from litesplit.engine.runtime.backends.torch.tiers.tiered_trace import RUNS_BEFORE_CAPTURE
 from litesplit.engine.runtime.runner import ModelRunner, Request
 from litesplit.engine.tensors.measuring import median_seconds, relative_error
@@ -49,31 +50,31 @@ def warm_up(action: Callable[[], object], is_settled: Callable[[], bool] = lambd
         action()
 
 
-def stream(executable: Executable, row: Row, rows: int, batches: int = 1) -> None:
-    """Runs batches of copies of the row as a busy worker does: each starts while the device has the one before."""
+def stream(executable: Executable, single: Batch, rows: int, batches: int = 1) -> None:
+    """Runs batches of copies of the sample as a busy worker does: each starts while the device has the one before."""
     in_flight: deque[Any] = deque()
     for _ in range(batches):
-        in_flight.append(executable.run([Row(dict(row.values)) for _ in range(rows)]))
+        in_flight.append(executable.run([Batch.of_sample(single.sample(), rows)]))
         next(in_flight[-1], None)
         if len(in_flight) > 1:
             complete(in_flight.popleft())
     complete(in_flight.pop())
 
 
-def partition_times(executable: Executable, row: Row, seconds: float) -> list[PartitionTime]:
-    values = dict(row.values)
+def partition_times(executable: Executable, single: Batch, seconds: float) -> list[PartitionTime]:
+    values = single.sample()
     timed = []
     values.update((slot.before, executable.initial_state()[slot.key]) for slot in executable.slots)
     for segment in executable.segments:
 
-        def run(segment: Any = segment, given: Mapping[int, Any] = values) -> Row:
-            complete(segment.run([copy := Row(dict(given))]))
+        def run(segment: Any = segment, given: Mapping[int, Any] = values) -> Batch:
+            complete(segment.run([copy := Batch.of_sample(given)]))
             return copy
 
         taken = median_seconds([run], seconds / len(executable.segments))[0]
         done = run()
         timed.append(PartitionTime(**json_fields(done.ran[-1]), ms=1000 * taken))
-        values = done.values
+        values = done.sample()
     return timed
 
 
@@ -85,21 +86,26 @@ def measure_plans(
     seconds: float,
 ) -> list[PlanSpeed]:
     """The speed of each plan on the request's one sample, after that of LiteRT with XNNPACK."""
-    (row,) = request.rows
+    single = request.batch
     outputs = request.signature.outputs.values()
     executables = {plan: executable_for(runner, request, *plan) for plan in dict.fromkeys([BASELINE, *plans])}
-    runs = [partial(executable.run_one, row) for executable in executables.values()]
+    runs = [partial(executable.run_one, single) for executable in executables.values()]
     for run in runs:
         warm_up(run)
     latencies = median_seconds(runs, seconds)
     results = []
     for ((target, precision), executable), latency in zip(executables.items(), latencies, strict=True):
         oracle = Precision.EXACT if precision is Precision.EXACT else Precision.FAST
-        got, wanted = executable.run_one(row), executable_for(runner, request, TargetName.CPU, oracle).run_one(row)
+        got, wanted = (
+            executable.run_one(single),
+            executable_for(runner, request, TargetName.CPU, oracle).run_one(single),
+        )
         rates = {1: 1 / latency}
         for rows in batch_sizes if any(ran.backend == "torch" for ran in got.ran) else ():
-            warm_up(partial(stream, executable, row, rows))
-            rates[rows] = 2 * rows / median_seconds([partial(stream, executable, row, rows, 2)], seconds, rounds=1)[0]
+            warm_up(partial(stream, executable, single, rows))
+            rates[rows] = (
+                2 * rows / median_seconds([partial(stream, executable, single, rows, 2)], seconds, rounds=1)[0]
+            )
         best = max(rates, key=rates.__getitem__)
         error = max((relative_error(got.values[t], wanted.values[t]) for t in outputs), default=0)
         speed = PlanSpeed(
@@ -110,7 +116,7 @@ def measure_plans(
             latency_over_litert=latency / latencies[0],
             samples_per_second=rates[best],
             best_batch_size=best,
-            partitions=partition_times(executable, row, seconds),
+            partitions=partition_times(executable, single, seconds),
         )
         results.append(speed)
     return results

@@ -17,10 +17,11 @@ from litesplit.engine.partition.constants import constant_nodes
 from litesplit.engine.pausing import run_to_end
 from litesplit.engine.results.encoding import json_fields
 from litesplit.engine.results.runs import Comparison, OutputDifference, TensorDifference
-from litesplit.engine.runtime.backends.executable import PAUSE, Row
+from litesplit.engine.runtime.backends.batch import Batch
+from litesplit.engine.runtime.backends.executable import PAUSE
 from litesplit.engine.runtime.backends.litert import LiteRtSegment
 from litesplit.engine.runtime.backends.loaded_model import LoadedModel
-from litesplit.engine.runtime.runner import ModelRunner, Request, sample_shapes
+from litesplit.engine.runtime.runner import ModelRunner, Request
 from litesplit.engine.tensors.measuring import random_sample, relative_error
 from litesplit.engine.tensors.quantization import dequantized
 from litesplit.engine.tensors.tolerances import TOLERANCES
@@ -35,8 +36,8 @@ def one_sample(runner: ModelRunner, inputs: Mapping[str, Any] | None, options: R
     """A request of one sample, which without inputs is random."""
     arrays = random_sample(runner.model, runner.signature(options.signature), seed) if inputs is None else inputs
     request = runner.request(arrays, options)
-    if len(request.rows) > 1:
-        raise InputMismatch(f"The inputs hold {len(request.rows)} samples, but this takes one: send the first alone.")
+    if (count := request.samples.count) > 1:
+        raise InputMismatch(f"The inputs hold {count} samples, but this takes one: send the first alone.")
     return request
 
 
@@ -49,10 +50,9 @@ def comparing(runner: ModelRunner, request: Request, tolerance: float | None) ->
     """`compare`, which pauses between its runs and within them."""
     signature = request.signature
     precision = request.precision
-    (row,) = request.rows
     loaded = runner.loaded
     graph = runner.model.graphs[signature.subgraph]
-    runner.memory.check_comparison(signature, sample_shapes(request.samples), request.need)
+    runner.memory.check_comparison(signature, tuple(request.samples.shapes.values()), request.need)
     folded = constant_nodes(graph)
     writers = {
         tensor: (position, node.op)
@@ -63,20 +63,20 @@ def comparing(runner: ModelRunner, request: Request, tolerance: float | None) ->
     opened = _with_outputs(signature, writers) if writers else signature
     reference = LoadedModel(runner.model, runner.device, loaded.threads, floats_on_reference=True)
     oracle = reference.assemble(opened, (), Precision.EXACT)
-    wanted = (yield from oracle.running_one(row)).values
+    wanted = (yield from oracle.running_one(request.batch)).sample()
     limit = TOLERANCES[precision].reference if tolerance is None else tolerance
 
     integers_must_equal = precision is Precision.EXACT and tolerance is None
     floats = _rounded_floats(graph, writers) if integers_must_equal else []
     excused: set[int] = set()
 
-    def running(asked: Signature) -> Generator[object, None, Row]:
+    def running(asked: Signature) -> Generator[object, None, Batch]:
         yield PAUSE
         executable = runner.assemble(
             asked, request.target_options, precision, partial(request.samples.sample, 0), strict=True
         )
         yield PAUSE
-        return (yield from executable.running_one(row))
+        return (yield from executable.running_one(request.batch))
 
     def difference(got: Mapping[int, Array], right: Mapping[int, Array], index: int) -> OutputDifference:
         tensor = graph.tensors[index]
@@ -88,8 +88,8 @@ def comparing(runner: ModelRunner, request: Request, tolerance: float | None) ->
         found = {index: difference(got, wanted, index) for index in indices}
         suspects = {index for index in _computed_from(graph, floats) if index in found and found[index].diverges}
         if suspects:
-            ours = got if got.keys() >= set(floats) else run_to_end(running(_with_outputs(signature, floats))).values
-            again = _run_from_floats(reference, opened, row, {index: ours[index] for index in floats})
+            ours = got if got.keys() >= set(floats) else run_to_end(running(_with_outputs(signature, floats))).sample()
+            again = _run_from_floats(reference, opened, request.batch, {index: ours[index] for index in floats})
             wrong = [index for index in floats if difference(ours, again, index).diverges]
             for index in suspects - _computed_from(graph, wrong):
                 if not difference(got, again, index).diverges:
@@ -98,11 +98,11 @@ def comparing(runner: ModelRunner, request: Request, tolerance: float | None) ->
         return found
 
     served = yield from running(signature)
-    of_outputs = differences(served.values, signature.outputs.values())
+    of_outputs = differences(served.sample(), signature.outputs.values())
     outputs = {name: of_outputs[index] for name, index in signature.outputs.items()}
     unfused = yield from running(opened)
     yield PAUSE
-    inner = differences(unfused.values, writers)
+    inner = differences(unfused.sample(), writers)
     tensors = tuple(
         TensorDifference(**json_fields(inner[i]), index=i, name=graph.tensors[i].name, node=node, op=op)
         for i, (node, op) in writers.items()
@@ -180,7 +180,7 @@ def _computed_from(graph: Graph, sources: Iterable[int]) -> set[int]:
 
 
 def _run_from_floats(
-    reference: LoadedModel, signature: Signature, row: Row, floats: Mapping[int, Array]
+    reference: LoadedModel, signature: Signature, single: Batch, floats: Mapping[int, Array]
 ) -> dict[int, Array]:
     """LiteRT's outputs where the nodes that make integers read these floats. It still computes its own beside them."""
     graphs = list(reference.file.graphs)
@@ -192,5 +192,9 @@ def _run_from_floats(
     model = replace(reference.file, graphs=tuple(graphs))
     inputs = {str(index): index for index in (*signature.inputs.values(), *given.values())}
     edited = LoadedModel(model, reference.device, reference.threads, floats_on_reference=True)
-    values = row.values | {given[index]: array for index, array in floats.items()}
-    return edited.assemble(replace(signature, inputs=inputs), (), Precision.EXACT).run_one(Row(values)).values
+    values = single.sample() | {given[index]: array for index, array in floats.items()}
+    return (
+        edited.assemble(replace(signature, inputs=inputs), (), Precision.EXACT)
+        .run_one(Batch.of_sample(values))
+        .sample()
+    )

@@ -39,10 +39,6 @@ class Prepared:
     start: float | None = None
     end: float | None = None
 
-    @property
-    def nbytes(self) -> int:
-        return sum(value.nbytes for value in self.inputs.values())
-
 
 class Preprocessor:
     """One signature's inputs under one set of settings. Any thread may use it."""

@@ -1,13 +1,18 @@
 """The only code that calls `torch.cuda`."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from litesplit.engine.tflite.dtypes import Array
+
 Action = Callable[[], object]
+# Pinned bytes on the host, and where among a graph's packed inputs they belong.
+Upload = tuple[torch.Tensor, slice]
 _WARM_UP_RUNS = 2
 _TIMED_RUNS, _TIMED_ROUNDS = 8, 3
 # About a millisecond, in which the host queues the launches that are timed.
@@ -119,6 +124,21 @@ class GraphApi:
     def host_bytes(self, size: int) -> torch.Tensor:
         return torch.zeros(size, dtype=torch.uint8, pin_memory=True)
 
+    def pin(self, memory: Array) -> None:
+        """Pin a mapping for as long as the array or a view of it lives. Raises `RuntimeError` if the driver refuses."""
+        runtime = torch.cuda.cudart()
+        address = memory.ctypes.data
+        if status := int(runtime.cudaHostRegister(address, memory.nbytes, 0)):
+            # The error stays until a launch asks for it, and would fail that one.
+            with suppress(RuntimeError):
+                self._allocate_scalar()
+            raise RuntimeError(f"cudaHostRegister gave the error {status}")
+        # The finaliser holds the mapping, which must outlast its registration.
+        weakref.finalize(memory, lambda _: runtime.cudaHostUnregister(address), memory.base).atexit = False
+
+    def is_pinned(self, tensor: torch.Tensor) -> bool:
+        return tensor.is_pinned()
+
     def capture(self, work: Action) -> Action:
         graph = torch.cuda.CUDAGraph()
         try:
@@ -166,15 +186,22 @@ class GraphApi:
         return graph.replay
 
     def submit(
-        self, buffers: TransferBuffers, static_in: torch.Tensor, replay: Action, static_out: torch.Tensor
+        self,
+        buffers: TransferBuffers,
+        uploads: Sequence[Upload],
+        static_in: torch.Tensor,
+        replay: Action,
+        static_out: torch.Tensor,
     ) -> Action:
-        """Queue the upload, the replay and the download, and return a function that waits for them."""
+        """Queue the uploads, the replay and the download, and return a function that waits for them."""
         serving = torch.cuda.current_stream()
         if serving.query():
-            static_in.copy_(buffers.host_in, non_blocking=True)
+            for source, place in uploads:
+                static_in[place].copy_(source, non_blocking=True)
         else:
             with torch.cuda.stream(self._uploads):
-                buffers.device_in.copy_(buffers.host_in, non_blocking=True)
+                for source, place in uploads:
+                    buffers.device_in[place].copy_(source, non_blocking=True)
             serving.wait_stream(self._uploads)
             static_in.copy_(buffers.device_in)
         replay()
@@ -185,4 +212,4 @@ class GraphApi:
     def upload_bytes(self, size: int) -> torch.Tensor:
         """Device memory for the upload stream. The serving stream's could still be in use by its queued kernels."""
         with torch.cuda.stream(self._uploads):
-            return torch.empty(size, dtype=torch.uint8, device=self.device)
+            return torch.zeros(size, dtype=torch.uint8, device=self.device)

@@ -2,10 +2,9 @@
 
 import logging
 from collections import defaultdict, deque
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from copy import copy
 from functools import cache, partial
-from itertools import islice
 from math import inf
 from weakref import WeakKeyDictionary
 
@@ -14,7 +13,8 @@ import torch
 from litesplit.engine.litert.kernel_sets import is_integer_op, needs_reference
 from litesplit.engine.options import Precision
 from litesplit.engine.results.runs import PartitionRun
-from litesplit.engine.runtime.backends.executable import PAUSE, Executable, Row, Work, complete, node_count
+from litesplit.engine.runtime.backends.batch import Batch, leaves, row_count, take_rows
+from litesplit.engine.runtime.backends.executable import PAUSE, Executable, Work, complete, node_count
 from litesplit.engine.runtime.backends.litert import LiteRtSegment, litert_run
 from litesplit.engine.runtime.backends.torch.own_kernels.selection import Selection
 from litesplit.engine.runtime.backends.torch.program import Program, RowsDiverge, Trace
@@ -46,14 +46,13 @@ class TorchSegment:
         # By whether each is for samples with a NaN.
         self.fallbacks: dict[bool, LiteRtSegment] = {}
 
-    def run(self, rows: Sequence[Row]) -> Work:
-        by_shape: defaultdict[tuple[Shape, ...], list[Row]] = defaultdict(list)
-        for row in rows:
-            by_shape[tuple(row.values[tensor].shape for tensor in self.piece.inputs)].append(row)
-        for shapes, group in by_shape.items():
-            if group[0] is not rows[0]:
+    def run(self, batches: Sequence[Batch]) -> Work:
+        by_shape: defaultdict[tuple[Shape, ...], deque[Batch]] = defaultdict(deque)
+        for batch in batches:
+            by_shape[tuple([batch.values[tensor].shape[1:] for tensor in self.piece.inputs])].append(batch)
+        for shapes, waiting in by_shape.items():
+            if waiting[0] is not batches[0]:
                 yield PAUSE
-            waiting = deque(group)
             try:
                 yield from self._run_within_memory(shapes, waiting)
             except (LitesplitError, MetNan) as error:
@@ -62,7 +61,7 @@ class TorchSegment:
                 self.device.check_health()
                 yield from self._fall_back(waiting, error)
 
-    def _run_within_memory(self, shapes: tuple[Shape, ...], waiting: deque[Row]) -> Work:
+    def _run_within_memory(self, shapes: tuple[Shape, ...], waiting: deque[Batch]) -> Work:
         """On running out of GPU memory, halve the batch, then drop the CUDA graphs, then raise `MemoryError`."""
         has_dropped_graphs = False
         while waiting:
@@ -74,7 +73,7 @@ class TorchSegment:
                 oom_message = str(error)
             trace = self.program.traces.get(shapes)
             tiers = self.tiers.get(trace) if trace else None
-            rows = min(len(waiting), tiers.max_rows) if tiers else 1
+            rows = min(row_count(waiting), tiers.max_rows) if tiers else 1
             if rows == 1 and has_dropped_graphs:
                 raise MemoryError(oom_message)
             log.warning("The GPU's memory ran out at batch size %d, so the partition is run again with less", rows)
@@ -95,84 +94,79 @@ class TorchSegment:
             check_stackable(self.piece.tensors[index].name, [tuple(output.shape[1:]) for output in outputs])
         return [torch.cat(outputs) for outputs in columns], self._partition_run("eager", 1, used)
 
-    def _run_same_shape(self, shapes: tuple[Shape, ...], waiting: deque[Row]) -> Work:
-        """Runs some or all rows whose inputs have those shapes, and takes each off `waiting` as it gets its results."""
+    def _run_same_shape(self, shapes: tuple[Shape, ...], waiting: deque[Batch]) -> Work:
+        """Runs some or all batches whose inputs have those shapes, and takes each off `waiting` once it has results."""
         trace = self._first_trace(shapes, waiting[0])
-        tiers = self.tiers[trace]
         # A GPU takes all chunks at once.
-        rows = list(waiting if self.device.graph_api else islice(waiting, tiers.max_rows))
-        chunks = [rows[start : start + tiers.max_rows] for start in range(0, len(rows), tiers.max_rows)]
-        if trace.resume_at is None:
-            for size in dict.fromkeys(map(len, chunks)) if trace.selector.planned else ():
-                yield from trace.selector.preparing(size, min(row.deadline for row in rows), rows[0].is_trial)
+        chunks = _chunks(waiting, self.tiers[trace].max_rows, inf if self.device.graph_api else 1)
+        if trace.resume_at is None and trace.selector.planned:
+            deadline = min(batch.deadline for chunk in chunks for batch in chunk)
+            for size in dict.fromkeys(map(row_count, chunks)):
+                yield from trace.selector.preparing(size, deadline, waiting[0].is_trial)
         with self.device.computing(self.precision):
             collect_last, diverging = self._launch(trace, chunks, waiting)
         if collect_last:
             if self.device.graph_api:
                 yield None
             collect_last()
-        for row in diverging:
+        for single in _chunks(waiting, 1, diverging):
             yield PAUSE
             with self.device.computing(self.precision):
-                self._run_with_host([row], waiting)
+                self._run_with_host(single, waiting)
         if waiting:
             yield PAUSE
 
-    def _first_trace(self, shapes: tuple[Shape, ...], row: Row) -> Trace:
-        """The trace for inputs like the row's, which also gets its tiers."""
+    def _first_trace(self, shapes: tuple[Shape, ...], batch: Batch) -> Trace:
+        """The trace for inputs like the batch's, which also gets its tiers."""
         trace = self.program.first_trace(
-            shapes, lambda: [x[0] for x in stacked(self._columns([row]), self.device.torch_device)]
+            shapes, lambda: [x[0] for x in stacked(self._columns([batch.copy(0, 1)]), self.device.torch_device)]
         )
         if trace not in self.tiers:
             self.tiers[trace] = TieredTrace(trace.selector, self.is_quantized)
         return trace
 
     def _launch(
-        self, trace: Trace, chunks: Sequence[list[Row]], waiting: deque[Row]
-    ) -> tuple[Callable[[], None] | None, Sequence[Row]]:
-        """Launch the chunks of rows, or only the first if the trace needs the host.
+        self, trace: Trace, chunks: Sequence[list[Batch]], waiting: deque[Batch]
+    ) -> tuple[Callable[[], None] | None, int]:
+        """Launch the chunks, or only the first if the trace needs the host.
 
-        Returns a function that waits for the last chunk, if that is still in flight, and the rows that must run singly.
+        Returns a function that waits for the last chunk, if that is still in flight, and how many rows must run singly.
         """
         if trace.resume_at is not None:
             try:
                 self._run_with_host(chunks[0], waiting)
             except RowsDiverge:
-                return None, chunks[0]
-            return None, ()
+                return None, row_count(chunks[0])
+            return None, 0
         # Each chunk is launched before the one ahead of it is collected, so that copying overlaps computing.
-        in_flight: deque[tuple[list[Row], Launched]] = deque()
+        in_flight: deque[tuple[list[Batch], Launched]] = deque()
         for chunk in chunks:
-            in_flight.append((chunk, self.tiers[trace].launch(self._columns(chunk), len(chunk), chunk[0].is_trial)))
+            launched = self.tiers[trace].launch(self._columns(chunk), row_count(chunk), chunk[0].is_trial)
+            in_flight.append((chunk, launched))
             if len(in_flight) > 1:
                 self._collect(trace, *in_flight.popleft(), waiting)
-        return partial(self._collect, trace, *in_flight.pop(), waiting), ()
+        return partial(self._collect, trace, *in_flight.pop(), waiting), 0
 
-    def _columns(self, rows: Sequence[Row]) -> Columns:
-        return [[to_torch(row.values[tensor]) for row in rows] for tensor in self.piece.inputs]
+    def _columns(self, chunk: Sequence[Batch]) -> Columns:
+        return [[to_torch(batch.values[tensor]) for batch in chunk] for tensor in self.piece.inputs]
 
-    def _collect(self, trace: Trace, rows: Sequence[Row], launched: Launched, waiting: deque[Row]) -> None:
+    def _collect(self, trace: Trace, chunk: Sequence[Batch], launched: Launched, waiting: deque[Batch]) -> None:
         results = launched.collect()
-        first_faults: dict[Row, Exception] = {}
+        first_faults: dict[int, Exception] = {}
         if faults := trace.recording.faults:
             *results, flags = results
-            first_faults = {rows[position]: faults[fault] for position, fault in reversed(flags.nonzero().tolist())}
-        # A variable is both an input and an output, and LiteRT needs it as it was.
-        inputs = {row: dict(row.values) for row in first_faults}
-        self._deliver(rows, results, self._partition_run(launched.tier, len(rows), [launched.selection]), waiting)
-        for row, fault in first_faults.items():
-            row.values = inputs[row]
-            row.ran.pop()
-            self._fail([row], copy(fault))
+            first_faults = {row: faults[fault] for row, fault in reversed(flags.nonzero().tolist())}
+        ran = self._partition_run(launched.tier, row_count(chunk), [launched.selection])
+        self._deliver(chunk, results, ran, waiting, first_faults)
 
-    def _fail(self, rows: Sequence[Row], error: Exception) -> None:
+    def _fail(self, batches: Sequence[Batch], error: Exception) -> None:
         if isinstance(error, LitesplitError):
-            for row in rows:
-                row.error = error
+            for batch in batches:
+                batch.error = error
         else:
-            complete(self._run_on_litert(rows, f"A partition ran on LiteRT, because {error}.", has_nan=True))
+            complete(self._run_on_litert(batches, f"A partition ran on LiteRT, because {error}.", has_nan=True))
 
-    def _run_on_litert(self, rows: Sequence[Row], note: str, has_nan: bool = False) -> Work:
+    def _run_on_litert(self, batches: Sequence[Batch], note: str, has_nan: bool = False) -> Work:
         """Run the whole partition on LiteRT. Its reference kernels define what becomes of a NaN."""
         if has_nan not in self.fallbacks:
             model = self.program.model
@@ -182,7 +176,7 @@ class TorchSegment:
         # A copy, since other rows may fall back for another cause during a pause.
         fallback = copy(self.fallbacks[has_nan])
         fallback.ran = litert_run(self.piece, note)
-        return fallback.run(rows)
+        return fallback.run(batches)
 
     def _partition_run(self, tier: str, rows: int, used: Collection[Selection]) -> PartitionRun:
         fused = frozenset().union(*(selection.stage.fused for selection in used))
@@ -198,40 +192,65 @@ class TorchSegment:
         )
 
     def _deliver(
-        self, rows: Sequence[Row], results: Sequence[torch.Tensor], ran: PartitionRun, waiting: deque[Row]
+        self,
+        chunk: Sequence[Batch],
+        results: Sequence[torch.Tensor],
+        ran: PartitionRun,
+        waiting: deque[Batch],
+        faults: Mapping[int, Exception] = {},
     ) -> None:
+        """Give each batch its rows of the results. A row that has a fault is split off, and fails alone."""
         arrays = [to_numpy(result, dtype) for result, dtype in zip(results, self.output_types, strict=True)]
-        for position, row in enumerate(rows):
-            for tensor, array in zip(self.piece.outputs, arrays, strict=True):
-                row.values[tensor] = array[position, ...]
-            row.ran.append(ran)
+        for _ in chunk:
             waiting.popleft()
+        start = 0
+        for batch in chunk:
+            cuts = [cut - start for row in faults if 0 <= row - start < batch.rows for cut in (row, row + 1)]
+            for part in batch.split(cuts) if cuts else (batch,):
+                if start in faults:
+                    self._fail([part], copy(faults[start]))
+                else:
+                    for tensor, array in zip(self.piece.outputs, arrays, strict=True):
+                        part.values[tensor] = array[start : start + part.rows]
+                    part.ran.append(ran)
+                start += part.rows
 
-    def _run_with_host(self, rows: Sequence[Row], waiting: deque[Row]) -> None:
+    def _run_with_host(self, chunk: Sequence[Batch], waiting: deque[Batch]) -> None:
         """Run a program that reads values on the host. Raises `RowsDiverge` where those differ among the rows."""
         used: set[Selection] = set()
+        rows = row_count(chunk)
         try:
-            inputs = stacked(self._columns(rows), self.device.torch_device)
-            results = self.program.run(inputs, len(rows), max(row.deadline for row in rows), used, rows[0].is_trial)
-            ran = self._partition_run("eager", len(rows), used)
-            self._deliver(rows, [result.cpu() for result in results], ran, waiting)
+            inputs = stacked(self._columns(chunk), self.device.torch_device)
+            results = self.program.run(inputs, rows, max(batch.deadline for batch in chunk), used, chunk[0].is_trial)
+            ran = self._partition_run("eager", rows, used)
+            self._deliver(chunk, [result.cpu() for result in results], ran, waiting)
         except (LitesplitError, MetNan) as error:
-            self._fail([waiting.popleft() for _ in rows], error)
+            self._fail([waiting.popleft() for _ in chunk], error)
 
-    def _fall_back(self, rows: Sequence[Row], error: Exception) -> Work:
+    def _fall_back(self, batches: Sequence[Batch], error: Exception) -> Work:
         """Run on LiteRT the rows on which torch failed. Usually their shapes do not fit, and LiteRT names the node."""
         is_bug = not isinstance(error, Refused)
         cause = str(error).partition("\n")[0]
         cause = f"{type(error).__name__}: {cause}" if is_bug else cause
-        waiting = [row for row in rows if not row.error]
+        waiting = [batch for batch in batches if not batch.error]
         yield from self._run_on_litert(waiting, f"A partition ran on LiteRT, as torch failed: {cause}")
-        answered = [row for row in waiting if not row.error]
+        answered = [batch for batch in leaves(waiting) if not batch.error]
         if self.strict:
-            for row in answered:
-                row.error = TorchFailed(f"torch failed on a partition that LiteRT runs: {cause.rstrip('.')}.")
-                row.error.__cause__ = error
+            for batch in answered:
+                batch.error = TorchFailed(f"torch failed on a partition that LiteRT runs: {cause.rstrip('.')}.")
+                batch.error.__cause__ = error
         elif is_bug and answered:
             log.error("torch failed on inputs that LiteRT runs, which is a bug in litesplit", exc_info=error)
+
+
+def _chunks(waiting: deque[Batch], rows: int, most: float) -> list[list[Batch]]:
+    """The first batches, in at most so many chunks of so many rows. They stay in `waiting`, split where need be."""
+    chunks: list[list[Batch]] = []
+    while waiting and len(chunks) < most:
+        chunks.append(take_rows(waiting, rows))
+    for chunk in reversed(chunks):
+        waiting.extendleft(reversed(chunk))
+    return chunks
 
 
 class SuppressionSegment(TorchSegment):
@@ -245,19 +264,22 @@ class SuppressionSegment(TorchSegment):
         super().__init__(program, strict)
         self.split = cache(split)
 
-    def run(self, rows: Sequence[Row]) -> Work:
-        yield from super().run(rows)
+    def run(self, batches: Sequence[Batch]) -> Work:
+        yield from super().run(batches)
+        undecided = [batch for batch in leaves(batches) if isinstance(batch.error, QueueDecides)]
         # Copies, since an executable drops the inputs that it has used, and a later partition may need them.
         copies = {
-            row: Row(dict(row.values), deadline=row.deadline) for row in rows if isinstance(row.error, QueueDecides)
+            single: Batch(dict(single.values), deadline=single.deadline)
+            for batch in undecided
+            for single in batch.split(range(batch.rows))
         }
         if not copies:
             return
         yield PAUSE
         yield from self.split().run(list(copies.values()))
-        for row, rerun in copies.items():
-            note = f"A sample's boxes were picked on LiteRT, because {row.error}."
-            row.error = rerun.error
+        for single, rerun in copies.items():
+            note = f"A sample's boxes were picked on LiteRT, because {single.error}."
+            single.error = rerun.error
             if not rerun.error:
-                row.values.update((tensor, rerun.values[tensor]) for tensor in self.piece.outputs)
-                row.ran.append(litert_run(self.piece, note))
+                single.values.update((tensor, rerun.values[tensor]) for tensor in self.piece.outputs)
+                single.ran.append(litert_run(self.piece, note))

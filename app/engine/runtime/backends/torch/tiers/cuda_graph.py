@@ -1,15 +1,17 @@
-"""A stage as a replayable graph for one batch size, with one transfer each way."""
+"""A stage as a replayable graph for one batch size, with its transfers each way."""
 
 from collections.abc import Callable, Sequence
 from itertools import accumulate
 
 import torch
 
-from litesplit.engine.runtime.backends.torch.cuda import GraphApi, TransferBuffers
+from litesplit.engine.runtime.backends.torch.cuda import GraphApi, TransferBuffers, Upload
 from litesplit.engine.runtime.backends.torch.tracing.recording import Spec
 
 StageFunction = Callable[..., Sequence[torch.Tensor]]
 _ALIGNMENT = 256
+# Queuing a transfer takes the host about as long as copying so many bytes.
+_DIRECT_BYTES = 1 << 16
 
 
 class PackedBuffer:
@@ -55,17 +57,32 @@ class CapturedGraph:
         self.pinned_bytes += host_in.nbytes + host_out.nbytes
         return buffers, self.layout_in.views(host_in), self.layout_out.views(host_out)
 
+    def _direct_uploads(self, columns: Sequence[Sequence[torch.Tensor]]) -> list[Upload]:
+        """A transfer for each piece from where it lies, or none unless all are large, contiguous and pinned."""
+        uploads = []
+        for column, start in zip(columns, self.layout_in.offsets, strict=True):
+            for piece in column:
+                if piece.nbytes < _DIRECT_BYTES or not (piece.is_contiguous() and self.graph_api.is_pinned(piece)):
+                    return []
+                uploads.append((piece.view(-1).view(torch.uint8), slice(start, start + piece.nbytes)))
+                start += piece.nbytes
+        return uploads
+
     def launch(self, columns: Sequence[Sequence[torch.Tensor]], count: int) -> Callable[[], list[torch.Tensor]]:
         """Start on `count` rows of each input. The rest of the batch holds stale rows, which are ignored."""
         buffers, inputs, outputs = taken = self.idle_buffers.pop() if self.idle_buffers else self._new_buffers()
-        for staged, column in zip(inputs, columns, strict=True):
-            torch.stack(tuple(column), out=staged[:count])
-        wait = self.graph_api.submit(buffers, self.static_in, self.replay, self.static_out)
+        if not (uploads := self._direct_uploads(columns)):
+            for staged, column in zip(inputs, columns, strict=True):
+                torch.cat(tuple(column), out=staged[:count])
+            uploads = [(buffers.host_in, slice(None))]
+        wait = self.graph_api.submit(buffers, uploads, self.static_in, self.replay, self.static_out)
 
         def collect() -> list[torch.Tensor]:
             wait()
             results = [output[:count].clone() for output in outputs]
             self.idle_buffers.append(taken)
+            # The device has read these until now.
+            uploads.clear()
             return results
 
         return collect

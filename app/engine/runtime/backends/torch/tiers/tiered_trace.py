@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 
 from litesplit.engine.options import Precision
+from litesplit.engine.runtime.backends.batch import MAX_ROWS
 from litesplit.engine.runtime.backends.torch.agreement import agree, agree_up_to_rounding
 from litesplit.engine.runtime.backends.torch.own_kernels.selection import KernelSelector, Selection
 from litesplit.engine.runtime.backends.torch.tiers import compiling
@@ -17,8 +18,8 @@ from litesplit.engine.runtime.backends.torch.tiers.cuda_graph import CapturedGra
 from litesplit.engine.runtime.backends.torch.tracing.recording import Stage, bucket_for
 from litesplit.engine.tensors.tolerances import TOLERANCES
 
+# For each input, its rows in pieces along the leading axis.
 Columns = Sequence[Sequence[torch.Tensor]]
-MAX_ROWS = 256
 # A shape must come back this often before it is worth a capture.
 RUNS_BEFORE_CAPTURE = 3
 # After memory has run out, so many batches must fit before they are allowed to double again.
@@ -34,7 +35,7 @@ class Launched(NamedTuple):
 
 
 def stacked(columns: Columns, device: torch.device) -> list[torch.Tensor]:
-    return [(torch.stack(tuple(column)) if len(column) > 1 else column[0][None]).to(device) for column in columns]
+    return [(torch.cat(tuple(column)) if len(column) > 1 else column[0]).contiguous().to(device) for column in columns]
 
 
 class TieredTrace:
@@ -106,8 +107,9 @@ class TieredTrace:
 
     def _padded_inputs(self, columns: Columns, bucket: int) -> list[torch.Tensor]:
         """The inputs, padded to the bucket and contiguous, since compiled code does not check strides."""
-        padded = ([*column, *[column[0]] * (bucket - len(column))] for column in columns)
-        return [torch.stack(column).contiguous().to(self.device.torch_device) for column in padded]
+        padded = [[*column, *[column[0][:1]] * (bucket - sum(map(len, column)))] for column in columns]
+        # A copy even of one piece, whose memory compiled code takes to be aligned.
+        return [torch.cat(column).contiguous().to(self.device.torch_device) for column in padded]
 
     def _agree(self, got: Sequence[torch.Tensor], wanted: Sequence[torch.Tensor], bucket: int) -> bool:
         tolerances = TOLERANCES[self.precision]

@@ -1,0 +1,266 @@
+"""The way of `/predict`: each input through a decoder, the shared batcher and a decoder again, several at a time."""
+
+import asyncio
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import aclosing
+from dataclasses import dataclass
+from functools import partial
+
+import orjson
+
+from litesplit.api.codec.replies import Buffer
+from litesplit.api.codec.schemas.inference import RunFields
+from litesplit.api.service.inference import Allowance, check_runnable, execution_of, signature_of
+from litesplit.api.service.service import Service
+from litesplit.engine.results.runs import PartitionRun
+from litesplit.engine.tasks.predictions import Origin, text_name
+from litesplit.engine.tasks.settings import NO_SETTINGS, Settings
+from litesplit.engine.tensors.outputs import BatchOutputs
+from litesplit.engine.tflite.dtypes import Array
+from litesplit.errors import DecoderCrashed, MalformedRequest, OutOfMemory, TooLarge
+from litesplit.store.models import Record
+from litesplit.workers.ipc.codec import packed_settings
+from litesplit.workers.ipc.messages import (
+    Decode,
+    Infer,
+    Inferred,
+    Postprocess,
+    Postprocessed,
+    PredictInput,
+    Preprocess,
+    Preprocessed,
+)
+from litesplit.workers.pool.decoders import retrying
+
+# Small inputs go to a decoder together, up to so many and so many bytes.
+_CHUNK_INPUTS, _CHUNK_BYTES = 64, 1 << 16
+# For each decoder, the chunks of one request that are under way: enough to keep it busy while others are with a worker.
+_CHUNKS_FOR_A_DECODER = 4
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class PredictRequest:
+    fields: RunFields
+    settings: Settings
+    inputs: Sequence[PredictInput]
+    # Files under any other name, which must be that of one of the model's inputs.
+    other_inputs: Mapping[str, Array]
+
+
+async def predict(service: Service, reference: str, request: PredictRequest, allowance: Allowance) -> list[Buffer]:
+    """Run a model on files or texts, and return the reply's JSON in pieces."""
+    others = request.other_inputs
+    record = await service.runnable(reference)
+    check_runnable(signature := signature_of(record, request.fields.signature))
+    names = [tensor["name"] for tensor in signature["inputs"]]
+    if unknown := [name for name in others if name not in names or len(others) == len(names)]:
+        raise MalformedRequest(
+            f"The field {unknown[0][:80]!r} is unknown: send what to predict on as file"
+            + (f", and each further input under its name among {names}." if len(names) > 1 else ".")
+        )
+    saved = await service.catalog.cached_settings(record["id"])
+    run = _PredictRun(service, record, signature["key"], request=request, saved=saved, allowance=allowance)
+    with service.usage.counting(record["id"]) as counted:
+        results = await run.results()
+        execution = execution_of(run.ran._replace(compute_ms=run.compute_ms), run.partitions)
+        # Where no input could be read, the model did not run.
+        if run.ran.batch_size:
+            counted.succeed(record["id"], execution, run.result_count)
+    pieces: list[Buffer] = [run.summary[:-1], b',"results":[']
+    for result in results:
+        pieces += result.data, b","
+    pieces[-1] = b'],"execution":%s}' % orjson.dumps(execution)
+    return pieces
+
+
+def _chunks(inputs: Sequence[PredictInput]) -> Iterator[Sequence[PredictInput]]:
+    start = size = 0
+    for position, given in enumerate(inputs):
+        length = len(given if isinstance(given, str) else given[1])
+        if position > start and (position - start == _CHUNK_INPUTS or size + length > _CHUNK_BYTES):
+            yield inputs[start:position]
+            start, size = position, 0
+        size += length
+    yield inputs[start:]
+
+
+class _PredictRun:
+    """One request, from its inputs to their results."""
+
+    def __init__(
+        self,
+        service: Service,
+        record: Record,
+        signature: str,
+        *,
+        request: PredictRequest,
+        saved: Settings,
+        allowance: Allowance,
+    ) -> None:
+        self._service = service
+        self._model_id: str = record["id"]
+        self._signature = signature
+        self._request = request
+        self._saved = saved
+        self._allowance = allowance
+        self._settings = packed_settings(request.settings, saved)
+        self._plan = target_options, precision = service.plan(request.fields)
+        self._began = time.monotonic()
+        self._deadline = service.deadline(request.fields.timeout_ms)
+        self._chunks = list(_chunks(request.inputs))
+        self._other_inputs: dict[str, Array] = {}
+        self._result_bytes = 0
+        self.result_count = 0
+        self.summary = b""
+        # Its largest batch, its longest wait, and the time of all its batches.
+        self.ran = Inferred(
+            parts=(),
+            model_id=self._model_id,
+            target=target_options.target,
+            precision=precision,
+            batch_size=0,
+            queue_ms=0,
+            compute_ms=0,
+            batch_rows=0,
+            ticket=None,
+        )
+        # What ran the last batch, or an earlier one that fell back.
+        self.partitions: tuple[PartitionRun, ...] = ()
+
+    @property
+    def compute_ms(self) -> float:
+        """Its batches may have run side by side, or as one."""
+        return round(min(self.ran.compute_ms, 1000 * (time.monotonic() - self._began)), 3)
+
+    async def results(self) -> list[Array]:
+        """The JSON of the results in order, each array with one or several."""
+        if self._request.other_inputs:
+            await self._decode_other_inputs()
+        if len(self._chunks) == 1:
+            return await self._results_of(self._chunks[0])
+        found: dict[int, list[Array]] = {}
+        waiting = enumerate(self._chunks)
+
+        async def take_chunks() -> None:
+            for position, chunk in waiting:
+                found[position] = await self._results_of(chunk)
+
+        width = min(_CHUNKS_FOR_A_DECODER * self._service.decoders.count, self._service.config.limits.max_queue)
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                for _ in range(min(width, len(self._chunks))):
+                    tasks.create_task(take_chunks())
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from None
+        return [results for position in sorted(found) for results in found[position]]
+
+    async def _decode_other_inputs(self) -> None:
+        # They count as saved ones, which are not refused where they do not apply to a further input.
+        settings = packed_settings(NO_SETTINGS, Settings(**self._saved.given() | self._request.settings.given()))
+        files = {name: [(name, content)] for name, content in self._request.other_inputs.items()}
+        job = Decode(self._model_id, self._signature, settings=settings, files=files)
+        self._other_inputs = await retrying(partial(self._service.decoders.call, job, self._deadline))
+        self._allowance.add(sum(array.nbytes for array in self._other_inputs.values()), is_complete=True)
+
+    async def _results_of(self, chunk: Sequence[PredictInput]) -> list[Array]:
+        """The chunk's results. An input that ends its decoder or exhausts its memory is found, and fails alone."""
+        try:
+            return await retrying(partial(self._run, chunk))
+        except (DecoderCrashed, OutOfMemory) as error:
+            if len(chunk) > 1:
+                return [results for given in chunk for results in await self._results_of([given])]
+            self._check_only_input([error])
+            name = text_name(chunk[0]) if isinstance(chunk[0], str) else chunk[0][0]
+            results = await retrying(partial(self._postprocess, [Origin(name, error=error)], ()))
+            self._count(1, results.nbytes)
+            return [results]
+
+    async def _run(self, chunk: Sequence[PredictInput]) -> list[Array]:
+        is_long = len(self._chunks) > 1
+        job = Preprocess(
+            model_id=self._model_id,
+            signature=self._signature,
+            settings=self._settings,
+            inputs=chunk,
+            other_inputs=self._other_inputs,
+            is_long=is_long,
+        )
+        found: list[Array] = []
+        count = 0
+        try:
+            async with aclosing(self._service.decoders.batches(job, self._deadline)) as batches:
+                async for batch in batches:
+                    is_long |= batch.cursor is not None
+                    self._check_only_input([origin.error for origin in batch.origins])
+                    parts = await self._infer(batch, is_long) if batch.rows else ()
+                    found.append(await self._postprocess(batch.origins, parts, is_long))
+                    count += len(batch.origins)
+                    self._count(len(batch.origins), found[-1].nbytes)
+        except Exception:
+            # The chunk may be run again.
+            self.result_count -= count
+            self._result_bytes -= (size := sum(results.nbytes for results in found))
+            self._allowance.remove(size)
+            raise
+        return found
+
+    async def _infer(self, batch: Preprocessed, is_long: bool) -> Sequence[BatchOutputs]:
+        job = Infer(
+            model_id=self._model_id,
+            signature=self._signature,
+            inputs=batch.inputs,
+            rows=batch.rows,
+            target_options=self._plan[0],
+            precision=self._plan[1],
+            is_separate=True,
+            is_long=is_long,
+        )
+        size = sum([array.nbytes for array in batch.inputs.values()])
+        try:
+            self._allowance.add(size, is_complete=True)
+            inferred = await self._service.pool.infer(job, self._deadline)
+        finally:
+            self._allowance.remove(size)
+        self._check_only_input([part.error for part in inferred.parts])
+        self.ran = inferred._replace(
+            parts=(),
+            batch_size=max(inferred.batch_size, self.ran.batch_size),
+            queue_ms=max(inferred.queue_ms, self.ran.queue_ms),
+            compute_ms=inferred.compute_ms + self.ran.compute_ms,
+        )
+        for part in inferred.parts:
+            if part.partitions and not any(partition.note for partition in self.partitions):
+                self.partitions = part.partitions
+        return inferred.parts
+
+    async def _postprocess(
+        self, origins: Sequence[Origin], parts: Sequence[BatchOutputs], is_long: bool = False
+    ) -> Array:
+        job = Postprocess(
+            model_id=self._model_id,
+            signature=self._signature,
+            settings=self._settings,
+            origins=origins,
+            parts=parts,
+            is_long=is_long,
+        )
+        done: Postprocessed = await self._service.decoders.call(job, self._deadline)
+        self.summary = done.summary
+        # A copy, since the slot that it lies in may be far larger.
+        return done.results.copy()
+
+    def _count(self, results: int, size: int) -> None:
+        limits = self._service.config.limits
+        self.result_count += results
+        self._result_bytes += size
+        self._allowance.add(size, is_complete=True)
+        limits.check_reply(self._result_bytes, "results")
+        if self.result_count > limits.max_samples:
+            raise TooLarge(f"The inputs give more results than {limits.named('max_samples')}: send less at once.")
+
+    def _check_only_input(self, errors: Sequence[Exception | None]) -> None:
+        """A request whose only input has no room is refused as a whole."""
+        for error in errors if len(self._request.inputs) == 1 else ():
+            if isinstance(error, OutOfMemory):
+                raise error

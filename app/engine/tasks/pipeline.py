@@ -1,0 +1,173 @@
+"""All of a prediction but running the model: inputs to batches of samples, and their outputs to results.
+
+It needs no torch, and holds none of the model's weights, so it can live in another process than the runner.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from types import MappingProxyType
+from typing import NamedTuple
+
+import numpy as np
+
+from litesplit.config import Limits
+from litesplit.engine.results.runs import PartitionRun
+from litesplit.engine.tasks.ports import image_layout
+from litesplit.engine.tasks.predictions import Origin, Prediction, Predictions
+from litesplit.engine.tasks.preprocess.preprocessor import Given, Prepared, Preprocessor
+from litesplit.engine.tasks.resizing import place
+from litesplit.engine.tasks.resolve import resolve
+from litesplit.engine.tasks.settings import NO_SETTINGS, Settings
+from litesplit.engine.tasks.task_detection import TaskDetection
+from litesplit.engine.tensors.outputs import BatchOutputs
+from litesplit.engine.tensors.quantization import dequantized
+from litesplit.engine.tflite.dtypes import Array
+from litesplit.errors import (
+    DeadlineExceeded,
+    InputMismatch,
+    InvalidModel,
+    InvalidSettings,
+    LitesplitError,
+    TorchFailed,
+)
+
+NO_ARRAYS: Mapping[str, Array] = MappingProxyType({})
+_NO_PICTURE = place((1, 1), (1, 1))
+
+
+class Sample(NamedTuple):
+    """A model's checked inputs for one picture, text or window, with a leading axis of 1. A failed one has none."""
+
+    origin: Origin
+    inputs: Mapping[str, Array] = NO_ARRAYS
+
+    @property
+    def nbytes(self) -> int:
+        return sum([array.nbytes for array in self.inputs.values()])
+
+    @property
+    def shapes(self) -> list[tuple[int, ...]]:
+        return [array.shape for array in self.inputs.values()]
+
+
+class Computed(NamedTuple):
+    """One sample's outputs. It has none if its origin has an error."""
+
+    origin: Origin
+    outputs: Mapping[str, Array] = NO_ARRAYS
+    partitions: Sequence[PartitionRun] = ()
+
+
+class Pipeline:
+    """One signature under one set of settings. Any thread may use it."""
+
+    def __init__(
+        self, model: TaskDetection, limits: Limits, settings: Settings = NO_SETTINGS, saved: Settings = NO_SETTINGS
+    ) -> None:
+        """`settings` overrule the `saved` ones. Raises unless they fit the model."""
+        self.model = model
+        self._limits = limits
+        self._postprocessor, self._settings, self.sources, self.unused = resolve(model, settings, saved)
+        self._preprocessor = Preprocessor(model=model, limits=limits, settings=settings, saved=saved)
+        self.task = self._postprocessor.task
+        self.takes = model.takes
+        self.settings = replace(self._settings, task=None, labels=None)
+
+    def prepare(self, name: str, given: Given, others: Mapping[str, Array] = NO_ARRAYS) -> Iterator[Sample]:
+        """One sample, or one for each window of a recording as it is asked for. `others` are the further inputs."""
+        return map(self._checked, self._preprocessor.for_task(name, given, others))
+
+    def prepare_all(self, inputs: Iterable[tuple[str, Given]], others: Mapping[str, Array]) -> Iterator[Sample]:
+        """`prepare` for each name and input. One that is bad becomes a failed sample, and the others go on."""
+        for name, given in inputs:
+            try:
+                yield from self.prepare(name, given, others)
+            except (InvalidSettings, InvalidModel):
+                raise
+            except LitesplitError as error:
+                yield Sample(Origin(name, error=error))
+
+    def _checked(self, prepared: Prepared) -> Sample:
+        origin = Origin(prepared.name, prepared.placement, start=prepared.start, end=prepared.end)
+        try:
+            samples = self.model.inputs.read(prepared.inputs, self._limits)
+        except LitesplitError as error:
+            return Sample(origin._replace(error=error))
+        if samples.count > 1:
+            advice = f"The arrays hold {samples.count:,} samples, but an input gives one result: send them apart."
+            return Sample(origin._replace(error=InputMismatch(advice)))
+        if (picture := self.model.picture) and not origin.placement:
+            size = image_layout(picture).size_of(samples.stacked[picture.name].shape[1:])
+            origin = origin._replace(placement=place(size, size))
+        return Sample(origin, samples.stacked)
+
+    def read(self, computed: Computed) -> Prediction:
+        name, placement, start, end, failure = computed.origin
+        if failure:
+            return Prediction.failed(name, failure, start, end)
+        # A model may give NaN or infinity, which postprocessors rank last or drop.
+        with np.errstate(all="ignore"):
+            ports = self.model.ports.outputs
+            outputs = {port.name: dequantized(computed.outputs[port.name], port.tensor) for port in ports}
+            try:
+                found = self._postprocessor.read(outputs, placement or _NO_PICTURE, self._settings)
+            except (ValueError, IndexError) as error:
+                shapes = [list(output.shape) for output in outputs.values()]
+                mismatch = InputMismatch(
+                    f"The outputs have the shapes {shapes}, which are no result of the task {self.task} "
+                    f"({str(error)[:120].rstrip('.')}): run the model for its raw tensors."
+                )
+                return Prediction.failed(name, mismatch, start, end)
+        return Prediction(name, start, end, **found)
+
+    def summary(self, results: Sequence[Prediction], partitions: Sequence[PartitionRun]) -> Predictions:
+        return Predictions(
+            task=self.task,
+            settings=self.settings,
+            sources=self.sources,
+            unused=self.unused,
+            results=results,
+            partitions=partitions,
+        )
+
+
+class SampleBatch:
+    """Consecutive samples of the same shapes, with any failed ones that lie among them."""
+
+    def __init__(self) -> None:
+        self.origins: list[Origin] = []
+        self.nbytes = 0
+        self._sound: list[Sample] = []
+
+    @property
+    def rows(self) -> int:
+        return len(self._sound)
+
+    def add(self, sample: Sample) -> bool:
+        """Add the sample unless it has other shapes, and return whether it was."""
+        if not sample.origin.error:
+            if self._sound and sample.shapes != self._sound[0].shapes:
+                return False
+            self._sound.append(sample)
+            self.nbytes += sample.nbytes
+        self.origins.append(sample.origin)
+        return True
+
+    def stacked(self) -> dict[str, Array]:
+        """Each input, with a leading axis of `rows`."""
+        if len(self._sound) <= 1:
+            return dict(self._sound[0].inputs) if self._sound else {}
+        return {name: np.concatenate([each.inputs[name] for each in self._sound]) for name in self._sound[0].inputs}
+
+
+def with_outputs(origins: Iterable[Origin], parts: Sequence[BatchOutputs]) -> Iterator[Computed]:
+    """Each origin, with the next row of the outputs unless it had failed. Raises an error that is no input's fault."""
+    rows = ((part, row) for part in parts for row in range(part.rows))
+    for origin in origins:
+        if origin.error:
+            yield Computed(origin)
+            continue
+        part, row = next(rows)
+        if isinstance(part.error, DeadlineExceeded | TorchFailed):
+            raise part.error
+        yield Computed(origin._replace(error=part.error), part.sample(row), part.partitions)

@@ -1,0 +1,250 @@
+"""The worker that turns files and texts into samples, and outputs into results. It has no torch, and runs no model."""
+
+import time
+from collections.abc import Generator, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any, NamedTuple
+
+import numpy as np
+from cachetools import LRUCache
+from PIL import Image
+
+from litesplit.config import MIB, Config
+from litesplit.engine.media.formats import START_BYTES, File, Kind, kind_of
+from litesplit.engine.results.encoding import json_fields, to_json
+from litesplit.engine.tasks.pipeline import Pipeline, Sample, SampleBatch, with_outputs
+from litesplit.engine.tasks.predictions import text_name
+from litesplit.engine.tasks.preprocess.files import decoding_inputs
+from litesplit.engine.tasks.settings import Files
+from litesplit.engine.tasks.task_detection import TaskDetection
+from litesplit.engine.tflite.metadata import read_metadata
+from litesplit.engine.tflite.reader import read_model
+from litesplit.errors import LitesplitError, OutOfMemory
+from litesplit.logs import log_internal_error, request_id
+from litesplit.store.models import ModelStore
+from litesplit.system.heap import release_freed_memory
+from litesplit.workers.ipc.codec import unpacked_settings
+from litesplit.workers.ipc.messages import (
+    Call,
+    Decode,
+    Postprocess,
+    Postprocessed,
+    Preprocess,
+    Preprocessed,
+    Rank,
+    Reply,
+    Resume,
+    SentFile,
+    WorkerEnded,
+)
+from litesplit.workers.ipc.shared_memory import STEP_BYTES
+from litesplit.workers.ipc.supervision import Heartbeat
+from litesplit.workers.process_setup import set_up_own_process
+from litesplit.workers.worker.batcher import TURN_SECONDS, Batcher, past_deadline
+from litesplit.workers.worker.model_source import ModelSource
+
+_CACHED_MODELS = 256
+# A pipeline counts as its settings' bytes, which labels can make many, and at least so many.
+_PIPELINE_BYTES, _CACHED_PIPELINE_BYTES = 1 << 16, 32 * MIB
+# A batch ends at so many samples, or at so many bytes of inputs and outputs.
+_BATCH_SAMPLES, _BATCH_BYTES = 64, 4 * MIB
+# What one ranked score takes in the HTTP process.
+_RANKED_BYTES = 256
+_Work = Generator[object, None, Any]
+
+
+class _Built(NamedTuple):
+    pipeline: Pipeline
+    summary: bytes
+    # One sample's, as far as the file states them.
+    output_bytes: int
+    cost: int
+
+
+class _Cursor(NamedTuple):
+    """The samples of a `Preprocess` that are still to come."""
+
+    next: Sample
+    rest: Iterator[Sample]
+    output_bytes: int
+    deadline: float
+
+
+@dataclass(slots=True, eq=False)
+class _Task:
+    call: Call
+    work: _Work
+
+
+class DecoderWorker:
+    # For its status: it has no device.
+    dropped_kernels = gpu_memory_bytes = 0
+
+    def __init__(self, config: Config, heartbeat: Heartbeat) -> None:
+        set_up_own_process()
+        Image.init()
+        self.config = config
+        self.heartbeat = heartbeat
+        self.source = ModelSource(ModelStore(config.store))
+        self.models: Sequence[str] = ()
+        # For each model its signatures, which hold none of its weights.
+        self._signatures: LRUCache[str, dict[str, TaskDetection]] = LRUCache(_CACHED_MODELS)
+        self._pipelines: LRUCache[tuple[str, str, bytes], _Built] = LRUCache(
+            _CACHED_PIPELINE_BYTES, lambda built: built.cost
+        )
+        self._tasks: Batcher[_Task] = Batcher()
+        self.cursors: dict[int, _Cursor] = {}
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._tasks)
+
+    def accept(self, call: Call, file: int | None) -> None:
+        job = call.job
+        cursor = self.cursors.pop(job.cursor, None) if isinstance(job, Resume) else None
+        is_long = job.is_long if isinstance(job, Preprocess | Postprocess) else isinstance(job, Resume)
+        self._queue(_Task(call, self._working(call, cursor)), is_long)
+
+    def _queue(self, task: _Task, is_long: bool, first: bool = False) -> None:
+        """Each kind of job has a queue for small requests and one for large ones, and all take turns."""
+        job = task.call.job
+        self._tasks.add(task.call.call_id, job.model_id, (type(job), is_long), task, 1, first)
+
+    def cancel(self, call_id: int) -> bool:
+        self._tasks.remove(call_id)
+        self.cursors.pop(call_id, None)
+        return False
+
+    def forget(self, model_id: str) -> None:
+        self.source.forget(model_id)
+        self._signatures.pop(model_id, None)
+        self.models = tuple(sorted(self._signatures))
+        for key in [key for key in self._pipelines if key[0] == model_id]:
+            del self._pipelines[key]
+
+    def advance(self) -> Iterator[Reply]:
+        now = time.monotonic()
+        # Nobody cancels the cursors of an HTTP process that has ended.
+        for call_id in [call_id for call_id, cursor in self.cursors.items() if cursor.deadline < now]:
+            del self.cursors[call_id]
+        if self._tasks:
+            (task,) = self._tasks.take(lambda _: 1)
+            if reply := self._take_turn(task, now):
+                yield reply
+            if time.monotonic() > now + 4 * TURN_SECONDS:
+                # What took so long may have taken much memory, and every decoder would come to keep as much.
+                release_freed_memory()
+
+    def _take_turn(self, task: _Task, now: float) -> Reply | None:
+        call = task.call
+        request_id.set(call.request_id)
+        self.heartbeat.set_running([call.call_id])
+        self.heartbeat.beat(self.config.timeout)
+        try:
+            if now > call.deadline:
+                raise past_deadline()
+            while True:
+                next(task.work)
+                if time.monotonic() > now + TURN_SECONDS:
+                    # Ahead of its like, so that only one of them holds half its result.
+                    self._queue(task, is_long=True, first=True)
+                    return None
+        except StopIteration as done:
+            return Reply(call.call_id, done.value)
+        except (LitesplitError, WorkerEnded) as error:
+            return Reply(call.call_id, error=error.with_traceback(None))
+        except MemoryError:
+            advice = "Memory ran out while the input was decoded or read: send a smaller one, or provide more memory."
+            return Reply(call.call_id, error=OutOfMemory(advice))
+        except Exception as error:
+            return Reply(call.call_id, error=log_internal_error(error))
+
+    def _working(self, call: Call, cursor: _Cursor | None) -> _Work:
+        """Work that yields wherever it may be paused or given up, and returns the call's result."""
+        job = call.job
+        if isinstance(job, Preprocess):
+            built = self._built(job)
+            inputs = ((text_name(x), x) if isinstance(x, str) else (x[0], _file(x)) for x in job.inputs)
+            # Copies, since the samples may outlast the call's slots.
+            others = {name: array.copy() for name, array in job.other_inputs.items()}
+            return self._next_batch(call, built.pipeline.prepare_all(list(inputs), others), built.output_bytes)
+        if isinstance(job, Resume):
+            if cursor is None:
+                # The process that had it has been replaced.
+                raise WorkerEnded(was_running=False)
+            return self._next_batch(call, chain([cursor.next], cursor.rest), cursor.output_bytes, cursor.rest)
+        if isinstance(job, Postprocess):
+            return (yield from self._postprocessing(job))
+        if isinstance(job, Decode):
+            settings, saved = unpacked_settings(job.settings)
+            files = {name: Files(list(map(_file, each)), settings, saved) for name, each in job.files.items()}
+            return (yield from decoding_inputs(self._model(job.model_id)[job.signature], files, self.config.limits))
+        if isinstance(job, Rank):
+            ranker = self._model(job.model_id)[job.signature].ranker
+            entries = ranker.entries(job.outputs, job.shapes, job.count)
+            self.config.limits.check_reply(job.outputs.nbytes + _RANKED_BYTES * entries)
+            return (yield from ranker.ranking(job.outputs, job.shapes, job.count, job.is_batch))
+        self._model(job.model_id)
+        return []
+
+    def _model(self, model_id: str) -> dict[str, TaskDetection]:
+        if model_id not in self._signatures:
+            model = read_model(self.source.content(model_id), self.config.limits)
+            metadata = read_metadata(model)
+            self._signatures[model_id] = {each.key: TaskDetection(model, each, metadata) for each in model.entry_points}
+            self.models = tuple(sorted(self._signatures))
+        return self._signatures[model_id]
+
+    def _built(self, job: Preprocess | Postprocess) -> _Built:
+        """The pipeline for the job's model and settings, which is built at their first use."""
+        key = job.model_id, job.signature, job.settings
+        if not (built := self._pipelines.get(key)):
+            model = self._model(job.model_id)[job.signature]
+            pipeline = Pipeline(model, self.config.limits, *unpacked_settings(job.settings))
+            summary = json_fields(pipeline.summary((), ()))
+            del summary["results"], summary["partitions"]
+            built = self._pipelines[key] = _Built(
+                pipeline=pipeline,
+                summary=to_json({"model_id": job.model_id, **summary}),
+                output_bytes=sum(port.tensor.size * port.tensor.dtype.numpy.itemsize for port in model.ports.outputs),
+                cost=min(_PIPELINE_BYTES + len(job.settings), _CACHED_PIPELINE_BYTES),
+            )
+        return built
+
+    def _next_batch(
+        self, call: Call, samples: Iterator[Sample], output_bytes: int, rest: Iterator[Sample] | None = None
+    ) -> Preprocessed:
+        """A batch of what is ready within a turn. Any further samples are left under a cursor."""
+        turn_ends = time.monotonic() + TURN_SECONDS
+        batch = SampleBatch()
+        cursor = None
+        is_full = False
+        for sample in samples:
+            if is_full or not batch.add(sample):
+                cursor = call.call_id
+                self.cursors[cursor] = _Cursor(sample, rest or samples, output_bytes, deadline=call.deadline)
+                break
+            is_large = len(batch.origins) >= _BATCH_SAMPLES or batch.nbytes + batch.rows * output_bytes >= _BATCH_BYTES
+            is_full = is_large or time.monotonic() > turn_ends
+        return Preprocessed(origins=batch.origins, inputs=batch.stacked(), rows=batch.rows, cursor=cursor)
+
+    def _postprocessing(self, job: Postprocess) -> Generator[object, None, Postprocessed]:
+        built = self._built(job)
+        limits = self.config.limits
+        # One buffer, since orjson leaves kilobytes of spare room in each small result.
+        results = bytearray()
+        for computed in with_outputs(job.origins, job.parts):
+            if results:
+                results += b","
+                yield None
+            results += to_json(built.pipeline.read(computed))
+            limits.check_reply(len(results), "results")
+        return Postprocessed(np.frombuffer(results, np.uint8), built.summary)
+
+
+def _file(sent: SentFile) -> File:
+    """The file with bytes of its own, as the call's slot is lent only until the reply. A long recording has none."""
+    name, content = sent
+    is_long_recording = content.nbytes > STEP_BYTES and kind_of(content[:START_BYTES].tobytes()) is Kind.RECORDING
+    return File(name, content.data if is_long_recording else content.tobytes())

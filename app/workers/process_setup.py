@@ -34,4 +34,6 @@ def open_own_device(
     torch.set_num_threads(threads)
     if (place := torch.device(name)).type == "cuda":
         torch.cuda.set_device(place)
-    return open_device(name, kernels, tile_cache)
+    device = open_device(name, kernels, tile_cache)
+    device.has_host_program = False
+    return device

@@ -1,4 +1,4 @@
-"""uvicorn's HTTP protocol, with an end for clients that stall, and two copies fewer of a large body."""
+"""uvicorn's HTTP protocol, with an end for clients that stall, and fewer copies and system calls."""
 
 import asyncio
 import fcntl
@@ -6,9 +6,11 @@ import logging
 import select
 import sys
 import termios
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+from starlette.types import Scope
 from uvicorn.protocols.http.flow_control import HIGH_WATER_LIMIT
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
@@ -21,6 +23,27 @@ _HEAD_SECONDS = 10
 _MAX_HEAD_BYTES = 1 << 16
 _MAX_PIPELINED = 256
 _PEER_CLOSED = getattr(select, "POLLRDHUP", select.POLLHUP)
+
+
+class _HeadHolder:
+    """Stands in for a request's transport until it has had a reply's head and body, and writes them as one."""
+
+    __slots__ = ("_cycle", "_head", "_transport")
+
+    def __init__(self, cycle: Any) -> None:
+        self._cycle = cycle
+        self._transport = cycle.transport
+        self._head = b""
+
+    def write(self, data: bytes) -> None:
+        if not self._head:
+            self._head = data
+            return
+        self._cycle.transport = self._transport
+        self._transport.writelines((self._head, data))
+
+    def close(self) -> None:
+        self._transport.close()
 
 
 class HttpProtocol(HttpToolsProtocol):
@@ -37,6 +60,7 @@ class HttpProtocol(HttpToolsProtocol):
         self._credit: float = self._timeout
         self._head_seconds = 0.0
         self._is_in_body = False
+        self.on_lost: Callable[[], None] | None = None
         # What a streamed reply keeps in memory until it has been sent.
         self.reply_bytes = 0
         self._head_bytes = self._moved = self._unsent = 0
@@ -45,6 +69,8 @@ class HttpProtocol(HttpToolsProtocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._timer.cancel()
+        if self.on_lost:
+            self.on_lost()
         self._unread_reply.release()
         # These refer back to the connection, which would then wait for the garbage collector.
         del self._unread_reply, self.app_state["connection"]
@@ -132,6 +158,21 @@ class HttpProtocol(HttpToolsProtocol):
     def on_response_complete(self) -> None:
         self._head_seconds = 0
         super().on_response_complete()
+
+    def join_head_and_body(self, scope: Scope) -> None:
+        """Send the request's reply, which must come whole and at once, in one packet where two would cost double."""
+        cycle: Any = self.cycle
+        if cycle and cycle.scope is scope:
+            cycle.transport = _HeadHolder(cycle)
+
+    def watch(self, on_lost: Callable[[], None]) -> bool:
+        """Have the function called when the connection ends, or return False if it has."""
+        if self.transport.is_closing():
+            return False
+        self.on_lost = on_lost
+        # A large body leaves reading paused, and the end would go unseen.
+        self.flow.resume_reading()
+        return True
 
     def has_client_left(self) -> bool:
         """Whether the client has closed the connection. This asks the kernel, which knows before the event loop."""

@@ -13,12 +13,8 @@ from starlette.types import Receive, Scope, Send
 
 from litesplit.api.codec.offload import in_thread
 from litesplit.api.codec.replies import Buffer, next_part
-from litesplit.system.asyncio_tasks import start_task
 from litesplit.workers.ipc.messages import StepOutcome
 from litesplit.workers.pool.link import Delivery
-
-# Most requests end sooner, and are spared the cost of a watcher.
-_WATCH_AFTER_SECONDS = 0.05
 
 
 def json_response(content: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
@@ -46,6 +42,8 @@ class DirectRoute(APIRoute):
                 raise ClientDisconnect
             # From here the client may see a 200, whatever becomes of the rest.
             outcome = StepOutcome.IN_DOUBT
+            if type(response) is Response:
+                state["connection"].join_head_and_body(scope)
             await response(scope, receive, send)
             if "is_cut_off" not in state:
                 outcome = StepOutcome.SENT
@@ -55,33 +53,25 @@ class DirectRoute(APIRoute):
 
 
 class CancelOnDisconnect:
-    """Cancels the block and raises `ClientDisconnect` if the client leaves, so that it costs no worker's time.
+    """Cancels the block and raises `ClientDisconnect` if the client leaves, so that it costs no worker's time."""
 
-    Use it after the body has been read, since it consumes the request's messages.
-    """
-
-    __slots__ = ("_is_disconnected", "_request", "_task", "_watcher")
+    __slots__ = ("_connection", "_is_disconnected", "_task")
 
     def __init__(self, request: Request) -> None:
-        self._request = request
+        self._connection = request.scope["state"]["connection"]
         self._task = asyncio.current_task()
         self._is_disconnected = False
 
     def __enter__(self) -> None:
-        self._watcher: asyncio.TimerHandle | asyncio.Task[None]
-        self._watcher = asyncio.get_running_loop().call_later(_WATCH_AFTER_SECONDS, self._start)
+        if not self._connection.watch(self._cancel):
+            raise ClientDisconnect
 
-    def _start(self) -> None:
-        self._watcher = start_task(self._watch(), "Watching for a disconnect")
-
-    async def _watch(self) -> None:
-        while (await self._request.receive())["type"] != "http.disconnect":
-            pass
+    def _cancel(self) -> None:
         assert self._task
         self._is_disconnected = self._task.cancel()
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        self._watcher.cancel()
+        self._connection.on_lost = None
         if self._is_disconnected and kind is asyncio.CancelledError and self._task and not self._task.uncancel():
             raise ClientDisconnect
 

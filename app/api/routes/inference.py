@@ -31,6 +31,7 @@ _REFERENCE = {
     "description": "A model's id or name.",
     "schema": {"type": "string", "examples": ["demo"]},
 }
+_OutputEncoder = Callable[[str, Array, str], Any]
 _JSON = {"content-type": "application/json"}
 
 
@@ -67,7 +68,7 @@ async def infer(request: Request) -> Response:
             allowance_of(request),
         )
 
-    def reply(encode: Callable[[str, Array, str], Any]) -> dict[str, Any]:
+    def reply(encode: _OutputEncoder) -> dict[str, Any]:
         outputs = {name: encode(name, array, fields.output_encoding) for name, array in answer.outputs.items()}
         top = {"top": answer.top} if fields.top_k else {}
         return {"model_id": answer.model_id, **top, "outputs": outputs, "execution": answer.execution}

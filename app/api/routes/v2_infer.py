@@ -42,6 +42,9 @@ _JSON_HEADERS = {"content-type": "application/json"}
 _CACHED_HEAD_BYTES = 4096
 # A byte of short strings takes about as long to decode as this many of JSON.
 _STRING_COST = 8
+_ListEncoder = Callable[[str, Array, None], Any]
+# A reply's JSON, and the binary tensors that follow it.
+_Content = tuple[dict[str, Any], list[Buffer]]
 
 
 def _documented() -> dict[str, Any]:
@@ -82,7 +85,7 @@ async def infer(request: Request) -> Response:
     with CancelOnDisconnect(request):
         answer = await inference.infer(service, name, record, signature, inputs, settings, delivery, top_k)
 
-    def reply(lists: Callable[[str, Array, None], Any]) -> tuple[dict[str, Any], list[Buffer]]:
+    def reply(lists: _ListEncoder) -> _Content:
         head = {"model_name": name, "model_version": open_inference.VERSION} | (
             {} if parsed.id is None else {"id": parsed.id}
         )
@@ -188,7 +191,7 @@ def _outputs(
     wanted: Mapping[str, TensorParameters],
     signature: Signature,
     binary_by_default: bool,
-    lists: Callable[[str, Array, None], Any],
+    lists: _ListEncoder,
 ) -> tuple[list[dict[str, Any]], list[Buffer]]:
     """The outputs' entries in the JSON, with their data from `lists`, and the binary tensors that follow it."""
     listed, binary = [], []

@@ -98,7 +98,7 @@ def _step(reference: str, record: Record, fields: StepFields, caller: str) -> Se
 
 
 async def _decoded(
-    service: Service, model_id: str, key: str, inputs: InputValues, deadline: float, allowance: Allowance | None
+    service: Service, model_id: str, key: str, inputs: InputValues, deadline: float, allowance: Allowance
 ) -> dict[str, Array]:
     """The inputs, with those that are files made arrays by a decoder."""
     arrays = {name: given for name, given in inputs.items() if not isinstance(given, Files)}
@@ -110,8 +110,7 @@ async def _decoded(
         }
         job = Decode(model_id, key, settings=packed_settings(settings, saved), files=sent)
         decoded = await retrying(partial(service.decoders.call, job, deadline))
-        if allowance:
-            allowance.add(sum(array.nbytes for array in decoded.values()), is_complete=True)
+        allowance.add(sum(array.nbytes for array in decoded.values()), is_complete=True)
         arrays |= decoded
     return arrays
 
@@ -136,7 +135,9 @@ async def infer(
     step = _step(reference, record, fields, delivery.caller)
     deadline = service.deadline(fields.timeout_ms)
     with service.usage.counting(model_id) as counted:
-        arrays = await _decoded(service, model_id, key, inputs, deadline, allowance)
+        arrays: Mapping[str, Any] = inputs
+        if allowance and Files in map(type, inputs.values()):
+            arrays = await _decoded(service, model_id, key, inputs, deadline, allowance)
         shapes = {x["name"]: None if x.get("any_rank") else tuple(x["shape"]) for x in signature["inputs"]}
         samples = read_samples(arrays, shapes, service.config.limits)
         if step:

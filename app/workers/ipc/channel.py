@@ -157,8 +157,7 @@ class Channel:
         self._outgoing.clear()
         self._queued.clear()
         self.socket.close()
-        # It refers back to the channel, whose memory would then wait for the garbage collector.
-        del self.codec
+        self.codec.close()
 
 
 class CallerChannel(Channel):

@@ -63,6 +63,10 @@ class Codec:
         except (msgspec.DecodeError, ValueError, TypeError, LookupError) as error:
             raise MalformedMessage(repr(error)[:200]) from error
 
+    def close(self) -> None:
+        """Let go of the channel, whose shared memory would otherwise wait for the garbage collector."""
+        del self._place, self._find
+
     def _extension(self, value: Any) -> Ext:
         if isinstance(value, np.ndarray):
             if value.dtype.kind in "OS":

@@ -104,6 +104,7 @@ class Pool:
         self.warming: set[str] = set()
         self._warm_ups: Counter[str] = Counter()
         self._plans: LRUCache[str, dict[RunPlan, None]] = LRUCache(_REMEMBERED_MODELS)
+        self._last_noted: tuple[str, RunPlan] | None = None
         self._deaths: dict[str, int] = {}
         self._store_failing_until = 0.0
         for link in links:
@@ -160,6 +161,9 @@ class Pool:
         return list(Cache.__getitem__(self._plans, model_id)) if model_id in self._plans else []
 
     def _note_plan(self, model_id: str, plan: RunPlan) -> None:
+        if (model_id, plan) == self._last_noted:
+            return
+        self._last_noted = model_id, plan
         plans = self._plans.setdefault(model_id, {})
         plans[plan] = plans.pop(plan, None)
         if len(plans) > _REMEMBERED_PLANS:

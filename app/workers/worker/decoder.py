@@ -1,6 +1,7 @@
 """The worker that turns files and texts into samples, and outputs into results. It has no torch, and runs no model."""
 
 import time
+from collections import deque
 from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
@@ -51,6 +52,9 @@ _PIPELINE_BYTES, _CACHED_PIPELINE_BYTES = 1 << 16, 32 * MIB
 _BATCH_SAMPLES, _BATCH_BYTES = 64, 4 * MIB
 # What one ranked score takes in the HTTP process.
 _RANKED_BYTES = 256
+# Jobs that are waiting already run in a row for so long, and are answered together. Their samples then reach the
+# HTTP process and the worker together too, which costs those far less than one at a time.
+_GATHERING_SECONDS, _JOBS_IN_A_TURN = 0.01, 32
 _Work = Generator[object, None, Any]
 
 
@@ -75,6 +79,7 @@ class _Cursor(NamedTuple):
 class _Task:
     call: Call
     work: _Work
+    is_long: bool
 
 
 class DecoderWorker:
@@ -104,12 +109,12 @@ class DecoderWorker:
         job = call.job
         cursor = self.cursors.pop(job.cursor, None) if isinstance(job, Resume) else None
         is_long = job.is_long if isinstance(job, Preprocess | Postprocess) else isinstance(job, Resume)
-        self._queue(_Task(call, self._working(call, cursor)), is_long)
+        self._queue(_Task(call, self._working(call, cursor), is_long))
 
-    def _queue(self, task: _Task, is_long: bool, first: bool = False) -> None:
+    def _queue(self, task: _Task, first: bool = False) -> None:
         """Each kind of job has a queue for small requests and one for large ones, and all take turns."""
         job = task.call.job
-        self._tasks.add(task.call.call_id, job.model_id, (type(job), is_long), task, 1, first)
+        self._tasks.add(task.call.call_id, job.model_id, (type(job), task.is_long), task, 1, first)
 
     def cancel(self, call_id: int) -> bool:
         self._tasks.remove(call_id)
@@ -128,27 +133,34 @@ class DecoderWorker:
         # Nobody cancels the cursors of an HTTP process that has ended.
         for call_id in [call_id for call_id, cursor in self.cursors.items() if cursor.deadline < now]:
             del self.cursors[call_id]
-        if self._tasks:
-            (task,) = self._tasks.take(lambda _: 1)
-            if reply := self._take_turn(task, now):
-                yield reply
-            if time.monotonic() > now + 4 * TURN_SECONDS:
-                # What took so long may have taken much memory, and every decoder would come to keep as much.
-                release_freed_memory()
+        if not self._tasks:
+            return
+        tasks = deque(self._tasks.take(lambda _: _JOBS_IN_A_TURN))
+        while tasks and (reply := self._run(tasks[0], now + TURN_SECONDS)):
+            tasks.popleft()
+            yield reply
+            if time.monotonic() > now + _GATHERING_SECONDS:
+                break
+        # Ahead of their like, so that only one of those holds half its result.
+        for task in reversed(tasks):
+            self._queue(task, first=True)
+        if time.monotonic() > now + 4 * TURN_SECONDS:
+            # What took so long may have taken much memory, and every decoder would come to keep as much.
+            release_freed_memory()
 
-    def _take_turn(self, task: _Task, now: float) -> Reply | None:
+    def _run(self, task: _Task, turn_ends: float) -> Reply | None:
+        """The task's reply, or None if it has not ended within the turn."""
         call = task.call
         request_id.set(call.request_id)
         self.heartbeat.set_running([call.call_id])
         self.heartbeat.beat(self.config.timeout)
         try:
-            if now > call.deadline:
+            if time.monotonic() > call.deadline:
                 raise past_deadline()
             while True:
                 next(task.work)
-                if time.monotonic() > now + TURN_SECONDS:
-                    # Ahead of its like, so that only one of them holds half its result.
-                    self._queue(task, is_long=True, first=True)
+                if time.monotonic() > turn_ends:
+                    task.is_long = True
                     return None
         except StopIteration as done:
             return Reply(call.call_id, done.value)

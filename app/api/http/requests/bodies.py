@@ -12,13 +12,12 @@ from starlette.types import Message, Receive
 from litesplit.api.codec.offload import in_thread
 from litesplit.api.codec.parsing import M, read_json, validated
 from litesplit.api.http.buffers import BodyAllowance
+from litesplit.api.http.requests.body_buffer import BodyBuffer
 from litesplit.api.http.requests.state import header, service_of
 from litesplit.config import MIB, Limits
 from litesplit.errors import MalformedRequest, TooLarge
 
 WINDOW_BITS = {b"gzip": 31, b"deflate": 15}
-# This many parts are joined, which copies each byte once. A buffer that grows copies it several times.
-_JOINED_PARTS = 16
 _INFLATED_BYTES = 8 * MIB
 
 
@@ -66,18 +65,12 @@ def chunks(request: Request, is_upload: bool = False) -> AsyncIterator[bytes]:
 async def read_body(request: Request) -> bytes:
     receive = _limited_receive(request, is_upload=False)
     message = await receive()
-    parts = [message["body"]]
-    while message.get("more_body") and len(parts) < _JOINED_PARTS:
-        message = await receive()
-        parts.append(message["body"])
-    # BytesIO takes and returns its buffer without a copy, whereas joining all parts would hold a large body twice.
-    whole = io.BytesIO(b"".join(parts))
-    del parts
-    whole.seek(0, io.SEEK_END)
-    while message.get("more_body"):
-        message = await receive()
-        whole.write(message["body"])
-    body = whole.getvalue()
+    body: bytes = message["body"]
+    if message.get("more_body"):
+        (buffer := BodyBuffer()).add(body)
+        while message.get("more_body"):
+            buffer.add((message := await receive())["body"])
+        body = buffer.whole()
     encoding = header(request, b"content-encoding").lower()
     if encoding in (b"", b"identity"):
         return body
@@ -96,7 +89,8 @@ async def _decompressed(body: bytes, encoding: bytes, allowance: BodyAllowance, 
             f"The Content-Encoding {encoding[:40].decode('latin-1')!r} is unknown: use gzip or deflate."
         )
     stream = zlib.decompressobj(WINDOW_BITS[encoding])
-    packed, plain = io.BytesIO(body), io.BytesIO()
+    packed = io.BytesIO(body)
+    plain = BodyBuffer()
     while not stream.eof:
         given = stream.unconsumed_tail or packed.read(MIB)
         try:
@@ -105,9 +99,10 @@ async def _decompressed(body: bytes, encoding: bytes, allowance: BodyAllowance, 
             raise MalformedRequest(f"The body is not valid {encoding.decode()}: {error}.") from error
         if not given and not step:
             break
-        if plain.tell() + len(step) > limits.max_request_bytes:
+        if plain.size + len(step) > limits.max_request_bytes:
             raise _too_large(limits, "max_request_bytes")
-        allowance.add(plain.write(step))
+        allowance.add(len(step))
+        plain.add(step)
     if not stream.eof or stream.unused_data or packed.read(1):
         raise MalformedRequest(f"The body is not one whole {encoding.decode()} stream: compress it again.")
-    return plain.getvalue()
+    return plain.whole()

@@ -5,7 +5,6 @@ nothing until it has read them all.
 """
 
 import asyncio
-import io
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -17,10 +16,10 @@ from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import MultipartParser, parse_options_header
 
 from litesplit.api.http.requests.bodies import chunks
+from litesplit.api.http.requests.body_buffer import BodyBuffer
 from litesplit.api.http.requests.state import header, service_of
 from litesplit.config import Limits
 from litesplit.errors import MalformedRequest, TooLarge
-from litesplit.system.heap import MAPPED_BYTES, release_freed_memory
 
 # It warns of each fault that it then raises, and that is the client's to read, in the reply.
 logging.getLogger("python_multipart").setLevel(logging.ERROR)
@@ -29,6 +28,7 @@ _MAX_VALUE_BYTES = 1 << 16
 _MAX_FIELDS = 64
 # The parser takes microseconds for each part, so other requests get a turn after this many bytes that hold any.
 _STEP_BYTES = 1 << 15
+_FEW_PARTS = 16
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -104,7 +104,7 @@ async def read_form(request: Request, layout: FormLayout, upload: IO[bytes] | No
             for start in range(0, len(chunk), _STEP_BYTES):
                 parts_before = reader.part_count
                 size += parser.write(chunk[start : start + _STEP_BYTES])
-                if reader.part_count > parts_before:
+                if reader.part_count > max(parts_before, _FEW_PARTS):
                     await asyncio.sleep(0)
                 elif not reader.part_count and size >= _STEP_BYTES:
                     raise _unreadable(f"no part begins within its first {_STEP_BYTES:,} bytes")
@@ -169,7 +169,7 @@ class _FormReader:
         self._name = options[b"name"].decode(errors="backslashreplace")
         self._filename = options[b"filename"].decode(errors="backslashreplace") if b"filename" in options else None
         self._field = self._find_field()
-        self._content = io.BytesIO()
+        self._content = BodyBuffer()
         self._size = 0
         self._repeats = self._field is not None and self._field.repeats
         if self._name in self._given and not self._repeats:
@@ -207,13 +207,10 @@ class _FormReader:
         if self._is_upload and self._filename is not None:
             self.unwritten.append(memoryview(data)[start:end])
         else:
-            written = self._content.write(memoryview(data)[start:end])
-            # The buffer has just outgrown the heap, where its smaller copies would stay in memory.
-            if self._size - written < MAPPED_BYTES <= self._size:
-                release_freed_memory()
+            self._content.add(memoryview(data)[start:end])
 
     def _end_part(self) -> None:
-        part = FormPart(self._name, self._filename, self._content.getvalue())
+        part = FormPart(self._name, self._filename, self._content.whole())
         if self._is_blank(part):
             return
         if not self._repeats:

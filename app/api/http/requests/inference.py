@@ -63,7 +63,8 @@ def run_form(schema: type[BaseModel]) -> FormLayout:
 def _take_settings(form: Form, names: Iterable[str], **others: Any) -> Settings:
     """The settings of these names, which are removed from the form's values."""
     given = {name: form.values.pop(name) for name in names if name in form.values}
-    return parse_settings(given | others, from_text=True)
+    given |= {name: value for name, value in others.items() if value is not None}
+    return parse_settings(given, from_text=True) if given else NO_SETTINGS
 
 
 def _check_no_query(request: Request) -> None:

@@ -47,17 +47,22 @@ class Device:
     progress: Callable[[], None] = lambda: None
     # How many workers share its memory.
     sharers: int = 1
+    # False in a process of litesplit's own, where nothing else sets torch's modes.
+    has_host_program: bool = True
 
     def __str__(self) -> str:
         return str(self.torch_device)
 
-    @contextmanager
-    def computing(self, precision: Precision) -> Iterator[None]:
+    def computing(self, precision: Precision) -> AbstractContextManager[None]:
         """Set torch's global modes as the engine needs them, and restore the host program's afterwards."""
+        is_cuda = self.torch_device.type == "cuda"
+        rounding = cuda.settings(self.torch_device, precision is not Precision.EXACT) if is_cuda else nullcontext()
+        return self._without_host_modes(rounding) if self.has_host_program else rounding
+
+    @contextmanager
+    def _without_host_modes(self, rounding: AbstractContextManager[None]) -> Iterator[None]:
         kind = self.torch_device.type
-        with ExitStack() as settings:
-            if kind == "cuda":
-                settings.enter_context(cuda.settings(self.torch_device, precision is not Precision.EXACT))
+        with rounding, ExitStack() as settings:
             if kind != "meta" and torch.is_autocast_enabled(kind):
                 settings.enter_context(torch.autocast(kind, enabled=False))
             if torch.is_inference_mode_enabled():

@@ -7,6 +7,7 @@ from math import prod
 from typing import Any
 
 import torch
+from torch._functorch.vmap import _add_batch_dim, _remove_batch_dim, lazy_load_decompositions, vmap_increment_nesting
 
 from litesplit.engine.runtime.kernels.epilogue import ChannelPadding, Function
 from litesplit.engine.runtime.kernels.spec import KernelSpec
@@ -142,8 +143,11 @@ class Stage:
     def mapped(self, rows: int, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
         """Run on inputs that have a leading axis of `rows`. A single row skips `vmap`, which would only add copies."""
         if rows > 1 and inputs and self._results:
-            results: tuple[torch.Tensor, ...] = torch.vmap(self)(*inputs)
-            return results
+            # What `torch.vmap` does, less its handling of nested arguments, which is most of a small stage's time.
+            lazy_load_decompositions()
+            with vmap_increment_nesting(rows, "error") as level:
+                results = self(*[_add_batch_dim(tensor, 0, level) for tensor in inputs])
+                return tuple([_remove_batch_dim(result, level, rows, 0) for result in results])
         return tuple(result.expand(rows, *result.shape) for result in self(*(tensor[0] for tensor in inputs)))
 
 

@@ -25,8 +25,10 @@ class BulkJob:
     """All that a runner needs, as plain data that crosses to other machines."""
 
     model: bytes
-    # With its signature and precision filled in.
+    # With its signature filled in, and by `with_target` its target and precision.
     options: RunOptions
+    # False where the user gave none, until `with_target` has chosen one.
+    has_target: bool = True
     # Only those that the user gave.
     settings: Settings
     limits: Limits

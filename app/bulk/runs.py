@@ -17,10 +17,11 @@ from litesplit.bulk.sinks.drawings import DrawingFolder
 from litesplit.bulk.sinks.npz import NpzFolder, stored_manifest
 from litesplit.bulk.sinks.rows import PrintedRows, RowEncoder, RowFile
 from litesplit.bulk.sinks.sink import Sink
-from litesplit.bulk.upgrade import released_run, released_run_notice
+from litesplit.bulk.target import with_target
+from litesplit.bulk.upgrade import released_run, released_run_notice, stored_rows_manifest
 from litesplit.config import tile_cache
 from litesplit.engine.media.formats import Kind
-from litesplit.engine.options import Kernels, TargetName
+from litesplit.engine.options import Kernels
 from litesplit.engine.runtime.backends.torch.device import resolve_devices
 from litesplit.engine.tasks.predictor import Predictor
 from litesplit.engine.tasks.preprocess.files import IGNORED_BECAUSE, kinds_with_settings
@@ -35,7 +36,6 @@ _KINDS = {
     "text": (Kind.ARRAY,),
 }
 _NO_LIMIT = 2**62
-_MANY_INPUTS = 50
 _OWN_RATE = "The model states no sample rate, so each recording was taken at its own: give --sample-rate to resample."
 
 
@@ -48,6 +48,7 @@ def run_files(
     # The limits on one request do not apply to the user's own files.
     job = replace(job, limits=replace(job.limits, max_samples=_NO_LIMIT, max_request_bytes=_NO_LIMIT))
     stored = stored_manifest(out)
+    job = with_target(job, compute, stored, reporter)
     job = (released := released_run(job, stored)) or job
     local = _local_runner(RawPipeline, job, compute)
     resolved = local.pipeline.resolved
@@ -87,6 +88,7 @@ def predict_files(
     """Print the predictions for each input, or write those that the file `out` lacks, and any drawings."""
     # The limit on samples is one on requests. That on bytes still bounds a recording that a model takes whole.
     job = replace(job, limits=replace(job.limits, max_samples=_NO_LIMIT), draws=bool(draw))
+    job = with_target(job, compute, stored_rows_manifest(out) if out and not overwrite else None, reporter)
     local = _local_runner(PredictionPipeline, job, compute)
     predictor = local.pipeline.predictor
     takes_text = predictor.takes == "text"
@@ -110,9 +112,6 @@ def predict_files(
         raise BadConfiguration(f"No input is {'a text' if takes_text else kinds[0]}, which the model takes.")
     for name in predictor.unused:
         reporter.say(f"--{name.replace('_', '-')} means nothing for this model, and has no effect.")
-    is_on_cpu = not compute.ray_address and predictor.runner.device.torch_device.type == "cpu"
-    if is_on_cpu and job.options.target_options.target == TargetName.TORCH and total >= _MANY_INPUTS:
-        reporter.say("There is no GPU in use, so --target auto is likely to be faster.")
     manifest = job.manifest(local.pipeline.resolved) | {"format": row_format}
     sinks: list[Sink] = [
         RowFile(path=out, encoder=encoder, manifest=manifest, overwrite=overwrite)

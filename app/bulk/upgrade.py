@@ -2,22 +2,44 @@
 
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from litesplit.bulk.inputs import sha256, text_input
 from litesplit.bulk.job import BulkJob
 from litesplit.bulk.journal import JournalEntry, json_lines
-from litesplit.bulk.sinks.rows import RowFile
+from litesplit.bulk.sinks.rows import RowFile, journal_of
 from litesplit.engine.tasks.ports import image_layout
 from litesplit.engine.tasks.settings import Resize, Settings
 from litesplit.engine.tasks.task_detection import TaskDetection
 from litesplit.engine.tflite.dtypes import DType
 
+_OLD_SUFFIX = ".journal"
+
+
+def stored_rows_manifest(path: Path) -> dict[str, Any] | None:
+    """The manifest that a file of rows was begun with, from its old journal or its new one. None if it has none."""
+    if not path.is_file() or not path.stat().st_size:
+        return None
+    new = journal_of(path.resolve()).path
+    for journal in new.with_suffix(_OLD_SUFFIX), new:
+        if journal.exists():
+            with journal.open("rb") as file:
+                first = next(json_lines(file), None)
+            return first.get("manifest", first) if isinstance(first, dict) else None
+    return None
+
+
+def released_target(stored: Mapping[str, Any]) -> object:
+    """The target that a release's manifest names, or None."""
+    choice = stored.get("choice")
+    return choice[0] if isinstance(choice, list) and choice else None
+
 
 def upgrade_journal(sink: RowFile, job: BulkJob, texts: Collection[str]) -> None:
     """Bring the file's old journal, if it has one, into its new one, which is locked."""
     journal = sink.journal
-    if (old := journal.path.with_suffix(".journal")).exists():
+    if (old := journal.path.with_suffix(_OLD_SUFFIX)).exists():
         with old.open("rb") as file:
             manifest, *lines = list(json_lines(file)) or [{}]
         journal.rewrite(_entries(lines, texts), {"manifest": manifest, "closed": lines[-1:] == ["closed"]})

@@ -135,18 +135,25 @@ def bulk_job(
     path: Path,
     settings: Settings,
     *,
-    target: TargetName,
+    target: TargetName | None,
     precision: Precision | None,
     signature: str | None,
     batch_size: int | None,
 ) -> BulkJob:
     model = runnable_model(path, signature)
     assert model.source
-    targets = TargetOptions(target.value)
+    targets = TargetOptions(target.value) if target else TargetOptions()
     with exit_on_error():
-        options = RunOptions(signature_key(model, signature), targets, precision or targets.default_precision)
+        options = RunOptions(signature_key(model, signature), targets, precision)
         limits = Limits.from_environment()
-    return BulkJob(model=model.source, options=options, settings=settings, limits=limits, batch_size=batch_size)
+    return BulkJob(
+        model=model.source,
+        options=options,
+        has_target=bool(target),
+        settings=settings,
+        limits=limits,
+        batch_size=batch_size,
+    )
 
 
 @contextmanager

@@ -69,7 +69,10 @@ SampleArgument = Annotated[
         metavar="[INPUT]", help="An image, a recording, or an .npy or .npz file.", show_default="a random one"
     ),
 ]
-TargetOption = Annotated[TargetName, typer.Option(help="What decides the nodes that run on torch.")]
+TargetOption = Annotated[
+    TargetName | None,
+    typer.Option(help="What decides the nodes that run on torch.", show_default="torch on a GPU, or else auto"),
+]
 PrecisionOption = Annotated[Precision | None, typer.Option(show_default="the target's")]
 SignatureOption = Annotated[str | None, typer.Option(help="Needed where the model has several.")]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]

@@ -1,9 +1,7 @@
 """LiteRT's `Interpreter`, with `invoke` and signature runners computed by litesplit."""
 
-import ctypes
 import mmap
 import os
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -22,8 +20,9 @@ from litesplit.python.options import RunnerSettings, library_limits, precision_o
 class Interpreter(litert.Interpreter):  # type: ignore[misc]
     """Takes LiteRT's arguments, and after them those of `litesplit.load`.
 
-    With no `target`, it is `torch` on a GPU. Without a GPU this is LiteRT's own interpreter, as it also is
-    for a script that asks for delegates, for the reference kernels or for all tensors to be kept.
+    With no `target`, it is `torch` on a GPU. Without a GPU this is LiteRT's own interpreter, or `auto` if a
+    `precision` is given. It is also LiteRT's own for a script that asks for delegates, for the reference kernels or
+    for all tensors to be kept.
     """
 
     def __init__(
@@ -61,11 +60,12 @@ class Interpreter(litert.Interpreter):  # type: ignore[misc]
             or experimental_preserve_all_tensors
             or experimental_op_resolver_type is litert.OpResolverType.BUILTIN_REF
         )
-        self._has_backend = not asks_for_litert and bool(target or precision or _has_gpu(settings.device))
+        self._has_backend = not asks_for_litert and bool(target or precision or settings.has_gpu)
         if not self._has_backend:
             return
         from litesplit.python.interpreter_backend import InterpreterBackend
 
+        options = options if target else settings.with_default_target(options)
         content = model_content or Path(model_path or "").read_bytes()
         self._interpreter: Any = InterpreterBackend(
             native=self._interpreter, content=bytes(content), settings=settings, options=options
@@ -96,16 +96,3 @@ def _repaired(source: Path | bytes) -> bytes | None:
 def _mapped(path: Path) -> Any:
     with path.open("rb") as file:
         return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-
-
-def _has_gpu(device: str) -> bool:
-    """Whether the device is a GPU. It asks the driver first, so that a machine without one never imports torch."""
-    if device != "auto":
-        return device != "cpu"
-    try:
-        ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
-    except OSError:
-        return False
-    from litesplit.engine.runtime.backends.torch.device import current_device
-
-    return current_device(device) != "cpu"

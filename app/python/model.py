@@ -6,7 +6,7 @@ import sys
 import threading
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -43,7 +43,7 @@ if TYPE_CHECKING:
 
 def load(
     source: str | os.PathLike[str] | bytes | bytearray | memoryview,
-    target: str = "torch",
+    target: str | None = None,
     precision: str | None = None,
     device: "str | torch.device" = "auto",
     *,
@@ -56,14 +56,16 @@ def load(
 ) -> "Model":
     """Reads a `.tflite` from a path or from its bytes.
 
+    With no `target`, arrays run under `torch` on a GPU and `auto` without one, and torch tensors under `torch`.
     `precision` defaults to the target's: `exact`, or `fast` for `cpu` and `auto`. `threads` are LiteRT's, and torch
     keeps the program's own number. Where torch fails and LiteRT can answer, a `strict` model raises, and any other
     gives LiteRT's answer with a `FallbackWarning`. The last three arguments are the GPU delegate's settings.
     """
-    target_options = target_options_of(target, max_delegated_partitions, allow_quant_ops, opencl)
+    name = TargetName.TORCH if target is None else target
+    target_options = target_options_of(name, max_delegated_partitions, allow_quant_ops, opencl)
     settings = RunnerSettings.checked(device, kernels, default_threads() if threads is None else threads, strict)
     options = RunOptions(target_options=target_options, precision=precision_of(precision))
-    return Model(_content(source), options, settings)
+    return Model(_content(source), options, settings, has_target=target is not None)
 
 
 def _content(source: object) -> bytes:
@@ -77,9 +79,11 @@ def _content(source: object) -> bytes:
 class Model:
     """What `load` gives. Threads may share one, and their calls take turns. A forked child prepares it anew."""
 
-    def __init__(self, content: bytes, options: RunOptions, settings: RunnerSettings) -> None:
+    def __init__(self, content: bytes, options: RunOptions, settings: RunnerSettings, *, has_target: bool) -> None:
+        """Unless `has_target`, the `options` have the target `torch`, which arrays may do without."""
         self._content = content
         self._options = options
+        self._has_target = has_target
         self._settings = settings
         self._analysis = ModelAnalysis(read_model(content, library_limits()))
         self._lock = threading.RLock()
@@ -91,7 +95,7 @@ class Model:
             self.device  # noqa: B018
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Model, (self._content, self._options, self._settings)
+        return partial(Model, has_target=self._has_target), (self._content, self._options, self._settings)
 
     def _after_fork(self) -> None:
         self._lock = threading.RLock()
@@ -114,11 +118,16 @@ class Model:
 
     @property
     def target(self) -> str:
-        return self._options.target_options.target
+        """The target that arrays run under."""
+        return self._array_options.target_options.target
 
     @property
     def precision(self) -> str:
-        return (self._options.precision or self._options.target_options.default_precision).value
+        return (self._array_options.precision or self._array_options.target_options.default_precision).value
+
+    @cached_property
+    def _array_options(self) -> RunOptions:
+        return self._options if self._has_target else self._settings.with_default_target(self._options)
 
     @property
     def device(self) -> "torch.device":
@@ -133,7 +142,8 @@ class Model:
         """The same model on that device."""
         if device == self.device:
             return self
-        return Model(self._content, self._options, replace(self._settings, device=str(device)))
+        settings = replace(self._settings, device=str(device))
+        return Model(self._content, self._options, settings, has_target=self._has_target)
 
     def run(self, inputs: Mapping[str, Any] | Any, signature: str | None = None) -> dict[str, Any]:
         """Runs one sample or a batch, from the model's initial state, and gives the outputs by name.
@@ -141,11 +151,18 @@ class Model:
         `inputs` are by name, or a model's only input by itself. NumPy arrays and lists give NumPy arrays. torch
         tensors give torch tensors on the model's device.
         """
-        return self._run(inputs, signature).outputs
+        return self._run(inputs, signature, self._options_to_run(inputs)).outputs
 
-    def _run(self, inputs: object, signature: str | None, state: "SequenceState | None" = None) -> "Result":
+    def _options_to_run(self, inputs: object) -> RunOptions:
+        """Gradients and `vmap` pass only through torch, so tensors keep it as their default."""
+        named = inputs if isinstance(inputs, Mapping) else {"": inputs}
+        return self._options if _has_tensors(named) else self._array_options
+
+    def _run(
+        self, inputs: object, signature: str | None, base: RunOptions, state: "SequenceState | None" = None
+    ) -> "Result":
         with self._lock:
-            options = RunOptions(signature, self._options.target_options, self._options.precision)
+            options = RunOptions(signature, base.target_options, base.precision)
             named = self._named(inputs, signature)
             run = self._runner.run_tensors if _has_tensors(named) else self._runner.run
             result = run(named, options, state)
@@ -204,7 +221,7 @@ class Model:
         settings = Settings(**given)
         self._analysis.description.check_runnable(signature)
         with self._lock:
-            options = RunOptions(signature, self._options.target_options, self._options.precision)
+            options = replace(self._array_options, signature=signature)
             predictor = Predictor(self._runner, options, settings, other_inputs=arrays_in(other_inputs or {}))
             found = predictions(predictor, inputs, text)
             self.last_run = tuple(found.partitions)
@@ -231,7 +248,7 @@ class Model:
         allow_quant_ops: bool | None = None,
         opencl: bool | None = None,
     ) -> Report:
-        """How a target splits the model. With no target it is the one that the model was loaded with."""
+        """How a target splits the model. With no target it is the one given to `load`, or else `torch`."""
         with self._lock:
             return self._analysis.report(*self._plan(target, max_delegated_partitions, allow_quant_ops, opencl))
 
@@ -265,7 +282,11 @@ class Model:
 
     def _options_for(self, target: str | None) -> RunOptions:
         """The options that the model was loaded with, or the defaults of another target."""
-        return self._options if target in (None, self.target) else RunOptions(target_options=target_options_of(target))
+        if target in (None, self._options.target_options.target):
+            return self._options
+        if target == TargetName.AUTO == self.target:
+            return self._array_options
+        return RunOptions(target_options=target_options_of(target))
 
     def compare(
         self,
@@ -284,6 +305,8 @@ class Model:
             raise MalformedRequest(f"seed is {seed} and tolerance is {tolerance}: neither may be under 0.")
         base = self._options_for(target)
         options = RunOptions(signature, base.target_options, precision_of(precision) or base.precision)
+        if target is None and self._options_to_run(inputs) is not self._options:
+            options = self._settings.with_default_target(options)
         self._analysis.description.check_runnable(signature)
         with self._lock:
             named = None if inputs is None else self._named(inputs, signature)
@@ -368,6 +391,8 @@ class ModelSequence:
 
         self._model = model
         self._state: SequenceState | None = SequenceState()
+        # Those of the first step, since a sequence keeps its target and precision.
+        self._options: RunOptions | None = None
         self._is_lost = False
         register_after_fork(self)
 
@@ -390,8 +415,10 @@ class ModelSequence:
                 raise UnknownSequence("The sequence has ended: begin another with model.sequence().")
             if self._is_lost:
                 raise SequenceLost("This model's state cannot follow a fork: begin the sequence in the child.")
-            result = self._model._run(inputs, signature, self._state)
+            options = self._options or self._model._options_to_run(inputs)
+            result = self._model._run(inputs, signature, options, self._state)
             self._state = result.state
+            self._options = options
         return result.outputs
 
     def close(self) -> None:

@@ -31,7 +31,9 @@ class ModelModule(torch.nn.Module):
         return self._model.last_run
 
     def extra_repr(self) -> str:
-        return f"signature={self._key!r}, target={self._model.target}, precision={self._model.precision}"
+        options = self._model._options
+        precision = options.precision or options.target_options.default_precision
+        return f"signature={self._key!r}, target={options.target_options.target}, precision={precision}"
 
     # A program that compiles the module around this one must not trace into litesplit's own tracer.
     @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -40,4 +42,4 @@ class ModelModule(torch.nn.Module):
         if len(ordered) > len(inputs) or inputs.keys() & named.keys():
             raise InputMismatch(f"The model takes the inputs {list(self._input_names)}: give each once.")
         self._model = self._model._on(self._place.device)
-        return self._model.run(inputs | named, self._key)
+        return self._model._run(inputs | named, self._key, self._model._options).outputs

@@ -1,6 +1,8 @@
 """A Python caller's arguments, checked as the routes check theirs."""
 
+import ctypes
 import re
+import sys
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -8,7 +10,7 @@ from enum import StrEnum
 from typing import TYPE_CHECKING, Self, TypeVar
 
 from litesplit.config import DEVICE_PATTERN, Limits, tile_cache
-from litesplit.engine.options import Kernels, Precision, TargetName, TargetOptions
+from litesplit.engine.options import Kernels, Precision, RunOptions, TargetName, TargetOptions, default_target
 from litesplit.engine.results.runs import PartitionRun
 from litesplit.engine.tflite.graph import TfliteModel
 from litesplit.errors import BadConfiguration, FallbackWarning, MalformedRequest
@@ -62,6 +64,23 @@ class RunnerSettings:
         if not isinstance(threads, int) or threads < 1:
             raise BadConfiguration(f"threads is {threads!r}: set it to 1 or more.")
         return cls(str(device), member(Kernels, "kernels", kernels), threads, strict)
+
+    @property
+    def has_gpu(self) -> bool:
+        """Whether the device is a GPU. It asks the driver first, so that a machine without one never imports torch."""
+        if self.device != "auto":
+            return self.device != "cpu"
+        try:
+            ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+        except OSError:
+            return False
+        from litesplit.engine.runtime.backends.torch.device import current_device
+
+        return current_device(self.device) != "cpu"
+
+    def with_default_target(self, options: RunOptions) -> RunOptions:
+        target = default_target(self.has_gpu, options.precision, self.kernels)
+        return replace(options, target_options=options.target_options._replace(target=target.value))
 
     def runner(self, model: TfliteModel) -> "ModelRunner":
         """Imports torch."""

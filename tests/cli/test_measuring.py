@@ -9,7 +9,8 @@ from tests.graphs import interrupted, overflowing
 
 def test_compare_names_the_first_node_that_half_precision_breaks(tmp_path):
     model, sample = saved(tmp_path / "m.tflite", overflowing()), saved(tmp_path / "x.npy", npy(np.float32([1, 2])))
-    assert json.loads(litesplit("compare", model, sample, "--json").stdout)["agrees"]
+    compared = json.loads(litesplit("compare", model, sample, "--target", "torch", "--json").stdout)
+    assert (compared["agrees"], compared["partitions"][0]["backend"]) == (True, "torch")
     assert "node 1 (MUL)" in litesplit("compare", model, "--precision", "fp16", status=1).stdout
 
 

@@ -27,7 +27,7 @@ assert not hasattr(os, "fork")
 for command in sys.argv[1:]:
     assert not cli(command.split(), standalone_mode=False), command
 pixels = [[[[1, 4, 16]] * 2] * 2]
-assert litesplit.load("m.tflite", strict=True).run(pixels)["\\u732b"].tolist() == [[[[16, 4, 1]] * 2] * 2]
+assert litesplit.load("m.tflite", "torch", strict=True).run(pixels)["\\u732b"].tolist() == [[[[16, 4, 1]] * 2] * 2]
 litesplit.Interpreter("m.tflite", target="torch").allocate_tensors()
 """
 

@@ -170,7 +170,6 @@ def test_a_run_shows_a_bar_on_a_terminal_and_resumes_after_a_kill(predict, photo
             process.send_signal(signal.SIGKILL)
     for descriptor in waiting, unwritten, screen, terminal:
         os.close(descriptor)
-    assert b"--target auto" in shown
     with out.open("ab") as file:
         file.write(b'{"input":"half a li')
     assert "already done" in predict(colour_classifier(), photos, *arguments).stderr

@@ -84,7 +84,9 @@ def test_new_pictures_are_resized_as_the_release_did_and_the_run_says_so():
     errors = run("card/day1/DCIM")
     assert "1 done, 3 already done" in errors and "--antialias --resize stretch" in errors
     for flag, is_alike in ("--antialias", True), ("--no-antialias", False):
-        in_process("run", "model", "card/day1/DCIM", *PIXELS, flag, "-o", folder := flag.strip("-"))
+        in_process(
+            "run", "model", "card/day1/DCIM", *PIXELS, "--target", "torch", flag, "-o", folder := flag.strip("-")
+        )
         (resumed,), (fresh,) = (np.load(f"{each}/DCIM/4.png.npz").values() for each in ("out", folder))
         assert np.array_equal(resumed, fresh) == is_alike
     assert "other settings" in run("card/day1/DCIM", "--no-antialias", status=1)

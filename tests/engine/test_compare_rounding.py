@@ -37,7 +37,7 @@ def compared(monkeypatch, factor, offset=0):
         return result
 
     monkeypatch.setattr(Executable, "running_one", skewed)
-    return litesplit.load(island()).compare(X)
+    return litesplit.load(island(), "torch").compare(X)
 
 
 def test_floats_that_agree_may_round_apart(monkeypatch):
@@ -59,5 +59,5 @@ def test_a_real_island_agrees():
     weights = net.constant(np.random.default_rng(0).normal(size=(64, 64)))
     dense = net.op("FULLY_CONNECTED", net.op("DEQUANTIZE", x, dtype="float32"), weights)
     model = packed(net.graph(net.op("QUANTIZE", dense, dtype="int16", quantization=affine(0.005), name="y")))
-    result = litesplit.load(model).compare()
+    result = litesplit.load(model, "torch").compare()
     assert result.agrees and result.outputs["y"].max_abs_error > 0 and result.note

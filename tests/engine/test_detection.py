@@ -120,7 +120,7 @@ def test_a_sample_with_tied_scores_gets_literts_order_and_a_note(kind):
     wanted = [oracle_for(content)({"scores": row[None]})["indices"].tolist() for row in rows]
     assert wanted[1] != [0, 1, 2]
     with pytest.warns(litesplit.FallbackWarning, match=r"tied scores reached node 2 \(NON_MAX"):
-        outputs = litesplit.load(content, device="cpu", strict=True).run(kind(rows))
+        outputs = litesplit.load(content, "torch", device="cpu", strict=True).run(kind(rows))
     assert outputs["indices"].reshape(2, 3).tolist() == wanted
     assert outputs["y"].reshape(2, 3).tolist() == [[12, 10, 8], [2, 2, 2]]
 

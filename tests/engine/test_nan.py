@@ -62,7 +62,7 @@ def largest_roots():
 
 @pytest.mark.parametrize("kind", [np.array, torch.tensor])
 def test_a_nan_from_inside_one_sample_is_reported_for_the_batch(kind):
-    model = litesplit.load(largest_roots(), device="cpu", strict=True)
+    model = litesplit.load(largest_roots(), "torch", device="cpu", strict=True)
     with pytest.warns(litesplit.FallbackWarning, match=r"a NaN reached node 1 \(TOPK_V2\)"):
         assert model.run(kind([[1.0, 16, 9, 4], [1, -1, 9, 4]]))["y"].tolist() == [[4, 3], [3, 2]]
 

@@ -107,7 +107,7 @@ def test_the_interpreter_is_right(tmp_path, argument):
 
 
 def test_torch_agrees_with_the_reference():
-    comparison = litesplit.load(MODELS["depthwise"](), device="cpu").compare(X, tolerance=0.02)
+    comparison = litesplit.load(MODELS["depthwise"](), "torch", device="cpu").compare(X, tolerance=0.02)
     assert comparison.agrees
     assert [part.backend for part in comparison.partitions] == ["torch"]
 

@@ -70,10 +70,10 @@ def while_a_thread_runs(model):
 
 
 def sequences():
-    totals = litesplit.load(accumulator(), device="cpu").sequence()
+    totals = litesplit.load(accumulator(), "torch", device="cpu").sequence()
     totals.run([0], "add")
     in_child("a sequence", lambda: np.testing.assert_equal(totals.run([1], "add")["total"], [103]))
-    noise = litesplit.load(noisy_lookup(), device="cpu", threads=2).sequence()
+    noise = litesplit.load(noisy_lookup(), "torch", device="cpu", threads=2).sequence()
     for _ in range(2):
         noise.run([0])
     in_child("a random sequence", lambda: np.testing.assert_raises_regex(litesplit.Error, "fork", noise.run, [0]))

@@ -28,7 +28,7 @@ def failure(call, *arguments, **named):
 def test_a_model_loads_from_a_path_or_from_bytes(tmp_path):
     (path := tmp_path / "naïve model.tflite").write_bytes(scaler())
     for source in path, str(path), scaler(), bytearray(scaler()), memoryview(scaler()):
-        model = litesplit.load(source)
+        model = litesplit.load(source, "torch")
         assert model.run({"x": X})["y"].tolist() == [[2, 4]]
         assert [(part.backend, part.note) for part in model.last_run] == [("torch", None)]
 
@@ -72,8 +72,9 @@ def test_bad_arguments_name_their_cause(source, arguments, code, cause):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_failed_run_has_the_servers_code(content, inputs, signature, code, cause):
-    found, message = failure(litesplit.load(content).run, inputs, signature)
+@pytest.mark.parametrize("target", [None, "torch"])
+def test_a_failed_run_has_the_servers_code(content, inputs, signature, code, cause, target):
+    found, message = failure(litesplit.load(content, target).run, inputs, signature)
     assert (found, cause in message) == (code, True), message
 
 
@@ -126,8 +127,9 @@ def test_outputs_share_memory_with_nothing(target, kind):
 
 
 @pytest.mark.parametrize("kind", [np.int32, torch.tensor])
-def test_each_sequence_has_its_own_state_and_a_failed_step_leaves_it(kind):
-    model = litesplit.load(accumulator())
+@pytest.mark.parametrize("target", [None, "torch"])
+def test_each_sequence_has_its_own_state_and_a_failed_step_leaves_it(kind, target):
+    model = litesplit.load(accumulator(), target)
     with model.sequence() as first, model.sequence() as second:
         assert [first.run({"i": kind([i])}, "add")["total"].item() for i in (0, 2)] == [101, 104]
         assert failure(first.run, {"i": kind([9])}, "add")[0] == "execution_fault"
@@ -175,7 +177,7 @@ def test_a_model_that_cannot_run_can_still_be_explained():
 
 
 def test_compare_finds_the_node_that_diverges():
-    model = litesplit.load(overflowing())
+    model = litesplit.load(overflowing(), "torch")
     assert model.compare().agrees
     comparison = model.compare(torch.tensor(X), precision="fp16")
     assert (comparison.agrees, comparison.first_divergence.node) == (False, 1)
@@ -183,12 +185,13 @@ def test_compare_finds_the_node_that_diverges():
 
 @each_model(lambda case: "arithmetic" in case and case["file"].startswith("made"))
 def test_a_model_gives_literts_answers_as_arrays_and_as_tensors(case):
-    content, model = content_of(case), litesplit.load(content_of(case), strict=True)
+    content, model = content_of(case), litesplit.load(content_of(case), "torch", strict=True)
     kernels = [OpResolverType.AUTO] if case.get("needs_xnnpack") else [OpResolverType.BUILTIN_REF, OpResolverType.AUTO]
     for signature in (file := read_model(content)).entry_points:
         sample = sample_for(case, file, signature, 0)
         answers = [oracle_for(content, each, signature.key)(sample) for each in kernels]
         assert_right(case, model.run(sample, signature.key), answers)
+        assert sum(part.nodes for part in model.last_run if part.backend == "torch")
         tensors = model.run({name: torch.from_numpy(x) for name, x in sample.items()}, signature.key)
         assert_right(case, {name: tensor.cpu().numpy() for name, tensor in tensors.items()}, answers)
         assert sum(part.nodes for part in model.last_run if part.backend == "torch")

@@ -36,7 +36,7 @@ UNIT_RANGE = {"mean": 0, "std": 255}
 
 
 def load(content):
-    return litesplit.load(content, device="cpu", strict=True)
+    return litesplit.load(content, "torch", device="cpu", strict=True)
 
 
 def only(content, given=WIDE, **settings):

@@ -61,7 +61,7 @@ class RowFile(ResumableSink):
         if path.exists() and not path.is_file():
             raise BadConfiguration(f"{path} is no regular file, so it cannot be resumed: leave out -o, and redirect.")
         self.path = path.resolve()
-        self.journal = Journal(self.path.parent, sha256(os.fsencode(self.path.name))[:16], of=self.path)
+        self.journal = journal_of(self.path)
         self.manifest = manifest
         self._encoder = encoder
         self._overwrite = overwrite
@@ -175,6 +175,11 @@ class RowFile(ResumableSink):
         if was_closed and end < length:
             raise self._refusal("has been edited")
         return places, is_tidy
+
+
+def journal_of(path: Path) -> Journal:
+    """The journal of the file of rows at this resolved path."""
+    return Journal(path.parent, sha256(os.fsencode(path.name))[:16], of=path)
 
 
 def _blocks(file: IO[bytes], start: int, size: int) -> Iterator[bytes]:

@@ -4,7 +4,7 @@ import typer
 
 from litesplit.cli import options
 from litesplit.cli.options import EXIT_FAILED, exit_on_error
-from litesplit.engine.options import Kernels, RunOptions, TargetName, TargetOptions
+from litesplit.engine.options import Kernels, RunOptions, TargetOptions, default_target
 from litesplit.engine.tasks.settings import Settings
 
 
@@ -13,7 +13,7 @@ def compare(
     model: options.ModelArgument,
     sample: options.SampleArgument = None,
     *,
-    target: options.TargetOption = TargetName.TORCH,
+    target: options.TargetOption = None,
     precision: options.PrecisionOption = None,
     signature: options.SignatureOption = None,
     tolerance: Annotated[
@@ -35,6 +35,7 @@ def compare(
     from litesplit.cli.views.measurements import show_comparison
     from litesplit.engine.runtime.measure.compare import compare as compare_plan
 
+    target = target or default_target(runner.device.torch_device.type == "cuda", precision, kernels)
     with exit_on_error(options.EXIT_BAD_FILE):
         plan = RunOptions(signature_key(read, signature), TargetOptions(target.value), precision)
         result = compare_plan(runner, read_sample(runner, plan, sample, settings, seed), tolerance)

@@ -7,7 +7,7 @@ import typer
 
 from litesplit.bulk.sinks import RowFormat
 from litesplit.cli import options
-from litesplit.engine.options import Kernels, TargetName
+from litesplit.engine.options import Kernels
 from litesplit.engine.tasks.settings import Settings, Task
 
 
@@ -46,7 +46,7 @@ def predict(
         list[str] | None,
         typer.Option(metavar="NAME=FILE.npy", help="A further input of the model, the same for every file."),
     ] = None,
-    target: options.TargetOption = TargetName.TORCH,
+    target: options.TargetOption = None,
     precision: options.PrecisionOption = None,
     signature: options.SignatureOption = None,
     batch_size: Annotated[int | None, typer.Option(min=1, max=4096, show_default="8, or 32 on a GPU")] = None,

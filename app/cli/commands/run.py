@@ -4,7 +4,7 @@ from typing import Annotated
 import typer
 
 from litesplit.cli import options
-from litesplit.engine.options import Kernels, TargetName
+from litesplit.engine.options import Kernels
 from litesplit.engine.tasks.settings import Settings
 
 
@@ -19,7 +19,7 @@ def run(
         Path, typer.Option("--out", "-o", file_okay=False, help="The folder for the results, an .npz for each input.")
     ],
     *,
-    target: options.TargetOption = TargetName.TORCH,
+    target: options.TargetOption = None,
     precision: options.PrecisionOption = None,
     signature: options.SignatureOption = None,
     top_k: Annotated[int, typer.Option(min=0, help="Also write a .json with the highest scores and their labels.")] = 0,

@@ -35,7 +35,7 @@ each_architecture_on_one_tile = pytest.mark.parametrize(("architecture", "tile")
 @needs_models
 def test_predict_gives_mobilenet_s_reference_scores_for_the_photo(card):
     content = named(MOBILENET)
-    model = litesplit.load(content, device="cpu", kernels="triton", strict=True)
+    model = litesplit.load(content, "torch", device="cpu", kernels="triton", strict=True)
     # At the model's own size, so that its input tensor is known.
     picture = Image.open(io.BytesIO(photo())).resize((128, 128))
     with launching(card, at_least=30):

@@ -1,5 +1,6 @@
 """Fitting a picture to a model's input, and mapping points back."""
 
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -62,12 +63,10 @@ def resized(
 ) -> Array:
     """The input's pixels, as height by width by channels. `half_pixel` counts only without `antialias`."""
     source, target = placement.source, placement.target
-    if source[2:] != image.size:
-        image = image.crop((source.x, source.y, source.x + source.width, source.y + source.height))
-    if antialias or image.size == target[2:]:
-        pixels = np.atleast_3d(np.asarray(image.resize(target[2:], Image.Resampling.BILINEAR)))
+    if antialias or source[2:] == target[2:]:
+        pixels = np.atleast_3d(np.asarray(_cropped(image, source).resize(target[2:], Image.Resampling.BILINEAR)))
     else:
-        pixels = _bilinear(np.atleast_3d(np.asarray(image)), target.width, target.height, 0.5 * half_pixel)
+        pixels = _bilinear(image, source, target[2:], 0.5 * half_pixel)
     if target[2:] == placement.input:
         return pixels
     padded = np.full((*placement.input[::-1], pixels.shape[2]), padding, np.uint8)
@@ -75,31 +74,96 @@ def resized(
     return padded
 
 
-def _bilinear(pixels: Array, width: int, height: int, offset: float) -> Array:
+def _cropped(image: Image.Image, source: Rectangle) -> Image.Image:
+    if source[2:] == image.size:
+        return image
+    return image.crop((source.x, source.y, source.x + source.width, source.y + source.height))
+
+
+class _Axis(NamedTuple):
+    """Where each new position lies among the old ones."""
+
+    # The old positions before and after it, and the weight of the latter.
+    before: Array
+    after: Array
+    weight: Array
+    # Pillow's nearest pixel to `step * (position + 0.5) + start` is the one before, on an axis that does not grow.
+    step: float
+    start: float
+    # Where that is the one after: it lies exactly on an old position, and rounding has put it just short of that.
+    rounded_down: Array
+
+
+@lru_cache(64)
+def _axis(length: int, new_length: int, offset: float) -> _Axis:
+    positions = np.arange(new_length) + offset
+    step = length / new_length
+    centres = (positions * step - offset).clip(0, length - 1)
+    before = centres.astype(np.intp)
+    # Centres are multiples of 0.5 / new_length, so half of that moves none past a pixel, and outweighs any rounding.
+    nudge = 0.25 / new_length
+    return _Axis(
+        before=before,
+        after=np.minimum(before + 1, length - 1),
+        weight=(centres - before).astype(np.float32),
+        step=step,
+        start=(offset - 0.5) * step - offset + nudge,
+        rounded_down=np.flatnonzero((centres + nudge).astype(np.intp) != before),
+    )
+
+
+def _bilinear(image: Image.Image, source: Rectangle, size: Size, offset: float) -> Array:
     """Each pixel from the four around it, as TensorFlow and OpenCV resize. Pillow always smooths as well.
 
     `offset` is where within a pixel its value lies: 0.5 at the centre, or 0 at the corner.
     """
-    channels = pixels.shape[2]
-    rows, down = _neighbours(pixels.shape[0], height, offset)
-    columns, across = _neighbours(pixels.shape[1], width, offset)
-    above, below = pixels.reshape(len(pixels), -1)[rows]
-    # With the channels flattened into the rows, NumPy's inner loops are long.
-    left, right = (columns[..., None] * channels + np.arange(channels)).reshape(2, -1)
-    across = across.repeat(channels)
-    upper, lower = (_between(row.take(left, 1), row.take(right, 1), across) for row in (above, below))
-    return (_between(upper, lower, down[:, None]) + np.float32(0.5)).astype(np.uint8).reshape(height, width, channels)
+    width, height = size
+    columns = _axis(source.width, width, offset)
+    rows = _axis(source.height, height, offset)
+    shrinks = source.width >= width and source.height >= height
+    upper, lower = (_sampled_rows if shrinks else _indexed_rows)(image, source, columns, rows)
+    values = _between(upper, lower, rows.weight[:, None])
+    values += np.float32(0.5)
+    return values.astype(np.uint8).reshape(height, width, -1)
 
 
-def _neighbours(length: int, new_length: int, offset: float) -> tuple[Array, Array]:
-    """The old positions before and after each new one, and the weight of the latter."""
-    centres = ((np.arange(new_length) + offset) * (length / new_length) - offset).clip(0, length - 1)
-    before = centres.astype(np.intp)
-    return np.stack([before, np.minimum(before + 1, length - 1)]), (centres - before).astype(np.float32)
+def _indexed_rows(image: Image.Image, source: Rectangle, columns: _Axis, rows: _Axis) -> list[Array]:
+    """The old rows above and below each new one, at the new width, with their channels flattened into them."""
+    pixels = np.asarray(_cropped(image, source)).reshape(source.height, -1)
+    channels = len(image.getbands())
+    left, right = ((each[:, None] * channels + np.arange(channels)).ravel() for each in (columns.before, columns.after))
+    weight = columns.weight.repeat(channels)
+    return [
+        _between(each.take(left, 1), each.take(right, 1), weight) for each in (pixels[rows.before], pixels[rows.after])
+    ]
+
+
+def _sampled_rows(image: Image.Image, source: Rectangle, columns: _Axis, rows: _Axis) -> list[Array]:
+    """`_indexed_rows` for a picture that shrinks, of which only the pixels that count are copied out of Pillow."""
+    size = len(columns.weight), len(rows.weight)
+    weight = columns.weight.copy()
+    weight[columns.rounded_down] = 0
+    weight = weight.repeat(len(image.getbands()))
+
+    def sampled(right: int, down: int) -> Array:
+        # A pixel past the source's edge has no weight.
+        matrix = columns.step, 0, columns.start + source.x + right, 0, rows.step, rows.start + source.y + down
+        nearest = image.transform(size, Image.Transform.AFFINE, matrix, Image.Resampling.NEAREST)
+        return np.frombuffer(nearest.tobytes(), np.uint8).reshape(size[1], -1)
+
+    upper, lower = (_between(sampled(0, down), sampled(1, down), weight) for down in (0, 1))
+    if len(short := rows.rounded_down):
+        # These values are no whole numbers, so even a row of no weight shows in their rounding.
+        lower[short] = upper[short]
+        upper[short] = _between(sampled(0, -1)[short], sampled(1, -1)[short], weight)
+    return [upper, lower]
 
 
 def _between(first: Array, second: Array, weight: Array) -> Array:
-    result: Array = np.subtract(second, first, dtype=np.float32)
+    """The values between the two, in float32. They take the place of `second` if that has the type."""
+    first = first.astype(np.float32, copy=False)
+    result = second.astype(np.float32, copy=False)
+    result -= first
     result *= weight
     result += first
     return result

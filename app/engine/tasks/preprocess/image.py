@@ -32,6 +32,8 @@ class PictureInput:
             self._table[:, 3] = self._table[0, 3]
         self._is_raw = self._table.dtype == np.uint8 and bool((self._table == _LEVELS).all())
         self._is_uniform = bool((self._table == self._table[:, :1]).all())
+        # Computing a float32 again is quicker than looking it up.
+        self._is_computed = self._table.dtype == np.float32 and (self._layout.channels != 4 or not has_mask_channel)
 
     def __call__(self, image: Image.Image) -> tuple[Array, Placement]:
         """The input, and where the picture lies in it."""
@@ -43,11 +45,28 @@ class PictureInput:
         image = image if image.mode == mode else image.convert(mode)
         placement = place(image.size, self._layout.size_for(image.size), settings.resize or Resize.STRETCH)
         values = resized(image, placement, bool(settings.antialias), self._padding, settings.half_pixel is not False)
-        if not self._is_uniform:
+        if self._is_computed:
+            values = _scaled(values, settings.mean or (), settings.std or ())
+        elif not self._is_uniform:
             values = np.stack([column.take(values[..., i]) for i, column in enumerate(self._table.T)], -1)
         elif not self._is_raw:
             values = self._table[:, 0].take(values)
         return self._layout.arranged(values), placement
+
+
+def _scaled(pixels: Array, mean: Sequence[float], std: Sequence[float]) -> Array:
+    """`(pixels - mean) / std` in float32, with the channels along the last axis."""
+    # With the channels flattened into the rows, NumPy's inner loops are long.
+    values = pixels.astype(np.float32).reshape(len(pixels), -1)
+    with np.errstate(all="ignore"):
+        values -= _along_row(mean, values.shape[1])
+        values /= _along_row(std, values.shape[1])
+    return values.reshape(pixels.shape)
+
+
+def _along_row(by_channel: Sequence[float], length: int) -> Array:
+    values = np.array(by_channel, np.float32)
+    return values if len(values) == 1 else np.tile(values, length // len(values))
 
 
 def stated_scaling(port: Port) -> dict[str, Sequence[float]]:
@@ -89,7 +108,7 @@ def _level_table(port: Port, mean: Sequence[float], std: Sequence[float]) -> Arr
     is_8_bit = tensor.dtype in (DType.UINT8, DType.INT8)
     if mean and not (is_8_bit and _is_identity(mean, std) and _spread(port, std) > _MAX_SPREAD):
         with np.errstate(all="ignore"):
-            table = stored_as((levels - np.array(mean, np.float32)) / np.array(std, np.float32), tensor)
+            table = stored_as(_scaled(levels, mean, std), tensor)
         # Normalising by 127.5 and quantising by 128 is meant to change nothing, and would move half the levels by one.
         return levels if table.dtype == np.uint8 and np.abs(table.astype(int) - levels).max() <= 1 else table
     if tensor.dtype is DType.INT8:

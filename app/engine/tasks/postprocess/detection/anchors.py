@@ -3,12 +3,13 @@
 import numpy as np
 
 from litesplit.engine.tasks.ports import Port, Ports
-from litesplit.engine.tasks.postprocess.detection.boxes import corners_of, detections, in_pixels, ranked, suppressed
-from litesplit.engine.tasks.postprocess.keypoints import keypoints_of
+from litesplit.engine.tasks.postprocess.detection.boxes import corners_of, detections, in_pixels, is_sound, suppressed
 from litesplit.engine.tasks.postprocess.postprocessor import Fields, Outputs, Postprocessor, labels_of, stated_settings
-from litesplit.engine.tasks.postprocess.scores import calibrator, sigmoid
+from litesplit.engine.tasks.postprocess.scores import best_first, calibrator, sigmoid
+from litesplit.engine.tasks.predictions import Keypoint
 from litesplit.engine.tasks.resizing import Placement
 from litesplit.engine.tasks.settings import Settings, Task
+from litesplit.engine.tflite.dtypes import Array
 from litesplit.engine.tflite.mediapipe_options import detector_options
 
 
@@ -19,24 +20,27 @@ def match(ports: Ports, picture: Port | None) -> Postprocessor | None:
     anchors, scales = decoding.anchors, decoding.scales
     boxes, scores = sorted(ports.outputs, key=lambda p: (p.shape[-1:] != (decoding.coordinates,), not p.metadata.box))
     calibrated = calibrator(scores.metadata.calibration)
+    point_columns = [[y + 1, y] for y in decoding.keypoints]
 
     def read(outputs: Outputs, placement: Placement, settings: Settings) -> Fields:
-        raw = outputs[boxes.name].reshape(len(anchors), decoding.coordinates)
         every = outputs[scores.name].reshape(len(anchors), decoding.classes)
         classes = every.argmax(1)
         values = every[np.arange(len(anchors)), classes].astype(np.float32)
         values = calibrated(sigmoid(values) if decoding.has_logits else values, classes)
+        # Only the boxes that reach the threshold are decoded.
+        found = best_first(values, settings.threshold)
+        raw = outputs[boxes.name].reshape(len(anchors), decoding.coordinates).take(found, 0)
+        own = anchors.take(found, 0)
         sizes = raw[:, [3, 2]] / scales[2:]
-        sizes = (np.exp(sizes) if decoding.has_log_sizes else sizes) * anchors[:, 2:]
-        corners = corners_of(raw[:, [1, 0]] / scales[:2] * anchors[:, 2:] + anchors[:, :2], sizes)
-        best = suppressed(corners, ranked(corners, values, settings), settings)
-        columns = [[y + 1, y] for y in decoding.keypoints]
-        points = [
-            keypoints_of(raw[i][columns,] / scales[:2] * anchors[i, 2:] + anchors[i, :2], placement, None)
-            for i in (best if columns else ())
-        ]
+        sizes = (np.exp(sizes) if decoding.has_log_sizes else sizes) * own[:, 2:]
+        corners = corners_of(raw[:, [1, 0]] / scales[:2] * own[:, 2:] + own[:, :2], sizes)
+        best = suppressed(corners, np.flatnonzero(is_sound(corners)), settings)
+        points = []
+        if point_columns:
+            offsets = raw[best][:, point_columns] / scales[:2] * own[best, None, 2:]
+            points = _keypoints(offsets + own[best, None, :2], placement)
         pixels = in_pixels(corners[best], placement)
-        return {"detections": detections(pixels, classes[best], values[best], settings, points)}
+        return {"detections": detections(pixels, classes[found[best]], values[found[best]], settings, points)}
 
     labels = labels_of(ports, scores, decoding.classes) or scores.metadata.axis_labels or scores.metadata.value_labels
     return Postprocessor(
@@ -47,3 +51,8 @@ def match(ports: Ports, picture: Port | None) -> Postprocessor | None:
         stated=stated_settings(labels, scores.metadata.threshold),
         defaults=Settings(top_k=100, iou=0.3),
     )
+
+
+def _keypoints(points: Array, placement: Placement) -> list[list[Keypoint]]:
+    """Each box's keypoints, from their x and y in fractions of the input."""
+    return [[Keypoint(None, x, y, None) for x, y in box] for box in placement.to_picture(points).round(2).tolist()]

@@ -12,6 +12,8 @@ from litesplit.engine.tasks.settings import Settings
 from litesplit.engine.tflite.dtypes import Array
 
 _MAX_COORDINATE = 2**31
+# So many boxes are held against each other in one call of NumPy.
+_BOXES_AT_ONCE = 128
 
 
 def corners_of(centres: Array, sizes: Array) -> Array:
@@ -21,25 +23,49 @@ def corners_of(centres: Array, sizes: Array) -> Array:
 def ranked(corners: Array, scores: Array, settings: Settings) -> Array:
     """The positions of the boxes that reach the threshold, best first, less any inside out or not finite."""
     order = best_first(scores, settings.threshold)
-    boxes = corners[order]
-    kept: Array = order[np.isfinite(boxes).all(1) & (boxes[:, 2:] >= boxes[:, :2]).all(1)]
+    kept: Array = order[is_sound(corners[order])]
     return kept
+
+
+def is_sound(corners: Array) -> Array:
+    """Whether each box is finite, and not inside out."""
+    found: Array = np.isfinite(corners).all(1) & (corners[:, 2:] >= corners[:, :2]).all(1)
+    return found
 
 
 def suppressed(corners: Array, order: Array, settings: Settings, classes: Array | None = None) -> Array:
     """`order`, less each box that overlaps a better one. With `classes`, only boxes of one class compete."""
-    left, top, right, bottom = np.ascontiguousarray(corners[order].T)
-    areas = (right - left) * (bottom - top)
-    is_open = np.ones(len(order), bool)
+    if len(order) < 2:
+        return order
+    sides = np.ascontiguousarray(corners[order].T)
+    groups = None if classes is None else classes[order]
+
+    def overlaps(better: Array, worse: Array) -> Array:
+        found = _overlaps(sides.take(better, 1)[..., None], sides.take(worse, 1)[:, None], settings.iou or 0)
+        return found if groups is None else found & (groups[better, None] == groups[worse])
+
     kept: list[int] = []
-    groups = np.zeros(len(order), np.int8) if classes is None else classes[order]
-    while len(kept) != settings.top_k and is_open.any():
-        kept.append(best := int(is_open.argmax()))
-        width = (np.minimum(right, right[best]) - np.maximum(left, left[best])).clip(0)
-        shared = width * (np.minimum(bottom, bottom[best]) - np.maximum(top, top[best])).clip(0)
-        is_open &= (shared <= (areas + areas[best] - shared) * (settings.iou or 0)) | (groups != groups[best])
-        is_open[best] = False
+    for first in range(0, len(order), _BOXES_AT_ONCE):
+        block = np.arange(first, min(first + _BOXES_AT_ONCE, len(order)))
+        if kept:
+            block = block[~overlaps(np.array(kept), block).any(0)]
+        is_out = np.zeros(len(block), bool)
+        for position, (box, row) in enumerate(zip(block.tolist(), overlaps(block, block), strict=True)):
+            if not is_out[position]:
+                kept.append(box)
+                if len(kept) == settings.top_k:
+                    return order[kept]
+                is_out |= row
     return order[kept]
+
+
+def _overlaps(one: Array, other: Array, iou: float) -> Array:
+    """Whether the boxes overlap by more than `iou`. Their left, top, right and bottom lie along the first axis."""
+    width, height = np.maximum(np.minimum(one[2:], other[2:]) - np.maximum(one[:2], other[:2]), 0)
+    shared = width * height
+    one_area, other_area = ((box[2] - box[0]) * (box[3] - box[1]) for box in (one, other))
+    is_apart: Array = shared <= (one_area + other_area - shared) * iou
+    return ~is_apart
 
 
 def in_pixels(corners: Array, placement: Placement) -> Array:

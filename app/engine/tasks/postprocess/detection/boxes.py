@@ -29,8 +29,7 @@ def ranked(corners: Array, scores: Array, settings: Settings) -> Array:
 
 def is_sound(corners: Array) -> Array:
     """Whether each box is finite, and not inside out."""
-    found: Array = np.isfinite(corners).all(1) & (corners[:, 2:] >= corners[:, :2]).all(1)
-    return found
+    return np.asarray(np.isfinite(corners).all(1) & (corners[:, 2:] >= corners[:, :2]).all(1))
 
 
 def suppressed(corners: Array, order: Array, settings: Settings, classes: Array | None = None) -> Array:

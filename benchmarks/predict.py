@@ -2,6 +2,8 @@
 
 import argparse
 import json
+import os
+import shutil
 import sys
 import tempfile
 from pathlib import Path
@@ -17,7 +19,8 @@ from benchmarks.table import Reaches, print_hardware, print_row, print_table
 from tools.local_server import LITESPLIT
 
 LOOPS = Path(__file__).with_name("predict_loops.py")
-OURS, MEDIAPIPE, LITERT = "`predict --target auto`", "A loop around MediaPipe", "A loop around LiteRT and Pillow"
+OURS, AGAIN = "`predict`", "`predict`, with its plans timed before"
+MEDIAPIPE, LITERT = "A loop around MediaPipe", "A loop around LiteRT and Pillow"
 PHOTO_SIZE = 768, 1024
 
 
@@ -53,13 +56,18 @@ def agreement(ours: Finished, theirs: Finished) -> float:
 
 def speed(model: Path, photos: Path, options: argparse.Namespace, reaches: Reaches) -> None:
     commands: dict[str, tuple[object, ...]] = {
-        OURS: (*LITESPLIT, "predict", model, photos, "--target", "auto"),
-        "`predict`, target `torch`": (*LITESPLIT, "predict", model, photos),
+        OURS: (*LITESPLIT, "predict", model, photos),
+        AGAIN: (*LITESPLIT, "predict", model, photos),
+        "`predict --target torch`": (*LITESPLIT, "predict", model, photos, "--target", "torch"),
         LITERT: (sys.executable, "-P", LOOPS, "litert", model, photos),
     }
     if options.mediapipe:
         commands[MEDIAPIPE] = options.mediapipe, "-P", LOOPS, "mediapipe", model, photos
-    rounds = [{name: measured(*command) for name, command in commands.items()} for _ in range(options.rounds)]
+    rounds = []
+    for _ in range(options.rounds):
+        rounds.append({name: measured(*command) for name, command in commands.items()})
+        # So that the next round's first command meets the model for the first time too.
+        shutil.rmtree(os.environ["LITESPLIT_CACHE"])
     baseline = MEDIAPIPE if options.mediapipe else LITERT
     seconds = {name: median(each[name].seconds for each in rounds) for name in commands}
     print_table([f"{options.photos} photos, from start to exit", "Seconds", "CPU seconds", "Speed", "Best box agrees"])
@@ -68,16 +76,18 @@ def speed(model: Path, photos: Path, options: argparse.Namespace, reaches: Reach
             raise SystemExit(f"{name} agrees with {OURS} on only {agrees:.0%} of the photos.")
         cpu_seconds, ratio = median(each[name].cpu_seconds for each in rounds), seconds[baseline] / seconds[name]
         print_row(name, f"{seconds[name]:.1f}", f"{cpu_seconds:.1f}", f"{ratio:.2f}x", f"{agrees:.0%}")
-    reaches.add(f"Speed over that of a{baseline[1:]}", seconds[baseline] / seconds[OURS], "at least", 1.2)
+    bound = 1.5 if options.mediapipe else 1.2
+    reaches.add(f"Speed over that of a{baseline[1:]}", seconds[baseline] / seconds[OURS], "at least", bound)
 
 
 def memory(model: Path, photos: Path, options: argparse.Namespace, reaches: Reaches) -> None:
     (more := photos.with_name("more")).mkdir()
     for n in range(10):
         (more / str(n)).symlink_to(photos)
+    # Timing the plans takes memory of its own, which only the first of the two would need.
+    measured(*LITESPLIT, "predict", model, next(photos.iterdir()))
     few, many = (
-        measured(*LITESPLIT, "predict", model, folder, "--target", "auto", "-o", folder.with_suffix(".jsonl"))
-        for folder in (photos, more)
+        measured(*LITESPLIT, "predict", model, folder, "-o", folder.with_suffix(".jsonl")) for folder in (photos, more)
     )
     assert more.with_suffix(".jsonl").read_bytes().count(b'"detections"') == 10 * options.photos
     rows = (options.photos, round(few.peak_megabytes)), (10 * options.photos, round(many.peak_megabytes))
@@ -96,6 +106,7 @@ def main() -> None:
     print_hardware()
     if model := public("ssd_mobilenet_v1_uint8"):
         with tempfile.TemporaryDirectory() as folder:
+            os.environ["LITESPLIT_CACHE"] = str(Path(folder, "cache"))
             photos = write_photos(Path(folder, "photos"), options.photos)
             for name in [options.only] if options.only else parts:
                 parts[name](model, photos, options, reaches)

@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -11,6 +12,7 @@ from typing import Any, Generic, TypeVar
 from litesplit.bulk.inputs import LoadedInput
 from litesplit.bulk.job import BulkJob, ComputeOptions
 from litesplit.bulk.pipelines import Pipeline, ResultPart
+from litesplit.bulk.timings import cached_timing
 from litesplit.config import MIB
 from litesplit.engine.media.formats import File
 from litesplit.engine.runtime.runner import ModelRunner
@@ -41,12 +43,22 @@ class _DecodedPart:
 
 
 class BatchRunner(Generic[P]):
-    def __init__(self, pipeline: type[P], job: BulkJob, compute: ComputeOptions, tiles: Path | None = None) -> None:
-        """`compute` names one device. `tiles` is the folder in which tuned kernels are remembered."""
+    def __init__(
+        self,
+        pipeline: type[P],
+        job: BulkJob,
+        compute: ComputeOptions,
+        tiles: Path | None = None,
+        timings: Path | None = None,
+    ) -> None:
+        """`compute` names one device. The folders remember tuned kernels, and what `auto` has measured."""
         threads = compute.threads or default_threads()
         device = open_own_device(compute.device, threads, compute.kernels, tiles)
         model = read_model(job.model, job.limits)
-        self.pipeline = pipeline(ModelRunner(model=model, device=device, threads=threads, limits=job.limits), job)
+        runner = ModelRunner(model=model, device=device, threads=threads, limits=job.limits)
+        if timings:
+            runner.timing_store = partial(cached_timing, timings, job.model)
+        self.pipeline = pipeline(runner, job)
         self._batch_size = self.pipeline.batch_size
         self._pool = ThreadPoolExecutor(threads)
 

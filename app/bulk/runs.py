@@ -135,7 +135,8 @@ def _local_runner(pipeline: type[P], job: BulkJob, compute: ComputeOptions) -> B
     """The runner in this process. With a cluster, it only checks the settings and says what the model takes."""
     if compute.ray_address:
         return BatchRunner(pipeline, job, ComputeOptions(device="cpu", kernels=Kernels.TORCH, threads=1))
-    return BatchRunner(pipeline, job, replace(compute, device=resolve_devices(compute.device)[0]), tiles=tile_cache())
+    compute = replace(compute, device=resolve_devices(compute.device)[0])
+    return BatchRunner(pipeline, job, compute, tiles=tile_cache(), timings=tile_cache().with_name("timings"))
 
 
 def _runner(local: BatchRunner[P], job: BulkJob, compute: ComputeOptions) -> Runner:

@@ -1,8 +1,11 @@
 """A model in the command's own process."""
 
+import gc
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -158,8 +161,9 @@ def bulk_job(
 
 @contextmanager
 def bulk_run(threads: int | None, written: object, show_bar: bool = True) -> Iterator[Tally]:
-    """The tally of a run that imports torch within. Exits with 1 if an input failed, or what is `written` cannot be."""
+    """Import torch, and give the tally of a run. Exits with 1 if an input failed, or what is `written` cannot be."""
     use_threads(threads)
+    _import_for_good("litesplit.bulk.runs")
     tally = Tally(show_bar)
     with exit_on_error():
         try:
@@ -172,3 +176,15 @@ def bulk_run(threads: int | None, written: object, show_bar: bool = True) -> Ite
             raise BadConfiguration(problem) from error
     if tally.counts[FileStatus.FAILED]:
         raise typer.Exit(EXIT_FAILED)
+
+
+def _import_for_good(module: str) -> None:
+    """Import it out of the garbage collector's sight, which would go through torch's objects often, and at the exit."""
+    if module in sys.modules:
+        return
+    gc.disable()
+    try:
+        import_module(module)
+    finally:
+        gc.freeze()
+        gc.enable()

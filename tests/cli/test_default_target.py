@@ -1,6 +1,7 @@
 """What the commands run with no `--target`, and what results that were begun under another go on with."""
 
 import json
+import os
 import shutil
 from pathlib import Path
 from unittest import mock
@@ -13,11 +14,13 @@ from litesplit.bulk.target import with_target
 from litesplit.bulk.upgrade import stored_rows_manifest
 from litesplit.config import Limits
 from litesplit.engine.options import Kernels, RunOptions
+from litesplit.engine.runtime import autotune
 from litesplit.engine.runtime.runner import ModelRunner
 from litesplit.engine.tasks.settings import Settings
 from tests.cli.command import saved
 from tests.cli.in_process import in_process
 from tests.cli.test_spellings import RED, paint, predict, run
+from tests.engine.test_tuning import spoil_torch
 from tests.files import npy
 from tests.graphs import scaler
 
@@ -94,6 +97,30 @@ def test_a_file_that_starts_afresh_takes_the_default(is_deleted):
         Path("out").unlink()
     in_process(*PREDICT, *([] if is_deleted else ["--overwrite"]))
     assert stored_rows_manifest(Path("out"))["target"] == "auto"
+
+
+def test_the_plans_are_timed_once_for_a_model_while_the_cache_holds(monkeypatch):
+    monkeypatch.setattr(autotune, "tune", tune := mock.Mock(wraps=autotune.tune))
+
+    def timings_after(*flags):
+        in_process(*PREDICT, "--overwrite", *flags)
+        return tune.call_count
+
+    assert [timings_after(), timings_after()] == [1, 1]
+    (kept,) = Path(os.environ["LITESPLIT_CACHE"], "timings").iterdir()
+    kept.write_text("{")
+    assert [timings_after(), timings_after(), timings_after("--precision", "exact")] == [2, 2, 3]
+    saved(Path("model"), scaler(3))
+    assert timings_after() == 4
+    monkeypatch.setenv("LITESPLIT_CACHE", "model")
+    assert [timings_after(), timings_after()] == [5, 6]
+
+
+def test_a_timing_with_a_note_is_not_kept(monkeypatch):
+    with monkeypatch.context() as patch:
+        spoil_torch(patch, 2)
+        assert "left out a plan" in in_process(*PREDICT).stderr
+    assert "left out a plan" not in in_process(*PREDICT, "--overwrite").stderr
 
 
 def test_a_damaged_target_in_a_manifest_is_refused():

@@ -17,6 +17,7 @@ from litesplit.errors import ExecutionFault
 from tests.engine.harness import Engine
 from tests.engine.stand_ins import replaying
 from tests.graphs import lookup, packed, scaler
+from tests.shared_models import named, needs_models, photo
 
 AUTO = TargetOptions("auto")
 
@@ -132,6 +133,15 @@ def test_literts_kernel_sets_may_lie_far_apart_on_an_integer_model(monkeypatch):
     spoil_xnnpack(monkeypatch, lambda x: x - x // 4)
     result = tuned(Engine(integer_negation()).loaded, monkeypatch, 1, 2)
     assert [(each.chosen, each.problem) for each in result.candidates] == [(True, None), (False, None)]
+
+
+@needs_models
+@pytest.mark.filterwarnings("error::litesplit.FallbackWarning")
+def test_a_quantised_detector_whose_boxes_differ_stays_on_litert_with_no_warning(monkeypatch, caplog):
+    spoil_torch(monkeypatch, 2)
+    model = litesplit.load(named("ssd_mobilenet_v1_uint8"), "auto", device="cpu")
+    assert [part.backend for part in model.predict(photo()).partitions] == ["litert"]
+    assert "Its answer differs" not in caplog.text
 
 
 def test_nothing_is_concluded_from_a_sample_that_litert_rejects():

@@ -20,8 +20,10 @@ from litesplit.engine.runtime.backends.targets import plan_for
 from litesplit.engine.runtime.backends.torch.device import CACHED_GRAPHS
 from litesplit.engine.runtime.backends.torch.tiers.tiered_trace import RUNS_BEFORE_CAPTURE
 from litesplit.engine.runtime.ops.context import Refused
+from litesplit.engine.runtime.ops.families.suppression import SUPPRESSIONS
 from litesplit.engine.tensors.measuring import median_seconds, relative_error
 from litesplit.engine.tensors.tolerances import GROSS_ERROR, INTEGER_SPREAD, QUANTIZED_TOLERANCE, TOLERANCES
+from litesplit.engine.tflite.custom_operators import DETECTION
 from litesplit.engine.tflite.dtypes import Array
 from litesplit.engine.tflite.graph import Signature, TfliteModel
 from litesplit.errors import ExecutionFault, TorchFailed
@@ -91,8 +93,9 @@ def tune(
             if is_bug:
                 log.error("The target auto leaves out the plan %r, for a bug in litesplit", name, exc_info=fault)
     for name, error, problem in _disagreements(trial, signature, row, answers, precision):
-        tried[name] = replace(tried[name], problem=problem, differs_grossly=error > GROSS_ERROR)
-        if error > GROSS_ERROR:
+        is_gross = error > GROSS_ERROR and not _may_reorder_boxes(loaded.file, precision)
+        tried[name] = replace(tried[name], problem=problem, differs_grossly=is_gross)
+        if is_gross:
             log.warning("The target auto leaves out the plan %r. %s", name, problem)
     sound = [name for name, plan in tried.items() if plan.problem is None] or [LITERT]
     seconds = dict(zip(sound, median_seconds([runs[name] for name in sound], _SECONDS_EACH), strict=True))
@@ -133,12 +136,14 @@ def _disagreements(
 
     errors = errors_against(answers[LITERT])
     standard = "LiteRT's"
-    is_quantized = any(tensor.quantization or tensor.blocks for graph in loaded.file.graphs for tensor in graph.tensors)
-    limit = usual = QUANTIZED_TOLERANCE if is_quantized else TOLERANCES[precision].litert
+    limit = usual = QUANTIZED_TOLERANCE if _is_quantized(loaded.file) else TOLERANCES[precision].litert
     has_integers = any(is_integer_op(node, graph) for graph in loaded.file.graphs for node in graph.nodes)
     # The reference kernels are slow, so they are asked only where their answer can change the outcome.
-    worst = max(errors.values())
-    if worst > (limit if has_integers else GROSS_ERROR) and (reference := _reference(loaded, signature, row)):
+    is_in_doubt = max(errors.values()) > (limit if has_integers else GROSS_ERROR)
+    if loaded.device.graph_api is None and _may_reorder_boxes(loaded.file, precision):
+        # Their siding with torch would be chance, and would take the model off LiteRT's far faster integer kernels.
+        is_in_doubt = False
+    if is_in_doubt and (reference := _reference(loaded, signature, row)):
         by_reference = errors_against(reference)
         if has_integers:
             limit = max(usual, min(2 * by_reference[LITERT], INTEGER_SPREAD))
@@ -147,6 +152,16 @@ def _disagreements(
     for name, error in errors.items():
         if error > limit:
             yield name, error, f"Its answer differs from {standard} by {error:.2g}, where {limit:.2g} is allowed."
+
+
+def _is_quantized(model: TfliteModel) -> bool:
+    return any(tensor.quantization or tensor.blocks for graph in model.graphs for tensor in graph.tensors)
+
+
+def _may_reorder_boxes(model: TfliteModel, precision: Precision) -> bool:
+    """Whether one code of a score can swap whole boxes in the outputs, so that two right answers lie far apart."""
+    picks_boxes = any(node.op in (DETECTION, *SUPPRESSIONS) for graph in model.graphs for node in graph.nodes)
+    return picks_boxes and precision is not Precision.EXACT and _is_quantized(model)
 
 
 def _reference(loaded: LoadedModel, signature: Signature, row: Row) -> Row | None:

@@ -1,8 +1,11 @@
 """A model in the command's own process."""
 
+import gc
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -135,24 +138,32 @@ def bulk_job(
     path: Path,
     settings: Settings,
     *,
-    target: TargetName,
+    target: TargetName | None,
     precision: Precision | None,
     signature: str | None,
     batch_size: int | None,
 ) -> BulkJob:
     model = runnable_model(path, signature)
     assert model.source
-    targets = TargetOptions(target.value)
+    targets = TargetOptions(target.value) if target else TargetOptions()
     with exit_on_error():
-        options = RunOptions(signature_key(model, signature), targets, precision or targets.default_precision)
+        options = RunOptions(signature_key(model, signature), targets, precision)
         limits = Limits.from_environment()
-    return BulkJob(model=model.source, options=options, settings=settings, limits=limits, batch_size=batch_size)
+    return BulkJob(
+        model=model.source,
+        options=options,
+        has_target=bool(target),
+        settings=settings,
+        limits=limits,
+        batch_size=batch_size,
+    )
 
 
 @contextmanager
 def bulk_run(threads: int | None, written: object, show_bar: bool = True) -> Iterator[Tally]:
-    """The tally of a run that imports torch within. Exits with 1 if an input failed, or what is `written` cannot be."""
+    """Import torch, and give the tally of a run. Exits with 1 if an input failed, or what is `written` cannot be."""
     use_threads(threads)
+    _import_for_good("litesplit.bulk.runs")
     tally = Tally(show_bar)
     with exit_on_error():
         try:
@@ -165,3 +176,15 @@ def bulk_run(threads: int | None, written: object, show_bar: bool = True) -> Ite
             raise BadConfiguration(problem) from error
     if tally.counts[FileStatus.FAILED]:
         raise typer.Exit(EXIT_FAILED)
+
+
+def _import_for_good(module: str) -> None:
+    """Import it out of the garbage collector's sight, which would go through torch's objects often, and at the exit."""
+    if module in sys.modules:
+        return
+    gc.disable()
+    try:
+        import_module(module)
+    finally:
+        gc.freeze()
+        gc.enable()

@@ -54,7 +54,7 @@ _BATCH_SAMPLES, _BATCH_BYTES = 64, 4 * MIB
 _RANKED_BYTES = 256
 # Jobs that are waiting already run in a row for so long, and are answered together. Their samples then reach the
 # HTTP process and the worker together too, which costs those far less than one at a time.
-_GATHERING_SECONDS, _JOBS_IN_A_TURN = 0.01, 32
+_GATHERING_SECONDS, _JOBS_IN_A_TURN = 0.025, 32
 _Work = Generator[object, None, Any]
 
 
@@ -135,7 +135,8 @@ class DecoderWorker:
             del self.cursors[call_id]
         if not self._tasks:
             return
-        tasks = deque(self._tasks.take(lambda _: _JOBS_IN_A_TURN))
+        # Half are left, so that there is work while these go round.
+        tasks = deque(self._tasks.take(lambda _: min(len(self._tasks) // 2, _JOBS_IN_A_TURN)))
         while tasks and (reply := self._run(tasks[0], now + TURN_SECONDS)):
             tasks.popleft()
             yield reply

@@ -7,7 +7,8 @@ from math import prod
 from typing import Any
 
 import torch
-from torch._functorch.vmap import _add_batch_dim, _remove_batch_dim, lazy_load_decompositions, vmap_increment_nesting
+from torch._C._functorch import _add_batch_dim, _remove_batch_dim
+from torch._functorch import vmap
 
 from litesplit.engine.runtime.kernels.epilogue import ChannelPadding, Function
 from litesplit.engine.runtime.kernels.spec import KernelSpec
@@ -144,8 +145,8 @@ class Stage:
         """Run on inputs that have a leading axis of `rows`. A single row skips `vmap`, which would only add copies."""
         if rows > 1 and inputs and self._results:
             # What `torch.vmap` does, less its handling of nested arguments, which is most of a small stage's time.
-            lazy_load_decompositions()
-            with vmap_increment_nesting(rows, "error") as level:
+            vmap.lazy_load_decompositions()  # type: ignore[attr-defined]
+            with vmap.vmap_increment_nesting(rows, "error") as level:
                 results = self(*[_add_batch_dim(tensor, 0, level) for tensor in inputs])
                 return tuple([_remove_batch_dim(result, level, rows, 0) for result in results])
         return tuple(result.expand(rows, *result.shape) for result in self(*(tensor[0] for tensor in inputs)))

@@ -4,6 +4,7 @@ import torch
 from litesplit.engine.options import Kernels
 from litesplit.engine.runtime.backends.torch.device import open_device
 from litesplit.engine.runtime.backends.torch.own_kernels.toolchain import unavailable_reason
+from tests.engine.stand_ins import replaying
 
 
 def pytest_collection_modifyitems(items):
@@ -47,3 +48,8 @@ def with_kernels(request):
 @pytest.fixture(scope="session", params=["cpu", pytest.param("cuda:0", marks=pytest.mark.cuda)])
 def device(request):
     return open_device("cpu") if request.param == "cpu" else request.getfixturevalue("gpu")
+
+
+@pytest.fixture(params=["stand-in", pytest.param("cuda", marks=pytest.mark.cuda)])
+def capturing(request):
+    return replaying() if request.param == "stand-in" else request.getfixturevalue("gpu")

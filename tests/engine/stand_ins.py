@@ -21,7 +21,7 @@ class HostGraphApi:
 
     def __init__(self):
         self.captures, self.queue, self.pools = 0, [], 1
-        self.pinned, self.uploaded = [], []
+        self.pinned = []
 
     def host_bytes(self, size):
         return torch.zeros(size, dtype=torch.uint8)
@@ -50,8 +50,6 @@ class HostGraphApi:
         return work
 
     def submit(self, buffers, uploads, static_in, replay, static_out):
-        self.uploaded = [source.data_ptr() for source, _ in uploads]
-
         def run():
             for source, place in uploads:
                 buffers.device_in[place].copy_(source)

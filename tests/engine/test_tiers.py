@@ -36,11 +36,6 @@ class FailingGraphApi(HostGraphApi):
         raise RuntimeError("operation not permitted when stream is capturing")
 
 
-@pytest.fixture(params=["stand-in", pytest.param("cuda", marks=pytest.mark.cuda)])
-def capturing(request):
-    return replaying() if request.param == "stand-in" else request.getfixturevalue("gpu")
-
-
 def numbered(count, start=0, width=2):
     return [{"x": np.full((1, width), start + row, np.float32)} for row in range(count)]
 

@@ -146,7 +146,9 @@ class _PredictRun:
             for position, chunk in waiting:
                 found[position] = await self._results_of(chunk)
 
-        width = min(_CHUNKS_FOR_A_DECODER * self._service.decoders.count, self._service.config.limits.max_queue)
+        # A chunk has up to two calls out, and a request must not fill the queue by itself.
+        most = max(self._service.config.limits.max_queue // 2, 1)
+        width = min(_CHUNKS_FOR_A_DECODER * self._service.decoders.count, most)
         try:
             async with asyncio.TaskGroup() as tasks:
                 for _ in range(min(width, len(self._chunks))):

@@ -184,7 +184,8 @@ class InferenceWorker:
                 raise past_deadline()
             job.work = job.work or unbatched_job(call, self.cache.get(call.job.model_id))
             while True:
-                if next(job.work) is WAIT or time.monotonic() > turn_ends:
+                # Never while the device may be reading its inputs, since a paused job is dropped at once if cancelled.
+                if (pause := next(job.work)) is WAIT or (pause is not None and time.monotonic() > turn_ends):
                     self.scheduler.pause(call.call_id, call.job.model_id, job)
                     return
         except StopIteration as done:

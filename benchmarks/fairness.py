@@ -58,6 +58,9 @@ def run_cases(api: Client, movenet: str, reaches: Reaches) -> None:
         reply = api.send(movenet, *[photo.getvalue()] * count, **fields)
         refused(reply, 504, "deadline_exceeded") if "timeout_ms" in fields else ok(reply)
 
+    def predictions(count: int) -> None:
+        ok(api.http.post(f"/models/{movenet}/predict", files=[("file", photo.getvalue())] * count))
+
     def upload(content: bytes) -> None:
         api.http.delete(f"/models/{api.upload(content)}").raise_for_status()
 
@@ -78,6 +81,7 @@ def run_cases(api: Client, movenet: str, reaches: Reaches) -> None:
             step,
             [partial(photos, 500, timeout_ms="8000")] * 2,
         ),
+        ("One photo to `/predict`", "Eight of 50 photos", partial(predictions, 1), [partial(predictions, 50)] * 8),
         ("Another model", "Comparing MoveNet", small, [lambda: ok(api.http.post(f"/models/{movenet}/compare"))]),
         (
             "An upload",

@@ -76,6 +76,12 @@ def binary_post(server: object, model: str, sample: Mapping[str, Array]) -> Post
     return Post(f"{server}/v2/models/{model}/infer", body, {JSON_LENGTH: str(len(head))})
 
 
+def form_post(url: str, *contents: bytes, **fields: object) -> Post:
+    """A form with these files."""
+    request = httpx.Request("POST", url, data=fields, files=[("file", ("input", content)) for content in contents])
+    return Post(url, request.read(), {"Content-Type": request.headers["content-type"]})
+
+
 def binary_outputs(reply: httpx.Response) -> bytes:
     return reply.content[int(reply.headers.get(JSON_LENGTH, 0)) :]
 

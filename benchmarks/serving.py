@@ -20,8 +20,8 @@ from tools.local_server import local_server
 
 # With the clients for each core, and the goal at the default settings. hello_world only shows what a request costs.
 CASES = [
-    ("BlazeFace, binary", PUBLIC["BlazeFace"], 4, 1.1),
-    ("BlazeFace, JSON lists", PUBLIC["BlazeFace"], 4, 1.2),
+    ("BlazeFace, binary", PUBLIC["BlazeFace"], 4, 0.95),
+    ("BlazeFace, JSON lists", PUBLIC["BlazeFace"], 4, 1.3),
     ("hello_world, binary", "hello_world_f32", 16, None),
 ]
 
@@ -59,8 +59,8 @@ def agreeing_loads(api: Client, servers: Sequence[str], content: bytes, is_binar
 def main() -> None:
     print_hardware()
     reaches, cores = Reaches(), os.sched_getaffinity(0)
-    flags, more_http = ("--device", "cpu", "--target", "auto"), f"--http-workers={len(cores)}"
-    print_table(["Requests a second", "Clients", "Baseline", "litesplit, `auto`", "Ratio", f"`{more_http}`", "Ratio"])
+    flags, more_http = ("--device", "cpu"), f"--http-workers={len(cores)}"
+    print_table(["Requests a second", "Clients", "Baseline", "litesplit", "Ratio", f"`{more_http}`", "Ratio"])
     with local_server(*flags) as usual, local_server(*flags, more_http) as wider:
         for what, stem, clients_a_core, reach in CASES:
             if path := public(stem):

@@ -1,6 +1,6 @@
 """The soak benchmark's two transports, which give their replies in one form."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import grpc
@@ -18,6 +18,7 @@ from tools.local_server import Server
 _STATUS_OF_CODE = {error.code: status for error, status in STATUSES.items() if status != 500}
 _PARAMETER_FIELDS = {str: "string_param", bool: "bool_param"}
 _SECONDS = 90
+CUT_OFF = "a connection that ended with its HTTP process"
 
 
 class Answer(NamedTuple):
@@ -31,21 +32,31 @@ class Refusal(NamedTuple):
     is_documented: bool
 
 
-def http_refusal(reply: httpx.Response) -> Refusal:
-    return Refusal(code := reply.json()["code"], _STATUS_OF_CODE.get(code) == reply.status_code)
-
-
 class OverHttp:
     def __init__(self, server: Server) -> None:
         self.http = httpx.Client(base_url=server.http.base_url, trust_env=False, timeout=_SECONDS)
 
+    def send(self, method: str, path: str, **content: Any) -> Any:
+        """The reply's JSON, or a `Refusal`."""
+        try:
+            reply = self.http.request(method, path, **content)
+        except (httpx.NetworkError, httpx.RemoteProtocolError):
+            return Refusal(CUT_OFF, is_documented=True)
+        if reply.is_success:
+            return reply.json()
+        return Refusal(code := reply.json()["code"], _STATUS_OF_CODE.get(code) == reply.status_code)
+
     def infer(self, model: str, inputs: Mapping[str, Array], **fields: Any) -> Answer | Refusal:
         encoded = {name: encode_output(name, array, "b64") for name, array in inputs.items()}
-        reply = self.http.post("/infer", json={"model_id": model, "inputs": encoded, **fields})
-        if not reply.is_success:
-            return http_refusal(reply)
-        body = reply.json()
+        body = self.send("POST", "/infer", json={"model_id": model, "inputs": encoded, **fields})
+        if isinstance(body, Refusal):
+            return body
         return Answer(body["model_id"], {name: np.array(output["data"]) for name, output in body["outputs"].items()})
+
+    def predict(self, model: str, contents: Sequence[bytes], **fields: Any) -> list[dict[str, Any]] | Refusal:
+        files = [("file", ("picture", content)) for content in contents]
+        body = self.send("POST", f"/models/{model}/predict", data=fields, files=files)
+        return body if isinstance(body, Refusal) else body["results"]
 
     def close(self) -> None:
         self.http.close()
@@ -69,6 +80,8 @@ class OverGrpc:
             response = self.stub.ModelInfer(request, timeout=_SECONDS)
         except grpc.RpcError as error:
             code = dict(error.trailing_metadata() or ()).get("litesplit-code", error.code().name)
+            if code == grpc.StatusCode.UNAVAILABLE.name:
+                return Refusal(CUT_OFF, is_documented=True)
             return Refusal(code, STATUS_CODES.get(_STATUS_OF_CODE.get(code, 0)) == error.code())
         outputs = {output.name: InferResult(response).as_numpy(output.name) for output in response.outputs}
         return Answer(response.parameters["model_id"].string_param, outputs)

@@ -83,7 +83,8 @@ def speed(model: Path, photos: Path, options: argparse.Namespace, reaches: Reach
 def memory(model: Path, photos: Path, options: argparse.Namespace, reaches: Reaches) -> None:
     (more := photos.with_name("more")).mkdir()
     for n in range(10):
-        (more / str(n)).symlink_to(photos)
+        # A symbolic link would count as a second way to the same file.
+        shutil.copytree(photos, more / str(n), copy_function=os.link)
     # Timing the plans takes memory of its own, which only the first of the two would need.
     measured(*LITESPLIT, "predict", model, next(photos.iterdir()))
     few, many = (

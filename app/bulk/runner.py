@@ -11,7 +11,7 @@ from typing import Any, Generic, TypeVar
 
 from litesplit.bulk.inputs import LoadedInput
 from litesplit.bulk.job import BulkJob, ComputeOptions
-from litesplit.bulk.pipelines import Pipeline, ResultPart
+from litesplit.bulk.pipelines import DEFAULT_BATCH_SIZE, Pipeline, ResultPart
 from litesplit.bulk.timings import cached_timing
 from litesplit.config import MIB
 from litesplit.engine.media.formats import File
@@ -25,6 +25,7 @@ P = TypeVar("P", bound=Pipeline)
 _BYTES_AHEAD = 64 * MIB
 _BATCH_BYTES = 64 * MIB
 _PART_BYTES = 4 * MIB
+_FEW_VALUES = 1 << 16
 
 
 @dataclass(slots=True)
@@ -60,6 +61,9 @@ class BatchRunner(Generic[P]):
             runner.timing_store = partial(cached_timing, timings, job.model)
         self.pipeline = pipeline(runner, job)
         self._batch_size = self.pipeline.batch_size
+        if not job.batch_size and _has_small_outputs(runner, job.options.signature):
+            # LiteRT's threads spin while decoding takes their cores, so the two should take few and long turns.
+            self._batch_size = max(self._batch_size, DEFAULT_BATCH_SIZE)
         self._pool = ThreadPoolExecutor(threads)
 
     def run(self, inputs: Iterable[LoadedInput]) -> Iterator[ResultPart]:
@@ -132,6 +136,14 @@ class BatchRunner(Generic[P]):
             part.error = error
         part.nbytes += _held_bytes(loaded)
         return part
+
+
+def _has_small_outputs(runner: ModelRunner, key: str | None) -> bool:
+    """Whether a sample's outputs are known to be small, as a batch's are all held until they are read."""
+    signature = runner.signature(key)
+    tensors = runner.model.graphs[signature.subgraph].tensors
+    has_open_inputs = any(-1 in tensors[index].declared_shape for index in signature.inputs.values())
+    return not has_open_inputs and sum(tensors[index].size for index in signature.outputs.values()) <= _FEW_VALUES
 
 
 def _held_bytes(loaded: LoadedInput) -> int:

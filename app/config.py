@@ -86,6 +86,10 @@ def compile_cache() -> Path:
     return _cache() / "compiled"
 
 
+def timing_cache() -> Path:
+    return _cache() / "timings"
+
+
 def tile_cache() -> Path:
     return _cache() / "tiles"
 

@@ -19,7 +19,7 @@ from litesplit.bulk.sinks.rows import PrintedRows, RowEncoder, RowFile
 from litesplit.bulk.sinks.sink import Sink
 from litesplit.bulk.target import with_target
 from litesplit.bulk.upgrade import released_run, released_run_notice, stored_rows_manifest
-from litesplit.config import tile_cache
+from litesplit.config import tile_cache, timing_cache
 from litesplit.engine.media.formats import Kind
 from litesplit.engine.options import Kernels
 from litesplit.engine.runtime.backends.torch.device import resolve_devices
@@ -136,7 +136,7 @@ def _local_runner(pipeline: type[P], job: BulkJob, compute: ComputeOptions) -> B
     if compute.ray_address:
         return BatchRunner(pipeline, job, ComputeOptions(device="cpu", kernels=Kernels.TORCH, threads=1))
     compute = replace(compute, device=resolve_devices(compute.device)[0])
-    return BatchRunner(pipeline, job, compute, tiles=tile_cache(), timings=tile_cache().with_name("timings"))
+    return BatchRunner(pipeline, job, compute, tiles=tile_cache(), timings=timing_cache())
 
 
 def _runner(local: BatchRunner[P], job: BulkJob, compute: ComputeOptions) -> Runner:

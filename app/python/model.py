@@ -305,8 +305,6 @@ class Model:
             raise MalformedRequest(f"seed is {seed} and tolerance is {tolerance}: neither may be under 0.")
         base = self._options_for(target)
         options = RunOptions(signature, base.target_options, precision_of(precision) or base.precision)
-        if target is None and self._options_to_run(inputs) is not self._options:
-            options = self._settings.with_default_target(options)
         self._analysis.description.check_runnable(signature)
         with self._lock:
             named = None if inputs is None else self._named(inputs, signature)

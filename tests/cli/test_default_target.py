@@ -54,7 +54,7 @@ def add_input(number):
     saved(Path(f"in/{number}.npy"), npy(np.float32([[number, 1]])))
 
 
-@pytest.mark.parametrize("command", [RUN, PREDICT, ("compare", "model")], ids=lambda command: command[0])
+@pytest.mark.parametrize("command", [RUN, PREDICT], ids=lambda command: command[0])
 @pytest.mark.parametrize(
     ("flags", "plan"),
     [

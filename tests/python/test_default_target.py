@@ -31,7 +31,7 @@ def test_with_no_gpu_arrays_run_under_auto():
         assert (each.target, each.precision) == ("auto", "fast")
         assert (each.run(X)["y"].tolist(), backends(each)) == ([[2, 4]], {"litert"})
     assert [part.backend for part in model.predict(X, task="embedding").partitions] == ["litert"]
-    assert [model.compare(X, precision=each).target for each in (None, "exact", "fp16")] == ["auto", "auto", "torch"]
+    assert [model.compare(X, precision=each).target for each in (None, "exact", "fp16")] == ["torch"] * 3
 
 
 @pytest.mark.parametrize("arguments", [{"precision": "fp16"}, {"kernels": "triton"}])

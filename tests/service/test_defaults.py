@@ -25,7 +25,8 @@ def test_with_no_gpu_what_computes_takes_auto_and_a_report_torch():
             ok(api.infer(model, ones, precision="fp16"))["execution"],
         ]
         assert [(each["target"], each["precision"]) for each in ran] == [
-            *[("auto", "fast")] * 3,
+            *[("auto", "fast")] * 2,
+            ("torch", "exact"),
             ("auto", "exact"),
             ("torch", "fp16"),
         ]

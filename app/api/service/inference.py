@@ -171,7 +171,7 @@ async def compare(
     check_runnable(signature := signature_of(record, fields.signature))
     model_id, key = record["id"], signature["key"]
     deadline = service.deadline(fields.timeout_ms)
-    target_options, precision = service.plan(fields)
+    target_options, precision = service.plan(fields, is_report=True)
     job = Compare(
         model_id=model_id,
         signature=key,

@@ -27,6 +27,7 @@ from litesplit.workers.pool.routing import Pool
 class Service:
     def __init__(self, config: Config, pool: Pool, counters: Counters) -> None:
         self.config = config
+        self._reports_target = config.target or TargetName.TORCH
         self.pool = pool
         self.decoders = Decoders(pool)
         self.catalog = Catalog(config, pool, counters)
@@ -84,7 +85,7 @@ class Service:
     async def explain(self, reference: str, fields: PlanFields, as_advice: bool = False) -> bytes:
         """The report on a model's split, or the advice on it, as JSON."""
         record = await self.catalog.record(reference)
-        target_options = fields.target_options(self.config.target or TargetName.TORCH)
+        target_options = fields.target_options(self._reports_target)
         timings = []
         if target_options.target == TargetName.AUTO and can_run(record):
             timings = await self.pool.compute(Tune(record["id"], target_options), self.deadline())
@@ -105,9 +106,10 @@ class Service:
             return require_runnable(named) if own == named["id"] else await self.runnable(own)
         return await self.runnable(reference)
 
-    def plan(self, fields: RunFields) -> tuple[TargetOptions, Precision]:
-        """The target and the precision under which a request computes."""
-        target_options = fields.target_options(self.pool.default_target(self.config, fields.precision))
+    def plan(self, fields: RunFields, is_report: bool = False) -> tuple[TargetOptions, Precision]:
+        """The target and the precision under which a request computes. A report is about `torch` on any device."""
+        default = self._reports_target if is_report else self.pool.default_target(self.config, fields.precision)
+        target_options = fields.target_options(default)
         return target_options, fields.precision or target_options.default_precision
 
     def deadline(self, timeout_ms: float | None = None) -> float:

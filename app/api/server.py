@@ -21,7 +21,8 @@ from litesplit.workers.pool.supervisor import Supervisor, worker_devices
 
 log = logging.getLogger(__name__)
 _OPEN_FILES = 1 << 16
-# For each HTTP process. Where the workers compute on the same cores, far fewer requests get through.
+# For each HTTP process, of which there are at least as many as workers. Where those compute on the same cores,
+# far fewer requests get through.
 _CORES_FOR_HTTP_BESIDE_GPUS, _CORES_FOR_HTTP_BESIDE_CPU_WORKERS = 2, 4
 
 
@@ -48,7 +49,7 @@ def run_server(config: Config) -> None:
             log.warning("torch sees no NVIDIA GPU, so models run on the CPU")
         has_cores_to_itself = bool(config.ray_address) or devices[0] != "cpu"
         cores_each = _CORES_FOR_HTTP_BESIDE_GPUS if has_cores_to_itself else _CORES_FOR_HTTP_BESIDE_CPU_WORKERS
-        processes = config.http_workers or default_processes(cores_each)
+        processes = config.http_workers or max(default_processes(cores_each), len(devices))
         with Supervisor(config, devices) as supervisor:
             counters = new_counters(processes)
             if config.load:

@@ -116,7 +116,7 @@ def serve(
             min=1,
             max=256,
             help="Processes that speak HTTP.",
-            show_default="one for two cores, or for four with no GPU",
+            show_default="by the cores and workers",
         ),
     ] = None,
     decoders: Annotated[

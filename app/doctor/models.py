@@ -164,7 +164,7 @@ def _weight_only(net: _Network) -> int:
     return x
 
 
-class Sample(NamedTuple):
+class TrialModel(NamedTuple):
     build: Callable[[_Network], int]
     precision: Precision = Precision.EXACT
     # The relative error that still agrees with LiteRT's reference kernels.
@@ -181,22 +181,22 @@ class Sample(NamedTuple):
 
 
 _SIGNED = tuple(kind for kind in _CODES if kind.dtype == "int8")
-INTEGER = Sample(_convolutions)
-FLOAT = Sample(_separable, tolerance=1e-5)
+INTEGER = TrialModel(_convolutions)
+FLOAT = TrialModel(_separable, tolerance=1e-5)
 SAMPLES = {
-    "8-bit convolution with a residual": Sample(_convolutions, kinds=_CODES),
-    "8-bit grouped convolution": Sample(_grouped, kinds=_CODES),
-    "8-bit depthwise convolution": Sample(_depthwise, kinds=_CODES),
-    "8-bit transposed convolution": Sample(_transposed, kinds=_CODES),
-    "8-bit fully connected and softmax": Sample(_classifier, kinds=_CODES),
-    "int8 batch matmul": Sample(_matmul, kinds=_SIGNED),
-    "8-bit elementwise": Sample(_elementwise, kinds=_CODES),
-    "8-bit pooling and mean": Sample(_pools, kinds=_CODES),
-    "8-bit resize and concatenation": Sample(_resizes, kinds=_CODES),
-    "8-bit argmax and gather": Sample(_lookup, kinds=_CODES),
-    "suppression of boxes": Sample(_detector, tolerance=1e-5),
+    "8-bit convolution with a residual": TrialModel(_convolutions, kinds=_CODES),
+    "8-bit grouped convolution": TrialModel(_grouped, kinds=_CODES),
+    "8-bit depthwise convolution": TrialModel(_depthwise, kinds=_CODES),
+    "8-bit transposed convolution": TrialModel(_transposed, kinds=_CODES),
+    "8-bit fully connected and softmax": TrialModel(_classifier, kinds=_CODES),
+    "int8 batch matmul": TrialModel(_matmul, kinds=_SIGNED),
+    "8-bit elementwise": TrialModel(_elementwise, kinds=_CODES),
+    "8-bit pooling and mean": TrialModel(_pools, kinds=_CODES),
+    "8-bit resize and concatenation": TrialModel(_resizes, kinds=_CODES),
+    "8-bit argmax and gather": TrialModel(_lookup, kinds=_CODES),
+    "suppression of boxes": TrialModel(_detector, tolerance=1e-5),
     "float32 depthwise and pointwise": FLOAT,
-    "TF32 depthwise and pointwise": Sample(_separable, Precision.FAST, 5e-3),
-    "fp16 depthwise and pointwise": Sample(_separable, Precision.FP16, 5e-3),
-    "int8 and int4 weights": Sample(_weight_only, tolerance=1e-5),
+    "TF32 depthwise and pointwise": TrialModel(_separable, Precision.FAST, 5e-3),
+    "fp16 depthwise and pointwise": TrialModel(_separable, Precision.FP16, 5e-3),
+    "int8 and int4 weights": TrialModel(_weight_only, tolerance=1e-5),
 }

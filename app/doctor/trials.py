@@ -13,7 +13,7 @@ from pathlib import Path
 
 import torch
 
-from litesplit.doctor.models import FLOAT, INTEGER, SAMPLES, Sample
+from litesplit.doctor.models import FLOAT, INTEGER, SAMPLES, TrialModel
 from litesplit.engine.options import Kernels, Precision, RunOptions
 from litesplit.engine.partition.constants import constant_nodes
 from litesplit.engine.results.runs import PartitionRun
@@ -42,7 +42,7 @@ class Mismatch(Exception):
 class _CheckedRunner:
     """One model on one device. Each run takes a fresh batch, and raises unless torch gave LiteRT's answers."""
 
-    def __init__(self, sample: Sample, device: Device) -> None:
+    def __init__(self, sample: TrialModel, device: Device) -> None:
         self.sample = sample
         self.seed = 0
         self.error = 0.0
@@ -105,7 +105,7 @@ def _check_eager(open_device: Callable[[Kernels], Device]) -> TrialResult:
 
 
 def _check_own_kernels(
-    sample: Sample, open_device: Callable[[Kernels], Device], device: str, kernels: Kernels
+    sample: TrialModel, open_device: Callable[[Kernels], Device], device: str, kernels: Kernels
 ) -> TrialResult:
     if kernels is Kernels.TORCH:
         return None, "Not tried under --kernels torch."
@@ -132,7 +132,7 @@ def _warnings() -> Iterator[Sequence[logging.LogRecord]]:
         logger.removeHandler(handler)
 
 
-def _check_tier(tier: str, device: Device, samples: Sequence[Sample]) -> TrialResult:
+def _check_tier(tier: str, device: Device, samples: Sequence[TrialModel]) -> TrialResult:
     with _warnings() as warnings:
         for runs in (_CheckedRunner(sample, device) for sample in samples):
             ran = [runs() for _ in range(RUNS_BEFORE_CAPTURE + 1)][-1]

@@ -71,7 +71,7 @@ class FarEnd:
 @contextmanager
 def far_end(monkeypatch):
     connector, acceptor = socket.socketpair(type=socket.SOCK_DGRAM)
-    spec = WorkerSpec("w", "inference", "cpu", 1, 1, connector.fileno(), new_heartbeat_file())
+    spec = WorkerSpec("w", "inference", "cpu", 1, 1, connector.fileno(), new_heartbeat_file(), sequences_fd=-1)
     with connector, acceptor, new_arena(1 << 20) as arena:
         for module in links, merging:
             monkeypatch.setattr(module, "own_arena", lambda: arena)

@@ -73,6 +73,23 @@ def test_every_http_process_sees_a_change_at_once_and_shares_sequences(api):
     assert totals == [[101 + turn] for turn in range(12)]
 
 
+def test_every_http_process_reports_a_sequence_as_lost_with_its_worker(api):
+    api.upload(accumulator(7), name="total")
+
+    def step(number, **fields):
+        return api.infer("total", {"i": [0]}, signature="add", sequence_id=f"s{number}", **fields)
+
+    for starts in True, False:
+        at_once(lambda number, starts=starts: ok(step(number, sequence_start=starts)), range(24))
+    for worker in (killed := api.pids()):
+        os.kill(worker, signal.SIGKILL)
+    wait_for(lambda: not any(map(psutil.pid_exists, killed)))
+    api.upload(accumulator(8), name="total")
+    wait_for(lambda: None not in api.pids())
+    at_once(lambda number: refused(step(number), 409, "sequence_lost"), range(24))
+    refused(step(24), 404, "unknown_sequence")
+
+
 def test_every_line_of_the_log_is_json_and_requests_have_ids(api):
     api.answer(api.upload(scaler(6)), {"x": [[1, 2]]}, target="cpu")
     net = GraphBuilder()

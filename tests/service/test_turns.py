@@ -16,6 +16,7 @@ from litesplit.engine.tensors.samples import SignatureInputs
 from litesplit.engine.tflite.reader import read_model
 from litesplit.errors import DeadlineExceeded, ExecutionFault, TooLarge
 from litesplit.workers.ipc.messages import Call, Compare, Infer, Reply, SequenceStep, StepOutcome, ticket_of
+from litesplit.workers.ipc.shared_memory import anonymous_file
 from litesplit.workers.pool.routing import Pool
 from litesplit.workers.worker import inference, scheduler
 from tests.engine.stand_ins import HostGraphApi, replaying
@@ -35,7 +36,7 @@ class Worker:
         monkeypatch.setattr(inference, "TURN_SECONDS", -1)
         monkeypatch.setattr(scheduler, "MAX_ROWS", 4)
         monkeypatch.setattr(scheduler, "_MAPPED_SECONDS", 1e6)
-        spec = SimpleNamespace(device="cpu", threads=1, workers_on_device=1)
+        spec = SimpleNamespace(device="cpu", threads=1, workers_on_device=1, sequences_fd=anonymous_file())
         self.role = inference.InferenceWorker(Config("", limits=Limits(**limits)), spec, Mock())
         self.role.cache.trim = Mock()
         self.ids, self.replies = count(), {}

@@ -11,7 +11,7 @@ from litesplit.engine.tasks.predictions import Origin
 from litesplit.engine.tasks.settings import Settings
 from litesplit.engine.tensors.outputs import BatchOutputs
 from litesplit.engine.tflite.dtypes import Array, Shape
-from litesplit.errors import LitesplitError
+from litesplit.errors import LitesplitError, SequenceLost
 
 INFERENCE, INSPECTION, DECODER = "inference", "inspection", "decoder"
 # A file's name and its bytes, which as an array cross in shared memory.
@@ -24,7 +24,7 @@ class _Tagged(Struct, tag=True, array_like=True):
     """Crosses as a list of its class's name and its fields."""
 
 
-class _Job(_Tagged):
+class _ModelJob(_Tagged):
     # The record that its reply's result is, where that is more than plain data.
     gives: ClassVar[type | None] = None
     model_id: str
@@ -44,6 +44,13 @@ class NeedsModel(Exception):
 
 class SequenceOnOtherModel(LitesplitError):
     """A step's name has moved since its start. The argument is the sequence's model, on which the pool runs it."""
+
+
+def state_gone(sequence_id: str) -> SequenceLost:
+    return SequenceLost(
+        f"The state of the sequence {sequence_id!r} is gone, as its worker ended or gave way to another: "
+        "start it again."
+    )
 
 
 class SequenceId(NamedTuple):
@@ -104,7 +111,7 @@ def ticket_of(result: object) -> int | None:
     return result.ticket if type(result) is Inferred else None
 
 
-class Infer(_Job):
+class Infer(_ModelJob):
     """Asks for a run of samples that have been checked. It is all that an inference worker sees of any route."""
 
     gives = Inferred
@@ -123,14 +130,14 @@ class Infer(_Job):
     unbatched: bool = False
 
 
-class FindSequence(_Job):
+class FindSequence(_ModelJob):
     """Asks for the model on which a sequence is open under that name, if it is."""
 
     name: str
     sequence: SequenceId
 
 
-class Warm(_Job):
+class Warm(_ModelJob):
     """Asks for runs of each signature under each plan, and for notes on those that failed. A decoder only loads it."""
 
     signatures: Sequence[str]
@@ -139,13 +146,13 @@ class Warm(_Job):
     timeout: float
 
 
-class Tune(_Job):
+class Tune(_ModelJob):
     """Asks for the timings of the target `auto`, which are measured now if they are not stored."""
 
     target_options: TargetOptions
 
 
-class Compare(_Job):
+class Compare(_ModelJob):
     signature: str
     # None for a random sample.
     inputs: dict[str, Array] | None
@@ -155,7 +162,7 @@ class Compare(_Job):
     seed: int = 0
 
 
-class Decode(_Job):
+class Decode(_ModelJob):
     """Asks a decoder for each input's files as one array."""
 
     signature: str
@@ -173,7 +180,7 @@ class Preprocessed(NamedTuple):
     cursor: int | None
 
 
-class Preprocess(_Job):
+class Preprocess(_ModelJob):
     """Asks a decoder for the first batch of the samples that some inputs make."""
 
     gives = Preprocessed
@@ -185,7 +192,7 @@ class Preprocess(_Job):
     is_long: bool = False
 
 
-class Resume(_Job):
+class Resume(_ModelJob):
     """Asks a decoder for the next batch of a `Preprocess`."""
 
     gives = Preprocessed
@@ -199,7 +206,7 @@ class Postprocessed(NamedTuple):
     summary: bytes
 
 
-class Postprocess(_Job):
+class Postprocess(_ModelJob):
     """Asks a decoder for the results of samples that have run."""
 
     gives = Postprocessed
@@ -210,7 +217,7 @@ class Postprocess(_Job):
     is_long: bool = False
 
 
-class Rank(_Job):
+class Rank(_ModelJob):
     """Asks a decoder for the highest scores of each output."""
 
     signature: str
@@ -221,23 +228,23 @@ class Rank(_Job):
     is_batch: bool
 
 
-class CheckSettings(_Job):
+class CheckSettings(_ModelJob):
     """Asks for an error if the settings do not fit the model."""
 
     settings: Settings
 
 
-class Unpack(_Job):
+class Unpack(_ModelJob):
     """Asks for the models in the bundle that comes with the call."""
 
     model_id: str = ""
 
 
-class Describe(_Job):
+class Describe(_ModelJob):
     """Asks for a description of the file that comes with the call or, without one, of the stored model."""
 
 
-class Explain(_Job):
+class Explain(_ModelJob):
     """Asks for the report on a model's split, or for the advice on it."""
 
     target_options: TargetOptions

@@ -75,6 +75,8 @@ class WorkerSpec:
     # To connect, send one end of a socket pair through this descriptor.
     connect_fd: int
     heartbeat_fd: int
+    # The file in which an inference worker lists its open sequences.
+    sequences_fd: int
     # How many inference workers share the machine's memory.
     workers_on_host: int = 1
 

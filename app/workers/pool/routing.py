@@ -36,6 +36,7 @@ from litesplit.workers.ipc.messages import (
     StepOutcome,
     Warm,
     WorkerEnded,
+    state_gone,
 )
 from litesplit.workers.pool.link import Delivery, WorkerLink
 from litesplit.workers.pool.merging import Merger
@@ -79,13 +80,6 @@ _STORE_FAILING_SECONDS = 30
 _STALLED_LOAD = 16
 _REMEMBERED_MODELS, _REMEMBERED_PLANS = 4096, 4
 RunPlan = tuple[TargetOptions, Precision]
-
-
-def _lost(sequence_id: str) -> SequenceLost:
-    return SequenceLost(
-        f"The state of the sequence {sequence_id!r} is gone, as its worker ended or gave way to another: "
-        "start it again."
-    )
 
 
 class Pool:
@@ -299,7 +293,7 @@ class Pool:
         try:
             return await link.call(FindSequence("", name, sequence), deadline) or named
         except WorkerEnded:
-            raise _lost(sequence.id) from None
+            raise state_gone(sequence.id) from None
 
     async def _infer_step(self, job: Infer, deadline: float, delivery: Delivery) -> Inferred:
         for _ in range(_MAX_ATTEMPTS):
@@ -318,18 +312,18 @@ class Pool:
         self._check_quarantine(job.model_id)
         # A worker that the sequence comes back to may still hold the state of an earlier start.
         if not job.step.starts and owner and owner.worker != link.name:
-            raise _lost(sequence.id)
+            raise state_gone(sequence.id)
         try:
             inferred: Inferred = await self._unless_full(link).call(job, deadline)
         except WorkerEnded:
             self._owners.exchange(dict.fromkeys(keys, Owner(link.name, None)))
-            raise _lost(sequence.id) from None
+            raise state_gone(sequence.id) from None
         except DamagedModel as error:
             await self._report_damage(job.model_id, error)
             raise
         except UnknownSequence:
             if (owner := self._owners.find(keys)) and owner != (link.name, link.status.pid):
-                raise _lost(sequence.id) from None
+                raise state_gone(sequence.id) from None
             raise
         before = self._owners.exchange(
             dict.fromkeys(keys, None if job.step.ends else Owner(link.name, link.status.pid))

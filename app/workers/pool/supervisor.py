@@ -16,6 +16,7 @@ from litesplit.logs import configure_logging, log_pipe
 from litesplit.system.processes import ChildProcess, describe_exit, isolated
 from litesplit.system.threads import default_processes, default_threads, thread_environment, usable_cores
 from litesplit.workers.ipc.messages import DECODER, INFERENCE, INSPECTION
+from litesplit.workers.ipc.shared_memory import anonymous_file
 from litesplit.workers.ipc.supervision import Heartbeat, WorkerSpec, new_heartbeat_file
 
 log = logging.getLogger(__name__)
@@ -88,6 +89,7 @@ class Supervisor:
                 workers_on_device=devices.count(device),
                 connect_fd=connector.detach(),
                 heartbeat_fd=heartbeat_fd,
+                sequences_fd=anonymous_file(),
                 workers_on_host=len(devices),
             )
             self._workers.append(_Worker(spec, acceptor.detach(), Heartbeat(heartbeat_fd)))
@@ -106,7 +108,7 @@ class Supervisor:
         self._stopping.set()
         self._thread.join()
         for worker in self._workers:
-            for descriptor in (worker.accept_fd, *worker.spec.descriptors):
+            for descriptor in (worker.accept_fd, worker.spec.sequences_fd, *worker.spec.descriptors):
                 os.close(descriptor)
 
     def _watch(self) -> None:
@@ -156,7 +158,7 @@ class Supervisor:
                 os.fdopen(log_pipe(spec.name), "wb") as printed,
                 os.fdopen(os.dup(sys.stderr.fileno()), "wb") as logged,
             ):
-                descriptors = worker.accept_fd, spec.heartbeat_fd, logged.fileno()
+                descriptors = worker.accept_fd, spec.heartbeat_fd, spec.sequences_fd, logged.fileno()
                 process = ChildProcess(
                     spec.name, stderr=printed.fileno(), environment=environment, descriptors=descriptors
                 )

@@ -76,7 +76,7 @@ class InferenceWorker:
         self.needs_trim = False
         self.memory_checked_at = 0.0
         self.preparing_seconds = 0.0
-        self.sequences = Sequences(config.limits)
+        self.sequences = Sequences(config.limits, spec.sequences_fd)
         self.scheduler: Scheduler[_RunningBatch | _UnbatchedJob] = Scheduler(lambda: self.cache.budget_bytes)
         self.steps = Steps(self.sequences, lambda request: self.scheduler.add(request.as_queued()), self._refuse)
         self.requests: dict[int, OpenRequest] = {}

@@ -1,5 +1,6 @@
 """The state of a worker's open sequences."""
 
+import time
 from collections import Counter, OrderedDict
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -8,7 +9,8 @@ from litesplit.config import Limits
 from litesplit.engine.options import Precision, TargetOptions
 from litesplit.engine.runtime.runner import SequenceState
 from litesplit.errors import SequenceConflict, SequenceLost, TooManySequences, UnknownSequence
-from litesplit.workers.ipc.messages import Infer, SequenceId, SequenceOnOtherModel
+from litesplit.workers.ipc.messages import Infer, SequenceId, SequenceOnOtherModel, state_gone
+from litesplit.workers.worker.sequence_list import SequenceList
 
 
 class SequenceKey(NamedTuple):
@@ -35,8 +37,9 @@ def key_of(job: Infer) -> SequenceKey:
 
 
 class Sequences:
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: Limits, list_fd: int) -> None:
         self.limits = limits
+        self._listed = SequenceList(list_fd, time.monotonic())
         self.open: OrderedDict[SequenceKey, OpenSequence] = OrderedDict()
         # For a name and a sequence, the model that the sequence is open on, which the name may have left.
         self.models_by_name: dict[tuple[str, SequenceId], str] = {}
@@ -58,6 +61,8 @@ class Sequences:
         if (model_id := self.models_by_name.get((job.step.name, job.step.sequence), job.model_id)) != job.model_id:
             raise SequenceOnOtherModel(model_id)
         if known is None:
+            if any(self._listed.is_lost(each, job.step.sequence, now) for each in (job.model_id, job.step.name)):
+                raise state_gone(job.step.sequence_id)
             raise UnknownSequence(
                 f"The sequence {job.step.sequence_id!r} was never started, has ended, or was idle for over "
                 f"{self.limits.sequence_idle_seconds} s: begin it with sequence_start."
@@ -95,6 +100,9 @@ class Sequences:
         if job.step.starts and earlier_model != job.model_id:
             self._close(SequenceKey(earlier_model, sequence))
         names = self._close(key) | ({name} if name else set())
+        if job.step.starts:
+            for each in (job.model_id, name):
+                self._listed.remove(each, sequence)
         if job.step.ends and state:
             return
         self.open[key] = OpenSequence(
@@ -108,6 +116,8 @@ class Sequences:
         self._open_by_caller[sequence.caller] += 1
         for each in names:
             self.models_by_name.setdefault((each, sequence), job.model_id)
+        for each in (job.model_id, *names):
+            self._listed.add(each, sequence, now + self.limits.sequence_idle_seconds)
 
     def lose(self, ticket: int) -> None:
         """Drop the state of the sequence whose last step had this ticket, if there is one."""
@@ -122,6 +132,8 @@ class Sequences:
         own = frozenset(name for name in closed.names if self.models_by_name.get((name, key.sequence)) == key.model_id)
         for name in own:
             del self.models_by_name[name, key.sequence]
+        for each in (key.model_id, *own):
+            self._listed.remove(each, key.sequence)
         return own
 
     def expire(self, now: float) -> None:

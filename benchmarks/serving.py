@@ -59,22 +59,17 @@ def agreeing_loads(api: Client, servers: Sequence[str], content: bytes, is_binar
 def main() -> None:
     print_hardware()
     reaches, cores = Reaches(), os.sched_getaffinity(0)
-    flags, more_http = ("--device", "cpu"), f"--http-workers={len(cores)}"
-    print_table(["Requests a second", "Clients", "Baseline", "litesplit", "Ratio", f"`{more_http}`", "Ratio"])
-    with local_server(*flags) as usual, local_server(*flags, more_http) as wider:
+    print_table(["Requests a second", "Clients", "Baseline", "litesplit", "Ratio"])
+    with local_server("--device", "cpu") as server:
         for what, stem, clients_a_core, reach in CASES:
             if path := public(stem):
                 clients = clients_a_core * len(cores)
                 with baseline(path, cores) as servers:
-                    loads, (_, wider_load) = (
-                        agreeing_loads(Client(server), servers, path.read_bytes(), "binary" in what)
-                        for server in (usual, wider)
-                    )
-                    theirs, *ours = rates([*loads, wider_load], clients)
-                cells = (cell for rate in ours for cell in (f"{rate:,.0f}", f"{rate / theirs:.2f}"))
-                print_row(what, clients, f"{theirs:,.0f}", *cells)
+                    loads = agreeing_loads(Client(server), servers, path.read_bytes(), "binary" in what)
+                    theirs, ours = rates(loads, clients)
+                print_row(what, clients, f"{theirs:,.0f}", f"{ours:,.0f}", f"{ours / theirs:.2f}")
                 if reach:
-                    reaches.add(what, ours[0] / theirs, "at least", reach)
+                    reaches.add(what, ours / theirs, "at least", reach)
     reaches.finish()
 
 

@@ -36,7 +36,7 @@ def main() -> None:
     print_table(
         ["Requests a second (CPU for each)", "Clients", "Binary HTTP", "gRPC", "gRPC streams", "gRPC over HTTP"]
     )
-    with local_server("--device", "cpu", "--target", "auto", "--grpc-port", 0) as server:
+    with local_server("--device", "cpu", "--http-workers", 1, "--grpc-port", 0) as server:
         api = Client(server)
         for what, stem, clients in CASES:
             if path := public(stem):

@@ -28,8 +28,8 @@ class BodyBuffer:
             self._grown.seek(0, io.SEEK_END)
             self._parts.clear()
         self._grown.write(part)
-        # It has just outgrown the heap, where its smaller copies would stay in memory.
-        if before < MAPPED_BYTES <= self.size:
+        # Once it outgrows the heap, its smaller copies would stay in memory there. It may grow in place for a while.
+        if self.size >= MAPPED_BYTES and self.size.bit_length() > before.bit_length():
             release_freed_memory()
 
     def whole(self) -> bytes:

@@ -46,7 +46,7 @@ class FarEnd:
         return asyncio.create_task(asking())
 
     async def received(self):
-        for _ in range(10):
+        for _ in range(30):
             await asyncio.sleep(0)
         return [message for message, _ in self.channel.receive()]
 
@@ -77,6 +77,7 @@ def far_end(monkeypatch):
             monkeypatch.setattr(module, "own_arena", lambda: arena)
         # A pause of the test's process must not tell two like timeouts apart.
         monkeypatch.setattr(merging, "time", SimpleNamespace(monotonic=lambda: time.monotonic() - 1e15))
+        monkeypatch.setattr(merging, "_GATHERING_SECONDS", 600)
         with closing(links.LocalLink(spec)) as link:
             end = FarEnd(link, acceptor, arena)
             with closing(end.channel):
@@ -95,6 +96,27 @@ def play(monkeypatch):
 
 def first_column(inferred):
     return joined(inferred.parts, False).arrays["y"][:, 0].tolist()
+
+
+def test_requests_that_come_some_turns_apart_merge_until_waiting_has_been_in_vain(play):
+    async def scene(end):
+        async def calls_for(*values):
+            asked = []
+            for value in values:
+                asked.append(end.ask(job(value)))
+                for _ in range(5):
+                    await asyncio.sleep(0)
+            for call in (calls := await end.received()):
+                await end.answer(call)
+            assert [first_column(await each) for each in asked] == [[2 * value] for value in values]
+            return len(calls)
+
+        await end.learn()
+        assert await calls_for(1, 2, 3) == 1
+        assert await calls_for(4) == 1
+        assert await calls_for(5, 6, 7) == 2
+
+    play(scene)
 
 
 def test_like_requests_of_one_turn_go_as_one_call_up_to_a_batch(play):

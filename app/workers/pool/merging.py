@@ -19,6 +19,11 @@ from litesplit.workers.pool.link import WorkerLink
 
 _MERGED_BYTES = 4 * MIB
 _REMEMBERED_KINDS = 1024
+# gRPC takes in one call at a time, several turns of the event loop apart, however many wait. So a group stays open
+# until so many turns have brought it nothing, which is microseconds in an idle loop, and at most for so long.
+_QUIET_TURNS, _GATHERING_SECONDS = 16, 0.002
+# Each time that this is in vain, twice as many groups then go without it, up to so many.
+_MOST_SKIPS = 31
 
 
 @dataclass(slots=True, eq=False)
@@ -28,14 +33,18 @@ class _Group:
     # Each request, and where it waits. A result of None there tells it to go alone.
     members: list[tuple[Infer, "asyncio.Future[Inferred | None]"]] = field(default_factory=list)
     rows: int = 0
+    # Its rows after the turn in which it began, the turns since one joined, and when it goes at the latest.
+    first_rows: int = 0
+    quiet_turns: int = 0
+    open_until: float = 0
     answer: "asyncio.Future[Inferred] | None" = None
 
 
 class Merger:
-    """Sends the requests that one turn of the event loop has for one worker. None waits for a later turn.
+    """Sends the requests that come close together for one worker as few calls.
 
     They merge if they have the same model, plan, shapes and timeout, up to as many rows as the worker has said that it
-    runs as one batch. So none is answered later than it would be alone.
+    runs as one batch.
     """
 
     def __init__(self, link: WorkerLink) -> None:
@@ -44,6 +53,7 @@ class Merger:
         self._batch_rows: LRUCache[Hashable, int] = LRUCache(_REMEMBERED_KINDS)
         # The requests that wait here, less the calls that stand for them on the link.
         self.extra_load = 0
+        self._skips = self._skips_left = 0
 
     async def call(self, job: Infer, deadline: float) -> Inferred:
         shapes = tuple([array.shape[1:] for array in job.inputs.values()])
@@ -58,6 +68,7 @@ class Merger:
             waiting: asyncio.Future[Inferred | None] = asyncio.get_running_loop().create_future()
             group.members.append((job, waiting))
             group.rows += job.rows
+            group.quiet_turns = 0
             self.extra_load += 1
             try:
                 if merged := await waiting:
@@ -79,8 +90,24 @@ class Merger:
         if job.rows >= max_rows:
             return None
         group = self._groups[key] = _Group(max_rows, deadline)
-        asyncio.get_running_loop().call_soon(self._send, key, group)
+        if self._skips_left:
+            self._skips_left -= 1
+            asyncio.get_running_loop().call_soon(self._send, key, group)
+        else:
+            group.open_until = time.monotonic() + _GATHERING_SECONDS
+            asyncio.get_running_loop().call_soon(self._gather, key, group)
         return group
+
+    def _gather(self, key: tuple[Hashable, float], group: _Group) -> None:
+        """Send the group, or look again in the next turn if it may yet grow."""
+        group.first_rows = group.first_rows or group.rows
+        group.quiet_turns += 1
+        has_room = group.rows < group.max_rows and self._groups.get(key) is group
+        if has_room and group.quiet_turns <= _QUIET_TURNS and time.monotonic() < group.open_until:
+            asyncio.get_running_loop().call_soon(self._gather, key, group)
+            return
+        self._skips = self._skips_left = min(2 * self._skips + 1, _MOST_SKIPS) if group.rows == group.first_rows else 0
+        self._send(key, group)
 
     def _send(self, key: tuple[Hashable, float], group: _Group) -> None:
         if self._groups.get(key) is group:

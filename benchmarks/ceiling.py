@@ -53,7 +53,7 @@ def picture_model() -> bytes:
 def photo() -> bytes:
     """A JPEG of 768 by 1,024 pixels, which has about as many bytes as a portrait."""
     noise = np.random.default_rng(0).integers(0, 256, (1024, 768, 3), np.uint8)
-    Image.fromarray(noise).filter(ImageFilter.GaussianBlur(1.3)).save(file := io.BytesIO(), "JPEG", quality=90)
+    Image.fromarray(noise).filter(ImageFilter.GaussianBlur(1.7)).save(file := io.BytesIO(), "JPEG", quality=90)
     return file.getvalue()
 
 

@@ -39,7 +39,7 @@ def tune(loaded):
 def tuned(loaded, monkeypatch, *seconds, batched=()):
     """In a batch a sample takes as long as alone, unless `batched` gives the times of the plans on torch."""
     each = iter(batched or seconds[1:])
-    monkeypatch.setattr(autotune, "median_seconds", lambda actions, _: seconds[: len(actions)])
+    monkeypatch.setattr(autotune, "run_times", lambda actions, _: [[each] for each in seconds[: len(actions)]])
     monkeypatch.setattr(autotune, "_seconds_per_row", lambda *_: next(each))
     return tune(loaded)
 
@@ -52,6 +52,11 @@ def test_the_fastest_plan_wins_if_it_clearly_beats_litert(loaded, monkeypatch, s
     assert list(result.ops_to_replace) == claimed
     assert [candidate.ms for candidate in result.candidates] == [1000 * taken for taken in seconds]
     assert not loaded.weights.cache
+
+
+def test_runs_that_the_other_librarys_threads_slowed_do_not_count(loaded, monkeypatch):
+    monkeypatch.setattr(autotune, "run_times", lambda *_: [[13, 9, 7], [8, 8, 8], [8, 8, 8]])
+    assert not tune(loaded).ops_to_replace
 
 
 @pytest.mark.parametrize(("batched", "claimed"), [((1e-4, 2e-4), [0, 2]), ((8e-4, 9e-4), [])])

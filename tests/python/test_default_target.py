@@ -18,7 +18,7 @@ X = np.float32([[1, 2]])
 
 @pytest.fixture(autouse=True)
 def litert_is_fastest(monkeypatch):
-    monkeypatch.setattr(autotune, "median_seconds", lambda actions, _: range(1, len(actions) + 1))
+    monkeypatch.setattr(autotune, "run_times", lambda actions, _: [[n + 1] for n in range(len(actions))])
 
 
 def backends(ran):

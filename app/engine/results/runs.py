@@ -69,7 +69,7 @@ class TimedPlan:
 
     name: str
     delegated_nodes: int
-    ms: float | None = field(metadata=described("The median time of one sample, or null if it was not timed."))
+    ms: float | None = field(metadata=described("The shortest time of one sample, or null if it was not timed."))
     chosen: bool
     problem: str | None
     batched_ms: float | None = field(default=None, metadata=described("On a GPU, that of each in a batch of 32."))

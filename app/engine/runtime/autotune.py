@@ -22,7 +22,7 @@ from litesplit.engine.runtime.backends.torch.device import CACHED_GRAPHS
 from litesplit.engine.runtime.backends.torch.tiers.tiered_trace import RUNS_BEFORE_CAPTURE
 from litesplit.engine.runtime.ops.context import Refused
 from litesplit.engine.runtime.ops.families.suppression import SUPPRESSIONS
-from litesplit.engine.tensors.measuring import median_seconds, relative_error
+from litesplit.engine.tensors.measuring import relative_error, run_times
 from litesplit.engine.tensors.tolerances import GROSS_ERROR, INTEGER_SPREAD, QUANTIZED_TOLERANCE, TOLERANCES
 from litesplit.engine.tflite.custom_operators import DETECTION
 from litesplit.engine.tflite.dtypes import Array
@@ -99,7 +99,8 @@ def tune(
         if is_gross:
             log.warning("The target auto leaves out the plan %r. %s", name, problem)
     sound = [name for name, plan in tried.items() if plan.problem is None] or [LITERT]
-    seconds = dict(zip(sound, median_seconds([runs[name] for name in sound], _SECONDS_EACH), strict=True))
+    # The fastest run, since one library's threads go on spinning into the first runs of the other's turn.
+    seconds = dict(zip(sound, map(min, run_times([runs[name] for name in sound], _SECONDS_EACH)), strict=True))
     # LiteRT runs a batch row by row.
     batched = dict(seconds)
     for name in sound if has_gpu else ():
@@ -180,7 +181,7 @@ def _seconds_per_row(executable: Executable, single: Batch) -> float:
 
     for _ in range(RUNS_BEFORE_CAPTURE):
         run()
-    return median_seconds([run], _SECONDS_EACH)[0] / BATCH_ROWS
+    return min(run_times([run], _SECONDS_EACH)[0]) / BATCH_ROWS
 
 
 def _timing(

@@ -44,7 +44,11 @@ def relative_error(got: Array, wanted: Array) -> float:
 
 
 def median_seconds(actions: Sequence[Callable[[], object]], seconds: float, rounds: int = 3) -> list[float]:
-    """The median time of each action. They are interleaved, so that other load on the machine slows them alike."""
+    return [median(taken) for taken in run_times(actions, seconds, rounds)]
+
+
+def run_times(actions: Sequence[Callable[[], object]], seconds: float, rounds: int = 3) -> list[list[float]]:
+    """The time of each run of each action. They are interleaved, so that other load on the machine slows them alike."""
     times: list[list[float]] = [[] for _ in actions]
     for _ in range(rounds):
         for action, taken in zip(actions, times, strict=True):
@@ -54,4 +58,4 @@ def median_seconds(actions: Sequence[Callable[[], object]], seconds: float, roun
                 action()
                 taken.append((now := time.perf_counter()) - start)
                 start = now
-    return [median(taken) for taken in times]
+    return times

@@ -45,7 +45,7 @@ test-lowest:
 	$(PYTHON) -m venv --clear $(LOWEST)
 	{ echo "# The lowest versions that have passed. make test-lowest writes this."; $(PYTHON) -m tools.floors; } > $(LOWEST)/pins.txt
 	$(LOWEST)/bin/pip install --quiet --no-compile --constraint $(LOWEST)/pins.txt --editable ".[heic,grpc,ray]" \
-		flask flask-cors httpx hypothesis "moto[s3]" pytest pytest-xdist "tritonclient[http]"
+		flask flask-cors httpx hypothesis "moto[s3]" pytest pytest-xdist soundfile "tritonclient[http]"
 	$(LOWEST)/bin/pytest $(SMOKE) $(ARGS)
 	cp $(LOWEST)/pins.txt constraints-lowest.txt
 

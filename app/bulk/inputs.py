@@ -101,6 +101,8 @@ class BulkInputs:
         self._written = written and os.path.realpath(written)
         self._kinds = kinds
         self._takes_text = takes_text
+        # A video in a folder is an input only for a model that is known to take sound.
+        self.takes_video = False
         self.texts = texts
         self._suffixes = {suffix for each in FORMATS if each.kind in kinds for suffix in each.suffixes.split()}
         by_real: dict[str, Path] = {}
@@ -208,6 +210,8 @@ class BulkInputs:
             return None if self._takes_text else "It is no image, recording or array"
         if found.remedy:
             return f"It is in {found.name}, which has no decoder here: {found.remedy}"
+        if found.may_be_video and not self.takes_video:
+            return "It is a video, which this model does not take: save its frames as JPEG"
         return None if found.kind in self._kinds else f"It is {found.kind}, which this model does not take"
 
     def holds(self, kind: Kind) -> bool:
@@ -263,7 +267,7 @@ def _read(path: Path, size: int = -1) -> bytes:
 def _content(path: Path, whole: bool) -> bytes | Path:
     if path.stat().st_size > _STREAMED_BYTES and (found := format_of(_read(path, START_BYTES))):
         if found.remedy:
-            # Its start is enough to refuse it by, and a video may be larger than memory.
+            # Its start is enough to refuse it by, and it may be larger than memory.
             return _read(path, START_BYTES)
         if found.kind is Kind.RECORDING and not whole:
             return path

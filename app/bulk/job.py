@@ -1,14 +1,14 @@
 """What a bulk run computes, where it does so, and how that is recorded beside its results."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from litesplit.bulk.inputs import sha256
 from litesplit.config import Limits
 from litesplit.engine.options import Kernels, RunOptions
-from litesplit.engine.tasks.settings import Settings
+from litesplit.engine.tasks.settings import Scores, Settings
 from litesplit.engine.tflite.dtypes import Array
 
 
@@ -36,6 +36,8 @@ class BulkJob:
     # The same for every file.
     other_inputs: Mapping[str, Array] = field(default_factory=dict)
     draws: bool = False
+    # Settings that stand in for an earlier release's default, which its manifest does not name.
+    unrecorded: Collection[str] = ()
 
     def manifest(self, resolved: Settings) -> dict[str, Any]:
         """All that the results depend on, as JSON data. Its keys and their order are stored, and must not change.
@@ -61,8 +63,13 @@ class BulkJob:
             "half_pixel": resolved.half_pixel is not False if is_sampled else None,
             "sample_rate": resolved.sample_rate,
             "hop": resolved.hop,
+            "scores": None if resolved.scores is Scores.RAW else resolved.scores,
+            "white": resolved.white,
+            "anchors": resolved.anchors and list(resolved.anchors),
+            "vocabulary": resolved.vocabulary and sha256(json.dumps(resolved.vocabulary).encode()),
+            "lines": resolved.lines or None,
         }
-        return {key: value for key, value in values.items() if value is not None}
+        return {key: value for key, value in values.items() if value is not None and key not in self.unrecorded}
 
 
 def other_settings(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> str:

@@ -119,7 +119,9 @@ class BulkLoop:
                 problem = None
                 notes = set()
             elif part.predictions:
-                self._reporter.show(f"{part.input.shown_name} {timedelta(seconds=int(part.predictions[-1].end or 0))}")
+                last = part.predictions[-1]
+                reached = f"line {last.line:,}" if last.line else timedelta(seconds=int(last.end or 0))
+                self._reporter.show(f"{part.input.shown_name} {reached}")
 
     def _finish(self, last: ResultPart, problem: str | None, notes: set[str]) -> None:
         self._running.discard(last.input.name)

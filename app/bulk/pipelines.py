@@ -21,9 +21,10 @@ from litesplit.engine.tasks.preprocess.preprocessor import Preprocessor
 from litesplit.engine.tasks.settings import DEFAULTS
 from litesplit.engine.tensors.outputs import joined
 from litesplit.engine.tflite.dtypes import Array
-from litesplit.errors import LitesplitError
+from litesplit.errors import LitesplitError, OutOfMemory
 
 DEFAULT_BATCH_SIZE = 32
+_TRUNCATED = "A text is longer than the model takes, so only its start was read."
 
 
 class RawOutputs(NamedTuple):
@@ -44,7 +45,7 @@ class ResultPart(NamedTuple):
     predictions: Sequence[Prediction] = ()
     # By the suffix that each gets.
     drawings: Mapping[str, bytes] = {}
-    # Why a partition did not run as planned.
+    # Why a partition did not run as planned, and what else the user should know.
     notes: Collection[str] = ()
 
 
@@ -127,7 +128,8 @@ class PredictionPipeline:
         self._job = job
         self.predictor = predictor = Predictor(runner, job.options, job.settings, other_inputs=job.other_inputs)
         self.batch_size = job.batch_size or predictor.batch_size
-        self.resolved = replace(predictor.pipeline.settings, task=predictor.pipeline.task, labels=job.settings.labels)
+        pipeline, given = predictor.pipeline, job.settings
+        self.resolved = replace(pipeline.settings, task=pipeline.task, labels=given.labels, vocabulary=given.vocabulary)
 
     def prepare(self, file: File) -> Iterator[tuple[Sample, int, int]]:
         samples = self.predictor.pipeline.prepare(file.name, file, self._job.other_inputs)
@@ -141,8 +143,13 @@ class PredictionPipeline:
         results = [self.predictor.pipeline.read(each) for each in computed]
         content = part.input.content
         if self._job.draws and isinstance(content, bytes) and len(results) == 1 and not results[0].error:
-            part = part._replace(drawings=drawings(content, results[0], self._job.limits))
-        return part._replace(predictions=results, notes=_notes(computed))
+            try:
+                part = part._replace(drawings=drawings(content, results[0], self._job.limits, self._job.settings.white))
+            except OutOfMemory as error:
+                # A drawing takes the picture at its full size, which the model may not have.
+                part = part._replace(error=error)
+        notes = _notes(computed) | {_TRUNCATED for each in results if each.truncated}
+        return part._replace(predictions=results, notes=notes)
 
 
 def _notes(computed: Sequence[Result] | Sequence[Computed]) -> set[str]:

@@ -18,13 +18,21 @@ from litesplit.bulk.sinks.npz import NpzFolder, stored_manifest
 from litesplit.bulk.sinks.rows import PrintedRows, RowEncoder, RowFile
 from litesplit.bulk.sinks.sink import Sink
 from litesplit.bulk.target import with_target
-from litesplit.bulk.upgrade import released_run, released_run_notice, stored_rows_manifest
+from litesplit.bulk.upgrade import (
+    released_run,
+    released_run_notice,
+    stored_rows_manifest,
+    with_stored_columns,
+    without_threshold,
+)
 from litesplit.config import tile_cache, timing_cache
 from litesplit.engine.media.formats import Kind
 from litesplit.engine.options import Kernels
 from litesplit.engine.runtime.backends.torch.device import resolve_devices
+from litesplit.engine.tasks.pipeline import Pipeline
 from litesplit.engine.tasks.predictor import Predictor
 from litesplit.engine.tasks.preprocess.files import IGNORED_BECAUSE, kinds_with_settings
+from litesplit.engine.tasks.preprocess.text import no_tokenizer
 from litesplit.engine.tasks.settings import Task
 from litesplit.errors import BadConfiguration, InputMismatch
 
@@ -52,6 +60,7 @@ def run_files(
     job = (released := released_run(job, stored)) or job
     local = _local_runner(RawPipeline, job, compute)
     resolved = local.pipeline.resolved
+    inputs.takes_video = local.pipeline.model.takes == "audio"
     # Each result holds the hash of its manifest, so a release's stays as it is.
     manifest = stored if stored and released else job.manifest(resolved)
     if not (total := inputs.count(reporter.count)):
@@ -62,10 +71,7 @@ def run_files(
             raise BadConfiguration(f"No input is {kind}, and {IGNORED_BECAUSE[kind]}.")
     for text in released_run_notice(local.pipeline.model, resolved) if released else ():
         reporter.say(text)
-    notes = {
-        kind: [f"Each is {kind}, and {IGNORED_BECAUSE[x].partition(':')[0]}." for x in with_settings if x is not kind]
-        for kind in Kind
-    }
+    notes = _idle_settings_notes(with_settings)
     if not resolved.sample_rate:
         notes[Kind.RECORDING].append(_OWN_RATE)
     sink = NpzFolder(folder=out, manifest=manifest, overwrite=overwrite, reporter=reporter)
@@ -88,16 +94,23 @@ def predict_files(
     """Print the predictions for each input, or write those that the file `out` lacks, and any drawings."""
     # The limit on samples is one on requests. That on bytes still bounds a recording that a model takes whole.
     job = replace(job, limits=replace(job.limits, max_samples=_NO_LIMIT), draws=bool(draw))
-    job = with_target(job, compute, stored_rows_manifest(out) if out and not overwrite else None, reporter)
+    stored = stored_rows_manifest(out) if out and not overwrite else None
+    job = with_target(job, compute, stored, reporter)
     local = _local_runner(PredictionPipeline, job, compute)
+    if begun := without_threshold(job, stored, local.pipeline.predictor.pipeline):
+        reporter.say("The results were begun with no threshold, and go on so. --overwrite starts with the default one.")
+        job = begun
+        local = _local_runner(PredictionPipeline, job, compute)
     predictor = local.pipeline.predictor
     takes_text = predictor.pipeline.takes == "text"
     encoder: RowEncoder = import_module(f"litesplit.bulk.sinks.{row_format}").ENCODER(
         task=predictor.pipeline.task,
-        has_times=predictor.pipeline.takes in ("audio", "array"),
+        part_fields=_part_fields(predictor.pipeline),
         is_file=bool(out),
         is_terminal=not out and sys.stdout.isatty(),
     )
+    if out and stored and takes_text:
+        encoder = with_stored_columns(encoder, out)
     if predictor.pipeline.task is Task.IMAGE and not encoder.holds_pictures and not draw:
         raise BadConfiguration(f"The results are pictures, which {row_format.name} cannot hold: add --draw FOLDER.")
     if draw and not _is_drawable(predictor):
@@ -107,8 +120,11 @@ def predict_files(
     # A file of results holds each input once.
     texts = list(dict.fromkeys(texts)) if out else texts
     kinds = _KINDS[predictor.pipeline.takes]
-    inputs = BulkInputs(paths, draw, kinds, takes_text=takes_text, texts=texts, written=out)
+    inputs = BulkInputs(paths, draw, kinds, takes_text=predictor.pipeline.reads_text, texts=texts, written=out)
+    inputs.takes_video = predictor.pipeline.takes == "audio"
     if not (total := inputs.count(reporter.count)):
+        if takes_text and not predictor.pipeline.reads_text:
+            raise no_tokenizer()
         raise BadConfiguration(f"No input is {'a text' if takes_text else kinds[0]}, which the model takes.")
     for name in predictor.pipeline.unused:
         reporter.say(f"--{name.replace('_', '-')} means nothing for this model, and has no effect.")
@@ -121,7 +137,23 @@ def predict_files(
     if draw:
         sinks.append(DrawingFolder(folder=draw, task=predictor.pipeline.task, overwrite=overwrite, reporter=reporter))
     runner = _runner(local, job, compute)
-    BulkLoop(sinks, reporter).run(job, inputs, runner, total=total, whole=bool(compute.ray_address))
+    with_settings = [kind for kind in kinds_with_settings(job.settings) if kind in kinds]
+    notes = {Kind.ARRAY: _idle_settings_notes(with_settings)[Kind.ARRAY]}
+    BulkLoop(sinks, reporter, notes).run(job, inputs, runner, total=total, whole=bool(compute.ray_address))
+
+
+def _idle_settings_notes(with_settings: Sequence[Kind]) -> dict[Kind, list[str]]:
+    """For each kind of input, a note on the settings for the other kinds."""
+    return {
+        kind: [f"Each is {kind}, and {IGNORED_BECAUSE[x].partition(':')[0]}." for x in with_settings if x is not kind]
+        for kind in Kind
+    }
+
+
+def _part_fields(pipeline: Pipeline) -> Sequence[str]:
+    if pipeline.takes == "text":
+        return ("line", "text", "truncated") if pipeline.settings.lines else ("truncated",)
+    return () if pipeline.takes == "image" else ("start", "end")
 
 
 def _is_drawable(predictor: Predictor) -> bool:

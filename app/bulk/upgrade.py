@@ -1,4 +1,4 @@
-"""Reading what the release 0.2.0 stored beside its results."""
+"""Reading what earlier releases stored beside their results."""
 
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
@@ -8,9 +8,11 @@ from typing import Any
 from litesplit.bulk.inputs import sha256, text_input
 from litesplit.bulk.job import BulkJob
 from litesplit.bulk.journal import JournalEntry, json_lines
-from litesplit.bulk.sinks.rows import RowFile, journal_of
+from litesplit.bulk.sinks.rows import RowEncoder, RowFile, journal_of
+from litesplit.engine.tasks.pipeline import Pipeline
 from litesplit.engine.tasks.ports import image_layout
-from litesplit.engine.tasks.settings import Resize, Settings
+from litesplit.engine.tasks.postprocess.detection.boxes import DEFAULT_THRESHOLD
+from litesplit.engine.tasks.settings import Resize, Settings, Task
 from litesplit.engine.tasks.task_detection import TaskDetection
 from litesplit.engine.tflite.dtypes import DType
 
@@ -34,6 +36,24 @@ def released_target(stored: Mapping[str, Any]) -> object:
     """The target that a release's manifest names, or None."""
     choice = stored.get("choice")
     return choice[0] if isinstance(choice, list) and choice else None
+
+
+def without_threshold(job: BulkJob, stored: Mapping[str, Any] | None, pipeline: Pipeline) -> BulkJob | None:
+    """If these results were begun when the detector had no default threshold, the job that goes on without one."""
+    has_default = pipeline.sources.get("threshold") == "default" and pipeline.settings.threshold == DEFAULT_THRESHOLD
+    if not stored or "threshold" in stored or pipeline.task is not Task.DETECTION or not has_default:
+        return None
+    if stored.get("model_id") != sha256(job.model):
+        return None
+    return replace(job, settings=replace(job.settings, threshold=0), unrecorded=("threshold",))
+
+
+def with_stored_columns(encoder: RowEncoder, path: Path) -> RowEncoder:
+    """The encoder with the columns that the file was begun with. Those of texts had none for `truncated`."""
+    earlier = (replace(encoder, part_fields=fields) for fields in ((), ("start", "end")))
+    with path.open("rb") as file:
+        first = file.readline(1 << 12)
+    return next((each for each in earlier if each.header() == first), encoder)
 
 
 def upgrade_journal(sink: RowFile, job: BulkJob, texts: Collection[str]) -> None:

@@ -94,6 +94,12 @@ def _input_settings(
     half_pixel: Annotated[
         bool | None, typer.Option(help="Resize from the pixels' centres. MediaPipe does not.", show_default="yes")
     ] = None,
+    white: Annotated[
+        float | None,
+        typer.Option(
+            help="The value of white in a picture of floats or of more than 8 bits.", show_default="the file's"
+        ),
+    ] = None,
     sample_rate: Annotated[
         int | None, typer.Option(help="What recordings are resampled to.", show_default=FROM_MODEL)
     ] = None,
@@ -110,7 +116,7 @@ def _input_settings(
     if bool(means) != bool(stds):
         raise typer.BadParameter("Give both --mean and --std.")
     pictures = changed(NO_SETTINGS, mean=means or None, std=stds or None, resize=resize, antialias=antialias)
-    return changed(pictures, half_pixel=half_pixel, sample_rate=sample_rate, hop=hop)
+    return changed(pictures, half_pixel=half_pixel, white=white, sample_rate=sample_rate, hop=hop)
 
 
 def with_input_flags(command: Callable[..., None]) -> Callable[..., None]:

@@ -193,6 +193,11 @@ class Model:
         half_pixel: bool | None = None,
         sample_rate: int | None = None,
         hop: float | None = None,
+        scores: str | None = None,
+        white: float | None = None,
+        anchors: int | Sequence[int] | None = None,
+        vocabulary: Sequence[str] | str | os.PathLike[str] | None = None,
+        lines: bool | None = None,
     ) -> Predictions:
         """Labels, boxes, masks, keypoints, embeddings or pictures, for one input or for many.
 
@@ -201,7 +206,7 @@ class Model:
         `other_inputs` are arrays for the model's further inputs. A setting that is None is the model's own.
         """
         from litesplit.engine.tasks.predictor import Predictor
-        from litesplit.python.predicting import arrays_in, labels_in, predictions
+        from litesplit.python.predicting import arrays_in, listed_in, predictions
 
         # `Settings` checks each, and converts it to its own type.
         given: dict[str, Any] = {
@@ -209,7 +214,7 @@ class Model:
             "top_k": top_k,
             "threshold": threshold,
             "iou": iou,
-            "labels": labels_in(labels),
+            "labels": listed_in("labels", labels),
             "mean": mean,
             "std": std,
             "resize": resize,
@@ -217,6 +222,11 @@ class Model:
             "half_pixel": half_pixel,
             "sample_rate": sample_rate,
             "hop": hop,
+            "scores": scores,
+            "white": white,
+            "anchors": anchors,
+            "vocabulary": listed_in("vocabulary", vocabulary),
+            "lines": lines,
         }
         settings = Settings(**given)
         self._analysis.description.check_runnable(signature)

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator, Mapping
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -9,23 +10,28 @@ import numpy as np
 from PIL import Image
 
 from litesplit.engine.media.formats import File, readable
-from litesplit.engine.media.image import plain_picture
-from litesplit.engine.media.text import read_labels
-from litesplit.engine.tasks.pipeline import Sample
+from litesplit.engine.tasks.pipeline import Pipeline, Sample
 from litesplit.engine.tasks.predictions import InputKind, Origin, Predictions, text_name
 from litesplit.engine.tasks.predictor import Predictor
 from litesplit.engine.tasks.preprocess.audio import Sound
 from litesplit.engine.tasks.preprocess.preprocessor import Given
+from litesplit.engine.tasks.setting_files import SETTING_FILES
 from litesplit.engine.tflite.dtypes import Array
 from litesplit.errors import InputMismatch, LitesplitError, MalformedRequest
 
 
-def labels_in(labels: Any) -> Any:
-    """The labels themselves, where they are given as a file's path or bytes."""
-    if isinstance(labels, str | os.PathLike):
-        with readable(str(labels)):
-            labels = Path(labels).expanduser().read_bytes()
-    return read_labels(labels) if isinstance(labels, bytes) else labels
+def listed_in(setting: str, given: Any) -> Any:
+    """The labels or the vocabulary themselves, where they are given as a file's path or bytes."""
+    if isinstance(given, str | os.PathLike):
+        with readable(str(given)):
+            given = Path(given).expanduser().read_bytes()
+    return _parsed(setting, given) if isinstance(given, bytes) else given
+
+
+# A caller gives the same file with each input, and reading it takes longer than a small model's run.
+@lru_cache(4)
+def _parsed(setting: str, content: bytes) -> tuple[str, ...]:
+    return tuple(SETTING_FILES[setting](content))
 
 
 def arrays_in(inputs: Mapping[str, Any]) -> dict[str, Array]:
@@ -43,11 +49,17 @@ def predictions(predictor: Predictor, inputs: object, text: object) -> Predictio
     if (inputs is None) == (text is None):
         raise MalformedRequest("predict takes inputs or text: give one of the two.")
     given = _each(inputs if text is None else text)
-    items = (
-        item for position, each in enumerate(given) for item in _prepared(predictor, position, each, text is not None)
-    )
-    results = list(predictor.predict(items))
-    return predictor.pipeline.summary(results, predictor.partitions)
+    are_arrays = set()
+
+    def samples() -> Iterator[Sample]:
+        for position, each in enumerate(given):
+            for sample in _prepared(predictor, position, each, text is not None):
+                if not sample.origin.error:
+                    are_arrays.add(sample.origin.is_array)
+                yield sample
+
+    results = list(predictor.predict(samples()))
+    return predictor.pipeline.summary(results, predictor.partitions, only_arrays=are_arrays == {True})
 
 
 def _each(given: object) -> Iterable[object]:
@@ -61,18 +73,20 @@ def _each(given: object) -> Iterable[object]:
 
 def _prepared(predictor: Predictor, position: int, given: object, is_text: bool) -> Iterator[Sample]:
     try:
-        named = _named_input(predictor.pipeline.takes, str(position), given, is_text)
+        named = _named_input(predictor.pipeline, str(position), given, is_text)
     except LitesplitError as error:
         yield Sample(Origin(str(position), error=error))
     else:
         yield from predictor.pipeline.prepare_all([named], predictor.other_inputs)
 
 
-def _named_input(takes: InputKind, position: str, given: Any, is_text: bool) -> tuple[str, Given]:
+def _named_input(pipeline: Pipeline, position: str, given: Any, is_text: bool) -> tuple[str, Given]:
     """The input's name in its result, and the input. One in memory is named by its position."""
     if is_text and not isinstance(given, str):
         raise InputMismatch(f"The text is a {type(given).__name__}: give a str.")
-    if isinstance(given, str) and (is_text or takes == "text"):
+    takes = pipeline.takes
+    # A model with no vocabulary takes files of token ids.
+    if isinstance(given, str) and (is_text or pipeline.reads_text or (takes == "text" and not os.path.isfile(given))):  # noqa: PTH113
         return text_name(given), given
     if isinstance(given, str | os.PathLike):
         name = os.fsdecode(given).encode(errors="replace").decode()
@@ -80,14 +94,10 @@ def _named_input(takes: InputKind, position: str, given: Any, is_text: bool) -> 
     given = given.read() if hasattr(given, "read") else given
     if isinstance(given, bytes | bytearray | memoryview):
         return position, File(position, bytes(given))
-    if isinstance(given, str):
+    if isinstance(given, str | Image.Image):
         return position, given
     if isinstance(given, Mapping):
         return position, arrays_in(given)
-    if isinstance(given, Image.Image):
-        with readable(getattr(given, "filename", "") or "image"):
-            given.load()
-            return position, plain_picture(given, keep_alpha=True)
     if hasattr(given, "__array__"):
         return position, _from_array(takes, _as_array(given))
     raise InputMismatch(f"The input is a {type(given).__name__}: give a path, bytes, a PIL image or an array.")

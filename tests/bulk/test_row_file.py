@@ -21,7 +21,7 @@ def paths(tmp_path, monkeypatch):
 
 
 def run(*paths, runner=numbers):
-    encoder = JsonLinesEncoder(task=Task.EMBEDDING, has_times=False, is_file=True, is_terminal=False)
+    encoder = JsonLinesEncoder(task=Task.EMBEDDING, is_file=True, is_terminal=False)
     return fill(RowFile(OUT, encoder, {"model_id": "m"}, overwrite=False), *paths, runner=runner)
 
 

@@ -27,7 +27,7 @@ def check(picture, size, channels, resize, half_pixel):
     pixels = NOISE[: picture[1], : picture[0], :channels]
     placement = place(picture, size, resize)
     image = Image.fromarray(pixels[..., 0] if channels == 1 else pixels)
-    got = resized(image, placement, antialias=False, half_pixel=half_pixel)[placement.target.slices]
+    got = resized(image, placement, antialias=False, half_pixel=half_pixel)
     wanted = plainly(pixels[placement.source.slices], *placement.target[2:], 0.5 * half_pixel)
     assert np.array_equal(got, wanted), (picture, size)
 

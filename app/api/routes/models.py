@@ -18,7 +18,7 @@ from litesplit.api.http.requests.forms import FormField, FormLayout, is_multipar
 from litesplit.api.http.requests.state import service_of
 from litesplit.api.service.uploads import temporary_file
 from litesplit.config import MIB, Limits
-from litesplit.engine.media.text import read_labels
+from litesplit.engine.tasks.setting_files import SETTING_FILES, read_setting_files
 from litesplit.engine.tasks.settings import NO_SETTINGS, Settings
 from litesplit.errors import MalformedRequest, TooLarge
 
@@ -29,7 +29,7 @@ _Uploaded = schemas.UploadedModel | schemas.Bundle
 _UPLOAD_FORM = FormLayout(values=schemas.UploadQuery.model_fields, files={"file": FormField()})
 _MAX_SETTINGS_BYTES = 4 * MIB
 _SETTINGS = FormField(max_bytes=_MAX_SETTINGS_BYTES)
-_SETTINGS_FORM = FormLayout(texts={"settings": _SETTINGS}, files={"settings": _SETTINGS, "labels": _SETTINGS})
+_SETTINGS_FORM = FormLayout(texts={"settings": _SETTINGS}, files=dict.fromkeys(("settings", *SETTING_FILES), _SETTINGS))
 names_router = APIRouter(prefix="/names", tags=["names"])
 Name = Annotated[str, Path(examples=["demo-live"])]
 
@@ -107,20 +107,24 @@ async def read_settings(request: Request, reference: Reference, _: NoQuery) -> R
 async def put_settings(request: Request, reference: Reference, _: NoQuery) -> Response:
     if is_multipart(request):
         form = await read_form(request, _SETTINGS_FORM)
-        body, labels = form.content("settings"), form.content("labels")
+        body = form.content("settings")
+        files = {part.name: part.content for part in form.parts if part.name in SETTING_FILES}
     else:
-        body, labels = await read_body(request), None
-    if (size := len(body or b"") + len(labels or b"")) > _MAX_SETTINGS_BYTES:
-        raise TooLarge(f"The settings take more than {_MAX_SETTINGS_BYTES:,} bytes: shorten the labels.")
+        body = await read_body(request)
+        files = {}
+    if (size := len(body or b"") + sum(map(len, files.values()))) > _MAX_SETTINGS_BYTES:
+        raise TooLarge(
+            f"The settings take more than {_MAX_SETTINGS_BYTES:,} bytes: shorten the labels or the vocabulary."
+        )
     service = service_of(request)
-    settings = await in_thread_if_large(16 * size, lambda: _settings_in(body, labels, service.config.limits))
+    settings = await in_thread_if_large(16 * size, lambda: _settings_in(body, files, service.config.limits))
     await service.save_settings(reference, settings)
     return json_response(settings.given())
 
 
-def _settings_in(body: bytes | None, labels: bytes | None, limits: Limits) -> Settings:
+def _settings_in(body: bytes | None, files: dict[str, bytes], limits: Limits) -> Settings:
     settings = NO_SETTINGS if body is None else parse_settings(parse_whole(body, limits))
-    return settings if labels is None else replace(settings, labels=read_labels(labels))
+    return replace(settings, **read_setting_files(files))
 
 
 @names_router.get("", response_model=schemas.NamePage, summary="List the names")

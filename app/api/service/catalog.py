@@ -42,8 +42,8 @@ from litesplit.workers.pool.routing import Pool
 T = TypeVar("T")
 Arguments = TypeVarTuple("Arguments")
 log = logging.getLogger(__name__)
-# The last number rises when a record gains a field, so that older ones are derived again.
-DESCRIBED_BY = f"litesplit {__version__}, LiteRT {version('ai-edge-litert')}, record 2"
+# The last number rises when a record gains a field or one changes its meaning, so that older ones are derived again.
+DESCRIBED_BY = f"litesplit {__version__}, LiteRT {version('ai-edge-litert')}, record 3"
 # How long a change that another server makes to a shared store may go unseen by inference.
 FRESH_SECONDS = 1.0
 # How long inference on a model with a cached record waits for a slow store.

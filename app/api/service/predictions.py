@@ -4,15 +4,16 @@ import asyncio
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import aclosing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import orjson
 
 from litesplit.api.codec.replies import Buffer
 from litesplit.api.codec.schemas.inference import RunFields
-from litesplit.api.service.inference import Allowance, check_runnable, execution_of, signature_of
+from litesplit.api.service.inference import Allowance, Signature, check_runnable, execution_of, signature_of
 from litesplit.api.service.service import Service
+from litesplit.engine.media.formats import START_BYTES, Kind, kind_of
 from litesplit.engine.results.runs import PartitionRun
 from litesplit.engine.tasks.predictions import Origin, text_name
 from litesplit.engine.tasks.settings import NO_SETTINGS, Settings
@@ -59,6 +60,9 @@ async def predict(service: Service, reference: str, request: PredictRequest, all
             f"The field {unknown[0][:80]!r} is unknown: send what to predict on as file"
             + (f", and each further input under its name among {names}." if len(names) > 1 else ".")
         )
+    if not _may_take_text(record, signature) and not all(isinstance(given, str) for given in request.inputs):
+        # Beside files, an empty text is a field that was left blank, as /docs sends it.
+        request = replace(request, inputs=[given for given in request.inputs if not isinstance(given, str) or given])
     saved = await service.catalog.cached_settings(record["id"])
     run = _PredictRun(service, record, signature["key"], request=request, saved=saved, allowance=allowance)
     with service.usage.counting(record["id"]) as counted:
@@ -72,6 +76,12 @@ async def predict(service: Service, reference: str, request: PredictRequest, all
         pieces += result.data, b","
     pieces[-1] = b'],"execution":%s}' % orjson.dumps(execution)
     return pieces
+
+
+def _may_take_text(record: Record, signature: Signature) -> bool:
+    if record["takes"] in (None, "array"):
+        return any(tensor["dtype"] in ("string", "int32", "int64") for tensor in signature["inputs"])
+    return bool(record["takes"] == "text")
 
 
 def _chunks(inputs: Sequence[PredictInput]) -> Iterator[Sequence[PredictInput]]:
@@ -110,6 +120,10 @@ class _PredictRun:
         self._deadline = service.deadline(request.fields.timeout_ms)
         self._chunks = list(_chunks(request.inputs))
         self._other_inputs: dict[str, Array] = {}
+        # For each input that has been read, whether it is an array.
+        self._are_arrays = {kind_of(x[:START_BYTES].tobytes()) is Kind.ARRAY for x in request.other_inputs.values()} - {
+            True
+        }
         self._result_bytes = 0
         self.result_count = 0
         self.summary = b""
@@ -239,6 +253,7 @@ class _PredictRun:
     async def _postprocess(
         self, origins: Sequence[Origin], parts: Sequence[BatchOutputs], is_long: bool = False
     ) -> Array:
+        self._are_arrays.update([origin.is_array for origin in origins if not origin.error])
         job = Postprocess(
             model_id=self._model_id,
             signature=self._signature,
@@ -246,9 +261,12 @@ class _PredictRun:
             origins=origins,
             parts=parts,
             is_long=is_long,
+            only_arrays=self._are_arrays == {True},
         )
         done: Postprocessed = await self._service.decoders.call(job, self._deadline)
-        self.summary = done.summary
+        # Another chunk may have shown meanwhile that it no longer holds.
+        if job.only_arrays == (self._are_arrays == {True}):
+            self.summary = done.summary
         # A copy, since the slot that it lies in may be far larger.
         return done.results.copy()
 

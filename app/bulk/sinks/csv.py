@@ -33,7 +33,7 @@ class CsvEncoder(RowEncoder):
 
     @cached_property
     def _columns(self) -> tuple[str, ...]:
-        return "input", *(("start", "end") if self.has_times else ()), *_COLUMNS[self.task], "error"
+        return "input", *self.part_fields, *_COLUMNS[self.task], "error"
 
     def header(self) -> bytes:
         # Excel reads a file as UTF-8 only after this mark.

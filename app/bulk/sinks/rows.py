@@ -2,7 +2,7 @@
 
 import os
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import accumulate
@@ -16,7 +16,7 @@ from litesplit.bulk.pipelines import ResultPart
 from litesplit.bulk.replacing import replacing
 from litesplit.bulk.sinks.sink import ResumableSink, Sink
 from litesplit.config import MIB
-from litesplit.engine.tasks.predictions import Prediction
+from litesplit.engine.tasks.predictions import Origin, Prediction
 from litesplit.engine.tasks.settings import Task
 from litesplit.errors import BadConfiguration
 
@@ -26,7 +26,8 @@ class RowEncoder:
     """One format of rows, for the results of one model."""
 
     task: Task
-    has_times: bool
+    # The fields that say which part of an input a result is of, such as `start` and `end`.
+    part_fields: Sequence[str] = ()
     is_file: bool
     is_terminal: bool
     holds_pictures = True
@@ -38,7 +39,7 @@ class RowEncoder:
         raise NotImplementedError
 
     def rows(self, part: ResultPart) -> bytes:
-        failure = [Prediction.failed(part.input.shown_name, part.error)] if part.error else []
+        failure = [Prediction.of(Origin(part.input.shown_name, error=part.error))] if part.error else []
         return self.encode([*part.predictions, *failure])
 
 

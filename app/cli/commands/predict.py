@@ -8,7 +8,7 @@ import typer
 from litesplit.bulk.sinks import RowFormat
 from litesplit.cli import options
 from litesplit.engine.options import Kernels
-from litesplit.engine.tasks.settings import Settings, Task
+from litesplit.engine.tasks.settings import Scores, Settings, Task
 
 
 @options.with_input_flags
@@ -37,10 +37,23 @@ def predict(
     task: Annotated[Task | None, typer.Option(show_default=options.FROM_MODEL)] = None,
     top_k: Annotated[int | None, typer.Option(min=1, help="The most classes or boxes in a result.")] = None,
     threshold: Annotated[float | None, typer.Option(help="The lowest score that counts.")] = None,
-    iou: Annotated[float | None, typer.Option(help="Drop a box that overlaps a better one by more.")] = None,
-    labels: Annotated[
-        Path | None, typer.Option(help="A file with a label, or an index and a label, on each line.", readable=False)
+    scores: Annotated[
+        Scores | None, typer.Option(help="What turns the scores into probabilities, where the model gives logits.")
     ] = None,
+    iou: Annotated[float | None, typer.Option(help="Drop a box that overlaps a better one by more.")] = None,
+    anchors: Annotated[
+        str,
+        typer.Option(
+            metavar="N[,N...]", help="The strides of a MediaPipe detector's anchors.", show_default="the graph's"
+        ),
+    ] = "",
+    labels: Annotated[
+        Path | None, typer.Option(help="A file with a label on each line, or in CSV, JSON or Python.", readable=False)
+    ] = None,
+    vocabulary: Annotated[
+        Path | None, typer.Option(help="A file with a text model's tokens, where it holds none.", readable=False)
+    ] = None,
+    lines: Annotated[bool, typer.Option("--lines", help="Give a result for each line of a text.")] = False,
     settings: Settings,
     array: Annotated[
         list[str] | None,
@@ -63,17 +76,23 @@ def predict(
     from litesplit.cli.local import bulk_job, bulk_run, read_file
     from litesplit.engine.media.arrays import read_npy
     from litesplit.engine.media.formats import File
-    from litesplit.engine.media.text import read_labels
+    from litesplit.engine.tasks.setting_files import read_setting_files
 
     if not inputs and not text:
         raise typer.BadParameter("Give files, folders or --text.", param_hint="INPUTS")
     arrays = {name: path for name, _, path in (each.partition("=") for each in array or ())}
     if not all(arrays.values()):
         raise typer.BadParameter("It takes an input's name and a file, as NAME=FILE.npy.", param_hint="--array")
+    try:
+        strides = [int(number) for number in anchors.replace(",", " ").split()]
+    except ValueError as error:
+        raise typer.BadParameter("It takes whole numbers, with commas between them.", param_hint="--anchors") from error
     with options.exit_on_error():
-        listed = read_labels(read_file(labels)) if labels else None
+        files = {"labels": labels, "vocabulary": vocabulary}
+        listed = read_setting_files({name: read_file(path) for name, path in files.items() if path})
         other_inputs = {name: read_npy(File(path, Path(path))) for name, path in arrays.items()}
-    settings = options.changed(settings, task=task, top_k=top_k, threshold=threshold, iou=iou, labels=listed)
+    settings = options.changed(settings, task=task, top_k=top_k, threshold=threshold, scores=scores, iou=iou)
+    settings = options.changed(settings, anchors=strides or None, lines=lines or None, **listed)
     job = bulk_job(model, settings, target=target, precision=precision, signature=signature, batch_size=batch_size)
     by_suffix = (each for each in RowFormat if out and out.suffix.lower() == f".{each}")
     with bulk_run(threads, out or draw or "the results", show_bar=bool(out) or not sys.stdout.isatty()) as tally:

@@ -1,24 +1,18 @@
-"""Decoding a recording block by block and cutting it into windows, so that one of any length takes the same memory."""
+"""Cutting a recording into windows as it is decoded, so that one of any length takes the same memory."""
 
-import io
-import re
 from collections.abc import Iterator
-from itertools import chain, count
-from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from itertools import chain, count, groupby
+from typing import NamedTuple
 
 import numpy as np
-import soundfile
 import soxr
 
 from litesplit.config import Limits
 from litesplit.engine.media.formats import File, readable
 from litesplit.engine.tflite.dtypes import Array
-from litesplit.errors import InputMismatch, TooLarge
+from litesplit.errors import InputMismatch, TooLarge, UnreadableFile
 
-_BLOCK_SAMPLES = 1 << 16
-_MAX_CHUNKS = 256
-_UNKNOWN_SIZE = b"\xff" * 4
+_RESAMPLED_AT_ONCE = 1 << 16
 
 
 class SoundWindow(NamedTuple):
@@ -33,10 +27,55 @@ class SoundWindow(NamedTuple):
 def recording_windows(
     file: File, rate: int, channels: int, size: int | None, hop: float, limits: Limits
 ) -> Iterator[SoundWindow]:
-    """The file's `sample_windows`, decoded as they are asked for. A `rate` of 0 keeps the recording's own."""
-    blocks = _sample_blocks(file, rate, channels)
-    first, rate = next(blocks)
-    return sample_windows(chain([first], (block for block, _ in blocks)), rate, channels, size, hop, limits)
+    """The file's `sample_windows`, decoded as they are asked for. A `rate` of 0 keeps the recording's own.
+
+    A recording with a damaged stretch gives all its windows, and then raises.
+    """
+    # PyAV takes 16 MB and 25 ms to import, and only recordings need it.
+    from litesplit.engine.media.audio_decoder import AudioDecoder
+
+    decoder = AudioDecoder(file)
+    blocks = decoder.blocks()
+    if first := next(blocks, None):
+        rate = rate or first[1]
+        fitted = _fitted(file.name, chain([first], blocks), rate, channels)
+        yield from sample_windows(fitted, rate, channels, size, hop, limits)
+    if decoder.damaged_at is not None:
+        raise UnreadableFile(
+            f"The file {file.name[-120:]!r} is damaged or cut off at {decoder.damaged_at:.1f} s, so some of its sound "
+            "is missing: get it again, or convert it to WAV to take it as it is."
+        )
+    if not first:
+        raise _empty()
+
+
+def _fitted(file_name: str, blocks: Iterator[tuple[Array, int]], rate: int, channels: int) -> Iterator[Array]:
+    """The blocks at this rate and with these channels, interleaved. Their own rate changes where files were joined."""
+    with readable(file_name):
+        for recorded, alike in groupby(blocks, lambda each: each[1]):
+            mixed = (_mixed(block, channels) for block, _ in alike)
+            for block in mixed if recorded == rate else _resampled(mixed, recorded, rate, channels):
+                yield block.reshape(-1)
+
+
+def _mixed(block: Array, channels: int) -> Array:
+    if block.shape[1] == channels:
+        return block
+    # Several times as quick as `mean` along so short an axis.
+    return np.asarray(sum(block.T) / block.shape[1])[:, None].repeat(channels, 1)
+
+
+def _resampled(blocks: Iterator[Array], recorded: int, rate: int, channels: int) -> Iterator[Array]:
+    resampler = soxr.ResampleStream(recorded, rate, channels)
+    step = max(_RESAMPLED_AT_ONCE * recorded // rate // channels, 1)
+    for block in blocks:
+        for first in range(0, len(block), step):
+            yield resampler.resample_chunk(np.ascontiguousarray(block[first : first + step]))
+    yield resampler.resample_chunk(np.empty((0, channels), np.float32), last=True)
+
+
+def _empty() -> InputMismatch:
+    return InputMismatch("The recording is empty: send another.")
 
 
 def sample_windows(
@@ -62,7 +101,7 @@ def sample_windows(
             )
         yield SoundWindow(start / channels / rate, (start + len(values)) / channels / rate, values)
     if start is None:
-        raise InputMismatch("The recording is empty: send another.")
+        raise _empty()
 
 
 def _cut(blocks: Iterator[Array], starts: Iterator[int], size: int) -> Iterator[tuple[int, Array]]:
@@ -82,105 +121,3 @@ def _cut(blocks: Iterator[Array], starts: Iterator[int], size: int) -> Iterator[
         held, offset = (np.concatenate(parts) if len(parts) > 1 else parts[0])[start - offset :], start
         covered = start + size
         yield start, held[:size]
-
-
-class _Sequential(soundfile.SoundFile):  # type: ignore[misc]
-    """soundfile seeks after every read. That garbles an MP3, and fails in a FLAC that states no length."""
-
-    def seekable(self) -> bool:
-        return False
-
-
-class _InMemory(io.RawIOBase):
-    """A buffer as a file. `BytesIO` would copy a view, which for an uploaded hour is over 100 MB."""
-
-    def __init__(self, content: bytes | memoryview) -> None:
-        self._content = memoryview(content)
-        self._position = 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = max((0, self._position, len(self._content))[whence] + offset, 0)
-        return self._position
-
-    def readinto(self, buffer: Any) -> int:
-        part = self._content[self._position : self._position + len(buffer)]
-        buffer[: len(part)] = part
-        self._position += len(part)
-        return len(part)
-
-
-class _Patched:
-    """A file that reads as if it had other bytes at one place."""
-
-    def __init__(self, file: BinaryIO, offset: int, patch: bytes) -> None:
-        self._file = file
-        self._patch = dict(enumerate(patch, offset))
-        self.seek, self.tell = file.seek, file.tell
-
-    def read(self, size: int) -> bytes:
-        start = self._file.tell()
-        content = bytearray(self._file.read(size))
-        for position, byte in self._patch.items():
-            if 0 <= position - start < len(content):
-                content[position - start] = byte
-        return bytes(content)
-
-
-def _stale_size_offset(file: BinaryIO) -> int | None:
-    """Where a WAV states too few bytes of samples, as it does if the recorder stopped before finishing the header."""
-    length = file.seek(0, io.SEEK_END)
-    position = 12
-
-    def chunk_at(offset: int) -> tuple[bytes, int]:
-        file.seek(offset)
-        return file.read(4), int.from_bytes(file.read(4), "little")
-
-    def is_metadata(offset: int) -> bool:
-        name, size = chunk_at(offset)
-        is_chunk = re.fullmatch(rb"[\w ]{4}", name) and offset + 8 + size <= length
-        return bool(is_chunk) or name.startswith((b"ID3", b"TAG", b"APET"))
-
-    name, riff_size = chunk_at(0)
-    for _ in range(_MAX_CHUNKS if name == b"RIFF" else 0):
-        name, size = chunk_at(position)
-        end = position + 8 + size + size % 2
-        if name == b"data":
-            is_last = not size or riff_size + 8 <= end
-            return position + 4 if is_last and end + 8 <= length and not is_metadata(end) else None
-        position = end
-    return None
-
-
-def _finalised(file: BinaryIO) -> Any:
-    offset = _stale_size_offset(file)
-    file.seek(0)
-    # libsndfile cuts a size down to what the file holds.
-    return file if offset is None else _Patched(file, offset, _UNKNOWN_SIZE)
-
-
-def _sample_blocks(file: File, rate: int, channels: int) -> Iterator[tuple[Array, int]]:
-    """Blocks of interleaved floats from -1 to 1, each with its rate."""
-    source = file.content
-    with (
-        readable(file.name),
-        source.open("rb") if isinstance(source, Path) else io.BufferedReader(_InMemory(source)) as stream,
-        _Sequential(_finalised(stream)) as sound,
-    ):
-        recorded, rate = sound.samplerate, rate or sound.samplerate
-        resampler = soxr.ResampleStream(recorded, rate, channels) if rate != recorded else None
-        frames = max(int(_BLOCK_SAMPLES * min(recorded / rate, 1)) // max(sound.channels, channels), 1)
-        while True:
-            block = sound.read(frames, dtype="float32", always_2d=True)
-            is_last = not len(block)
-            if sound.channels != channels:
-                # Several times as quick as `mean` along so short an axis.
-                block = (sum(block.T) / sound.channels)[:, None].repeat(channels, 1)
-            yield (resampler.resample_chunk(block, last=is_last) if resampler else block).reshape(-1), rate
-            if is_last:
-                return

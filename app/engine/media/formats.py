@@ -10,7 +10,7 @@ from tokenize import TokenError
 from typing import NamedTuple
 
 from litesplit.engine.tflite.archives import ZIP_ERRORS
-from litesplit.errors import UnreadableFile
+from litesplit.errors import OutOfMemory, UnreadableFile
 
 # How many of a file's first bytes tell its format.
 START_BYTES = 512
@@ -33,11 +33,21 @@ class Format(NamedTuple):
     suffixes: str = ""
     # What to do with a file of a format that has no decoder here.
     remedy: str = ""
+    # FFmpeg's name for the reader of a recording.
+    demuxer: str = ""
+    # Its first bytes do not tell a recording from a video, of which only the sound is read.
+    may_be_video: bool = False
 
 
-_TO_IMAGE, _TO_RECORDING = "convert it to JPEG or PNG", "convert it to WAV or FLAC"
+def _recording(name: str, demuxer: str, magic: bytes, suffixes: str = "", may_be_video: bool = False) -> Format:
+    return Format(name, Kind.RECORDING, magic, suffixes=suffixes, demuxer=demuxer, may_be_video=may_be_video)
+
+
+RAW_PHOTO = "a camera's raw format"
+_TO_IMAGE = "convert it to JPEG or PNG"
 # A picture's format has the name that Pillow gives it, in any case.
 FORMATS = (
+    Format(RAW_PHOTO, Kind.IMAGE, rb"....ftypcrx |FUJIFILMCCD-RAW|IIR[OS]|IIU\0|II\*\0....CR\x02", remedy=_TO_IMAGE),
     Format("JPEG", Kind.IMAGE, rb"\xff\xd8\xff", suffixes=".jpg .jpeg .jfif"),
     Format("PNG", Kind.IMAGE, rb"\x89PNG", suffixes=".png"),
     Format("BMP", Kind.IMAGE, rb"BM.{13}\0\0\0", suffixes=".bmp"),
@@ -47,28 +57,26 @@ FORMATS = (
     Format("PPM", Kind.IMAGE, rb"P[1-6f]\s+(#|\d+\s+\d)", suffixes=".ppm .pgm"),
     Format("AVIF", Kind.IMAGE, rb"....ftyp(....){0,8}avi[fs]", suffixes=".avif"),
     Format("HEIC", Kind.IMAGE, rb"....ftyp(hei[cxms]|hev[cxms]|m[is]f1)", suffixes=".heic .heif"),
-    Format("WAV", Kind.RECORDING, rb"(RIFF|RIFX|RF64)....WAVE|riff\.\x91\xcf\x11", suffixes=".wav"),
-    Format("FLAC", Kind.RECORDING, rb"fLaC", suffixes=".flac"),
-    # A frame of layer II or III. One of layer I starts like text in UTF-16.
-    Format("MP3", Kind.RECORDING, rb"ID3[\2-\4]|\xff[\xe2\xe3\xf2-\xf5\xfa-\xfd]", suffixes=".mp3"),
-    Format("Ogg", Kind.RECORDING, rb"OggS", suffixes=".ogg .opus"),
-    Format("AIFF", Kind.RECORDING, rb"FORM....AIF[FC]", suffixes=".aif .aiff"),
-    Format("CAF", Kind.RECORDING, rb"caff\0"),
-    Format("AU", Kind.RECORDING, rb"\.snd\0"),
+    _recording("WAV", "wav,w64", rb"(RIFF|RIFX|RF64)....WAVE|riff\.\x91\xcf\x11", ".wav"),
+    _recording("FLAC", "flac", rb"fLaC", ".flac"),
+    # A tag, which may also come before AAC, FLAC or WAV, or a frame of layer II or III. Layer I starts like UTF-16.
+    _recording("MP3", "mp3,aac,flac,wav", rb"ID3[\2-\4]|\0*\xff[\xe2\xe3\xf2-\xf5\xfa-\xfd]", ".mp3"),
+    _recording("M4A", "mov", rb"....ftypM4[AB] ", ".m4a"),
+    _recording("AAC", "aac", rb"\xff[\xf0\xf1\xf8\xf9]", ".aac"),
+    _recording("Ogg", "ogg", rb"OggS", ".ogg .opus"),
+    _recording("AIFF", "aiff", rb"FORM....AIF[FC]", ".aif .aiff"),
+    _recording("CAF", "caf", rb"caff\0"),
+    _recording("AU", "au", rb"\.snd\0"),
+    _recording("AMR", "amr", rb"#!AMR", ".amr"),
+    _recording("MP4", "mov", rb"....ftyp", may_be_video=True),
+    _recording("WebM", "matroska", rb"\x1a\x45\xdf\xa3", may_be_video=True),
+    _recording("AVI", "avi", rb"RIFF....AVI ", may_be_video=True),
+    _recording("WMA", "asf", rb"\x30\x26\xb2\x75\x8e\x66", ".wma", may_be_video=True),
     Format(".npy", Kind.ARRAY, rb"\x93NUMPY", suffixes=".npy"),
     Format(".npz", Kind.ARRAY, rb"PK\x03\x04.{26}[^\0]*\.npy", suffixes=".npz"),
     Format("JPEG XL", Kind.IMAGE, rb"\xff\x0a|\0\0\0\x0cJXL ", remedy=_TO_IMAGE),
     Format("JPEG 2000", Kind.IMAGE, rb"\0\0\0\x0cjP  ", remedy=_TO_IMAGE),
-    Format("a camera's raw format", Kind.IMAGE, rb"....ftypcrx |FUJIFILMCCD-RAW|IIR[OS]|IIU\0", remedy=_TO_IMAGE),
     Format("PDF", Kind.IMAGE, rb"%PDF-", remedy=_TO_IMAGE),
-    Format("AAC or M4A", Kind.RECORDING, rb"....ftypM4[ABP] |\xff[\xf1\xf9]", remedy=_TO_RECORDING),
-    Format("AMR", Kind.RECORDING, rb"#!AMR", remedy=_TO_RECORDING),
-    Format(
-        "a video format",
-        Kind.IMAGE,
-        rb"....ftyp|RIFF....AVI |\x1a\x45\xdf\xa3",
-        remedy="save its frames as JPEG or its sound as WAV",
-    ),
 )
 
 
@@ -92,6 +100,8 @@ def unknown_format(file_name: str, start: bytes) -> UnreadableFile:
         problem = f"is in {found.name}, which has no decoder here: {found.remedy}"
     elif found and found.kind is Kind.IMAGE:
         problem = f"starts like {found.name}, but is damaged or of a rare sort: save it again"
+    elif found and found.may_be_video:
+        problem = "is a video or a recording, not an image: save its frames as JPEG"
     elif found:
         problem = f"is {found.kind}, not an image: send one"
     else:
@@ -101,13 +111,18 @@ def unknown_format(file_name: str, start: bytes) -> UnreadableFile:
 
 
 @contextmanager
-def readable(file_name: str) -> Iterator[None]:
-    """Turn what a decoder raises for a damaged file into an `UnreadableFile` that names it."""
+def readable(file_name: str, *further: type[Exception]) -> Iterator[None]:
+    """Turn what a decoder raises for a damaged file, the `further` errors too, into one of ours that names it."""
+    damaged: tuple[type[Exception], ...] = (*_DECODE_ERRORS, *further)
     try:
         yield
-    except _DECODE_ERRORS as error:
-        # libsndfile's and the system's full messages quote Python objects and whole paths.
-        cause = getattr(error, "error_string", None) or getattr(error, "strerror", None) or str(error)
+    except MemoryError as error:
+        raise OutOfMemory(
+            f"Memory ran out while {file_name[-120:]!r} was decoded: send a smaller file, or provide more memory."
+        ) from error
+    except damaged as error:
+        # FFmpeg's and the system's full messages quote Python objects and whole paths.
+        cause = getattr(error, "strerror", None) or str(error)
         raise UnreadableFile(f"The file {file_name[-120:]!r} cannot be read: {cause[:200].rstrip('.')}.") from error
 
 

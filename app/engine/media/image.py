@@ -1,125 +1,256 @@
 """Decoding an image file into an upright picture with 8 bits a channel, and encoding a result."""
 
 import io
+import struct
+import threading
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from importlib.util import find_spec
-from math import prod
+from typing import NamedTuple
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps, ImageStat, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageChops, ImageStat, UnidentifiedImageError
 
 from litesplit.config import Limits
-from litesplit.engine.media.formats import FORMATS, File, Kind, format_of, readable, unknown_format
+from litesplit.engine.media.colour_profiles import ToSrgb, srgb_transform
+from litesplit.engine.media.deep_pictures import eight_bits
+from litesplit.engine.media.formats import FORMATS, START_BYTES, File, Kind, format_of, readable, unknown_format
 from litesplit.engine.tflite.dtypes import Array
 from litesplit.errors import TooLarge, UnreadableFile
 from litesplit.system.memory import PROCESS_MEMORY
 
+# Width and height.
+Size = tuple[int, int]
 # Some of Pillow's other formats start outside programs.
 _PILLOW_FORMATS = [x.name.upper() for x in FORMATS if x.kind is Kind.IMAGE and not x.remedy and x.name != "HEIC"]
 # A drawing whose mean grey is above this would vanish on white.
 _NEARLY_WHITE = 235
-# Cameras store 8, 10 or 12 bits in 16, and such a picture would be all but black on the full scale.
-_WHITES = (255, 1023, 4095, 65535)
-# The share of the range by which floats may pass black and white, as they do after filtering.
-_OVERSHOOT = 0.25
-# For each pixel: the picture, and copies that are turned and converted.
-_DECODING_BYTES = 12
+# For each pixel: the picture, and copies that are turned and converted. A progressive JPEG also has its coefficients.
+_DECODING_BYTES, _COEFFICIENT_BYTES = 12, 6
+# A larger JPEG is decoded at a half, a quarter or an eighth of its sides, and any other by one thread at a time.
+_LARGE_PIXELS = 25_000_000
+_large_picture = threading.RLock()
+_MAX_PROFILE_BYTES = 64 << 20
+_END_OF_JPEG = b"\xff\xd9"
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+_SIDEWAYS = 5, 6, 7, 8
 
 
-def read_picture(file: File, limits: Limits, keep_alpha: bool = False) -> Image.Image:
-    """The file's first picture, as `plain_picture` gives it."""
-    content = file.read()
-    found = format_of(content)
-    with readable(file.name):
-        if found and found.name == "HEIC":
-            return plain_picture(_read_heic(file.name, content, limits), keep_alpha)
+class Picture(NamedTuple):
+    """An upright picture in the mode L, RGB or RGBA."""
+
+    image: Image.Image
+    # As it was sent. A very large JPEG's image is smaller.
+    size: Size
+    # Where its colours are not yet sRGB. Converting takes longer than decoding, so it is left until after resizing.
+    to_srgb: ToSrgb | None = None
+
+    def opaque(self) -> "Picture":
+        """The picture on white, as viewers show it, or on black if what is drawn is itself nearly white."""
+        if self.image.mode != "RGBA":
+            return self
+        alpha = self.image.getchannel("A")
+        is_white = bool(alpha.getbbox()) and ImageStat.Stat(self.image.convert("L"), alpha).mean[0] > _NEARLY_WHITE
+        flat = Image.new("RGB", self.image.size, "black" if is_white else "white")
+        flat.paste(self.image, mask=alpha)
+        return self._replace(image=flat)
+
+    def shown(self) -> Image.Image:
+        """What a viewer shows, in the mode RGB."""
+        image = self.opaque().image
+        return self.to_srgb(image) if self.to_srgb else image.convert("RGB")
+
+
+@contextmanager
+def opened_picture(
+    file: File, limits: Limits, white: float | None = None, least: Size | None = None
+) -> Iterator[Picture]:
+    """The file's first picture, whose memory is freed afterwards. With `least`, it may come reduced to that size."""
+    with ExitStack() as stack:
+
+        def admit(size: Size, needed: int) -> None:
+            if size[0] * size[1] > limits.max_image_pixels:
+                raise TooLarge(
+                    f"The image has {size[0]} by {size[1]} pixels, past {limits.named('max_image_pixels')}: shrink it."
+                )
+            # Threads that each found room at the same time would together have none.
+            if needed > _DECODING_BYTES * _LARGE_PIXELS:
+                stack.enter_context(_large_picture)
+            PROCESS_MEMORY.require(needed, f"Decoding an image of {size[0]} by {size[1]} pixels")
+
+        with readable(file.name):
+            picture = _Decoder(file.name, admit, white=white, least=least).picture(file.read())
+        stack.callback(picture.image.close)
+        yield picture
+
+
+def as_picture(image: Image.Image, white: float | None = None, size: Size | None = None) -> Picture:
+    """The image, turned as its EXIF says. `size` is that of the file, if the image was decoded smaller."""
+    orientation = _orientation(image)
+    profile = image.info.get("icc_profile")
+    width, height = size or image.size
+    if image.mode.startswith(("I", "F")):
+        image = Image.fromarray(eight_bits(np.asarray(image), white, has_profile=bool(profile)))
+    if image.has_transparency_data and image.mode not in ("L", "LA"):
+        image = image if image.mode == "RGBA" else image.convert("RGBA")
+    elif image.mode not in ("L", "LA", "RGB", "CMYK"):
+        image = image.convert("RGB")
+    to_srgb = srgb_transform(profile, image.mode) if profile else None
+    if image.mode not in ("RGB", "RGBA"):
+        plain = image.convert("RGBA") if image.has_transparency_data else image
+        if to_srgb:
+            colours = to_srgb(image.convert("L") if image.mode == "LA" else image)
+            if plain.mode == "RGBA":
+                colours.putalpha(plain.getchannel("A"))
+            plain = colours
+        image = plain.convert("RGB") if plain.mode == "CMYK" else plain
+        to_srgb = None
+    if orientation in _TURNS:
+        image = image.transpose(_TURNS[orientation])
+    return Picture(image, (height, width) if orientation in _SIDEWAYS else (width, height), to_srgb)
+
+
+def _orientation(image: Image.Image) -> int:
+    # Viewers show a picture whose EXIF cannot be read as it is stored.
+    with suppress(SyntaxError, ValueError, TypeError, struct.error):
+        return int(image.getexif().get(ExifTags.Base.Orientation, 1))
+    return 1
+
+
+class _Decoder:
+    def __init__(
+        self, file_name: str, admit: Callable[[Size, int], None], *, white: float | None, least: Size | None
+    ) -> None:
+        """`admit` raises unless a picture of a size may be decoded, and take so many bytes."""
+        self._name = file_name
+        self._admit = admit
+        self._white = white
+        self._least = least
+
+    def picture(self, content: bytes) -> Picture:
+        found = format_of(content)
+        if not found or found.remedy or found.kind is not Kind.IMAGE:
+            raise unknown_format(self._name, content[:START_BYTES])
+        if found.name == "JPEG":
+            return self._jpeg(content)
+        special = {"PNG": self._png, "TIFF": self._tiff, "HEIC": self._heic, "PPM": self._ppm}
+        return as_picture(special.get(found.name, self._loaded)(content), self._white)
+
+    def _opened(self, content: bytes) -> Image.Image:
         try:
-            image = Image.open(io.BytesIO(content), formats=_PILLOW_FORMATS)
+            return Image.open(io.BytesIO(content), formats=_PILLOW_FORMATS)
         except Image.DecompressionBombError as error:
             raise TooLarge(f"The image is past PIL.Image.MAX_IMAGE_PIXELS: shrink it. {error}") from error
         except UnidentifiedImageError as error:
-            if not found or found.name != "TIFF":
-                raise unknown_format(file.name, content) from error
-            return plain_picture(_read_deep_tiff(content, limits), keep_alpha)
-        _check_size(*image.size, limits)
-        is_deep_tiff = image.format == "TIFF" and image.getexif().get(ExifTags.Base.BitsPerSample) == (16, 16, 16)
+            raise unknown_format(self._name, content) from error
+
+    def _admit_whole(self, size: Size, deep_bytes: int = 0) -> None:
+        """`deep_bytes` are those of a pixel as it is stored."""
+        self._admit(size, size[0] * size[1] * (_DECODING_BYTES + 2 * deep_bytes))
+
+    def _loaded(self, content: bytes) -> Image.Image:
+        image = self._opened(content)
+        self._admit_whole(image.size)
         image.load()
-        # Pillow keeps the upper 8 bits of 16-bit colour, which hold next to nothing of a 12-bit picture.
-        is_lost = is_deep_tiff and np.asarray(image).max() <= _WHITES[-2] >> 8
-        return plain_picture(_read_deep_tiff(content, limits) if is_lost else image, keep_alpha)
+        return image
 
+    def _jpeg(self, content: bytes) -> Picture:
+        image, size = self._drafted_jpeg(content)
+        try:
+            image.load()
+        except OSError:
+            # libjpeg fills up whatever is missing before the end marker. If other bytes in that place change no pixel,
+            # then only the marker was missing.
+            image, other = (self._drafted_jpeg(content + end + _END_OF_JPEG)[0] for end in (b"", b"\x5a\xa7" * 512))
+            if ImageChops.difference(image, other).getbbox():
+                raise
+        return as_picture(image, size=size)
 
-def plain_picture(image: Image.Image, keep_alpha: bool = False) -> Image.Image:
-    """The image, turned as its EXIF says, in the mode RGB or L. With `keep_alpha`, a transparent one is RGBA."""
-    if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:
-        image = ImageOps.exif_transpose(image)
-    if image.mode.startswith(("I", "F")):
-        return Image.fromarray(_eight_bits(np.asarray(image)))
-    if image.has_transparency_data:
-        return image.convert("RGBA") if keep_alpha else _flattened(image.convert("RGBA"))
-    return image if image.mode in ("RGB", "L") else image.convert("RGB")
+    def _drafted_jpeg(self, content: bytes) -> tuple[Image.Image, Size]:
+        """The image, still to be loaded, and its full size."""
+        image = self._opened(content)
+        width, height = size = image.size
+        scale = 1
+        # Either side may be turned into the other.
+        most = min(min(size) // max(self._least), 8) if self._least else 1
+        while width * height > _LARGE_PIXELS * scale**2 and 2 * scale <= most:
+            scale *= 2
+        if scale > 1:
+            image.draft(None, (width // scale, height // scale))
+        held = _COEFFICIENT_BYTES * width * height if image.info.get("progressive") else 0
+        self._admit(size, _DECODING_BYTES * image.width * image.height + held)
+        return image, size
 
+    def _png(self, content: bytes) -> Image.Image:
+        try:
+            image = self._loaded(content)
+        except ValueError as error:
+            # Pillow's limit on compressed notes is the whole process's, and not ours to change.
+            if "MAX_TEXT" not in str(error):
+                raise
+            content, profile = _without_notes(content)
+            image = self._loaded(content)
+            image.info["icc_profile"] = profile
+        # Pillow keeps only the upper 8 bits of 16-bit colour.
+        if content[24] != 16 or image.mode.startswith("I"):
+            return image
+        import imagecodecs
 
-def _check_size(width: int, height: int, limits: Limits) -> None:
-    if width * height > limits.max_image_pixels:
-        raise TooLarge(f"The image has {width} by {height} pixels, past {limits.named('max_image_pixels')}: shrink it.")
-    PROCESS_MEMORY.require(_DECODING_BYTES * width * height, f"Decoding an image of {width} by {height} pixels")
+        self._admit_whole(image.size, deep_bytes=8)
+        values = imagecodecs.png_decode(content)
+        has_profile = bool(image.info.get("icc_profile"))
+        deep = Image.fromarray(eight_bits(values, self._white, has_profile=has_profile))
+        deep.info = {name: value for name, value in image.info.items() if name != "transparency"}
+        return deep
 
+    def _ppm(self, content: bytes) -> Image.Image:
+        image = self._loaded(content)
+        if image.mode != "I" or self._white:
+            return image
+        # Its header states its white, which Pillow has made 65535.
+        return Image.fromarray(eight_bits(np.asarray(image), 65535))
 
-def _read_heic(file_name: str, content: bytes, limits: Limits) -> Image.Image:
-    if not find_spec("pi_heif"):
-        raise UnreadableFile(
-            f"The file {file_name[-120:]!r} is in HEIC, which needs an extra: pip install 'litesplit[heic]', or "
-            "convert it to JPEG."
-        )
-    import pi_heif
+    def _tiff(self, content: bytes) -> Image.Image:
+        from litesplit.engine.media.tiff import read_tiff
 
-    file = pi_heif.open_heif(io.BytesIO(content))
-    width, height = file.size
-    _check_size(width, height, limits)
-    image: Image.Image = file.to_pillow()
-    return image
+        return read_tiff(content, self._white, self._admit_whole) or self._loaded(content)
 
+    def _heic(self, content: bytes) -> Image.Image:
+        if not find_spec("pi_heif"):
+            raise UnreadableFile(
+                f"The file {self._name[-120:]!r} is in HEIC, which needs an extra: pip install 'litesplit[heic]', or "
+                "convert it to JPEG."
+            )
+        import pi_heif
 
-def _read_deep_tiff(content: bytes, limits: Limits) -> Image.Image:
-    """A TIFF whose samples Pillow has no mode for, such as colour in floats."""
-    import tifffile
-
-    with tifffile.TiffFile(io.BytesIO(content)) as file:
-        page = file.pages.first
-        _check_size(page.imagewidth, page.imagelength, limits)
-        if prod(page.shape) > 4 * page.imagewidth * page.imagelength or sorted(page.axes) not in ([*"XY"], [*"SXY"]):
-            raise ValueError(f"it has the shape {list(page.shape)}, which is no picture, so save it as .npy")
-        values = page.asarray(maxworkers=1)
-        image = Image.fromarray(_eight_bits(np.moveaxis(values, 0, -1) if page.axes == "SYX" else values))
-        image.getexif()[ExifTags.Base.Orientation] = int(page.tags.valueof("Orientation", 1))
+        file = pi_heif.open_heif(io.BytesIO(content))
+        self._admit_whole(file.size)
+        image: Image.Image = file.to_pillow()
         return image
 
 
-def _eight_bits(values: Array) -> Array:
-    """The values from 0 to 255. No file states its white, so that is the least of the usual ones that holds them."""
-    is_float = values.dtype.kind == "f"
-    finite = values[np.isfinite(values)] if is_float else values
-    low = float(finite.min(initial=0))
-    high = float(finite.max(initial=0))
-    slack = _OVERSHOOT * is_float
-    white = next((each for each in ((1, *_WHITES) if is_float else _WHITES) if high <= each * (1 + slack)), None)
-    if white is None or low < -slack * min(white, high):
-        raise ValueError(
-            f"its values run from {low:g} to {high:g}, which leaves black and white open, so scale them to 0 to 1, "
-            "or save them as .npy"
-        )
-    if not is_float:
-        return np.asarray(values >> (white.bit_length() - 8), np.uint8)
-    return np.asarray((np.nan_to_num(values).clip(0, white) * np.float32(255 / white)).round(), np.uint8)
-
-
-def _flattened(image: Image.Image) -> Image.Image:
-    """The picture on white, as viewers show it, or on black if what is drawn is itself nearly white."""
-    alpha = image.getchannel("A")
-    is_white = bool(alpha.getbbox()) and ImageStat.Stat(image.convert("L"), alpha).mean[0] > _NEARLY_WHITE
-    flat = Image.new("RGB", image.size, "black" if is_white else "white")
-    flat.paste(image, mask=alpha)
-    return flat
+def _without_notes(png: bytes) -> tuple[bytes, bytes | None]:
+    """The file less its texts and its colour profile, and that profile."""
+    kept = [png[:8]]
+    profile = None
+    position = 8
+    while position + 8 <= len(png):
+        size, name = struct.unpack_from(">I4s", png, position)
+        chunk = png[position : (position := position + size + 12)]
+        if name == b"iCCP" and not profile:
+            profile = zlib.decompressobj().decompress(chunk[chunk.index(b"\0", 8) + 2 :], _MAX_PROFILE_BYTES)
+        elif name not in (b"iCCP", b"zTXt", b"iTXt", b"tEXt"):
+            kept.append(chunk)
+    return b"".join(kept), profile
 
 
 def encode_png(pixels: Array) -> bytes:

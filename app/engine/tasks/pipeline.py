@@ -5,6 +5,7 @@ It needs no torch, and holds none of the model's weights, so it can live in anot
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import lru_cache
 from types import MappingProxyType
 from typing import NamedTuple
 
@@ -12,16 +13,16 @@ import numpy as np
 
 from litesplit.config import Limits
 from litesplit.engine.results.runs import PartitionRun
-from litesplit.engine.tasks.ports import image_layout
+from litesplit.engine.tasks.ports import Port, image_layout
 from litesplit.engine.tasks.predictions import Origin, Prediction, Predictions
 from litesplit.engine.tasks.preprocess.preprocessor import Given, Prepared, Preprocessor
 from litesplit.engine.tasks.resizing import place
-from litesplit.engine.tasks.resolve import resolve
-from litesplit.engine.tasks.settings import NO_SETTINGS, Settings
+from litesplit.engine.tasks.resolve import Resolved, resolve
+from litesplit.engine.tasks.settings import INPUT_SETTINGS, NO_SETTINGS, TEXT_SETTINGS, Settings
 from litesplit.engine.tasks.task_detection import TaskDetection
 from litesplit.engine.tensors.outputs import BatchOutputs
 from litesplit.engine.tensors.quantization import dequantized
-from litesplit.engine.tflite.dtypes import Array
+from litesplit.engine.tflite.dtypes import Array, Shape
 from litesplit.errors import (
     DeadlineExceeded,
     InputMismatch,
@@ -29,9 +30,11 @@ from litesplit.errors import (
     InvalidSettings,
     LitesplitError,
     TorchFailed,
+    UnknownTask,
 )
 
 NO_ARRAYS: Mapping[str, Array] = MappingProxyType({})
+_CACHED_SHAPES = 8
 _NO_PICTURE = place((1, 1), (1, 1))
 
 
@@ -67,11 +70,16 @@ class Pipeline:
         """`settings` overrule the `saved` ones. Raises unless they fit the model."""
         self.model = model
         self._limits = limits
-        self._postprocessor, self._settings, self.sources, self.unused = resolve(model, settings, saved)
+        self._chosen = settings, saved
+        self._resolved = resolved = resolve(model, settings, saved)
         self._preprocessor = Preprocessor(model=model, limits=limits, settings=settings, saved=saved)
-        self.task = self._postprocessor.task
-        self.takes = model.takes
-        self.settings = replace(self._settings, task=None, labels=None)
+        self.task = resolved.postprocessor.task
+        self.takes = self._preprocessor.takes
+        self.reads_text = self._preprocessor.reads_text
+        self.sources = resolved.sources
+        self.unused = resolved.unused
+        self.settings = replace(resolved.settings, task=None, labels=None, vocabulary=None)
+        self._resolved_for = lru_cache(_CACHED_SHAPES)(self._resolve_for)
 
     def prepare(self, name: str, given: Given, others: Mapping[str, Array] = NO_ARRAYS) -> Iterator[Sample]:
         """One sample, or one for each window of a recording as it is asked for. `others` are the further inputs."""
@@ -88,7 +96,7 @@ class Pipeline:
                 yield Sample(Origin(name, error=error))
 
     def _checked(self, prepared: Prepared) -> Sample:
-        origin = Origin(prepared.name, prepared.placement, start=prepared.start, end=prepared.end)
+        origin = prepared.origin
         try:
             samples = self.model.inputs.read(prepared.inputs, self._limits)
         except LitesplitError as error:
@@ -102,30 +110,45 @@ class Pipeline:
         return Sample(origin, samples.stacked)
 
     def read(self, computed: Computed) -> Prediction:
-        name, placement, start, end, failure = computed.origin
-        if failure:
-            return Prediction.failed(name, failure, start, end)
-        # A model may give NaN or infinity, which postprocessors rank last or drop.
-        with np.errstate(all="ignore"):
-            ports = self.model.ports.outputs
-            outputs = {port.name: dequantized(computed.outputs[port.name], port.tensor) for port in ports}
-            try:
-                found = self._postprocessor.read(outputs, placement or _NO_PICTURE, self._settings)
-            except (ValueError, IndexError) as error:
-                shapes = [list(output.shape) for output in outputs.values()]
-                mismatch = InputMismatch(
-                    f"The outputs have the shapes {shapes}, which are no result of the task {self.task} "
-                    f"({str(error)[:120].rstrip('.')}): run the model for its raw tensors."
-                )
-                return Prediction.failed(name, mismatch, start, end)
-        return Prediction(name, start, end, **found)
+        origin = computed.origin
+        if origin.error:
+            return Prediction.of(origin)
+        ports = self.model.ports.outputs
+        shapes = tuple(computed.outputs[port.name].shape for port in ports)
+        try:
+            resolved = self._resolved
+            if resolved.postprocessor.awaits_shapes or not all(map(Port.has_shape, ports, shapes)):
+                resolved = self._resolved_for(shapes)
+            # Postprocessors check for NaN themselves.
+            with np.errstate(all="ignore"):
+                outputs = {port.name: dequantized(computed.outputs[port.name], port.tensor) for port in ports}
+                found = resolved.postprocessor.read(outputs, origin.placement or _NO_PICTURE, resolved.settings)
+        except (InputMismatch, InvalidSettings, UnknownTask) as error:
+            return Prediction.of(origin._replace(error=error))
+        except (ValueError, IndexError) as error:
+            mismatch = InputMismatch(
+                f"The outputs have the shapes {list(map(list, shapes))}, which are no result of the task {self.task} "
+                f"({str(error)[:120].rstrip('.')}): run the model for its raw tensors."
+            )
+            return Prediction.of(origin._replace(error=mismatch))
+        return Prediction.of(origin, **found)
 
-    def summary(self, results: Sequence[Prediction], partitions: Sequence[PartitionRun]) -> Predictions:
+    def _resolve_for(self, shapes: Sequence[Shape]) -> Resolved:
+        """The task and its settings for outputs whose shapes the file does not store, or stores wrongly."""
+        shown = self.model.with_shapes({port.name: x for port, x in zip(self.model.ports.outputs, shapes, strict=True)})
+        settings, saved = self._chosen
+        return resolve(shown, replace(settings, task=self.task), saved)
+
+    def summary(
+        self, results: Sequence[Prediction], partitions: Sequence[PartitionRun], only_arrays: bool = False
+    ) -> Predictions:
+        """With `only_arrays`, nothing had to be turned into a tensor, so the settings for that were not used."""
+        idle = [name for name in (*INPUT_SETTINGS, *TEXT_SETTINGS) if name in self.sources] if only_arrays else []
         return Predictions(
             task=self.task,
-            settings=self.settings,
-            sources=self.sources,
-            unused=self.unused,
+            settings=replace(self.settings, **dict.fromkeys(idle)) if idle else self.settings,
+            sources={name: source for name, source in self.sources.items() if name not in idle},
+            unused=[*self.unused, *(name for name in idle if self.sources[name] in ("request", "saved"))],
             results=results,
             partitions=partitions,
         )

@@ -1,24 +1,23 @@
 """A signature's inputs and outputs: what the metadata and the graph say of each, and how it holds pixels or sound."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from litesplit.engine.tasks.resizing import Size
+from litesplit.engine.media.image import Size
+from litesplit.engine.tasks.structure import Grid, Structure
+from litesplit.engine.tflite.custom_operators import DETECTION
 from litesplit.engine.tflite.dtypes import Array, Shape
 from litesplit.engine.tflite.graph import Node, Signature, Tensor, TfliteModel
 from litesplit.engine.tflite.metadata import Metadata, TensorMetadata
 from litesplit.errors import InputMismatch
 from litesplit.system.memory import PROCESS_MEMORY
 
-# These hand on their first input's values.
-_PASSING = frozenset({"RESHAPE", "SQUEEZE", "EXPAND_DIMS", "TRANSPOSE", "QUANTIZE", "DEQUANTIZE", "CAST"})
 
-
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class Port:
     name: str
     tensor: Tensor
@@ -26,6 +25,16 @@ class Port:
     # The node that computes an output's values, and which of its results they are.
     producer: Node | None = None
     slot: int = 0
+    # The rest is what `Structure` shows. Of an output: whether all its values are probabilities or, for one of three
+    # axes, all those at each position of each axis.
+    is_probability: bool = False
+    probable: Sequence[Array] = ()
+    ends_in_convolution: bool = False
+    unflattened: Shape = ()
+    grids: Sequence[Grid] = ()
+    # Of an input.
+    table_rows: int = 0
+    takes_features: bool = False
 
     @property
     def shape(self) -> Shape:
@@ -37,6 +46,16 @@ class Port:
     @property
     def op(self) -> str:
         return self.producer.op if self.producer else ""
+
+    def has_shape(self, shape: Shape) -> bool:
+        """Whether what the file says of the output holds of this shape. A detector's operator needs to say nothing."""
+        stated = self.shape
+        return shape == stated or self.op == DETECTION or (len(shape) == len(stated) and all(map(_fits, stated, shape)))
+
+    def with_shape(self, shape: Shape) -> "Port":
+        """The output as a run has shown it to be. A first axis of other than 1 is one of frames, of any number."""
+        marks = (-1, *shape[1:]) if len(shape) > 1 and shape[0] != 1 else shape
+        return replace(self, tensor=replace(self.tensor, shape=shape, shape_signature=marks), probable=())
 
     @property
     def channels(self) -> int:
@@ -54,6 +73,10 @@ class Port:
         return max(sizes[0], 0) if len(sizes) == 1 and self.shape and self.is_numeric else 0
 
 
+def _fits(stated: int, size: int) -> bool:
+    return stated in (size, -1)
+
+
 @dataclass(frozen=True, slots=True)
 class Ports:
     # Both are in the graph's order, which is the metadata's.
@@ -64,21 +87,33 @@ class Ports:
 
 def ports_of(model: TfliteModel, signature: Signature, metadata: Metadata) -> Ports:
     graph = model.graphs[signature.subgraph]
-    producers = {tensor: node for node in graph.nodes for tensor in node.outputs}
+    structure = Structure(graph)
     order = {index: position for position, index in enumerate((*graph.inputs, *graph.outputs))}
 
-    def port(name: str, index: int) -> Port:
-        source = index
-        seen = set()
-        while (node := producers.get(source)) and node.op in _PASSING and node.inputs and source not in seen:
-            seen.add(source)
-            source = node.inputs[0]
-        slot = node.outputs.index(source) if node else 0
-        return Port(name, graph.tensors[index], metadata.of(signature.subgraph, index), producer=node, slot=slot)
+    def port(name: str, index: int, **shown: Any) -> Port:
+        return Port(name, graph.tensors[index], metadata.of(signature.subgraph, index), **shown)
+
+    def given(name: str, index: int) -> Port:
+        return port(name, index, table_rows=structure.table_rows(index), takes_features=structure.takes_features(index))
+
+    def computed(name: str, index: int) -> Port:
+        producer, slot = structure.source(index)
+        mask = structure.probabilities(index)
+        return port(
+            name,
+            index,
+            producer=producer,
+            slot=slot,
+            is_probability=bool(mask.all()),
+            probable=[mask.all(others) for others in ((1, 2), (0, 2), (0, 1))] if mask.ndim == 3 else (),
+            ends_in_convolution=structure.ends_in_convolution(index),
+            unflattened=structure.unflattened(index),
+            grids=structure.grids(index),
+        )
 
     inputs, outputs = (
-        [port(name, index) for name, index in sorted(side.items(), key=lambda item: order.get(item[1], 0))]
-        for side in (signature.inputs, signature.outputs)
+        [make(name, index) for name, index in sorted(side.items(), key=lambda item: order.get(item[1], 0))]
+        for make, side in ((given, signature.inputs), (computed, signature.outputs))
     )
     return Ports(inputs, outputs, metadata if signature.subgraph == 0 else Metadata())
 
@@ -146,6 +181,11 @@ def waveform_frames(port: Port) -> int | None:
         raise InputMismatch(
             f"Input {port.name!r} is {dtype}{list(shape)}, which is no waveform: send its features as .npy."
         )
+    if port.table_rows or (port.takes_features and not port.metadata.sample_rate):
+        held = "the numbers of tokens" if port.table_rows else "features such as a spectrogram"
+        raise InputMismatch(
+            f"The model reads input {port.name!r} as {held}, and not as a waveform: send those as .npy."
+        )
     return None if long_axes[0] == -1 else max(prod(map(abs, shape)) // channels, 1)
 
 
@@ -155,28 +195,54 @@ class PixelMap(NamedTuple):
     channels_first: bool
     # Its width over the input's, or 1 where either is dynamic.
     magnification: float
+    # The map's shape, where the output is flat.
+    shape: Shape = ()
+    # False where only its size suggests that the output is a map.
+    is_shown: bool = True
 
     def values(self, output: Array) -> Array:
         """As height by width by channels."""
+        output = output.reshape(self.shape or output.shape)
         if output.ndim == 3:
             return output[0, ..., None]
         return np.asarray(np.moveaxis(output[0], 0 if self.channels_first else -1, -1))
 
 
 def pixel_map(port: Port, picture: Port) -> PixelMap | None:
-    """The output as a map of the picture, or None unless it has the input's proportions."""
+    """The output as a map of the picture, or None unless it has the input's proportions, or had before it was flat."""
     layout = image_layout(picture)
-    shape = port.shape
-    if len(shape) not in (3, 4) or shape[0] not in (1, -1) or not port.is_numeric:
+    if not port.is_numeric:
+        return None
+    if found := _map_of(port, port.shape, layout):
+        return found
+    if len(port.shape) not in (1, 2, 3):
+        return None
+    if found := _map_of(port, port.unflattened, layout):
+        return found._replace(shape=port.unflattened)
+    # A value for each pixel, or a row of them.
+    sizes = [size for axis, size in enumerate(port.shape) if size != 1 and (axis or size != -1)]
+    if min(layout.height, layout.width) < 1 or sizes[:1] != [layout.height * layout.width] or -1 in sizes:
+        return None
+    shape = 1, layout.height, layout.width, prod(sizes[1:])
+    return PixelMap(port=port, channels=shape[3], channels_first=False, magnification=1, shape=shape, is_shown=False)
+
+
+def _map_of(port: Port, shape: Shape, layout: ImageLayout) -> PixelMap | None:
+    if len(shape) not in (3, 4) or shape[0] not in (1, -1):
         return None
     readings = [(*shape[1:], 1, False)] if len(shape) == 3 else [(*shape[1:], False), (*shape[2:], shape[1], True)]
     for height, width, channels, channels_first in readings[:: -1 if layout.channels_first else 1]:
         if channels < 1 or 1 in (height, width) or 0 in (height, width):
             continue
-        if -1 in (height, width, layout.height, layout.width):
-            return PixelMap(port=port, channels=channels, channels_first=bool(channels_first), magnification=1)
-        if abs(height - width * layout.height / layout.width) <= 1:
+        is_dynamic = -1 in (height, width, layout.height, layout.width)
+        if is_dynamic or abs(height - width * layout.height / layout.width) <= 1:
+            magnification = 1 if is_dynamic else width / layout.width
             return PixelMap(
-                port=port, channels=channels, channels_first=bool(channels_first), magnification=width / layout.width
+                port=port,
+                channels=channels,
+                channels_first=bool(channels_first),
+                magnification=magnification,
+                # One open side of a fixed input's output is more likely time.
+                is_shown=(height == -1) == (width == -1) or -1 in (layout.height, layout.width),
             )
     return None

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 
 from litesplit.engine.results.encoding import described, optional
 from litesplit.engine.results.runs import PartitionRun
@@ -29,6 +29,13 @@ class Origin(NamedTuple):
     end: float | None = None
     # Why it has no result.
     error: LitesplitError | None = None
+    # Of a text's line: its number, and how it starts.
+    line: int | None = None
+    text: str | None = None
+    # The text is longer than the model takes.
+    truncated: bool = False
+    # It was given as the model's own tensors, to which no setting applies.
+    is_array: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,10 +88,24 @@ class Prediction:
     )
     error: str | None = field(default=None, metadata=optional("Why this input has no result."))
     code: str | None = field(default=None, metadata=optional("The error's code."))
+    line: int | None = field(default=None, metadata=optional("With `lines`, its number, from 1."))
+    text: str | None = field(default=None, metadata=optional("With `lines`, how the line starts."))
+    truncated: bool | None = field(default=None, metadata=optional("True where the model read only the text's start."))
 
     @classmethod
-    def failed(cls, name: str, error: LitesplitError, start: float | None = None, end: float | None = None) -> Self:
-        return cls(name, start, end, error=str(error), code=error.code)
+    def of(cls, origin: Origin, **found: Any) -> Self:
+        """The result with the fields of its task, or with the origin's error."""
+        return cls(
+            input=origin.name,
+            start=origin.start,
+            end=origin.end,
+            error=str(origin.error) if origin.error else None,
+            code=origin.error.code if origin.error else None,
+            line=origin.line,
+            text=origin.text,
+            truncated=origin.truncated or None,
+            **found,
+        )
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,11 +113,13 @@ class Predictions:
     """The results for some inputs, in their order, and the settings that gave them."""
 
     task: Task
-    settings: Settings = field(metadata=described("Those that were used, less the task and the labels."))
+    settings: Settings = field(
+        metadata=described("Those that were used, less the task, the labels and the vocabulary.")
+    )
     sources: Mapping[str, SettingSource] = field(
         metadata=described("Where each came from, the task and labels included.")
     )
-    unused: Sequence[str] = field(metadata=described("Settings that were given, and mean nothing for this model."))
+    unused: Sequence[str] = field(metadata=described("Settings that were given, and had no effect."))
     results: Sequence[Prediction]
     partitions: Sequence[PartitionRun] = field(metadata=described("What ran the model."))
 

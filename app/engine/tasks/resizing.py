@@ -6,11 +6,9 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
+from litesplit.engine.media.image import Size
 from litesplit.engine.tasks.settings import Resize
 from litesplit.engine.tflite.dtypes import Array
-
-# Width and height.
-Size = tuple[int, int]
 
 
 class Rectangle(NamedTuple):
@@ -58,20 +56,27 @@ def _largest_within(outer: Size, proportions: Size) -> Rectangle:
     return Rectangle((outer[0] - width) // 2, (outer[1] - height) // 2, width, height)
 
 
-def resized(
-    image: Image.Image, placement: Placement, antialias: bool, padding: int = 0, half_pixel: bool = True
-) -> Array:
-    """The input's pixels, as height by width by channels. `half_pixel` counts only without `antialias`."""
+def resized(image: Image.Image, placement: Placement, antialias: bool, half_pixel: bool = True) -> Array:
+    """The target's pixels, as height by width by channels. `half_pixel` counts only without `antialias`.
+
+    The image may be the picture at a smaller size.
+    """
     source, target = placement.source, placement.target
+    if image.size != placement.picture:
+        scaled = np.array(source) * np.tile(np.divide(image.size, placement.picture), 2)
+        source = Rectangle(*np.maximum(scaled + 1e-6, (0, 0, 1, 1)).astype(int).tolist())
     if antialias or source[2:] == target[2:]:
-        pixels = np.atleast_3d(np.asarray(_cropped(image, source).resize(target[2:], Image.Resampling.BILINEAR)))
-    else:
-        pixels = _bilinear(image, source, target[2:], 0.5 * half_pixel)
-    if target[2:] == placement.input:
+        return np.atleast_3d(np.asarray(_cropped(image, source).resize(target[2:], Image.Resampling.BILINEAR)))
+    return _bilinear(image, source, target[2:], 0.5 * half_pixel)
+
+
+def padded(pixels: Array, placement: Placement, level: int) -> Array:
+    """The whole input's pixels, from those of the target."""
+    if placement.target[2:] == placement.input:
         return pixels
-    padded = np.full((*placement.input[::-1], pixels.shape[2]), padding, np.uint8)
-    padded[target.slices] = pixels
-    return padded
+    whole = np.full((*placement.input[::-1], pixels.shape[2]), level, np.uint8)
+    whole[placement.target.slices] = pixels
+    return whole
 
 
 def _cropped(image: Image.Image, source: Rectangle) -> Image.Image:

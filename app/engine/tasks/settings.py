@@ -20,8 +20,17 @@ class Resize(StrEnum):
     CROP = "crop"
 
 
+class Scores(StrEnum):
+    """What turns a model's scores into probabilities. `raw` takes them as they are."""
+
+    RAW = "raw"
+    SIGMOID = "sigmoid"
+    SOFTMAX = "softmax"
+
+
 SettingSource = Literal["request", "saved", "metadata", "default"]
 MAX_SAMPLE_RATE = 768_000
+MAX_LAYERS = 32
 
 
 class Task(StrEnum):
@@ -53,6 +62,15 @@ class Settings:
     half_pixel: bool | None = field(
         default=None, metadata=optional("False resizes from the pixels' corners, as MediaPipe does on a CPU.")
     )
+    scores: Scores | None = field(default=None, metadata=optional("What turns the scores into probabilities."))
+    white: float | None = field(
+        default=None, metadata=optional("The value of white in a picture of floats or of more than 8 bits.")
+    )
+    anchors: Sequence[int] | None = field(
+        default=None, metadata=optional("The stride of each layer of a MediaPipe detector's anchors.")
+    )
+    vocabulary: Sequence[str] | None = field(default=None, metadata=optional("A text model's tokens, by number."))
+    lines: bool | None = field(default=None, metadata=optional("Take each line of a text as a text of its own."))
 
     def __post_init__(self) -> None:
         for name, value in self.given().items():
@@ -85,16 +103,27 @@ def _switch(value: Any) -> bool:
     return bool(_required(isinstance(value, bool), value))
 
 
+def _listed(value: Any) -> Iterable[Any]:
+    return value if isinstance(value, Iterable) and not isinstance(value, bytes) else [value]
+
+
 def _channels(value: Any) -> tuple[float, ...]:
-    values = tuple(map(_number, value if isinstance(value, Iterable) and not isinstance(value, bytes) else [value]))
+    values = tuple(map(_number, _listed(value)))
     _required(1 <= len(values) <= 4, values)
     return values
 
 
-def _labels(value: Any) -> tuple[str, ...]:
-    labels = tuple(_required(not isinstance(value, str | Mapping | set), value))
-    _required(bool(labels) and all(isinstance(label, str) for label in labels), labels)
-    return tuple(label.encode().decode() for label in labels)
+def _strides(value: Any) -> tuple[int, ...]:
+    strides = tuple(_count(each, 4096) for each in _listed(value))
+    _required(1 <= len(strides) <= MAX_LAYERS, strides)
+    return strides
+
+
+def _texts(value: Any) -> tuple[str, ...]:
+    texts = tuple(_required(not isinstance(value, str | Mapping | set), value))
+    # This raises for what is no text, and for half of a surrogate pair.
+    "".join(_required(bool(texts), texts)).encode()
+    return texts if set(map(type, texts)) == {str} else tuple(text.encode().decode() for text in texts)
 
 
 # For each setting, a function that gives its checked value, and what it takes.
@@ -103,7 +132,12 @@ _RULES: Mapping[str, tuple[Any, str]] = {
     "top_k": (lambda value: _count(value, 2**31), "a whole number above 0"),
     "threshold": (_number, "a number"),
     "iou": (lambda value: _required(0 <= _number(value) <= 1, float(value)), "a number from 0 to 1"),
-    "labels": (_labels, "a list of texts"),
+    "scores": (Scores, f"one of {', '.join(Scores)}"),
+    "anchors": (_strides, "the stride of each layer in pixels, such as 8, 16, 16 and 16"),
+    "labels": (_texts, "a list of texts"),
+    "vocabulary": (_texts, "a list of tokens"),
+    "lines": (_switch, "true or false"),
+    "white": (lambda value: _required(1e-30 < _number(value) < 1e30, float(value)), "a number above 0"),
     "mean": (_channels, "one number, or one for each channel"),
     "std": (
         lambda value: _required(min(map(abs, values := _channels(value))) >= 1, values),
@@ -118,8 +152,9 @@ _RULES: Mapping[str, tuple[Any, str]] = {
 
 
 NO_SETTINGS = Settings()
-PICTURE_SETTINGS = "mean", "std", "resize", "antialias", "half_pixel"
+PICTURE_SETTINGS = "mean", "std", "resize", "antialias", "half_pixel", "white"
 SOUND_SETTINGS = "sample_rate", "hop"
+TEXT_SETTINGS = "vocabulary", "lines"
 # Those that turn a file into a tensor, and so hold for every way in.
 INPUT_SETTINGS = *PICTURE_SETTINGS, *SOUND_SETTINGS
 DEFAULTS = Settings(resize=Resize.STRETCH, antialias=False)

@@ -1,24 +1,44 @@
 """Telling what a model takes and does, from its metadata or else its structure."""
 
+from collections.abc import Mapping
 from contextlib import suppress
+from copy import copy
+from dataclasses import replace
 
-from litesplit.engine.tasks.ports import Port, image_layout, ports_of, waveform_frames
-from litesplit.engine.tasks.postprocess import classification, embedding, image, keypoints, segmentation
-from litesplit.engine.tasks.postprocess.detection import anchors, picked_boxes, ultralytics
+from litesplit.engine.tasks.ports import Port, Ports, image_layout, ports_of, waveform_frames
+from litesplit.engine.tasks.postprocess import classification, embedding, image, keypoints, segmentation, shapeless
+from litesplit.engine.tasks.postprocess.detection import anchors, blazeface, picked_boxes, ultralytics
 from litesplit.engine.tasks.postprocess.postprocessor import Postprocessor
 from litesplit.engine.tasks.postprocess.ranking import Ranker
 from litesplit.engine.tasks.predictions import InputKind, ModelMetadata, TaskInfo
 from litesplit.engine.tasks.settings import NO_SETTINGS, Settings, Task
+from litesplit.engine.tasks.structure import MIN_WAVEFORM_FRAMES
 from litesplit.engine.tensors.samples import SignatureInputs
-from litesplit.engine.tflite.dtypes import DType
+from litesplit.engine.tflite.dtypes import DType, Shape
 from litesplit.engine.tflite.graph import Signature, TfliteModel
 from litesplit.engine.tflite.metadata import Metadata
 from litesplit.errors import InputMismatch, UnknownTask
 
 # Where several are sure of a model, the first wins.
-_POSTPROCESSORS = picked_boxes, anchors, ultralytics, keypoints, segmentation, image, classification, embedding
-# Without metadata, a shorter vector is more likely features than sound, and a smaller grid than a picture.
-_MIN_WAVEFORM_FRAMES = 2000
+_POSTPROCESSORS = (
+    picked_boxes,
+    anchors,
+    blazeface,
+    ultralytics,
+    keypoints,
+    segmentation,
+    image,
+    classification,
+    embedding,
+)
+# An Ultralytics export of any other task, such as depth, has none that is sure here.
+_EXPORTED_TASKS = {
+    "classify": Task.CLASSIFICATION,
+    "detect": Task.DETECTION,
+    "pose": Task.DETECTION,
+    "segment": Task.DETECTION,
+}
+# Without metadata, a smaller grid is more likely features than a picture.
 _MIN_PICTURE_SIDE = 4
 
 
@@ -33,19 +53,35 @@ class TaskDetection:
         self.picture = max(pictures, key=lambda port: (port.metadata.is_image, port.tensor.size), default=None)
         waveforms = [port for port in ports.inputs if _holds_waveform(port)]
         self.waveform = max(waveforms, key=lambda port: (port.metadata.sample_rate, port.tensor.size), default=None)
-        found = (module.match(ports, self.picture) for module in _POSTPROCESSORS if ports.inputs and ports.outputs)
-        self.postprocessors = [each for each in found if each]
+        self.postprocessors = _matching(ports, self.picture)
+        if ports.inputs:
+            self.postprocessors += shapeless.candidates(ports, self.picture, self.tasks)
+
+    def with_shapes(self, shapes: Mapping[str, Shape]) -> "TaskDetection":
+        """The same with the outputs' shapes that a run has shown, by name."""
+        shown = copy(self)
+        shown.ports = replace(self.ports, outputs=[port.with_shape(shapes[port.name]) for port in self.ports.outputs])
+        shown.postprocessors = _matching(shown.ports, self.picture)
+        return shown
+
+    @property
+    def has_tokenizer(self) -> bool:
+        """Whether the file says all that it takes to give it a text."""
+        takes_text = (port.metadata.tokenizer or port.tensor.dtype is DType.STRING for port in self.ports.inputs)
+        return bool(self.ports.metadata.tokenizer or any(takes_text))
 
     @property
     def takes(self) -> InputKind:
-        inputs, waveform = self.ports.inputs, self.waveform
-        if self.ports.metadata.tokenizer or any(p.metadata.tokenizer or p.tensor.dtype is DType.STRING for p in inputs):
+        waveform = self.waveform
+        if self.has_tokenizer:
             return "text"
         if waveform and waveform.metadata.sample_rate:
             return "audio"
         if self.picture:
             return "image"
-        is_long = waveform and (waveform.vector_length or _MIN_WAVEFORM_FRAMES) >= _MIN_WAVEFORM_FRAMES
+        if any(port.table_rows and len(port.shape) <= 2 and port.vector_length != 1 for port in self.ports.inputs):
+            return "text"
+        is_long = waveform and (waveform.vector_length or MIN_WAVEFORM_FRAMES) >= MIN_WAVEFORM_FRAMES
         return "audio" if is_long else "array"
 
     @property
@@ -53,13 +89,18 @@ class TaskDetection:
         return list(dict.fromkeys(each.task for each in self.postprocessors))
 
     def postprocessor(self, settings: Settings = NO_SETTINGS, saved: Settings = NO_SETTINGS) -> Postprocessor | None:
-        """That of the task that is set, or else that the file points to, or else the only one that takes the labels."""
+        """That of the task that is set, or else that the file points to, or else that the anchors or labels do."""
         if task := settings.task or saved.task:
             return next((each for each in self.postprocessors if each.task is task), None)
+        if sure := next((each for each in self.postprocessors if each.is_sure), None):
+            return sure
+        if settings.anchors or saved.anchors:
+            return next((each for each in self.postprocessors if "anchors" in each.uses), None)
         has_labels = bool(settings.labels or saved.labels)
         labelled = [each for each in self.postprocessors if has_labels and each.classes is not None]
-        sure = next((each for each in self.postprocessors if each.is_sure), None)
-        return sure or (labelled[0] if len(labelled) == 1 else None)
+        # Labels tell the task, but settle no doubt about the layout.
+        is_told = len(labelled) == 1 and (labelled[0].awaits_shapes or not labelled[0].caveat)
+        return labelled[0] if is_told else None
 
     def unknown_task(self, task: Task | None) -> UnknownTask:
         """The error for a task that does not fit the outputs or, with None, for outputs that tell none."""
@@ -69,7 +110,20 @@ class TaskDetection:
                 f"The model's outputs ({outputs}) fit none of the tasks {', '.join(Task)}: run it for its raw tensors."
             )
         cause = f"do not fit the task {task}" if task else "do not tell its task"
-        return UnknownTask(f"The model's outputs ({outputs}) {cause}: set task to {' or '.join(self.tasks)}.")
+        caveats = "".join(dict.fromkeys(f" {each.caveat}" for each in self.postprocessors if each.caveat))
+        return UnknownTask(
+            f"The model's outputs ({outputs}) {cause}: set task to {' or '.join(self.tasks)}, or run it for its raw "
+            f"tensors.{caveats}"
+        )
+
+
+def _matching(ports: Ports, picture: Port | None) -> list[Postprocessor]:
+    found = [
+        each for module in _POSTPROCESSORS if ports.inputs and ports.outputs and (each := module.match(ports, picture))
+    ]
+    if not (stated := ports.metadata.exported.task):
+        return found
+    return [each if each.task is _EXPORTED_TASKS.get(stated) else replace(each, is_sure=False) for each in found]
 
 
 def _holds_picture(port: Port) -> bool:
@@ -80,7 +134,9 @@ def _holds_picture(port: Port) -> bool:
         # Such as [-1, 16000, 1], whose first axis is a batch and not a height.
         is_batch = layout.rank < 4 and layout.height == -1 != layout.width
         is_stated = port.metadata.is_image and 0 not in port.shape
-        return port.tensor.dtype.numpy.kind in "iuf" and (is_stated or (is_grid and not is_batch))
+        return port.tensor.dtype.numpy.kind in "iuf" and (
+            is_stated or (is_grid and not is_batch and not port.table_rows)
+        )
     return False
 
 

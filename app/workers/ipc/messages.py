@@ -215,6 +215,8 @@ class Postprocess(_ModelJob):
     origins: Sequence[Origin]
     parts: Sequence[BatchOutputs]
     is_long: bool = False
+    # As for `Pipeline.summary`.
+    only_arrays: bool = False
 
 
 class Rank(_ModelJob):

@@ -60,7 +60,8 @@ _Work = Generator[object, None, Any]
 
 class _Built(NamedTuple):
     pipeline: Pipeline
-    summary: bytes
+    # Its JSON: in general, and where all inputs are arrays.
+    summaries: Sequence[bytes]
     # One sample's, as far as the file states them.
     output_bytes: int
     cost: int
@@ -215,11 +216,12 @@ class DecoderWorker:
         if not (built := self._pipelines.get(key)):
             model = self._model(job.model_id)[job.signature]
             pipeline = Pipeline(model, self.config.limits, *unpacked_settings(job.settings))
-            summary = json_fields(pipeline.summary((), ()))
-            del summary["results"], summary["partitions"]
+            summaries = [json_fields(pipeline.summary((), (), only_arrays)) for only_arrays in (False, True)]
+            for summary in summaries:
+                del summary["results"], summary["partitions"]
             built = self._pipelines[key] = _Built(
                 pipeline=pipeline,
-                summary=to_json({"model_id": job.model_id, **summary}),
+                summaries=[to_json({"model_id": job.model_id, **summary}) for summary in summaries],
                 output_bytes=sum(port.tensor.size * port.tensor.dtype.numpy.itemsize for port in model.ports.outputs),
                 cost=min(_PIPELINE_BYTES + len(job.settings), _CACHED_PIPELINE_BYTES),
             )
@@ -253,7 +255,7 @@ class DecoderWorker:
                 yield None
             results += to_json(built.pipeline.read(computed))
             limits.check_reply(len(results), "results")
-        return Postprocessed(np.frombuffer(results, np.uint8), built.summary)
+        return Postprocessed(np.frombuffer(results, np.uint8), built.summaries[job.only_arrays])
 
 
 def _file(sent: SentFile) -> File:

@@ -26,6 +26,7 @@ _JSON_TYPES: dict[Any, Any] = {
     bool: StrictBool,
     Sequence[str]: list[StrictStr],
     Sequence[float]: Annotated[list[StrictFloat], BeforeValidator(_listed)],
+    Sequence[int]: Annotated[list[Whole], BeforeValidator(_listed)],
 }
 
 

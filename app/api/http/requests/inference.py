@@ -23,7 +23,7 @@ from litesplit.api.service.predictions import PredictRequest
 from litesplit.api.service.service import Service
 from litesplit.config import MIB
 from litesplit.engine.media.formats import File
-from litesplit.engine.media.text import read_labels
+from litesplit.engine.tasks.setting_files import SETTING_FILES, read_setting_files
 from litesplit.engine.tasks.settings import INPUT_SETTINGS, NO_SETTINGS, Files, Settings
 from litesplit.engine.tflite.dtypes import Array
 from litesplit.errors import MalformedRequest
@@ -31,16 +31,19 @@ from litesplit.store.models import Record
 from litesplit.workers.ipc.messages import PredictInput
 
 R = TypeVar("R", InferRequest, CompareRequest, VerifyRequest, FixRequest)
-_LABELS = FormField(description="One label a line, or each after its index.", max_bytes=16 * MIB)
+_LISTS = {
+    "labels": FormField(description="One label a line, each after its index, or CSV or JSON.", max_bytes=16 * MIB),
+    "vocabulary": FormField(description="One token a line, each before its number, or JSON.", max_bytes=16 * MIB),
+}
 _TEXTS = FormField(repeats=True)
 PREDICT_FORM = FormLayout(
     description="Send one or more `file` or `text` parts. A further input of the model is a file under its name.",
     values=SettingsBody.model_fields | RunFields.model_fields,
-    texts={"text": _TEXTS, "labels": _LABELS},
+    texts={"text": _TEXTS, **_LISTS},
     files={
         "file": FormField(description="Pictures, recordings, texts or arrays.", repeats=True),
         "text": _TEXTS,
-        "labels": _LABELS,
+        **_LISTS,
     },
     other_files=FormField(),
 )
@@ -63,7 +66,7 @@ def run_form(schema: type[BaseModel]) -> FormLayout:
 def _take_settings(form: Form, names: Iterable[str], **others: Any) -> Settings:
     """The settings of these names, which are removed from the form's values."""
     given = {name: form.values.pop(name) for name in names if name in form.values}
-    given |= {name: value for name, value in others.items() if value is not None}
+    given |= others
     return parse_settings(given, from_text=True) if given else NO_SETTINGS
 
 
@@ -141,17 +144,14 @@ async def read_predict_request(request: Request) -> PredictRequest:
             inputs.append(part.text())
         elif part.name in ("file", "text"):
             inputs.append((part.filename or part.name, np.frombuffer(part.content, np.uint8)))
-        elif part.name != "labels":
+        elif part.name not in SETTING_FILES:
             others[part.name] = np.frombuffer(part.content, np.uint8)
-    # Beside files, an empty text is a field that was left blank.
-    if not all(isinstance(given, str) for given in inputs):
-        inputs = [given for given in inputs if not isinstance(given, str) or given]
     if not inputs:
         found = f"has a file under {next(iter(others))[:80]!r}, and" if others else "has"
         raise MalformedRequest(f"The form {found} nothing to predict on: {_NO_INPUT}.")
-    labels = None
-    if (content := form.content("labels")) is not None:
-        labels = await in_thread_if_large(16 * len(content), lambda: read_labels(content))
-    settings = _take_settings(form, SettingsBody.model_fields, labels=labels)
+    listed = {}
+    if files := {part.name: part.content for part in form.parts if part.name in SETTING_FILES}:
+        listed = await in_thread_if_large(16 * sum(map(len, files.values())), lambda: read_setting_files(files))
+    settings = _take_settings(form, SettingsBody.model_fields, **listed)
     fields = validated(RunFields, form.values, from_text=True)
     return PredictRequest(fields=fields, settings=settings, inputs=inputs, other_inputs=others)

@@ -10,7 +10,14 @@ from litesplit.store.models import Record
 from litesplit.workers.ipc.messages import CheckSettings
 
 # Each of these fits a model or not as a whole. The task comes first, since it decides what the others mean.
-_GROUPS = ("task",), ("labels",), ("mean", "std"), ("sample_rate",)
+_GROUPS = (
+    ("task", "anchors"),
+    ("labels",),
+    ("mean", "std"),
+    ("sample_rate",),
+    ("vocabulary",),
+    ("scores", "threshold"),
+)
 
 
 async def inheritance(catalog: Catalog, old_id: str, new: Record) -> tuple[Record, list[str]]:

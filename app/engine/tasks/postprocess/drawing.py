@@ -9,8 +9,8 @@ from itertools import chain
 from PIL import Image, ImageDraw, ImageFont
 
 from litesplit.config import Limits
-from litesplit.engine.media.formats import File, Kind, format_of
-from litesplit.engine.media.image import read_picture
+from litesplit.engine.media.formats import File, Kind, format_of, readable
+from litesplit.engine.media.image import opened_picture
 from litesplit.engine.tasks.predictions import Category, Detection, Keypoint, Prediction, Share
 
 Colour = tuple[int, int, int]
@@ -40,7 +40,7 @@ _LIMBS = (
 )
 
 
-def drawings(content: bytes, result: Prediction, limits: Limits) -> dict[str, bytes]:
+def drawings(content: bytes, result: Prediction, limits: Limits, white: float | None = None) -> dict[str, bytes]:
     """The files that show the result of this file, by their suffixes. A recording or a text has none."""
     if result.image:
         return {_PNG: result.image}
@@ -50,7 +50,13 @@ def drawings(content: bytes, result: Prediction, limits: Limits) -> dict[str, by
         mask.putpalette([0, 0, 0, *chain.from_iterable(map(_colour, range(1, 256)))])
     if not found or found.kind is not Kind.IMAGE:
         return {MASK_SUFFIX: _saved(mask, _PNG)} if mask else {}
-    canvas = _Canvas(read_picture(File(result.input, content), limits).convert("RGB"))
+    # A photo would take ten times the bytes as a PNG.
+    suffix = _JPEG if found.name in ("JPEG", "HEIC", "AVIF") else _PNG
+    with opened_picture(File(result.input, content), limits, white) as picture, readable(result.input):
+        return _drawn(_Canvas(picture.shown()), result, mask, suffix)
+
+
+def _drawn(canvas: "_Canvas", result: Prediction, mask: Image.Image | None, suffix: str) -> dict[str, bytes]:
     files = {}
     if mask:
         mask = _on_picture(mask, canvas.image.size, result.extent)
@@ -60,13 +66,13 @@ def drawings(content: bytes, result: Prediction, limits: Limits) -> dict[str, by
         canvas.box(detection)
     canvas.points(result.keypoints or (), _colour(1))
     canvas.legend(result.classes or ())
-    # A photo would take ten times the bytes as a PNG.
-    suffix = _JPEG if found.name in ("JPEG", "HEIC", "AVIF") else _PNG
     return files | {suffix: _saved(canvas.image, suffix)}
 
 
 def _saved(image: Image.Image, suffix: str) -> bytes:
-    image.save(saved := io.BytesIO(), "JPEG" if suffix == _JPEG else "PNG", quality=90, compress_level=2)
+    image.save(
+        saved := io.BytesIO(), "JPEG" if suffix == _JPEG else "PNG", quality=90, compress_level=2, icc_profile=None
+    )
     return saved.getvalue()
 
 

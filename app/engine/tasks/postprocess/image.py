@@ -4,7 +4,7 @@ import numpy as np
 
 from litesplit.engine.media.image import encode_png
 from litesplit.engine.tasks.ports import Port, Ports, pixel_map
-from litesplit.engine.tasks.postprocess.postprocessor import Fields, Outputs, Postprocessor
+from litesplit.engine.tasks.postprocess.postprocessor import Fields, Outputs, Postprocessor, numbers
 from litesplit.engine.tasks.resizing import Placement
 from litesplit.engine.tasks.settings import Settings, Task
 from litesplit.engine.tensors.quantization import dequantized, is_quantized
@@ -21,12 +21,14 @@ def match(ports: Ports, picture: Port | None) -> Postprocessor | None:
 
     def read(outputs: Outputs, placement: Placement, settings: Settings) -> Fields:
         black, white = _black_and_white(port, found.channels, settings)
-        levels = (found.values(outputs[port.name]) - black) / (white - black) * 255
-        pixels = np.nan_to_num(levels).round().clip(0, 255).astype(np.uint8)
+        levels = (numbers(found.values(outputs[port.name]), "pixels") - black) / (white - black) * 255
+        pixels = levels.round().clip(0, 255).astype(np.uint8)
         return {"image": encode_png(pixels[..., 0] if found.channels == 1 else pixels), "extent": placement.extent}
 
-    is_picture = found.magnification > 1 or (found.channels == 3 and found.magnification == 1)
-    return Postprocessor(Task.IMAGE, read, is_sure=port.metadata.is_rgb or (is_picture and len(ports.outputs) == 1))
+    # A bare convolution with three channels may as well give the logits of three classes.
+    has_colours = found.channels == 3 and found.magnification == 1 and not port.ends_in_convolution
+    is_picture = (found.magnification > 1 or has_colours) and found.is_shown and len(ports.outputs) == 1
+    return Postprocessor(Task.IMAGE, read, is_sure=port.metadata.is_rgb or is_picture)
 
 
 def _black_and_white(port: Port, channels: int, settings: Settings) -> Array:

@@ -5,10 +5,13 @@ from dataclasses import dataclass
 from math import isfinite
 from typing import Any
 
+import numpy as np
+
 from litesplit.engine.tasks.ports import Port, Ports
 from litesplit.engine.tasks.resizing import Placement
 from litesplit.engine.tasks.settings import Settings, Task
 from litesplit.engine.tflite.dtypes import Array
+from litesplit.errors import InputMismatch
 
 # One sample's outputs by name, as real numbers.
 Outputs = Mapping[str, Array]
@@ -31,6 +34,22 @@ class Postprocessor:
     defaults: Settings = Settings()  # noqa: RUF009
     # The level of the pixels around a letterboxed picture.
     padding: int = 0
+    # Raises `InvalidSettings` for settings under which `read` would have to guess.
+    check: Callable[[Settings], None] = lambda _: None
+    # What the user should know before setting this task, where it is not sure.
+    caveat: str = ""
+    # The file stores no shape for the outputs, so another postprocessor is found once they have been computed.
+    awaits_shapes: bool = False
+
+
+def numbers(values: Array, what: str) -> Array:
+    """The values. Raises if one is NaN, since dropping it would pass for finding nothing."""
+    if values.dtype.kind == "f" and values.size and np.isnan(values.min()):
+        raise InputMismatch(
+            f"The model gives NaN among its {what} for this input: check the input, which may be silent or blank, "
+            "and the settings."
+        )
+    return values
 
 
 def stated_settings(labels: Sequence[str], threshold: float | None = None) -> Settings:

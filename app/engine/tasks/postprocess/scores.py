@@ -1,16 +1,62 @@
-"""Ranking and calibrating scores. Calibration is a sigmoid for each class, as the metadata's schema defines it."""
+"""Scores: their scale, their order, and their calibration, a sigmoid for each class as the metadata defines it."""
 
 from collections.abc import Callable
 
 import numpy as np
 
+from litesplit.engine.tasks.ports import Port
+from litesplit.engine.tasks.postprocess.postprocessor import numbers
+from litesplit.engine.tasks.settings import Scores, Settings
 from litesplit.engine.tflite.dtypes import Array
 from litesplit.engine.tflite.metadata import Calibration
-from litesplit.errors import InvalidModel
+from litesplit.errors import InputMismatch, InvalidModel, InvalidSettings
+
+# How far quantisation may move a probability out of its range.
+_SLACK = 0.05
+
+
+def gives_probabilities(port: Port) -> bool:
+    """Whether the graph or the metadata says so of the output's scores."""
+    return port.is_probability or port.metadata.calibration is not None or port.metadata.value_range == (0, 1)
+
+
+def activated(values: Array, scores: Scores | None) -> Array:
+    """The scores after the activation that is set. The classes lie along the last axis."""
+    if scores is Scores.SOFTMAX:
+        powers = np.exp(values - values.max(-1, keepdims=True))
+        values = powers / powers.sum(-1, keepdims=True)
+    return numbers(sigmoid(values) if scores is Scores.SIGMOID else values, "scores")
+
+
+def check_threshold(settings: Settings, stated: float | None) -> None:
+    """Refuse a threshold on scores of unknown scale, unless it is the file's own."""
+    if settings.threshold not in (None, stated) and not settings.scores:
+        raise InvalidSettings(
+            "The model's scores are not known to be probabilities, so a threshold has no scale: set scores to sigmoid "
+            "or softmax if they are logits, or to raw to take them as they are."
+        )
+
+
+def check_no_softmax(settings: Settings) -> None:
+    if settings.scores is Scores.SOFTMAX:
+        raise InvalidSettings(
+            "Each of the model's scores stands alone, so softmax would make it 1: set scores to sigmoid."
+        )
+
+
+def as_probabilities(values: Array, scores: Scores | None = None) -> Array:
+    """Scores that their layout makes probabilities. Raises if they are none, unless the user has set `scores`."""
+    values = activated(values, scores)
+    if not scores and values.size and not -_SLACK <= values.min() <= values.max() <= 1 + _SLACK:
+        raise InputMismatch(
+            f"The model's scores run from {values.min():.3g} to {values.max():.3g}, and so are no probabilities: set "
+            "scores to sigmoid if they are logits, or run the model for its raw tensors."
+        )
+    return values
 
 
 def best_first(scores: Array, threshold: float | None) -> Array:
-    """The positions of the scores that reach the threshold. Equal scores keep their order, and NaN is dropped."""
+    """The positions of the scores that reach the threshold. Equal scores keep their order."""
     kept = np.flatnonzero(scores >= np.float32(-np.inf if threshold is None else threshold))
     return kept[np.argsort(-scores[kept], kind="stable")]
 

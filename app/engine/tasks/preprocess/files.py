@@ -18,8 +18,8 @@ from litesplit.errors import InputMismatch, TooLarge
 
 # Why a setting has no effect on other files than those of its kind, and what to do.
 IGNORED_BECAUSE = {
-    Kind.IMAGE: "resize, antialias, half_pixel, mean and std apply only to images: leave them out, and scale an array "
-    "beforehand",
+    Kind.IMAGE: "resize, antialias, half_pixel, white, mean and std apply only to images: leave them out, and scale "
+    "an array beforehand",
     Kind.RECORDING: "sample_rate and hop apply only to recordings: leave them out, and resample an array beforehand",
 }
 

@@ -5,17 +5,19 @@ from collections.abc import Sequence
 import numpy as np
 from PIL import Image
 
-from litesplit.engine.media.image import plain_picture
+from litesplit.engine.media.image import Picture, Size
 from litesplit.engine.tasks.ports import MODES, Port, image_layout
-from litesplit.engine.tasks.resizing import Placement, place, resized
+from litesplit.engine.tasks.resizing import Placement, padded, place, resized
 from litesplit.engine.tasks.settings import Resize, Settings
-from litesplit.engine.tensors.quantization import is_quantized, stored_as
+from litesplit.engine.tensors.quantization import dequantized, is_quantized, stored_as
 from litesplit.engine.tflite.dtypes import Array, DType
 from litesplit.errors import InputMismatch
 
 _LEVELS = np.arange(256, dtype=np.uint8)[:, None]
 # How many times wider or narrower than its 256 codes a scaling may spread an 8-bit input's pixels.
 _MAX_SPREAD = 4
+# In codes. The means of ImageNet lie 14 below grey.
+_NEAR_ZERO = 32
 
 
 class PictureInput:
@@ -35,16 +37,25 @@ class PictureInput:
         # Computing a float32 again is quicker than looking it up.
         self._is_computed = self._table.dtype == np.float32 and (self._layout.channels != 4 or not has_mask_channel)
 
-    def __call__(self, image: Image.Image) -> tuple[Array, Placement]:
+    @property
+    def least(self) -> Size | None:
+        """The size to which a picture may be reduced as it is decoded, or None if the input takes its own."""
+        size = self._layout.width, self._layout.height
+        return size if min(size) > 0 else None
+
+    def __call__(self, picture: Picture) -> tuple[Array, Placement]:
         """The input, and where the picture lies in it."""
-        if 0 in image.size:
+        if 0 in picture.size:
             raise InputMismatch("The picture has no pixels: send another.")
         settings = self._settings
         mode = MODES[self._layout.channels]
-        image = plain_picture(image, self._keeps_alpha)
-        image = image if image.mode == mode else image.convert(mode)
-        placement = place(image.size, self._layout.size_for(image.size), settings.resize or Resize.STRETCH)
-        values = resized(image, placement, bool(settings.antialias), self._padding, settings.half_pixel is not False)
+        image, size, to_srgb = picture if self._keeps_alpha else picture.opaque()
+        image = image if image.mode == mode or to_srgb else image.convert(mode)
+        placement = place(size, self._layout.size_for(size), settings.resize or Resize.STRETCH)
+        values = resized(image, placement, bool(settings.antialias), settings.half_pixel is not False)
+        if to_srgb:
+            values = np.atleast_3d(np.asarray(to_srgb(Image.fromarray(values)).convert(mode)))
+        values = padded(values, placement, self._padding)
         if self._is_computed:
             values = _scaled(values, settings.mean or (), settings.std or ())
         elif not self._is_uniform:
@@ -111,6 +122,12 @@ def _level_table(port: Port, mean: Sequence[float], std: Sequence[float]) -> Arr
             table = stored_as(_scaled(levels, mean, std), tensor)
         # Normalising by 127.5 and quantising by 128 is meant to change nothing, and would move half the levels by one.
         return levels if table.dtype == np.uint8 and np.abs(table.astype(int) - levels).max() <= 1 else table
+    if tensor.dtype is DType.INT8 and not mean and not port.metadata.is_image and not _spans_pixels(port):
+        low, high = dequantized(np.array([-128, 127]), tensor)
+        raise InputMismatch(
+            f"Input {port.name!r} holds values from {low:.3g} to {high:.3g}, which are no usual range of pixels: give "
+            "mean and std, or send features such as a spectrogram as .npy."
+        )
     if tensor.dtype is DType.INT8:
         return (levels.astype(np.int16) - 128).astype(np.int8)
     if is_8_bit or (tensor.dtype.numpy.kind in "iu" and not tensor.quantization):
@@ -119,6 +136,13 @@ def _level_table(port: Port, mean: Sequence[float], std: Sequence[float]) -> Arr
         f"Input {port.name!r} is {tensor.dtype}, and the model has no metadata that says how to scale pixels: give "
         "mean and std, such as 127.5 and 127.5 for -1 to 1, or 0 and 255 for 0 to 1."
     )
+
+
+def _spans_pixels(port: Port) -> bool:
+    """Whether an int8 input has its zero where a scaling of pixels puts it: at black, or near grey."""
+    affine = port.tensor.quantization
+    zero = int(affine.zero_point[0]) if affine and len(affine.zero_point) == len(affine.scale) == 1 else 0
+    return zero <= _NEAR_ZERO - 128 or abs(zero) <= _NEAR_ZERO
 
 
 def _is_identity(mean: Sequence[float], std: Sequence[float]) -> bool:

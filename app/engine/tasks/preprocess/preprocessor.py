@@ -1,21 +1,22 @@
 """The one way from what a user gives to a model's inputs."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import KW_ONLY, dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from PIL import Image
 
 from litesplit.config import Limits
 from litesplit.engine.media.arrays import is_npz, read_arrays, read_npy
-from litesplit.engine.media.formats import START_BYTES, File, Kind, format_of
-from litesplit.engine.media.image import read_picture
-from litesplit.engine.media.text import read_text
-from litesplit.engine.tasks.ports import Port
+from litesplit.engine.media.formats import START_BYTES, File, Kind, format_of, readable, unknown_format
+from litesplit.engine.media.image import as_picture, opened_picture
+from litesplit.engine.media.text import lines_of, read_text
+from litesplit.engine.tasks.ports import Port, waveform_frames
+from litesplit.engine.tasks.predictions import InputKind, Origin, text_name
 from litesplit.engine.tasks.preprocess.audio import Sound, input_windows, stated_rate
 from litesplit.engine.tasks.preprocess.image import PictureInput, stated_scaling
 from litesplit.engine.tasks.preprocess.text import Encoder, text_encoder
-from litesplit.engine.tasks.resizing import Placement
 from litesplit.engine.tasks.settings import INPUT_SETTINGS, NO_SETTINGS, Settings, Task, merged, setting_layers
 from litesplit.engine.tasks.task_detection import TaskDetection
 from litesplit.engine.tflite.dtypes import Array
@@ -23,21 +24,16 @@ from litesplit.errors import InputMismatch, InvalidSettings
 
 # An array, or arrays by name, are the model's own tensors.
 Given = File | Image.Image | Sound | str | Array | Mapping[str, Array]
-# A vocabulary is read once for each loaded model.
+# The metadata's vocabulary is read once for each loaded model.
 _encoders: WeakKeyDictionary[TaskDetection, Encoder] = WeakKeyDictionary()
+_WANTED = {"image": "a picture", "audio": "a recording", "text": "a text", "array": "an array, as .npy"}
 
 
-@dataclass(frozen=True, slots=True)
-class Prepared:
+class Prepared(NamedTuple):
     """A model's inputs for one picture, text or window of a recording."""
 
-    name: str
+    origin: Origin
     inputs: Mapping[str, Array]
-    _: KW_ONLY
-    placement: Placement | None = None
-    # Of a window, in seconds.
-    start: float | None = None
-    end: float | None = None
 
 
 class Preprocessor:
@@ -53,6 +49,12 @@ class Preprocessor:
         self._ports = {port.name: port for port in model.ports.inputs}
         self._postprocessor = model.postprocessor(settings, saved)
         self._pictures: dict[str, PictureInput] = {}
+        self._white = settings.white or saved.white
+        self._vocabulary = settings.vocabulary or saved.vocabulary
+        self._by_lines = saved.lines if settings.lines is None else settings.lines
+        self.takes: InputKind = "text" if self._vocabulary and model.takes == "array" else model.takes
+        # A model that takes the numbers of tokens may still lack what turns a text into those.
+        self.reads_text = self.takes == "text" and bool(model.has_tokenizer or self._vocabulary)
 
     def for_input(self, name: str, file: File) -> Iterator[Prepared]:
         """The file as the input of this name: once, or for each window of a recording as it is asked for."""
@@ -60,9 +62,10 @@ class Preprocessor:
         if file.kind is Kind.RECORDING:
             yield from self._windows(file.name, port, file)
         elif file.kind is Kind.ARRAY:
-            yield Prepared(file.name, read_arrays(file, [name], self._limits))
+            yield Prepared(Origin(file.name, is_array=True), read_arrays(file, [name], self._limits))
         else:
-            yield self._picture(file.name, port, read_picture(file, self._limits, keep_alpha=True))
+            _check_is_picture(file)
+            yield self._picture(file.name, port, file)
 
     def for_task(self, name: str, given: Given, others: Mapping[str, Array]) -> Iterator[Prepared]:
         """All inputs: what is given, for those that take its kind, and the `others`, which arrays may replace.
@@ -71,54 +74,42 @@ class Preprocessor:
         damaged recording after some of its windows.
         """
         free = [each for each in self._ports if each not in others]
-        if isinstance(given, File) and given.kind is not Kind.RECORDING:
-            given = self._decoded(given, free)
+        if isinstance(given, File) and given.kind is Kind.ARRAY:
+            optional = self._ports.keys() - free
+            given = read_arrays(given, free, self._limits, optional=optional) if is_npz(given) else read_npy(given)
         if not isinstance(given, File | Sound | Image.Image | str):
             arrays = given if isinstance(given, Mapping) else dict.fromkeys(free[:1], given)
             named = dict(zip(free, arrays.values(), strict=True)) if len(arrays) == len(free) == 1 else arrays
-            yield Prepared(name, {**others, **named})
+            yield Prepared(Origin(name, is_array=True), {**others, **named})
             return
-        for prepared in self._by_kind(name, given):
-            if missing := next((self._ports[each] for each in free if each not in prepared.inputs), None):
+        for origin, inputs in self._by_kind(name, given):
+            if missing := next((self._ports[each] for each in free if each not in inputs), None):
                 raise InvalidSettings(
                     f"The model also takes the input {missing.name!r}, {missing}: give an array under that name."
                 )
-            yield replace(prepared, inputs={**others, **prepared.inputs})
+            yield Prepared(origin, {**others, **inputs})
 
     def sound_settings(self, port: Port) -> Settings:
         return self._settings(stated_rate(port))
 
-    def _decoded(self, file: File, free: list[str]) -> Given:
-        if self._model.takes == "text" and not format_of(file.read(START_BYTES)):
-            return read_text(file.read(), repr(file.name[-120:]))
-        if file.kind is not Kind.ARRAY:
-            return read_picture(file, self._limits, keep_alpha=True)
-        others = self._ports.keys() - free
-        return read_arrays(file, free, self._limits, optional=others) if is_npz(file) else read_npy(file)
-
     def _by_kind(self, name: str, given: File | Sound | Image.Image | str) -> Iterator[Prepared]:
         """A picture, a text or a recording, as the inputs that take such."""
-        model = self._model
-        if isinstance(given, Image.Image):
-            if not model.picture or model.takes != "image":
+        if isinstance(given, File) and self.takes == "text" and not format_of(given.read(START_BYTES)):
+            given = read_text(given.read(), repr(given.name[-120:]))
+        if isinstance(given, str):
+            yield from self._texts(name, given)
+        elif isinstance(given, Sound) or (isinstance(given, File) and given.kind is Kind.RECORDING):
+            yield from self._windows(name, self._waveform(given), given)
+        else:
+            if isinstance(given, File):
+                _check_is_picture(given)
+            if not (port := self._model.picture) or self.takes != "image":
                 raise self._takes_no("picture")
             try:
-                self._picture_input(model.picture)
+                self._picture_input(port)
             except InputMismatch as error:
                 raise InvalidSettings(str(error)) from error
-            yield self._picture(name, model.picture, given)
-        elif isinstance(given, str):
-            if model.takes != "text" and (model.picture or model.takes == "audio"):
-                raise self._takes_no("text")
-            if model not in _encoders:
-                _encoders[model] = text_encoder(model.ports)
-            yield Prepared(name, _encoders[model](given.encode(errors="replace").decode()))
-        elif not model.waveform or model.takes in ("text", "image"):
-            raise self._takes_no("recording")
-        elif not self.sound_settings(model.waveform).sample_rate:
-            raise InvalidSettings("The model does not say at what rate it takes sound: set sample_rate, such as 16000.")
-        else:
-            yield from self._windows(name, model.waveform, given)
+            yield self._picture(name, port, given)
 
     def _settings(self, stated: Mapping[str, object]) -> Settings:
         defaults = self._postprocessor.defaults if self._postprocessor else NO_SETTINGS
@@ -135,15 +126,71 @@ class Preprocessor:
             )
         return self._pictures[port.name]
 
-    def _picture(self, name: str, port: Port, image: Image.Image) -> Prepared:
-        values, placement = self._picture_input(port)(image)
-        return Prepared(name, {port.name: values}, placement=placement)
+    def _picture(self, name: str, port: Port, given: File | Image.Image) -> Prepared:
+        fit = self._picture_input(port)
+        with readable(name):
+            if isinstance(given, File):
+                with opened_picture(given, self._limits, self._white, fit.least) as picture:
+                    values, placement = fit(picture)
+            else:
+                given.load()
+                values, placement = fit(as_picture(given, self._white))
+        return Prepared(Origin(name, placement), {port.name: values})
+
+    @cached_property
+    def _encoder(self) -> Encoder:
+        model = self._model
+        if self._vocabulary:
+            return text_encoder(model.ports, self._vocabulary)
+        if model not in _encoders:
+            _encoders[model] = text_encoder(model.ports)
+        return _encoders[model]
+
+    def _texts(self, name: str, whole: str) -> Iterator[Prepared]:
+        if self.takes in ("image", "audio"):
+            raise self._takes_no("text")
+        whole = whole.encode(errors="replace").decode()
+        if not self._by_lines:
+            inputs, is_cut = self._encoder(whole)
+            yield Prepared(Origin(name, truncated=is_cut), inputs)
+            return
+        for number, line in enumerate(lines_of(whole or "\n"), 1):
+            inputs, is_cut = self._encoder(line)
+            yield Prepared(Origin(name, line=number, text=text_name(line), truncated=is_cut), inputs)
+
+    def _waveform(self, given: File | Sound) -> Port:
+        """The input that takes the recording. Raises if there is none, or its rate is not known."""
+        port = self._model.waveform
+        if self.takes == "image" and isinstance(given, File):
+            start = given.read(START_BYTES)
+            if (found := format_of(start)) and found.may_be_video:
+                raise unknown_format(given.name, start)
+        if not port and self.takes == "array" and self._ports:
+            # This raises with the reason.
+            waveform_frames(max(self._ports.values(), key=lambda each: each.tensor.size))
+        if not port or self.takes in ("text", "image"):
+            raise self._takes_no("recording")
+        if not self.sound_settings(port).sample_rate:
+            raise InvalidSettings(
+                "The model does not say at what rate it takes sound, and any other gives wrong results: set "
+                "sample_rate to the one that it was trained at, which its maker's documentation gives."
+            )
+        return port
 
     def _windows(self, name: str, port: Port, given: File | Sound) -> Iterator[Prepared]:
         for start, end, samples in input_windows(port, given, self.sound_settings(port), self._limits):
-            yield Prepared(name, {port.name: samples}, start=start, end=end)
+            yield Prepared(Origin(name, start=start, end=end), {port.name: samples})
 
     def _takes_no(self, kind: str) -> InputMismatch:
         inputs = ", ".join(map(str, self._model.ports.inputs[:8]))
-        wanted = {"image": "a picture", "audio": "a recording", "text": "a text", "array": "an array, as .npy"}
-        return InputMismatch(f"The model's inputs ({inputs}) take no {kind}: send {wanted[self._model.takes]}.")
+        picture = self._model.picture
+        may_be_spectrogram = kind == "recording" and picture and not picture.metadata.is_image
+        other = ", or a spectrogram as .npy if that is what it takes" if may_be_spectrogram else ""
+        return InputMismatch(f"The model's inputs ({inputs}) take no {kind}: send {_WANTED[self.takes]}{other}.")
+
+
+def _check_is_picture(file: File) -> None:
+    """What is wrong with the file comes before what the settings lack for a picture."""
+    start = file.read(START_BYTES)
+    if not (found := format_of(start)) or found.remedy:
+        raise unknown_format(file.name, start)

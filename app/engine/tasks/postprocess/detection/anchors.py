@@ -3,13 +3,19 @@
 import numpy as np
 
 from litesplit.engine.tasks.ports import Port, Ports
-from litesplit.engine.tasks.postprocess.detection.boxes import corners_of, detections, in_pixels, is_sound, suppressed
+from litesplit.engine.tasks.postprocess.detection.boxes import (
+    DEFAULT_THRESHOLD,
+    corners_of,
+    detections,
+    in_pixels,
+    is_sound,
+    points_of,
+    suppressed,
+)
 from litesplit.engine.tasks.postprocess.postprocessor import Fields, Outputs, Postprocessor, labels_of, stated_settings
-from litesplit.engine.tasks.postprocess.scores import best_first, calibrator, sigmoid
-from litesplit.engine.tasks.predictions import Keypoint
+from litesplit.engine.tasks.postprocess.scores import activated, best_first, calibrator
 from litesplit.engine.tasks.resizing import Placement
-from litesplit.engine.tasks.settings import Settings, Task
-from litesplit.engine.tflite.dtypes import Array
+from litesplit.engine.tasks.settings import Scores, Settings, Task
 from litesplit.engine.tflite.mediapipe_options import detector_options
 
 
@@ -26,7 +32,7 @@ def match(ports: Ports, picture: Port | None) -> Postprocessor | None:
         every = outputs[scores.name].reshape(len(anchors), decoding.classes)
         classes = every.argmax(1)
         values = every[np.arange(len(anchors)), classes].astype(np.float32)
-        values = calibrated(sigmoid(values) if decoding.has_logits else values, classes)
+        values = calibrated(activated(values, Scores.SIGMOID if decoding.has_logits else None), classes)
         # Only the boxes that reach the threshold are decoded.
         found = best_first(values, settings.threshold)
         raw = outputs[boxes.name].reshape(len(anchors), decoding.coordinates).take(found, 0)
@@ -38,7 +44,7 @@ def match(ports: Ports, picture: Port | None) -> Postprocessor | None:
         points = []
         if point_columns:
             offsets = raw[best][:, point_columns] / scales[:2] * own[best, None, 2:]
-            points = _keypoints(offsets + own[best, None, :2], placement)
+            points = points_of(offsets + own[best, None, :2], placement)
         pixels = in_pixels(corners[best], placement)
         return {"detections": detections(pixels, classes[found[best]], values[found[best]], settings, points)}
 
@@ -49,10 +55,5 @@ def match(ports: Ports, picture: Port | None) -> Postprocessor | None:
         classes=decoding.classes,
         uses=("top_k", "threshold", "iou"),
         stated=stated_settings(labels, scores.metadata.threshold),
-        defaults=Settings(top_k=100, iou=0.3),
+        defaults=Settings(top_k=100, threshold=DEFAULT_THRESHOLD, iou=0.3),
     )
-
-
-def _keypoints(points: Array, placement: Placement) -> list[list[Keypoint]]:
-    """Each box's keypoints, from their x and y in fractions of the input."""
-    return [[Keypoint(None, x, y, None) for x, y in box] for box in placement.to_picture(points).round(2).tolist()]

@@ -4,13 +4,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from litesplit.engine.tasks.postprocess.postprocessor import label_at
+from litesplit.engine.tasks.postprocess.postprocessor import label_at, numbers
 from litesplit.engine.tasks.postprocess.scores import best_first
 from litesplit.engine.tasks.predictions import Detection, Keypoint
 from litesplit.engine.tasks.resizing import Placement
 from litesplit.engine.tasks.settings import Settings
 from litesplit.engine.tflite.dtypes import Array
 
+# Where a file states none. MediaPipe's graphs have the same, and an SSD gives what is not there up to 0.45.
+DEFAULT_THRESHOLD = 0.5
 _MAX_COORDINATE = 2**31
 # So many boxes are held against each other in one call of NumPy.
 _BOXES_AT_ONCE = 128
@@ -21,14 +23,15 @@ def corners_of(centres: Array, sizes: Array) -> Array:
 
 
 def ranked(corners: Array, scores: Array, settings: Settings) -> Array:
-    """The positions of the boxes that reach the threshold, best first, less any inside out or not finite."""
+    """The positions of the boxes that reach the threshold, best first, less any inside out or infinite."""
     order = best_first(scores, settings.threshold)
     kept: Array = order[is_sound(corners[order])]
     return kept
 
 
 def is_sound(corners: Array) -> Array:
-    """Whether each box is finite, and not inside out."""
+    """Whether each box is finite, and not inside out. Raises if one is not a number."""
+    numbers(corners, "boxes")
     return np.asarray(np.isfinite(corners).all(1) & (corners[:, 2:] >= corners[:, :2]).all(1))
 
 
@@ -58,6 +61,23 @@ def suppressed(corners: Array, order: Array, settings: Settings, classes: Array 
     return order[kept]
 
 
+def blended(places: Array, scores: Array, settings: Settings) -> tuple[Array, Array]:
+    """MediaPipe's weighted suppression, of rows that start with a box's corners and are sorted by score.
+
+    Returns the position of each best box, and the mean of its row and those that overlap it, by their scores.
+    """
+    kept: list[int] = []
+    means = []
+    left = np.arange(len(places))
+    while len(left) and len(kept) != settings.top_k:
+        is_near = _overlaps(places[left[0], :4, None], places[left, :4].T, settings.iou or 0)
+        is_near[0] = True
+        kept.append(left[0])
+        means.append(np.average(places[left[is_near]], 0, np.maximum(scores[left[is_near]], 1e-30)))
+        left = left[~is_near]
+    return np.array(kept, int), np.reshape(means, (len(kept), places.shape[1]))
+
+
 def _overlaps(one: Array, other: Array, iou: float) -> Array:
     """Whether the boxes overlap by more than `iou`. Their left, top, right and bottom lie along the first axis."""
     width, height = np.maximum(np.minimum(one[2:], other[2:]) - np.maximum(one[:2], other[:2]), 0)
@@ -70,6 +90,11 @@ def _overlaps(one: Array, other: Array, iou: float) -> Array:
 def in_pixels(corners: Array, placement: Placement) -> Array:
     """Left, top, right and bottom, from fractions of the input to pixels of the picture."""
     return placement.to_picture(corners.reshape(-1, 2, 2)).reshape(-1, 4)
+
+
+def points_of(points: Array, placement: Placement) -> list[list[Keypoint]]:
+    """Each box's keypoints, from their x and y in fractions of the input."""
+    return [[Keypoint(None, x, y, None) for x, y in box] for box in placement.to_picture(points).round(2).tolist()]
 
 
 def detections(

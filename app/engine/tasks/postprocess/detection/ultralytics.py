@@ -1,13 +1,16 @@
 """Detection by Ultralytics' exports, with their letterbox and their suppression within each class."""
 
-from typing import NamedTuple
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from litesplit.engine.tasks.ports import Port, Ports, image_layout
 from litesplit.engine.tasks.postprocess.detection.boxes import corners_of, detections, in_pixels, ranked, suppressed
-from litesplit.engine.tasks.postprocess.keypoints import COCO_KEYPOINTS, keypoints_of
+from litesplit.engine.tasks.postprocess.keypoints import COCO_KEYPOINTS, MAX_FRACTION, keypoints_of
 from litesplit.engine.tasks.postprocess.postprocessor import Fields, Outputs, Postprocessor, stated_settings
+from litesplit.engine.tasks.postprocess.scores import as_probabilities, check_no_softmax
 from litesplit.engine.tasks.resizing import Placement
 from litesplit.engine.tasks.settings import Resize, Settings, Task
 from litesplit.engine.tflite.class_names import ClassNames
@@ -17,11 +20,10 @@ _DEFAULTS = Settings(top_k=300, threshold=0.25, iou=0.7, mean=(0,), std=(255,), 
 _GREY = 114
 _MASK_COEFFICIENTS = 32
 _STRIDES = (8, 16, 32), (8, 16, 32, 64), (4, 8, 16, 32)
-# Exports give coordinates as fractions of the input or as its pixels, and do not say which.
-_MAX_FRACTION = 4
 
 
-class _Head(NamedTuple):
+@dataclass(frozen=True, kw_only=True)
+class _Head:
     """How the output is laid out."""
 
     classes: int
@@ -31,6 +33,12 @@ class _Head(NamedTuple):
     has_objectness: bool = False
     # The model has picked its boxes, and gives corners, a score and a class for each.
     is_final: bool = False
+    # RT-DETR takes a stretched picture, needs no suppression, and gives centres even where it has picked its boxes.
+    is_detr: bool = False
+    # How many keypoints end a box's values, and how many values each has.
+    keypoints: tuple[int, int] = (0, 0)
+    # Why the file leaves the layout in doubt.
+    doubt: str = ""
 
 
 def match(ports: Ports, picture: Port | None) -> Postprocessor | None:
@@ -39,67 +47,143 @@ def match(ports: Ports, picture: Port | None) -> Postprocessor | None:
     if not picture or len(candidates) != 1 or exported.task not in ("", "detect", "segment", "pose"):
         return None
     port = candidates[0]
-    points, point_values = exported.keypoint_shape
-    has_masks = len(ports.outputs) == 2 and any(len(each.shape) == 4 for each in ports.outputs)
-    extra = points * point_values + _MASK_COEFFICIENTS * has_masks
-    if len(ports.outputs) != 1 + has_masks or not (head := _head(port, picture, exported, extra)):
+    prototypes = [each for each in ports.outputs if len(each.shape) == 4]
+    if len(ports.outputs) != 1 + len(prototypes[:1]):
         return None
+    masks = _MASK_COEFFICIENTS * len(prototypes)
+    cells = _cell_counts(picture)
+    head = _stated_head(port, exported, cells, masks) if exported.names else _shown_head(port, cells, masks)
+    if not head:
+        return None
+    points, point_values = head.keypoints
 
     def read(outputs: Outputs, placement: Placement, settings: Settings) -> Fields:
         rows = outputs[port.name][0].astype(np.float32, copy=False)
         rows = rows.T if head.is_transposed else rows
-        corners, classes, scores = _candidates(rows, head)
-        unit = np.array(
-            placement.input if (rows[:, : 2 + 2 * head.is_final] > _MAX_FRACTION).any() else (1, 1), np.float32
-        )
-        corners = corners / np.tile(unit, 2)
+        corners, classes, scores = _candidates(rows, head, settings)
+        corners = corners / np.tile(_unit(rows[:, : 2 + 2 * head.is_final], placement), 2)
         best = ranked(corners, scores, settings)
-        best = best[: settings.top_k] if head.is_final else suppressed(corners, best, settings, classes)
+        best = best[: settings.top_k] if head.is_final or head.is_detr else suppressed(corners, best, settings, classes)
         found = []
-        for row in rows[best] if points else ():
-            values = row[len(row) - points * point_values :].reshape(points, point_values)
-            values[:, :2] /= unit
-            found.append(keypoints_of(values, placement, COCO_KEYPOINTS if points == len(COCO_KEYPOINTS) else None))
+        if points:
+            values = rows[best, -points * point_values :].reshape(-1, points, point_values)
+            values[..., :2] /= _unit(values[..., :2], placement)
+            as_probabilities(values[..., 2:])
+            names = (_keypoint_names(exported, index, points) for index in classes[best].tolist())
+            found = [keypoints_of(each, placement, own) for each, own in zip(values, names, strict=True)]
         pixels = in_pixels(corners[best], placement).clip(0, placement.picture * 2).round()
         return {"detections": detections(pixels, classes[best], scores[best], settings, found)}
 
+    uses = ["top_k", "threshold"]
+    uses += ["iou"] * (not head.is_final and not head.is_detr)
+    uses += ["scores"] * (not _probable(port, head.is_transposed)[4:5].any())
     return Postprocessor(
         Task.DETECTION,
         read,
+        is_sure=not head.doubt,
         classes=head.classes,
-        uses=("top_k", "threshold") if head.is_final else ("top_k", "threshold", "iou"),
+        uses=uses,
         stated=stated_settings(exported.names),
-        defaults=_DEFAULTS,
+        defaults=replace(_DEFAULTS, resize=Resize.STRETCH) if head.is_detr else _DEFAULTS,
         padding=_GREY,
+        check=check_no_softmax,
+        caveat=head.doubt,
     )
 
 
-def _head(port: Port, picture: Port, exported: ClassNames, extra: int) -> _Head | None:
-    """The layout, by the number of class names or else by the number of cells in the input's grids."""
-    _, first, second = port.shape
-    named = len(exported.names)
+def _cell_counts(picture: Port) -> set[int]:
+    """How many cells the usual sets of grids have on this input."""
     layout = image_layout(picture)
     cells = {sum((layout.width // step) * (layout.height // step) for step in strides) for strides in _STRIDES}
-    cells = cells - {0} if min(layout.width, layout.height) > 0 else set()
-    is_five = first / 3 in cells
-    if not named:
-        if second in cells and 4 + extra < first < second:
-            return _Head(first - 4 - extra, is_transposed=True)
-        return _Head(second - 5 - extra, has_objectness=True) if is_five and second > 5 + extra else None
-    if first == 4 + named + extra and (second != 6 + extra or second in cells):
-        return _Head(named, is_transposed=True)
-    if second == 6 + extra and not is_five and first not in cells:
-        return _Head(named, is_final=True)
-    if second - named - extra in (4, 5):
-        return _Head(named, has_objectness=second - named - extra == 5)
-    return None
+    return cells - {0} if min(layout.width, layout.height) > 0 else set()
 
 
-def _candidates(rows: Array, head: _Head) -> tuple[Array, Array, Array]:
+def _probable(port: Port, is_transposed: bool) -> Array:
+    """For each of a box's values, whether the graph shows it to be a probability. It is empty if it shows nothing."""
+    return port.probable[1 if is_transposed else 2] if port.probable else np.zeros(0, bool)
+
+
+def _stated_head(port: Port, exported: ClassNames, cells: set[int], masks: int) -> _Head | None:
+    """The layout by the metadata. What older exports leave out follows from the number of classes, or the graph."""
+    _, first, second = port.shape
+    classes = len(exported.names)
+    extra = masks + exported.keypoint_shape[0] * exported.keypoint_shape[1]
+    head = _Head(classes=classes, keypoints=exported.keypoint_shape)
+    has_final_width = second == 6 + extra
+    # The sixth value is a class's index in a final head, and a score in any other of that width.
+    sixth_is_score = bool(_probable(port, False)[5:6].any())
+    if exported.head == "RTDETRDecoder" or (
+        not exported.head and re.search("(?i)rt-?detr", exported.about.description)
+    ):
+        has_all_scores = second == 4 + classes and (classes != 2 or sixth_is_score)
+        return replace(head, is_detr=True, is_final=not has_all_scores) if has_all_scores or has_final_width else None
+    if exported.is_final or (exported.is_final is None and exported.head == "v10Detect"):
+        return replace(head, is_final=True) if has_final_width else None
+    may_be_final = exported.is_final is None and has_final_width and not sixth_is_score
+    if first == 4 + classes + extra and (not may_be_final or second in cells):
+        return replace(head, is_transposed=True)
+    leading = second - classes - extra
+    has_row_for_each_cell = (leading == 4 and first in cells) or (leading == 5 and first / 3 in cells)
+    if may_be_final and not has_row_for_each_cell:
+        return replace(head, is_final=True)
+    if may_be_final and leading == 4:
+        return None
+    return replace(head, has_objectness=leading == 5) if leading in (4, 5) else None
+
+
+def _shown_head(port: Port, cells: set[int], masks: int) -> _Head | None:
+    """The layout of a file with no metadata: a box for each cell, and scores where the graph takes a sigmoid."""
+    _, first, second = port.shape
+    is_transposed = second in cells
+    has_objectness = not is_transposed and first / 3 in cells
+    if not is_transposed and not has_objectness:
+        return None
+    head = _Head(classes=0, is_transposed=is_transposed, has_objectness=has_objectness)
+    width = (first if is_transposed else second) - masks - 4
+    probable = _probable(port, is_transposed)[4 : 4 + max(width, 0)]
+    scored = int(probable.cumprod().sum())
+    if not scored:
+        doubt = (
+            "Detection reads them as those of a YOLO with no keypoints, but the graph does not show which are scores."
+        )
+        head = replace(head, classes=width - has_objectness, doubt=doubt)
+        return head if head.classes > 0 else None
+    head = replace(head, classes=scored - has_objectness)
+    extra = width - scored
+    # One more value is the angle of a rotated box.
+    if head.classes < 1 or extra == 1:
+        return None
+    # With an even number of values, only a sigmoid on each third shows that they are not in pairs.
+    if extra and is_transposed and extra % 3 == 0 and (extra % 2 or probable[scored + 2 :: 3].all()):
+        return replace(head, keypoints=(extra // 3, 3))
+    doubt = f"Detection gives a YOLO's boxes without the {extra} further values of each, which may be keypoints."
+    return replace(head, doubt=doubt) if extra else head
+
+
+def _candidates(rows: Array, head: _Head, settings: Settings) -> tuple[Array, Array, Array]:
     """Each box's corners, class and score."""
+    corners = rows[:, :4] if head.is_final and not head.is_detr else corners_of(rows[:, :2], rows[:, 2:4])
     if head.is_final:
-        return rows[:, :4], rows[:, 5].round().astype(int), rows[:, 4]
+        classes = rows[:, 5].round()
+        if len(classes) and np.abs(rows[:, 5] - classes).max() > 0.25:
+            raise ValueError("its classes are no whole numbers")
+        return corners, classes.astype(int), as_probabilities(rows[:, 4], settings.scores)
     first = 4 + head.has_objectness
     every = rows[:, first : first + head.classes]
-    scores = every.max(1) * (rows[:, 4] if head.has_objectness else 1)
-    return corners_of(rows[:, :2], rows[:, 2:4]), every.argmax(1), scores
+    scores = as_probabilities(every.max(1), settings.scores)
+    if head.has_objectness:
+        scores = scores * as_probabilities(rows[:, 4], settings.scores)
+    return corners, every.argmax(1), scores
+
+
+def _unit(coordinates: Array, placement: Placement) -> Array:
+    """What the input's width and height count as. Exports give fractions or pixels, and do not say which."""
+    return np.array(placement.input if (coordinates > MAX_FRACTION).any() else (1, 1), np.float32)
+
+
+def _keypoint_names(exported: ClassNames, index: int, count: int) -> Sequence[str] | None:
+    if len(stated := exported.keypoint_names.get(index, ())) == count:
+        return stated
+    # Sets of animals' keypoints have as many.
+    is_person = list(exported.names[index : index + 1]) == ["person"]
+    return COCO_KEYPOINTS if is_person and count == len(COCO_KEYPOINTS) else None

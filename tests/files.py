@@ -2,6 +2,7 @@
 
 import base64
 import io
+import struct
 import wave
 import zipfile
 
@@ -20,6 +21,32 @@ HEIC = base64.b64decode(
     "KW2bZ3b6suKoBLVmfOyDzPr9rpteMVXhZUOq6QQf3AKYt2EYsLa5rBLXCYmu+kHMPj7IuDknoWtcPAVrGKo8nyAWVCrQeZ9fta0WS8cYaKZguvl+"
     "z20rZtdAB7h1tA6a7vRZ+uwkVUgYPeO4xjH+zhkI4igAAAAGRXhpZgAATU0AKgAAAAgAAQESAAMAAAABAAYAAAAAAAA="
 )
+
+
+def icc_profile(gamma, primaries=None):
+    """A display's profile: of greys, or of colours whose red, green and blue have these X, Y and Z."""
+
+    def xyz(*values):
+        return b"XYZ \0\0\0\0" + struct.pack(">3i", *(round(65536 * each) for each in values))
+
+    white = xyz(0.9642, 1, 0.8249)
+    curve = b"curv\0\0\0\0" + struct.pack(">IH2x", 1, round(256 * gamma))
+    tags = {b"wtpt": white} | ({} if primaries else {b"kTRC": curve})
+    for letter, primary in zip((b"r", b"g", b"b"), primaries or (), strict=False):
+        tags |= {letter + b"XYZ": xyz(*primary), letter + b"TRC": curve}
+    table, content = struct.pack(">I", len(tags)), b""
+    start = 132 + 12 * len(tags)
+    for name, value in tags.items():
+        table += struct.pack(">4sII", name, start + len(content), len(value))
+        content += value
+    kinds = b"mntr" + (b"RGB " if primaries else b"GRAY") + b"XYZ "
+    header = struct.pack(">I4xI12s12x4s28x12s48x", start + len(content), 0x02100000, kinds, b"acsp", white[8:])
+    return header + table + content
+
+
+# ProPhoto's primaries and curve.
+WIDE_GAMUT = icc_profile(1.8, [(0.7977, 0.2880, 0), (0.1352, 0.7119, 0), (0.0313, 0.0001, 0.8249)])
+LINEAR_GREY = icc_profile(1)
 
 
 def picture(pixels, kind="PNG", **options):

@@ -9,6 +9,7 @@ from tests.graphs import flexbuffer, packed
 
 AXIS_LABELS, VALUE_LABELS, CALIBRATION, VOCABULARY = 2, 3, 4, 5
 Byte = np.uint8
+WORDS = b"<PAD> 0\r\n<START> 1\r\n<UNKNOWN> 2\r\ngood 3\r\nit's 4\r\n"
 
 
 def flatbuffer(root):
@@ -59,10 +60,10 @@ def described(graph, inputs, outputs, files=(), units=(), custom=()):
 def answering(*outputs, shape=(1, 8, 8, 3)):
     """A graph that takes a picture, and gives these values whatever it shows."""
     net = GraphBuilder()
-    return net.graph(*_constants(net, shape, outputs))
+    return net.graph(*constants(net, shape, outputs))
 
 
-def _constants(net, shape, values):
+def constants(net, shape, values):
     mean = net.op("MEAN", net.input(shape, name="image"), net.constant(range(len(shape)), "int32"), shape=())
     zero = net.op("MUL", mean, net.constant(0))
     return [net.op("ADD", net.constant(each), zero, shape=np.shape(each)) for each in values]
@@ -80,23 +81,28 @@ def colours():
     return described(channel_means(), [pixels()], [{6: [file("labels.txt", AXIS_LABELS)]}], labels)
 
 
-def two_boxes(order=(0, 1, 2, 3)):
-    """A dog scores 0.9 in the middle, over half of each side, and a cat 0.6 in the top left eighth."""
+def ssd(scores, order=(0, 1, 2, 3), max_classes_per_detection=1):
+    """A box in the top left eighth and one in the middle, over half of each side, with the scores of three classes."""
     net = GraphBuilder()
-    shifts, scores = _constants(net, (1, 8, 8, 3), [np.zeros((1, 2, 4)), [[[0, 0.6, 0], [0, 0, 0.9]]]])
+    shifts, scored = constants(net, (1, 8, 8, 3), [np.zeros((1, 2, 4)), [scores]])
     anchors = net.constant([[0.125, 0.25, 0.25, 0.5], [0.5, 0.5, 0.5, 0.5]])
     options = flexbuffer(
         max_detections=3,
-        max_classes_per_detection=1,
+        max_classes_per_detection=max_classes_per_detection,
         num_classes=2,
         nms_score_threshold=0.1,
         nms_iou_threshold=0.5,
         **dict.fromkeys(("y_scale", "x_scale", "h_scale", "w_scale"), 10.0),
     )
     outputs = [net.tensor() for _ in range(4)]
-    net.node("TFLite_Detection_PostProcess", [shifts, scores, anchors], outputs, custom_options=options)
+    net.node("TFLite_Detection_PostProcess", [shifts, scored, anchors], outputs, custom_options=options)
+    return net.graph(*(outputs[i] for i in order))
+
+
+def two_boxes(order=(0, 1, 2, 3)):
+    """A dog scores 0.9 in the middle, and a cat 0.6 in the top left."""
     roles = [{}, {6: [file("labels.txt", VALUE_LABELS)]}, {}, {}]
-    graph = net.graph(*(outputs[i] for i in order))
+    graph = ssd([[0, 0.6, 0], [0, 0, 0.9]], order)
     return described(graph, [pixels()], [roles[i] for i in order], {"labels.txt": "cat\ndog"})
 
 
@@ -116,10 +122,23 @@ def token_ids(*names, length=8):
     return net.graph(net.op("CONCATENATION", *rows, axis=1, shape=(1, length * len(names))))
 
 
+def word_lookups(*names):
+    """A model with no metadata that gives its inputs side by side. It looks `ids` up in a table of ten words."""
+    net = GraphBuilder()
+    rows = []
+    for name in names:
+        given = net.input((1, 6), "int32", name=name)
+        if name == "ids":
+            rows.append(net.op("GATHER", net.constant(np.arange(10)[:, None]), given, shape=(1, 6, 1)))
+        else:
+            row = net.op("RESHAPE", given, net.constant([1, 6, 1], "int32"), shape=(1, 6, 1))
+            rows.append(net.op("CAST", row, dtype="float32"))
+    return packed(net.graph(net.op("CONCATENATION", *rows, axis=1, shape=(1, 6 * len(names), 1))))
+
+
 def regex_embedder():
     tokenizer = unit(6, {0: r"[^\w']+", 1: [file("words.txt", VOCABULARY)]})
-    words = {"words.txt": "<PAD> 0\r\n<START> 1\r\n<UNKNOWN> 2\r\ngood 3\r\nit's 4\r\n"}
-    return described(token_ids("ids"), [{4: [tokenizer]}], [{}], words)
+    return described(token_ids("ids"), [{4: [tokenizer]}], [{}], {"words.txt": WORDS})
 
 
 def loudness(rate=None):

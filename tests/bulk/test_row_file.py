@@ -6,6 +6,7 @@ import pytest
 
 from litesplit.bulk.sinks.jsonl import JsonLinesEncoder
 from litesplit.bulk.sinks.rows import RowFile
+from litesplit.engine.tasks.setting_files import SETTING_FILES
 from litesplit.engine.tasks.settings import Settings, Task
 from litesplit.errors import BadConfiguration
 from tests.bulk.sinks import JOB, fill, holding, numbers
@@ -63,12 +64,17 @@ def test_the_manifest_has_every_setting_under_its_stored_name():
         "half_pixel": False,
         "sample_rate": 8000,
         "hop": 0.5,
+        "scores": "sigmoid",
+        "white": 4095.0,
+        "anchors": [8, 16],
+        "vocabulary": ["<PAD>"],
+        "lines": True,
     }
     assert len(stored) == len(fields(Settings)), "a new setting belongs in the manifest"
     manifest = JOB.manifest(Settings(**stored))
     assert list(manifest) == ["model_id", "signature", "target", "precision", *stored]
-    assert {name: manifest[name] for name in stored} == stored | {"labels": manifest["labels"]}
-    assert manifest != JOB.manifest(Settings(**stored | {"labels": ["dog"]}))
+    assert {name: manifest[name] for name in stored} == stored | {name: manifest[name] for name in SETTING_FILES}
+    assert all(manifest != JOB.manifest(Settings(**stored | {name: ["dog"]})) for name in SETTING_FILES)
 
 
 @pytest.mark.parametrize("cut", [OUT, JOURNAL], ids=["file", "journal"])

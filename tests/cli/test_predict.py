@@ -18,6 +18,7 @@ from tests.cli.in_process import in_process
 from tests.files import HEIC, npy, picture, recording
 from tests.graphs import packed, scaler
 from tests.shared_models import needs_models
+from tests.task_models import WORDS, word_lookups
 from tools.local_server import LITESPLIT, ROOT, wait_for
 
 RED, GREEN, BLUE = (np.full((6, 10, 3), colour) for colour in np.eye(3) * 255)
@@ -261,3 +262,46 @@ def test_a_photo_gives_labelled_boxes_and_a_drawing_of_them(predict, tmp_path):
     x, y, width, height = (int(tie[name]) for name in ("x", "y", "width", "height"))
     changed = (np.asarray(Image.open(tmp_path / "grace_hopper.bmp.png")) != np.asarray(Image.open(photo))).any(2)
     assert changed[y + height, x : x + width].all() and not changed[y + 5 : y + height - 5, x + 5 : x + width - 5].any()
+
+
+def test_each_line_of_a_file_is_a_row_and_a_cut_one_is_marked(tmp_path):
+    model, words = saved(tmp_path / "m", word_lookups("ids")), saved(tmp_path / "words", WORDS)
+    reviews = saved(tmp_path / "reviews.txt", ("good\r\n\r\n=it's " + "good " * 5).encode("utf-8-sig"))
+    command = "predict", model, reviews, "--task", "classification", "--top-k", 1, "--lines", "--format", "csv"
+    assert "as vocabulary" in in_process(*command, status=1).stderr
+    result = in_process(*command, "--vocabulary", words)
+    rows = [(x["line"], x["text"][:6], x["truncated"], x["score"]) for x in csv.DictReader(io.StringIO(result.stdout))]
+    assert rows == [("1", "good", "", "3.0"), ("2", "", "", "1.0"), ("3", "'=it's", "True", "4.0")]
+    assert "only its start was read" in result.stderr
+
+
+def test_logits_take_a_threshold_once_their_activation_is_given(predict, tmp_path):
+    sound = saved(tmp_path / "a.wav", recording([16384] * 8000))
+    command = loudness_classifier(), sound, "--task", "classification", "--sample-rate", 16000, "--threshold", 0.6
+    assert "sigmoid" in predict(*command, status=1).stderr
+    (result,) = lines(predict(*command, "--scores", "sigmoid").stdout)
+    assert [each["score"] for each in result["classes"]] == pytest.approx([0.622], abs=1e-3)
+
+
+def test_a_picture_for_which_memory_runs_out_fails_alone(predict, photos, monkeypatch):
+    new = Image.core.new
+
+    def limited(mode, size):
+        if size[0] > 1000:
+            raise MemoryError
+        return new(mode, size)
+
+    for name, pixels in ("a.png", RED), ("b.jpg", np.zeros((8, 2000, 3))), ("c.png", BLUE):
+        saved(photos / name, picture(pixels, "JPEG" if name == "b.jpg" else "PNG"))
+    monkeypatch.setattr(Image.core, "new", limited)
+    assert best(predict(colour_classifier(), photos, *PIXELS, status=1).stdout) == {
+        "a.png": 0,
+        "b.jpg": "too_large",
+        "c.png": 2,
+    }
+
+
+def test_a_scaling_that_an_array_passes_by_is_noted(tmp_path):
+    array = saved(tmp_path / "a.npy", npy(np.ones((1, 4, 4, 3), np.float32)))
+    result = in_process("predict", saved(tmp_path / "m", colour_classifier()), array, *PIXELS)
+    assert "mean and std apply only to images" in result.stderr

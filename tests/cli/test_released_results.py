@@ -1,8 +1,10 @@
 """What earlier releases wrote, in folders that have since moved. Never edit those files.
 
-`released_project`, for `card/day1/DCIM`, and `released_texts` are of 0.2.0. `released_run` is of 0.1.0.
+`released_project`, for `card/day1/DCIM`, `released_texts` and `released_defaults` are of 0.2.0. `released_run` is of
+0.1.0.
 """
 
+import csv
 import shutil
 from pathlib import Path
 
@@ -109,3 +111,20 @@ def test_the_results_of_texts_resume(tmp_path, monkeypatch):
     texts = "--text", "good day", "--text", "=bad", "--task", "classification", "-o", "texts.jsonl"
     assert "1 done, 1 already done" in in_process("predict", "text_model", *texts).stderr
     assert [each["input"] for each in lines(Path("texts.jsonl").read_text())] == ["good day", "=bad"]
+
+
+def test_results_go_on_with_the_threshold_and_the_columns_that_they_began_with(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(Path(__file__).with_name("released_defaults"), tmp_path / "defaults"))
+    paint("photos/b.png", RED)
+    boxes = "predict", "detector", "photos", *PIXELS, "-o", "boxes.jsonl"
+    for wanted in "1 done, 1 already done", "0 done, 2 already done":
+        errors = in_process(*boxes).stderr
+        assert wanted in errors and "begun with no threshold" in errors
+    assert [len(each["detections"]) for each in lines(Path("boxes.jsonl").read_text())] == [2, 2]
+    in_process(*boxes, "--overwrite")
+    assert [len(each["detections"]) for each in lines(Path("boxes.jsonl").read_text())] == [1, 1]
+
+    texts = "predict", "text_model", "--text", "good", "--text", "good " * 9, "-o", "texts.csv"
+    errors = in_process(*texts).stderr
+    assert "1 done, 1 already done" in errors and "only its start was read" in errors
+    assert [len(row) for row in csv.reader(Path("texts.csv").read_text().splitlines())] == [3] * 3

@@ -46,7 +46,7 @@ def test_results_mirror_the_inputs_and_a_bad_file_stops_no_other(inputs):
         and "\x1b" not in errors
     )
     assert (
-        "For 2 file(s): Each is an array, and resize, antialias, half_pixel, mean and std apply only to images."
+        "For 2 file(s): Each is an array, and resize, antialias, half_pixel, white, mean and std apply only to images."
         in errors
     )
     assert np.load(result(inputs, "été 1.PNG.npz"))["y"].ravel().tolist() == pytest.approx([0, 2, 16])

@@ -6,6 +6,7 @@ from PIL import Image
 
 from litesplit.cli.local import read_sample
 from litesplit.engine.options import RunOptions
+from litesplit.engine.media.image import as_picture
 from litesplit.engine.tasks.ports import Port
 from litesplit.engine.tasks.preprocess.image import PictureInput, stated_scaling
 from litesplit.engine.tasks.settings import Settings
@@ -51,7 +52,7 @@ def test_pixels_stay_raw_where_the_quantisation_contradicts_the_scaling(dtype, q
         if quantization:
             codes = wanted / quantization.scale + quantization.zero_point
             wanted = codes.round().clip(np.iinfo(dtype).min, np.iinfo(dtype).max)
-    got, _ = PictureInput(port, settings)(Image.fromarray(pixels))
+    got, _ = PictureInput(port, settings)(as_picture(Image.fromarray(pixels)))
     assert got.dtype == dtype
     assert np.array_equal(got[0], wanted)
 

@@ -1,12 +1,24 @@
 import hashlib
+import io
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from tests.files import npy, picture, recording, zipped
 from tests.graphs import GraphBuilder, packed, scaler
 from tests.service.client import ok, refused
-from tests.task_models import channel_means, colours, loudness, passing, regex_embedder, two_boxes
+from tests.task_models import (
+    WORDS,
+    answering,
+    channel_means,
+    colours,
+    loudness,
+    passing,
+    regex_embedder,
+    two_boxes,
+    word_lookups,
+)
 
 GREEN, WIDE = picture(np.full((6, 10, 3), [0, 255, 0])), picture(np.zeros((100, 200, 3)))
 
@@ -114,6 +126,53 @@ def test_texts_keep_their_order_as_fields_or_files(api):
     texts = [("text", (None, text)) for text in ["good", "it's"] * 40]
     results = ok(predict(api, api.upload(regex_embedder()), "it's".encode("utf-16"), files=texts))["results"]
     assert [each["embedding"][1] for each in results] == [4, *[3, 4] * 40]
+
+
+def test_a_blank_text_keeps_its_place_beside_a_file(api):
+    texts = [("text", (None, text)) for text in ("", "good " * 9)]
+    results = ok(predict(api, api.upload(regex_embedder()), b"it's", files=texts))["results"]
+    assert [(each["embedding"][1], each.get("truncated")) for each in results] == [(4, None), (0, None), (3, True)]
+
+
+def test_a_vocabulary_is_sent_or_saved_and_each_line_is_scored(api):
+    model, words = api.upload(word_lookups("ids")), [("vocabulary", ("words.txt", WORDS))]
+    refused(predict(api, model, b"good", task="embedding"), 422, "invalid_settings", "vocabulary")
+    sent = ok(predict(api, model, b"good\nit's\n" * 100, files=words, task="embedding", lines=True))
+    assert [(each["line"], each["embedding"][1]) for each in sent["results"]] == list(enumerate([3, 4] * 100, 1))
+    assert (sent["settings"], sent["sources"]["vocabulary"]) == ({"lines": True}, "request")
+    ok(api.http.put(f"/models/{model}/settings", data={"settings": '{"task": "embedding"}'}, files=words))
+    assert ok(predict(api, model, b"good"))["results"][0]["embedding"] == [1, 3, 0, 0, 0, 0]
+
+
+def test_a_reply_lists_no_setting_that_an_array_passed_by(api, bare):
+    array = npy(np.ones((1, 4, 4, 3), np.float32))
+    ok(api.http.put(f"/models/{bare[0]}/settings", json={"mean": 0, "std": 255}))
+    reply = ok(predict(api, bare[0], array))
+    assert (reply["settings"], reply["unused"]) == ({"top_k": 5}, ["mean", "std"])
+    for contents in [GREEN, *[array] * 200], [*[array] * 200, GREEN]:
+        reply = ok(predict(api, bare[0], *contents))
+        assert (reply["settings"]["std"], reply["unused"]) == ([255], [])
+
+
+def test_a_model_that_fits_no_task_keeps_the_settings_for_its_inputs(api):
+    model = api.upload(packed(answering(np.zeros((2, 5, 7)))))
+    path = f"/models/{model}/settings"
+    refused(api.http.put(path, json={"mean": [0, 0], "std": 1}), 422, "invalid_settings", "3 channel")
+    refused(api.http.put(path, json={"task": "detection"}), 422, "unknown_task")
+    refused(api.send(model, GREEN), 422, "input_mismatch", "mean and std")
+    ok(api.http.put(path, json={"mean": 0, "std": 255}))
+    ok(api.send(model, GREEN))
+
+
+def test_white_and_anchors_are_read_from_a_form(api):
+    Image.fromarray(np.full((4, 4), 819, np.uint16)).save(deep := io.BytesIO(), "PNG")
+    model = api.upload(packed(channel_means("ABS")))
+    fields = {"task": "embedding", "mean": 0, "std": 255}
+    assert "set white" in ok(predict(api, model, deep.getvalue(), **fields))["results"][0]["error"]
+    reply = ok(predict(api, model, deep.getvalue(), white=4095, anchors="8, 16", **fields))
+    assert reply["results"][0]["embedding"] == pytest.approx([0.2] * 3) and reply["unused"] == ["anchors"]
+    (output,) = ok(api.send(model, deep.getvalue(), mean=0, std=255, white=4095))["outputs"].values()
+    assert output["data"] == [pytest.approx([0.2] * 3)]
 
 
 def test_a_recording_has_times(api):

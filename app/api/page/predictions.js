@@ -1,6 +1,6 @@
 // A reply of `predict`, with a view for each input.
 
-import { downloadButton, html, note, table } from "./dom.js";
+import { downloadButton, html, note, table, warning } from "./dom.js";
 import { classLabel, number, percent, stem } from "./format.js";
 import { annotated, bitmapOf, colour, generated, pngBlob } from "./overlays.js";
 import { tensorView } from "./tensor-views.js";
@@ -53,6 +53,7 @@ async function singleView(task, result, file) {
   const name = (what) => `${stem(result.input)}-${what}.png`;
   return [
     html("div", { class: "pair" }, canvas, result.image && (await generated(result)), TABLES[task](result)),
+    result.truncated && warning("The text is longer than the model takes, so only its start was read."),
     isDrawnOn && !picture && note("The browser cannot show this input, so the result is drawn alone."),
     html(
       "p",

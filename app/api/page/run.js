@@ -12,7 +12,7 @@ import { tensorViews } from "./tensor-views.js";
 import { encoded, hasBinaryForm, widenedNpy } from "./tensors.js";
 
 const MOST_EARLIER = 5;
-const FOR_FILES = ["mean", "std", "resize", "antialias", "sample_rate", "hop"];
+const FOR_FILES = ["mean", "std", "resize", "antialias", "white", "sample_rate", "hop"];
 const running = new Activity("run-status", "Running…");
 const signatureField = byId("settings").elements.signature;
 let [model, inputsKey, settingsKey] = [null, null, null];
@@ -48,7 +48,7 @@ export function showRun(shown) {
   byId("run-button").disabled = Boolean(problem);
   const isText = model.takes === "text" && task() !== RAW;
   const inputs = JSON.stringify([model.id, signature().key, isText]);
-  const settings = JSON.stringify([inputs, runFields(), requested(), requested().labels?.name]);
+  const settings = JSON.stringify([inputs, runFields(), requested(), requested().labels?.name, requested().vocabulary?.name]);
   if (inputs !== inputsKey) offerInputs(signature(), model.takes, isText);
   if (settings !== settingsKey) retire();
   [inputsKey, settingsKey] = [inputs, settings];
@@ -72,15 +72,20 @@ async function predict(inputs, signal) {
   });
   const reply = await ask(`models/${model.id}/predict`, { method: "POST", body, signal });
   const unused =
-    reply.unused.length > 0 && warning(`These settings mean nothing for this task: ${reply.unused.join(", ")}.`);
+    reply.unused.length > 0 && warning(`These settings had no effect: ${reply.unused.join(", ")}.`);
   const views = await predictionViews(reply, inputs[0].files ?? []);
   signal.throwIfAborted();
   return { execution: reply.execution, used: learnFrom(reply), views: [unused, views] };
 }
 
+/** Whether the file is an .npy or an .npz, to which no setting applies. */
+const isArray = async (file) => /^(.NUMPY|PK)/.test(await file.slice(0, 6).text());
+
 async function infer(inputs, signal) {
   const [withFiles, withTensors] = [inputs.filter(({ files }) => files), inputs.filter(({ tensor }) => tensor)];
-  const used = (withFiles.length ? FOR_FILES : [])
+  const areArrays = await Promise.all(withFiles.flatMap(({ files }) => files.map(isArray)));
+  const hasMedia = areArrays.includes(false);
+  const used = (hasMedia ? FOR_FILES : [])
     .map((name) => [name, inUse(name)])
     .filter(([, setting]) => setting?.value);
   const sent = used.filter(([, { source }]) => source === "request");
@@ -92,7 +97,7 @@ async function infer(inputs, signal) {
     inputs: JSON.stringify(Object.fromEntries(withTensors.map(({ name, tensor }) => [name, encoded(tensor)]))),
   });
   for (const { name, files } of withFiles) for (const file of files) body.append(name, file);
-  const isRateUnknown = model.takes === "audio" && withFiles.length > 0 && !inUse("sample_rate");
+  const isRateUnknown = model.takes === "audio" && hasMedia && !inUse("sample_rate");
   const caution =
     isRateUnknown &&
     warning("No sample rate is set, so a recording was not resampled. Set the one that the model was trained at.");
@@ -136,5 +141,5 @@ function run() {
 onSubmit(byId("running"), run);
 onSubmit(byId("settings"), () => {});
 byId("inputs").addEventListener("input", retire);
-byId("labels").addEventListener("change", retire);
+for (const picker of ["labels", "vocabulary"]) byId(picker).addEventListener("change", retire);
 byId("settings").addEventListener("forgotten", retire);

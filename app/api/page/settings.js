@@ -17,16 +17,22 @@ const SOURCES = {
 const NAMES = [
   "task",
   "labels",
+  "vocabulary",
   "mean",
   "std",
   "resize",
   "antialias",
+  "white",
   "sample_rate",
   "hop",
   "top_k",
+  "scores",
   "threshold",
   "iou",
+  "anchors",
 ];
+// The settings that are picked as files, each with the word for one of its entries.
+const ENTRIES = { labels: "label", vocabulary: "token" };
 const UNSET = {
   task: "the file does not tell it",
   sample_rate: "not set: give the rate that the model was trained at",
@@ -35,17 +41,17 @@ const UNSET = {
 const loading = new Loader("settings-status");
 const saving = new Activity("save-status", "Saving…");
 const form = byId("settings");
-const labelPicker = byId("labels");
+const pickers = Object.keys(ENTRIES).map((name) => byId(name));
 // `resolved` has what the last prediction told of the values that are neither set nor saved.
 let [model, saved, resolved, onChange] = [null, null, {}, null];
 
 export const isLoaded = () => saved !== null;
 
 function layers() {
-  const labels = labelPicker.files[0];
+  const files = pickers.filter(({ files }) => files.length).map(({ id, files }) => [id, files[0]]);
   const stated = Object.entries({ ...model.metadata, task: model.task }).filter(([, value]) => value !== null);
   return [
-    ["request", { ...address(), ...(labels && { labels }) }],
+    ["request", { ...address(), ...Object.fromEntries(files) }],
     ["saved", saved ?? {}],
     ...["default", "metadata"].map((source) => [source, resolved[source] ?? {}]),
     ["metadata", Object.fromEntries(stated)],
@@ -65,22 +71,22 @@ const untoldTask = () => (inUse("labels") && model.tasks.includes("classificatio
 
 export const task = () => inUse("task")?.value ?? untoldTask();
 
-/** The settings that are set on the page, as texts, with the labels as a file. */
+/** The settings that are set on the page, as texts, with the labels and the vocabulary as files. */
 export const requested = () => picked(layers()[0][1], NAMES);
 
 function written(name, value) {
-  if (name !== "labels") return [value].flat().join(", ");
-  return value?.name ?? (value ? counted(value.length, "label") : "");
+  if (!(name in ENTRIES)) return [value].flat().join(", ");
+  return value?.name ?? (value ? counted(value.length, ENTRIES[name]) : "");
 }
 
 export function cited(name, { value, source }) {
-  const isCounted = name === "labels" && Array.isArray(value);
+  const isCounted = name in ENTRIES && Array.isArray(value);
   return [!isCounted && name, written(name, value), `(${SOURCES[source]})`].filter(Boolean).join(" ");
 }
 
 /** Notes which values a prediction used, and returns them as `[name, {value, source}]`. */
 export function learnFrom({ settings, sources, task }) {
-  const values = { ...settings, task, labels: inUse("labels")?.value };
+  const values = { ...settings, task, labels: inUse("labels")?.value, vocabulary: inUse("vocabulary")?.value };
   const used = Object.entries(sources).map(([name, source]) => [name, { value: values[name], source }]);
   resolved = {};
   for (const [name, { value, source }] of used) if (name !== "task") (resolved[source] ??= {})[name] = value;
@@ -107,17 +113,18 @@ function showFields() {
     const origin = used ? SOURCES[used.source] : (UNSET[name] ?? "not set");
     fill(
       label.querySelector("small"),
-      name === "labels" && used?.value ? `${written(name, used.value)}, ${origin}` : origin,
+      name in ENTRIES && used?.value ? `${written(name, used.value)}, ${origin}` : origin,
     );
   }
   byId("forget").hidden = !Object.keys(saved ?? {}).length;
-  byId("no-labels").hidden = !labelPicker.files.length;
+  for (const { id, files } of pickers) byId(`no-${id}`).hidden = !files.length;
 }
 
 /** Calls `changed` once the saved settings are known, and whenever they change. */
 export function offerSettings(offered, changed) {
   if (offered.id !== model?.id) {
-    [saved, resolved, labelPicker.value] = [null, {}, ""];
+    [saved, resolved] = [null, {}];
+    for (const picker of pickers) picker.value = "";
     saving.cancel();
     fill(
       form.elements.task,
@@ -136,13 +143,13 @@ export function offerSettings(offered, changed) {
 }
 
 function parsed(name, text) {
-  if (["task", "resize"].includes(name)) return text;
+  if (["task", "resize", "scores"].includes(name)) return text;
   if (name === "antialias") return text === "true";
   const numbers = text
     .split(/[\s,[\]]+/)
     .filter(Boolean)
     .map(Number);
-  const isList = ["mean", "std"].includes(name);
+  const isList = ["mean", "std", "anchors"].includes(name);
   if (!numbers.every(Number.isFinite) || (!isList && numbers.length !== 1)) {
     throw new Error(
       `The setting ${name} is ${text}: give ${isList ? "numbers with commas between them" : "one number"}.`,
@@ -152,7 +159,7 @@ function parsed(name, text) {
 }
 
 async function save(signal) {
-  const [{ labels, ...texts }, route] = [requested(), `models/${model.id}/settings`];
+  const [{ labels, vocabulary, ...texts }, route] = [requested(), `models/${model.id}/settings`];
   if (texts.task === RAW) delete texts.task;
   const changes = Object.fromEntries(Object.entries(texts).map(([name, text]) => [name, parsed(name, text)]));
   if (task() !== RAW && !inUse("task")) changes.task = task();
@@ -160,8 +167,9 @@ async function save(signal) {
   // Another user may have saved settings since these were read, and a PUT replaces them all.
   body.set("settings", JSON.stringify({ ...(await ask(route, { signal })), ...changes }));
   if (labels) body.set("labels", labels);
+  if (vocabulary) body.set("vocabulary", vocabulary);
   saved = await ask(route, { method: "PUT", body, signal });
-  labelPicker.value = "";
+  for (const picker of pickers) picker.value = "";
   amend(Object.fromEntries(Object.keys(texts).map((name) => [name, ""])));
 }
 
@@ -172,11 +180,13 @@ async function forget(signal) {
 }
 
 mirror(form);
-labelPicker.addEventListener("change", () => onChange());
-byId("no-labels").addEventListener("click", () => {
-  labelPicker.value = "";
-  onChange();
-});
+for (const picker of pickers) {
+  picker.addEventListener("change", () => onChange());
+  byId(`no-${picker.id}`).addEventListener("click", () => {
+    picker.value = "";
+    onChange();
+  });
+}
 byId("save").addEventListener("click", () => saving.run(save));
 byId("forget").addEventListener(
   "click",

@@ -18,7 +18,18 @@ _LITERAL = re.compile(r"""(?:\w+\s*=\s*)?(\{\s*[\d'"}].*|\[\s*(?:['"{\[\]]|\d+\s
 # The first line of such a literal that was copied without its brackets.
 _ENTRY = re.compile(r"""(\d+\s*:\s*)?(['"]).*\2,""")
 # Where a dictionary or a table holds more than the labels, they are under the first of these that it has.
-_LABEL_KEYS = "names", "id2label", "labels", "classes", "display_name", "label", "name", "class_name", "class"
+_LABEL_KEYS = (
+    "names",
+    "id2label",
+    "labels",
+    "classes",
+    "categories",
+    "display_name",
+    "label",
+    "name",
+    "class_name",
+    "class",
+)
 _INDEX_KEYS = "index", "id", "idx", "class_id", "label_id", ""
 
 
@@ -80,7 +91,7 @@ def _first_of(wanted: Sequence[str], keys: Iterable[Any]) -> Any:
 
 
 def _from_table(lines: Sequence[str]) -> list[str] | None:
-    """The labels of a table that has headings or a quoted index, or of a single row. None for any other text."""
+    """The labels of a table whose lines are more than an index and a label, or of a single row. Otherwise None."""
     for delimiter in ",;\t":
         first = _cells(lines[0], delimiter)
         if len(first) < 2:
@@ -94,8 +105,14 @@ def _from_table(lines: Sequence[str]) -> list[str] | None:
             indices = [] if index is None else [row[first.index(index)] for row in rows]
             is_indexed = indices and all(map(_INDEX.fullmatch, indices))
             return _by_index(zip(map(int, indices), labels, strict=True)) if is_indexed else labels
-        if lines[0].startswith('"') and all(row and _INDEX.fullmatch(row[0]) for row in (first, *rows)):
-            return _by_index((int(row[0]), _joined(row[1:])) for row in (first, *rows))
+        rows.insert(0, first)
+        if lines[0].startswith('"') and all(_INDEX.fullmatch(row[0]) for row in rows):
+            return _by_index((int(row[0]), _joined(row[1:])) for row in rows)
+        if {row[-1] for row in rows} == set(map(str, range(len(rows)))) and not _INDEX.fullmatch(first[0]):
+            return _by_index((int(row[-1]), _joined(row[:-1])) for row in rows)
+        # A spreadsheet saves the empty cells of a column that was once used.
+        if not any(any(row[1:]) for row in rows) and all(lines):
+            return [row[0] for row in rows]
     return None
 
 

@@ -6,7 +6,7 @@ import re
 from litesplit.engine.media.text import lines_of, read_text
 from litesplit.errors import UnreadableFile
 
-_NUMBERED = re.compile(r"(.*\S|)[ \t]([0-9]{1,7})\s*")
+_NUMBERED = re.compile(r"(.*)[ \t]([0-9]{1,7})")
 _MAX_TOKENS = 1 << 21
 
 
@@ -17,10 +17,10 @@ def read_vocabulary(content: bytes) -> list[str]:
         numbers = _from_json(text)
     else:
         lines = list(lines_of(text))
-        entries = [entry for line in lines if (entry := _NUMBERED.fullmatch(line))]
+        entries = [entry for line in lines if (entry := _NUMBERED.fullmatch(line.rstrip(" \t")))]
         if len(entries) < sum(map(bool, lines)):
             return lines
-        numbers = {entry[1]: int(entry[2]) for entry in entries}
+        numbers = {entry[1].rstrip(" \t"): int(entry[2]) for entry in entries}
     if not numbers or not all(type(number) is int and 0 <= number < _MAX_TOKENS for number in numbers.values()):
         raise UnreadableFile(
             f"The vocabulary does not give tokens the numbers from 0 to {_MAX_TOKENS - 1:,}: give a file with a token, "

@@ -7,11 +7,11 @@ from PIL import Image
 from playwright.sync_api import expect
 
 from litesplit.engine.tflite.builder import GraphBuilder
-from tests.files import picture, recording
+from tests.files import npy, picture, recording
 from tests.graphs import echo, packed, scaler
 from tests.service.client import ok
 from tests.service.page.browser import MARKUP, choose, downloaded, drop, enter, press, rows, says, settled, visit
-from tests.task_models import passing, regex_embedder, two_boxes
+from tests.task_models import WORDS, passing, regex_embedder, two_boxes, word_lookups
 
 pytestmark = pytest.mark.xdist_group("page")
 SCALING = {"mean": 0, "std": 255}
@@ -145,6 +145,30 @@ def test_a_text_is_typed_into_a_box_and_gives_an_embedding(page, api):
     page.get_by_label("Text").fill("it's good")
     run(page)
     says(page, "#result", "embedding float32[8]", "1, 4, 3, 0")
+
+
+def test_a_vocabulary_is_asked_for_and_saved_and_a_text_that_is_cut_says_so(page, api):
+    visit(page, api, word_lookups("ids"), view="run", task="embedding")
+    page.get_by_label("Text").fill("it's good " * 3)
+    run(page)
+    says(page, "#run-status", "as vocabulary")
+    choose(page.locator("#vocabulary"), {"words.txt": WORDS})
+    press(page, "Save with the model")
+    expect(origin(page, "vocabulary")).to_have_text("5 tokens, saved with the model")
+    run(page)
+    says(page, "#result", "1, 4, 3, 4, 3, 4", "only its start was read")
+
+
+@pytest.mark.parametrize("task", ["classification", "tensors"])
+def test_settings_for_pictures_neither_block_an_array_nor_are_listed_for_it(page, api, task):
+    visit(page, api, classifier(5.0 + len(task)), view="run", task=task)
+    ok(api.http.put(f"/models/{page.input_value('#model')}/settings", json={"mean": 3, "std": 255}))
+    page.reload()
+    enter(page, "std", 9)
+    shape = ok(api.http.get(f"/models/{page.input_value('#model')}"))["signatures"][0]["inputs"][0]["shape"]
+    run(page, {"pixels.npy": npy(np.ones(shape, np.float32))})
+    says(page, "#result header", "pixels.npy", "Ran on this server")
+    assert "mean" not in page.inner_text("#result header") and "std" not in page.inner_text("#result header")
 
 
 def test_a_further_input_is_typed_beside_the_picture(page, api):

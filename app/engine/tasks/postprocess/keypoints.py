@@ -44,12 +44,13 @@ def match(ports: Ports, picture: Port | None) -> Postprocessor | None:
     mean, std = (None, None) if is_quantized(picture.tensor) else ((0,), (1,))
     is_coco = count == len(COCO_KEYPOINTS)
     labels = labels_of(ports, port, count)
-    # The graph joins each point's coordinates to a score. Three values from one layer are more likely x, y and z.
-    is_joined = len(leading) == 2 and count > 1 and port.op == "CONCATENATION"
+    # MoveNet joins each point's coordinates to a score. Three values from one layer are more likely x, y and z.
+    is_from_one_layer = port.ends_in_convolution or port.op in ("FULLY_CONNECTED", "LOGISTIC", "TANH")
+    is_movenet = (is_coco or (len(leading) == 2 and count > 1)) and not is_from_one_layer
     return Postprocessor(
         Task.KEYPOINTS,
         read,
-        is_sure=is_joined or bool(labels) or (is_coco and port.op not in ("FULLY_CONNECTED", "CONV_2D")),
+        is_sure=is_movenet or bool(labels),
         classes=count,
         uses=("threshold", "scores"),
         stated=stated_settings(labels),

@@ -1,6 +1,7 @@
 """A picture as a model's input."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 
 import numpy as np
 from PIL import Image
@@ -37,12 +38,6 @@ class PictureInput:
         # Computing a float32 again is quicker than looking it up.
         self._is_computed = self._table.dtype == np.float32 and (self._layout.channels != 4 or not has_mask_channel)
 
-    @property
-    def least(self) -> Size | None:
-        """The size to which a picture may be reduced as it is decoded, or None if the input takes its own."""
-        size = self._layout.width, self._layout.height
-        return size if min(size) > 0 else None
-
     def __call__(self, picture: Picture) -> tuple[Array, Placement]:
         """The input, and where the picture lies in it."""
         if 0 in picture.size:
@@ -63,6 +58,14 @@ class PictureInput:
         elif not self._is_raw:
             values = self._table[:, 0].take(values)
         return self._layout.arranged(values), placement
+
+
+def least_size(port: Port) -> Size | None:
+    """The size to which a picture may be reduced as it is decoded, or None unless the input has a fixed one."""
+    with suppress(InputMismatch):
+        layout = image_layout(port)
+        return (layout.width, layout.height) if min(layout.width, layout.height) > 0 else None
+    return None
 
 
 def _scaled(pixels: Array, mean: Sequence[float], std: Sequence[float]) -> Array:

@@ -1,6 +1,7 @@
 """The one way from what a user gives to a model's inputs."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import cached_property
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
@@ -10,12 +11,12 @@ from PIL import Image
 from litesplit.config import Limits
 from litesplit.engine.media.arrays import is_npz, read_arrays, read_npy
 from litesplit.engine.media.formats import START_BYTES, File, Kind, format_of, readable, unknown_format
-from litesplit.engine.media.image import as_picture, opened_picture
+from litesplit.engine.media.image import Picture, as_picture, opened_picture
 from litesplit.engine.media.text import lines_of, read_text
 from litesplit.engine.tasks.ports import Port, waveform_frames
 from litesplit.engine.tasks.predictions import InputKind, Origin, text_name
 from litesplit.engine.tasks.preprocess.audio import Sound, input_windows, stated_rate
-from litesplit.engine.tasks.preprocess.image import PictureInput, stated_scaling
+from litesplit.engine.tasks.preprocess.image import PictureInput, least_size, stated_scaling
 from litesplit.engine.tasks.preprocess.text import Encoder, text_encoder
 from litesplit.engine.tasks.settings import INPUT_SETTINGS, NO_SETTINGS, Settings, Task, merged, setting_layers
 from litesplit.engine.tasks.task_detection import TaskDetection
@@ -64,8 +65,9 @@ class Preprocessor:
         elif file.kind is Kind.ARRAY:
             yield Prepared(Origin(file.name, is_array=True), read_arrays(file, [name], self._limits))
         else:
-            _check_is_picture(file)
-            yield self._picture(file.name, port, file)
+            with self._opened(file.name, file, port) as picture:
+                prepared = self._picture(file.name, port, picture)
+            yield prepared
 
     def for_task(self, name: str, given: Given, others: Mapping[str, Array]) -> Iterator[Prepared]:
         """All inputs: what is given, for those that take its kind, and the `others`, which arrays may replace.
@@ -101,15 +103,18 @@ class Preprocessor:
         elif isinstance(given, Sound) or (isinstance(given, File) and given.kind is Kind.RECORDING):
             yield from self._windows(name, self._waveform(given), given)
         else:
-            if isinstance(given, File):
-                _check_is_picture(given)
-            if not (port := self._model.picture) or self.takes != "image":
+            yield self._task_picture(name, given)
+
+    def _task_picture(self, name: str, given: File | Image.Image) -> Prepared:
+        port = self._model.picture
+        with self._opened(name, given, port) as picture:
+            if not port or self.takes != "image":
                 raise self._takes_no("picture")
             try:
                 self._picture_input(port)
             except InputMismatch as error:
                 raise InvalidSettings(str(error)) from error
-            yield self._picture(name, port, given)
+            return self._picture(name, port, picture)
 
     def _settings(self, stated: Mapping[str, object]) -> Settings:
         defaults = self._postprocessor.defaults if self._postprocessor else NO_SETTINGS
@@ -126,15 +131,19 @@ class Preprocessor:
             )
         return self._pictures[port.name]
 
-    def _picture(self, name: str, port: Port, given: File | Image.Image) -> Prepared:
-        fit = self._picture_input(port)
+    @contextmanager
+    def _opened(self, name: str, given: File | Image.Image, port: Port | None) -> Iterator[Picture]:
+        # Fitting the picture may run out of memory too.
         with readable(name):
             if isinstance(given, File):
-                with opened_picture(given, self._limits, self._white, fit.least) as picture:
-                    values, placement = fit(picture)
+                with opened_picture(given, self._limits, self._white, least_size(port) if port else None) as picture:
+                    yield picture
             else:
                 given.load()
-                values, placement = fit(as_picture(given, self._white))
+                yield as_picture(given, self._white)
+
+    def _picture(self, name: str, port: Port, picture: Picture) -> Prepared:
+        values, placement = self._picture_input(port)(picture)
         return Prepared(Origin(name, placement), {port.name: values})
 
     @cached_property
@@ -187,10 +196,3 @@ class Preprocessor:
         may_be_spectrogram = kind == "recording" and picture and not picture.metadata.is_image
         other = ", or a spectrogram as .npy if that is what it takes" if may_be_spectrogram else ""
         return InputMismatch(f"The model's inputs ({inputs}) take no {kind}: send {_WANTED[self.takes]}{other}.")
-
-
-def _check_is_picture(file: File) -> None:
-    """What is wrong with the file comes before what the settings lack for a picture."""
-    start = file.read(START_BYTES)
-    if not (found := format_of(start)) or found.remedy:
-        raise unknown_format(file.name, start)

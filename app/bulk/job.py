@@ -8,7 +8,7 @@ from typing import Any
 from litesplit.bulk.inputs import sha256
 from litesplit.config import Limits
 from litesplit.engine.options import Kernels, RunOptions
-from litesplit.engine.tasks.settings import Scores, Settings
+from litesplit.engine.tasks.settings import ScoreActivation, Settings
 from litesplit.engine.tflite.dtypes import Array
 
 
@@ -63,7 +63,7 @@ class BulkJob:
             "half_pixel": resolved.half_pixel is not False if is_sampled else None,
             "sample_rate": resolved.sample_rate,
             "hop": resolved.hop,
-            "scores": None if resolved.scores is Scores.RAW else resolved.scores,
+            "scores": None if resolved.scores is ScoreActivation.RAW else resolved.scores,
             "white": resolved.white,
             "anchors": resolved.anchors and list(resolved.anchors),
             "vocabulary": resolved.vocabulary and sha256(json.dumps(resolved.vocabulary).encode()),

@@ -5,8 +5,8 @@ import pytest
 from PIL import Image
 
 from litesplit.cli.local import read_sample
-from litesplit.engine.options import RunOptions
 from litesplit.engine.media.image import as_picture
+from litesplit.engine.options import RunOptions
 from litesplit.engine.tasks.ports import Port
 from litesplit.engine.tasks.preprocess.image import PictureInput, stated_scaling
 from litesplit.engine.tasks.settings import Settings

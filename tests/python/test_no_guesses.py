@@ -236,8 +236,13 @@ HALF_GREEN = np.uint8([[[0, 255, 0]] * 2 + [[0, 0, 0]] * 2] * 4)
 
 @pytest.mark.parametrize(
     "model",
-    [convolved(1, "LOGISTIC", (1, 16)), convolved(1, (1, 16, 1), "LOGISTIC"), convolved(2, (1, 16, 2), "SOFTMAX")],
-    ids=range(3),
+    [
+        convolved(1, "LOGISTIC", (1, 16)),
+        convolved(1, (1, 16, 1), "LOGISTIC"),
+        convolved(1, "LOGISTIC", (4, 4)),
+        convolved(2, (1, 16, 2), "SOFTMAX"),
+    ],
+    ids=range(4),
 )
 def test_a_flattened_mask_is_a_mask(model):
     assert opened(only(model, HALF_GREEN, **UNIT_RANGE).mask).tolist() == [[1, 1, 0, 0]] * 4

@@ -8,7 +8,7 @@ import typer
 from litesplit.bulk.sinks import RowFormat
 from litesplit.cli import options
 from litesplit.engine.options import Kernels
-from litesplit.engine.tasks.settings import Scores, Settings, Task
+from litesplit.engine.tasks.settings import ScoreActivation, Settings, Task
 
 
 @options.with_input_flags
@@ -38,7 +38,8 @@ def predict(
     top_k: Annotated[int | None, typer.Option(min=1, help="The most classes or boxes in a result.")] = None,
     threshold: Annotated[float | None, typer.Option(help="The lowest score that counts.")] = None,
     scores: Annotated[
-        Scores | None, typer.Option(help="What turns the scores into probabilities, where the model gives logits.")
+        ScoreActivation | None,
+        typer.Option(help="What turns the scores into probabilities, where the model gives logits."),
     ] = None,
     iou: Annotated[float | None, typer.Option(help="Drop a box that overlaps a better one by more.")] = None,
     anchors: Annotated[

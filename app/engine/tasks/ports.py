@@ -195,7 +195,7 @@ class PixelMap(NamedTuple):
     channels_first: bool
     # Its width over the input's, or 1 where either is dynamic.
     magnification: float
-    # The map's shape, where the output is flat.
+    # The map's shape, where the output is flat or has no batch axis.
     shape: Shape = ()
     # False where only its size suggests that the output is a map.
     is_shown: bool = True
@@ -217,8 +217,9 @@ def pixel_map(port: Port, picture: Port) -> PixelMap | None:
         return found
     if len(port.shape) not in (1, 2, 3):
         return None
-    if found := _map_of(port, port.unflattened, layout):
-        return found._replace(shape=port.unflattened)
+    for shape in port.unflattened, (1, *port.shape) if len(port.shape) == 2 and -1 not in port.shape else ():
+        if found := _map_of(port, shape, layout):
+            return found._replace(shape=shape)
     # A value for each pixel, or a row of them.
     sizes = [size for axis, size in enumerate(port.shape) if size != 1 and (axis or size != -1)]
     if min(layout.height, layout.width) < 1 or sizes[:1] != [layout.height * layout.width] or -1 in sizes:

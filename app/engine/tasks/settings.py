@@ -20,7 +20,7 @@ class Resize(StrEnum):
     CROP = "crop"
 
 
-class Scores(StrEnum):
+class ScoreActivation(StrEnum):
     """What turns a model's scores into probabilities. `raw` takes them as they are."""
 
     RAW = "raw"
@@ -62,7 +62,7 @@ class Settings:
     half_pixel: bool | None = field(
         default=None, metadata=optional("False resizes from the pixels' corners, as MediaPipe does on a CPU.")
     )
-    scores: Scores | None = field(default=None, metadata=optional("What turns the scores into probabilities."))
+    scores: ScoreActivation | None = field(default=None, metadata=optional("What turns the scores into probabilities."))
     white: float | None = field(
         default=None, metadata=optional("The value of white in a picture of floats or of more than 8 bits.")
     )
@@ -132,7 +132,7 @@ _RULES: Mapping[str, tuple[Any, str]] = {
     "top_k": (lambda value: _count(value, 2**31), "a whole number above 0"),
     "threshold": (_number, "a number"),
     "iou": (lambda value: _required(0 <= _number(value) <= 1, float(value)), "a number from 0 to 1"),
-    "scores": (Scores, f"one of {', '.join(Scores)}"),
+    "scores": (ScoreActivation, f"one of {', '.join(ScoreActivation)}"),
     "anchors": (_strides, "the stride of each layer in pixels, such as 8, 16, 16 and 16"),
     "labels": (_texts, "a list of texts"),
     "vocabulary": (_texts, "a list of tokens"),

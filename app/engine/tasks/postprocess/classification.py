@@ -21,7 +21,7 @@ from litesplit.engine.tasks.postprocess.scores import (
 )
 from litesplit.engine.tasks.predictions import Category
 from litesplit.engine.tasks.resizing import Placement
-from litesplit.engine.tasks.settings import Resize, Scores, Settings, Task
+from litesplit.engine.tasks.settings import Resize, ScoreActivation, Settings, Task
 
 _ULTRALYTICS_DEFAULTS = Settings(top_k=5, mean=(0,), std=(255,), resize=Resize.CROP, antialias=True)
 
@@ -70,7 +70,7 @@ def match(ports: Ports, picture: Port | None) -> Postprocessor | None:
     is_all_scores = all(port in labelled or port in scored for port in ports.outputs) and not is_map
     is_logarithm = unscaled and all(head.op == "LOG_SOFTMAX" for head in unscaled)
     is_ultralytics = ports.metadata.exported.task == "classify"
-    defaults = Settings(top_k=5, scores=Scores.SOFTMAX if is_logarithm else None)
+    defaults = Settings(top_k=5, scores=ScoreActivation.SOFTMAX if is_logarithm else None)
     return Postprocessor(
         Task.CLASSIFICATION,
         read,

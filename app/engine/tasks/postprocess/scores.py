@@ -6,7 +6,7 @@ import numpy as np
 
 from litesplit.engine.tasks.ports import Port
 from litesplit.engine.tasks.postprocess.postprocessor import numbers
-from litesplit.engine.tasks.settings import Scores, Settings
+from litesplit.engine.tasks.settings import ScoreActivation, Settings
 from litesplit.engine.tflite.dtypes import Array
 from litesplit.engine.tflite.metadata import Calibration
 from litesplit.errors import InputMismatch, InvalidModel, InvalidSettings
@@ -20,12 +20,12 @@ def gives_probabilities(port: Port) -> bool:
     return port.is_probability or port.metadata.calibration is not None or port.metadata.value_range == (0, 1)
 
 
-def activated(values: Array, scores: Scores | None) -> Array:
+def activated(values: Array, scores: ScoreActivation | None) -> Array:
     """The scores after the activation that is set. The classes lie along the last axis."""
-    if scores is Scores.SOFTMAX:
+    if scores is ScoreActivation.SOFTMAX:
         powers = np.exp(values - values.max(-1, keepdims=True))
         values = powers / powers.sum(-1, keepdims=True)
-    return numbers(sigmoid(values) if scores is Scores.SIGMOID else values, "scores")
+    return numbers(sigmoid(values) if scores is ScoreActivation.SIGMOID else values, "scores")
 
 
 def check_threshold(settings: Settings, stated: float | None) -> None:
@@ -38,13 +38,13 @@ def check_threshold(settings: Settings, stated: float | None) -> None:
 
 
 def check_no_softmax(settings: Settings) -> None:
-    if settings.scores is Scores.SOFTMAX:
+    if settings.scores is ScoreActivation.SOFTMAX:
         raise InvalidSettings(
             "Each of the model's scores stands alone, so softmax would make it 1: set scores to sigmoid."
         )
 
 
-def as_probabilities(values: Array, scores: Scores | None = None) -> Array:
+def as_probabilities(values: Array, scores: ScoreActivation | None = None) -> Array:
     """Scores that their layout makes probabilities. Raises if they are none, unless the user has set `scores`."""
     values = activated(values, scores)
     if not scores and values.size and not -_SLACK <= values.min() <= values.max() <= 1 + _SLACK:

@@ -16,7 +16,7 @@ from litesplit.engine.tasks.postprocess.postprocessor import (
 from litesplit.engine.tasks.postprocess.scores import activated, check_no_softmax, check_threshold, gives_probabilities
 from litesplit.engine.tasks.predictions import Share
 from litesplit.engine.tasks.resizing import Placement
-from litesplit.engine.tasks.settings import Scores, Settings, Task
+from litesplit.engine.tasks.settings import ScoreActivation, Settings, Task
 from litesplit.engine.tensors.quantization import is_quantized
 from litesplit.engine.tflite.dtypes import Array
 from litesplit.engine.tflite.mediapipe_options import segmenter_options
@@ -44,7 +44,10 @@ def match(ports: Ports, picture: Port | None) -> Postprocessor | None:
     def read(outputs: Outputs, placement: Placement, settings: Settings) -> Fields:
         values = found.values(outputs[port.name])
         if is_confidence:
-            mask = activated(values[..., 0], Scores.SIGMOID if has_logits else settings.scores) > settings.threshold
+            mask = (
+                activated(values[..., 0], ScoreActivation.SIGMOID if has_logits else settings.scores)
+                > settings.threshold
+            )
         else:
             mask = numbers(values, "scores")[..., 0] if has_indices else numbers(values, "scores").argmax(-1)
         if not 0 <= mask.min() <= mask.max() < _MAX_CLASSES:

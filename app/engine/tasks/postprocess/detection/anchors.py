@@ -15,7 +15,7 @@ from litesplit.engine.tasks.postprocess.detection.boxes import (
 from litesplit.engine.tasks.postprocess.postprocessor import Fields, Outputs, Postprocessor, labels_of, stated_settings
 from litesplit.engine.tasks.postprocess.scores import activated, best_first, calibrator
 from litesplit.engine.tasks.resizing import Placement
-from litesplit.engine.tasks.settings import Scores, Settings, Task
+from litesplit.engine.tasks.settings import ScoreActivation, Settings, Task
 from litesplit.engine.tflite.mediapipe_options import detector_options
 
 
@@ -32,7 +32,7 @@ def match(ports: Ports, picture: Port | None) -> Postprocessor | None:
         every = outputs[scores.name].reshape(len(anchors), decoding.classes)
         classes = every.argmax(1)
         values = every[np.arange(len(anchors)), classes].astype(np.float32)
-        values = calibrated(activated(values, Scores.SIGMOID if decoding.has_logits else None), classes)
+        values = calibrated(activated(values, ScoreActivation.SIGMOID if decoding.has_logits else None), classes)
         # Only the boxes that reach the threshold are decoded.
         found = best_first(values, settings.threshold)
         raw = outputs[boxes.name].reshape(len(anchors), decoding.coordinates).take(found, 0)

@@ -24,7 +24,7 @@ from litesplit.engine.tasks.postprocess.detection.boxes import (
 from litesplit.engine.tasks.postprocess.postprocessor import Fields, Outputs, Postprocessor, labels_of, stated_settings
 from litesplit.engine.tasks.postprocess.scores import activated, best_first
 from litesplit.engine.tasks.resizing import Placement
-from litesplit.engine.tasks.settings import MAX_LAYERS, Resize, Scores, Settings, Task
+from litesplit.engine.tasks.settings import MAX_LAYERS, Resize, ScoreActivation, Settings, Task
 from litesplit.engine.tflite.dtypes import Array
 from litesplit.errors import InvalidSettings
 
@@ -56,7 +56,7 @@ def match(ports: Ports, picture: Port | None) -> Postprocessor | None:
 
     def read(outputs: Outputs, placement: Placement, settings: Settings) -> Fields:
         values = outputs[scores.name].reshape(-1).astype(np.float32)
-        values = activated(values, None if scores.is_probability else Scores.SIGMOID)
+        values = activated(values, None if scores.is_probability else ScoreActivation.SIGMOID)
         found = best_first(values, settings.threshold)
         pairs = outputs[boxes.name].reshape(count, -1, 2)[found] / np.array(size, np.float32)
         places = pairs + _centres(settings.anchors, size, count)[found, None]

@@ -1,5 +1,6 @@
 """Settings for a process that is litesplit's alone: a worker, a command or a benchmark. The library sets none."""
 
+import logging
 import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -18,6 +19,8 @@ def set_up_own_process() -> None:
     # `Limits.max_image_pixels` takes its place.
     Image.MAX_IMAGE_PIXELS = None
     warnings.filterwarnings("ignore", module=r"PIL\.")
+    # It logs each odd tag of a file that it then reads, or raises for.
+    logging.getLogger("tifffile").disabled = True
     keep_freed_memory()
 
 

@@ -27,7 +27,7 @@ from litesplit.engine.partition.verdicts import DelegateCheck
 from litesplit.engine.runtime.backends.targets import plan_for
 from litesplit.engine.tasks.preprocess.files import decode_inputs
 from litesplit.engine.tasks.settings import Files, Settings
-from litesplit.engine.tasks.task_detection import TaskDetection
+from litesplit.engine.tasks.task_detection import TaskDetection, task_info
 from litesplit.engine.tflite.archives import bundled_models
 from litesplit.engine.tflite.dtypes import OPAQUE, DType
 from litesplit.engine.tflite.metadata import read_metadata
@@ -51,7 +51,7 @@ def model(content):
     if not (read := unless_refused(read_model, content, LIMITS)):
         return False
     describe(read, prepare=False)
-    read_metadata(read)
+    task_info(read, read_metadata(read))
     for target in "litert-gpu", "gpu-classic":
         plan = plan_for(read, TargetOptions(target))
         subgraphs = report(read, plan, DelegateCheck()).subgraphs

@@ -77,6 +77,14 @@ def test_probabilities_take_a_threshold_and_no_second_activation(ops, given):
     assert scores(only(ending_in(*ops), threshold=0.1, scores=given)) == pytest.approx([0.844, 0.114], abs=1e-3)
 
 
+def test_codes_that_span_0_to_1_take_a_threshold():
+    def quantised(scale):
+        return ending_in(lambda net, y: net.op("QUANTIZE", y, dtype="uint8", quantization=affine(scale)))
+
+    assert scores(only(quantised(1 / 256), threshold=0.5)) == [255 / 256]
+    assert "set scores" in refusal(quantised(1 / 16), threshold=0.5)
+
+
 def test_probabilities_that_are_scaled_are_none():
     percent = ending_in("SOFTMAX", lambda net, y: net.op("MUL", y, net.constant(100)))
     assert "set scores" in refusal(percent, threshold=0.5)

@@ -12,7 +12,7 @@ from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, TiffFile, TiffPage
 from litesplit.engine.media.deep_pictures import checked_white, full_scale, levels
 from litesplit.engine.media.formats import RAW_PHOTO
 
-_MODES = {
+_MODES: dict[int, str] = {
     PHOTOMETRIC.MINISBLACK: "L",
     PHOTOMETRIC.MINISWHITE: "L",
     PHOTOMETRIC.RGB: "RGB",
@@ -34,6 +34,10 @@ def read_tiff(content: bytes, white: float | None, admit: Callable[[tuple[int, i
             return None
         if not page.dtype or page.samplesperpixel > _MAX_SAMPLES or sorted(page.axes) not in ([*"XY"], [*"SXY"]):
             raise ValueError(f"it has the shape {list(page.shape)}, which is no picture, so save it as .npy")
+        # tifffile would take what is missing for black.
+        ends = map(sum, zip(page.dataoffsets, page.databytecounts, strict=True))
+        if len(page.dataoffsets) < prod(page.chunked) or max(ends) > len(content):
+            raise ValueError("it lacks some of its pixels, so get it again")
         # A tile is decoded whole, however little of it lies on the picture.
         tiles = prod(page.chunks) // max(page.imagewidth * page.imagelength, 1)
         admit((page.imagewidth, page.imagelength), page.dtype.itemsize * (page.samplesperpixel + tiles))
@@ -56,7 +60,7 @@ def _main_page(file: TiffFile) -> TiffPage:
 
 def _is_of_bands(page: TiffPage) -> bool:
     """Whether it has several samples, which it calls neither colours nor alpha."""
-    is_grey = _MODES.get(PHOTOMETRIC(page.photometric)) == "L"
+    is_grey = _MODES.get(page.photometric) == "L"
     return is_grey and page.samplesperpixel > 1 + (_alpha(page) is not None)
 
 
@@ -68,7 +72,7 @@ def _alpha(page: TiffPage) -> int | None:
 def _decoded(page: TiffPage, white: float | None) -> Image.Image:
     # The decoder of JPEG gives RGB.
     is_jpeg = page.photometric == PHOTOMETRIC.YCBCR and page.compression == COMPRESSION.JPEG
-    mode = "RGB" if is_jpeg else _MODES.get(PHOTOMETRIC(page.photometric))
+    mode = "RGB" if is_jpeg else _MODES.get(page.photometric)
     if not mode or _is_of_bands(page):
         raise ValueError(
             f"its {page.samplesperpixel} sample(s) for each pixel are not marked as grey, RGB or CMYK, so save it as "

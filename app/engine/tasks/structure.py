@@ -141,13 +141,6 @@ class Structure:
 
     def probabilities(self, output: int) -> Array:
         """Whether each value is known to be a probability: one answer for all, or an array of the output's shape."""
-        tensor = self._graph.tensors[output]
-        if is_quantized(tensor) and not tensor.has_channel_scales and tensor.dtype.numpy.itemsize == 1:
-            limits = np.iinfo(tensor.dtype.numpy)
-            low, high = dequantized(np.array([limits.min, limits.max]), tensor)
-            # Its codes span exactly that range, as a converter sets them for scores.
-            if low == 0 and 255 / 256 <= high <= 1 and len(tensor.shape) != 3:
-                return _YES
         return self._mask(output, _MAX_STEPS)
 
     def _mask(self, tensor: int, steps: int) -> Array:
@@ -238,6 +231,7 @@ class Structure:
         if (stored := self._stored(tensor)) is None:
             return None
         constant = self._graph.tensors[stored]
+        self._reserve(constant.shape)
         is_plain = constant.dtype.numpy.kind in "iuf" and constant.sparsity is None
         return dequantized(decode(constant), constant) if is_plain else None
 

@@ -258,6 +258,7 @@ REFUSED = {
     "camera's raw format": after_a_thumbnail(COLOURS, tags=[(50706, "B", 4, b"\1\4\0\0")]),
     "raw format, which has no decoder": b"II*\0\x10\0\0\0CR\2\0",
     "not marked as grey, RGB or CMYK": tiff(DEEP, photometric="minisblack", planarconfig="contig"),
+    "lacks some of its pixels": tiff(DEEP, rowsperstrip=1)[:-20],
     "cannot be read": HEIC[:-20],
     "is a recording": b"\0\0\0\x18ftypM4A \0\0\0\0",
     "video.*frames": b"\0\0\0\x18ftypisom\0\0\0\0",

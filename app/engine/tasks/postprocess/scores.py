@@ -7,7 +7,8 @@ import numpy as np
 from litesplit.engine.tasks.ports import Port
 from litesplit.engine.tasks.postprocess.postprocessor import numbers
 from litesplit.engine.tasks.settings import ScoreActivation, Settings
-from litesplit.engine.tflite.dtypes import Array
+from litesplit.engine.tensors.quantization import dequantized, is_quantized
+from litesplit.engine.tflite.dtypes import Array, DType
 from litesplit.engine.tflite.metadata import Calibration
 from litesplit.errors import InputMismatch, InvalidModel, InvalidSettings
 
@@ -16,8 +17,15 @@ _SLACK = 0.05
 
 
 def gives_probabilities(port: Port) -> bool:
-    """Whether the graph or the metadata says so of the output's scores."""
-    return port.is_probability or port.metadata.calibration is not None or port.metadata.value_range == (0, 1)
+    """Whether the graph, the metadata or the range of the output's 8-bit codes says so of its scores."""
+    tensor = port.tensor
+    if port.is_probability or port.metadata.calibration is not None or port.metadata.value_range == (0, 1):
+        return True
+    if not is_quantized(tensor) or tensor.has_channel_scales or tensor.dtype not in (DType.UINT8, DType.INT8):
+        return False
+    codes = np.iinfo(tensor.dtype.numpy)
+    low, high = dequantized(np.array([codes.min, codes.max]), tensor)
+    return bool(low == 0 and 0.99 < high < 1.001)
 
 
 def activated(values: Array, scores: ScoreActivation | None) -> Array:

@@ -81,7 +81,7 @@ def colours():
     return described(channel_means(), [pixels()], [{6: [file("labels.txt", AXIS_LABELS)]}], labels)
 
 
-def ssd(scores, order=(0, 1, 2, 3), max_classes_per_detection=1):
+def ssd(scores, order=(0, 1, 2, 3), max_classes_per_detection=1, threshold=0.1):
     """A box in the top left eighth and one in the middle, over half of each side, with the scores of three classes."""
     net = GraphBuilder()
     shifts, scored = constants(net, (1, 8, 8, 3), [np.zeros((1, 2, 4)), [scores]])
@@ -90,7 +90,7 @@ def ssd(scores, order=(0, 1, 2, 3), max_classes_per_detection=1):
         max_detections=3,
         max_classes_per_detection=max_classes_per_detection,
         num_classes=2,
-        nms_score_threshold=0.1,
+        nms_score_threshold=threshold,
         nms_iou_threshold=0.5,
         **dict.fromkeys(("y_scale", "x_scale", "h_scale", "w_scale"), 10.0),
     )

@@ -219,6 +219,10 @@ def test_a_detector_has_a_default_threshold():
     assert len(model.predict(WIDE, threshold=0.2, **UNIT_RANGE).results[0].detections) == 2
 
 
+def test_a_threshold_that_the_operator_states_takes_the_defaults_place():
+    assert len(only(packed(ssd([[0, 0.4, 0], [0, 0, 0.9]], threshold=0.3)), **UNIT_RANGE).detections) == 2
+
+
 def test_an_ssd_whose_scores_are_logits_asks_for_their_activation():
     model = packed(ssd([[0, 0, 0], [0, 0, 2]]))
     assert "set scores to sigmoid" in error(model, **UNIT_RANGE)
@@ -277,6 +281,11 @@ def test_a_mask_from_logits_needs_their_activation():
 def test_three_channels_from_a_bare_convolution_may_be_classes_or_colours():
     assert "set task to segmentation or image" in refusal(convolved(3), **UNIT_RANGE)
     assert load(convolved(3, "TANH")).info.task == "image"
+
+
+def test_a_picture_that_comes_out_far_from_the_inputs_range_is_not_shown_as_white():
+    assert "unlike the input's pixels" in error(packed(answering(np.full((1, 8, 8, 3), 90))), **UNIT_RANGE)
+    assert opened(only(packed(answering(np.full((1, 8, 8, 3), 90))), mean=0, std=1).image).max() == 90
 
 
 def test_a_softmax_over_letters_is_no_mask():

@@ -7,6 +7,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from importlib.util import find_spec
+from math import prod
 from typing import NamedTuple
 
 import numpy as np
@@ -213,11 +214,17 @@ class _Decoder:
         return deep
 
     def _ppm(self, content: bytes) -> Image.Image:
-        image = self._loaded(content)
-        if image.mode != "I" or self._white:
-            return image
-        # Its header states its white, which Pillow has made 65535.
-        return Image.fromarray(eight_bits(np.asarray(image), 65535))
+        image = self._opened(content)
+        start = image.tile[0].offset
+        is_binary = content.startswith((b"P5", b"P6"))
+        if not is_binary or (stated := int(content[:start].split()[-1])) <= 255:
+            image = self._loaded(content)
+            # Pillow has scaled a deep one in plain text to 16 bits.
+            return Image.fromarray(eight_bits(np.asarray(image), 65535)) if image.mode == "I" else image
+        self._admit_whole(image.size)
+        shape = image.height, image.width, *[3] * (image.mode == "RGB")
+        values = np.frombuffer(content, ">u2", prod(shape), start).reshape(shape)
+        return Image.fromarray(eight_bits(values, self._white or stated))
 
     def _tiff(self, content: bytes) -> Image.Image:
         from litesplit.engine.media.tiff import read_tiff

@@ -50,6 +50,15 @@ def bits(values, count):
     return np.uint16(np.round(values / 255 * (2**count - 1)))
 
 
+def packed_in_12_bits():
+    """The values 160 and 4095."""
+    saved = io.BytesIO(tiff(np.uint8([[0x0A, 0x0F, 0xFF]]), metadata=None))
+    with tifffile.TiffFile(saved, mode="r+") as file:
+        file.pages.first.tags["BitsPerSample"].overwrite(12)
+        file.pages.first.tags["ImageWidth"].overwrite(2)
+    return saved.getvalue()
+
+
 def drawing(grey, mode="RGBA"):
     return picture(Image.fromarray(np.dstack([np.full_like(INK, grey), INK])).convert(mode))
 
@@ -83,7 +92,7 @@ PICTURES = {
     "16 bits where 0 is white": (tiff(65535 - DEEP_GREYS, photometric="miniswhite"), GREYS),
     "a bright one where 0 is white": (tiff(np.uint16([[0, 257]]), photometric="miniswhite"), [[255, 254]]),
     "8 bits where 0 is white": (tiff(255 - GREYS, photometric="miniswhite"), GREYS),
-    "12 bits, packed": (tiff(bits(GREYS, 12), bitspersample=12), GREYS),
+    "12 bits, packed": (packed_in_12_bits(), [[10, 255]]),
     "12 bits, as a tag states": (tiff(bits(GREYS, 12), extratags=[(281, "H", 1, 4095)]), GREYS),
     "a tag with the greatest value": (tiff(np.uint16([[0, 25700]]), extratags=[(281, "H", 1, 25700)]), [[0, 100]]),
     "dark, with a profile": (tiff(np.full((1, 1, 3), 2570, np.uint16), iccprofile=SRGB), [[10]]),
@@ -95,6 +104,7 @@ PICTURES = {
     "a PNG of 16-bit colour": (imagecodecs.png_encode(DEEP), COLOURS),
     "a PNG of 16 bits with alpha": (imagecodecs.png_encode(BLACK_INK), [[255, 0, 127]]),
     "a dark PGM of 12 bits": (b"P5 1 1 4095\n" + (160).to_bytes(2, "big"), [[10]]),
+    "a PGM in plain text": (b"P2 1 1 4095\n160\n", [[10]]),
     "CMYK": (picture(Image.fromarray(COLOURS).convert("CMYK"), "TIFF"), COLOURS),
     "CMYK in 16 bits": (tiff(np.dstack([65535 - DEEP, GREYS * 0]), photometric="separated"), COLOURS),
     "under a thumbnail": (after_a_thumbnail(COLOURS), COLOURS),
@@ -135,6 +145,9 @@ def test_white_holds_for_a_dark_picture_and_leaves_8_bits_alone():
     assert shown(imagecodecs.png_encode(np.uint16([[2570]])), white=65535).tolist() == [[[10] * 3]]
     assert shown(tiff(DEEP_GREYS), white=257 * 30)[0, :, 0].tolist() == [255] * 3
     assert np.array_equal(shown(picture(COLOURS), white=4095), COLOURS)
+    for stated in 4095, 65535:
+        ppm = b"P6\n# camera\n3 2\n%d\n" % stated + bits(COLOURS, 12).astype(">u2").tobytes()
+        assert np.array_equal(shown(ppm, white=4095), COLOURS)
 
 
 def srgb(linear):

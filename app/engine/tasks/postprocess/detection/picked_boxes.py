@@ -22,6 +22,8 @@ from litesplit.engine.tflite.metadata import BoxFormat
 
 _OPERATOR_FORMAT = BoxFormat((1, 0, 3, 2))
 _UPPER_LEFT, _CENTRE = 2, 3
+# A lower threshold in the operator, such as the usual 1e-8, only spares it work.
+_LEAST_CHOSEN_THRESHOLD = 0.2
 
 
 def match(ports: Ports, picture: Port | None) -> Postprocessor | None:
@@ -54,13 +56,14 @@ def match(ports: Ports, picture: Port | None) -> Postprocessor | None:
         best = ranked(corners, values, settings)[: settings.top_k]
         return {"detections": detections(in_pixels(corners[best], placement), indices[best], values[best], settings)}
 
+    has_own_threshold = options and options.score_threshold >= _LEAST_CHOSEN_THRESHOLD
     return Postprocessor(
         Task.DETECTION,
         read,
         classes=options.classes if options else 0,
         uses=("top_k", "threshold") if scores.is_probability or calibration else ("top_k", "threshold", "scores"),
         stated=stated_settings(labels, threshold),
-        defaults=Settings(threshold=DEFAULT_THRESHOLD),
+        defaults=Settings(threshold=None if has_own_threshold else DEFAULT_THRESHOLD),
         check=check_no_softmax,
     )
 

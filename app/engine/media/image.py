@@ -11,7 +11,7 @@ from math import prod
 from typing import NamedTuple
 
 import numpy as np
-from PIL import ExifTags, Image, ImageChops, ImageStat, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageChops, ImageFile, ImageStat, UnidentifiedImageError
 
 from litesplit.config import Limits
 from litesplit.engine.media.colour_profiles import ToSrgb, srgb_transform
@@ -146,7 +146,7 @@ class _Decoder:
         special = {"PNG": self._png, "TIFF": self._tiff, "HEIC": self._heic, "PPM": self._ppm}
         return as_picture(special.get(found.name, self._loaded)(content), self._white)
 
-    def _opened(self, content: bytes) -> Image.Image:
+    def _opened(self, content: bytes) -> ImageFile.ImageFile:
         try:
             return Image.open(io.BytesIO(content), formats=_PILLOW_FORMATS)
         except Image.DecompressionBombError as error:
@@ -218,9 +218,9 @@ class _Decoder:
         start = image.tile[0].offset
         is_binary = content.startswith((b"P5", b"P6"))
         if not is_binary or (stated := int(content[:start].split()[-1])) <= 255:
-            image = self._loaded(content)
+            plain = self._loaded(content)
             # Pillow has scaled a deep one in plain text to 16 bits.
-            return Image.fromarray(eight_bits(np.asarray(image), 65535)) if image.mode == "I" else image
+            return Image.fromarray(eight_bits(np.asarray(plain), 65535)) if plain.mode == "I" else plain
         self._admit_whole(image.size)
         shape = image.height, image.width, *[3] * (image.mode == "RGB")
         values = np.frombuffer(content, ">u2", prod(shape), start).reshape(shape)

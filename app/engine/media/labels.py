@@ -36,6 +36,9 @@ _INDEX_KEYS = "index", "id", "idx", "class_id", "label_id", ""
 def read_labels(content: bytes) -> list[str]:
     """The label of each index, which is empty where the file has none."""
     text = read_text(content, "the labels").rstrip()
+    # As it is copied from a page of Markdown.
+    if text.startswith("```") and text.endswith("\n```"):
+        text = text.partition("\n")[2].removesuffix("```").rstrip()
     lines = [line.strip() for line in lines_of(text)]
     if not any(lines):
         raise UnreadableFile("The file of labels holds no text: give one with a label on each line.")
@@ -96,7 +99,7 @@ def _from_table(lines: Sequence[str]) -> list[str] | None:
         first = _cells(lines[0], delimiter)
         if len(first) < 2:
             continue
-        rows = [_cells(line, delimiter) for line in lines[1:] if line]
+        rows = [row for line in lines[1:] if any(row := _cells(line, delimiter))]
         if not rows:
             return None if first[0] == "0" and len(first) == 2 else first
         if (label := _first_of(_LABEL_KEYS, first)) and all(len(row) == len(first) for row in rows):
@@ -111,7 +114,7 @@ def _from_table(lines: Sequence[str]) -> list[str] | None:
         if {row[-1] for row in rows} == set(map(str, range(len(rows)))) and not _INDEX.fullmatch(first[0]):
             return _by_index((int(row[-1]), _joined(row[:-1])) for row in rows)
         # A spreadsheet saves the empty cells of a column that was once used.
-        if not any(any(row[1:]) for row in rows) and all(lines):
+        if not any(any(row[1:]) for row in rows) and len(rows) == len(lines):
             return [row[0] for row in rows]
     return None
 

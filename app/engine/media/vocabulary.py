@@ -18,7 +18,7 @@ def read_vocabulary(content: bytes) -> list[str]:
     else:
         lines = list(lines_of(text))
         entries = [entry for line in lines if (entry := _NUMBERED.fullmatch(line.rstrip(" \t")))]
-        if len(entries) < sum(map(bool, lines)):
+        if len(entries) < sum(bool(line.strip(" \t")) for line in lines):
             return lines
         numbers = {entry[1].rstrip(" \t"): int(entry[2]) for entry in entries}
     if not numbers or not all(type(number) is int and 0 <= number < _MAX_TOKENS for number in numbers.values()):

@@ -72,8 +72,10 @@ def test_labels_that_would_be_shifted_or_garbled_are_refused(content, mentioned)
         'cat,,\n"café, au lait",,\n7 up,,',
         'cat,"café, au lait",7 up\n',
         "0 cat\n1 café, au lait\n2 7 up",
+        'id,name\n0,cat\n,\n1,"café, au lait"\n2,7 up\n,\n',
+        '```json\n["cat", "café, au lait", "7 up"]\n```\n',
     ],
-    ids=range(21),
+    ids=range(23),
 )
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_json_python_and_csv_give_their_labels(text, encoding):
@@ -107,7 +109,7 @@ def test_json_that_holds_no_labels_is_not_taken_for_lines(text):
 
 @pytest.mark.parametrize(
     "text",
-    ["<PAD>\r\n\x85\r\n\r\n1984\r\n", "<PAD> 0\n1984 3\n\x85\t1\n\n", '{"<PAD>": 0, "1984": 3, "\\u0085": 1}'],
+    ["<PAD>\r\n\x85\r\n\r\n1984\r\n", "<PAD> 0\n1984 3\n\x85\t1\n  \n", '{"<PAD>": 0, "1984": 3, "\\u0085": 1}'],
     ids=["lines", "numbers", "JSON"],
 )
 def test_every_form_of_a_vocabulary_gives_each_token_its_number(text):

@@ -320,7 +320,10 @@ def of_features(length, *grid, **quantised):
     if grid:
         x = net.op("RESHAPE", x, net.constant((1, *grid), "int32"), shape=(1, *grid))
     width = grid[-1] if grid else length
-    y = net.op("FULLY_CONNECTED", x, net.constant(np.ones((2, width))), shape=(length // width, 2))
+    if len(grid) == 3:
+        weights, bias = net.constant(np.ones((width, 1, 1, width))), net.constant(np.zeros(width))
+        x = net.op("CONV_2D", x, weights, bias, stride_w=1, stride_h=1)
+    y = net.op("FULLY_CONNECTED", x, net.constant(np.zeros((2, width))), shape=(length // width, 2))
     y = net.op("MEAN", y, net.constant([0], "int32"), shape=(1, 2), keep_dims=True)
     return packed(net.graph(net.op("SOFTMAX", y, beta=1.0)))
 
@@ -328,11 +331,12 @@ def of_features(length, *grid, **quantised):
 @pytest.mark.parametrize(
     ("model", "length"),
     [
-        (of_features(3960, 99, 40), 3960),
+        (of_features(3960, 99, 40, 1), 3960),
+        (of_features(3960, 1, 99, 40), 3960),
         (of_features(128), 128),
         (of_features(4000, quantization=affine(0.1, -128)), 4000),
     ],
-    ids=["a grid", "a short vector", "no negative values"],
+    ids=["a grid", "frames of features", "a short vector", "no negative values"],
 )
 def test_a_model_of_features_is_fed_no_samples(model, length):
     assert load(model).info.takes == "array"
@@ -340,8 +344,9 @@ def test_a_model_of_features_is_fed_no_samples(model, length):
     assert len(only(model, npy(np.zeros((1, length), np.int8))).classes) == 2
 
 
-def test_a_long_vector_that_is_read_whole_may_be_a_waveform():
-    assert scores(only(of_features(8000), SOUND, sample_rate=16000)) == [0.5, 0.5]
+@pytest.mark.parametrize("frames", [(), (50, 160), (1, 8000, 1)], ids=["whole", "in frames", "sliding"])
+def test_a_long_vector_may_be_a_waveform(frames):
+    assert scores(only(of_features(8000, *frames), SOUND, sample_rate=16000)) == [0.5, 0.5]
 
 
 def test_an_int8_input_whose_range_is_not_that_of_pixels_needs_a_scaling():

@@ -57,7 +57,8 @@ FORMATS = (
     Format("PPM", Kind.IMAGE, rb"P[1-6f]\s+(#|\d+\s+\d)", suffixes=".ppm .pgm"),
     Format("AVIF", Kind.IMAGE, rb"....ftyp(....){0,8}avi[fs]", suffixes=".avif"),
     Format("HEIC", Kind.IMAGE, rb"....ftyp(hei[cxms]|hev[cxms]|m[is]f1)", suffixes=".heic .heif"),
-    _recording("WAV", "wav,w64", rb"(RIFF|RIFX|RF64)....WAVE|riff\.\x91\xcf\x11", ".wav"),
+    _recording("WAV", "wav", rb"(RIFF|RIFX|RF64)....WAVE", ".wav"),
+    _recording("Wave64", "w64", rb"riff\.\x91\xcf\x11"),
     _recording("FLAC", "flac", rb"fLaC", ".flac"),
     # A tag, which may also come before AAC, FLAC or WAV, or a frame of layer II or III. Layer I starts like UTF-16.
     _recording("MP3", "mp3,aac,flac,wav", rb"ID3[\2-\4]|\0*\xff[\xe2\xe3\xf2-\xf5\xfa-\xfd]", ".mp3"),

@@ -122,8 +122,8 @@ class Structure:
     def takes_features(self, given: int) -> bool:
         """Whether the input, a vector, is of features such as a spectrogram's, and so no waveform.
 
-        Learned weights then read it as a grid, or a short one whole. A model of waveforms first cuts them into frames
-        that overlap, or slides its weights along them.
+        A convolution or an LSTM then reads it as a grid, or a dense layer reads a short one. A model of waveforms
+        slides its weights along them, or cuts them into frames for a transform.
         """
         tensor = self._graph.tensors[given]
         affine = tensor.quantization if is_quantized(tensor) else None
@@ -133,7 +133,7 @@ class Structure:
         channels = tensor.shape[-1:]
         for read, node in self._forward(given, _PASSING):
             sides = tuple(side for side in self._shape(read) if side > 1)
-            is_grid = len(sides) > 1 and sides[1:] != channels
+            is_grid = node.op != "FULLY_CONNECTED" and len(sides) > 1 and sides[1:] != channels
             is_short = node.op not in _CONVOLUTIONS and sides and tensor.size < MIN_WAVEFORM_FRAMES
             if node.op in _LAYERS and (is_grid or is_short):
                 return True

@@ -71,7 +71,7 @@ def _check_inputs(model: TaskDetection, settings: Settings) -> None:
     with _as_settings_fault():
         if model.picture:
             check_scaling(model.picture, settings.mean or (), settings.std or ())
-        if settings.vocabulary:
+        if settings.vocabulary and model.ports.inputs:
             check_vocabulary(model.ports, settings.vocabulary)
 
 

@@ -198,6 +198,10 @@ def test_joined_recordings_are_read_one_after_the_other(first, second):
     assert found[:4] == RISING and found[4:] == pytest.approx(RISING.expected, abs=0.09)
 
 
+def test_amr_gives_20_ms_for_each_frame():
+    assert len(heard(b"#!AMR\n" + (b"\x3c" + bytes(range(31))) * 50)) == 16000
+
+
 def test_a_pause_keeps_later_times_true():
     found = loudness(muxed("webm", "libopus", rate=48000, pause=2))
     assert found[3] == 0 and [*found[:2], *found[4:]] == RISING

@@ -50,12 +50,14 @@ def supplies(root: Path = Path("/")) -> Iterator[Supply]:
         yield Supply(f"the container's memory limit (cgroup {file})", limit, limit - used)
 
 
-def _left_under_own_limits(process: psutil.Process) -> Iterator[tuple[int, str]]:
+def _left_under_own_limits(process: psutil.Process) -> list[tuple[int, str]]:
+    left: list[tuple[int, str]] = []
     if sys.platform == "linux":
         used = process.memory_info()
         for name, taken in ("RLIMIT_AS", used.vms), ("RLIMIT_DATA", used.data):
             if (limit := process.rlimit(getattr(psutil, name))[0]) != psutil.RLIM_INFINITY:
-                yield limit - taken, f"the process's limit {name}"
+                left.append((limit - taken, f"the process's limit {name}"))
+    return left
 
 
 def _private_bytes(process: psutil.Process) -> int:

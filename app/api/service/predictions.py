@@ -120,10 +120,9 @@ class _PredictRun:
         self._deadline = service.deadline(request.fields.timeout_ms)
         self._chunks = list(_chunks(request.inputs))
         self._other_inputs: dict[str, Array] = {}
-        # For each input that has been read, whether it is an array.
-        self._are_arrays = {kind_of(x[:START_BYTES].tobytes()) is Kind.ARRAY for x in request.other_inputs.values()} - {
-            True
-        }
+        # For each input that has been read, whether it is an array. The settings also apply to further inputs.
+        kinds = {kind_of(content[:START_BYTES].tobytes()) for content in request.other_inputs.values()}
+        self._are_arrays = {False} if kinds - {Kind.ARRAY} else set()
         self._result_bytes = 0
         self.result_count = 0
         self.summary = b""

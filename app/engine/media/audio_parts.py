@@ -56,8 +56,9 @@ def parts(format_name: str, read_at: ReadAt, length: int) -> Iterator[Part]:
 
 
 def _later_starts(header: re.Pattern[bytes] | None, read_at: ReadAt, length: int) -> Iterator[int]:
-    for offset in range(1, length, _SCANNED_AT_ONCE) if header else ():
-        assert header
+    if not header:
+        return
+    for offset in range(1, length, _SCANNED_AT_ONCE):
         found = header.finditer(read_at(offset, _SCANNED_AT_ONCE + _HEADER_BYTES))
         yield from (offset + match.start() for match in found if match.start() < _SCANNED_AT_ONCE)
 

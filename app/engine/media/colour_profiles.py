@@ -10,6 +10,7 @@ from cachetools import LRUCache, cached
 from PIL import Image, ImageCms
 
 ToSrgb = Callable[[Image.Image], Image.Image]
+_WITHOUT_ALPHA = {"LA": "L", "RGBA": "RGB"}
 _CACHED_PROFILES = 8
 _PROBED_LEVELS = 0, 8, 32, 64, 128, 192, 255
 
@@ -20,28 +21,24 @@ def srgb_transform(profile: bytes, mode: str) -> ToSrgb | None:
 
     As in viewers, a profile counts as none if it is damaged, or one for another kind of picture.
     """
-    source = "L" if mode == "LA" else mode
+    source = _WITHOUT_ALPHA.get(mode, mode)
     try:
         # Without its cache of the last pixel, threads can share a transform.
         transform = ImageCms.buildTransform(
-            io.BytesIO(profile), ImageCms.createProfile("sRGB"), _opaque(source), "RGB", flags=ImageCms.Flags.NOCACHE
+            io.BytesIO(profile), ImageCms.createProfile("sRGB"), source, "RGB", flags=ImageCms.Flags.NOCACHE
         )
     except ImageCms.PyCMSError:
         return None
 
     def to_srgb(image: Image.Image) -> Image.Image:
-        converted = transform.apply(image.convert("RGB") if image.mode == "RGBA" else image)
-        if image.mode == "RGBA":
+        converted = transform.apply(image if image.mode == source else image.convert(source))
+        if image.mode in _WITHOUT_ALPHA:
             converted.putalpha(image.getchannel("A"))
         return converted
 
     if source == "CMYK":
         return to_srgb
-    probe = Image.fromarray(np.array([[*product(_PROBED_LEVELS, repeat=3)]], np.uint8)).convert(_opaque(source))
+    probe = Image.fromarray(np.array([[*product(_PROBED_LEVELS, repeat=3)]], np.uint8)).convert(source)
     moved = np.asarray(to_srgb(probe), int) - np.asarray(probe.convert("RGB"))
     # The many files that describe sRGB differ in their rounding.
     return to_srgb if np.abs(moved).max() > 2 else None
-
-
-def _opaque(mode: str) -> str:
-    return "RGB" if mode == "RGBA" else mode

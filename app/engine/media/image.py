@@ -101,20 +101,17 @@ def as_picture(image: Image.Image, white: float | None = None, size: Size | None
     width, height = size or image.size
     if image.mode.startswith(("I", "F")):
         image = Image.fromarray(eight_bits(np.asarray(image), white, has_profile=bool(profile)))
-    if image.has_transparency_data and image.mode not in ("L", "LA"):
-        image = image if image.mode == "RGBA" else image.convert("RGBA")
-    elif image.mode not in ("L", "LA", "RGB", "CMYK"):
-        image = image.convert("RGB")
-    to_srgb = srgb_transform(profile, image.mode) if profile else None
-    if image.mode not in ("RGB", "RGBA"):
-        plain = image.convert("RGBA") if image.has_transparency_data else image
-        if to_srgb:
-            colours = to_srgb(image.convert("L") if image.mode == "LA" else image)
-            if plain.mode == "RGBA":
-                colours.putalpha(plain.getchannel("A"))
-            plain = colours
-        image = plain.convert("RGB") if plain.mode == "CMYK" else plain
+    if image.has_transparency_data:
+        mode = "LA" if image.mode in ("L", "LA") else "RGBA"
+    else:
+        mode = image.mode if image.mode in ("L", "CMYK") else "RGB"
+    image = image if image.mode == mode else image.convert(mode)
+    to_srgb = srgb_transform(profile, mode) if profile else None
+    if to_srgb and mode not in ("RGB", "RGBA"):
+        image = to_srgb(image)
         to_srgb = None
+    elif mode in ("LA", "CMYK"):
+        image = image.convert("RGBA" if mode == "LA" else "RGB")
     if orientation in _TURNS:
         image = image.transpose(_TURNS[orientation])
     return Picture(image, (height, width) if orientation in _SIDEWAYS else (width, height), to_srgb)

@@ -67,9 +67,14 @@ class Port:
         return self.tensor.dtype.numpy.kind in "biuf"
 
     @property
+    def long_axes(self) -> list[int]:
+        """The lengths of its axes, apart from a batch axis and those of length 1."""
+        return [size for axis, size in enumerate(self.shape) if size != 1 and (axis or size != -1)]
+
+    @property
     def vector_length(self) -> int:
-        """The length of its only axis, apart from a batch axis and those of length 1. It is 0 for any other shape."""
-        sizes = [size for axis, size in enumerate(self.shape) if size != 1 and (axis or size != -1)] or [1]
+        """The length of its only long axis. It is 0 for any other shape."""
+        sizes = self.long_axes or [1]
         return max(sizes[0], 0) if len(sizes) == 1 and self.shape and self.is_numeric else 0
 
 
@@ -130,6 +135,11 @@ class ImageLayout(NamedTuple):
     channels: int
     channels_first: bool
     rank: int
+
+    @property
+    def fixed_size(self) -> Size | None:
+        """The input's width and height, or None unless it has both."""
+        return (self.width, self.height) if min(self.width, self.height) > 0 else None
 
     def size_for(self, picture: Size) -> Size:
         """The input's width and height for a picture of that size. Raises if there is no memory for such an input."""
@@ -221,8 +231,8 @@ def pixel_map(port: Port, picture: Port) -> PixelMap | None:
         if found := _map_of(port, shape, layout):
             return found._replace(shape=shape)
     # A value for each pixel, or a row of them.
-    sizes = [size for axis, size in enumerate(port.shape) if size != 1 and (axis or size != -1)]
-    if min(layout.height, layout.width) < 1 or sizes[:1] != [layout.height * layout.width] or -1 in sizes:
+    sizes = port.long_axes
+    if not layout.fixed_size or sizes[:1] != [layout.height * layout.width] or -1 in sizes:
         return None
     shape = 1, layout.height, layout.width, prod(sizes[1:])
     return PixelMap(port=port, channels=shape[3], channels_first=False, magnification=1, shape=shape, is_shown=False)

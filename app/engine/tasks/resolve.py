@@ -1,7 +1,6 @@
 """A prediction's task and settings: which apply to the model, what value each takes, and whether they fit."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -16,6 +15,7 @@ from litesplit.engine.tasks.settings import (
     TEXT_SETTINGS,
     Settings,
     SettingSource,
+    as_settings_fault,
     merged,
     setting_layers,
 )
@@ -23,7 +23,7 @@ from litesplit.engine.tasks.task_detection import TaskDetection
 from litesplit.engine.tflite.dtypes import DType
 from litesplit.engine.tflite.graph import TfliteModel
 from litesplit.engine.tflite.metadata import Metadata
-from litesplit.errors import InputMismatch, InvalidSettings, LitesplitError, UnknownTask
+from litesplit.errors import InvalidSettings, LitesplitError, UnknownTask
 
 
 class Resolved(NamedTuple):
@@ -51,7 +51,7 @@ def resolve(model: TaskDetection, request: Settings, saved: Settings) -> Resolve
     elif model.takes != "text" and model.waveform:
         applying.update(SOUND_SETTINGS)
         stated |= stated_rate(model.waveform)
-    if model.takes == "text" or (model.takes == "array" and "vocabulary" in chosen):
+    if model.takes_with(chosen.get("vocabulary")) == "text":
         applying.update(TEXT_SETTINGS)
         if any(port.tensor.dtype is DType.STRING for port in model.ports.inputs):
             applying.remove("vocabulary")
@@ -62,25 +62,17 @@ def resolve(model: TaskDetection, request: Settings, saved: Settings) -> Resolve
     _check_inputs(model, settings)
     found.check(settings)
     if settings.labels and found.classes and sources["labels"] in ("saved", "request"):
-        with _as_settings_fault():
+        with as_settings_fault():
             check_label_count(settings.labels, found.classes)
     return Resolved(found, settings, sources, unused=[name for name in chosen if name not in applying])
 
 
 def _check_inputs(model: TaskDetection, settings: Settings) -> None:
-    with _as_settings_fault():
+    with as_settings_fault():
         if model.picture:
             check_scaling(model.picture, settings.mean or (), settings.std or ())
         if settings.vocabulary and model.ports.inputs:
             check_vocabulary(model.ports, settings.vocabulary)
-
-
-@contextmanager
-def _as_settings_fault() -> Iterator[None]:
-    try:
-        yield
-    except InputMismatch as error:
-        raise InvalidSettings(str(error)) from error
 
 
 def check_fit(model: TfliteModel, metadata: Metadata, settings: Settings) -> None:

@@ -1,6 +1,7 @@
 """How inputs become tensors and tensors results, as frozen data that crosses between processes."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, fields
 from enum import StrEnum
 from math import isfinite
@@ -9,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 
 from litesplit.engine.media.formats import File
 from litesplit.engine.results.encoding import optional
-from litesplit.errors import MalformedRequest
+from litesplit.errors import InputMismatch, InvalidSettings, MalformedRequest
 
 
 class Resize(StrEnum):
@@ -178,6 +179,15 @@ def merged(
     """The settings of these names, and the source of each."""
     sources = {name: source for source, layer in layers.items() for name in layer if name in names}
     return Settings(**{name: layers[source][name] for name, source in sources.items()}), sources
+
+
+@contextmanager
+def as_settings_fault() -> Iterator[None]:
+    """Report a mismatch that every input would meet as one of the settings."""
+    try:
+        yield
+    except InputMismatch as error:
+        raise InvalidSettings(str(error)) from error
 
 
 class Files(NamedTuple):

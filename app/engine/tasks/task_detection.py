@@ -1,6 +1,6 @@
 """Telling what a model takes and does, from its metadata or else its structure."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from copy import copy
 from dataclasses import replace
@@ -83,6 +83,10 @@ class TaskDetection:
             return "text"
         is_long = waveform and (waveform.vector_length or MIN_WAVEFORM_FRAMES) >= MIN_WAVEFORM_FRAMES
         return "audio" if is_long else "array"
+
+    def takes_with(self, vocabulary: Sequence[str] | None) -> InputKind:
+        """A vocabulary shows that a model whose graph does not tell it takes text."""
+        return "text" if vocabulary and self.takes == "array" else self.takes
 
     @property
     def tasks(self) -> list[Task]:

@@ -184,6 +184,11 @@ def test_greys_are_converted_from_their_profile():
     np.testing.assert_allclose(shown(picture(GREYS, icc_profile=LINEAR_GREY))[..., 0], srgb(GREYS / 255), atol=1.5)
 
 
+def test_greys_keep_their_alpha_through_their_profile():
+    content = picture(Image.fromarray(np.uint8([[[55, 255], [55, 0]]])), icc_profile=LINEAR_GREY)
+    assert shown(content)[0, :, 0].tolist() == [128, 255]
+
+
 def exif(orientation, *entries):
     fields = struct.pack("<HHIH2x", 0x112, 3, 1, orientation), *entries
     return b"Exif\0\0II*\0\x08\0\0\0" + struct.pack("<H", len(fields)) + b"".join(fields) + bytes(4)

@@ -63,8 +63,7 @@ class PictureInput:
 def least_size(port: Port) -> Size | None:
     """The size to which a picture may be reduced as it is decoded, or None unless the input has a fixed one."""
     with suppress(InputMismatch):
-        layout = image_layout(port)
-        return (layout.width, layout.height) if min(layout.width, layout.height) > 0 else None
+        return image_layout(port).fixed_size
     return None
 
 

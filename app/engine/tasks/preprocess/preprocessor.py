@@ -14,11 +14,20 @@ from litesplit.engine.media.formats import START_BYTES, File, Kind, format_of, r
 from litesplit.engine.media.image import Picture, as_picture, opened_picture
 from litesplit.engine.media.text import lines_of, read_text
 from litesplit.engine.tasks.ports import Port, waveform_frames
-from litesplit.engine.tasks.predictions import InputKind, Origin, text_name
+from litesplit.engine.tasks.predictions import Origin, text_name
 from litesplit.engine.tasks.preprocess.audio import Sound, input_windows, stated_rate
 from litesplit.engine.tasks.preprocess.image import PictureInput, least_size, stated_scaling
 from litesplit.engine.tasks.preprocess.text import Encoder, text_encoder
-from litesplit.engine.tasks.settings import INPUT_SETTINGS, NO_SETTINGS, Settings, Task, merged, setting_layers
+from litesplit.engine.tasks.settings import (
+    INPUT_SETTINGS,
+    NO_SETTINGS,
+    TEXT_SETTINGS,
+    Settings,
+    Task,
+    as_settings_fault,
+    merged,
+    setting_layers,
+)
 from litesplit.engine.tasks.task_detection import TaskDetection
 from litesplit.engine.tflite.dtypes import Array
 from litesplit.errors import InputMismatch, InvalidSettings
@@ -50,12 +59,10 @@ class Preprocessor:
         self._ports = {port.name: port for port in model.ports.inputs}
         self._postprocessor = model.postprocessor(settings, saved)
         self._pictures: dict[str, PictureInput] = {}
-        self._white = settings.white or saved.white
-        self._vocabulary = settings.vocabulary or saved.vocabulary
-        self._by_lines = saved.lines if settings.lines is None else settings.lines
-        self.takes: InputKind = "text" if self._vocabulary and model.takes == "array" else model.takes
+        self._given = merged(setting_layers(settings, saved, {}, NO_SETTINGS), ("white", *TEXT_SETTINGS))[0]
+        self.takes = model.takes_with(self._given.vocabulary)
         # A model that takes the numbers of tokens may still lack what turns a text into those.
-        self.reads_text = self.takes == "text" and bool(model.has_tokenizer or self._vocabulary)
+        self.reads_text = self.takes == "text" and bool(model.has_tokenizer or self._given.vocabulary)
 
     def for_input(self, name: str, file: File) -> Iterator[Prepared]:
         """The file as the input of this name: once, or for each window of a recording as it is asked for."""
@@ -110,10 +117,8 @@ class Preprocessor:
         with self._opened(name, given, port) as picture:
             if not port or self.takes != "image":
                 raise self._takes_no("picture")
-            try:
+            with as_settings_fault():
                 self._picture_input(port)
-            except InputMismatch as error:
-                raise InvalidSettings(str(error)) from error
             return self._picture(name, port, picture)
 
     def _settings(self, stated: Mapping[str, object]) -> Settings:
@@ -136,11 +141,13 @@ class Preprocessor:
         # Fitting the picture may run out of memory too.
         with readable(name):
             if isinstance(given, File):
-                with opened_picture(given, self._limits, self._white, least_size(port) if port else None) as picture:
+                with opened_picture(
+                    given, self._limits, self._given.white, least_size(port) if port else None
+                ) as picture:
                     yield picture
             else:
                 given.load()
-                yield as_picture(given, self._white)
+                yield as_picture(given, self._given.white)
 
     def _picture(self, name: str, port: Port, picture: Picture) -> Prepared:
         values, placement = self._picture_input(port)(picture)
@@ -149,8 +156,8 @@ class Preprocessor:
     @cached_property
     def _encoder(self) -> Encoder:
         model = self._model
-        if self._vocabulary:
-            return text_encoder(model.ports, self._vocabulary)
+        if self._given.vocabulary:
+            return text_encoder(model.ports, self._given.vocabulary)
         if model not in _encoders:
             _encoders[model] = text_encoder(model.ports)
         return _encoders[model]
@@ -159,7 +166,7 @@ class Preprocessor:
         if self.takes in ("image", "audio"):
             raise self._takes_no("text")
         whole = whole.encode(errors="replace").decode()
-        if not self._by_lines:
+        if not self._given.lines:
             inputs, is_cut = self._encoder(whole)
             yield Prepared(Origin(name, truncated=is_cut), inputs)
             return

@@ -36,10 +36,9 @@ def match(ports: Ports, picture: Port | None) -> Postprocessor | None:
         return None
     scores, boxes = sorted(ports.outputs, key=lambda port: port.shape[2])
     _, count, width = boxes.shape
-    layout = image_layout(picture)
-    size = layout.width, layout.height
+    size = image_layout(picture).fixed_size
     # With a box alone it is more likely an SSD, whose anchors have sizes.
-    if scores.shape[1:] != (count, 1) or count < 1 or width < 6 or width % 2 or min(size) < 1:
+    if scores.shape[1:] != (count, 1) or count < 1 or width < 6 or width % 2 or not size:
         return None
 
     def check(settings: Settings) -> None:

@@ -11,7 +11,7 @@ from litesplit.engine.tasks.resizing import Placement
 from litesplit.engine.tasks.settings import Settings
 from litesplit.engine.tflite.dtypes import Array
 
-# Where a file states none. MediaPipe's graphs have the same, and an SSD gives what is not there up to 0.45.
+# Where a file states none. MediaPipe's graphs have the same, and an SSD fills its spare slots with 0.3 and more.
 DEFAULT_THRESHOLD = 0.5
 _MAX_COORDINATE = 2**31
 # So many boxes are held against each other in one call of NumPy.

@@ -93,9 +93,8 @@ def match(ports: Ports, picture: Port | None) -> Postprocessor | None:
 
 def _cell_counts(picture: Port) -> set[int]:
     """How many cells the usual sets of grids have on this input."""
-    layout = image_layout(picture)
-    cells = {sum((layout.width // step) * (layout.height // step) for step in strides) for strides in _STRIDES}
-    return cells - {0} if min(layout.width, layout.height) > 0 else set()
+    width, height = image_layout(picture).fixed_size or (0, 0)
+    return {sum((width // step) * (height // step) for step in strides) for strides in _STRIDES} - {0}
 
 
 def _probable(port: Port, is_transposed: bool) -> Array:

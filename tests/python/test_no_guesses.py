@@ -307,6 +307,10 @@ def test_points_in_pixels_are_not_read_as_movenets():
     assert "no fractions" in error(packed(answering(np.full((1, 1, 17, 3), 90))), **UNIT_RANGE)
 
 
+def test_the_scores_of_keypoints_take_no_softmax():
+    assert "stands alone" in refusal(packed(answering(np.zeros((1, 1, 17, 3)))), scores="softmax")
+
+
 def test_three_values_from_one_layer_are_not_taken_for_a_point_and_its_score():
     net = GraphBuilder()
     (points,) = constants(net, (1, 8, 8, 3), [np.zeros((1, 17, 3))])

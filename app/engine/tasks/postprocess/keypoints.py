@@ -12,7 +12,7 @@ from litesplit.engine.tasks.postprocess.postprocessor import (
     numbers,
     stated_settings,
 )
-from litesplit.engine.tasks.postprocess.scores import as_probabilities
+from litesplit.engine.tasks.postprocess.scores import as_probabilities, check_no_softmax
 from litesplit.engine.tasks.predictions import Keypoint
 from litesplit.engine.tasks.resizing import Placement
 from litesplit.engine.tasks.settings import Resize, Settings, Task
@@ -55,6 +55,7 @@ def match(ports: Ports, picture: Port | None) -> Postprocessor | None:
         uses=("threshold", "scores"),
         stated=stated_settings(labels),
         defaults=Settings(labels=COCO_KEYPOINTS if is_coco else None, mean=mean, std=std, resize=Resize.LETTERBOX),
+        check=check_no_softmax,
     )
 
 

@@ -122,7 +122,7 @@ def token_ids(*names, length=8):
     return net.graph(net.op("CONCATENATION", *rows, axis=1, shape=(1, length * len(names))))
 
 
-def word_lookups(*names):
+def word_lookups(*names, **fields):
     """A model with no metadata that gives its inputs side by side. It looks `ids` up in a table of ten words."""
     net = GraphBuilder()
     rows = []
@@ -133,7 +133,7 @@ def word_lookups(*names):
         else:
             row = net.op("RESHAPE", given, net.constant([1, 6, 1], "int32"), shape=(1, 6, 1))
             rows.append(net.op("CAST", row, dtype="float32"))
-    return packed(net.graph(net.op("CONCATENATION", *rows, axis=1, shape=(1, 6 * len(names), 1))))
+    return packed(net.graph(net.op("CONCATENATION", *rows, axis=1, shape=(1, 6 * len(names), 1))), **fields)
 
 
 def regex_embedder():

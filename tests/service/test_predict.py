@@ -135,7 +135,10 @@ def test_a_blank_text_keeps_its_place_beside_a_file(api):
 
 
 def test_a_vocabulary_is_sent_or_saved_and_each_line_is_scored(api):
-    model, words = api.upload(word_lookups("ids")), [("vocabulary", ("words.txt", WORDS))]
+    model, words = (
+        api.upload(word_lookups("ids", description="its settings are saved by a form")),
+        [("vocabulary", ("words.txt", WORDS))],
+    )
     refused(predict(api, model, b"good", task="embedding"), 422, "invalid_settings", "vocabulary")
     sent = ok(predict(api, model, b"good\nit's\n" * 100, files=words, task="embedding", lines=True))
     assert [(each["line"], each["embedding"][1]) for each in sent["results"]] == list(enumerate([3, 4] * 100, 1))

@@ -148,7 +148,9 @@ def test_a_text_is_typed_into_a_box_and_gives_an_embedding(page, api):
 
 
 def test_a_vocabulary_is_asked_for_and_saved_and_a_text_that_is_cut_says_so(page, api):
-    visit(page, api, word_lookups("ids"), view="run", task="embedding")
+    visit(
+        page, api, word_lookups("ids", description="its settings are saved by the page"), view="run", task="embedding"
+    )
     page.get_by_label("Text").fill("it's good " * 3)
     run(page)
     says(page, "#run-status", "as vocabulary")

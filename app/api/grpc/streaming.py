@@ -20,6 +20,8 @@ from litesplit.workers.pool.link import Delivery
 
 # Past this many unanswered requests a stream is not read, and so flow control holds its client back.
 _MAX_UNANSWERED = 128
+# gRPC ends a write at once when its call is cancelled.
+_LAST_WRITE_SECONDS = 1
 
 
 @dataclass(slots=True, eq=False)
@@ -89,7 +91,25 @@ class _Stream:
     async def _write(self, message: bytes, exchange: _Exchange) -> None:
         if exchange.delivery.tell_worker:
             self._call.check_time_for_reply()
-        await self._call.write(message)
+            await self._write_step(message, exchange)
+        else:
+            await self._call.write(message)
+        self._note_written(exchange)
+
+    async def _write_step(self, message: bytes, exchange: _Exchange) -> None:
+        """A client may read the reply and leave before this task learns that it was written. The step then counts."""
+        writing = asyncio.create_task(self._call.write(message))
+        try:
+            await asyncio.shield(writing)
+        except asyncio.CancelledError:
+            await asyncio.wait([writing], timeout=_LAST_WRITE_SECONDS)
+            if writing.cancel():
+                exchange.delivery.settle(StepOutcome.IN_DOUBT)
+            elif not writing.cancelled() and not writing.exception():
+                self._note_written(exchange)
+            raise
+
+    def _note_written(self, exchange: _Exchange) -> None:
         exchange.allowance.release()
         if exchange.sequence_id is None:
             return

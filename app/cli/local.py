@@ -30,7 +30,7 @@ from litesplit.system.processes import Crashed, TimedOut, isolated
 from litesplit.system.threads import use_threads
 
 if TYPE_CHECKING:
-    from litesplit.engine.mobile.verify.accelerator.jobs import SignatureCall
+    from litesplit.engine.mobile.samples import SignatureCall
     from litesplit.engine.runtime.runner import ModelRunner, Request
 
 PREPARE_SECONDS = 60
@@ -123,8 +123,8 @@ def read_sample(
 def calls_from_file(
     model: TfliteModel, key: str | None, path: Path | None, settings: Settings, limits: Limits
 ) -> "list[SignatureCall] | None":
-    from litesplit.engine.mobile.verify.files import decoded_calls
-    from litesplit.engine.mobile.verify.samples import signature_of
+    from litesplit.engine.mobile.files import decoded_calls
+    from litesplit.engine.mobile.samples import signature_of
     from litesplit.engine.tasks.preprocess.files import as_all_inputs, check_settings_apply
 
     if path is None:

@@ -12,7 +12,7 @@ from typing import Annotated, Any
 import typer
 
 from litesplit.config import DEVICE_PATTERN
-from litesplit.engine.options import Kernels, Precision, TargetName
+from litesplit.engine.options import Kernels, PhonePrecision, Precision, TargetName
 from litesplit.engine.tasks.settings import NO_SETTINGS, Resize, Settings
 from litesplit.errors import LitesplitError, MalformedRequest, NoVulkan, TorchFailed
 from litesplit.logs import printable
@@ -72,6 +72,9 @@ SampleArgument = Annotated[
 TargetOption = Annotated[
     TargetName | None,
     typer.Option(help="What decides the nodes that run on torch.", show_default="torch on a GPU, or else auto"),
+]
+PhonePrecisionOption = Annotated[
+    PhonePrecision, typer.Option(help="Apps get fp16 unless they ask for float32. With exact, fp16 is not checked.")
 ]
 PrecisionOption = Annotated[Precision | None, typer.Option(show_default="the target's")]
 SignatureOption = Annotated[str | None, typer.Option(help="Needed where the model has several.")]

@@ -20,6 +20,13 @@ class TargetName(StrEnum):
     AUTO = "auto"
 
 
+class PhonePrecision(StrEnum):
+    """What a phone's GPU computes in."""
+
+    EXACT = "exact"
+    FP16 = "fp16"
+
+
 class FixTarget(StrEnum):
     ML_DRIFT = "ml-drift"
     LITERT_GPU = "litert-gpu"

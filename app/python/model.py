@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from litesplit.engine.analysis import ModelAnalysis
-from litesplit.engine.options import FixTarget, Precision, RunOptions, TargetName, TargetOptions
+from litesplit.engine.options import FixTarget, PhonePrecision, RunOptions, TargetName, TargetOptions
 from litesplit.engine.results.mobile import Fixed, Verification
 from litesplit.engine.results.partitions import Advice, Report
 from litesplit.engine.results.runs import Comparison, PartitionRun, SignatureInfo, Timing
@@ -37,7 +37,7 @@ from litesplit.system.threads import default_threads
 if TYPE_CHECKING:
     import torch
 
-    from litesplit.engine.mobile.verify.accelerator.jobs import SignatureCall
+    from litesplit.engine.mobile.samples import SignatureCall
     from litesplit.engine.runtime.runner import ModelRunner, Result, SequenceState
 
 
@@ -327,7 +327,7 @@ class Model:
         inputs: Mapping[str, Any] | Any | None = None,
         signature: str | None = None,
         *,
-        precision: str = "exact",
+        precision: str | None = None,
         tolerance: float | None = None,
         seed: int = 0,
         bisect: bool = True,
@@ -335,14 +335,15 @@ class Model:
     ) -> Verification:
         """Runs the file on LiteRT's real GPU accelerator, in a child process, and holds it against the CPU.
 
-        With no inputs they are random, for every signature unless one is named. `timeout` is in seconds.
+        With no inputs they are random, for every signature unless one is named. With no precision it tries float32
+        and then fp16. `timeout` is in seconds.
         """
         from litesplit.engine.mobile.verify.verification import verify
 
         return verify(
             self._analysis.model,
             self._calls(inputs, signature),
-            precision_of(precision) or Precision.EXACT,
+            precision_of(precision),
             signature=signature,
             bisect=bisect,
             tolerance=tolerance,
@@ -359,6 +360,7 @@ class Model:
         shapes: Mapping[str, Sequence[int]] | None = None,
         allow_io_changes: bool = False,
         verify: bool = True,
+        precision: str = "fp16",
         timeout: float = 600,
     ) -> Fixed:
         """Rewrites the file so that a phone's GPU takes all of it, and gets it right. This model stays as it is.
@@ -375,12 +377,13 @@ class Model:
             shapes=sizes,
             allow_io_changes=allow_io_changes,
             on_accelerator=verify,
+            fp16=member(PhonePrecision, "precision", precision) is PhonePrecision.FP16,
         )
         calls = self._calls(inputs, signature) or ()
         return fix(self._analysis.model, options, calls, limits=library_limits(), deadline=deadline_in(timeout))
 
     def _calls(self, inputs: object, signature: str | None) -> "list[SignatureCall] | None":
-        from litesplit.engine.mobile.verify.samples import given_calls, signature_of
+        from litesplit.engine.mobile.samples import given_calls, signature_of
 
         if inputs is None:
             return None

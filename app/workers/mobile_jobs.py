@@ -22,7 +22,7 @@ from litesplit.system.memory import PROCESS_MEMORY, check_sample_limit, inputs_o
 from litesplit.system.processes import ChildProcess, Crashed, TimedOut
 
 if TYPE_CHECKING:
-    from litesplit.engine.mobile.verify.accelerator.jobs import SignatureCall
+    from litesplit.engine.mobile.samples import SignatureCall
     from litesplit.engine.tflite.graph import Signature, TfliteModel
 
 # LiteRT is stopped this long before the deadline, so that what is known by then still arrives.
@@ -43,8 +43,8 @@ class JobInput:
     deadline: float
 
     def read(self) -> tuple["TfliteModel", "list[SignatureCall] | None"]:
-        from litesplit.engine.mobile.verify.files import decoded_calls
-        from litesplit.engine.mobile.verify.samples import signature_of
+        from litesplit.engine.mobile.files import decoded_calls
+        from litesplit.engine.mobile.samples import signature_of
         from litesplit.engine.tflite.reader import read_model
         from litesplit.store.models import ModelStore
         from litesplit.workers.worker.memory import limit_memory
@@ -81,7 +81,7 @@ def _too_late(command: str) -> DeadlineExceeded:
 @dataclass(frozen=True, slots=True)
 class Verify:
     subject: JobInput
-    precision: Precision
+    precision: Precision | None
     tolerance: float | None
     seed: int
     bisect: bool

@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 
+from litesplit.engine.mobile.samples import SignatureCall
 from litesplit.engine.mobile.verify.accelerator.driver import install_command
-from litesplit.engine.mobile.verify.accelerator.jobs import Hardware, SignatureCall
+from litesplit.engine.mobile.verify.accelerator.jobs import Hardware
 from litesplit.engine.mobile.verify.accelerator.process import Accelerator
 from litesplit.errors import NoVulkan
 from tests import graphs

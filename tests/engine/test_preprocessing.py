@@ -8,7 +8,7 @@ from PIL import Image
 
 from litesplit.config import Limits
 from litesplit.engine.media.formats import File
-from litesplit.engine.mobile.verify.files import decoded_calls
+from litesplit.engine.mobile.files import decoded_calls
 from litesplit.engine.tasks.preprocess.files import as_all_inputs, decode_inputs
 from litesplit.engine.tasks.preprocess.preprocessor import Preprocessor
 from litesplit.engine.tasks.settings import Files, Settings, Task

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 import litesplit
-from litesplit.engine.mobile.verify.accelerator.jobs import Hardware, SignatureCall
+from litesplit.engine.mobile.comparison import distance
+from litesplit.engine.mobile.samples import SignatureCall, drawn_calls
+from litesplit.engine.mobile.verify.accelerator.jobs import Hardware
 from litesplit.engine.mobile.verify.accelerator.process import Accelerator
-from litesplit.engine.mobile.verify.agreement import distance
-from litesplit.engine.mobile.verify.samples import drawn_calls
 from litesplit.engine.mobile.verify.verification import verify
 from litesplit.engine.options import Precision
 from litesplit.engine.results.encoding import to_plain

@@ -12,7 +12,8 @@ from typing import Annotated
 import numpy as np
 import typer
 
-from litesplit.engine.mobile.verify.accelerator.jobs import Hardware, SignatureCall
+from litesplit.engine.mobile.samples import SignatureCall
+from litesplit.engine.mobile.verify.accelerator.jobs import Hardware
 from litesplit.engine.mobile.verify.accelerator.process import Accelerator
 from litesplit.engine.mobile.verify.agreement import distance, rounds_to_integers
 from litesplit.engine.options import Precision

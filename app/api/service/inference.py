@@ -190,7 +190,7 @@ async def verify(service: Service, record: Record, inputs: InputValues | None, f
     subject = _subject(service, record, inputs, fields)
     job = Verify(
         subject,
-        precision=Precision(fields.precision),
+        precision=Precision(fields.precision) if fields.precision else None,
         tolerance=fields.tolerance,
         seed=fields.seed,
         bisect=fields.bisect,
@@ -204,7 +204,11 @@ async def fix(service: Service, record: Record, inputs: InputValues | None, fiel
         check_name(fields.name)
     shapes = {name: tuple(shape) for name, shape in fields.shapes.items()}
     options = FixOptions(
-        target=fields.target, shapes=shapes, allow_io_changes=fields.allow_io_changes, on_accelerator=fields.verify
+        target=fields.target,
+        shapes=shapes,
+        allow_io_changes=fields.allow_io_changes,
+        on_accelerator=fields.verify,
+        fp16=fields.precision == "fp16",
     )
     fixed: Fixed = await service.mobile_jobs.run(Fix(_subject(service, record, inputs, fields), options))
     name = None if fixed.report.timed_out else fields.name

@@ -7,7 +7,7 @@ import typer
 from litesplit.bulk.replacing import write_files
 from litesplit.cli import options
 from litesplit.config import Limits
-from litesplit.engine.options import FixTarget
+from litesplit.engine.options import FixTarget, PhonePrecision
 from litesplit.engine.tasks.settings import Settings
 from litesplit.engine.tflite.dtypes import Shape
 from litesplit.errors import MalformedRequest
@@ -38,6 +38,7 @@ def fix(
     allow_io_changes: Annotated[
         bool, typer.Option("--allow-io-changes", help="Allow int32 for int64 ends, and a tail in a second file.")
     ] = False,
+    precision: options.PhonePrecisionOption = PhonePrecision.FP16,
     verify: Annotated[bool, typer.Option(help="Run the result on the real accelerator, where Vulkan is.")] = True,
     timeout: Annotated[float, typer.Option(min=0.001, help="Seconds for all of it.")] = 600,
     signature: Annotated[str | None, typer.Option(help="Needed with INPUT where the model has several.")] = None,
@@ -60,7 +61,11 @@ def fix(
     from litesplit.engine.tflite.reader import read_model
 
     asked = FixOptions(
-        target=target.value, shapes=_shapes(shape or []), allow_io_changes=allow_io_changes, on_accelerator=verify
+        target=target.value,
+        shapes=_shapes(shape or []),
+        allow_io_changes=allow_io_changes,
+        on_accelerator=verify,
+        fp16=precision is PhonePrecision.FP16,
     )
     tail_path = output.with_stem(f"{output.stem}.tail")
     for path in output, *[tail_path] * allow_io_changes:

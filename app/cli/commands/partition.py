@@ -6,7 +6,9 @@ import typer
 
 from litesplit.cli import options
 from litesplit.cli.options import EXIT_BAD_FILE, EXIT_FAILED, exit_on_error
-from litesplit.engine.options import Kernels, TargetName, TargetOptions
+from litesplit.config import Limits
+from litesplit.engine.options import Kernels, PhonePrecision, TargetName, TargetOptions
+from litesplit.engine.tasks.settings import Settings
 from litesplit.logs import printable
 
 if TYPE_CHECKING:
@@ -15,8 +17,11 @@ if TYPE_CHECKING:
 _OTHER_PHONE_TARGET = {TargetName.LITERT_GPU: TargetName.ML_DRIFT, TargetName.ML_DRIFT: TargetName.LITERT_GPU}
 
 
+@options.with_input_flags
 def partition(
     model: options.ModelArgument,
+    sample: options.SampleArgument = None,
+    *,
     target: Annotated[TargetName, typer.Option(help="Whose split to show.")] = TargetName.ML_DRIFT,
     as_json: Annotated[bool, typer.Option("--json", help="Print the report and the advice as JSON.")] = False,
     max_delegated_partitions: Annotated[
@@ -24,6 +29,9 @@ def partition(
     ] = None,
     allow_quant_ops: Annotated[bool | None, typer.Option(show_default="the target's")] = None,
     opencl: Annotated[bool, typer.Option(help="Whether the phone has OpenCL.")] = True,
+    precision: options.PhonePrecisionOption = PhonePrecision.FP16,
+    signature: Annotated[str | None, typer.Option(help="Needed with INPUT where the model has several.")] = None,
+    settings: Settings,
     whole: Annotated[
         bool, typer.Option("--whole", help="Exit with 1 unless the GPU takes every node, and none is known to fail.")
     ] = False,
@@ -45,16 +53,31 @@ def partition(
     kernels: options.KernelsOption = Kernels.AUTO,
     threads: options.ThreadsOption = None,
 ) -> None:
-    """Show how a model splits between the GPU and the CPU, and what to change. A bad file exits with 3."""
-    from litesplit.cli.local import PREPARE_SECONDS, TIMING_SECONDS, analysis_of, isolated_timings, open_strict_runner
+    """Show how a model splits between the GPU and the CPU, and what to change. A bad file exits with 3.
+
+    For ml-drift it also runs the model on the CPU, on INPUT or on random inputs, to find what overflows in fp16.
+    """
+    from litesplit.cli.local import (
+        PREPARE_SECONDS,
+        TIMING_SECONDS,
+        analysis_of,
+        calls_from_file,
+        isolated_timings,
+        open_strict_runner,
+    )
     from litesplit.cli.views.partition import show
     from litesplit.engine.results.encoding import json_fields, to_json
 
     target_options = TargetOptions(
         target.value, max_delegated_partitions, allow_quant_ops=allow_quant_ops, opencl=opencl
     )
+    checks_fp16 = target is TargetName.ML_DRIFT and precision is PhonePrecision.FP16
+    if sample and not checks_fp16:
+        raise typer.BadParameter("Only ml-drift in fp16 is checked on an input.", param_hint="INPUT")
     with exit_on_error(EXIT_BAD_FILE):
         analysis = analysis_of(model, timeout or PREPARE_SECONDS)
+        analysis.checks_fp16 = checks_fp16
+        analysis.calls = calls_from_file(analysis.model, signature, sample, settings, Limits.from_environment()) or ()
         is_timed = target is TargetName.AUTO and analysis.description.runnable
         # LiteRT is asked in a fork, which must come before the target `torch` starts its threads.
         analysis.delegate_check  # noqa: B018
@@ -79,12 +102,13 @@ def partition(
 
 def _why_not_whole(report: "Report") -> Iterator[str]:
     from litesplit.engine.mobile.fix.search.obstacles import FAULTS
+    from litesplit.engine.mobile.ranges.check import OVERFLOWS
 
     if not report.summary.delegate_applies:
         yield "The delegate is refused, so the GPU takes no node."
     elif report.summary.cpu_nodes:
         yield f"The CPU keeps {report.summary.cpu_nodes} of the nodes, where --whole allows none."
-    for code in reversed(FAULTS):
+    for code in *reversed(FAULTS), OVERFLOWS:
         if found := [warning.message for warning in report.warnings if warning.code == code]:
             yield f"{code}: {found[0]}" + f" There are {len(found)} such warnings." * (len(found) > 1)
 

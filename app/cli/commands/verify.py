@@ -1,17 +1,11 @@
-from enum import StrEnum
 from typing import Annotated
 
 import typer
 
 from litesplit.cli import options
 from litesplit.config import Limits
-from litesplit.engine.options import Precision
+from litesplit.engine.options import PhonePrecision, Precision
 from litesplit.engine.tasks.settings import Settings
-
-
-class AcceleratorPrecision(StrEnum):
-    EXACT = "exact"
-    FP16 = "fp16"
 
 
 @options.with_input_flags
@@ -20,8 +14,9 @@ def verify(
     sample: options.SampleArgument = None,
     *,
     precision: Annotated[
-        AcceleratorPrecision, typer.Option(help="exact is float32. Apps get fp16 unless they ask for float32.")
-    ] = AcceleratorPrecision.EXACT,
+        PhonePrecision | None,
+        typer.Option(help="Apps get fp16 unless they ask for float32, which is exact.", show_default="both"),
+    ] = None,
     signature: Annotated[
         str | None, typer.Option(help="Needed with INPUT where the model has several.", show_default="every one")
     ] = None,
@@ -51,7 +46,7 @@ def verify(
         result = verify_model(
             read,
             calls_from_file(read, signature, sample, settings, limits),
-            Precision(precision),
+            Precision(precision) if precision else None,
             signature=signature,
             bisect=bisect,
             tolerance=tolerance,

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from litesplit.cli.views.partition import ranges
 from litesplit.cli.views.tables import plain_console, table
+from litesplit.cli.views.verify import KINDS
 from litesplit.engine.options import Precision
 from litesplit.engine.results.mobile import AcceleratorVerdict, FixReport, Leftover, Verification
 from litesplit.engine.results.partitions import Summary
@@ -24,7 +25,7 @@ def show(reports: Mapping[str, FixReport], files: Mapping[str, str]) -> None:
             console.print(f"In LiteRT, its answers differ from the original's by {report.error:.2g}.")
         for verification in report.verifications:
             console.print(printable(_verdict(verification)))
-        for note in *(each.note for each in report.verifications[:1]), *report.notes:
+        for note in *(each.note for each in report.verifications[-1:]), *report.notes:
             console.print(printable(note))
         console.print()
         if report.rewrites:
@@ -43,8 +44,10 @@ def _headline(report: FixReport) -> str:
     placed = "whole" if report.whole else "not whole"
     if report.right:
         return placed if report.verifications else f"{placed} by the target's rules, and NOT RUN there"
-    is_wrong = any(each.verdict is AcceleratorVerdict.WRONG for each in report.verifications[:1])
-    return f"{placed}, and {'NOT VERIFIED' if report.problem and not is_wrong else 'WRONG on the accelerator'}"
+    wrong = [each.precision for each in report.verifications if each.verdict is AcceleratorVerdict.WRONG]
+    if report.problem and not wrong:
+        return f"{placed}, and NOT VERIFIED"
+    return f"{placed}, and WRONG on the accelerator" + " in fp16" * (wrong == [Precision.FP16])
 
 
 def _split(summary: Summary) -> str:
@@ -54,13 +57,15 @@ def _split(summary: Summary) -> str:
 
 
 def _verdict(verification: Verification) -> str:
-    start = f"On the accelerator in {'fp16' if verification.precision is Precision.FP16 else 'float32'}, it"
+    start = f"On the accelerator in {KINDS[verification.precision]}, it"
     if verification.verdict is AcceleratorVerdict.UNVERIFIED:
         return f"{start} is not verified."
     if verification.verdict is AcceleratorVerdict.FAILS:
         return f"{start} FAILS. {verification.problem}"
     error = "no finite amount" if verification.error is None else f"{verification.error:.2g}"
-    return f"{start} {'agrees with' if verification.agrees else 'DIFFERS from'} the CPU, by {error}."
+    tops = [each.top_choice for each in verification.outputs if each.top_choice is not None]
+    top = f" Its top choice is the CPU's in {min(tops):.0%} of the rows." if tops else ""
+    return f"{start} {'agrees with' if verification.agrees else 'DIFFERS from'} the CPU, by {error}.{top}"
 
 
 def _nodes(subgraph: int, nodes: Sequence[int]) -> str:

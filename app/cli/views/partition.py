@@ -1,14 +1,16 @@
 """A report and its advice, for the terminal."""
 
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from itertools import groupby
 
 from rich.filesize import decimal
 from rich.table import Table
 
 from litesplit.cli.views.tables import plain_console, table
-from litesplit.engine.results.partitions import Advice, NodeReference, Report, SubgraphReport
+from litesplit.engine.results.partitions import Advice, NodeReference, PlanWarning, Report, SubgraphReport
 from litesplit.engine.results.runs import Timing
+from litesplit.engine.runtime.backends.targets import TARGETS
 from litesplit.logs import printable
 
 _MAX_RANGES = 5
@@ -47,7 +49,22 @@ def headline(report: Report) -> str:
 
 def _with_wrong_nodes(report: Report) -> str:
     wrong = sum(warning.code == "wrong_on_accelerator" for warning in report.warnings)
-    return headline(report) + f" Wrong numbers are known to come from {wrong} of its nodes or outputs." * bool(wrong)
+    halved = sum(warning.code == "overflows_in_fp16" for warning in report.warnings)
+    return (
+        headline(report)
+        + f" Wrong numbers are known to come from {wrong} of its nodes or outputs." * bool(wrong)
+        + f" It is wrong in fp16, which a phone computes in, for {halved} of its nodes." * bool(halved)
+    )
+
+
+def grouped(warnings: Iterable[PlanWarning]) -> Iterator[str]:
+    """One message for the warnings that say the same of different nodes."""
+    alike: defaultdict[object, list[PlanWarning]] = defaultdict(list)
+    for each in warnings:
+        alike[each.code, each.subgraph, each.kind or each.message].append(each)
+    for first, *rest in alike.values():
+        others = {each.node for each in rest if each.node is not None} - {first.node}
+        yield first.message + f" The same holds for {len(others)} more: {ranges(others)}." * bool(others)
 
 
 def show(name: str, report: Report, advice: Advice, other: Report | None = None) -> None:
@@ -57,9 +74,13 @@ def show(name: str, report: Report, advice: Advice, other: Report | None = None)
     if other:
         console.print(f"On {other.target}, {_APPS[other.target]}: {_with_wrong_nodes(other)}")
     advised = {item.reason for item in advice.advice}
-    for warning in report.warnings:
-        if warning.message not in advised:
-            console.print(f"Warning: {printable(warning.message)}", style="yellow")
+    if (totals := report.summary).peak_gpu_bytes and totals.largest_buffer_bytes:
+        largest, peak = decimal(totals.largest_buffer_bytes), decimal(totals.peak_gpu_bytes)
+        console.print(f"In fp16 the GPU needs at least {peak} at its peak, and its largest buffer has {largest}.")
+    for message in grouped(each for each in report.warnings if each.message not in advised):
+        console.print(f"Warning: {printable(message)}", style="yellow")
+    for note in report.notes:
+        console.print(printable(note))
     console.print()
     for subgraph in report.subgraphs:
         console.print(_partitions(subgraph, len(report.subgraphs) > 1))
@@ -69,7 +90,7 @@ def show(name: str, report: Report, advice: Advice, other: Report | None = None)
         console.print(table("Not supported", ["Nodes", "Why"], left))
     if advice.advice:
         console.print(_advice(advice))
-    if len(advice.limits) > 1:
+    if len(advice.limits) > 1 and not TARGETS[report.target].has_fixed_limit:
         rows = [
             (
                 row.max_delegated_partitions,

@@ -7,7 +7,7 @@ from litesplit.engine.partition.causes import RootCause, root_causes
 from litesplit.engine.partition.cost import model_cost
 from litesplit.engine.partition.delegates.remedies import remedy_for
 from litesplit.engine.partition.plan import Plan, make_plan
-from litesplit.engine.partition.report import summary, warnings
+from litesplit.engine.partition.report import summary, warnings, with_gpu_memory
 from litesplit.engine.partition.verdicts import Blocker, Cause, DelegateCheck
 from litesplit.engine.results.encoding import json_fields
 from litesplit.engine.results.partitions import Advice, AdviceItem, LimitShare, NodeReference, SplitShare, Summary
@@ -56,7 +56,7 @@ def advise(model: TfliteModel, plan: Plan, check: DelegateCheck) -> Advice:
         so_far = what_if.supporting(freed)
         items.append(_advise_on_nodes(model, cause, what_if, so_far))
     # More partitions never make a model whole, so that comes last.
-    items += _advise_on_limit(limits, what_if, so_far)
+    items += () if plan.target.has_fixed_limit else _advise_on_limit(limits, what_if, so_far)
     by_limit = tuple(
         LimitShare(**json_fields(after), max_delegated_partitions=limit) for limit, after in limits.items()
     )
@@ -64,7 +64,7 @@ def advise(model: TfliteModel, plan: Plan, check: DelegateCheck) -> Advice:
         target=plan.target.name,
         settings=plan.settings,
         warnings=tuple(warnings(model, plan, what_if.costs, check)),
-        summary=totals,
+        summary=with_gpu_memory(totals, model, plan, check),
         advice=tuple(items),
         limits=by_limit,
     )

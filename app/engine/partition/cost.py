@@ -86,7 +86,7 @@ def model_cost(model: TfliteModel, check: DelegateCheck) -> list[GraphCost]:
 def _graph_cost(model: TfliteModel, index: int, check: DelegateCheck) -> GraphCost:
     graph = model.graphs[index]
     shapes = [check.shapes.get((index, i), tensor.shape) for i, tensor in enumerate(graph.tensors)]
-    sizes = [_clamped((prod(shape) * t.dtype.bits + 7) // 8) for t, shape in zip(graph.tensors, shapes, strict=True)]
+    sizes = [clamped((prod(shape) * t.dtype.bits + 7) // 8) for t, shape in zip(graph.tensors, shapes, strict=True)]
     transfer_bytes = [0 if tensor.data is not None else size for tensor, size in zip(graph.tensors, sizes, strict=True)]
     folded = constant_nodes(graph)
     macs, moved = [0] * len(graph.nodes), [0] * len(graph.nodes)
@@ -96,10 +96,10 @@ def _graph_cost(model: TfliteModel, index: int, check: DelegateCheck) -> GraphCo
                 transfer_bytes[tensor] = 0
             continue
         if node.op in _MACS and node.is_custom != node.op.isupper():
-            macs[position] = _clamped(_MACS[node.op](_Shapes(node, shapes)))
-        moved[position] = _clamped(sum(sizes[tensor] for tensor in node.inputs + node.outputs if tensor != ABSENT))
+            macs[position] = clamped(_MACS[node.op](_Shapes(node, shapes)))
+        moved[position] = clamped(sum(sizes[tensor] for tensor in node.inputs + node.outputs if tensor != ABSENT))
     return GraphCost(macs=macs, bytes=moved, work=macs, transfer_bytes=transfer_bytes)
 
 
-def _clamped(count: int) -> int:
+def clamped(count: int) -> int:
     return count if 0 <= count < _MAX_COUNT else _MAX_COUNT * (count > 0)

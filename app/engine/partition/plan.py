@@ -27,6 +27,8 @@ class Target:
     defaults: PartitionSettings
     # Whether the target predicts a phone's split, as opposed to choosing this server's.
     is_mobile: bool = False
+    # Whether an app cannot change the partition limit.
+    has_fixed_limit: bool = False
     # Why a supported node is not picked, if that is not for the partition limit.
     unpicked_reason: str | None = None
     # From the check of a model in LiteRT's interpreter to the one that holds in this target's runtime.
@@ -80,6 +82,7 @@ def _judge_nothing(model: TfliteModel, _: PartitionSettings) -> Verdicts:
 
 ML_DRIFT = replace(
     mobile_target("ml-drift", ML_DRIFT_RULES, pick_drift, PartitionSettings(1, allow_quant_ops=True)),
+    has_fixed_limit=True,
     adapt_check=check_compiled_model,
     build_failures=build_failures,
     wrong_answers=wrong_answers,

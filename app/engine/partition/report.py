@@ -8,6 +8,7 @@ from itertools import pairwise
 from litesplit.engine.partition.cost import GraphCost, model_cost, total
 from litesplit.engine.partition.delegates.rule_table import bhwc, gpu_type
 from litesplit.engine.partition.delegates.versions import node_label, version_raisers
+from litesplit.engine.partition.gpu_memory import gpu_memory
 from litesplit.engine.partition.picking import largest
 from litesplit.engine.partition.plan import Plan, Split, Target
 from litesplit.engine.partition.verdicts import Cause, DelegateCheck, Verdict
@@ -43,7 +44,7 @@ def report(model: TfliteModel, plan: Plan, check: DelegateCheck) -> Report:
         target=plan.target.name,
         settings=plan.settings,
         warnings=tuple(warnings(model, plan, costs, check)),
-        summary=summary(model, plan, costs, check),
+        summary=with_gpu_memory(summary(model, plan, costs, check), model, plan, check),
         subgraphs=subgraphs,
     )
 
@@ -96,6 +97,15 @@ def summary(model: TfliteModel, plan: Plan, costs: Sequence[GraphCost], check: D
         cpu_nodes=sum(map(len, on_cpu)),
         crossings=sum(_crossings(plan, costs, claims, on_cpu)),
     )
+
+
+def with_gpu_memory(totals: Summary, model: TfliteModel, plan: Plan, check: DelegateCheck) -> Summary:
+    if not plan.target.is_mobile:
+        return totals
+    prepared = check.as_prepared(model)
+    each = [gpu_memory(prepared.graphs[index], claimed) for index, claimed in _claims(plan, check).items()]
+    largest_buffer = max((memory.largest_buffer for memory in each), default=0)
+    return replace(totals, largest_buffer_bytes=largest_buffer, peak_gpu_bytes=sum(memory.peak for memory in each))
 
 
 def _percent(work: int, costs: Sequence[GraphCost]) -> float:
@@ -173,7 +183,8 @@ def _build_failures(model: TfliteModel, target: Target, claims: Claims) -> Itera
                 f"The accelerator claims node {failure.node} ({graph.nodes[failure.node].op}), and then fails to "
                 f"build the model: {failure.condition}. {failure.remedy}"
             )
-            yield PlanWarning(code="fails_to_build", message=message, subgraph=index, node=failure.node)
+            kind = graph.nodes[failure.node].op
+            yield PlanWarning(code="fails_to_build", message=message, subgraph=index, node=failure.node, kind=kind)
 
 
 def _wrong_answers(model: TfliteModel, target: Target, claims: Claims) -> Iterator[PlanWarning]:
@@ -184,7 +195,8 @@ def _wrong_answers(model: TfliteModel, target: Target, claims: Claims) -> Iterat
                 f"Node {wrong.node} ({graph.nodes[wrong.node].op}) gives wrong numbers on the accelerator: "
                 f"{wrong.condition} ({wrong.slug}). {wrong.remedy}"
             )
-            yield PlanWarning(code="wrong_on_accelerator", message=message, subgraph=index, node=wrong.node)
+            code = "wrong_on_accelerator"
+            yield PlanWarning(code=code, message=message, subgraph=index, node=wrong.node, kind=wrong.slug)
     for index in model.entry_subgraphs:
         for output in target.wrong_outputs(model.graphs[index]) if index in claims else ():
             message = (

@@ -6,9 +6,13 @@ from enum import StrEnum
 
 from litesplit.engine.options import Precision
 from litesplit.engine.results.encoding import described
-from litesplit.engine.results.partitions import (
-    Summary,
-)
+from litesplit.engine.results.partitions import PlanWarning, Summary
+
+
+class Fp16Cause(StrEnum):
+    OVERFLOW = "overflow"
+    UNDERFLOW = "underflow"
+    ROUNDING = "rounding"
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,6 +24,7 @@ class WrongNode:
     reproduced_by: Sequence[int] | None = field(
         metadata=described("The nodes, ending in this one, that are wrong by themselves. Null if it takes many.")
     )
+    cause: Fp16Cause | None = field(default=None, metadata=described("Null where it is as wrong in float32."))
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +35,9 @@ class OutputCheck:
     tolerance: float
     agrees: bool
     problem: str | None = field(default=None, metadata=described("Why it is neither right nor wrong, but unverified."))
+    top_choice: float | None = field(
+        default=None, metadata=described("For logits and scores: the share of rows whose best entry is the CPU's.")
+    )
 
 
 class AcceleratorVerdict(StrEnum):
@@ -39,6 +47,13 @@ class AcceleratorVerdict(StrEnum):
     FAILS = "fails"
     # Nothing shows it to be right or wrong.
     UNVERIFIED = "unverified"
+
+
+@dataclass(frozen=True, slots=True)
+class PrecisionVerdict:
+    precision: Precision
+    verdict: AcceleratorVerdict
+    error: float | None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -59,6 +74,10 @@ class Verification:
     tolerance: float = field(metadata=described("What `error` was held to."))
     samples: int = 0
     outputs: Sequence[OutputCheck] = ()
+    warnings: Sequence[PlanWarning] = field(
+        default=(), metadata=described("Where it is wrong in fp16: each node whose values leave that range.")
+    )
+    tried: Sequence[PrecisionVerdict] = field(default=(), metadata=described("Each precision that ran, in order."))
     timed_out: bool = False
     note: str = "This is the accelerator's WebGPU build, and not your phone."
 
@@ -92,7 +111,7 @@ class FixReport:
     whole: bool = False
     right: bool = field(
         default=False,
-        metadata=described("Every check ended, and no node is known to be wrong, or was seen to be in float32."),
+        metadata=described("Every check ended, and no node is known to be wrong, or was seen to be, in fp16 either."),
     )
     problem: str | None = field(default=None, metadata=described("Why a check did not end, or showed nothing."))
     timed_out: bool = False
@@ -101,13 +120,13 @@ class FixReport:
     error: float = field(default=0.0, metadata=described("The largest relative error against the original, in LiteRT."))
     verified_on_accelerator: bool | None = field(
         default=None,
-        metadata=described("It agrees with the CPU there, in float32 and fp16. Null if no run there ended."),
+        metadata=described("It agrees with the CPU there, in each precision asked for. Null if no run there ended."),
     )
     rewrites: Sequence[AppliedRewrite] = ()
     left: Sequence[Leftover] = field(default=(), metadata=described("What keeps it from being whole and right."))
     left_out: Sequence[LeftOutRewrite] = ()
     verifications: Sequence[Verification] = field(
-        default=(), metadata=described("In float32 and, if that agrees, in fp16.")
+        default=(), metadata=described("In float32 and, unless that is wrong or was alone asked for, in fp16.")
     )
     notes: Sequence[str] = ()
 

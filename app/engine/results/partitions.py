@@ -17,6 +17,9 @@ class PlanWarning:
     subgraph: int
     node: int | None = None
     tensor: int | None = None
+    kind: str | None = field(
+        default=None, metadata=described("Warnings with one code and one kind say the same of different nodes.")
+    )
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,6 +39,12 @@ class Summary:
     whole: bool = field(metadata=described("The delegate applies, and no node is left to the CPU."))
     cpu_nodes: int = field(metadata=described("The nodes that run on the CPU: all, where the delegate is refused."))
     crossings: int = field(metadata=described("How often the computation moves between CPU and GPU in one run."))
+    largest_buffer_bytes: int | None = field(
+        default=None, metadata=optional("For a mobile target: the largest tensor on the GPU, in fp16.")
+    )
+    peak_gpu_bytes: int | None = field(
+        default=None, metadata=optional("For a mobile target: the weights and the most live tensors there, in fp16.")
+    )
 
 
 @dataclass(frozen=True, slots=True)
@@ -101,6 +110,7 @@ class Overview:
     timings: Sequence[Timing] | None = field(
         default=None, kw_only=True, metadata=optional("Only for the target `auto`.")
     )
+    notes: Sequence[str] = field(default=(), kw_only=True, metadata=described("What the warnings cannot show."))
 
 
 @dataclass(frozen=True, slots=True)

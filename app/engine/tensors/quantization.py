@@ -2,8 +2,9 @@
 
 import numpy as np
 
+from litesplit.engine.tflite.constants import decode
 from litesplit.engine.tflite.dtypes import Array
-from litesplit.engine.tflite.graph import Tensor
+from litesplit.engine.tflite.graph import ABSENT, Graph, Tensor
 
 
 def is_quantized(tensor: Tensor) -> bool:
@@ -28,6 +29,16 @@ def dequantized(stored: Array, tensor: Tensor) -> Array:
         return stored
     scale, zero = _scale_and_zero(tensor, stored.shape)
     return np.asarray((stored.astype(np.float64) - zero) * scale, np.float32)
+
+
+def block_tables(tensor: Tensor, graph: Graph) -> tuple[Array, Array]:
+    """The scale and zero point of each block, with the tensor's leading axes."""
+    assert tensor.blocks
+    scales = decode(graph.tensors[tensor.blocks.scales]).astype(np.float32).reshape(*tensor.shape[:-1], -1)
+    zero_points = graph.tensors[tensor.blocks.zero_points]
+    if tensor.blocks.zero_points == ABSENT or not zero_points.is_constant or zero_points.size != scales.size:
+        return scales, np.zeros((), np.float32)
+    return scales, decode(zero_points).astype(np.float32).reshape(scales.shape)
 
 
 def stored_as(real: Array, tensor: Tensor) -> Array:

@@ -9,6 +9,7 @@ from ai_edge_litert import schema_py_generated as bindings
 
 from litesplit.engine.tflite.dtypes import DType
 
+RESHAPING = ("RESHAPE", "SQUEEZE", "EXPAND_DIMS")
 FILE_IDENTIFIER = b"TFL3"
 TENSOR_TYPES: list[DType] = [dtype for dtype in DType if dtype is not DType.UNKNOWN]
 OPERATOR_CODES: dict[str, int] = {name: code for name, code in vars(bindings.BuiltinOperator).items() if name.isupper()}

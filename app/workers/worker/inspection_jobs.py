@@ -1,12 +1,14 @@
 """Reading a model and explaining it. Each job runs in a process of its own."""
 
 import os
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from litesplit.config import MIB, Config
 from litesplit.engine.analysis import IsolatedAnalysis
+from litesplit.engine.mobile.ranges.check import RangeCheck
 from litesplit.engine.partition.verdicts import DelegateCheck
 from litesplit.engine.results.encoding import json_fields, to_json, to_plain
 from litesplit.engine.results.runs import Timing
@@ -30,6 +32,7 @@ class Findings(NamedTuple):
     # None for a large model, which is read from the store again.
     content: bytes | None
     delegate_check: DelegateCheck
+    range_checks: dict[Hashable, RangeCheck]
 
 
 def inspect(config: Config, call: Call, file: int | None, known: Findings | None) -> tuple[Any, Findings | None]:
@@ -54,11 +57,13 @@ def inspect(config: Config, call: Call, file: int | None, known: Findings | None
     assert isinstance(job, Explain)
     if known:
         analysis.delegate_check = known.delegate_check
+        analysis.range_checks = dict(known.range_checks)
     timings = [Timing.from_plain(timing) for timing in job.timings]
     explained = (analysis.advice if job.as_advice else analysis.report)(job.target_options, timings)
-    findings = (
-        None if known else Findings(content if len(content) <= _MAX_KEPT_BYTES else None, analysis.delegate_check)
-    )
+    findings = None
+    if not known or known.range_checks.keys() != analysis.range_checks.keys():
+        kept = content if len(content) <= _MAX_KEPT_BYTES else None
+        findings = Findings(kept, analysis.delegate_check, analysis.range_checks)
     return to_json({"model_id": job.model_id, **json_fields(explained)}), findings
 
 

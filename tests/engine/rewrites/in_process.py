@@ -5,7 +5,7 @@ import time
 from litesplit.config import Limits
 from litesplit.engine.mobile.fix.fixer import Fixer
 from litesplit.engine.mobile.fix.options import FixJob, FixOptions
-from litesplit.engine.mobile.verify.samples import given_calls
+from litesplit.engine.mobile.samples import given_calls
 from litesplit.engine.results.mobile import Fixed
 from litesplit.engine.tflite.reader import read_model
 

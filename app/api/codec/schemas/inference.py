@@ -87,7 +87,7 @@ class VerifyRequest(Closed):
 
     inputs: Inputs = Field({}, description="Without any, they are random.")
     signature: StrictStr | None = Field(None, description="Without it and `inputs`, every one is run.")
-    precision: Literal["exact", "fp16"] = "exact"
+    precision: Literal["exact", "fp16"] | None = Field(None, description="Without it, float32 and then fp16.")
     seed: Count = Field(0, description="Of the random inputs.")
     tolerance: float | None = Field(None, ge=0, allow_inf_nan=False, description="The error that still agrees.")
     bisect: bool = Field(True, description="Whether to search for the first wrong node.")
@@ -101,6 +101,7 @@ class FixRequest(Closed):
     shapes: dict[str, list[Count]] = Field({}, description="The shape to fix for each dynamic input.")
     allow_io_changes: bool = Field(False, description="Allows int32 for int64 ends, and a tail as a second model.")
     verify: bool = Field(True, description="Whether to run the result on the real accelerator, where Vulkan is.")
+    precision: Literal["exact", "fp16"] = Field("fp16", description="With `exact`, it need not be right in fp16.")
     name: StrictStr | None = Field(None, description="For the fixed model.")
     inputs: Inputs = Field({}, description="The result is checked on these too.")
     signature: StrictStr | None = Field(None, description="That of `inputs`.")

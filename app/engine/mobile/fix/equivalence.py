@@ -5,8 +5,6 @@ from dataclasses import dataclass
 from functools import partial
 from math import inf
 
-import numpy as np
-
 from litesplit.engine.litert.interpreter import (
     LITERT_ERRORS,
     call_signature,
@@ -15,10 +13,18 @@ from litesplit.engine.litert.interpreter import (
     open_interpreter,
 )
 from litesplit.engine.litert.kernel_sets import needs_reference, needs_xnnpack
+from litesplit.engine.litert.normalize import normalize
 from litesplit.engine.litert.workarounds import with_cleared_slots
-from litesplit.engine.mobile.verify.accelerator.jobs import SignatureCall
-from litesplit.engine.mobile.verify.agreement import Doubt, doubt_about, fixed_outputs
-from litesplit.engine.mobile.verify.samples import drawn_calls, further_calls, input_tensors, signature_of
+from litesplit.engine.mobile.comparison import Doubt, doubt_about, fixed_outputs
+from litesplit.engine.mobile.float_weights import is_dynamic_range, with_float_weights
+from litesplit.engine.mobile.ranges.pieces import can_be_cut, run_in_pieces
+from litesplit.engine.mobile.samples import (
+    SignatureCall,
+    drawn_calls,
+    fitted,
+    further_calls,
+    signature_of,
+)
 from litesplit.engine.tensors.measuring import relative_error
 from litesplit.engine.tflite.dtypes import Array, DType
 from litesplit.engine.tflite.graph import Signature, TfliteModel
@@ -121,27 +127,27 @@ class Original:
         return right.dtype.kind in "iubO" or bool(is_widened)
 
 
-def fitted(model: TfliteModel, call: SignatureCall) -> SignatureCall:
-    """The call with just the signature's inputs, in its types. They are narrower where int64 was given up."""
-    tensors = input_tensors(model, signature_of(model, call.signature))
-    inputs = {name: np.asarray(call.inputs[name], tensor.dtype.numpy) for name, tensor in tensors.items()}
-    return SignatureCall(call.signature, inputs)
-
-
 class _Runner:
-    """One interpreter, which keeps its state from call to call."""
+    """One interpreter, which keeps its state from call to call. Dynamic-range layers compute in floats."""
 
     def __init__(self, model: TfliteModel, reference: bool, xnnpack: bool) -> None:
         self.model = model
         self.reference = reference
         self.xnnpack = xnnpack
-        self.content = model_bytes(with_cleared_slots(model))
         self.interpreter = None
+        self.cleared = with_cleared_slots(model)
+        # Widened all at once, the weights of a dynamic-range model would take several times the file's size.
+        is_dynamic = any(is_dynamic_range(node, graph) for graph in model.graphs for node in graph.nodes)
+        self.runs_in_pieces = is_dynamic and not reference and all(map(can_be_cut, model.graphs))
 
     def __call__(self, call: SignatureCall) -> Outputs:
         signature = signature_of(self.model, call.signature)
+        if self.runs_in_pieces:
+            return run_in_pieces(normalize(self.cleared), signature, [fitted(self.model, call)])[0]
         try:
-            self.interpreter = self.interpreter or open_interpreter(self.content, self.reference, xnnpack=self.xnnpack)
+            if not self.interpreter:
+                content = model_bytes(with_float_weights(self.cleared))
+                self.interpreter = open_interpreter(content, self.reference, xnnpack=self.xnnpack)
             return call_signature(self.interpreter, signature, fitted(self.model, call).inputs)
         except LITERT_ERRORS as error:
             if self.xnnpack and is_from_xnnpack(error):

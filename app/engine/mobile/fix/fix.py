@@ -7,7 +7,7 @@ from functools import partial
 
 from litesplit.config import Limits
 from litesplit.engine.mobile.fix.options import FixJob, FixOptions, Progress, out_of_time
-from litesplit.engine.mobile.verify.accelerator.jobs import SignatureCall
+from litesplit.engine.mobile.samples import SignatureCall
 from litesplit.engine.results.mobile import Fixed, FixReport
 from litesplit.engine.tflite.graph import TfliteModel
 from litesplit.engine.tflite.writer import model_bytes

@@ -1,91 +1,37 @@
 """The search for the best rewritten model that passes its checks. It runs LiteRT in the process that it is in."""
 
 import time
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
 from functools import cached_property
+from math import inf
 
-from litesplit.engine.litert.delegate_check import check_delegate
 from litesplit.engine.litert.description import describe
 from litesplit.engine.litert.shapes import with_input_shapes
+from litesplit.engine.mobile.fix.candidate import Candidate
 from litesplit.engine.mobile.fix.editing.pruning import compacted
-from litesplit.engine.mobile.fix.equivalence import Deviation, Original, fitted
+from litesplit.engine.mobile.fix.equivalence import Deviation, Original
 from litesplit.engine.mobile.fix.leftovers import leftovers
 from litesplit.engine.mobile.fix.options import FixJob, Progress, out_of_time
 from litesplit.engine.mobile.fix.rewrites.registry import all_rewrites, rewrites_of
-from litesplit.engine.mobile.fix.search.obstacles import FAULTS
+from litesplit.engine.mobile.fix.search.half_precision import is_for_fp16
 from litesplit.engine.mobile.fix.search.pipeline import FIX_SHAPES, RewrittenModel, Strategy, rewrite_model
-from litesplit.engine.mobile.verify.accelerator.jobs import SignatureCall
+from litesplit.engine.mobile.ranges.check import RangeCheck, check_ranges, claims_of
+from litesplit.engine.mobile.samples import SignatureCall, fitted
 from litesplit.engine.mobile.verify.accelerator.process import Accelerator
-from litesplit.engine.mobile.verify.verification import verify
+from litesplit.engine.mobile.verify.verification import FAULTY, verify
 from litesplit.engine.options import Precision
-from litesplit.engine.partition.plan import ML_DRIFT, MOBILE_TARGETS, Target, judged_by, make_plan
-from litesplit.engine.partition.report import report
-from litesplit.engine.partition.verdicts import DelegateCheck
-from litesplit.engine.results.mobile import AcceleratorVerdict, AppliedRewrite, FixReport, LeftOutRewrite, Verification
-from litesplit.engine.results.partitions import Report
-from litesplit.engine.tflite.graph import TfliteModel
+from litesplit.engine.partition.plan import ML_DRIFT, MOBILE_TARGETS
+from litesplit.engine.results.mobile import AcceleratorVerdict, FixReport, LeftOutRewrite, Verification
 from litesplit.engine.tflite.reader import read_model
 from litesplit.engine.tflite.writer import write_model
-from litesplit.errors import NotRunnable, NoVulkan
+from litesplit.errors import ExecutionFault, NotRunnable, NoVulkan
 
 _MAX_WORKAROUNDS = 8
 _REFUSED = "The accelerator refuses the file, so it could not be run there."
 _NOT_ASKED = "The file was not run on the accelerator, as asked, so only known faults were looked for."
 _CANNOT_RUN = "The file was not run on this target, which only a phone has: it is judged by the target's rules."
-_FAULTY = (AcceleratorVerdict.WRONG, AcceleratorVerdict.FAILS)
-
-
-@dataclass(eq=False, kw_only=True)
-class Candidate:
-    """A rewritten model as the files that would be handed over."""
-
-    target: Target
-    strategy: Strategy
-    rewritten: RewrittenModel
-    # The rewritten model and its tail, as read from their bytes.
-    model: TfliteModel
-    tail: TfliteModel | None = None
-    # Against the original, once that is known.
-    difference: Deviation | None = None
-
-    @property
-    def is_changed(self) -> bool:
-        return bool(self.rewritten.changes)
-
-    @cached_property
-    def _check(self) -> DelegateCheck:
-        return check_delegate(self.model)
-
-    @cached_property
-    def judged(self) -> TfliteModel:
-        return judged_by(self.target, self.model, self._check)
-
-    @cached_property
-    def report(self) -> Report:
-        plan = make_plan(self.judged, self.target, self.target.defaults)
-        return report(self.judged, plan, self.target.adapt_check(self.model, self._check))
-
-    @property
-    def wrong_nodes(self) -> int:
-        return sum(warning.code in FAULTS for warning in self.report.warnings)
-
-    @property
-    def optional_rewrites(self) -> list[str]:
-        """The names of the rewrites that could be left out, in the order of their first use."""
-        return list(dict.fromkeys(each.name for each in self.rewritten.changes if each.name != FIX_SHAPES))
-
-    def loses_to(self, other: "Candidate") -> bool:
-        """Whether it has more wrong nodes than the other or, with as many, leaves more of the work to the CPU."""
-        if self.wrong_nodes != other.wrong_nodes:
-            return self.wrong_nodes > other.wrong_nodes
-        return self.report.summary.work_percent < other.report.summary.work_percent and not self.report.summary.whole
-
-    def gains_on(self, other: "Candidate") -> bool:
-        new, old = self.report.summary, other.report.summary
-        gains = self.wrong_nodes < other.wrong_nodes, new.work_percent > old.work_percent, new.cpu_nodes < old.cpu_nodes
-        return new.delegate_applies and any(gains) and not self.loses_to(other)
 
 
 class _Unfinished(Exception):
@@ -109,6 +55,7 @@ class Fixer:
         # The best candidate so far that gives the original's answers in LiteRT, and what the accelerator made of it.
         self.best = self.unchanged
         self.verifications: list[Verification] = []
+        self.range_checks: dict[Candidate, RangeCheck] = {}
         self._sent = self.unchanged
 
     @cached_property
@@ -122,20 +69,24 @@ class Fixer:
                 raise NotRunnable(f"A rewritten model could not be checked. {signature.problem}")
         self._begin("Rewriting the model and running it in LiteRT")
         self._keep(self._best_on_cpu())
-        if self.accelerator:
-            try:
-                with self.accelerator:
-                    self._check_on_accelerator()
-            except _Unfinished as stop:
-                self.problem = str(stop)
+        try:
+            with self.accelerator or nullcontext():
+                self._check_in_float32()
+                if self.job.options.fp16 and not any(each.verdict in FAULTY for each in self.verifications):
+                    self._check_in_fp16()
+        except _Unfinished as stop:
+            self.problem = str(stop)
         self._begin("Listing what is left")
-        best = self.best
-        in_float32 = self.verifications[:1]
-        is_right = not (best.wrong_nodes or self.problem) and all(each.agrees for each in in_float32)
-        left = tuple(leftovers(best.judged, best.report, self.job.options, in_float32))
-        self.send(
-            Progress("Reporting", replace(self._report(), right=is_right, timed_out=self.timed_out, left=left), None)
-        )
+        best, verifications = self.best, self.verifications
+        self.problem = self.problem or self._lack_of_evidence()
+        # The ranges speak only where the accelerator has not.
+        is_settled = any(map(_settles_fp16, verifications))
+        ranges = RangeCheck() if is_settled else self.range_checks.get(best, RangeCheck())
+        self.notes += ranges.notes
+        is_wrong = best.wrong_nodes or ranges.found or not all(each.agrees for each in verifications)
+        left = tuple(leftovers(best.judged, best.report, self.job.options, verifications, ranges.warnings))
+        report = replace(self._report(), right=not (is_wrong or self.problem), timed_out=self.timed_out, left=left)
+        self.send(Progress("Reporting", report, None))
 
     def _keep(self, best: Candidate, *verifications: Verification | None) -> None:
         self.best = best
@@ -153,7 +104,7 @@ class Fixer:
     def _report(self) -> FixReport:
         """The report on the best candidate so far, which is not called right."""
         best, verifications = self.best, self.verifications
-        agrees = len(verifications) == 2 and all(each.agrees for each in verifications)
+        agrees = len(verifications) == 1 + self.job.options.fp16 and all(each.agrees for each in verifications)
         return FixReport(
             target=self.target.name,
             whole=best.report.summary.whole and all(each.whole for each in verifications if each.compiles),
@@ -162,28 +113,88 @@ class Fixer:
             after=best.report.summary,
             error=self._difference(best).error,
             verified_on_accelerator=agrees if verifications else None,
-            rewrites=tuple(_rewrites(best.rewritten)),
+            rewrites=tuple(best.applied_rewrites()),
             left_out=tuple(LeftOutRewrite(*item) for item in self.left_out.items()),
             verifications=tuple(verifications),
             notes=tuple(self.notes),
         )
 
-    def _check_on_accelerator(self) -> None:
+    def _lack_of_evidence(self) -> str | None:
+        if not self.verifications:
+            return _REFUSED if self.accelerator else None
+        for each in self.verifications:
+            if each.precision is Precision.FP16 and not each.agrees and each.problem:
+                return f"The check in fp16 failed. {each.problem}"
+            if each.verdict is AcceleratorVerdict.UNVERIFIED:
+                return each.problem
+        return None
+
+    def _check_in_float32(self) -> None:
+        if not self.accelerator:
+            return
         self._begin("The check on the accelerator")
         self._keep(self.best, self._verify(self.best, Precision.EXACT))
-        if self.verifications and self.verifications[0].verdict in _FAULTY:
+        if self.verifications and self.verifications[0].verdict in FAULTY:
             self._begin("The search for a way around the accelerator's fault")
             self._keep(*self._best_on_accelerator(self.best, self.verifications[0]))
-        if not self.verifications:
-            self.problem = self.problem or (_REFUSED if self.accelerator else None)
+
+    def _check_in_fp16(self) -> None:
+        """Check the best candidate in fp16 and, if it is wrong, rewrite it for that. Only a gain is kept."""
+        plain = self.best
+        self._begin("The check in fp16")
+        self._keep(plain, *self.verifications, self._verify(plain, Precision.FP16))
+        checked, fault = self.verifications, self._fault_in_fp16()
+        if not fault:
             return
-        if (exact := self.verifications[0]).verdict is AcceleratorVerdict.UNVERIFIED:
-            self.problem = exact.problem
-        elif exact.agrees:
-            self._begin("The check on the accelerator in fp16")
-            self._keep(self.best, exact, halved := self._verify(self.best, Precision.FP16))
-            if halved and (halved.verdict is AcceleratorVerdict.FAILS or not halved.outputs):
-                self.problem = f"The check in fp16 failed. {halved.problem}"
+        self._begin("Rewriting the model for fp16")
+        if not (safe := self._safe_in_fp16(plain)):
+            return
+        self._keep(safe)
+        self._begin("The check of the rewrites for fp16")
+        if (exact := self._verify(safe, Precision.EXACT)) and exact.verdict in FAULTY:
+            if not (mended := self._with_workarounds(safe, exact)):
+                self.notes.append("The rewrites for fp16 are left out, since the accelerator gets them wrong.")
+                self._keep(plain, *checked)
+                return
+            safe, exact = mended
+        self._keep(safe, exact, self._verify(safe, Precision.FP16))
+        if not self._fault_in_fp16() < fault:
+            self._keep(plain, *checked)
+
+    def _fault_in_fp16(self) -> tuple[float, ...]:
+        """How wrong the best candidate is in fp16, as its nodes out of range and its error. Empty if it is right."""
+        if half := next(filter(_settles_fp16, self.verifications), None):
+            return () if half.agrees else (len(half.warnings), inf if half.error is None else round(half.error, 2))
+        if self.best not in self.range_checks and self.best.report.summary.delegate_applies:
+            calls = [fitted(self.best.model, call) for call in self.job.calls]
+            self.range_checks[self.best] = check_ranges(self.best.judged, claims_of(self.best.report), calls)
+        found = self.range_checks.get(self.best, RangeCheck()).found
+        return (len(found), inf) if found else ()
+
+    def _safe_in_fp16(self, plain: Candidate) -> Candidate | None:
+        """The candidate with the rewrites for fp16 too, if any apply, keep its answers and cost it no work."""
+        wanted = replace(plain.strategy, for_fp16=True, calls=self.job.calls)
+        try:
+            for strategy in wanted, replace(wanted, only_wrong=True):
+                while any(map(is_for_fp16, (candidate := self._candidate(strategy)).optional_rewrites)):
+                    if candidate.loses_to(plain):
+                        break
+                    if (passes := self._keeps_answers(candidate)) is not None:
+                        return candidate if passes else None
+                else:
+                    return None
+        except ExecutionFault as fault:
+            self.notes.append(f"Nothing is rewritten for fp16, since the ranges could not be measured. {fault}")
+        return None
+
+    def _keeps_answers(self, candidate: Candidate) -> bool | None:
+        """Whether it gives the original's answers. None if it does not for a rewrite that is left out from now on."""
+        if self.original.doubt:
+            self.problem = f"The rewrites are left out, since they could not be checked: {self.original.doubt}."
+            return False
+        if not self._difference(candidate).problem:
+            return True
+        return None if self._leave_out_culprit(candidate, lambda each: self._difference(each).problem) else False
 
     def _candidate(self, strategy: Strategy, left_out: Sequence[str] = ()) -> Candidate:
         rewritten = rewrite_model(self.model, self.job.options, strategy, {*self.left_out, *left_out})
@@ -210,13 +221,8 @@ class Fixer:
             while (candidate := self._candidate(strategy)).is_changed:
                 if not (candidate.gains_on(before) or (has_shapes and not candidate.loses_to(before))):
                     break
-                if self.original.doubt:
-                    self.problem = f"The rewrites are left out, since they could not be checked: {self.original.doubt}."
-                    return before
-                if not self._difference(candidate).problem:
-                    return candidate
-                if not self._leave_out_culprit(candidate, lambda each: self._difference(each).problem):
-                    return before
+                if (passes := self._keeps_answers(candidate)) is not None:
+                    return candidate if passes else before
         return before
 
     def _leave_out_culprit(self, failing: Candidate, problem_of: Callable[[Candidate], str | None]) -> bool:
@@ -236,11 +242,13 @@ class Fixer:
 
         accelerator = self.accelerator
 
-        def on(calls: Sequence[SignatureCall] | None) -> Verification:
+        def on(calls: Sequence[SignatureCall] | None, signature: str | None = None) -> Verification:
             found = verify(
                 candidate.model,
                 calls,
                 precision,
+                signature=signature,
+                follows_float32=True,
                 bisect=precision is Precision.EXACT,
                 seconds=max(self.job.deadline - time.monotonic(), 1e-3),
                 accelerator=accelerator,
@@ -252,10 +260,17 @@ class Fixer:
                 raise _Unfinished(out_of_time("The check on the accelerator"))
             return found
 
+        given = [fitted(candidate.model, call) for call in self.job.calls]
         try:
-            if (drawn := on(None)).verdict in _FAULTY or not self.job.calls:
+            if given and precision is Precision.FP16:
+                # What overflows depends on the input, so random ones do not overrule a real one.
+                own = on(given)
+                others = (each.key for each in candidate.model.entry_points if each.key != given[0].signature)
+                drawn_others = (on(None, key) for key in others if own.agrees)
+                return next((each for each in drawn_others if not each.agrees), own)
+            if (drawn := on(None)).verdict in FAULTY or not given:
                 return drawn
-            own = on([fitted(candidate.model, call) for call in self.job.calls])
+            own = on(given)
             # The user's inputs are of one signature, so they make up for no other's.
             unverified = {each.key for each in candidate.model.entry_points}
             if drawn.outputs:
@@ -270,15 +285,12 @@ class Fixer:
 
     def _best_on_accelerator(self, best: Candidate, failure: Verification) -> tuple[Candidate, Verification | None]:
         """Work around each wrong node. Failing that, leave out the rewrites that bring the fault, if any do."""
-        step: tuple[Candidate, Verification] | None = best, failure
-        while step and step[1].verdict in _FAULTY:
-            step = self._worked_around(*step)
-        if step:
-            return step
+        if mended := self._with_workarounds(best, failure):
+            return mended
 
         def problem_of(candidate: Candidate) -> str | None:
             found = self._verify(candidate, Precision.EXACT)
-            if not found or found.verdict not in _FAULTY:
+            if not found or found.verdict not in FAULTY:
                 return None
             return f"the accelerator then fails: {found.problem or 'its numbers are wrong'}".rstrip(".")
 
@@ -286,9 +298,15 @@ class Fixer:
             return best, failure
         while best.is_changed:
             best = self._best_on_cpu() if self._leave_out_culprit(best, problem_of) else self.unchanged
-            if not (found := self._verify(best, Precision.EXACT)) or found.verdict not in _FAULTY:
+            if not (found := self._verify(best, Precision.EXACT)) or found.verdict not in FAULTY:
                 break
         return best, found
+
+    def _with_workarounds(self, wrong: Candidate, failure: Verification) -> tuple[Candidate, Verification] | None:
+        step: tuple[Candidate, Verification] | None = wrong, failure
+        while step and step[1].verdict in FAULTY:
+            step = self._worked_around(*step)
+        return step
 
     def _worked_around(self, wrong: Candidate, failure: Verification) -> tuple[Candidate, Verification] | None:
         """The first rewrite of the first wrong node after which the model is right, or is wrong only later on."""
@@ -312,17 +330,13 @@ class Fixer:
         return None
 
 
+def _settles_fp16(verification: Verification) -> bool:
+    judged = AcceleratorVerdict.AGREES, AcceleratorVerdict.WRONG
+    return verification.precision is Precision.FP16 and verification.verdict in judged
+
+
 def _origin(candidate: Candidate, verification: Verification) -> int:
     """The place in the original file of the first wrong node, or -1 if none was found."""
     node = verification.first_wrong_node
     # Other subgraphs may have moved, as the file leaves out those that nothing calls.
     return candidate.rewritten.model.graphs[0].nodes[node.index].origin if node and not node.subgraph else -1
-
-
-def _rewrites(rewritten: RewrittenModel) -> Iterator[AppliedRewrite]:
-    origins: defaultdict[tuple[str, str, int], set[int | None]] = defaultdict(set)
-    for each in rewritten.changes:
-        origins[each.name, each.why, each.subgraph].add(each.origin)
-    for (name, why, subgraph), nodes in origins.items():
-        listed = tuple(sorted(node for node in nodes if node is not None))
-        yield AppliedRewrite(name=name, subgraph=subgraph, nodes=listed, why=why)

@@ -9,16 +9,18 @@ from litesplit.engine.mobile.fix.model_rewrites import cut_tail, int64_ends
 from litesplit.engine.mobile.fix.options import FixOptions
 from litesplit.engine.mobile.fix.search.obstacles import FAULTS, find_obstacles
 from litesplit.engine.mobile.fix.search.pipeline import Strategy, rewrite_model
+from litesplit.engine.options import Precision
 from litesplit.engine.partition.causes import model_refusals
 from litesplit.engine.partition.delegates.remedies import remedy_for
 from litesplit.engine.partition.plan import MOBILE_TARGETS
 from litesplit.engine.results.mobile import AcceleratorVerdict, Leftover, Verification
-from litesplit.engine.results.partitions import Advice, AdviceItem, Report
+from litesplit.engine.results.partitions import Advice, AdviceItem, PlanWarning, Report
 from litesplit.engine.tflite.dtypes import DType
 from litesplit.engine.tflite.graph import NodeIndex, TfliteModel
 from litesplit.engine.tflite.origins import numbered
 
 _NO_FAULT = (AcceleratorVerdict.AGREES, AcceleratorVerdict.UNVERIFIED)
+_IN_FLOAT32 = "If the app asks the GPU for float32, pass --precision exact."
 _ABOUT_RANKING = ("platform_tie", "largest_is_not_heaviest")
 # Advice must come at once, so a larger model is not tried, and no loop is written out.
 _MAX_NODES = 5000
@@ -28,7 +30,11 @@ _SHAPE_BLOCKERS = ("dynamic_tensor", "prepare_fails")
 
 
 def leftovers(
-    model: TfliteModel, report: Report, options: FixOptions, verifications: Sequence[Verification]
+    model: TfliteModel,
+    report: Report,
+    options: FixOptions,
+    verifications: Sequence[Verification],
+    out_of_range: Sequence[PlanWarning],
 ) -> Iterator[Leftover]:
     """The report's warnings, the accelerator's faults and the refused nodes, by their places in the fixed `model`."""
 
@@ -43,7 +49,12 @@ def leftovers(
             yield leftover(warning.subgraph, warning.node, warning.message, None if warning.code in FAULTS else shapes)
     if report.summary.whole and any(each.compiles and not each.whole for each in verifications):
         yield leftover(0, None, "The real accelerator leaves some node to the CPU, where litesplit predicts none.")
-    for verification in (each for each in verifications if each.verdict not in _NO_FAULT):
+    for warning in *out_of_range, *(warning for each in verifications for warning in each.warnings):
+        yield leftover(warning.subgraph, warning.node, warning.message, _IN_FLOAT32)
+    for verification in (each for each in verifications if each.verdict not in _NO_FAULT and not each.warnings):
+        if verification.precision is Precision.FP16 and not verification.problem:
+            yield leftover(0, None, "It is wrong in fp16, though no overflow explains that.", _IN_FLOAT32)
+            continue
         node = verification.first_wrong_node
         reason = "The accelerator gives wrong numbers, for no cause that is known."
         yield leftover(node.subgraph if node else 0, node.index if node else None, verification.problem or reason)

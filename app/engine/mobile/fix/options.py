@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from litesplit.config import Limits
-from litesplit.engine.mobile.verify.accelerator.jobs import SignatureCall
+from litesplit.engine.mobile.samples import SignatureCall
 from litesplit.engine.results.mobile import FixReport
 from litesplit.engine.tflite.dtypes import Shape
 
@@ -16,6 +16,8 @@ class FixOptions:
     allow_io_changes: bool = False
     # Whether to run the result on the real accelerator, where there is a driver.
     on_accelerator: bool = True
+    # False for an app that asks the GPU for float32.
+    fp16: bool = True
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -1,23 +1,21 @@
-"""Running a model on the accelerator and the CPU: whether their answers agree, and whether the CPU's is a reference."""
+"""Running a model on the accelerator and the CPU: whether their answers agree."""
 
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from enum import StrEnum
 
 import numpy as np
 
-from litesplit.engine.mobile.verify.accelerator.jobs import AcceleratorRun, Hardware, Output, SignatureCall
+from litesplit.engine.mobile.comparison import Doubt, TopChoice, distance, score_outputs, top_choice
+from litesplit.engine.mobile.float_weights import with_float_weights
+from litesplit.engine.mobile.samples import SignatureCall, input_tensors, signature_of
+from litesplit.engine.mobile.verify.accelerator.jobs import AcceleratorRun, Hardware, Output
 from litesplit.engine.mobile.verify.accelerator.process import Accelerator
-from litesplit.engine.mobile.verify.samples import input_tensors, signature_of
 from litesplit.engine.options import Precision
-from litesplit.engine.tensors.measuring import relative_error
-from litesplit.engine.tensors.quantization import dequantized, is_quantized
+from litesplit.engine.tensors.quantization import is_quantized
 from litesplit.engine.tensors.tolerances import QUANTIZED_TOLERANCE, TOLERANCES
-from litesplit.engine.tflite.builder import GraphEditor
-from litesplit.engine.tflite.constants import decode
-from litesplit.engine.tflite.dtypes import Array, DType
-from litesplit.engine.tflite.graph import ABSENT, Graph, Signature, Tensor, TfliteModel
+from litesplit.engine.tflite.dtypes import Array
+from litesplit.engine.tflite.graph import Tensor, TfliteModel
 from litesplit.engine.tflite.writer import model_bytes
 
 # How many times the CPU's own spread is put down to rounding.
@@ -26,26 +24,12 @@ _SPREADS = 3
 _MOVED_RUNS = 3
 # The most that a tolerance grows to, in float32 and where values are rounded to fewer bits.
 _WIDEST_EXACT, _WIDEST_ROUNDED = 0.05, 0.25
-_FP16_MAX = float(np.finfo(np.float16).max)
-_LAYERS = ("FULLY_CONNECTED", "CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV", "BATCH_MATMUL")
-# A causal mask is half infinite, and is still an answer.
-_MOST_UNBOUNDED = 0.75
 # A call's position, and an output's name.
 _Key = tuple[int, str]
 
 
 class OutOfTime(Exception):
     """The deadline has passed."""
-
-
-class Doubt(StrEnum):
-    """Why an answer is no reference, as the rest of a sentence about the output."""
-
-    UNSTABLE = "is moved far by rounding alone"
-    NAN = "holds NaN"
-    INFINITE = "is mostly infinite"
-    EMPTY = "is empty"
-    CONSTANT = "hardly changes with the input"
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,14 +44,21 @@ class OutputError:
     reference: Array | None = None
     # Why that answer is no reference, if it is none.
     doubt: Doubt | None = None
+    # For logits and scores.
+    top: TopChoice | None = None
 
     @property
     def name(self) -> str:
         return self.output[1]
 
     @property
+    def size(self) -> float:
+        """What the tolerance bounds. The relative error alone is lax on logits, which share a large offset."""
+        return max(self.error, self.top.error if self.top else 0)
+
+    @property
     def is_wrong(self) -> bool:
-        return self.error > self.tolerance and not self.doubt
+        return self.size > self.tolerance and not self.doubt
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,6 +73,8 @@ class Trial:
     is_quantized: bool
     # The user's, which is never widened.
     fixed_tolerance: float | None = None
+    # False for a probe, whose outputs are a model's inner tensors.
+    compares_choices: bool = True
 
     @property
     def tolerance(self) -> float:
@@ -94,7 +87,8 @@ class Trial:
         return max(self.deadline - time.monotonic(), 0)
 
     def run(self, model: TfliteModel, calls: Sequence[SignatureCall], hardware: Hardware) -> AcceleratorRun:
-        content = model_bytes(model)
+        is_reference = hardware in (Hardware.CPU, Hardware.CPU_REFERENCE)
+        content = model_bytes(with_float_weights(model) if is_reference else model)
         return self.accelerator.run(content, calls, hardware, fp16=self.fp16, seconds=self.seconds_left())
 
     def run_in_time(self, model: TfliteModel, calls: Sequence[SignatureCall], hardware: Hardware) -> AcceleratorRun:
@@ -112,10 +106,6 @@ class Trial:
         errors = self._against(model, got, wanted)
         if self.fixed_tolerance is not None:
             return list(errors.values())
-        if self.is_quantized and _unsettled(errors) and (widened := with_float_weights(model)) is not model:
-            in_floats = self.run_in_time(widened, calls, Hardware.CPU)
-            if not in_floats.problem:
-                return self.judge(widened, got, in_floats)
         for seed in range(_MOVED_RUNS):
             if keys := {key for key in _unsettled(errors) if not errors[key].doubt}:
                 again = self.run_in_time(model, [self._moved(model, call, seed) for call in calls], Hardware.CPU)
@@ -123,7 +113,7 @@ class Trial:
                 errors |= {key: self._widened(errors[key], spreads[key]) for key in keys & spreads.keys()}
         keys = _unsettled(errors)
         # The reference kernels are slow, and in floats lie too near XNNPACK to explain a large error.
-        if any(self.is_quantized or errors[key].error <= _WIDEST_ROUNDED for key in keys):
+        if any(self.is_quantized or errors[key].size <= _WIDEST_ROUNDED for key in keys):
             again = self.run_in_time(model, calls, Hardware.CPU_REFERENCE)
             spreads = self._against(model, again, wanted)
             direct = self._against(model, got, again)
@@ -135,21 +125,30 @@ class Trial:
         errors = {}
         for position, (call, ours, theirs) in enumerate(zip(got.calls, got.outputs, wanted.outputs, strict=False)):
             signature = signature_of(model, call.signature)
+            scores = score_outputs(model, signature) if self.compares_choices else ()
             for name, index in signature.outputs.items():
-                output = signature.key, name
-                error = distance(ours[name], theirs[name], model.graphs[signature.subgraph].tensors[index])
+                compared = ours[name], theirs[name], model.graphs[signature.subgraph].tensors[index]
+                top = top_choice(*compared) if name in scores else None
+                # An integer model's own kernel sets part on the top choice, so there it is only reported.
+                if top and (self.is_quantized or self.fixed_tolerance is not None):
+                    top = top._replace(error=0.0)
                 errors[position, name] = OutputError(
-                    call=position, output=output, error=error, tolerance=self.tolerance, reference=theirs[name]
+                    call=position,
+                    output=(signature.key, name),
+                    error=distance(*compared),
+                    tolerance=self.tolerance,
+                    reference=theirs[name],
+                    top=top,
                 )
         return errors
 
     def _widened(self, each: OutputError, spread: OutputError) -> OutputError:
         """The error, with the tolerance that this spread of the CPU's own answers explains."""
-        if (explained := _SPREADS * spread.error) == np.inf:
+        if (explained := _SPREADS * spread.size) == np.inf:
             return each
         widest = _WIDEST_ROUNDED if self.fp16 or self.is_quantized else _WIDEST_EXACT
         tolerance = min(max(each.tolerance, explained), widest)
-        is_unstable = explained > widest and each.error <= explained
+        is_unstable = explained > widest and each.size <= explained
         return replace(each, tolerance=tolerance, doubt=Doubt.UNSTABLE if is_unstable else each.doubt)
 
     def _moved(self, model: TfliteModel, call: SignatureCall, seed: int) -> SignatureCall:
@@ -171,97 +170,4 @@ class Trial:
 
 def _unsettled(errors: Mapping[_Key, OutputError]) -> set[_Key]:
     """The outputs that another run of the CPU could still clear."""
-    return {key for key, each in errors.items() if each.doubt or each.tolerance < each.error < np.inf}
-
-
-def rounds_to_integers(model: TfliteModel) -> bool:
-    """Whether a node other than DEQUANTIZE has a quantised operand. Weights that are only stored so round nothing."""
-    return any(
-        is_quantized(tensor) or tensor.blocks
-        for graph in model.graphs
-        for node in graph.nodes
-        if node.op not in ("DEQUANTIZE", "EMBEDDING_LOOKUP")
-        for tensor in graph.operands(node)
-    )
-
-
-def distance(got: Array, wanted: Array, tensor: Tensor) -> float:
-    """The relative error of real values, and for plain integers and booleans the share that differ.
-
-    A quantised value may be one step off. GPUs promise neither NaN nor infinity, so where the CPU has NaN anything
-    counts as equal, and where it has an infinity or the largest float, any huge value of that sign does.
-    """
-    if got.size != wanted.size:
-        return np.inf
-    got = got.reshape(wanted.shape)
-    if is_quantized(tensor):
-        got = np.where(np.abs(got.astype(np.int64) - wanted) <= 1, wanted, got)
-        return relative_error(dequantized(got, tensor), dequantized(wanted, tensor))
-    if wanted.dtype.kind in "iubOS":
-        return int(np.count_nonzero(got != wanted)) / max(wanted.size, 1)
-    if wanted.dtype.kind == "c":
-        return relative_error(got, wanted)
-    got, wanted = got.astype(float), wanted.astype(float)
-    counts = ~(np.isnan(wanted) | (is_unbounded(wanted) & (np.where(wanted < 0, -got, got) >= _FP16_MAX)))
-    return relative_error(got[counts], wanted[counts])
-
-
-def is_unbounded(values: Array) -> Array:
-    """Where floats are infinite, or so large that they stand for infinity."""
-    return np.abs(values) >= np.finfo(np.float32).max
-
-
-def doubt_about(answer: Array) -> Doubt | None:
-    """What makes this answer no reference, as far as it shows by itself."""
-    if not answer.size:
-        return Doubt.EMPTY
-    if answer.dtype.kind in "iubOS":
-        return None
-    if np.isnan(answer).any():
-        return Doubt.NAN
-    return Doubt.INFINITE if is_unbounded(np.abs(answer).astype(float)).mean() > _MOST_UNBOUNDED else None
-
-
-def gap(one: Array, other: Array, tensor: Tensor) -> float:
-    """How far two answers lie apart: the norm of the difference of finite values, or how many labels differ."""
-    if one.size != other.size:
-        return np.inf
-    one, other = one.ravel(), other.ravel()
-    if one.dtype.kind in "iubOS" and not is_quantized(tensor):
-        return int(np.count_nonzero(one != other))
-    one, other = (x.astype(complex if x.dtype.kind == "c" else float) for x in (one, other))
-    finite = (np.abs(one) < np.finfo(np.float32).max) & (np.abs(other) < np.finfo(np.float32).max)
-    return float(np.linalg.norm(one[finite] - other[finite]))
-
-
-def fixed_outputs(model: TfliteModel, signature: Signature) -> set[str]:
-    """The outputs that follow from constants and shapes alone, so that no input could change them."""
-    graph = model.graphs[signature.subgraph]
-    varying = {*graph.inputs, *(index for index, tensor in enumerate(graph.tensors) if tensor.is_variable)}
-    for node in graph.nodes:
-        if node.op == "VAR_HANDLE" or (node.op not in ("SHAPE", "RANK") and not varying.isdisjoint(node.inputs)):
-            varying.update(node.outputs)
-    return {name for name, index in signature.outputs.items() if index not in varying}
-
-
-def with_float_weights(model: TfliteModel) -> TfliteModel:
-    """The model with the weights of its dynamic-range layers widened, or the same object if it has no such layer.
-
-    That is what the accelerator computes, while the CPU rounds the input of each such layer to 8 bits.
-    """
-    return model.with_graphs(map(_with_float_weights, model.graphs))
-
-
-def _with_float_weights(graph: Graph) -> Graph:
-    editor = GraphEditor(graph)
-    widened: dict[int, int] = {}
-    for position, node in enumerate(graph.nodes):
-        if node.op not in _LAYERS or len(node.inputs) < 2 or not node.outputs or ABSENT in node.inputs[:2]:
-            continue
-        stored, result = graph.tensors[index := node.inputs[1]], graph.tensors[node.outputs[0]]
-        if result.dtype is not DType.FLOAT32 or not (stored.is_constant and is_quantized(stored)):
-            continue
-        if index not in widened:
-            widened[index] = editor.constant(dequantized(decode(stored), stored), name=stored.name)
-        editor.nodes[position] = replace(node, inputs=(node.inputs[0], widened[index], *node.inputs[2:]))
-    return editor.graph() if widened else graph
+    return {key for key, each in errors.items() if each.doubt or each.tolerance < each.size < np.inf}

@@ -14,11 +14,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from math import inf
 
-from litesplit.engine.mobile.verify.accelerator.jobs import Hardware, SignatureCall
+from litesplit.engine.mobile.samples import SignatureCall, signature_of
+from litesplit.engine.mobile.verify.accelerator.jobs import Hardware
 from litesplit.engine.mobile.verify.agreement import OutOfTime, Trial
-from litesplit.engine.mobile.verify.samples import signature_of
 from litesplit.engine.partition.constants import UNPACKING_OPS, constant_nodes
-from litesplit.engine.results.mobile import WrongNode
+from litesplit.engine.results.mobile import Fp16Cause, WrongNode
 from litesplit.engine.tflite.dtypes import OPAQUE, Array
 from litesplit.engine.tflite.extract import extract
 from litesplit.engine.tflite.graph import ABSENT, Graph, Signature, TfliteModel
@@ -63,18 +63,26 @@ def delegated_part(
 
 
 def first_wrong_node(
-    trial: Trial, model: TfliteModel, subgraph: int, inputs: Mapping[int, Array], outputs: Iterable[int]
+    trial: Trial,
+    model: TfliteModel,
+    subgraph: int,
+    inputs: Mapping[int, Array],
+    outputs: Iterable[int],
+    out_of_range: Mapping[int, Fp16Cause] | None = None,
 ) -> WrongNode | None:
-    """The first wrong node that these outputs depend on, in a graph or else in those it calls. Raises `OutOfTime`."""
+    """The first wrong node that these outputs depend on, in a graph or else in those it calls. Raises `OutOfTime`.
+
+    `out_of_range` are the graph's nodes whose values are known to leave fp16, in running order.
+    """
     search = _Search(trial, model, subgraph, inputs=inputs, outputs=outputs)
-    return search.among_own_nodes() or search.among_called_graphs()
+    return search.among(out_of_range or {}) or search.among_own_nodes() or search.among_called_graphs()
 
 
 class _Search:
     def __init__(
         self, trial: Trial, model: TfliteModel, subgraph: int, *, inputs: Mapping[int, Array], outputs: Iterable[int]
     ) -> None:
-        self.trial = trial
+        self.trial = replace(trial, compares_choices=False)
         self.model = model
         self.subgraph = subgraph
         self.graph = model.graphs[subgraph]
@@ -93,6 +101,25 @@ class _Search:
                 self.watched.update(node.present_inputs)
         self.probed: dict[tuple[int, ...], dict[int, float] | None] = {}
 
+    def among(self, out_of_range: Mapping[int, Fp16Cause]) -> WrongNode | None:
+        """The first of these nodes that the outputs depend on.
+
+        A bisection would pass it, since the nodes after an overflow can be right again for most values.
+        """
+        for index, cause in out_of_range.items():
+            if not self.watched.isdisjoint((node := self.graph.nodes[index]).outputs):
+                errors = self._probe(self.piece([index]), replace(self.trial, fixed_tolerance=0))
+                error = inf if errors is None else max(errors.values(), default=0.0)
+                return WrongNode(
+                    subgraph=self.subgraph,
+                    index=index,
+                    op=node.op,
+                    error=error if error < inf else None,
+                    reproduced_by=[index] if errors and error > self.trial.tolerance else None,
+                    cause=cause,
+                )
+        return None
+
     def among_own_nodes(self) -> WrongNode | None:
         right, every = 0, len(self.suspects)
         if not every or not self._wrong_tensors(self.suspects):
@@ -105,12 +132,14 @@ class _Search:
             if self._wrong_tensors(self.suspects[:right]) != {}:
                 index = self.suspects[count - 1]
                 error = largest if (largest := max(wrong.values())) < inf else None
+                cause = Fp16Cause.OVERFLOW if error is None else Fp16Cause.ROUNDING
                 return WrongNode(
                     subgraph=self.subgraph,
                     index=index,
                     op=self.graph.nodes[index].op,
                     error=error,
                     reproduced_by=self._reproduction(count),
+                    cause=cause if self.trial.fp16 else None,
                 )
 
     def among_called_graphs(self) -> WrongNode | None:
@@ -163,7 +192,7 @@ class _Search:
     def _wrong_tensors(self, positions: Sequence[int]) -> dict[int, float] | None:
         """The wrong outputs of a probe of these nodes, with their errors, or None if it cannot run."""
         if (key := tuple(positions)) not in self.probed:
-            self.probed[key] = self._probe(self.piece(positions))
+            self.probed[key] = self._probe(self.piece(positions), self.trial)
         return self.probed[key]
 
     def piece(self, positions: Sequence[int]) -> Graph:
@@ -181,15 +210,15 @@ class _Search:
         outputs = [index for index in outputs if graph.tensors[index].dtype not in OPAQUE]
         return replace(graph, nodes=tuple(nodes), inputs=tuple(inputs), outputs=tuple(outputs))
 
-    def _probe(self, piece: Graph) -> dict[int, float] | None:
+    def _probe(self, piece: Graph, trial: Trial) -> dict[int, float] | None:
         if not self.compute(piece.inputs):
             return None
         probe, calls = self.runnable(piece)
-        wanted = self.trial.run_in_time(probe, calls, Hardware.CPU)
-        got = self.trial.run_in_time(probe, calls, Hardware.GPU_AND_CPU)
+        wanted = trial.run_in_time(probe, calls, Hardware.CPU)
+        got = trial.run_in_time(probe, calls, Hardware.GPU_AND_CPU)
         if wanted.problem or got.problem or got.passed_limit:
             return None
-        errors = self.trial.judge(probe, got, wanted)
+        errors = trial.judge(probe, got, wanted)
         return {int(each.name): each.error for each in errors if each.is_wrong and int(each.name) in self.watched}
 
     def compute(self, tensors: Sequence[int]) -> bool:

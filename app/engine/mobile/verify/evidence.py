@@ -5,9 +5,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
-from litesplit.engine.mobile.verify.accelerator.jobs import AcceleratorRun, Hardware, Output, SignatureCall
-from litesplit.engine.mobile.verify.agreement import Doubt, OutputError, Trial, doubt_about, fixed_outputs, gap
-from litesplit.engine.mobile.verify.samples import drawn_calls, further_calls, output_tensor, signature_of
+from litesplit.engine.mobile.comparison import Doubt, doubt_about, fixed_outputs, gap
+from litesplit.engine.mobile.samples import SignatureCall, drawn_calls, further_calls, output_tensor, signature_of
+from litesplit.engine.mobile.verify.accelerator.jobs import AcceleratorRun, Hardware, Output
+from litesplit.engine.mobile.verify.agreement import OutputError, Trial
 from litesplit.engine.tflite.dtypes import Array
 from litesplit.engine.tflite.graph import Signature, TfliteModel
 

@@ -16,9 +16,8 @@ from litesplit.engine.tflite.constants import decode
 from litesplit.engine.tflite.dtypes import Array, DType, Shape
 from litesplit.engine.tflite.extract import rewire
 from litesplit.engine.tflite.graph import ABSENT, Graph, Node, Tensor, TfliteModel
-from litesplit.engine.tflite.schema import TENSOR_TYPES
+from litesplit.engine.tflite.schema import RESHAPING, TENSOR_TYPES
 
-RESHAPING = ("RESHAPE", "SQUEEZE", "EXPAND_DIMS")
 # How many nodes in a row are followed back to constants.
 _MAX_FOLD_DEPTH = 200
 
@@ -130,6 +129,17 @@ class Site:
         """The constant that holds `x` in the file, which is smaller if a DEQUANTIZE widens it."""
         source = self.source(x, "DEQUANTIZE")
         return next((t for t in (x, source) if t is not None and self.tensor(t).is_constant), None)
+
+    def scalar(self, x: int) -> float | None:
+        """The value of `x`, if it is one stored float."""
+        is_one = self.is_float(x) and self.stored(x) is not None and self.tensor(x).size == 1
+        return float(self.array(x).item()) if is_one else None
+
+    def unreshaped(self, x: int) -> int:
+        """The tensor that `x` is, in whatever shape it was computed."""
+        while (source := self.source(x, *RESHAPING)) is not None:
+            x = source
+        return x
 
     def is_stored_scalar(self, x: int) -> bool:
         return not self.shape(x) and self.stored(x) is not None
@@ -263,9 +273,10 @@ class Site:
         codes = {"in_data_type": TENSOR_TYPES.index(self.dtype(x)), "out_data_type": TENSOR_TYPES.index(dtype)}
         return self.emit("CAST", x, shape=self.shape(x), like=dtype, **codes)
 
-    def reduce(self, op: str, x: int, axis: int) -> int:
-        """A reduction that keeps its axis."""
-        return self.emit(op, x, self.integers([axis]), shape=resized(self.shape(x), axis, 1), keep_dims=True)
+    def reduce(self, op: str, x: int, *axes: int) -> int:
+        """A reduction that keeps its axes."""
+        shape = [1 if axis in axes else size for axis, size in enumerate(self.shape(x))]
+        return self.emit(op, x, self.integers(axes), shape=shape, keep_dims=True)
 
     def around(self, x: int, axis: int) -> tuple[int, int]:
         """`x` at rank 4 and a batch of 1, with the axes before and after `axis` merged, and the new axis."""

@@ -50,6 +50,15 @@ def fold_operands(site: Site) -> int:
     return site.again(*(folded.get(x, x) for x in site.node.inputs))
 
 
+@rewrites("SELECT", "SELECT_V2", "PACK", cost=Cost.NOTHING, only_if_wrong=True)
+def widen_float16_operands(site: Site) -> int:
+    """A float16 constant is stored as float32, which the node's shader can read."""
+    halves = [x for x in site.node.present_inputs if (s := site.stored(x)) != x and s is not None]
+    widened = {x: site.constant(site.array(x)) for x in halves if site.is_float(x)}
+    require(widened)
+    return site.again(*(widened.get(x, x) for x in site.node.inputs))
+
+
 def _results(site: Site) -> list[Tensor]:
     require(sum(site.tensor(x).nbytes for x in site.node.outputs) <= _MAX_FOLDED_BYTES)
     if not (results := site.evaluate(site.node)):

@@ -4,11 +4,12 @@ from collections.abc import Hashable, Sequence
 from itertools import groupby
 from math import prod
 
-from litesplit.engine.mobile.fix.editing.site import RESHAPING, Site, require, resized
+from litesplit.engine.mobile.fix.editing.site import Site, require, resized
 from litesplit.engine.mobile.fix.rewrites.registry import Cost, rewrites
 from litesplit.engine.partition.delegates.conditions import COMPARISONS
 from litesplit.engine.partition.delegates.rule_table import MAX_RANK
 from litesplit.engine.tflite.dtypes import Shape
+from litesplit.engine.tflite.schema import RESHAPING
 
 _UNARY = (
     *("ABS", "CAST", "CEIL", "COS", "DEQUANTIZE", "ELU", "EXP", "FLOOR", "GELU", "HARD_SWISH", "LEAKY_RELU", "LOG"),

@@ -35,12 +35,16 @@ class Rewrite:
     function: Function
     # Whether it is only for a node that the target claims and gets wrong.
     only_if_wrong: bool
+    # Whether it is only for a model that is wrong in fp16. The search for a whole model leaves it alone.
+    for_fp16: bool
 
 
 _REWRITES: list[Rewrite] = []
 
 
-def rewrites(*ops: str, cost: Cost = Cost.NODES, only_if_wrong: bool = False) -> Callable[[Function], Function]:
+def rewrites(
+    *ops: str, cost: Cost = Cost.NODES, only_if_wrong: bool = False, for_fp16: bool = False
+) -> Callable[[Function], Function]:
     """Register the decorated function. Reports quote its name, and the first paragraph of its docstring."""
 
     def register(function: Function) -> Function:
@@ -53,6 +57,7 @@ def rewrites(*ops: str, cost: Cost = Cost.NODES, only_if_wrong: bool = False) ->
                 cost=cost,
                 function=function,
                 only_if_wrong=only_if_wrong,
+                for_fp16=for_fp16,
             )
         )
         return function
@@ -70,4 +75,8 @@ def all_rewrites() -> Sequence[Rewrite]:
 
 @cache
 def rewrites_of(op: str) -> Sequence[Rewrite]:
-    return [rewrite for rewrite in all_rewrites() if not rewrite.ops or op in rewrite.ops]
+    return [each for each in all_rewrites() if (not each.ops or op in each.ops) and not each.for_fp16]
+
+
+def rewrite_of(function: Function) -> Rewrite:
+    return next(rewrite for rewrite in all_rewrites() if rewrite.function is function)

@@ -4,9 +4,10 @@ from math import prod
 
 import numpy as np
 
-from litesplit.engine.mobile.fix.editing.site import RESHAPING, Declined, Site, require
+from litesplit.engine.mobile.fix.editing.site import Declined, Site, require
 from litesplit.engine.mobile.fix.rewrites.registry import Cost, rewrites
 from litesplit.engine.tflite.graph import ABSENT
+from litesplit.engine.tflite.schema import RESHAPING
 
 # The two matrices of this length take 17 MB.
 _MAX_LENGTH = 2048

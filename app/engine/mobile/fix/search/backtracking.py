@@ -11,7 +11,7 @@ from litesplit.engine.litert.evaluation import Evaluator
 from litesplit.engine.mobile.fix.editing.pruning import without_dead_nodes
 from litesplit.engine.mobile.fix.editing.site import Declined, Draft, Site, require, same_quantization
 from litesplit.engine.mobile.fix.rewrites.constants import fold_constants
-from litesplit.engine.mobile.fix.rewrites.registry import Cost, Rewrite, rewrites_of
+from litesplit.engine.mobile.fix.rewrites.registry import Cost, Rewrite, rewrite_of, rewrites_of
 from litesplit.engine.mobile.fix.search.obstacles import Obstacles
 from litesplit.engine.partition.verdicts import Cause, Verdict
 from litesplit.engine.tflite.dtypes import DType
@@ -141,7 +141,7 @@ class _Attempt:
 
     def _fold_onwards(self, draft: Draft, node: Node) -> Rewrite | None:
         """Fold a node that reads what was just folded, or else the file would store every term of a sum."""
-        (fold,) = (rewrite for rewrite in rewrites_of(node.op) if rewrite.function is fold_constants)
+        fold = rewrite_of(fold_constants)
         before, after = (sum(draft.tensors[x].nbytes for x in side) for side in (node.present_inputs, node.outputs))
         may_fold = after <= before and not node.is_custom and fold.name not in self.left_out
         return fold if may_fold and replace_node(draft, node, fold) is not None else None

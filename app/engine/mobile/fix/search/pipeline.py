@@ -1,7 +1,8 @@
 """The order in which a model is rewritten: its shapes and interface, then its nodes, then its tail."""
 
-from collections.abc import Collection, Hashable, Sequence, Set
+from collections.abc import Callable, Collection, Hashable, Sequence, Set
 from dataclasses import dataclass, replace
+from functools import partial
 
 from litesplit.engine.litert.evaluation import Evaluator
 from litesplit.engine.litert.normalize import normalize
@@ -11,7 +12,9 @@ from litesplit.engine.mobile.fix.model_rewrites import cut_tail, int64_ends, wit
 from litesplit.engine.mobile.fix.options import FixOptions
 from litesplit.engine.mobile.fix.rewrites.registry import Rewrite
 from litesplit.engine.mobile.fix.search.backtracking import Change, replace_nodes, rewrite_obstacles
+from litesplit.engine.mobile.fix.search.half_precision import made_safe
 from litesplit.engine.mobile.fix.search.obstacles import Obstacles, find_obstacles
+from litesplit.engine.mobile.samples import SignatureCall
 from litesplit.engine.partition.plan import MOBILE_TARGETS
 from litesplit.engine.tflite.graph import NO_ORIGIN, Graph, Node, TfliteModel
 
@@ -22,6 +25,8 @@ _CUT_TAIL = "cut_tail"
 _BRING_NEW_SHAPES = ("inline_composite", "inline_branch", "unroll_loop")
 # A search starts with a clean slate, and so may find more in the last one's result.
 _MAX_SEARCHES = 4
+# Rewrites a model, whose tensors of unknown shape it is given.
+_Step = Callable[[TfliteModel, Sequence[Set[int]]], tuple[TfliteModel, list[Change]]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,6 +49,9 @@ class Strategy:
     # Whether to leave alone the nodes that the target refuses.
     only_wrong: bool = False
     workarounds: Sequence[_Workaround] = ()
+    # Whether to rewrite for fp16 too, and the user's inputs, on which the ranges are then measured.
+    for_fp16: bool = False
+    calls: Sequence[SignatureCall] = ()
 
     def with_workaround(self, node: Node, graph: Graph, rewrite: Rewrite) -> "Strategy":
         return replace(self, workarounds=(*self.workarounds, _Workaround(_kind_of(node, graph), rewrite)))
@@ -85,10 +93,14 @@ def rewrite_model(
         model, unsettled = settled(copied)
         why = "An output that is an input too, or is listed twice, is given out as a MUL by 1, so that it is written."
         changes.append(Change(_COPY_OUTPUTS, why))
-    for workaround in None, *strategy.workarounds:
-        if workaround and workaround.rewrite.name not in left_out:
-            model, found = _worked_around(model, unsettled, workaround)
-            changes += found
+    steps: list[_Step | None] = [None]
+    if strategy.for_fp16:
+        steps.append(partial(made_safe, calls=strategy.calls, left_out=left_out))
+    steps += (partial(_worked_around, workaround=x) for x in strategy.workarounds if x.rewrite.name not in left_out)
+    for step in steps:
+        if step:
+            model, found = step(model, unsettled)
+            changes += (each for each in found if each.origin != NO_ORIGIN)
         for _ in range(_MAX_SEARCHES):
             model, found = rewrite_obstacles(model, obstacles, unsettled, left_out)
             changes += (each for each in found if each.origin != NO_ORIGIN)

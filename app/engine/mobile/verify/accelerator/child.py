@@ -14,8 +14,9 @@ from ai_edge_litert.hardware_accelerator import HardwareAccelerator
 from ai_edge_litert.options import Options
 
 from litesplit.engine.litert.interpreter import LITERT_ERRORS, call_signature, open_interpreter
+from litesplit.engine.mobile.samples import SignatureCall
 from litesplit.engine.mobile.verify.accelerator.driver import driver_folder
-from litesplit.engine.mobile.verify.accelerator.jobs import Hardware, Job, SignatureCall
+from litesplit.engine.mobile.verify.accelerator.jobs import Hardware, Job
 from litesplit.engine.tflite.dtypes import Array
 from litesplit.engine.tflite.graph import TfliteModel
 from litesplit.engine.tflite.reader import NO_LIMITS, read_model

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 
+from litesplit.engine.mobile.samples import SignatureCall
 from litesplit.engine.tflite.dtypes import Array
 
 # An output, by its signature's key and its name.
@@ -22,14 +23,6 @@ class Hardware(Enum):
     # LiteRT's interpreter, with XNNPACK or with its reference kernels.
     CPU = auto()
     CPU_REFERENCE = auto()
-
-
-@dataclass(frozen=True, slots=True)
-class SignatureCall:
-    """One run of a signature, by the key and names of `TfliteModel.entry_points`. Arrays have the inputs' own types."""
-
-    signature: str
-    inputs: Mapping[str, Array]
 
 
 @dataclass(frozen=True, slots=True)

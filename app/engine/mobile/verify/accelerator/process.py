@@ -3,17 +3,19 @@
 import os
 import re
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
+from litesplit.engine.mobile.samples import SignatureCall
 from litesplit.engine.mobile.verify.accelerator.driver import driver_variables, no_vulkan
-from litesplit.engine.mobile.verify.accelerator.jobs import AcceleratorRun, Hardware, Job, SignatureCall
+from litesplit.engine.mobile.verify.accelerator.jobs import AcceleratorRun, Hardware, Job
 from litesplit.engine.tflite.builder import GraphBuilder
 from litesplit.engine.tflite.graph import TfliteModel
 from litesplit.engine.tflite.writer import write_model
 from litesplit.system.processes import ChildProcess, Crashed, Send, TimedOut
 
+T = TypeVar("T")
 _ADAPTER = re.compile(r"Selected adapter: (.+?), arch=")
 _NO_ADAPTER = "Failed to initialize WebGPU environment"
 # LiteRT gives this reason once in a process, so the next job needs a new one.
@@ -84,6 +86,13 @@ class Accelerator:
             crashed=bool(crash) and not timed_out,
             log=log,
         )
+
+    def compute(self, function: Callable[[], T], seconds: float) -> T:
+        """The result of a function that runs LiteRT's CPU kernels. Raises `Crashed`."""
+        try:
+            return self._child.run(function, seconds)
+        finally:
+            self._take_log()
 
     def claims(self, content: bytes, most_nodes: int, seconds: float = 120) -> list[list[int]]:
         """The nodes that it takes, as a list for each graph that it was asked about. Only Linux builds tell.

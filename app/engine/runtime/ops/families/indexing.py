@@ -10,8 +10,9 @@ from litesplit.engine.runtime.ops.context import KernelOption, MetNan, Op, Opera
 from litesplit.engine.runtime.ops.families.shapes import sizes_from
 from litesplit.engine.runtime.ops.registry import Half, lowers
 from litesplit.engine.runtime.ops.routines.guards import axis_of, guarded_indices, start_of, take
-from litesplit.engine.runtime.ops.routines.quantization import along_axis, block_tables, is_quantized, packed_nibbles
+from litesplit.engine.runtime.ops.routines.quantization import along_axis, is_quantized, packed_nibbles
 from litesplit.engine.runtime.ops.torch_dtypes import BOOL, BYTES, FLOAT, REAL, UNSIGNED
+from litesplit.engine.tensors.quantization import block_tables
 from litesplit.engine.tflite.dtypes import DType, Shape
 
 

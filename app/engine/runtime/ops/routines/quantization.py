@@ -2,15 +2,14 @@
 
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 
 from litesplit.engine.runtime.kernels.epilogue import Dequantize, Quantize
 from litesplit.engine.runtime.ops.context import KernelOption, Op, Operand, Refused, Value, require, value_of
 from litesplit.engine.runtime.ops.torch_dtypes import BYTES, KERNEL_FLOATS, TORCH_DTYPES, bounds
-from litesplit.engine.tflite.constants import decode
+from litesplit.engine.tensors.quantization import block_tables
 from litesplit.engine.tflite.dtypes import Array, DType
-from litesplit.engine.tflite.graph import ABSENT, Graph, Tensor
+from litesplit.engine.tflite.graph import Tensor
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,16 +47,6 @@ def along_axis(tensor: Tensor, rank: int) -> tuple[Array, Array]:
     scale, zero_point, axis = tensor.quantization.scale, tensor.quantization.zero_point, tensor.quantization.axis
     shape = () if len(scale) == 1 else (-1, *[1] * (rank - 1 - min(axis, rank - 1)))
     return scale.reshape(shape), zero_point.reshape(shape)
-
-
-def block_tables(tensor: Tensor, graph: Graph) -> tuple[Array, Array]:
-    """The scale and zero point of each block, with the tensor's leading axes."""
-    assert tensor.blocks
-    scales = decode(graph.tensors[tensor.blocks.scales]).astype(np.float32).reshape(*tensor.shape[:-1], -1)
-    zero_points = graph.tensors[tensor.blocks.zero_points]
-    if tensor.blocks.zero_points == ABSENT or not zero_points.is_constant or zero_points.size != scales.size:
-        return scales, np.zeros((), np.float32)
-    return scales, decode(zero_points).astype(np.float32).reshape(scales.shape)
 
 
 def dequantized(op: Op, operand: Operand, symmetric: bool = False, half: bool = False) -> Value:

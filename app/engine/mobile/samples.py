@@ -1,18 +1,18 @@
 """The calls that a model is verified on: the user's inputs, or drawn ones."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from litesplit.config import Limits
-from litesplit.engine.mobile.verify.accelerator.jobs import SignatureCall
+from litesplit.engine.mobile.input_kinds import float_range, masks, table_rows
 from litesplit.engine.tensors.samples import check_input_names, choose_signature, converted, read_samples
 from litesplit.engine.tflite.dtypes import Array, Shape
 from litesplit.engine.tflite.graph import Graph, Signature, Tensor, TfliteModel
 from litesplit.errors import NotRunnable, TooLarge
 
-_KEEP_VALUES = {"CAST", "RESHAPE", "SQUEEZE", "EXPAND_DIMS", "TRANSPOSE", "SLICE", "STRIDED_SLICE"}
 # The ranges of floats and the highest plain integer for `further_calls`, from the mildest on.
 _FURTHER_RANGES = (
     *((0, 1, 9), (-1, 1, 3), (0, 1, 99), (-3, 3, 1), (-1, 0, 9), (1, 2, 1), (0, 0.01, 3)),
@@ -20,6 +20,14 @@ _FURTHER_RANGES = (
 )
 _WAVES = 3
 _MAX_DRAWN_VALUES = 1 << 27
+
+
+@dataclass(frozen=True, slots=True)
+class SignatureCall:
+    """One run of a signature, by the key and names of `TfliteModel.entry_points`. Arrays have the inputs' own types."""
+
+    signature: str
+    inputs: Mapping[str, Array]
 
 
 def signature_of(model: TfliteModel, key: str | None) -> Signature:
@@ -45,11 +53,19 @@ def given_calls(model: TfliteModel, key: str | None, inputs: Mapping[str, Any], 
     return [SignatureCall(signature.key, samples.sample(position)) for position in range(samples.count)]
 
 
+def fitted(model: TfliteModel, call: SignatureCall) -> SignatureCall:
+    """The call with just the signature's inputs, in its types. They are narrower where int64 was given up."""
+    tensors = input_tensors(model, signature_of(model, call.signature))
+    inputs = {name: np.asarray(call.inputs[name], tensor.dtype.numpy) for name, tensor in tensors.items()}
+    return SignatureCall(call.signature, inputs)
+
+
 def drawn_calls(model: TfliteModel, signature: Signature, seed: int) -> list[SignatureCall]:
     """Random calls in the shapes that the file stores, from the most searching to the most likely to be valid.
 
-    Floats lie in [-1, 1) and then in [0, 1). An index into a table first spans the table. Other plain integers are
-    mostly masks, sizes or divisors, so they are 0 or 1, then all 1, then all 0.
+    Floats span the range that the file shows them to have, or else [-1, 1) and then [0, 1). An index into a table first
+    spans the table. Other plain integers are mostly sizes or divisors, so they are 0 or 1, then all 1, then all 0.
+    In the first call a sequence with a mask ends in padding, and in the second it has none.
     """
     graph = model.graphs[signature.subgraph]
     rng = np.random.default_rng(seed)
@@ -62,21 +78,31 @@ def drawn_calls(model: TfliteModel, signature: Signature, seed: int) -> list[Sig
                 "export the model with a smaller input."
             )
 
+    known = {index: float_range(model, signature, index) for index in signature.inputs.values()}
+
     def draw(index: int, lowest_float: int, integers: tuple[int, int]) -> Array:
         tensor = graph.tensors[index]
         dtype = tensor.dtype.numpy
         if dtype.kind == "O":
             return np.full(tensor.shape, b"a", object)
         if dtype.kind not in "iub":
-            return np.asarray(rng.uniform(lowest_float, 1, tensor.shape)).astype(dtype)
-        if lowest_float or not _table_rows(graph, index):
+            low, high = known[index] or (lowest_float, 1)
+            return np.asarray(rng.uniform(low, high, tensor.shape)).astype(dtype)
+        if lowest_float or not table_rows(graph, index):
             integers = _integer_range(graph, index) or integers
         return np.asarray(rng.integers(*integers, tensor.shape, endpoint=True)).astype(dtype)
 
-    return [
-        SignatureCall(signature.key, {name: draw(index, *ranges) for name, index in signature.inputs.items()})
+    drawn = [
+        {name: draw(index, *ranges) for name, index in signature.inputs.items()}
         for ranges in ((-1, (0, 1)), (0, (0, 1)), (0, (1, 1)), (0, (0, 0)))
     ]
+    for name in masks(graph, signature):
+        batch, length = drawn[0][name].shape
+        drawn[0][name][:] = drawn[1][name][:] = 1
+        for values in drawn[0].values():
+            if values.shape[:2] == (batch, length) and values.dtype.kind != "O":
+                values[:, length - length // 3 :] = 0
+    return [SignatureCall(signature.key, inputs) for inputs in drawn]
 
 
 def further_calls(model: TfliteModel, signature: Signature, seed: int) -> Iterator[SignatureCall]:
@@ -113,21 +139,6 @@ def _integer_range(graph: Graph, index: int) -> tuple[int, int] | None:
     tensor = graph.tensors[index]
     if (dtype := tensor.dtype.numpy).kind == "b":
         return None
-    if rows := _table_rows(graph, index):
+    if rows := table_rows(graph, index):
         return 0, min(rows - 1, np.iinfo(dtype).max)
     return (np.iinfo(dtype).min, np.iinfo(dtype).max) if tensor.quantization or dtype == np.uint8 else None
-
-
-def _table_rows(graph: Graph, index: int) -> int:
-    """The length of the shortest table that the tensor's values index, or 0 if they index none."""
-    copies = {index}
-    lengths: list[int] = []
-    for node in graph.nodes:
-        operands = node.present_inputs
-        if node.op in _KEEP_VALUES and copies.intersection(operands[:1]):
-            copies.update(node.outputs)
-        elif node.op == "EMBEDDING_LOOKUP" and len(operands) == 2 and operands[0] in copies:
-            lengths += graph.tensors[operands[1]].shape[:1]
-        elif node.op in ("GATHER", "GATHER_ND") and len(operands) == 2 and operands[1] in copies:
-            lengths += graph.tensors[operands[0]].shape[node.options.get("axis", 0) :][:1]
-    return min(lengths, default=0)

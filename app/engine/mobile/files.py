@@ -3,8 +3,7 @@
 from collections.abc import Mapping
 
 from litesplit.config import Limits
-from litesplit.engine.mobile.verify.accelerator.jobs import SignatureCall
-from litesplit.engine.mobile.verify.samples import given_calls, signature_of
+from litesplit.engine.mobile.samples import SignatureCall, given_calls, signature_of
 from litesplit.engine.tasks.preprocess.files import decode_inputs
 from litesplit.engine.tasks.settings import Files
 from litesplit.engine.tasks.task_detection import TaskDetection

@@ -1,0 +1,143 @@
+"""The nodes at which values first leave the range of fp16, told from those that masks and saturation make harmless."""
+
+from collections.abc import Container, Iterator
+from dataclasses import dataclass
+
+from litesplit.engine.mobile.comparison import FP16_MAX
+from litesplit.engine.mobile.ranges.measuring import FP16_MIN, Ranges
+from litesplit.engine.partition.delegates.conditions import COMPARISONS
+from litesplit.engine.results.mobile import Fp16Cause
+from litesplit.engine.tflite.dtypes import DType
+from litesplit.engine.tflite.graph import Graph, Node
+from litesplit.engine.tflite.schema import RESHAPING
+
+# These give out their operands' values, in other places.
+MOVING = frozenset(
+    {*RESHAPING, "TRANSPOSE", "SLICE", "STRIDED_SLICE", "SPLIT", "SPLIT_V", "UNPACK", "PACK", "CONCATENATION", "TILE"}
+    | {"BROADCAST_TO", "GATHER", "GATHER_ND", "PAD", "PADV2", "MIRROR_PAD", "REVERSE_V2", "SELECT", "SELECT_V2"}
+    | {"DEPTH_TO_SPACE", "SPACE_TO_DEPTH", "RESIZE_NEAREST_NEIGHBOR", "DYNAMIC_UPDATE_SLICE"}
+)
+SOFTMAXES = ("SOFTMAX", "LOG_SOFTMAX")
+# An infinite operand gives these an infinite result, or none.
+_CARRYING = MOVING | {"ADD", "SUB", "MUL", "NEG", "ABS", "MAXIMUM", "MINIMUM"}
+# These answer infinity as they do any large value.
+_SATURATING = frozenset({"TANH", "LOGISTIC", "RELU6", "RELU_N1_TO_1", "RELU_0_TO_1", "SIGN", *COMPARISONS})
+# These pass over what is masked.
+_UNMASKING = _SATURATING | {*SOFTMAXES, "EXP", "REDUCE_MAX", "REDUCE_MIN", "ARG_MAX", "ARG_MIN", "TOPK_V2"}
+# Under this, fp16 keeps four bits or fewer.
+_LOST = FP16_MIN / 64
+_WEIGHTED = ("MUL", "DIV", "FULLY_CONNECTED", "CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV", "BATCH_MATMUL")
+_SQUARING = ("SQUARE", "SQUARED_DIFFERENCE")
+
+
+@dataclass(frozen=True, slots=True)
+class Hazard:
+    node: Node
+    cause: Fp16Cause
+    # A clause about the node, which quotes the value.
+    condition: str
+    remedy: str
+
+
+def _ending_in(graph: Graph, ends: Container[str]) -> set[int]:
+    """The tensors whose values reach no output, but only these operators, by way of nodes that carry infinity on."""
+    found = set(range(len(graph.tensors))).difference(graph.outputs)
+    for node in reversed(graph.nodes):
+        if node.op not in ends and not (node.op in _CARRYING and found.issuperset(node.outputs)):
+            found.difference_update(node.inputs)
+    return found
+
+
+def saturated(graph: Graph) -> set[int]:
+    """The tensors that may overflow without harm, as the cube inside a GELU does before its TANH."""
+    return _ending_in(graph, _SATURATING)
+
+
+def masked(graph: Graph, ranges: Ranges) -> set[int]:
+    """The constants and inputs past fp16 that only mask something, and the tensors that they are carried into."""
+    found = {
+        index
+        for index in _ending_in(graph, _UNMASKING)
+        if (graph.tensors[index].is_constant or index in graph.inputs) and ranges[index].passes_fp16
+    }
+    for node in graph.nodes:
+        # A mask is multiplied by 0 or 1 alone.
+        if node.op == "MUL" and any(ranges[index].peak > 1 for index in node.inputs if index not in found):
+            found.difference_update(index for index in node.inputs if graph.tensors[index].is_constant)
+        if node.op in _CARRYING and not found.isdisjoint(node.inputs):
+            found.update(node.outputs)
+    return found
+
+
+def near_zero_divisor(node: Node, ranges: Ranges) -> int | None:
+    """The operand that the node divides by or takes the logarithm of, if it comes nearer to 0 than fp16 can."""
+    place = {"DIV": 1, "RSQRT": 0, "LOG": 0}.get(node.op)
+    return node.inputs[place] if place is not None and ranges[node.inputs[place]].least < FP16_MIN else None
+
+
+def hazards(graph: Graph, ranges: Ranges, claimed: Container[int]) -> list[Hazard]:
+    """The hazards at the nodes with these origins, in running order. One that only follows from another is left out."""
+    masks, harmless = masked(graph, ranges), saturated(graph)
+    nodes = [node for node in graph.nodes if node.origin in claimed and node.outputs]
+    writers = {index: node for node in nodes for index in node.outputs}
+    found: dict[Node, Hazard] = {}
+    for node in (node for node in nodes if node.outputs[0] not in harmless):
+        for hazard in *_of_operands(node, graph, ranges, masks, writers), *_of_result(node, ranges, masks, writers):
+            found.setdefault(hazard.node, hazard)
+    return [found[node] for node in nodes if node in found]
+
+
+def masked_rows(graph: Graph, ranges: Ranges, claimed: Container[int]) -> list[Hazard]:
+    """The softmaxes that read a mask past fp16. That does harm only where a whole row is masked."""
+    remedy = "Mask with -10,000, or put a MAXIMUM with that before it."
+    return [
+        Hazard(node, Fp16Cause.OVERFLOW, f"it reads {lowest:.2g}, and a row of infinities has no softmax", remedy)
+        for node in graph.nodes
+        if node.op in SOFTMAXES and node.origin in claimed and (lowest := ranges[node.inputs[0]].lowest) < -FP16_MAX
+    ]
+
+
+def _of_operands(
+    node: Node, graph: Graph, ranges: Ranges, masks: Container[int], writers: Container[int]
+) -> Iterator[Hazard]:
+    """The hazards in what comes from outside the GPU: constants, inputs, and the results of nodes on the CPU."""
+    for index in (index for index in node.present_inputs if index not in writers):
+        tensor, seen = graph.tensors[index], ranges[index]
+        if tensor.dtype is not DType.FLOAT32:
+            continue
+        if index in masks:
+            if node.op == "MUL" and tensor.is_constant:
+                condition = f"its constant {seen.extreme:.2g} becomes infinite, and 0 times that is NaN"
+                yield Hazard(node, Fp16Cause.OVERFLOW, condition, "Mask with -10,000.")
+        elif seen.peak > FP16_MAX or (seen.passes_fp16 and node.op == "MUL"):
+            what, remedy = "constant", "Store it divided by a power of two, and undo that later."
+            if not tensor.is_constant:
+                what, remedy = "input", "Scale it down before it reaches the GPU."
+            if node.op not in ("MINIMUM", "MAXIMUM"):
+                yield Hazard(node, Fp16Cause.OVERFLOW, f"its {what} holds {seen.extreme:.2g}", remedy)
+        elif tensor.is_constant and node.op in _WEIGHTED and index in node.inputs[:2] and 0 < seen.peak < _LOST:
+            remedy = "Store it times a power of two, and undo that later."
+            yield Hazard(node, Fp16Cause.UNDERFLOW, f"its constant is at most {seen.peak:.2g}", remedy)
+
+
+def _of_result(node: Node, ranges: Ranges, masks: Container[int], writers: dict[int, Node]) -> Iterator[Hazard]:
+    result = ranges[node.outputs[0]]
+    operands = [ranges[index] for index in node.present_inputs]
+    divisor = near_zero_divisor(node, ranges)
+    tiny = divisor if divisor is not None else node.inputs[0] if node.op == "SQRT" else None
+    if tiny is not None and ranges[tiny].least < _LOST:
+        while tiny in writers and writers[tiny].op in RESHAPING:
+            tiny = writers[tiny].inputs[0]
+        condition = f"a value falls to {ranges[tiny].least:.2g}, and {node} then reads it"
+        remedy = "Raise the epsilon to 0.0001, or scale the values up."
+        yield Hazard(writers.get(tiny, node), Fp16Cause.UNDERFLOW, condition, remedy)
+    elif result.peak > FP16_MAX and node.outputs[0] not in masks and not any(each.passes_fp16 for each in operands):
+        yield Hazard(node, Fp16Cause.OVERFLOW, f"its result reaches {result.peak:.2g}", _remedy(node))
+    elif 0 < result.peak < _LOST and node.op in _WEIGHTED and not any(0 < each.peak < FP16_MIN for each in operands):
+        yield Hazard(node, Fp16Cause.UNDERFLOW, f"its result is at most {result.peak:.2g}", "Scale its operand up.")
+
+
+def _remedy(node: Node) -> str:
+    if node.op in _SQUARING or (node.op == "MUL" and len(set(node.inputs)) == 1):
+        return "Divide each row by its largest value before it is squared."
+    return "Take the MEAN, and scale what reads it." if node.op == "SUM" else "Scale the weights that feed it down."

@@ -89,7 +89,8 @@ class ModelAnalysis:
         plan = plan_for(judged, target_options, {timing.subgraph: timing.ops_to_replace for timing in timings})
         result: R = explain(judged, plan, plan.target.adapt_check(self.model, self.delegate_check))
         if mobile is ML_DRIFT and self.checks_fp16 and result.summary.delegate_applies:
-            ranges = self._range_check({i: tuple(split.claimed) for i, split in enumerate(plan.splits)}, result.summary)
+            claims = {index: tuple(split.claimed) for index, split in enumerate(plan.splits)}
+            ranges: RangeCheck = self._range_check(claims, result.summary)
             return replace(result, warnings=(*result.warnings, *ranges.warnings), notes=ranges.notes)
         return replace(result, timings=tuple(timings)) if target_options.target == TargetName.AUTO else result
 

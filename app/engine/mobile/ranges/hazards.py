@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from litesplit.engine.mobile.comparison import FP16_MAX
 from litesplit.engine.mobile.ranges.measuring import FP16_MIN, Ranges
+from litesplit.engine.partition.constants import constant_nodes
 from litesplit.engine.partition.delegates.conditions import COMPARISONS
 from litesplit.engine.results.mobile import Fp16Cause
 from litesplit.engine.tflite.dtypes import DType
@@ -60,7 +61,11 @@ def masked(graph: Graph, ranges: Ranges) -> set[int]:
         for index in _ending_in(graph, _UNMASKING)
         if (graph.tensors[index].is_constant or index in graph.inputs) and ranges[index].passes_fp16
     }
-    for node in graph.nodes:
+    fixed = constant_nodes(graph)
+    for position, node in enumerate(graph.nodes):
+        # A stored mask may hide nothing at all.
+        if position in fixed and node.outputs[0] in ranges and not ranges[node.outputs[0]].passes_fp16:
+            continue
         # A mask is multiplied by 0 or 1 alone.
         if node.op == "MUL" and any(ranges[index].peak > 1 for index in node.inputs if index not in found):
             found.difference_update(index for index in node.inputs if graph.tensors[index].is_constant)

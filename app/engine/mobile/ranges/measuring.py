@@ -11,6 +11,7 @@ import numpy as np
 from litesplit.engine.mobile.comparison import FP16_MAX, doubt_about
 from litesplit.engine.mobile.ranges.pieces import run_in_pieces
 from litesplit.engine.mobile.samples import SignatureCall, drawn_calls
+from litesplit.engine.tasks.structure import Structure
 from litesplit.engine.tflite.builder import GraphEditor
 from litesplit.engine.tflite.constants import decode
 from litesplit.engine.tflite.dtypes import Array, DType
@@ -62,6 +63,11 @@ class Ranges(dict[int, Range]):
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
+        structure = Structure(graph)
+        writers = (structure.source(index)[0] for index in graph.outputs)
+        self.last_layers = [node for node in writers if node and node.op == "FULLY_CONNECTED"]
+        # For the input of each of those, the summed magnitudes of each channel.
+        self.channel_sizes: dict[int, Array] = {}
 
     def __missing__(self, index: int) -> Range:
         tensor = self.graph.tensors[index]
@@ -72,6 +78,9 @@ class Ranges(dict[int, Range]):
 
     def add(self, index: int, values: Array) -> None:
         self[index] = self[index].including(values)
+        if values.ndim and values.size and any(index == node.inputs[0] for node in self.last_layers):
+            sizes = np.abs(values).reshape(-1, values.shape[-1]).sum(0)
+            self.channel_sizes[index] = self.channel_sizes.get(index, 0) + sizes
 
 
 class Measurement(NamedTuple):

@@ -1,12 +1,15 @@
 """Choosing where the rewrites for fp16 go, from the ranges of a run on the CPU."""
 
-from collections.abc import Collection, Container, Iterator, Sequence, Set
+from collections.abc import Collection, Container, Sequence, Set
 from contextlib import suppress
 from dataclasses import replace
+
+import numpy as np
 
 from litesplit.engine.litert.evaluation import Evaluator
 from litesplit.engine.mobile.comparison import FP16_MAX
 from litesplit.engine.mobile.fix.editing.site import Declined, Draft, Site
+from litesplit.engine.mobile.fix.large_channels import ADD_LARGE_CHANNELS_LAST, large_channel_rewrite
 from litesplit.engine.mobile.fix.rewrites.bounds import (
     clamp_mask_constant,
     floor_divisor,
@@ -14,7 +17,7 @@ from litesplit.engine.mobile.fix.rewrites.bounds import (
     floor_masked_scores,
 )
 from litesplit.engine.mobile.fix.rewrites.norms import ROOTS, Norm, centre_before_scaling, norm_at, scale_rows_of_norm
-from litesplit.engine.mobile.fix.rewrites.registry import Function, all_rewrites, rewrite_of
+from litesplit.engine.mobile.fix.rewrites.registry import Function, Rewrite, all_rewrites, rewrite_of
 from litesplit.engine.mobile.fix.scaling import SCALE_INTO_RANGE, WHY_SCALED, scale_into_range
 from litesplit.engine.mobile.fix.search.backtracking import Change, replace_nodes
 from litesplit.engine.mobile.ranges.hazards import masked, near_zero_divisor, saturated
@@ -24,13 +27,11 @@ from litesplit.engine.tflite.graph import Graph, Node, Signature, TfliteModel
 
 # Norms that are not at risk are rewritten only while the graph grows by less than this.
 _MOST_GROWTH = 0.23
-# At most what one norm gains, once `centre_before_scaling` has dropped what it can.
-_NODES_FOR_A_NORM = 6
 
 
 def is_for_fp16(name: str) -> bool:
     """Whether the rewrite of this name is one for fp16."""
-    return name == SCALE_INTO_RANGE or any(each.name == name and each.for_fp16 for each in all_rewrites())
+    return name in (SCALE_INTO_RANGE, ADD_LARGE_CHANNELS_LAST, *(each.name for each in all_rewrites() if each.for_fp16))
 
 
 def made_safe(
@@ -71,17 +72,37 @@ class _Fp16Rewriter:
             if changed := scale_into_range(draft, ranges, {*masks, *saturated(self.graph), *inner}):
                 self._take(draft, changed, SCALE_INTO_RANGE, WHY_SCALED)
                 ranges = measure(self.model, self.signature, calls).ranges
-        reading_masks = [node for node in self.graph.nodes if not masks.isdisjoint(node.inputs)]
-        self._apply(floor_masked_scores, reading_masks)
-        self._apply(clamp_mask_constant, reading_masks)
-        norms = self._norms()
-        room = int(most_nodes - len(self.graph.nodes)) // _NODES_FOR_A_NORM
-        if self._apply(scale_rows_of_norm, set(_chosen_norms(norms, ranges, room))):
-            self._apply(centre_before_scaling, set(self.graph.nodes))
+        self._apply(floor_masked_scores, {node for node in self.graph.nodes if not masks.isdisjoint(node.inputs)})
+        self._apply(clamp_mask_constant, {node for node in self.graph.nodes if not masks.isdisjoint(node.outputs)})
+        self._rewrite_norms(ranges, most_nodes)
+        for node in ranges.last_layers:
+            if rewrite := large_channel_rewrite(ranges.channel_sizes.get(node.inputs[0], np.zeros(0))):
+                self._apply(rewrite, [node])
         self._apply(floor_logarithm, set(self.graph.nodes))
         # Only the nodes that were there for the run have ranges.
         dividing = (node for node in ranges.graph.nodes if near_zero_divisor(node, ranges) is not None)
         self._apply(floor_divisor, {node for node in dividing if ranges[node.inputs[-1]].lowest >= 0})
+
+    def _rewrite_norms(self, ranges: Ranges, most_nodes: float) -> None:
+        """Rewrite the norms that leave fp16 or come near it and, if there are any, the others that there is room for.
+
+        Where one input takes some norms there, another may take the rest.
+        """
+        peaks = {node: max(ranges[x].peak for x in norm.inner) for node, norm in self._norms().items()}
+        at_risk = [x for x, peak in peaks.items() if peak > FP16_MAX / 4 or ranges[x.inputs[0]].least < FP16_MIN]
+        if not at_risk:
+            return
+        ranked = at_risk + sorted(peaks.keys() - at_risk, key=lambda node: (-peaks[node], node.outputs))
+        model, changes, nodes = self.model, list(self.changes), len(self.graph.nodes)
+        self._scale_norms(ranked)
+        if len(self.graph.nodes) > max(most_nodes, nodes):
+            count = int(len(ranked) * (most_nodes - nodes) / (len(self.graph.nodes) - nodes))
+            self.model, self.changes = model, changes
+            self._scale_norms(ranked[: max(count, len(at_risk))])
+
+    def _scale_norms(self, roots: Collection[Node]) -> None:
+        self._apply(scale_rows_of_norm, set(roots))
+        self._apply(centre_before_scaling, set(self.graph.nodes))
 
     def _draft(self) -> Draft:
         subgraph = self.signature.subgraph
@@ -97,27 +118,14 @@ class _Fp16Rewriter:
             draft.append(node)
         return found
 
-    def _apply(self, function: Function, chosen: Container[Node]) -> bool:
-        rewrite, draft = rewrite_of(function), self._draft()
-        if rewrite.name in self.left_out or not (matched := replace_nodes(draft, rewrite, chosen)):
-            return False
-        self._take(draft, matched, rewrite.name, rewrite.why)
-        return True
+    def _apply(self, rewrite: Rewrite | Function, chosen: Container[Node]) -> None:
+        rewrite = rewrite if isinstance(rewrite, Rewrite) else rewrite_of(rewrite)
+        draft = self._draft()
+        if rewrite.name not in self.left_out and (matched := replace_nodes(draft, rewrite, chosen)):
+            self._take(draft, matched, rewrite.name, rewrite.why)
 
     def _take(self, draft: Draft, changed: Sequence[Node], name: str, why: str) -> None:
         graphs = list(self.model.graphs)
         graphs[self.signature.subgraph] = draft.finished()
         self.model = replace(self.model, graphs=tuple(graphs))
         self.changes += (Change(name, why, subgraph=self.signature.subgraph, origin=node.origin) for node in changed)
-
-
-def _chosen_norms(norms: dict[Node, Norm], ranges: Ranges, room: int) -> Iterator[Node]:
-    """The norms that leave fp16 or come near it and, if there are any, as many others as there is room for.
-
-    Where one input takes some norms there, another may take the rest.
-    """
-    peaks = {node: max(ranges[x].peak for x in norm.inner) for node, norm in norms.items()}
-    at_risk = {node for node in norms if peaks[node] > FP16_MAX / 4 or ranges[node.inputs[0]].least < FP16_MIN}
-    yield from at_risk
-    others = sorted((node for node in norms if node not in at_risk), key=peaks.__getitem__, reverse=True)
-    yield from others[: max(room - len(at_risk), 0)] if at_risk else ()

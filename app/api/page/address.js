@@ -1,6 +1,6 @@
 // What the page shows is kept in the URL's fragment, so that links, reloads and Back all work.
 
-const DEFAULTS = { view: "split", target: "litert-gpu" };
+const DEFAULTS = { view: "split", target: "ml-drift" };
 const PLAN = ["target", "max_delegated_partitions", "allow_quant_ops", "opencl"];
 const listeners = [];
 

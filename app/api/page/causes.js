@@ -78,6 +78,8 @@ export function showCauses(report, { advice, limits }) {
     html("ol", {}, entries),
     rest.length > 0 && folded(counted(rest.length, "more cause"), html("ol", {}, rest)),
     limits.length > 1 &&
+      // An app cannot change this target's limit.
+      report.target !== "ml-drift" &&
       folded(
         "What each partition limit would give",
         table(["Limit", `Nodes ${onCpu}`, `Work ${onGpu}`], limits.map(row)),

@@ -1,6 +1,8 @@
 // Where each node really runs. A report's `delegated` alone does not say: the phone may refuse the delegate.
 
-export const MOBILE_TARGETS = ["litert-gpu", "ml-drift"];
+export const MOBILE_TARGETS = ["ml-drift", "litert-gpu"];
+/** Whether a warning says that its node gives wrong numbers. */
+export const isWrongAnswer = ({ code }) => code === "wrong_on_accelerator" || code === "overflows_in_fp16";
 
 /** The names of the two sides. This server's targets split between torch and LiteRT, on whatever device it has. */
 export const sidesOf = (target) =>

@@ -8,7 +8,7 @@ import { offerFix } from "./fix.js";
 import { counted } from "./format.js";
 import { showGraph } from "./graph.js";
 import { showNode } from "./node-details.js";
-import { MOBILE_TARGETS, subgraphLabel } from "./placement.js";
+import { isWrongAnswer, MOBILE_TARGETS, subgraphLabel } from "./placement.js";
 import { ask } from "./server.js";
 import { showHeadline, showOverview, showStripes, showTargets } from "./summary.js";
 import { firstWrongNode, offerVerify } from "./verify.js";
@@ -65,7 +65,7 @@ function showReport() {
 
 /** The indices of the nodes that are known, or were seen, to give wrong numbers. */
 function wrongNodes({ index }) {
-  const known = report.warnings.filter(({ code, subgraph }) => code === "wrong_on_accelerator" && subgraph === index);
+  const known = report.warnings.filter((each) => isWrongAnswer(each) && each.subgraph === index);
   const seen = firstWrongNode();
   return [...known.map(({ node }) => node), ...(seen?.subgraph === index ? [seen.index] : [])];
 }

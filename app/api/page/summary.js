@@ -3,8 +3,8 @@
 import { go } from "./address.js";
 import { byId, fill, folded, html, link, note, table, warning } from "./dom.js";
 import { compact, counted, percent, whole, yesOrNo } from "./format.js";
-import { goToNode, nodeLink } from "./node-links.js";
-import { allGpuNodes, gpuNodes, placement, placementLabels, sidesOf, subgraphLabel } from "./placement.js";
+import { goToNode, nodeLinks } from "./node-links.js";
+import { allGpuNodes, gpuNodes, isWrongAnswer, placement, placementLabels, sidesOf, subgraphLabel } from "./placement.js";
 
 const LEADING_WARNINGS = 3;
 const MOST_WARNINGS = 200;
@@ -22,18 +22,21 @@ function headline(report) {
 }
 
 const failsToBuild = ({ warnings }) => warnings.some(({ code }) => code === "fails_to_build");
-const wrongNodes = ({ warnings }) => warnings.filter(({ code }) => code === "wrong_on_accelerator").length;
+const wrongNodes = ({ warnings }) => warnings.filter(isWrongAnswer).length;
 
 export function showHeadline(report) {
   const { summary, target } = report;
   const copied =
     summary.crossings > 0 && ` · ${compact(summary.boundary_bytes)} bytes are copied in and out on each run`;
+  const memory =
+    summary.peak_gpu_bytes > 0 &&
+    ` · the GPU needs ${compact(summary.peak_gpu_bytes)} bytes or more, ${compact(summary.largest_buffer_bytes)} in one buffer`;
   fill(
     byId("headline"),
     html("h2", { class: summary.whole && !wrongNodes(report) ? "good" : "bad" }, headline(report)),
     wrongNodes(report) > 0 &&
       html("b", { class: "bad" }, `Known to give wrong numbers: ${counted(wrongNodes(report), "warning")}`),
-    note(target, copied),
+    note(target, copied, memory),
   );
 }
 
@@ -70,15 +73,24 @@ function timingTable({ signature, device, candidates }) {
   return table([`Plans for ${signature} on ${device}`, "ms", ""], candidates.map(row));
 }
 
+/** One entry for the warnings that say the same of different nodes. */
+export function groupedWarnings(warnings) {
+  const groups = Map.groupBy(warnings, ({ code, kind, message }) => `${code} ${kind ?? message}`);
+  return [...groups.values()].slice(0, MOST_WARNINGS).map((alike) => {
+    const nodes = alike.filter(({ node }) => node !== null).map(({ subgraph, node }) => ({ subgraph, index: node }));
+    const more = alike.length > 1 && ` The same holds for ${whole(alike.length - 1)} more.`;
+    return html("div", {}, warning(alike[0].message, more), nodes.length > 0 && nodeLinks(nodes));
+  });
+}
+
 export function showOverview(report) {
-  const entry = ({ message, subgraph, node }) =>
-    warning(message, " ", node !== null && nodeLink({ subgraph, index: node }));
-  const warnings = report.warnings.slice(0, MOST_WARNINGS).map(entry);
+  const warnings = groupedWarnings(report.warnings);
   const rest = warnings.splice(LEADING_WARNINGS);
   fill(
     byId("overview"),
     warnings,
-    rest.length > 0 && folded(counted(report.warnings.length - LEADING_WARNINGS, "more warning"), rest),
+    rest.length > 0 && folded(counted(rest.length, "more warning"), rest),
+    report.notes.map((text) => note(text)),
     report.subgraphs.length > 1 && subgraphTable(report),
     report.timings?.map(timingTable),
   );

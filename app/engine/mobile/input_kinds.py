@@ -8,9 +8,13 @@ from litesplit.engine.tflite.constants import decode
 from litesplit.engine.tflite.dtypes import Array, DType
 from litesplit.engine.tflite.graph import Graph, Node, Signature, Tensor, TfliteModel
 from litesplit.engine.tflite.metadata import read_metadata
+from litesplit.engine.tflite.schema import RESHAPING
 
 PIXELS = 0.0, 255.0
-_KEEP_VALUES = {"CAST", "RESHAPE", "SQUEEZE", "EXPAND_DIMS", "TRANSPOSE", "SLICE", "STRIDED_SLICE"}
+_KEEP_VALUES = {*RESHAPING, "CAST", "TRANSPOSE", "SLICE", "STRIDED_SLICE", "BROADCAST_TO", "TILE"}
+# No factor but a mask's is as large.
+LEAST_MASK = 1e8
+_MASK_TYPES = (DType.FLOAT32, DType.INT32, DType.INT64, DType.BOOL)
 _LEAST_SIDE = 8
 # A model that takes raw pixels starts by dividing them by their range or their spread, or by subtracting their mean.
 _LEAST_PIXEL_CONSTANT, _MOST_PIXEL_CONSTANT = 50, 256
@@ -47,20 +51,25 @@ def table_rows(graph: Graph, index: int) -> int:
 
 
 def masks(graph: Graph, signature: Signature) -> list[str]:
-    """The inputs that mark the positions of a sequence that are no padding: by their name, or as `1 - mask`."""
+    """The inputs that mark padding with 0 and 1: by their names, or since they are multiplied by a huge constant."""
 
-    def is_inverted(index: int) -> bool:
-        subtractions = (node for node, place in _uses(graph, index) if node.op == "SUB" and place == 1)
-        return any(np.all(_other_constant(graph, node, 1) == 1) for node in subtractions)
+    def hides(index: int, steps: int) -> bool:
+        """Whether the tensor, or 1 less it, is multiplied so."""
+        for node, place in _uses(graph, index):
+            if node.op in ("MUL", "SUB", "ADD") and (constant := _other_constant(graph, node, place)) is not None:
+                size = float(np.abs(constant).max())
+                if (node.op == "MUL" and size >= LEAST_MASK) or (
+                    size == 1 and steps and hides(node.outputs[0], steps - 1)
+                ):
+                    return True
+        return False
 
-    rows = {name: index for name, index in signature.inputs.items() if len(graph.tensors[index].shape) == 2}
-    return [
-        name
-        for name, index in rows.items()
-        if len(signature.inputs) > 1
-        and graph.tensors[index].dtype in (DType.FLOAT32, DType.INT32, DType.INT64, DType.BOOL)
-        and ("mask" in name.lower() or is_inverted(index))
-    ]
+    def is_mask(name: str, index: int) -> bool:
+        tensor = graph.tensors[index]
+        is_named = "mask" in name.lower() and len(tensor.shape) == 2 and len(signature.inputs) > 1
+        return bool(tensor.shape) and tensor.dtype in _MASK_TYPES and (is_named or hides(index, 2))
+
+    return [name for name, index in signature.inputs.items() if is_mask(name, index)]
 
 
 def is_float_picture(tensor: Tensor) -> bool:

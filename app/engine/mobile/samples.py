@@ -97,11 +97,16 @@ def drawn_calls(model: TfliteModel, signature: Signature, seed: int) -> list[Sig
         for ranges in ((-1, (0, 1)), (0, (0, 1)), (0, (1, 1)), (0, (0, 0)))
     ]
     for name in masks(graph, signature):
-        batch, length = drawn[0][name].shape
-        drawn[0][name][:] = drawn[1][name][:] = 1
+        padded, full = drawn[0][name], drawn[1][name]
+        padded[:] = full[:] = 1
+        start = padded.shape[-1] - padded.shape[-1] // 3
+        padded[..., start:] = 0
         for values in drawn[0].values():
-            if values.shape[:2] == (batch, length) and values.dtype.kind != "O":
-                values[:, length - length // 3 :] = 0
+            if values.shape[:2] == padded.shape and values.dtype.kind != "O":
+                values[:, start:] = 0
+        # Such a mask may mark the padding with 1, and no real input is all padding.
+        if padded.dtype.kind == "b" or "pad" in name.lower():
+            padded[..., 1:2] = full[..., 1:2] = 0
     return [SignatureCall(signature.key, inputs) for inputs in drawn]
 
 

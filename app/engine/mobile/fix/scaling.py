@@ -189,17 +189,25 @@ class _Scaler:
             return float(prod(wanted[place] ** power for place, power in powers.items())) / terms
 
         for place in [place for place in powers if self._can_store_scaled(site, node.inputs[place])][-1:]:
-            factor = (self._group_scale(result, 1.0) / scale()) ** (1 / powers[place])
+            # A norm's gain keeps the inverse of its input's scale, which the product with that input then cancels.
+            offered = scale() if self._is_factor(site, result) else 1.0
+            factor = (self._group_scale(result, offered) / scale()) ** (1 / powers[place])
             wanted[place] = self._weight_scale(self.ranges[node.inputs[place]].peak, factor)
         computed = [place for place in powers if site.stored(node.inputs[place]) is None]
         if computed and (fitting := self._fitting(result, scale(), self._peak(result))) != scale():
             largest = max(computed, key=lambda place: self.ranges[node.inputs[place]].peak * wanted[place])
             places = list(powers) if is_square else [largest]
             if power := sum(powers[place] for place in places):
-                factor = (fitting / scale()) ** (1 / power)
+                room = _HIGHEST / max(self.ranges[node.inputs[largest]].peak * wanted[largest], FP16_MIN**2)
+                factor = min((fitting / scale()) ** (1 / power), max(_power_of_two(room), 1))
                 wanted |= {place: wanted[place] * factor for place in places}
         bias = {_BIASES[node.op]: scale()} if node.op in _BIASES else {}
         return node, wanted | bias, scale()
+
+    def _is_factor(self, site: Site, x: int) -> bool:
+        """Whether the tensor is multiplied by another that is computed."""
+        readers = (self.draft.original.nodes[position] for position in self.draft.readers[x])
+        return any(node.op == "MUL" and all(site.stored(each) is None for each in node.inputs) for node in readers)
 
     def _can_store_scaled(self, site: Site, x: int) -> bool:
         stored = site.stored(x)

@@ -1,9 +1,10 @@
 """The nodes at which values first leave the range of fp16, told from those that masks and saturation make harmless."""
 
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass
 
 from litesplit.engine.mobile.comparison import FP16_MAX
+from litesplit.engine.mobile.input_kinds import LEAST_MASK
 from litesplit.engine.mobile.ranges.measuring import FP16_MIN, Ranges
 from litesplit.engine.partition.constants import constant_nodes
 from litesplit.engine.partition.delegates.conditions import COMPARISONS
@@ -23,6 +24,8 @@ SOFTMAXES = ("SOFTMAX", "LOG_SOFTMAX")
 _CARRYING = MOVING | {"ADD", "SUB", "MUL", "NEG", "ABS", "MAXIMUM", "MINIMUM"}
 # These answer infinity as they do any large value.
 _SATURATING = frozenset({"TANH", "LOGISTIC", "RELU6", "RELU_N1_TO_1", "RELU_0_TO_1", "SIGN", *COMPARISONS})
+# A value that overflows still saturates them once it is divided by this.
+_MOST_SHRINKING = 1000
 # These pass over what is masked.
 _UNMASKING = _SATURATING | {*SOFTMAXES, "EXP", "REDUCE_MAX", "REDUCE_MIN", "ARG_MAX", "ARG_MIN", "TOPK_V2"}
 # Under this, fp16 keeps four bits or fewer.
@@ -40,18 +43,23 @@ class Hazard:
     remedy: str
 
 
-def _ending_in(graph: Graph, ends: Container[str]) -> set[int]:
+def _ending_in(graph: Graph, ends: Container[str], carries: Callable[[Node], bool] = lambda _: True) -> set[int]:
     """The tensors whose values reach no output, but only these operators, by way of nodes that carry infinity on."""
     found = set(range(len(graph.tensors))).difference(graph.outputs)
     for node in reversed(graph.nodes):
-        if node.op not in ends and not (node.op in _CARRYING and found.issuperset(node.outputs)):
+        if node.op not in ends and not (node.op in _CARRYING and found.issuperset(node.outputs) and carries(node)):
             found.difference_update(node.inputs)
     return found
 
 
-def saturated(graph: Graph) -> set[int]:
+def saturated(graph: Graph, ranges: Ranges) -> set[int]:
     """The tensors that may overflow without harm, as the cube inside a GELU does before its TANH."""
-    return _ending_in(graph, _SATURATING)
+
+    def stays_large(node: Node) -> bool:
+        largest = max(ranges[index].peak for index in node.present_inputs)
+        return ranges[node.outputs[0]].peak * _MOST_SHRINKING >= largest
+
+    return _ending_in(graph, _SATURATING, stays_large)
 
 
 def masked(graph: Graph, ranges: Ranges) -> set[int]:
@@ -66,9 +74,10 @@ def masked(graph: Graph, ranges: Ranges) -> set[int]:
         # A stored mask may hide nothing at all.
         if position in fixed and node.outputs[0] in ranges and not ranges[node.outputs[0]].passes_fp16:
             continue
-        # A mask is multiplied by 0 or 1 alone.
-        if node.op == "MUL" and any(ranges[index].peak > 1 for index in node.inputs if index not in found):
-            found.difference_update(index for index in node.inputs if graph.tensors[index].is_constant)
+        # A smaller constant is a plain factor, unless it is multiplied by 0 and 1 alone.
+        if node.op == "MUL" and not all(ranges[x].least >= 1 >= ranges[x].peak for x in {*node.inputs} - found):
+            factors = (x for x in node.inputs if graph.tensors[x].is_constant and abs(ranges[x].extreme) < LEAST_MASK)
+            found.difference_update(factors)
         if node.op in _CARRYING and not found.isdisjoint(node.inputs):
             found.update(node.outputs)
     return found
@@ -82,7 +91,7 @@ def near_zero_divisor(node: Node, ranges: Ranges) -> int | None:
 
 def hazards(graph: Graph, ranges: Ranges, claimed: Container[int]) -> list[Hazard]:
     """The hazards at the nodes with these origins, in running order. One that only follows from another is left out."""
-    masks, harmless = masked(graph, ranges), saturated(graph)
+    masks, harmless = masked(graph, ranges), saturated(graph, ranges)
     nodes = [node for node in graph.nodes if node.origin in claimed and node.outputs]
     writers = {index: node for node in nodes for index in node.outputs}
     found: dict[Node, Hazard] = {}

@@ -48,6 +48,12 @@ def made_safe(
     return model, changes
 
 
+def _dividing_by_little(ranges: Ranges) -> set[Node]:
+    """The measured nodes whose divisor comes nearer to 0 than fp16 can, and is never negative."""
+    divisors = {node: near_zero_divisor(node, ranges) for node in ranges.graph.nodes}
+    return {node for node, x in divisors.items() if x is not None and ranges[x].lowest >= 0}
+
+
 class _Fp16Rewriter:
     def __init__(self, model: TfliteModel, signature: Signature, unsettled: set[int], left_out: Container[str]) -> None:
         self.model = model
@@ -68,8 +74,9 @@ class _Fp16Rewriter:
         if SCALE_INTO_RANGE not in self.left_out:
             norms = self._norms()
             inner = (x for node, norm in norms.items() for x in (*norm.inner, *node.outputs[: norm.is_inverse]))
+            floored = (node.outputs[0] for node in _dividing_by_little(ranges) if node.op == "RSQRT")
             draft = self._draft()
-            if changed := scale_into_range(draft, ranges, {*masks, *saturated(self.graph), *inner}):
+            if changed := scale_into_range(draft, ranges, {*masks, *saturated(self.graph, ranges), *inner, *floored}):
                 self._take(draft, changed, SCALE_INTO_RANGE, WHY_SCALED)
                 ranges = measure(self.model, self.signature, calls).ranges
         self._apply(floor_masked_scores, {node for node in self.graph.nodes if not masks.isdisjoint(node.inputs)})
@@ -79,9 +86,7 @@ class _Fp16Rewriter:
             if rewrite := large_channel_rewrite(ranges.channel_sizes.get(node.inputs[0], np.zeros(0))):
                 self._apply(rewrite, [node])
         self._apply(floor_logarithm, set(self.graph.nodes))
-        # Only the nodes that were there for the run have ranges.
-        dividing = (node for node in ranges.graph.nodes if near_zero_divisor(node, ranges) is not None)
-        self._apply(floor_divisor, {node for node in dividing if ranges[node.inputs[-1]].lowest >= 0})
+        self._apply(floor_divisor, _dividing_by_little(ranges))
 
     def _rewrite_norms(self, ranges: Ranges, most_nodes: float) -> None:
         """Rewrite the norms that leave fp16 or come near it and, if there are any, the others that there is room for.

@@ -38,7 +38,8 @@ def test_a_file_that_no_accelerator_ran_is_said_to_be_so(tmp_path, monkeypatch, 
     flags = [way] * way.startswith("--")
     done = litesplit("fix", saved(tmp_path / "m.tflite", scaler()), "-o", tmp_path / "out.tflite", "--json", *flags)
     report = json.loads(done.stdout)
-    (note,) = report["notes"]
+    note, on_inputs = report["notes"]
+    assert "Give a real input" in on_inputs
     assert (report["verified_on_accelerator"], "was not run on" in note, note in done.stderr) == (None, True, True)
 
 

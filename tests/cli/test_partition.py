@@ -1,10 +1,12 @@
 import json
 import re
 
+import numpy as np
 import pytest
 
 from tests.cli.command import litesplit, saved
-from tests.graphs import endless, interrupted, merging_rows, one_node, wrong_at_node_1
+from tests.files import npy
+from tests.graphs import GraphBuilder, endless, interrupted, merging_rows, one_node, packed, wrong_at_node_1
 
 
 @pytest.fixture
@@ -76,3 +78,14 @@ def test_names_from_the_file_reach_the_terminal_as_text(tmp_path):
 )
 def test_a_server_that_cannot_start_says_why(flags, cause, tmp_path):
     assert cause in litesplit("serve", "--port", 0, "--store", tmp_path, *flags.split(), status=1).stderr
+
+
+def test_an_overflow_on_the_users_input_is_warned_of_once_for_its_kind_and_fails_the_gate(tmp_path):
+    net = GraphBuilder()
+    x = net.input((1, 2), name="x")
+    model = saved(tmp_path / "m.tflite", packed(net.graph(*(net.op("SQUARE", x) for _ in range(4)))))
+    assert "Give a real input" in " ".join(litesplit("partition", model, "--whole").stdout.split())
+    done = litesplit("partition", model, saved(tmp_path / "x.npy", npy(np.full((1, 2), 300.0))), "--whole", status=1)
+    printed = " ".join(done.stdout.split())
+    assert printed.count("Warning") == 1 and "reaches 9e+04" in printed and "The same holds for 3 more: 1-3." in printed
+    assert "overflows_in_fp16" in done.stderr and "its largest buffer has 8 bytes" in printed

@@ -25,3 +25,11 @@ def test_without_a_driver_it_exits_with_4_and_one_line(tmp_path, monkeypatch):
     monkeypatch.setenv("VK_DRIVER_FILES", str(tmp_path / "none.json"))
     (line,) = litesplit("verify", saved(tmp_path / "m", graphs.scaler()), status=4).stderr.splitlines()
     assert "micromamba create" in line
+
+
+@pytest.mark.vulkan
+def test_an_overflow_in_fp16_is_found_unasked(tmp_path):
+    model = saved(tmp_path / "m", graphs.overflowing())
+    text = " ".join(litesplit("verify", model, status=1).stdout.split())
+    assert "In float32 it agrees" in text and "The cause is overflow" in text
+    litesplit("verify", model, "--precision", "exact")

@@ -26,7 +26,10 @@ from tests.shared_models import named, needs_models
 
 @pytest.fixture
 def verified(vulkan):
-    return lambda content, *args, **options: verify(read_model(content), *args, accelerator=vulkan, **options)
+    def in_one_precision(content, calls=None, precision=Precision.EXACT, **options):
+        return verify(read_model(content), calls, precision, accelerator=vulkan, **options)
+
+    return in_one_precision
 
 
 def place(result):

@@ -5,7 +5,7 @@ import pytest
 from pydantic import TypeAdapter
 
 from litesplit.api.codec.schemas.inference import FixReply
-from tests.graphs import endless, interrupted, one_node, wrong_at_node_1
+from tests.graphs import endless, interrupted, one_node, overflowing, wrong_at_node_1
 from tests.processes import assert_none_outlives, busy
 from tests.service.client import ok, own_server, refused
 
@@ -17,6 +17,18 @@ def test_the_fixed_model_is_stored_and_can_be_downloaded(api):
     assert (report.whole, report.original_model_id, report.tail_model_id) == (True, original, None)
     assert ok(api.http.get("/models/repaired/partitions?target=ml-drift"))["summary"]["whole"]
     assert hashlib.sha256(api.http.get("/models/repaired/content").content).hexdigest() == report.model_id != original
+
+
+def test_an_overflow_is_warned_of_and_mended_unless_float32_is_asked_for(api):
+    original = api.upload(overflowing())
+
+    def codes(model):
+        return [each["code"] for each in ok(api.http.get(f"/models/{model}/partitions?target=ml-drift"))["warnings"]]
+
+    in_fp16 = ok(api.http.post(f"/models/{original}/fix", json={"verify": False}))
+    assert (codes(original), codes(in_fp16["model_id"]), in_fp16["right"]) == (["overflows_in_fp16"], [], True)
+    exact = ok(api.http.post(f"/models/{original}/fix", json={"verify": False, "precision": "exact"}))
+    assert exact["model_id"] == original
 
 
 def test_bad_requests_are_refused(api):

@@ -12,15 +12,17 @@ from typing import Annotated
 import numpy as np
 import typer
 
+from litesplit.engine.mobile.comparison import distance
+from litesplit.engine.mobile.float_weights import rounds_to_integers, with_float_weights
 from litesplit.engine.mobile.samples import SignatureCall
 from litesplit.engine.mobile.verify.accelerator.jobs import Hardware
 from litesplit.engine.mobile.verify.accelerator.process import Accelerator
-from litesplit.engine.mobile.verify.agreement import distance, rounds_to_integers
 from litesplit.engine.options import Precision
 from litesplit.engine.partition.plan import ML_DRIFT, make_plan
 from litesplit.engine.partition.verdicts import NodeFault
 from litesplit.engine.tensors.tolerances import QUANTIZED_TOLERANCE, TOLERANCES
 from litesplit.engine.tflite.graph import TfliteModel
+from litesplit.engine.tflite.writer import model_bytes
 from tools.drift.fusions import generate_fusible
 from tools.drift.graphs import SIGNATURE, Case, generate
 
@@ -42,10 +44,12 @@ def predicted(model: TfliteModel) -> list[NodeFault] | None:
 
 def is_wrong(case: Case, accelerator: Accelerator, original: Case | None = None) -> bool | None:
     """Whether the accelerator differs from the CPU's answer to this or the original, or None if either fails."""
-    runs = (case, Hardware.GPU_AND_CPU), (original or case, Hardware.CPU_REFERENCE)
+    reference = original or case
+    in_floats = model_bytes(with_float_weights(reference.model))
+    runs = (case.content, case, Hardware.GPU_AND_CPU), (in_floats, reference, Hardware.CPU_REFERENCE)
     got, wanted = (
-        accelerator.run(each.content, [SignatureCall(SIGNATURE, each.inputs)], hardware, seconds=60)
-        for each, hardware in runs
+        accelerator.run(content, [SignatureCall(SIGNATURE, each.inputs)], hardware, seconds=60)
+        for content, each, hardware in runs
     )
     if got.problem or wanted.problem:
         return None

@@ -4,10 +4,13 @@ from dataclasses import replace
 
 import numpy as np
 
+from litesplit.engine.mobile.fix.rewrites.registry import all_rewrites
 from litesplit.engine.tflite.builder import GraphBuilder, affine, make_node
 from litesplit.engine.tflite.graph import SparseLevel, Sparsity
 from tests.engine.cases.layers import pool, sliding
 from tests.engine.harness import case, const, f32, flags, i8, i32, i64
+from tests.engine.rewrites import half_cases
+from tests.engine.rewrites.half_cases import pick
 from tests.graphs import counting_loop, packed
 
 MODELS = {}
@@ -19,10 +22,6 @@ def draws(*names):
         return function
 
     return register
-
-
-def pick(rng, *choices):
-    return choices[rng.integers(len(choices))]
 
 
 def sizes(rng, lowest=1, highest=6, shortest=1):
@@ -48,6 +47,15 @@ def _(rng):
     if op == "SELECT_V2":
         return case(op, flags(*shape), first, second, out=f32())
     return case(op, make(*shape)) if op == "TANH" else case(op, first, second, out=flags() if op == "LESS" else None)
+
+
+for _rewrite in (each for each in all_rewrites() if each.for_fp16):
+    MODELS[_rewrite.name] = lambda rng, name=_rewrite.name: pick(rng, *half_cases.NEEDING[name])(rng)
+
+
+@draws("widen_float16_operands")
+def _(rng):
+    return half_cases.selected_float16(rng)
 
 
 @draws("copy_repeated_operand")

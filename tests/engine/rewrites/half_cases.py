@@ -1,5 +1,7 @@
 """Generators of models that are right in float32 and wrong in fp16, for inputs `x` from -1 to 1."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from litesplit.engine.tflite.builder import GraphBuilder, affine
@@ -68,7 +70,7 @@ class Net(GraphBuilder):
         return self("MUL", x, self("RSQRT", variance) if spelling == "RSQRT" else self("POW", variance, -0.5))
 
     def packed(self, y, name="y"):
-        self.tensors[y] = type(self.tensors[y])(name, self.tensors[y].dtype, self.shape(y))
+        self.tensors[y] = replace(self.tensors[y], name=name)
         return packed(self.graph(y))
 
 
@@ -124,9 +126,13 @@ def overflowing_norm(rng, norm=None):
     return net.packed((norm or pick(rng, *NORMS))(net, x, pick(rng, 1e-3, 1e-5, 1e-6, 1e-12)))
 
 
-def norm_of_zeros(rng, norm=None):
+def overflowing_folded_norm(rng):
+    return overflowing_norm(rng, folded_layer_norm)
+
+
+def norm_of_zeros(rng):
     net = Net(rng)
-    norm = norm or pick(rng, *(each for each in NORMS if each is not group_norm))
+    norm = pick(rng, rms_norm, summed_rms_norm, layer_norm, folded_layer_norm, one_pass_layer_norm)
     return net.packed(norm(net, net.padded_rows(), 1e-12))
 
 
@@ -176,7 +182,7 @@ def extreme_constant(rng):
 def multiplied_mask(rng):
     net = Net(rng)
     x = net.input((1, 6, 64), name="x")
-    hidden = net.op("CAST", net("GREATER", x, 0.5), dtype="float32")
+    hidden = net("SIGN", net("RELU", net("NEG", x)))
     huge = pick(rng, -1e9, float(np.finfo(np.float32).min))
     return net.packed(net("SOFTMAX", net("ADD", net.dense(x, 64), net("MUL", hidden, huge)), beta=1.0))
 
@@ -207,22 +213,33 @@ def offset_logits(rng):
     """A last layer with a few huge channels, behind a norm that overflows."""
     net, depth = Net(rng), 512
     hidden = rms_norm(net, net.dense(net.input((1, 32, 16), name="x"), depth, gain=1000), 1e-6)
-    offsets, weights = np.zeros(depth), rng.normal(0, 0.06, (200, depth))
+    offsets, weights = np.zeros(depth), rng.normal(0, 0.06, (2000, depth))
     offsets[large := rng.choice(8, 2, replace=False)] = 150
     weights[:, large] = -0.375
     hidden = net("ADD", net("MUL", hidden, (offsets == 0) * 1.0), offsets)
-    logits = net.op("FULLY_CONNECTED", hidden, net.constant(weights), -1, shape=(1, 32, 200), keep_num_dims=True)
+    stored = net.constant(np.rint(weights * 256), "int8", quantization=affine(np.full(len(weights), 1 / 256)))
+    logits = net.op("FULLY_CONNECTED", hidden, stored, -1, shape=(1, 32, len(weights)), keep_num_dims=True)
     return net.packed(logits, "logits")
+
+
+def selected_float16(rng):
+    """Wrong in float32, where no shader reads such a constant."""
+    net = Net(rng)
+    x = net.rows()
+    stored = net.constant(rng.normal(size=pick(rng, (), net.shape(x))), "float16")
+    choices = [x, net.op("DEQUANTIZE", stored, dtype="float32")][:: pick(rng, 1, -1)]
+    return net.packed(net.op("SELECT_V2", net("GREATER", x, 0.1), *choices, dtype="float32"))
 
 
 # For each rewrite, the generators of models that need it.
 NEEDING = {
     "scale_rows_of_norm": [overflowing_norm, norm_of_zeros],
-    "centre_before_scaling": [lambda rng: overflowing_norm(rng, folded_layer_norm)],
+    "centre_before_scaling": [overflowing_folded_norm],
     "scale_into_range": [residual_stream, large_sum, large_scores, extreme_constant],
     "clamp_mask_constant": [multiplied_mask],
     "floor_masked_scores": [wholly_masked_row],
     "floor_logarithm": [logarithm_of_silence],
     "floor_divisor": [mean_of_nothing],
     "add_large_channels_last": [offset_logits],
+    "widen_float16_operands": [selected_float16],
 }

@@ -10,9 +10,13 @@ from litesplit.engine.results.mobile import Fixed
 from litesplit.engine.tflite.reader import read_model
 
 
-def fixed(content, inputs=None, target="ml-drift", shapes=None, allow_io_changes=False, verify=False, seconds=600):
+def fixed(
+    content, inputs=None, target="ml-drift", shapes=None, allow_io_changes=False, verify=False, seconds=600, fp16=True
+):
     shapes = {name: tuple(shape) for name, shape in (shapes or {}).items()}
-    options = FixOptions(target=target, shapes=shapes, allow_io_changes=allow_io_changes, on_accelerator=verify)
+    options = FixOptions(
+        target=target, shapes=shapes, allow_io_changes=allow_io_changes, on_accelerator=verify, fp16=fp16
+    )
     calls = given_calls(read_model(content), None, inputs, Limits()) if inputs else ()
     job = FixJob(content=content, options=options, calls=calls, limits=Limits(), deadline=time.monotonic() + seconds)
     sent = []

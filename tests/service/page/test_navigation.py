@@ -30,7 +30,7 @@ def test_a_reload_keeps_the_state_and_back_undoes_each_step(page, api):
     says(page, ".box.chosen", "SOFTMAX")
     page.go_back()
     page.go_back()
-    says(page, "#headline", "litert-gpu", "4 nodes on the GPU")
+    says(page, "#headline", "ml-drift", "4 nodes on the GPU")
     expect(page.locator("[name=max_delegated_partitions]")).to_have_value("")
 
 

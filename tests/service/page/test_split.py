@@ -12,6 +12,7 @@ from tests.graphs import (
     interrupted,
     nonzero,
     one_node,
+    overflowing,
     packed,
     wrong_at_node_1,
 )
@@ -48,7 +49,7 @@ def test_the_mobile_targets_stand_side_by_side(page, api):
     visit(page, api, chain(3, ["TANH", "CEIL"]), target="torch")
     reports = [
         ok(api.http.get(f"/models/{page.input_value('#model')}/partitions?target={target}"))["summary"]
-        for target in ("litert-gpu", "ml-drift")
+        for target in ("ml-drift", "litert-gpu")
     ]
     assert reports[0]["cpu_nodes"] != reports[1]["cpu_nodes"]
     assert ["Nodes on the CPU", *(str(each["cpu_nodes"]) for each in reports)] in rows(page, "#targets")
@@ -68,7 +69,7 @@ def test_no_node_is_on_the_gpu_where_the_delegate_is_refused(page, api):
 
 def test_each_subgraph_has_its_figures_and_its_graph(page, api):
     visit(page, api, counting_loop())
-    subgraphs = ok(api.http.get(f"/models/{page.input_value('#model')}/partitions?target=litert-gpu"))["subgraphs"]
+    subgraphs = ok(api.http.get(f"/models/{page.input_value('#model')}/partitions?target=ml-drift"))["subgraphs"]
     wanted = [[str(len(each["ops_to_replace"])), str(each["cpu_nodes"]), str(each["crossings"])] for each in subgraphs]
     assert [row[2:] for row in rows(page, "#subgraphs")] == [["GPU", "CPU", "Crossings"], *wanted]
     page.locator("#subgraphs button").nth(1).click()
@@ -116,7 +117,7 @@ def test_names_stay_text(page, api):
     visit(page, api, packed(net.graph(net.op(MARKUP, net.input((1,), name=MARKUP), name=MARKUP))), node=0)
     for part in "#graph", "#details", "#causes", "#overview":
         says(page, part, MARKUP)
-    press(page, "Fix for litert-gpu")
+    press(page, "Fix for ml-drift")
     says(page, "#fix-status", MARKUP)
     page.click("[data-view=run]")
     for part in "#inputs", "#run-problem":
@@ -126,7 +127,7 @@ def test_names_stay_text(page, api):
 
 @pytest.mark.vulkan
 def test_verify_marks_the_first_wrong_node(page, api):
-    visit(page, api, wrong_at_node_1())
+    visit(page, api, wrong_at_node_1(), target="litert-gpu")
     assert page.locator(".box.wrong").count() == 0
     press(page, "Verify on ml-drift")
     says(page, "#verification", "gives wrong numbers", "The first wrong node is #1 ADD")
@@ -134,6 +135,22 @@ def test_verify_marks_the_first_wrong_node(page, api):
     visit(page, api, nonzero())
     expect(page.locator("#verification")).to_be_empty()
     assert page.locator(".box.wrong").count() == 0
+
+
+def test_warnings_of_one_kind_are_one_entry_and_mark_their_nodes(page, api):
+    net = GraphBuilder()
+    large = net.op("MUL", net.input((1, 8)), net.constant(1000))
+    visit(page, api, packed(net.graph(*(net.op("SQUARE", large) for _ in range(3)))))
+    says(page, "#headline", "ml-drift", "Known to give wrong numbers", "the GPU needs")
+    says(page, "#overview", "node 1 (SQUARE) overflows in fp16", "The same holds for 2 more", "#3")
+    assert (page.locator("#overview .warning").count(), page.locator(".box.wrong").count()) == (1, 3)
+
+
+@pytest.mark.vulkan
+def test_verify_tries_fp16_unasked(page, api):
+    visit(page, api, overflowing())
+    press(page, "Verify on ml-drift")
+    says(page, "#verification", "wrong numbers in fp16", "#1 MUL", "The cause is overflow", "after float32")
 
 
 @pytest.mark.vulkan
@@ -145,17 +162,17 @@ def test_verify_says_where_nothing_was_verified(page, api):
 
 def test_fix_asks_for_the_shape_of_a_dynamic_input_and_takes_it(page, api):
     visit(page, api, echo("float32", shape=(1, -1)))
-    press(page, "Fix for litert-gpu")
+    press(page, "Fix for ml-drift")
     says(page, "#fixed", "Give a shape for 'x' above")
     page.fill("#shapes input", "1x8")
-    press(page, "Fix for litert-gpu")
+    press(page, "Fix for ml-drift")
     press(page, "Open")
     says(page, "#graph", "float32[1,8]")
 
 
 def test_fix_shows_before_and_after_and_gives_the_file(page, api):
     visit(page, api, interrupted(cheap_nodes=9))
-    press(page, "Fix for litert-gpu")
+    press(page, "Fix for ml-drift")
     assert {("Whole", "no", "yes"), ("Nodes on the CPU", "2", "0")} <= set(map(tuple, rows(page, "#fixed")))
     content = downloaded(page, "Download")
     press(page, "Open")

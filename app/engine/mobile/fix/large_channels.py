@@ -17,21 +17,22 @@ from litesplit.engine.tflite.dtypes import Array
 
 ADD_LARGE_CHANNELS_LAST = "add_large_channels_last"
 _WHY = "The largest channels of the last layer are summed apart and added last, so that fp16 keeps the top choice."
-_CHANNELS = 8
-# How many times the median channel the largest must be.
-_LARGE = 64
+_MOST_CHANNELS = 8
+# How many times the median channel one must be to be summed apart, and the largest for that to be worth it.
+_LARGE, _LARGEST = 16, 64
 
 
 def large_channel_rewrite(sizes: Array) -> Rewrite | None:
     """The rewrite for a FULLY_CONNECTED whose input's channels have these mean magnitudes, or None if none is large."""
-    if len(sizes) <= _CHANNELS or not sizes.max() > _LARGE * np.median(sizes):
+    if not len(sizes) or not sizes.max() > _LARGEST * np.median(sizes) > 0:
         return None
+    channels = [int(each) for each in np.argsort(sizes)[-_MOST_CHANNELS:] if sizes[each] > _LARGE * np.median(sizes)]
     return Rewrite(
         name=ADD_LARGE_CHANNELS_LAST,
         why=_WHY,
         ops=frozenset({"FULLY_CONNECTED"}),
         cost=Cost.NODES,
-        function=partial(_with_channels_apart, channels=np.sort(np.argsort(sizes)[-_CHANNELS:]).tolist()),
+        function=partial(_with_channels_apart, channels=channels),
         only_if_wrong=False,
         for_fp16=True,
     )

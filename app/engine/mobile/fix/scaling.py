@@ -222,4 +222,5 @@ class _Scaler:
             return wanted
         if peak * wanted > _HIGHEST:
             return _power_of_two(_HIGHEST / peak)
-        return 2 * _power_of_two(_LEAST_WEIGHT_PEAK / peak) if peak * wanted < _LEAST_WEIGHT_PEAK else wanted
+        is_small = peak * wanted < (_LEAST_WEIGHT_PEAK if wanted < 1 else FP16_MIN)
+        return 2 * _power_of_two(_LEAST_WEIGHT_PEAK / peak) if is_small else wanted

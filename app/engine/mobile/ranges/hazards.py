@@ -29,8 +29,10 @@ _MOST_SHRINKING = 1000
 # These pass over what is masked.
 _UNMASKING = _SATURATING | {*SOFTMAXES, "EXP", "REDUCE_MAX", "REDUCE_MIN", "ARG_MAX", "ARG_MIN", "TOPK_V2"}
 # Under this, fp16 keeps four bits or fewer.
-_LOST = FP16_MIN / 64
+FP16_LOST = FP16_MIN / 64
 _WEIGHTED = ("MUL", "DIV", "FULLY_CONNECTED", "CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV", "BATCH_MATMUL")
+# These make much of a last operand that is near 0.
+_MAGNIFYING = ("DIV", "RSQRT", "SQRT", "LOG")
 _SQUARING = ("SQUARE", "SQUARED_DIFFERENCE")
 
 
@@ -83,12 +85,6 @@ def masked(graph: Graph, ranges: Ranges) -> set[int]:
     return found
 
 
-def near_zero_divisor(node: Node, ranges: Ranges) -> int | None:
-    """The operand that the node divides by or takes the logarithm of, if it comes nearer to 0 than fp16 can."""
-    place = {"DIV": 1, "RSQRT": 0, "LOG": 0}.get(node.op)
-    return node.inputs[place] if place is not None and ranges[node.inputs[place]].least < FP16_MIN else None
-
-
 def hazards(graph: Graph, ranges: Ranges, claimed: Container[int]) -> list[Hazard]:
     """The hazards at the nodes with these origins, in running order. One that only follows from another is left out."""
     masks, harmless = masked(graph, ranges), saturated(graph, ranges)
@@ -129,7 +125,7 @@ def _of_operands(
                 what, remedy = "input", "Scale it down before it reaches the GPU."
             if node.op not in ("MINIMUM", "MAXIMUM"):
                 yield Hazard(node, Fp16Cause.OVERFLOW, f"its {what} holds {seen.extreme:.2g}", remedy)
-        elif tensor.is_constant and node.op in _WEIGHTED and index in node.inputs[:2] and 0 < seen.peak < _LOST:
+        elif tensor.is_constant and node.op in _WEIGHTED and index in node.inputs[:2] and 0 < seen.peak < FP16_LOST:
             remedy = "Store it times a power of two, and undo that later."
             yield Hazard(node, Fp16Cause.UNDERFLOW, f"its constant is at most {seen.peak:.2g}", remedy)
 
@@ -137,9 +133,7 @@ def _of_operands(
 def _of_result(node: Node, ranges: Ranges, masks: Container[int], writers: dict[int, Node]) -> Iterator[Hazard]:
     result = ranges[node.outputs[0]]
     operands = [ranges[index] for index in node.present_inputs]
-    divisor = near_zero_divisor(node, ranges)
-    tiny = divisor if divisor is not None else node.inputs[0] if node.op == "SQRT" else None
-    if tiny is not None and ranges[tiny].least < _LOST:
+    if node.op in _MAGNIFYING and ranges[tiny := node.inputs[-1]].least < FP16_LOST:
         while tiny in writers and writers[tiny].op in RESHAPING:
             tiny = writers[tiny].inputs[0]
         condition = f"a value falls to {ranges[tiny].least:.2g}, and {node} then reads it"
@@ -147,7 +141,9 @@ def _of_result(node: Node, ranges: Ranges, masks: Container[int], writers: dict[
         yield Hazard(writers.get(tiny, node), Fp16Cause.UNDERFLOW, condition, remedy)
     elif result.peak > FP16_MAX and node.outputs[0] not in masks and not any(each.passes_fp16 for each in operands):
         yield Hazard(node, Fp16Cause.OVERFLOW, f"its result reaches {result.peak:.2g}", _remedy(node))
-    elif 0 < result.peak < _LOST and node.op in _WEIGHTED and not any(0 < each.peak < FP16_MIN for each in operands):
+    elif (
+        0 < result.peak < FP16_LOST and node.op in _WEIGHTED and not any(0 < each.peak < FP16_MIN for each in operands)
+    ):
         yield Hazard(node, Fp16Cause.UNDERFLOW, f"its result is at most {result.peak:.2g}", "Scale its operand up.")
 
 

@@ -8,7 +8,7 @@ from litesplit.engine.mobile.comparison import FP16_MAX
 from litesplit.engine.mobile.fix.editing.site import Declined, Site, require
 from litesplit.engine.mobile.fix.rewrites.norms import scalar_operand
 from litesplit.engine.mobile.fix.rewrites.registry import rewrites
-from litesplit.engine.mobile.ranges.hazards import SOFTMAXES
+from litesplit.engine.mobile.ranges.hazards import FP16_LOST, SOFTMAXES
 from litesplit.engine.mobile.ranges.measuring import FP16_MIN
 
 # The sum of two masks still fits.
@@ -37,7 +37,7 @@ def _epsilon(site: Site, x: int) -> float:
     node = site.draft.writers.get(site.unreshaped(x))
     if not node or node.op not in ("ADD", "MAXIMUM") or not (operands := scalar_operand(site, node)):
         raise Declined
-    require(0 < operands[1] < FP16_MIN)
+    require(0 < operands[1] < FP16_LOST)
     return operands[1]
 
 

@@ -20,7 +20,7 @@ from litesplit.engine.mobile.fix.rewrites.norms import ROOTS, Norm, centre_befor
 from litesplit.engine.mobile.fix.rewrites.registry import Function, Rewrite, all_rewrites, rewrite_of
 from litesplit.engine.mobile.fix.scaling import SCALE_INTO_RANGE, WHY_SCALED, scale_into_range
 from litesplit.engine.mobile.fix.search.backtracking import Change, replace_nodes
-from litesplit.engine.mobile.ranges.hazards import masked, near_zero_divisor, saturated
+from litesplit.engine.mobile.ranges.hazards import FP16_LOST, masked, saturated
 from litesplit.engine.mobile.ranges.measuring import FP16_MIN, Ranges, measure
 from litesplit.engine.mobile.samples import SignatureCall, fitted
 from litesplit.engine.tflite.graph import Graph, Node, Signature, TfliteModel
@@ -48,10 +48,9 @@ def made_safe(
     return model, changes
 
 
-def _dividing_by_little(ranges: Ranges) -> set[Node]:
-    """The measured nodes whose divisor comes nearer to 0 than fp16 can, and is never negative."""
-    divisors = {node: near_zero_divisor(node, ranges) for node in ranges.graph.nodes}
-    return {node for node, x in divisors.items() if x is not None and ranges[x].lowest >= 0}
+def _roots_of_little(ranges: Ranges) -> list[Node]:
+    """The inverse roots whose operands came nearer to 0 than fp16 can."""
+    return [node for node in ranges.graph.nodes if node.op == "RSQRT" and ranges[node.inputs[0]].least < FP16_LOST]
 
 
 class _Fp16Rewriter:
@@ -74,9 +73,10 @@ class _Fp16Rewriter:
         if SCALE_INTO_RANGE not in self.left_out:
             norms = self._norms()
             inner = (x for node, norm in norms.items() for x in (*norm.inner, *node.outputs[: norm.is_inverse]))
-            floored = (node.outputs[0] for node in _dividing_by_little(ranges) if node.op == "RSQRT")
+            floored = (node.outputs[0] for node in _roots_of_little(ranges))
+            harmless = (x for x in saturated(self.graph, ranges) if x in ranges and ranges[x].peak > FP16_MAX / 2)
             draft = self._draft()
-            if changed := scale_into_range(draft, ranges, {*masks, *saturated(self.graph, ranges), *inner, *floored}):
+            if changed := scale_into_range(draft, ranges, {*masks, *harmless, *inner, *floored}):
                 self._take(draft, changed, SCALE_INTO_RANGE, WHY_SCALED)
                 ranges = measure(self.model, self.signature, calls).ranges
         self._apply(floor_masked_scores, {node for node in self.graph.nodes if not masks.isdisjoint(node.inputs)})
@@ -86,7 +86,8 @@ class _Fp16Rewriter:
             if rewrite := large_channel_rewrite(ranges.channel_sizes.get(node.inputs[0], np.zeros(0))):
                 self._apply(rewrite, [node])
         self._apply(floor_logarithm, set(self.graph.nodes))
-        self._apply(floor_divisor, _dividing_by_little(ranges))
+        dividing = (node for node in ranges.graph.nodes if node.op == "DIV" and ranges[node.inputs[1]].lowest >= 0)
+        self._apply(floor_divisor, {*dividing, *_roots_of_little(ranges)})
 
     def _rewrite_norms(self, ranges: Ranges, most_nodes: float) -> None:
         """Rewrite the norms that leave fp16 or come near it and, if there are any, the others that there is room for.

@@ -18,6 +18,7 @@ import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
+from types import SimpleNamespace
 from typing import IO, Any, Self, TypeVar
 
 T = TypeVar("T")
@@ -342,8 +343,10 @@ def _send_result(function: Callable[[], object], send: Send) -> None:
 
 def _answer(function: Callable[[Send], None], pipe: IO[bytes]) -> None:
     def send(kind: str, value: object) -> None:
-        # Pickled whole, so that a failure leaves no part of a message in the pipe.
-        pipe.write(pickle.dumps((kind, value), pickle.HIGHEST_PROTOCOL))
+        # Pickled first, so that a failure leaves no half message in the pipe. In parts, large bytes are not copied.
+        parts: list[bytes] = []
+        pickle.dump((kind, value), SimpleNamespace(write=parts.append), pickle.HIGHEST_PROTOCOL)
+        pipe.writelines(parts)
         pipe.flush()
 
     raised: Exception | None = None

@@ -11,6 +11,7 @@ from litesplit.engine.mobile.samples import SignatureCall, drawn_calls
 from litesplit.engine.mobile.verify.verification import verify
 from litesplit.engine.options import Precision
 from litesplit.engine.tflite.builder import GraphBuilder, affine
+from litesplit.engine.tflite.constants import decode
 from litesplit.engine.tflite.dtypes import DType
 from litesplit.engine.tflite.graph import Tensor
 from litesplit.engine.tflite.reader import read_model
@@ -136,6 +137,17 @@ def test_a_model_run_in_pieces_gives_its_answers(monkeypatch, case):
     for call, got in zip(calls, pieces.run_in_pieces(model, signature, calls), strict=True):
         for name, wanted in call_signature(whole, signature, call.inputs).items():
             np.testing.assert_allclose(got[name], wanted, rtol=1e-3, atol=1e-3)
+
+
+def test_a_dynamic_range_layer_runs_in_slices_on_its_dequantised_weights(monkeypatch):
+    monkeypatch.setattr(pieces, "_PIECE_VALUES", 50)
+    net = fresh()
+    model = read_model(net.packed(net.dense(net.input((1, 3, 16), name="x"), 10, stored="int8")))
+    _, weights, bias = model.graphs[0].operands(model.graphs[0].nodes[0])[:3]
+    call = drawn_calls(model, model.entry_points[0], 0)[0]
+    (got,) = pieces.run_in_pieces(model, model.entry_points[0], [call])
+    wanted = call.inputs["x"] @ (decode(weights) * weights.quantization.scale[:, None]).T + decode(bias)
+    np.testing.assert_allclose(got["y"], wanted, atol=1e-5)
 
 
 @pytest.mark.parametrize(

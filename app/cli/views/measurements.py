@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from litesplit.cli.views.tables import plain_console, table
+from litesplit.engine.options import Precision
 from litesplit.engine.results.runs import Comparison, OutputDifference, PartitionRun
 from litesplit.engine.runtime.measure.bench import PlanSpeed
 from litesplit.logs import printable
@@ -50,6 +51,11 @@ def show_comparison(name: str, result: Comparison) -> None:
     _show_notes(result.partitions)
     if result.note:
         console.print(printable(result.note), end="\n\n")
+    if result.precision is Precision.FP16:
+        console.print(
+            "This is litesplit's own fp16, which keeps sums and squares in float32. "
+            "`litesplit verify` tells whether a phone's is right.\n"
+        )
     if first := result.first_divergence:
         console.print(printable(f"The first to diverge is node {first.node} ({first.op})."), end="\n\n")
         start = max(result.tensors.index(first) - 2, 0)

@@ -5,7 +5,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
+from litesplit.config import Limits
 from litesplit.engine.litert.delegate_check import check_delegate
+from litesplit.engine.mobile.fix.editing.pruning import compacted
 from litesplit.engine.mobile.fix.equivalence import Deviation
 from litesplit.engine.mobile.fix.search.obstacles import FAULTS
 from litesplit.engine.mobile.fix.search.pipeline import FIX_SHAPES, RewrittenModel, Strategy
@@ -15,6 +17,8 @@ from litesplit.engine.partition.verdicts import DelegateCheck
 from litesplit.engine.results.mobile import AppliedRewrite
 from litesplit.engine.results.partitions import Report
 from litesplit.engine.tflite.graph import TfliteModel
+from litesplit.engine.tflite.reader import read_model
+from litesplit.engine.tflite.writer import write_model
 
 
 @dataclass(eq=False, kw_only=True)
@@ -24,15 +28,30 @@ class Candidate:
     target: Target
     strategy: Strategy
     rewritten: RewrittenModel
-    # The rewritten model and its tail, as read from their bytes.
-    model: TfliteModel
-    tail: TfliteModel | None = None
+    original: TfliteModel
+    limits: Limits
     # Against the original, once that is known.
     difference: Deviation | None = None
 
     @property
     def is_changed(self) -> bool:
         return bool(self.rewritten.changes)
+
+    @cached_property
+    def model(self) -> TfliteModel:
+        """The rewritten model, as read from its bytes."""
+        if not self.is_changed:
+            return self.original
+        return read_model(write_model(compacted(self.rewritten.model, self.original)), self.limits)
+
+    @cached_property
+    def tail(self) -> TfliteModel | None:
+        return read_model(write_model(self.rewritten.tail), self.limits) if self.rewritten.tail else None
+
+    def release_file(self) -> None:
+        """Free the bytes, which are as large as the original's. They are written again if they are asked for."""
+        for name in "model", "judged":
+            vars(self).pop(name, None)
 
     @cached_property
     def _check(self) -> DelegateCheck:

@@ -10,7 +10,6 @@ from math import inf
 from litesplit.engine.litert.description import describe
 from litesplit.engine.litert.shapes import with_input_shapes
 from litesplit.engine.mobile.fix.candidate import Candidate
-from litesplit.engine.mobile.fix.editing.pruning import compacted
 from litesplit.engine.mobile.fix.equivalence import Deviation, Original
 from litesplit.engine.mobile.fix.leftovers import leftovers
 from litesplit.engine.mobile.fix.options import FixJob, Progress, out_of_time
@@ -25,7 +24,6 @@ from litesplit.engine.options import Precision
 from litesplit.engine.partition.plan import ML_DRIFT, MOBILE_TARGETS
 from litesplit.engine.results.mobile import AcceleratorVerdict, FixReport, LeftOutRewrite, Verification
 from litesplit.engine.tflite.reader import read_model
-from litesplit.engine.tflite.writer import write_model
 from litesplit.errors import ExecutionFault, NotRunnable, NoVulkan
 
 _MAX_WORKAROUNDS = 8
@@ -46,7 +44,7 @@ class Fixer:
         self.target = target = MOBILE_TARGETS[job.options.target]
         self.accelerator = Accelerator() if job.options.on_accelerator and target is ML_DRIFT else None
         self.shaped, self.shapes = with_input_shapes(model, job.options.shapes)
-        self.unchanged = Candidate(target=target, strategy=Strategy(), rewritten=RewrittenModel(model), model=model)
+        self.unchanged = self._as_candidate(Strategy(), RewrittenModel(model))
         self.left_out: dict[str, str] = {}
         self.notes = [] if self.accelerator else [_NOT_ASKED if target is ML_DRIFT else _CANNOT_RUN]
         # Why the result cannot be called right, though nothing shows it to be wrong.
@@ -147,6 +145,7 @@ class Fixer:
         if not fault:
             return
         self._begin("Rewriting the model for fp16")
+        plain.release_file()
         if not (safe := self._safe_in_fp16(plain)):
             return
         self._keep(safe)
@@ -198,11 +197,12 @@ class Fixer:
 
     def _candidate(self, strategy: Strategy, left_out: Sequence[str] = ()) -> Candidate:
         rewritten = rewrite_model(self.model, self.job.options, strategy, {*self.left_out, *left_out})
-        if not rewritten.changes:
-            return self.unchanged
-        model = read_model(write_model(compacted(rewritten.model, self.model)), self.job.limits)
-        tail = read_model(write_model(rewritten.tail), self.job.limits) if rewritten.tail else None
-        return Candidate(target=self.target, strategy=strategy, rewritten=rewritten, model=model, tail=tail)
+        return self._as_candidate(strategy, rewritten) if rewritten.changes else self.unchanged
+
+    def _as_candidate(self, strategy: Strategy, rewritten: RewrittenModel) -> Candidate:
+        return Candidate(
+            target=self.target, strategy=strategy, rewritten=rewritten, original=self.model, limits=self.job.limits
+        )
 
     def _difference(self, candidate: Candidate) -> Deviation:
         if candidate.is_changed and candidate.difference is None:

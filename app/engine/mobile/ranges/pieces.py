@@ -4,13 +4,17 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import pairwise
 
+import numpy as np
+
 from litesplit.engine.litert.interpreter import LITERT_ERRORS, explain, invoke, open_interpreter, resize
 from litesplit.engine.litert.kernel_sets import lacks_depthwise_bias, needs_xnnpack
-from litesplit.engine.mobile.float_weights import with_float_weights
+from litesplit.engine.mobile.float_weights import is_dynamic_range, with_float_weights
 from litesplit.engine.mobile.samples import SignatureCall
+from litesplit.engine.tflite.builder import GraphEditor, affine
+from litesplit.engine.tflite.constants import decode
 from litesplit.engine.tflite.dtypes import OPAQUE, PACKED, Array, DType
 from litesplit.engine.tflite.extract import extract
-from litesplit.engine.tflite.graph import ABSENT, Graph, Signature, TfliteModel
+from litesplit.engine.tflite.graph import ABSENT, Graph, Node, Signature, TfliteModel
 from litesplit.engine.tflite.writer import write_model
 from litesplit.errors import ExecutionFault
 
@@ -24,6 +28,36 @@ def can_be_cut(graph: Graph) -> bool:
         tensor.is_variable or (not tensor.is_constant and (tensor.dtype in OPAQUE or tensor.dtype in PACKED))
         for tensor in graph.tensors
     )
+
+
+def _with_sliced_layers(graph: Graph) -> Graph:
+    """The graph with each large dense layer on int8 weights in slices, so that no more than a piece is widened."""
+    editor = GraphEditor(graph)
+    editor.nodes = []
+    for node in graph.nodes:
+        if node.op == "FULLY_CONNECTED" and is_dynamic_range(node, graph) and (parts := _slices(editor, node)):
+            editor.node("CONCATENATION", parts, node.outputs, axis=-1, origin=node.origin)
+        else:
+            editor.nodes.append(node)
+    return editor.graph()
+
+
+def _slices(editor: GraphEditor, node: Node) -> list[int]:
+    """Add a layer for each slice of the node's rows of weights, and give their results. Small weights have none."""
+    weights, *biases = (editor.tensors[index] for index in node.present_inputs[1:])
+    if weights.size <= _PIECE_VALUES or weights.dtype is not DType.INT8 or not (scaling := weights.quantization):
+        return []
+    if scaling.axis or scaling.zero_point.any() or not all(bias.is_constant for bias in biases):
+        return []
+    rows, depth = weights.shape
+    codes, scales, step = decode(weights), np.broadcast_to(scaling.scale, rows), max(_PIECE_VALUES // depth, 1)
+    results = []
+    for part in (slice(start, start + step) for start in range(0, rows, step)):
+        stored = [editor.constant(codes[part], DType.INT8, quantization=affine(scales[part]))]
+        stored += (editor.constant(decode(bias)[part], bias.dtype) for bias in biases)
+        results.append(editor.tensor((*editor.tensors[node.outputs[0]].shape[:-1], len(scales[part]))))
+        editor.nodes.append(replace(node, inputs=(node.inputs[0], *stored), outputs=(results[-1],)))
+    return results
 
 
 def _cuts(graph: Graph) -> Iterator[int]:
@@ -51,14 +85,16 @@ def run_in_pieces(
     `observe` is shown every float32 tensor that a node writes. `edit` changes a piece before it runs, and keeps the
     order of its inputs and outputs. Raises `ExecutionFault`.
     """
-    graph = model.graphs[signature.subgraph]
+    original = model.graphs[signature.subgraph]
+    graph = _with_sliced_layers(original)
+    floats = {index for index, tensor in enumerate(original.tensors) if tensor.dtype is DType.FLOAT32}
     last_use = {index: position for position, node in enumerate(graph.nodes) for index in node.inputs}
     last_use |= dict.fromkeys(signature.outputs.values(), len(graph.nodes))
     runs = [{index: call.inputs[name] for name, index in signature.inputs.items()} for call in calls]
     for start, stop in pairwise(_cuts(graph)):
         nodes = graph.nodes[start:stop]
         written = [index for node in nodes for index in node.outputs if index != ABSENT]
-        watched = {index for index in written if observe and graph.tensors[index].dtype is DType.FLOAT32}
+        watched = floats.intersection(written if observe else ())
         inputs = tuple(dict.fromkeys(index for node in nodes for index in node.inputs if index in runs[0]))
         outputs = tuple(index for index in written if index in watched or last_use.get(index, 0) >= stop)
         if is_last := stop == len(graph.nodes):
@@ -66,8 +102,9 @@ def run_in_pieces(
         piece = edit(replace(graph, nodes=nodes, inputs=inputs, outputs=outputs))
         for values, results in zip(runs, _run(model, piece, [[run[x] for x in inputs] for run in runs]), strict=True):
             values.update(zip(outputs, results, strict=True))
-            for index in watched if observe else ():
-                observe(index, values[index])  # type: ignore[misc]
+            if observe:
+                for index in watched:
+                    observe(index, values[index])
             for index in [] if is_last else [index for index in values if last_use.get(index, 0) < stop]:
                 del values[index]
     return [{name: values[index] for name, index in signature.outputs.items()} for values in runs]

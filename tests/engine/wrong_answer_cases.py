@@ -338,6 +338,15 @@ def vector(n):
     )
 
 
+@case("softmax_starts_masked")
+def sliding_window(n):
+    def attention(hidden, fill=-np.inf):
+        mask = n.constant(np.where(np.arange(8) < hidden, fill, 0).reshape(1, 1, 8))
+        return n.op("SOFTMAX", n.op("ADD", n.input((1, 3, 8)), mask), beta=1.0)
+
+    return lambda: attention(4), lambda: attention(3), lambda: attention(4, -1e4)
+
+
 @case("cumsum_axis")
 def first(n):
     x = n.input((3, 5))

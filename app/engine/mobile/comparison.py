@@ -108,8 +108,8 @@ def score_outputs(model: TfliteModel, signature: Signature) -> set[str]:
 
     def holds_scores(name: str, index: int) -> bool:
         writer, _ = structure.source(index)
-        is_flat_map = len(graph.tensors[index].shape) == 2 and structure.ends_in_convolution(index)
-        return bool(_SCORE_NAME.search(name) or (writer and writer.op in _SCORING) or is_flat_map)
+        is_picture = writer and writer.op == "LOGISTIC" and len(graph.tensors[index].shape) == 4
+        return bool(_SCORE_NAME.search(name) or (writer and writer.op in _SCORING and not is_picture))
 
     return {name for name, index in signature.outputs.items() if holds_scores(name, index)}
 

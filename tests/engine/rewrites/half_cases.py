@@ -196,6 +196,12 @@ def wholly_masked_row(rng):
     return net.packed(net("SOFTMAX", masked, beta=1.0))
 
 
+def sliding_window(rng):
+    net, length = Net(rng), pick(rng, 12, 16)
+    mask = np.where(np.tri(length) - np.tri(length, k=-pick(rng, 3, 6)), 0, np.finfo(np.float32).min)[None]
+    return net.packed(net("SOFTMAX", net("ADD", net.input((1, length, length), name="x"), mask), beta=1.0))
+
+
 def logarithm_of_silence(rng):
     net = Net(rng)
     power = net("MUL", net("FLOOR", net("MUL", net("ABS", net.padded_rows()), 100.0)), 0.1)
@@ -237,7 +243,7 @@ NEEDING = {
     "centre_before_scaling": [overflowing_folded_norm],
     "scale_into_range": [residual_stream, large_sum, large_scores, extreme_constant],
     "clamp_mask_constant": [multiplied_mask],
-    "floor_masked_scores": [wholly_masked_row],
+    "floor_masked_scores": [wholly_masked_row, sliding_window],
     "floor_logarithm": [logarithm_of_silence],
     "floor_divisor": [mean_of_nothing],
     "add_large_channels_last": [offset_logits],

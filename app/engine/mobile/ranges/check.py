@@ -108,7 +108,11 @@ def _with_floats(model: TfliteModel, claims: Claims) -> list[Signature]:
 def _harmful(model: TfliteModel, signature: Signature, measured: Measurement, claimed: set[int]) -> list[Hazard]:
     """The hazards, if an output moves too far in fp16. Many models have some that change nothing."""
     graph, ranges = model.graphs[signature.subgraph], measured.ranges
-    if not (suspects := hazards(graph, ranges, claimed) or masked_rows(graph, ranges, claimed)):
+    found, masks = hazards(graph, ranges, claimed), masked_rows(graph, ranges, claimed)
+    # The CPU's softmax is right on such a row in any precision, so rounding would not show this.
+    if certain := [each for each in masks if each.node.inputs[0] in ranges.starting_masked]:
+        return sorted(found + certain, key=lambda each: graph.nodes.index(each.node))
+    if not (suspects := found or masks):
         return []
     scores = score_outputs(model, signature)
     for got, wanted in zip(answers_in_fp16(model, signature, measured, claimed), measured.answers, strict=True):

@@ -98,10 +98,10 @@ def hazards(graph: Graph, ranges: Ranges, claimed: Container[int]) -> list[Hazar
 
 
 def masked_rows(graph: Graph, ranges: Ranges, claimed: Container[int]) -> list[Hazard]:
-    """The softmaxes that read a mask past fp16. That does harm only where a whole row is masked."""
+    """The softmaxes that read a mask past fp16. That does harm only where a row starts masked, or is wholly so."""
     remedy = "Mask with -10,000, or put a MAXIMUM with that before it."
     return [
-        Hazard(node, Fp16Cause.OVERFLOW, f"it reads {lowest:.2g}, and a row of infinities has no softmax", remedy)
+        Hazard(node, Fp16Cause.OVERFLOW, f"it reads {lowest:.2g}, and a row that starts with that is NaN", remedy)
         for node in graph.nodes
         if node.op in SOFTMAXES and node.origin in claimed and (lowest := ranges[node.inputs[0]].lowest) < -FP16_MAX
     ]

@@ -68,6 +68,9 @@ class Ranges(dict[int, Range]):
         self.last_layers = [node for node in writers if node and node.op == "FULLY_CONNECTED"]
         # For the input of each of those, the summed magnitudes of each channel.
         self.channel_sizes: dict[int, Array] = {}
+        self._scores = {node.inputs[0] for node in graph.nodes if node.op == "SOFTMAX"}
+        # The scores of which a row starts with four masked values and goes on with others.
+        self.starting_masked: set[int] = set()
 
     def __missing__(self, index: int) -> Range:
         tensor = self.graph.tensors[index]
@@ -78,6 +81,10 @@ class Ranges(dict[int, Range]):
 
     def add(self, index: int, values: Array) -> None:
         self[index] = self[index].including(values)
+        if index in self._scores and self[index].lowest < -FP16_MAX and values.ndim and values.size:
+            hidden = values < -FP16_MAX
+            if (hidden[..., :4].all(-1) & ~hidden.all(-1)).any():
+                self.starting_masked.add(index)
         if values.ndim and values.size and any(index == node.inputs[0] for node in self.last_layers):
             sizes = np.abs(values).reshape(-1, values.shape[-1]).sum(0)
             self.channel_sizes[index] = self.channel_sizes.get(index, 0) + sizes

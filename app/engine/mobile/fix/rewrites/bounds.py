@@ -25,10 +25,10 @@ def clamp_mask_constant(site: Site) -> int:
     return site.again(*(clamped.get(x, x) for x in site.node.inputs))
 
 
-@rewrites(*SOFTMAXES, for_fp16=True)
+@rewrites(*SOFTMAXES, only_if_wrong=True, for_fp16=True)
 def floor_masked_scores(site: Site) -> int:
-    """Masked scores are raised to one finite floor, so that a wholly masked row is even, as in float32, and not NaN."""
-    require(site.is_float(site[0]))
+    """Masked scores are raised to one finite floor, since a row that starts with infinities comes out as NaN."""
+    require(site.is_float(site[0]) and site.source(site[0], "MAXIMUM") is None)
     return site.again(site.apply("MAXIMUM", site[0], -_MASK / 2))
 
 

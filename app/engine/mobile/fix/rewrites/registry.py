@@ -35,7 +35,7 @@ class Rewrite:
     function: Function
     # Whether it is only for a node that the target claims and gets wrong.
     only_if_wrong: bool
-    # Whether it is only for a model that is wrong in fp16. The search for a whole model leaves it alone.
+    # Whether it is for a model that is wrong in fp16. The search for a whole model tries it only if `only_if_wrong`.
     for_fp16: bool
 
 
@@ -75,7 +75,8 @@ def all_rewrites() -> Sequence[Rewrite]:
 
 @cache
 def rewrites_of(op: str) -> Sequence[Rewrite]:
-    return [each for each in all_rewrites() if (not each.ops or op in each.ops) and not each.for_fp16]
+    searched = (each for each in all_rewrites() if each.only_if_wrong or not each.for_fp16)
+    return [each for each in searched if not each.ops or op in each.ops]
 
 
 def rewrite_of(function: Function) -> Rewrite:

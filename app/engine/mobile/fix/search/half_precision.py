@@ -81,11 +81,11 @@ class _Fp16Rewriter:
                 ranges = measure(self.model, self.signature, calls).ranges
         self._apply(floor_masked_scores, {node for node in self.graph.nodes if not masks.isdisjoint(node.inputs)})
         self._apply(clamp_mask_constant, {node for node in self.graph.nodes if not masks.isdisjoint(node.outputs)})
-        self._rewrite_norms(ranges, most_nodes)
         for node in ranges.last_layers:
             if rewrite := large_channel_rewrite(ranges.channel_sizes.get(node.inputs[0], np.zeros(0))):
                 self._apply(rewrite, [node])
         self._apply(floor_logarithm, set(self.graph.nodes))
+        self._rewrite_norms(ranges, most_nodes)
         dividing = (node for node in ranges.graph.nodes if node.op == "DIV" and ranges[node.inputs[1]].lowest >= 0)
         self._apply(floor_divisor, {*dividing, *_roots_of_little(ranges)})
 

@@ -7,8 +7,10 @@ stores the last axis in groups of four values.
 from collections.abc import Iterator
 from math import prod
 
+import numpy as np
+
 from litesplit.engine.partition.delegates.drift.wrong_answers.fault import DelegatedGraph, fault
-from litesplit.engine.tflite.dtypes import DType
+from litesplit.engine.tflite.dtypes import Array, DType
 from litesplit.engine.tflite.graph import Node
 from litesplit.engine.tflite.schema import Padding
 
@@ -235,6 +237,28 @@ def softmax_of_rank_1(graph: DelegatedGraph, node: Node) -> Iterator[str]:
     shape = graph.shape(node.inputs[0])
     if len(shape) == 1 and shape[0] > 1:
         yield f"each value of {shape} is normalised by itself"
+
+
+def _stored_mask(graph: DelegatedGraph, index: int) -> Array | None:
+    """The values of a float constant, or of a SELECT_V2 among constants, as converters write a fixed mask."""
+    if graph.dtype(index) is not DType.FLOAT32:
+        return None
+    if graph.is_constant(index):
+        return graph.values(index)
+    node = graph.writer(index) or graph.cpu_writer(index)
+    if not node or node.op != "SELECT_V2" or len(node.inputs) != 3 or not all(map(graph.is_constant, node.inputs)):
+        return None
+    condition, *choices = map(graph.values, node.inputs)
+    return np.where(condition, *choices) if all(each.size == 1 for each in choices) else None
+
+
+@fault("SOFTMAX", "Mask with -10,000, or put a MAXIMUM with that before it.")
+def softmax_starts_masked(graph: DelegatedGraph, node: Node) -> Iterator[str]:
+    adding = graph.writer(node.inputs[0])
+    for index in adding.present_inputs if adding and adding.op == "ADD" else ():
+        mask = _stored_mask(graph, index)
+        if mask is not None and mask.ndim and mask.size and np.isneginf(mask[..., :4]).all(-1).any():
+            yield "a row of its mask starts with four values of minus infinity, which makes the row NaN"
 
 
 @fault("CUMSUM", "Reshape to rank 4 with leading axes of 1, and count the axis from the front.")

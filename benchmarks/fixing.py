@@ -1,6 +1,7 @@
 """Fixing and verifying real models: `python -m benchmarks.fixing [MODEL...]`. It needs a Vulkan driver.
 
-With no arguments it takes the test models that the accelerator splits or gets wrong.
+With no arguments it takes the test models that the accelerator splits or gets wrong. An `.npz` of the same name
+beside a model is its input.
 """
 
 import json
@@ -47,27 +48,35 @@ def known_models() -> Iterator[tuple[Path, list[str]]]:
 
 def _error(verification: dict[str, Any]) -> str:
     if verification["error"] is None:
-        return "not finite" if verification["outputs"] else "refused"
-    return f"{verification['error']:.1e}" if verification["agrees"] else f"**{verification['error']:.2g}**"
+        return "**not finite**" if verification["outputs"] else verification["verdict"]
+    tops = [each["top_choice"] for each in verification["outputs"] if each["top_choice"] is not None]
+    error = f"{verification['error']:.1e}" if verification["agrees"] else f"**{verification['error']:.2g}**"
+    return error + (f", {min(tops):.0%}" if tops and verification["precision"] == "fp16" else "")
 
 
 def main(paths: Sequence[str]) -> None:
     print_hardware()
     reaches, slowest = Reaches(), 0.0
-    print_table(["Model", "On the CPU", "Error", "After: on the CPU", "Error", "In fp16", "Size"])
+    print_table(["Model", "On the CPU", "Float32", "fp16", "After: on the CPU", "Float32", "fp16", "Size"])
     with tempfile.TemporaryDirectory() as folder:
         output = Path(folder, "fixed.tflite")
         for path, flags in [(Path(path), []) for path in paths] or known_models():
-            before, seconds, _ = command("verify", path, "--timeout", 3600, *["--no-bisect"] * bool(paths))
-            slowest = max(slowest, seconds * path.stem.startswith("modern"))
-            report, _, _ = command("fix", path, "-o", output, "--timeout", 3600, *flags)
+            given = [path, *filter(Path.exists, [path.with_suffix(".npz")]), "--timeout", 3600]
+            before = []
+            for precision in "exact", "fp16":
+                found, seconds, _ = command("verify", *given, "--precision", precision, *["--no-bisect"] * bool(paths))
+                before.append(_error(found))
+                slowest = max(slowest, seconds * path.stem.startswith("modern"))
+            report, _, _ = command("fix", *given, "-o", output, *flags)
             errors = [*map(_error, report["verifications"]), "", ""]
             size, growth = path.stat().st_size, output.stat().st_size / path.stat().st_size
             left = (f"{report[side]['cpu_nodes']} of {report[side]['nodes']}" for side in ("before", "after"))
-            print_row(path.stem, next(left), _error(before), next(left), *errors[:2], f"{growth:.2f}x")
+            print_row(path.stem, next(left), *before, next(left), *errors[:2], f"{growth:.2f}x")
             if size > LARGE_BYTES:
-                _, seconds, memory = command("fix", path, "-o", output, "--no-verify", *flags)
-                reaches.add(f"Fix {size / 1e6:.0f} MB without the accelerator", seconds, "at most", 30, " s")
+                _, seconds, memory = command("fix", *given, "-o", output, "--no-verify", *flags)
+                nodes = report["after"]["nodes"] / report["before"]["nodes"]
+                reaches.add(f"{path.stem}: its nodes over the original's", nodes, "at most", 1.25)
+                reaches.add(f"Fix its {size / 1e6:.0f} MB without the accelerator", seconds, "at most", 30, " s")
                 reaches.add("Its peak memory over the file's size", memory / size, "at most", 4)
                 reaches.add("The fixed file's size", growth, "at most", 1.05)
     if slowest:

@@ -163,9 +163,7 @@ def test_verify_tries_fp16_unasked_and_names_where_values_leave_it(vulkan, build
 def test_verify_stops_at_float32_where_that_is_wrong_and_tells_rounding_from_overflow(vulkan):
     result = verify(read_model(graphs.wrong_at_node_1()), accelerator=vulkan)
     assert (result.precision, len(result.tried), result.first_wrong_node.cause) == ("exact", 1, None)
-    net = fresh()
-    rounded = net.packed(net("SUB", net("TANH", net("ADD", net.rows(), 0.0)), 0.0))
-    assert "shows little" in verify(read_model(rounded), accelerator=vulkan).note
+    assert "shows little" in verify(read_model(graphs.scaler()), accelerator=vulkan).note
     net = fresh()
     rounded = net.packed(net("SIN", net("MUL", net.rows(), 5000.0)))
     result = verify(read_model(rounded), None, Precision.FP16, tolerance=0.05, accelerator=vulkan)
@@ -210,8 +208,20 @@ def test_the_gpus_memory_is_its_weights_and_the_most_live_tensors_in_fp16():
     wide = net.op("FULLY_CONNECTED", x, weights, -1, shape=(1, 100, 64), keep_num_dims=True)
     content = packed(net.graph(net.op("TANH", net.op("TANH", net.op("TANH", wide)))))
     summary, buffer = report_of(content).summary, 100 * 64 * 2
-    assert (summary.largest_buffer_bytes, summary.peak_gpu_bytes) == (buffer, 64 * 3 + 100 * 4 * 2 + 3 * buffer)
+    assert (summary.largest_buffer_bytes, summary.peak_gpu_bytes) == (2 * buffer, 64 * 3 + 100 * 4 * 4 + 4 * buffer)
     assert litesplit.load(content).partitions(target="torch").summary.peak_gpu_bytes is None
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("rows", "dtype"), [(1, "float32"), (17, "int8")])
+def test_the_largest_buffer_is_the_one_that_the_accelerator_asks_for(vulkan, rows, dtype):
+    if "llvmpipe" not in vulkan.driver:
+        pytest.skip("only the software driver has a limit that names the size")
+    net, scaling = GraphBuilder(), affine(np.ones(100_000)) if dtype == "int8" else None
+    weights = net.constant(np.ones((100_000, 768), dtype), dtype, quantization=scaling)
+    content = packed(net.graph(net.op("FULLY_CONNECTED", net.input((rows, 768)), weights, -1, shape=(rows, 100_000))))
+    result = verify(read_model(content), None, Precision.FP16, accelerator=vulkan)
+    assert str(report_of(content).summary.largest_buffer_bytes) in result.problem
 
 
 def test_a_limit_is_advised_only_where_an_app_can_change_it():

@@ -30,7 +30,7 @@ export function showHeadline(report) {
     summary.crossings > 0 && ` · ${compact(summary.boundary_bytes)} bytes are copied in and out on each run`;
   const memory =
     summary.peak_gpu_bytes > 0 &&
-    ` · the GPU needs ${compact(summary.peak_gpu_bytes)} bytes or more, ${compact(summary.largest_buffer_bytes)} in one buffer`;
+    ` · the GPU needs about ${compact(summary.peak_gpu_bytes)} bytes, ${compact(summary.largest_buffer_bytes)} in one buffer`;
   fill(
     byId("headline"),
     html("h2", { class: summary.whole && !wrongNodes(report) ? "good" : "bad" }, headline(report)),

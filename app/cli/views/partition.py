@@ -76,7 +76,7 @@ def show(name: str, report: Report, advice: Advice, other: Report | None = None)
     advised = {item.reason for item in advice.advice}
     if (totals := report.summary).peak_gpu_bytes and totals.largest_buffer_bytes:
         largest, peak = decimal(totals.largest_buffer_bytes), decimal(totals.peak_gpu_bytes)
-        console.print(f"In fp16 the GPU needs at least {peak} at its peak, and its largest buffer has {largest}.")
+        console.print(f"In fp16 the GPU needs about {peak} at its peak, and its largest buffer has {largest}.")
     for message in grouped(each for each in report.warnings if each.message not in advised):
         console.print(f"Warning: {printable(message)}", style="yellow")
     for note in report.notes:

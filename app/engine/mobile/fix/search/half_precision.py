@@ -21,7 +21,7 @@ from litesplit.engine.mobile.fix.rewrites.registry import Function, Rewrite, all
 from litesplit.engine.mobile.fix.scaling import SCALE_INTO_RANGE, WHY_SCALED, scale_into_range
 from litesplit.engine.mobile.fix.search.backtracking import Change, replace_nodes
 from litesplit.engine.mobile.ranges.hazards import FP16_LOST, masked, saturated
-from litesplit.engine.mobile.ranges.measuring import FP16_MIN, Ranges, measure
+from litesplit.engine.mobile.ranges.measuring import Ranges, measure
 from litesplit.engine.mobile.samples import SignatureCall, fitted
 from litesplit.engine.tflite.graph import Graph, Node, Signature, TfliteModel
 
@@ -95,7 +95,7 @@ class _Fp16Rewriter:
         Where one input takes some norms there, another may take the rest.
         """
         peaks = {node: max(ranges[x].peak for x in norm.inner) for node, norm in self._norms().items()}
-        at_risk = [x for x, peak in peaks.items() if peak > FP16_MAX / 4 or ranges[x.inputs[0]].least < FP16_MIN]
+        at_risk = [x for x, peak in peaks.items() if peak > FP16_MAX / 4 or ranges[x.inputs[0]].least < FP16_LOST]
         if not at_risk:
             return
         ranked = at_risk + sorted(peaks.keys() - at_risk, key=lambda node: (-peaks[node], node.outputs))

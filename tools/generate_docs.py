@@ -29,7 +29,7 @@ _REWRITES_HEAD = """# Rewrites
 
 `make docs` writes this page from the registry. [`fix`](fix.md) tries a node's rewrites in this order, which starts with
 those that add least. Beside them it fixes input shapes, copies outputs that share a tensor, and drops the nodes that
-nothing reads.
+nothing reads. Those marked "fp16" are for a model that is [wrong in half precision](fix.md#half-precision).
 
 | Name | For | Does |
 |---|---|---|
@@ -60,7 +60,8 @@ def operators_page() -> str:
 def rewrites_page() -> str:
     def operators(rewrite: Rewrite) -> str:
         count = len(rewrite.ops)
-        return "any" if not count else f"{count} operators" if count > 4 else ", ".join(sorted(rewrite.ops))
+        listed = "any" if not count else f"{count} operators" if count > 4 else ", ".join(sorted(rewrite.ops))
+        return listed + " (fp16)" * rewrite.for_fp16
 
     return _REWRITES_HEAD + "".join(f"| `{each.name}` | {operators(each)} | {each.why} |\n" for each in all_rewrites())
 

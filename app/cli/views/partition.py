@@ -64,7 +64,7 @@ def grouped(warnings: Iterable[PlanWarning]) -> Iterator[str]:
         alike[each.code, each.subgraph, each.kind or each.message].append(each)
     for first, *rest in alike.values():
         others = {each.node for each in rest if each.node is not None} - {first.node}
-        yield first.message + f" The same holds for {len(others)} more: {ranges(others)}." * bool(others)
+        yield first.message + f" The same holds for {len(others)} more ({ranges(others)})." * bool(others)
 
 
 def show(name: str, report: Report, advice: Advice, other: Report | None = None) -> None:

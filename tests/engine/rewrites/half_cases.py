@@ -202,6 +202,16 @@ def sliding_window(rng):
     return net.packed(net("SOFTMAX", net("ADD", net.input((1, length, length), name="x"), mask), beta=1.0))
 
 
+def two_half_masks(rng):
+    """A model that was exported with the least value of fp16 as its mask."""
+    net, length = Net(rng), pick(rng, 8, 12)
+    x = net.input((1, length, length), name="x")
+    least = net.op("DEQUANTIZE", net.constant(-65504, "float16"), dtype="float32")
+    padding = net("MUL", net("SIGN", net("RELU", net("MUL", net("ADD", x, 2.0), (np.arange(length) < 4) * 1.0))), least)
+    window = np.where((np.arange(length) < 4)[None, None], -65504.0, 0)
+    return net.packed(net("SOFTMAX", net("ADD", net("ADD", x, padding), window), beta=1.0))
+
+
 def logarithm_of_silence(rng):
     net = Net(rng)
     power = net("MUL", net("FLOOR", net("MUL", net("ABS", net.padded_rows()), 100.0)), 0.1)
@@ -242,7 +252,7 @@ NEEDING = {
     "scale_rows_of_norm": [overflowing_norm, norm_of_zeros],
     "centre_before_scaling": [overflowing_folded_norm],
     "scale_into_range": [residual_stream, large_sum, large_scores, extreme_constant],
-    "clamp_mask_constant": [multiplied_mask],
+    "clamp_mask_constant": [multiplied_mask, two_half_masks],
     "floor_masked_scores": [wholly_masked_row, sliding_window],
     "floor_logarithm": [logarithm_of_silence],
     "floor_divisor": [mean_of_nothing],

@@ -11,7 +11,7 @@ from math import floor, isclose, log2, prod
 from litesplit.engine.mobile.comparison import FP16_MAX
 from litesplit.engine.mobile.fix.editing.site import Draft, Site
 from litesplit.engine.mobile.ranges.hazards import MOVING
-from litesplit.engine.mobile.ranges.measuring import FP16_MIN, Ranges
+from litesplit.engine.mobile.ranges.measuring import FP16_MIN, NEAR_FP16_MAX, Ranges
 from litesplit.engine.partition.delegates.conditions import COMPARISONS
 from litesplit.engine.tflite.dtypes import DType
 from litesplit.engine.tflite.graph import ABSENT, Node
@@ -22,8 +22,8 @@ WHY_SCALED = (
     "Values that pass the range of fp16, as in a residual stream or a sum, are scaled in the weights that write them, "
     "and later nodes undo that. The scale leaves room for 8 times the values that were seen."
 )
-# Values are scaled once they pass the first, and then to under the second.
-_HIGHEST, _SCALED_TOP = FP16_MAX / 2, 2.0**13
+# Values are scaled once they come near the most that fp16 holds, and then to under this.
+_SCALED_TOP = 2.0**13
 # Under this, most of a layer's weights would lose bits.
 _LEAST_WEIGHT_PEAK = 2.0**-10
 # A constant that other nodes read too is stored again only up to this size.
@@ -100,7 +100,7 @@ class _Scaler:
 
     def _fitting(self, x: int, scale: float, peak: float) -> float:
         """That scale if values of this peak in the tensor's group fit at it, or else one at which they do."""
-        if peak * scale > _HIGHEST:
+        if peak * scale > NEAR_FP16_MAX:
             return _power_of_two(_SCALED_TOP / peak)
         group_peak = self.group_peaks.get(self._group(x), 0)
         return _power_of_two(1 / group_peak) if peak and group_peak * scale < FP16_MIN else scale
@@ -180,7 +180,7 @@ class _Scaler:
         if node.op == "SQUARED_DIFFERENCE":
             wanted = dict.fromkeys(wanted, self._group_scale(node.inputs[0], wanted[0]))
         terms = 1
-        if node.op == "SUM" and self._peak(result) * wanted[0] > _HIGHEST:
+        if node.op == "SUM" and self._peak(result) * wanted[0] > NEAR_FP16_MAX:
             # A mean fits wherever its terms do.
             node = replace(node, op="MEAN", version=1)
             terms = site.tensor(site[0]).size // site.tensor(result).size
@@ -198,7 +198,7 @@ class _Scaler:
             largest = max(computed, key=lambda place: self.ranges[node.inputs[place]].peak * wanted[place])
             places = list(powers) if is_square else [largest]
             if power := sum(powers[place] for place in places):
-                room = _HIGHEST / max(self.ranges[node.inputs[largest]].peak * wanted[largest], FP16_MIN**2)
+                room = NEAR_FP16_MAX / max(self.ranges[node.inputs[largest]].peak * wanted[largest], FP16_MIN**2)
                 factor = min((fitting / scale()) ** (1 / power), max(_power_of_two(room), 1))
                 wanted |= {place: wanted[place] * factor for place in places}
         bias = {_BIASES[node.op]: scale()} if node.op in _BIASES else {}
@@ -220,7 +220,7 @@ class _Scaler:
         """The scale nearest to the wanted one at which fp16 holds weights of this peak well."""
         if not peak or (isclose(wanted, 1.0) and FP16_MIN <= peak <= FP16_MAX):
             return wanted
-        if peak * wanted > _HIGHEST:
-            return _power_of_two(_HIGHEST / peak)
+        if peak * wanted > NEAR_FP16_MAX:
+            return _power_of_two(NEAR_FP16_MAX / peak)
         is_small = peak * wanted < (_LEAST_WEIGHT_PEAK if wanted < 1 else FP16_MIN)
         return 2 * _power_of_two(_LEAST_WEIGHT_PEAK / peak) if is_small else wanted

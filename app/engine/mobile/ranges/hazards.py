@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from litesplit.engine.mobile.comparison import FP16_MAX
 from litesplit.engine.mobile.input_kinds import LEAST_MASK
 from litesplit.engine.mobile.ranges.measuring import FP16_MIN, Ranges
-from litesplit.engine.partition.constants import constant_nodes
+from litesplit.engine.partition.constants import constant_nodes, fp16_weight_nodes
 from litesplit.engine.partition.delegates.conditions import COMPARISONS
 from litesplit.engine.results.mobile import Fp16Cause
 from litesplit.engine.tflite.dtypes import DType
@@ -65,20 +65,18 @@ def saturated(graph: Graph, ranges: Ranges) -> set[int]:
 
 
 def masked(graph: Graph, ranges: Ranges) -> set[int]:
-    """The constants and inputs past fp16 that only mask something, and the tensors that they are carried into."""
-    found = {
-        index
-        for index in _ending_in(graph, _UNMASKING)
-        if (graph.tensors[index].is_constant or index in graph.inputs) and ranges[index].passes_fp16
-    }
+    """The huge constants and inputs that only mask something, and the tensors that they are carried into."""
+    stored = {index for index, tensor in enumerate(graph.tensors) if tensor.is_constant}
+    stored.update(node.outputs[0] for node in fp16_weight_nodes(graph).values())
+    found = {x for x in _ending_in(graph, _UNMASKING) & {*stored, *graph.inputs} if ranges[x].nears_fp16_max}
     fixed = constant_nodes(graph)
     for position, node in enumerate(graph.nodes):
         # A stored mask may hide nothing at all.
-        if position in fixed and node.outputs[0] in ranges and not ranges[node.outputs[0]].passes_fp16:
+        if position in fixed and node.outputs[0] in ranges and not ranges[node.outputs[0]].nears_fp16_max:
             continue
         # A smaller constant is a plain factor, unless it is multiplied by 0 and 1 alone.
         if node.op == "MUL" and not all(ranges[x].least >= 1 >= ranges[x].peak for x in {*node.inputs} - found):
-            factors = (x for x in node.inputs if graph.tensors[x].is_constant and abs(ranges[x].extreme) < LEAST_MASK)
+            factors = (x for x in node.inputs if x in stored and abs(ranges[x].extreme) < LEAST_MASK)
             found.difference_update(factors)
         if node.op in _CARRYING and not found.isdisjoint(node.inputs):
             found.update(node.outputs)
@@ -116,7 +114,7 @@ def _of_operands(
         if tensor.dtype is not DType.FLOAT32:
             continue
         if index in masks:
-            if node.op == "MUL" and tensor.is_constant:
+            if node.op == "MUL" and tensor.is_constant and seen.passes_fp16:
                 condition = f"its constant {seen.extreme:.2g} becomes infinite, and 0 times that is NaN"
                 yield Hazard(node, Fp16Cause.OVERFLOW, condition, "Mask with -10,000.")
         elif seen.peak > FP16_MAX or (seen.passes_fp16 and node.op == "MUL"):

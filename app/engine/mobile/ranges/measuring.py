@@ -21,6 +21,8 @@ from litesplit.errors import ExecutionFault
 
 # Under this, fp16 loses bits, and some GPUs give 0.
 FP16_MIN = float(np.finfo(np.float16).smallest_normal)
+# Two such values overflow together.
+NEAR_FP16_MAX = FP16_MAX / 2
 # From here on a value stands for infinity, which fp16 holds as well.
 _AS_INFINITY = 1e30
 # Rounding weights that fp16 can hold changes next to nothing, so larger ones are not copied for it.
@@ -43,6 +45,10 @@ class Range(NamedTuple):
     @property
     def passes_fp16(self) -> bool:
         return self.lowest < -FP16_MAX or self.highest > FP16_MAX
+
+    @property
+    def nears_fp16_max(self) -> bool:
+        return self.lowest < -NEAR_FP16_MAX or self.highest > NEAR_FP16_MAX
 
     def including(self, values: Array, is_weight: bool = False) -> "Range":
         lowest = float(np.fmin.reduce(values, None, initial=self.lowest))

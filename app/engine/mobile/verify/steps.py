@@ -151,6 +151,8 @@ class VerificationSteps:
         if got.passed_limit:
             self._add_note("In float32 it passes a limit of the driver, so a small fault could pass as rounding.")
             return errors
+        if got.problem and any(each.is_wrong for each in errors):
+            return errors
         if got.problem:
             raise _Stopped(f"The run in float32, which tells a small fault from rounding, failed: {got.problem}.")
         faults = {

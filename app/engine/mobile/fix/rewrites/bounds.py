@@ -4,12 +4,11 @@ from math import log
 
 import numpy as np
 
-from litesplit.engine.mobile.comparison import FP16_MAX
 from litesplit.engine.mobile.fix.editing.site import Declined, Site, require
 from litesplit.engine.mobile.fix.rewrites.norms import scalar_operand
 from litesplit.engine.mobile.fix.rewrites.registry import rewrites
 from litesplit.engine.mobile.ranges.hazards import FP16_LOST, SOFTMAXES
-from litesplit.engine.mobile.ranges.measuring import FP16_MIN
+from litesplit.engine.mobile.ranges.measuring import FP16_MIN, NEAR_FP16_MAX
 
 # The sum of two masks still fits.
 _MASK = 30_000.0
@@ -18,8 +17,8 @@ _MASK = 30_000.0
 @rewrites("MUL", "ADD", "SUB", "SELECT", "SELECT_V2", "PADV2", for_fp16=True)
 def clamp_mask_constant(site: Site) -> int:
     """A mask's constant is 30,000, where fp16 would make it infinite, and 0 times that NaN."""
-    stored = {x: site.array(x) for x in site.node.present_inputs if site.is_float(x) and site.tensor(x).is_constant}
-    huge = {x: values for x, values in stored.items() if (np.abs(values) > FP16_MAX).any()}
+    stored = {x: site.array(x) for x in site.node.present_inputs if site.is_float(x) and site.stored(x) is not None}
+    huge = {x: values for x, values in stored.items() if (np.abs(values) > NEAR_FP16_MAX).any()}
     require(huge)
     clamped = {x: site.constant(values.clip(-_MASK, _MASK)) for x, values in huge.items()}
     return site.again(*(clamped.get(x, x) for x in site.node.inputs))

@@ -74,7 +74,7 @@ class _Fp16Rewriter:
             norms = self._norms()
             inner = (x for node, norm in norms.items() for x in (*norm.inner, *node.outputs[: norm.is_inverse]))
             floored = (node.outputs[0] for node in _roots_of_little(ranges))
-            harmless = (x for x in saturated(self.graph, ranges) if x in ranges and ranges[x].peak > FP16_MAX / 2)
+            harmless = (x for x in saturated(self.graph, ranges) if x in ranges and ranges[x].nears_fp16_max)
             draft = self._draft()
             if changed := scale_into_range(draft, ranges, {*masks, *harmless, *inner, *floored}):
                 self._take(draft, changed, SCALE_INTO_RANGE, WHY_SCALED)

@@ -87,5 +87,7 @@ def test_an_overflow_on_the_users_input_is_warned_of_once_for_its_kind_and_fails
     assert "Give a real input" in " ".join(litesplit("partition", model, "--whole").stdout.split())
     done = litesplit("partition", model, saved(tmp_path / "x.npy", npy(np.full((1, 2), 300.0))), "--whole", status=1)
     printed = " ".join(done.stdout.split())
-    assert printed.count("Warning") == 1 and "reaches 9e+04" in printed and "The same holds for 3 more (1-3)." in printed
+    assert (
+        printed.count("Warning") == 1 and "reaches 9e+04" in printed and "The same holds for 3 more (1-3)." in printed
+    )
     assert "overflows_in_fp16" in done.stderr and "its largest buffer has 16 bytes" in printed

@@ -201,6 +201,16 @@ def test_a_dynamic_range_model_is_held_to_the_tolerance_of_floats(vulkan):
     assert (result.precision, result.verdict) == ("exact", "wrong") and result.error < 0.05
 
 
+def test_a_dynamic_range_layer_that_is_left_to_the_cpu_rounds_in_the_reference_too(vulkan):
+    net = fresh()
+    x = net.dense(net("MUL", net.input((1, 16), name="x"), np.array([300.0] + [1] * 15)), 16, stored="int8")
+    x = net("L2_NORMALIZATION", x)
+    for _ in range(3):
+        x = net.dense(x, 16, stored="int8")
+    result = verify(read_model(net.packed(x)), None, Precision.EXACT, accelerator=vulkan)
+    assert (result.whole, result.agrees) == (False, True) and result.error < 1e-5
+
+
 def test_the_gpus_memory_is_its_weights_and_the_most_live_tensors_in_fp16():
     net = GraphBuilder()
     x = net.input((1, 100, 3))

@@ -3,6 +3,7 @@
 LiteRT's CPU also rounds the input of each such layer to 8 bits, so its answer is no fair reference.
 """
 
+from collections.abc import Container
 from dataclasses import replace
 
 from litesplit.engine.tensors.quantization import block_tables, is_quantized
@@ -34,17 +35,22 @@ def rounds_to_integers(model: TfliteModel) -> bool:
     )
 
 
-def with_float_weights(model: TfliteModel) -> TfliteModel:
-    """The model with the weights of its dynamic-range layers widened, or the same object if it has no such layer."""
-    return model.with_graphs(map(_with_float_weights, model.graphs))
+def dynamic_range_layers(model: TfliteModel) -> set[Node]:
+    graphs = (model.graphs[index] for index in model.running_subgraphs)
+    return {node for graph in graphs for node in graph.nodes if is_dynamic_range(node, graph)}
 
 
-def _with_float_weights(graph: Graph) -> Graph:
+def with_float_weights(model: TfliteModel, kept: Container[Node] = ()) -> TfliteModel:
+    """The model with its dynamic-range layers in floats, but for the `kept` ones. The same object if none changes."""
+    return model.with_graphs(_with_float_weights(graph, kept) for graph in model.graphs)
+
+
+def _with_float_weights(graph: Graph, kept: Container[Node]) -> Graph:
     editor = GraphEditor(graph)
     editor.nodes = []
     widened: dict[int, int] = {}
     for node in graph.nodes:
-        if is_dynamic_range(node, graph):
+        if is_dynamic_range(node, graph) and node not in kept:
             if (index := node.inputs[1]) not in widened:
                 widened[index] = _widened(editor, index)
             node = replace(node, inputs=(node.inputs[0], widened[index], *node.inputs[2:]))

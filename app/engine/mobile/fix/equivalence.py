@@ -16,7 +16,7 @@ from litesplit.engine.litert.kernel_sets import needs_reference, needs_xnnpack
 from litesplit.engine.litert.normalize import normalize
 from litesplit.engine.litert.workarounds import with_cleared_slots
 from litesplit.engine.mobile.comparison import Doubt, doubt_about, fixed_outputs
-from litesplit.engine.mobile.float_weights import is_dynamic_range, with_float_weights
+from litesplit.engine.mobile.float_weights import dynamic_range_layers, with_float_weights
 from litesplit.engine.mobile.ranges.pieces import can_be_cut, run_in_pieces
 from litesplit.engine.mobile.samples import (
     SignatureCall,
@@ -137,8 +137,7 @@ class _Runner:
         self.interpreter = None
         self.cleared = with_cleared_slots(model)
         # Widened all at once, the weights of a dynamic-range model would take several times the file's size.
-        is_dynamic = any(is_dynamic_range(node, graph) for graph in model.graphs for node in graph.nodes)
-        self.runs_in_pieces = is_dynamic and not reference and all(map(can_be_cut, model.graphs))
+        self.runs_in_pieces = dynamic_range_layers(model) and not reference and all(map(can_be_cut, model.graphs))
 
     def __call__(self, call: SignatureCall) -> Outputs:
         signature = signature_of(self.model, call.signature)

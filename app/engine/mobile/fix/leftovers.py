@@ -50,7 +50,7 @@ def leftovers(
     if report.summary.whole and any(each.compiles and not each.whole for each in verifications):
         yield leftover(0, None, "The real accelerator leaves some node to the CPU, where litesplit predicts none.")
     for warning in *out_of_range, *(warning for each in verifications for warning in each.warnings):
-        yield leftover(warning.subgraph, warning.node, warning.message, _IN_FLOAT32)
+        yield leftover(warning.subgraph, warning.node, warning.message, shapes or _IN_FLOAT32)
     for verification in (each for each in verifications if each.verdict not in _NO_FAULT and not each.warnings):
         if verification.precision is Precision.FP16 and not verification.problem:
             yield leftover(0, None, "It is wrong in fp16, though no overflow explains that.", _IN_FLOAT32)

@@ -15,7 +15,7 @@ from litesplit.engine.options import Precision
 from litesplit.engine.tensors.quantization import is_quantized
 from litesplit.engine.tensors.tolerances import QUANTIZED_TOLERANCE, TOLERANCES
 from litesplit.engine.tflite.dtypes import Array
-from litesplit.engine.tflite.graph import Tensor, TfliteModel
+from litesplit.engine.tflite.graph import Node, Tensor, TfliteModel
 from litesplit.engine.tflite.writer import model_bytes
 
 # How many times the CPU's own spread is put down to rounding.
@@ -75,6 +75,8 @@ class Trial:
     fixed_tolerance: float | None = None
     # False for a probe, whose outputs are a model's inner tensors.
     compares_choices: bool = True
+    # The dynamic-range layers that the accelerator leaves to the CPU, which round their inputs on both sides.
+    cpu_layers: frozenset[Node] = frozenset()
 
     @property
     def tolerance(self) -> float:
@@ -88,7 +90,7 @@ class Trial:
 
     def run(self, model: TfliteModel, calls: Sequence[SignatureCall], hardware: Hardware) -> AcceleratorRun:
         is_reference = hardware in (Hardware.CPU, Hardware.CPU_REFERENCE)
-        content = model_bytes(with_float_weights(model) if is_reference else model)
+        content = model_bytes(with_float_weights(model, self.cpu_layers) if is_reference else model)
         return self.accelerator.run(content, calls, hardware, fp16=self.fp16, seconds=self.seconds_left())
 
     def run_in_time(self, model: TfliteModel, calls: Sequence[SignatureCall], hardware: Hardware) -> AcceleratorRun:

@@ -6,6 +6,7 @@ from functools import partial
 from math import inf
 
 from litesplit.engine.mobile.comparison import fixed_outputs
+from litesplit.engine.mobile.float_weights import dynamic_range_layers
 from litesplit.engine.mobile.ranges.check import RANDOM_INPUTS, RangeCheck, check_file
 from litesplit.engine.mobile.samples import SignatureCall, signature_of
 from litesplit.engine.mobile.verify.accelerator.jobs import AcceleratorRun, Hardware, Output
@@ -14,7 +15,7 @@ from litesplit.engine.mobile.verify.bisection import claimed_nodes, delegated_pa
 from litesplit.engine.mobile.verify.evidence import decisive, first_calls, helpful_calls, with_doubts
 from litesplit.engine.options import Precision
 from litesplit.engine.results.mobile import AcceleratorVerdict, OutputCheck, Verification
-from litesplit.engine.tflite.graph import Signature, TfliteModel
+from litesplit.engine.tflite.graph import Node, Signature, TfliteModel
 from litesplit.engine.tflite.writer import model_bytes
 from litesplit.errors import ExecutionFault
 from litesplit.system.processes import Crashed, TimedOut
@@ -61,10 +62,13 @@ class VerificationSteps:
         return self.result
 
     def _run(self, calls: Sequence[SignatureCall] | None, signatures: Sequence[Signature], bisect: bool) -> None:
-        trial, model = self.trial, self.model
-        if not (driver := trial.accelerator.find_driver(trial.seconds_left())):
+        if not (driver := self.trial.accelerator.find_driver(self.trial.seconds_left())):
             raise OutOfTime
         self.report(driver=driver, note=_caveat(driver))
+        if cpu_layers := self._dynamic_range_layers_on_cpu():
+            self.trial = self.search_trial = replace(self.trial, is_quantized=True, cpu_layers=cpu_layers)
+            self.report(tolerance=self.trial.tolerance)
+        trial, model = self.trial, self.model
         self.step = "Running the model on the CPU"
         if calls is None:
             calls = [call for each in signatures for call in first_calls(trial, model, each, self.seed)]
@@ -84,6 +88,14 @@ class VerificationSteps:
         if wrong:
             position = max(wrong, key=lambda each: each.size).call
             self._find_cause(calls[position], [each.name for each in wrong if each.call == position], bisect)
+
+    def _dynamic_range_layers_on_cpu(self) -> frozenset[Node]:
+        left = dynamic_range_layers(self.model)
+        for subgraph in self.model.entry_subgraphs if left else ():
+            nodes = self.model.graphs[subgraph].nodes
+            claimed = next(iter(claimed_nodes(self.trial, self.model, subgraph)), range(len(nodes)))
+            left.difference_update(nodes[position] for position in claimed)
+        return frozenset(left)
 
     def _on_both(self, calls: Sequence[SignatureCall]) -> tuple[AcceleratorRun, AcceleratorRun]:
         """The accelerator's answers to all the calls, and the CPU's."""

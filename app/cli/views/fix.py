@@ -25,7 +25,7 @@ def show(reports: Mapping[str, FixReport], files: Mapping[str, str]) -> None:
             console.print(f"In LiteRT, its answers differ from the original's by {report.error:.2g}.")
         for verification in report.verifications:
             console.print(printable(_verdict(verification)))
-        for note in *(each.note for each in report.verifications[-1:]), *report.notes:
+        for note in *(each.note for each in report.verifications[:1]), *report.notes:
             console.print(printable(note))
         console.print()
         if report.rewrites:

@@ -16,7 +16,7 @@ from litesplit.engine.mobile.fix.options import FixJob, Progress, out_of_time
 from litesplit.engine.mobile.fix.rewrites.registry import all_rewrites, rewrites_of
 from litesplit.engine.mobile.fix.search.half_precision import is_for_fp16
 from litesplit.engine.mobile.fix.search.pipeline import FIX_SHAPES, RewrittenModel, Strategy, rewrite_model
-from litesplit.engine.mobile.ranges.check import RangeCheck, check_ranges, claims_of
+from litesplit.engine.mobile.ranges.check import RANDOM_INPUTS, RangeCheck, check_ranges, claims_of
 from litesplit.engine.mobile.samples import SignatureCall, fitted
 from litesplit.engine.mobile.verify.accelerator.process import Accelerator
 from litesplit.engine.mobile.verify.verification import FAULTY, verify
@@ -80,7 +80,7 @@ class Fixer:
         # The ranges speak only where the accelerator has not.
         is_settled = any(map(_settles_fp16, verifications))
         ranges = RangeCheck() if is_settled else self.range_checks.get(best, RangeCheck())
-        self.notes += ranges.notes
+        self.notes += [RANDOM_INPUTS] if is_settled and not self.job.calls else ranges.notes
         is_wrong = best.wrong_nodes or ranges.found or not all(each.agrees for each in verifications)
         left = tuple(leftovers(best.judged, best.report, self.job.options, verifications, ranges.warnings))
         report = replace(self._report(), right=not (is_wrong or self.problem), timed_out=self.timed_out, left=left)

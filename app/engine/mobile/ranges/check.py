@@ -145,7 +145,7 @@ def _on_raw_pixels(model: TfliteModel, signature: Signature, drawn: SignatureCal
 
 def _warning(hazard: Hazard, subgraph: int, is_drawn: bool) -> Fp16Warning:
     node = hazard.node
-    start = "On random inputs, node" if is_drawn else "Node"
+    start = "On random inputs, node" if is_drawn and not hazard.is_stored else "Node"
     message = f"{start} {node.origin} ({node.op}) {_LIMITS[hazard.cause]}: {hazard.condition}. {hazard.remedy}"
     kind = f"{hazard.cause} in {node.op}"
     warning = PlanWarning(code=OVERFLOWS, message=message, subgraph=subgraph, node=node.origin, kind=kind)

@@ -1,7 +1,7 @@
 """The nodes at which values first leave the range of fp16, told from those that masks and saturation make harmless."""
 
 from collections.abc import Callable, Container, Iterator
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 
 from litesplit.engine.mobile.comparison import FP16_MAX
 from litesplit.engine.mobile.input_kinds import LEAST_MASK
@@ -42,7 +42,10 @@ class Hazard:
     cause: Fp16Cause
     # A clause about the node, which quotes the value.
     condition: str
+    _: KW_ONLY
     remedy: str
+    # Whether the value is a constant's, so that no input could change it.
+    is_stored: bool = False
 
 
 def _ending_in(graph: Graph, ends: Container[str], carries: Callable[[Node], bool] = lambda _: True) -> set[int]:
@@ -99,7 +102,9 @@ def masked_rows(graph: Graph, ranges: Ranges, claimed: Container[int]) -> list[H
     """The softmaxes that read a mask past fp16. That does harm only where a row starts masked, or is wholly so."""
     remedy = "Mask with -10,000, or put a MAXIMUM with that before it."
     return [
-        Hazard(node, Fp16Cause.OVERFLOW, f"it reads {lowest:.2g}, and a row that starts with that is NaN", remedy)
+        Hazard(
+            node, Fp16Cause.OVERFLOW, f"it reads {lowest:.2g}, and a row that starts with that is NaN", remedy=remedy
+        )
         for node in graph.nodes
         if node.op in SOFTMAXES and node.origin in claimed and (lowest := ranges[node.inputs[0]].lowest) < -FP16_MAX
     ]
@@ -116,16 +121,19 @@ def _of_operands(
         if index in masks:
             if node.op == "MUL" and tensor.is_constant and seen.passes_fp16:
                 condition = f"its constant {seen.extreme:.2g} becomes infinite, and 0 times that is NaN"
-                yield Hazard(node, Fp16Cause.OVERFLOW, condition, "Mask with -10,000.")
+                yield Hazard(node, Fp16Cause.OVERFLOW, condition, remedy="Mask with -10,000.", is_stored=True)
         elif seen.peak > FP16_MAX or (seen.passes_fp16 and node.op == "MUL"):
             what, remedy = "constant", "Store it divided by a power of two, and undo that later."
             if not tensor.is_constant:
                 what, remedy = "input", "Scale it down before it reaches the GPU."
             if node.op not in ("MINIMUM", "MAXIMUM"):
-                yield Hazard(node, Fp16Cause.OVERFLOW, f"its {what} holds {seen.extreme:.2g}", remedy)
+                condition = f"its {what} holds {seen.extreme:.2g}"
+                yield Hazard(node, Fp16Cause.OVERFLOW, condition, remedy=remedy, is_stored=tensor.is_constant)
         elif tensor.is_constant and node.op in _WEIGHTED and index in node.inputs[:2] and 0 < seen.peak < FP16_LOST:
             remedy = "Store it times a power of two, and undo that later."
-            yield Hazard(node, Fp16Cause.UNDERFLOW, f"its constant is at most {seen.peak:.2g}", remedy)
+            yield Hazard(
+                node, Fp16Cause.UNDERFLOW, f"its constant is at most {seen.peak:.2g}", remedy=remedy, is_stored=True
+            )
 
 
 def _of_result(node: Node, ranges: Ranges, masks: Container[int], writers: dict[int, Node]) -> Iterator[Hazard]:
@@ -136,13 +144,15 @@ def _of_result(node: Node, ranges: Ranges, masks: Container[int], writers: dict[
             tiny = writers[tiny].inputs[0]
         condition = f"a value falls to {ranges[tiny].least:.2g}, and {node} then reads it"
         remedy = "Raise the epsilon to 0.0001, or scale the values up."
-        yield Hazard(writers.get(tiny, node), Fp16Cause.UNDERFLOW, condition, remedy)
+        yield Hazard(writers.get(tiny, node), Fp16Cause.UNDERFLOW, condition, remedy=remedy)
     elif result.peak > FP16_MAX and node.outputs[0] not in masks and not any(each.passes_fp16 for each in operands):
-        yield Hazard(node, Fp16Cause.OVERFLOW, f"its result reaches {result.peak:.2g}", _remedy(node))
+        yield Hazard(node, Fp16Cause.OVERFLOW, f"its result reaches {result.peak:.2g}", remedy=_remedy(node))
     elif (
         0 < result.peak < FP16_LOST and node.op in _WEIGHTED and not any(0 < each.peak < FP16_MIN for each in operands)
     ):
-        yield Hazard(node, Fp16Cause.UNDERFLOW, f"its result is at most {result.peak:.2g}", "Scale its operand up.")
+        yield Hazard(
+            node, Fp16Cause.UNDERFLOW, f"its result is at most {result.peak:.2g}", remedy="Scale its operand up."
+        )
 
 
 def _remedy(node: Node) -> str:

@@ -91,3 +91,11 @@ def test_an_overflow_on_the_users_input_is_warned_of_once_for_its_kind_and_fails
         printed.count("Warning") == 1 and "reaches 9e+04" in printed and "The same holds for 3 more (1-3)." in printed
     )
     assert "overflows_in_fp16" in done.stderr and "its largest buffer has 16 bytes" in printed
+
+
+@pytest.mark.parametrize(("target", "is_shown"), [("ml-drift", False), ("litert-gpu", True), ("auto", True)])
+def test_limits_are_shown_only_where_they_can_be_changed(tmp_path, target, is_shown):
+    net = GraphBuilder()
+    x = net.op("TANH", net.op("MATRIX_DIAG", net.op("TANH", net.input((1, 2))), shape=(1, 2, 2)))
+    model = saved(tmp_path / "m.tflite", packed(net.graph(net.op("TANH", net.op("FlexErf", x)))))
+    assert ("By partition limit" in litesplit("partition", model, "--target", target).stdout) == is_shown

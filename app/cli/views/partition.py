@@ -8,9 +8,9 @@ from rich.filesize import decimal
 from rich.table import Table
 
 from litesplit.cli.views.tables import plain_console, table
+from litesplit.engine.partition.plan import MOBILE_TARGETS
 from litesplit.engine.results.partitions import Advice, NodeReference, PlanWarning, Report, SubgraphReport
 from litesplit.engine.results.runs import Timing
-from litesplit.engine.runtime.backends.targets import TARGETS
 from litesplit.logs import printable
 
 _MAX_RANGES = 5
@@ -90,7 +90,8 @@ def show(name: str, report: Report, advice: Advice, other: Report | None = None)
         console.print(table("Not supported", ["Nodes", "Why"], left))
     if advice.advice:
         console.print(_advice(advice))
-    if len(advice.limits) > 1 and not TARGETS[report.target].has_fixed_limit:
+    mobile = MOBILE_TARGETS.get(report.target)
+    if len(advice.limits) > 1 and not (mobile and mobile.has_fixed_limit):
         rows = [
             (
                 row.max_delegated_partitions,

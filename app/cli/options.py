@@ -77,6 +77,7 @@ PhonePrecisionOption = Annotated[
     PhonePrecision, typer.Option(help="Apps get fp16 unless they ask for float32. With exact, fp16 is not checked.")
 ]
 PrecisionOption = Annotated[Precision | None, typer.Option(show_default="the target's")]
+SampleSignatureOption = Annotated[str | None, typer.Option(help="Needed with INPUT where the model has several.")]
 SignatureOption = Annotated[str | None, typer.Option(help="Needed where the model has several.")]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 

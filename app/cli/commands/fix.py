@@ -41,7 +41,7 @@ def fix(
     precision: options.PhonePrecisionOption = PhonePrecision.FP16,
     verify: Annotated[bool, typer.Option(help="Run the result on the real accelerator, where Vulkan is.")] = True,
     timeout: Annotated[float, typer.Option(min=0.001, help="Seconds for all of it.")] = 600,
-    signature: Annotated[str | None, typer.Option(help="Needed with INPUT where the model has several.")] = None,
+    signature: options.SampleSignatureOption = None,
     settings: Settings,
     as_json: options.JsonOption = False,
 ) -> None:

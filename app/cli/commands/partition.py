@@ -30,7 +30,7 @@ def partition(
     allow_quant_ops: Annotated[bool | None, typer.Option(show_default="the target's")] = None,
     opencl: Annotated[bool, typer.Option(help="Whether the phone has OpenCL.")] = True,
     precision: options.PhonePrecisionOption = PhonePrecision.FP16,
-    signature: Annotated[str | None, typer.Option(help="Needed with INPUT where the model has several.")] = None,
+    signature: options.SampleSignatureOption = None,
     settings: Settings,
     whole: Annotated[
         bool, typer.Option("--whole", help="Exit with 1 unless the GPU takes every node, and none is known to fail.")

@@ -6,14 +6,12 @@ from typing import NamedTuple
 
 from litesplit.engine.partition.constants import fp16_weight_nodes, rewired
 from litesplit.engine.partition.cost import clamped
-from litesplit.engine.partition.delegates.conditions import as_image
+from litesplit.engine.partition.delegates.conditions import CHANNEL_GROUP, as_image
 from litesplit.engine.partition.delegates.rule_table import MAX_RANK
 from litesplit.engine.tflite.dtypes import DType
 from litesplit.engine.tflite.graph import ABSENT, Graph, Node, Tensor
 from litesplit.engine.tflite.memory_estimate import peak_bytes
 
-# The GPU holds channels in groups of this many.
-_SLICE = 4
 _MOST_PACKED_ROWS = 16
 
 
@@ -30,7 +28,7 @@ def _buffer_bytes(tensor: Tensor, float_bits: int) -> int:
     if tensor.is_constant or len(tensor.shape) > MAX_RANK:
         return clamped(tensor.size * bits // 8)
     *places, channels = as_image(tensor.shape)
-    return clamped(prod(places) * (channels + -channels % _SLICE) * bits // 8)
+    return clamped(prod(places) * (channels + -channels % CHANNEL_GROUP) * bits // 8)
 
 
 def _widened_bytes(node: Node, graph: Graph) -> int:

@@ -49,6 +49,9 @@ class AcceleratorVerdict(StrEnum):
     UNVERIFIED = "unverified"
 
 
+FAULTY = (AcceleratorVerdict.WRONG, AcceleratorVerdict.FAILS)
+
+
 @dataclass(frozen=True, slots=True)
 class PrecisionVerdict:
     precision: Precision

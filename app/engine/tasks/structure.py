@@ -11,10 +11,11 @@ from litesplit.engine.tflite.constants import decode
 from litesplit.engine.tflite.custom_operators import DETECTION
 from litesplit.engine.tflite.dtypes import Array, Shape
 from litesplit.engine.tflite.graph import ABSENT, Graph, Node
+from litesplit.engine.tflite.schema import RESHAPING
 
 # These hand on their first input's values: in place, in order, or in any order.
 _CONVERTING = frozenset({"QUANTIZE", "DEQUANTIZE", "CAST"})
-_RESHAPING = _CONVERTING | {"RESHAPE", "SQUEEZE", "EXPAND_DIMS"}
+_RESHAPING = _CONVERTING | {*RESHAPING}
 _PASSING = _RESHAPING | {"TRANSPOSE"}
 # These pick among their first input's values, or average them.
 _SELECTING = frozenset(

@@ -19,10 +19,10 @@ from litesplit.engine.mobile.fix.search.pipeline import FIX_SHAPES, RewrittenMod
 from litesplit.engine.mobile.ranges.check import RANDOM_INPUTS, RangeCheck, check_ranges, claims_of
 from litesplit.engine.mobile.samples import SignatureCall, fitted
 from litesplit.engine.mobile.verify.accelerator.process import Accelerator
-from litesplit.engine.mobile.verify.verification import FAULTY, verify
+from litesplit.engine.mobile.verify.verification import verify
 from litesplit.engine.options import Precision
 from litesplit.engine.partition.plan import ML_DRIFT, MOBILE_TARGETS
-from litesplit.engine.results.mobile import AcceleratorVerdict, FixReport, LeftOutRewrite, Verification
+from litesplit.engine.results.mobile import FAULTY, AcceleratorVerdict, FixReport, LeftOutRewrite, Verification
 from litesplit.engine.tflite.reader import read_model
 from litesplit.errors import ExecutionFault, NotRunnable, NoVulkan
 

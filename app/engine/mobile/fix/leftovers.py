@@ -13,13 +13,12 @@ from litesplit.engine.options import Precision
 from litesplit.engine.partition.causes import model_refusals
 from litesplit.engine.partition.delegates.remedies import remedy_for
 from litesplit.engine.partition.plan import MOBILE_TARGETS
-from litesplit.engine.results.mobile import AcceleratorVerdict, Leftover, Verification
+from litesplit.engine.results.mobile import FAULTY, Leftover, Verification
 from litesplit.engine.results.partitions import Advice, AdviceItem, PlanWarning, Report
 from litesplit.engine.tflite.dtypes import DType
 from litesplit.engine.tflite.graph import NodeIndex, TfliteModel
 from litesplit.engine.tflite.origins import numbered
 
-_NO_FAULT = (AcceleratorVerdict.AGREES, AcceleratorVerdict.UNVERIFIED)
 _IN_FLOAT32 = "If the app asks the GPU for float32, pass --precision exact."
 _ABOUT_RANKING = ("platform_tie", "largest_is_not_heaviest")
 # Advice must come at once, so a larger model is not tried, and no loop is written out.
@@ -51,7 +50,7 @@ def leftovers(
         yield leftover(0, None, "The real accelerator leaves some node to the CPU, where litesplit predicts none.")
     for warning in *out_of_range, *(warning for each in verifications for warning in each.warnings):
         yield leftover(warning.subgraph, warning.node, warning.message, shapes or _IN_FLOAT32)
-    for verification in (each for each in verifications if each.verdict not in _NO_FAULT and not each.warnings):
+    for verification in (each for each in verifications if each.verdict in FAULTY and not each.warnings):
         if verification.precision is Precision.FP16 and not verification.problem:
             yield leftover(0, None, "It is wrong in fp16, though no overflow explains that.", _IN_FLOAT32)
             continue

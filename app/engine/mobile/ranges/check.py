@@ -1,6 +1,6 @@
 """The warning `overflows_in_fp16`: hazards that change a model's answers once its tensors are rounded to fp16."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -12,6 +12,7 @@ from litesplit.engine.mobile.ranges.hazards import Hazard, hazards, masked_rows
 from litesplit.engine.mobile.ranges.measuring import Measurement, Ranges, answers_in_fp16, measure
 from litesplit.engine.mobile.samples import SignatureCall
 from litesplit.engine.options import Precision
+from litesplit.engine.partition.report import Claims
 from litesplit.engine.results.mobile import Fp16Cause
 from litesplit.engine.results.partitions import PlanWarning, Report
 from litesplit.engine.tensors.tolerances import TOLERANCES
@@ -28,8 +29,6 @@ _LIMITS = {
     Fp16Cause.OVERFLOW: f"overflows in fp16, which holds at most {FP16_MAX:,.0f}",
     Fp16Cause.UNDERFLOW: "underflows in fp16, which loses values under 0.00006",
 }
-# The nodes that the GPU takes, by subgraph and by their positions in the file.
-Claims = Mapping[int, Collection[int]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,7 +67,9 @@ def check_ranges(model: TfliteModel, claims: Claims, calls: Sequence[SignatureCa
         except (ExecutionFault, NotRunnable, TooLarge) as failure:
             if own:
                 raise
-            unmeasured = check_constants(model, {signature.subgraph: claimed}, f"no random input runs. {failure}")
+            unmeasured = check_constants(
+                model, {signature.subgraph: sorted(claimed)}, f"no random input runs. {failure}"
+            )
             found += unmeasured.found
             notes += unmeasured.notes
         else:

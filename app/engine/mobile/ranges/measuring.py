@@ -11,6 +11,7 @@ import numpy as np
 from litesplit.engine.mobile.comparison import FP16_MAX, doubt_about
 from litesplit.engine.mobile.ranges.pieces import run_in_pieces
 from litesplit.engine.mobile.samples import SignatureCall, drawn_calls
+from litesplit.engine.partition.delegates.conditions import CHANNEL_GROUP
 from litesplit.engine.tasks.structure import Structure
 from litesplit.engine.tflite.builder import GraphEditor
 from litesplit.engine.tflite.constants import decode
@@ -89,7 +90,7 @@ class Ranges(dict[int, Range]):
         self[index] = self[index].including(values)
         if index in self._scores and self[index].lowest < -FP16_MAX and values.ndim and values.size:
             hidden = values < -FP16_MAX
-            if (hidden[..., :4].all(-1) & ~hidden.all(-1)).any():
+            if (hidden[..., :CHANNEL_GROUP].all(-1) & ~hidden.all(-1)).any():
                 self.starting_masked.add(index)
         if values.ndim and values.size and any(index == node.inputs[0] for node in self.last_layers):
             sizes = np.abs(values).reshape(-1, values.shape[-1]).sum(0)

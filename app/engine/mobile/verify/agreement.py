@@ -89,8 +89,7 @@ class Trial:
         return max(self.deadline - time.monotonic(), 0)
 
     def run(self, model: TfliteModel, calls: Sequence[SignatureCall], hardware: Hardware) -> AcceleratorRun:
-        is_reference = hardware in (Hardware.CPU, Hardware.CPU_REFERENCE)
-        content = model_bytes(with_float_weights(model, self.cpu_layers) if is_reference else model)
+        content = model_bytes(with_float_weights(model, self.cpu_layers) if hardware.is_interpreter else model)
         return self.accelerator.run(content, calls, hardware, fp16=self.fp16, seconds=self.seconds_left())
 
     def run_in_time(self, model: TfliteModel, calls: Sequence[SignatureCall], hardware: Hardware) -> AcceleratorRun:

@@ -12,12 +12,10 @@ from litesplit.engine.mobile.verify.accelerator.process import Accelerator
 from litesplit.engine.mobile.verify.agreement import Trial
 from litesplit.engine.mobile.verify.steps import VerificationSteps
 from litesplit.engine.options import Precision
-from litesplit.engine.results.mobile import AcceleratorVerdict, PrecisionVerdict, Verification
+from litesplit.engine.results.mobile import FAULTY, PrecisionVerdict, Verification
 from litesplit.engine.tflite.graph import TfliteModel
 from litesplit.errors import MalformedRequest
 from litesplit.system.processes import LONGEST_SECONDS
-
-FAULTY = (AcceleratorVerdict.WRONG, AcceleratorVerdict.FAILS)
 
 
 def verify(

@@ -18,6 +18,8 @@ _FROM_KNOWN_INPUTS = (
     *("REDUCE_PROD", "RESHAPE", "STRIDED_SLICE", "TILE"),
 )
 FLOATS = (DType.FLOAT32, DType.FLOAT16)
+# A GPU holds the last axis in groups of this many values.
+CHANNEL_GROUP = 4
 COMPARISONS = ("EQUAL", "NOT_EQUAL", "GREATER", "GREATER_EQUAL", "LESS", "LESS_EQUAL")
 MISSING = Tensor("", DType.UNKNOWN, ())
 

@@ -8,14 +8,13 @@ import numpy as np
 
 from litesplit.engine.mobile.fix.editing.site import Site, require, resized
 from litesplit.engine.mobile.fix.rewrites.registry import Cost, rewrites
+from litesplit.engine.partition.delegates.conditions import CHANNEL_GROUP
 from litesplit.engine.tflite.dtypes import DType
 from litesplit.engine.tflite.schema import Activation, Padding
 
 _INTEGER_RANGES = {Activation.RELU: (0, None), Activation.RELU_N1_TO_1: (-1, 1), Activation.RELU6: (0, 6)}
 _MAX_POWER = 16
 _MAX_GROUPS = 32
-# The accelerator holds channels in slices of this many.
-_SLICE = 4
 
 
 @rewrites("TRANSPOSE_CONV", only_if_wrong=True)
@@ -122,8 +121,8 @@ def arg_max_of_inner_axis(site: Site) -> int:
 def top_k_of_whole_slices(site: Site) -> list[int]:
     """Each row is filled up to a multiple of 4 with its least value, which wins no tie at the end of the row."""
     shape, last = site.shape(site[0]), site.axis(site[0], -1)
-    require(shape[last] % _SLICE)
-    filling = site.tile(site.reduce("REDUCE_MIN", site[0], last), resized(shape, last, -shape[last] % _SLICE))
+    require(shape[last] % CHANNEL_GROUP)
+    filling = site.tile(site.reduce("REDUCE_MIN", site[0], last), resized(shape, last, -shape[last] % CHANNEL_GROUP))
     x = site.concatenate([site[0], filling], last)
     outputs = [site.draft.add(site.tensor(output)) for output in site.node.outputs]
     site.draft.append(replace(site.node, inputs=(x, site[1]), outputs=tuple(outputs)))

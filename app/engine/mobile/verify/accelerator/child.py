@@ -80,7 +80,7 @@ def run_job(job: Job, send: Send) -> None:
     _load_vulkan()
     os.environ.update(job.variables)
     try:
-        prepare = _interpreted if job.hardware in (Hardware.CPU, Hardware.CPU_REFERENCE) else _compiled
+        prepare = _interpreted if job.hardware.is_interpreter else _compiled
         run = prepare(job, read_model(job.content, NO_LIMITS))
         send(("compiled", None))
         for call in job.calls:

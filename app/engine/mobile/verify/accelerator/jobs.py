@@ -24,6 +24,10 @@ class Hardware(Enum):
     CPU = auto()
     CPU_REFERENCE = auto()
 
+    @property
+    def is_interpreter(self) -> bool:
+        return self in (Hardware.CPU, Hardware.CPU_REFERENCE)
+
 
 @dataclass(frozen=True, slots=True)
 class Job:

@@ -9,8 +9,9 @@ from torch.nn import functional
 
 from litesplit.engine.options import Precision
 from litesplit.engine.runtime.ops.context import Value
-from litesplit.engine.runtime.passes.fusion.lowered_node import RESHAPES, LoweredNode, Rule, is_scalar
+from litesplit.engine.runtime.passes.fusion.lowered_node import LoweredNode, Rule, is_scalar
 from litesplit.engine.tflite.dtypes import Shape
+from litesplit.engine.tflite.schema import RESHAPING
 
 # Acts as minus infinity in a softmax, and does not overflow half precision when a score is added.
 _MASKED = torch.finfo(torch.float16).min / 2
@@ -92,7 +93,7 @@ def _track_scores(lowered: LoweredNode) -> None:
     if shape[-2:] != scores.shape[-2:] or prod(shape) != prod(scores.shape) or len(shape) > 4:
         return
     is_plain = not scores.is_normalized and not scores.mask
-    if name in RESHAPES:
+    if name in RESHAPING:
         lowered.result.add_fact(scores if scores.mask else replace(scores, shape=max(scores.shape, shape, key=len)))
     elif name == "SOFTMAX" and not scores.is_normalized and lowered.op.options["beta"] == 1:
         lowered.result.add_fact(replace(scores, is_normalized=True))
@@ -127,5 +128,5 @@ def _attention(lowered: LoweredNode, scores: Scores) -> Value:
 
 RULES: dict[str, Rule] = {
     "BATCH_MATMUL": _product,
-    **dict.fromkeys((*RESHAPES, "MUL", "DIV", "ADD", "SOFTMAX"), _track_scores),
+    **dict.fromkeys((*RESHAPING, "MUL", "DIV", "ADD", "SOFTMAX"), _track_scores),
 }

@@ -20,9 +20,9 @@ from litesplit.engine.options import Precision
 from litesplit.engine.runtime.kernels.epilogue import Real
 from litesplit.engine.runtime.ops.context import Op, Value
 from litesplit.engine.runtime.ops.offers.floats import offer_real
-from litesplit.engine.runtime.passes.fusion.lowered_node import RESHAPES, LoweredNode, Rule, is_per_channel, is_scalar
+from litesplit.engine.runtime.passes.fusion.lowered_node import LoweredNode, Rule, is_per_channel, is_scalar
 from litesplit.engine.tflite.dtypes import Shape
-from litesplit.engine.tflite.schema import Activation
+from litesplit.engine.tflite.schema import RESHAPING, Activation
 
 
 class Powers(NamedTuple):
@@ -177,7 +177,7 @@ def _gate_of(function: str, argument: dict[Powers, float]) -> Callable[[Polynomi
 
 
 _UNARY: dict[str, Callable[[Polynomial], Polynomial]] = {
-    **dict.fromkeys(RESHAPES, lambda p: p),
+    **dict.fromkeys(RESHAPING, lambda p: p),
     "NEG": operator.neg,
     "SQUARE": lambda p: p * p,
     "RSQRT": lambda p: _root(p, 1),
@@ -224,7 +224,7 @@ def _track_formulas(lowered: LoweredNode) -> Value | None:
     for slot in sorted(bases)[-_MAX_BASES:]:
         with suppress(Inexpressible):
             formulas[slot] = bases[slot].without_facts(), _evaluated(lowered, values, bases[slot])
-    finished = () if lowered.op.node.op in RESHAPES else formulas.values()
+    finished = () if lowered.op.node.op in RESHAPING else formulas.values()
     fused = next(filter(None, (_fused(lowered.op, base, p, lowered.result.shape) for base, p in finished)), None)
     (fused or lowered.result).add_fact(Formulas(formulas))
     return fused

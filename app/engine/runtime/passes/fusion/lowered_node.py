@@ -8,8 +8,6 @@ from math import prod
 from litesplit.engine.runtime.ops.context import Op, Operand, Value
 from litesplit.engine.tflite.dtypes import Shape
 
-RESHAPES = ("RESHAPE", "SQUEEZE", "EXPAND_DIMS")
-
 
 @dataclass(frozen=True, slots=True)
 class LoweredNode:

@@ -9,6 +9,7 @@ from math import prod
 
 import numpy as np
 
+from litesplit.engine.partition.delegates.conditions import CHANNEL_GROUP
 from litesplit.engine.partition.delegates.drift.wrong_answers.fault import DelegatedGraph, fault
 from litesplit.engine.tflite.dtypes import Array, DType
 from litesplit.engine.tflite.graph import Node
@@ -257,7 +258,7 @@ def softmax_starts_masked(graph: DelegatedGraph, node: Node) -> Iterator[str]:
     adding = graph.writer(node.inputs[0])
     for index in adding.present_inputs if adding and adding.op == "ADD" else ():
         mask = _stored_mask(graph, index)
-        if mask is not None and mask.ndim and mask.size and np.isneginf(mask[..., :4]).all(-1).any():
+        if mask is not None and mask.ndim and mask.size and np.isneginf(mask[..., :CHANNEL_GROUP]).all(-1).any():
             yield "a row of its mask starts with four values of minus infinity, which makes the row NaN"
 
 

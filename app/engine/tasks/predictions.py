@@ -68,6 +68,10 @@ class Detection:
     score: float
     box: Sequence[int] = field(metadata=described("x, y, width and height, in the picture's pixels."))
     keypoints: Sequence[Keypoint] | None = field(default=None, metadata=optional("Where the model gives them."))
+    angle: float | None = field(default=None, metadata=optional("In radians, clockwise about the box's centre."))
+    mask: bytes | None = field(
+        default=None, repr=False, metadata=optional("A PNG of 0 and 1 that covers the box, in base64.")
+    )
 
 
 @dataclass(frozen=True, slots=True)

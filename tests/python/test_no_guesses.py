@@ -193,7 +193,7 @@ def test_the_graph_shows_which_rows_of_a_yolo_with_no_metadata_are_scores(then):
 
 def test_rows_of_a_yolo_that_the_graph_does_not_explain_are_not_guessed():
     assert only(bare_yolo(0), SQUARE).detections[0].keypoints is None
-    assert "fit none" in refusal(bare_yolo(1))
+    assert "as its angle" in refusal(bare_yolo(1))
     assert "may be keypoints" in refusal(bare_yolo(12), labels=["hand"])
     assert boxes(only(bare_yolo(12), SQUARE, task="detection")) == [(None, 0.88, 48, 32, 32, 64)]
     unexplained = packed(answering([filled(84, [0.5, 0.5, 0.5, 0.5, 0.9, 40]).T], shape=(1, 64, 64, 3)))

@@ -29,6 +29,8 @@ class Port:
     # axes, all those at each position of each axis.
     is_probability: bool = False
     probable: Sequence[Array] = ()
+    # In the same way as `probable`, which values are angles.
+    angular: Sequence[Array] = ()
     ends_in_convolution: bool = False
     unflattened: Shape = ()
     grids: Sequence[Grid] = ()
@@ -55,7 +57,7 @@ class Port:
     def with_shape(self, shape: Shape) -> "Port":
         """The output as a run has shown it to be. A first axis of other than 1 is one of frames, of any number."""
         marks = (-1, *shape[1:]) if len(shape) > 1 and shape[0] != 1 else shape
-        return replace(self, tensor=replace(self.tensor, shape=shape, shape_signature=marks), probable=())
+        return replace(self, tensor=replace(self.tensor, shape=shape, shape_signature=marks), probable=(), angular=())
 
     @property
     def channels(self) -> int:
@@ -110,7 +112,8 @@ def ports_of(model: TfliteModel, signature: Signature, metadata: Metadata) -> Po
             producer=producer,
             slot=slot,
             is_probability=bool(mask.all()),
-            probable=[mask.all(others) for others in ((1, 2), (0, 2), (0, 1))] if mask.ndim == 3 else (),
+            probable=_by_position(mask),
+            angular=_by_position(structure.angles(index)),
             ends_in_convolution=structure.ends_in_convolution(index),
             unflattened=structure.unflattened(index),
             grids=structure.grids(index),
@@ -121,6 +124,11 @@ def ports_of(model: TfliteModel, signature: Signature, metadata: Metadata) -> Po
         for make, side in ((given, signature.inputs), (computed, signature.outputs))
     )
     return Ports(inputs, outputs, metadata if signature.subgraph == 0 else Metadata())
+
+
+def _by_position(mask: Array) -> Sequence[Array]:
+    """For a mask of three axes, whether all its values are set at each position of each axis."""
+    return [np.asarray(mask.all(others)) for others in ((1, 2), (0, 2), (0, 1))] if mask.ndim == 3 else ()
 
 
 MODES = {1: "L", 3: "RGB", 4: "RGBA"}

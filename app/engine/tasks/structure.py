@@ -1,6 +1,7 @@
 """What a graph's operators show of its inputs and outputs. Where they make no sense, they show nothing."""
 
 from collections.abc import Collection, Iterator, Sequence
+from enum import Enum, auto
 from math import prod
 from typing import NamedTuple
 
@@ -31,6 +32,13 @@ _MAX_STEPS, _MAX_MASK_BYTES = 64, 64 << 20
 _NO, _YES = np.array(False), np.array(True)
 
 
+class _Quantity(Enum):
+    """What a value may be known to be."""
+
+    PROBABILITY = auto()
+    ANGLE = auto()
+
+
 class Grid(NamedTuple):
     """A feature map that gives so many boxes for each of its cells."""
 
@@ -44,8 +52,9 @@ class Structure:
         self._graph = graph
         self._producers = {tensor: node for node in graph.nodes for tensor in node.outputs}
         self._readers = graph.readers()
-        self._masks: dict[int, Array] = {}
+        self._masks: dict[tuple[_Quantity, int], Array] = {}
         self._mask_bytes = 0
+        self._has_cosine = any(node.op == "COS" for node in graph.nodes)
 
     def _shape(self, tensor: int) -> Shape:
         return self._graph.tensors[tensor].shape
@@ -142,25 +151,36 @@ class Structure:
 
     def probabilities(self, output: int) -> Array:
         """Whether each value is known to be a probability: one answer for all, or an array of the output's shape."""
-        return self._mask(output, _MAX_STEPS)
+        return self._mask(_Quantity.PROBABILITY, output, _MAX_STEPS)
 
-    def _mask(self, tensor: int, steps: int) -> Array:
-        if tensor not in self._masks:
-            self._masks[tensor] = _NO
+    def angles(self, output: int) -> Array:
+        """As `probabilities`, for the values of which the graph takes both the sine and the cosine."""
+        return self._mask(_Quantity.ANGLE, output, _MAX_STEPS) if self._has_cosine else _NO
+
+    def _mask(self, quantity: _Quantity, tensor: int, steps: int) -> Array:
+        key = quantity, tensor
+        if key not in self._masks:
+            self._masks[key] = _NO
             if steps and (node := self._producers.get(tensor)) and node.present_inputs:
                 try:
-                    mask = self._computed_mask(node, tensor, steps - 1)
+                    mask = self._computed_mask(quantity, node, tensor, steps - 1)
                 except (ValueError, LookupError, TypeError, OverflowError):
                     return _NO
-                self._masks[tensor] = _YES if mask.all() else mask if mask.any() else _NO
-        return self._masks[tensor]
+                self._masks[key] = _YES if mask.all() else mask if mask.any() else _NO
+        return self._masks[key]
 
-    def _computed_mask(self, node: Node, result: int, steps: int) -> Array:
+    def _gives(self, quantity: _Quantity, node: Node, result: int) -> bool:
+        """Whether all of the node's result is of that quantity, whatever its inputs are."""
+        if quantity is _Quantity.ANGLE:
+            return {"SIN", "COS"} <= {reader.op for _, reader in self._forward(result, _PASSING)}
+        return node.op in ("SOFTMAX", "LOGISTIC") or self._is_spelt_softmax(node)
+
+    def _computed_mask(self, quantity: _Quantity, node: Node, result: int, steps: int) -> Array:
         def mask(position: int) -> Array:
-            return self._mask(node.inputs[position], steps)
+            return self._mask(quantity, node.inputs[position], steps)
 
         shape = self._shape(result)
-        if node.op in ("SOFTMAX", "LOGISTIC") or self._is_spelt_softmax(node):
+        if self._gives(quantity, node, result):
             return _YES
         if node.op == DETECTION:
             return np.array(node.outputs.index(result) == 2 and mask(1).all())

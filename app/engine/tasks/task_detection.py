@@ -35,8 +35,10 @@ _POSTPROCESSORS = (
 _EXPORTED_TASKS = {
     "classify": Task.CLASSIFICATION,
     "detect": Task.DETECTION,
+    "obb": Task.DETECTION,
     "pose": Task.DETECTION,
     "segment": Task.DETECTION,
+    "semantic": Task.SEGMENTATION,
 }
 # Without metadata, a smaller grid is more likely features than a picture.
 _MIN_PICTURE_SIDE = 4

@@ -1,9 +1,13 @@
 """Segmentation: for each pixel a score for each class, one confidence, or the class itself."""
 
+from collections.abc import Sequence
+from dataclasses import replace
+
 import numpy as np
 
 from litesplit.engine.media.image import encode_png
-from litesplit.engine.tasks.ports import Port, Ports, pixel_map
+from litesplit.engine.tasks.ports import PixelMap, Port, Ports, pixel_map
+from litesplit.engine.tasks.postprocess.detection import ultralytics
 from litesplit.engine.tasks.postprocess.postprocessor import (
     Fields,
     Outputs,
@@ -16,7 +20,7 @@ from litesplit.engine.tasks.postprocess.postprocessor import (
 from litesplit.engine.tasks.postprocess.scores import activated, check_no_softmax, check_threshold, gives_probabilities
 from litesplit.engine.tasks.predictions import Share
 from litesplit.engine.tasks.resizing import Placement
-from litesplit.engine.tasks.settings import ScoreActivation, Settings, Task
+from litesplit.engine.tasks.settings import NO_SETTINGS, ScoreActivation, Settings, Task
 from litesplit.engine.tensors.quantization import is_quantized
 from litesplit.engine.tflite.dtypes import Array
 from litesplit.engine.tflite.mediapipe_options import segmenter_options
@@ -31,15 +35,16 @@ def match(ports: Ports, picture: Port | None) -> Postprocessor | None:
     found = maps[0]
     port = found.port
     options = segmenter_options(ports.metadata)
+    is_ultralytics = ports.metadata.exported.task == "semantic"
     is_integer = port.tensor.dtype.numpy.kind in "biu" and not is_quantized(port.tensor)
-    has_indices = found.channels == 1 and (is_integer or port.op == "ARG_MAX")
+    has_indices = found.channels == 1 and (
+        is_integer or port.op == "ARG_MAX" or (is_ultralytics and len(port.shape) == 3)
+    )
     is_confidence = found.channels == 1 and not has_indices
-    has_logits = options is not None and options.has_logits
-    is_unscaled = is_confidence and options is None and not gives_probabilities(port)
+    has_logits = options.has_logits if options is not None else is_ultralytics and not port.is_probability
+    is_unscaled = is_confidence and options is None and not is_ultralytics and not gives_probabilities(port)
     count = 0 if has_indices else max(found.channels, 2)
-    labels = labels_of(ports, port, count) if count else port.metadata.value_labels or port.metadata.axis_labels
-    if is_confidence and not labels and (own := labels_of(ports, port, 1)):
-        labels = ("background", *own)
+    labels = _exported_labels(ports, count) if is_ultralytics else _labels(ports, found, count)
 
     def read(outputs: Outputs, placement: Placement, settings: Settings) -> Fields:
         values = found.values(outputs[port.name])
@@ -48,8 +53,10 @@ def match(ports: Ports, picture: Port | None) -> Postprocessor | None:
                 activated(values[..., 0], ScoreActivation.SIGMOID if has_logits else settings.scores)
                 > settings.threshold
             )
+        elif has_indices:
+            mask = numbers(values, "scores")[..., 0]
         else:
-            mask = numbers(values, "scores")[..., 0] if has_indices else numbers(values, "scores").argmax(-1)
+            mask = _best_classes(numbers(values, "scores"))
         if not 0 <= mask.min() <= mask.max() < _MAX_CLASSES:
             raise ValueError(f"its classes run from {mask.min()} to {mask.max()}, past a mask's 8 bits")
         mask = mask.astype(np.uint8)
@@ -75,9 +82,44 @@ def match(ports: Ports, picture: Port | None) -> Postprocessor | None:
         classes=count,
         uses=("threshold", "scores") if is_unscaled else ("threshold",) if is_confidence else (),
         stated=stated_settings(labels, port.metadata.threshold),
-        defaults=Settings(threshold=0.5, labels=("background", "foreground") if is_confidence else None),
+        defaults=replace(
+            ultralytics.FITTING if is_ultralytics else NO_SETTINGS,
+            threshold=0.5,
+            labels=("background", "foreground") if is_confidence else None,
+        ),
+        padding=ultralytics.PADDING if is_ultralytics else 0,
         check=check,
     )
+
+
+def _labels(ports: Ports, found: PixelMap, count: int) -> Sequence[str]:
+    """The file's labels for so many classes, or with 0 for a map of indices."""
+    port = found.port
+    if not count:
+        return port.metadata.value_labels or port.metadata.axis_labels
+    labels = labels_of(ports, port, count)
+    if found.channels == 1 and not labels and (own := labels_of(ports, port, 1)):
+        return ("background", *own)
+    return labels
+
+
+def _exported_labels(ports: Ports, count: int) -> Sequence[str]:
+    """The same from an Ultralytics export. One of a single class does not name the background."""
+    names = ports.metadata.exported.names
+    labels = ("background", *names) if len(names) == 1 else names
+    return labels if count in (0, len(labels)) else ()
+
+
+def _best_classes(scores: Array) -> Array:
+    """The position of each pixel's highest score, or of the first of several."""
+    if not scores[..., 0].flags.c_contiguous:
+        return np.asarray(scores.argmax(-1))
+    # Where each class is a plane of its own, `argmax` would first copy them all to put them side by side.
+    classes, best = np.zeros(scores.shape[:2], np.uint8), scores[..., 0].copy()
+    for index in range(1, scores.shape[2]):
+        np.maximum(classes, (scores[..., index] > best) * np.uint8(index), out=classes)
+        np.maximum(best, scores[..., index], out=best)
+    return classes
 
 
 def _shares(mask: Array, placement: Placement, settings: Settings) -> list[Share]:

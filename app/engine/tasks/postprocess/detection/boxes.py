@@ -15,7 +15,7 @@ from litesplit.engine.tflite.dtypes import Array
 DEFAULT_THRESHOLD = 0.5
 _MAX_COORDINATE = 2**31
 # So many boxes are held against each other in one call of NumPy.
-_BOXES_AT_ONCE = 128
+BOXES_AT_ONCE = 128
 
 
 def corners_of(centres: Array, sizes: Array) -> Array:
@@ -47,8 +47,8 @@ def suppressed(corners: Array, order: Array, settings: Settings, classes: Array 
         return found if groups is None else found & (groups[better, None] == groups[worse])
 
     kept: list[int] = []
-    for first in range(0, len(order), _BOXES_AT_ONCE):
-        block = np.arange(first, min(first + _BOXES_AT_ONCE, len(order)))
+    for first in range(0, len(order), BOXES_AT_ONCE):
+        block = np.arange(first, min(first + BOXES_AT_ONCE, len(order)))
         if kept:
             block = block[~overlaps(np.array(kept), block).any(0)]
         is_out = np.zeros(len(block), bool)

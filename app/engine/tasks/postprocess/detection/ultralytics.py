@@ -6,19 +6,23 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from litesplit.engine.tasks.ports import Port, Ports, image_layout
+from litesplit.engine.tasks.ports import Port, Ports, image_layout, pixel_map
+from litesplit.engine.tasks.postprocess.detection import rotated_boxes
 from litesplit.engine.tasks.postprocess.detection.boxes import corners_of, detections, in_pixels, ranked, suppressed
+from litesplit.engine.tasks.postprocess.detection.instance_masks import masks_of
 from litesplit.engine.tasks.postprocess.keypoints import COCO_KEYPOINTS, MAX_FRACTION, keypoints_of
 from litesplit.engine.tasks.postprocess.postprocessor import Fields, Outputs, Postprocessor, stated_settings
 from litesplit.engine.tasks.postprocess.scores import as_probabilities, check_no_softmax
+from litesplit.engine.tasks.predictions import Detection, Keypoint
 from litesplit.engine.tasks.resizing import Placement
 from litesplit.engine.tasks.settings import Resize, Settings, Task
 from litesplit.engine.tflite.class_names import ClassNames
 from litesplit.engine.tflite.dtypes import Array
 
-_DEFAULTS = Settings(top_k=300, threshold=0.25, iou=0.7, mean=(0,), std=(255,), resize=Resize.LETTERBOX)
-_GREY = 114
-_MASK_COEFFICIENTS = 32
+# How Ultralytics makes an input of a picture, and the grey with which it pads that.
+FITTING = Settings(mean=(0,), std=(255,), resize=Resize.LETTERBOX)
+PADDING = 114
+_DEFAULTS = replace(FITTING, top_k=300, threshold=0.25, iou=0.7)
 _STRIDES = (8, 16, 32), (8, 16, 32, 64), (4, 8, 16, 32)
 
 
@@ -37,6 +41,8 @@ class _Head:
     is_detr: bool = False
     # How many keypoints end a box's values, and how many values each has.
     keypoints: tuple[int, int] = (0, 0)
+    # A box's last value is its angle. Such a head gives centres even where it has picked its boxes.
+    is_rotated: bool = False
     # Why the file leaves the layout in doubt.
     doubt: str = ""
 
@@ -44,18 +50,18 @@ class _Head:
 def match(ports: Ports, picture: Port | None) -> Postprocessor | None:
     exported = ports.metadata.exported
     candidates = [port for port in ports.outputs if len(port.shape) == 3]
-    if not picture or len(candidates) != 1 or exported.task not in ("", "detect", "segment", "pose"):
+    if not picture or len(candidates) != 1 or exported.task not in ("", "detect", "segment", "pose", "obb"):
         return None
     port = candidates[0]
-    prototypes = [each for each in ports.outputs if len(each.shape) == 4]
-    if len(ports.outputs) != 1 + len(prototypes[:1]):
+    prototypes = next((pixel_map(each, picture) for each in ports.outputs if len(each.shape) == 4), None)
+    if len(ports.outputs) != 1 + bool(prototypes):
         return None
-    masks = _MASK_COEFFICIENTS * len(prototypes)
+    # A coefficient for each prototype ends a box's values.
+    masks = prototypes.channels if prototypes else 0
     cells = _cell_counts(picture)
     head = _stated_head(port, exported, cells, masks) if exported.names else _shown_head(port, cells, masks)
-    if not head:
+    if not head or (masks and (head.is_rotated or head.keypoints[0])):
         return None
-    points, point_values = head.keypoints
 
     def read(outputs: Outputs, placement: Placement, settings: Settings) -> Fields:
         rows = outputs[port.name][0].astype(np.float32, copy=False)
@@ -63,16 +69,24 @@ def match(ports: Ports, picture: Port | None) -> Postprocessor | None:
         corners, classes, scores = _candidates(rows, head, settings)
         corners = corners / np.tile(_unit(rows[:, : 2 + 2 * head.is_final], placement), 2)
         best = ranked(corners, scores, settings)
-        best = best[: settings.top_k] if head.is_final or head.is_detr else suppressed(corners, best, settings, classes)
-        found = []
-        if points:
-            values = rows[best, -points * point_values :].reshape(-1, points, point_values)
-            values[..., :2] /= _unit(values[..., :2], placement)
-            as_probabilities(values[..., 2:])
-            names = (_keypoint_names(exported, index, points) for index in classes[best].tolist())
-            found = [keypoints_of(each, placement, own) for each, own in zip(values, names, strict=True)]
-        pixels = in_pixels(corners[best], placement).clip(0, placement.picture * 2).round()
-        return {"detections": detections(pixels, classes[best], scores[best], settings, found)}
+        if head.is_final or head.is_detr:
+            best = best[: settings.top_k]
+        elif head.is_rotated:
+            best = best[rotated_boxes.unsuppressed(corners[best], rows[best, -1], classes[best], placement, settings)]
+        else:
+            best = suppressed(corners, best, settings, classes)
+        rows, corners, classes, scores = rows[best], corners[best], classes[best], scores[best]
+        if head.is_rotated:
+            pixels, angles = rotated_boxes.on_picture(corners, rows[:, -1], placement, settings)
+            turned = zip(detections(pixels, classes, scores, settings), angles.tolist(), strict=True)
+            return {"detections": [replace(each, angle=angle) for each, angle in turned]}
+        edges = in_pixels(corners, placement).clip(0, placement.picture * 2)
+        points = _keypoints(rows, classes, head, exported, placement)
+        found = detections(edges.round(), classes, scores, settings, points)
+        if prototypes:
+            shared = prototypes.values(outputs[prototypes.port.name])
+            found = _with_masks(found, masks_of(edges, rows[:, -masks:], shared, placement))
+        return {"detections": found}
 
     uses = ["top_k", "threshold"]
     uses += ["iou"] * (not head.is_final and not head.is_detr)
@@ -85,7 +99,7 @@ def match(ports: Ports, picture: Port | None) -> Postprocessor | None:
         uses=uses,
         stated=stated_settings(exported.names),
         defaults=replace(_DEFAULTS, resize=Resize.STRETCH) if head.is_detr else _DEFAULTS,
-        padding=_GREY,
+        padding=PADDING,
         check=check_no_softmax,
         caveat=head.doubt,
     )
@@ -106,8 +120,8 @@ def _stated_head(port: Port, exported: ClassNames, cells: set[int], masks: int) 
     """The layout by the metadata. What older exports leave out follows from the number of classes, or the graph."""
     _, first, second = port.shape
     classes = len(exported.names)
-    extra = masks + exported.keypoint_shape[0] * exported.keypoint_shape[1]
-    head = _Head(classes=classes, keypoints=exported.keypoint_shape)
+    head = _Head(classes=classes, keypoints=exported.keypoint_shape, is_rotated=exported.task == "obb")
+    extra = masks + head.is_rotated + head.keypoints[0] * head.keypoints[1]
     has_final_width = second == 6 + extra
     # The sixth value is a class's index in a final head, and a score in any other of that width.
     sixth_is_score = bool(_probable(port, False)[5:6].any())
@@ -139,19 +153,26 @@ def _shown_head(port: Port, cells: set[int], masks: int) -> _Head | None:
         return None
     head = _Head(classes=0, is_transposed=is_transposed, has_objectness=has_objectness)
     width = (first if is_transposed else second) - masks - 4
-    probable = _probable(port, is_transposed)[4 : 4 + max(width, 0)]
+    probable, coefficients = np.split(_probable(port, is_transposed)[4:], [max(width, 0)])
+    # These are scores then, and the map beside them is no prototypes.
+    if coefficients.any():
+        return None
     scored = int(probable.cumprod().sum())
     if not scored:
         doubt = (
-            "Detection reads them as those of a YOLO with no keypoints, but the graph does not show which are scores."
+            "Detection reads them as those of a YOLO with no keypoints or angles, but the graph does not show which "
+            "are scores."
         )
         head = replace(head, classes=width - has_objectness, doubt=doubt)
         return head if head.classes > 0 else None
     head = replace(head, classes=scored - has_objectness)
     extra = width - scored
-    # One more value is the angle of a rotated box.
-    if head.classes < 1 or extra == 1:
+    if head.classes < 1:
         return None
+    if extra == 1:
+        is_shown = bool(port.angular) and port.angular[1 if is_transposed else 2][-1]
+        doubt = "Detection reads the last value of each of a YOLO's boxes as its angle, which the graph does not show."
+        return replace(head, is_rotated=True, doubt="" if is_shown else doubt)
     # With an even number of values, only a sigmoid on each third shows that they are not in pairs.
     if extra and is_transposed and extra % 3 == 0 and (extra % 2 or probable[scored + 2 :: 3].all()):
         return replace(head, keypoints=(extra // 3, 3))
@@ -161,7 +182,8 @@ def _shown_head(port: Port, cells: set[int], masks: int) -> _Head | None:
 
 def _candidates(rows: Array, head: _Head, settings: Settings) -> tuple[Array, Array, Array]:
     """Each box's corners, class and score."""
-    corners = rows[:, :4] if head.is_final and not head.is_detr else corners_of(rows[:, :2], rows[:, 2:4])
+    has_corners = head.is_final and not head.is_detr and not head.is_rotated
+    corners = rows[:, :4] if has_corners else corners_of(rows[:, :2], rows[:, 2:4])
     if head.is_final:
         classes = rows[:, 5].round()
         if len(classes) and np.abs(rows[:, 5] - classes).max() > 0.25:
@@ -178,6 +200,24 @@ def _candidates(rows: Array, head: _Head, settings: Settings) -> tuple[Array, Ar
 def _unit(coordinates: Array, placement: Placement) -> Array:
     """What the input's width and height count as. Exports give fractions or pixels, and do not say which."""
     return np.array(placement.input if (coordinates > MAX_FRACTION).any() else (1, 1), np.float32)
+
+
+def _with_masks(found: Sequence[Detection], masks: Sequence[bytes | None]) -> list[Detection]:
+    """Ultralytics drops a box whose mask is empty."""
+    return [replace(each, mask=mask) for each, mask in zip(found, masks, strict=True) if mask]
+
+
+def _keypoints(
+    rows: Array, classes: Array, head: _Head, exported: ClassNames, placement: Placement
+) -> list[list[Keypoint]]:
+    count, point_values = head.keypoints
+    if not count:
+        return []
+    values = rows[:, -count * point_values :].reshape(-1, count, point_values)
+    values[..., :2] /= _unit(values[..., :2], placement)
+    as_probabilities(values[..., 2:])
+    names = (_keypoint_names(exported, index, count) for index in classes.tolist())
+    return [keypoints_of(each, placement, own) for each, own in zip(values, names, strict=True)]
 
 
 def _keypoint_names(exported: ClassNames, index: int, count: int) -> Sequence[str] | None:

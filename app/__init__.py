@@ -26,12 +26,15 @@ if TYPE_CHECKING:
         Share,
         TaskInfo,
     )
+    from litesplit.python.bundle import Bundle
     from litesplit.python.interpreter import Interpreter
-    from litesplit.python.model import Model, ModelSequence, load
+    from litesplit.python.model import Model, load
+    from litesplit.python.sequence import ModelSequence
 
 __version__ = "0.3.0"
 __all__ = [
     "Advice",
+    "Bundle",
     "Category",
     "Comparison",
     "Detection",
@@ -69,6 +72,7 @@ _MODULES = (
     "litesplit.engine.results.runs",
     "litesplit.engine.tasks.predictions",
     "ai_edge_litert.interpreter",
+    "litesplit.python.bundle",
 )
 
 if not TYPE_CHECKING:

@@ -3,19 +3,20 @@
 import logging
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from math import inf
 from typing import Any
 
 from litesplit.bulk.inputs import LoadedInput
 from litesplit.bulk.job import BulkJob, ComputeOptions
-from litesplit.bulk.pipelines import DEFAULT_BATCH_SIZE, BulkPipeline, ResultPart
-from litesplit.bulk.runner import BatchRunner
+from litesplit.bulk.pipelines import DEFAULT_BATCH_SIZE, ResultPart
 from litesplit.config import MIB
 from litesplit.errors import LitesplitError, NoWorker, WorkerLost
 from litesplit.workers.cluster.connection import ActorSpec, actor_specs, ray, why_pending
 
+# Gives a `BatchRunner` or a `LandmarkRunner`.
+OpenRunner = Callable[[BulkJob, ComputeOptions], Any]
 log = logging.getLogger(__name__)
 _CHUNK_BYTES = 32 * MIB
 _CHUNKS_PER_ACTOR = 2
@@ -24,11 +25,14 @@ _START_SECONDS = 120
 _PENDING_SECONDS = 30
 
 
-class _BulkActor(BatchRunner[BulkPipeline]):
+class _BulkActor:
+    def __init__(self, open_runner: OpenRunner, job: BulkJob, compute: ComputeOptions) -> None:
+        self._runner = open_runner(job, compute)
+
     def run_all(self, inputs: list[LoadedInput]) -> list[ResultPart] | LitesplitError:
         """The results, or an error that every input would meet. Only the start of an input's bytes goes back."""
         try:
-            return [part._replace(input=part.input.shortened()) for part in self.run(inputs)]
+            return [part._replace(input=part.input.shortened()) for part in self._runner.run(inputs)]
         except LitesplitError as error:
             return error
 
@@ -48,10 +52,10 @@ def _chunks(inputs: Iterable[LoadedInput], count: int) -> Iterator[list[LoadedIn
 
 
 class ClusterRunner:
-    """Runs inputs through a `BatchRunner` on each node or GPU. The parts of an input's results stay together."""
+    """Runs inputs through a runner on each node or GPU. The parts of an input's results stay together."""
 
-    def __init__(self, pipeline: type[BulkPipeline], job: BulkJob, compute: ComputeOptions) -> None:
-        self._pipeline = pipeline
+    def __init__(self, open_runner: OpenRunner, job: BulkJob, compute: ComputeOptions) -> None:
+        self._open_runner = open_runner
         self._compute = compute
         self._batch_size = job.batch_size or DEFAULT_BATCH_SIZE
         self._job = ray.put(replace(job, batch_size=self._batch_size))
@@ -68,7 +72,7 @@ class ClusterRunner:
         for spec in actor_specs(self._compute.device, None, is_bulk=True):
             if spec.name not in self._actors:
                 compute = replace(self._compute, device=spec.device, threads=self._compute.threads or spec.cores)
-                actor = runners.options(**spec.options).remote(self._pipeline, self._job, compute)
+                actor = runners.options(**spec.options).remote(self._open_runner, self._job, compute)
                 self._actors[spec.name] = actor
                 self._pending[spec.name] = spec, time.monotonic() + _PENDING_SECONDS
                 for _ in range(_CHUNKS_PER_ACTOR):
@@ -121,7 +125,8 @@ class ClusterRunner:
                 try:
                     if isinstance(answer := ray.get(call), LitesplitError):
                         raise answer
-                    yield from answer
+                    by_file = {(each.name, each.file): each for each in chunk}
+                    yield from (part._replace(input=by_file[part.input.name, part.input.file]) for part in answer)
                     self._idle.append(name)
                     last_heard = time.monotonic()
                 except ray.exceptions.RayError as error:

@@ -7,14 +7,16 @@ import os
 import stat
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
+from io import BufferedReader
 from pathlib import Path
-from typing import NamedTuple
+from typing import IO, NamedTuple, cast
 
 from litesplit.bulk.progress import FileStatus
 from litesplit.config import MIB
-from litesplit.engine.media.formats import FORMATS, START_BYTES, Kind, format_of, kind_of
-from litesplit.errors import BadConfiguration
+from litesplit.engine.media.formats import FORMATS, START_BYTES, VIDEO_SUFFIXES, File, Kind, format_of, kind_of
+from litesplit.engine.media.video import is_video
+from litesplit.errors import BadConfiguration, UnreadableFile
 
 # Takes the name of what is skipped, how it counts, and why.
 OnSkip = Callable[[str, FileStatus, str], None]
@@ -56,7 +58,7 @@ class LoadedInput(NamedTuple):
     file: InputFile
     # That of its results.
     name: str
-    # A long recording stays on disk, to be read in blocks.
+    # A video or a long recording stays on disk, to be read in blocks.
     content: bytes | Path
     # Why it could not be read.
     problem: str | None = None
@@ -69,6 +71,15 @@ class LoadedInput(NamedTuple):
     @property
     def kind(self) -> Kind:
         return kind_of(self.content) if isinstance(self.content, bytes) else Kind.RECORDING
+
+    @property
+    def error(self) -> UnreadableFile | None:
+        if not self.problem:
+            return None
+        return UnreadableFile(f"The file {self.shown_name[-120:]!r} cannot be read: {self.problem}")
+
+    def as_file(self) -> File:
+        return File(self.shown_name, self.content)
 
     def shortened(self) -> "LoadedInput":
         """The input with no more bytes than tell its kind."""
@@ -101,8 +112,8 @@ class BulkInputs:
         self._written = written and os.path.realpath(written)
         self._kinds = kinds
         self._takes_text = takes_text
-        # A video in a folder is an input only for a model that is known to take sound.
-        self.takes_video = False
+        # Why a video in a folder is no input, unless the model is known to take its sound or its frames.
+        self.skips_video: str | None = "which this model does not take"
         self.texts = texts
         self._suffixes = {suffix for each in FORMATS if each.kind in kinds for suffix in each.suffixes.split()}
         by_real: dict[str, Path] = {}
@@ -200,7 +211,7 @@ class BulkInputs:
         return path.is_dir() or not self._why_no_input(path)
 
     def _why_no_input(self, path: Path) -> str | None:
-        if path.suffix.lower() in self._suffixes:
+        if path.suffix.lower() in self._suffixes or (not self.skips_video and path.suffix.lower() in VIDEO_SUFFIXES):
             return None
         try:
             found = format_of(_read(path, START_BYTES))
@@ -210,9 +221,18 @@ class BulkInputs:
             return None if self._takes_text else "It is no image, recording or array"
         if found.remedy:
             return f"It is in {found.name}, which has no decoder here: {found.remedy}"
-        if found.may_be_video and not self.takes_video:
-            return "It is a video, which this model does not take: save its frames as JPEG"
+        if found.may_be_video:
+            return self.skips_video and f"It is a video, {self.skips_video}"
         return None if found.kind in self._kinds else f"It is {found.kind}, which this model does not take"
+
+    def holds_video(self) -> bool:
+        """Whether any input may be a video. A pipe may, since looking would use it up."""
+        for path in (file.path for file in self.walk()):
+            # The run itself reports a file that cannot be read.
+            with suppress(OSError, UnreadableFile):
+                if _is_own_pipe(path) or (path.is_file() and is_video(File(path.name, path))):
+                    return True
+        return False
 
     def holds(self, kind: Kind) -> bool:
         """Whether any input may be of this kind. A pipe may be of any, since looking would use it up."""
@@ -274,8 +294,9 @@ def _content(path: Path, whole: bool) -> bytes | Path:
     return _read(path)
 
 
-def sha256(content: bytes | Path) -> str:
-    if not isinstance(content, Path):
+def sha256(content: bytes | Path | IO[bytes]) -> str:
+    if isinstance(content, bytes):
         return hashlib.sha256(content).hexdigest()
-    with content.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+    with content.open("rb") if isinstance(content, Path) else nullcontext(content) as file:
+        file.seek(0)
+        return hashlib.file_digest(cast(BufferedReader, file), "sha256").hexdigest()

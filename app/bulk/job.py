@@ -9,6 +9,7 @@ from litesplit.bulk.inputs import sha256
 from litesplit.config import Limits
 from litesplit.engine.options import Kernels, RunOptions
 from litesplit.engine.tasks.settings import ScoreActivation, Settings
+from litesplit.engine.tflite.archives import is_model
 from litesplit.engine.tflite.dtypes import Array
 
 
@@ -39,6 +40,10 @@ class BulkJob:
     # Settings that stand in for an earlier release's default, which its manifest does not name.
     unrecorded: Collection[str] = ()
 
+    @property
+    def is_bundle(self) -> bool:
+        return not is_model(self.model)
+
     def manifest(self, resolved: Settings) -> dict[str, Any]:
         """All that the results depend on, as JSON data. Its keys and their order are stored, and must not change.
 
@@ -68,6 +73,7 @@ class BulkJob:
             "anchors": resolved.anchors and list(resolved.anchors),
             "vocabulary": resolved.vocabulary and sha256(json.dumps(resolved.vocabulary).encode()),
             "lines": resolved.lines or None,
+            "track": resolved.track,
         }
         return {key: value for key, value in values.items() if value is not None and key not in self.unrecorded}
 

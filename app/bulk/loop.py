@@ -120,7 +120,7 @@ class BulkLoop:
                 notes = set()
             elif part.predictions:
                 last = part.predictions[-1]
-                reached = f"line {last.line:,}" if last.line else timedelta(seconds=int(last.end or 0))
+                reached = f"line {last.line:,}" if last.line else timedelta(seconds=int(last.end or last.start or 0))
                 self._reporter.show(f"{part.input.shown_name} {reached}")
 
     def _finish(self, last: ResultPart, problem: str | None, notes: set[str]) -> None:

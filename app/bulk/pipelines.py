@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain, islice
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from litesplit.bulk.inputs import LoadedInput
 from litesplit.bulk.job import BulkJob
@@ -11,7 +11,6 @@ from litesplit.engine.media.arrays import read_arrays
 from litesplit.engine.media.formats import File
 from litesplit.engine.pausing import run_to_end
 from litesplit.engine.runtime.backends.executable import complete
-from litesplit.engine.runtime.runner import ModelRunner, Request, Result
 from litesplit.engine.tasks.pipeline import Computed, Sample
 from litesplit.engine.tasks.postprocess.drawing import drawings
 from litesplit.engine.tasks.predictions import Prediction
@@ -22,6 +21,9 @@ from litesplit.engine.tasks.settings import DEFAULTS
 from litesplit.engine.tensors.outputs import joined
 from litesplit.engine.tflite.dtypes import Array
 from litesplit.errors import LitesplitError, OutOfMemory
+
+if TYPE_CHECKING:
+    from litesplit.engine.runtime.runner import ModelRunner, Request, Result
 
 DEFAULT_BATCH_SIZE = 32
 _TRUNCATED = "A text is longer than the model takes, so only its start was read."
@@ -35,7 +37,7 @@ class RawOutputs(NamedTuple):
 
 
 class ResultPart(NamedTuple):
-    """Results of one input. Those of a long recording come in several parts, one after the other."""
+    """Results of one input. Those of a video or a long recording come in several parts, one after the other."""
 
     input: LoadedInput
     is_last: bool = True
@@ -56,7 +58,7 @@ class BulkPipeline(Protocol):
     # If so, reading is work enough for threads.
     has_postprocessor: bool
 
-    def __init__(self, runner: ModelRunner, job: BulkJob) -> None: ...
+    def __init__(self, runner: "ModelRunner", job: BulkJob) -> None: ...
 
     def prepare(self, file: File) -> Iterator[tuple[Any, int, int]]:
         """The items that the file decodes to, each with its number of samples and of bytes."""
@@ -73,7 +75,7 @@ class RawPipeline:
 
     has_postprocessor = False
 
-    def __init__(self, runner: ModelRunner, job: BulkJob) -> None:
+    def __init__(self, runner: "ModelRunner", job: BulkJob) -> None:
         self._runner = runner
         self._job = job
         self.batch_size = job.batch_size or DEFAULT_BATCH_SIZE
@@ -83,7 +85,7 @@ class RawPipeline:
         stated: dict[str, Any] = stated_scaling(model.picture) if model.picture else {}
         self.resolved = replace(defaults, **stated | job.settings.given())
 
-    def prepare(self, file: File) -> Iterator[tuple[Request, int, int]]:
+    def prepare(self, file: File) -> Iterator[tuple["Request", int, int]]:
         for inputs in self._inputs(file):
             request = self._runner.request(inputs, self._job.options)
             yield request, request.samples.count, sum(array.nbytes for array in request.samples.stacked.values())
@@ -99,11 +101,11 @@ class RawPipeline:
         for inputs in chain(first, samples):
             yield {name: x[None] for name, x in inputs.items()} if len(first) > 1 else inputs
 
-    def run(self, items: Sequence[Request]) -> Iterator[Request]:
+    def run(self, items: Sequence["Request"]) -> Iterator["Request"]:
         complete(self._runner.start(items, self.batch_size))
         return iter(items)
 
-    def read(self, part: ResultPart, computed: Sequence[Request]) -> ResultPart:
+    def read(self, part: ResultPart, computed: Sequence["Request"]) -> ResultPart:
         try:
             results = [self._runner.result(each) for each in computed]
         except LitesplitError as error:
@@ -111,7 +113,7 @@ class RawPipeline:
         outputs = [RawOutputs(result.outputs, self._top(each)) for result, each in zip(results, computed, strict=True)]
         return part._replace(outputs=outputs, notes=_notes(results))
 
-    def _top(self, request: Request) -> dict[str, Any]:
+    def _top(self, request: "Request") -> dict[str, Any]:
         if not (count := self._job.settings.top_k):
             return {}
         samples = request.samples
@@ -124,7 +126,7 @@ class PredictionPipeline:
 
     has_postprocessor = True
 
-    def __init__(self, runner: ModelRunner, job: BulkJob) -> None:
+    def __init__(self, runner: "ModelRunner", job: BulkJob) -> None:
         self._job = job
         self.predictor = predictor = Predictor(runner, job.options, job.settings, other_inputs=job.other_inputs)
         self.batch_size = job.batch_size or predictor.batch_size
@@ -141,16 +143,22 @@ class PredictionPipeline:
 
     def read(self, part: ResultPart, computed: Sequence[Computed]) -> ResultPart:
         results = [self.predictor.pipeline.read(each) for each in computed]
-        content = part.input.content
-        if self._job.draws and isinstance(content, bytes) and len(results) == 1 and not results[0].error:
-            try:
-                part = part._replace(drawings=drawings(content, results[0], self._job.limits, self._job.settings.white))
-            except OutOfMemory as error:
-                # A drawing takes the picture at its full size, which the model may not have.
-                part = part._replace(error=error)
         notes = _notes(computed) | {_TRUNCATED for each in results if each.truncated}
-        return part._replace(predictions=results, notes=notes)
+        return with_predictions(part._replace(notes=notes), results, self._job)
 
 
-def _notes(computed: Sequence[Result] | Sequence[Computed]) -> set[str]:
+def with_predictions(part: ResultPart, results: Sequence[Prediction], job: BulkJob) -> ResultPart:
+    """The part with these results and, if it is a picture that is to be drawn, its drawings."""
+    content = part.input.content
+    is_picture = len(results) == 1 and not results[0].error and results[0].frame is None
+    if job.draws and isinstance(content, bytes) and is_picture:
+        try:
+            part = part._replace(drawings=drawings(content, results[0], job.limits, job.settings.white))
+        except OutOfMemory as error:
+            # A drawing takes the picture at its full size, which the model may not have.
+            part = part._replace(error=error)
+    return part._replace(predictions=results)
+
+
+def _notes(computed: Sequence["Result"] | Sequence[Computed]) -> set[str]:
     return {partition.note for each in computed for partition in each.partitions if partition.note}

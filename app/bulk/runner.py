@@ -1,25 +1,27 @@
 """Running files in batches, in order and in bounded memory. Threads decode the next and read the last meanwhile."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from litesplit.bulk.inputs import LoadedInput
 from litesplit.bulk.job import BulkJob, ComputeOptions
 from litesplit.bulk.pipelines import DEFAULT_BATCH_SIZE, BulkPipeline, ResultPart
 from litesplit.bulk.timings import cached_timing
 from litesplit.config import MIB
-from litesplit.engine.media.formats import File
-from litesplit.engine.runtime.runner import ModelRunner
+from litesplit.engine.tflite.graph import TfliteModel
 from litesplit.engine.tflite.reader import read_model
-from litesplit.errors import InvalidSettings, LitesplitError, UnreadableFile
+from litesplit.errors import InvalidSettings, LitesplitError
 from litesplit.system.threads import default_threads
 from litesplit.workers.process_setup import open_own_device
+
+if TYPE_CHECKING:
+    from litesplit.engine.runtime.runner import ModelRunner
 
 P = TypeVar("P", bound=BulkPipeline)
 _BYTES_AHEAD = 64 * MIB
@@ -43,6 +45,24 @@ class _DecodedPart:
     error: LitesplitError | None = None
 
 
+def runner_opener(
+    job: BulkJob, compute: ComputeOptions, tiles: Path | None, timings: Path | None
+) -> Callable[[TfliteModel], "ModelRunner"]:
+    """Open the device, which imports torch, and return what gives a model its runner there."""
+    from litesplit.engine.runtime.runner import ModelRunner
+
+    threads = compute.threads or default_threads()
+    device = open_own_device(compute.device, threads, compute.kernels, tiles)
+
+    def open_runner(model: TfliteModel) -> ModelRunner:
+        runner = ModelRunner(model=model, device=device, threads=threads, limits=job.limits)
+        if timings and model.source:
+            runner.timing_store = partial(cached_timing, timings, model.source)
+        return runner
+
+    return open_runner
+
+
 class BatchRunner(Generic[P]):
     def __init__(
         self,
@@ -53,18 +73,13 @@ class BatchRunner(Generic[P]):
         timings: Path | None = None,
     ) -> None:
         """`compute` names one device. The folders remember tuned kernels, and what `auto` has measured."""
-        threads = compute.threads or default_threads()
-        device = open_own_device(compute.device, threads, compute.kernels, tiles)
-        model = read_model(job.model, job.limits)
-        runner = ModelRunner(model=model, device=device, threads=threads, limits=job.limits)
-        if timings:
-            runner.timing_store = partial(cached_timing, timings, job.model)
+        runner = runner_opener(job, compute, tiles, timings)(read_model(job.model, job.limits))
         self.pipeline = pipeline(runner, job)
         self._batch_size = self.pipeline.batch_size
         if not job.batch_size and _has_small_outputs(runner, job.options.signature):
             # LiteRT's threads spin while decoding takes their cores, so the two should take few and long turns.
             self._batch_size = max(self._batch_size, DEFAULT_BATCH_SIZE)
-        self._pool = ThreadPoolExecutor(threads)
+        self._pool = ThreadPoolExecutor(runner.threads)
 
     def run(self, inputs: Iterable[LoadedInput]) -> Iterator[ResultPart]:
         """The results, in the inputs' order. Raises an error that is no fault of any one input."""
@@ -122,9 +137,9 @@ class BatchRunner(Generic[P]):
         """The input's first part, or the next of its `rest`."""
         part = _DecodedPart(loaded)
         try:
-            if loaded.problem:
-                raise UnreadableFile(f"The file {loaded.shown_name[-120:]!r} cannot be read: {loaded.problem}")
-            items = rest or self.pipeline.prepare(File(loaded.shown_name, loaded.content))
+            if loaded.error:
+                raise loaded.error
+            items = rest or self.pipeline.prepare(loaded.as_file())
             for item, samples, nbytes in items:
                 part.items.append(item)
                 part.samples += samples
@@ -138,7 +153,7 @@ class BatchRunner(Generic[P]):
         return part
 
 
-def _has_small_outputs(runner: ModelRunner, key: str | None) -> bool:
+def _has_small_outputs(runner: "ModelRunner", key: str | None) -> bool:
     """Whether a sample's outputs are known to be small, as a batch's are all held until they are read."""
     signature = runner.signature(key)
     tensors = runner.model.graphs[signature.subgraph].tensors

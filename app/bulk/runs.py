@@ -1,23 +1,27 @@
 """The two kinds of bulk run, each put together from inputs, a pipeline and sinks."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from importlib import import_module
 from pathlib import Path
+from typing import Any, TypeVar
 
 from litesplit.bulk.inputs import BulkInputs
 from litesplit.bulk.job import BulkJob, ComputeOptions
+from litesplit.bulk.landmarks import LandmarkRunner
 from litesplit.bulk.loop import BulkLoop, Runner
 from litesplit.bulk.pipelines import PredictionPipeline, RawPipeline
 from litesplit.bulk.progress import Reporter
-from litesplit.bulk.runner import BatchRunner, P
+from litesplit.bulk.runner import BatchRunner
 from litesplit.bulk.sinks import RowFormat
 from litesplit.bulk.sinks.drawings import DrawingFolder
+from litesplit.bulk.sinks.landmark_columns import landmark_columns
 from litesplit.bulk.sinks.npz import NpzFolder, stored_manifest
-from litesplit.bulk.sinks.rows import PrintedRows, RowEncoder, RowFile
+from litesplit.bulk.sinks.rows import FRAME_FIELDS, NO_FRAME_COLUMNS, PrintedRows, RowEncoder, RowFile
 from litesplit.bulk.sinks.sink import Sink
-from litesplit.bulk.target import with_target
+from litesplit.bulk.target import local_device, with_target
 from litesplit.bulk.upgrade import (
     released_run,
     released_run_notice,
@@ -28,14 +32,14 @@ from litesplit.bulk.upgrade import (
 from litesplit.config import tile_cache, timing_cache
 from litesplit.engine.media.formats import Kind
 from litesplit.engine.options import Kernels
-from litesplit.engine.runtime.backends.torch.device import resolve_devices
-from litesplit.engine.tasks.pipeline import Pipeline
-from litesplit.engine.tasks.predictor import Predictor
+from litesplit.engine.tasks.landmarks.streams import LandmarkPipeline
+from litesplit.engine.tasks.pipeline import TaskPipeline
 from litesplit.engine.tasks.preprocess.files import IGNORED_BECAUSE, kinds_with_settings
 from litesplit.engine.tasks.preprocess.text import no_tokenizer
-from litesplit.engine.tasks.settings import Task
+from litesplit.engine.tasks.settings import Settings, Task
 from litesplit.errors import BadConfiguration, InputMismatch
 
+R = TypeVar("R")
 # What to look for in folders, by what the model takes. One that takes an array may well take a waveform.
 _KINDS = {
     "image": (Kind.IMAGE, Kind.ARRAY),
@@ -58,9 +62,10 @@ def run_files(
     stored = stored_manifest(out)
     job = with_target(job, compute, stored, reporter)
     job = (released := released_run(job, stored)) or job
-    local = _local_runner(RawPipeline, job, compute)
+    open_runner = partial(BatchRunner, RawPipeline)
+    local = _local_runner(open_runner, job, compute)
     resolved = local.pipeline.resolved
-    inputs.takes_video = local.pipeline.model.takes == "audio"
+    inputs.skips_video = None if local.pipeline.model.takes == "audio" else "whose frames only predict takes"
     # Each result holds the hash of its manifest, so a release's stays as it is.
     manifest = stored if stored and released else job.manifest(resolved)
     if not (total := inputs.count(reporter.count)):
@@ -75,7 +80,7 @@ def run_files(
     if not resolved.sample_rate:
         notes[Kind.RECORDING].append(_OWN_RATE)
     sink = NpzFolder(folder=out, manifest=manifest, overwrite=overwrite, reporter=reporter)
-    runner = _runner(local, job, compute)
+    runner = _runner(local.run, open_runner, job, compute)
     BulkLoop([sink], reporter, notes).run(job, inputs, runner, total=total, whole=bool(compute.ray_address))
 
 
@@ -96,50 +101,84 @@ def predict_files(
     job = replace(job, limits=replace(job.limits, max_samples=_NO_LIMIT), draws=bool(draw))
     stored = stored_rows_manifest(out) if out and not overwrite else None
     job = with_target(job, compute, stored, reporter)
-    local = _local_runner(PredictionPipeline, job, compute)
-    if begun := without_threshold(job, stored, local.pipeline.predictor.pipeline):
+    open_runner: Callable[..., Any] = LandmarkRunner if job.is_bundle else partial(BatchRunner, PredictionPipeline)
+    local = _local_runner(open_runner, job, compute)
+    pipeline, resolved = _pipeline_of(local)
+    if begun := without_threshold(job, stored, pipeline):
         reporter.say("The results were begun with no threshold, and go on so. --overwrite starts with the default one.")
         job = begun
-        local = _local_runner(PredictionPipeline, job, compute)
-    predictor = local.pipeline.predictor
-    takes_text = predictor.pipeline.takes == "text"
-    encoder: RowEncoder = import_module(f"litesplit.bulk.sinks.{row_format}").ENCODER(
-        task=predictor.pipeline.task,
-        part_fields=_part_fields(predictor.pipeline),
-        is_file=bool(out),
-        is_terminal=not out and sys.stdout.isatty(),
-    )
-    if out and stored and takes_text:
-        encoder = with_stored_columns(encoder, out)
-    if predictor.pipeline.task is Task.IMAGE and not encoder.holds_pictures and not draw:
-        raise BadConfiguration(f"The results are pictures, which {row_format.name} cannot hold: add --draw FOLDER.")
-    if draw and not _is_drawable(predictor):
+        local = _local_runner(open_runner, job, compute)
+        pipeline, resolved = _pipeline_of(local)
+    takes_text = pipeline.takes == "text"
+    if draw and not _is_drawable(pipeline):
         raise BadConfiguration("The results cannot be drawn on a picture: leave out --draw.")
     if texts and not takes_text:
         raise InputMismatch("The model takes no text: give files in place of --text.")
     # A file of results holds each input once.
     texts = list(dict.fromkeys(texts)) if out else texts
-    kinds = _KINDS[predictor.pipeline.takes]
-    inputs = BulkInputs(paths, draw, kinds, takes_text=predictor.pipeline.reads_text, texts=texts, written=out)
-    inputs.takes_video = predictor.pipeline.takes == "audio"
+    kinds = (Kind.IMAGE,) if job.is_bundle else _KINDS[pipeline.takes]
+    inputs = BulkInputs(paths, draw, kinds, takes_text=pipeline.reads_text, texts=texts, written=out)
+    if pipeline.takes in ("audio", "image"):
+        inputs.skips_video = None
+    encoder = _encoder(row_format, pipeline, inputs, out, is_resumed=bool(stored))
+    if pipeline.task is Task.IMAGE and not encoder.holds_pictures and not draw:
+        raise BadConfiguration(f"The results are pictures, which {row_format.name} cannot hold: add --draw FOLDER.")
     if not (total := inputs.count(reporter.count)):
-        if takes_text and not predictor.pipeline.reads_text:
+        if takes_text and not pipeline.reads_text:
             raise no_tokenizer()
         raise BadConfiguration(f"No input is {'a text' if takes_text else kinds[0]}, which the model takes.")
-    for name in predictor.pipeline.unused:
+    for name in pipeline.unused:
         reporter.say(f"--{name.replace('_', '-')} means nothing for this model, and has no effect.")
-    manifest = job.manifest(local.pipeline.resolved) | {"format": row_format}
+    manifest = job.manifest(resolved) | {"format": row_format}
     sinks: list[Sink] = [
         RowFile(path=out, encoder=encoder, manifest=manifest, overwrite=overwrite)
         if out
         else PrintedRows(sys.stdout.buffer, encoder)
     ]
     if draw:
-        sinks.append(DrawingFolder(folder=draw, task=predictor.pipeline.task, overwrite=overwrite, reporter=reporter))
-    runner = _runner(local, job, compute)
+        sinks.append(
+            DrawingFolder(
+                folder=draw,
+                task=pipeline.task,
+                takes_pictures=pipeline.takes == "image",
+                limits=job.limits,
+                overwrite=overwrite,
+                reporter=reporter,
+            )
+        )
+    runner = _runner(local.run, open_runner, job, compute)
     with_settings = [kind for kind in kinds_with_settings(job.settings) if kind in kinds]
     notes = {Kind.ARRAY: _idle_settings_notes(with_settings)[Kind.ARRAY]}
     BulkLoop(sinks, reporter, notes).run(job, inputs, runner, total=total, whole=bool(compute.ray_address))
+
+
+def _pipeline_of(runner: BatchRunner[PredictionPipeline] | LandmarkRunner) -> tuple[TaskPipeline, Settings]:
+    """The runner's pipeline, and all the settings that its results depend on."""
+    if isinstance(runner, LandmarkRunner):
+        return runner.pipeline, runner.resolved
+    return runner.pipeline.predictor.pipeline, runner.pipeline.resolved
+
+
+def _encoder(
+    row_format: RowFormat, pipeline: TaskPipeline, inputs: BulkInputs, out: Path | None, is_resumed: bool
+) -> RowEncoder:
+    """The encoder of the rows. Where it has no columns for frames, the `inputs` then skip the videos in folders."""
+    encoder: RowEncoder = import_module(f"litesplit.bulk.sinks.{row_format}").ENCODER(
+        task=pipeline.task,
+        part_fields=_part_fields(pipeline),
+        further_fields=_further_fields(pipeline),
+        is_file=bool(out),
+        is_terminal=not out and sys.stdout.isatty(),
+    )
+    if not encoder.header():
+        return encoder
+    if pipeline.takes == "image" and pipeline.task is not Task.LANDMARKS and not inputs.holds_video():
+        encoder = replace(encoder, part_fields=())
+    if out and is_resumed:
+        encoder = with_stored_columns(encoder, out)
+        if pipeline.takes == "image" and not encoder.part_fields:
+            inputs.skips_video = f"and {NO_FRAME_COLUMNS}"
+    return encoder
 
 
 def _idle_settings_notes(with_settings: Sequence[Kind]) -> dict[Kind, list[str]]:
@@ -150,32 +189,38 @@ def _idle_settings_notes(with_settings: Sequence[Kind]) -> dict[Kind, list[str]]
     }
 
 
-def _part_fields(pipeline: Pipeline) -> Sequence[str]:
+def _part_fields(pipeline: TaskPipeline) -> Sequence[str]:
     if pipeline.takes == "text":
         return ("line", "text", "truncated") if pipeline.settings.lines else ("truncated",)
-    return () if pipeline.takes == "image" else ("start", "end")
+    return FRAME_FIELDS if pipeline.takes == "image" else ("start", "end")
 
 
-def _is_drawable(predictor: Predictor) -> bool:
+def _further_fields(pipeline: TaskPipeline) -> Sequence[str]:
+    if isinstance(pipeline, LandmarkPipeline):
+        return landmark_columns(pipeline.bundle)
+    return ["angle"] * pipeline.gives_angles
+
+
+def _is_drawable(pipeline: TaskPipeline) -> bool:
     # A drawing is named after its input, and a text is no name for a file.
-    if predictor.pipeline.task is Task.IMAGE:
-        return predictor.pipeline.takes != "text"
-    return predictor.pipeline.takes == "image" and predictor.pipeline.task is not Task.EMBEDDING
+    if pipeline.task is Task.IMAGE:
+        return pipeline.takes != "text"
+    return pipeline.takes == "image" and pipeline.task is not Task.EMBEDDING
 
 
-def _local_runner(pipeline: type[P], job: BulkJob, compute: ComputeOptions) -> BatchRunner[P]:
+def _local_runner(open_runner: Callable[..., R], job: BulkJob, compute: ComputeOptions) -> R:
     """The runner in this process. With a cluster, it only checks the settings and says what the model takes."""
     if compute.ray_address:
-        return BatchRunner(pipeline, job, ComputeOptions(device="cpu", kernels=Kernels.TORCH, threads=1))
-    compute = replace(compute, device=resolve_devices(compute.device)[0])
-    return BatchRunner(pipeline, job, compute, tiles=tile_cache(), timings=timing_cache())
+        return open_runner(job, ComputeOptions(device="cpu", kernels=Kernels.TORCH, threads=1))
+    compute = replace(compute, device=local_device(compute))
+    return open_runner(job, compute, tiles=tile_cache(), timings=timing_cache())
 
 
-def _runner(local: BatchRunner[P], job: BulkJob, compute: ComputeOptions) -> Runner:
+def _runner(local: Runner, open_runner: Callable[..., Any], job: BulkJob, compute: ComputeOptions) -> Runner:
     if not compute.ray_address:
-        return local.run
+        return local
     from litesplit.bulk.cluster import ClusterRunner
     from litesplit.workers.cluster.connection import connect
 
     connect(compute.ray_address)
-    return ClusterRunner(type(local.pipeline), job, compute).run
+    return ClusterRunner(open_runner, job, compute).run

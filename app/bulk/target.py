@@ -9,7 +9,7 @@ from litesplit.bulk.job import BulkJob, ComputeOptions
 from litesplit.bulk.progress import Reporter
 from litesplit.bulk.upgrade import released_target
 from litesplit.engine.options import Precision, TargetName, TargetOptions, default_target
-from litesplit.engine.runtime.backends.torch.device import resolve_devices
+from litesplit.system.gpu_driver import has_nvidia_driver
 
 
 def with_target(job: BulkJob, compute: ComputeOptions, stored: Mapping[str, Any] | None, reporter: Reporter) -> BulkJob:
@@ -38,11 +38,20 @@ def _begun_with(job: BulkJob, stored: Mapping[str, Any]) -> tuple[TargetName, Pr
     return TargetName(str(target)), Precision(str(precision))
 
 
+def local_device(compute: ComputeOptions) -> str:
+    """The device on which this process computes. It imports torch only where that may be a GPU."""
+    if compute.device == "cpu" or (compute.device == "auto" and not has_nvidia_driver()):
+        return "cpu"
+    from litesplit.engine.runtime.backends.torch.device import resolve_devices
+
+    return resolve_devices(compute.device)[0]
+
+
 def _has_gpu(compute: ComputeOptions) -> bool:
     if compute.device != "auto":
         return compute.device != "cpu"
     if not compute.ray_address:
-        return resolve_devices(compute.device) != ["cpu"]
+        return local_device(compute) != "cpu"
     from litesplit.workers.cluster.connection import actor_specs, connect
 
     connect(compute.ray_address)

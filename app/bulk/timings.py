@@ -6,8 +6,6 @@ from collections.abc import Callable
 from importlib.metadata import version
 from pathlib import Path
 
-import torch
-
 from litesplit import __version__
 from litesplit.bulk.inputs import sha256
 from litesplit.engine.results.encoding import to_json
@@ -18,7 +16,7 @@ log = logging.getLogger(__name__)
 
 def cached_timing(folder: Path, model: bytes, conditions: tuple[object, ...], measure: Callable[[], Timing]) -> Timing:
     """The timing in the folder, or else a new one. One with a note is not kept, as that may be its sample's doing."""
-    versions = __version__, torch.__version__, version("ai-edge-litert")
+    versions = __version__, version("torch"), version("ai-edge-litert")
     path = folder / f"{sha256(repr((sha256(model), versions, conditions)).encode())}.json"
     try:
         return Timing.from_plain(json.loads(path.read_bytes()))

@@ -8,8 +8,8 @@ from typing import Any
 from litesplit.bulk.inputs import sha256, text_input
 from litesplit.bulk.job import BulkJob
 from litesplit.bulk.journal import JournalEntry, json_lines
-from litesplit.bulk.sinks.rows import RowEncoder, RowFile, journal_of
-from litesplit.engine.tasks.pipeline import Pipeline
+from litesplit.bulk.sinks.rows import FRAME_FIELDS, RowEncoder, RowFile, journal_of
+from litesplit.engine.tasks.pipeline import TaskPipeline
 from litesplit.engine.tasks.ports import image_layout
 from litesplit.engine.tasks.postprocess.detection.boxes import DEFAULT_THRESHOLD
 from litesplit.engine.tasks.settings import Resize, Settings, Task
@@ -38,7 +38,7 @@ def released_target(stored: Mapping[str, Any]) -> object:
     return choice[0] if isinstance(choice, list) and choice else None
 
 
-def without_threshold(job: BulkJob, stored: Mapping[str, Any] | None, pipeline: Pipeline) -> BulkJob | None:
+def without_threshold(job: BulkJob, stored: Mapping[str, Any] | None, pipeline: TaskPipeline) -> BulkJob | None:
     """If these results were begun when the detector had no default threshold, the job that goes on without one."""
     has_default = pipeline.sources.get("threshold") == "default" and pipeline.settings.threshold == DEFAULT_THRESHOLD
     if not stored or "threshold" in stored or pipeline.task is not Task.DETECTION or not has_default:
@@ -49,8 +49,10 @@ def without_threshold(job: BulkJob, stored: Mapping[str, Any] | None, pipeline: 
 
 
 def with_stored_columns(encoder: RowEncoder, path: Path) -> RowEncoder:
-    """The encoder with the columns that the file was begun with. Those of texts had none for `truncated`."""
-    earlier = (replace(encoder, part_fields=fields) for fields in ((), ("start", "end")))
+    """The encoder with the columns that the file was begun with. Those of texts had none for `truncated`, and
+    those of pictures have some for frames only if a video was among them.
+    """
+    earlier = (replace(encoder, part_fields=fields) for fields in ((), ("start", "end"), FRAME_FIELDS))
     with path.open("rb") as file:
         first = file.readline(1 << 12)
     return next((each for each in earlier if each.header() == first), encoder)

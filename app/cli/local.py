@@ -16,16 +16,24 @@ from litesplit.bulk.progress import FileStatus
 from litesplit.cli.options import EXIT_BAD_FILE, EXIT_FAILED, exit_on_error
 from litesplit.cli.views.progress import Tally
 from litesplit.config import Limits, tile_cache
-from litesplit.engine.analysis import IsolatedAnalysis
+from litesplit.engine.analysis import IsolatedAnalysis, runnable_bundle
 from litesplit.engine.media.formats import File
 from litesplit.engine.options import Kernels, Precision, RunOptions, TargetName, TargetOptions
 from litesplit.engine.results.runs import Timing
 from litesplit.engine.tasks.settings import Files, Settings
 from litesplit.engine.tensors.samples import choose_signature
+from litesplit.engine.tflite.bundles import read_bundle
 from litesplit.engine.tflite.external_weights import read_model_file
 from litesplit.engine.tflite.graph import TfliteModel
 from litesplit.engine.tflite.reader import read_model
-from litesplit.errors import BadConfiguration, DeadlineExceeded, InvalidModel, NotRunnable, UnknownSignature
+from litesplit.errors import (
+    BadConfiguration,
+    DeadlineExceeded,
+    InvalidModel,
+    MalformedRequest,
+    NotRunnable,
+    UnknownSignature,
+)
 from litesplit.system.processes import Crashed, TimedOut, isolated
 from litesplit.system.threads import use_threads
 
@@ -44,14 +52,22 @@ def read_file(path: Path) -> bytes:
         raise InvalidModel(f"Cannot read {path}: {error.strerror}.") from error
 
 
-def analysis_of(path: Path, seconds: float = PREPARE_SECONDS) -> IsolatedAnalysis:
+def models_at(path: Path, sample: Path | None) -> dict[str, TfliteModel]:
+    """A bundle's models by their paths, or a lone model under an empty one. Only that may have a `sample`."""
     limits = Limits.from_environment()
-    return IsolatedAnalysis(read_model(read_model_file(path, limits), limits), seconds)
+    content = read_model_file(path, limits)
+    if not (bundle := read_bundle(content, limits)):
+        return {"": read_model(content, limits)}
+    if sample:
+        example = path / next(iter(bundle.models))
+        raise MalformedRequest(f"A bundle's models take different inputs: give INPUT to one of them, as to {example}.")
+    return dict(bundle.models)
 
 
 def runnable_model(path: Path, signature: str | None = None) -> TfliteModel:
     with exit_on_error(EXIT_BAD_FILE):
-        analysis = analysis_of(path)
+        limits = Limits.from_environment()
+        analysis = IsolatedAnalysis(read_model(read_model_file(path, limits), limits), PREPARE_SECONDS)
         analysis.description.check_runnable(signature)
         return analysis.model
 
@@ -142,15 +158,22 @@ def bulk_job(
     precision: Precision | None,
     signature: str | None,
     batch_size: int | None,
+    takes_bundles: bool = False,
 ) -> BulkJob:
-    model = runnable_model(path, signature)
-    assert model.source
+    with exit_on_error(EXIT_BAD_FILE):
+        limits = Limits.from_environment()
+        content = read_model_file(path, limits)
+        bundle = read_bundle(content, limits) if takes_bundles else None
+        if bundle:
+            runnable_bundle(bundle, PREPARE_SECONDS)
+        else:
+            model = read_model(content, limits)
+            IsolatedAnalysis(model, PREPARE_SECONDS).description.check_runnable(signature)
     targets = TargetOptions(target.value) if target else TargetOptions()
     with exit_on_error():
-        options = RunOptions(signature_key(model, signature), targets, precision)
-        limits = Limits.from_environment()
+        options = RunOptions(signature if bundle else signature_key(model, signature), targets, precision)
     return BulkJob(
-        model=model.source,
+        model=content,
         options=options,
         has_target=bool(target),
         settings=settings,
@@ -160,10 +183,13 @@ def bulk_job(
 
 
 @contextmanager
-def bulk_run(threads: int | None, written: object, show_bar: bool = True) -> Iterator[Tally]:
-    """Import torch, and give the tally of a run. Exits with 1 if an input failed, or what is `written` cannot be."""
+def bulk_run(job: BulkJob, threads: int | None, written: object, show_bar: bool = True) -> Iterator[Tally]:
+    """Give the tally of a run. Exits with 1 if an input failed, or what is `written` cannot be."""
     use_threads(threads)
     _import_for_good("litesplit.bulk.runs")
+    # A bundle mostly does without torch.
+    if not job.is_bundle:
+        _import_for_good("litesplit.engine.runtime.runner")
     tally = Tally(show_bar)
     with exit_on_error():
         try:

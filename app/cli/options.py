@@ -23,7 +23,13 @@ EXIT_FAILED, EXIT_BAD_FILE, EXIT_NO_VULKAN = 1, 3, 4
 _EXITS = {TorchFailed: EXIT_FAILED, NoVulkan: EXIT_NO_VULKAN}
 FROM_MODEL = "the model's"
 ModelArgument = Annotated[
-    Path, typer.Argument(metavar="MODEL", help="A .tflite file.", show_default=False, readable=False)
+    Path,
+    typer.Argument(
+        metavar="MODEL",
+        help="A .tflite file, a MediaPipe .task, or FILE.task/MODEL.tflite.",
+        show_default=False,
+        readable=False,
+    ),
 ]
 
 
@@ -109,7 +115,7 @@ def _input_settings(
     ] = None,
     hop: Annotated[
         float | None,
-        typer.Option(help="Seconds from the start of one window to the next.", show_default="a window's length"),
+        typer.Option(help="Seconds from one window or frame to the next.", show_default="a window, or a frame"),
     ] = None,
 ) -> Settings:
     """The settings by which a file becomes a tensor."""

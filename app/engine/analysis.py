@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from litesplit.config import Limits
 from litesplit.engine.litert.delegate_check import check_delegate, unprepared
@@ -20,10 +20,14 @@ from litesplit.engine.partition.verdicts import DelegateCheck
 from litesplit.engine.results.partitions import Advice, Report, Summary
 from litesplit.engine.results.runs import Description, Timing
 from litesplit.engine.runtime.backends.targets import TARGETS, plan_for
+from litesplit.engine.tflite.bundles import Bundle, naming_member
 from litesplit.engine.tflite.graph import TfliteModel
 from litesplit.engine.tflite.memory_estimate import peak_bytes
 from litesplit.engine.tflite.reader import read_model
 from litesplit.system.processes import CAN_FORK, Crashed, isolated
+
+if TYPE_CHECKING:
+    from litesplit.engine.tasks.landmarks.bundle import LandmarkBundle
 
 _MOST_RUN_MACS, _MOST_RUN_BYTES = 30 * 10**9, 256 << 20
 log = logging.getLogger(__name__)
@@ -129,6 +133,17 @@ class IsolatedAnalysis(ModelAnalysis):
         # A model is made of views of its file, which cannot be pickled.
         assert self.model.source
         return isolated(partial(_on_file, function, self.model.source), self.seconds)
+
+
+def runnable_bundle(bundle: Bundle, seconds: float | None = None) -> "LandmarkBundle":
+    """Raises unless it is a landmarker whose models all run. With `seconds`, LiteRT is asked in a child process."""
+    from litesplit.engine.tasks.landmarks.bundle import landmark_bundle
+
+    found = landmark_bundle(bundle)
+    for path, model in bundle.models.items():
+        with naming_member(path):
+            (IsolatedAnalysis(model, seconds) if seconds else ModelAnalysis(model)).description.check_runnable(None)
+    return found
 
 
 def _on_file(function: Callable[[TfliteModel], T], content: bytes) -> T:

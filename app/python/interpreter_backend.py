@@ -34,7 +34,7 @@ class InterpreterBackend:
         self._options = replace(options, any_shape=True)
         self._settings = settings
         self._model = _with_signature_per_subgraph(read_model(content, library_limits()))
-        self._runner = settings.runner(self._model)
+        self._runner = settings.runners()(self._model)
         self._allocated: set[int] = set()
         self._state: State = {}
         # Outputs for which the native object has no memory, since their shapes depend on the inputs' values.
@@ -44,7 +44,7 @@ class InterpreterBackend:
 
     @cached_property
     def _runner(self) -> ModelRunner:
-        return self._settings.runner(self._model)
+        return self._settings.runners()(self._model)
 
     def _after_fork(self) -> None:
         never_free(vars(self).pop("_runner", None))

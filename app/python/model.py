@@ -4,34 +4,36 @@ import operator
 import os
 import sys
 import threading
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
-
-import numpy as np
+from typing import TYPE_CHECKING, Any, Unpack
 
 from litesplit.engine.analysis import ModelAnalysis
 from litesplit.engine.options import FixTarget, PhonePrecision, RunOptions, TargetName, TargetOptions
 from litesplit.engine.results.mobile import Fixed, Verification
 from litesplit.engine.results.partitions import Advice, Report
 from litesplit.engine.results.runs import Comparison, PartitionRun, SignatureInfo, Timing
-from litesplit.engine.tasks.predictions import Predictions, TaskInfo
-from litesplit.engine.tasks.settings import Settings
+from litesplit.engine.tasks.predictions import Prediction, Predictions, TaskInfo
+from litesplit.engine.tasks.settings import Settings, nothing_to_track
+from litesplit.engine.tflite.archives import is_bundle
 from litesplit.engine.tflite.external_weights import read_model_file
 from litesplit.engine.tflite.metadata import read_metadata
 from litesplit.engine.tflite.reader import read_model
-from litesplit.errors import InputMismatch, InvalidModel, MalformedRequest, SequenceLost, UnknownSequence
+from litesplit.errors import InputMismatch, InvalidModel, MalformedRequest
 from litesplit.python.forking import never_free, register_after_fork
 from litesplit.python.options import (
     RunnerSettings,
+    SettingArguments,
     library_limits,
     member,
     precision_of,
+    settings_of,
     target_options_of,
     warn_of_fallbacks,
 )
+from litesplit.python.sequence import ModelSequence
 from litesplit.system.threads import default_threads
 
 if TYPE_CHECKING:
@@ -39,6 +41,8 @@ if TYPE_CHECKING:
 
     from litesplit.engine.mobile.samples import SignatureCall
     from litesplit.engine.runtime.runner import ModelRunner, Result, SequenceState
+    from litesplit.engine.tasks.landmarks.tracking import Tracking
+    from litesplit.python.predicting import PredictionRun
 
 
 def load(
@@ -54,7 +58,7 @@ def load(
     allow_quant_ops: bool | None = None,
     opencl: bool = True,
 ) -> "Model":
-    """Reads a `.tflite` from a path or from its bytes.
+    """Reads a `.tflite`, or a MediaPipe `.task` as a `Bundle`, from a path or from its bytes.
 
     With no `target`, arrays run under `torch` on a GPU and `auto` without one, and torch tensors under `torch`.
     `precision` defaults to the target's: `exact`, or `fast` for `cpu` and `auto`. `threads` are LiteRT's, and torch
@@ -65,7 +69,12 @@ def load(
     target_options = target_options_of(name, max_delegated_partitions, allow_quant_ops, opencl)
     settings = RunnerSettings.checked(device, kernels, default_threads() if threads is None else threads, strict)
     options = RunOptions(target_options=target_options, precision=precision_of(precision))
-    return Model(_content(source), options, settings, has_target=target is not None)
+    content = _content(source)
+    if is_bundle(content):
+        from litesplit.python.bundle import Bundle
+
+        return Bundle(content, options, settings, has_target=target is not None)
+    return Model(content, options, settings, has_target=target is not None)
 
 
 def _content(source: object) -> bytes:
@@ -85,7 +94,7 @@ class Model:
         self._options = options
         self._has_target = has_target
         self._settings = settings
-        self._analysis = ModelAnalysis(read_model(content, library_limits()))
+        self._read()
         self._lock = threading.RLock()
         self.last_run: Sequence[PartitionRun] = ()
         """What really ran each partition in the latest call."""
@@ -94,8 +103,11 @@ class Model:
             # A GPU that was asked for and is not there fails the load, and not the first run.
             self.device  # noqa: B018
 
+    def _read(self) -> None:
+        self._analysis = ModelAnalysis(read_model(self._content, library_limits()))
+
     def __reduce__(self) -> tuple[Any, ...]:
-        return partial(Model, has_target=self._has_target), (self._content, self._options, self._settings)
+        return partial(type(self), has_target=self._has_target), (self._content, self._options, self._settings)
 
     def _after_fork(self) -> None:
         self._lock = threading.RLock()
@@ -136,7 +148,7 @@ class Model:
 
     @cached_property
     def _runner(self) -> "ModelRunner":
-        return self._settings.runner(self._analysis.model)
+        return self._settings.runners()(self._analysis.model)
 
     def _on(self, device: "torch.device") -> "Model":
         """The same model on that device."""
@@ -181,64 +193,63 @@ class Model:
         text: str | Iterable[str] | None = None,
         signature: str | None = None,
         other_inputs: Mapping[str, Any] | None = None,
-        task: str | None = None,
-        top_k: int | None = None,
-        threshold: float | None = None,
-        iou: float | None = None,
-        labels: Sequence[str] | str | os.PathLike[str] | None = None,
-        mean: float | Sequence[float] | None = None,
-        std: float | Sequence[float] | None = None,
-        resize: str | None = None,
-        antialias: bool | None = None,
-        half_pixel: bool | None = None,
-        sample_rate: int | None = None,
-        hop: float | None = None,
-        scores: str | None = None,
-        white: float | None = None,
-        anchors: int | Sequence[int] | None = None,
-        vocabulary: Sequence[str] | str | os.PathLike[str] | None = None,
-        lines: bool | None = None,
+        **settings: Unpack[SettingArguments],
     ) -> Predictions:
-        """Labels, boxes, masks, keypoints, embeddings or pictures, for one input or for many.
+        """Labels, boxes, masks, keypoints, landmarks, embeddings or pictures, for one input or for many.
 
         An input is a path, a file's bytes, an open file, a PIL image or an array. For a model of text, a `str` is the
         text itself. An input that cannot be read has an `error` in its result, and the others still run.
         `other_inputs` are arrays for the model's further inputs. A setting that is None is the model's own.
         """
-        from litesplit.engine.tasks.predictor import Predictor
-        from litesplit.python.predicting import arrays_in, listed_in, predictions
-
-        # `Settings` checks each, and converts it to its own type.
-        given: dict[str, Any] = {
-            "task": task,
-            "top_k": top_k,
-            "threshold": threshold,
-            "iou": iou,
-            "labels": listed_in("labels", labels),
-            "mean": mean,
-            "std": std,
-            "resize": resize,
-            "antialias": antialias,
-            "half_pixel": half_pixel,
-            "sample_rate": sample_rate,
-            "hop": hop,
-            "scores": scores,
-            "white": white,
-            "anchors": anchors,
-            "vocabulary": listed_in("vocabulary", vocabulary),
-            "lines": lines,
-        }
-        settings = Settings(**given)
-        self._analysis.description.check_runnable(signature)
         with self._lock:
-            options = replace(self._array_options, signature=signature)
-            predictor = Predictor(self._runner, options, settings, other_inputs=arrays_in(other_inputs or {}))
-            found = predictions(predictor, inputs, text)
+            run = self._predicting(inputs, text, settings_of(settings), signature=signature, others=other_inputs or {})
+            found = run.summary(list(run.results))
             self.last_run = tuple(found.partitions)
         warn_of_fallbacks(found.partitions, stacklevel=2)
         return found
 
-    def sequence(self) -> "ModelSequence":
+    def stream(
+        self,
+        inputs: Any = None,
+        *,
+        text: str | Iterable[str] | None = None,
+        signature: str | None = None,
+        other_inputs: Mapping[str, Any] | None = None,
+        **settings: Unpack[SettingArguments],
+    ) -> Iterator[Prediction]:
+        """The results of `predict` one by one as they are computed, in constant memory however long a video is."""
+        with self._lock:
+            run = self._predicting(inputs, text, settings_of(settings), signature=signature, others=other_inputs or {})
+        return self._one_by_one(run)
+
+    def _one_by_one(self, run: "PredictionRun") -> Iterator[Prediction]:
+        warned: set[str | None] = set()
+        while True:
+            with self._lock:
+                result = next(run.results, None)
+                self.last_run = ran = tuple(run.summary(()).partitions) or self.last_run
+            warn_of_fallbacks([each for each in ran if each.note not in warned], stacklevel=2)
+            warned.update(each.note for each in ran)
+            if not result:
+                return
+            yield result
+
+    def _predicting(
+        self, inputs: object, text: object, settings: Settings, *, signature: str | None, others: Mapping[str, Any]
+    ) -> "PredictionRun":
+        from litesplit.engine.tasks.predictor import Predictor
+        from litesplit.python.predicting import arrays_in, prediction_run
+
+        self._analysis.description.check_runnable(signature)
+        options = replace(self._array_options, signature=signature)
+        return prediction_run(Predictor(self._runner, options, settings, other_inputs=arrays_in(others)), inputs, text)
+
+    def _track(
+        self, frame: object, before: "Tracking | None", timestamp: float | None, settings: Settings
+    ) -> "tuple[Predictions, Tracking | None]":
+        raise nothing_to_track()
+
+    def sequence(self) -> ModelSequence:
         """A stream of steps that keeps the model's state from one to the next. Each sequence has its own."""
         return ModelSequence(self)
 
@@ -392,48 +403,6 @@ class Model:
             if _has_tensors(named):
                 named = self._runner.host_inputs(named, signature)
         return given_calls(self._analysis.model, signature, named, library_limits())
-
-
-class ModelSequence:
-    """What `Model.sequence` gives. A step that fails leaves the state as it was, or else the next one raises."""
-
-    def __init__(self, model: Model) -> None:
-        from litesplit.engine.runtime.runner import SequenceState
-
-        self._model = model
-        self._state: SequenceState | None = SequenceState()
-        # Those of the first step, since a sequence keeps its target and precision.
-        self._options: RunOptions | None = None
-        self._is_lost = False
-        register_after_fork(self)
-
-    def _after_fork(self) -> None:
-        # State that is no array lies inside one of the parent's interpreters.
-        if self._state and not all(isinstance(value, np.ndarray) for value in (self._state.values or {}).values()):
-            never_free(self._state)
-            self._is_lost = True
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def run(self, inputs: Mapping[str, Any] | Any, signature: str | None = None) -> dict[str, Any]:
-        """One step, of one sample. All signatures share the state."""
-        with self._model._lock:
-            if self._state is None:
-                raise UnknownSequence("The sequence has ended: begin another with model.sequence().")
-            if self._is_lost:
-                raise SequenceLost("This model's state cannot follow a fork: begin the sequence in the child.")
-            options = self._options or self._model._options_to_run(inputs)
-            result = self._model._run(inputs, signature, options, self._state)
-            self._state = result.state
-            self._options = options
-        return result.outputs
-
-    def close(self) -> None:
-        self._state = None
 
 
 def _by_name(inputs: object, names: Iterable[str]) -> Mapping[str, Any]:

@@ -1,19 +1,24 @@
 """A Python caller's arguments, checked as the routes check theirs."""
 
-import ctypes
+import os
 import re
-import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum
-from typing import TYPE_CHECKING, Self, TypeVar
+from functools import lru_cache, partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self, TypedDict, TypeVar
 
 from litesplit.config import DEVICE_PATTERN, Limits, tile_cache
+from litesplit.engine.media.formats import readable
 from litesplit.engine.options import Kernels, Precision, RunOptions, TargetName, TargetOptions, default_target
 from litesplit.engine.results.runs import PartitionRun
+from litesplit.engine.tasks.setting_files import SETTING_FILES
+from litesplit.engine.tasks.settings import Settings
 from litesplit.engine.tflite.graph import TfliteModel
 from litesplit.errors import BadConfiguration, FallbackWarning, MalformedRequest
+from litesplit.system.gpu_driver import has_nvidia_driver
 
 if TYPE_CHECKING:
     from litesplit.engine.runtime.runner import ModelRunner
@@ -40,6 +45,49 @@ def target_options_of(
 
 def precision_of(precision: str | None) -> Precision | None:
     return None if precision is None else member(Precision, "precision", precision)
+
+
+class SettingArguments(TypedDict, total=False):
+    """The settings of a prediction. One that is left out, or None, is the model's own."""
+
+    task: str | None
+    top_k: int | None
+    threshold: float | None
+    iou: float | None
+    labels: Sequence[str] | str | os.PathLike[str] | None
+    mean: float | Sequence[float] | None
+    std: float | Sequence[float] | None
+    resize: str | None
+    antialias: bool | None
+    half_pixel: bool | None
+    sample_rate: int | None
+    hop: float | None
+    scores: str | None
+    white: float | None
+    anchors: int | Sequence[int] | None
+    vocabulary: Sequence[str] | str | os.PathLike[str] | None
+    lines: bool | None
+    track: bool | None
+
+
+def settings_of(arguments: SettingArguments) -> Settings:
+    """`Settings` checks each, and converts it to its own type."""
+    given: dict[str, Any] = dict(arguments)
+    return Settings(**given | {name: _listed_in(name, given.get(name)) for name in SETTING_FILES})
+
+
+def _listed_in(setting: str, given: Any) -> Any:
+    """The labels or the vocabulary themselves, where they are given as a file's path or bytes."""
+    if isinstance(given, str | os.PathLike):
+        with readable(str(given)):
+            given = Path(given).expanduser().read_bytes()
+    return _parsed(setting, given) if isinstance(given, bytes) else given
+
+
+# A caller gives the same file with each input, and reading it takes longer than a small model's run.
+@lru_cache(4)
+def _parsed(setting: str, content: bytes) -> tuple[str, ...]:
+    return tuple(SETTING_FILES[setting](content))
 
 
 def library_limits() -> Limits:
@@ -70,9 +118,7 @@ class RunnerSettings:
         """Whether the device is a GPU. It asks the driver first, so that a machine without one never imports torch."""
         if self.device != "auto":
             return self.device != "cpu"
-        try:
-            ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
-        except OSError:
+        if not has_nvidia_driver():
             return False
         from litesplit.engine.runtime.backends.torch.device import current_device
 
@@ -82,13 +128,13 @@ class RunnerSettings:
         target = default_target(self.has_gpu, options.precision, self.kernels)
         return replace(options, target_options=options.target_options._replace(target=target.value))
 
-    def runner(self, model: TfliteModel) -> "ModelRunner":
-        """Imports torch."""
+    def runners(self) -> Callable[[TfliteModel], "ModelRunner"]:
+        """Opens the device, which imports torch, and gives what makes a model's runner there."""
         from litesplit.engine.runtime.backends.torch.device import current_device, open_device
         from litesplit.engine.runtime.runner import ModelRunner
 
         device = open_device(current_device(self.device), self.kernels, tile_cache())
-        return ModelRunner(model, device, threads=self.threads, limits=library_limits(), strict=self.strict)
+        return partial(ModelRunner, device=device, threads=self.threads, limits=library_limits(), strict=self.strict)
 
 
 def warn_of_fallbacks(partitions: Sequence[PartitionRun], stacklevel: int) -> None:

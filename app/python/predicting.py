@@ -1,37 +1,29 @@
 """What `Model.predict` takes, as a predictor's inputs."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
-from functools import lru_cache
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import starmap
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image
 
-from litesplit.engine.media.formats import File, readable
-from litesplit.engine.tasks.pipeline import Pipeline, Sample
-from litesplit.engine.tasks.predictions import InputKind, Origin, Predictions, text_name
+from litesplit.engine.media.formats import File
+from litesplit.engine.tasks.pipeline import Sample, TaskPipeline
+from litesplit.engine.tasks.predictions import InputKind, Origin, Prediction, Predictions, text_name
 from litesplit.engine.tasks.predictor import Predictor
 from litesplit.engine.tasks.preprocess.audio import Sound
 from litesplit.engine.tasks.preprocess.preprocessor import Given
-from litesplit.engine.tasks.setting_files import SETTING_FILES
 from litesplit.engine.tflite.dtypes import Array
 from litesplit.errors import InputMismatch, LitesplitError, MalformedRequest
 
 
-def listed_in(setting: str, given: Any) -> Any:
-    """The labels or the vocabulary themselves, where they are given as a file's path or bytes."""
-    if isinstance(given, str | os.PathLike):
-        with readable(str(given)):
-            given = Path(given).expanduser().read_bytes()
-    return _parsed(setting, given) if isinstance(given, bytes) else given
-
-
-# A caller gives the same file with each input, and reading it takes longer than a small model's run.
-@lru_cache(4)
-def _parsed(setting: str, content: bytes) -> tuple[str, ...]:
-    return tuple(SETTING_FILES[setting](content))
+class PredictionRun(NamedTuple):
+    # They are computed as they are asked for.
+    results: Iterator[Prediction]
+    # Gives them with the settings, and with what has run so far.
+    summary: Callable[[Sequence[Prediction]], Predictions]
 
 
 def arrays_in(inputs: Mapping[str, Any]) -> dict[str, Array]:
@@ -45,21 +37,39 @@ def _as_array(given: Any) -> Array:
         raise InputMismatch(f"The input makes no array ({str(error)[:120].rstrip('.')}): give a NumPy one.") from error
 
 
-def predictions(predictor: Predictor, inputs: object, text: object) -> Predictions:
-    if (inputs is None) == (text is None):
-        raise MalformedRequest("predict takes inputs or text: give one of the two.")
-    given = _each(inputs if text is None else text)
+def prediction_run(predictor: Predictor, inputs: object, text: object) -> PredictionRun:
+    pipeline = predictor.pipeline
+    named = named_inputs(pipeline, inputs, text)
     are_arrays = set()
 
     def samples() -> Iterator[Sample]:
-        for position, each in enumerate(given):
-            for sample in _prepared(predictor, position, each, text is not None):
+        for name, given in named:
+            if isinstance(given, LitesplitError):
+                yield Sample(Origin(name, error=given))
+                continue
+            for sample in pipeline.prepare_all([(name, given)], predictor.other_inputs):
                 if not sample.origin.error:
                     are_arrays.add(sample.origin.is_array)
                 yield sample
 
-    results = list(predictor.predict(samples()))
-    return predictor.pipeline.summary(results, predictor.partitions, only_arrays=are_arrays == {True})
+    return PredictionRun(
+        predictor.predict(samples()),
+        lambda results: pipeline.summary(results, predictor.partitions, only_arrays=are_arrays == {True}),
+    )
+
+
+def named_inputs(pipeline: TaskPipeline, inputs: object, text: object) -> Iterator[tuple[str, Given | LitesplitError]]:
+    """Each input with its name, or with why it is none."""
+    if (inputs is None) == (text is None):
+        raise MalformedRequest("predict takes inputs or text: give one of the two.")
+
+    def named(position: int, given: object) -> tuple[str, Given | LitesplitError]:
+        try:
+            return _named_input(pipeline, str(position), given, text is not None)
+        except LitesplitError as error:
+            return str(position), error
+
+    return starmap(named, enumerate(_each(inputs if text is None else text)))
 
 
 def _each(given: object) -> Iterable[object]:
@@ -71,16 +81,7 @@ def _each(given: object) -> Iterable[object]:
     return given if isinstance(given, Iterable) and (is_column or not is_one) else [given]
 
 
-def _prepared(predictor: Predictor, position: int, given: object, is_text: bool) -> Iterator[Sample]:
-    try:
-        named = _named_input(predictor.pipeline, str(position), given, is_text)
-    except LitesplitError as error:
-        yield Sample(Origin(str(position), error=error))
-    else:
-        yield from predictor.pipeline.prepare_all([named], predictor.other_inputs)
-
-
-def _named_input(pipeline: Pipeline, position: str, given: Any, is_text: bool) -> tuple[str, Given]:
+def _named_input(pipeline: TaskPipeline, position: str, given: Any, is_text: bool) -> tuple[str, Given]:
     """The input's name in its result, and the input. One in memory is named by its position."""
     if is_text and not isinstance(given, str):
         raise InputMismatch(f"The text is a {type(given).__name__}: give a str.")

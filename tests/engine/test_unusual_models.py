@@ -11,7 +11,7 @@ import litesplit
 from litesplit.config import DEFAULT_LIMITS
 from litesplit.engine.tflite import writer
 from litesplit.engine.tflite.builder import GraphBuilder, affine
-from litesplit.engine.tflite.external_weights import read_bundle
+from litesplit.engine.tflite.external_weights import unpacked
 from litesplit.engine.tflite.reader import read_model
 from tests import graphs
 from tests.engine.harness import assert_same, oracle_for
@@ -150,7 +150,7 @@ def test_a_zip_supplies_external_weights_and_the_servers_disk_never_does(externa
     with zipfile.ZipFile(zipped, "w") as archive:
         archive.writestr("m/model.tflite", with_external_weights(str(external.parent / "data" / "weights.bin")))
         archive.writestr(member or "other", EXTERNAL_WEIGHTS)
-    (content,) = read_bundle(zipped.getvalue(), DEFAULT_LIMITS).values()
+    (content,) = unpacked(zipped.getvalue(), DEFAULT_LIMITS).values()
     assert read_model(content).graphs[0].tensors[1].is_constant == bool(member)
 
 

@@ -19,7 +19,7 @@ from litesplit.api.http.requests.forms import FormField
 from litesplit.api.http.requests.inference import PREDICT_FORM, R, read_predict_request, read_run_request, run_form
 from litesplit.api.http.requests.state import allowance_of, delivery_of, service_of
 from litesplit.api.routes.models import Reference
-from litesplit.api.service import inference, predictions
+from litesplit.api.service import inference, predicting
 from litesplit.engine.tflite.dtypes import Array
 
 direct_router = APIRouter(responses=ERROR_RESPONSES, route_class=DirectRoute)
@@ -85,13 +85,13 @@ async def infer(request: Request) -> Response:
     name="predictions",
     response_model=schemas.PredictReply,
     openapi_extra={"parameters": [_REFERENCE]} | request_body(form=PREDICT_FORM),
-    summary="Get labels, boxes, masks, keypoints or embeddings for files or texts",
+    summary="Get labels, boxes, masks, landmarks or embeddings for files or texts",
 )
 async def predict(request: Request) -> Response:
     parsed = await read_predict_request(request)
     with CancelOnDisconnect(request):
-        pieces = await predictions.predict(
-            service_of(request), request.path_params["id"], parsed, allowance_of(request)
+        pieces = await predicting.predict(
+            service_of(request), request.path_params["id"], parsed, allowance_of(request), delivery_of(request)
         )
     if (size := sum(map(len, pieces))) <= LARGE_BYTES:
         return json_response(b"".join(pieces))
@@ -114,7 +114,7 @@ async def compare(request: Request, reference: Reference) -> Response:
 @router.post(
     "/verify",
     tags=["inference"],
-    response_model=schemas.VerificationReply,
+    response_model=schemas.VerificationReply | schemas.BundleVerification,
     openapi_extra=_json_or_form(schemas.VerifyRequest),
     summary="Run a model on LiteRT's real GPU accelerator, and compare it with the CPU",
 )

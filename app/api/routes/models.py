@@ -20,12 +20,13 @@ from litesplit.api.service.uploads import temporary_file
 from litesplit.config import MIB, Limits
 from litesplit.engine.tasks.setting_files import SETTING_FILES, read_setting_files
 from litesplit.engine.tasks.settings import NO_SETTINGS, Settings
+from litesplit.engine.tflite.archives import is_model
 from litesplit.errors import MalformedRequest, TooLarge
 
 router = APIRouter(prefix="/models", tags=["models"])
 Reference = Annotated[str, Path(alias="id", description="A model's id or name.", examples=["demo"])]
 NoQuery = Annotated[Closed, Query(include_in_schema=False)]
-_Uploaded = schemas.UploadedModel | schemas.Bundle
+_Uploaded = schemas.UploadedBundle | schemas.UploadedModel
 _UPLOAD_FORM = FormLayout(values=schemas.UploadQuery.model_fields, files={"file": FormField()})
 _MAX_SETTINGS_BYTES = 4 * MIB
 _SETTINGS = FormField(max_bytes=_MAX_SETTINGS_BYTES)
@@ -72,7 +73,8 @@ async def read(request: Request, reference: Reference, _: NoQuery) -> Response:
 @router.get("/{id}/content", response_class=Response, summary="Download a model's bytes, with an admin key")
 async def content(request: Request, reference: Reference, _: NoQuery) -> Response:
     model_id, model = await service_of(request).catalog.content(reference)
-    headers = {"Content-Disposition": f'attachment; filename="{model_id[:12]}.tflite"'}
+    suffix = "tflite" if is_model(model) else "task"
+    headers = {"Content-Disposition": f'attachment; filename="{model_id[:12]}.{suffix}"'}
     return Response(model, headers=headers, media_type="application/octet-stream")
 
 
@@ -82,12 +84,20 @@ async def delete(request: Request, reference: Reference, query: Annotated[schema
     service.usage.forget({await service.catalog.delete(reference, query.force)})
 
 
-@router.get("/{id}/partitions", response_model=schemas.ReportReply, summary="Split a model, and explain the split")
+@router.get(
+    "/{id}/partitions",
+    response_model=schemas.ReportReply | schemas.BundleReport,
+    summary="Split a model, and explain the split",
+)
 async def partitions(request: Request, reference: Reference, query: Annotated[PlanFields, Query()]) -> Response:
     return json_response(await service_of(request).explain(reference, query))
 
 
-@router.get("/{id}/advice", response_model=schemas.AdviceReply, summary="What to change, ranked by what it would gain")
+@router.get(
+    "/{id}/advice",
+    response_model=schemas.AdviceReply | schemas.BundleAdvice,
+    summary="What to change, ranked by what it would gain",
+)
 async def advice(request: Request, reference: Reference, query: Annotated[PlanFields, Query()]) -> Response:
     return json_response(await service_of(request).explain(reference, query, as_advice=True))
 

@@ -53,8 +53,15 @@ _CACHED_RECORDS = 4096
 _CACHED_SETTINGS = 256
 _STORE_THREADS = 16
 _TASK_FIELDS = tuple(field.name for field in fields(TaskInfo))
+# Only a bundle has them.
+_BUNDLE_FIELDS = "members", "landmarks"
 # All of a record that comes from the model's bytes.
-_DERIVED = ("id", "described_by", "size_bytes", *(field.name for field in fields(Description)), *_TASK_FIELDS)
+_DERIVED = (
+    *("id", "described_by", "size_bytes"),
+    *(field.name for field in fields(Description)),
+    *_TASK_FIELDS,
+    *_BUNDLE_FIELDS,
+)
 # What is the model's own fault, where other errors are the server's or the store's.
 MODEL_FAULTS = DamagedModel, InvalidModel, NotRunnable, Quarantined, TooLarge, WorkerLost
 _QUARANTINED = "The model is quarantined: upload it again to lift this."
@@ -262,6 +269,7 @@ class Catalog:
                 "quarantined": bool(record.get("quarantine")),
                 "signatures": record["signatures"],
                 **{name: record[name] for name in _TASK_FIELDS},
+                **{name: record[name] for name in _BUNDLE_FIELDS if name in record},
             }
             for record, own_names in zip(checked, names, strict=True)
         ]

@@ -7,17 +7,19 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from litesplit.api.codec.schemas.inference import CompareRequest, FixRequest, StepFields, VerifyRequest
+from litesplit.api.service.bundles import member_reports
 from litesplit.api.service.names.spelling import check_name
 from litesplit.api.service.service import Service
 from litesplit.api.service.uploads import settle_fixed
 from litesplit.engine.mobile.fix.options import FixOptions
 from litesplit.engine.options import Precision
-from litesplit.engine.results.encoding import json_fields, to_json
-from litesplit.engine.results.mobile import Fixed
+from litesplit.engine.results.encoding import by_member, json_fields, to_json
+from litesplit.engine.results.mobile import Fixed, verification_totals
 from litesplit.engine.results.runs import PartitionRun
 from litesplit.engine.tasks.settings import Files
 from litesplit.engine.tensors.outputs import joined
 from litesplit.engine.tensors.samples import check_input_names, check_one_step, choose_signature, read_samples
+from litesplit.engine.tflite.bundles import not_one_model
 from litesplit.engine.tflite.dtypes import Array, DType
 from litesplit.errors import MalformedRequest, NotRunnable
 from litesplit.store.models import Record
@@ -48,7 +50,13 @@ class RawAnswer(NamedTuple):
     top: dict[str, Any] | None
 
 
+def check_one_model(record: Record) -> None:
+    if members := record.get("members"):
+        raise not_one_model([member["path"] for member in members])
+
+
 def signature_of(record: Record, key: str | None) -> Signature:
+    check_one_model(record)
     signatures: dict[str, Signature] = {signature["key"]: signature for signature in record["signatures"]}
     return signatures[choose_signature(signatures, key)]
 
@@ -81,7 +89,7 @@ def _as_json(partitions: tuple[PartitionRun, ...]) -> list[dict[str, Any]]:
     return [json_fields(partition) for partition in partitions]
 
 
-def _step(reference: str, record: Record, fields: StepFields, caller: str) -> SequenceStep | None:
+def step_of(reference: str, record: Record, fields: StepFields, caller: str) -> SequenceStep | None:
     if fields.sequence_id is None:
         if fields.sequence_start or fields.sequence_end:
             raise MalformedRequest("sequence_start and sequence_end need a sequence_id: add one.")
@@ -132,7 +140,7 @@ async def infer(
     """
     check_runnable(signature)
     model_id, key = record["id"], signature["key"]
-    step = _step(reference, record, fields, delivery.caller)
+    step = step_of(reference, record, fields, delivery.caller)
     deadline = service.deadline(fields.timeout_ms)
     with service.usage.counting(model_id) as counted:
         arrays: Mapping[str, Any] = inputs
@@ -187,6 +195,9 @@ async def compare(
 
 async def verify(service: Service, record: Record, inputs: InputValues | None, fields: VerifyRequest) -> bytes:
     """What LiteRT's real GPU accelerator does with the model, as JSON. Without inputs, they are random."""
+    if record.get("members"):
+        reports = await member_reports(service.catalog, record, lambda member: verify(service, member, None, fields))
+        return to_json(by_member(reports, model_id=record["id"], **verification_totals(list(reports.values()))))
     subject = _subject(service, record, inputs, fields)
     job = Verify(
         subject,
@@ -200,6 +211,7 @@ async def verify(service: Service, record: Record, inputs: InputValues | None, f
 
 async def fix(service: Service, record: Record, inputs: InputValues | None, fields: FixRequest) -> bytes:
     """Store the fixed model, and return the report as JSON."""
+    check_one_model(record)
     if fields.name:
         check_name(fields.name)
     shapes = {name: tuple(shape) for name, shape in fields.shapes.items()}

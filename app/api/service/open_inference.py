@@ -46,8 +46,8 @@ def check_version(version: str | None) -> None:
 
 def v2_signature(record: Record, key: str | None) -> Signature:
     """The named signature, or else the first, since the protocol's clients cannot name one for metadata."""
-    first: Signature = record["signatures"][0]
-    return first if key is None else signature_of(record, key)
+    first = next((signature["key"] for signature in record["signatures"]), None)
+    return signature_of(record, first if key is None else key)
 
 
 def takes_batches(signature: Signature) -> bool:

@@ -4,33 +4,31 @@ import asyncio
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import aclosing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
-import orjson
-
-from litesplit.api.codec.replies import Buffer
-from litesplit.api.codec.schemas.inference import RunFields
-from litesplit.api.service.inference import Allowance, Signature, check_runnable, execution_of, signature_of
+from litesplit.api.codec.schemas.inference import PredictFields
+from litesplit.api.service.inference import Allowance
 from litesplit.api.service.service import Service
 from litesplit.engine.media.formats import START_BYTES, Kind, kind_of
 from litesplit.engine.results.runs import PartitionRun
 from litesplit.engine.tasks.predictions import Origin, text_name
 from litesplit.engine.tasks.settings import NO_SETTINGS, Settings
-from litesplit.engine.tensors.outputs import BatchOutputs
+from litesplit.engine.tensors.outputs import BatchOutputs, last_partitions
 from litesplit.engine.tflite.dtypes import Array
-from litesplit.errors import DecoderCrashed, MalformedRequest, OutOfMemory, TooLarge
+from litesplit.errors import DecoderCrashed, OutOfMemory, TooLarge
 from litesplit.store.models import Record
 from litesplit.workers.ipc.codec import packed_settings
 from litesplit.workers.ipc.messages import (
     Decode,
     Infer,
     Inferred,
+    ModelBatch,
     Postprocess,
     Postprocessed,
     PredictInput,
     Preprocess,
-    Preprocessed,
 )
 from litesplit.workers.pool.decoders import retrying
 
@@ -42,46 +40,19 @@ _CHUNKS_FOR_A_DECODER = 4
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class PredictRequest:
-    fields: RunFields
+    fields: PredictFields
     settings: Settings
     inputs: Sequence[PredictInput]
     # Files under any other name, which must be that of one of the model's inputs.
     other_inputs: Mapping[str, Array]
 
 
-async def predict(service: Service, reference: str, request: PredictRequest, allowance: Allowance) -> list[Buffer]:
-    """Run a model on files or texts, and return the reply's JSON in pieces."""
-    others = request.other_inputs
-    record = await service.runnable(reference)
-    check_runnable(signature := signature_of(record, request.fields.signature))
-    names = [tensor["name"] for tensor in signature["inputs"]]
-    if unknown := [name for name in others if name not in names or len(others) == len(names)]:
-        raise MalformedRequest(
-            f"The field {unknown[0][:80]!r} is unknown: send what to predict on as file"
-            + (f", and each further input under its name among {names}." if len(names) > 1 else ".")
-        )
-    if not _may_take_text(record, signature) and not all(isinstance(given, str) for given in request.inputs):
-        # Beside files, an empty text is a field that was left blank, as /docs sends it.
-        request = replace(request, inputs=[given for given in request.inputs if not isinstance(given, str) or given])
-    saved = await service.catalog.cached_settings(record["id"])
-    run = _PredictRun(service, record, signature["key"], request=request, saved=saved, allowance=allowance)
-    with service.usage.counting(record["id"]) as counted:
-        results = await run.results()
-        execution = execution_of(run.ran._replace(compute_ms=run.compute_ms), run.partitions)
-        # Where no input could be read, the model did not run.
-        if run.ran.batch_size:
-            counted.succeed(record["id"], execution, run.result_count)
-    pieces: list[Buffer] = [run.summary[:-1], b',"results":[']
-    for result in results:
-        pieces += result.data, b","
-    pieces[-1] = b'],"execution":%s}' % orjson.dumps(execution)
-    return pieces
+class Found(NamedTuple):
+    """Some results of a chunk, which are put in the order of their positions."""
 
-
-def _may_take_text(record: Record, signature: Signature) -> bool:
-    if record["takes"] in (None, "array"):
-        return any(tensor["dtype"] in ("string", "int32", "int64") for tensor in signature["inputs"])
-    return bool(record["takes"] == "text")
+    position: int
+    json: Array
+    results: int
 
 
 def _chunks(inputs: Sequence[PredictInput]) -> Iterator[Sequence[PredictInput]]:
@@ -95,7 +66,7 @@ def _chunks(inputs: Sequence[PredictInput]) -> Iterator[Sequence[PredictInput]]:
     yield inputs[start:]
 
 
-class _PredictRun:
+class PredictRun:
     """One request, from its inputs to their results."""
 
     def __init__(
@@ -109,13 +80,13 @@ class _PredictRun:
         allowance: Allowance,
     ) -> None:
         self._service = service
-        self._model_id: str = record["id"]
+        self._record = record
         self._signature = signature
         self._request = request
         self._saved = saved
         self._allowance = allowance
         self._settings = packed_settings(request.settings, saved)
-        self._plan = target_options, precision = service.plan(request.fields)
+        self._plan = service.plan(request.fields)
         self._began = time.monotonic()
         self._deadline = service.deadline(request.fields.timeout_ms)
         self._chunks = list(_chunks(request.inputs))
@@ -127,19 +98,17 @@ class _PredictRun:
         self.result_count = 0
         self.summary = b""
         # Its largest batch, its longest wait, and the time of all its batches.
-        self.ran = Inferred(
-            parts=(),
-            model_id=self._model_id,
-            target=target_options.target,
-            precision=precision,
-            batch_size=0,
-            queue_ms=0,
-            compute_ms=0,
-            batch_rows=0,
-            ticket=None,
-        )
-        # What ran the last batch, or an earlier one that fell back.
-        self.partitions: tuple[PartitionRun, ...] = ()
+        self.ran = Inferred.unrun(self.model_id, *self._plan)
+        # For each model, what ran its last batch, or an earlier one that fell back.
+        self._partitions: dict[str, Sequence[PartitionRun]] = {}
+
+    @property
+    def model_id(self) -> str:
+        return str(self._record["id"])
+
+    @property
+    def partitions(self) -> tuple[PartitionRun, ...]:
+        return tuple(partition for own in self._partitions.values() for partition in own)
 
     @property
     def compute_ms(self) -> float:
@@ -174,56 +143,62 @@ class _PredictRun:
         # They count as saved ones, which are not refused where they do not apply to a further input.
         settings = packed_settings(NO_SETTINGS, Settings(**self._saved.given() | self._request.settings.given()))
         files = {name: [(name, content)] for name, content in self._request.other_inputs.items()}
-        job = Decode(self._model_id, self._signature, settings=settings, files=files)
+        job = Decode(self.model_id, self._signature, settings=settings, files=files)
         self._other_inputs = await retrying(partial(self._service.decoders.call, job, self._deadline))
         self._allowance.add(sum(array.nbytes for array in self._other_inputs.values()), is_complete=True)
 
     async def _results_of(self, chunk: Sequence[PredictInput]) -> list[Array]:
         """The chunk's results. An input that ends its decoder or exhausts its memory is found, and fails alone."""
         try:
-            return await retrying(partial(self._run, chunk))
+            return await retrying(partial(self._attempt, chunk))
         except (DecoderCrashed, OutOfMemory) as error:
             if len(chunk) > 1:
                 return [results for given in chunk for results in await self._results_of([given])]
             self._check_only_input([error])
             name = text_name(chunk[0]) if isinstance(chunk[0], str) else chunk[0][0]
-            results = await retrying(partial(self._postprocess, [Origin(name, error=error)], ()))
+            results = await retrying(partial(self._failed, Origin(name, error=error)))
             self._count(1, results.nbytes)
             return [results]
 
-    async def _run(self, chunk: Sequence[PredictInput]) -> list[Array]:
+    async def _failed(self, origin: Origin) -> Array:
+        return await self._postprocess([origin], ())
+
+    async def _attempt(self, chunk: Sequence[PredictInput]) -> list[Array]:
+        found: list[Found] = []
+        try:
+            await self._run(chunk, found)
+        except Exception:
+            # The chunk may be run again.
+            self.result_count -= sum(each.results for each in found)
+            self._result_bytes -= (size := sum(each.json.nbytes for each in found))
+            self._allowance.remove(size)
+            raise
+        return [each.json for each in sorted(found, key=lambda each: each.position)]
+
+    async def _run(self, chunk: Sequence[PredictInput], found: list[Found]) -> None:
+        """Add the chunk's results to those `found`, and count them, as they come."""
         is_long = len(self._chunks) > 1
         job = Preprocess(
-            model_id=self._model_id,
+            model_id=self.model_id,
             signature=self._signature,
             settings=self._settings,
             inputs=chunk,
             other_inputs=self._other_inputs,
             is_long=is_long,
         )
-        found: list[Array] = []
-        count = 0
-        try:
-            async with aclosing(self._service.decoders.batches(job, self._deadline)) as batches:
-                async for batch in batches:
-                    is_long |= batch.cursor is not None
-                    self._check_only_input([origin.error for origin in batch.origins])
-                    parts = await self._infer(batch, is_long) if batch.rows else ()
-                    found.append(await self._postprocess(batch.origins, parts, is_long))
-                    count += len(batch.origins)
-                    self._count(len(batch.origins), found[-1].nbytes)
-        except Exception:
-            # The chunk may be run again.
-            self.result_count -= count
-            self._result_bytes -= (size := sum(results.nbytes for results in found))
-            self._allowance.remove(size)
-            raise
-        return found
+        async with aclosing(self._service.decoders.batches(job, self._deadline)) as batches:
+            async for batch in batches:
+                is_long |= batch.cursor is not None
+                self._check_only_input([origin.error for origin in batch.origins])
+                samples = ModelBatch(self.model_id, self._signature, inputs=batch.inputs, rows=batch.rows)
+                parts = await self._infer(samples, is_long) if batch.rows else ()
+                found.append(Found(0, await self._postprocess(batch.origins, parts, is_long), len(batch.origins)))
+                self._count(len(batch.origins), found[-1].json.nbytes)
 
-    async def _infer(self, batch: Preprocessed, is_long: bool) -> Sequence[BatchOutputs]:
+    async def _infer(self, batch: ModelBatch, is_long: bool) -> Sequence[BatchOutputs]:
         job = Infer(
-            model_id=self._model_id,
-            signature=self._signature,
+            model_id=batch.model_id,
+            signature=batch.signature,
             inputs=batch.inputs,
             rows=batch.rows,
             target_options=self._plan[0],
@@ -244,9 +219,7 @@ class _PredictRun:
             queue_ms=max(inferred.queue_ms, self.ran.queue_ms),
             compute_ms=inferred.compute_ms + self.ran.compute_ms,
         )
-        for part in inferred.parts:
-            if part.partitions and not any(partition.note for partition in self.partitions):
-                self.partitions = part.partitions
+        self._partitions[batch.model_id] = last_partitions(self._partitions.get(batch.model_id, ()), inferred.parts)
         return inferred.parts
 
     async def _postprocess(
@@ -254,7 +227,7 @@ class _PredictRun:
     ) -> Array:
         self._are_arrays.update([origin.is_array for origin in origins if not origin.error])
         job = Postprocess(
-            model_id=self._model_id,
+            model_id=self.model_id,
             signature=self._signature,
             settings=self._settings,
             origins=origins,

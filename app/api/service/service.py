@@ -6,6 +6,7 @@ from typing import IO
 
 from litesplit.api.codec.schemas.common import PlanFields
 from litesplit.api.codec.schemas.inference import RunFields, StepFields
+from litesplit.api.service.bundles import member_reports
 from litesplit.api.service.catalog import Catalog, can_run, require_runnable
 from litesplit.api.service.counters import Counters
 from litesplit.api.service.names.rollouts import Rollouts
@@ -14,6 +15,7 @@ from litesplit.api.service.uploads import add_file, temporary_file
 from litesplit.api.service.usage import Usage
 from litesplit.config import Config
 from litesplit.engine.options import Precision, TargetName, TargetOptions
+from litesplit.engine.results.encoding import by_member, to_json
 from litesplit.engine.tasks.settings import Settings
 from litesplit.errors import NotRunnable, NoWorker
 from litesplit.store.models import Record
@@ -52,7 +54,7 @@ class Service:
     async def upload(self, file: IO[bytes], name: str | None) -> tuple[Record, bool]:
         """Store a model or a bundle. Returns its description, and whether any of its bytes are new."""
         uploaded, is_new = await add_file(self.catalog, file, name)
-        for model in uploaded.get("models", [uploaded]):
+        for model in [uploaded, *uploaded.get("models", ())]:
             self.usage.note_loaded(model["id"])
         return uploaded, is_new
 
@@ -79,12 +81,21 @@ class Service:
 
     async def unload(self, reference: str) -> None:
         """Free the workers' memory of a model, which stays stored."""
-        self.pool.forget(model_id := (await self.catalog.record(reference))["id"])
-        self.usage.note_unloaded(model_id, reference)
+        record = await self.catalog.record(reference)
+        for each in record, *record.get("members", ()):
+            self.pool.forget(each["id"])
+        self.usage.note_unloaded(record["id"], reference)
 
     async def explain(self, reference: str, fields: PlanFields, as_advice: bool = False) -> bytes:
         """The report on a model's split, or the advice on it, as JSON."""
         record = await self.catalog.record(reference)
+        if not record.get("members"):
+            return await self._explain(record, fields, as_advice)
+        reports = await member_reports(self.catalog, record, lambda member: self._explain(member, fields, as_advice))
+        totals = {} if as_advice else {"whole": all(report["summary"]["whole"] for report in reports.values())}
+        return to_json(by_member(reports, model_id=record["id"], **totals))
+
+    async def _explain(self, record: Record, fields: PlanFields, as_advice: bool) -> bytes:
         target_options = fields.target_options(self._reports_target)
         timings = []
         if target_options.target == TargetName.AUTO and can_run(record):

@@ -11,7 +11,8 @@ from litesplit.api.service.names.inheritance import inheritance
 from litesplit.api.service.names.rollouts import check_takeover, move_name
 from litesplit.api.service.names.spelling import check_name, member_names
 from litesplit.engine.tflite.archives import is_model
-from litesplit.errors import DiskFull, InvalidModel, NameMoved, TooLarge
+from litesplit.engine.tflite.bundles import naming_member
+from litesplit.errors import DiskFull, NameMoved
 from litesplit.store.models import Record
 from litesplit.store.objects import storage_errors
 from litesplit.workers.ipc.messages import Unpack
@@ -34,20 +35,16 @@ def temporary_file() -> Iterator[IO[bytes]]:
 
 
 async def models_in(catalog: Catalog, file: IO[bytes], files: ExitStack) -> dict[str, Described]:
-    """A bundle's models by their paths, in temporary files that `files` closes. A lone model's path is empty."""
+    """A bundle's models by their paths, in temporary files that `files` closes, and last the file under no path."""
     file.seek(0)
     members = {} if is_model(file.read(8)) else await catalog.inspect(Unpack(), file.fileno())
-    if not members:
-        return {"": Described(await catalog.describe_file(file), file)}
     models = {}
     for path, content in members.items():
         member = files.enter_context(temporary_file())
         await asyncio.to_thread(member.write, content)
-        try:
+        with naming_member(path):
             models[path] = Described(await catalog.describe_file(member), member)
-        except (InvalidModel, TooLarge) as error:
-            raise type(error)(f"In the bundle's {path[-120:]!r}: {error}") from error
-    return models
+    return models | {"": Described(await catalog.describe_file(file), file)}
 
 
 async def add_file(catalog: Catalog, file: IO[bytes], name: str | None) -> tuple[Record, bool]:
@@ -66,8 +63,8 @@ async def add_file(catalog: Catalog, file: IO[bytes], name: str | None) -> tuple
                 await catalog.delete(model_id)
         raise
     summaries = await catalog.summaries(*(model.record for model in models.values()))
-    members = [model | {"path": path} for model, path in zip(summaries, models, strict=True)]
-    reply = summaries[0] if "" in models else {"models": members}
+    members = [model | {"path": path} for model, path in zip(summaries, models, strict=True) if path]
+    reply = summaries[-1] | ({"models": members} if members else {})
     return reply | ({"notes": notes} if notes else {}), bool(new_ids)
 
 

@@ -14,11 +14,14 @@ from litesplit.bulk.job import other_settings
 from litesplit.bulk.journal import Journal, JournalEntry
 from litesplit.bulk.pipelines import ResultPart
 from litesplit.bulk.replacing import replacing
-from litesplit.bulk.sinks.sink import ResumableSink, Sink
+from litesplit.bulk.sinks.sink import ResumableSink, Sink, SinkError
 from litesplit.config import MIB
 from litesplit.engine.tasks.predictions import Origin, Prediction
 from litesplit.engine.tasks.settings import Task
 from litesplit.errors import BadConfiguration
+
+FRAME_FIELDS = "frame", "start"
+NO_FRAME_COLUMNS = "the file of results was begun with no columns for frames: choose another -o, or add --overwrite"
 
 
 @dataclass(kw_only=True)
@@ -28,6 +31,8 @@ class RowEncoder:
     task: Task
     # The fields that say which part of an input a result is of, such as `start` and `end`.
     part_fields: Sequence[str] = ()
+    # Those that this model's results have beyond what their task always has.
+    further_fields: Sequence[str] = ()
     is_file: bool
     is_terminal: bool
     holds_pictures = True
@@ -39,6 +44,8 @@ class RowEncoder:
         raise NotImplementedError
 
     def rows(self, part: ResultPart) -> bytes:
+        if not self.part_fields and any(each.frame is not None for each in part.predictions):
+            raise SinkError(f"It is a video, and {NO_FRAME_COLUMNS}.")
         failure = [Prediction.of(Origin(part.input.shown_name, error=part.error))] if part.error else []
         return self.encode([*part.predictions, *failure])
 

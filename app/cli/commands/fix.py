@@ -55,8 +55,8 @@ def fix(
     from litesplit.engine.mobile.fix.fix import deadline_in
     from litesplit.engine.mobile.fix.fix import fix as fix_model
     from litesplit.engine.mobile.fix.options import FixOptions
-    from litesplit.engine.results.encoding import json_fields, to_json
-    from litesplit.engine.tflite.archives import bundled_models
+    from litesplit.engine.results.encoding import by_member, json_fields, to_json
+    from litesplit.engine.tflite.bundles import read_bundle
     from litesplit.engine.tflite.external_weights import read_model_file
     from litesplit.engine.tflite.reader import read_model
 
@@ -75,10 +75,12 @@ def fix(
         limits = Limits.from_environment()
         deadline = deadline_in(timeout)
         content = read_model_file(model, limits)
-        if members := bundled_models(content, limits):
+        if bundle := read_bundle(content, limits):
             if sample or allow_io_changes:
-                raise MalformedRequest("A bundle takes neither INPUT nor --allow-io-changes: unzip it for those.")
-            content, reports = fix_bundle(content, members, asked, limits=limits, deadline=deadline)
+                raise MalformedRequest(
+                    "A bundle takes neither INPUT nor --allow-io-changes: name one of its models for those."
+                )
+            content, reports = fix_bundle(content, bundle.models, asked, limits=limits, deadline=deadline)
             tail = None
         else:
             read = read_model(content, limits)
@@ -92,11 +94,9 @@ def fix(
     files = {"output": str(output)} | ({"tail": str(tail_path)} if tail else {})
     if not as_json:
         show(reports, files)
-    elif members:
-        models = [{"path": path, **json_fields(report)} for path, report in reports.items()]
-        typer.echo(to_json({"whole": whole, "right": right, "models": models, **files}))
     else:
-        typer.echo(to_json(json_fields(reports[model.name]) | files))
+        fields = {path if bundle else "": json_fields(report) for path, report in reports.items()}
+        typer.echo(to_json({**by_member(fields, whole=whole, right=right), **files}))
     for name, report in reports.items() if as_json else ():
         for text in filter(None, (report.problem, *report.notes)):
             typer.echo(printable(f"litesplit: {name}: {text}"), err=True)

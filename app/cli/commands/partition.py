@@ -1,6 +1,6 @@
 from collections.abc import Iterator
 from functools import partial
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -60,13 +60,15 @@ def partition(
     from litesplit.cli.local import (
         PREPARE_SECONDS,
         TIMING_SECONDS,
-        analysis_of,
         calls_from_file,
         isolated_timings,
+        models_at,
         open_strict_runner,
     )
     from litesplit.cli.views.partition import show
-    from litesplit.engine.results.encoding import json_fields, to_json
+    from litesplit.engine.analysis import IsolatedAnalysis
+    from litesplit.engine.results.encoding import by_member, json_fields, to_json
+    from litesplit.engine.tflite.bundles import naming_member
 
     target_options = TargetOptions(
         target.value, max_delegated_partitions, allow_quant_ops=allow_quant_ops, opencl=opencl
@@ -75,25 +77,31 @@ def partition(
     if sample and not checks_fp16:
         raise typer.BadParameter("Only ml-drift in fp16 is checked on an input.", param_hint="INPUT")
     with exit_on_error(EXIT_BAD_FILE):
-        analysis = analysis_of(model, timeout or PREPARE_SECONDS)
-        analysis.checks_fp16 = checks_fp16
-        analysis.calls = calls_from_file(analysis.model, signature, sample, settings, Limits.from_environment()) or ()
-        is_timed = target is TargetName.AUTO and analysis.description.runnable
-        # LiteRT is asked in a fork, which must come before the target `torch` starts its threads.
-        analysis.delegate_check  # noqa: B018
-    with exit_on_error():
-        opening = partial(open_strict_runner, device=device, kernels=kernels, threads=threads)
-        timings = (
-            isolated_timings(analysis.model, opening, target_options, timeout or TIMING_SECONDS) if is_timed else []
-        )
-        report = analysis.report(target_options, timings)
-        advice = analysis.advice(target_options, timings)
-    failures = _gate_failures(report, whole, fail_under, max_partitions)
+        analyses = {}
+        for path, read in models_at(model, sample).items():
+            analysis = analyses[path] = IsolatedAnalysis(read, timeout or PREPARE_SECONDS, checks_fp16=checks_fp16)
+            analysis.calls = calls_from_file(read, signature, sample, settings, Limits.from_environment()) or ()
+            # LiteRT is asked in a fork, which must come before the target `torch` starts its threads.
+            analysis.delegate_check  # noqa: B018
+        timed = {path for path, each in analyses.items() if target is TargetName.AUTO and each.description.runnable}
+    opening = partial(open_strict_runner, device=device, kernels=kernels, threads=threads)
+    reports: dict[str, dict[str, Any]] = {}
+    failures = []
+    for path, analysis in analyses.items():
+        with exit_on_error(), naming_member(path):
+            seconds = timeout or TIMING_SECONDS
+            timings = isolated_timings(analysis.model, opening, target_options, seconds) if path in timed else []
+            report = analysis.report(target_options, timings)
+            advice = analysis.advice(target_options, timings)
+        own = _gate_failures(report, whole, fail_under, max_partitions)
+        failures += [f"{path}: {failure}" if path else failure for failure in own]
+        reports[path] = json_fields(report) | json_fields(advice) | {"gate_failures": own}
+        if not as_json:
+            other = _OTHER_PHONE_TARGET.get(target)
+            show(path or model.name, report, advice, analysis.report(TargetOptions(other.value)) if other else None)
     if as_json:
-        typer.echo(to_json(json_fields(report) | json_fields(advice) | {"gate_failures": failures}))
-    else:
-        other = _OTHER_PHONE_TARGET.get(target)
-        show(model.name, report, advice, analysis.report(TargetOptions(other.value)) if other else None)
+        is_whole = all(fields["summary"].whole for fields in reports.values())
+        typer.echo(to_json(by_member(reports, whole=is_whole, gate_failures=failures)))
     for failure in failures:
         typer.echo(f"litesplit: {printable(failure)}", err=True)
     if failures:

@@ -17,7 +17,9 @@ def predict(
     inputs: Annotated[
         list[Path] | None,
         typer.Argument(
-            help="Files of images, recordings, texts or arrays, or folders of them.", show_default=False, readable=False
+            help="Files of images, videos, recordings, texts or arrays, or folders of them.",
+            show_default=False,
+            readable=False,
         ),
     ] = None,
     *,
@@ -32,10 +34,11 @@ def predict(
         RowFormat | None, typer.Option("--format", show_default="the suffix of -o, or else jsonl")
     ] = None,
     draw: Annotated[
-        Path | None, typer.Option(file_okay=False, metavar="FOLDER", help="Also write annotated pictures and masks.")
+        Path | None,
+        typer.Option(file_okay=False, metavar="FOLDER", help="Also write annotated pictures, videos and masks."),
     ] = None,
     task: Annotated[Task | None, typer.Option(show_default=options.FROM_MODEL)] = None,
-    top_k: Annotated[int | None, typer.Option(min=1, help="The most classes or boxes in a result.")] = None,
+    top_k: Annotated[int | None, typer.Option(min=1, help="The most classes, boxes, faces, hands or people.")] = None,
     threshold: Annotated[float | None, typer.Option(help="The lowest score that counts.")] = None,
     scores: Annotated[
         ScoreActivation | None,
@@ -55,6 +58,9 @@ def predict(
         Path | None, typer.Option(help="A file with a text model's tokens, where it holds none.", readable=False)
     ] = None,
     lines: Annotated[bool, typer.Option("--lines", help="Give a result for each line of a text.")] = False,
+    track: Annotated[
+        bool | None, typer.Option(help="Follow a bundle's landmarks from one frame to the next.", show_default="yes")
+    ] = None,
     settings: Settings,
     array: Annotated[
         list[str] | None,
@@ -72,7 +78,7 @@ def predict(
         bool, typer.Option("--overwrite", help="Start the file of -o afresh, and replace drawings of unknown origin.")
     ] = False,
 ) -> None:
-    """Print labels, boxes, masks or keypoints for many files, with no server. Exits with 1 if any input failed."""
+    """Print labels, boxes, masks or landmarks for many files, with no server. Exits with 1 if any input failed."""
     from litesplit.bulk.job import ComputeOptions
     from litesplit.cli.local import bulk_job, bulk_run, read_file
     from litesplit.engine.media.arrays import read_npy
@@ -93,10 +99,18 @@ def predict(
         listed = read_setting_files({name: read_file(path) for name, path in files.items() if path})
         other_inputs = {name: read_npy(File(path, Path(path))) for name, path in arrays.items()}
     settings = options.changed(settings, task=task, top_k=top_k, threshold=threshold, scores=scores, iou=iou)
-    settings = options.changed(settings, anchors=strides or None, lines=lines or None, **listed)
-    job = bulk_job(model, settings, target=target, precision=precision, signature=signature, batch_size=batch_size)
+    settings = options.changed(settings, anchors=strides or None, lines=lines or None, track=track, **listed)
+    job = bulk_job(
+        model,
+        settings,
+        target=target,
+        precision=precision,
+        signature=signature,
+        batch_size=batch_size,
+        takes_bundles=True,
+    )
     by_suffix = (each for each in RowFormat if out and out.suffix.lower() == f".{each}")
-    with bulk_run(threads, out or draw or "the results", show_bar=bool(out) or not sys.stdout.isatty()) as tally:
+    with bulk_run(job, threads, out or draw or "the results", show_bar=bool(out) or not sys.stdout.isatty()) as tally:
         from litesplit.bulk.runs import predict_files
 
         predict_files(

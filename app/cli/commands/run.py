@@ -40,7 +40,7 @@ def run(
     settings = options.changed(settings, top_k=top_k or None)
     job = bulk_job(model, settings, target=target, precision=precision, signature=signature, batch_size=batch_size)
     compute = ComputeOptions(device=device, kernels=kernels, threads=threads, ray_address=ray_address)
-    with bulk_run(threads, out) as tally:
+    with bulk_run(job, threads, out) as tally:
         from litesplit.bulk.runs import run_files
 
         run_files(job, compute, tally, paths=inputs, out=out, overwrite=overwrite)

@@ -25,7 +25,7 @@ def verify(
     ] = None,
     seed: Annotated[int, typer.Option(min=0, help="Of the random inputs.")] = 0,
     bisect: Annotated[bool, typer.Option(help="Search for the first wrong node.")] = True,
-    timeout: Annotated[float, typer.Option(min=0.001, help="Seconds for all of it.")] = 300,
+    timeout: Annotated[float, typer.Option(min=0.001, help="Seconds for each model.")] = 300,
     settings: Settings,
     as_json: options.JsonOption = False,
 ) -> None:
@@ -33,29 +33,31 @@ def verify(
 
     Exits with 1 unless it compiles and agrees, and with 4 where there is no Vulkan driver.
     """
-    from litesplit.cli.local import calls_from_file
+    from litesplit.cli.local import calls_from_file, models_at
     from litesplit.cli.views.verify import show
     from litesplit.engine.mobile.verify.verification import verify as verify_model
-    from litesplit.engine.results.encoding import to_json
-    from litesplit.engine.tflite.external_weights import read_model_file
-    from litesplit.engine.tflite.reader import read_model
+    from litesplit.engine.results.encoding import by_member, json_fields, to_json
+    from litesplit.engine.results.mobile import verification_totals
+    from litesplit.engine.tflite.bundles import naming_member
 
+    results = {}
     with options.exit_on_error(options.EXIT_BAD_FILE):
-        limits = Limits.from_environment()
-        read = read_model(read_model_file(model, limits), limits)
-        result = verify_model(
-            read,
-            calls_from_file(read, signature, sample, settings, limits),
-            Precision(precision) if precision else None,
-            signature=signature,
-            bisect=bisect,
-            tolerance=tolerance,
-            seed=seed,
-            seconds=timeout,
-        )
+        for path, read in models_at(model, sample).items():
+            with naming_member(path):
+                results[path] = verify_model(
+                    read,
+                    calls_from_file(read, signature, sample, settings, Limits.from_environment()),
+                    Precision(precision) if precision else None,
+                    signature=signature,
+                    bisect=bisect,
+                    tolerance=tolerance,
+                    seed=seed,
+                    seconds=timeout,
+                )
+            if not as_json:
+                show(path or model.name, results[path], searched=bisect)
+    totals = verification_totals([json_fields(result) for result in results.values()])
     if as_json:
-        typer.echo(to_json(result))
-    else:
-        show(model.name, result, searched=bisect)
-    if not result.agrees:
+        typer.echo(to_json(by_member({path: json_fields(result) for path, result in results.items()}, **totals)))
+    if not totals["agrees"]:
         raise typer.Exit(options.EXIT_FAILED)

@@ -1,15 +1,14 @@
 """Decoding sound with FFmpeg, through PyAV, a block at a time."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
 from itertools import groupby
-from pathlib import Path
 
 import av
 import numpy as np
 from av.container import InputContainer
 
-from litesplit.engine.media.audio_parts import Part, ReadAt, parts
+from litesplit.engine.media.audio_parts import parts
+from litesplit.engine.media.containers import container_of, opened_file
 from litesplit.engine.media.formats import START_BYTES, File, format_of, readable
 from litesplit.engine.tflite.dtypes import Array
 
@@ -42,9 +41,9 @@ class AudioDecoder:
         """Floats from -1 to 1, as frames by channels, each block with its rate."""
         found = format_of(self._file.read(START_BYTES))
         assert found and found.demuxer
-        with readable(self._file.name, av.FFmpegError), _opened(self._file) as (read_at, length):
+        with readable(self._file.name, av.FFmpegError), opened_file(self._file) as (read_at, length):
             for part in parts(found.name, read_at, length):
-                with _container(part, found.demuxer) as container:
+                with container_of(part, found.demuxer) as container:
                     yield from _gathered(self._timed_frames(container))
 
     def _timed_frames(self, container: InputContainer) -> Iterator[av.AudioFrame]:
@@ -97,37 +96,6 @@ class AudioDecoder:
 
     def _note_damage(self, seconds: float) -> None:
         self.damaged_at = seconds if self.damaged_at is None else self.damaged_at
-
-
-@contextmanager
-def _opened(file: File) -> Iterator[tuple[ReadAt, int]]:
-    """A function that reads from the file, and its length."""
-    content = file.content
-    if not isinstance(content, Path):
-        yield lambda offset, size: bytes(content[offset : offset + size]), len(content)
-        return
-    with content.open("rb") as stream:
-
-        def read_at(offset: int, size: int) -> bytes:
-            stream.seek(offset)
-            return stream.read(size)
-
-        yield read_at, content.stat().st_size
-
-
-def _container(part: Part, demuxers: str) -> InputContainer:
-    options = {
-        # Among FFmpeg's other formats are playlists, which open the files and addresses that they name.
-        "format_whitelist": demuxers,
-        "protocol_whitelist": "none",
-        # It would take up to 100 ms to make sure that a WAV's samples are no other format in disguise.
-        "max_probe_packets": "1",
-    }
-    if part.is_unfinalised:
-        options["ignore_length"] = "1"
-    # Told the only format that fits, FFmpeg does not search a megabyte for signs of another.
-    known = None if "," in demuxers else demuxers
-    return av.open(part, "r", known, container_options=options)
 
 
 def _silence(samples: int, rate: int) -> Iterator[av.AudioFrame]:

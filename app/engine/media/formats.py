@@ -15,7 +15,7 @@ from litesplit.errors import OutOfMemory, UnreadableFile
 # How many of a file's first bytes tell its format.
 START_BYTES = 512
 # Pillow's plugins and NumPy's header parser raise any of these for a damaged file.
-_DECODE_ERRORS = (*ZIP_ERRORS, SyntaxError, TypeError, LookupError, ArithmeticError, struct.error, TokenError)
+DECODE_ERRORS = (*ZIP_ERRORS, SyntaxError, TypeError, LookupError, ArithmeticError, struct.error, TokenError)
 
 
 class Kind(StrEnum):
@@ -33,9 +33,9 @@ class Format(NamedTuple):
     suffixes: str = ""
     # What to do with a file of a format that has no decoder here.
     remedy: str = ""
-    # FFmpeg's name for the reader of a recording.
+    # FFmpeg's name for the reader of a recording or a video.
     demuxer: str = ""
-    # Its first bytes do not tell a recording from a video, of which only the sound is read.
+    # Its first bytes do not tell a recording from a video.
     may_be_video: bool = False
 
 
@@ -43,6 +43,7 @@ def _recording(name: str, demuxer: str, magic: bytes, suffixes: str = "", may_be
     return Format(name, Kind.RECORDING, magic, suffixes=suffixes, demuxer=demuxer, may_be_video=may_be_video)
 
 
+VIDEO_SUFFIXES = ".mp4", ".m4v", ".mov", ".webm", ".mkv", ".avi"
 RAW_PHOTO = "a camera's raw format"
 _TO_IMAGE = "convert it to JPEG or PNG"
 # A picture's format has the name that Pillow gives it, in any case.
@@ -51,7 +52,7 @@ FORMATS = (
     Format("JPEG", Kind.IMAGE, rb"\xff\xd8\xff", suffixes=".jpg .jpeg .jfif"),
     Format("PNG", Kind.IMAGE, rb"\x89PNG", suffixes=".png"),
     Format("BMP", Kind.IMAGE, rb"BM.{13}\0\0\0", suffixes=".bmp"),
-    Format("GIF", Kind.IMAGE, rb"GIF8[79]a", suffixes=".gif"),
+    Format("GIF", Kind.IMAGE, rb"GIF8[79]a", suffixes=".gif", demuxer="gif"),
     Format("WebP", Kind.IMAGE, rb"RIFF....WEBP", suffixes=".webp"),
     Format("TIFF", Kind.IMAGE, rb"II[*+]\0|MM\0[*+]", suffixes=".tif .tiff"),
     Format("PPM", Kind.IMAGE, rb"P[1-6f]\s+(#|\d+\s+\d)", suffixes=".ppm .pgm"),
@@ -69,7 +70,7 @@ FORMATS = (
     _recording("CAF", "caf", rb"caff\0"),
     _recording("AU", "au", rb"\.snd\0"),
     _recording("AMR", "amr", rb"#!AMR", ".amr"),
-    _recording("MP4", "mov", rb"....ftyp", may_be_video=True),
+    _recording("MP4", "mov", rb"....(ftyp|moov|mdat|wide\0)", may_be_video=True),
     _recording("WebM", "matroska", rb"\x1a\x45\xdf\xa3", may_be_video=True),
     _recording("AVI", "avi", rb"RIFF....AVI ", may_be_video=True),
     _recording("WMA", "asf", rb"\x30\x26\xb2\x75\x8e\x66", ".wma", may_be_video=True),
@@ -102,7 +103,7 @@ def unknown_format(file_name: str, start: bytes) -> UnreadableFile:
     elif found and found.kind is Kind.IMAGE:
         problem = f"starts like {found.name}, but is damaged or of a rare sort: save it again"
     elif found and found.may_be_video:
-        problem = "is a video or a recording, not an image: save its frames as JPEG"
+        problem = "is a video or a recording, not an image: give it to predict, or save its frames as JPEG"
     elif found:
         problem = f"is {found.kind}, not an image: send one"
     else:
@@ -114,7 +115,7 @@ def unknown_format(file_name: str, start: bytes) -> UnreadableFile:
 @contextmanager
 def readable(file_name: str, *further: type[Exception]) -> Iterator[None]:
     """Turn what a decoder raises for a damaged file, the `further` errors too, into one of ours that names it."""
-    damaged: tuple[type[Exception], ...] = (*_DECODE_ERRORS, *further)
+    damaged: tuple[type[Exception], ...] = (*DECODE_ERRORS, *further)
     try:
         yield
     except MemoryError as error:

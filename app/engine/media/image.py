@@ -79,10 +79,7 @@ def opened_picture(
     with ExitStack() as stack:
 
         def admit(size: Size, needed: int) -> None:
-            if size[0] * size[1] > limits.max_image_pixels:
-                raise TooLarge(
-                    f"The image has {size[0]} by {size[1]} pixels, past {limits.named('max_image_pixels')}: shrink it."
-                )
+            check_pixels(size, limits)
             # Threads that each found room at the same time would together have none.
             if needed > _DECODING_BYTES * _LARGE_PIXELS:
                 stack.enter_context(_large_picture)
@@ -92,6 +89,13 @@ def opened_picture(
             picture = _Decoder(file.name, admit, white=white, least=least).picture(file.read())
         stack.callback(picture.image.close)
         yield picture
+
+
+def check_pixels(size: Size, limits: Limits) -> None:
+    if size[0] * size[1] > limits.max_image_pixels:
+        raise TooLarge(
+            f"The image has {size[0]} by {size[1]} pixels, past {limits.named('max_image_pixels')}: shrink it."
+        )
 
 
 def as_picture(image: Image.Image, white: float | None = None, size: Size | None = None) -> Picture:

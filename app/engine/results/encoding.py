@@ -1,11 +1,22 @@
 """Results as JSON, and what the OpenAPI document says of their fields."""
 
 from base64 import b64encode
+from collections.abc import Mapping
 from dataclasses import fields
 from functools import cache
 from typing import Any
 
 import orjson
+
+
+class Packed:
+    """A result that is kept in arrays, and so gives its JSON far faster than its parts would one by one."""
+
+    __slots__ = ()
+
+    def plain(self) -> Any:
+        """Its JSON, as dictionaries and lists."""
+        raise NotImplementedError
 
 
 def described(description: str) -> dict[str, str]:
@@ -38,12 +49,21 @@ def _field_names(kind: type) -> list[str]:
 
 
 def _encodable(value: Any) -> Any:
-    return b64encode(value).decode() if isinstance(value, bytes) else json_fields(value)
+    if isinstance(value, bytes):
+        return b64encode(value).decode()
+    return value.plain() if isinstance(value, Packed) else json_fields(value)
 
 
 def to_json(value: Any) -> bytes:
     """Of a result, or of lists and dictionaries that hold results. A number that is not finite becomes null."""
     return orjson.dumps(value, default=_encodable, option=orjson.OPT_PASSTHROUGH_DATACLASS)
+
+
+def by_member(reports: Mapping[str, Mapping[str, Any]], **totals: Any) -> Mapping[str, Any]:
+    """A bundle's report, from the fields of each member's by its path. A lone model's path is empty."""
+    if "" in reports:
+        return reports[""]
+    return {**totals, "models": [{"path": path, **fields} for path, fields in reports.items()]}
 
 
 def to_plain(value: Any) -> Any:

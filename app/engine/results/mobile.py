@@ -1,8 +1,9 @@
 """What `verify` and `fix` found."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
+from typing import Any
 
 from litesplit.engine.options import Precision
 from litesplit.engine.results.encoding import described
@@ -142,3 +143,8 @@ class Fixed:
     # The second file, where a tail was cut off.
     tail: bytes | None = field(repr=False)
     report: FixReport
+
+
+def verification_totals(members: Sequence[Mapping[str, Any]]) -> dict[str, bool]:
+    """What holds of a bundle as a whole, from the fields of each member's `Verification`."""
+    return {name: all(fields[name] for fields in members) for name in ("compiles", "whole", "agrees")}

@@ -14,22 +14,20 @@ import numpy as np
 from litesplit.config import Limits
 from litesplit.engine.results.runs import PartitionRun
 from litesplit.engine.tasks.ports import Port, image_layout
-from litesplit.engine.tasks.predictions import Origin, Prediction, Predictions
+from litesplit.engine.tasks.predictions import InputKind, Origin, Prediction, Predictions
 from litesplit.engine.tasks.preprocess.preprocessor import Given, Prepared, Preprocessor
 from litesplit.engine.tasks.resizing import place
 from litesplit.engine.tasks.resolve import Resolved, resolve
-from litesplit.engine.tasks.settings import INPUT_SETTINGS, NO_SETTINGS, TEXT_SETTINGS, Settings
+from litesplit.engine.tasks.settings import INPUT_SETTINGS, NO_SETTINGS, TEXT_SETTINGS, Settings, SettingSource, Task
 from litesplit.engine.tasks.task_detection import TaskDetection
-from litesplit.engine.tensors.outputs import BatchOutputs
+from litesplit.engine.tensors.outputs import BatchOutputs, check_no_common_fault
 from litesplit.engine.tensors.quantization import dequantized
 from litesplit.engine.tflite.dtypes import Array, Shape
 from litesplit.errors import (
-    DeadlineExceeded,
     InputMismatch,
     InvalidModel,
     InvalidSettings,
     LitesplitError,
-    TorchFailed,
     UnknownTask,
 )
 
@@ -61,7 +59,37 @@ class Computed(NamedTuple):
     partitions: Sequence[PartitionRun] = ()
 
 
-class Pipeline:
+class TaskPipeline:
+    """A task with the settings that it has been given."""
+
+    takes: InputKind
+    reads_text = False
+    gives_angles = False
+
+    def __init__(
+        self, task: Task, settings: Settings, sources: Mapping[str, SettingSource], unused: Sequence[str]
+    ) -> None:
+        self.task = task
+        self.settings = replace(settings, task=None, labels=None, vocabulary=None)
+        self.sources = sources
+        self.unused = unused
+
+    def summary(
+        self, results: Sequence[Prediction], partitions: Sequence[PartitionRun], only_arrays: bool = False
+    ) -> Predictions:
+        """With `only_arrays`, nothing had to be turned into a tensor, so the settings for that were not used."""
+        idle = [name for name in (*INPUT_SETTINGS, *TEXT_SETTINGS) if name in self.sources] if only_arrays else []
+        return Predictions(
+            task=self.task,
+            settings=replace(self.settings, **dict.fromkeys(idle)) if idle else self.settings,
+            sources={name: source for name, source in self.sources.items() if name not in idle},
+            unused=[*self.unused, *(name for name in idle if self.sources[name] in ("request", "saved"))],
+            results=results,
+            partitions=partitions,
+        )
+
+
+class Pipeline(TaskPipeline):
     """One signature under one set of settings. Any thread may use it."""
 
     def __init__(
@@ -73,16 +101,14 @@ class Pipeline:
         self._chosen = settings, saved
         self._resolved = resolved = resolve(model, settings, saved)
         self._preprocessor = Preprocessor(model=model, limits=limits, settings=settings, saved=saved)
-        self.task = resolved.postprocessor.task
+        super().__init__(resolved.postprocessor.task, resolved.settings, resolved.sources, resolved.unused)
+        self.gives_angles = resolved.postprocessor.gives_angles
         self.takes = self._preprocessor.takes
         self.reads_text = self._preprocessor.reads_text
-        self.sources = resolved.sources
-        self.unused = resolved.unused
-        self.settings = replace(resolved.settings, task=None, labels=None, vocabulary=None)
         self._resolved_for = lru_cache(_CACHED_SHAPES)(self._resolve_for)
 
     def prepare(self, name: str, given: Given, others: Mapping[str, Array] = NO_ARRAYS) -> Iterator[Sample]:
-        """One sample, or one for each window of a recording as it is asked for. `others` are the further inputs."""
+        """One sample, or one for each window or frame as it is asked for. `others` are the further inputs."""
         return map(self._checked, self._preprocessor.for_task(name, given, others))
 
     def prepare_all(self, inputs: Iterable[tuple[str, Given]], others: Mapping[str, Array]) -> Iterator[Sample]:
@@ -97,6 +123,8 @@ class Pipeline:
 
     def _checked(self, prepared: Prepared) -> Sample:
         origin = prepared.origin
+        if origin.error:
+            return Sample(origin)
         try:
             samples = self.model.inputs.read(prepared.inputs, self._limits)
         except LitesplitError as error:
@@ -139,20 +167,6 @@ class Pipeline:
         settings, saved = self._chosen
         return resolve(shown, replace(settings, task=self.task), saved)
 
-    def summary(
-        self, results: Sequence[Prediction], partitions: Sequence[PartitionRun], only_arrays: bool = False
-    ) -> Predictions:
-        """With `only_arrays`, nothing had to be turned into a tensor, so the settings for that were not used."""
-        idle = [name for name in (*INPUT_SETTINGS, *TEXT_SETTINGS) if name in self.sources] if only_arrays else []
-        return Predictions(
-            task=self.task,
-            settings=replace(self.settings, **dict.fromkeys(idle)) if idle else self.settings,
-            sources={name: source for name, source in self.sources.items() if name not in idle},
-            unused=[*self.unused, *(name for name in idle if self.sources[name] in ("request", "saved"))],
-            results=results,
-            partitions=partitions,
-        )
-
 
 class SampleBatch:
     """Consecutive samples of the same shapes, with any failed ones that lie among them."""
@@ -191,6 +205,5 @@ def with_outputs(origins: Iterable[Origin], parts: Sequence[BatchOutputs]) -> It
             yield Computed(origin)
             continue
         part, row = next(rows)
-        if isinstance(part.error, DeadlineExceeded | TorchFailed):
-            raise part.error
+        check_no_common_fault(part)
         yield Computed(origin._replace(error=part.error), part.sample(row), part.partitions)

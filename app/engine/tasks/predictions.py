@@ -1,13 +1,14 @@
 """The results of a prediction, as frozen data that crosses between processes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Self
 
-from litesplit.engine.results.encoding import described, optional
+from litesplit.engine.results.encoding import Packed, described, optional
 from litesplit.engine.results.runs import PartitionRun
 from litesplit.engine.tasks.resizing import Placement
 from litesplit.engine.tasks.settings import Settings, SettingSource, Task
+from litesplit.engine.tflite.dtypes import Array
 from litesplit.errors import LitesplitError
 
 InputKind = Literal["image", "audio", "text", "array"]
@@ -24,7 +25,7 @@ class Origin(NamedTuple):
 
     name: str
     placement: Placement | None = None
-    # Of a window, in seconds.
+    # Of a window, a frame or a damaged stretch, in seconds.
     start: float | None = None
     end: float | None = None
     # Why it has no result.
@@ -36,6 +37,7 @@ class Origin(NamedTuple):
     truncated: bool = False
     # It was given as the model's own tensors, to which no setting applies.
     is_array: bool = False
+    frame: int | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,6 +61,49 @@ class Keypoint:
     x: float
     y: float
     score: float | None
+    z: float | None = field(default=None, metadata=optional("A landmark's depth, in the unit of x. Less is nearer."))
+    presence: float | None = field(default=None, metadata=optional("How surely a pose's point is in the picture."))
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class Keypoints(Packed, Sequence[Keypoint]):
+    """Landmarks, of which a face has hundreds. NumPy takes them as rows of x, y and z."""
+
+    names: Sequence[str | None]
+    places: Array
+    # Rows of each point's score and presence.
+    certainty: Array | None = None
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return list(self)[index]
+        x, y, z = self.places[index].tolist()
+        score, presence = (None, None) if self.certainty is None else self.certainty[index].tolist()
+        return Keypoint(name=self.names[index], x=x, y=y, score=score, z=z, presence=presence)
+
+    def __iter__(self) -> Iterator[Keypoint]:
+        return (Keypoint(**fields) for fields in self.plain())
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return self.places.astype(dtype)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Sequence) and list(self) == list(other)
+
+    def __repr__(self) -> str:
+        return repr(list(self))
+
+    def plain(self) -> list[dict[str, Any]]:
+        rows = zip(self.names, *self.places.T.tolist(), strict=True)
+        points = [{"name": name, "x": x, "y": y, "score": None, "z": z} for name, x, y, z in rows]
+        for point, (score, presence) in zip(
+            points, () if self.certainty is None else self.certainty.tolist(), strict=False
+        ):
+            point.update(score=score, presence=presence)
+        return points
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,15 +117,24 @@ class Detection:
     mask: bytes | None = field(
         default=None, repr=False, metadata=optional("A PNG of 0 and 1 that covers the box, in base64.")
     )
+    handedness: float | None = field(default=None, metadata=optional("How sure a hand's label is."))
+    world_keypoints: Sequence[Keypoint] | None = field(
+        default=None, metadata=optional("In metres from the centre of the hand or the hips.")
+    )
+    classes: Sequence[Category] | None = field(default=None, metadata=optional("Gestures or blendshapes, best first."))
+    transformation_matrix: Sequence[Sequence[float]] | None = field(
+        default=None, metadata=optional("4 by 4, from MediaPipe's canonical face to this one, in centimetres.")
+    )
 
 
 @dataclass(frozen=True, slots=True)
 class Prediction:
-    """The result for one picture, text or window of a recording. It has the fields of its task, or an error."""
+    """The result for one picture, frame, text or window of a recording. It has the fields of its task, or an error."""
 
     input: str
-    start: float | None = field(default=None, metadata=optional("Of a window, in seconds."))
-    end: float | None = field(default=None, metadata=optional("Of a window, in seconds."))
+    frame: int | None = field(default=None, kw_only=True, metadata=optional("Its number in a video, from 0."))
+    start: float | None = field(default=None, metadata=optional("Of a window or a frame, in seconds."))
+    end: float | None = field(default=None, metadata=optional("Of a window or a damaged stretch, in seconds."))
     classes: Sequence[Category] | Sequence[Share] | None = field(default=None, metadata=optional("Best first."))
     detections: Sequence[Detection] | None = field(default=None, metadata=optional("Best first."))
     keypoints: Sequence[Keypoint] | None = field(default=None, metadata=optional("In the picture's pixels."))
@@ -101,6 +155,7 @@ class Prediction:
         """The result with the fields of its task, or with the origin's error."""
         return cls(
             input=origin.name,
+            frame=origin.frame,
             start=origin.start,
             end=origin.end,
             error=str(origin.error) if origin.error else None,

@@ -1,6 +1,7 @@
 """A pipeline with its model's runner, for predictions within one process."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
 
 from cachetools import LRUCache
@@ -8,26 +9,28 @@ from cachetools import LRUCache
 from litesplit.engine.options import RunOptions, TargetName
 from litesplit.engine.results.runs import PartitionRun
 from litesplit.engine.runtime.backends.executable import complete
-from litesplit.engine.runtime.runner import ModelRunner, Request
 from litesplit.engine.tasks.pipeline import NO_ARRAYS, Computed, Pipeline, Sample, SampleBatch, with_outputs
 from litesplit.engine.tasks.predictions import Prediction
 from litesplit.engine.tasks.settings import NO_SETTINGS, Settings
 from litesplit.engine.tasks.task_detection import TaskDetection
-from litesplit.engine.tensors.outputs import BatchOutputs
+from litesplit.engine.tensors.outputs import BatchOutputs, last_partitions
 from litesplit.engine.tensors.samples import BatchAxis, Samples
 from litesplit.engine.tflite.dtypes import Array
 from litesplit.errors import InvalidSettings, LitesplitError
 
-_CPU_BATCH, _GPU_BATCH = 8, 32
+if TYPE_CHECKING:
+    from litesplit.engine.runtime.runner import ModelRunner, Request
+
+CPU_BATCH, GPU_BATCH = 8, 32
 _BATCH_BYTES = 256 << 20
 _CACHED_PIPELINES = 16
 _NO_OPTIONS = RunOptions()
 # Anchors are read once for each loaded model, and a pipeline is built once for its settings.
-_detections: WeakKeyDictionary[ModelRunner, dict[str, TaskDetection]] = WeakKeyDictionary()
-_pipelines: WeakKeyDictionary[ModelRunner, LRUCache[tuple[TaskDetection, Settings], Pipeline]] = WeakKeyDictionary()
+_detections: WeakKeyDictionary["ModelRunner", dict[str, TaskDetection]] = WeakKeyDictionary()
+_pipelines: WeakKeyDictionary["ModelRunner", LRUCache[tuple[TaskDetection, Settings], Pipeline]] = WeakKeyDictionary()
 
 
-def detect_task(runner: ModelRunner, key: str | None) -> TaskDetection:
+def detect_task(runner: "ModelRunner", key: str | None) -> TaskDetection:
     """What the signature of this key takes and does."""
     signature = runner.signature(key)
     known = _detections.setdefault(runner, {})
@@ -41,7 +44,7 @@ class Predictor:
 
     def __init__(
         self,
-        runner: ModelRunner,
+        runner: "ModelRunner",
         options: RunOptions = _NO_OPTIONS,
         settings: Settings = NO_SETTINGS,
         other_inputs: Mapping[str, Array] = NO_ARRAYS,
@@ -56,7 +59,7 @@ class Predictor:
             model, runner.limits, settings
         )
         is_gpu = runner.device.torch_device.type == "cuda" and options.target_options.target != TargetName.CPU
-        self.batch_size = _GPU_BATCH if is_gpu else _CPU_BATCH
+        self.batch_size = GPU_BATCH if is_gpu else CPU_BATCH
         # What ran the last batch, or an earlier one that fell back.
         self.partitions: Sequence[PartitionRun] = ()
         names = [port.name for port in model.ports.inputs]
@@ -71,16 +74,15 @@ class Predictor:
                 batches.append(SampleBatch())
                 batches[-1].add(sample)
         requests = [self._request(batch) for batch in batches]
-        complete(self.runner.start([request for request in requests if isinstance(request, Request)]))
+        complete(self.runner.start([request for request in requests if not isinstance(request, list)]))
         computed: list[Computed] = []
         for batch, request in zip(batches, requests, strict=True):
-            computed += with_outputs(batch.origins, request.outputs() if isinstance(request, Request) else request)
-        for each in computed:
-            if each.partitions and not any(partition.note for partition in self.partitions):
-                self.partitions = each.partitions
+            parts = request if isinstance(request, list) else request.outputs()
+            computed += with_outputs(batch.origins, parts)
+            self.partitions = last_partitions(self.partitions, parts)
         return computed
 
-    def _request(self, batch: SampleBatch) -> Request | list[BatchOutputs]:
+    def _request(self, batch: SampleBatch) -> "Request | list[BatchOutputs]":
         """The batch as a request, or else all that becomes of it."""
         if not batch.rows:
             return []

@@ -44,7 +44,7 @@ def resolve(model: TaskDetection, request: Settings, saved: Settings) -> Resolve
     if found.classes is not None:
         applying.add("labels")
     if model.takes == "image" and model.picture:
-        applying.update(PICTURE_SETTINGS)
+        applying.update(PICTURE_SETTINGS, ["hop"])
         if chosen.get("antialias", found.defaults.antialias):
             applying.remove("half_pixel")
         stated |= stated_scaling(model.picture)

@@ -39,6 +39,7 @@ class Task(StrEnum):
     DETECTION = "detection"
     SEGMENTATION = "segmentation"
     KEYPOINTS = "keypoints"
+    LANDMARKS = "landmarks"
     EMBEDDING = "embedding"
     IMAGE = "image"
 
@@ -48,7 +49,7 @@ class Settings:
     """How inputs become tensors, and tensors results. None leaves a setting to the model."""
 
     task: Task | None = field(default=None, metadata=optional("Needed only where the file does not tell it."))
-    top_k: int | None = field(default=None, metadata=optional("The most classes or boxes in a result."))
+    top_k: int | None = field(default=None, metadata=optional("The most classes, boxes, faces, hands or people."))
     threshold: float | None = field(default=None, metadata=optional("The lowest score that counts."))
     iou: float | None = field(default=None, metadata=optional("A box that overlaps a better one by more is dropped."))
     labels: Sequence[str] | None = field(default=None, metadata=optional("One for each class or keypoint."))
@@ -59,7 +60,7 @@ class Settings:
     resize: Resize | None = field(default=None, metadata=optional("How a picture is fitted to the input's shape."))
     antialias: bool | None = field(default=None, metadata=optional("Smooth a picture as it is shrunk."))
     sample_rate: int | None = field(default=None, metadata=optional("The rate that the model takes, in hertz."))
-    hop: float | None = field(default=None, metadata=optional("Seconds from one window's start to the next's."))
+    hop: float | None = field(default=None, metadata=optional("Seconds from one window or frame to the next."))
     half_pixel: bool | None = field(
         default=None, metadata=optional("False resizes from the pixels' corners, as MediaPipe does on a CPU.")
     )
@@ -72,6 +73,7 @@ class Settings:
     )
     vocabulary: Sequence[str] | None = field(default=None, metadata=optional("A text model's tokens, by number."))
     lines: bool | None = field(default=None, metadata=optional("Take each line of a text as a text of its own."))
+    track: bool | None = field(default=None, metadata=optional("Follow landmarks from one frame to the next."))
 
     def __post_init__(self) -> None:
         for name, value in self.given().items():
@@ -138,6 +140,7 @@ _RULES: Mapping[str, tuple[Any, str]] = {
     "labels": (_texts, "a list of texts"),
     "vocabulary": (_texts, "a list of tokens"),
     "lines": (_switch, "true or false"),
+    "track": (_switch, "true or false"),
     "white": (lambda value: _required(1e-30 < _number(value) < 1e30, float(value)), "a number above 0"),
     "mean": (_channels, "one number, or one for each channel"),
     "std": (
@@ -188,6 +191,23 @@ def as_settings_fault() -> Iterator[None]:
         yield
     except InputMismatch as error:
         raise InvalidSettings(str(error)) from error
+
+
+def nothing_to_track() -> InputMismatch:
+    return InputMismatch(
+        "Only a bundle's landmarks are tracked through a sequence: predict with this model outside one."
+    )
+
+
+def check_only_pictures(signature: str | None, other_inputs: Collection[str]) -> None:
+    if signature is not None or other_inputs:
+        given = "a signature" if signature is not None else f"the input {next(iter(other_inputs))[:80]!r}"
+        raise MalformedRequest(f"A bundle takes only pictures and videos, and not {given}: leave that out.")
+
+
+def check_one_frame(count: int) -> None:
+    if count != 1:
+        raise InputMismatch(f"A step of a sequence takes one picture, and not {count}: send them one by one.")
 
 
 class Files(NamedTuple):

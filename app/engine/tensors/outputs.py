@@ -1,13 +1,13 @@
 """What a model gave for consecutive samples, and putting such parts together."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from litesplit.engine.results.runs import PartitionRun
 from litesplit.engine.tensors.samples import check_stackable
-from litesplit.errors import LitesplitError
+from litesplit.errors import DeadlineExceeded, LitesplitError, TorchFailed
 
 
 class BatchOutputs(NamedTuple):
@@ -45,6 +45,20 @@ def check_succeeded(parts: Sequence[BatchOutputs], is_batch: bool, start: int = 
         if part.error:
             raise type(part.error)(f"Sample {start}: {part.error}") if is_batch else part.error
         start += part.rows
+
+
+def check_no_common_fault(part: BatchOutputs) -> None:
+    """Raise the part's error if that is no fault of its inputs, and would meet any others too."""
+    if isinstance(part.error, DeadlineExceeded | TorchFailed):
+        raise part.error
+
+
+def last_partitions(before: Sequence[PartitionRun], parts: Iterable[BatchOutputs]) -> Sequence[PartitionRun]:
+    """What ran the last of the parts, unless an earlier one fell back, or one `before` them."""
+    for part in parts:
+        if part.partitions and not any(partition.note for partition in before):
+            before = part.partitions
+    return before
 
 
 def joined(parts: Sequence[BatchOutputs], is_batch: bool) -> BatchOutputs:

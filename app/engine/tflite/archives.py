@@ -78,12 +78,19 @@ def is_model(start: bytes) -> bool:
     return start[4:8] == FILE_IDENTIFIER
 
 
+def is_bundle(content: bytes) -> bool:
+    # Another kind of container seems to be a zip if its last model has labels appended.
+    return not is_model(content) and is_zip(content) and (content.startswith(b"PK") or not _other_format(content))
+
+
 def not_a_model(content: bytes) -> InvalidModel:
     """The error for a file that is no TFLite model, which says what it is where that can be told."""
     members = _member_names(content)
     kind = _other_format(content) or _other_zip_format(members)
     if not kind and any(name.lower().endswith((".tflite", ".task")) or "TF_LITE" in name for name in members):
-        kind = "a zip of models, such as a MediaPipe .task: unzip it and use one of them, or upload it to a server"
+        kind = (
+            "a bundle, such as a MediaPipe .task: predict with it, or name one of its models as FILE.task/MODEL.tflite"
+        )
     if not kind and not members and _ZIP_START.match(content):
         kind = "a zip, such as a MediaPipe .task, that is cut short or damaged: download it again"
     if kind:
@@ -110,10 +117,14 @@ def read_member(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> bytes:
         return file.read(member.file_size)
 
 
-def bundled_models(
+def bundled_models(content: bytes, limits: Limits) -> dict[str, bytes]:
+    return {path: inner for path, inner in bundled_files(content, limits).items() if is_model(inner)}
+
+
+def bundled_files(
     content: bytes, limits: Limits, complete: Callable[[bytes, FileSource], bytes] = lambda model, _: model
 ) -> dict[str, bytes]:
-    """Each model in a bundle, by its path through any nested bundles. Empty if the content is a model or not a zip.
+    """A bundle's models and protocol buffers, by their paths through nested ones. Empty for a model or no zip.
 
     `complete` gets each model and the files beside it, which may hold its weights.
     """
@@ -133,22 +144,23 @@ def bundled_models(
                     yield prefix + member.filename, complete(inner, partial(_beside, archive, member))
                 elif PurePosixPath(member.filename).suffix.lower() in (".task", ".zip") and is_zip(inner):
                     yield from walk(inner, f"{prefix}{member.filename}/")
+                elif member.filename.endswith(".binarypb"):
+                    yield prefix + member.filename, inner
 
-    # Another kind of container seems to be a zip if its last model has labels appended.
-    if is_model(content) or not is_zip(content) or (not content.startswith(b"PK") and _other_format(content)):
+    if not is_bundle(content):
         return {}
-    models: dict[str, bytes] = {}
+    found: dict[str, bytes] = {}
     try:
-        for path, model in walk(content, ""):
-            if models.setdefault(path, model) != model:
+        for path, inner in walk(content, ""):
+            if found.setdefault(path, inner) != inner:
                 raise InvalidModel(f"The zip holds two different models as {path[-120:]!r}: zip it anew with one.")
     except ZIP_ERRORS as error:
         raise InvalidModel(f"The file is a zip that cannot be read ({str(error)[:200]}): download it again.") from error
-    if not models and _other_zip_format(_member_names(content)):
+    if any(map(is_model, found.values())):
+        return found
+    if _other_zip_format(_member_names(content)):
         raise not_a_model(content)
-    if not models:
-        raise InvalidModel("The file is a zip that holds no TFLite model: send a .tflite, or a MediaPipe .task.")
-    return models
+    raise InvalidModel("The file is a zip that holds no TFLite model: send a .tflite, or a MediaPipe .task.")
 
 
 def _beside(archive: zipfile.ZipFile, model: zipfile.ZipInfo, name: str) -> bytes | None:

@@ -5,7 +5,7 @@ from functools import cache
 from pathlib import Path
 
 from litesplit.config import Limits
-from litesplit.engine.tflite.archives import FileSource, bundled_models
+from litesplit.engine.tflite.archives import FileSource, bundled_files
 from litesplit.engine.tflite.graph import ExternalBuffer, Tensor
 from litesplit.engine.tflite.reader import names_external_buffers, read_model
 from litesplit.engine.tflite.writer import write_model
@@ -19,14 +19,21 @@ def read_model_file(path: Path, limits: Limits) -> bytes:
         return file.read_bytes() if "\0" not in name and (file := path.parent / name).is_file() else None
 
     try:
-        return with_weights_inside(path.read_bytes(), beside, limits)
+        return _member_at(path, limits) or with_weights_inside(path.read_bytes(), beside, limits)
     except OSError as error:
         raise InvalidModel(f"Cannot read {error.filename or path}: {error.strerror}.") from error
 
 
-def read_bundle(content: bytes, limits: Limits) -> dict[str, bytes]:
-    """Each model in a zip by its path, with any weights that lie beside it there."""
-    return bundled_models(content, limits, lambda model, source: with_weights_inside(model, source, limits))
+def _member_at(path: Path, limits: Limits) -> bytes | None:
+    """The model that a path such as `face.task/face_detector.tflite` leads to, if it leads into a file."""
+    if not (bundle := next((parent for parent in path.parents if parent.is_file()), None)):
+        return None
+    return unpacked(bundle.read_bytes(), limits).get(path.relative_to(bundle).as_posix())
+
+
+def unpacked(content: bytes, limits: Limits) -> dict[str, bytes]:
+    """`bundled_files`, with the weights that lie beside a model inside it."""
+    return bundled_files(content, limits, lambda model, source: with_weights_inside(model, source, limits))
 
 
 def with_weights_inside(content: bytes, source: FileSource, limits: Limits) -> bytes:

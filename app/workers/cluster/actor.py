@@ -93,15 +93,15 @@ class WorkerActor:
         # By ticket, the calls of the steps that have been answered and that the server has yet to settle.
         unsettled: dict[int, int] = {}
 
-        def settle(ticket: int, outcome: StepOutcome) -> None:
-            unsettled.pop(ticket, None)
-            self._local_link().settle(Settle(ticket, outcome))
+        def settle(message: Settle) -> None:
+            unsettled.pop(message.ticket, None)
+            self._local_link().settle(message)
 
         def cancel(call_id: int) -> None:
             if running := calls.pop(call_id, None):
                 running.cancel()
             for ticket in [ticket for ticket, answered in unsettled.items() if answered == call_id]:
-                settle(ticket, StepOutcome.NOT_SENT)
+                settle(Settle(ticket, StepOutcome.NOT_SENT))
 
         async def answer(call: Call) -> None:
             reply = await self._run(call)
@@ -118,14 +118,14 @@ class WorkerActor:
                 elif isinstance(message, Forget):
                     await self._forget(message.model_id)
                 elif isinstance(message, Settle):
-                    settle(message.ticket, message.outcome)
+                    settle(message)
                 elif isinstance(message, Cancel):
                     cancel(message.call_id)
         finally:
             for abandoned in calls.values():
                 abandoned.cancel()
             for ticket in list(unsettled):
-                settle(ticket, StepOutcome.IN_DOUBT)
+                settle(Settle(ticket, StepOutcome.IN_DOUBT))
 
     async def _run(self, call: Call) -> Reply:
         request_id.set(call.request_id)

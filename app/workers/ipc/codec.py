@@ -5,7 +5,7 @@ Unlike a pickle, a message names no code. It can build only plain values, arrays
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 import numpy as np
@@ -17,6 +17,7 @@ from litesplit.engine.tflite.dtypes import Array, DType, Shape
 from litesplit.workers.ipc import messages
 from litesplit.workers.ipc.messages import Job, Message, Reply
 
+T = TypeVar("T")
 # Where an array lies outside its message. Each kind of channel gives the two numbers its own meaning.
 Location = tuple[int, int]
 Buffer = bytes | bytearray | memoryview
@@ -94,9 +95,21 @@ class Codec:
         return _ERRORS[name](*args)
 
 
+_SELF_CONTAINED = Codec(place=lambda _: None, find=bytes)
+
+
 def result_of(job: Job, reply: Reply) -> Any:
     """The reply's result, as the type that the job gives."""
     return reply.result if job.gives is None else msgspec.convert(reply.result, job.gives)
+
+
+def packed(value: object) -> bytes:
+    """Plain data with its arrays inside, as bytes that other processes keep and pass on without reading them."""
+    return _SELF_CONTAINED._encoder.encode(value)
+
+
+def unpacked(content: bytes, kind: type[T]) -> T:
+    return msgspec.msgpack.decode(content, type=kind, ext_hook=_SELF_CONTAINED._value)
 
 
 def packed_settings(request: Settings, saved: Settings) -> bytes:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from enum import Enum, auto
 from typing import Any, ClassVar, NamedTuple
 
+import numpy as np
 from msgspec import Struct
 
 from litesplit.engine.options import Precision, TargetOptions
@@ -104,6 +105,22 @@ class Inferred(NamedTuple):
     batch_rows: int
     # For a step, what identifies it in its `Settle`.
     ticket: int | None
+    # For a step of no rows, what the last one's `Settle` brought. It is empty at a sequence's start.
+    state: bytes | None = None
+
+    @classmethod
+    def unrun(cls, model_id: str, target_options: TargetOptions, precision: Precision) -> "Inferred":
+        return cls(
+            parts=(),
+            model_id=model_id,
+            target=target_options.target,
+            precision=precision,
+            batch_size=0,
+            queue_ms=0,
+            compute_ms=0,
+            batch_rows=0,
+            ticket=None,
+        )
 
 
 def ticket_of(result: object) -> int | None:
@@ -118,6 +135,7 @@ class Infer(_ModelJob):
     signature: str
     # Each with a leading axis of `rows`.
     inputs: dict[str, Array]
+    # A step of none only takes the sequence's turn and its state, for a caller that computes the next state itself.
     rows: int
     target_options: TargetOptions
     precision: Precision
@@ -219,6 +237,47 @@ class Postprocess(_ModelJob):
     only_arrays: bool = False
 
 
+class ModelBatch(NamedTuple):
+    """Samples for one model, each input with a leading axis of `rows`."""
+
+    model_id: str
+    signature: str
+    inputs: dict[str, Array]
+    rows: int
+
+
+class LandmarkRound(NamedTuple):
+    # What the decoder needs run before it can go on.
+    batches: Sequence[ModelBatch]
+    # The JSON of each new result, after the position of its input.
+    results: Sequence[tuple[int, np.ndarray]]
+    # As in `Preprocessed`, for an `AnswerRound`.
+    cursor: int | None
+    # In a step's last round, the sequence's next state.
+    state: bytes | None
+    # In the first round, as in `Postprocessed`.
+    summary: bytes = b""
+
+
+class FindLandmarks(_ModelJob):
+    """Asks a decoder for the first round of a bundle's work on some inputs."""
+
+    gives = LandmarkRound
+    settings: bytes
+    inputs: Sequence[PredictInput]
+    # Only for a step of a sequence.
+    state: bytes | None = None
+    timestamp: float | None = None
+
+
+class AnswerRound(_ModelJob):
+    """Gives a decoder the outputs of each batch of a `LandmarkRound`, and asks for the next."""
+
+    gives = LandmarkRound
+    cursor: int
+    outputs: Sequence[Sequence[BatchOutputs]]
+
+
 class Rank(_ModelJob):
     """Asks a decoder for the highest scores of each output."""
 
@@ -256,7 +315,7 @@ class Explain(_ModelJob):
 
 
 InferenceJob = Infer | FindSequence | Warm | Tune | Compare
-DecoderJob = Decode | Preprocess | Resume | Postprocess | Rank | Warm
+DecoderJob = Decode | Preprocess | Resume | Postprocess | FindLandmarks | AnswerRound | Rank | Warm
 Job = InferenceJob | DecoderJob | CheckSettings | Describe | Explain | Unpack
 
 
@@ -283,6 +342,8 @@ class Settle(_Tagged):
 
     ticket: int
     outcome: StepOutcome
+    # For a step of no rows, the state that it leaves.
+    state: bytes | None = None
 
 
 class Forget(_Tagged):

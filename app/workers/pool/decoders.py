@@ -1,11 +1,22 @@
 """Calls to the decoders, none of which may cost an input more than its own faults do."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from typing import Any, TypeVar
 
+from litesplit.engine.tensors.outputs import BatchOutputs
 from litesplit.errors import DamagedModel, DecoderCrashed, StoreUnavailable
-from litesplit.workers.ipc.messages import DECODER, DecoderJob, Preprocess, Preprocessed, Resume, WorkerEnded
+from litesplit.workers.ipc.messages import (
+    DECODER,
+    AnswerRound,
+    DecoderJob,
+    FindLandmarks,
+    LandmarkRound,
+    Preprocess,
+    Preprocessed,
+    Resume,
+    WorkerEnded,
+)
 from litesplit.workers.pool.link import LocalLink
 from litesplit.workers.pool.routing import Pool
 
@@ -86,3 +97,21 @@ class Decoders:
                     link.cancel(following.result().cursor or 0)
                 raise
         yield batch
+
+    async def rounds(
+        self,
+        job: FindLandmarks,
+        deadline: float,
+        run: Callable[[LandmarkRound], Awaitable[Sequence[Sequence[BatchOutputs]]]],
+    ) -> AsyncGenerator[LandmarkRound]:
+        """The job's rounds, each answered with what `run` makes of its batches. Otherwise it is as `batches`."""
+        link, asked = await self._call(job, deadline)
+        while asked.cursor is not None:
+            try:
+                yield asked
+                outputs = await run(asked)
+            except BaseException:
+                link.cancel(asked.cursor)
+                raise
+            asked = await link.call(AnswerRound(job.model_id, asked.cursor, outputs), deadline)
+        yield asked

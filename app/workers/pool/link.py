@@ -251,7 +251,7 @@ class LocalLink:
 
 
 def _rows(job: Job) -> int:
-    return job.rows if type(job) is Infer else 1
+    return max(job.rows, 1) if type(job) is Infer else 1
 
 
 class Delivery:
@@ -260,10 +260,12 @@ class Delivery:
     The worker holds the sequence's next step back until then, so a front end must call `settle` on every path.
     """
 
-    __slots__ = ("_outcome", "caller", "tell_worker")
+    __slots__ = ("_outcome", "caller", "state", "tell_worker")
 
     def __init__(self, caller: str) -> None:
         self.caller = caller
+        # What a step of no rows leaves for the next.
+        self.state: bytes | None = None
         self.tell_worker: Callable[[StepOutcome], None] | None = None
         self._outcome: StepOutcome | None = None
 

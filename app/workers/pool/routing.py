@@ -331,7 +331,7 @@ class Pool:
 
         def tell_worker(outcome: StepOutcome) -> None:
             assert inferred.ticket is not None
-            link.settle(Settle(inferred.ticket, outcome))
+            link.settle(Settle(inferred.ticket, outcome, delivery.state))
             if outcome is StepOutcome.NOT_SENT:
                 self._owners.exchange(before)
 

@@ -14,11 +14,15 @@ from PIL import Image
 from litesplit.config import MIB, Config
 from litesplit.engine.media.formats import START_BYTES, File, Kind, kind_of
 from litesplit.engine.results.encoding import json_fields, to_json
-from litesplit.engine.tasks.pipeline import Pipeline, Sample, SampleBatch, with_outputs
+from litesplit.engine.tasks.landmarks.bundle import LandmarkBundle, landmark_bundle
+from litesplit.engine.tasks.landmarks.streams import LandmarkPipeline
+from litesplit.engine.tasks.pipeline import Pipeline, Sample, SampleBatch, TaskPipeline, with_outputs
 from litesplit.engine.tasks.predictions import text_name
 from litesplit.engine.tasks.preprocess.files import decoding_inputs
 from litesplit.engine.tasks.settings import Files
 from litesplit.engine.tasks.task_detection import TaskDetection
+from litesplit.engine.tensors.outputs import BatchOutputs
+from litesplit.engine.tflite.bundles import read_bundle
 from litesplit.engine.tflite.metadata import read_metadata
 from litesplit.engine.tflite.reader import read_model
 from litesplit.errors import LitesplitError, OutOfMemory
@@ -27,25 +31,32 @@ from litesplit.store.models import ModelStore
 from litesplit.system.heap import release_freed_memory
 from litesplit.workers.ipc.codec import unpacked_settings
 from litesplit.workers.ipc.messages import (
+    AnswerRound,
     Call,
     Decode,
+    FindLandmarks,
+    LandmarkRound,
     Postprocess,
     Postprocessed,
+    PredictInput,
     Preprocess,
     Preprocessed,
     Rank,
     Reply,
     Resume,
     SentFile,
+    Warm,
     WorkerEnded,
 )
 from litesplit.workers.ipc.shared_memory import STEP_BYTES
 from litesplit.workers.ipc.supervision import Heartbeat
 from litesplit.workers.process_setup import set_up_own_process
 from litesplit.workers.worker.batcher import TURN_SECONDS, Batcher, past_deadline
+from litesplit.workers.worker.landmark_job import LandmarkJob
 from litesplit.workers.worker.model_source import ModelSource
 
-_CACHED_MODELS = 256
+# A bundle is kept with its weights.
+_CACHED_MODELS, _CACHED_BUNDLES = 256, 8
 # A pipeline counts as its settings' bytes, which labels can make many, and at least so many.
 _PIPELINE_BYTES, _CACHED_PIPELINE_BYTES = 1 << 16, 32 * MIB
 # A batch ends at so many samples, or at so many bytes of inputs and outputs.
@@ -96,11 +107,12 @@ class DecoderWorker:
         self.models: Sequence[str] = ()
         # For each model its signatures, which hold none of its weights.
         self._signatures: LRUCache[str, dict[str, TaskDetection]] = LRUCache(_CACHED_MODELS)
+        self._bundles: LRUCache[str, LandmarkBundle] = LRUCache(_CACHED_BUNDLES)
         self._pipelines: LRUCache[tuple[str, str, bytes], _Built] = LRUCache(
             _CACHED_PIPELINE_BYTES, lambda built: built.cost
         )
         self._tasks: Batcher[_Task] = Batcher()
-        self.cursors: dict[int, _Cursor] = {}
+        self.cursors: dict[int, _Cursor | LandmarkJob] = {}
 
     @property
     def has_work(self) -> bool:
@@ -108,7 +120,7 @@ class DecoderWorker:
 
     def accept(self, call: Call, file: int | None) -> None:
         job = call.job
-        cursor = self.cursors.pop(job.cursor, None) if isinstance(job, Resume) else None
+        cursor = self.cursors.pop(job.cursor, None) if isinstance(job, Resume | AnswerRound) else None
         is_long = job.is_long if isinstance(job, Preprocess | Postprocess) else isinstance(job, Resume)
         self._queue(_Task(call, self._working(call, cursor), is_long))
 
@@ -125,7 +137,8 @@ class DecoderWorker:
     def forget(self, model_id: str) -> None:
         self.source.forget(model_id)
         self._signatures.pop(model_id, None)
-        self.models = tuple(sorted(self._signatures))
+        self._bundles.pop(model_id, None)
+        self._list_models()
         for key in [key for key in self._pipelines if key[0] == model_id]:
             del self._pipelines[key]
 
@@ -174,20 +187,27 @@ class DecoderWorker:
         except Exception as error:
             return Reply(call.call_id, error=log_internal_error(error))
 
-    def _working(self, call: Call, cursor: _Cursor | None) -> _Work:
+    def _working(self, call: Call, cursor: _Cursor | LandmarkJob | None) -> _Work:
         """Work that yields wherever it may be paused or given up, and returns the call's result."""
         job = call.job
         if isinstance(job, Preprocess):
             built = self._built(job)
-            inputs = ((text_name(x), x) if isinstance(x, str) else (x[0], _file(x)) for x in job.inputs)
             # Copies, since the samples may outlast the call's slots.
             others = {name: array.copy() for name, array in job.other_inputs.items()}
-            return self._next_batch(call, built.pipeline.prepare_all(list(inputs), others), built.output_bytes)
-        if isinstance(job, Resume):
-            if cursor is None:
-                # The process that had it has been replaced.
-                raise WorkerEnded(was_running=False)
+            return self._next_batch(call, built.pipeline.prepare_all(_named(job.inputs), others), built.output_bytes)
+        if isinstance(job, FindLandmarks):
+            pipeline = LandmarkPipeline(
+                self._bundle(job.model_id), self.config.limits, *unpacked_settings(job.settings)
+            )
+            first = self._next_round(call, LandmarkJob(job, pipeline, _named(job.inputs), deadline=call.deadline))
+            return first._replace(summary=_summary(job.model_id, pipeline))
+        if isinstance(job, AnswerRound) and isinstance(cursor, LandmarkJob):
+            return self._next_round(call, cursor, job.outputs)
+        if isinstance(cursor, _Cursor):
             return self._next_batch(call, chain([cursor.next], cursor.rest), cursor.output_bytes, cursor.rest)
+        if isinstance(job, Resume | AnswerRound):
+            # The process that had its cursor has been replaced.
+            raise WorkerEnded(was_running=False)
         if isinstance(job, Postprocess):
             return (yield from self._postprocessing(job))
         if isinstance(job, Decode):
@@ -199,7 +219,8 @@ class DecoderWorker:
             entries = ranker.entries(job.outputs, job.shapes, job.count)
             self.config.limits.check_reply(job.outputs.nbytes + _RANKED_BYTES * entries)
             return (yield from ranker.ranking(job.outputs, job.shapes, job.count, job.is_batch))
-        self._model(job.model_id)
+        assert isinstance(job, Warm)
+        (self._model if job.signatures else self._bundle)(job.model_id)
         return []
 
     def _model(self, model_id: str) -> dict[str, TaskDetection]:
@@ -207,8 +228,29 @@ class DecoderWorker:
             model = read_model(self.source.content(model_id), self.config.limits)
             metadata = read_metadata(model)
             self._signatures[model_id] = {each.key: TaskDetection(model, each, metadata) for each in model.entry_points}
-            self.models = tuple(sorted(self._signatures))
+            self._list_models()
         return self._signatures[model_id]
+
+    def _bundle(self, model_id: str) -> LandmarkBundle:
+        if model_id not in self._bundles:
+            bundle = read_bundle(self.source.content(model_id), self.config.limits)
+            assert bundle
+            self._bundles[model_id] = landmark_bundle(bundle)
+            self._list_models()
+        return self._bundles[model_id]
+
+    def _list_models(self) -> None:
+        self.models = tuple(sorted([*self._signatures, *self._bundles]))
+
+    def _next_round(
+        self, call: Call, landmarks: LandmarkJob, outputs: Sequence[Sequence[BatchOutputs]] = ()
+    ) -> LandmarkRound:
+        # Copies, since some outputs are read only after the call's slots have been given back.
+        own = [[x._replace(arrays={name: y.copy() for name, y in x.arrays.items()}) for x in each] for each in outputs]
+        asked = landmarks.next_round(call.call_id, own)
+        if asked.cursor is not None:
+            self.cursors[asked.cursor] = landmarks
+        return asked
 
     def _built(self, job: Preprocess | Postprocess) -> _Built:
         """The pipeline for the job's model and settings, which is built at their first use."""
@@ -216,12 +258,9 @@ class DecoderWorker:
         if not (built := self._pipelines.get(key)):
             model = self._model(job.model_id)[job.signature]
             pipeline = Pipeline(model, self.config.limits, *unpacked_settings(job.settings))
-            summaries = [json_fields(pipeline.summary((), (), only_arrays)) for only_arrays in (False, True)]
-            for summary in summaries:
-                del summary["results"], summary["partitions"]
             built = self._pipelines[key] = _Built(
                 pipeline=pipeline,
-                summaries=[to_json({"model_id": job.model_id, **summary}) for summary in summaries],
+                summaries=[_summary(job.model_id, pipeline, only_arrays) for only_arrays in (False, True)],
                 output_bytes=sum(port.tensor.size * port.tensor.dtype.numpy.itemsize for port in model.ports.outputs),
                 cost=min(_PIPELINE_BYTES + len(job.settings), _CACHED_PIPELINE_BYTES),
             )
@@ -256,6 +295,16 @@ class DecoderWorker:
             results += to_json(built.pipeline.read(computed))
             limits.check_reply(len(results), "results")
         return Postprocessed(np.frombuffer(results, np.uint8), built.summaries[job.only_arrays])
+
+
+def _summary(model_id: str, pipeline: TaskPipeline, only_arrays: bool = False) -> bytes:
+    fields = json_fields(pipeline.summary((), (), only_arrays))
+    del fields["results"], fields["partitions"]
+    return to_json({"model_id": model_id, **fields})
+
+
+def _named(inputs: Sequence[PredictInput]) -> list[tuple[str, File | str]]:
+    return [(text_name(given), given) if isinstance(given, str) else (given[0], _file(given)) for given in inputs]
 
 
 def _file(sent: SentFile) -> File:

@@ -17,7 +17,7 @@ from litesplit.logs import log_internal_error, request_id
 from litesplit.store.models import ModelStore
 from litesplit.workers.compilers.inductor import ChildCompiler
 from litesplit.workers.compilers.triton_kernels import prepare_in_background
-from litesplit.workers.ipc.messages import Call, FindSequence, Infer, Reply, StepOutcome
+from litesplit.workers.ipc.messages import Call, FindSequence, Infer, Inferred, Reply, StepOutcome
 from litesplit.workers.ipc.supervision import Heartbeat, WorkerSpec
 from litesplit.workers.process_setup import open_own_device
 from litesplit.workers.worker.batcher import TURN_SECONDS, past_deadline
@@ -25,7 +25,7 @@ from litesplit.workers.worker.model_cache import ModelCache
 from litesplit.workers.worker.open_request import OpenRequest
 from litesplit.workers.worker.scheduler import NewBatch, Pace, Scheduler
 from litesplit.workers.worker.sequences import Sequences
-from litesplit.workers.worker.steps import Steps
+from litesplit.workers.worker.steps import CALLERS_STATE, Steps
 from litesplit.workers.worker.trial_runs import starting
 from litesplit.workers.worker.unbatched_jobs import unbatched_job
 
@@ -78,7 +78,7 @@ class InferenceWorker:
         self.preparing_seconds = 0.0
         self.sequences = Sequences(config.limits, spec.sequences_fd)
         self.scheduler: Scheduler[_RunningBatch | _UnbatchedJob] = Scheduler(lambda: self.cache.budget_bytes)
-        self.steps = Steps(self.sequences, lambda request: self.scheduler.add(request.as_queued()), self._refuse)
+        self.steps = Steps(self.sequences, self._start_step, self._refuse)
         self.requests: dict[int, OpenRequest] = {}
         self.replies: list[Reply] = []
 
@@ -133,6 +133,18 @@ class InferenceWorker:
             self.replies.append(Reply(call.call_id, self.sequences.models_by_name.get((job.name, job.sequence))))
         else:
             self.scheduler.pause(call.call_id, job.model_id, _UnbatchedJob(call))
+
+    def _start_step(self, request: OpenRequest) -> None:
+        if request.job.rows:
+            self.scheduler.add(request.as_queued())
+            return
+        state = request.sequence and request.sequence.state
+        assert state
+        call_id = request.call.call_id
+        held = Inferred.unrun(request.job.model_id, *request.plan)._replace(
+            ticket=call_id, state=(state.values or {}).get(CALLERS_STATE, b"")
+        )
+        self._close(request, Reply(call_id, held), state)
 
     def cancel(self, call_id: int) -> bool:
         if not (request := self.requests.get(call_id)):

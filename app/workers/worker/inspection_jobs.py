@@ -7,17 +7,22 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from litesplit.config import MIB, Config
-from litesplit.engine.analysis import IsolatedAnalysis
+from litesplit.engine.analysis import IsolatedAnalysis, runnable_bundle
 from litesplit.engine.mobile.ranges.check import RangeCheck
 from litesplit.engine.partition.verdicts import DelegateCheck
 from litesplit.engine.results.encoding import json_fields, to_json, to_plain
-from litesplit.engine.results.runs import Timing
+from litesplit.engine.results.runs import Description, Timing
+from litesplit.engine.tasks.landmarks.bundle import LANDMARKS_INFO, NO_TASK_INFO, landmark_bundle, member_id
+from litesplit.engine.tasks.landmarks.streams import LandmarkPipeline
 from litesplit.engine.tasks.resolve import check_fit
 from litesplit.engine.tasks.task_detection import task_info
-from litesplit.engine.tflite.external_weights import read_bundle
+from litesplit.engine.tflite.archives import is_model
+from litesplit.engine.tflite.bundles import Bundle, read_bundle
+from litesplit.engine.tflite.external_weights import unpacked
 from litesplit.engine.tflite.graph import TfliteModel
 from litesplit.engine.tflite.metadata import read_metadata
 from litesplit.engine.tflite.reader import read_model
+from litesplit.errors import NotRunnable
 from litesplit.logs import request_id
 from litesplit.store.models import ModelStore
 from litesplit.workers.ipc.messages import Call, CheckSettings, Describe, Explain, Unpack
@@ -45,8 +50,14 @@ def inspect(config: Config, call: Call, file: int | None, known: Findings | None
         # The store is opened only here, since the threads of its client would not survive a fork.
         content = (known and known.content) or ModelStore(config.store).content(job.model_id)
     if isinstance(job, Unpack):
+        files = unpacked(content, config.limits)
         # As arrays, they cross in shared memory.
-        return {path: np.frombuffer(x, np.uint8) for path, x in read_bundle(content, config.limits).items()}, None
+        return {path: np.frombuffer(x, np.uint8) for path, x in files.items() if is_model(x)}, None
+    if bundle := read_bundle(content, config.limits):
+        if isinstance(job, CheckSettings):
+            LandmarkPipeline(landmark_bundle(bundle), config.limits, job.settings)
+            return None, None
+        return {"size_bytes": len(content), **_bundle_fields(bundle, config.timeout / 2)}, None
     model = read_model(content, config.limits)
     if isinstance(job, CheckSettings):
         check_fit(model, read_metadata(model), job.settings)
@@ -65,6 +76,17 @@ def inspect(config: Config, call: Call, file: int | None, known: Findings | None
         kept = content if len(content) <= _MAX_KEPT_BYTES else None
         findings = Findings(kept, analysis.delegate_check, analysis.range_checks)
     return to_json({"model_id": job.model_id, **json_fields(explained)}), findings
+
+
+def _bundle_fields(bundle: Bundle, seconds: float) -> dict[str, Any]:
+    members = [{"path": path, "id": member_id(model)} for path, model in bundle.models.items()]
+    kind = problem = None
+    try:
+        kind = runnable_bundle(bundle, seconds).kind.name
+    except NotRunnable as error:
+        problem = str(error)
+    task = to_plain(LANDMARKS_INFO if kind else NO_TASK_INFO)
+    return {**to_plain(Description(not problem, problem, ())), **task, "members": members, "landmarks": kind}
 
 
 def _task_fields(model: TfliteModel) -> dict[str, Any]:

@@ -38,7 +38,7 @@ _IDLE_SECONDS = 1.0
 _IDLE_TIMEOUT_SECONDS = 5.0
 _MAX_READS_IN_A_ROW = 1024
 _REST_OF_MESSAGE_SECONDS = 0.005
-_Settle = Callable[[int, StepOutcome], None]
+_Settle = Callable[[int, StepOutcome, bytes | None], None]
 _Pin = Callable[[Array], None]
 
 
@@ -226,16 +226,16 @@ class _Loop:
                     if not self.role.cancel(message.call_id):
                         self.receipts.append(Reply(message.call_id))
                 elif isinstance(message, Settle):
-                    self.settle_step(message.ticket, message.outcome)
+                    self.settle_step(message.ticket, message.outcome, message.state)
                 elif isinstance(message, Forget):
                     self.role.forget(message.model_id)
         except ConnectionError:
             self.drop(channel)
 
-    def settle_step(self, ticket: int, outcome: StepOutcome) -> None:
+    def settle_step(self, ticket: int, outcome: StepOutcome, state: bytes | None = None) -> None:
         assert self.settle
         self.unsettled.pop(ticket, None)
-        self.settle(ticket, outcome)
+        self.settle(ticket, outcome, state)
 
     def flush(self, channel: WorkerChannel) -> None:
         try:

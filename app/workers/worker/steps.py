@@ -9,6 +9,9 @@ from litesplit.workers.ipc.messages import SequenceId, StepOutcome
 from litesplit.workers.worker.open_request import OpenRequest
 from litesplit.workers.worker.sequences import Sequences, key_of
 
+# The key under which a sequence holds the state that its callers compute.
+CALLERS_STATE = "caller"
+
 
 class Steps:
     def __init__(
@@ -44,13 +47,16 @@ class Steps:
         else:
             self.remove(request)
 
-    def settle(self, ticket: int, outcome: StepOutcome) -> None:
+    def settle(self, ticket: int, outcome: StepOutcome, callers_state: bytes | None = None) -> None:
+        """`callers_state` is what the caller of a step of no rows has computed."""
         if ticket not in self._unsettled:
             if outcome is StepOutcome.IN_DOUBT:
                 self._sequences.lose(ticket)
             return
         request, state = self._unsettled.pop(ticket)
         assert request.sequence
+        if callers_state is not None:
+            state = SequenceState({CALLERS_STATE: callers_state})
         if outcome is not StepOutcome.NOT_SENT:
             kept = state if outcome is StepOutcome.SENT else None
             self._sequences.commit(request.job, request.sequence, kept, time.monotonic(), ticket)

@@ -36,6 +36,15 @@ class StepFields(RunFields):
     sequence_end: StrictBool = False
 
 
+class PredictFields(StepFields):
+    timestamp: float | None = Field(
+        None,
+        ge=0,
+        allow_inf_nan=False,
+        description="Of a sequence's frame, in seconds. By default 1/30 after the last.",
+    )
+
+
 class InferRequest(StepFields):
     model_id: StrictStr = Field(description="An id or a name.")
     inputs: Inputs
@@ -111,6 +120,19 @@ class FixRequest(Closed):
 @dataclass(frozen=True, kw_only=True)
 class VerificationReply(Verification):
     model_id: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class MemberVerification(VerificationReply):
+    path: str
+
+
+class BundleVerification(BaseModel):
+    model_id: str
+    compiles: bool
+    whole: bool
+    agrees: bool
+    models: list[MemberVerification]
 
 
 @dataclass(frozen=True, kw_only=True)

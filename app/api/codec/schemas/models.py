@@ -1,6 +1,7 @@
 """The requests and replies of /models and /names."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictStr
 
@@ -9,6 +10,11 @@ from litesplit.engine.results import runs
 from litesplit.engine.results.partitions import Advice, Report
 from litesplit.engine.tasks import predictions
 from litesplit.engine.tasks.settings import Task
+
+
+class MemberReference(BaseModel):
+    path: str = Field(examples=["hand_detector.tflite"])
+    id: str = Field(examples=[EXAMPLE_ID])
 
 
 class ModelReply(BaseModel):
@@ -23,6 +29,8 @@ class ModelReply(BaseModel):
     tasks: list[Task] = Field(description="Every task that the outputs fit.")
     takes: predictions.InputKind | None = Field(description="Null for a model with several signatures.")
     metadata: predictions.ModelMetadata | None = Field(description="What the file says of itself.")
+    members: list[MemberReference] = Field([], description="Only for a bundle: its models.")
+    landmarks: Literal["face", "hand", "pose"] | None = Field(None, description="Only for a bundle: what it finds.")
 
 
 class BundledModel(ModelReply):
@@ -39,7 +47,7 @@ class UploadedModel(Noted, ModelReply):
     pass
 
 
-class Bundle(Noted):
+class UploadedBundle(UploadedModel):
     models: list[BundledModel]
 
 
@@ -119,3 +127,24 @@ class ReportReply(Report):
 @dataclass(frozen=True)
 class AdviceReply(Advice):
     model_id: str
+
+
+@dataclass(frozen=True)
+class MemberReport(ReportReply):
+    path: str
+
+
+@dataclass(frozen=True)
+class MemberAdvice(AdviceReply):
+    path: str
+
+
+class BundleReport(BaseModel):
+    model_id: str
+    whole: bool
+    models: list[MemberReport]
+
+
+class BundleAdvice(BaseModel):
+    model_id: str
+    models: list[MemberAdvice]

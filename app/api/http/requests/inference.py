@@ -12,7 +12,7 @@ from pydantic import BaseModel
 
 from litesplit.api.codec.offload import in_thread_if_large
 from litesplit.api.codec.parsing import read_json, validated
-from litesplit.api.codec.schemas.inference import CompareRequest, FixRequest, InferRequest, RunFields, VerifyRequest
+from litesplit.api.codec.schemas.inference import CompareRequest, FixRequest, InferRequest, PredictFields, VerifyRequest
 from litesplit.api.codec.schemas.settings import SettingsBody, parse_settings
 from litesplit.api.codec.tensors import check_shape_early, decode_input
 from litesplit.api.http.requests.bodies import read_body
@@ -38,10 +38,10 @@ _LISTS = {
 _TEXTS = FormField(repeats=True)
 PREDICT_FORM = FormLayout(
     description="Send one or more `file` or `text` parts. A further input of the model is a file under its name.",
-    values=SettingsBody.model_fields | RunFields.model_fields,
+    values=SettingsBody.model_fields | PredictFields.model_fields,
     texts={"text": _TEXTS, **_LISTS},
     files={
-        "file": FormField(description="Pictures, recordings, texts or arrays.", repeats=True),
+        "file": FormField(description="Pictures, videos, recordings, texts or arrays.", repeats=True),
         "text": _TEXTS,
         **_LISTS,
     },
@@ -153,5 +153,5 @@ async def read_predict_request(request: Request) -> PredictRequest:
     if files := {part.name: part.content for part in form.parts if part.name in SETTING_FILES}:
         listed = await in_thread_if_large(16 * sum(map(len, files.values())), lambda: read_setting_files(files))
     settings = _take_settings(form, SettingsBody.model_fields, **listed)
-    fields = validated(RunFields, form.values, from_text=True)
+    fields = validated(PredictFields, form.values, from_text=True)
     return PredictRequest(fields=fields, settings=settings, inputs=inputs, other_inputs=others)

@@ -125,7 +125,11 @@ class Rollouts:
         except (UnknownModel, *MODEL_FAULTS) as error:
             log.warning("The name %s leaves a model whose signatures cannot be read: %s", name, error)
             return
-        if difference := next(signature_differences(before["signatures"], record["signatures"]), None):
+        difference = next(signature_differences(before["signatures"], record["signatures"]), None)
+        if len(set(kinds := [each.get("landmarks") for each in (before, record)])) > 1:
+            was, becomes = (f"a {kind} landmarker" if kind else "no landmarker" for kind in kinds)
+            difference = f"it was {was} and would be {becomes}"
+        if difference:
             raise IncompatibleModel(
                 f"Callers of {name!r} might break, since {difference}: give the model another name, or {_FORCE}."
             )

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 from cachetools import LRUCache
 
+from litesplit.api.service.bundles import members_of
 from litesplit.api.service.catalog import Catalog, can_run
 from litesplit.config import Config
 from litesplit.engine.options import TargetOptions
@@ -71,6 +72,11 @@ class Warmer:
         keys = [signature["key"] for signature in record["signatures"] if not signature.get("problem")]
         return Warm(record["id"], signatures=keys, plans=list(dict.fromkeys(plans)), timeout=self.config.timeout)
 
+    async def _jobs(self, record: Record, like: str = "") -> list[Warm]:
+        """What the inference workers warm: the model, or a bundle's members."""
+        models = (await members_of(self.catalog, record)).values() if record.get("members") else [record]
+        return [self._job(each, like) for each in models]
+
     def _deadline(self) -> float:
         return time.monotonic() + max(_TIMEOUTS_PER_WARM_UP * self.config.timeout, _LEAST_SECONDS)
 
@@ -81,13 +87,15 @@ class Warmer:
         timings stored. They follow half at a time, while the other half serves.
         """
         self._warmed_for[name] = record["id"]
-        job = self._job(record, like)
         deadline = self._deadline()
-        first, notes = await self._warm_first(job, deadline)
-        others = [link for link in self.pool.with_role(INFERENCE) if link is not first]
-        for group in others[::2], others[1::2]:
-            await asyncio.gather(*(self._warm_other(link, job, deadline) for link in group))
-        await self._warm_decoders(job, deadline)
+        notes = []
+        for job in await self._jobs(record, like):
+            first, own = await self._warm_first(job, deadline)
+            notes += own
+            others = [link for link in self.pool.with_role(INFERENCE) if link is not first]
+            for group in others[::2], others[1::2]:
+                await asyncio.gather(*(self._warm_other(link, job, deadline) for link in group))
+        await self._warm_decoders(self._job(record), deadline)
         return notes
 
     async def _warm_decoders(self, job: Warm, deadline: float) -> None:
@@ -151,9 +159,10 @@ class Warmer:
                 try:
                     record = await self.catalog.cached_record(reference)
                     if can_run(record):
-                        for note in await self.pool.warm(link, job := self._job(record), self._deadline()):
-                            log.warning("Model %s: %s", reference, note)
-                        await self._warm_decoders(job, self._deadline())
+                        for job in await self._jobs(record):
+                            for note in await self.pool.warm(link, job, self._deadline()):
+                                log.warning("Model %s: %s", reference, note)
+                        await self._warm_decoders(self._job(record), self._deadline())
                         count += 1
                 except LitesplitError as error:
                     log.warning("The worker %s cannot warm model %s: %s", link.name, reference, error)

@@ -12,8 +12,9 @@ from litesplit.engine.mobile.fix.fix import fix
 from litesplit.engine.mobile.fix.options import FixOptions
 from litesplit.engine.results.mobile import FixReport
 from litesplit.engine.tflite.archives import read_member
-from litesplit.engine.tflite.reader import read_model
-from litesplit.errors import InputMismatch, LitesplitError
+from litesplit.engine.tflite.bundles import naming_member
+from litesplit.engine.tflite.graph import TfliteModel
+from litesplit.errors import InputMismatch
 
 _ALIGNMENT = 16
 _LOCAL_HEADER_BYTES = 30
@@ -22,10 +23,9 @@ _PADDING_FIELD = 0xD935
 
 
 def fix_bundle(
-    content: bytes, members: Mapping[str, bytes], options: FixOptions, *, limits: Limits, deadline: float
+    content: bytes, models: Mapping[str, TfliteModel], options: FixOptions, *, limits: Limits, deadline: float
 ) -> tuple[bytes, dict[str, FixReport]]:
-    """The bundle, and a report for each of its `members`. A shape is for every model that has an input of its name."""
-    models = {path: read_model(member, limits) for path, member in members.items()}
+    """The bundle, and a report for each of its `models`. A shape is for every model that has an input of its name."""
     inputs = {path: {name for each in model.entry_points for name in each.inputs} for path, model in models.items()}
     if unknown := options.shapes.keys() - set().union(*inputs.values()):
         raise InputMismatch(f"No model in the bundle has an input {min(unknown)[:80]!r}: check the shape's name.")
@@ -33,10 +33,8 @@ def fix_bundle(
     reports = {}
     for path, model in models.items():
         own = replace(options, shapes={name: shape for name, shape in options.shapes.items() if name in inputs[path]})
-        try:
+        with naming_member(path):
             fixed = fix(model, own, limits=limits, deadline=deadline)
-        except LitesplitError as error:
-            raise type(error)(f"In the bundle's {path[-120:]!r}: {error}") from error
         reports[path] = fixed.report
         if fixed.report.rewrites:
             changed[path] = fixed.content

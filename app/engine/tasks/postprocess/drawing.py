@@ -5,39 +5,27 @@ import io
 from collections.abc import Sequence
 from functools import cache
 from itertools import chain
+from math import cos, sin
 
 from PIL import Image, ImageDraw, ImageFont
 
 from litesplit.config import Limits
 from litesplit.engine.media.formats import File, Kind, format_of, readable
 from litesplit.engine.media.image import opened_picture
+from litesplit.engine.tasks.postprocess.skeletons import connections
 from litesplit.engine.tasks.predictions import Category, Detection, Keypoint, Prediction, Share
 
 Colour = tuple[int, int, int]
 MASK_SUFFIX, _JPEG, _PNG = ".mask.png", ".jpg", ".png"
+VIDEO_SUFFIX = ".mp4"
 # A drawing has one of these after the name of its input.
-SUFFIXES = (_JPEG, _PNG)
+SUFFIXES = (_JPEG, _PNG, VIDEO_SUFFIX)
 _MAX_LINES, _MAX_CHARACTERS = 8, 60
 _MASK_OPACITY = 128
 # Keypoints further from certain are guesses at what is out of sight.
 _SURE_KEYPOINT = 0.2
-_SIDES = ("left", "right")
-_LIMBS = (
-    *((f"left_{part}", f"right_{part}") for part in ("shoulder", "hip")),
-    *(("nose", f"{side}_eye") for side in _SIDES),
-    *(
-        (f"{side}_{one}", f"{side}_{other}")
-        for side in _SIDES
-        for one, other in (
-            ("eye", "ear"),
-            ("shoulder", "elbow"),
-            ("elbow", "wrist"),
-            ("shoulder", "hip"),
-            ("hip", "knee"),
-            ("knee", "ankle"),
-        )
-    ),
-)
+# Of more keypoints than so many, as on a face, each is a speck.
+_FEW_KEYPOINTS = 100
 
 
 def drawings(content: bytes, result: Prediction, limits: Limits, white: float | None = None) -> dict[str, bytes]:
@@ -45,28 +33,43 @@ def drawings(content: bytes, result: Prediction, limits: Limits, white: float | 
     if result.image:
         return {_PNG: result.image}
     found = format_of(content)
-    mask: Image.Image | None = Image.open(io.BytesIO(result.mask), formats=["PNG"]) if result.mask else None
-    if mask:
-        mask.putpalette([0, 0, 0, *chain.from_iterable(map(_colour, range(1, 256)))])
     if not found or found.kind is not Kind.IMAGE:
-        return {MASK_SUFFIX: _saved(mask, _PNG)} if mask else {}
+        return {MASK_SUFFIX: _saved(_class_mask(result.mask), _PNG)} if result.mask else {}
     # A photo would take ten times the bytes as a PNG.
     suffix = _JPEG if found.name in ("JPEG", "HEIC", "AVIF") else _PNG
     with opened_picture(File(result.input, content), limits, white) as picture, readable(result.input):
-        return _drawn(_Canvas(picture.shown()), result, mask, suffix)
+        image = picture.shown()
+        mask = _mask_on(image, result)
+        files = {MASK_SUFFIX: _saved(mask, _PNG)} if mask else {}
+        return files | {suffix: _saved(drawn_on(image, result), suffix)}
 
 
-def _drawn(canvas: "_Canvas", result: Prediction, mask: Image.Image | None, suffix: str) -> dict[str, bytes]:
-    files = {}
-    if mask:
-        mask = _on_picture(mask, canvas.image.size, result.extent)
-        files[MASK_SUFFIX] = _saved(mask, _PNG)
+def drawn_on(image: Image.Image, result: Prediction) -> Image.Image:
+    """The picture, which is changed, with the result on it. A picture that the model has made takes its place."""
+    if result.image:
+        return _opened(result.image).convert("RGB")
+    canvas = _Canvas(image)
+    if mask := _mask_on(image, result):
         canvas.tint(mask)
     for detection in reversed(result.detections or ()):
         canvas.box(detection)
     canvas.points(result.keypoints or (), _colour(1))
     canvas.legend(result.classes or ())
-    return files | {suffix: _saved(canvas.image, suffix)}
+    return image
+
+
+def _opened(png: bytes) -> Image.Image:
+    return Image.open(io.BytesIO(png), formats=["PNG"])
+
+
+def _class_mask(png: bytes) -> Image.Image:
+    mask = _opened(png)
+    mask.putpalette([0, 0, 0, *chain.from_iterable(map(_colour, range(1, 256)))])
+    return mask
+
+
+def _mask_on(image: Image.Image, result: Prediction) -> Image.Image | None:
+    return _on_picture(_class_mask(result.mask), image.size, result.extent) if result.mask else None
 
 
 def _saved(image: Image.Image, suffix: str) -> bytes:
@@ -91,6 +94,24 @@ def _colour(index: int) -> Colour:
     return red, green, blue
 
 
+def _name(of: Category | Detection | Share) -> str:
+    return " ".join((of.label or str(of.index)).split())[:_MAX_CHARACTERS]
+
+
+def _turned_corners(box: Sequence[int], angle: float, limit: int) -> list[tuple[float, float]]:
+    """Those of the box once it is turned about its centre. None lies further than the limit from the origin."""
+    x, y, width, height = box
+    offsets = [(across * width / 2, down * height / 2) for across, down in ((-1, -1), (1, -1), (1, 1), (-1, 1))]
+    corners = (
+        (
+            x + width / 2 + across * cos(angle) - down * sin(angle),
+            y + height / 2 + across * sin(angle) + down * cos(angle),
+        )
+        for across, down in offsets
+    )
+    return [(max(-limit, min(x, limit)), max(-limit, min(y, limit))) for x, y in corners]
+
+
 class _Canvas:
     def __init__(self, image: Image.Image) -> None:
         self.image = image
@@ -106,19 +127,31 @@ class _Canvas:
     def box(self, detection: Detection) -> None:
         x, y, width, height = detection.box
         colour = _colour(detection.index)
+        if detection.mask:
+            self.image.paste(colour, (x, y), _opened(detection.mask).point([0] + [_MASK_OPACITY] * 255))
         (left, top), (right, bottom) = self._near(x, y), self._near(x + max(width, 0), y + max(height, 0))
-        self._draw.rectangle((left, top, right, bottom), outline=colour, width=self._stroke)
-        self._caption(detection, f"{detection.score:.2f}", left, top - self._line_height)
+        if detection.angle:
+            corners = _turned_corners(detection.box, detection.angle, limit=4 * max(self.image.size))
+            self._draw.line([*corners, *corners[:2]], colour, self._stroke, "curve")
+            left, top = self._near(*min(corners, key=lambda corner: corner[1]))
+        else:
+            self._draw.rectangle((left, top, right, bottom), outline=colour, width=self._stroke)
+        best = f" {_name(detection.classes[0])}" if detection.classes else ""
+        self._caption(detection, f"{detection.score:.2f}{best}", left, top - self._line_height)
         self.points(detection.keypoints or (), colour)
 
     def points(self, keypoints: Sequence[Keypoint], colour: Colour) -> None:
-        sure = [point for point in keypoints if point.score is None or point.score >= _SURE_KEYPOINT]
-        named = {point.name: self._near(point.x, point.y) for point in sure}
-        for one, other in _LIMBS:
-            if one in named and other in named:
-                self._draw.line([named[one], named[other]], "white", self._stroke)
-        for point in sure:
-            self._draw.circle(self._near(point.x, point.y), 2 * self._stroke, colour, "black")
+        points = list(keypoints)
+        is_sure = [point.score is None or point.score >= _SURE_KEYPOINT for point in points]
+        sure = {index: self._near(point.x, point.y) for index, point in enumerate(points) if is_sure[index]}
+        for one, other in connections(tuple(point.name for point in points)):
+            if one in sure and other in sure:
+                self._draw.line([sure[one], sure[other]], "white", self._stroke)
+        if len(points) > _FEW_KEYPOINTS:
+            self._draw.point(list(sure.values()), colour)
+            return
+        for place in sure.values():
+            self._draw.circle(place, 2 * self._stroke, colour, "black")
 
     def legend(self, classes: Sequence[Category | Share]) -> None:
         for line, each in enumerate(classes[:_MAX_LINES]):
@@ -126,7 +159,7 @@ class _Canvas:
             self._caption(each, value, 0, line * self._line_height)
 
     def _caption(self, of: Category | Detection | Share, value: str, x: float, y: float) -> None:
-        text = f" {' '.join((of.label or str(of.index)).split())[:_MAX_CHARACTERS]} {value} "
+        text = f" {_name(of)} {value} "
         width = self._draw.textlength(text, self._font)
         x, y = max(min(x, self.image.width - width), 0), max(y, 0)
         is_background = isinstance(of, Share) and not of.index

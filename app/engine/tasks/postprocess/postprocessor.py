@@ -40,6 +40,8 @@ class Postprocessor:
     caveat: str = ""
     # The file stores no shape for the outputs, so another postprocessor is found once they have been computed.
     awaits_shapes: bool = False
+    # Its boxes are rotated.
+    gives_angles: bool = False
 
 
 def numbers(values: Array, what: str) -> Array:

@@ -10,9 +10,10 @@ from PIL import Image
 
 from litesplit.config import Limits
 from litesplit.engine.media.arrays import is_npz, read_arrays, read_npy
-from litesplit.engine.media.formats import START_BYTES, File, Kind, format_of, readable, unknown_format
+from litesplit.engine.media.formats import START_BYTES, File, Kind, format_of, readable
 from litesplit.engine.media.image import Picture, as_picture, opened_picture
 from litesplit.engine.media.text import lines_of, read_text
+from litesplit.engine.media.video import Damage, Frame, is_video, video_frames
 from litesplit.engine.tasks.ports import Port, waveform_frames
 from litesplit.engine.tasks.predictions import Origin, text_name
 from litesplit.engine.tasks.preprocess.audio import Sound, input_windows, stated_rate
@@ -40,10 +41,16 @@ _WANTED = {"image": "a picture", "audio": "a recording", "text": "a text", "arra
 
 
 class Prepared(NamedTuple):
-    """A model's inputs for one picture, text or window of a recording."""
+    """A model's inputs for one picture, frame, text or window of a recording. One with an error has none."""
 
     origin: Origin
     inputs: Mapping[str, Array]
+
+
+def frame_origin(name: str, frame: Frame | Damage) -> Origin:
+    if isinstance(frame, Damage):
+        return Origin(name, start=frame.start, end=frame.end, error=frame.error(name))
+    return Origin(name, start=frame.start, frame=frame.number)
 
 
 class Preprocessor:
@@ -59,7 +66,7 @@ class Preprocessor:
         self._ports = {port.name: port for port in model.ports.inputs}
         self._postprocessor = model.postprocessor(settings, saved)
         self._pictures: dict[str, PictureInput] = {}
-        self._given = merged(setting_layers(settings, saved, {}, NO_SETTINGS), ("white", *TEXT_SETTINGS))[0]
+        self._given = merged(setting_layers(settings, saved, {}, NO_SETTINGS), ("white", "hop", *TEXT_SETTINGS))[0]
         self.takes = model.takes_with(self._given.vocabulary)
         # A model that takes the numbers of tokens may still lack what turns a text into those.
         self.reads_text = self.takes == "text" and bool(model.has_tokenizer or self._given.vocabulary)
@@ -92,7 +99,8 @@ class Preprocessor:
             yield Prepared(Origin(name, is_array=True), {**others, **named})
             return
         for origin, inputs in self._by_kind(name, given):
-            if missing := next((self._ports[each] for each in free if each not in inputs), None):
+            missing = next((self._ports[each] for each in free if each not in inputs), None)
+            if missing and not origin.error:
                 raise InvalidSettings(
                     f"The model also takes the input {missing.name!r}, {missing}: give an array under that name."
                 )
@@ -102,11 +110,14 @@ class Preprocessor:
         return self._settings(stated_rate(port))
 
     def _by_kind(self, name: str, given: File | Sound | Image.Image | str) -> Iterator[Prepared]:
-        """A picture, a text or a recording, as the inputs that take such."""
+        """A picture, a video, a text or a recording, as the inputs that take such."""
         if isinstance(given, File) and self.takes == "text" and not format_of(given.read(START_BYTES)):
             given = read_text(given.read(), repr(given.name[-120:]))
         if isinstance(given, str):
             yield from self._texts(name, given)
+        elif isinstance(given, File) and self.takes == "image" and is_video(given):
+            for each in video_frames(given, self._limits, self._given.hop):
+                yield self._frame(name, each)
         elif isinstance(given, Sound) or (isinstance(given, File) and given.kind is Kind.RECORDING):
             yield from self._windows(name, self._waveform(given), given)
         else:
@@ -120,6 +131,13 @@ class Preprocessor:
             with as_settings_fault():
                 self._picture_input(port)
             return self._picture(name, port, picture)
+
+    def _frame(self, name: str, frame: Frame | Damage) -> Prepared:
+        origin = frame_origin(name, frame)
+        if isinstance(frame, Damage):
+            return Prepared(origin, {})
+        picture, inputs = self._task_picture(name, frame.image())
+        return Prepared(origin._replace(placement=picture.placement), inputs)
 
     def _settings(self, stated: Mapping[str, object]) -> Settings:
         defaults = self._postprocessor.defaults if self._postprocessor else NO_SETTINGS
@@ -177,10 +195,6 @@ class Preprocessor:
     def _waveform(self, given: File | Sound) -> Port:
         """The input that takes the recording. Raises if there is none, or its rate is not known."""
         port = self._model.waveform
-        if self.takes == "image" and isinstance(given, File):
-            start = given.read(START_BYTES)
-            if (found := format_of(start)) and found.may_be_video:
-                raise unknown_format(given.name, start)
         if not port and self.takes == "array" and self._ports:
             # This raises with the reason.
             waveform_frames(max(self._ports.values(), key=lambda each: each.tensor.size))

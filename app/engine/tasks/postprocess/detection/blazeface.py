@@ -47,7 +47,7 @@ def match(ports: Ports, picture: Port | None) -> Postprocessor | None:
                 "The file does not say where the model's anchors lie: set anchors to the stride of each of their "
                 "layers, such as 8,16,16,16."
             )
-        if count % (cells := sum(map(np.prod, _grids(settings.anchors, size)))):
+        if count % (cells := cell_count(settings.anchors, size)):
             raise InvalidSettings(
                 f"The anchors {list(settings.anchors)} make {cells:,} cells, but the model has {count:,} boxes, which "
                 "is no multiple of that: give the stride of each layer."
@@ -56,16 +56,10 @@ def match(ports: Ports, picture: Port | None) -> Postprocessor | None:
     def read(outputs: Outputs, placement: Placement, settings: Settings) -> Fields:
         values = outputs[scores.name].reshape(-1).astype(np.float32)
         values = activated(values, None if scores.is_probability else ScoreActivation.SIGMOID)
-        found = best_first(values, settings.threshold)
-        pairs = outputs[boxes.name].reshape(count, -1, 2)[found] / np.array(size, np.float32)
-        places = pairs + _centres(settings.anchors, size, count)[found, None]
-        corners = corners_of(places[:, 0], pairs[:, 1])
-        rows = np.concatenate([corners, places[:, 2:].reshape(len(found), width - 4)], 1)
-        sound = np.flatnonzero(is_sound(corners))
-        best, rows = blended(rows[sound], values[found[sound]], settings)
+        best, rows = blended_boxes(outputs[boxes.name], values, tuple(settings.anchors or ()), size, settings)
         points = points_of(rows[:, 4:].reshape(len(best), width // 2 - 2, 2), placement)
         pixels = in_pixels(rows[:, :4], placement)
-        return {"detections": detections(pixels, np.zeros(len(best)), values[found[sound[best]]], settings, points)}
+        return {"detections": detections(pixels, np.zeros(len(best)), best, settings, points)}
 
     return Postprocessor(
         Task.DETECTION,
@@ -80,6 +74,28 @@ def match(ports: Ports, picture: Port | None) -> Postprocessor | None:
         check=check,
         caveat=_CAVEAT,
     )
+
+
+def blended_boxes(
+    boxes: Array, scores: Array, strides: tuple[int, ...], size: Size, settings: Settings
+) -> tuple[Array, Array]:
+    """The score of each thing that is found, best first, and a row of its corners and points in fractions."""
+    count = len(scores)
+    width = boxes.size // count
+    found = best_first(scores, settings.threshold)
+    pairs = boxes.reshape(count, -1, 2)[found] / np.array(size, np.float32)
+    places = pairs + _centres(strides, size, count)[found, None]
+    corners = corners_of(places[:, 0], pairs[:, 1])
+    # MediaPipe keeps a corner and a size, and its landmarks depend on the last bit.
+    corners[:, 2:] = corners[:, :2] + (corners[:, 2:] - corners[:, :2])
+    rows = np.concatenate([corners, places[:, 2:].reshape(len(found), width - 4)], 1)
+    sound = np.flatnonzero(is_sound(corners))
+    best, rows = blended(rows[sound], scores[found[sound]], settings)
+    return scores[found[sound[best]]], rows
+
+
+def cell_count(strides: Sequence[int], size: Size) -> int:
+    return sum(width * height for width, height in _grids(strides, size))
 
 
 def _grids(strides: Sequence[int], size: Size) -> list[Size]:
@@ -102,7 +118,7 @@ def _strides(boxes: Port, size: Size) -> list[int] | None:
 def _centres(strides: tuple[int, ...], size: Size, count: int) -> Array:
     """Each anchor's x and y, in fractions of the input. Layers of one stride lie together within each cell."""
     grids = _grids(strides, size)
-    in_a_layer = count // sum(width * height for width, height in grids)
+    in_a_layer = count // cell_count(strides, size)
     centres = []
     for (width, height), layers in groupby(grids):
         cells = np.stack(np.meshgrid(np.arange(width), np.arange(height)), -1).reshape(-1, 2)

@@ -43,7 +43,7 @@ def suppressed(corners: Array, order: Array, settings: Settings, classes: Array 
     groups = None if classes is None else classes[order]
 
     def overlaps(better: Array, worse: Array) -> Array:
-        found = _overlaps(sides.take(better, 1)[..., None], sides.take(worse, 1)[:, None], settings.iou or 0)
+        found = are_overlapping(sides.take(better, 1)[..., None], sides.take(worse, 1)[:, None], settings.iou or 0)
         return found if groups is None else found & (groups[better, None] == groups[worse])
 
     kept: list[int] = []
@@ -70,15 +70,17 @@ def blended(places: Array, scores: Array, settings: Settings) -> tuple[Array, Ar
     means = []
     left = np.arange(len(places))
     while len(left) and len(kept) != settings.top_k:
-        is_near = _overlaps(places[left[0], :4, None], places[left, :4].T, settings.iou or 0)
+        is_near = are_overlapping(places[left[0], :4, None], places[left, :4].T, settings.iou or 0)
         is_near[0] = True
         kept.append(left[0])
-        means.append(np.average(places[left[is_near]], 0, np.maximum(scores[left[is_near]], 1e-30)))
+        weights = np.maximum(scores[left[is_near], None], 1e-30)
+        # Added one after the other, which gives MediaPipe's very bits.
+        means.append((places[left[is_near]] * weights).cumsum(0)[-1] / weights.cumsum()[-1])
         left = left[~is_near]
     return np.array(kept, int), np.reshape(means, (len(kept), places.shape[1]))
 
 
-def _overlaps(one: Array, other: Array, iou: float) -> Array:
+def are_overlapping(one: Array, other: Array, iou: float) -> Array:
     """Whether the boxes overlap by more than `iou`. Their left, top, right and bottom lie along the first axis."""
     width, height = np.maximum(np.minimum(one[2:], other[2:]) - np.maximum(one[:2], other[:2]), 0)
     shared = width * height

@@ -102,6 +102,7 @@ def match(ports: Ports, picture: Port | None) -> Postprocessor | None:
         padding=PADDING,
         check=check_no_softmax,
         caveat=head.doubt,
+        gives_angles=head.is_rotated,
     )
 
 

@@ -1,0 +1,1 @@
+"""MediaPipe's bundles for faces, hands and poses: detect, crop, find landmarks, project back, and track."""

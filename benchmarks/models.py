@@ -5,6 +5,8 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 
 FOLDER = Path(os.environ.get("LITESPLIT_TEST_MODELS", Path(__file__).parents[2] / "shared" / "models"))
+# MediaPipe's bundles, with pictures, a video, and its own results on them.
+LANDMARKS = FOLDER.parent / "landmarks"
 PUBLIC = {
     "BlazeFace": "blazeface_short_fp16",
     "Hand landmark": "hand_landmark_lite_fp16",

@@ -1,6 +1,6 @@
 """The loop of a bulk run: name each input, pass those that are not done to a runner, and give the sinks its results."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from datetime import timedelta
 
@@ -8,14 +8,13 @@ from litesplit.bulk.inputs import BulkInputs, InputFile, LoadedInput
 from litesplit.bulk.job import BulkJob
 from litesplit.bulk.journal import JournalEntry
 from litesplit.bulk.locating import NO_PATH, locate_inputs
-from litesplit.bulk.pipelines import ResultPart
+from litesplit.bulk.pipelines import ResultPart, Runner
 from litesplit.bulk.progress import FileStatus, Reporter
 from litesplit.bulk.sinks.rows import RowFile
 from litesplit.bulk.sinks.sink import ResumableSink, Sink, SinkError
 from litesplit.bulk.upgrade import upgrade_journal
 from litesplit.engine.media.formats import Kind
 
-Runner = Callable[[Iterable[LoadedInput]], Iterator[ResultPart]]
 _KEPT = "Any earlier results are kept."
 _NAME_TAKEN = "The name is another file's, so the results have a longer one."
 _NAME_UNSURE = (

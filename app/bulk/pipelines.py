@@ -1,6 +1,6 @@
 """What a runner does with each file: preprocess and run it for raw outputs, or also postprocess for predictions."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain, islice
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
@@ -49,6 +49,9 @@ class ResultPart(NamedTuple):
     drawings: Mapping[str, bytes] = {}
     # Why a partition did not run as planned, and what else the user should know.
     notes: Collection[str] = ()
+
+
+Runner = Callable[[Iterable[LoadedInput]], Iterator[ResultPart]]
 
 
 class BulkPipeline(Protocol):

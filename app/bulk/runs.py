@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from importlib import import_module
@@ -11,8 +12,8 @@ from typing import Any, TypeVar
 from litesplit.bulk.inputs import BulkInputs
 from litesplit.bulk.job import BulkJob, ComputeOptions
 from litesplit.bulk.landmarks import LandmarkRunner
-from litesplit.bulk.loop import BulkLoop, Runner
-from litesplit.bulk.pipelines import PredictionPipeline, RawPipeline
+from litesplit.bulk.loop import BulkLoop
+from litesplit.bulk.pipelines import PredictionPipeline, RawPipeline, Runner
 from litesplit.bulk.progress import Reporter
 from litesplit.bulk.runner import BatchRunner
 from litesplit.bulk.sinks import RowFormat
@@ -146,10 +147,11 @@ def predict_files(
                 reporter=reporter,
             )
         )
-    runner = _runner(local.run, open_runner, job, compute)
     with_settings = [kind for kind in kinds_with_settings(job.settings) if kind in kinds]
     notes = {Kind.ARRAY: _idle_settings_notes(with_settings)[Kind.ARRAY]}
-    BulkLoop(sinks, reporter, notes).run(job, inputs, runner, total=total, whole=bool(compute.ray_address))
+    is_spread = job.is_bundle and not compute.ray_address
+    with local.spread(total) if is_spread else nullcontext(_runner(local.run, open_runner, job, compute)) as runner:
+        BulkLoop(sinks, reporter, notes).run(job, inputs, runner, total=total, whole=bool(compute.ray_address))
 
 
 def _pipeline_of(runner: BatchRunner[PredictionPipeline] | LandmarkRunner) -> tuple[TaskPipeline, Settings]:

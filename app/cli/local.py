@@ -16,10 +16,10 @@ from litesplit.bulk.progress import FileStatus
 from litesplit.cli.options import EXIT_BAD_FILE, EXIT_FAILED, exit_on_error
 from litesplit.cli.views.progress import Tally
 from litesplit.config import Limits, tile_cache
-from litesplit.engine.analysis import IsolatedAnalysis, runnable_bundle
 from litesplit.engine.media.formats import File
 from litesplit.engine.options import Kernels, Precision, RunOptions, TargetName, TargetOptions
 from litesplit.engine.results.runs import Timing
+from litesplit.engine.runnability import description_of, runnable_bundle
 from litesplit.engine.tasks.settings import Files, Settings
 from litesplit.engine.tensors.samples import choose_signature
 from litesplit.engine.tflite.bundles import read_bundle
@@ -67,9 +67,9 @@ def models_at(path: Path, sample: Path | None) -> dict[str, TfliteModel]:
 def runnable_model(path: Path, signature: str | None = None) -> TfliteModel:
     with exit_on_error(EXIT_BAD_FILE):
         limits = Limits.from_environment()
-        analysis = IsolatedAnalysis(read_model(read_model_file(path, limits), limits), PREPARE_SECONDS)
-        analysis.description.check_runnable(signature)
-        return analysis.model
+        model = read_model(read_model_file(path, limits), limits)
+        description_of(model, PREPARE_SECONDS).check_runnable(signature)
+        return model
 
 
 def signature_key(model: TfliteModel, key: str | None) -> str:
@@ -168,7 +168,7 @@ def bulk_job(
             runnable_bundle(bundle, PREPARE_SECONDS)
         else:
             model = read_model(content, limits)
-            IsolatedAnalysis(model, PREPARE_SECONDS).description.check_runnable(signature)
+            description_of(model, PREPARE_SECONDS).check_runnable(signature)
     targets = TargetOptions(target.value) if target else TargetOptions()
     with exit_on_error():
         options = RunOptions(signature if bundle else signature_key(model, signature), targets, precision)

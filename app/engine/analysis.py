@@ -4,11 +4,9 @@ import logging
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
-from litesplit.config import Limits
 from litesplit.engine.litert.delegate_check import check_delegate, unprepared
-from litesplit.engine.litert.description import describe
 from litesplit.engine.mobile.fix.leftovers import unfixed_nodes, with_fixability
 from litesplit.engine.mobile.ranges.check import RangeCheck, check_constants, check_ranges
 from litesplit.engine.mobile.samples import SignatureCall
@@ -19,15 +17,11 @@ from litesplit.engine.partition.report import report
 from litesplit.engine.partition.verdicts import DelegateCheck
 from litesplit.engine.results.partitions import Advice, Report, Summary
 from litesplit.engine.results.runs import Description, Timing
+from litesplit.engine.runnability import ask_litert, description_of
 from litesplit.engine.runtime.backends.targets import TARGETS, plan_for
-from litesplit.engine.tflite.bundles import Bundle, naming_member
 from litesplit.engine.tflite.graph import TfliteModel
 from litesplit.engine.tflite.memory_estimate import peak_bytes
-from litesplit.engine.tflite.reader import read_model
-from litesplit.system.processes import CAN_FORK, Crashed, isolated
-
-if TYPE_CHECKING:
-    from litesplit.engine.tasks.landmarks.bundle import LandmarkBundle
+from litesplit.system.processes import Crashed
 
 _MOST_RUN_MACS, _MOST_RUN_BYTES = 30 * 10**9, 256 << 20
 log = logging.getLogger(__name__)
@@ -37,9 +31,11 @@ R = TypeVar("R", Report, Advice)
 
 @dataclass(eq=False)
 class ModelAnalysis:
-    """A model's description, reports and advice. LiteRT's native code prepares the model in this process."""
+    """A model's description, reports and advice."""
 
     model: TfliteModel
+    # If set, LiteRT is asked only in child processes, for so long at most, so that a crash or a hang becomes a finding.
+    seconds: float | None = None
     # Whether reports on `ml-drift` warn of fp16, and the user's inputs, on which that is then measured.
     checks_fp16: bool = field(default=True, kw_only=True)
     calls: Sequence[SignatureCall] = field(default=(), kw_only=True)
@@ -48,11 +44,7 @@ class ModelAnalysis:
 
     @cached_property
     def description(self) -> Description:
-        try:
-            return self._ask_litert(describe)
-        except Crashed as crash:
-            problem = f"LiteRT {crash} while preparing the model: export it again."
-            return replace(describe(self.model, prepare=False), runnable=False, problem=problem)
+        return description_of(self.model, self.seconds)
 
     @cached_property
     def delegate_check(self) -> DelegateCheck:
@@ -79,8 +71,7 @@ class ModelAnalysis:
         return advice if unfixed is None else with_fixability(advice, blockers, unfixed)
 
     def _ask_litert(self, function: Callable[[TfliteModel], T]) -> T:
-        """Call a function that has LiteRT prepare the model. Only an `IsolatedAnalysis` raises `Crashed`."""
-        return function(self.model)
+        return ask_litert(function, self.model, self.seconds)
 
     def _explained(
         self,
@@ -118,33 +109,3 @@ def _why_not_run(model: TfliteModel, totals: Summary) -> str | None:
         return f"the model has a loop, which a random input may not end. {remedy}"
     is_large = totals.macs > _MOST_RUN_MACS or max(map(peak_bytes, model.graphs)) > _MOST_RUN_BYTES
     return f"the model is too large to run at once. {remedy}" if is_large else None
-
-
-@dataclass(eq=False)
-class IsolatedAnalysis(ModelAnalysis):
-    """An analysis that asks LiteRT only in child processes, so that a crash or a hang becomes a finding."""
-
-    # How long LiteRT may take over the model.
-    seconds: float
-
-    def _ask_litert(self, function: Callable[[TfliteModel], T]) -> T:
-        if CAN_FORK:
-            return isolated(partial(function, self.model), self.seconds)
-        # A model is made of views of its file, which cannot be pickled.
-        assert self.model.source
-        return isolated(partial(_on_file, function, self.model.source), self.seconds)
-
-
-def runnable_bundle(bundle: Bundle, seconds: float | None = None) -> "LandmarkBundle":
-    """Raises unless it is a landmarker whose models all run. With `seconds`, LiteRT is asked in a child process."""
-    from litesplit.engine.tasks.landmarks.bundle import landmark_bundle
-
-    found = landmark_bundle(bundle)
-    for path, model in bundle.models.items():
-        with naming_member(path):
-            (IsolatedAnalysis(model, seconds) if seconds else ModelAnalysis(model)).description.check_runnable(None)
-    return found
-
-
-def _on_file(function: Callable[[TfliteModel], T], content: bytes) -> T:
-    return function(read_model(content, Limits.from_environment()))

@@ -4,10 +4,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any, TypeVar
 
-from litesplit.engine.analysis import ModelAnalysis, runnable_bundle
+from litesplit.engine.analysis import ModelAnalysis
 from litesplit.engine.results.mobile import Verification
 from litesplit.engine.results.partitions import Advice, Report
 from litesplit.engine.results.runs import SignatureInfo
+from litesplit.engine.runnability import runnable_bundle
 from litesplit.engine.tasks.landmarks.bundle import (
     LANDMARKS_INFO,
     NO_TASK_INFO,
@@ -15,7 +16,7 @@ from litesplit.engine.tasks.landmarks.bundle import (
     landmark_bundle,
 )
 from litesplit.engine.tasks.landmarks.members import LiteRtMembers, Members, RunnerMembers, runs_on_litert
-from litesplit.engine.tasks.landmarks.predictor import LandmarkPredictor
+from litesplit.engine.tasks.landmarks.predictor import predicted
 from litesplit.engine.tasks.landmarks.streams import InputStream, LandmarkPipeline, LiveFrame
 from litesplit.engine.tasks.landmarks.tracking import Tracking
 from litesplit.engine.tasks.predictions import Predictions, TaskInfo
@@ -117,7 +118,7 @@ class Bundle(Model):
 
     def _run_of(self, pipeline: LandmarkPipeline, streams: Iterator[InputStream]) -> PredictionRun:
         members = self._running
-        parts = LandmarkPredictor(members, self._settings.threads).run(enumerate(streams), lambda _, found, __: found)
+        parts = predicted(members, streams, lambda _, found: found, self._settings.threads)
         return PredictionRun(
             (result for _, found in parts for result in found),
             lambda results: pipeline.summary(results, members.take_partitions()),

@@ -66,7 +66,7 @@ def partition(
         open_strict_runner,
     )
     from litesplit.cli.views.partition import show
-    from litesplit.engine.analysis import IsolatedAnalysis
+    from litesplit.engine.analysis import ModelAnalysis
     from litesplit.engine.results.encoding import by_member, json_fields, to_json
     from litesplit.engine.tflite.bundles import naming_member
 
@@ -79,7 +79,7 @@ def partition(
     with exit_on_error(EXIT_BAD_FILE):
         analyses = {}
         for path, read in models_at(model, sample).items():
-            analysis = analyses[path] = IsolatedAnalysis(read, timeout or PREPARE_SECONDS, checks_fp16=checks_fp16)
+            analysis = analyses[path] = ModelAnalysis(read, timeout or PREPARE_SECONDS, checks_fp16=checks_fp16)
             analysis.calls = calls_from_file(read, signature, sample, settings, Limits.from_environment()) or ()
             # LiteRT is asked in a fork, which must come before the target `torch` starts its threads.
             analysis.delegate_check  # noqa: B018

@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from litesplit.config import MIB, Config
-from litesplit.engine.analysis import IsolatedAnalysis, runnable_bundle
+from litesplit.engine.analysis import ModelAnalysis
 from litesplit.engine.mobile.ranges.check import RangeCheck
 from litesplit.engine.partition.verdicts import DelegateCheck
 from litesplit.engine.results.encoding import json_fields, to_json, to_plain
 from litesplit.engine.results.runs import Description, Timing
+from litesplit.engine.runnability import runnable_bundle
 from litesplit.engine.tasks.landmarks.bundle import LANDMARKS_INFO, NO_TASK_INFO, landmark_bundle, member_id
 from litesplit.engine.tasks.landmarks.streams import LandmarkPipeline
 from litesplit.engine.tasks.resolve import check_fit
@@ -62,7 +63,7 @@ def inspect(config: Config, call: Call, file: int | None, known: Findings | None
     if isinstance(job, CheckSettings):
         check_fit(model, read_metadata(model), job.settings)
         return None, None
-    analysis = IsolatedAnalysis(model, config.timeout / 2)
+    analysis = ModelAnalysis(model, config.timeout / 2)
     if isinstance(job, Describe):
         return {"size_bytes": len(content), **to_plain(analysis.description), **_task_fields(model)}, None
     assert isinstance(job, Explain)

@@ -3,7 +3,7 @@
 It needs no torch, so it can live in another process than the members.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -121,6 +121,9 @@ class InputStream:
                 results.append((yield from self._result(shot)))
             else:
                 independent.append(self._result(shot))
+        if self.is_done:
+            # It refers to this stream, so its last picture would wait for the garbage collector.
+            self._shots.close()
         results += yield from together(independent)
         return [result for result in results if result]
 
@@ -141,7 +144,7 @@ class InputStream:
             self.tracking = Tracking()
         return Prediction.of(origin)
 
-    def _read(self, name: str, given: Given | LitesplitError) -> Iterator[_Shot]:
+    def _read(self, name: str, given: Given | LitesplitError) -> Generator[_Shot]:
         try:
             if isinstance(given, LitesplitError):
                 raise given

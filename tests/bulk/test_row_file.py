@@ -69,6 +69,7 @@ def test_the_manifest_has_every_setting_under_its_stored_name():
         "anchors": [8, 16],
         "vocabulary": ["<PAD>"],
         "lines": True,
+        "track": False,
     }
     assert len(stored) == len(fields(Settings)), "a new setting belongs in the manifest"
     manifest = JOB.manifest(Settings(**stored))

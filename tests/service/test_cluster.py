@@ -12,11 +12,13 @@ import numpy as np
 import psutil
 import pytest
 
+from tests.bundles import hands
 from tests.cli.command import litesplit, saved
 from tests.files import npy, picture
 from tests.graphs import accumulator, scaler
 from tests.service.client import at_once, cluster_server, is_alive, ok, own_server, refused
 from tests.service.test_step_delivery import counter, step_with_unfit_output
+from tests.videos import decoded, plain, video
 from tools.local_cluster import kill_tree, local_bucket, local_cluster
 from tools.local_server import wait_for
 
@@ -56,6 +58,16 @@ def test_predictions_are_spread_and_their_drawings_come_back(cluster, tmp_path, 
     assert results[0]["code"] == "unreadable_file"
     assert [each["classes"][0]["index"] for each in results[1:]] == [n % 3 for n in range(1, 8)]
     assert len(list((tmp_path / "drawn" / "in").glob("*.mask.png"))) == 7
+
+
+def test_a_bundles_videos_are_spread_and_drawn(cluster, tmp_path, monkeypatch):
+    for name, value in cluster.environment.items():
+        monkeypatch.setenv(name, value)
+    inputs = [saved(tmp_path / f"{n}.mp4", video(plain(*[(230, 230, 0)] * (20 + n)))) for n in range(3)]
+    command = "predict", saved(tmp_path / "hands.task", hands()), *inputs
+    spread = litesplit(*command, "--batch-size", 1, "--draw", tmp_path / "drawn", "--ray-address", cluster.address)
+    assert sorted(spread.stdout.splitlines()) == sorted(litesplit(*command).stdout.splitlines())
+    assert [len(decoded(tmp_path / "drawn" / f"{n}.mp4.mp4")) for n in range(3)] == [20, 21, 22]
 
 
 class TestTwoServers:

@@ -12,7 +12,8 @@ export async function listModels(signal) {
   const listed = [];
   for (let after = ""; after !== null;) {
     const page = await ask(`models?limit=1000&after=${after}`, { signal });
-    listed.push(...page.models);
+    // A bundle has no graph of its own to show, and its members are listed.
+    listed.push(...page.models.filter(({ members }) => !members));
     after = page.next;
   }
   models = listed;

@@ -16,7 +16,7 @@ from litesplit.api.http.replying import json_response
 from litesplit.api.http.requests.bodies import chunks, read_body, read_fields
 from litesplit.api.http.requests.forms import FormField, FormLayout, is_multipart, read_form
 from litesplit.api.http.requests.state import service_of
-from litesplit.api.service.uploads import temporary_file
+from litesplit.api.service.unpacking import temporary_file
 from litesplit.config import MIB, Limits
 from litesplit.engine.tasks.setting_files import SETTING_FILES, read_setting_files
 from litesplit.engine.tasks.settings import NO_SETTINGS, Settings

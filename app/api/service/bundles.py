@@ -9,7 +9,7 @@ from typing import Any
 import orjson
 
 from litesplit.api.service.catalog import Catalog
-from litesplit.api.service.uploads import models_in, temporary_file
+from litesplit.api.service.unpacking import models_in, temporary_file
 from litesplit.engine.tflite.bundles import naming_member
 from litesplit.errors import UnknownModel
 from litesplit.store.models import Record

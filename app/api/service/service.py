@@ -11,7 +11,8 @@ from litesplit.api.service.catalog import Catalog, can_run, require_runnable
 from litesplit.api.service.counters import Counters
 from litesplit.api.service.names.rollouts import Rollouts
 from litesplit.api.service.names.warming import Warmer
-from litesplit.api.service.uploads import add_file, temporary_file
+from litesplit.api.service.unpacking import temporary_file
+from litesplit.api.service.uploads import add_file
 from litesplit.api.service.usage import Usage
 from litesplit.config import Config
 from litesplit.engine.options import Precision, TargetName, TargetOptions

@@ -1,6 +1,8 @@
 """Decoding video with FFmpeg, through PyAV, and noticing what is missing from it."""
 
+import re
 from collections.abc import Iterator
+from math import inf
 from typing import Any
 
 import av
@@ -24,6 +26,8 @@ _DECODING_BYTES = 48
 _NEGLIGIBLE_SECONDS = 0.25
 # The readers of these step over bytes that they cannot parse, and raise nothing. Less than so many is a header.
 _RESYNCING, _HEADER_BYTES = ("matroska", "avi"), 256
+# The end of a frame, or of the file before some junk. The decoder of GIFs does not mind a frame that is cut short.
+_GIF_END = re.compile(rb"\0(;|\Z)")
 
 
 class VideoDecoder:
@@ -33,8 +37,11 @@ class VideoDecoder:
         self._file = file
         self._limits = limits
         self._reformatter = VideoReformatter()
-        # Frames so far, the damaged ones included.
+        # The next frame's number. After damage it follows from the packets before each key frame, by its timestamp.
         self._count = 0
+        self._key_numbers: dict[int | None, int] = {}
+        # Timestamps: the latest that the decoder has been sent, and the latest that may belong to a damaged packet.
+        self._latest_sent = self._suspect_until = -inf
         # On the file's own clock: the first frame's time, and how far the packets of any stream reach.
         self._zero: float | None = None
         self._reached = 0.0
@@ -54,6 +61,9 @@ class VideoDecoder:
             for decoded in self._decoded(container, stream):
                 yield from self._placed(decoded)
             stated = (container.duration or 0) / av.time_base
+            if found.demuxer == "avi" and stream.time_base:
+                # FFmpeg shortens the length of one that is cut short, but not its count of frames.
+                stated = float(stream.frames * stream.time_base)
             # Some formats count it from the first packet, and others from 0.
             is_cut = stated > self._reached + max(-(container.start_time or 0) / av.time_base, 0) + _NEGLIGIBLE_SECONDS
             if not self._count:
@@ -83,65 +93,75 @@ class VideoDecoder:
         return stream
 
     def _decoded(self, container: InputContainer, stream: av.VideoStream) -> Iterator[av.VideoFrame | None]:
-        """The frames, with None for each packet or range of bytes that gave none."""
+        """The frames, with None wherever a packet is lost or refused."""
         for packet in self._packets(container, stream):
             try:
                 yield from stream.decode(packet) if packet else [None]
             except av.FFmpegError:
                 yield None
-        while True:
+        # Each of the decoder's threads may still hold an error, behind which there are frames.
+        for _ in range(_MAX_THREADS + 1):
             try:
                 yield from stream.decode(None)
+                return
             except av.EOFError:
                 return
             except av.FFmpegError:
                 yield None
-            else:
-                return
 
     def _packets(self, container: InputContainer, stream: av.VideoStream) -> Iterator[Any]:
         """The stream's packets, with None wherever some are lost."""
-        resyncs = container.format.name.partition(",")[0] in _RESYNCING
+        demuxer = container.format.name.partition(",")[0]
         position = None
         has_stepped = False
-        expected = None
+        expected = inf
+        count = 0
         try:
             for packet in container.demux():
                 if not packet.size:
                     continue
-                start = packet.pts if packet.pts is not None else packet.dts
-                if start is not None:
-                    self._reached = max(self._reached, float((start + (packet.duration or 0)) * packet.time_base))
-                if resyncs and packet.pos is not None:
+                start = (packet.dts if packet.pts is None else packet.pts) or 0
+                duration = packet.duration or 0
+                self._reached = max(self._reached, float((start + duration) * packet.time_base))
+                if demuxer in _RESYNCING and packet.pos is not None:
                     has_stepped |= position is not None and packet.pos - position > _HEADER_BYTES
                     position = packet.pos + packet.size
                 if packet.stream_index != stream.index:
                     continue
                 # Bytes between packets may be padding, and a pause may be a variable rate, but both at once are a loss.
-                if has_stepped and expected is not None and start is not None and start > expected:
+                if has_stepped and start > expected:
                     yield None
                 has_stepped = False
-                expected = None if start is None else max(start + 1.5 * (packet.duration or 0), expected or start)
-                yield None if packet.is_corrupt else packet
+                self._latest_sent = max(self._latest_sent, start)
+                expected = self._latest_sent + 1.5 * duration
+                if packet.is_keyframe:
+                    self._key_numbers[start] = count
+                count += not packet.is_discard
+                yield (
+                    None
+                    if packet.is_corrupt or (demuxer == "gif" and not _GIF_END.search(bytes(packet)[-_HEADER_BYTES:]))
+                    else packet
+                )
         except av.FFmpegError:
             yield None
 
     def _placed(self, decoded: av.VideoFrame | None) -> Iterator[Frame | Damage]:
         """The frame with its number and time, after the damaged stretch that it ends. Nothing if it is in one."""
-        number = self._count
-        self._count += 1
-        is_sound = decoded is not None and not decoded.is_corrupt
-        if not is_sound and self._damaged_at is None:
-            self._damaged_at = self._end
-        if decoded is None:
+        if decoded is None or decoded.is_corrupt:
+            self._damaged_at = self._end if self._damaged_at is None else self._damaged_at
+            # The decoder works ahead and out of order, so the fault may lie in any packet that it has been sent.
+            self._suspect_until = self._latest_sent
             return
         if self._zero is None:
             self._zero = decoded.time
         start = self._end if decoded.time is None else round(decoded.time - (self._zero or 0), 6)
         self._end = start + float((decoded.duration or 0) * (decoded.time_base or 0))
+        counted = self._key_numbers.pop(decoded.pts, self._count)
         if self._damaged_at is not None:
-            if not is_sound or not decoded.key_frame:
+            if not decoded.key_frame or (decoded.pts is not None and decoded.pts <= self._suspect_until):
                 return
             yield Damage(round(min(self._damaged_at, start), 6), start)
             self._damaged_at = None
-        yield Frame(number=number, start=start, decoded=decoded, reformatter=self._reformatter)
+            self._count = max(self._count, counted)
+        self._count += 1
+        yield Frame(number=self._count - 1, start=start, decoded=decoded, reformatter=self._reformatter)

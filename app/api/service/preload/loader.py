@@ -14,7 +14,7 @@ from litesplit.api.service.catalog import Catalog
 from litesplit.api.service.counters import Counters
 from litesplit.api.service.names.rollouts import check_takeover, move_name
 from litesplit.api.service.preload.ownership import Claim, Found, after_load, claims, numbered, owners, takes_name
-from litesplit.api.service.uploads import Described, models_in
+from litesplit.api.service.unpacking import Described, models_in
 from litesplit.config import Config
 from litesplit.errors import BadConfiguration, IncompatibleModel, InvalidModel, NameMoved, TooLarge
 from litesplit.store.names import HistoryEntry, LoadOrigin, holder

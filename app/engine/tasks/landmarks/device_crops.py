@@ -20,7 +20,7 @@ class DevicePictures:
         self._sent: dict[int, tuple[Array, torch.Tensor]] = {}
 
     def cut(self, crops: Sequence[Crop], size: Size, scaling: Scaling) -> torch.Tensor:
-        """`cut` for crops that are all padded or all not, as one batch."""
+        """`cut` for crops that are all padded or all not, with a leading axis of rows."""
 
         def sent(values: Any) -> torch.Tensor:
             return torch.tensor(np.asarray(values), device=self._device)
@@ -36,4 +36,4 @@ class DevicePictures:
         rows = taps_at(torch, y / divisor, height, crops[0].is_padded)
         packed = torch.cat([tensor for _, tensor in self._sent.values()])
         batch: torch.Tensor = scaled(torch, sampled(packed, columns, rows, width, start), scaling)
-        return batch
+        return batch[:, None]

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, TypeVar
 from litesplit.config import Limits
 from litesplit.engine.litert.description import describe
 from litesplit.engine.results.runs import Description
-from litesplit.engine.tflite.bundles import Bundle, naming_member
+from litesplit.engine.tflite.bundles import BundleContents, naming_member
 from litesplit.engine.tflite.graph import TfliteModel
 from litesplit.engine.tflite.reader import read_model
 from litesplit.system.processes import CAN_FORK, Crashed, isolated
@@ -42,7 +42,7 @@ def description_of(model: TfliteModel, seconds: float | None) -> Description:
         return replace(describe(model, prepare=False), runnable=False, problem=problem)
 
 
-def runnable_bundle(bundle: Bundle, seconds: float | None = None) -> "LandmarkBundle":
+def runnable_bundle(bundle: BundleContents, seconds: float | None = None) -> "LandmarkBundle":
     """Raises unless it is a landmarker whose models all run."""
     from litesplit.engine.tasks.landmarks.bundle import landmark_bundle
 

@@ -1,12 +1,13 @@
 """A task, a layout or a scale comes from the file or the user. Where neither tells, the error names the setting."""
 
 import json
-from dataclasses import astuple, replace
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import litesplit
+from litesplit import Keypoint
 from litesplit.engine.tflite.builder import GraphBuilder, affine
 from tests.files import WIDE_GAMUT, npy, picture, recording, zipped
 from tests.graphs import packed
@@ -160,7 +161,7 @@ def test_keypoints_have_the_names_of_their_class():
     rows = filled(84, [0.5, 0.5, 0.5, 0.5, 0, 0.9, 0.25, 0.5, 0.75, 1]).T
     model = exported(rows, task="pose", kpt_shape=[2, 2], kpt_names={0: ["rim", "base"], 1: ["bow", "tip"]})
     (found,) = only(model, SQUARE).detections
-    assert list(map(astuple, found.keypoints)) == [("bow", 32, 64, None), ("tip", 96, 128, None)]
+    assert found.keypoints == [Keypoint("bow", 32, 64, None), Keypoint("tip", 96, 128, None)]
 
 
 def bare_yolo(extra, then=lambda net, y: y):
@@ -188,7 +189,7 @@ def scaled_by_row(net, y):
 def test_the_graph_shows_which_rows_of_a_yolo_with_no_metadata_are_scores(then):
     (found,) = only(bare_yolo(51, then), SQUARE).detections
     assert (found.index, round(found.score, 2), found.box) == (0, 0.88, (48, 32, 32, 64))
-    assert list(map(astuple, found.keypoints)) == [(None, 32, 64, 0.875)] * 17
+    assert found.keypoints == [Keypoint(None, 32, 64, 0.875)] * 17
 
 
 def test_rows_of_a_yolo_that_the_graph_does_not_explain_are_not_guessed():
@@ -413,7 +414,7 @@ def test_a_blazeface_is_decoded_once_the_user_says_that_it_is_one(shows, setting
     assert found.settings.anchors == (8, 16, 16)
     # The first is the mean of two by their scores, 0.9 and 0.6.
     assert boxes(found.results[0]) == [(None, 0.9, 33, 0, 32, 32), (None, 0.75, 48, 80, 64, 32)]
-    assert astuple(found.results[0].detections[0].keypoints[0]) == (None, 57.6, 8, None)
+    assert found.results[0].detections[0].keypoints[0] == Keypoint(None, 57.6, 8, None)
 
 
 def test_anchors_that_are_unknown_or_do_not_fit_are_asked_for():

@@ -177,7 +177,7 @@ def test_keypoints_are_named_and_lie_on_the_picture():
     points = np.tile([0.5, 0.25, 0.125], (1, 1, 17, 1))
     points[0, 0, 16] = 0.625, 0.75, 0.5
     (point,) = only(packed(answering(points)), threshold=0.25).keypoints
-    assert astuple(point) == ("right_ankle", 150, 75, 0.5)
+    assert point == litesplit.Keypoint("right_ankle", 150, 75, 0.5)
 
 
 def test_a_picture_comes_out_with_a_further_input_applied():

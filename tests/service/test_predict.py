@@ -41,8 +41,8 @@ def bare(api, request):
 
 def test_a_photo_gives_labelled_boxes_and_a_bad_file_its_own_error(api):
     model = api.upload(two_boxes(), name="two-boxes")
-    reply = ok(predict(api, "two-boxes", b"<html>", WIDE, b"", threshold=0.7, hop=1))
-    assert (reply["model_id"], reply["task"], reply["unused"]) == (model, "detection", ["hop"])
+    reply = ok(predict(api, "two-boxes", b"<html>", WIDE, b"", threshold=0.7, sample_rate=1))
+    assert (reply["model_id"], reply["task"], reply["unused"]) == (model, "detection", ["sample_rate"])
     assert reply["settings"] == {"threshold": 0.7, "mean": [0], "std": [255], "resize": "stretch", "antialias": False}
     dog = {"index": 1, "label": "dog", "score": pytest.approx(0.9), "box": [50, 25, 100, 50]}
     assert reply["results"][1] == {"input": "été 1.bin", "detections": [dog]}

@@ -40,14 +40,16 @@ class Host:
             file.write_bytes(MODELS[model] if isinstance(model, int) else model)
 
     def start(self, files={}, load=("",)):  # noqa: B006
-        """Write the files, load, and return the model of every name."""
+        """Write the files, load, and return the model of every name but a whole bundle's."""
         self.write(files)
         self.store.prepare()
         config = replace(self.supervisor.config, load=tuple(self.folder / path for path in load))
         counters = Counters(memory := new_counters(1), 0)
         os.close(memory)
         self.warmed = asyncio.run(preload(config, self.supervisor.specs, counters))
-        return {name: IDS.index(self.store.naming.holder(name)) for name in self.store.all_names("", 99)}
+        held = {name: self.store.naming.holder(name) for name in self.store.all_names("", 99)}
+        self.bundles = [name for name, model_id in held.items() if self.store.content(model_id).startswith(b"PK")]
+        return {name: IDS.index(model_id) for name, model_id in held.items() if name not in self.bundles}
 
     def move(self, name, model):
         """Give a name with no record of a load, as a user does, and as a release that kept no such records did."""
@@ -165,11 +167,17 @@ def test_a_bundles_members_are_moved_and_left_one_by_one(host):
     assert host.start(kit(0, 3)) == {"kit.a": 2, "kit.b": 3}
 
 
+def test_a_bundle_has_its_files_name_unless_a_model_beside_it_does(host):
+    kit = zipped({"a.tflite": MODELS[0]})
+    assert host.start({"kit.task": kit, "face.task": kit, "face.tflite": 1}) == {"kit.a": 0, "face.a": 0, "face": 1}
+    assert host.bundles == ["kit"]
+
+
 def test_a_file_that_cannot_run_takes_no_name_from_one_that_does(host, caplog):
     names = host.start({"prod.tflite": 0, "kit.task": zipped({"a.tflite": MODELS[1], "b.tflite": MODELS[2]})})
     broken = zipped({"a.tflite": MODELS[3], "b.tflite": one_node("FlexB")})
     assert host.start({"prod.tflite": one_node("FlexA"), "kit.task": broken}) == host.start() == names
-    assert len(host.store.ids()) == 6 and "FlexA" in caplog.text and sorted(host.warmed) == sorted(names)
+    assert len(host.store.ids()) == 8 and "FlexA" in caplog.text and sorted(host.warmed) == sorted([*names, "kit"])
     mended = zipped({"a.tflite": MODELS[3], "b.tflite": MODELS[4]})
     assert host.start({"kit.task": mended}) == {"prod": 0, "kit.a": 3, "kit.b": 4}
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from litesplit.api.service.bundles import members_of
 from litesplit.api.service.catalog import require_runnable
-from litesplit.api.service.predictions import Found, PredictRun
+from litesplit.api.service.predictions import ChunkResults, PredictRun
 from litesplit.engine.options import Precision, TargetOptions
 from litesplit.engine.results.encoding import to_json
 from litesplit.engine.tasks.predictions import Origin, Prediction
@@ -53,7 +53,7 @@ class LandmarkRun(PredictRun):
                 require_runnable(member)
         return await super().results()
 
-    async def _run(self, chunk: Sequence[PredictInput], found: list[Found]) -> None:
+    async def _run(self, chunk: Sequence[PredictInput], found: list[ChunkResults]) -> None:
         job = FindLandmarks(
             model_id=self.model_id,
             settings=self._settings,
@@ -74,7 +74,7 @@ class LandmarkRun(PredictRun):
                     self._step.state = each.state
                 for position, result in each.results:
                     # A copy, since the slot that it lies in may be far larger.
-                    found.append(Found(position, result.copy(), 1))
+                    found.append(ChunkResults(position, result.copy(), 1))
                     self._count(1, result.nbytes)
 
     async def _failed(self, origin: Origin) -> Array:

@@ -47,7 +47,7 @@ class PredictRequest:
     other_inputs: Mapping[str, Array]
 
 
-class Found(NamedTuple):
+class ChunkResults(NamedTuple):
     """Some results of a chunk, which are put in the order of their positions."""
 
     position: int
@@ -164,7 +164,7 @@ class PredictRun:
         return await self._postprocess([origin], ())
 
     async def _attempt(self, chunk: Sequence[PredictInput]) -> list[Array]:
-        found: list[Found] = []
+        found: list[ChunkResults] = []
         try:
             await self._run(chunk, found)
         except Exception:
@@ -175,7 +175,7 @@ class PredictRun:
             raise
         return [each.json for each in sorted(found, key=lambda each: each.position)]
 
-    async def _run(self, chunk: Sequence[PredictInput], found: list[Found]) -> None:
+    async def _run(self, chunk: Sequence[PredictInput], found: list[ChunkResults]) -> None:
         """Add the chunk's results to those `found`, and count them, as they come."""
         is_long = len(self._chunks) > 1
         job = Preprocess(
@@ -192,7 +192,9 @@ class PredictRun:
                 self._check_only_input([origin.error for origin in batch.origins])
                 samples = ModelBatch(self.model_id, self._signature, inputs=batch.inputs, rows=batch.rows)
                 parts = await self._infer(samples, is_long) if batch.rows else ()
-                found.append(Found(0, await self._postprocess(batch.origins, parts, is_long), len(batch.origins)))
+                found.append(
+                    ChunkResults(0, await self._postprocess(batch.origins, parts, is_long), len(batch.origins))
+                )
                 self._count(len(batch.origins), found[-1].json.nbytes)
 
     async def _infer(self, batch: ModelBatch, is_long: bool) -> Sequence[BatchOutputs]:

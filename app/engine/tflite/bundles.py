@@ -14,20 +14,20 @@ from litesplit.errors import LitesplitError, UnknownSignature
 _LISTED_MEMBERS = 8
 
 
-class Bundle(NamedTuple):
+class BundleContents(NamedTuple):
     # Both by their paths through any nested bundles.
     models: Mapping[str, TfliteModel]
     files: Mapping[str, bytes]
 
 
-def read_bundle(content: bytes, limits: Limits) -> Bundle | None:
+def read_bundle(content: bytes, limits: Limits) -> BundleContents | None:
     """None if the content is a model, or no zip."""
     files = unpacked(content, limits)
     models = {}
     for path in [path for path in files if is_model(files[path])]:
         with naming_member(path):
             models[path] = read_model(files.pop(path), limits)
-    return Bundle(models, files) if models else None
+    return BundleContents(models, files) if models else None
 
 
 def listed_members(paths: Collection[str]) -> str:

@@ -22,6 +22,7 @@ from litesplit.engine.tasks.preprocess.files import decoding_inputs
 from litesplit.engine.tasks.settings import Files
 from litesplit.engine.tasks.task_detection import TaskDetection
 from litesplit.engine.tensors.outputs import BatchOutputs
+from litesplit.engine.tflite.archives import is_model
 from litesplit.engine.tflite.bundles import read_bundle
 from litesplit.engine.tflite.metadata import read_metadata
 from litesplit.engine.tflite.reader import read_model
@@ -45,7 +46,6 @@ from litesplit.workers.ipc.messages import (
     Reply,
     Resume,
     SentFile,
-    Warm,
     WorkerEnded,
 )
 from litesplit.workers.ipc.shared_memory import STEP_BYTES
@@ -219,21 +219,22 @@ class DecoderWorker:
             entries = ranker.entries(job.outputs, job.shapes, job.count)
             self.config.limits.check_reply(job.outputs.nbytes + _RANKED_BYTES * entries)
             return (yield from ranker.ranking(job.outputs, job.shapes, job.count, job.is_batch))
-        assert isinstance(job, Warm)
-        (self._model if job.signatures else self._bundle)(job.model_id)
+        if job.model_id not in self.models:
+            content = self.source.content(job.model_id)
+            (self._model if is_model(content) else self._bundle)(job.model_id, content)
         return []
 
-    def _model(self, model_id: str) -> dict[str, TaskDetection]:
+    def _model(self, model_id: str, content: bytes | None = None) -> dict[str, TaskDetection]:
         if model_id not in self._signatures:
-            model = read_model(self.source.content(model_id), self.config.limits)
+            model = read_model(content or self.source.content(model_id), self.config.limits)
             metadata = read_metadata(model)
             self._signatures[model_id] = {each.key: TaskDetection(model, each, metadata) for each in model.entry_points}
             self._list_models()
         return self._signatures[model_id]
 
-    def _bundle(self, model_id: str) -> LandmarkBundle:
+    def _bundle(self, model_id: str, content: bytes | None = None) -> LandmarkBundle:
         if model_id not in self._bundles:
-            bundle = read_bundle(self.source.content(model_id), self.config.limits)
+            bundle = read_bundle(content or self.source.content(model_id), self.config.limits)
             assert bundle
             self._bundles[model_id] = landmark_bundle(bundle)
             self._list_models()

@@ -18,7 +18,7 @@ from litesplit.engine.tasks.landmarks.streams import LandmarkPipeline
 from litesplit.engine.tasks.resolve import check_fit
 from litesplit.engine.tasks.task_detection import task_info
 from litesplit.engine.tflite.archives import is_model
-from litesplit.engine.tflite.bundles import Bundle, read_bundle
+from litesplit.engine.tflite.bundles import BundleContents, read_bundle
 from litesplit.engine.tflite.external_weights import unpacked
 from litesplit.engine.tflite.graph import TfliteModel
 from litesplit.engine.tflite.metadata import read_metadata
@@ -79,7 +79,7 @@ def inspect(config: Config, call: Call, file: int | None, known: Findings | None
     return to_json({"model_id": job.model_id, **json_fields(explained)}), findings
 
 
-def _bundle_fields(bundle: Bundle, seconds: float) -> dict[str, Any]:
+def _bundle_fields(bundle: BundleContents, seconds: float) -> dict[str, Any]:
     members = [{"path": path, "id": member_id(model)} for path, model in bundle.models.items()]
     kind = problem = None
     try:

@@ -69,7 +69,8 @@ async def _load(catalog: Catalog, paths: Sequence[Path]) -> list[str]:
             await _read(catalog, path, relative, opened, is_named=path in paths)
             for path, relative in dict.fromkeys(_files(paths))
         ]
-        names = await _own_names(catalog, [list(models) for models in files], paths)
+        bundles = {found for models in files for found, model in models.items() if model and "members" in model.record}
+        names = await _own_names(catalog, [list(models) for models in files], paths, bundles)
         to_warm: dict[str, str] = {}
         for models in files:
             readable = {found: model for found, model in models.items() if model}
@@ -104,14 +105,18 @@ async def _read(
     }
 
 
-async def _own_names(catalog: Catalog, files: list[list[Found]], paths: Sequence[Path]) -> dict[Found, list[_OwnName]]:
+async def _own_names(
+    catalog: Catalog, files: list[list[Found]], paths: Sequence[Path], bundles: set[Found]
+) -> dict[Found, list[_OwnName]]:
     """The names that belong to each model. A name that could belong to several is given to none."""
     loads = await catalog.call_store(catalog.store.loads)
     named = {str(path.absolute()) for path in paths}
     claimed = claims(files, loads)
     own: dict[Found, list[_OwnName]] = {found: [] for models in files for found in models}
     histories = await asyncio.gather(*map(catalog.history, claimed))
-    for (name, claimants), history in zip(claimed.items(), histories, strict=True):
+    for (name, every), history in zip(claimed.items(), histories, strict=True):
+        # `face.tflite` keeps its name beside `face.task`.
+        claimants = {found: claim for found, claim in every.items() if found not in bundles} or every
         load = loads.get(name) if history else None
         has_namesake = bool(history and not load and await catalog.history(numbered(name, 2)))
         best = sorted(owners(claimants, history, load, has_namesake), key=lambda found: found.origin)

@@ -17,7 +17,7 @@ from litesplit.engine.tasks.postprocess.postprocessor import labels_of
 from litesplit.engine.tasks.predictions import TaskInfo
 from litesplit.engine.tasks.preprocess.image import stated_scaling
 from litesplit.engine.tasks.settings import Task
-from litesplit.engine.tflite.bundles import Bundle, listed_members
+from litesplit.engine.tflite.bundles import BundleContents, listed_members
 from litesplit.engine.tflite.dtypes import DType
 from litesplit.engine.tflite.graph import TfliteModel
 from litesplit.engine.tflite.metadata import read_metadata
@@ -95,7 +95,7 @@ class LandmarkBundle:
         return [self.detector, self.landmarks, *filter(None, further)]
 
 
-def landmark_bundle(bundle: Bundle) -> LandmarkBundle:
+def landmark_bundle(bundle: BundleContents) -> LandmarkBundle:
     """Raises `NotRunnable` unless each of the bundle's models has its part in one landmarker."""
     members = [Member(path, model) for path, model in bundle.models.items()]
     for kind in KINDS:

@@ -10,11 +10,11 @@ CODECS = {"mp4": "libx264", "mov": "libx264", "webm": "libvpx-vp9", "matroska": 
 _QUALITY = {"libx264": {"crf": "12", "sc_threshold": "0"}, "libvpx-vp9": {"crf": "12"}, "mpeg4": {}}
 
 
-def video(frames, container="mp4", times=None, turn=None, options=None, path=None):
+def video(frames, container="mp4", times=None, turn=None, options=None, path=None, codec=None):
     """At 25 frames a second or at these milliseconds, each tenth a key frame. `turn` is degrees and a flip."""
     saved = io.BytesIO()
     with av.open(path or saved, "w", container, container_options=options if container == "mp4" else None) as file:
-        codec = CODECS[container]
+        codec = codec or CODECS[container]
         stream = file.add_stream(codec, 25, {"g": "10", "keyint_min": "10", **_QUALITY[codec]})
         context = stream.codec_context
         context.height, context.width = np.shape(frames[0])[:2]

@@ -8,7 +8,7 @@ ROOT = Path(__file__).parents[1]
 
 
 def floors() -> dict[str, str]:
-    """Each dependency's floor, with those of the `grpc` and `ray` extras. One without a floor is an error."""
+    """Each dependency's floor, with those of the `grpc` and `ray` extras. An extra overrules. Each must have one."""
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     extras = project["optional-dependencies"]
     required = [*project["dependencies"], *extras["grpc"], *extras["ray"]]

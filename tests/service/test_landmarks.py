@@ -1,6 +1,7 @@
 import json
 import os
 import signal
+from hashlib import sha256
 
 import numpy as np
 import pytest
@@ -126,7 +127,10 @@ def test_an_unknown_bundle_is_refused_and_its_members_run(api):
 
 
 def test_a_loaded_bundle_is_warm_and_outlasts_its_members_deletion_and_its_processes(tmp_path):
-    with own_server("--load", saved(tmp_path / "hands.task", hands())) as api:
+    # It is larger than a file's buffer.
+    content = hands(**{"notes.bin": np.random.default_rng(0).bytes(100_000)})
+    with own_server("--load", saved(tmp_path / "hands.task", content)) as api:
+        assert api.upload(content) == ok(api.http.get("/names/hands"))["model_id"] == sha256(content).hexdigest()
         members = [each["id"] for each in ok(api.http.get("/models/hands"))["members"]]
         (worker,) = (each for each in ok(api.http.get("/workers")) if each["role"] == "inference")
         assert sorted(worker["models"]) == sorted(members)

@@ -34,7 +34,10 @@ class VideoDecoder:
     """One pass over a file's frames. Those that build on a damaged one are dropped, up to the next key frame."""
 
     def __init__(self, file: File, limits: Limits) -> None:
+        found = format_of(file.read(START_BYTES))
+        assert found
         self._file = file
+        self._format = found
         self._limits = limits
         self._reformatter = VideoReformatter()
         # The next frame's number. After damage it follows from the packets before each key frame, by its timestamp.
@@ -50,18 +53,16 @@ class VideoDecoder:
         self._damaged_at: float | None = None
 
     def frames(self) -> Iterator[Frame | Damage]:
-        found = format_of(self._file.read(START_BYTES))
-        assert found
         with (
             readable(self._file.name, av.FFmpegError),
             opened_file(self._file) as (read_at, length),
-            container_of(Part(read_at, 0, length), found.demuxer) as container,
+            container_of(Part(read_at, 0, length), self._format.demuxer) as container,
         ):
             stream = self._video_stream(container)
             for decoded in self._decoded(container, stream):
                 yield from self._placed(decoded)
             stated = (container.duration or 0) / av.time_base
-            if found.demuxer == "avi" and stream.time_base:
+            if self._format.demuxer == "avi" and stream.time_base:
                 # FFmpeg shortens the length of one that is cut short, but not its count of frames.
                 stated = float(stream.frames * stream.time_base)
             # Some formats count it from the first packet, and others from 0.
@@ -88,7 +89,7 @@ class VideoDecoder:
         }
         codec.thread_type = "AUTO"
         codec.thread_count = min(usable_cores(), _MAX_THREADS)
-        if stream.start_time is not None and stream.time_base:
+        if stream.start_time is not None and stream.time_base and self._format.demuxer != "avi":
             self._zero = float(stream.start_time * stream.time_base)
         return stream
 
@@ -111,7 +112,7 @@ class VideoDecoder:
 
     def _packets(self, container: InputContainer, stream: av.VideoStream) -> Iterator[Any]:
         """The stream's packets, with None wherever some are lost."""
-        demuxer = container.format.name.partition(",")[0]
+        demuxer = self._format.demuxer
         position = None
         has_stepped = False
         expected = inf
@@ -152,9 +153,11 @@ class VideoDecoder:
             # The decoder works ahead and out of order, so the fault may lie in any packet that it has been sent.
             self._suspect_until = self._latest_sent
             return
-        if self._zero is None:
-            self._zero = decoded.time
-        start = self._end if decoded.time is None else round(decoded.time - (self._zero or 0), 6)
+        # An AVI has no times of presentation, and FFmpeg's guesses at them are out of order.
+        ticks = decoded.dts if self._format.demuxer == "avi" else decoded.pts
+        time = None if ticks is None or not decoded.time_base else float(ticks * decoded.time_base)
+        self._zero = time if self._zero is None else self._zero
+        start = round(self._end if time is None else time - (self._zero or 0), 6)
         self._end = start + float((decoded.duration or 0) * (decoded.time_base or 0))
         counted = self._key_numbers.pop(decoded.pts, self._count)
         if self._damaged_at is not None:

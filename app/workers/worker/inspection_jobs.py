@@ -100,6 +100,10 @@ def _task_fields(model: TfliteModel) -> dict[str, Any]:
 
 
 def _read_all(descriptor: int) -> bytes:
+    """The file's bytes. Its position is shared with the sender, whose buffer relies on it, and so is put back."""
     with os.fdopen(descriptor, "rb", buffering=0) as file:
+        position = file.tell()
         file.seek(0)
-        return file.readall()
+        content = file.readall()
+        file.seek(position)
+        return content

@@ -49,6 +49,11 @@ def test_a_variable_rate_keeps_its_times_and_a_pause_is_no_damage(container):
     assert [frame.start for frame in read(video(noisy(6), container, times))] == [time / 1000 for time in times]
 
 
+def test_an_avi_whose_frames_are_stored_out_of_order_gives_their_times_in_order():
+    frames = read(video(plain(*range(100, 112)), "avi", codec="libx264"))
+    assert [frame.start for frame in frames] == [number / 25 for number in range(12)]
+
+
 def test_a_hop_takes_the_first_frame_at_or_after_each_multiple():
     assert [frame.number for frame in read(video(noisy(12)), hop=0.12)] == [0, 3, 6, 9]
     frames = read(video(noisy(6), times=[0, 20, 70, 3070, 3100, 3600]), hop=0.5)

@@ -13,7 +13,7 @@ from litesplit.config import Limits
 from litesplit.engine.media.formats import File, Kind, format_of, readable
 from litesplit.engine.media.image import opened_picture
 from litesplit.engine.tasks.postprocess.skeletons import connections
-from litesplit.engine.tasks.predictions import Category, Detection, Keypoint, Prediction, Share
+from litesplit.engine.tasks.predictions import Category, Detection, Keypoint, Keypoints, Prediction, Share
 
 Colour = tuple[int, int, int]
 MASK_SUFFIX, _JPEG, _PNG = ".mask.png", ".jpg", ".png"
@@ -159,7 +159,9 @@ class _Canvas:
             self._caption(each, value, 0, line * self._line_height)
 
     def _caption(self, of: Category | Detection | Share, value: str, x: float, y: float) -> None:
-        text = f" {_name(of)} {value} "
+        # A face or a pose is the only class of its bundle.
+        is_nameless = isinstance(of, Detection) and isinstance(of.keypoints, Keypoints) and not of.label
+        text = f" {value} " if is_nameless else f" {_name(of)} {value} "
         width = self._draw.textlength(text, self._font)
         x, y = max(min(x, self.image.width - width), 0), max(y, 0)
         is_background = isinstance(of, Share) and not of.index

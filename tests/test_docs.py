@@ -7,8 +7,10 @@ import litesplit
 from examples.model import demo_model
 from litesplit.api.http.errors import ROUTING_CODES, STATUSES
 from litesplit.config import Limits
+from tests.bundles import hands
 from tests.files import picture
 from tests.task_models import two_boxes
+from tests.videos import plain, video
 from tools.generate_docs import OPERATORS, REWRITES, operators_page, rewrites_page
 from tools.local_server import ROOT
 
@@ -56,6 +58,8 @@ def test_the_python_examples_run(page, tmp_path, monkeypatch):
     (tmp_path / "model.tflite").write_bytes(demo_model())
     (tmp_path / "ssd_mobilenet.tflite").write_bytes(two_boxes())
     (tmp_path / "photo.jpg").write_bytes(picture([[0]], "JPEG"))
+    (tmp_path / "hand_landmarker.task").write_bytes(hands())
+    (tmp_path / "wave.mp4").write_bytes(video(plain((0, 255, 0), (0, 255, 0))))
     monkeypatch.chdir(tmp_path)
     examples, names = re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL), {}
     for example in examples:

@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 LOWEST := .venv-lowest
 # The releases of Triton, besides the installed one, that `make test-long` runs the kernel tests under.
 TRITONS ?= 3.6.0
-SMOKE := tests/cli/test_help.py tests/engine/media \
+SMOKE := tests/cli/test_help.py tests/engine/media tests/cli/test_landmarks.py \
 	tests/cli/test_run.py::test_results_mirror_the_inputs_and_a_bad_file_stops_no_other \
 	tests/service/test_cluster.py::TestTwoServers::test_they_share_their_workers_and_so_their_sequences \
 	$(patsubst %,tests/service/test_%.py,access bucket files forms grpc http_protocol infer models protocol slow_clients)

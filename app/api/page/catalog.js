@@ -4,6 +4,7 @@ import { ask } from "./server.js";
 
 const LONGEST_BASE = 56;
 let models = [];
+let takenNames = new Set();
 
 export const knownModels = () => models;
 export const findModel = (reference) => models.find(({ id, names }) => id === reference || names.includes(reference));
@@ -12,11 +13,12 @@ export async function listModels(signal) {
   const listed = [];
   for (let after = ""; after !== null;) {
     const page = await ask(`models?limit=1000&after=${after}`, { signal });
-    // A bundle has no graph of its own to show, and its members are listed.
-    listed.push(...page.models.filter(({ members }) => !members));
+    listed.push(...page.models);
     after = page.next;
   }
-  models = listed;
+  takenNames = new Set(["stats", ...listed.flatMap(({ names }) => names)]);
+  // A bundle has no graph of its own to show, and its members are listed.
+  models = listed.filter(({ members }) => !members);
 }
 
 /** Fails for a name that is in use: clients may rely on it, so the page never moves one. */
@@ -39,7 +41,7 @@ function freeName(text) {
       .slice(0, LONGEST_BASE)
       .replace(/_+$/, "") || "model";
   let name = base;
-  for (let number = 2; name === "stats" || findModel(name); number++) name = `${base}-${number}`;
+  for (let number = 2; takenNames.has(name) || findModel(name); number++) name = `${base}-${number}`;
   return name;
 }
 

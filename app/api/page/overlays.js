@@ -69,7 +69,11 @@ function drawKeypoints(context, keypoints, unit) {
 function drawDetection(context, detection, unit) {
   const [[x, y, width, height], text] = [detection.box, `${classLabel(detection)} ${detection.score.toFixed(2)}`];
   context.strokeStyle = context.fillStyle = colour(detection.index);
-  context.strokeRect(x, y, width, height);
+  context.save();
+  context.translate(x + width / 2, y + height / 2);
+  context.rotate(detection.angle ?? 0);
+  context.strokeRect(-width / 2, -height / 2, width, height);
+  context.restore();
   const [left, top] = [Math.max(x, 0), Math.max(y - 11 * unit, 0)];
   context.fillRect(left, top, context.measureText(text).width + 4 * unit, 11 * unit);
   context.fillStyle = "#fff";

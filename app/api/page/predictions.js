@@ -72,7 +72,7 @@ function recordingView(task, windows, file) {
   return tensorView("embedding", { dtype: "float32", shape: [windows.length, values.length / windows.length], values });
 }
 
-/** The results of each input. Those of a recording are its windows, which follow one another. */
+/** The results of each input. Those of a recording or a video are its windows or frames, which follow one another. */
 function byInput(results) {
   const groups = [];
   for (const result of results) {
@@ -91,11 +91,13 @@ export async function predictionViews(reply, files) {
     const [good, errors] = [group.filter(({ error }) => !error), new Set(group.map(({ error }) => error))];
     const view =
       good.length > 0 &&
-      (good[0].start === undefined
+      (good[0].start === undefined || good[0].frame !== undefined
         ? await singleView(reply.task, good[0], files[position])
         : recordingView(reply.task, good, files[position]));
+    const frames =
+      good[0]?.frame !== undefined && note(`This is the first of ${good.length} frames. The JSON has them all.`);
     const problems = [...errors].map((error) => error && html("p", { class: "problem" }, error));
-    views.push(html("section", {}, groups.length > 1 && html("h3", {}, group[0].input), problems, view));
+    views.push(html("section", {}, groups.length > 1 && html("h3", {}, group[0].input), problems, frames, view));
   }
   const json = () => new Blob([JSON.stringify(reply, null, 2)], { type: "application/json" });
   return [views, html("p", {}, downloadButton("Download as JSON", `${reply.task}.json`, json))];

@@ -2,6 +2,7 @@ import pytest
 from playwright.sync_api import expect
 
 from examples.model import demo_model
+from tests.bundles import hands
 from tests.files import zipped
 from tests.graphs import scaler
 from tests.service.client import ok
@@ -55,6 +56,13 @@ def test_every_dropped_file_is_stored_and_named_and_no_name_moves(page, api):
     expect(chosen(page)).to_have_text("Mon_ete_1")
     assert {"taken", "taken-2", "both.hand"} <= set(page.locator("#model option").all_text_contents())
     assert ok(api.http.get("/models/taken"))["id"] == held
+
+
+def test_a_dropped_model_leaves_a_bundle_its_name(page, api):
+    api.upload(hands(), name="waving")
+    visit(page, api)
+    drop(page, {"waving.tflite": scaler(68.5)})
+    expect(chosen(page)).to_have_text("waving-2")
 
 
 def test_a_model_is_named_downloaded_and_deleted(page, api):

@@ -9,6 +9,7 @@ from playwright.sync_api import expect
 from litesplit.engine.tflite.builder import GraphBuilder
 from tests.files import npy, picture, recording
 from tests.graphs import echo, packed, scaler
+from tests.python.test_ultralytics_tasks import rotated
 from tests.service.client import ok
 from tests.service.page.browser import MARKUP, choose, downloaded, drop, enter, press, rows, says, settled, visit
 from tests.task_models import WORDS, passing, regex_embedder, two_boxes, word_lookups
@@ -66,6 +67,20 @@ def test_boxes_are_drawn_on_the_photo_after_its_exif_turn(page, api):
     drawn = pixels(page)
     assert (drawn.size, drawn.getpixel((80, 250)), drawn.getpixel((160, 250))) == ((320, 640), (0, 130, 200), WHITE)
     assert json.loads(downloaded(page, "Download as JSON"))["results"][0]["detections"][0]["box"] == [80, 160, 160, 320]
+
+
+def test_a_rotated_box_is_drawn_turned(page, api):
+    visit(page, api, rotated([0.5, 0.5, 0.5, 0.125, 0, 0.9, np.pi / 2]), view="run")
+    run(page, {"a.png": picture(np.full((640, 640, 3), 255))})
+    assert [pixels(page).getpixel(at) for at in ((320, 480), (480, 320))] == [(0, 130, 200), WHITE]
+
+
+def test_an_animation_shows_its_first_frame_and_says_so(page, api):
+    visit(page, api, two_boxes(), view="run")
+    run(page, {"a.gif": photo(kind="GIF", save_all=True, append_images=[Image.new("RGB", (640, 320))], duration=100)})
+    says(page, "#result", "the first of 2 frames")
+    assert pixels(page).getpixel((10, 310)) == WHITE
+    assert [each["frame"] for each in json.loads(downloaded(page, "Download as JSON"))["results"]] == [0, 1]
 
 
 def test_keypoints_a_mask_and_a_new_picture_are_drawn(page, api):

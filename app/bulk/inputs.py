@@ -226,23 +226,21 @@ class BulkInputs:
         return None if found.kind in self._kinds else f"It is {found.kind}, which this model does not take"
 
     def holds_video(self) -> bool:
-        """Whether any input may be a video. A pipe may, since looking would use it up."""
-        for path in (file.path for file in self.walk()):
-            # The run itself reports a file that cannot be read.
-            with suppress(OSError, UnreadableFile):
-                if _is_own_pipe(path) or (path.is_file() and is_video(File(path.name, path))):
-                    return True
-        return False
+        return self._may_hold(lambda path: path.is_file() and is_video(File(path.name, path)))
 
     def holds(self, kind: Kind) -> bool:
-        """Whether any input may be of this kind. A pipe may be of any, since looking would use it up."""
-        for path in (file.path for file in self.walk()):
-            if _is_own_pipe(path):
-                return True
+        def fits(path: Path) -> bool:
+            start = _read(path, START_BYTES)
+            return path.suffix.lower() != ".npz" and (kind_of(start) is kind or start.startswith(b"PK"))
+
+        return self._may_hold(fits)
+
+    def _may_hold(self, fits: Callable[[Path], bool]) -> bool:
+        """Whether any input fits. A pipe may, since looking would use it up."""
+        for file in self.walk():
             # The run itself reports a file that cannot be read.
-            with suppress(OSError):
-                start = _read(path, START_BYTES)
-                if path.suffix.lower() != ".npz" and (kind_of(start) is kind or start.startswith(b"PK")):
+            with suppress(OSError, UnreadableFile):
+                if _is_own_pipe(file.path) or fits(file.path):
                     return True
         return False
 

@@ -9,7 +9,7 @@ from litesplit.bulk.inputs import sha256
 from litesplit.config import Limits
 from litesplit.engine.options import Kernels, RunOptions
 from litesplit.engine.tasks.settings import ScoreActivation, Settings
-from litesplit.engine.tflite.archives import is_model
+from litesplit.engine.tflite.archives import is_bundle
 from litesplit.engine.tflite.dtypes import Array
 
 
@@ -42,7 +42,7 @@ class BulkJob:
 
     @property
     def is_bundle(self) -> bool:
-        return not is_model(self.model)
+        return is_bundle(self.model)
 
     def manifest(self, resolved: Settings) -> dict[str, Any]:
         """All that the results depend on, as JSON data. Its keys and their order are stored, and must not change.

@@ -67,9 +67,13 @@ def models_at(path: Path, sample: Path | None) -> dict[str, TfliteModel]:
 def runnable_model(path: Path, signature: str | None = None) -> TfliteModel:
     with exit_on_error(EXIT_BAD_FILE):
         limits = Limits.from_environment()
-        model = read_model(read_model_file(path, limits), limits)
-        description_of(model, PREPARE_SECONDS).check_runnable(signature)
-        return model
+        return _runnable(read_model_file(path, limits), signature, limits)
+
+
+def _runnable(content: bytes, signature: str | None, limits: Limits) -> TfliteModel:
+    model = read_model(content, limits)
+    description_of(model, PREPARE_SECONDS).check_runnable(signature)
+    return model
 
 
 def signature_key(model: TfliteModel, key: str | None) -> str:
@@ -167,8 +171,7 @@ def bulk_job(
         if bundle:
             runnable_bundle(bundle, PREPARE_SECONDS)
         else:
-            model = read_model(content, limits)
-            description_of(model, PREPARE_SECONDS).check_runnable(signature)
+            model = _runnable(content, signature, limits)
     targets = TargetOptions(target.value) if target else TargetOptions()
     with exit_on_error():
         options = RunOptions(signature if bundle else signature_key(model, signature), targets, precision)

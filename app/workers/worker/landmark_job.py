@@ -6,7 +6,7 @@ import numpy as np
 
 from litesplit.engine.media.formats import File
 from litesplit.engine.results.encoding import to_json
-from litesplit.engine.tasks.landmarks.rounds import MemberCall, Rounds, answers_to, by_member, stacked
+from litesplit.engine.tasks.landmarks.rounds import MemberCall, Rounds, answers_to, samples_by_member, stacked
 from litesplit.engine.tasks.landmarks.streams import InputStream, LandmarkPipeline, LiveFrame, advanced
 from litesplit.engine.tasks.landmarks.tracking import Tracking
 from litesplit.engine.tensors.outputs import BatchOutputs
@@ -45,7 +45,7 @@ class LandmarkJob:
         return LandmarkRound(
             batches=[
                 ModelBatch(member.id, member.signature.key, inputs=stacked(member, samples), rows=len(samples))
-                for member, samples in by_member(self._calls).items()
+                for member, samples in samples_by_member(self._calls).items()
             ],
             results=[(position, np.frombuffer(result, np.uint8)) for position, result in results],
             cursor=cursor if self._calls else None,

@@ -14,7 +14,7 @@ from litesplit.engine.runtime.backends.batch import Batch
 from litesplit.engine.runtime.backends.executable import complete
 from litesplit.engine.runtime.backends.litert import RewrittenSegment
 from litesplit.engine.tasks.landmarks.bundle import LandmarkBundle, Member
-from litesplit.engine.tasks.landmarks.rounds import MemberInput, Rounds, answers_to, by_member, stacked
+from litesplit.engine.tasks.landmarks.rounds import MemberInput, Rounds, answers_to, samples_by_member, stacked
 from litesplit.engine.tasks.predictor import CPU_BATCH, GPU_BATCH
 from litesplit.engine.tensors.outputs import BatchOutputs, last_partitions
 from litesplit.engine.tensors.samples import BatchAxis, Samples
@@ -58,7 +58,7 @@ class Members:
             try:
                 calls = next(work)
                 while True:
-                    outputs = {member: run(member, samples) for member, samples in by_member(calls).items()}
+                    outputs = {member: run(member, samples) for member, samples in samples_by_member(calls).items()}
                     for member, parts in outputs.items():
                         self._ran[member] = last_partitions(self._ran[member], parts)
                     calls = work.send(answers_to(calls, list(outputs.values())))

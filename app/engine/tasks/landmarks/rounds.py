@@ -46,7 +46,7 @@ def together(works: Sequence[Rounds[T]]) -> Rounds[list[T]]:
         answers = {position: list(islice(answered, len(own))) for position, own in asked.items()}
 
 
-def by_member(calls: Sequence[MemberCall]) -> dict[Member, list[MemberInput]]:
+def samples_by_member(calls: Sequence[MemberCall]) -> dict[Member, list[MemberInput]]:
     samples: dict[Member, list[MemberInput]] = {}
     for call in calls:
         samples.setdefault(call.member, []).append(call.sample)
@@ -61,8 +61,8 @@ def stacked(member: Member, samples: Sequence[MemberInput]) -> dict[str, Array]:
 
 
 def answers_to(calls: Sequence[MemberCall], outputs: Sequence[Sequence[BatchOutputs]]) -> list[MemberAnswer]:
-    """One for each call, from the outputs of each batch that `by_member` makes of them."""
-    rows = dict(zip(by_member(calls), map(_rows, outputs), strict=True))
+    """One for each call, from the outputs of each batch that `samples_by_member` makes of them."""
+    rows = dict(zip(samples_by_member(calls), map(_rows, outputs), strict=True))
     return [next(rows[call.member]) for call in calls]
 
 

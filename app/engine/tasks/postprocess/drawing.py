@@ -41,15 +41,19 @@ def drawings(content: bytes, result: Prediction, limits: Limits, white: float | 
         image = picture.shown()
         mask = _mask_on(image, result)
         files = {MASK_SUFFIX: _saved(mask, _PNG)} if mask else {}
-        return files | {suffix: _saved(drawn_on(image, result), suffix)}
+        return files | {suffix: _saved(_annotated(image, result, mask), suffix)}
 
 
 def drawn_on(image: Image.Image, result: Prediction) -> Image.Image:
     """The picture, which is changed, with the result on it. A picture that the model has made takes its place."""
     if result.image:
         return _opened(result.image).convert("RGB")
+    return _annotated(image, result, _mask_on(image, result))
+
+
+def _annotated(image: Image.Image, result: Prediction, mask: Image.Image | None) -> Image.Image:
     canvas = _Canvas(image)
-    if mask := _mask_on(image, result):
+    if mask:
         canvas.tint(mask)
     for detection in reversed(result.detections or ()):
         canvas.box(detection)

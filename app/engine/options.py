@@ -1,5 +1,6 @@
 """What a caller chooses about a run. Plain data, which crosses between processes."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import NamedTuple
@@ -44,6 +45,11 @@ def default_target(has_gpu: bool, precision: str | None = None, kernels: str = K
     """The target of what computes, where none is given. `fp16` and `triton` mean something only on torch."""
     needs_torch = precision == Precision.FP16 or kernels == Kernels.TRITON
     return TargetName.TORCH if has_gpu or needs_torch else TargetName.AUTO
+
+
+def prefers_torch(target: str, has_gpu: Callable[[], bool]) -> bool:
+    """Whether a small model is expected to run on torch, which on a CPU is no match for XNNPACK."""
+    return target != TargetName.CPU and (target != TargetName.AUTO or has_gpu())
 
 
 class TargetOptions(NamedTuple):

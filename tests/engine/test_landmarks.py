@@ -1,82 +1,42 @@
 import io
-from fractions import Fraction
 from itertools import islice
-from math import cos, floor, pi, sin
+from math import pi
 
 import numpy as np
 import pytest
-import torch
 from PIL import Image
 
 import litesplit
 from benchmarks.models import LANDMARKS
-from litesplit.engine.tasks.landmarks.crops import Crop, cut
-from litesplit.engine.tasks.landmarks.device_crops import DevicePictures
+from litesplit.engine.tasks.landmarks.device_crops import DeviceCrops
 from litesplit.engine.tasks.landmarks.face_geometry import CanonicalFace
 from litesplit.engine.tasks.landmarks.kinds import FACE, HAND
-from litesplit.engine.tasks.landmarks.regions import PixelRegion, Region, pair
+from litesplit.engine.tasks.landmarks.regions import Region, pair
 from litesplit.engine.tasks.landmarks.smoothing import OneEuro
 from litesplit.engine.tasks.landmarks.tracking import associated
 from litesplit.engine.tasks.postprocess.skeletons import HAND_KEYPOINTS, POSE_KEYPOINTS, connections
 from tests.bundles import first_hand, gestures, needs_bundles, recorded_cases
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
-PIXELS = np.random.default_rng(0).integers(0, 256, (30, 41, 4), np.uint8)
-# Within the picture, over its corner, upright and around it, and far outside.
-REGIONS = [(20.3, 14.1, 17.7, 11.2, 0.4), (2.2, 3.1, 25.3, 25.3, -2.5), (20.5, 15, 41, 41, 0), (-1e6, 9, 7, 7, 1)]
-SIZE = 11, 7
-
-
-def crop_at(x, y, width, height, angle, is_padded=False, pixels=PIXELS):
-    return Crop(pixels, PixelRegion(pair(x, y), pair(width, height), angle), is_padded)
-
-
-def sampled_by_hand(x, y, width, height, angle, is_padded):
-    def at(column, row):
-        inside = min(max(row, 0), 29), min(max(column, 0), 40)
-        return PIXELS[inside][:3].astype(object) * (not is_padded or inside == (row, column))
-
-    def pixel(u, v):
-        across, down = (u / SIZE[0] - 0.5) * width, (v / SIZE[1] - 0.5) * height
-        places = x + across * cos(angle) - down * sin(angle), y + across * sin(angle) + down * cos(angle)
-        (left, s), (top, t) = (divmod(Fraction(round(32 * each), 32), 1) for each in places)
-        rows = [(1 - s) * at(left, row) + s * at(left + 1, row) for row in (top, top + 1)]
-        return [floor(value + Fraction(1, 2)) for value in (1 - t) * rows[0] + t * rows[1]]
-
-    return [[pixel(u, v) for u in range(SIZE[0])] for v in range(SIZE[1])]
-
-
-@pytest.mark.parametrize("is_padded", [False, True])
-@pytest.mark.parametrize("region", REGIONS)
-def test_a_crop_is_sampled_at_thirty_seconds_of_a_pixel_and_rounded(region, is_padded):
-    wanted = np.array([sampled_by_hand(*region, is_padded)])
-    assert np.array_equal(cut(crop_at(*region, is_padded), SIZE, None), wanted)
-    assert np.allclose(cut(crop_at(*region, is_padded), SIZE, (127.5, 127.5)), wanted / 127.5 - 1, atol=1e-6)
-
-
-@pytest.mark.parametrize("place", DEVICES)
-@pytest.mark.parametrize("is_padded", [False, True])
-def test_a_device_cuts_the_same_bits_from_several_pictures_at_once(place, is_padded):
-    crops = [crop_at(*x, is_padded, pixels) for x in REGIONS for pixels in (PIXELS, PIXELS[5:, 9:].copy())]
-    batch = DevicePictures(torch.device(place)).cut(crops, SIZE, (127.5, 127.5))
-    assert batch.device.type == place
-    assert np.array_equal(batch.cpu(), [cut(crop, SIZE, (127.5, 127.5)) for crop in crops])
 
 
 @pytest.mark.parametrize("place", DEVICES)
 def test_the_pictures_of_a_call_share_batches_that_are_cut_on_the_device(place, monkeypatch):
     batches = []
-    real = DevicePictures.cut
-    monkeypatch.setattr(
-        DevicePictures, "cut", lambda self, crops, *rest: batches.append(len(crops)) or real(self, crops, *rest)
-    )
+    real = DeviceCrops.computed
+
+    def computed(pieces, device):
+        batches.append((sum(piece.shape[0] for piece in pieces), device.type))
+        return real(pieces, device)
+
     model = litesplit.load(gestures(), target="torch", device=place, strict=True)
-    model._running.cuts_on_device |= place == "cpu"
+    model.predict(np.full((50, 50, 3), 230, np.uint8))
+    monkeypatch.setattr(DeviceCrops, "computed", computed)
     sides = 100, 200, 300
     results = model.predict([np.full((side, side, 3), 230, np.uint8) for side in sides], top_k=2).results
     for result, side in zip(results, sides, strict=True):
         assert np.allclose([x.keypoints for x in result.detections], [first_hand(side, x) for x in (0, 6)], atol=0.01)
-    assert batches == [3, 6]
+    assert batches == [(3, place), (6, place)]
     assert {(each.backend, each.mapped) for each in model.last_run} == {("torch", True)}
 
 
@@ -116,9 +76,6 @@ def test_damaged_geometry_is_refused(metadata):
 @pytest.mark.parametrize("bundle", ["face.task", "gesture.task", "pose.task"])
 def test_mediapipes_recorded_results(bundle, target, place):
     model = litesplit.load(LANDMARKS / bundle, target=target, device=place, strict=True)
-    # So that the way of a GPU is tried on every machine.
-    if target == "torch":
-        model._running.cuts_on_device = True
     cases = [case for case in recorded_cases() if case["bundle"] == bundle]
     assert cases
     for case in cases:

@@ -1,6 +1,7 @@
 """The Open Inference Protocol over gRPC, through NVIDIA's own client."""
 
 import queue
+import re
 import socket
 import threading
 from contextlib import ExitStack, contextmanager
@@ -431,6 +432,7 @@ def test_sigterm_finishes_what_was_accepted_and_ends_idle_streams(guarded):
         guarded.server.process.terminate()
         assert next(watched).status == health_pb2.HealthCheckResponse.NOT_SERVING
         assert "The server is stopping" in reply().message()
-        assert done.wait(30) and "deadline passed before a worker answered" in outcomes[0].message()
+        # The worker and the HTTP process both watch the request's own deadline, and either may say so first.
+        assert done.wait(30) and re.match("The deadline passed .*: raise timeout_ms", outcomes[0].message())
     assert guarded.server.process.wait(15) == 0
     assert "Traceback" not in guarded.server.log

@@ -72,6 +72,24 @@ def test_the_three_ways_in_agree(api, content, tmp_path):
     assert len(served) == 25
 
 
+def test_requests_whose_crops_the_worker_cuts_get_what_a_decoder_would_have_cut(api):
+    model_id = api.upload(hands())
+    rng = np.random.default_rng(0)
+    # The last is too large to be sent whole.
+    sizes = (40, 64), (64, 40), (300, 200), (1100, 1000)
+    photos = [picture(rng.integers(150, 256, (*size, 3), np.uint8)) for size in sizes]
+
+    def scores(photo, target):
+        """A hand's score and its handedness are the means of its crop's green and red."""
+        reply = ok(predict(api, model_id, photo, top_k=2, target=target))
+        (backend,) = {each["backend"] for each in reply["execution"]["partitions"]}
+        return backend, [(hand["score"], hand["handedness"]) for hand in reply["results"][0]["detections"]]
+
+    for photo, (backend, found) in zip(3 * photos, at_once(lambda x: scores(x, "torch"), 3 * photos), strict=True):
+        assert (backend, len(found)) == ("torch", 2)
+        assert np.allclose(found, scores(photo, "cpu")[1], rtol=0, atol=2e-6)
+
+
 def test_a_cameras_frames_are_tracked_one_request_at_a_time(api):
     model_id = api.upload(hands())
     wanted = thumbs(ok(predict(api, model_id, video(FRAMES[:4]), target="cpu"))["results"])

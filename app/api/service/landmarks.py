@@ -9,7 +9,7 @@ import numpy as np
 from litesplit.api.service.bundles import members_of
 from litesplit.api.service.catalog import require_runnable
 from litesplit.api.service.predictions import ChunkResults, PredictRun
-from litesplit.engine.options import Precision, TargetOptions
+from litesplit.engine.options import Precision, TargetOptions, prefers_torch
 from litesplit.engine.results.encoding import to_json
 from litesplit.engine.tasks.predictions import Origin, Prediction
 from litesplit.engine.tasks.settings import nothing_to_track
@@ -54,12 +54,15 @@ class LandmarkRun(PredictRun):
         return await super().results()
 
     async def _run(self, chunk: Sequence[PredictInput], found: list[ChunkResults]) -> None:
+        # A window is larger than its crop, which counts where it would cross the network.
+        is_local = not self._service.config.ray_address
         job = FindLandmarks(
             model_id=self.model_id,
             settings=self._settings,
             inputs=chunk,
             state=self._step.state if self._step and chunk else None,
             timestamp=self._request.fields.timestamp,
+            cuts_on_device=is_local and prefers_torch(self._plan[0].target, lambda: self._service.pool.has_gpu),
         )
         is_long = len(self._chunks) > 1
 

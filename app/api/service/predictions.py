@@ -207,8 +207,9 @@ class PredictRun:
             precision=self._plan[1],
             is_separate=True,
             is_long=is_long,
+            windows=batch.windows,
         )
-        size = sum([array.nbytes for array in batch.inputs.values()])
+        size = sum([each.nbytes for each in (batch.windows or batch.inputs).values()])
         try:
             self._allowance.add(size, is_complete=True)
             inferred = await self._service.pool.infer(job, self._deadline)

@@ -90,7 +90,7 @@ class Request:
             if part.error
             else BatchOutputs(
                 part.rows,
-                {name: part.values[tensor] for name, tensor in self.signature.outputs.items()},
+                {name: np.asarray(part.values[tensor]) for name, tensor in self.signature.outputs.items()},
                 tuple(with_note(part.ran, self.note)),
             )
             for part in leaves([self.batch])

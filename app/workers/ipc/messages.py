@@ -8,6 +8,7 @@ import numpy as np
 from msgspec import Struct
 
 from litesplit.engine.options import Precision, TargetOptions
+from litesplit.engine.tasks.landmarks.windows import Windows
 from litesplit.engine.tasks.predictions import Origin
 from litesplit.engine.tasks.settings import Settings
 from litesplit.engine.tensors.outputs import BatchOutputs
@@ -146,6 +147,8 @@ class Infer(_ModelJob):
     is_long: bool = False
     # Shares a batch with no other request.
     unbatched: bool = False
+    # In place of `inputs`, crops that the worker's device cuts.
+    windows: dict[str, Windows] | None = None
 
 
 class FindSequence(_ModelJob):
@@ -238,12 +241,13 @@ class Postprocess(_ModelJob):
 
 
 class ModelBatch(NamedTuple):
-    """Samples for one model, each input with a leading axis of `rows`."""
+    """Samples for one model, as in `Infer`."""
 
     model_id: str
     signature: str
     inputs: dict[str, Array]
     rows: int
+    windows: dict[str, Windows] | None = None
 
 
 class LandmarkRound(NamedTuple):
@@ -268,6 +272,7 @@ class FindLandmarks(_ModelJob):
     # Only for a step of a sequence.
     state: bytes | None = None
     timestamp: float | None = None
+    cuts_on_device: bool = False
 
 
 class AnswerRound(_ModelJob):

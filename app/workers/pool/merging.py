@@ -60,7 +60,7 @@ class Merger:
         kind = job.model_id, job.signature, job.target_options, job.precision, job.is_long, shapes
         key = kind, round(deadline - time.monotonic(), 3)
         group = self._groups.get(key)
-        if job.unbatched or _lies_in_a_slot(job):
+        if job.unbatched or job.windows or _lies_in_a_slot(job):
             group = None
         elif not group or group.rows + job.rows > group.max_rows:
             group = self._new_group(key, job, self._batch_rows.get(kind, 0), deadline)

@@ -86,7 +86,7 @@ class Pool:
     def __init__(self, links: Sequence[WorkerLink], limits: Limits) -> None:
         self.links: list[WorkerLink] = []
         self.limits = limits
-        self._has_gpu = False
+        self.has_gpu = False
         self._mergers: dict[WorkerLink, Merger] = {}
         # Called with a model and the reason. Until `reset_deaths`, the pool itself keeps it from the workers.
         self.on_quarantine: Callable[[str, str], None] = lambda *_: None
@@ -108,7 +108,7 @@ class Pool:
     def attach(self, link: WorkerLink) -> None:
         self.links.append(link)
         self._mergers[link] = Merger(link)
-        self._has_gpu |= link.status.device != "cpu"
+        self.has_gpu |= link.status.device != "cpu"
         link.on_status = lambda: self.on_status(link)
         if link.status.role == INFERENCE:
             link.on_death = self._count_death
@@ -147,7 +147,7 @@ class Pool:
 
     def default_target(self, config: Config, precision: Precision | None = None) -> str:
         """The target of a request that computes and names none. One worker with a GPU makes it that for a GPU."""
-        return config.target or default_target(self._has_gpu, precision, config.kernels)
+        return config.target or default_target(self.has_gpu, precision, config.kernels)
 
     def plans_used(self, model_id: str) -> list[RunPlan]:
         """The latest plans under which this process has had the model run."""

@@ -6,12 +6,25 @@ import numpy as np
 
 from litesplit.engine.media.formats import File
 from litesplit.engine.results.encoding import to_json
-from litesplit.engine.tasks.landmarks.rounds import MemberCall, Rounds, answers_to, samples_by_member, stacked
+from litesplit.engine.tasks.landmarks.bundle import Member
+from litesplit.engine.tasks.landmarks.rounds import (
+    MemberCall,
+    MemberInput,
+    Rounds,
+    answers_to,
+    samples_by_member,
+    stacked,
+    windowed,
+)
 from litesplit.engine.tasks.landmarks.streams import InputStream, LandmarkPipeline, LiveFrame, advanced
 from litesplit.engine.tasks.landmarks.tracking import Tracking
 from litesplit.engine.tensors.outputs import BatchOutputs
 from litesplit.workers.ipc.codec import packed, unpacked
 from litesplit.workers.ipc.messages import FindLandmarks, LandmarkRound, ModelBatch
+from litesplit.workers.ipc.shared_memory import STEP_BYTES
+
+# In pixels, half a slot. What fits in none costs more to send than to cut.
+_WINDOW_ROOM = STEP_BYTES // 8
 
 
 class LandmarkJob:
@@ -23,6 +36,7 @@ class LandmarkJob:
             live = LiveFrame(unpacked(job.state, Tracking) if job.state else Tracking(), job.timestamp)
         self.deadline = deadline
         self._is_live = bool(live)
+        self._cuts_on_device = job.cuts_on_device
         self._streams = [InputStream(pipeline, name, given, live=live) for name, given in inputs]
         self._work = self._finding()
         self._calls: Sequence[MemberCall] = ()
@@ -43,11 +57,13 @@ class LandmarkJob:
             self._calls = ()
         results, self._results = self._results, []
         return LandmarkRound(
-            batches=[
-                ModelBatch(member.id, member.signature.key, inputs=stacked(member, samples), rows=len(samples))
-                for member, samples in samples_by_member(self._calls).items()
-            ],
+            batches=[self._batch(member, samples) for member, samples in samples_by_member(self._calls).items()],
             results=[(position, np.frombuffer(result, np.uint8)) for position, result in results],
             cursor=cursor if self._calls else None,
             state=packed(self._streams[0].tracking) if self._is_live and not self._calls else None,
         )
+
+    def _batch(self, member: Member, samples: Sequence[MemberInput]) -> ModelBatch:
+        windows = windowed(member, samples, _WINDOW_ROOM) if self._cuts_on_device else None
+        inputs = {} if windows else stacked(member, samples)
+        return ModelBatch(member.id, member.signature.key, inputs=inputs, rows=len(samples), windows=windows)

@@ -5,8 +5,10 @@ from dataclasses import dataclass, field
 from litesplit.config import MIB, Limits
 from litesplit.engine.options import Precision, RunOptions, TargetOptions
 from litesplit.engine.runtime.runner import ModelRunner, Request, SequenceState
+from litesplit.engine.tasks.landmarks.device_crops import device_inputs
 from litesplit.engine.tensors.outputs import BatchOutputs, check_succeeded, joined
 from litesplit.engine.tensors.samples import BatchAxis, Samples
+from litesplit.engine.tflite.dtypes import Array
 from litesplit.errors import LitesplitError
 from litesplit.workers.ipc.messages import Call, Infer, Inferred
 from litesplit.workers.worker.scheduler import Pace, Queued
@@ -20,6 +22,7 @@ _MERGED_OUTPUT_BYTES = 8 * MIB
 class OpenRequest:
     call: Call
     job: Infer
+    inputs: dict[str, Array] = field(init=False)
     sequence: OpenSequence | None = None
     # Set once it may run, which for a step is after those before it.
     queued: Queued | None = None
@@ -37,6 +40,9 @@ class OpenRequest:
     # Its answer, which is sent once nothing of it is running.
     error: LitesplitError | None = None
 
+    def __post_init__(self) -> None:
+        self.inputs = device_inputs(self.job.windows) if self.job.windows else self.job.inputs
+
     @property
     def plan(self) -> tuple[TargetOptions, Precision]:
         chooser = self.sequence or self.job
@@ -49,7 +55,7 @@ class OpenRequest:
             model_id=job.model_id,
             kind=(job.model_id, job.signature, self.plan),
             rows=job.rows,
-            sample_bytes=sum([array.nbytes for array in job.inputs.values()]) // job.rows,
+            sample_bytes=sum([array.nbytes for array in self.inputs.values()]) // job.rows,
             deadline=self.call.deadline,
             is_long=job.is_long,
             unbatched=job.unbatched,
@@ -69,7 +75,7 @@ class OpenRequest:
             # Its name may have moved, so that it was checked against another model than its sequence's.
             sample = {name: array[0, ...] for name, array in job.inputs.items()}
             return runner.request(sample, options, self.sequence.state, self.call.deadline)
-        samples = Samples(BatchAxis.EXTRA, job.rows, job.inputs)
+        samples = Samples(BatchAxis.EXTRA, job.rows, self.inputs)
         request = runner.admit(runner.signature(job.signature), samples, options, deadline=self.call.deadline)
         request.batch.is_separate = job.is_separate
         return request

@@ -25,6 +25,7 @@ class Batch:
     Where they part, as when one of them faults, the batch is split, and its `leaves` hold all further results.
     """
 
+    # An input's may be `DeferredRows`.
     values: dict[int, Array]
     rows: int = 1
     # None for the model's initial state, and always for several rows. Replaced, never changed, by a run that succeeds.

@@ -16,7 +16,7 @@ from litesplit.engine.tflite.dtypes import Array
 # The mean and std of a model's pixels, or None if it takes them as bytes.
 Scaling = tuple[float, float] | None
 _BITS = 5
-_STEPS = 1 << _BITS
+STEPS = 1 << _BITS
 # In pixels, so that a position in steps fits in 32 bits.
 _FARTHEST = 2**25
 
@@ -53,7 +53,7 @@ def homogeneous(region: PixelRegion, size: Size) -> tuple[Array, Array]:
     Once the corners are rounded to float32 they are no rectangle any more, so the mapping is one of perspective.
     """
     corners = region.corners().astype(np.float64).clip(-_FARTHEST, _FARTHEST)
-    first, right, last, below = np.concatenate([corners * _STEPS, np.ones((4, 1))], 1)
+    first, right, last, below = np.concatenate([corners * STEPS, np.ones((4, 1))], 1)
     (x1, y1, _), (x2, y2, _), (x3, y3, _) = (each.tolist() for each in (right - last, below - last, first - last))
     area = x1 * y2 - x2 * y1
     right_scale, below_scale = ((x3 * y2 - x2 * y3) / area, (x1 * y3 - x3 * y1) / area) if area else (1, 1)
@@ -75,11 +75,11 @@ def taps_at(xp: Any, positions: Any, length: Any, is_padded: bool) -> Taps:
     steps = xp.asarray(positions.round(), dtype=xp.int32)
     before = steps >> _BITS
     after = before + 1
-    after_weight = steps & (_STEPS - 1)
+    after_weight = steps & (STEPS - 1)
     taps = Taps(
         before=before.clip(0 * length, length - 1),
         after=after.clip(0 * length, length - 1),
-        before_weight=_STEPS - after_weight,
+        before_weight=STEPS - after_weight,
         after_weight=after_weight,
     )
     if not is_padded:
@@ -98,7 +98,7 @@ def sampled(packed: Any, columns: Taps, rows: Taps, width: Any, start: Any = Non
         # Red and blue are weighted in one product, as each leaves the other room.
         halves.append([_mixed(left & mask, right & mask, columns) for mask in (0xFF00FF, 0xFF00)])
     (upper_both, upper_green), (lower_both, lower_green) = halves
-    half = _STEPS * _STEPS // 2
+    half = STEPS * STEPS // 2
     return [
         (_mixed(upper_both & 0xFFFF, lower_both & 0xFFFF, rows) + half) >> 2 * _BITS,
         (_mixed(upper_green, lower_green, rows) + (half << 8)) >> 2 * _BITS + 8,

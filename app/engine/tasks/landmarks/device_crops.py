@@ -1,39 +1,46 @@
 """Cutting a batch of crops on torch's device, with the very arithmetic that NumPy does on the host."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from math import prod
+from typing import Any, Self
 
 import numpy as np
 import torch
 
-from litesplit.engine.media.image import Size
-from litesplit.engine.tasks.landmarks.crops import Crop, Scaling, homogeneous, packed_pixels, sampled, scaled, taps_at
+from litesplit.engine.runtime.backends.torch.deferred import DeferredRows
+from litesplit.engine.runtime.ops.torch_dtypes import to_torch
+from litesplit.engine.tasks.landmarks.crops import STEPS, sampled, scaled, taps_at
+from litesplit.engine.tasks.landmarks.windows import Windows, pixel_offsets
 from litesplit.engine.tflite.dtypes import Array
 
 
-class DevicePictures:
-    """A picture is sent to the device once, for the detector's crop and those that follow from it."""
+class DeviceCrops(DeferredRows):
+    def __init__(self, windows: Windows) -> None:
+        self._windows = windows
+        self.shape = len(windows.boxes), 1, windows.down.shape[2], windows.across.shape[2], 3
+        self.nbytes = prod(self.shape) * (4 if windows.scaling else 1)
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        # By the identity of the pixels, which are kept so that no others can take it.
-        self._sent: dict[int, tuple[Array, torch.Tensor]] = {}
+    def rows(self, start: int, stop: int) -> Self:
+        return type(self)(self._windows.rows(start, stop))
 
-    def cut(self, crops: Sequence[Crop], size: Size, scaling: Scaling) -> torch.Tensor:
-        """`cut` for crops that are all padded or all not, with a leading axis of rows."""
+    @classmethod
+    def computed(cls, pieces: Sequence[Self], device: torch.device) -> torch.Tensor:
+        def sent(array: Array) -> torch.Tensor:
+            # It does not wait for the batch ahead. Pinned pixels are held by their own batch, until that has results.
+            return to_torch(array).to(device, non_blocking=True)
 
-        def sent(values: Any) -> torch.Tensor:
-            return torch.tensor(np.asarray(values), device=self._device)
-
-        pictures = {id(crop.pixels): crop.pixels for crop in crops}
-        self._sent = {key: self._sent.get(key) or (x, sent(packed_pixels(x))) for key, x in pictures.items()}
-        starts = dict(zip(pictures, np.cumsum([0, *(x.size // 4 for x in pictures.values())]).tolist(), strict=False))
-        places = [(starts[id(crop.pixels)], *crop.pixels.shape[:2]) for crop in crops]
-        start, height, width = sent(places).T[..., None, None]
-        across, down = (sent(each) for each in zip(*(homogeneous(crop.region, size) for crop in crops), strict=True))
-        x, y, divisor = (across[:, :, None] + down[..., None]).unbind(1)
-        columns = taps_at(torch, x / divisor, width, crops[0].is_padded)
-        rows = taps_at(torch, y / divisor, height, crops[0].is_padded)
-        packed = torch.cat([tensor for _, tensor in self._sent.values()])
-        batch: torch.Tensor = scaled(torch, sampled(packed, columns, rows, width, start), scaling)
+        first = pieces[0]._windows
+        pixels, *each = zip(*(piece._windows[:4] for piece in pieces), strict=True)
+        boxes, across, down = map(np.concatenate, each)
+        start, left, top, width, height = sent(np.vstack([pixel_offsets(boxes)[:-1], boxes.T]))[..., None, None]
+        x, y, divisor = (sent(across)[:, :, None] + sent(down)[..., None]).unbind(1)
+        columns = taps_at(torch, x / divisor - left * STEPS, width, first.is_padded)
+        rows = taps_at(torch, y / divisor - top * STEPS, height, first.is_padded)
+        packed = torch.cat([sent(own) for own in pixels])
+        batch: torch.Tensor = scaled(torch, sampled(packed, columns, rows, width, start), first.scaling)
         return batch[:, None]
+
+
+def device_inputs(windows: Mapping[str, Windows]) -> dict[str, Any]:
+    """What takes the place of those inputs' arrays."""
+    return {name: DeviceCrops(each) for name, each in windows.items()}

@@ -2,39 +2,43 @@
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
-from typing import TYPE_CHECKING, Any, TypeVar
-
-import numpy as np
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import TYPE_CHECKING, TypeVar
 
 from litesplit.engine.litert.normalize import normalize
-from litesplit.engine.options import Precision, RunOptions, TargetName
+from litesplit.engine.options import Precision, RunOptions, prefers_torch
 from litesplit.engine.results.runs import PartitionRun
 from litesplit.engine.runtime.backends.batch import Batch
 from litesplit.engine.runtime.backends.executable import complete
 from litesplit.engine.runtime.backends.litert import RewrittenSegment
 from litesplit.engine.tasks.landmarks.bundle import LandmarkBundle, Member
-from litesplit.engine.tasks.landmarks.rounds import MemberInput, Rounds, answers_to, samples_by_member, stacked
+from litesplit.engine.tasks.landmarks.rounds import (
+    MemberInput,
+    Rounds,
+    answers_to,
+    samples_by_member,
+    stacked,
+    windowed,
+)
 from litesplit.engine.tasks.predictor import CPU_BATCH, GPU_BATCH
 from litesplit.engine.tensors.outputs import BatchOutputs, last_partitions
 from litesplit.engine.tensors.samples import BatchAxis, Samples
 from litesplit.engine.tflite.graph import TfliteModel
 from litesplit.engine.tflite.origins import numbered
-from litesplit.errors import ExecutionFault
 
 if TYPE_CHECKING:
     from litesplit.engine.runtime.runner import ModelRunner
-    from litesplit.engine.tasks.landmarks.device_crops import DevicePictures
 
 T = TypeVar("T")
 RunMember = Callable[[Member, Sequence[MemberInput]], Sequence[BatchOutputs]]
+# The most pixels that go to the device for one batch of crops.
+_WINDOW_ROOM = 32 << 20
 
 
 def runs_on_litert(options: RunOptions, has_gpu: Callable[[], bool]) -> bool:
-    """Whether the members need no torch. On a CPU it is no match for XNNPACK on them, so `auto` times nothing."""
-    target = options.target_options.target
+    """Whether the members need no torch. Then `auto` times nothing."""
     is_fast = (options.precision or options.target_options.default_precision) is Precision.FAST
-    return is_fast and (target == TargetName.CPU or (target == TargetName.AUTO and not has_gpu()))
+    return is_fast and not prefers_torch(options.target_options.target, has_gpu)
 
 
 class Members:
@@ -108,7 +112,7 @@ def _invoked(member: Member, segment: RewrittenSegment, sample: MemberInput) -> 
 
 
 class RunnerMembers(Members):
-    """The members' runners share one device, on which pieces of work take turns. On a GPU it cuts the crops too."""
+    """The members' runners share one device, on which pieces of work take turns. It cuts the crops too."""
 
     def __init__(
         self, bundle: LandmarkBundle, options: RunOptions, runner_of: Callable[[TfliteModel], "ModelRunner"]
@@ -119,41 +123,22 @@ class RunnerMembers(Members):
             member: RunOptions(member.signature.key, options.target_options, options.precision)
             for member in bundle.members
         }
-        self._device = self._runners[bundle.detector].device.torch_device
-        self.cuts_on_device = self._device.type == "cuda" and options.target_options.target != TargetName.CPU
-        self.batch_size = GPU_BATCH if self.cuts_on_device else CPU_BATCH
+        is_gpu = self._runners[bundle.detector].device.torch_device.type == "cuda"
+        self._cuts_on_device = prefers_torch(options.target_options.target, lambda: is_gpu)
+        self.batch_size = GPU_BATCH if is_gpu and self._cuts_on_device else CPU_BATCH
         self._turn = threading.Lock()
 
-    @contextmanager
-    def _running(self, threads: int) -> Iterator[RunMember]:
-        from litesplit.engine.tasks.landmarks.device_crops import DevicePictures
+    def _running(self, threads: int) -> AbstractContextManager[RunMember]:
+        return nullcontext(self._run)
 
-        pictures = DevicePictures(self._device)
+    def _run(self, member: Member, samples: Sequence[MemberInput]) -> Sequence[BatchOutputs]:
+        from litesplit.engine.tasks.landmarks.device_crops import device_inputs
 
-        def run(member: Member, samples: Sequence[MemberInput]) -> Sequence[BatchOutputs]:
-            if self.cuts_on_device and all(member.size):
-                with self._turn:
-                    return self._run_on_device(member, samples, pictures)
-            inputs = Samples(BatchAxis.EXTRA, len(samples), stacked(member, samples))
-            runner = self._runners[member]
-            with self._turn:
-                request = runner.admit(member.signature, inputs, self._options[member])
-                request.batch.is_separate = True
-                complete(runner.start([request]))
-            return request.outputs()
-
-        yield run
-
-    def _run_on_device(self, member: Member, crops: Sequence[Any], pictures: "DevicePictures") -> list[BatchOutputs]:
-        parts = []
-        for first in range(0, len(crops), GPU_BATCH):
-            batch = crops[first : first + GPU_BATCH]
-            inputs = {member.ports.inputs[0].name: pictures.cut(batch, member.size, member.scaling)}
-            try:
-                result = self._runners[member].run_tensors(inputs, self._options[member])
-            except ExecutionFault as fault:
-                parts.append(BatchOutputs(len(batch), {}, error=fault))
-            else:
-                arrays = {name: np.asarray(output.cpu()) for name, output in result.outputs.items()}
-                parts.append(BatchOutputs(len(batch), arrays, tuple(result.partitions)))
-        return parts
+        windows = windowed(member, samples, _WINDOW_ROOM) if self._cuts_on_device else None
+        inputs = Samples(BatchAxis.EXTRA, len(samples), device_inputs(windows) if windows else stacked(member, samples))
+        runner = self._runners[member]
+        with self._turn:
+            request = runner.admit(member.signature, inputs, self._options[member])
+            request.batch.is_separate = True
+            complete(runner.start([request]))
+        return request.outputs()

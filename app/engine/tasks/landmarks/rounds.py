@@ -8,6 +8,7 @@ import numpy as np
 
 from litesplit.engine.tasks.landmarks.bundle import Member
 from litesplit.engine.tasks.landmarks.crops import Crop, cut
+from litesplit.engine.tasks.landmarks.windows import Windows, windows_of
 from litesplit.engine.tensors.outputs import BatchOutputs, check_no_common_fault
 from litesplit.engine.tflite.dtypes import Array
 from litesplit.errors import LitesplitError
@@ -58,6 +59,13 @@ def stacked(member: Member, samples: Sequence[MemberInput]) -> dict[str, Array]:
     rows = [[cut(x, member.size, member.scaling)] if isinstance(x, Crop) else x for x in samples]
     columns = zip(member.ports.inputs, zip(*rows, strict=True), strict=True)
     return {port.name: column[0][None] if len(rows) == 1 else np.stack(column) for port, column in columns}
+
+
+def windowed(member: Member, samples: Sequence[MemberInput], room: int) -> dict[str, Windows] | None:
+    """In place of `stacked` where a device cuts the crops, or None for a member that takes none."""
+    if not (crops := [sample for sample in samples if isinstance(sample, Crop)]):
+        return None
+    return {member.ports.inputs[0].name: windows_of(crops, member.size, member.scaling, room)}
 
 
 def answers_to(calls: Sequence[MemberCall], outputs: Sequence[Sequence[BatchOutputs]]) -> list[MemberAnswer]:

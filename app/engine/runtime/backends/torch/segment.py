@@ -8,6 +8,7 @@ from functools import cache, partial
 from math import inf
 from weakref import WeakKeyDictionary
 
+import numpy as np
 import torch
 
 from litesplit.engine.litert.kernel_sets import is_integer_op, needs_reference
@@ -16,9 +17,11 @@ from litesplit.engine.results.runs import PartitionRun
 from litesplit.engine.runtime.backends.batch import Batch, leaves, row_count, take_rows
 from litesplit.engine.runtime.backends.executable import PAUSE, Executable, Work, complete, node_count
 from litesplit.engine.runtime.backends.litert import LiteRtSegment, litert_run
+from litesplit.engine.runtime.backends.torch.deferred import on_device
 from litesplit.engine.runtime.backends.torch.own_kernels.selection import Selection
 from litesplit.engine.runtime.backends.torch.program import Program, RowsDiverge, Trace
-from litesplit.engine.runtime.backends.torch.tiers.tiered_trace import Columns, Launched, TieredTrace, stacked
+from litesplit.engine.runtime.backends.torch.tiers.cuda_graph import Columns, DeviceColumns
+from litesplit.engine.runtime.backends.torch.tiers.tiered_trace import Launched, TieredTrace, stacked
 from litesplit.engine.runtime.ops.context import MetNan, Refused
 from litesplit.engine.runtime.ops.families.suppression import QueueDecides
 from litesplit.engine.runtime.ops.torch_dtypes import to_numpy, to_torch
@@ -148,7 +151,10 @@ class TorchSegment:
         return partial(self._collect, trace, *in_flight.pop(), waiting), 0
 
     def _columns(self, chunk: Sequence[Batch]) -> Columns:
-        return [[to_torch(batch.values[tensor]) for batch in chunk] for tensor in self.piece.inputs]
+        columns = [[batch.values[tensor] for batch in chunk] for tensor in self.piece.inputs]
+        if all(isinstance(piece, np.ndarray) for column in columns for piece in column):
+            return [list(map(to_torch, column)) for column in columns]
+        return DeviceColumns(on_device(column, self.device.torch_device) for column in columns)
 
     def _collect(self, trace: Trace, chunk: Sequence[Batch], launched: Launched, waiting: deque[Batch]) -> None:
         results = launched.collect()

@@ -1,6 +1,7 @@
 """A stage as a replayable graph for one batch size, with its transfers each way."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import accumulate
 
 import torch
@@ -9,9 +10,15 @@ from litesplit.engine.runtime.backends.torch.cuda import GraphApi, TransferBuffe
 from litesplit.engine.runtime.backends.torch.tracing.recording import Spec
 
 StageFunction = Callable[..., Sequence[torch.Tensor]]
+# For each input, its rows in pieces along the leading axis.
+Columns = Sequence[Sequence[torch.Tensor]]
 _ALIGNMENT = 256
 # Queuing a transfer takes the host about as long as copying so many bytes.
 _DIRECT_BYTES = 1 << 16
+
+
+class DeviceColumns(list[Sequence[torch.Tensor]]):
+    """`Columns` that the device has computed, or will have once its stream gets there. All others are on the host."""
 
 
 class PackedBuffer:
@@ -57,7 +64,7 @@ class CapturedGraph:
         self.pinned_bytes += host_in.nbytes + host_out.nbytes
         return buffers, self.layout_in.views(host_in), self.layout_out.views(host_out)
 
-    def _direct_uploads(self, columns: Sequence[Sequence[torch.Tensor]]) -> list[Upload]:
+    def _direct_uploads(self, columns: Columns) -> list[Upload]:
         """A transfer for each piece from where it lies, or none unless all are large, contiguous and pinned."""
         uploads = []
         for column, start in zip(columns, self.layout_in.offsets, strict=True):
@@ -68,14 +75,22 @@ class CapturedGraph:
                 start += piece.nbytes
         return uploads
 
-    def launch(self, columns: Sequence[Sequence[torch.Tensor]], count: int) -> Callable[[], list[torch.Tensor]]:
+    def _replay_on(self, columns: DeviceColumns, count: int) -> None:
+        """They are copied in the stream that computes them, which the upload stream would not wait for."""
+        _join(columns, self.inputs, count)
+        self.replay()
+
+    def launch(self, columns: Columns, count: int) -> Callable[[], list[torch.Tensor]]:
         """Start on `count` rows of each input. The rest of the batch holds stale rows, which are ignored."""
         buffers, inputs, outputs = taken = self.idle_buffers.pop() if self.idle_buffers else self._new_buffers()
-        if not (uploads := self._direct_uploads(columns)):
-            for staged, column in zip(inputs, columns, strict=True):
-                torch.cat(tuple(column), out=staged[:count])
+        replay = self.replay
+        uploads: list[Upload] = []
+        if isinstance(columns, DeviceColumns):
+            replay = partial(self._replay_on, columns, count)
+        elif not (uploads := self._direct_uploads(columns)):
+            _join(columns, inputs, count)
             uploads = [(buffers.host_in, slice(None))]
-        wait = self.graph_api.submit(buffers, uploads, self.static_in, self.replay, self.static_out)
+        wait = self.graph_api.submit(buffers, uploads, self.static_in, replay, self.static_out)
 
         def collect() -> list[torch.Tensor]:
             wait()
@@ -86,3 +101,8 @@ class CapturedGraph:
             return results
 
         return collect
+
+
+def _join(columns: Columns, places: Sequence[torch.Tensor], count: int) -> None:
+    for place, column in zip(places, columns, strict=True):
+        torch.cat(tuple(column), out=place[:count])

@@ -14,12 +14,10 @@ from litesplit.engine.runtime.backends.batch import MAX_ROWS
 from litesplit.engine.runtime.backends.torch.agreement import agree, agree_up_to_rounding
 from litesplit.engine.runtime.backends.torch.own_kernels.selection import KernelSelector, Selection
 from litesplit.engine.runtime.backends.torch.tiers import compiling
-from litesplit.engine.runtime.backends.torch.tiers.cuda_graph import CapturedGraph, StageFunction
+from litesplit.engine.runtime.backends.torch.tiers.cuda_graph import CapturedGraph, Columns, StageFunction
 from litesplit.engine.runtime.backends.torch.tracing.recording import Stage, bucket_for
 from litesplit.engine.tensors.tolerances import TOLERANCES
 
-# For each input, its rows in pieces along the leading axis.
-Columns = Sequence[Sequence[torch.Tensor]]
 # A shape must come back this often before it is worth a capture.
 RUNS_BEFORE_CAPTURE = 3
 # After memory has run out, so many batches must fit before they are allowed to double again.

@@ -21,10 +21,9 @@ from litesplit.engine.tasks.landmarks.tracking import Tracking
 from litesplit.engine.tensors.outputs import BatchOutputs
 from litesplit.workers.ipc.codec import packed, unpacked
 from litesplit.workers.ipc.messages import FindLandmarks, LandmarkRound, ModelBatch
-from litesplit.workers.ipc.shared_memory import STEP_BYTES
 
-# In pixels, half a slot. What fits in none costs more to send than to cut.
-_WINDOW_ROOM = STEP_BYTES // 8
+# The pixels of one call's windows. With more, a few calls fill the shared memory, and sending costs more than cutting.
+_WINDOW_ROOM = 1 << 19
 
 
 class LandmarkJob:

@@ -26,7 +26,7 @@ class DeviceCrops(DeferredRows):
     @classmethod
     def computed(cls, pieces: Sequence[Self], device: torch.device) -> torch.Tensor:
         def sent(array: Array) -> torch.Tensor:
-            # It does not wait for the batch ahead. Pinned pixels are held by their own batch, until that has results.
+            # A blocking copy would wait for the batch ahead. Pinned pixels are safe, as their batch holds them.
             return to_torch(array).to(device, non_blocking=True)
 
         first = pieces[0]._windows

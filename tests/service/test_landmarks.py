@@ -61,6 +61,18 @@ def test_a_bundle_is_a_model_beside_its_members(api):
     assert "no tensors of its own" in api.http.get("/v2/models/waves").json()["error"]
 
 
+@pytest.mark.vulkan
+def test_verify_reports_each_member_and_refuses_one_input_for_all(api):
+    model_id = api.upload(zipped({"twice.tflite": scaler(2), "thrice.tflite": scaler(3)}))
+    report = ok(api.http.post(f"/models/{model_id}/verify"))
+    assert (report["model_id"], report["compiles"], report["whole"], report["agrees"]) == (model_id, True, True, True)
+    assert [(each["path"], each["model_id"], each["agrees"]) for each in report["models"]] == [
+        (path, sha256(scaler(factor)).hexdigest(), True) for path, factor in (("twice.tflite", 2), ("thrice.tflite", 3))
+    ]
+    refusal = api.http.post(f"/models/{model_id}/verify", json={"inputs": {"x": [[1, 2]]}})
+    refused(refusal, 422, "unknown_signature", "no tensors of its own")
+
+
 @pytest.mark.parametrize("content", [gestures(), colours()], ids=["bundle", "classifier"])
 def test_the_three_ways_in_agree(api, content, tmp_path):
     inputs = [video(FRAMES), PHOTO, b"junk", video(FRAMES[:3], "webm")]

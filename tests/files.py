@@ -9,6 +9,8 @@ import zipfile
 import numpy as np
 from PIL import Image
 
+from litesplit.engine.tflite.archives import bundled_files, is_model
+
 # 32 by 16 pixels, red on the left and blue on the right, to be shown turned clockwise. The decoder cannot write one.
 HEIC = base64.b64decode(
     "AAAAHGZ0eXBoZWljAAAAAG1pZjFoZWljbWlhZgAAAcdtZXRhAAAAAAAAACFoZGxyAAAAAAAAAABwaWN0AAAAAAAAAAAAAAAAAAAAADRpbG9jAAAA"
@@ -74,3 +76,7 @@ def zipped(members, start=b""):
         for name, content in members.items():
             archive.writestr(zipfile.ZipInfo(name), content, zipfile.ZIP_DEFLATED)
     return saved.getvalue()
+
+
+def bundled_models(content, limits):
+    return {path: inner for path, inner in bundled_files(content, limits).items() if is_model(inner)}

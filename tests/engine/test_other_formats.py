@@ -10,11 +10,10 @@ import pytest
 
 from litesplit.config import Limits
 from litesplit.engine.litert.description import describe
-from litesplit.engine.tflite.archives import bundled_models
 from litesplit.engine.tflite.reader import read_model
 from litesplit.errors import InvalidModel
 from tests.engine.test_advice import explained
-from tests.files import zipped
+from tests.files import bundled_models, zipped
 from tests.graphs import GraphBuilder, packed, scaler
 
 LABELLED = zipped({"labels.txt": "cat"}, scaler())

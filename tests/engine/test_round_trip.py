@@ -12,12 +12,12 @@ from ai_edge_litert.interpreter import Interpreter
 
 from litesplit.config import DEFAULT_LIMITS
 from litesplit.engine.litert.delegate_check import check_delegate
-from litesplit.engine.tflite.archives import bundled_models
 from litesplit.engine.tflite.metadata import read_metadata
 from litesplit.engine.tflite.reader import read_model
 from litesplit.engine.tflite.writer import write_model
 from litesplit.errors import InvalidModel
 from tests.engine.test_reader import edited, setter, sparse_model
+from tests.files import bundled_models
 from tests.graphs import scaler
 from tests.shared_models import content_of, each_model
 

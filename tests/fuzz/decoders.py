@@ -28,11 +28,11 @@ from litesplit.engine.runtime.backends.targets import plan_for
 from litesplit.engine.tasks.preprocess.files import decode_inputs
 from litesplit.engine.tasks.settings import Files, Settings
 from litesplit.engine.tasks.task_detection import TaskDetection, task_info
-from litesplit.engine.tflite.archives import bundled_models
 from litesplit.engine.tflite.dtypes import OPAQUE, DType
 from litesplit.engine.tflite.metadata import read_metadata
 from litesplit.engine.tflite.reader import read_model
 from litesplit.errors import LitesplitError
+from tests.files import bundled_models
 from tests.graphs import echo
 
 LIMITS = Limits(max_model_memory_bytes=64 * MIB, max_bundle_bytes=16 * MIB, max_image_pixels=10**6)

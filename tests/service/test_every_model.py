@@ -10,9 +10,8 @@ from benchmarks.models import FOLDER
 from litesplit.cli.main import cli
 from litesplit.config import Limits
 from litesplit.engine.options import FixTarget, TargetName
-from litesplit.engine.tflite.archives import bundled_models
 from litesplit.engine.tflite.reader import read_model
-from tests.files import picture
+from tests.files import bundled_models, picture
 from tests.service.client import ok
 from tests.shared_models import content_of, each_model, sample_for
 from tools.local_server import ROOT

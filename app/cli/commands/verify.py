@@ -40,11 +40,11 @@ def verify(
     from litesplit.engine.results.mobile import verification_totals
     from litesplit.engine.tflite.bundles import naming_member
 
-    results = {}
+    reports = {}
     with options.exit_on_error(options.EXIT_BAD_FILE):
         for path, read in models_at(model, sample).items():
             with naming_member(path):
-                results[path] = verify_model(
+                result = verify_model(
                     read,
                     calls_from_file(read, signature, sample, settings, Limits.from_environment()),
                     Precision(precision) if precision else None,
@@ -54,10 +54,11 @@ def verify(
                     seed=seed,
                     seconds=timeout,
                 )
+            reports[path] = json_fields(result)
             if not as_json:
-                show(path or model.name, results[path], searched=bisect)
-    totals = verification_totals([json_fields(result) for result in results.values()])
+                show(path or model.name, result, searched=bisect)
+    totals = verification_totals(list(reports.values()))
     if as_json:
-        typer.echo(to_json(by_member({path: json_fields(result) for path, result in results.items()}, **totals)))
+        typer.echo(to_json(by_member(reports, **totals)))
     if not totals["agrees"]:
         raise typer.Exit(options.EXIT_FAILED)

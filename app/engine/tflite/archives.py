@@ -117,10 +117,6 @@ def read_member(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> bytes:
         return file.read(member.file_size)
 
 
-def bundled_models(content: bytes, limits: Limits) -> dict[str, bytes]:
-    return {path: inner for path, inner in bundled_files(content, limits).items() if is_model(inner)}
-
-
 def bundled_files(
     content: bytes, limits: Limits, complete: Callable[[bytes, FileSource], bytes] = lambda model, _: model
 ) -> dict[str, bytes]:

@@ -12,9 +12,8 @@ from litesplit.engine.tasks.landmarks.rounds import (
     MemberInput,
     Rounds,
     answers_to,
+    batch_of,
     samples_by_member,
-    stacked,
-    windowed,
 )
 from litesplit.engine.tasks.landmarks.streams import InputStream, LandmarkPipeline, LiveFrame, advanced
 from litesplit.engine.tasks.landmarks.tracking import Tracking
@@ -35,7 +34,7 @@ class LandmarkJob:
             live = LiveFrame(unpacked(job.state, Tracking) if job.state else Tracking(), job.timestamp)
         self.deadline = deadline
         self._is_live = bool(live)
-        self._cuts_on_device = job.cuts_on_device
+        self._window_room = _WINDOW_ROOM if job.cuts_on_device else None
         self._streams = [InputStream(pipeline, name, given, live=live) for name, given in inputs]
         self._work = self._finding()
         self._calls: Sequence[MemberCall] = ()
@@ -63,6 +62,5 @@ class LandmarkJob:
         )
 
     def _batch(self, member: Member, samples: Sequence[MemberInput]) -> ModelBatch:
-        windows = windowed(member, samples, _WINDOW_ROOM) if self._cuts_on_device else None
-        inputs = {} if windows else stacked(member, samples)
+        inputs, windows = batch_of(member, samples, self._window_room)
         return ModelBatch(member.id, member.signature.key, inputs=inputs, rows=len(samples), windows=windows)

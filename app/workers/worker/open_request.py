@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from litesplit.config import MIB, Limits
 from litesplit.engine.options import Precision, RunOptions, TargetOptions
 from litesplit.engine.runtime.runner import ModelRunner, Request, SequenceState
-from litesplit.engine.tasks.landmarks.device_crops import device_inputs
+from litesplit.engine.tasks.landmarks.device_crops import runner_inputs
 from litesplit.engine.tensors.outputs import BatchOutputs, check_succeeded, joined
 from litesplit.engine.tensors.samples import BatchAxis, Samples
 from litesplit.engine.tflite.dtypes import Array
@@ -41,7 +41,7 @@ class OpenRequest:
     error: LitesplitError | None = None
 
     def __post_init__(self) -> None:
-        self.inputs = device_inputs(self.job.windows) if self.job.windows else self.job.inputs
+        self.inputs = runner_inputs(self.job.inputs, self.job.windows)
 
     @property
     def plan(self) -> tuple[TargetOptions, Precision]:

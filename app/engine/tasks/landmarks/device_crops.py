@@ -29,18 +29,20 @@ class DeviceCrops(DeferredRows):
             # A blocking copy would wait for the batch ahead. Pinned pixels are safe, as their batch holds them.
             return to_torch(array).to(device, non_blocking=True)
 
-        first = pieces[0]._windows
-        pixels, *each = zip(*(piece._windows[:4] for piece in pieces), strict=True)
-        boxes, across, down = map(np.concatenate, each)
+        windows = [piece._windows for piece in pieces]
+        first = windows[0]
+        boxes = np.concatenate([each.boxes for each in windows])
+        across = np.concatenate([each.across for each in windows])
+        down = np.concatenate([each.down for each in windows])
         start, left, top, width, height = sent(np.vstack([pixel_offsets(boxes)[:-1], boxes.T]))[..., None, None]
         x, y, divisor = (sent(across)[:, :, None] + sent(down)[..., None]).unbind(1)
         columns = taps_at(torch, x / divisor - left * STEPS, width, first.is_padded)
         rows = taps_at(torch, y / divisor - top * STEPS, height, first.is_padded)
-        packed = torch.cat([sent(own) for own in pixels])
+        packed = torch.cat([sent(each.pixels) for each in windows])
         batch: torch.Tensor = scaled(torch, sampled(packed, columns, rows, width, start), first.scaling)
         return batch[:, None]
 
 
-def device_inputs(windows: Mapping[str, Windows]) -> dict[str, Any]:
-    """What takes the place of those inputs' arrays."""
-    return {name: DeviceCrops(each) for name, each in windows.items()}
+def runner_inputs(arrays: dict[str, Array], windows: Mapping[str, Windows] | None) -> dict[str, Any]:
+    """The arrays, or the crops that take their place."""
+    return {name: DeviceCrops(each) for name, each in windows.items()} if windows else arrays

@@ -16,9 +16,9 @@ from litesplit.engine.tasks.landmarks.rounds import (
     MemberInput,
     Rounds,
     answers_to,
+    batch_of,
     samples_by_member,
     stacked,
-    windowed,
 )
 from litesplit.engine.tasks.predictor import CPU_BATCH, GPU_BATCH
 from litesplit.engine.tensors.outputs import BatchOutputs, last_partitions
@@ -124,18 +124,18 @@ class RunnerMembers(Members):
             for member in bundle.members
         }
         is_gpu = self._runners[bundle.detector].device.torch_device.type == "cuda"
-        self._cuts_on_device = prefers_torch(options.target_options.target, lambda: is_gpu)
-        self.batch_size = GPU_BATCH if is_gpu and self._cuts_on_device else CPU_BATCH
+        is_on_torch = prefers_torch(options.target_options.target, lambda: is_gpu)
+        self._window_room = _WINDOW_ROOM if is_on_torch else None
+        self.batch_size = GPU_BATCH if is_gpu and is_on_torch else CPU_BATCH
         self._turn = threading.Lock()
 
     def _running(self, threads: int) -> AbstractContextManager[RunMember]:
         return nullcontext(self._run)
 
     def _run(self, member: Member, samples: Sequence[MemberInput]) -> Sequence[BatchOutputs]:
-        from litesplit.engine.tasks.landmarks.device_crops import device_inputs
+        from litesplit.engine.tasks.landmarks.device_crops import runner_inputs
 
-        windows = windowed(member, samples, _WINDOW_ROOM) if self._cuts_on_device else None
-        inputs = Samples(BatchAxis.EXTRA, len(samples), device_inputs(windows) if windows else stacked(member, samples))
+        inputs = Samples(BatchAxis.EXTRA, len(samples), runner_inputs(*batch_of(member, samples, self._window_room)))
         runner = self._runners[member]
         with self._turn:
             request = runner.admit(member.signature, inputs, self._options[member])

@@ -61,11 +61,13 @@ def stacked(member: Member, samples: Sequence[MemberInput]) -> dict[str, Array]:
     return {port.name: column[0][None] if len(rows) == 1 else np.stack(column) for port, column in columns}
 
 
-def windowed(member: Member, samples: Sequence[MemberInput], room: int) -> dict[str, Windows] | None:
-    """In place of `stacked` where a device cuts the crops, or None for a member that takes none."""
-    if not (crops := [sample for sample in samples if isinstance(sample, Crop)]):
-        return None
-    return {member.ports.inputs[0].name: windows_of(crops, member.size, member.scaling, room)}
+def batch_of(
+    member: Member, samples: Sequence[MemberInput], window_room: int | None
+) -> tuple[dict[str, Array], dict[str, Windows] | None]:
+    """The member's inputs as arrays or, if they are crops and there is a `window_room`, as windows for a device."""
+    if window_room is None or not (crops := [sample for sample in samples if isinstance(sample, Crop)]):
+        return stacked(member, samples), None
+    return {}, {member.ports.inputs[0].name: windows_of(crops, member.size, member.scaling, window_room)}
 
 
 def answers_to(calls: Sequence[MemberCall], outputs: Sequence[Sequence[BatchOutputs]]) -> list[MemberAnswer]:
